@@ -1,0 +1,57 @@
+cmake_minimum_required(VERSION 3.22)
+
+file(STRINGS include/epifuse.h version_lines REGEX "^#define EF_VERSION_")
+string(REGEX MATCHALL "[0-9]+" version_parts "${version_lines}")
+list(JOIN version_parts "." version)
+project(epifuse VERSION ${version} LANGUAGES C)
+
+option(EPIFUSE_CUDA "Build the CUDA backend if nvcc is found" ON)
+option(EPIFUSE_TESTS "Build the C tests and examples" ${PROJECT_IS_TOP_LEVEL})
+option(EPIFUSE_PYTHON "Build the Python extension" OFF)
+option(EPIFUSE_WERROR "Treat warnings as errors" OFF)
+option(EPIFUSE_DEVELOPMENT "Bound every wait in GPU kernels, and obey the tuning variables" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wvla -Wstrict-prototypes
+                    -Wmissing-prototypes $<$<BOOL:${EPIFUSE_WERROR}>:-Werror>)
+find_package(Threads REQUIRED)
+
+# What every object of the library is compiled and linked with.
+add_library(epifuse_internal INTERFACE)
+target_include_directories(epifuse_internal INTERFACE include src)
+target_compile_definitions(epifuse_internal INTERFACE _GNU_SOURCE
+                           $<$<BOOL:${EPIFUSE_DEVELOPMENT}>:EF_DEVELOPMENT>)
+target_link_libraries(epifuse_internal INTERFACE Threads::Threads m ${CMAKE_DL_LIBS})
+
+file(GLOB common_sources CONFIGURE_DEPENDS src/core/*.c src/ops/*.c)
+add_library(epifuse_common OBJECT ${common_sources})
+target_link_libraries(epifuse_common PRIVATE epifuse_internal)
+
+# Each backend appends its object libraries to this list.
+set(epifuse_objects epifuse_common)
+include(cmake/cpu.cmake)
+if(EPIFUSE_CUDA)
+  include(cmake/cuda.cmake)
+endif()
+
+add_library(epifuse SHARED)
+target_include_directories(epifuse PUBLIC include)
+target_link_libraries(epifuse PRIVATE epifuse_internal ${epifuse_objects})
+set_target_properties(epifuse PROPERTIES VERSION ${PROJECT_VERSION}
+                                         SOVERSION ${PROJECT_VERSION_MAJOR})
+
+if(EPIFUSE_PYTHON)
+  add_subdirectory(python)
+endif()
+if(EPIFUSE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(examples)
+endif()

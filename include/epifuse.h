@@ -1,0 +1,409 @@
+/* epifuse: fused transformer kernels, forward and backward, for CPUs and NVIDIA GPUs.
+ *
+ *     ef_tensor x = EF_TENSOR(x_data, EF_BF16, EF_CUDA(0), tokens, hidden);
+ *     ef_tensor w = EF_TENSOR(w_data, EF_BF16, EF_CUDA(0), words, hidden);
+ *     ef_tensor y = EF_TENSOR(y_data, EF_BF16, EF_CUDA(0), tokens, words);
+ *     if (ef_linear_softmax(EF_ARGS(ef_linear_softmax_args, .x = &x, .weight = &w, .y = &y), NULL))
+ *         fprintf(stderr, "%s\n", ef_last_error());
+ *
+ * The library needs no initialising, never prints or aborts, and may be called from many threads at
+ * once. A refused call has written nothing. CUDA calls only enqueue work on the given stream, so
+ * they can be captured in a graph.
+ *
+ * A struct whose first field is `size` only ever grows at its end, and zero means "the default" in
+ * every field: zero the struct, set `size` to its sizeof, and fill in what you need. */
+#ifndef EPIFUSE_H
+#define EPIFUSE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define EF_VERSION_MAJOR 0
+#define EF_VERSION_MINOR 1
+#define EF_VERSION_PATCH 0
+
+#if defined(__GNUC__)
+#define EF_API __attribute__((visibility("default")))
+#else
+#define EF_API
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Status ---------------------------------------------------------------------------------- */
+
+typedef int32_t ef_status;
+enum {
+    EF_OK = 0,
+    EF_INVALID_ARGUMENT = 1,    /* a shape, dtype, device, pointer, option or overlap is wrong */
+    EF_WORKSPACE_TOO_SMALL = 2, /* for the given workspace, or for max_workspace */
+    EF_OUT_OF_MEMORY = 3,       /* the library could not get a workspace of its own */
+    EF_DEVICE_UNAVAILABLE = 4,  /* no such device, no driver, or a build without CUDA */
+    EF_DEVICE_FAILURE = 5,      /* the only status after which outputs may be partly written */
+};
+
+/* The message of this thread's last failure, valid until its next one. Never null. */
+EF_API const char *ef_last_error(void);
+
+/* The version of the library that is running, as "major.minor.patch". */
+EF_API const char *ef_version(void);
+
+/* ---- Tensors --------------------------------------------------------------------------------- */
+
+typedef int32_t ef_dtype; /* 0 is invalid */
+enum { EF_F32 = 1, EF_BF16 = 2, EF_F16 = 3, EF_F64 = 4, EF_BOOL = 5, EF_I32 = 6, EF_I64 = 7 };
+
+/* Bytes in one element; 0 for an invalid dtype. */
+EF_API size_t ef_dtype_size(ef_dtype dtype);
+
+typedef int32_t ef_device; /* the kind in the upper 16 bits, the ordinal in the lower 16 */
+#define EF_CPU 0
+#define EF_CUDA(ordinal) (0x10000 + (ordinal))
+
+#define EF_MAX_RANK 16
+
+/* A view of the caller's memory. Element alignment suffices. Inputs take any strides, zero and
+ * negative included; the elements of an output must be distinct. This struct never grows. */
+typedef struct ef_tensor {
+    void *data; /* element [0, ..., 0]; may be null if there are no elements */
+    ef_dtype dtype;
+    ef_device device;
+    int64_t rank;
+    int64_t shape[EF_MAX_RANK];
+    int64_t strides[EF_MAX_RANK]; /* in elements */
+} ef_tensor;
+
+/* A row-major view. A bad rank or shape gives a tensor that every other function refuses.
+ * EF_TENSOR(data, dtype, device, extents...) is the short form. */
+EF_API ef_tensor ef_dense(void *data, ef_dtype dtype, ef_device device, int64_t rank,
+                          const int64_t *shape);
+
+/* Views of views. None touches the data, negative axes count from the end, and `view` may be
+ * `tensor` itself. */
+
+/* `count` elements along `axis`, from `start`, `step` apart. A negative step walks backwards. */
+EF_API ef_status ef_slice(const ef_tensor *tensor, int64_t axis, int64_t start, int64_t count,
+                          int64_t step, ef_tensor *view);
+/* One index of `axis`, which is dropped. */
+EF_API ef_status ef_select(const ef_tensor *tensor, int64_t axis, int64_t index, ef_tensor *view);
+/* `count` equal parts of `axis`, whose extent must be a multiple of it. */
+EF_API ef_status ef_chunk(const ef_tensor *tensor, int64_t axis, int64_t count, ef_tensor *views);
+/* Two axes exchanged. */
+EF_API ef_status ef_transpose(const ef_tensor *tensor, int64_t first_axis, int64_t second_axis,
+                              ef_tensor *view);
+/* Axis i of the view is axis axes[i] of the tensor. */
+EF_API ef_status ef_permute(const ef_tensor *tensor, const int64_t *axes, ef_tensor *view);
+/* Stretched to `shape` by NumPy's rule, with zero strides. */
+EF_API ef_status ef_broadcast(const ef_tensor *tensor, int64_t rank, const int64_t *shape,
+                              ef_tensor *view);
+/* The same elements in row-major order under another shape, in which one extent may be -1.
+ * Refused if that would need a copy. */
+EF_API ef_status ef_reshape(const ef_tensor *tensor, int64_t rank, const int64_t *shape,
+                            ef_tensor *view);
+
+/* ---- How a call runs ------------------------------------------------------------------------- */
+
+typedef int32_t ef_path;
+enum {
+    EF_PATH_TUNED = 1,   /* our tuned kernels, with every epilogue fused into its product */
+    EF_PATH_GENERAL = 2, /* composed from plain products and row kernels */
+};
+
+/* What a call would do; see ef_exec.query. Set `size`, and the library fills in the rest. */
+typedef struct ef_query {
+    size_t size;
+    size_t workspace_size; /* given this many bytes, at any alignment, the call allocates nothing */
+    ef_path path;
+    char kernels[244]; /* their names, separated by spaces; for people, and free to change */
+} ef_query;
+
+/* Must call task(argument, index) once for each index in [0, count), in any order and on any
+ * threads, and return when all have returned. Tasks never wait for each other. */
+typedef void (*ef_task)(void *argument, int64_t index);
+typedef void (*ef_parallel_for)(void *context, int64_t count, ef_task task, void *argument);
+
+/* The second argument of every operator. Null means all defaults. */
+typedef struct ef_exec {
+    size_t size;
+    void *stream; /* a CUstream or cudaStream_t; default: the legacy default stream */
+
+    /* Scratch memory on the operands' device. Default: the library gets its own. */
+    void *workspace;
+    size_t workspace_size;
+    /* Plan to use at most this many bytes, in smaller blocks if need be. Default: no limit. */
+    size_t max_workspace;
+
+    /* If set, the call is checked and planned but not run, and this is filled in. Tensors may then
+     * have null data, and the answer holds for every alignment of theirs. */
+    ef_query *query;
+
+    /* The caller's threads, used instead of the library's pool. */
+    ef_parallel_for parallel_for;
+    void *parallel_context;
+
+    /* Also receives the message of a failure, for callers that move between threads. */
+    char *error;
+    size_t error_size;
+
+    int32_t threads;       /* at most this many; default: the CPUs the process may use */
+    int32_t deterministic; /* give up speed wherever that is needed to repeat every bit */
+    int32_t allow_tf32;    /* let f32 products on CUDA round their inputs to TF32 */
+    int32_t force_general; /* take EF_PATH_GENERAL, as a device without tuned kernels would */
+} ef_exec;
+
+/* Set `size`, and ef_describe_device fills in the rest. */
+typedef struct ef_device_info {
+    size_t size;
+    int32_t processors; /* usable CPUs, or multiprocessors */
+    ef_path path;       /* that of a bf16 product */
+    char isa[16];       /* "portable", "avx2", "sm_90", ... */
+    char name[96];
+    char detail[128]; /* for people: what the general path uses, or why something is missing */
+} ef_device_info;
+
+/* Fails with EF_DEVICE_UNAVAILABLE, and a message that says why, if the device cannot be used. */
+EF_API ef_status ef_describe_device(ef_device device, ef_device_info *info);
+
+/* ---- Pieces of argument structs -------------------------------------------------------------- */
+
+/* A number for which 0 is not the default: `.scale = EF_NUMBER(0.125)`. */
+typedef struct ef_number {
+    double value;
+    int64_t given;
+} ef_number;
+
+/* A gradient to compute: `.dx = EF_OVERWRITE(&dx), .dweight = EF_ADD_TO(&dw)`. It has the shape of
+ * its input, and is summed over the axes along which that input was broadcast. */
+typedef struct ef_gradient {
+    const ef_tensor *tensor; /* null: not wanted */
+    int64_t add;             /* add to the tensor's contents; otherwise they are never read */
+} ef_gradient;
+
+/* clang-format off */
+#define EF_NUMBER(value) {(value), 1}
+#define EF_OVERWRITE(tensor) {(tensor), 0}
+#define EF_ADD_TO(tensor) {(tensor), 1}
+/* clang-format on */
+
+typedef int32_t ef_activation;
+enum {
+    EF_IDENTITY = 0,
+    EF_SIGMOID = 1,
+    EF_TANH = 2,
+    EF_RELU = 3,
+    EF_SILU = 4,
+    EF_HARDSWISH = 5,
+    EF_GELU = 6,      /* exact: z * Phi(z) */
+    EF_GELU_TANH = 7, /* its tanh approximation */
+};
+
+typedef int32_t ef_combine;
+enum { EF_ADD = 0, EF_MULTIPLY = 1 };
+
+/* ---- Linear layers ---------------------------------------------------------------------------
+ *
+ * All share z = scale * x * weight^T + bias, with x [..., M, K], weight [..., N, K] and z
+ * [..., M, N]. The leading axes of x and weight broadcast against each other. Whatever is marked
+ * "broadcasts" is stretched to its stated shape by NumPy's rule, so a bias may be [N], [M, 1] or a
+ * whole matrix.
+ *
+ * Each tensor has its own dtype among f32, bf16 and f16, or all are f64. A log-sum-exp (lse), its
+ * remainder and its gradient are f32 (f64 for f64). The remainder is what rounding took from the
+ * lse; without it, probabilities rebuilt from a large lse lose accuracy. */
+
+/* y = final_activation((activation(z) op d0) op d1). y may be the very same view as d0 or d1. */
+typedef struct ef_linear_args {
+    size_t size;
+    const ef_tensor *x;
+    const ef_tensor *weight;
+    const ef_tensor *bias;          /* optional; broadcasts to [..., M, N] */
+    const ef_tensor *d0;            /* optional; broadcasts to [..., M, N] */
+    const ef_tensor *d1;            /* optional; broadcasts to [..., M, N] */
+    const ef_tensor *y;             /* output [..., M, N] */
+    const ef_tensor *product;       /* optional output [..., M, N]: z before the bias */
+    const ef_tensor *preactivation; /* optional output [..., M, N]: z */
+    ef_number scale;                /* default 1 */
+    ef_activation activation;
+    ef_combine d0_combine;
+    ef_combine d1_combine;
+    ef_activation final_activation;
+} ef_linear_args;
+
+EF_API ef_status ef_linear(const ef_linear_args *args, const ef_exec *exec);
+
+/* Repeat the forward call's inputs and options. x is needed only for dweight and weight only for
+ * dx, unless z is needed (by an activation, or by the gradient of a factor) and `preactivation` is
+ * absent: z is then recomputed from x, weight and bias. */
+typedef struct ef_linear_backward_args {
+    size_t size;
+    const ef_tensor *x;
+    const ef_tensor *weight;
+    const ef_tensor *bias;
+    const ef_tensor *d0;
+    const ef_tensor *d1;
+    const ef_tensor *preactivation; /* optional: the forward's output */
+    const ef_tensor *dy;            /* [..., M, N] */
+    /* If x = x_activation(x_preactivation) came from an earlier layer, give these two, and dx is
+     * the gradient of x_preactivation. */
+    const ef_tensor *x_preactivation;
+    ef_gradient dx;
+    ef_gradient dweight;
+    ef_gradient dbias;
+    ef_gradient dd0;
+    ef_gradient dd1;
+    ef_number scale;
+    ef_activation activation;
+    ef_combine d0_combine;
+    ef_combine d1_combine;
+    ef_activation final_activation;
+    ef_activation x_activation;
+    int32_t reserved; /* must be 0 */
+} ef_linear_backward_args;
+
+EF_API ef_status ef_linear_backward(const ef_linear_backward_args *args, const ef_exec *exec);
+
+/* y = softmax(z) or log-softmax(z) along N, and lse = log(sum(exp(z))). Give y, lse or both; z is
+ * never rounded to 16 bits, and with the lse alone it is never stored. */
+typedef struct ef_linear_softmax_args {
+    size_t size;
+    const ef_tensor *x;
+    const ef_tensor *weight;
+    const ef_tensor *bias;          /* optional; broadcasts to [..., M, N] */
+    const ef_tensor *y;             /* optional output [..., M, N] */
+    const ef_tensor *lse;           /* optional output [..., M] */
+    const ef_tensor *lse_remainder; /* optional output [..., M]; needs lse */
+    ef_number scale;                /* default 1 */
+    int32_t log;                    /* y is the log-softmax */
+    int32_t zero_masked_rows;       /* a row of all -inf gets probabilities of 0, not NaN */
+} ef_linear_softmax_args;
+
+EF_API ef_status ef_linear_softmax(const ef_linear_softmax_args *args, const ef_exec *exec);
+
+/* Give dy, dlse or both, and y, lse or both. Probabilities are read from y if it is given, and
+ * otherwise rebuilt from x, weight, bias and lse. A 16-bit log-softmax is too coarse for that, so
+ * it needs the lse. */
+typedef struct ef_linear_softmax_backward_args {
+    size_t size;
+    const ef_tensor *x;
+    const ef_tensor *weight;
+    const ef_tensor *bias;
+    const ef_tensor *y;
+    const ef_tensor *lse;
+    const ef_tensor *lse_remainder;
+    const ef_tensor *dy;   /* [..., M, N] */
+    const ef_tensor *dlse; /* [..., M] */
+    ef_gradient dx;
+    ef_gradient dweight;
+    ef_gradient dbias;
+    ef_number scale;
+    int32_t log;
+    int32_t reserved; /* must be 0 */
+} ef_linear_softmax_backward_args;
+
+EF_API ef_status ef_linear_softmax_backward(const ef_linear_softmax_backward_args *args,
+                                            const ef_exec *exec);
+
+/* y = exp(z - lse), from an lse saved earlier. Where the lse is -inf or +inf, y is 0. */
+typedef struct ef_linear_exp_args {
+    size_t size;
+    const ef_tensor *x;
+    const ef_tensor *weight;
+    const ef_tensor *bias;          /* optional; broadcasts to [..., M, N] */
+    const ef_tensor *lse;           /* broadcasts to [..., M], or to [..., N] if per column */
+    const ef_tensor *lse_remainder; /* optional; like lse */
+    const ef_tensor *y;             /* output [..., M, N] */
+    ef_number scale;                /* default 1 */
+    int32_t lse_per_column;
+    int32_t reserved; /* must be 0 */
+} ef_linear_exp_args;
+
+EF_API ef_status ef_linear_exp(const ef_linear_exp_args *args, const ef_exec *exec);
+
+/* Give y, or lse to have y recomputed. */
+typedef struct ef_linear_exp_backward_args {
+    size_t size;
+    const ef_tensor *x;
+    const ef_tensor *weight;
+    const ef_tensor *bias;
+    const ef_tensor *lse;
+    const ef_tensor *lse_remainder;
+    const ef_tensor *y;
+    const ef_tensor *dy; /* [..., M, N] */
+    ef_gradient dx;
+    ef_gradient dweight;
+    ef_gradient dbias;
+    ef_gradient dlse;
+    ef_number scale;
+    int32_t lse_per_column;
+    int32_t reserved; /* must be 0 */
+} ef_linear_exp_backward_args;
+
+EF_API ef_status ef_linear_exp_backward(const ef_linear_exp_backward_args *args,
+                                        const ef_exec *exec);
+
+/* ---- Softmax ---------------------------------------------------------------------------------
+ *
+ * Along the last axis of x [..., N]. Each tensor has its own floating dtype. The arithmetic, the
+ * lse, its remainder and its gradient are f64 if any [..., N] tensor is, and otherwise f32. */
+
+/* Give y, lse or both. y may be the very same view as x. */
+typedef struct ef_softmax_args {
+    size_t size;
+    const ef_tensor *x;
+    const ef_tensor *y;             /* optional output [..., N] */
+    const ef_tensor *lse;           /* optional output [...] */
+    const ef_tensor *lse_remainder; /* optional output [...]; needs lse */
+    int32_t log;                    /* y is the log-softmax */
+    int32_t zero_masked_rows;       /* a row of all -inf gets probabilities of 0, not NaN */
+} ef_softmax_args;
+
+EF_API ef_status ef_softmax(const ef_softmax_args *args, const ef_exec *exec);
+
+/* Give dy, dlse or both. Probabilities are rebuilt from x and lse if those are given, and otherwise
+ * read from y. An overwritten dx may be the very same view as x, y or dy. */
+typedef struct ef_softmax_backward_args {
+    size_t size;
+    const ef_tensor *x;
+    const ef_tensor *y;
+    const ef_tensor *lse;
+    const ef_tensor *lse_remainder;
+    const ef_tensor *dy;   /* [..., N] */
+    const ef_tensor *dlse; /* [...] */
+    ef_gradient dx;
+    int32_t log;
+    int32_t reserved; /* must be 0 */
+} ef_softmax_backward_args;
+
+EF_API ef_status ef_softmax_backward(const ef_softmax_backward_args *args, const ef_exec *exec);
+
+/* ---- Shorthand -------------------------------------------------------------------------------
+ *
+ * EF_TENSOR(data, dtype, device, extents...) calls ef_dense. EF_ARGS(type, .field = value, ...)
+ * points to a struct with its size filled in, which lives at least until the call that it is an
+ * argument of returns. C++ needs C++20, and the fields in their order of declaration. */
+
+#ifdef __cplusplus
+} /* extern "C" */
+
+template <typename... Extents>
+inline ef_tensor ef_dense_of(void *data, ef_dtype dtype, ef_device device, Extents... extents) {
+    const int64_t shape[] = {static_cast<int64_t>(extents)...};
+    return ef_dense(data, dtype, device, sizeof...(extents), shape);
+}
+
+template <typename Struct> inline const Struct *ef_address_of(const Struct &temporary) {
+    return &temporary;
+}
+
+#define EF_TENSOR(data, dtype, device, ...) ef_dense_of(data, dtype, device, __VA_ARGS__)
+#define EF_ARGS(type, ...) ef_address_of(type{.size = sizeof(type), __VA_ARGS__})
+#else
+#define EF_TENSOR(data, dtype, device, ...)                                                        \
+    ef_dense(data, dtype, device, (int64_t)(sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t)),   \
+             (int64_t[]){__VA_ARGS__})
+#define EF_ARGS(type, ...) (&(type){.size = sizeof(type), __VA_ARGS__})
+#endif
+
+#endif

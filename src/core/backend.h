@@ -1,0 +1,45 @@
+/* The one table through which operators reach a device.
+ *
+ * Every primitive is called in both passes of a plan (see call.h). It takes what workspace it needs
+ * and gives it back, names its kernels, works only if ef_running(call), and reports a failure of
+ * the device through ef_fail. */
+#ifndef EF_CORE_BACKEND_H
+#define EF_CORE_BACKEND_H
+
+#include "core/call.h"
+
+struct ef_backend {
+    /* The default for ef_call.block_bytes. */
+    int64_t block_bytes;
+
+    /* If set, `product` sees only an a and b that share a dtype and are regular: the base is
+     * aligned to 16 bytes; the rows or the columns have stride 1; the other stride is a multiple of
+     * 16 bytes and at least the extent of the first; and the batch stride is 0 or a positive
+     * multiple of 16 bytes. That holds on axes of extent 1 too, and every stride is under 2^40
+     * bytes. Other operands are copied first. */
+    bool needs_regular_operands;
+
+    /* Bracket every call. If `enter` fails, nothing else is called. */
+    bool (*enter)(ef_call *call);
+    void (*leave)(ef_call *call);
+    void (*describe)(ef_call *call, ef_device_info *info);
+
+    /* The library's own workspace, at any alignment. Returns null after ef_fail. */
+    void *(*allocate)(ef_call *call, size_t bytes);
+    void (*release)(ef_call *call, void *memory);
+
+    /* Returns false, having done nothing, if it cannot fuse this epilogue. It always takes one with
+     * no steps and no normalisation whose y comes from ef_take_matrix in the arithmetic's dtype.
+     * Unless the product normalises, a y that is dense along one axis is dense along columns. */
+    bool (*product)(ef_call *call, const ef_product *product);
+
+    void (*map)(ef_call *call, const ef_map *map);
+    void (*sum)(ef_call *call, const ef_sum *sum);
+    void (*softmax)(ef_call *call, const ef_softmax_problem *softmax);
+    void (*softmax_gradient)(ef_call *call, const ef_softmax_gradient *gradient);
+};
+
+extern const ef_backend ef_cpu_backend;
+extern const ef_backend ef_cuda_backend; /* only if EF_WITH_CUDA */
+
+#endif

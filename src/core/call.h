@@ -1,0 +1,64 @@
+/* One call of an operator: its status, its workspace and its backend.
+ *
+ * A plan runs twice. The first pass only measures: it takes workspace and names kernels, but
+ * touches no data, and its pointers may be stand-ins that have the right alignment and nothing
+ * else. So a query, a refusal and the real run all come from the same code. Both passes must take
+ * the same workspace. */
+#ifndef EF_CORE_CALL_H
+#define EF_CORE_CALL_H
+
+#include "core/matrix.h"
+
+typedef struct ef_backend ef_backend;
+
+typedef struct ef_call {
+    const char *name; /* the operator's */
+    ef_exec exec;
+    ef_status status; /* the first failure */
+    ef_device device;
+    const ef_backend *backend;
+    void *device_state;  /* the backend's, set by `enter` */
+    void *device_resume; /* the backend's: whatever `leave` must restore */
+
+    bool measuring;
+    bool general; /* set by whoever falls back on EF_PATH_GENERAL */
+    /* Plans and backends size their optional scratch by this. It starts at the backend's default
+     * and is halved, down to 0, until the plan fits max_workspace. */
+    int64_t block_bytes;
+    char *workspace;
+    int64_t used; /* to give workspace back, restore an earlier value */
+    int64_t peak;
+    ef_query query;
+} ef_call;
+
+/* Whether to touch data and launch kernels. */
+static inline bool ef_running(const ef_call *call) {
+    return !call->measuring && call->status == EF_OK;
+}
+
+/* Records the call's first failure, as "operator: message". Returns false. */
+__attribute__((format(printf, 3, 4), cold)) bool ef_fail(ef_call *call, ef_status status,
+                                                         const char *format, ...);
+
+/* Adds a kernel's name, which has no spaces, to the answer of a query. Free on other calls. */
+void ef_name_kernel(ef_call *call, const char *name);
+
+enum { EF_WORKSPACE_ALIGNMENT = 256 };
+
+/* Uninitialised workspace, aligned to EF_WORKSPACE_ALIGNMENT. Never fails. */
+void *ef_take(ef_call *call, int64_t bytes);
+
+/* An uninitialised row-major matrix in the workspace, each row starting on 16 bytes at least. */
+ef_matrix ef_take_matrix(ef_call *call, ef_extents extents, ef_dtype dtype);
+
+/* Copies a size-prefixed struct of the caller's into `copy`, zeroing the fields it lacks. */
+bool ef_import(ef_call *call, const char *name, const void *given, void *copy, size_t size);
+
+/* Starts a call. Null `exec` means the defaults. */
+bool ef_begin(ef_call *call, const char *name, const ef_exec *exec);
+
+/* Measures the plan on call->device, then answers the query or runs it. */
+typedef void ef_plan(ef_call *call, const void *problem);
+ef_status ef_run(ef_call *call, ef_plan *plan, const void *problem);
+
+#endif

@@ -1,0 +1,58 @@
+/* Host-side helpers for the canonical problems. */
+#ifndef EF_CORE_MATRIX_H
+#define EF_CORE_MATRIX_H
+
+#include "core/problem.h"
+
+static inline int64_t ef_min(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t ef_max(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t ef_divide_up(int64_t a, int64_t b) { return a / b + (a % b != 0); }
+static inline int64_t ef_round_up(int64_t a, int64_t b) { return ef_divide_up(a, b) * b; }
+
+/* a * b for non-negative sizes, stopping at INT64_MAX so that an absurd request fails cleanly. */
+static inline int64_t ef_times(int64_t a, int64_t b) {
+    int64_t product;
+    return __builtin_mul_overflow(a, b, &product) ? INT64_MAX : product;
+}
+
+/* Bytes in an element of a valid dtype; 0 for an absent operand. */
+static inline int64_t ef_element_size(ef_dtype dtype) {
+    static const int8_t sizes[] = {
+        [EF_F32] = 4,  [EF_BF16] = 2, [EF_F16] = 2, [EF_F64] = 8,
+        [EF_BOOL] = 1, [EF_I32] = 4,  [EF_I64] = 8,
+    };
+    return sizes[dtype];
+}
+
+static inline bool ef_present(ef_matrix matrix) { return matrix.dtype != 0; }
+
+/* The view that starts at the given element. An absent operand stays absent. */
+static inline ef_matrix ef_matrix_at(ef_matrix matrix, int64_t batch, int64_t row, int64_t column) {
+    const int64_t offset =
+        batch * matrix.batch_stride + row * matrix.row_stride + column * matrix.column_stride;
+    if (matrix.data) matrix.data += offset * ef_element_size(matrix.dtype);
+    return matrix;
+}
+
+static inline ef_matrix ef_transposed(ef_matrix matrix) {
+    const int64_t row_stride = matrix.row_stride;
+    matrix.row_stride = matrix.column_stride;
+    matrix.column_stride = row_stride;
+    return matrix;
+}
+
+/* Appends a step, unless its operand is absent. */
+static inline void ef_add_step(ef_epilogue *epilogue, ef_step_kind kind, ef_matrix operand) {
+    if (ef_present(operand))
+        epilogue->steps[epilogue->step_count++] = (ef_step){.operand = operand, .kind = kind};
+}
+
+/* Moves every operand of the epilogue to the given element. */
+static inline void ef_shift_epilogue(ef_epilogue *epilogue, int64_t batch, int64_t row,
+                                     int64_t column) {
+    epilogue->y = ef_matrix_at(epilogue->y, batch, row, column);
+    for (int i = 0; i < epilogue->step_count; i++)
+        epilogue->steps[i].operand = ef_matrix_at(epilogue->steps[i].operand, batch, row, column);
+}
+
+#endif

@@ -1,0 +1,111 @@
+/* The canonical problems that operators hand to backends. Plain data, shared with device code.
+ *
+ * Backends never validate. Extents are at least 1 unless noted. Arithmetic is f64 if any operand
+ * is f64, and otherwise f32. */
+#ifndef EF_CORE_PROBLEM_H
+#define EF_CORE_PROBLEM_H
+
+#include <stdbool.h>
+
+#include "epifuse.h"
+
+typedef struct ef_extents {
+    int64_t batch, rows, columns;
+} ef_extents;
+
+/* A [batch, rows, columns] view whose extents are its problem's. Strides are in elements, may be 0
+ * or negative for inputs, and mean nothing on an axis of extent 1. */
+typedef struct ef_matrix {
+    char *data;
+    int64_t batch_stride, row_stride, column_stride;
+    ef_dtype dtype; /* 0: this operand is absent */
+} ef_matrix;
+
+/* What one step of an epilogue does to the running value v, given its operand's element d. */
+typedef enum ef_step_kind {
+    EF_STEP_ADD,          /* v + d */
+    EF_STEP_SUBTRACT,     /* v - d */
+    EF_STEP_MULTIPLY,     /* v * d */
+    EF_STEP_SLOPE,        /* v * activation'(d); at a kink, the slope PyTorch takes */
+    EF_STEP_SUBTRACT_LSE, /* -inf if d is -inf or +inf, whatever v is; otherwise v - d */
+    EF_STEP_STORE,        /* d = v */
+    EF_STEP_ACTIVATE,     /* activation(v); no operand */
+    EF_STEP_EXP,          /* exp(v), exactly 0 below the normal range; no operand */
+} ef_step_kind;
+
+typedef struct ef_step {
+    ef_matrix operand;
+    ef_step_kind kind;
+    ef_activation activation; /* never EF_IDENTITY where it is used */
+} ef_step;
+
+enum { EF_MAX_STEPS = 7 };
+
+/* Per element: v = scale * source, then the steps in order, then y = v. y may be the very same view
+ * as the operand of any step that reads, so it cannot hold partial results then. */
+typedef struct ef_epilogue {
+    double scale;
+    ef_matrix y;
+    int32_t step_count;
+    ef_step steps[EF_MAX_STEPS];
+} ef_epilogue;
+
+/* Normalisation of each row. A row that holds NaN or +inf gives NaN throughout, and an lse of NaN
+ * or else +inf. A row of all -inf, or of no columns, has an lse of -inf. */
+typedef struct ef_normalization {
+    ef_matrix lse;           /* optional output [batch, rows], in the arithmetic's dtype */
+    ef_matrix lse_remainder; /* optional: (maximum - lse) + log(sum); 0 if lse is not finite */
+    bool log;                /* write log-probabilities */
+    bool zero_masked_rows;   /* a row of all -inf gives 0 (-inf with `log`), not NaN */
+} ef_normalization;
+
+/* The epilogue of a * b^T, with a [batch, rows, depth] and b [batch, columns, depth]. Either all
+ * operands are f64 or none is.
+ *
+ * With `normalizes`, the epilogue has no step but perhaps one EF_STEP_ADD, its result is
+ * normalised before it goes to y, and y may be absent. */
+typedef struct ef_product {
+    ef_extents extents;
+    int64_t depth;
+    ef_matrix a, b;
+    ef_epilogue epilogue;
+    ef_normalization normalization;
+    bool normalizes;
+} ef_product;
+
+/* The epilogue of `source`, or of zeros if that is absent. y may be the very same view as it. */
+typedef struct ef_map {
+    ef_extents extents;
+    ef_matrix source;
+    ef_epilogue epilogue;
+} ef_map;
+
+/* The epilogue of `source` summed over the chosen axes: at least one, each longer than 1. The
+ * extents are the source's; the epilogue's operands have extent 1 on those axes. The order of the
+ * additions depends on the shape and layout alone. */
+typedef struct ef_sum {
+    ef_map map;
+    bool over_batch, over_rows, over_columns;
+} ef_sum;
+
+/* y = the normalised rows of x. y may be absent, or the very same view as x. Columns may be 0. */
+typedef struct ef_softmax_problem {
+    ef_extents extents;
+    ef_matrix x, y;
+    ef_normalization normalization;
+} ef_softmax_problem;
+
+/* With probabilities p, and 0 for an absent dy or dlse:
+ *     dx = p * (dy - sum(p * dy) + dlse)      or, with `log`,      dx = dy - p * (sum(dy) - dlse).
+ * If there is an lse, `source` holds logits and p = exp(source - lse - lse_remainder), which is 0
+ * for an lse of -inf and NaN for one of +inf. Otherwise it holds the forward's y.
+ * dx may be the very same view as source or dy. */
+typedef struct ef_softmax_gradient {
+    ef_extents extents;
+    ef_matrix source, dy, dx;
+    ef_matrix lse, lse_remainder, dlse; /* [batch, rows], in the arithmetic's dtype */
+    bool log;
+    bool add; /* to dx's contents */
+} ef_softmax_gradient;
+
+#endif

@@ -1,0 +1,42 @@
+/* Embedded kernels, and how to launch them on the call's device and stream. */
+#ifndef EF_CUDA_LAUNCH_H
+#define EF_CUDA_LAUNCH_H
+
+#include <stdatomic.h>
+
+#include "core/call.h"
+
+/* One fatbin, loaded when one of its kernels is first launched. The build embeds
+ * src/cuda/kernels/NAME.cu as `ef_image_NAME`. */
+typedef struct ef_cuda_image {
+    const void *fatbin;
+    _Atomic(void *) library;
+} ef_cuda_image;
+
+/* An extern "C" kernel that takes one struct by value. Define it statically, with the first three
+ * fields; the rest is filled in on first use. */
+typedef struct ef_cuda_kernel {
+    ef_cuda_image *image;
+    const char *name;
+    int32_t shared_bytes; /* the most dynamic shared memory that any launch asks for */
+    _Atomic(void *) handle;
+    _Atomic(uint64_t) prepared_devices; /* a bit per ordinal */
+} ef_cuda_kernel;
+
+typedef struct ef_cuda_grid {
+    int64_t blocks;
+    int32_t threads;
+    int32_t shared_bytes;
+    int32_t cluster;  /* blocks per cluster; 0 or 1 for none */
+    bool cooperative; /* all blocks are resident at once, so they may wait for each other */
+    bool early;       /* may start before the previous kernel ends: it runs griddepcontrol.wait */
+} ef_cuda_grid;
+
+/* Names the kernel for a query, and launches it if the call is running. */
+void ef_cuda_launch(ef_call *call, ef_cuda_kernel *kernel, ef_cuda_grid grid,
+                    const void *parameters);
+
+/* Sets `bytes` bytes to `value`, in stream order, if the call is running. */
+void ef_cuda_fill(ef_call *call, void *memory, uint8_t value, int64_t bytes);
+
+#endif
