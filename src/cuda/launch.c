@@ -1,0 +1,86 @@
+/* Loads embedded kernels on first use, and launches them. */
+#include "cuda/driver.h"
+
+/* Libraries and their kernels belong to no context, so one handle serves every device. Threads may
+ * race to load an image: the first to finish wins. */
+static CUlibrary library_of(ef_call *call, ef_cuda_image *image) {
+    void *winner = atomic_load(&image->library);
+    if (winner) return winner;
+
+    CUlibrary library;
+    const CUresult result =
+        ef_driver.cuLibraryLoadData(&library, image->fatbin, NULL, NULL, 0, NULL, NULL, 0);
+    if (!ef_cuda_check(call, result, "loading the kernels")) return NULL;
+    if (atomic_compare_exchange_strong(&image->library, &winner, library)) return library;
+    ef_driver.cuLibraryUnload(library);
+    return winner;
+}
+
+CUfunction ef_cuda_function(ef_call *call, ef_cuda_kernel *kernel) {
+    const ef_cuda_device *device = ef_cuda_device_of(call);
+    const uint64_t device_bit = UINT64_C(1) << device->ordinal;
+    if (atomic_load(&kernel->prepared_devices) & device_bit) return atomic_load(&kernel->handle);
+
+    CUlibrary library = library_of(call, kernel->image);
+    if (!library) return NULL;
+    CUkernel handle;
+    CUresult result = ef_driver.cuLibraryGetKernel(&handle, library, kernel->name);
+    if (result == CUDA_SUCCESS && kernel->shared_bytes > 0)
+        result = ef_driver.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                                kernel->shared_bytes, handle, device->handle);
+    if (!ef_cuda_check(call, result, kernel->name)) return NULL;
+
+    atomic_store(&kernel->handle, handle);
+    atomic_fetch_or(&kernel->prepared_devices, device_bit);
+    return (CUfunction)handle;
+}
+
+void ef_cuda_launch(ef_call *call, ef_cuda_kernel *kernel, ef_cuda_grid grid,
+                    const void *parameters) {
+    ef_name_kernel(call, kernel->name);
+    if (!ef_running(call)) return;
+    CUfunction function = ef_cuda_function(call, kernel);
+    if (!function) return;
+
+    CUlaunchAttribute attributes[3];
+    unsigned count = 0;
+    if (grid.cluster > 1)
+        attributes[count++] = (CUlaunchAttribute){
+            .id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+            .value.clusterDim = {.x = (unsigned)grid.cluster, .y = 1, .z = 1},
+        };
+    if (grid.cooperative)
+        attributes[count++] = (CUlaunchAttribute){
+            .id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE,
+            .value.cooperative = 1,
+        };
+    if (grid.early && ef_cuda_device_of(call)->major >= 9)
+        attributes[count++] = (CUlaunchAttribute){
+            .id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            .value.programmaticStreamSerializationAllowed = 1,
+        };
+
+    const CUlaunchConfig configuration = {
+        /* The driver refuses a grid that is too large, provided that it does not wrap around. */
+        .gridDimX = (unsigned)ef_min(grid.blocks, UINT32_MAX),
+        .gridDimY = 1,
+        .gridDimZ = 1,
+        .blockDimX = (unsigned)grid.threads,
+        .blockDimY = 1,
+        .blockDimZ = 1,
+        .sharedMemBytes = (unsigned)grid.shared_bytes,
+        .hStream = call->exec.stream,
+        .attrs = attributes,
+        .numAttrs = count,
+    };
+    void *arguments[] = {(void *)parameters};
+    ef_cuda_check(call, ef_driver.cuLaunchKernelEx(&configuration, function, arguments, NULL),
+                  kernel->name);
+}
+
+void ef_cuda_fill(ef_call *call, void *memory, uint8_t value, int64_t bytes) {
+    if (!ef_running(call) || bytes == 0) return;
+    const CUresult result =
+        ef_driver.cuMemsetD8Async((uintptr_t)memory, value, (size_t)bytes, call->exec.stream);
+    ef_cuda_check(call, result, "filling memory");
+}
