@@ -28,12 +28,18 @@ typedef struct ef_call {
     char *workspace;
     int64_t used; /* to give workspace back, restore an earlier value */
     int64_t peak;
-    ef_query query;
+    ef_query query; /* last, and uninitialised unless exec.query is set */
 } ef_call;
 
 /* Whether to touch data and launch kernels. */
 static inline bool ef_running(const ef_call *call) {
     return !call->measuring && call->status == EF_OK;
+}
+
+/* A pointer for the measuring pass, `misalignment` bytes past a well-aligned address. */
+static inline char *ef_stand_in(int64_t misalignment) {
+    return (char *)(uintptr_t)(2 * EF_MAX_BYTES +
+                               misalignment); // NOLINT(performance-no-int-to-ptr)
 }
 
 /* Records the call's first failure, as "operator: message". Returns false. */

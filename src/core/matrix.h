@@ -4,6 +4,9 @@
 
 #include "core/problem.h"
 
+/* Far beyond any memory, and small enough that sums of a few byte counts cannot overflow. */
+#define EF_MAX_BYTES (INT64_C(1) << 60)
+
 static inline int64_t ef_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t ef_max(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t ef_divide_up(int64_t a, int64_t b) { return a / b + (a % b != 0); }

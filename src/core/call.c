@@ -1,0 +1,204 @@
+#include "core/call.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "core/backend.h"
+#include "core/error.h"
+#include "core/tensor.h"
+
+/* No struct will grow this large, so a larger `size` was never set. */
+enum { MAX_STRUCT_SIZE = 4096 };
+
+#define QUOTE(token) #token
+#define VERSION_TEXT(major, minor, patch) QUOTE(major) "." QUOTE(minor) "." QUOTE(patch)
+
+const char *ef_version(void) {
+    return VERSION_TEXT(EF_VERSION_MAJOR, EF_VERSION_MINOR, EF_VERSION_PATCH);
+}
+
+bool ef_fail(ef_call *call, ef_status status, const char *format, ...) {
+    if (call->status != EF_OK) return false;
+    call->status = status;
+    va_list arguments;
+    va_start(arguments, format);
+    ef_set_error(call->name, format, arguments);
+    va_end(arguments);
+    if (call->exec.error)
+        (void)snprintf(call->exec.error, call->exec.error_size, "%s", ef_last_error());
+    return false;
+}
+
+void ef_name_kernel(ef_call *call, const char *name) {
+    if (!call->exec.query) return;
+    char *names = call->query.kernels;
+    const size_t length = strlen(name), used = strlen(names);
+    for (const char *at = strstr(names, name); at; at = strstr(at + 1, name))
+        if ((at == names || at[-1] == ' ') && (at[length] == ' ' || at[length] == '\0')) return;
+    const size_t room = sizeof call->query.kernels - used;
+    if (length + 2 <= room) (void)snprintf(names + used, room, "%s%s", used ? " " : "", name);
+}
+
+void *ef_take(ef_call *call, int64_t bytes) {
+    const int64_t start = call->used;
+    if (bytes > EF_MAX_BYTES - start) {
+        /* Only the measuring pass gets here, and it is the last. */
+        call->peak = EF_MAX_BYTES;
+        return call->workspace;
+    }
+    call->used += ef_round_up(bytes, EF_WORKSPACE_ALIGNMENT);
+    call->peak = ef_max(call->peak, call->used);
+    return call->workspace + start;
+}
+
+ef_matrix ef_take_matrix(ef_call *call, ef_extents extents, ef_dtype dtype) {
+    /* Long rows start on a cache line of either device; short ones would be mostly padding. */
+    const int64_t size = ef_element_size(dtype);
+    const int64_t alignment = extents.columns >= 1024 / size ? 128 : 16;
+    const int64_t row_stride = ef_round_up(extents.columns, alignment / size);
+    const int64_t batch_stride = ef_min(ef_times(extents.rows, row_stride), EF_MAX_BYTES);
+    return (ef_matrix){.data = ef_take(call, ef_times(extents.batch, ef_times(batch_stride, size))),
+                       .batch_stride = batch_stride,
+                       .row_stride = row_stride,
+                       .column_stride = 1,
+                       .dtype = dtype};
+}
+
+/* The `size` of a struct of the caller's, or 0 after ef_fail. */
+static size_t stated_size(ef_call *call, const char *name, const void *given) {
+    if (!given) return ef_fail(call, EF_INVALID_ARGUMENT, "%s is null", name);
+    const size_t size = *(const size_t *)given;
+    if (size < sizeof(size_t) || size > MAX_STRUCT_SIZE || size % sizeof(int32_t) != 0)
+        return ef_fail(call, EF_INVALID_ARGUMENT, "%s.size is %zu; set it to the struct's sizeof",
+                       name, size);
+    return size;
+}
+
+bool ef_import(ef_call *call, const char *name, const void *given, void *copy, size_t size) {
+    const size_t stated = stated_size(call, name, given);
+    if (stated == 0) return false;
+    memcpy(copy, given, stated < size ? stated : size);
+    if (stated < size) memset((char *)copy + stated, 0, size - stated);
+    for (size_t offset = size; offset < stated; offset++)
+        if (((const char *)given)[offset] != 0)
+            return ef_fail(call, EF_INVALID_ARGUMENT,
+                           "%s has a size of %zu and sets byte %zu, which version %s does not know",
+                           name, stated, offset, ef_version());
+    return true;
+}
+
+/* Fills in as much of the caller's struct as its `size` covers, with zeros where we know less. */
+static void export(void *given, const void *answer, size_t size) {
+    const size_t stated = *(size_t *)given;
+    memset(given, 0, stated);
+    memcpy(given, answer, stated < size ? stated : size);
+    *(size_t *)given = stated;
+}
+
+bool ef_begin(ef_call *call, const char *name, const ef_exec *exec) {
+    /* The query is large, and most calls never look at it. */
+    memset(call, 0, offsetof(ef_call, query));
+    call->name = name;
+    if (!exec) return true;
+    if (!ef_import(call, "exec", exec, &call->exec, sizeof call->exec)) return false;
+    if (call->exec.threads < 0)
+        return ef_fail(call, EF_INVALID_ARGUMENT, "exec.threads is %d", call->exec.threads);
+    if (!call->exec.workspace && call->exec.workspace_size > 0)
+        return ef_fail(call, EF_INVALID_ARGUMENT, "exec.workspace is null, but has a size of %zu",
+                       call->exec.workspace_size);
+    return !call->exec.query || stated_size(call, "exec.query", call->exec.query) != 0;
+}
+
+static bool enter_device(ef_call *call) {
+    if (call->device == EF_CPU) {
+        call->backend = &ef_cpu_backend;
+    } else {
+#ifdef EF_WITH_CUDA
+        call->backend = &ef_cuda_backend;
+#else
+        return ef_fail(call, EF_DEVICE_UNAVAILABLE, "%s is unavailable: this build has no CUDA",
+                       ef_device_text(call->device).text);
+#endif
+    }
+    return call->backend->enter(call);
+}
+
+/* The bytes that the plan needs at any alignment, in the largest blocks that fit the limit. */
+static size_t measure(ef_call *call, ef_plan *plan, const void *problem) {
+    const ef_exec *exec = &call->exec;
+    /* A workspace sized by a query under the same limit must do, whatever has changed alignment. */
+    size_t limit = exec->max_workspace ? exec->max_workspace : SIZE_MAX;
+    if (exec->max_workspace && exec->workspace && exec->workspace_size < limit)
+        limit = exec->workspace_size;
+
+    call->measuring = true;
+    call->workspace = ef_stand_in(0);
+    for (call->block_bytes = call->backend->block_bytes;; call->block_bytes /= 2) {
+        call->used = call->peak = 0;
+        call->general = false;
+        if (exec->query) call->query = (ef_query){0};
+        plan(call, problem);
+        const size_t needed = call->peak ? (size_t)call->peak + EF_WORKSPACE_ALIGNMENT - 1 : 0;
+        if (needed <= limit || call->block_bytes == 0 || call->status != EF_OK) return needed;
+    }
+}
+
+static bool check_workspace(ef_call *call, size_t needed) {
+    const ef_exec *exec = &call->exec;
+    if (call->peak >= EF_MAX_BYTES)
+        return ef_fail(call, EF_INVALID_ARGUMENT, "the workspace's byte count overflows");
+    if (exec->max_workspace && needed > exec->max_workspace)
+        return ef_fail(call, EF_WORKSPACE_TOO_SMALL,
+                       "exec.max_workspace is %zu bytes, but the smallest plan needs %zu",
+                       exec->max_workspace, needed);
+    if (exec->workspace && !exec->query && needed > exec->workspace_size)
+        return ef_fail(call, EF_WORKSPACE_TOO_SMALL,
+                       "exec.workspace has %zu bytes, but the call needs %zu", exec->workspace_size,
+                       needed);
+    return call->status == EF_OK;
+}
+
+static void execute(ef_call *call, ef_plan *plan, const void *problem, size_t needed) {
+    char *memory = call->exec.workspace;
+    const bool own = !memory && needed > 0;
+    if (own) memory = call->backend->allocate(call, needed);
+    if (own && !memory) return;
+
+    call->measuring = false;
+    call->used = 0;
+    if (needed > 0) call->workspace = memory + (-(uintptr_t)memory % EF_WORKSPACE_ALIGNMENT);
+    plan(call, problem);
+    if (own) call->backend->release(call, memory);
+}
+
+ef_status ef_run(ef_call *call, ef_plan *plan, const void *problem) {
+    if (!enter_device(call)) return call->status;
+    const size_t needed = measure(call, plan, problem);
+    if (check_workspace(call, needed)) {
+        if (call->exec.query) {
+            call->query.workspace_size = needed;
+            call->query.path = call->general ? EF_PATH_GENERAL : EF_PATH_TUNED;
+            export(call->exec.query, &call->query, sizeof call->query);
+        } else {
+            execute(call, plan, problem, needed);
+        }
+    }
+    call->backend->leave(call);
+    return call->status;
+}
+
+ef_status ef_describe_device(ef_device device, ef_device_info *info) {
+    ef_call call;
+    ef_begin(&call, __func__, NULL);
+    call.device = device;
+    if (!ef_valid_device(device))
+        return ef_refuse(__func__, "device %" PRId32 " is invalid", device);
+    if (stated_size(&call, "info", info) == 0 || !enter_device(&call)) return call.status;
+
+    ef_device_info answer = {0};
+    call.backend->describe(&call, &answer);
+    call.backend->leave(&call);
+    if (call.status == EF_OK) export(info, &answer, sizeof answer);
+    return call.status;
+}

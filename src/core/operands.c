@@ -1,0 +1,213 @@
+#include "core/operands.h"
+
+#include <inttypes.h>
+
+#include "core/error.h"
+#include "core/tensor.h"
+
+/* The operands that are present. */
+typedef struct operand_list {
+    const ef_operand *items[EF_MAX_VIEWS];
+    int count;
+} operand_list;
+
+static ef_text shape_of(const ef_operand *operand) {
+    return ef_shape_text(operand->tensor->rank, operand->tensor->shape);
+}
+
+static bool check_tensor(ef_call *call, const ef_operand *operand, const ef_operand *first) {
+    const ef_tensor *tensor = operand->tensor;
+    const char *fault = ef_tensor_fault(tensor);
+    if (fault) return ef_fail(call, EF_INVALID_ARGUMENT, "%s %s", operand->name, fault);
+    if (tensor->dtype > EF_F64)
+        return ef_fail(call, EF_INVALID_ARGUMENT, "%s has dtype %s; it must be a floating one",
+                       operand->name, ef_dtype_name(tensor->dtype));
+    if (tensor->device != first->tensor->device)
+        return ef_fail(call, EF_INVALID_ARGUMENT, "%s is on another device (%s) than %s (%s)",
+                       operand->name, ef_device_text(tensor->device).text, first->name,
+                       ef_device_text(first->tensor->device).text);
+    if (!tensor->data && !call->exec.query && !ef_is_empty(tensor))
+        return ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but null data", operand->name,
+                       shape_of(operand).text);
+    if ((uintptr_t)tensor->data & (uintptr_t)(ef_element_size(tensor->dtype) - 1))
+        return ef_fail(call, EF_INVALID_ARGUMENT, "%s has data that is not aligned for %s",
+                       operand->name, ef_dtype_name(tensor->dtype));
+    if (operand->flags & EF_BATCH_BROADCASTS && tensor->rank < 2)
+        return ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but needs a rank of 2 or more",
+                       operand->name, shape_of(operand).text);
+    return true;
+}
+
+static bool choose_arithmetic(ef_call *call, const operand_list *list, ef_space *space) {
+    space->arithmetic = EF_F32;
+    for (int i = 0; i < list->count; i++)
+        if (!(list->items[i]->flags & EF_STATISTIC) && list->items[i]->tensor->dtype == EF_F64)
+            space->arithmetic = EF_F64;
+    for (int i = 0; i < list->count; i++) {
+        const ef_operand *operand = list->items[i];
+        if (operand->flags & EF_STATISTIC && operand->tensor->dtype != space->arithmetic)
+            return ef_fail(call, EF_INVALID_ARGUMENT, "%s has dtype %s, but must be %s here",
+                           operand->name, ef_dtype_name(operand->tensor->dtype),
+                           ef_dtype_name(space->arithmetic));
+    }
+    return true;
+}
+
+/* The next axis of the space that a form has. A tensor's axes, last first, lie along these. */
+static int next_axis(ef_form form, int axis) {
+    do axis++;
+    while (axis < EF_AXIS_BATCH && !(form >> axis & 1));
+    return axis;
+}
+
+static bool may_stretch(const ef_operand *operand, int axis) {
+    return operand->flags & EF_BROADCASTS ||
+           (operand->flags & EF_BATCH_BROADCASTS && axis >= EF_AXIS_BATCH);
+}
+
+/* Which operand gave each axis its extent, and how many axes they have between them. */
+typedef struct extent_sources {
+    const ef_operand *of[EF_MAX_AXES];
+    int axis_count;
+} extent_sources;
+
+static void define_extents(const operand_list *list, ef_space *space, extent_sources *sources) {
+    for (int axis = 0; axis < EF_MAX_AXES; axis++) space->extents[axis] = 1;
+    for (int i = 0; i < list->count; i++) {
+        const ef_operand *operand = list->items[i];
+        if (!(operand->flags & EF_DEFINES)) continue;
+        int axis = -1;
+        for (int64_t own = operand->tensor->rank - 1; own >= 0; own--) {
+            axis = next_axis(operand->form, axis);
+            const ef_operand *source = sources->of[axis];
+            if (source && !(space->extents[axis] == 1 && may_stretch(source, axis))) continue;
+            space->extents[axis] = operand->tensor->shape[own];
+            sources->of[axis] = operand;
+        }
+        sources->axis_count = (int)ef_max(sources->axis_count, axis + 1);
+    }
+    space->rank = (int)ef_max(sources->axis_count, EF_AXIS_BATCH + 1);
+}
+
+__attribute__((cold)) static bool refuse_shape(ef_call *call, const ef_operand *operand,
+                                               const ef_space *space, const extent_sources *sources,
+                                               const ef_operand *source) {
+    if (source && operand->flags & EF_BATCH_BROADCASTS)
+        return ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, which does not fit %s's %s",
+                       operand->name, shape_of(operand).text, source->name, shape_of(source).text);
+
+    int64_t wanted[EF_MAX_AXES], *first = wanted + EF_MAX_AXES;
+    for (int axis = next_axis(operand->form, -1); axis < sources->axis_count;
+         axis = next_axis(operand->form, axis))
+        *--first = space->extents[axis];
+    const bool stretches = operand->flags & (EF_BROADCASTS | EF_BATCH_BROADCASTS);
+    return ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but must %s %s", operand->name,
+                   shape_of(operand).text, stretches ? "broadcast to" : "be",
+                   ef_shape_text(wanted + EF_MAX_AXES - first, first).text);
+}
+
+static bool make_view(ef_call *call, const ef_operand *operand, const ef_space *space,
+                      const extent_sources *sources, ef_view *view) {
+    const ef_tensor *tensor = operand->tensor;
+    /* The stand-in is aligned as badly as its dtype allows, so that a query bounds every case. */
+    view->data = tensor->data ? tensor->data : ef_stand_in(ef_element_size(tensor->dtype));
+    view->dtype = tensor->dtype;
+    view->form = operand->form;
+    view->output = operand->flags & EF_OUTPUT;
+    for (int axis = 0; axis < space->rank; axis++) view->strides[axis] = 0;
+
+    int axis = next_axis(operand->form, -1);
+    for (int64_t own = tensor->rank - 1; own >= 0; own--, axis = next_axis(operand->form, axis)) {
+        if (axis >= sources->axis_count) return refuse_shape(call, operand, space, sources, NULL);
+        const int64_t extent = tensor->shape[own];
+        if (extent != space->extents[axis] && !(extent == 1 && may_stretch(operand, axis)))
+            return refuse_shape(call, operand, space, sources, sources->of[axis]);
+        if (extent > 1) view->strides[axis] = tensor->strides[own];
+    }
+    return axis >= sources->axis_count || may_stretch(operand, axis) ||
+           refuse_shape(call, operand, space, sources, NULL);
+}
+
+/* Broadcasting can make the space far larger than any one tensor. */
+static bool check_size(ef_call *call, const ef_space *space) {
+    int64_t bytes = sizeof(double);
+    for (int axis = EF_AXIS_COLUMNS; axis < space->rank; axis++)
+        bytes = ef_times(bytes, ef_max(space->extents[axis], 1));
+    return ef_require(call, bytes <= EF_MAX_BYTES,
+                      "the operands broadcast to a shape whose byte count overflows");
+}
+
+static bool check_pair(ef_call *call, const ef_operand *output, const ef_operand *other) {
+    const bool in_place = output->flags & other->flags & EF_IN_PLACE && !(other->flags & EF_OUTPUT);
+    if (in_place && ef_same_view(output->tensor, other->tensor)) return true;
+    if (!ef_may_overlap(output->tensor, other->tensor)) return true;
+    return ef_fail(call, EF_INVALID_ARGUMENT, "%s overlaps %s%s", output->name, other->name,
+                   in_place ? " without being the very same view" : "");
+}
+
+static bool check_overlaps(ef_call *call, const operand_list *list) {
+    const ef_operand *held[EF_MAX_VIEWS + 1];
+    ef_span spans[EF_MAX_VIEWS + 1];
+    int count = 0;
+    for (int i = 0; i < list->count; i++) {
+        const ef_operand *operand = list->items[i];
+        if (ef_is_empty(operand->tensor)) continue;
+        if (operand->flags & EF_OUTPUT && ef_may_overlap_itself(operand->tensor))
+            return ef_fail(call, EF_INVALID_ARGUMENT,
+                           "%s is an output, but its elements overlap: shape %s, strides %s",
+                           operand->name, shape_of(operand).text,
+                           ef_shape_text(operand->tensor->rank, operand->tensor->strides).text);
+        if (operand->tensor->data) held[count++] = operand;
+    }
+
+    ef_tensor bytes;
+    const ef_operand workspace = {"exec.workspace", &bytes, EF_FORM_N, EF_OUTPUT};
+    if (call->exec.workspace_size > 0) {
+        if (!ef_require(call, call->exec.workspace_size <= (size_t)EF_MAX_BYTES,
+                        "exec.workspace_size is larger than any memory"))
+            return false;
+        bytes = EF_TENSOR(call->exec.workspace, EF_BOOL, call->device,
+                          (int64_t)call->exec.workspace_size);
+        held[count++] = &workspace;
+    }
+
+    for (int i = 0; i < count; i++) spans[i] = ef_span_of(held[i]->tensor);
+    for (int i = 0; i < count; i++) {
+        if (!(held[i]->flags & EF_OUTPUT)) continue;
+        for (int j = 0; j < count; j++)
+            if (j != i && spans[i].first <= spans[j].last && spans[j].first <= spans[i].last &&
+                !check_pair(call, held[i], held[j]))
+                return false;
+    }
+    return true;
+}
+
+bool ef_bind(ef_call *call, const ef_operand *operands, int count, ef_space *space) {
+    operand_list list;
+    list.count = 0;
+    space->view_count = count;
+    for (int slot = 0; slot < count; slot++) {
+        const ef_operand *operand = &operands[slot];
+        space->views[slot].dtype = 0;
+        if (!operand->tensor && !(operand->flags & EF_REQUIRED)) continue;
+        list.items[list.count++] = operand;
+        if (!check_tensor(call, operand, list.items[0])) return false;
+        call->device = operand->tensor->device;
+    }
+    if (!choose_arithmetic(call, &list, space)) return false;
+
+    extent_sources sources = {0};
+    define_extents(&list, space, &sources);
+    for (int i = 0; i < list.count; i++)
+        if (!make_view(call, list.items[i], space, &sources,
+                       &space->views[list.items[i] - operands]))
+            return false;
+    return check_size(call, space) && check_overlaps(call, &list);
+}
+
+bool ef_check_same_shape(ef_call *call, const ef_operand *first, const ef_operand *second) {
+    if (!first->tensor || !second->tensor || ef_same_shape(first->tensor, second->tensor))
+        return true;
+    return ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but must have %s's, %s",
+                   second->name, shape_of(second).text, first->name, shape_of(first).text);
+}

@@ -1,0 +1,38 @@
+/* From an operator's table of tensors to a checked index space. */
+#ifndef EF_CORE_OPERANDS_H
+#define EF_CORE_OPERANDS_H
+
+#include "core/call.h"
+#include "core/space.h"
+
+/* With none of these, an operand is an optional input of exactly the space's shape. */
+enum {
+    EF_REQUIRED = 1 << 0,
+    EF_OUTPUT = 1 << 1,
+    EF_DEFINES = 1 << 2,          /* the space gets its extents from such operands */
+    EF_BROADCASTS = 1 << 3,       /* on every axis */
+    EF_BATCH_BROADCASTS = 1 << 4, /* on the axes before its last two */
+    EF_STATISTIC = 1 << 5,        /* has the arithmetic's dtype */
+    EF_IN_PLACE = 1 << 6,         /* an output and an input that both say so may be the same view */
+};
+
+typedef struct ef_operand {
+    const char *name;
+    const ef_tensor *tensor; /* null: absent */
+    ef_form form;
+    uint32_t flags;
+} ef_operand;
+
+/* Checks each tensor, their shapes, devices and overlaps, and sets call->device. Operand i becomes
+ * view i of the space, which is not yet folded. All must have floating dtypes. */
+bool ef_bind(ef_call *call, const ef_operand *operands, int count, ef_space *space);
+
+/* Fails unless the two have one shape, or either is absent. They have been bound. */
+bool ef_check_same_shape(ef_call *call, const ef_operand *first, const ef_operand *second);
+
+/* Fails with the message unless the condition holds. */
+static inline bool ef_require(ef_call *call, bool condition, const char *message) {
+    return condition || ef_fail(call, EF_INVALID_ARGUMENT, "%s", message);
+}
+
+#endif

@@ -1,0 +1,88 @@
+#include "ops/layer.h"
+
+#include <math.h>
+
+#include "core/error.h"
+
+_Static_assert((int)EF_BACKWARD_SLOTS <= (int)EF_MAX_VIEWS, "the space needs a view for each slot");
+
+void ef_layer_inputs(ef_operand *operands, const ef_tensor *x, const ef_tensor *weight,
+                     const ef_tensor *bias, uint32_t flags) {
+    flags |= EF_DEFINES | EF_BATCH_BROADCASTS;
+    operands[EF_X] = (ef_operand){"x", x, EF_FORM_MK, flags};
+    operands[EF_WEIGHT] = (ef_operand){"weight", weight, EF_FORM_NK, flags};
+    operands[EF_BIAS] = (ef_operand){"bias", bias, EF_FORM_MN, EF_BROADCASTS};
+}
+
+static bool check_all_f64(ef_call *call, const ef_operand *operands, int count) {
+    const ef_operand *wide = NULL, *narrow = NULL;
+    for (int slot = count - 1; slot >= 0; slot--)
+        if (operands[slot].tensor)
+            *(operands[slot].tensor->dtype == EF_F64 ? &wide : &narrow) = &operands[slot];
+    if (!wide || !narrow) return true;
+    return ef_fail(call, EF_INVALID_ARGUMENT,
+                   "%s has dtype %s and %s has dtype f64, which mixes with no other", narrow->name,
+                   ef_dtype_name(narrow->tensor->dtype), wide->name);
+}
+
+bool ef_bind_layer(ef_call *call, ef_layer *layer, const ef_operand *operands, int count,
+                   ef_number scale) {
+    layer->scale = scale.given ? scale.value : 1;
+    return ef_require(call, !isnan(layer->scale), "scale is NaN") &&
+           ef_require(call, scale.given || scale.value == 0,
+                      "scale has a value but is not marked as given; use EF_NUMBER") &&
+           ef_bind(call, operands, count, &layer->space) &&
+           (layer->space.arithmetic != EF_F64 || check_all_f64(call, operands, count));
+}
+
+void ef_start_product(const ef_layer *layer, const ef_block *block, ef_product *product) {
+    product->extents = block->extents;
+    product->depth = layer->space.extents[EF_AXIS_DEPTH];
+    product->a = ef_part(block, EF_X);
+    product->b = ef_part(block, EF_WEIGHT);
+    product->epilogue.scale = layer->scale;
+    product->epilogue.step_count = 0;
+    product->normalization = (ef_normalization){0};
+    product->normalizes = false;
+}
+
+void ef_start_logits(const ef_layer *layer, const ef_block *block, ef_product *product) {
+    ef_start_product(layer, block, product);
+    ef_add_step(&product->epilogue, EF_STEP_ADD, ef_part(block, EF_BIAS));
+}
+
+void ef_add_exp_steps(ef_epilogue *epilogue, const ef_block *block) {
+    ef_add_step(epilogue, EF_STEP_SUBTRACT_LSE, ef_part(block, EF_LSE));
+    ef_add_step(epilogue, EF_STEP_SUBTRACT, ef_part(block, EF_LSE_REMAINDER));
+    epilogue->steps[epilogue->step_count++] = (ef_step){.kind = EF_STEP_EXP};
+}
+
+ef_matrix ef_recompute_logits(ef_call *call, const ef_layer *layer, const ef_block *block) {
+    const ef_matrix logits = ef_take_matrix(call, block->extents, layer->space.arithmetic);
+    ef_product product;
+    ef_start_logits(layer, block, &product);
+    product.epilogue.y = logits;
+    ef_multiply(call, &product);
+    return logits;
+}
+
+typedef struct forward {
+    const ef_layer *layer;
+    ef_describe_product *describe;
+} forward;
+
+static void plan_forward(ef_call *call, const void *problem) {
+    const forward *pass = problem;
+    const ef_space *space = &pass->layer->space;
+    for (ef_block block = ef_first_block(space, ef_space_extents(space)); block.valid;
+         ef_next_block(&block)) {
+        ef_product product;
+        pass->describe(pass->layer, &block, &product);
+        product.epilogue.y = ef_part(&block, EF_Y);
+        ef_multiply(call, &product);
+    }
+}
+
+ef_status ef_run_forward(ef_call *call, const ef_layer *layer, ef_describe_product *describe) {
+    return ef_run(call, plan_forward, &(forward){layer, describe});
+}

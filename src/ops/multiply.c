@@ -1,0 +1,142 @@
+#include "ops/multiply.h"
+
+#include "core/space.h"
+#include "core/tensor.h"
+
+enum { REGULAR_ALIGNMENT = 16 };
+
+static bool is_regular_stride(int64_t stride, int64_t size) {
+    return stride >= 0 && stride * size % REGULAR_ALIGNMENT == 0 &&
+           stride * size < INT64_C(1) << 40;
+}
+
+/* Whether it is regular with dense rows, once the axes of extent 1 have strides that say so. */
+static bool make_rows_regular(ef_matrix *operand, int64_t rows, int64_t columns) {
+    const int64_t size = ef_element_size(operand->dtype);
+    const int64_t stride =
+        rows > 1 ? operand->row_stride : ef_round_up(columns, REGULAR_ALIGNMENT / size);
+    if (columns > 1 && operand->column_stride != 1) return false;
+    if (stride < columns || !is_regular_stride(stride, size)) return false;
+    operand->row_stride = stride;
+    operand->column_stride = 1;
+    return true;
+}
+
+static bool make_strides_regular(ef_matrix *operand, ef_extents extents) {
+    if (extents.batch == 1) operand->batch_stride = 0;
+    if (!is_regular_stride(operand->batch_stride, ef_element_size(operand->dtype))) return false;
+    if (make_rows_regular(operand, extents.rows, extents.columns)) return true;
+    ef_matrix transposed = ef_transposed(*operand);
+    if (!make_rows_regular(&transposed, extents.columns, extents.rows)) return false;
+    *operand = ef_transposed(transposed);
+    return true;
+}
+
+bool ef_has_usable_strides(const ef_call *call, ef_matrix operand, ef_extents extents) {
+    return !call->backend->needs_regular_operands || make_strides_regular(&operand, extents);
+}
+
+static ef_extents transposed_extents(ef_extents extents) {
+    return (ef_extents){extents.batch, extents.columns, extents.rows};
+}
+
+/* Whether consecutive rows, and not consecutive columns, are neighbours in memory. */
+static bool is_column_major(ef_matrix matrix, ef_extents extents) {
+    return extents.rows > 1 && ef_magnitude(matrix.row_stride) == 1 &&
+           (extents.columns == 1 || ef_magnitude(matrix.column_stride) != 1);
+}
+
+ef_matrix ef_usable_operand(ef_call *call, ef_matrix operand, ef_extents extents, ef_dtype dtype) {
+    if (!call->backend->needs_regular_operands) return operand;
+    if (operand.dtype == dtype && (uintptr_t)operand.data % REGULAR_ALIGNMENT == 0 &&
+        make_strides_regular(&operand, extents))
+        return operand;
+
+    /* The copy keeps the operand's dense axis, and holds a broadcast batch only once. */
+    if (operand.batch_stride == 0) extents.batch = 1;
+    const bool transposes = is_column_major(operand, extents);
+    ef_map copy = {.extents = transposes ? transposed_extents(extents) : extents,
+                   .source = transposes ? ef_transposed(operand) : operand,
+                   .epilogue.scale = 1};
+    ef_matrix result = copy.epilogue.y = ef_take_matrix(call, copy.extents, dtype);
+    call->backend->map(call, &copy);
+    if (extents.batch == 1) result.batch_stride = 0;
+    return transposes ? ef_transposed(result) : result;
+}
+
+/* y^T = b * a^T, so that no kernel needs a second form for column-major outputs. */
+static void transpose(ef_product *product) {
+    const ef_matrix a = product->a;
+    product->a = product->b;
+    product->b = a;
+    product->extents = transposed_extents(product->extents);
+    ef_epilogue *epilogue = &product->epilogue;
+    epilogue->y = ef_transposed(epilogue->y);
+    for (int i = 0; i < epilogue->step_count; i++)
+        epilogue->steps[i].operand = ef_transposed(epilogue->steps[i].operand);
+}
+
+/* The general path for the block at (batch, row): a plain product into `scratch`, then a pass over
+ * that for the steps, and one for the normalisation. */
+static void compose_block(ef_call *call, const ef_product *product, int64_t batch, int64_t row,
+                          ef_extents extents, ef_matrix scratch) {
+    ef_map rest = {.extents = extents, .epilogue = product->epilogue};
+    ef_shift_epilogue(&rest.epilogue, batch, row, 0);
+    rest.epilogue.scale = 1;
+    if (product->depth > 0 && extents.columns > 0) {
+        const ef_product plain = {.extents = extents,
+                                  .depth = product->depth,
+                                  .a = ef_matrix_at(product->a, batch, row, 0),
+                                  .b = ef_matrix_at(product->b, batch, 0, 0),
+                                  .epilogue = {.scale = product->epilogue.scale, .y = scratch}};
+        call->backend->product(call, &plain);
+        rest.source = scratch;
+    }
+    if (!product->normalizes) {
+        call->backend->map(call, &rest);
+        return;
+    }
+
+    ef_softmax_problem softmax = {extents, scratch, rest.epilogue.y, product->normalization};
+    ef_normalization *statistics = &softmax.normalization;
+    statistics->lse = ef_matrix_at(statistics->lse, batch, row, 0);
+    statistics->lse_remainder = ef_matrix_at(statistics->lse_remainder, batch, row, 0);
+    rest.epilogue.y = scratch;
+    if (extents.columns > 0 && (rest.epilogue.step_count > 0 || !ef_present(rest.source)))
+        call->backend->map(call, &rest);
+    call->backend->softmax(call, &softmax);
+}
+
+static void compose(ef_call *call, const ef_product *product) {
+    call->general = true;
+    const ef_extents whole = product->extents;
+    const ef_dtype dtype = product->a.dtype == EF_F64 ? EF_F64 : EF_F32;
+    const ef_extents step = ef_fitting_block(whole, ef_element_size(dtype), call->block_bytes);
+    const ef_matrix scratch = ef_take_matrix(call, step, dtype);
+    for (int64_t batch = 0; batch < whole.batch; batch += step.batch)
+        for (int64_t row = 0; row < whole.rows; row += step.rows) {
+            const ef_extents extents = {ef_min(step.batch, whole.batch - batch),
+                                        ef_min(step.rows, whole.rows - row), whole.columns};
+            compose_block(call, product, batch, row, extents, scratch);
+        }
+}
+
+void ef_multiply(ef_call *call, ef_product *product) {
+    if (product->extents.batch == 0 || product->extents.rows == 0) return;
+    if (product->extents.columns == 0 && !product->normalizes) return;
+    if (!product->normalizes && is_column_major(product->epilogue.y, product->extents))
+        transpose(product);
+
+    const int64_t used = call->used, depth = product->depth;
+    const ef_extents extents = product->extents;
+    const bool has_terms = depth > 0 && extents.columns > 0;
+    if (has_terms && call->backend->needs_regular_operands) {
+        const ef_dtype dtype = product->a.dtype == product->b.dtype ? product->a.dtype : EF_F32;
+        product->a = ef_usable_operand(call, product->a,
+                                       (ef_extents){extents.batch, extents.rows, depth}, dtype);
+        product->b = ef_usable_operand(call, product->b,
+                                       (ef_extents){extents.batch, extents.columns, depth}, dtype);
+    }
+    if (!has_terms || !call->backend->product(call, product)) compose(call, product);
+    call->used = used;
+}
