@@ -1,0 +1,92 @@
+/* The CPU's table: each primitive goes to the f64 kernels or to the best f32 ones. */
+#include "core/backend.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "cpu/isa.h"
+#include "cpu/pool.h"
+
+static bool enter(ef_call *call) {
+    (void)call;
+    return true;
+}
+
+static void leave(ef_call *call) { (void)call; }
+
+static void describe(ef_call *call, ef_device_info *info) {
+    (void)call;
+    info->processors = ef_pool_size();
+    info->path = EF_PATH_TUNED;
+    (void)snprintf(info->isa, sizeof info->isa, "%s", ef_best_kernels()->name);
+    ef_name_processor(info->name, sizeof info->name);
+}
+
+static void *allocate(ef_call *call, size_t bytes) {
+    void *memory = malloc(bytes);
+    if (!memory) ef_fail(call, EF_OUT_OF_MEMORY, "cannot allocate %zu bytes of workspace", bytes);
+    return memory;
+}
+
+static void release(ef_call *call, void *memory) {
+    (void)call;
+    free(memory);
+}
+
+static const ef_cpu_kernels *kernels_for(bool f64) {
+    return f64 ? &ef_kernels_f64 : ef_best_kernels();
+}
+
+static bool is_f64(ef_matrix matrix) { return matrix.dtype == EF_F64; }
+
+static bool has_f64(const ef_map *problem) {
+    bool found = is_f64(problem->source) || is_f64(problem->epilogue.y);
+    for (int i = 0; i < problem->epilogue.step_count; i++)
+        found = found || is_f64(problem->epilogue.steps[i].operand);
+    return found;
+}
+
+static bool is_plain(const ef_product *problem) {
+    const ef_matrix y = problem->epilogue.y;
+    return !problem->normalizes && problem->epilogue.step_count == 0 &&
+           (y.dtype == EF_F32 || y.dtype == EF_F64);
+}
+
+static bool product(ef_call *call, const ef_product *problem) {
+    if (call->exec.force_general || is_f64(problem->a)) call->general = true;
+    if (call->exec.force_general && !is_plain(problem)) return false;
+    return kernels_for(is_f64(problem->a))->product(call, problem);
+}
+
+static void map(ef_call *call, const ef_map *problem) {
+    kernels_for(has_f64(problem))->map(call, problem);
+}
+
+static void sum(ef_call *call, const ef_sum *problem) {
+    kernels_for(has_f64(&problem->map))->sum(call, problem);
+}
+
+static void softmax(ef_call *call, const ef_softmax_problem *problem) {
+    kernels_for(is_f64(problem->x) || is_f64(problem->y) || is_f64(problem->normalization.lse))
+        ->softmax(call, problem);
+}
+
+static void softmax_gradient(ef_call *call, const ef_softmax_gradient *problem) {
+    kernels_for(is_f64(problem->source) || is_f64(problem->dy) || is_f64(problem->dx) ||
+                is_f64(problem->lse) || is_f64(problem->dlse))
+        ->softmax_gradient(call, problem);
+}
+
+const ef_backend ef_cpu_backend = {
+    .block_bytes = 64 << 20,
+    .enter = enter,
+    .leave = leave,
+    .describe = describe,
+    .allocate = allocate,
+    .release = release,
+    .product = product,
+    .map = map,
+    .sum = sum,
+    .softmax = softmax,
+    .softmax_gradient = softmax_gradient,
+};

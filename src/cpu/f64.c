@@ -1,0 +1,277 @@
+/* Every primitive in scalar f64 arithmetic. Gradient checks need it to be right, not fast. */
+#include <float.h>
+
+#include "cpu/isa.h"
+#include "cpu/parallel.h"
+#include "cpu/scalar.h"
+
+enum { CYCLES_PER_TERM = 4, CYCLES_PER_ELEMENT = 32 };
+
+typedef struct position {
+    int64_t batch, row, column;
+} position;
+
+static position position_of(ef_extents extents, int64_t index) {
+    const int64_t row = index / extents.columns;
+    return (position){row / extents.rows, row % extents.rows, index % extents.columns};
+}
+
+static position start_of_row(ef_extents extents, int64_t row) {
+    return (position){row / extents.rows, row % extents.rows, 0};
+}
+
+/* 0 for an absent operand. */
+static double get(ef_matrix matrix, position at) {
+    if (!ef_present(matrix)) return 0;
+    const void *element = ef_matrix_at(matrix, at.batch, at.row, at.column).data;
+    return matrix.dtype == EF_F64 ? *(const double *)element : ef_get(element, matrix.dtype, 0);
+}
+
+/* After rounding to odd, a second rounding to 16 bits gives what a single one would. */
+static float round_to_odd(double value) {
+    const float nearest = (float)value;
+    if (nearest == value || isnan(value)) return nearest;
+    return ef_float_of((ef_bits_of(nearest) - (fabsf(nearest) > fabs(value))) | 1);
+}
+
+static void put(ef_matrix matrix, position at, double value) {
+    if (!ef_present(matrix)) return;
+    void *element = ef_matrix_at(matrix, at.batch, at.row, at.column).data;
+    if (matrix.dtype == EF_F64)
+        *(double *)element = value;
+    else
+        ef_put(element, matrix.dtype, 0,
+               matrix.dtype == EF_F32 ? (float)value : round_to_odd(value));
+}
+
+/* A sum that keeps what each addition rounds off (Neumaier's method). */
+typedef struct accumulator {
+    double sum, lost;
+} accumulator;
+
+static void accumulate(accumulator *total, double term) {
+    const double sum = total->sum + term;
+    total->lost +=
+        fabs(total->sum) >= fabs(term) ? (total->sum - sum) + term : (term - sum) + total->sum;
+    total->sum = sum;
+}
+
+static double result_of(accumulator total) {
+    return isfinite(total.sum) ? total.sum + total.lost : total.sum;
+}
+
+static double exponential(double x) {
+    const double result = exp(x);
+    return result < DBL_MIN ? 0 : result;
+}
+
+static double clamp(double x, double low, double high) {
+    if (x < low) return low;
+    return x > high ? high : x;
+}
+
+static double sigmoid(double x) {
+    const double e = exponential(-fabs(x));
+    return (x < 0 ? e : 1) / (1 + e);
+}
+
+static double sigmoid_slope(double x) { return sigmoid(x) * sigmoid(-x); }
+
+static double normal_cdf(double x) { return 0.5 * erfc(-x * M_SQRT1_2); }
+
+/* gelu_tanh(x) = x * sigmoid(GELU_SCALE * (x + GELU_CUBIC * x^3)). */
+#define GELU_SCALE (M_2_SQRTPI * M_SQRT2)
+#define GELU_CUBIC 0.044715
+
+static double gelu_tanh_argument(double x) { return GELU_SCALE * x * (1 + GELU_CUBIC * x * x); }
+
+static double activate(ef_activation activation, double x) {
+    switch (activation) {
+    case EF_SIGMOID: return sigmoid(x);
+    case EF_TANH: return tanh(x);
+    case EF_RELU: return x < 0 ? 0 : x;
+    case EF_SILU: return x * sigmoid(x);
+    case EF_HARDSWISH: return x * (clamp(x + 3, 0, 6) / 6);
+    case EF_GELU: return x * normal_cdf(x);
+    case EF_GELU_TANH: return x * sigmoid(gelu_tanh_argument(x));
+    default: return x;
+    }
+}
+
+static double slope(ef_activation activation, double x) {
+    switch (activation) {
+    case EF_SIGMOID: return sigmoid_slope(x);
+    case EF_TANH: return 4 * sigmoid_slope(2 * x);
+    case EF_RELU: return x <= 0 ? 0 : 1;
+    case EF_SILU: return sigmoid(x) + x * sigmoid_slope(x);
+    case EF_HARDSWISH:
+        if (x <= -3) return 0;
+        return x >= 3 ? 1 : (x + 1.5) / 3;
+    case EF_GELU: return normal_cdf(x) + x * exponential(-0.5 * x * x) * (GELU_SCALE / 4);
+    case EF_GELU_TANH: {
+        const double z = clamp(x, -100, 100), u = gelu_tanh_argument(z); /* flat beyond */
+        return sigmoid(u) + z * sigmoid_slope(u) * GELU_SCALE * (1 + 3 * GELU_CUBIC * z * z);
+    }
+    default: return 1;
+    }
+}
+
+static void finish(const ef_epilogue *epilogue, position at, double value) {
+    value *= epilogue->scale;
+    for (int i = 0; i < epilogue->step_count; i++) {
+        const ef_step *step = &epilogue->steps[i];
+        const double operand = step->kind == EF_STEP_STORE ? 0 : get(step->operand, at);
+        switch (step->kind) {
+        case EF_STEP_ADD: value += operand; break;
+        case EF_STEP_SUBTRACT: value -= operand; break;
+        case EF_STEP_MULTIPLY: value *= operand; break;
+        case EF_STEP_SLOPE: value *= slope(step->activation, operand); break;
+        case EF_STEP_SUBTRACT_LSE: value = isinf(operand) ? -INFINITY : value - operand; break;
+        case EF_STEP_STORE: put(step->operand, at, value); break;
+        case EF_STEP_ACTIVATE: value = activate(step->activation, value); break;
+        case EF_STEP_EXP: value = exponential(value); break;
+        }
+    }
+    put(epilogue->y, at, value);
+}
+
+static void product_work(const void *context, ef_worker *worker) {
+    const ef_product *problem = context;
+    while (ef_next_item(worker)) {
+        const position at = position_of(problem->extents, worker->item);
+        const double *a = (const void *)ef_matrix_at(problem->a, at.batch, at.row, 0).data;
+        const double *b = (const void *)ef_matrix_at(problem->b, at.batch, at.column, 0).data;
+        accumulator total = {0};
+        for (int64_t k = 0; k < problem->depth; k++)
+            accumulate(&total, a[k * problem->a.column_stride] * b[k * problem->b.column_stride]);
+        finish(&problem->epilogue, at, result_of(total));
+    }
+}
+
+static bool product(ef_call *call, const ef_product *problem) {
+    if (problem->normalizes) return false;
+    const int64_t outputs = ef_count_elements(problem->extents);
+    ef_name_kernel(call, "product_f64");
+    ef_run_items(call, ef_times(ef_times(outputs, problem->depth), CYCLES_PER_TERM), outputs,
+                 product_work, problem);
+    return true;
+}
+
+static int64_t cycles_for(ef_extents extents) {
+    return ef_times(ef_count_elements(extents), CYCLES_PER_ELEMENT);
+}
+
+static void map_work(const void *context, ef_worker *worker) {
+    const ef_map *problem = context;
+    while (ef_next_item(worker)) {
+        const position at = position_of(problem->extents, worker->item);
+        finish(&problem->epilogue, at, get(problem->source, at));
+    }
+}
+
+static void map(ef_call *call, const ef_map *problem) {
+    ef_name_kernel(call, "map_f64");
+    ef_run_items(call, cycles_for(problem->extents), ef_count_elements(problem->extents), map_work,
+                 problem);
+}
+
+/* The extents of the axes that are summed over, or of the others; 1 for the rest. */
+static ef_extents axes_of(const ef_sum *problem, bool summed) {
+    const ef_extents extents = problem->map.extents;
+    return (ef_extents){problem->over_batch == summed ? extents.batch : 1,
+                        problem->over_rows == summed ? extents.rows : 1,
+                        problem->over_columns == summed ? extents.columns : 1};
+}
+
+static void sum_work(const void *context, ef_worker *worker) {
+    const ef_sum *problem = context;
+    const ef_extents terms = axes_of(problem, true);
+    while (ef_next_item(worker)) {
+        const position at = position_of(axes_of(problem, false), worker->item);
+        const ef_matrix source = ef_matrix_at(problem->map.source, at.batch, at.row, at.column);
+        accumulator total = {0};
+        for (position term = {0}; term.batch < terms.batch; term.batch++)
+            for (term.row = 0; term.row < terms.rows; term.row++)
+                for (term.column = 0; term.column < terms.columns; term.column++)
+                    accumulate(&total, get(source, term));
+        finish(&problem->map.epilogue, at, result_of(total));
+    }
+}
+
+static void sum(ef_call *call, const ef_sum *problem) {
+    ef_name_kernel(call, "sum_f64");
+    ef_run_items(call, cycles_for(problem->map.extents), ef_count_elements(axes_of(problem, false)),
+                 sum_work, problem);
+}
+
+static void normalize_row(const ef_softmax_problem *problem, position row) {
+    const ef_normalization *options = &problem->normalization;
+    const int64_t columns = problem->extents.columns;
+    double maximum = -INFINITY;
+    for (position at = row; at.column < columns; at.column++)
+        maximum = fmax(maximum, get(problem->x, at));
+    const double shift = isfinite(maximum) ? maximum : 0;
+    accumulator total = {0};
+    for (position at = row; at.column < columns; at.column++)
+        accumulate(&total, exponential(get(problem->x, at) - shift));
+
+    const double divisor = result_of(total), logarithm = log(divisor), lse = shift + logarithm;
+    put(options->lse, row, lse);
+    put(options->lse_remainder, row, isfinite(lse) ? (shift - lse) + logarithm : 0);
+    if (!ef_present(problem->y)) return;
+    for (position at = row; at.column < columns; at.column++) {
+        const double shifted = get(problem->x, at) - shift;
+        double y = NAN;
+        if (isfinite(lse))
+            y = options->log ? shifted - logarithm : exponential(shifted) / divisor;
+        else if (divisor == 0 && options->zero_masked_rows)
+            y = options->log ? -INFINITY : 0;
+        put(problem->y, at, y);
+    }
+}
+
+static void softmax_work(const void *context, ef_worker *worker) {
+    const ef_softmax_problem *problem = context;
+    while (ef_next_item(worker))
+        normalize_row(problem, start_of_row(problem->extents, worker->item));
+}
+
+static void softmax(ef_call *call, const ef_softmax_problem *problem) {
+    ef_name_kernel(call, "softmax_f64");
+    ef_run_items(call, cycles_for(problem->extents), problem->extents.batch * problem->extents.rows,
+                 softmax_work, problem);
+}
+
+static double probability(const ef_softmax_gradient *problem, position at) {
+    const double source = get(problem->source, at);
+    if (!ef_present(problem->lse)) return problem->log ? exponential(source) : source;
+    const position row = {at.batch, at.row, 0};
+    const double lse = get(problem->lse, row);
+    if (isinf(lse)) return lse < 0 ? 0 : NAN;
+    return exponential((source - lse) - get(problem->lse_remainder, row));
+}
+
+static void softmax_gradient_work(const void *context, ef_worker *worker) {
+    const ef_softmax_gradient *problem = context;
+    while (ef_next_item(worker)) {
+        const position row = start_of_row(problem->extents, worker->item);
+        accumulator total = {0};
+        for (position at = row; at.column < problem->extents.columns; at.column++)
+            accumulate(&total,
+                       get(problem->dy, at) * (problem->log ? 1 : probability(problem, at)));
+        const double shift = result_of(total) - get(problem->dlse, row);
+        for (position at = row; at.column < problem->extents.columns; at.column++) {
+            const double p = probability(problem, at), dy = get(problem->dy, at);
+            const double dx = problem->log ? dy - p * shift : p * (dy - shift);
+            put(problem->dx, at, problem->add ? get(problem->dx, at) + dx : dx);
+        }
+    }
+}
+
+static void softmax_gradient(ef_call *call, const ef_softmax_gradient *problem) {
+    ef_name_kernel(call, "softmax_gradient_f64");
+    ef_run_items(call, cycles_for(problem->extents), problem->extents.batch * problem->extents.rows,
+                 softmax_gradient_work, problem);
+}
+
+const ef_cpu_kernels ef_kernels_f64 = {"f64", product, map, sum, softmax, softmax_gradient};

@@ -1,0 +1,28 @@
+/* The sets of kernels, and the choice among them. */
+#ifndef EF_CPU_ISA_H
+#define EF_CPU_ISA_H
+
+#include "core/call.h"
+
+/* The primitives of core/backend.h in one arithmetic. */
+typedef struct ef_cpu_kernels {
+    const char *name;
+    bool (*product)(ef_call *call, const ef_product *product);
+    void (*map)(ef_call *call, const ef_map *map);
+    void (*sum)(ef_call *call, const ef_sum *sum);
+    void (*softmax)(ef_call *call, const ef_softmax_problem *softmax);
+    void (*softmax_gradient)(ef_call *call, const ef_softmax_gradient *gradient);
+} ef_cpu_kernels;
+
+extern const ef_cpu_kernels ef_kernels_f64;
+extern const ef_cpu_kernels ef_kernels_portable;
+extern const ef_cpu_kernels ef_kernels_avx2;   /* only if EF_WITH_AVX */
+extern const ef_cpu_kernels ef_kernels_avx512; /* only if EF_WITH_AVX */
+
+/* The best f32 kernels that the processor, the system and EPIFUSE_ISA allow. */
+const ef_cpu_kernels *ef_best_kernels(void);
+
+/* The processor's own name for itself, or "CPU". */
+void ef_name_processor(char *name, size_t size);
+
+#endif

@@ -1,0 +1,150 @@
+#include "cpu/kernels/block.h"
+
+#include "cpu/scalar.h"
+
+/* One side of a copy: `lines` runs of `length` adjacent elements, `stride` bytes apart. */
+typedef struct runs {
+    char *data;
+    int64_t stride, lines, length;
+} runs;
+
+static runs rows_of(const ef_matrix *matrix, const ef_region *region) {
+    return (runs){ef_corner(matrix, region), matrix->row_stride * ef_element_size(matrix->dtype),
+                  region->rows, region->columns};
+}
+
+static runs columns_of(const ef_matrix *matrix, const ef_region *region) {
+    return (runs){ef_corner(matrix, region), matrix->column_stride * ef_element_size(matrix->dtype),
+                  region->columns, region->rows};
+}
+
+EF_INLINE void read_rows(runs from, ef_dtype dtype, ef_block to) {
+    const int64_t size = ef_element_size(dtype);
+    for (int64_t i = 0; i < from.lines; i++) {
+        const char *source = from.data + i * from.stride;
+        float *row = ef_row_of(to, i);
+        int64_t j = 0;
+        for (; j + EF_LANES <= from.length; j += EF_LANES)
+            ef_store(row + j, EF_F32, ef_load(source + j * size, dtype));
+        if (j < from.length)
+            ef_store(row + j, EF_F32,
+                     ef_load_part(source + j * size, dtype, (int)(from.length - j)));
+    }
+}
+
+EF_INLINE void write_rows(runs to, ef_dtype dtype, ef_block from) {
+    const int64_t size = ef_element_size(dtype);
+    for (int64_t i = 0; i < to.lines; i++) {
+        char *target = to.data + i * to.stride;
+        const float *row = ef_row_of(from, i);
+        int64_t j = 0;
+        for (; j + EF_LANES <= to.length; j += EF_LANES)
+            ef_store(target + j * size, dtype, ef_load(row + j, EF_F32));
+        if (j < to.length)
+            ef_store_part(target + j * size, dtype, (int)(to.length - j), ef_load(row + j, EF_F32));
+    }
+}
+
+/* At most EF_LANES runs of at most EF_LANES elements become the columns of a block. */
+EF_INLINE void read_square(runs from, ef_dtype dtype, ef_block to) {
+    ef_vector square[EF_LANES];
+    EF_UNROLL for (int i = 0; i < EF_LANES; i++) {
+        square[i] = i < from.lines ? ef_load_up_to(from.data + i * from.stride, dtype, from.length)
+                                   : ef_zero();
+    }
+    ef_transpose_square(square);
+    EF_UNROLL for (int i = 0; i < EF_LANES; i++) {
+        if (i < from.length) ef_store(ef_row_of(to, i), EF_F32, square[i]);
+    }
+}
+
+EF_INLINE void read_columns(runs from, ef_dtype dtype, ef_block to) {
+    for (int64_t j = 0; j < from.lines; j += EF_LANES)
+        for (int64_t i = 0; i < from.length; i += EF_LANES) {
+            char *corner = from.data + j * from.stride + i * ef_element_size(dtype);
+            const runs rest = {corner, from.stride, from.lines - j, from.length - i};
+            if (rest.lines >= EF_LANES && rest.length >= EF_LANES)
+                read_square((runs){corner, from.stride, EF_LANES, EF_LANES}, dtype,
+                            ef_block_at(to, i, j));
+            else
+                read_square(rest, dtype, ef_block_at(to, i, j));
+        }
+}
+
+EF_INLINE void write_columns(runs to, ef_dtype dtype, ef_block from) {
+    for (int64_t j = 0; j < to.lines; j += EF_LANES)
+        for (int64_t i = 0; i < to.length; i += EF_LANES) {
+            ef_vector square[EF_LANES];
+            EF_UNROLL for (int k = 0; k < EF_LANES; k++) {
+                square[k] =
+                    i + k < to.length ? ef_load(ef_row_of(from, i + k) + j, EF_F32) : ef_zero();
+            }
+            ef_transpose_square(square);
+            char *corner = to.data + j * to.stride + i * ef_element_size(dtype);
+            for (int64_t k = 0; k < ef_min(EF_LANES, to.lines - j); k++)
+                ef_store_up_to(corner + k * to.stride, dtype, to.length - i, square[k]);
+        }
+}
+
+/* Rows that each repeat one element, or zeros. */
+static void read_constant_rows(const ef_matrix *matrix, const ef_region *region, ef_block to) {
+    const char *corner = ef_corner(matrix, region);
+    for (int64_t i = 0; i < region->rows; i++) {
+        const ef_vector value = ef_splat(
+            ef_present(*matrix) ? ef_get(corner, matrix->dtype, i * matrix->row_stride) : 0);
+        for (int64_t j = 0; j < region->columns; j += EF_LANES)
+            ef_store(ef_row_of(to, i) + j, EF_F32, ef_keep_up_to(value, region->columns - j, 0));
+    }
+}
+
+EF_INLINE void read_as(ef_dtype dtype, const ef_matrix *matrix, const ef_region *region,
+                       ef_block block) {
+    if (matrix->column_stride == 1) {
+        read_rows(rows_of(matrix, region), dtype, block);
+    } else if (matrix->row_stride == 1 && region->rows > 1) {
+        read_columns(columns_of(matrix, region), dtype, block);
+    } else {
+        const runs from = rows_of(matrix, region);
+        for (int64_t i = 0; i < from.lines; i++) {
+            float *row = ef_row_of(block, i);
+            ef_store(row + ef_padded(from.length) - EF_LANES, EF_F32, ef_zero());
+            for (int64_t j = 0; j < from.length; j++)
+                row[j] = ef_get(from.data + i * from.stride, dtype, j * matrix->column_stride);
+        }
+    }
+}
+
+EF_INLINE void write_as(ef_dtype dtype, const ef_matrix *matrix, const ef_region *region,
+                        ef_block block) {
+    if (matrix->column_stride == 1) {
+        write_rows(rows_of(matrix, region), dtype, block);
+    } else if (matrix->row_stride == 1 && region->rows > 1) {
+        write_columns(columns_of(matrix, region), dtype, block);
+    } else {
+        const runs to = rows_of(matrix, region);
+        for (int64_t i = 0; i < to.lines; i++)
+            for (int64_t j = 0; j < to.length; j++)
+                ef_put(to.data + i * to.stride, dtype, j * matrix->column_stride,
+                       ef_row_of(block, i)[j]);
+    }
+}
+
+void ef_read_block(const ef_matrix *matrix, const ef_region *region, ef_block block) {
+    if (!ef_present(*matrix) || matrix->column_stride == 0)
+        read_constant_rows(matrix, region, block);
+    else if (matrix->dtype == EF_F32)
+        read_as(EF_F32, matrix, region, block);
+    else if (matrix->dtype == EF_BF16)
+        read_as(EF_BF16, matrix, region, block);
+    else
+        read_as(EF_F16, matrix, region, block);
+}
+
+void ef_write_block(const ef_matrix *matrix, const ef_region *region, ef_block block) {
+    if (matrix->dtype == EF_F32)
+        write_as(EF_F32, matrix, region, block);
+    else if (matrix->dtype == EF_BF16)
+        write_as(EF_BF16, matrix, region, block);
+    else
+        write_as(EF_F16, matrix, region, block);
+}

@@ -1,0 +1,113 @@
+/* Moving rectangles between a matrix of any dtype and strides, and rows of f32. Only these
+ * functions know about layouts, so packing, epilogues and row kernels all accept every one. */
+#ifndef EF_CPU_KERNELS_BLOCK_H
+#define EF_CPU_KERNELS_BLOCK_H
+
+#include <stdalign.h>
+
+#include "cpu/kernels/kernels.h"
+
+#define ef_read_block EF_ISA(ef_read_block)
+#define ef_write_block EF_ISA(ef_write_block)
+
+/* A rectangle of one matrix of a batch. */
+typedef struct ef_region {
+    int64_t batch, row, column;
+    int64_t rows, columns;
+} ef_region;
+
+/* Rows of f32. A block is padded if each row has room for whole vectors. */
+typedef struct ef_block {
+    float *data;
+    int64_t stride;
+} ef_block;
+
+/* Room for a padded block that stays in the first-level cache. */
+enum { EF_BUFFER_FLOATS = 4096 };
+typedef struct ef_buffer {
+    alignas(EF_CACHE_LINE) float data[EF_BUFFER_FLOATS];
+} ef_buffer;
+
+static inline int64_t ef_padded(int64_t columns) { return (columns + EF_LANES - 1) & -EF_LANES; }
+
+static inline ef_block ef_block_in(ef_buffer *buffer, int64_t columns) {
+    return (ef_block){buffer->data, ef_padded(columns)};
+}
+
+static inline float *ef_row_of(ef_block block, int64_t row) {
+    return block.data + row * block.stride;
+}
+
+static inline ef_block ef_block_at(ef_block block, int64_t row, int64_t column) {
+    return (ef_block){ef_row_of(block, row) + column, block.stride};
+}
+
+static inline char *ef_corner(const ef_matrix *matrix, const ef_region *region) {
+    return ef_matrix_at(*matrix, region->batch, region->row, region->column).data;
+}
+
+/* Fills a padded block, with zeros in the padding. An absent matrix reads as zeros. */
+void ef_read_block(const ef_matrix *matrix, const ef_region *region, ef_block block);
+
+/* Stores a padded block. */
+void ef_write_block(const ef_matrix *matrix, const ef_region *region, ef_block block);
+
+static inline bool ef_is_block(const ef_matrix *matrix) {
+    return matrix->dtype == EF_F32 && matrix->column_stride == 1;
+}
+
+/* The region in place, and so not padded, if it is rows of f32. Otherwise `spare`. */
+static inline ef_block ef_block_or(const ef_matrix *matrix, const ef_region *region,
+                                   ef_block spare) {
+    if (!ef_is_block(matrix)) return spare;
+    return (ef_block){(void *)ef_corner(matrix, region), matrix->row_stride};
+}
+
+/* The region's values, for reading: in place if possible, or else copied to `spare`. */
+static inline ef_block ef_view_block(const ef_matrix *matrix, const ef_region *region,
+                                     ef_block spare) {
+    if (ef_is_block(matrix)) return ef_block_or(matrix, region, spare);
+    ef_region distinct = *region;
+    if (matrix->row_stride == 0) {
+        distinct.rows = 1;
+        spare.stride = 0;
+    }
+    ef_read_block(matrix, &distinct, spare);
+    return spare;
+}
+
+/* Completes the writing of a block that came from ef_block_or. */
+static inline void ef_commit_block(const ef_matrix *matrix, const ef_region *region,
+                                   ef_block block) {
+    if (!ef_is_block(matrix)) ef_write_block(matrix, region, block);
+}
+
+/* Extents cut into regions, which are numbered along columns, then rows, then the batch. */
+typedef struct ef_grid {
+    ef_extents extents;
+    int64_t rows, columns; /* of a whole region */
+    int64_t down, across;  /* regions in one matrix */
+} ef_grid;
+
+static inline int64_t ef_count_parts(int64_t extent, int64_t part) {
+    return extent <= part ? 1 : ef_divide_up(extent, part);
+}
+
+static inline ef_grid ef_make_grid(ef_extents extents, int64_t rows, int64_t columns) {
+    return (ef_grid){extents, rows, columns, ef_count_parts(extents.rows, rows),
+                     ef_count_parts(extents.columns, columns)};
+}
+
+static inline int64_t ef_count_regions(const ef_grid *grid) {
+    return grid->extents.batch * grid->down * grid->across;
+}
+
+static inline ef_region ef_region_of(const ef_grid *grid, int64_t index) {
+    const int64_t band = index / grid->across;
+    const int64_t row = band % grid->down * grid->rows;
+    const int64_t column = index % grid->across * grid->columns;
+    return (ef_region){band / grid->down, row, column, ef_min(grid->rows, grid->extents.rows - row),
+                       ef_min(grid->columns, grid->extents.columns - column)};
+}
+
+#endif

@@ -1,0 +1,101 @@
+#include "cpu/kernels/epilogue.h"
+
+#include "cpu/vector/functions.h"
+
+EF_INLINE bool reads_operand(ef_step_kind kind) {
+    return kind != EF_STEP_STORE && kind != EF_STEP_ACTIVATE && kind != EF_STEP_EXP;
+}
+
+EF_INLINE ef_vector step_result(ef_step_kind kind, ef_activation activation, ef_vector v,
+                                ef_vector d) {
+    switch (kind) {
+    case EF_STEP_ADD: return v + d;
+    case EF_STEP_SUBTRACT: return v - d;
+    case EF_STEP_MULTIPLY: return v * d;
+    case EF_STEP_SLOPE: return v * ef_slope(activation, d);
+    case EF_STEP_SUBTRACT_LSE:
+        return ef_choose(ef_less(ef_splat(FLT_MAX), ef_abs(d)), ef_splat(-INFINITY), v - d);
+    case EF_STEP_ACTIVATE: return ef_activate(activation, v);
+    case EF_STEP_EXP: return ef_exp(v);
+    default: return v;
+    }
+}
+
+typedef struct step_blocks {
+    ef_block values, operand;
+    int64_t rows, columns;
+} step_blocks;
+
+EF_INLINE void sweep(ef_step_kind kind, ef_activation activation, step_blocks blocks) {
+    for (int64_t i = 0; i < blocks.rows; i++) {
+        float *values = ef_row_of(blocks.values, i);
+        const float *operand = ef_row_of(blocks.operand, i);
+        for (int64_t j = 0; j < blocks.columns; j += EF_LANES) {
+            const ef_vector d = reads_operand(kind)
+                                    ? ef_load_up_to(operand + j, EF_F32, blocks.columns - j)
+                                    : ef_zero();
+            ef_store(values + j, EF_F32,
+                     step_result(kind, activation, ef_load(values + j, EF_F32), d));
+        }
+    }
+}
+
+/* These two switches only turn their arguments into constants, outside the loops. */
+EF_INLINE void sweep_activation(ef_step_kind kind, ef_activation activation, step_blocks blocks) {
+    switch (activation) {
+    case EF_SIGMOID: sweep(kind, EF_SIGMOID, blocks); break;
+    case EF_TANH: sweep(kind, EF_TANH, blocks); break;
+    case EF_RELU: sweep(kind, EF_RELU, blocks); break;
+    case EF_SILU: sweep(kind, EF_SILU, blocks); break;
+    case EF_HARDSWISH: sweep(kind, EF_HARDSWISH, blocks); break;
+    case EF_GELU: sweep(kind, EF_GELU, blocks); break;
+    case EF_GELU_TANH: sweep(kind, EF_GELU_TANH, blocks); break;
+    default: break;
+    }
+}
+
+static void sweep_step(const ef_step *step, step_blocks blocks) {
+    switch (step->kind) {
+    case EF_STEP_ADD: sweep(EF_STEP_ADD, EF_IDENTITY, blocks); break;
+    case EF_STEP_SUBTRACT: sweep(EF_STEP_SUBTRACT, EF_IDENTITY, blocks); break;
+    case EF_STEP_MULTIPLY: sweep(EF_STEP_MULTIPLY, EF_IDENTITY, blocks); break;
+    case EF_STEP_SLOPE: sweep_activation(EF_STEP_SLOPE, step->activation, blocks); break;
+    case EF_STEP_SUBTRACT_LSE: sweep(EF_STEP_SUBTRACT_LSE, EF_IDENTITY, blocks); break;
+    case EF_STEP_ACTIVATE: sweep_activation(EF_STEP_ACTIVATE, step->activation, blocks); break;
+    case EF_STEP_EXP: sweep(EF_STEP_EXP, EF_IDENTITY, blocks); break;
+    case EF_STEP_STORE: break;
+    }
+}
+
+static void scale_block(float scale, const ef_region *region, ef_block values) {
+    const int64_t rows = region->rows, columns = region->columns;
+    for (int64_t i = 0; i < rows; i++)
+        for (float *v = ef_row_of(values, i), *end = v + columns; v < end; v += EF_LANES)
+            ef_store(v, EF_F32, ef_load(v, EF_F32) * scale);
+}
+
+static void apply_to_band(const ef_epilogue *epilogue, const ef_region *band, ef_block values) {
+    ef_buffer buffer;
+    if (epilogue->scale != 1) scale_block((float)epilogue->scale, band, values);
+    for (int i = 0; i < epilogue->step_count; i++) {
+        const ef_step *step = &epilogue->steps[i];
+        ef_block operand = ef_block_in(&buffer, band->columns);
+        if (reads_operand(step->kind)) operand = ef_view_block(&step->operand, band, operand);
+        if (step->kind == EF_STEP_STORE)
+            ef_write_block(&step->operand, band, values);
+        else
+            sweep_step(step, (step_blocks){values, operand, band->rows, band->columns});
+    }
+}
+
+void ef_apply_steps(const ef_epilogue *epilogue, const ef_region *region, ef_block values) {
+    const int64_t width = ef_padded(region->columns);
+    const int64_t height =
+        region->rows * width <= EF_BUFFER_FLOATS ? region->rows : EF_BUFFER_FLOATS / width;
+    for (int64_t row = 0; row < region->rows; row += height) {
+        ef_region band = *region;
+        band.row += row;
+        band.rows = ef_min(height, region->rows - row);
+        apply_to_band(epilogue, &band, ef_block_at(values, row, 0));
+    }
+}

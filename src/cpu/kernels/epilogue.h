@@ -1,0 +1,28 @@
+/* The epilogue of core/problem.h, for products, maps and sums alike. */
+#ifndef EF_CPU_KERNELS_EPILOGUE_H
+#define EF_CPU_KERNELS_EPILOGUE_H
+
+#include "cpu/kernels/block.h"
+
+#define ef_apply_steps EF_ISA(ef_apply_steps)
+
+/* Applies the scale and the steps to a padded block, in place. It has at most EF_BUFFER_FLOATS
+ * columns. Each step is one tight loop over the block, so interpreting them costs little. */
+void ef_apply_steps(const ef_epilogue *epilogue, const ef_region *region, ef_block values);
+
+static inline void ef_finish_block(const ef_epilogue *epilogue, const ef_region *region,
+                                   ef_block values) {
+    ef_apply_steps(epilogue, region, values);
+    ef_write_block(&epilogue->y, region, values);
+}
+
+/* Exchanges the roles of rows and columns. */
+static inline void ef_transpose_map(ef_map *map) {
+    map->extents = (ef_extents){map->extents.batch, map->extents.columns, map->extents.rows};
+    map->source = ef_transposed(map->source);
+    map->epilogue.y = ef_transposed(map->epilogue.y);
+    for (int i = 0; i < map->epilogue.step_count; i++)
+        map->epilogue.steps[i].operand = ef_transposed(map->epilogue.steps[i].operand);
+}
+
+#endif

@@ -1,0 +1,12 @@
+#include "cpu/kernels/kernels.h"
+
+#include "cpu/isa.h"
+
+const ef_cpu_kernels EF_ISA(ef_kernels) = {
+    .name = EF_ISA_NAME,
+    .product = ef_cpu_product,
+    .map = ef_cpu_map,
+    .sum = ef_cpu_sum,
+    .softmax = ef_cpu_softmax,
+    .softmax_gradient = ef_cpu_softmax_gradient,
+};

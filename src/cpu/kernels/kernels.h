@@ -1,0 +1,21 @@
+/* The f32 primitives. This folder is compiled once per instruction set, and each header renames its
+ * functions with EF_ISA so that the copies can share a library. */
+#ifndef EF_CPU_KERNELS_KERNELS_H
+#define EF_CPU_KERNELS_KERNELS_H
+
+#include "cpu/parallel.h"
+#include "cpu/vector/vector.h"
+
+#define ef_cpu_product EF_ISA(ef_cpu_product)
+#define ef_cpu_map EF_ISA(ef_cpu_map)
+#define ef_cpu_sum EF_ISA(ef_cpu_sum)
+#define ef_cpu_softmax EF_ISA(ef_cpu_softmax)
+#define ef_cpu_softmax_gradient EF_ISA(ef_cpu_softmax_gradient)
+
+bool ef_cpu_product(ef_call *call, const ef_product *problem);
+void ef_cpu_map(ef_call *call, const ef_map *problem);
+void ef_cpu_sum(ef_call *call, const ef_sum *problem);
+void ef_cpu_softmax(ef_call *call, const ef_softmax_problem *problem);
+void ef_cpu_softmax_gradient(ef_call *call, const ef_softmax_gradient *problem);
+
+#endif

@@ -1,0 +1,112 @@
+/* Products: the main loop with the sink that the epilogue calls for. */
+#include "cpu/kernels/epilogue.h"
+#include "cpu/kernels/main_loop.h"
+#include "cpu/kernels/softmax.h"
+
+static void finish_sink(const void *epilogue, const ef_region *region, ef_block sums) {
+    ef_finish_block(epilogue, region, sums);
+}
+
+/* A normalising product, or some of its rows. */
+typedef struct normalizer {
+    ef_epilogue epilogue;
+    ef_softmax_problem softmax; /* x keeps the logits of rows that span several blocks */
+    ef_summary *summaries;      /* [batch, rows, segments] */
+    int64_t segments, segment_columns;
+} normalizer;
+
+static void whole_rows_sink(const void *context, const ef_region *region, ef_block sums) {
+    const normalizer *rows = context;
+    ef_apply_steps(&rows->epilogue, region, sums);
+    ef_normalize_block(&rows->softmax, region, sums, sums);
+}
+
+static void segments_sink(const void *context, const ef_region *region, ef_block sums) {
+    const normalizer *rows = context;
+    ef_apply_steps(&rows->epilogue, region, sums);
+    if (ef_present(rows->softmax.x)) ef_write_block(&rows->softmax.x, region, sums);
+    const int64_t row = region->batch * rows->softmax.extents.rows + region->row;
+    ef_summary *summaries = rows->summaries + region->column / rows->segment_columns;
+    for (int64_t i = 0; i < region->rows; i++)
+        summaries[(row + i) * rows->segments] =
+            ef_summarize_logits(ef_row_of(sums, i), region->columns);
+}
+
+static void shift_normalizer(normalizer *rows, int64_t batch, int64_t row) {
+    ef_normalization *outputs = &rows->softmax.normalization;
+    ef_shift_epilogue(&rows->epilogue, batch, row, 0);
+    rows->softmax.y = rows->epilogue.y;
+    outputs->lse = ef_matrix_at(outputs->lse, batch, row, 0);
+    outputs->lse_remainder = ef_matrix_at(outputs->lse_remainder, batch, row, 0);
+}
+
+/* Rows that span several blocks of columns. The main loop summarises each segment as it finishes
+ * it, and one more pass turns the logits into y. They wait in y if that is f32 and in the workspace
+ * if not, and rows go in chunks so that the workspace is bounded. */
+static void normalize_long_rows(ef_call *call, const ef_loop *whole, normalizer all) {
+    const ef_extents extents = whole->extents;
+    const bool buffers = ef_present(all.softmax.y) && all.softmax.y.dtype != EF_F32;
+    all.segment_columns = whole->column_block;
+    all.segments = ef_divide_up(extents.columns, all.segment_columns);
+    const int64_t summary_bytes = all.segments * (int64_t)sizeof(ef_summary);
+    const int64_t row_bytes =
+        summary_bytes + (buffers ? ef_times(extents.columns, sizeof(float)) : 0);
+    const int64_t fitting = ef_max(1, call->block_bytes / row_bytes);
+    const ef_extents chunk = {ef_min(extents.batch, ef_max(1, fitting / extents.rows)),
+                              ef_divide_up(extents.rows, ef_divide_up(extents.rows, fitting)),
+                              extents.columns};
+
+    const int64_t used = call->used;
+    all.summaries = ef_take(call, chunk.batch * chunk.rows * summary_bytes);
+    if (buffers) all.softmax.x = ef_take_matrix(call, chunk, EF_F32);
+    for (int64_t batch = 0; batch < extents.batch; batch += chunk.batch)
+        for (int64_t row = 0; row < extents.rows; row += chunk.rows) {
+            normalizer rows = all;
+            shift_normalizer(&rows, batch, row);
+            rows.softmax.extents.batch = ef_min(chunk.batch, extents.batch - batch);
+            rows.softmax.extents.rows = ef_min(chunk.rows, extents.rows - row);
+            if (!buffers) rows.softmax.x = rows.softmax.y;
+
+            ef_loop loop = *whole;
+            loop.extents = rows.softmax.extents;
+            loop.a = ef_matrix_at(loop.a, batch, row, 0);
+            loop.b = ef_matrix_at(loop.b, batch, 0, 0);
+            loop.sink = segments_sink;
+            loop.context = &rows;
+            ef_run_loop(call, &loop);
+            const ef_row_job job = ef_softmax_job(&rows.softmax);
+            ef_finish_segments(call, &job, rows.summaries, rows.segments);
+            if (!ef_running(call)) { /* the first chunk is the largest */
+                call->used = used;
+                return;
+            }
+        }
+    call->used = used;
+}
+
+bool ef_cpu_product(ef_call *call, const ef_product *problem) {
+    ef_loop loop = {.extents = problem->extents,
+                    .depth = problem->depth,
+                    .a = problem->a,
+                    .b = problem->b,
+                    .sink = finish_sink,
+                    .context = &problem->epilogue,
+                    .fixed_columns = problem->normalizes};
+    ef_plan_loop(call, &loop);
+    if (!problem->normalizes) {
+        ef_run_loop(call, &loop);
+        return true;
+    }
+    const normalizer rows = {.epilogue = problem->epilogue,
+                             .softmax = {.extents = problem->extents,
+                                         .y = problem->epilogue.y,
+                                         .normalization = problem->normalization}};
+    if (loop.column_block < loop.extents.columns) {
+        normalize_long_rows(call, &loop, rows);
+        return true;
+    }
+    loop.sink = whole_rows_sink;
+    loop.context = &rows;
+    ef_run_loop(call, &loop);
+    return true;
+}

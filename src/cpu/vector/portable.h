@@ -1,0 +1,99 @@
+/* Any processor, through the vector extensions of GCC and Clang. vector.h describes the names. */
+#ifndef EF_CPU_VECTOR_PORTABLE_H
+#define EF_CPU_VECTOR_PORTABLE_H
+
+#include "cpu/scalar.h"
+
+#define EF_ISA(name) name##_portable
+#ifdef EF_PORTABLE_16
+#define EF_ISA_NAME "portable16"
+enum { EF_LANES = 16 };
+#else
+#define EF_ISA_NAME "portable"
+enum { EF_LANES = 4 };
+#endif
+
+/* For 16 registers, with room for a product that is not fused with its addition. */
+enum { EF_TILE_ROWS = 4, EF_TILE_VECTORS = 2, EF_DOT_ROWS = 2, EF_DOT_COLUMNS = 4 };
+
+typedef float ef_vector __attribute__((vector_size(4 * EF_LANES)));
+typedef uint32_t ef_bits __attribute__((vector_size(4 * EF_LANES)));
+typedef ef_bits ef_mask;
+
+EF_INLINE ef_vector ef_splat(float x) { return x - (ef_vector){0}; }
+
+EF_INLINE ef_vector ef_fma(ef_vector a, ef_vector b, ef_vector c) {
+#if defined(FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
+    for (int i = 0; i < EF_LANES; i++) c[i] = fmaf(a[i], b[i], c[i]);
+    return c;
+#else
+    return a * b + c;
+#endif
+}
+
+static inline ef_mask ef_less(ef_vector a, ef_vector b) { return (ef_mask)(a < b); }
+
+static inline ef_mask ef_first_lanes(int count) {
+    ef_mask mask = {0};
+    for (int i = 0; i < EF_LANES; i++) mask[i] = i < count ? UINT32_MAX : 0;
+    return mask;
+}
+
+EF_INLINE ef_vector ef_choose(ef_mask mask, ef_vector yes, ef_vector no) {
+    return (ef_vector)((mask & (ef_bits)yes) | (~mask & (ef_bits)no));
+}
+
+EF_INLINE ef_vector ef_lesser(ef_vector a, ef_vector b) { return ef_choose(ef_less(a, b), a, b); }
+EF_INLINE ef_vector ef_greater(ef_vector a, ef_vector b) { return ef_choose(ef_less(b, a), a, b); }
+
+static inline ef_vector ef_load_part(const void *data, ef_dtype dtype, int count) {
+    ef_vector x = {0};
+    for (int i = 0; i < count; i++) x[i] = ef_get(data, dtype, i);
+    return x;
+}
+
+static inline void ef_store_part(void *data, ef_dtype dtype, int count, ef_vector x) {
+    for (int i = 0; i < count; i++) ef_put(data, dtype, i, x[i]);
+}
+
+EF_INLINE ef_vector ef_load(const void *data, ef_dtype dtype) {
+    if (dtype == EF_F16) return ef_load_part(data, dtype, EF_LANES);
+    if (dtype == EF_BF16) {
+        uint16_t halves __attribute__((vector_size(2 * EF_LANES)));
+        memcpy(&halves, data, sizeof halves);
+        return (ef_vector)(__builtin_convertvector(halves, ef_bits) << 16);
+    }
+    ef_vector x;
+    memcpy(&x, data, sizeof x);
+    return x;
+}
+
+EF_INLINE void ef_store(void *data, ef_dtype dtype, ef_vector x) {
+    if (dtype == EF_F32)
+        memcpy(data, &x, sizeof x);
+    else
+        ef_store_part(data, dtype, EF_LANES, x);
+}
+
+static inline float ef_lane_sum(ef_vector x) {
+    for (int half = EF_LANES / 2; half > 0; half /= 2)
+        for (int i = 0; i < half; i++) x[i] += x[i + half];
+    return x[0];
+}
+
+static inline float ef_lane_maximum(ef_vector x) {
+    float maximum = x[0];
+    for (int i = 1; i < EF_LANES; i++) maximum = x[i] > maximum ? x[i] : maximum;
+    return maximum;
+}
+
+static inline void ef_transpose_square(ef_vector rows[EF_LANES]) {
+    for (int i = 0; i < EF_LANES; i++)
+        for (int j = 0; j < i; j++) {
+            const float below = rows[i][j];
+            rows[i][j] = rows[j][i];
+            rows[j][i] = below;
+        }
+}
+
+#endif
