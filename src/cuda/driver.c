@@ -83,14 +83,15 @@ static bool find_entries(void *library) {
     /* Machine code runs on any driver of its toolkit's major version or a later one. */
     int version = 0;
     if (get_version && get_version(&version) == CUDA_ERROR_STUB_LIBRARY) {
-        snprintf(driver_failure, sizeof driver_failure,
-                 "no NVIDIA driver: the libcuda.so.1 that was found is the toolkit's stub");
+        (void)snprintf(driver_failure, sizeof driver_failure,
+                       "no NVIDIA driver: the libcuda.so.1 that was found is the toolkit's stub");
         return false;
     }
     if (!get_address || version / 1000 < CUDA_VERSION / 1000) {
-        snprintf(driver_failure, sizeof driver_failure,
-                 "the NVIDIA driver is too old: it supports CUDA %d.%d, and this build needs %d.0",
-                 version / 1000, version % 1000 / 10, CUDA_VERSION / 1000);
+        (void)snprintf(
+            driver_failure, sizeof driver_failure,
+            "the NVIDIA driver is too old: it supports CUDA %d.%d, and this build needs %d.0",
+            version / 1000, version % 1000 / 10, CUDA_VERSION / 1000);
         return false;
     }
 
@@ -99,8 +100,8 @@ static bool find_entries(void *library) {
         get_address(entries[i].name, &address, INTERFACE_VERSION, CU_GET_PROC_ADDRESS_LEGACY_STREAM,
                     NULL);
         if (!address) {
-            snprintf(driver_failure, sizeof driver_failure, "the NVIDIA driver lacks %s",
-                     entries[i].name);
+            (void)snprintf(driver_failure, sizeof driver_failure, "the NVIDIA driver lacks %s",
+                           entries[i].name);
             return false;
         }
         memcpy(entries[i].slot, &address, sizeof address);
@@ -113,7 +114,7 @@ static void note_fork(void) { forked = true; }
 static void load_driver(void) {
     void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!library) {
-        snprintf(driver_failure, sizeof driver_failure, "no NVIDIA driver: %s", dlerror());
+        (void)snprintf(driver_failure, sizeof driver_failure, "no NVIDIA driver: %s", dlerror());
         return;
     }
     if (!find_entries(library)) return;
@@ -124,11 +125,11 @@ static void load_driver(void) {
 
     /* This is how the driver answers when another library used it before a fork. */
     if (result == CUDA_ERROR_NOT_INITIALIZED)
-        snprintf(driver_failure, sizeof driver_failure, "%s", fork_message);
+        (void)snprintf(driver_failure, sizeof driver_failure, "%s", fork_message);
     else if (result != CUDA_SUCCESS)
-        snprintf(driver_failure, sizeof driver_failure,
-                 "the NVIDIA driver did not start: %s (CUDA error %d)", reason(result),
-                 (int)result);
+        (void)snprintf(driver_failure, sizeof driver_failure,
+                       "the NVIDIA driver did not start: %s (CUDA error %d)", reason(result),
+                       (int)result);
 }
 
 /* ---- Devices --------------------------------------------------------------------------------- */

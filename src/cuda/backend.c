@@ -1,0 +1,78 @@
+/* The CUDA backend's table, and the choice among its three ways to multiply. */
+#include "core/backend.h"
+
+#include <stdio.h>
+
+#include "cuda/cublas.h"
+#include "cuda/cublas_library.h"
+#include "cuda/driver.h"
+#include "cuda/rows.h"
+#include "cuda/tiling.h"
+
+extern ef_cuda_image ef_image_plain_product;
+static ef_cuda_kernel plain_f32 = {.image = &ef_image_plain_product,
+                                   .name = "ef_plain_product_f32"};
+static ef_cuda_kernel plain_f64 = {.image = &ef_image_plain_product,
+                                   .name = "ef_plain_product_f64"};
+
+static bool is_hopper(const ef_call *call) {
+    const ef_cuda_device *device = ef_cuda_device_of(call);
+    return device->major == 9 && device->minor == 0;
+}
+
+static void describe(ef_call *call, ef_device_info *info) {
+    const ef_cuda_device *device = ef_cuda_device_of(call);
+    info->processors = device->multiprocessors;
+    info->path = is_hopper(call) ? EF_PATH_TUNED : EF_PATH_GENERAL;
+    (void)snprintf(info->isa, sizeof info->isa, "sm_%d%d", device->major, device->minor);
+    (void)snprintf(info->detail, sizeof info->detail, "general products: %s",
+                   ef_cublas_description());
+    ef_cuda_check(call, ef_driver.cuDeviceGetName(info->name, sizeof info->name, device->handle),
+                  "reading the device's name");
+}
+
+static void plain_product(ef_call *call, const ef_product *product) {
+    const ef_extents extents = product->extents;
+    const ef_plain_product_parameters parameters = {
+        .extents = extents,
+        .depth = product->depth,
+        .a = product->a,
+        .b = product->b,
+        .y = product->epilogue.y,
+        .scale = product->epilogue.scale,
+    };
+    const int64_t tiles = extents.batch * ef_divide_up(extents.rows, EF_PLAIN_TILE) *
+                          ef_divide_up(extents.columns, EF_PLAIN_TILE);
+    ef_cuda_launch(call, product->a.dtype == EF_F64 ? &plain_f64 : &plain_f32,
+                   ef_grid_for(tiles, EF_TILE_THREADS), &parameters);
+}
+
+static bool product(ef_call *call, const ef_product *product) {
+    call->general = true;
+    if (product->normalizes) return false;
+    if (ef_cublas_product(call, product)) return true;
+
+    /* The plain kernel is far slower than cuBLASLt and a second pass, so it takes only what has
+     * the form of the products that we may not decline. */
+    const ef_matrix y = product->epilogue.y;
+    if (product->epilogue.step_count > 0 || ef_element_size(y.dtype) < 4 ||
+        !ef_rows_are_aligned(y, product->extents))
+        return false;
+    plain_product(call, product);
+    return true;
+}
+
+const ef_backend ef_cuda_backend = {
+    .block_bytes = INT64_C(1) << 30,
+    .needs_regular_operands = true,
+    .enter = ef_cuda_enter,
+    .leave = ef_cuda_leave,
+    .describe = describe,
+    .allocate = ef_cuda_allocate,
+    .release = ef_cuda_release,
+    .product = product,
+    .map = ef_cuda_map,
+    .sum = ef_cuda_sum,
+    .softmax = ef_cuda_softmax,
+    .softmax_gradient = ef_cuda_softmax_gradient,
+};

@@ -1,0 +1,78 @@
+/* What the host passes to the kernels that run on every GPU. */
+#ifndef EF_CUDA_KERNELS_PARAMETERS_H
+#define EF_CUDA_KERNELS_PARAMETERS_H
+
+#include "core/problem.h"
+
+enum { EF_BATCH_AXIS, EF_ROW_AXIS, EF_COLUMN_AXIS, EF_AXES };
+
+enum {
+    EF_TILE_BITS = 8,
+    EF_TILE_THREADS = 1 << EF_TILE_BITS,
+    EF_CHUNK = 8,       /* neighbouring columns that a thread handles at once */
+    EF_THREAD_ROWS = 4, /* in a copy or a map, so that enough loads are in flight */
+    EF_SUM_BLOCKS_PER_MULTIPROCESSOR = 3,
+    EF_SOFTMAX_MAX_THREADS = 512,
+    EF_SOFTMAX_HELD_CHUNKS = 2, /* that each thread keeps in registers between its two passes */
+    EF_PLAIN_TILE = 64,         /* rows and columns of a block of the plain product */
+};
+
+/* A block's threads form a box with 2^bits[axis] of them along each axis, columns fastest. A tile
+ * is one placement of that box. */
+typedef struct ef_tiling {
+    int64_t tiles[EF_AXES];
+    int32_t bits[EF_AXES];
+} ef_tiling;
+
+/* Dense rows of whole 16-bit words. Strides are in bytes. */
+typedef struct ef_copy_parameters {
+    const char *source;
+    char *destination;
+    int64_t source_batch_stride, source_row_stride;
+    int64_t destination_batch_stride, destination_row_stride;
+    int64_t batch, rows, row_bytes;
+    ef_tiling tiling;
+} ef_copy_parameters;
+
+typedef struct ef_map_parameters {
+    ef_map map;
+    ef_tiling tiling;
+    bool peels; /* each row's first chunk is cut short, so that the others are aligned in y */
+} ef_map_parameters;
+
+/* Each source row is `chunks` aligned chunks and then single columns; a thread takes one or the
+ * other. If the columns are kept, the first `chunk_tiles` tiles along them hold the chunks.
+ *
+ * Along a summed axis the tiles take turns, and each writes its own result at its own index. So
+ * there is one tile along such an axis unless the results are partial. */
+typedef struct ef_sum_parameters {
+    ef_sum sum;
+    ef_tiling tiling;
+    int64_t chunks, chunk_tiles;
+} ef_sum_parameters;
+
+/* How the rows of a softmax are shared out: each goes to a team of 2^team_bits threads. */
+typedef struct ef_teams {
+    int32_t team_bits;
+    bool peels; /* as in a map */
+} ef_teams;
+
+typedef struct ef_softmax_parameters {
+    ef_softmax_problem softmax;
+    ef_teams teams;
+} ef_softmax_parameters;
+
+typedef struct ef_softmax_gradient_parameters {
+    ef_softmax_gradient gradient;
+    ef_teams teams;
+} ef_softmax_gradient_parameters;
+
+/* y = scale * a * b^T. */
+typedef struct ef_plain_product_parameters {
+    ef_extents extents;
+    int64_t depth;
+    ef_matrix a, b, y;
+    double scale;
+} ef_plain_product_parameters;
+
+#endif
