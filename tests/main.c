@@ -1,0 +1,41 @@
+#include <limits.h>
+#include <malloc.h>
+#include <stdio.h>
+
+#include "suites.h"
+#include "support/notation.h"
+
+static void run_suites(void) {
+    if (target.cuda) test_cold_capture();
+    test_table();
+    if (target.cuda || options.large) test_large_table();
+    test_semantics();
+    test_random_cases();
+    test_gradients();
+    test_refusals();
+    test_interface();
+    test_views();
+    if (target.cuda)
+        test_cuda();
+    else
+        test_threads();
+}
+
+int main(int count, char **words) {
+#ifdef M_TRIM_THRESHOLD
+    /* Keep freed memory, or page faults take longer than the reference. */
+    mallopt(M_MMAP_MAX, 0);
+    mallopt(M_TRIM_THRESHOLD, INT_MAX);
+#endif
+    start_harness(count, words);
+    const char *missing = open_target(options.target);
+    if (missing) {
+        printf("SKIP %s | %s\n0 passed, 0 failed, 1 skipped\n", options.target, missing);
+        return EXIT_SKIPPED;
+    }
+    if (options.only)
+        for_each_case("case", options.only, run_case);
+    else
+        run_suites();
+    return finish_harness();
+}

@@ -1,0 +1,19 @@
+/* Each runs its tests on the open target. */
+#ifndef TESTS_SUITES_H
+#define TESTS_SUITES_H
+
+/* Must make the process's first CUDA call through the library. */
+void test_cold_capture(void);
+
+void test_table(void);
+void test_large_table(void);
+void test_random_cases(void);
+void test_gradients(void);
+void test_semantics(void);
+void test_refusals(void);
+void test_interface(void);
+void test_views(void);
+void test_threads(void);
+void test_cuda(void);
+
+#endif

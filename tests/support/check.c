@@ -1,0 +1,187 @@
+#include "check.h"
+
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { LINES_PER_GROUP = 3, LINES_IN_ALL = 100, RESTARTS = 12, RESTARTS_PER_HANG = 5 };
+
+/* The counters that a restart hands on. */
+enum { PASSED, FAILED, SKIPPED, LINES, RESTARTS_USED, LAST_GROUP, COUNTERS };
+static const char resume_variable[] = "EPIFUSE_TESTS_RESUME";
+
+static const char usage[] =
+    "usage: %s TARGET [FILTER] [--quick] [--large] [--verbose] [--case TEXT]\n"
+    "  TARGET     cpu, cpu-general, cuda or cuda-general\n"
+    "  FILTER     run the tests whose names hold all of these words\n"
+    "  --quick    a subset with no slack around tensors, for sanitizers\n"
+    "  --large    on the CPU, also the cases that are sized for a GPU\n"
+    "  --verbose  print each test's name as it starts\n"
+    "  --case     run one case, in the notation of tests/support/notation.h\n";
+
+test_options options;
+
+static char **command_line;
+static long counters[COUNTERS];
+static long group, group_lines;
+static char test_name[TEXT_SIZE];
+static int outcome = -1; /* of the test in progress: PASSED, FAILED or SKIPPED */
+static pid_t harness_process;
+
+static void finish_test(void) {
+    if (outcome >= 0) counters[outcome]++;
+    outcome = -1;
+    alarm(0);
+}
+
+int finish_harness(void) {
+    finish_test();
+    if (counters[FAILED] > counters[LINES])
+        printf("(%ld failures not shown)\n", counters[FAILED] - counters[LINES]);
+    printf("%ld passed, %ld failed, %ld skipped\n", counters[PASSED], counters[FAILED],
+           counters[SKIPPED]);
+    if (counters[FAILED]) return EXIT_FAILURE;
+    if (counters[PASSED]) return EXIT_SUCCESS;
+    return counters[SKIPPED] ? EXIT_SKIPPED : EXIT_FAILURE;
+}
+
+void abandon(const char *format, ...) {
+    if (getpid() != harness_process) _exit(EXIT_FAILURE);
+    char reason[TEXT_SIZE];
+    va_list values;
+    va_start(values, format);
+    vsnprintf(reason, sizeof reason, format, values);
+    va_end(values);
+    printf("FAIL %s | %s; leaving this group\n", test_name, reason);
+    counters[LINES]++;
+    outcome = FAILED;
+    finish_test();
+
+    if (++counters[RESTARTS_USED] <= RESTARTS) {
+        char state[TEXT_SIZE] = "";
+        counters[LAST_GROUP] = group;
+        for (int i = 0; i < COUNTERS; i++) append(state, "%ld ", counters[i]);
+        setenv(resume_variable, state, 1);
+        execv("/proc/self/exe", command_line);
+    }
+    printf("giving up: the remaining tests have not run\n");
+    _exit(finish_harness());
+}
+
+/* Not async-signal-safe, but the process is lost anyway and the report is worth the risk. */
+static void on_signal(int number) {
+    if (number == SIGALRM) counters[RESTARTS_USED] += RESTARTS_PER_HANG - 1;
+    abandon("%s", number == SIGALRM ? "timed out" : strsignal(number));
+}
+
+static bool is_target(const char *name) {
+    const char *const names[] = {"cpu", "cpu-general", "cuda", "cuda-general"};
+    for (int i = 0; name && i < COUNT(names); i++)
+        if (strcmp(name, names[i]) == 0) return true;
+    return false;
+}
+
+void start_harness(int count, char **words) {
+    command_line = words;
+    harness_process = getpid();
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    bool understood = true;
+    for (int i = 1; i < count; i++) {
+        if (strcmp(words[i], "--quick") == 0)
+            options.quick = true;
+        else if (strcmp(words[i], "--large") == 0)
+            options.large = true;
+        else if (strcmp(words[i], "--verbose") == 0)
+            options.verbose = true;
+        else if (strcmp(words[i], "--case") == 0 && i + 1 < count)
+            options.only = words[++i];
+        else if (words[i][0] == '-' || options.filter)
+            understood = false;
+        else if (options.target)
+            options.filter = words[i];
+        else
+            options.target = words[i];
+    }
+    if (!understood || !is_target(options.target)) {
+        fprintf(stderr, usage, words[0]);
+        exit(EXIT_FAILURE);
+    }
+
+    char *state = getenv(resume_variable);
+    for (int i = 0; state && i < COUNTERS; i++) counters[i] = strtol(state, &state, 10);
+
+    /* Without SA_NODEFER the signal would stay blocked in the restarted program. */
+    const struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_NODEFER};
+    const int fatal[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGALRM};
+    for (int i = 0; i < COUNT(fatal); i++) sigaction(fatal[i], &action, NULL);
+}
+
+static bool passes_filter(const char *name) {
+    char words[TEXT_SIZE] = "";
+    char *rest = NULL;
+    append(words, "%s", options.filter ? options.filter : "");
+    for (char *word = strtok_r(words, " ", &rest); word; word = strtok_r(NULL, " ", &rest))
+        if (!strstr(name, word)) return false;
+    return true;
+}
+
+void start_group(void) {
+    finish_test();
+    group++;
+    group_lines = 0;
+}
+
+bool start_variant(const char *format, ...) {
+    finish_test();
+    va_list values;
+    va_start(values, format);
+    vsnprintf(test_name, sizeof test_name, format, values);
+    va_end(values);
+    if (group <= counters[LAST_GROUP] || !passes_filter(test_name)) return false;
+    if (options.verbose) printf("%s\n", test_name);
+    outcome = PASSED;
+    const bool slow = options.quick || strncmp(options.target, "cpu", 3) == 0;
+    alarm(slow ? 90 : 25);
+    return true;
+}
+
+bool start_test(const char *name) {
+    start_group();
+    return start_variant("%s", name);
+}
+
+bool check(bool condition, const char *format, ...) {
+    if (condition || outcome == FAILED) return condition;
+    outcome = FAILED;
+    if (group_lines++ >= LINES_PER_GROUP || counters[LINES] >= LINES_IN_ALL) return false;
+    counters[LINES]++;
+    printf("FAIL %s | ", test_name);
+    va_list values;
+    va_start(values, format);
+    vprintf(format, values);
+    va_end(values);
+    printf("\n");
+    return false;
+}
+
+void skip(const char *reason) {
+    printf("SKIP %s | %s\n", test_name, reason);
+    outcome = SKIPPED;
+}
+
+void *allocate(size_t count, size_t size) {
+    void *memory = calloc(count ? count : 1, size);
+    if (!memory) abandon("no memory for %zu times %zu bytes", count, size);
+    return memory;
+}
+
+void append(char *text, const char *format, ...) {
+    const size_t length = strlen(text);
+    va_list values;
+    va_start(values, format);
+    vsnprintf(text + length, TEXT_SIZE - length, format, values);
+    va_end(values);
+}

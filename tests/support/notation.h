@@ -1,0 +1,44 @@
+/* The notation in which a case is written, reported, and given to --case:
+ *
+ *     linear_backward bf16 A=2 M=37 N=50 K=19 x[AMK]:t activation=gelu dx dweight:f32:add
+ *
+ * The entry point comes first. The other words come in any order:
+ *
+ *     bf16             the dtype of the tensors that name none; f32 by default
+ *     M=37             the extent of a capital letter; 1 by default
+ *     scale=0.5, log   a field of the argument struct or of ef_exec, by its name in the header
+ *     shrink           the least max_workspace, in steps of two, that the call accepts
+ *     own_workspace    give the call no workspace
+ *     bias[M1]:f32     a tensor, by its name in the header, with optional axes and modifiers
+ *
+ * An axis is a capital letter, 1, or a small letter for that extent with stride 0. The defaults are
+ * x[MK] (x[MN] without a product), weight[NK], bias[N], and the full shape for the rest. A tensor
+ * that every call of the entry point needs, or whose gradient is named, need not be named.
+ *
+ *     :t       the last two axes exchanged in memory    :flip     a negative row stride
+ *     :outer   rows outermost in memory                 :mirror   a negative column stride
+ *     :pad     gaps between rows of 16-byte multiples   :reverse  a negative first stride
+ *     :odd     gaps between rows of an odd stride       :shift    starts one element in
+ *     :gap     gaps between batches                     :junk     wild strides on axes of extent 1
+ *     :step    every other element                      :far      a row stride of 2^30 + 8
+ *     :add     a gradient that is added to              :omit     known to the reference alone
+ *     :@d0     the very same view as that input         :mask     a quarter of the values are -inf
+ *     :*4      random values within 4 of their center   :+50      that center
+ *
+ * In a pattern, {a,b} stands for each alternative in turn, as in a shell. */
+#ifndef TESTS_NOTATION_H
+#define TESTS_NOTATION_H
+
+#include "trial.h"
+
+extern const char *const entry_point_names[ENTRY_POINTS];
+extern const char *const activation_names[EF_GELU_TANH + 1];
+
+/* Fills in a zeroed trial's options, and each operand's dtype, shape and flags. */
+void parse_case(const char *description, trial *t);
+
+/* Starts a group, and in it a test called "prefix: case" for each case of the pattern. With
+ * --quick, only for the first and for one in sixteen of the rest. */
+void for_each_case(const char *prefix, const char *pattern, void (*test)(const char *description));
+
+#endif

@@ -1,0 +1,69 @@
+/* One tensor of a test: its layout, its bytes before and after the call, and what to expect. */
+#ifndef TESTS_OPERAND_H
+#define TESTS_OPERAND_H
+
+#include "numbers.h"
+
+/* See notation.h. */
+enum {
+    TRANSPOSED = 1 << 0,
+    ROWS_OUTERMOST = 1 << 1,
+    PADDED = 1 << 2,
+    ODD = 1 << 3,
+    GAPPED = 1 << 4,
+    STEPPED = 1 << 5,
+    SHIFTED = 1 << 6,
+    FLIPPED = 1 << 7,
+    MIRRORED = 1 << 8,
+    REVERSED = 1 << 9,
+    JUNK_STRIDES = 1 << 10,
+    FAR_ROWS = 1 << 11,
+    MASKED = 1 << 12,
+    ADDED_TO = 1 << 13,
+    OMITTED = 1 << 14,
+};
+
+/* An exact value, and how far from it a correct implementation may be. */
+typedef struct estimate {
+    double value, error;
+} estimate;
+
+typedef struct operand {
+    const char *name; /* as in the header */
+    bool present, output;
+    unsigned flags;
+    char axes[EF_MAX_RANK + 1];
+    bool axes_given;
+    double amplitude, center; /* of its random values */
+    struct operand *twin;     /* the input whose very view this output is */
+
+    /* Images of the whole allocation, guard bands and gaps included, and the place of each element
+     * in them: origin + the sum of index * layout.strides. */
+    ef_tensor layout;
+    int64_t origin, length;
+    char *before, *after;
+    estimate *expected;
+
+    char *memory;   /* on the target */
+    ef_tensor view; /* what the library is given */
+} operand;
+
+int64_t element_count(const operand *tensor);
+/* Where the element with this row-major index is in the images. */
+int64_t place_of(const operand *tensor, int64_t index);
+
+/* Chooses strides for the dtype and shape in `layout`, and allocates poisoned images and memory.
+ * A tight tensor has no guard bands: its allocation ends with its last element. */
+void create_operand(operand *tensor, bool tight);
+void destroy_operand(operand *tensor);
+void randomize(operand *tensor, uint64_t seed);
+
+void upload(const operand *tensor);
+void download(const operand *tensor);
+
+/* Checks each element of an output against `expected`. `context` goes into the report. */
+bool check_elements(const operand *tensor, const char *context);
+/* Checks that no byte has changed, but for the elements of `writer`, which may be null. */
+bool check_untouched(const operand *tensor, const operand *writer, const char *context);
+
+#endif
