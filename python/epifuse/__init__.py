@@ -1,0 +1,33 @@
+"""Fused transformer kernels for CPUs and NVIDIA GPUs.
+
+The functions here take NumPy, CuPy and other DLPack arrays, with any strides and without a copy.
+Results are allocated for NumPy and CuPy; other libraries pass `out=`. For PyTorch, with autograd,
+import `epifuse.torch`.
+
+CUDA work is enqueued on the current stream of x's library if that is CuPy or has DLPack's C
+exchange interface, and otherwise on the legacy default stream.
+"""
+
+from . import _native
+from ._execution import Call, options, trace
+from ._info import Device, Info, info
+from ._linear import linear, linear_exp, linear_logsumexp, linear_softmax
+from ._softmax import log_softmax, logsumexp, softmax
+
+__version__ = _native.version
+
+__all__ = [
+    "Call",
+    "Device",
+    "Info",
+    "info",
+    "linear",
+    "linear_exp",
+    "linear_logsumexp",
+    "linear_softmax",
+    "log_softmax",
+    "logsumexp",
+    "options",
+    "softmax",
+    "trace",
+]

@@ -1,0 +1,82 @@
+"""What differs between array libraries: making outputs, streams, workspace and bf16.
+
+NumPy and CuPy are never imported here. If an array is theirs, they already are.
+"""
+
+import sys
+from typing import Any, Protocol
+
+from . import _execution, _native
+
+
+class Array(Protocol):
+    """An array on the CPU or a CUDA device that can be exported by DLPack."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    def __dlpack__(self) -> Any: ...
+    def __dlpack_device__(self) -> tuple[Any, int]: ...
+
+
+def _is_from(library: str, array: object) -> bool:
+    module = sys.modules.get(library)
+    return module is not None and isinstance(array, module.ndarray)
+
+
+def shape_of(name: str, argument: str, array: Array) -> tuple[int, ...]:
+    if not hasattr(array, "__dlpack__"):
+        raise TypeError(f"{name}: {argument} must be a DLPack array, not {type(array)}")
+    return tuple(array.shape)
+
+
+def _empty(like: Any, shape: tuple[int, ...], dtype: object) -> Any:
+    if _is_from("numpy", like):
+        return sys.modules["numpy"].empty(shape, dtype)
+    with like.device:
+        return sys.modules["cupy"].empty(shape, dtype)
+
+
+def _require_known(name: str, keyword: str, like: object) -> None:
+    if not (_is_from("numpy", like) or _is_from("cupy", like)):
+        raise TypeError(
+            f"{name}: pass {keyword}=, since results are allocated only for NumPy and CuPy arrays, "
+            f"not for {type(like)}; for PyTorch there is epifuse.torch"
+        )
+
+
+def new_result(name: str, like: Any, shape: tuple[int, ...]) -> Any:
+    _require_known(name, "out", like)
+    return _empty(like, shape, like.dtype)
+
+
+def new_lse(name: str, keyword: str, like: Any, shape: tuple[int, ...]) -> Any:
+    _require_known(name, keyword, like)
+    return _empty(like, shape, "float64" if like.dtype == "float64" else "float32")
+
+
+def _cupy_workspace(like: object, size: int) -> object:
+    return _empty(like, (size,), "uint8")
+
+
+def _runtime(x: Any) -> _execution.Runtime:
+    if not _is_from("cupy", x):
+        return _execution.Runtime()
+    with x.device:
+        stream = sys.modules["cupy"].cuda.get_current_stream().ptr
+    return _execution.Runtime(stream=stream, allocate=_cupy_workspace)
+
+
+def _exportable(name: str, value: Any) -> object:
+    if _is_from("numpy", value):
+        # NumPy cannot export the bfloat16 of ml_dtypes; the extension relabels a wrapped uint16.
+        is_bfloat16 = value.dtype.type.__name__ == "bfloat16"
+        return (value.view("uint16"),) if is_bfloat16 else value
+    if hasattr(value, "is_neg") and value.is_neg():
+        raise ValueError(f"{name} is lazily negated, which DLPack would lose; call resolve_neg()")
+    return value
+
+
+def run(operator: "_native.Operator", x: Array, **fields: object) -> None:
+    """Runs on the stream of x."""
+    exportable = {name: _exportable(name, value) for name, value in {"x": x, **fields}.items()}
+    operator(_execution.current, _runtime(x), **exportable)

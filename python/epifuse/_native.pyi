@@ -1,0 +1,21 @@
+from typing import Protocol
+
+from ._execution import Options, Path, Runtime
+
+class Operator(Protocol):
+    """The keywords are the fields of its C argument struct; None leaves one at its default."""
+
+    def __call__(self, options: Options, runtime: Runtime, /, **fields: object) -> None: ...
+
+linear: Operator
+linear_backward: Operator
+linear_softmax: Operator
+linear_softmax_backward: Operator
+linear_exp: Operator
+linear_exp_backward: Operator
+softmax: Operator
+
+version: str
+
+def describe_device(cuda_ordinal: int | None, /) -> tuple[str, str, int, Path, str]: ...
+def find_torch_threads() -> bool: ...

@@ -1,0 +1,19 @@
+"""epifuse for PyTorch 2.10 and later: registered operators with autograd.
+
+They run on PyTorch's current stream and its threads, take their workspace from its allocator, and
+follow its autocast, TF32 and determinism settings. `torch.compile` and `torch.export` see them as
+`torch.ops.epifuse.*`. They have first derivatives, in reverse mode.
+"""
+
+import torch
+
+from .. import _native
+
+if not _native.find_torch_threads():
+    raise ImportError(f"epifuse.torch needs PyTorch 2.10 or later, not {torch.__version__}")
+
+from ._linear import linear
+from ._linear_exp import linear_exp
+from ._linear_softmax import linear_logsumexp, linear_softmax
+
+__all__ = ["linear", "linear_exp", "linear_logsumexp", "linear_softmax"]

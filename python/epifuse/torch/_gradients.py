@@ -1,0 +1,97 @@
+"""What the backward passes share.
+
+A backward operator mirrors its C function: it fills in the gradients that it is given. So a forward
+remembers only the layout of each wanted gradient, and saves no tensor just for its shape.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from .. import _execution, _native
+from ._operators import define, runtime
+
+
+class Layout(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...] | None  # None: row-major
+    dtype: torch.dtype
+
+    def allocate(self, like: Tensor) -> Tensor:
+        if self.strides is None:
+            return like.new_empty(self.shape, dtype=self.dtype)
+        return like.new_empty_strided(self.shape, self.strides, dtype=self.dtype)
+
+
+def row_major_layout(tensor: Tensor | None) -> Layout | None:
+    """The layout of a tensor's gradient, or None if it needs none."""
+    if tensor is None or not tensor.requires_grad:
+        return None
+    return Layout(tensor.shape, None, tensor.dtype)
+
+
+def matching_layout(tensor: Tensor) -> Layout | None:
+    """The same, with the axes in the tensor's own order, which spares autograd a copy."""
+    if not tensor.requires_grad or tensor.is_contiguous():
+        return row_major_layout(tensor)
+    return Layout(tensor.shape, torch.empty_like(tensor, device="meta").stride(), tensor.dtype)
+
+
+class _Undifferentiable(torch.autograd.Function):
+    """Ties a gradient to what it depends on, so that differentiating it fails, not gives 0."""
+
+    @staticmethod
+    def forward(ctx: Any, name: str, gradient: Tensor, *sources: Tensor | None) -> Tensor:
+        ctx.operator_name = name
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> NoReturn:
+        raise NotImplementedError(f"epifuse.torch.{ctx.operator_name} has no second derivative")
+
+
+class Backward:
+    """The operator epifuse::NAME_backward(inputs..., gradients..., settings...).
+
+    Each argument is named after its field in the C struct. `settings` gives their schema types.
+    """
+
+    def __init__(
+        self, name: str, inputs: Sequence[str], gradients: Sequence[str], settings: dict[str, str]
+    ) -> None:
+        native: _native.Operator = getattr(_native, f"{name}_backward")
+        fields = (*inputs, *gradients, *settings)
+
+        def kernel(*values: Any) -> None:
+            first = next(value for value in values if value is not None)
+            native(_execution.current, runtime(first), **dict(zip(fields, values, strict=True)))
+
+        parameters = [
+            *(f"Tensor? {field}" for field in inputs),
+            *(f"Tensor({field}!)? {field}" for field in gradients),
+            *(f"{kind} {field}" for field, kind in settings.items()),
+        ]
+        schema = f"{name}_backward({', '.join(parameters)}) -> ()"
+        self._name = name
+        self._operator = define(schema, kernel, lambda *values: None)
+
+    def __call__(
+        self,
+        upstream: Tensor,
+        inputs: Sequence[Tensor | None],
+        layouts: Sequence[Layout | None],
+        settings: Sequence[object],
+    ) -> list[Tensor | None]:
+        """Returns a gradient for each layout, on the device of `upstream`."""
+        gradients = [layout.allocate(upstream) if layout else None for layout in layouts]
+        if not any(layouts):
+            return gradients
+        if not torch.is_grad_enabled():
+            self._operator(*inputs, *gradients, *settings)
+            return gradients
+        with torch.no_grad():  # create_graph=True
+            self._operator(*inputs, *gradients, *settings)
+        tie: Any = _Undifferentiable.apply
+        return [None if each is None else tie(self._name, each, *inputs) for each in gradients]

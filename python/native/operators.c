@@ -1,0 +1,110 @@
+/* To bind an operator, list its fields and add it to the table at the end, and to _native.pyi. */
+#include "operators.h"
+
+/* clang-format off */
+/* A field of the struct that ARGS names. */
+#define FIELD(kind, name) {#name, EF_PY_##kind, offsetof(ARGS, name)}
+
+/* Calling an operator through a pointer of another type would be undefined, hence the adapter. */
+#define ADAPT(name)                                                                                \
+    _Static_assert(sizeof(ef_##name##_args) <= EF_PY_MAX_ARGS_SIZE, "too large");                  \
+    static ef_status run_##name(const void *args, const ef_exec *exec) {                           \
+        return ef_##name(args, exec);                                                              \
+    }
+
+#define OPERATOR(name) {#name, run_##name, sizeof(ef_##name##_args), name##_fields}
+
+#define ARGS ef_linear_args
+ADAPT(linear)
+static const ef_py_field linear_fields[] = {
+    FIELD(INPUT, x), FIELD(INPUT, weight), FIELD(INPUT, bias), FIELD(INPUT, d0), FIELD(INPUT, d1),
+    FIELD(OUTPUT, y), FIELD(OUTPUT, product), FIELD(OUTPUT, preactivation),
+    FIELD(NUMBER, scale),
+    FIELD(ACTIVATION, activation), FIELD(ACTIVATION, final_activation),
+    FIELD(COMBINE, d0_combine), FIELD(COMBINE, d1_combine),
+    {0},
+};
+#undef ARGS
+
+#define ARGS ef_linear_backward_args
+ADAPT(linear_backward)
+static const ef_py_field linear_backward_fields[] = {
+    FIELD(INPUT, x), FIELD(INPUT, weight), FIELD(INPUT, bias), FIELD(INPUT, d0), FIELD(INPUT, d1),
+    FIELD(INPUT, preactivation), FIELD(INPUT, dy),
+    FIELD(OUTPUT, dx), FIELD(OUTPUT, dweight), FIELD(OUTPUT, dbias), FIELD(OUTPUT, dd0),
+    FIELD(OUTPUT, dd1),
+    FIELD(NUMBER, scale),
+    FIELD(ACTIVATION, activation), FIELD(ACTIVATION, final_activation),
+    FIELD(COMBINE, d0_combine), FIELD(COMBINE, d1_combine),
+    {0},
+};
+#undef ARGS
+
+#define ARGS ef_linear_softmax_args
+ADAPT(linear_softmax)
+static const ef_py_field linear_softmax_fields[] = {
+    FIELD(INPUT, x), FIELD(INPUT, weight), FIELD(INPUT, bias),
+    FIELD(OUTPUT, y), FIELD(OUTPUT, lse), FIELD(OUTPUT, lse_remainder),
+    FIELD(NUMBER, scale),
+    FIELD(FLAG, log), FIELD(FLAG, zero_masked_rows),
+    {0},
+};
+#undef ARGS
+
+#define ARGS ef_linear_softmax_backward_args
+ADAPT(linear_softmax_backward)
+static const ef_py_field linear_softmax_backward_fields[] = {
+    FIELD(INPUT, x), FIELD(INPUT, weight), FIELD(INPUT, bias), FIELD(INPUT, y), FIELD(INPUT, lse),
+    FIELD(INPUT, lse_remainder), FIELD(INPUT, dy), FIELD(INPUT, dlse),
+    FIELD(OUTPUT, dx), FIELD(OUTPUT, dweight), FIELD(OUTPUT, dbias),
+    FIELD(NUMBER, scale),
+    FIELD(FLAG, log),
+    {0},
+};
+#undef ARGS
+
+#define ARGS ef_linear_exp_args
+ADAPT(linear_exp)
+static const ef_py_field linear_exp_fields[] = {
+    FIELD(INPUT, x), FIELD(INPUT, weight), FIELD(INPUT, bias), FIELD(INPUT, lse),
+    FIELD(INPUT, lse_remainder),
+    FIELD(OUTPUT, y),
+    FIELD(NUMBER, scale),
+    FIELD(FLAG, lse_per_column),
+    {0},
+};
+#undef ARGS
+
+#define ARGS ef_linear_exp_backward_args
+ADAPT(linear_exp_backward)
+static const ef_py_field linear_exp_backward_fields[] = {
+    FIELD(INPUT, x), FIELD(INPUT, weight), FIELD(INPUT, bias), FIELD(INPUT, lse),
+    FIELD(INPUT, lse_remainder), FIELD(INPUT, y), FIELD(INPUT, dy),
+    FIELD(OUTPUT, dx), FIELD(OUTPUT, dweight), FIELD(OUTPUT, dbias), FIELD(OUTPUT, dlse),
+    FIELD(NUMBER, scale),
+    FIELD(FLAG, lse_per_column),
+    {0},
+};
+#undef ARGS
+
+#define ARGS ef_softmax_args
+ADAPT(softmax)
+static const ef_py_field softmax_fields[] = {
+    FIELD(INPUT, x),
+    FIELD(OUTPUT, y), FIELD(OUTPUT, lse),
+    FIELD(FLAG, log), FIELD(FLAG, zero_masked_rows),
+    {0},
+};
+#undef ARGS
+
+const ef_py_operator ef_py_operators[] = {
+    OPERATOR(linear),
+    OPERATOR(linear_backward),
+    OPERATOR(linear_softmax),
+    OPERATOR(linear_softmax_backward),
+    OPERATOR(linear_exp),
+    OPERATOR(linear_exp_backward),
+    OPERATOR(softmax),
+    {0},
+};
+/* clang-format on */

@@ -1,0 +1,33 @@
+/* The operators and their argument structs, described as data. */
+#ifndef EF_PYTHON_OPERATORS_H
+#define EF_PYTHON_OPERATORS_H
+
+#include "epifuse.h"
+
+typedef enum ef_py_kind {
+    EF_PY_INPUT,      /* const ef_tensor * */
+    EF_PY_OUTPUT,     /* const ef_tensor *, or an ef_gradient that is overwritten */
+    EF_PY_NUMBER,     /* ef_number */
+    EF_PY_FLAG,       /* int32_t */
+    EF_PY_ACTIVATION, /* ef_activation, by name */
+    EF_PY_COMBINE,    /* ef_combine, by name */
+} ef_py_kind;
+
+typedef struct ef_py_field {
+    const char *name;
+    ef_py_kind kind;
+    size_t offset;
+} ef_py_field;
+
+typedef struct ef_py_operator {
+    const char *name;
+    ef_status (*run)(const void *args, const ef_exec *exec);
+    size_t size;               /* of its argument struct */
+    const ef_py_field *fields; /* ends with a null name */
+} ef_py_operator;
+
+enum { EF_PY_MAX_ARGS_SIZE = 512 };
+
+extern const ef_py_operator ef_py_operators[]; /* ends with a null name */
+
+#endif

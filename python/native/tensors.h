@@ -1,0 +1,45 @@
+/* Python arrays as ef_tensors, by DLPack and without a copy. */
+#ifndef EF_PYTHON_TENSORS_H
+#define EF_PYTHON_TENSORS_H
+
+#include <Python.h>
+#include <stdbool.h>
+
+#include "dlpack.h"
+#include "epifuse.h"
+
+enum { EF_PY_MAX_TENSORS = 24 };
+
+/* The arrays that one call has borrowed. Start with ef_py_begin_borrowing. */
+typedef struct ef_py_borrowed {
+    const char *operator_name;
+
+    /* Unless the caller names a stream, the first CUDA array decides: its library's current stream
+     * if that can be asked for, and otherwise the legacy default one. */
+    void *stream;
+    bool has_stream;
+
+    int count;
+    ef_tensor tensors[EF_PY_MAX_TENSORS];
+    /* What keeps each tensor's memory alive, if the array itself does not. */
+    PyObject *capsules[EF_PY_MAX_TENSORS];
+    DLManagedTensorVersioned *exports[EF_PY_MAX_TENSORS];
+} ef_py_borrowed;
+
+/* Once, on import. Like all that follow, it sets a Python exception if it fails. */
+bool ef_py_prepare_tensors(void);
+
+/* `stream` is an int, or None. */
+bool ef_py_begin_borrowing(ef_py_borrowed *borrowed, const char *operator_name, PyObject *stream);
+
+/* A view of `array`, with its earlier work ordered before the call's stream. A tuple of one uint16
+ * array stands for bf16, which NumPy cannot export. */
+const ef_tensor *ef_py_borrow(ef_py_borrowed *borrowed, const char *name, PyObject *array,
+                              bool written);
+
+/* The address of a new, dense array of any dtype. */
+void *ef_py_borrow_memory(ef_py_borrowed *borrowed, const char *name, PyObject *array);
+
+void ef_py_end_borrowing(ef_py_borrowed *borrowed);
+
+#endif
