@@ -24,3 +24,7 @@ foreach(module IN LISTS modules)
   list(APPEND copies ${package}/${module})
 endforeach()
 add_custom_target(epifuse_python ALL DEPENDS epifuse_native ${copies})
+
+if(NOT SKBUILD)
+  add_subdirectory(../bench bench)
+endif()

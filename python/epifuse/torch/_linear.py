@@ -129,7 +129,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None
         z,
     )
     ctx.layouts = (dx, dweight, dbias, dd0, dd1)
-    ctx.settings = (scale, activation if dx or dweight or dbias or z is not None or recompute else None, d0_combine, d1_combine, final)
+    ctx.settings = (scale, activation, d0_combine, d1_combine, final)
     # Which operands get the upstream gradient as it is, if they were not broadcast.
     ctx.added_last = () if keep_d1 else (4,) if keep_d0 else (3, 4)
     ctx.set_materialize_grads(False)

@@ -1,0 +1,1 @@
+"""epifuse beside its peers. Run `PYTHONPATH=<build>/python python -m bench --help`."""

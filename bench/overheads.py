@@ -1,0 +1,89 @@
+"""The host time of a call on tiny tensors."""
+
+import ctypes
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import epifuse
+import epifuse.torch
+
+M, N, K = 4, 16, 16
+CALLS = 200  # in a burst: too few to fill CUDA's launch queue
+EF_F32, EF_BF16, EF_CPU, EF_CUDA_0 = 1, 2, 0, 0x10000
+
+
+@dataclass(frozen=True)
+class Overhead:
+    device: str
+    name: str
+    seconds: float
+    limit: float | None
+
+
+def _drain(device: str) -> None:
+    if device == "cuda":
+        torch.cuda.synchronize()
+
+
+def _seconds_per_call(device: str, burst: Callable[[], object]) -> float:
+    samples = []
+    for _ in range(25):
+        _drain(device)
+        start = time.perf_counter()
+        burst()
+        samples.append((time.perf_counter() - start) / CALLS)
+    _drain(device)
+    return statistics.median(samples)
+
+
+def _through_python(device: str, function: Callable[..., object], *arguments: object) -> float:
+    def burst() -> None:
+        for _ in range(CALLS):
+            function(*arguments)
+
+    return _seconds_per_call(device, burst)
+
+
+def _from_c(device: str, *tensors: torch.Tensor) -> Iterator[Overhead]:
+    library = ctypes.CDLL(str(Path(epifuse.__file__).parents[1] / "epifuse_call_loop.so"))
+    library.ef_last_error.restype = ctypes.c_char_p
+    pointers = [ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors]
+    kind = (EF_BF16, EF_CUDA_0) if device == "cuda" else (EF_F32, EF_CPU)
+
+    def repeat(calls: int = CALLS) -> None:
+        if library.repeat_linear(*pointers, *kind, M, N, K, calls) != 0:
+            raise RuntimeError(library.ef_last_error().decode())
+
+    if device == "cuda":
+        _drain(device)
+        start = time.perf_counter()
+        repeat(1)
+        _drain(device)
+        yield Overhead(device, "first ef_linear, to its end", time.perf_counter() - start, 0.2)
+    limit = 8e-6 if device == "cuda" else 1e-6
+    yield Overhead(device, "ef_linear from C", _seconds_per_call(device, repeat), limit)
+
+
+def measure_overheads(device: str) -> Iterator[Overhead]:
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    x, weight, bias, y = (
+        torch.randn(shape, device=device, dtype=dtype) for shape in ((M, K), (N, K), (N,), (M, N))
+    )
+    lse = torch.zeros(M, device=device)
+    calls: list[tuple[Callable[..., object], tuple[torch.Tensor, ...]]] = [
+        (epifuse.torch.linear, (x, weight, bias)),
+        (epifuse.torch.linear_softmax, (x, weight, bias)),
+        (epifuse.torch.linear_logsumexp, (x, weight, bias)),
+        (epifuse.torch.linear_exp, (x, weight, lse, bias)),
+    ]
+    for function, arguments in calls:
+        seconds = _through_python(device, function, *arguments)
+        yield Overhead(device, f"epifuse.torch.{function.__name__}", seconds, 15e-6)
+    seconds = _through_python(device, torch.nn.functional.linear, x, weight, bias)
+    yield Overhead(device, "torch.nn.functional.linear", seconds, None)
+    yield from _from_c(device, x, weight, bias, y)

@@ -1,0 +1,154 @@
+"""The other ways to compute a problem, each set up for its best speed.
+
+A peer returns None for a problem that it has no way to run, and raises ImportError if it is not
+installed.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .problems import Contender, Linear, LinearBackward, LinearSoftmax, Problem
+
+# Shown for reference: it does less than the row asks, so it is neither checked nor ranked.
+BARE = "bare"
+
+
+def eager(problem: Problem) -> Contender:
+    return lambda: problem.composed(*problem.inputs)
+
+
+def compiled(problem: Problem) -> Contender:
+    torch.compiler.reset()  # rows share code, and would use up its limit of recompilations
+    function = torch.compile(problem.composed, fullgraph=True, dynamic=False)
+    return lambda: function(*problem.inputs)
+
+
+def bare(problem: Problem) -> Contender:
+    return lambda: problem.bare(*problem.inputs)
+
+
+def own_f32(problem: Problem) -> Contender:
+    return problem.ours(*(tensor.float() for tensor in problem.inputs))
+
+
+def _is_cpu_f32(problem: Problem) -> bool:
+    return (problem.row.device, problem.row.dtype) == ("cpu", "f32")
+
+
+def onednn(problem: Problem) -> Contender | None:
+    """PyTorch's copy of oneDNN, with the weight packed beforehand and the activation fused."""
+    if not _is_cpu_f32(problem) or not isinstance(problem, Linear | LinearSoftmax):
+        return None
+    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        raise ImportError("this PyTorch has no oneDNN")
+    packed = torch.ops.mkldnn._reorder_linear_weight(problem.weight, problem.m)
+    activation = problem.row.options.get("activation", "none")
+    fused = ("swish" if activation == "silu" else activation, [], "none")
+
+    def run() -> Sequence[Tensor]:
+        y = torch.ops.mkldnn._linear_pointwise(problem.x, packed, problem.bias, *fused)
+        if isinstance(problem, LinearSoftmax):
+            return (problem.normalize(y),)
+        return (y.add_(problem.inputs[3]) if problem.inputs[3:] else y,)
+
+    return run
+
+
+def onnx_runtime(problem: Problem) -> Contender | None:
+    """The weight is a constant, which the session packs; the output is allocated once."""
+    if not _is_cpu_f32(problem) or not isinstance(problem, Linear | LinearSoftmax):
+        return None
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    feeds = {"x": problem.x}
+    steps: list[tuple[str, list[str], dict[str, int]]] = [
+        ("Gemm", ["weight", "bias"], {"transB": 1})
+    ]
+    if isinstance(problem, LinearSoftmax):
+        steps.append(("LogSoftmax" if problem.log else "Softmax", [], {}))
+    elif problem.activation:
+        name = {"relu": "Relu", "gelu": "Gelu"}.get(problem.activation)
+        if name is None:
+            return None
+        steps.append((name, [], {}))
+    if problem.inputs[3:]:
+        feeds["residual"] = problem.inputs[3]
+        steps.append(("Add", ["residual"], {}))
+
+    def describe(name: str, tensor: Tensor) -> Any:
+        return helper.make_tensor_value_info(name, TensorProto.FLOAT, tensor.shape)
+
+    y = torch.empty(problem.m, problem.n)
+    values = ["x", *(f"step{i}" for i in range(1, len(steps))), "y"]
+    graph = helper.make_graph(
+        [
+            helper.make_node(kind, [values[i], *operands], [values[i + 1]], **attributes)
+            for i, (kind, operands, attributes) in enumerate(steps)
+        ],
+        "layer",
+        [describe(name, tensor) for name, tensor in feeds.items()],
+        [describe("y", y)],
+        [
+            numpy_helper.from_array(problem.weight.numpy(), "weight"),
+            numpy_helper.from_array(problem.bias.numpy(), "bias"),
+        ],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), settings, ["CPUExecutionProvider"]
+    )
+    binding = session.io_binding()
+    for name, tensor in feeds.items():
+        binding.bind_input(name, "cpu", 0, TensorProto.FLOAT, tensor.shape, tensor.data_ptr())
+    binding.bind_output("y", "cpu", 0, TensorProto.FLOAT, y.shape, y.data_ptr())
+
+    def run() -> Sequence[Tensor]:
+        session.run_with_iobinding(binding)
+        return (y,)
+
+    return run
+
+
+def openblas(problem: Problem) -> Contender | None:
+    """NumPy, whose wheels bring OpenBLAS. What follows a product is done in place."""
+    if not _is_cpu_f32(problem) or problem.row.options:
+        return None
+    import numpy
+
+    def linear() -> Any:
+        z = x @ weight.T
+        z += third
+        return z
+
+    def softmax() -> Any:
+        z = linear()
+        z -= z.max(-1, keepdims=True)
+        numpy.exp(z, out=z)
+        z *= 1 / z.sum(-1, keepdims=True)
+        return z
+
+    if not isinstance(problem, Linear | LinearSoftmax | LinearBackward):
+        return None
+    x, weight, third = (tensor.numpy() for tensor in problem.inputs)
+    if isinstance(problem, LinearBackward):
+        dy, ones = third, numpy.ones(problem.m, numpy.float32)
+        return lambda: [torch.from_numpy(each) for each in (dy @ weight, dy.T @ x, ones @ dy)]
+    forward = linear if isinstance(problem, Linear) else softmax
+    return lambda: (torch.from_numpy(forward()),)
+
+
+PEERS: dict[str, Callable[[Problem], Contender | None]] = {
+    "eager": eager,
+    "compile": compiled,
+    BARE: bare,
+    "onnxruntime": onnx_runtime,
+    "onednn": onednn,
+    "openblas": openblas,
+    "own-f32": own_f32,
+}

@@ -1,0 +1,65 @@
+"""Results as text."""
+
+from collections.abc import Sequence
+
+from .ceilings import Ceilings
+from .measure import OURS, Result, Verdict
+from .overheads import Overhead
+
+HEADER = (
+    f"{'row':<48}{'ms':>9}  {'best peer':<12}{'ratio':>6}  {'ceiling':<11}{'error, peer':<13}mark"
+)
+
+
+def format_ceilings(ceilings: Ceilings) -> str:
+    return (
+        f"ceilings: copy {ceilings.bytes_per_second / 1e9:,.0f} GB/s, "
+        f"the best peer's product {ceilings.flops_per_second / 1e9:,.0f} GFLOP/s"
+    )
+
+
+def _format_verdict(verdict: Verdict) -> str:
+    mark = f"{verdict.mark:.3g}" + ("" if verdict.over == "best" else f" over {verdict.over}")
+    if verdict.ratio is None:
+        return f"{mark}: not judged"
+    outcome = "met" if verdict.met else "MISSED"
+    ratio = "" if verdict.over == "best" else f" ({verdict.ratio:.2f})"
+    without = f" without {', '.join(verdict.without)}" if verdict.without else ""
+    return f"{mark}: {outcome}{ratio}{without}"
+
+
+def format_result(result: Result) -> str:
+    details = [f"{name} FAILED: {why}" for name, why in result.failures.items()]
+    if result.kernels:
+        kernels = " ".join(result.kernels)
+        details.insert(0, f"{result.path}, {result.workspace_size / 2**20:.1f} MiB: {kernels}")
+    line = f"{result.name:<48}"
+    if OURS in result.seconds:
+        peer = result.best_peer
+        ratio = f"{result.ratio:.2f}" if result.ratio else "-"
+        share = f"{result.share_of_ceiling:.0%} {result.ceiling}" if result.ceiling else "-"
+        errors = ", ".join(f"{result.errors[name]:.1f}" for name in (OURS, peer) if name)
+        line += f"{result.seconds[OURS] * 1e3:>9.4f}  {peer or '-':<12}{ratio:>6}  {share:<11}"
+        line += f"{errors:<13}{'; '.join(map(_format_verdict, result.verdicts))}"
+        times = [f"{name} {s * 1e3:.4f}" for name, s in result.seconds.items() if name != OURS]
+        if times:
+            details.insert(0, ", ".join(times))
+    return "\n    ".join([line.rstrip(), *details])
+
+
+def format_overhead(overhead: Overhead) -> str:
+    line = f"{overhead.name:<48}{overhead.seconds * 1e6:>9.2f} us"
+    if overhead.limit is None:
+        return line
+    outcome = "met" if overhead.seconds < overhead.limit else "MISSED"
+    return f"{line}  under {overhead.limit * 1e6:,.0f}: {outcome}"
+
+
+def format_summary(results: Sequence[Result], overheads: Sequence[Overhead]) -> str:
+    outcomes = [verdict.met for result in results for verdict in result.verdicts]
+    outcomes += [each.seconds < each.limit for each in overheads if each.limit is not None]
+    failed = sum(OURS in result.failures for result in results)
+    return (
+        f"marks: {outcomes.count(True)} met, {outcomes.count(False)} missed, "
+        f"{outcomes.count(None)} not judged; {failed} rows failed"
+    )

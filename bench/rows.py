@@ -1,0 +1,121 @@
+"""What is measured, and the marks to reach."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Mark:
+    """Our speed must be at least `ratio` times that of the peer `over`, or of the best one."""
+
+    ratio: float
+    over: str = "best"
+    only_on_avx2_epyc: bool = False  # on other CPUs the mark is to be level with the best peer
+
+
+@dataclass(frozen=True)
+class Row:
+    device: str
+    operator: str  # a key of problems.PROBLEMS
+    shape: tuple[int, ...]  # products: ([batch,] M, N, K)
+    dtype: str
+    peers: tuple[str, ...]  # keys of peers.PEERS
+    marks: tuple[Mark, ...] = ()
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        options = [key if value is True else str(value) for key, value in self.options.items()]
+        return " ".join([self.operator, "x".join(map(str, self.shape)), self.dtype, *options])
+
+
+# torch.compile takes seconds a row. It runs by default only where it can fuse or pad something.
+EAGER = ("eager", "bare")
+COMPILED = ("eager", "compile", "bare")
+LIBRARIES = ("eager", "onnxruntime", "onednn", "openblas")
+
+
+def gpu(
+    operator: str, shape: tuple[int, ...], peers: tuple[str, ...], *marks: Mark, **options: Any
+) -> Row:
+    return Row("cuda", operator, shape, options.pop("dtype", "bf16"), peers, marks, options)
+
+
+def cpu(operator: str, shape: tuple[int, ...], **options: Any) -> Row:
+    return Row("cpu", operator, shape, "f32", LIBRARIES, (), options)
+
+
+def marked_cpu(
+    operator: str, shape: tuple[int, ...], over_eager: float, narrow_time: float = 1.15
+) -> list[Row]:
+    """The f32 row, then its 16-bit forms, which may take `narrow_time` times our own f32 time."""
+    row = replace(cpu(operator, shape), marks=(Mark(over_eager, "eager", only_on_avx2_epyc=True),))
+    narrow = replace(row, peers=("own-f32",), marks=(Mark(1 / narrow_time, "own-f32"),))
+    return [row, replace(narrow, dtype="bf16"), replace(narrow, dtype="f16")]
+
+
+MARKED = [
+    gpu("linear", (8192, 12288, 4096), EAGER, Mark(0.97)),
+    gpu("linear", (4096, 4096, 4096), EAGER, Mark(0.97)),
+    gpu("linear", (16384, 2304, 768), EAGER, Mark(0.97)),
+    gpu("linear", (16, 12288, 4096), EAGER, Mark(0.9)),
+    gpu("linear", (8192, 50257, 768), COMPILED, Mark(5, "eager"), Mark(0.9, "compile")),
+    gpu("linear_backward", (8192, 12288, 4096), EAGER, Mark(1.0)),
+    gpu("linear_backward", (16384, 2304, 768), EAGER, Mark(1.05)),
+    gpu("linear_backward", (8192, 50257, 768), COMPILED, Mark(3, "eager")),
+    gpu("linear_softmax", (262144, 128, 128), COMPILED, Mark(2.0)),
+    gpu("linear_softmax", (65536, 1000, 512), COMPILED, Mark(1.25)),
+    gpu("linear_softmax", (16384, 4096, 1024), COMPILED, Mark(1.1)),
+    gpu("linear_softmax", (8192, 30522, 768), COMPILED, Mark(1.15)),
+    gpu("linear_softmax", (4096, 128256, 4096), COMPILED, Mark(1.0)),
+    gpu("linear_softmax", (16384, 4096, 1024), COMPILED, Mark(0.9), log=True),
+    gpu("linear_exp", (16, 4096, 4096, 128), COMPILED, Mark(2.2)),
+    *marked_cpu("linear", (512, 3072, 768), 1.15),
+    *marked_cpu("linear", (2048, 2048, 2048), 1.0),
+    *marked_cpu("linear", (1, 4096, 4096), 1.4, narrow_time=0.7),
+    *marked_cpu("linear", (8, 4096, 4096), 2.2),
+    *marked_cpu("linear_backward", (512, 3072, 768), 1.05),
+    *marked_cpu("linear_softmax", (256, 30522, 768), 1.6),
+    *marked_cpu("linear_softmax", (4096, 1000, 512), 1.2),
+    *marked_cpu("linear_softmax", (16384, 128, 64), 1.4),
+]
+
+# Neighbouring and odd shapes, and other epilogues: kernels must not be good at the marks alone.
+EXTRA = [
+    gpu("linear", (4096, 4096, 4096), EAGER, dtype="f16"),
+    gpu("linear", (4100, 4104, 4088), EAGER),
+    gpu("linear", (4095, 4097, 4099), EAGER),
+    gpu("linear", (2048, 2048, 2048), EAGER),
+    gpu("linear", (1024, 1024, 1024), EAGER),
+    gpu("linear", (8192, 768, 3072), EAGER),
+    gpu("linear", (1, 4096, 4096), EAGER),
+    gpu("linear", (64, 4096, 14336), EAGER),
+    gpu("linear", (256, 12288, 4096), EAGER),
+    gpu("linear", (16384, 3072, 768), COMPILED, activation="gelu"),
+    gpu("linear", (8192, 4096, 4096), COMPILED, activation="relu"),
+    gpu("linear", (16384, 768, 3072), COMPILED, residual=True),
+    gpu("linear", (8192, 4096, 1024), COMPILED, activation="silu", residual=True),
+    gpu("linear_backward", (4096, 4096, 4096), EAGER),
+    gpu("linear_backward", (16384, 768, 768), EAGER),
+    gpu("linear_backward", (5000, 3000, 1000), EAGER),
+    gpu("linear_softmax", (262144, 10, 256), COMPILED),
+    gpu("linear_softmax", (131072, 256, 256), COMPILED),
+    gpu("linear_softmax", (65536, 257, 512), COMPILED),
+    gpu("linear_softmax", (32768, 2048, 512), COMPILED),
+    gpu("linear_softmax", (16, 50257, 768), COMPILED),
+    gpu("linear_logsumexp", (8192, 50257, 768), COMPILED),
+    gpu("linear_exp", (32, 2000, 2000, 64), COMPILED),
+    cpu("linear", (511, 3071, 769)),
+    cpu("linear", (128, 128, 128)),
+    cpu("linear", (3, 4096, 4096)),
+    cpu("linear", (32, 4096, 4096)),
+    cpu("linear", (4096, 64, 1024)),
+    cpu("linear", (512, 3072, 768), activation="gelu"),
+    cpu("linear", (512, 768, 3072), activation="relu", residual=True),
+    cpu("linear_backward", (1000, 1000, 1000)),
+    cpu("linear_softmax", (1, 50257, 768)),
+    cpu("linear_softmax", (16384, 10, 256)),
+    cpu("linear_softmax", (4096, 1000, 512), log=True),
+    cpu("linear_logsumexp", (256, 30522, 768)),
+    cpu("linear_exp", (8, 1024, 1024, 64)),
+]

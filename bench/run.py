@@ -1,0 +1,101 @@
+"""A whole run: the chosen rows on each device, printed as they end."""
+
+import json
+import re
+from argparse import Namespace
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+import epifuse
+
+from . import report
+from .ceilings import Ceilings, measure_ceilings
+from .measure import OURS, Result, describe_failure, measure
+from .overheads import Overhead, measure_overheads
+from .peers import PEERS
+from .rows import EXTRA, MARKED, Row
+
+
+class Run:
+    def __init__(self, arguments: Namespace) -> None:
+        self.arguments = arguments
+        self.info = epifuse.info()
+        self.ceilings: dict[str, Ceilings] = {}
+        self.results: list[Result] = []
+        self.overheads: list[Overhead] = []
+
+    def is_chosen(self, name: str) -> bool:
+        patterns = self.arguments.row
+        return not patterns or any(re.search(pattern, name) for pattern in patterns)
+
+    def peers_of(self, row: Row) -> list[str]:
+        peers = self.arguments.peer or row.peers
+        return [name for name in peers if name not in self.arguments.skip_peer]
+
+    def save(self) -> None:
+        if not self.arguments.json:
+            return
+        document: dict[str, Any] = {
+            "epifuse": asdict(self.info),
+            "torch": torch.__version__,
+            "threads": torch.get_num_threads(),
+            "ceilings": {device: asdict(each) for device, each in self.ceilings.items()},
+            "rows": [asdict(result) for result in self.results],
+            "overheads": [asdict(overhead) for overhead in self.overheads],
+        }
+        self.arguments.json.write_text(json.dumps(document, indent=1) + "\n")
+
+    def record(self, result: Result) -> None:
+        self.results.append(result)
+        print(report.format_result(result), flush=True)
+        self.save()  # after each row, so that a run that is cut short leaves its figures
+
+    def run_rows(self, device: str) -> None:
+        sets = {"marked": MARKED, "extra": EXTRA, "all": MARKED + EXTRA}
+        rows = [row for row in sets[self.arguments.set] if row.device == device]
+        rows = [row for row in rows if self.is_chosen(row.name)]
+        if not rows:
+            return
+        seconds = self.arguments.seconds
+        if not self.arguments.no_ceilings:
+            self.ceilings[device] = measure_ceilings(device, seconds)
+            print(report.format_ceilings(self.ceilings[device]))
+        print(report.HEADER, flush=True)
+        for row in rows:
+            self.record(measure(row, self.peers_of(row), self.ceilings.get(device), seconds))
+
+    def run_overheads(self, device: str) -> None:
+        if self.arguments.set == "extra" or not self.is_chosen("overheads"):
+            return
+        try:
+            for overhead in measure_overheads(device):
+                self.overheads.append(overhead)
+                print(report.format_overhead(overhead), flush=True)
+        except Exception as error:
+            self.record(Result(device, "overheads", failures={OURS: describe_failure(error)}))
+        self.save()
+
+
+def run(arguments: Namespace) -> int:
+    """Returns the exit status: 1 if one of our calls failed or was wrong. A missed mark is 0."""
+    if unknown := {*arguments.peer, *arguments.skip_peer} - PEERS.keys():
+        raise SystemExit(f"no peer {', '.join(unknown)}; there are {', '.join(PEERS)}")
+    torch.set_num_threads(arguments.threads)
+    state = Run(arguments)
+    print(f"{state.info}\nPyTorch {torch.__version__}, {arguments.threads} threads")
+    has_cuda = "cuda:0" in state.info.devices and torch.cuda.is_available()
+    if arguments.device == "cuda" and not has_cuda:
+        raise SystemExit("no CUDA device that both epifuse and PyTorch can use")
+
+    present = ["cuda", "cpu"] if has_cuda else ["cpu"]
+    with epifuse.options(force_general=arguments.force_general):
+        for device in [arguments.device] if arguments.device else present:
+            print(f"\n== {device} ==", flush=True)
+            state.run_rows(device)
+            state.run_overheads(device)
+    if not state.results and not state.overheads:
+        raise SystemExit("no row matches")
+    print(f"\n{report.format_summary(state.results, state.overheads)}")
+    return int(any(OURS in result.failures for result in state.results))
