@@ -32,7 +32,7 @@ def sample_rows(count: int, device: torch.device) -> Tensor:
     stretches = min(count, 256 if device.type == "cuda" else 32)
     rows = (torch.arange(stretches) + torch.rand(stretches, dtype=torch.float64)) * count
     rows = torch.cat([(rows / stretches).long(), torch.tensor([0, count - 1])])
-    return rows.clamp(max=count - 1).unique().to(device)
+    return rows.clamp(max=count - 1).to(device)
 
 
 def product(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

@@ -42,14 +42,14 @@ def onednn(problem: Problem) -> Contender | None:
     """PyTorch's copy of oneDNN, with the weight packed beforehand and the activation fused."""
     if not _is_cpu_f32(problem) or not isinstance(problem, Linear | LinearSoftmax):
         return None
-    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+    if not torch.backends.mkldnn.is_available():
         raise ImportError("this PyTorch has no oneDNN")
     packed = torch.ops.mkldnn._reorder_linear_weight(problem.weight, problem.m)
     activation = problem.row.options.get("activation", "none")
-    fused = ("swish" if activation == "silu" else activation, [], "none")
+    fused = "swish" if activation == "silu" else activation
 
     def run() -> Sequence[Tensor]:
-        y = torch.ops.mkldnn._linear_pointwise(problem.x, packed, problem.bias, *fused)
+        y = torch.ops.mkldnn._linear_pointwise(problem.x, packed, problem.bias, fused, [], "none")
         if isinstance(problem, LinearSoftmax):
             return (problem.normalize(y),)
         return (y.add_(problem.inputs[3]) if problem.inputs[3:] else y,)

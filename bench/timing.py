@@ -60,7 +60,7 @@ class _DeviceTimer:
         event: Any = torch.cuda.Event
         while self.head_start < 1e9:
             start, stop = event(enable_timing=True), event(enable_timing=True)
-            torch.cuda._sleep(self.head_start)  # type: ignore[no-untyped-call]
+            torch.cuda._sleep(self.head_start)
             self.flush.zero_()
             start.record()
             run()

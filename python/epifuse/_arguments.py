@@ -25,12 +25,12 @@ def product_shape(name: str, x: tuple[int, ...], weight: tuple[int, ...]) -> tup
 
 def one_row(array: Any) -> Any:
     """[..., N] as [..., 1, N]: the C library takes a vector x as a matrix of one row."""
-    return array if array is None or not array.shape else array[..., None, :]
+    return array[..., None, :] if getattr(array, "shape", None) else array
 
 
 def one_entry(array: Any) -> Any:
     """[...] as [..., 1]: the same for what there is one of per row."""
-    return None if array is None else array[..., None]
+    return array[..., None] if hasattr(array, "shape") else array
 
 
 def epilogue_operands(

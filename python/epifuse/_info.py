@@ -35,7 +35,7 @@ class Info:
 
 
 def info() -> Info:
-    """Describes the library and each usable device. This starts the CUDA driver, if there is one."""
+    """Describes the library and each usable device. Starts the CUDA driver, if there is one."""
     devices = {"cpu": Device(*_native.describe_device(None))}
     why_no_cuda = None
     for ordinal in itertools.count():

@@ -93,6 +93,9 @@ static bool set_field(invocation *call, const ef_py_field *field, PyObject *valu
         converted.number = (ef_number)EF_NUMBER(PyFloat_AsDouble(value));
         size = sizeof converted.number;
         valid = !PyErr_Occurred();
+        if (!valid && PyErr_ExceptionMatches(PyExc_TypeError))
+            PyErr_Format(PyExc_TypeError, "%s: %s must be a number, not %R", call->entry->name,
+                         field->name, value);
         break;
     case EF_PY_FLAG:
         converted.integer = PyObject_IsTrue(value);

@@ -15,9 +15,9 @@ _library = torch.library.Library("epifuse", "FRAGMENT")
 def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """Registers an operator, whose kernel takes any strides, and returns it."""
     name = schema.partition("(")[0]
-    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
+    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     for backend in "CPU", "CUDA":
-        _library.impl(name, kernel, backend)  # type: ignore[no-untyped-call]
+        _library.impl(name, kernel, backend)
     torch.library.register_fake(f"epifuse::{name}", fake, lib=_library)
     return getattr(torch.ops.epifuse, name).default
 
@@ -87,7 +87,7 @@ def call(operator: Any, recorded: bool, *arguments: object) -> Any:
 
 def check_inner_extents(name: str, x: Tensor, weight: Tensor) -> None:
     """For fake kernels, which the C library's checks do not reach."""
-    torch._check_value(  # type: ignore[no-untyped-call]
+    torch._check_value(
         x.shape[-1] == weight.shape[-1],
         lambda: f"{name}: x {list(x.shape)} and weight {list(weight.shape)} differ in K",
     )

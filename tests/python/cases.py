@@ -1,0 +1,184 @@
+"""One table of calls of epifuse.torch, each with the same thing in plain PyTorch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import pytest
+import torch
+from torch.nn import functional
+
+import epifuse.torch as ef
+
+ACTIVATIONS = {
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "relu": torch.relu,
+    "silu": functional.silu,
+    "hardswish": functional.hardswish,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+
+
+@dataclass
+class Case:
+    """`shapes` spells each input's shape. A star marks an lse, which is never 16 bits wide."""
+
+    name: str
+    shapes: str
+    ours: Callable
+    plain: Callable
+
+    def inputs(self, device, dtype, *, m=3, n=5, k=4, requires_grad=False):
+        extents = {"M": m, "N": n, "K": k, "B": 2, "C": 3, "1": 1}
+        tensors = []
+        for index, word in enumerate(self.shapes.split()):
+            values = torch.randn([extents[letter] for letter in word.strip("*")]).double()
+            values *= max(k, 1) ** -0.5 if index == 1 else 1
+            wide = "*" in word and dtype.itemsize == 2
+            tensors.append(values.to(device, torch.float32 if wide else dtype))
+        return [tensor.requires_grad_(requires_grad) for tensor in tensors]
+
+
+def z(x, weight, bias=0, scale=1):
+    return scale * (x @ weight.mT) + bias
+
+
+def with_lse(logits, log):
+    return logits.log_softmax(-1) if log else logits.softmax(-1), logits.logsumexp(-1)
+
+
+CASES = [
+    Case("linear", "MK NK N", ef.linear, z),
+    Case("linear-no-bias", "BMK NK", ef.linear, z),
+    Case("linear-broadcast", "B1MK CNK M1", ef.linear, z),
+    Case("linear-vector", "K BNK BN", ef.linear, z),
+    Case(
+        "linear-residual",
+        "BMK NK N BMN",
+        lambda x, w, b, r: ef.linear(x, w, b, activation="gelu", residual=r, scale=0.5),
+        lambda x, w, b, r: functional.gelu(z(x, w, b, 0.5)) + r,
+    ),
+    Case(
+        "linear-add-add",
+        "MK NK MN N",
+        lambda x, w, d, r: ef.linear(x, w, then=[("add", d)], residual=r),
+        lambda x, w, d, r: z(x, w) + d + r,
+    ),
+    Case(
+        "linear-multiply-add",
+        "MK NK MN MN",
+        lambda x, w, d, r: ef.linear(x, w, then=[("multiply", d)], residual=r),
+        lambda x, w, d, r: z(x, w) * d + r,
+    ),
+    Case(
+        "linear-add-multiply",
+        "MK NK MN N",
+        lambda x, w, d, e: ef.linear(x, w, activation="silu", then=[("add", d), ("multiply", e)]),
+        lambda x, w, d, e: (functional.silu(z(x, w)) + d) * e,
+    ),
+    Case(
+        "linear-final",
+        "MK NK N MN",
+        lambda x, w, b, r: ef.linear(
+            x, w, b, activation="sigmoid", residual=r, final_activation="tanh"
+        ),
+        lambda x, w, b, r: (z(x, w, b).sigmoid() + r).tanh(),
+    ),
+    Case("softmax", "MK NK N", ef.linear_softmax, lambda *t: z(*t).softmax(-1)),
+    Case(
+        "softmax-lse",
+        "BMK BNK MN",
+        partial(ef.linear_softmax, scale=0.5, return_lse=True),
+        lambda *t: with_lse(z(*t, 0.5), log=False),
+    ),
+    Case(
+        "softmax-log-lse",
+        "BMK NK N",
+        partial(ef.linear_softmax, log=True, return_lse=True),
+        lambda *t: with_lse(z(*t), log=True),
+    ),
+    Case(
+        "softmax-vector",
+        "K NK N",
+        partial(ef.linear_softmax, return_lse=True),
+        lambda *t: with_lse(z(*t), log=False),
+    ),
+    Case(
+        "logsumexp",
+        "BMK NK N",
+        partial(ef.linear_logsumexp, scale=-0.5),
+        lambda *t: z(*t, -0.5).logsumexp(-1),
+    ),
+    Case("logsumexp-vector", "K BNK", ef.linear_logsumexp, lambda *t: z(*t).logsumexp(-1)),
+    Case(
+        "exp-rows",
+        "BMK BNK BM* N",
+        partial(ef.linear_exp, scale=0.5),
+        lambda x, w, lse, b: (z(x, w, b, 0.5) - lse[..., None]).exp(),
+    ),
+    Case(
+        "exp-columns",
+        "BMK NK N* MN",
+        partial(ef.linear_exp, axis=-2),
+        lambda x, w, lse, b: (z(x, w, b) - lse).exp(),
+    ),
+    Case("exp-vector", "K NK *", ef.linear_exp, lambda x, w, lse: (z(x, w) - lse).exp()),
+]
+
+BY_NAME = {case.name: case for case in CASES}
+
+
+def each_case(*names):
+    cases = [BY_NAME[name] for name in names] or CASES
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
+
+
+# One for each operator, and for each way in which a backward pass gets its probabilities.
+each_operator = each_case(
+    "linear-residual", "softmax-lse", "softmax-log-lse", "logsumexp", "exp-rows"
+)
+
+
+def as_tuple(outputs):
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def assert_near(actual, exact, dtype):
+    """Each element within a few roundings to `dtype` of its own size plus the typical size.
+
+    The typical size stands in for the size of an element's terms. The C tests have the exact bound.
+    """
+    assert actual.shape == exact.shape
+    exact = exact.detach().cpu()
+    roundings = 4 if dtype.itemsize == 2 else 32
+    unit = roundings * torch.finfo(dtype).eps
+    typical = exact.square().mean().sqrt().item() if exact.numel() else 0
+    torch.testing.assert_close(
+        actual.detach().cpu().double(), exact, rtol=unit, atol=unit * typical
+    )
+
+
+def check(case, inputs, function=None):
+    """Compares the outputs, and the gradients of inputs that need one, with f64 on the CPU."""
+    dtype = inputs[0].dtype
+    exact_inputs = [t.detach().cpu().double().requires_grad_(t.requires_grad) for t in inputs]
+    outputs = as_tuple((function or case.ours)(*inputs))
+    exact_outputs = as_tuple(case.plain(*exact_inputs))
+    for output, exact in zip(outputs, exact_outputs, strict=True):
+        assert output.device == inputs[0].device
+        assert_near(output, exact, dtype)
+
+    wanted = [t for t in inputs if t.requires_grad]
+    if not wanted:
+        return
+    upstream = [torch.randn(output.shape).to(output) for output in outputs]
+    gradients = torch.autograd.grad(outputs, wanted, upstream)
+    exact_gradients = torch.autograd.grad(
+        exact_outputs,
+        [t for t in exact_inputs if t.requires_grad],
+        [each.cpu().double() for each in upstream],
+    )
+    for gradient, exact in zip(gradients, exact_gradients, strict=True):
+        assert_near(gradient, exact, dtype)

@@ -1,0 +1,29 @@
+import functools
+
+import pytest
+import torch
+
+import epifuse
+
+
+@functools.cache
+def why_no_cuda():
+    reason = epifuse.info().why_no_cuda
+    return reason or (None if torch.cuda.is_available() else "PyTorch sees no GPU")
+
+
+@pytest.fixture
+def cuda():
+    if why_no_cuda():
+        pytest.skip(f"needs CUDA: {why_no_cuda()}")
+    return "cuda"
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

@@ -1,0 +1,155 @@
+"""The array functions, with NumPy."""
+
+import numpy
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import epifuse
+
+random = numpy.random.default_rng(0).standard_normal
+X, WEIGHT, BIAS, SKIP = random((2, 7, 12)), random((19, 12)) / 4, random(19), random((2, 7, 19))
+Z = X @ WEIGHT.T + BIAS
+
+each_dtype = pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
+
+
+def lse_of(z, axis=-1):
+    return numpy.log(numpy.exp(z).sum(axis))
+
+
+def softmax_of(z):
+    return numpy.exp(z - lse_of(z)[..., None])
+
+
+def rounded(dtype, *arrays):
+    if dtype == "bfloat16":
+        dtype = pytest.importorskip("ml_dtypes").bfloat16
+    return [array.astype(dtype) for array in arrays]
+
+
+def assert_near(actual, exact, dtype):
+    """One rounding to a 16-bit dtype, or a few in the sums."""
+    summed = 1e-13 if dtype == "float64" else 4e-6
+    stored = {"float16": 2**-10, "bfloat16": 2**-7}.get(dtype, 0)
+    assert (actual.dtype.name, actual.shape) == (dtype, exact.shape)
+    assert_allclose(actual.astype(float), exact, rtol=stored + summed, atol=summed)
+
+
+@each_dtype
+def test_linear_family(dtype):
+    x, weight, bias = rounded(dtype, X, WEIGHT, BIAS)
+    z = 0.5 * x.astype(float) @ weight.astype(float).T + bias.astype(float)
+    wide = "float64" if dtype == "float64" else "float32"
+    assert_near(epifuse.linear(x, weight, bias, scale=0.5), z, dtype)
+    y, lse = epifuse.linear_softmax(x, weight, bias, scale=0.5, return_lse=True)
+    assert_near(y, softmax_of(z), dtype)
+    assert_near(lse, lse_of(z), wide)
+    y = epifuse.linear_softmax(x, weight, bias, scale=0.5, log=True)
+    assert_near(y, numpy.log(softmax_of(z)), dtype)
+    assert_near(epifuse.linear_logsumexp(x, weight, bias, scale=0.5), lse_of(z), wide)
+    assert_near(epifuse.linear_exp(x, weight, lse, bias, scale=0.5), softmax_of(z), dtype)
+
+
+@each_dtype
+def test_softmax_family(dtype):
+    (x,) = rounded(dtype, X)
+    z = x.astype(float)
+    assert_near(epifuse.softmax(x), softmax_of(z), dtype)
+    assert_near(epifuse.log_softmax(x, axis=2), numpy.log(softmax_of(z)), dtype)
+    assert_near(epifuse.logsumexp(x), lse_of(z), "float64" if dtype == "float64" else "float32")
+
+
+def test_whole_epilogue():
+    product, preactivation = numpy.empty_like(Z), numpy.empty_like(Z)
+    y = epifuse.linear(
+        X,
+        WEIGHT,
+        BIAS,
+        activation="relu",
+        then=[("multiply", BIAS)],
+        residual=SKIP,
+        final_activation="tanh",
+        product_out=product,
+        preactivation_out=preactivation,
+    )
+    assert_near(y, numpy.tanh(Z.clip(0) * BIAS + SKIP), "float64")
+    assert_near(product, Z - BIAS, "float64")
+    assert_near(preactivation, Z, "float64")
+
+
+@pytest.mark.parametrize("axis", [-2, 1])
+def test_exp_with_an_lse_per_column(axis):
+    y = epifuse.linear_exp(X, WEIGHT, lse_of(Z, -2), BIAS, axis=axis)
+    assert_near(y.sum(-2), numpy.ones((2, 19)), "float64")
+
+
+def test_remainder():
+    x, weight = numpy.full((1, 1), 1e4, "float32"), numpy.full((4, 1), 1e4, "float32")
+    remainder = numpy.empty(1, "float32")
+    lse = epifuse.linear_logsumexp(x, weight, remainder_out=remainder)
+    assert_allclose(epifuse.linear_exp(x, weight, lse, lse_remainder=remainder), 0.25, rtol=1e-6)
+
+
+def test_vector():
+    x, z = X[0, 0], Z[0, 0]
+    assert_near(epifuse.linear(x, WEIGHT, BIAS, residual=BIAS), z + BIAS, "float64")
+    y, lse = epifuse.linear_softmax(x, WEIGHT, BIAS, return_lse=True)
+    assert_near(lse, lse_of(z), "float64")
+    assert_near(epifuse.linear_exp(x, WEIGHT, lse, BIAS), y, "float64")
+    weights, biases = numpy.stack([WEIGHT, -WEIGHT]), numpy.stack([BIAS, -BIAS])
+    assert_near(epifuse.linear(x, weights, biases), numpy.stack([z, -z]), "float64")
+
+
+def test_negative_strides_and_read_only_inputs():
+    bias = numpy.broadcast_to(BIAS[::-1], Z.shape)
+    assert_near(epifuse.linear(X[..., ::-1], WEIGHT[::-1, ::-1], bias), Z[..., ::-1], "float64")
+
+
+def test_out_is_filled_and_nothing_around_it():
+    buffer = numpy.full((2, 7, 30), 5.0)
+    out = buffer[..., 3:22]
+    assert epifuse.linear(X, WEIGHT, BIAS, out=out) is out
+    assert_near(out, Z, "float64")
+    assert (numpy.delete(buffer, numpy.s_[3:22], -1) == 5).all()
+
+
+def test_in_place():
+    y = SKIP.copy()
+    assert_near(epifuse.linear(X, WEIGHT, BIAS, residual=y, out=y), Z + SKIP, "float64")
+    assert_near(epifuse.softmax(y, out=y), softmax_of(Z + SKIP), "float64")
+
+
+def test_zero_masked_rows():
+    x = numpy.full(3, -numpy.inf)
+    assert numpy.isnan(epifuse.softmax(x)).all()
+    assert_array_equal(epifuse.softmax(x, zero_masked_rows=True), 0)
+
+
+def read_only(array):
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+BAD_CALLS = [
+    (lambda y: epifuse.linear(X, WEIGHT, out=read_only(y)), ValueError, "y .*read-only"),
+    (lambda y: epifuse.linear(X, WEIGHT, out=y[0]), ValueError, "y"),
+    (lambda y: epifuse.linear(y[..., :12], WEIGHT, out=y), ValueError, "overlap"),
+    (lambda y: epifuse.linear(X, WEIGHT.T, out=y), ValueError, "weight"),
+    (lambda y: epifuse.linear(X.tolist(), WEIGHT, out=y), TypeError, "x must be a DLPack array"),
+    (lambda y: epifuse.linear(X, WEIGHT, 1.0, out=y), TypeError, "bias must be a DLPack array"),
+    (lambda y: epifuse.linear(X[0, 0], WEIGHT, 1.0, out=y[0, 0]), TypeError, "bias must be a"),
+    (lambda y: epifuse.linear(X, WEIGHT, BIAS + 1j, out=y), TypeError, "bias .*complex"),
+    (lambda y: epifuse.linear(X, WEIGHT, scale="2", out=y), TypeError, "scale must be a number"),
+    (lambda y: epifuse.linear(X, WEIGHT, activation=abs, out=y), ValueError, "activation must be"),
+    (lambda y: epifuse.softmax(Z.reshape((1,) * 16 + (-1,)), out=y), ValueError, "16 axes"),
+    (lambda y: epifuse.softmax(Z, axis=0, out=y), ValueError, "axis must be the last"),
+]
+
+
+@pytest.mark.parametrize(("call", "exception", "message"), BAD_CALLS)
+def test_bad_input_writes_nothing(call, exception, message):
+    y = numpy.full(Z.shape, 5.0)
+    with pytest.raises(exception, match=message):
+        call(y)
+    assert (y == 5).all()

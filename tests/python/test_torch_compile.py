@@ -1,0 +1,90 @@
+"""epifuse.torch under PyTorch's tracers."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import epifuse.torch as ef
+from cases import BY_NAME, as_tuple, check, each_case, each_operator
+
+
+@pytest.fixture(autouse=True)
+def _forget_compiled_code():
+    torch.compiler.reset()
+
+
+class OperatorCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        if operator.namespace == "epifuse":
+            self.calls.append((operator, args))
+        return result
+
+
+@each_case("linear-residual", "softmax-lse", "logsumexp", "exp-rows")
+def test_opcheck(device, case):
+    inputs = case.inputs(device, torch.float32, requires_grad=True)
+    with OperatorCalls() as mode:
+        as_tuple(case.ours(*inputs))[0].sum().backward()
+    (forward, forward_args), (backward, backward_args) = mode.calls
+    assert backward.name().endswith("_backward")
+
+    if forward is torch.ops.epifuse.linear.default:
+        forward_args = (*forward_args[:-1], False)  # opcheck would ask for a gradient through z
+    torch.library.opcheck(forward, forward_args)
+    # The gradients are zeroed so that opcheck can see them being written.
+    written = [argument.alias_info is not None for argument in backward._schema.arguments]
+    backward_args = [
+        (torch.zeros_like(value) if write else value.detach()) if torch.is_tensor(value) else value
+        for value, write in zip(backward_args, written, strict=True)
+    ]
+    torch.library.opcheck(backward, backward_args)
+
+
+def compiled(case, **settings):
+    return torch.compile(lambda *t: case.ours(*t), fullgraph=True, backend="aot_eager", **settings)
+
+
+@each_case("linear-residual", "linear-add-multiply", "softmax-vector", "logsumexp", "exp-columns")
+def test_compiles_whole(device, case):
+    inputs = case.inputs(device, torch.float32)
+    inputs[1] = inputs[1].mT.contiguous().mT
+    function = compiled(case)
+    check(case, inputs, function)
+    check(case, [tensor.requires_grad_() for tensor in inputs], function)
+
+
+@each_case("linear-broadcast", "softmax-log-lse")
+def test_dynamic_shapes_compile_once(case):
+    function = compiled(case, dynamic=True)
+    check(case, case.inputs("cpu", torch.bfloat16, m=7, n=9, k=8, requires_grad=True), function)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        inputs = case.inputs("cpu", torch.bfloat16, m=11, n=6, k=16, requires_grad=True)
+        check(case, inputs, function)
+
+
+def test_exported_without_gradients_and_run_with_them():
+    case = BY_NAME["linear-residual"]
+
+    class Layer(torch.nn.Module):
+        def forward(self, *inputs):
+            return case.ours(*inputs)
+
+    program = torch.export.export(Layer(), tuple(case.inputs("cpu", torch.float32)))
+    assert torch.ops.epifuse.linear.default in [node.target for node in program.graph.nodes]
+    check(case, case.inputs("cpu", torch.float32, requires_grad=True), program.module())
+
+
+@each_operator
+def test_meta_tensors(case):
+    real, meta = (as_tuple(case.ours(*case.inputs(d, torch.bfloat16))) for d in ("cpu", "meta"))
+    assert [(t.shape, t.dtype) for t in meta] == [(t.shape, t.dtype) for t in real]
+
+
+def test_fake_kernel_refuses_unequal_k():
+    with pytest.raises(ValueError, match="differ in K"):
+        ef.linear(torch.empty(3, 4, device="meta"), torch.empty(5, 6, device="meta"))
