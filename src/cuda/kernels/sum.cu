@@ -9,24 +9,32 @@ struct Run {
     int64_t first, step, count;
 };
 
-// Adds column j of each term to total j. The loads of a batch of terms are in flight together.
+// Adds column j of each term to total j, a batch of terms at a time. A short batch loads its last
+// term again rather than nothing: the compiler unpacks a conditional load at once, and so waits for
+// it before it starts the next.
 template <int Columns, typename Element, typename Real>
-__device__ __forceinline__ void add_run(Element *data, const Run &run, Totals<Real> &totals) {
+__device__ __forceinline__ void add_run(const Element *data, const Run &run, Totals<Real> &totals) {
+    using Term = Packed<Element, Columns>;
     constexpr int batch = Columns == 1 ? 16 : 16 / sizeof(Element);
-    Cursor cursor = {reinterpret_cast<char *>(data + run.first),
-                     run.step * int64_t(sizeof(Element)), sizeof(Element), true};
+
+    data += run.first;
 #pragma unroll 1
-    for (int64_t left = run.count; left > 0; left -= batch) {
-        Place place = {};
-        place.rows = clamp_count(left, batch);
-        Fragment<Real, batch, Columns> terms;
-        load_as<Element>(cursor, place, terms);
-        cursor.first += batch * cursor.row_bytes;
+    for (int64_t left = run.count; left > 0; left -= batch, data += run.step) {
+        const int count = clamp_count(left, batch);
+        Term terms[batch];
+#pragma unroll
+        for (int i = 0; i < batch; i++) {
+            terms[i] = *reinterpret_cast<const Term *>(data);
+            if (i + 1 < count) data += run.step;
+        }
 #pragma unroll
         for (int j = 0; j < Columns; j++) {
-            Real subtotal = terms.at[0][j];
+            Real subtotal = widen<Real>(terms[0].at[j]);
 #pragma unroll
-            for (int i = 1; i < batch; i++) subtotal += terms.at[i][j];
+            for (int i = 1; i < batch; i++) {
+                const Real more = subtotal + widen<Real>(terms[i].at[j]);
+                subtotal = i < count ? more : subtotal;
+            }
             totals.at[0][j] += subtotal;
         }
     }
