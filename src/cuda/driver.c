@@ -37,7 +37,6 @@ static const struct {
     ENTRY(cuMemPoolCreate),
     ENTRY(cuMemPoolSetAttribute),
     ENTRY(cuMemsetD8Async),
-    ENTRY(cuOccupancyMaxActiveClusters),
     ENTRY(cuTensorMapEncodeTiled),
     ENTRY(cuThreadExchangeStreamCaptureMode),
 };

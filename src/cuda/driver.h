@@ -41,7 +41,6 @@ typedef struct ef_cuda_driver {
     PFN_cuMemPoolCreate_v11020 cuMemPoolCreate;
     PFN_cuMemPoolSetAttribute_v11020 cuMemPoolSetAttribute;
     PFN_cuMemsetD8Async_v3020 cuMemsetD8Async;
-    PFN_cuOccupancyMaxActiveClusters_v11070 cuOccupancyMaxActiveClusters;
     PFN_cuTensorMapEncodeTiled_v12000 cuTensorMapEncodeTiled;
     PFN_cuThreadExchangeStreamCaptureMode_v10010 cuThreadExchangeStreamCaptureMode;
 } ef_cuda_driver;
@@ -54,10 +53,6 @@ static inline const ef_cuda_device *ef_cuda_device_of(const ef_call *call) {
 
 /* Whether `result` is success. If not, the call fails with EF_DEVICE_FAILURE and "what: reason". */
 bool ef_cuda_check(ef_call *call, CUresult result, const char *what);
-
-/* The kernel, loaded and allowed its shared memory on the call's device, as the occupancy functions
- * want it. Works in both passes. Returns null after ef_fail. */
-CUfunction ef_cuda_function(ef_call *call, ef_cuda_kernel *kernel);
 
 /* The entries of the same names in ef_backend. */
 bool ef_cuda_enter(ef_call *call);

@@ -16,7 +16,8 @@ static CUlibrary library_of(ef_call *call, ef_cuda_image *image) {
     return winner;
 }
 
-CUfunction ef_cuda_function(ef_call *call, ef_cuda_kernel *kernel) {
+/* The kernel, loaded and allowed its shared memory on the call's device. Null after ef_fail. */
+static CUfunction function_of(ef_call *call, ef_cuda_kernel *kernel) {
     const ef_cuda_device *device = ef_cuda_device_of(call);
     const uint64_t device_bit = UINT64_C(1) << device->ordinal;
     if (atomic_load(&kernel->prepared_devices) & device_bit) return atomic_load(&kernel->handle);
@@ -39,7 +40,7 @@ void ef_cuda_launch(ef_call *call, ef_cuda_kernel *kernel, ef_cuda_grid grid,
                     const void *parameters) {
     ef_name_kernel(call, kernel->name);
     if (!ef_running(call)) return;
-    CUfunction function = ef_cuda_function(call, kernel);
+    CUfunction function = function_of(call, kernel);
     if (!function) return;
 
     CUlaunchAttribute attributes[3];
