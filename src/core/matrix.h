@@ -58,4 +58,19 @@ static inline void ef_shift_epilogue(ef_epilogue *epilogue, int64_t batch, int64
         epilogue->steps[i].operand = ef_matrix_at(epilogue->steps[i].operand, batch, row, column);
 }
 
+/* The whole rows of a product from (batch, row) on: as many as `extents` says, or as are left. */
+static inline ef_product ef_product_rows(const ef_product *product, int64_t batch, int64_t row,
+                                         ef_extents extents) {
+    ef_product part = *product;
+    part.extents.batch = ef_min(extents.batch, product->extents.batch - batch);
+    part.extents.rows = ef_min(extents.rows, product->extents.rows - row);
+    part.a = ef_matrix_at(part.a, batch, row, 0);
+    part.b = ef_matrix_at(part.b, batch, 0, 0);
+    ef_shift_epilogue(&part.epilogue, batch, row, 0);
+    ef_normalization *statistics = &part.normalization;
+    statistics->lse = ef_matrix_at(statistics->lse, batch, row, 0);
+    statistics->lse_remainder = ef_matrix_at(statistics->lse_remainder, batch, row, 0);
+    return part;
+}
+
 #endif

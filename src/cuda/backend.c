@@ -6,6 +6,7 @@
 #include "cuda/cublas.h"
 #include "cuda/cublas_library.h"
 #include "cuda/driver.h"
+#include "cuda/hopper.h"
 #include "cuda/rows.h"
 #include "cuda/tiling.h"
 
@@ -48,6 +49,8 @@ static void plain_product(ef_call *call, const ef_product *product) {
 }
 
 static bool product(ef_call *call, const ef_product *product) {
+    if (!call->exec.force_general && is_hopper(call) && ef_hopper_product(call, product))
+        return true;
     call->general = true;
     if (product->normalizes) return false;
     if (ef_cublas_product(call, product)) return true;

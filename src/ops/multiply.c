@@ -76,35 +76,30 @@ static void transpose(ef_product *product) {
         epilogue->steps[i].operand = ef_transposed(epilogue->steps[i].operand);
 }
 
-/* The general path for the block at (batch, row): a plain product into `scratch`, then a pass over
- * that for the steps, and one for the normalisation. */
-static void compose_block(ef_call *call, const ef_product *product, int64_t batch, int64_t row,
-                          ef_extents extents, ef_matrix scratch) {
-    ef_map rest = {.extents = extents, .epilogue = product->epilogue};
-    ef_shift_epilogue(&rest.epilogue, batch, row, 0);
+/* The general path for one block: a plain product into `scratch`, then a pass over that for the
+ * steps, and one for the normalisation. */
+static void compose_block(ef_call *call, const ef_product *block, ef_matrix scratch) {
+    ef_map rest = {.extents = block->extents, .epilogue = block->epilogue};
     rest.epilogue.scale = 1;
-    if (product->depth > 0 && extents.columns > 0) {
-        const ef_product plain = {.extents = extents,
-                                  .depth = product->depth,
-                                  .a = ef_matrix_at(product->a, batch, row, 0),
-                                  .b = ef_matrix_at(product->b, batch, 0, 0),
-                                  .epilogue = {.scale = product->epilogue.scale, .y = scratch}};
+    if (block->depth > 0 && block->extents.columns > 0) {
+        const ef_product plain = {.extents = block->extents,
+                                  .depth = block->depth,
+                                  .a = block->a,
+                                  .b = block->b,
+                                  .epilogue = {.scale = block->epilogue.scale, .y = scratch}};
         call->backend->product(call, &plain);
         rest.source = scratch;
     }
-    if (!product->normalizes) {
+    if (!block->normalizes) {
         call->backend->map(call, &rest);
         return;
     }
 
-    ef_softmax_problem softmax = {extents, scratch, rest.epilogue.y, product->normalization};
-    ef_normalization *statistics = &softmax.normalization;
-    statistics->lse = ef_matrix_at(statistics->lse, batch, row, 0);
-    statistics->lse_remainder = ef_matrix_at(statistics->lse_remainder, batch, row, 0);
     rest.epilogue.y = scratch;
-    if (extents.columns > 0 && (rest.epilogue.step_count > 0 || !ef_present(rest.source)))
+    if (block->extents.columns > 0 && (rest.epilogue.step_count > 0 || !ef_present(rest.source)))
         call->backend->map(call, &rest);
-    call->backend->softmax(call, &softmax);
+    call->backend->softmax(call, &(ef_softmax_problem){block->extents, scratch, block->epilogue.y,
+                                                       block->normalization});
 }
 
 static void compose(ef_call *call, const ef_product *product) {
@@ -115,9 +110,8 @@ static void compose(ef_call *call, const ef_product *product) {
     const ef_matrix scratch = ef_take_matrix(call, step, dtype);
     for (int64_t batch = 0; batch < whole.batch; batch += step.batch)
         for (int64_t row = 0; row < whole.rows; row += step.rows) {
-            const ef_extents extents = {ef_min(step.batch, whole.batch - batch),
-                                        ef_min(step.rows, whole.rows - row), whole.columns};
-            compose_block(call, product, batch, row, extents, scratch);
+            const ef_product block = ef_product_rows(product, batch, row, step);
+            compose_block(call, &block, scratch);
         }
 }
 

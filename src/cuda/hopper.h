@@ -1,0 +1,10 @@
+/* Products of 16-bit operands on Hopper's tensor cores. */
+#ifndef EF_CUDA_HOPPER_H
+#define EF_CUDA_HOPPER_H
+
+#include "core/call.h"
+
+/* As ef_backend.product, for a device of compute capability 9.0; but it may refuse anything. */
+bool ef_hopper_product(ef_call *call, const ef_product *product);
+
+#endif

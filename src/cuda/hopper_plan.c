@@ -1,0 +1,151 @@
+/* Every kernel that fits is costed in SM cycles, and the cheapest wins. The constants come from
+ * sweeps on an H100; only their ratios matter. */
+#include "cuda/hopper_plan.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cuda/driver.h"
+
+extern ef_cuda_image ef_image_hopper_bias, ef_image_hopper_exp, ef_image_hopper_softmax,
+    ef_image_hopper_steps;
+
+typedef struct variant {
+    ef_hopper_epilogue epilogue;
+    int32_t rows, columns;
+    ef_cuda_kernel bf16, f16;
+} variant;
+
+#define KERNEL(epilogue, rows, columns, suffix)                                                    \
+    {                                                                                              \
+        .image = &ef_image_hopper_##epilogue,                                                      \
+        .name = "wgmma_" #epilogue "_" #rows "x" #columns suffix,                                  \
+        .shared_bytes = EF_HOPPER_SHARED_BYTES                                                     \
+    }
+#define VARIANT(epilogue, rows, columns, bf16, f16)                                                \
+    {EF_EPILOGUE_##epilogue, rows, columns, KERNEL(epilogue, rows, columns, bf16),                 \
+     KERNEL(epilogue, rows, columns, f16)},
+#define PAIR(epilogue, rows, columns) VARIANT(epilogue, rows, columns, "_bf16", "_f16")
+#define SINGLE(epilogue, rows, columns) VARIANT(epilogue, rows, columns, "", "")
+
+static variant variants[] = {EF_HOPPER_BIAS_TILES(PAIR) EF_HOPPER_EXP_TILES(PAIR)
+                                 EF_HOPPER_SOFTMAX_TILES(PAIR) EF_HOPPER_STEPS_TILES(SINGLE)};
+
+#ifdef EF_DEVELOPMENT
+int ef_tuning(const char *name, int otherwise) {
+    const char *settings = getenv("EPIFUSE_TUNE");
+    const char *at = settings ? strstr(settings, name) : NULL;
+    return at ? (int)strtol(at + strlen(name) + 1, NULL, 10) : otherwise;
+}
+#endif
+
+/* A second product costs less than writing y, reading it and writing it again, up to this K. */
+enum { REPLAY_DEPTH = 384 };
+
+static ef_hopper_softmax_mode choose_mode(const ef_product *product, const ef_hopper_plan *plan,
+                                          int clusters) {
+    const ef_hopper_schedule *schedule = &plan->schedule;
+    if (schedule->column_tiles == 1) return EF_HOPPER_WHOLE;
+    if (!ef_present(product->epilogue.y)) return EF_HOPPER_DEFER;
+    /* To exchange, the tiles of a row must run at once, so every wave reads all of B. Past half of
+     * the blocks that takes more bandwidth than it saves. */
+    if (schedule->column_tiles <= clusters &&
+        ef_tuning("exchange",
+                  schedule->column_tiles <= clusters / 2 || schedule->count <= clusters))
+        return EF_HOPPER_EXCHANGE;
+    return ef_tuning("replay", product->depth <= REPLAY_DEPTH) ? EF_HOPPER_REPLAY : EF_HOPPER_DEFER;
+}
+
+static ef_hopper_plan lay_out(const ef_product *product, variant *kind, int splits,
+                              int processors) {
+    const ef_extents extents = product->extents;
+    const int64_t row_tiles = ef_divide_up(extents.rows, kind->rows);
+    const int64_t column_tiles = ef_divide_up(extents.columns, kind->columns);
+    /* An odd count leaves the last cluster half idle, which only many rows make up for. */
+    const int cluster = ef_tuning("cluster", row_tiles % 2 == 0 || row_tiles > 16 ? 2 : 1);
+    const int64_t row_stacks = ef_divide_up(row_tiles, cluster);
+    const int64_t steps = ef_divide_up(product->depth, EF_HOPPER_SLAB);
+    const int64_t steps_per_split = ef_divide_up(steps, splits);
+
+    ef_hopper_plan plan = {.kernel = product->a.dtype == EF_BF16 ? &kind->bf16 : &kind->f16,
+                           .tile_rows = kind->rows,
+                           .tile_columns = kind->columns,
+                           .splits = (int32_t)ef_divide_up(steps, steps_per_split)};
+    plan.schedule = (ef_hopper_schedule){
+        .cluster = cluster,
+        .row_stacks = (int32_t)row_stacks,
+        .column_tiles = (int32_t)column_tiles,
+        .band = (int32_t)ef_min(ef_tuning("band", 16) / cluster, row_stacks),
+        .count = (int32_t)(extents.batch * plan.splits * row_stacks * column_tiles),
+        .steps = (int32_t)steps_per_split,
+        .splits = splits > 1};
+
+    int clusters = processors / cluster;
+    if (product->normalizes) plan.mode = choose_mode(product, &plan, clusters);
+    if (plan.mode == EF_HOPPER_EXCHANGE) {
+        plan.schedule.band = 1;
+        /* A row that is split between two waves stalls the first, so a few blocks may stay idle. */
+        const int idle = clusters % (int)column_tiles;
+        if (ef_tuning("whole", 10 * idle <= clusters)) clusters -= idle;
+    }
+    plan.blocks = (int32_t)ef_min(clusters, plan.schedule.count) * cluster;
+    return plan;
+}
+
+static double estimate_cycles(const ef_product *product, const ef_hopper_plan *plan,
+                              ef_hopper_epilogue epilogue) {
+    const ef_hopper_schedule *schedule = &plan->schedule;
+    const double area = plan->tile_rows * plan->tile_columns;
+    const double loaded = (plan->tile_rows + (double)plan->tile_columns / schedule->cluster) * 128;
+    const double step = fmax(area / 32 + loaded / 400, loaded / 48);
+    const double loop = step * schedule->steps;
+    const double finish = area * (epilogue == EF_EPILOGUE_bias ? 0.08 : 0.2);
+    const double waves = (double)ef_divide_up(schedule->count, plan->blocks / schedule->cluster);
+
+    double cycles = plan->tile_columns == 256
+                        ? waves * (loop + finish)
+                        : (waves - 1) * fmax(loop, (loop + 2 * finish) / 2) + loop + 2 * finish;
+    const double elements = (double)product->extents.batch * (double)product->extents.rows *
+                            (double)product->extents.columns;
+    if (plan->splits > 1) cycles += 6000 + elements * plan->splits * 4 / 2000;
+    if (plan->mode == EF_HOPPER_REPLAY) cycles *= 2;
+    if (plan->mode == EF_HOPPER_EXCHANGE) cycles += 4000;
+    if (plan->mode == EF_HOPPER_DEFER && ef_present(product->epilogue.y))
+        cycles += 8000 + elements * 4 / 1700;
+    return cycles;
+}
+
+/* As many ways as fill one wave, while each keeps a few steps and the partial sums fit. */
+static int choose_splits(const ef_call *call, const ef_product *product, const variant *kind) {
+    const ef_extents extents = product->extents;
+    if (product->normalizes || extents.batch > 1 || kind->epilogue != EF_EPILOGUE_steps) return 1;
+    const int64_t tiles =
+        ef_divide_up(extents.rows, kind->rows) * ef_divide_up(extents.columns, kind->columns);
+    const int64_t ways = ef_min(ef_cuda_device_of(call)->multiprocessors / tiles,
+                                product->depth / EF_HOPPER_SLAB / 4);
+    return (int)ef_max(ef_min(ways, call->block_bytes / (extents.rows * extents.columns * 4)), 1);
+}
+
+ef_hopper_plan ef_plan_hopper(const ef_call *call, const ef_product *product,
+                              ef_hopper_epilogue epilogue) {
+    const int processors = ef_cuda_device_of(call)->multiprocessors;
+    ef_hopper_plan best = {0};
+    double best_cycles = INFINITY;
+    for (variant *kind = variants; kind < variants + sizeof variants / sizeof *variants; kind++) {
+        const int splits = choose_splits(call, product, kind);
+        for (int splitting = kind->epilogue != epilogue; splitting <= (splits > 1); splitting++) {
+            const ef_hopper_plan plan = lay_out(product, kind, splitting ? splits : 1, processors);
+            double cycles = estimate_cycles(product, &plan, kind->epilogue);
+            if (ef_tuning("rows", kind->rows) != kind->rows ||
+                ef_tuning("columns", kind->columns) != kind->columns ||
+                ef_tuning("split", splitting) != splitting)
+                cycles *= 1e6;
+            if (cycles < best_cycles) {
+                best = plan;
+                best_cycles = cycles;
+            }
+        }
+    }
+    return best;
+}

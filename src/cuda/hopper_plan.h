@@ -1,0 +1,36 @@
+/* Which Hopper kernel runs a product, and how its tiles are dealt out. */
+#ifndef EF_CUDA_HOPPER_PLAN_H
+#define EF_CUDA_HOPPER_PLAN_H
+
+#include "cuda/kernels/hopper_parameters.h"
+#include "cuda/launch.h"
+
+/* Named as in the kernels' names. */
+typedef enum ef_hopper_epilogue {
+    EF_EPILOGUE_bias,
+    EF_EPILOGUE_exp,
+    EF_EPILOGUE_softmax,
+    EF_EPILOGUE_steps,
+} ef_hopper_epilogue;
+
+typedef struct ef_hopper_plan {
+    ef_cuda_kernel *kernel;
+    int32_t tile_rows, tile_columns;
+    int32_t splits; /* of K. Above 1, the kernel is `steps` and only writes f32 partial sums */
+    int32_t blocks;
+    ef_hopper_schedule schedule;
+    ef_hopper_softmax_mode mode; /* EF_HOPPER_REPLAY stands for both of its products */
+} ef_hopper_plan;
+
+/* Depends on the product's shape and strides, never on its addresses. */
+ef_hopper_plan ef_plan_hopper(const ef_call *call, const ef_product *product,
+                              ef_hopper_epilogue epilogue);
+
+#ifdef EF_DEVELOPMENT
+/* The value after "name=" in the variable EPIFUSE_TUNE, or `otherwise`. */
+int ef_tuning(const char *name, int otherwise);
+#else
+#define ef_tuning(name, otherwise) (otherwise)
+#endif
+
+#endif

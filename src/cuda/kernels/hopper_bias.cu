@@ -1,0 +1,13 @@
+// y = scale * a * b^T + bias, in the dtype of a and b.
+#include "cuda/kernels/hopper_store.cuh"
+#include "cuda/kernels/hopper_vectors.cuh"
+
+template <typename Tile, typename Element> struct Epilogue : Vectors<Tile, 1> {
+    __device__ __forceinline__ void finish(const ef_hopper_parameters &parameters, const Site &site,
+                                           typename Tile::Accumulators &accumulators) const {
+        this->form_logits(parameters, site, accumulators);
+        store_tile<Tile, Element>(parameters, site, accumulators);
+    }
+};
+
+EF_HOPPER_BIAS_TILES(EF_HOPPER_KERNEL_PAIR)

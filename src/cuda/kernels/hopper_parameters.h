@@ -1,0 +1,87 @@
+/* What the host tells the Hopper kernels, and the list of those kernels. */
+#ifndef EF_CUDA_KERNELS_HOPPER_PARAMETERS_H
+#define EF_CUDA_KERNELS_HOPPER_PARAMETERS_H
+
+#include <cuda.h>
+
+#include "core/problem.h"
+
+/* X(epilogue, rows, columns) for each tile that an epilogue is built with. The fused epilogues are
+ * built for bf16 and for f16; `steps` reads both dtypes at run time, and has no registers to spare
+ * for the 192 accumulators of a 128 x 192 tile. */
+#define EF_HOPPER_BIAS_TILES(X)                                                                    \
+    X(bias, 64, 128) X(bias, 128, 128) X(bias, 128, 192) X(bias, 128, 256)
+#define EF_HOPPER_EXP_TILES(X) X(exp, 128, 128) X(exp, 128, 192)
+#define EF_HOPPER_SOFTMAX_TILES(X)                                                                 \
+    X(softmax, 64, 128) X(softmax, 128, 128) X(softmax, 128, 192) X(softmax, 128, 256)
+#define EF_HOPPER_STEPS_TILES(X) X(steps, 64, 128) X(steps, 128, 128) X(steps, 128, 256)
+
+enum {
+    EF_HOPPER_THREADS = 384,         /* a warpgroup that loads, and two that multiply */
+    EF_HOPPER_SHARED_BYTES = 232448, /* all that a block can have */
+    EF_HOPPER_SLAB = 64,             /* 16-bit elements in one row of the 128-byte swizzle */
+    EF_HOPPER_STORE_ROWS = 16,       /* each warp stores its own rows */
+    EF_HOPPER_FINISH_THREADS = 256,
+    EF_HOPPER_RESCALE_SPAN = 8192, /* elements of a row that one block rescales */
+};
+
+/* The order of the tiles. A cluster takes `cluster` tiles above each other, which share their B.
+ * Clusters walk bands of `band` such stacks, column by column, so that those that run together
+ * cover a squarish patch and find each other's operands in L2. */
+typedef struct ef_hopper_schedule {
+    int32_t cluster;
+    int32_t row_stacks, column_tiles;
+    int32_t band;
+    int32_t count; /* stacks in the whole batch */
+    int32_t steps; /* of EF_HOPPER_SLAB along K, for each tile */
+    bool splits;   /* the batch index chooses a range of K */
+} ef_hopper_schedule;
+
+typedef struct ef_hopper_operand {
+    bool batched;    /* otherwise the whole batch shares one matrix */
+    bool transposed; /* M or N is its dense axis, not K */
+} ef_hopper_operand;
+
+/* The vectors that an epilogue finds in shared memory. */
+enum { EF_HOPPER_BIAS, EF_HOPPER_LSE, EF_HOPPER_REMAINDER, EF_HOPPER_FACTOR, EF_HOPPER_VECTORS };
+
+/* A softmax tile knows the maximum and the sum of its own columns only. */
+typedef enum ef_hopper_softmax_mode {
+    EF_HOPPER_WHOLE,    /* those are all the columns */
+    EF_HOPPER_EXCHANGE, /* it publishes them, and waits for those of the rest of its rows */
+    EF_HOPPER_DEFER,    /* it stores them, and any y relative to its maximum, for later kernels */
+    EF_HOPPER_REPLAY,   /* a second product, after the statistics of a first have been merged */
+} ef_hopper_softmax_mode;
+
+/* For each [batch, row, column tile], two floats: first a maximum and a sum, and after the merge
+ * the factor and the offset that finish that tile's values. */
+typedef struct ef_hopper_softmax {
+    ef_normalization normalization;
+    void *statistics;
+    ef_hopper_softmax_mode mode;
+} ef_hopper_softmax;
+
+typedef struct ef_hopper_parameters {
+    CUtensorMap a_map, b_map, y_map;
+    ef_hopper_schedule schedule;
+    ef_hopper_operand a, b;
+    ef_dtype dtype; /* of a and b */
+    int32_t rows, columns;
+    float scale;
+    bool has_y_map;      /* otherwise y's rows are not aligned, and threads store it */
+    bool lse_per_column; /* and its remainder; the bias is per column and the factor per row */
+    uint64_t store_policy;
+    ef_matrix vectors[EF_HOPPER_VECTORS];
+    ef_hopper_softmax softmax;
+    ef_epilogue epilogue; /* y, and the steps after the bias that `steps` interprets */
+} ef_hopper_parameters;
+
+/* For the kernels that follow EF_HOPPER_DEFER. */
+typedef struct ef_hopper_finish {
+    ef_extents extents;
+    int32_t tile_columns, column_tiles;
+    ef_hopper_softmax softmax;
+    ef_matrix y;
+} ef_hopper_finish;
+
+#endif

@@ -1,0 +1,195 @@
+// Hopper's barriers, bulk copies and fences. Shared memory is named by 32-bit addresses.
+#ifndef EF_CUDA_KERNELS_HOPPER_PTX_CUH
+#define EF_CUDA_KERNELS_HOPPER_PTX_CUH
+
+#include <cuda.h>
+#include <stdint.h>
+
+__device__ __forceinline__ uint32_t shared_address(const void *pointer) {
+    return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+// Repeats `attempt` until it succeeds. A development build faults after two seconds, so that a
+// mistake costs an error and not a hung GPU. It does so by a store to address 0: a trap would join
+// the paths of both roles, and ptxas would then hold them to one register limit.
+template <typename Attempt> __device__ __forceinline__ void spin_until(Attempt attempt) {
+#ifdef EF_DEVELOPMENT
+    if (attempt()) return;
+    for (const uint32_t start = uint32_t(clock64() >> 16); !attempt();)
+        if (uint32_t(clock64() >> 16) - start > 60000) asm volatile("st.global.u32 [%0], 0;" :: "l"(0ull));
+#else
+    while (!attempt()) {
+    }
+#endif
+}
+
+// ---- Blocks, clusters and grids
+
+__device__ __forceinline__ int rank_in_cluster() {
+    int rank;
+    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+    return rank;
+}
+
+// Volatile, so that what is derived from it is not hoisted out of a loop and kept in registers.
+__device__ __forceinline__ int fresh_lane() {
+    int lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    return lane;
+}
+
+// Orders no memory access by itself.
+__device__ __forceinline__ void synchronize_cluster() {
+    asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                     : "memory");
+}
+
+// Lets the next kernel of the stream start its own set-up, and waits for the previous one to end.
+__device__ __forceinline__ void join_stream_order() {
+    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+}
+
+// True in one lane of a converged warp; the compiler then knows that the branch is uniform.
+__device__ __forceinline__ bool elect_one() {
+    uint32_t elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(elected));
+    return elected;
+}
+
+template <int Count> __device__ __forceinline__ void lower_registers_to() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+template <int Count> __device__ __forceinline__ void raise_registers_to() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+__device__ __forceinline__ void named_barrier_wait(int name, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+__device__ __forceinline__ void named_barrier_arrive(int name, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+// ---- Barriers in shared memory
+
+__device__ __forceinline__ void barrier_initialize(uint32_t barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals)
+                 : "memory");
+}
+
+__device__ __forceinline__ void fence_barrier_initialization() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+__device__ __forceinline__ void barrier_arrive_expecting(uint32_t barrier, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+                 : "memory");
+}
+
+// Arrives at the barrier with this address in block `rank` of the cluster.
+__device__ __forceinline__ void barrier_arrive_in(uint32_t barrier, int rank) {
+    asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+                 "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier),
+                 "r"(rank)
+                 : "memory");
+}
+
+// Waits for the end of the phase with this parity.
+__device__ __forceinline__ void barrier_wait(uint32_t barrier, uint32_t parity) {
+    spin_until([=] {
+        uint32_t done;
+        asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+                     "  selp.u32 %0, 1, 0, p; }"
+                     : "=r"(done)
+                     : "r"(barrier), "r"(parity)
+                     : "memory");
+        return done;
+    });
+}
+
+// ---- The tensor memory accelerator (TMA). Coordinates are (dense axis, other axis, batch).
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap &map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+__device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap &map, int3 at,
+                                         uint32_t barrier) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(target),
+                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier)
+                 : "memory");
+}
+
+// To the same addresses in both blocks of a cluster of two.
+__device__ __forceinline__ void load_box_for_both(uint32_t target, const CUtensorMap &map, int3 at,
+                                                  uint32_t barrier) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(target),
+                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "h"(uint16_t(3))
+                 : "memory");
+}
+
+__device__ __forceinline__ void store_box(const CUtensorMap &map, int3 at, uint32_t source,
+                                          uint64_t policy) {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, "
+                 "%2, %3}], [%4], %5;" ::"l"(&map),
+                 "r"(at.x), "r"(at.y), "r"(at.z), "r"(source), "l"(policy)
+                 : "memory");
+}
+
+__device__ __forceinline__ void commit_stores() {
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Until this thread's stores have read their shared memory.
+__device__ __forceinline__ void wait_for_stores() {
+    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// Between ordinary writes to shared memory and a TMA store that reads them.
+__device__ __forceinline__ void fence_for_stores() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// ---- Other accesses
+
+// Four 8 x 8 matrices of 16-bit elements; lanes 8i to 8i + 7 give the rows of matrix i.
+__device__ __forceinline__ void store_matrices(uint32_t row, const uint32_t *words) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
+}
+
+// Opaque, so that the compiler cannot merge stores of different registers into an indexed one.
+__device__ __forceinline__ void store_pair(uint32_t address, float first, float second) {
+    asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(first), "f"(second)
+                 : "memory");
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Both floats move as one word, so a block that sees either sees both.
+__device__ __forceinline__ void publish(float2 *address, float2 value) {
+    asm volatile(
+        "{ .reg .b64 word; mov.b64 word, {%1, %2}; st.relaxed.gpu.global.b64 [%0], word; }" ::"l"(
+            address),
+        "f"(value.x), "f"(value.y)
+        : "memory");
+}
+
+__device__ __forceinline__ float2 observe(const float2 *address) {
+    float2 value;
+    asm volatile("{ .reg .b64 word; ld.relaxed.gpu.global.b64 word, [%2]; mov.b64 {%0, %1}, word; }"
+                 : "=f"(value.x), "=f"(value.y)
+                 : "l"(address)
+                 : "memory");
+    return value;
+}
+
+#endif

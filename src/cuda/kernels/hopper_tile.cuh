@@ -1,0 +1,71 @@
+// The shape of a tile, which tiles a block takes, and what an epilogue knows of its tile.
+#ifndef EF_CUDA_KERNELS_HOPPER_TILE_CUH
+#define EF_CUDA_KERNELS_HOPPER_TILE_CUH
+
+#include "cuda/kernels/hopper_parameters.h"
+
+constexpr int warpgroup_threads = 128;
+
+// The two multiplying warpgroups share a 256-wide tile, which moves the fewest operand bytes but
+// leaves the tensor cores idle during its epilogue. Narrower tiles they take in turns, so that one
+// multiplies while the other finishes.
+template <int Rows, int Columns> struct Tile {
+    static constexpr int rows = Rows, columns = Columns;
+    static constexpr bool shared = Columns == 256;
+    static constexpr int blocks = shared ? 1 : Rows / 64; // of 64 rows, for each warpgroup
+    static constexpr int registers = Columns / 2;         // for each block
+    // The columns that a warp stages at once on their way out.
+#ifdef EF_NARROW_SPAN
+    static constexpr int span = Columns == 192 ? 64 : 128;
+#else
+    static constexpr int span = Columns == 192 ? 192 : 128;
+#endif
+    using Accumulators = float[blocks][registers];
+};
+
+struct Work {
+    int batch, row_stack, column_tile;
+};
+
+__device__ __forceinline__ Work locate(const ef_hopper_schedule &schedule, unsigned index) {
+    const unsigned per_matrix = schedule.row_stacks * schedule.column_tiles;
+    const unsigned per_band = schedule.band * schedule.column_tiles;
+    const unsigned batch = index / per_matrix, in_matrix = index - batch * per_matrix;
+    const unsigned band = in_matrix / per_band, in_band = in_matrix - band * per_band;
+    const unsigned top = band * schedule.band;
+    const unsigned height = min(schedule.band, schedule.row_stacks - top);
+    const unsigned column = in_band / height;
+    // Every other band runs backwards, and so starts on the columns of B that are still in L2.
+    return {int(batch), int(top + in_band - column * height),
+            int(band % 2 ? schedule.column_tiles - 1 - column : column)};
+}
+
+// One warpgroup's part of one tile. Its first row may lie beyond the matrix.
+struct Site {
+    int batch, row, column, column_tile;
+    int group, warp, lane; // this thread's warpgroup (0 or 1), its warp in that, and its lane
+    char *staging;         // the warp's own: 16 rows of Tile::span 16-bit elements
+    float *vectors;        // the warpgroup's own
+
+    // The first of the warp's 16 rows in a block, from the site's first.
+    __device__ __forceinline__ int warp_row(int block) const { return 64 * block + 16 * warp; }
+    // The thread holds two rows of each block; this is the one with the given index among them all.
+    __device__ __forceinline__ int thread_row(int index) const {
+        return warp_row(index / 2) + 8 * (index % 2) + lane / 4;
+    }
+    // The thread holds this column and the next of every eight.
+    __device__ __forceinline__ int thread_column() const { return 2 * (lane % 4); }
+};
+
+// Calls visit(value, row index, column offset) on each accumulator. The row index is as for
+// Site::thread_row, and the offset counts from Site::thread_column.
+template <int Blocks, int Registers, typename Visit>
+__device__ __forceinline__ void for_each(float (&accumulators)[Blocks][Registers], Visit visit) {
+#pragma unroll
+    for (int i = 0; i < Registers; i++)
+#pragma unroll
+        for (int block = 0; block < Blocks; block++)
+            visit(accumulators[block][i], 2 * block + i / 2 % 2, 8 * (i / 4) + i % 2);
+}
+
+#endif
