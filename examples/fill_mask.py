@@ -40,8 +40,9 @@ class Head:
 
 
 def run_model(name: str, text: str) -> Head:
-    from transformers import AutoModelForMaskedLM, AutoTokenizer
+    from transformers import AutoModelForMaskedLM, AutoTokenizer, logging
 
+    logging.set_verbosity_error()  # or it lists the weights of heads that we do not use
     tokenizer = AutoTokenizer.from_pretrained(name)
     encoded = tokenizer(text.replace("[MASK]", tokenizer.mask_token), return_tensors="pt")
     masks = (encoded.input_ids[0] == tokenizer.mask_token_id).nonzero().flatten().tolist()

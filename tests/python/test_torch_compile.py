@@ -79,6 +79,22 @@ def test_exported_without_gradients_and_run_with_them():
     check(case, case.inputs("cpu", torch.float32, requires_grad=True), program.module())
 
 
+@each_case()
+def test_through_the_dispatcher(device, case):
+    """Plain calls skip it; a mode makes them take it."""
+    with OperatorCalls() as mode:
+        check(case, case.inputs(device, torch.float32, requires_grad=True))
+    assert len(mode.calls) == 2
+
+
+def test_the_profiler_sees_the_operators():
+    case = BY_NAME["linear"]
+    with torch.autograd.profiler.profile() as profile:
+        check(case, case.inputs("cpu", torch.float32, requires_grad=True))
+    names = {event.name for event in profile.function_events}
+    assert {"epifuse::linear", "epifuse::linear_backward"} <= names
+
+
 @each_operator
 def test_meta_tensors(case):
     real, meta = (as_tuple(case.ours(*case.inputs(d, torch.bfloat16))) for d in ("cpu", "meta"))

@@ -113,7 +113,12 @@ def test_masked_row(device):
 
 
 @pytest.mark.parametrize(
-    "lse_of", [ef.linear_logsumexp, lambda *t: ef.linear_softmax(*t, return_lse=True)[1]]
+    "lse_of",
+    [
+        ef.linear_logsumexp,
+        lambda *t: ef.linear_softmax(*t, return_lse=True)[1],
+        lambda *t: ef.linear_softmax(*t, log=True, return_lse=True)[1],
+    ],
 )
 def test_lse_of_a_masked_row_has_no_gradient(device, lse_of):
     x, weight, mask = masked_first_row(device)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _execution, _native
-from ._operators import define, runtime
+from ._operators import Operator, runtime
 
 
 class Layout(NamedTuple):
@@ -75,7 +75,7 @@ class Backward:
         ]
         schema = f"{name}_backward({', '.join(parameters)}) -> ()"
         self._name = name
-        self._operator = define(schema, kernel, lambda *values: None)
+        self._operator = Operator(schema, kernel, lambda *values: None)
 
     def __call__(
         self,
@@ -89,9 +89,9 @@ class Backward:
         if not any(layouts):
             return gradients
         if not torch.is_grad_enabled():
-            self._operator(*inputs, *gradients, *settings)
+            self._operator((*inputs, *gradients), settings, recorded=False)
             return gradients
         with torch.no_grad():  # create_graph=True
-            self._operator(*inputs, *gradients, *settings)
+            self._operator((*inputs, *gradients), settings, recorded=False)
         tie: Any = _Undifferentiable.apply
         return [None if each is None else tie(self._name, each, *inputs) for each in gradients]

@@ -9,15 +9,7 @@ from torch import Tensor
 from .. import _execution, _native
 from .._arguments import Activation, Combine, epilogue_operands, one_row, product_shape
 from ._gradients import Backward, matching_layout, row_major_layout
-from ._operators import (
-    autocast,
-    call,
-    check_inner_extents,
-    define,
-    differentiate,
-    needs_gradient,
-    runtime,
-)
+from ._operators import Operator, Tensors, autocast, check_inner_extents, needs_gradient, runtime
 
 
 def _outputs(
@@ -67,7 +59,7 @@ def _fake(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None]
     return outputs
 
 
-_forward = define(
+_forward = Operator(
     "linear(Tensor x, Tensor weight, Tensor? bias, Tensor? d0, Tensor? d1, float scale,"
     " str? activation, str d0_combine, str d1_combine, str? final_activation, ScalarType dtype,"
     " bool keep_z) -> (Tensor, Tensor)",
@@ -90,19 +82,13 @@ _backward = Backward(
 
 
 def _backward_needs_z(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    d0: Tensor | None,
-    d1: Tensor | None,
-    scale: float,
+    tensors: Tensors,
     activation: str | None,
     d0_combine: str,
     d1_combine: str,
     final_activation: str | None,
 ) -> bool:
-    inputs = (x, weight, bias, d0, d1)
-    *through_z, dd0, dd1 = (tensor is not None and tensor.requires_grad for tensor in inputs)
+    *through_z, dd0, dd1 = (tensor is not None and tensor.requires_grad for tensor in tensors)
     return (
         final_activation is not None
         or (activation is not None and any(through_z))
@@ -116,7 +102,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None
     z = output[1]
     dx, dbias, dd0, dd1 = map(row_major_layout, (x, bias, d0, d1))
     dweight = matching_layout(weight)
-    recompute = z is None and _backward_needs_z(*inputs[:10])
+    recompute = z is None and _backward_needs_z(inputs[:5], *inputs[6:10])
     # An added operand matters only if something after it needs the sum.
     keep_d1 = d1_combine == "multiply" or final is not None
     keep_d0 = d0_combine == "multiply" or final is not None or (dd1 and d1_combine == "multiply")
@@ -150,7 +136,7 @@ def _differentiate(ctx: Any, dy: Tensor | None, dz: Tensor | None) -> tuple[Tens
     return (*gradients, *(None,) * 7)
 
 
-differentiate(_forward, _save, _differentiate)
+_forward.differentiate(_save, _differentiate)
 
 
 def linear(
@@ -191,8 +177,9 @@ def linear(
     if vector:
         x, bias, d0, d1 = map(one_row, (x, bias, d0, d1))
 
-    inputs = (x, weight, bias, d0, d1, scale, activation, d0_combine, d1_combine, final_activation)
-    recorded = needs_gradient(x, weight, bias, d0, d1)
-    keep_z = recorded and _backward_needs_z(*inputs)
-    y: Tensor = call(_forward, recorded, *inputs, out_dtype, keep_z)[0]
+    tensors = (x, weight, bias, d0, d1)
+    formula = (scale, activation, d0_combine, d1_combine, final_activation)
+    recorded = needs_gradient(tensors)
+    keep_z = recorded and _backward_needs_z(tensors, *formula[1:])
+    y: Tensor = _forward(tensors, (*formula, out_dtype, keep_z), recorded)[0]
     return y.squeeze(-2) if vector else y

@@ -8,15 +8,7 @@ from torch import Tensor
 from .. import _execution, _native
 from .._arguments import is_per_column, one_entry, one_row, product_shape
 from ._gradients import Backward, matching_layout, row_major_layout
-from ._operators import (
-    autocast,
-    call,
-    check_inner_extents,
-    define,
-    differentiate,
-    needs_gradient,
-    runtime,
-)
+from ._operators import Operator, autocast, check_inner_extents, needs_gradient, runtime
 
 
 def _output(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -55,7 +47,7 @@ def _fake(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     return y
 
 
-_forward = define(
+_forward = Operator(
     "linear_exp(Tensor x, Tensor weight, Tensor? bias, Tensor lse, Tensor? lse_remainder,"
     " float scale, bool lse_per_column, ScalarType dtype) -> Tensor",
     _kernel,
@@ -83,7 +75,7 @@ def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     return (*_backward(dy, (dy, *ctx.saved_tensors), ctx.layouts, ctx.settings), *(None,) * 4)
 
 
-differentiate(_forward, _save, _differentiate)
+_forward.differentiate(_save, _differentiate)
 
 
 def linear_exp(
@@ -116,7 +108,7 @@ def linear_exp(
     if vector:
         x, bias = one_row(x), one_row(bias)
         lse, lse_remainder = one_entry(lse), one_entry(lse_remainder)
-    recorded = needs_gradient(x, weight, bias, lse)
+    tensors = (x, weight, bias, lse, lse_remainder)
     settings = (scale, per_column, out_dtype or x.dtype)
-    y: Tensor = call(_forward, recorded, x, weight, bias, lse, lse_remainder, *settings)
+    y: Tensor = _forward(tensors, settings, needs_gradient(tensors))
     return y.squeeze(-2) if vector else y

@@ -1,5 +1,6 @@
 """epifuse::linear_softmax and epifuse::linear_logsumexp."""
 
+import math
 from typing import Any, Literal, overload
 
 import torch
@@ -8,15 +9,7 @@ from torch import Tensor
 from .. import _execution, _native
 from .._arguments import one_row, product_shape
 from ._gradients import Backward, matching_layout, row_major_layout
-from ._operators import (
-    autocast,
-    call,
-    check_inner_extents,
-    define,
-    differentiate,
-    needs_gradient,
-    runtime,
-)
+from ._operators import Operator, autocast, check_inner_extents, needs_gradient, runtime
 
 
 def _new_statistics(x: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -89,14 +82,14 @@ def _logsumexp_fake(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tens
     return outputs
 
 
-_softmax = define(
+_softmax = Operator(
     "linear_softmax(Tensor x, Tensor weight, Tensor? bias, float scale, bool log,"
     " bool zero_masked_rows, ScalarType dtype, bool keep_lse) -> (Tensor, Tensor, Tensor)",
     _softmax_kernel,
     _softmax_fake,
 )
 
-_logsumexp = define(
+_logsumexp = Operator(
     "linear_logsumexp(Tensor x, Tensor weight, Tensor? bias, float scale) -> (Tensor, Tensor)",
     _logsumexp_kernel,
     _logsumexp_fake,
@@ -141,8 +134,11 @@ def _gradients(ctx: Any, dy: Tensor | None, dlse: Tensor | None) -> list[Tensor 
     if upstream is None:
         return [None] * 3
     x, weight, bias, y, lse, remainder = ctx.saved_tensors
+    scale, log = ctx.settings
     if y is None and lse is None:  # the forward call did not expect a backward one
-        lse, remainder = _logsumexp(x, weight, bias, ctx.settings[0])
+        lse, remainder = _logsumexp((x, weight, bias), (scale,), recorded=False)
+    if y is not None and dy is None:  # a row of all -inf is NaN in y, but its lse's gradient is 0
+        y = y.masked_fill(lse.isneginf()[..., None], -math.inf if log else 0)
     inputs = (x, weight, bias, y, lse, remainder, dy, dlse)
     return _backward(upstream, inputs, ctx.layouts, ctx.settings)
 
@@ -154,13 +150,11 @@ def _save_softmax(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) ->
     _save(ctx, inputs, None if too_coarse else y, lse, remainder, log)
 
 
-differentiate(
-    _softmax,
+_softmax.differentiate(
     _save_softmax,
     lambda ctx, dy, dlse, _: (*_gradients(ctx, dy, dlse), *(None,) * 5),
 )
-differentiate(
-    _logsumexp,
+_logsumexp.differentiate(
     lambda ctx, inputs, output: _save(ctx, inputs, None, output[0], output[1], log=False),
     lambda ctx, dlse, _: (*_gradients(ctx, None, dlse), None),
 )
@@ -218,9 +212,10 @@ def linear_softmax(
     vector = x.dim() == 1
     if vector:
         x, bias = one_row(x), one_row(bias)
-    recorded = needs_gradient(x, weight, bias)
+    tensors = (x, weight, bias)
+    recorded = needs_gradient(tensors)
     settings = (scale, log, zero_masked_rows, out_dtype or x.dtype, return_lse or recorded)
-    y, lse, _ = call(_softmax, recorded, x, weight, bias, *settings)
+    y, lse, _ = _softmax(tensors, settings, recorded)
     result: Tensor = y.squeeze(-2) if vector else y
     if return_lse:
         return result, lse.squeeze(-1) if vector else lse
@@ -261,8 +256,9 @@ def linear_logsumexp(
     vector = x.dim() == 1
     if vector:
         x, bias = one_row(x), one_row(bias)
+    tensors = (x, weight, bias)
     lse: Tensor
-    lse, remainder = call(_logsumexp, needs_gradient(x, weight, bias), x, weight, bias, scale)
+    lse, remainder = _logsumexp(tensors, (scale,), needs_gradient(tensors))
     if vector:
         lse, remainder = lse.squeeze(-1), remainder.squeeze(-1)
     return (lse, remainder) if return_remainder else lse

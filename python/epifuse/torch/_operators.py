@@ -1,29 +1,86 @@
 """Registering an operator with the dispatcher, and getting from there to the C library."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn import Parameter
 
 from .._execution import Runtime
 
 _library = torch.library.Library("epifuse", "FRAGMENT")
 
 
-def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Registers an operator, whose kernel takes any strides, and returns it."""
-    name = schema.partition("(")[0]
-    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    for backend in "CPU", "CUDA":
-        _library.impl(name, kernel, backend)
-    torch.library.register_fake(f"epifuse::{name}", fake, lib=_library)
-    return getattr(torch.ops.epifuse, name).default
+Tensors = tuple[Tensor | None, ...]
 
 
-def differentiate(operator: Any, save: Callable[..., None], backward: Callable[..., Any]) -> None:
-    torch.library.register_autograd(operator, backward, setup_context=save, lib=_library)
+def _is_plain(tensors: Tensors) -> bool:
+    """Whether the dispatcher would do nothing with a call but hand it to autograd and the kernel.
+
+    A round trip through it takes longer than all the rest of a small call, so such calls skip it.
+    """
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch._C._autograd._profiler_enabled()
+    ):
+        return False
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in (Tensor, Parameter)
+            or tensor.is_meta
+            or tensor.is_neg()  # DLPack would drop the sign
+            or tensor._is_zerotensor()  # it has no data
+        ):
+            return False
+    return True
+
+
+class Operator:
+    """epifuse::NAME(tensors..., settings...), whose kernel takes any strides."""
+
+    def __init__(self, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
+        name = schema.partition("(")[0]
+        _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        for backend in "CPU", "CUDA":
+            _library.impl(name, kernel, backend)
+        torch.library.register_fake(f"epifuse::{name}", fake, lib=_library)
+        self._name = name
+        self._registered = getattr(torch.ops.epifuse, name).default
+        self._kernel = kernel
+        self._record: Callable[..., Any] = self._registered
+
+    def differentiate(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
+        """Takes the two functions of torch.library.register_autograd."""
+        torch.library.register_autograd(
+            self._registered, backward, setup_context=save, lib=_library
+        )
+
+        def forward(ctx: Any, *inputs: object) -> Any:
+            output = self._kernel(*inputs)
+            save(ctx, inputs, output)
+            return output
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        function: Any = type(f"epifuse_{self._name}", (torch.autograd.Function,), methods)
+        self._record = function.apply
+
+    def __call__(self, tensors: Tensors, settings: Sequence[object], recorded: bool) -> Any:
+        """`recorded` says whether autograd must know of the call."""
+        # PyTorch would drop the tangents of a registered operator without a word.
+        if forward_ad._current_level >= 0 and any(
+            tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
+            for tensor in tensors
+        ):
+            raise NotImplementedError(f"epifuse::{self._name} has no forward-mode derivative")
+        if not _is_plain(tensors):
+            return self._registered(*tensors, *settings)
+        return (self._record if recorded else self._kernel)(*tensors, *settings)
 
 
 def _workspace(like: Tensor, size: int) -> Tensor:
@@ -60,29 +117,12 @@ def autocast(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     return x, weight
 
 
-def needs_gradient(*tensors: Tensor | None) -> bool:
+def needs_gradient(tensors: Tensors) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
                 return True
     return False
-
-
-def call(operator: Any, recorded: bool, *arguments: object) -> Any:
-    """Calls a forward operator. `recorded` says whether any of its inputs needs a gradient."""
-    if torch.compiler.is_compiling():
-        return operator(*arguments)
-    if forward_ad._current_level >= 0 and any(
-        isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None
-        for argument in arguments
-    ):
-        raise NotImplementedError(f"{operator.name()} has no forward-mode derivative")
-    # Under vmap, a tensor may need a gradient without saying so.
-    if recorded or torch._C._are_functorch_transforms_active():
-        return operator(*arguments)
-    # The autograd kernel is Python: passing through it would double the time of a small call.
-    with torch._C._AutoDispatchBelowAutograd():
-        return operator(*arguments)
 
 
 def check_inner_extents(name: str, x: Tensor, weight: Tensor) -> None:
