@@ -63,11 +63,11 @@ static inline void store_number(ef_dtype dtype, void *data, int64_t index, doubl
         ((double *)data)[index] = value;
         return;
     }
-    const float rounded = (float)round_to(dtype, value);
     if (dtype == EF_F32) {
-        ((float *)data)[index] = rounded;
+        ((float *)data)[index] = (float)value;
         return;
     }
+    const float rounded = (float)round_to(dtype, value);
     uint32_t bits = 0;
     memcpy(&bits, &rounded, sizeof bits);
     uint32_t half = bits >> 16U;

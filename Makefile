@@ -1,0 +1,49 @@
+# Shorthand for CMake. Whatever else is needed is installed into $(VENV).
+#
+#   make                 the library, the C tests and the example
+#   make run [TEXT=...]  train a small language model on a text file
+#   make test            the C and Python tests
+#   make bench [ARGS=]   the benchmark
+#   make lint            formatters, linters and type checks
+
+BUILD ?= build
+VENV ?= .venv
+JOBS ?= $(shell nproc)
+TEXT ?= $(wildcard README.md docs/*.md) include/epifuse.h
+
+MAKEFLAGS += --no-print-directory
+PROVIDE = VENV=$(VENV) tools/provide
+WITH_TOOLS = PATH="$(abspath $(VENV))/bin:$$PATH"
+CMAKE = $(WITH_TOOLS) cmake
+PYTHON = PYTHONPATH=$(BUILD)/python $(VENV)/bin/python
+WITH_PYTHON = -DEPIFUSE_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
+
+.PHONY: all run test bench lint clean
+
+all:
+	@$(PROVIDE) cmake
+	@$(CMAKE) -B $(BUILD) $(CMAKE_FLAGS)
+	@$(CMAKE) --build $(BUILD) -j $(JOBS) $(addprefix --target ,$(TARGETS))
+
+run:
+	@$(MAKE) TARGETS=byte_model
+	$(BUILD)/examples/byte_model $(TEXT)
+
+test:
+	@$(PROVIDE) test
+	@$(MAKE) CMAKE_FLAGS="$(CMAKE_FLAGS) $(WITH_PYTHON)"
+	@$(WITH_TOOLS) ctest --test-dir $(BUILD) --output-on-failure
+	$(PYTHON) -m pytest tests/python
+
+bench:
+	@$(PROVIDE) bench
+	@$(MAKE) CMAKE_FLAGS="$(CMAKE_FLAGS) $(WITH_PYTHON)"
+	$(PYTHON) -m bench $(ARGS)
+
+lint:
+	@$(PROVIDE) cmake lint
+	@$(CMAKE) -B $(BUILD) $(CMAKE_FLAGS) $(WITH_PYTHON)
+	@$(WITH_TOOLS) tools/lint $(BUILD)
+
+clean:
+	rm -rf $(BUILD)
