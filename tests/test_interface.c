@@ -69,10 +69,11 @@ static void limits_shrink_the_workspace(void) {
     check(least < whole / 2, "%zu bytes at least, and %zu without a limit", least, whole);
 }
 
+/* The general path holds one block of them at a time. */
 static void lse_alone_stores_no_logits(void) {
-    const size_t logits = (size_t)8192 * 32768 * sizeof(float);
-    const size_t bytes = workspace_of("linear_softmax bf16 M=8192 N=32768 K=8 lse");
-    check(bytes <= logits / (target.tuned && !target.general ? 32 : 2), "%zu bytes", bytes);
+    const size_t logits = (size_t)65536 * 32768 * sizeof(float);
+    const size_t bytes = workspace_of("linear_softmax bf16 M=65536 N=32768 K=8 lse");
+    check(bytes <= logits / (target.tuned && !target.general ? 64 : 4), "%zu bytes", bytes);
 }
 
 static void same_bits_twice(const char *description) {
