@@ -36,6 +36,11 @@ static const ef_cpu_kernels *choose_kernels(void) {
     return &ef_kernels_avx512;
 }
 
+static int64_t reported_cache(void) {
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid(0x80000006, &eax, &ebx, &ecx, &edx) ? (int64_t)(ecx >> 16) << 10 : 0;
+}
+
 void ef_name_processor(char *name, size_t size) {
     unsigned words[13] = {0};
     for (size_t part = 0; part < 3; part++) {
@@ -54,8 +59,22 @@ void ef_name_processor(char *name, size_t size) {
 #else
 static const ef_cpu_kernels *choose_kernels(void) { return &ef_kernels_portable; }
 
+static int64_t reported_cache(void) { return 0; }
+
 void ef_name_processor(char *name, size_t size) { (void)snprintf(name, size, "CPU"); }
 #endif
+
+/* Caches above the limit are often shared, or differ among the cores of one processor. */
+int64_t ef_second_level_cache(void) {
+    static _Atomic int64_t known;
+    int64_t bytes = atomic_load_explicit(&known, memory_order_relaxed);
+    if (bytes == 0) {
+        bytes = reported_cache();
+        bytes = bytes ? ef_max(256 << 10, ef_min(bytes, 1 << 20)) : 512 << 10;
+        atomic_store_explicit(&known, bytes, memory_order_relaxed);
+    }
+    return bytes;
+}
 
 const ef_cpu_kernels *ef_best_kernels(void) {
     static const ef_cpu_kernels *_Atomic chosen;

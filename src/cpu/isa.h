@@ -22,6 +22,9 @@ extern const ef_cpu_kernels ef_kernels_avx512; /* only if EF_WITH_AVX */
 /* The best f32 kernels that the processor, the system and EPIFUSE_ISA allow. */
 const ef_cpu_kernels *ef_best_kernels(void);
 
+/* Bytes of second-level cache that one core can count on, from 256 KiB to 1 MiB. */
+int64_t ef_second_level_cache(void);
+
 /* The processor's own name for itself, or "CPU". */
 void ef_name_processor(char *name, size_t size);
 

@@ -16,6 +16,14 @@ typedef struct ef_region {
     int64_t rows, columns;
 } ef_region;
 
+static inline ef_extents ef_transposed_extents(ef_extents extents) {
+    return (ef_extents){extents.batch, extents.columns, extents.rows};
+}
+
+static inline ef_region ef_transposed_region(ef_region region) {
+    return (ef_region){region.batch, region.column, region.row, region.columns, region.rows};
+}
+
 /* Rows of f32. A block is padded if each row has room for whole vectors. */
 typedef struct ef_block {
     float *data;
@@ -103,6 +111,8 @@ static inline int64_t ef_count_regions(const ef_grid *grid) {
 }
 
 static inline ef_region ef_region_of(const ef_grid *grid, int64_t index) {
+    if (grid->down == 1 && grid->across == 1) /* spares small calls the divisions */
+        return (ef_region){index, 0, 0, grid->extents.rows, grid->extents.columns};
     const int64_t band = index / grid->across;
     const int64_t row = band % grid->down * grid->rows;
     const int64_t column = index % grid->across * grid->columns;

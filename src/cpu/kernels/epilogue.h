@@ -18,7 +18,7 @@ static inline void ef_finish_block(const ef_epilogue *epilogue, const ef_region 
 
 /* Exchanges the roles of rows and columns. */
 static inline void ef_transpose_map(ef_map *map) {
-    map->extents = (ef_extents){map->extents.batch, map->extents.columns, map->extents.rows};
+    map->extents = ef_transposed_extents(map->extents);
     map->source = ef_transposed(map->source);
     map->epilogue.y = ef_transposed(map->epilogue.y);
     for (int i = 0; i < map->epilogue.step_count; i++)

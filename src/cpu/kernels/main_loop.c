@@ -5,87 +5,59 @@
 #include "cpu/kernels/tile.h"
 
 enum {
-    FEW_ROWS = 12,
-    PACKED_FLOATS = 96 << 10,
-    PACKED_DEPTH = 384,
-    MOST_ROWS = 1056,
-    TRANSPOSED_ROWS = 48,
+    CACHED_BYTES = 4 << 20, /* an operand up to this size is not worth prefetching in a hurry */
+    SMALL_CYCLES = 1 << 16, /* nor is anything, in a product as short as this */
 };
 
-/* Where the parts of a worker's scratch lie, in floats. */
-typedef struct layout {
-    int64_t group; /* rows of a that are read together */
-    int64_t a_stride, sums_stride;
-    int64_t a, sums, end; /* b comes first */
-} layout;
-
 typedef struct schedule {
-    const ef_loop *loop;
-    layout layout;
-    ef_grid grid; /* of the transposed result, so that consecutive items share their b */
+    const ef_loop *loop; /* after any exchange */
+    const ef_blocking *blocks;
+    ef_grid grid;
+    bool prefetches, prefetches_b;
 } schedule;
 
-/* An odd number of cache lines, so that rows fall into different sets. */
-static int64_t spread(int64_t floats) { return ef_round_up(floats, 16) | 16; }
+/* One block of the depth of one region. */
+typedef struct stage {
+    ef_region region;
+    int64_t k, depth;
+} stage;
 
-static layout lay_out(const ef_loop *loop) {
-    layout parts = {.group = EF_TILE_ROWS,
-                    .a_stride = spread(loop->depth_block),
-                    .sums_stride = spread(loop->column_block)};
-    if (loop->a.column_stride != 1) parts.group = TRANSPOSED_ROWS;
-    if (loop->method != EF_PACKED || parts.group > loop->row_block) parts.group = loop->row_block;
-    if (loop->method == EF_PACKED) parts.a = loop->depth_block * loop->column_block;
-    if (loop->method == EF_STREAMED) parts.a = loop->depth_block * EF_TILE_COLUMNS;
-    parts.a = ef_round_up(parts.a, 16);
-    parts.sums = parts.a + (ef_is_block(&loop->a) ? 0 : parts.group * parts.a_stride);
-    int64_t sum_rows = loop->row_block;
-    if (loop->method == EF_PACKED && loop->depth <= loop->depth_block) sum_rows = EF_TILE_ROWS;
-    parts.end = parts.sums + sum_rows * parts.sums_stride;
-    return parts;
+static stage stage_of(const schedule *plan, ef_region region, int64_t k) {
+    return (stage){region, k, ef_min(plan->blocks->depth, plan->loop->depth - k)};
 }
 
-static int64_t scratch_bytes(const ef_loop *loop) {
-    return lay_out(loop).end * (int64_t)sizeof(float);
+static stage first_stage(const schedule *plan, int64_t item) {
+    return stage_of(plan, ef_transposed_region(ef_region_of(&plan->grid, item)), 0);
 }
 
-/* The multiple of `unit` that cuts `extent` most evenly into blocks of about `limit` at most. */
-static int64_t even_block(int64_t extent, int64_t limit, int64_t unit) {
-    if (extent > limit) extent = ef_divide_up(extent, ef_divide_up(extent, limit));
-    return ef_round_up(extent, unit);
+static bool is_last(const schedule *plan, const stage *at) {
+    return at->k + at->depth == plan->loop->depth;
 }
 
-static ef_method choose_method(const ef_loop *loop) {
-    const int64_t rows = loop->extents.rows;
-    if (rows > FEW_ROWS) return EF_PACKED;
-    if (loop->b.column_stride == 1 && loop->depth >= 4 * rows) return EF_DOTTED;
-    return loop->b.row_stride == 1 ? EF_STREAMED : EF_PACKED;
+static ef_region block_of_b(const schedule *plan, const stage *at) {
+    return (ef_region){plan->loop->b.batch_stride ? at->region.batch : 0, at->region.column, at->k,
+                       at->region.columns, at->depth};
 }
 
-void ef_plan_loop(const ef_call *call, ef_loop *loop) {
-    loop->method = choose_method(loop);
-    int64_t rows = MOST_ROWS, columns = 1024, depth = PACKED_DEPTH;
-    if (loop->method == EF_STREAMED) depth = 16;
-    if (loop->method == EF_DOTTED) depth = 4096, columns = 192;
-    loop->depth_block = ef_min(loop->depth, even_block(loop->depth, depth, EF_LANES));
-    if (loop->method == EF_PACKED) columns = ef_min(columns, PACKED_FLOATS / loop->depth_block);
-    loop->column_block = even_block(loop->extents.columns, columns, EF_TILE_COLUMNS);
-    loop->row_block =
-        ef_min(loop->extents.rows, even_block(loop->extents.rows, rows, EF_TILE_ROWS));
-
-    const int64_t budget = ef_max(EF_STACK_SCRATCH, call->block_bytes / 8);
-    while (scratch_bytes(loop) > budget) {
-        if (loop->row_block > ef_max(FEW_ROWS, loop->column_block / 2))
-            loop->row_block = ef_round_up(loop->row_block / 2, EF_TILE_ROWS);
-        else if (loop->column_block > ef_max(EF_TILE_COLUMNS, loop->depth_block))
-            loop->column_block = ef_round_up(loop->column_block / 2, EF_TILE_COLUMNS);
-        else
-            loop->depth_block = ef_round_up(loop->depth_block / 2, EF_LANES);
-    }
+static ef_region group_of_a(const schedule *plan, const stage *at, int64_t first) {
+    return (ef_region){at->region.batch, at->region.row + first, at->k,
+                       ef_min(plan->blocks->group, at->region.rows - first), at->depth};
 }
 
+static bool is_same(ef_region left, ef_region right) {
+    return memcmp(&left, &right, sizeof left) == 0;
+}
+
+/* The leading columns whose b is not packed. */
+static int64_t columns_in_place(ef_method method, int64_t columns) {
+    if (method == EF_PACKED) return 0;
+    return method == EF_DOTTED ? columns : columns - columns % EF_TILE_COLUMNS;
+}
+
+/* Copies a block of b to panels [depth, EF_TILE_COLUMNS], in the order in which b lies. */
 static void pack(const ef_matrix *b, const ef_region *block, float *panels) {
     const ef_matrix transposed = ef_transposed(*b);
-    const int64_t depth = block->columns, step = b->row_stride == 1 ? 8 : depth;
+    const int64_t depth = block->columns, step = b->row_stride == 1 ? 16 : depth;
     for (int64_t k = 0; k < depth; k += step)
         for (int64_t j = 0; j < block->rows; j += EF_TILE_COLUMNS) {
             const ef_region part = {block->batch, block->column + k, block->row + j,
@@ -96,111 +68,172 @@ static void pack(const ef_matrix *b, const ef_region *block, float *panels) {
         }
 }
 
-static void multiply_packed(ef_strip strip, const float *panels) {
-    strip.b = (const char *)panels;
-    strip.b_dtype = EF_F32;
-    strip.b_stride = EF_TILE_COLUMNS * (int64_t)sizeof(float);
-    ef_multiply_tiles(&strip, strip.depth * strip.b_stride);
+/* The strip arrives with b in place, and is consumed. */
+static void multiply(const schedule *plan, ef_strip *strip, const float *panels) {
+    const ef_matrix *b = &plan->loop->b;
+    const int64_t size = ef_element_size(b->dtype), columns = strip->columns;
+    strip->columns = columns_in_place(plan->blocks->method, columns);
+    if (plan->blocks->method == EF_DOTTED) {
+        strip->b_stride = b->row_stride * size;
+        ef_multiply_dots(strip, plan->prefetches_b);
+    } else if (strip->columns > 0) {
+        strip->b_stride = b->column_stride * size;
+        ef_multiply_tiles(strip, EF_TILE_COLUMNS * size);
+    }
+    if (strip->columns == columns) return;
+    strip->sums.data += strip->columns;
+    strip->columns = columns - strip->columns;
+    strip->b = (const char *)panels;
+    strip->b_dtype = EF_F32;
+    strip->b_stride = EF_TILE_COLUMNS * (int64_t)sizeof(float);
+    ef_multiply_tiles(strip, strip->depth * strip->b_stride);
 }
 
-static void multiply_region(const schedule *plan, const ef_region *region, float *scratch,
-                            ef_region *packed) {
+/* Undoes the exchange on the way to the sink. */
+static void deliver_transposed(const ef_loop *loop, const ef_region *done, ef_block sums) {
+    ef_buffer buffer;
+    const ef_matrix turned = {(char *)sums.data, 0, 1, sums.stride, EF_F32};
+    const ef_block block = ef_block_in(&buffer, done->rows);
+    const int64_t height = EF_BUFFER_FLOATS / block.stride & -EF_LANES;
+    for (int64_t row = 0; row < done->columns; row += height) {
+        const ef_region part = {0, row, 0, ef_min(height, done->columns - row), done->rows};
+        ef_read_block(&turned, &part, block);
+        loop->sink(
+            loop->context,
+            &(ef_region){done->batch, done->column + row, done->row, part.rows, part.columns},
+            block);
+    }
+}
+
+static ef_region result_of(const stage *at, const ef_region *group) {
+    return (ef_region){group->batch, group->row, at->region.column, group->rows,
+                       at->region.columns};
+}
+
+static ef_block sums_of(const schedule *plan, float *scratch, int64_t first) {
+    const ef_blocking *blocks = plan->blocks;
+    const ef_block sums = {scratch + blocks->sums_start, blocks->sums_stride};
+    return ef_block_at(sums, blocks->depth < plan->loop->depth ? first : 0, 0);
+}
+
+/* While the group at row `first` is multiplied: its sink's operands, the next group's a and sums,
+ * and its share of the next block of b. */
+static void look_ahead(const schedule *plan, const stage *now, const stage *next, int64_t first,
+                       float *scratch, ef_lookahead *ahead) {
     const ef_loop *loop = plan->loop;
-    const layout *parts = &plan->layout;
-    const int64_t size = ef_element_size(loop->b.dtype);
-    const int64_t in_place =
-        loop->method == EF_STREAMED ? region->columns - region->columns % EF_TILE_COLUMNS : 0;
-    const int64_t height = loop->method == EF_DOTTED ? region->rows : EF_TILE_ROWS;
-    const ef_block sums = {scratch + parts->sums, parts->sums_stride};
-    for (int64_t k = 0; k < loop->depth; k += loop->depth_block) {
-        const int64_t depth = ef_min(loop->depth_block, loop->depth - k);
-        const ef_region block = {loop->b.batch_stride ? region->batch : 0, region->column, k,
-                                 region->columns, depth};
-        ef_region copied = block;
-        copied.row += in_place;
-        copied.rows -= in_place;
-        if (loop->method != EF_DOTTED && memcmp(&copied, packed, sizeof copied) != 0) {
-            pack(&loop->b, &copied, scratch);
-            *packed = copied;
-        }
-        for (int64_t first = 0; first < region->rows; first += parts->group) {
-            const ef_region group = {region->batch, region->row + first, k,
-                                     ef_min(parts->group, region->rows - first), depth};
-            const ef_block a =
-                ef_view_block(&loop->a, &group, (ef_block){scratch + parts->a, parts->a_stride});
-            for (int64_t i = 0; i < group.rows; i += height) {
-                ef_strip strip = {.rows = ef_min(height, group.rows - i),
-                                  .columns = region->columns,
-                                  .depth = depth,
-                                  .a = ef_block_at(a, i, 0),
-                                  .sums = ef_block_at(sums, depth < loop->depth ? first + i : 0, 0),
-                                  .b = ef_corner(&loop->b, &block),
-                                  .b_dtype = loop->b.dtype,
-                                  .b_stride = loop->b.row_stride * size,
-                                  .continues = k > 0};
-                const ef_block done = strip.sums;
-                if (loop->method == EF_DOTTED) {
-                    ef_multiply_dots(&strip);
-                } else {
-                    strip.columns = in_place;
-                    strip.b_stride = loop->b.column_stride * size;
-                    if (in_place) ef_multiply_tiles(&strip, EF_TILE_COLUMNS * size);
-                    strip.columns = copied.rows;
-                    strip.sums.data += in_place;
-                    if (copied.rows) multiply_packed(strip, scratch);
-                }
-                if (k + depth == loop->depth)
-                    loop->sink(loop->context,
-                               &(ef_region){region->batch, group.row + i, region->column,
-                                            strip.rows, region->columns},
-                               done);
-            }
-        }
+    const ef_region group = group_of_a(plan, now, first);
+    if (is_last(plan, now)) {
+        ef_region result = result_of(now, &group);
+        if (plan->blocks->exchanged) result = ef_transposed_region(result);
+        for (int i = 0; i < loop->touched->step_count; i++)
+            ef_expect(ahead, ef_span_of(&loop->touched->steps[i].operand, &result));
+        ef_expect(ahead, ef_span_of(&loop->touched->y, &result));
+    }
+
+    const int64_t end = first + group.rows, rows = now->region.rows;
+    if (end < rows || next->depth > 0) {
+        const ef_region a = end < rows ? group_of_a(plan, now, end) : group_of_a(plan, next, 0);
+        ef_expect(ahead, ef_span_of(&loop->a, &a));
+    }
+    if (end < rows && now->depth < loop->depth) {
+        const ef_block sums = sums_of(plan, scratch, end);
+        const ef_matrix matrix = {(char *)sums.data, 0, sums.stride, 1, EF_F32};
+        const ef_region region = {0, 0, 0, ef_min(group.rows, rows - end), now->region.columns};
+        ef_expect(ahead, ef_span_of(&matrix, &region));
+    }
+
+    const ef_region b = block_of_b(plan, next);
+    if (next->depth > 0 && plan->prefetches_b && !is_same(b, block_of_b(plan, now))) {
+        const ef_span span = ef_span_of(&loop->b, &b);
+        ef_expect(ahead, ef_part_of_span(span, span.count * first / rows, span.count * end / rows));
+    }
+}
+
+/* `next` has no depth if it is unknown. */
+static void run_stage(const schedule *plan, const stage *now, const stage *next, float *scratch) {
+    const ef_loop *loop = plan->loop;
+    const ef_blocking *blocks = plan->blocks;
+    const ef_region b = block_of_b(plan, now);
+    const ef_block converted = {scratch + blocks->a_start, blocks->a_stride};
+    for (int64_t first = 0; first < now->region.rows; first += blocks->group) {
+        ef_lookahead ahead;
+        ef_clear_lookahead(&ahead);
+        if (plan->prefetches) look_ahead(plan, now, next, first, scratch, &ahead);
+
+        const ef_region group = group_of_a(plan, now, first);
+        const ef_block sums = sums_of(plan, scratch, first);
+        ef_strip strip = {.rows = group.rows,
+                          .columns = now->region.columns,
+                          .depth = now->depth,
+                          .a = ef_view_block(&loop->a, &group, converted),
+                          .sums = sums,
+                          .b = ef_corner(&loop->b, &b),
+                          .b_dtype = loop->b.dtype,
+                          .continues = now->k > 0,
+                          .ahead = &ahead};
+        multiply(plan, &strip, scratch);
+
+        if (!is_last(plan, now)) continue;
+        const ef_region result = result_of(now, &group);
+        if (blocks->exchanged)
+            deliver_transposed(loop, &result, sums);
+        else
+            loop->sink(loop->context, &result, sums);
     }
 }
 
 static void loop_work(const void *context, ef_worker *worker) {
     const schedule *plan = context;
-    ef_region packed = {0};
+    ef_region packed = {0}; /* the part of b that the panels hold */
     while (ef_next_item(worker)) {
-        const ef_region turned = ef_region_of(&plan->grid, worker->item);
-        const ef_region region = {turned.batch, turned.column, turned.row, turned.columns,
-                                  turned.rows};
-        multiply_region(plan, &region, worker->scratch, &packed);
+        stage now = first_stage(plan, worker->item);
+        do {
+            stage next = {0};
+            if (!is_last(plan, &now))
+                next = stage_of(plan, now.region, now.k + now.depth);
+            else if (worker->item + 1 < worker->end)
+                next = first_stage(plan, worker->item + 1);
+
+            ef_region wanted = block_of_b(plan, &now);
+            const int64_t in_place = columns_in_place(plan->blocks->method, wanted.rows);
+            wanted.row += in_place;
+            wanted.rows -= in_place;
+            if (wanted.rows > 0 && !is_same(wanted, packed)) {
+                pack(&plan->loop->b, &wanted, worker->scratch);
+                packed = wanted;
+            }
+            run_stage(plan, &now, &next, worker->scratch);
+            now = next;
+        } while (now.k > 0);
     }
 }
 
-static ef_grid share_out(const ef_loop *loop, int64_t threads) {
-    const ef_extents turned = {loop->extents.batch, loop->extents.columns, loop->extents.rows};
-    ef_grid grid = ef_make_grid(turned, loop->column_block, loop->row_block);
-    while (threads > 1 && ef_count_regions(&grid) < 4 * threads) {
-        int64_t columns = grid.rows, rows = grid.columns;
-        const bool cuts_columns = !loop->fixed_columns && columns > EF_TILE_COLUMNS;
-        const bool cuts_rows = loop->method == EF_PACKED && rows > EF_TILE_ROWS;
-        if (cuts_columns && (!cuts_rows || 2 * columns > rows))
-            columns = ef_round_up(columns / 2, EF_TILE_COLUMNS);
-        else if (cuts_rows)
-            rows = ef_round_up(rows / 2, EF_TILE_ROWS);
-        else
-            break;
-        grid = ef_make_grid(turned, columns, rows);
-    }
-    return grid;
-}
-
-void ef_run_loop(ef_call *call, const ef_loop *loop) {
+void ef_run_loop(ef_call *call, const ef_loop *loop, const ef_blocking *blocking) {
     static const char *const names[] = {[EF_PACKED] = "product_packed_" EF_ISA_NAME,
                                         [EF_STREAMED] = "product_streamed_" EF_ISA_NAME,
                                         [EF_DOTTED] = "product_dotted_" EF_ISA_NAME};
-    ef_name_kernel(call, names[loop->method]);
-    const ef_extents padded = {loop->extents.batch, loop->extents.rows + 4,
-                               ef_padded(loop->extents.columns)};
-    const int64_t cycles = ef_times(ef_count_elements(padded), loop->depth + 16) / EF_LANES / 2;
+    ef_name_kernel(call, names[blocking->method]);
+    ef_loop exchanged;
+    if (blocking->exchanged) {
+        exchanged = ef_exchanged(*loop);
+        loop = &exchanged;
+    }
+    /* Two vectors of multiply-adds a cycle; reading b and finishing a sum count as a few more. */
+    const ef_extents extents = loop->extents;
+    const ef_extents charged = {extents.batch, extents.rows + 4, ef_padded(extents.columns)};
+    const int64_t cycles = ef_times(ef_count_elements(charged), loop->depth + 16) / EF_LANES / 2;
+
     const int64_t used = call->used;
-    schedule plan = {.loop = loop, .layout = lay_out(loop)};
-    const ef_team team = ef_take_team(call, cycles, plan.layout.end * (int64_t)sizeof(float));
+    const ef_team team = ef_take_team(call, cycles, blocking->scratch * (int64_t)sizeof(float));
     if (ef_running(call)) {
-        plan.grid = share_out(loop, team.threads);
+        const ef_extents b = {loop->b.batch_stride ? extents.batch : 1, extents.columns,
+                              loop->depth};
+        const schedule plan = {.loop = loop,
+                               .blocks = blocking,
+                               .grid = ef_share_loop(loop, blocking, team.threads),
+                               .prefetches = cycles > SMALL_CYCLES && blocking->method != EF_DOTTED,
+                               .prefetches_b = ef_count_elements(b) >
+                                               CACHED_BYTES / ef_element_size(loop->b.dtype)};
         ef_run_team(call, team, ef_count_regions(&plan.grid), loop_work, &plan);
     }
     call->used = used;

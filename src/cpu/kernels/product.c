@@ -27,9 +27,7 @@ static void segments_sink(const void *context, const ef_region *region, ef_block
     if (ef_present(rows->softmax.x)) ef_write_block(&rows->softmax.x, region, sums);
     const int64_t row = region->batch * rows->softmax.extents.rows + region->row;
     ef_summary *summaries = rows->summaries + region->column / rows->segment_columns;
-    for (int64_t i = 0; i < region->rows; i++)
-        summaries[(row + i) * rows->segments] =
-            ef_summarize_logits(ef_row_of(sums, i), region->columns);
+    ef_summarize_block(region, sums, summaries + row * rows->segments, rows->segments);
 }
 
 static void shift_normalizer(normalizer *rows, int64_t batch, int64_t row) {
@@ -43,10 +41,11 @@ static void shift_normalizer(normalizer *rows, int64_t batch, int64_t row) {
 /* Rows that span several blocks of columns. The main loop summarises each segment as it finishes
  * it, and one more pass turns the logits into y. They wait in y if that is f32 and in the workspace
  * if not, and rows go in chunks so that the workspace is bounded. */
-static void normalize_long_rows(ef_call *call, const ef_loop *whole, normalizer all) {
+static void normalize_long_rows(ef_call *call, const ef_loop *whole, const ef_blocking *blocking,
+                                normalizer all) {
     const ef_extents extents = whole->extents;
     const bool buffers = ef_present(all.softmax.y) && all.softmax.y.dtype != EF_F32;
-    all.segment_columns = whole->column_block;
+    all.segment_columns = ef_segment_columns(blocking);
     all.segments = ef_divide_up(extents.columns, all.segment_columns);
     const int64_t summary_bytes = all.segments * (int64_t)sizeof(ef_summary);
     const int64_t row_bytes =
@@ -66,6 +65,7 @@ static void normalize_long_rows(ef_call *call, const ef_loop *whole, normalizer 
             rows.softmax.extents.batch = ef_min(chunk.batch, extents.batch - batch);
             rows.softmax.extents.rows = ef_min(chunk.rows, extents.rows - row);
             if (!buffers) rows.softmax.x = rows.softmax.y;
+            rows.epilogue.y = rows.softmax.x;
 
             ef_loop loop = *whole;
             loop.extents = rows.softmax.extents;
@@ -73,7 +73,8 @@ static void normalize_long_rows(ef_call *call, const ef_loop *whole, normalizer 
             loop.b = ef_matrix_at(loop.b, batch, 0, 0);
             loop.sink = segments_sink;
             loop.context = &rows;
-            ef_run_loop(call, &loop);
+            loop.touched = &rows.epilogue;
+            ef_run_loop(call, &loop, blocking);
             const ef_row_job job = ef_softmax_job(&rows.softmax);
             ef_finish_segments(call, &job, rows.summaries, rows.segments);
             if (!ef_running(call)) { /* the first chunk is the largest */
@@ -84,29 +85,88 @@ static void normalize_long_rows(ef_call *call, const ef_loop *whole, normalizer 
     call->used = used;
 }
 
-bool ef_cpu_product(ef_call *call, const ef_product *problem) {
-    ef_loop loop = {.extents = problem->extents,
-                    .depth = problem->depth,
-                    .a = problem->a,
-                    .b = problem->b,
-                    .sink = finish_sink,
-                    .context = &problem->epilogue,
-                    .fixed_columns = problem->normalizes};
-    ef_plan_loop(call, &loop);
-    if (!problem->normalizes) {
-        ef_run_loop(call, &loop);
-        return true;
-    }
+static void normalize(ef_call *call, const ef_product *problem, ef_loop loop) {
     const normalizer rows = {.epilogue = problem->epilogue,
                              .softmax = {.extents = problem->extents,
                                          .y = problem->epilogue.y,
                                          .normalization = problem->normalization}};
-    if (loop.column_block < loop.extents.columns) {
-        normalize_long_rows(call, &loop, rows);
-        return true;
+    loop.fixed_segments = true;
+    const ef_blocking blocking = ef_plan_loop(call, &loop);
+    if (ef_segment_columns(&blocking) < loop.extents.columns) {
+        normalize_long_rows(call, &loop, &blocking, rows);
+        return;
     }
     loop.sink = whole_rows_sink;
     loop.context = &rows;
-    ef_run_loop(call, &loop);
+    ef_run_loop(call, &loop, &blocking);
+}
+
+static ef_loop loop_of(const ef_product *problem) {
+    return (ef_loop){.extents = problem->extents,
+                     .depth = problem->depth,
+                     .a = problem->a,
+                     .b = problem->b,
+                     .sink = finish_sink,
+                     .context = &problem->epilogue,
+                     .touched = &problem->epilogue};
+}
+
+static void multiply(ef_call *call, const ef_product *problem) {
+    const ef_loop loop = loop_of(problem);
+    const ef_blocking blocking = ef_plan_loop(call, &loop);
+    ef_run_loop(call, &loop, &blocking);
+}
+
+/* A small result has too few regions to share out, so a long depth is cut into parts instead. */
+static int64_t count_depth_parts(const ef_call *call, const ef_product *problem) {
+    enum { SMALL_RESULT = 1 << 16, MOST_PARTS = 32, LEAST_DEPTH = 1024, DEPTH_PER_SIDE = 16 };
+    const ef_extents extents = problem->extents;
+    const int64_t outputs = ef_count_elements(extents);
+    if (extents.batch > 1 || outputs > SMALL_RESULT || problem->depth < 4 * (int64_t)LEAST_DEPTH ||
+        problem->depth < DEPTH_PER_SIDE * ef_max(extents.rows, extents.columns))
+        return 1;
+    const int64_t part_bytes = extents.rows * ef_padded(extents.columns) * (int64_t)sizeof(float);
+    return ef_min(ef_min(MOST_PARTS, problem->depth / LEAST_DEPTH),
+                  call->block_bytes / 2 / part_bytes - 1);
+}
+
+/* The equal parts are a batch of plain products, what is left over is one more, and their sum takes
+ * the epilogue. */
+static void multiply_in_parts(ef_call *call, const ef_product *problem, int64_t parts) {
+    const int64_t depth = problem->depth / parts & -EF_LANES, done = parts * depth;
+    ef_sum sum = {.map = {.extents = problem->extents, .epilogue = problem->epilogue},
+                  .over_batch = true};
+    sum.map.extents.batch = parts + (done < problem->depth);
+    const int64_t used = call->used;
+    sum.map.source = ef_take_matrix(call, sum.map.extents, EF_F32);
+
+    ef_product part = {.extents = {parts, problem->extents.rows, problem->extents.columns},
+                       .depth = depth,
+                       .a = problem->a,
+                       .b = problem->b,
+                       .epilogue = {.scale = 1, .y = sum.map.source}};
+    part.a.batch_stride = depth * part.a.column_stride;
+    part.b.batch_stride = depth * part.b.column_stride;
+    multiply(call, &part);
+    if (done < problem->depth) {
+        part.extents.batch = 1;
+        part.depth = problem->depth - done;
+        part.a = ef_matrix_at(part.a, parts, 0, 0);
+        part.b = ef_matrix_at(part.b, parts, 0, 0);
+        ef_shift_epilogue(&part.epilogue, parts, 0, 0);
+        multiply(call, &part);
+    }
+    ef_cpu_sum(call, &sum);
+    call->used = used;
+}
+
+bool ef_cpu_product(ef_call *call, const ef_product *problem) {
+    const int64_t parts = count_depth_parts(call, problem);
+    if (problem->normalizes)
+        normalize(call, problem, loop_of(problem));
+    else if (parts > 1)
+        multiply_in_parts(call, problem, parts);
+    else
+        multiply(call, problem);
     return true;
 }

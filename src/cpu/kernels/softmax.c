@@ -1,31 +1,88 @@
 /* Softmax, log-softmax and log-sum-exp of rows. */
 #include "cpu/kernels/softmax.h"
 
+#include "cpu/kernels/lookahead.h"
 #include "cpu/vector/functions.h"
 
 enum {
     RUN = 16 * EF_LANES, /* exponentials that are summed before they join the total */
-    GROUP = 16,          /* rows that go through each stage together, to hide its latency */
+    BUNDLE = 4,          /* rows that advance together, to hide each other's latency */
+    GROUP = 16,          /* rows that finish a stage before any starts the next */
 };
 
-/* Ignores NaN, which the sum will show. */
-EF_INLINE float find_maximum(const float *x, int64_t count) {
-    ef_vector maximum = ef_splat(-INFINITY);
+/* Rows on their way through the stages. */
+typedef struct stages {
+    ef_block logits;
+    ef_block terms; /* padded, for exp(logit - maximum); null data if they are not wanted */
+    int64_t rows, columns;
+    ef_stream next_x, y; /* fetched behind the exponentials, which leave the memory idle */
+    float maxima[GROUP], sums[GROUP];
+} stages;
+
+/* Ignores NaN, which the sums will show. */
+EF_INLINE void find_maxima(int rows, stages *group, int64_t first) {
+    const ef_block x = ef_block_at(group->logits, first, 0);
+    const int64_t columns = group->columns;
+    ef_vector maxima[BUNDLE];
+    EF_UNROLL for (int i = 0; i < BUNDLE; i++) maxima[i] = ef_splat(-INFINITY);
     int64_t j = 0;
-    if (count >= 4 * (int64_t)EF_LANES) {
-        ef_vector maxima[4] = {maximum, maximum, maximum, maximum};
-        while (j + 4 * (int64_t)EF_LANES <= count) {
-            EF_UNROLL for (int i = 0; i < 4; i++, j += EF_LANES) {
-                maxima[i] = ef_greater(ef_load(x + j, EF_F32), maxima[i]);
+    if (rows == 1) {
+        while (j + (int64_t)BUNDLE * EF_LANES <= columns) {
+            EF_UNROLL for (int i = 0; i < BUNDLE; i++, j += EF_LANES) {
+                maxima[i] = ef_greater(ef_load(x.data + j, EF_F32), maxima[i]);
             }
         }
-        maximum = ef_greater(ef_greater(maxima[0], maxima[1]), ef_greater(maxima[2], maxima[3]));
+        EF_UNROLL for (int i = 1; i < BUNDLE; i++) maxima[0] = ef_greater(maxima[i], maxima[0]);
     }
-    for (; j < count; j += EF_LANES) {
-        const ef_vector part = ef_load_up_to(x + j, EF_F32, count - j);
-        maximum = ef_greater(ef_keep_up_to(part, count - j, -INFINITY), maximum);
+    for (; j + EF_LANES <= columns; j += EF_LANES) {
+        EF_UNROLL for (int i = 0; i < rows; i++) {
+            maxima[i] = ef_greater(ef_load(ef_row_of(x, i) + j, EF_F32), maxima[i]);
+        }
     }
-    return ef_lane_maximum(maximum);
+    EF_UNROLL for (int i = 0; i < rows; i++) {
+        if (j < columns) {
+            const ef_vector rest = ef_load_part(ef_row_of(x, i) + j, EF_F32, (int)(columns - j));
+            maxima[i] = ef_greater(ef_keep_up_to(rest, columns - j, -INFINITY), maxima[i]);
+        }
+        group->maxima[first + i] = ef_lane_maximum(maxima[i]);
+    }
+}
+
+/* For finite maxima. */
+EF_INLINE void sum_exponentials(int rows, stages *group, int64_t first) {
+    const ef_block x = group->logits, terms = group->terms;
+    const ef_stream next_x = group->next_x, y = group->y;
+    const int64_t columns = group->columns;
+    ef_vector totals[BUNDLE];
+    EF_UNROLL for (int i = 0; i < rows; i++) totals[i] = ef_zero();
+    int64_t j = 0;
+    while (j + EF_LANES <= columns) {
+        ef_vector runs[BUNDLE];
+        EF_UNROLL for (int i = 0; i < rows; i++) runs[i] = ef_zero();
+        for (const int64_t end = ef_min(j + RUN, columns); j + EF_LANES <= end; j += EF_LANES) {
+            EF_UNROLL for (int i = 0; i < rows; i++) {
+                const int64_t row = first + i;
+                ef_prefetch_at(next_x, row, j);
+                ef_prefetch_at(y, row, j);
+                const ef_vector term =
+                    ef_exp_nonpositive(ef_load(ef_row_of(x, row) + j, EF_F32) - group->maxima[row]);
+                if (terms.data) ef_store(ef_row_of(terms, row) + j, EF_F32, term);
+                runs[i] += term;
+            }
+        }
+        EF_UNROLL for (int i = 0; i < rows; i++) totals[i] += runs[i];
+    }
+    if (j < columns) {
+        EF_UNROLL for (int i = 0; i < rows; i++) {
+            const int64_t row = first + i;
+            const ef_vector rest = ef_load_part(ef_row_of(x, row) + j, EF_F32, (int)(columns - j));
+            const ef_vector term = ef_exp_nonpositive(
+                ef_keep_up_to(rest - group->maxima[row], columns - j, -INFINITY));
+            if (terms.data) ef_store(ef_row_of(terms, row) + j, EF_F32, term);
+            totals[i] += term;
+        }
+    }
+    EF_UNROLL for (int i = 0; i < rows; i++) group->sums[first + i] = ef_lane_sum(totals[i]);
 }
 
 /* Where the maximum is infinite: NaN if there is a NaN, or else exp(maximum). */
@@ -36,33 +93,40 @@ static float sum_degenerate(const float *x, int64_t count, float maximum) {
     return maximum < 0 ? 0 : INFINITY;
 }
 
-/* The sum of exp(x - maximum). With `keeps`, the terms go to the padded row `terms`. */
-EF_INLINE float sum_exponentials(const float *x, int64_t count, float maximum, bool keeps,
-                                 float *terms) {
-    if (isinf(maximum)) return sum_degenerate(x, count, maximum);
-    ef_vector total = ef_zero();
-    int64_t j = 0;
-    while (j + EF_LANES <= count) {
-        ef_vector run = ef_zero();
-        for (const int64_t end = ef_min(j + RUN, count); j + EF_LANES <= end; j += EF_LANES) {
-            const ef_vector term = ef_exp_nonpositive(ef_load(x + j, EF_F32) - maximum);
-            if (keeps) ef_store(terms + j, EF_F32, term);
-            run += term;
-        }
-        total += run;
+/* Fills in the maxima, the sums and the terms. A row's bits do not depend on its neighbours. */
+static void reduce(stages *group) {
+    const int64_t rows = group->rows;
+    int64_t i = 0;
+    for (; i + BUNDLE <= rows; i += BUNDLE) find_maxima(BUNDLE, group, i);
+    for (; i < rows; i++) find_maxima(1, group, i);
+
+    int degenerate = 0;
+    for (i = 0; i < rows; i++) degenerate |= isinf(group->maxima[i]) != 0;
+    for (i = 0; !degenerate && i + BUNDLE <= rows; i += BUNDLE) sum_exponentials(BUNDLE, group, i);
+    for (; i < rows; i++) {
+        if (isinf(group->maxima[i]))
+            group->sums[i] =
+                sum_degenerate(ef_row_of(group->logits, i), group->columns, group->maxima[i]);
+        else
+            sum_exponentials(1, group, i);
     }
-    if (j < count) {
-        const ef_vector shifted = ef_load_part(x + j, EF_F32, (int)(count - j)) - maximum;
-        const ef_vector term = ef_exp_nonpositive(ef_keep_up_to(shifted, count - j, -INFINITY));
-        if (keeps) ef_store(terms + j, EF_F32, term);
-        total += term;
-    }
-    return ef_lane_sum(total);
 }
 
-ef_summary ef_summarize_logits(const float *logits, int64_t count) {
-    const float maximum = find_maximum(logits, count);
-    return (ef_summary){sum_exponentials(logits, count, maximum, false, NULL), maximum};
+static ef_summary summary_of(const stages *group, int64_t row) {
+    return (ef_summary){group->sums[row], group->maxima[row]};
+}
+
+void ef_summarize_block(const ef_region *region, ef_block logits, ef_summary *summaries,
+                        int64_t stride) {
+    stages group = {
+        .columns = region->columns, .next_x = ef_idle_stream(region), .y = ef_idle_stream(region)};
+    for (int64_t first = 0; first < region->rows; first += GROUP) {
+        group.logits = ef_block_at(logits, first, 0);
+        group.rows = ef_min(GROUP, region->rows - first);
+        reduce(&group);
+        for (int64_t i = 0; i < group.rows; i++)
+            summaries[(first + i) * stride] = summary_of(&group, i);
+    }
 }
 
 static ef_summary combine(ef_summary left, ef_summary right) {
@@ -83,54 +147,59 @@ static void write_lse(const ef_normalization *options, int64_t batch, int64_t ro
             isfinite(lse) ? (float)(((double)summary.maximum - lse) + logarithm) : 0;
 }
 
-static void fill_degenerate(const ef_normalization *options, ef_summary row, int64_t count,
-                            float *y) {
+static void fill_degenerate(const ef_normalization *options, float sum, int64_t count, float *y) {
     float value = NAN;
-    if (row.sum == 0 && options->zero_masked_rows) value = options->log ? -INFINITY : 0;
+    if (sum == 0 && options->zero_masked_rows) value = options->log ? -INFINITY : 0;
     for (int64_t j = 0; j < count; j += EF_LANES)
         ef_store_up_to(y + j, EF_F32, count - j, ef_splat(value));
 }
 
-/* y from a row's logits, or, with `exponentiated`, from their exp(logit - maximum). */
-EF_INLINE void write_row(const ef_normalization *options, ef_summary row, const float *x,
-                         bool exponentiated, int64_t count, float *y) {
-    if (!(row.sum > 0 && row.sum < INFINITY)) {
-        fill_degenerate(options, row, count, y);
-    } else if (options->log) {
-        const float logarithm = logf((float)row.sum);
-        for (int64_t j = 0; j < count; j += EF_LANES)
-            ef_store_up_to(y + j, EF_F32, count - j,
-                           (ef_load_up_to(x + j, EF_F32, count - j) - row.maximum) - logarithm);
-    } else {
-        const float reciprocal = 1 / (float)row.sum;
-        for (int64_t j = 0; j < count; j += EF_LANES) {
-            ef_vector term = ef_load_up_to(x + j, EF_F32, count - j);
-            if (!exponentiated) term = ef_exp_nonpositive(term - row.maximum);
-            ef_store_up_to(y + j, EF_F32, count - j, term * reciprocal);
-        }
+/* How y comes from a row x: of logits, or for SCALED of their exp(logit - maximum). */
+typedef enum form { SCALED, EXPONENTIATED, LOGARITHMIC } form;
+
+EF_INLINE ef_vector normalized(form how, ef_vector x, float maximum, float constant) {
+    if (how == LOGARITHMIC) return (x - maximum) - constant;
+    return (how == SCALED ? x : ef_exp_nonpositive(x - maximum)) * constant;
+}
+
+EF_INLINE void write_row(form how, const ef_normalization *options, float maximum, float sum,
+                         const float *x, int64_t count, float *y) {
+    if (!(sum > 0 && sum < INFINITY)) {
+        fill_degenerate(options, sum, count, y);
+        return;
     }
+    const float constant = how == LOGARITHMIC ? logf(sum) : 1 / sum;
+    int64_t j = 0;
+    for (; j + EF_LANES <= count; j += EF_LANES)
+        ef_store(y + j, EF_F32, normalized(how, ef_load(x + j, EF_F32), maximum, constant));
+    if (j < count)
+        ef_store_part(
+            y + j, EF_F32, (int)(count - j),
+            normalized(how, ef_load_part(x + j, EF_F32, (int)(count - j)), maximum, constant));
 }
 
 void ef_normalize_block(const ef_softmax_problem *problem, const ef_region *region, ef_block logits,
                         ef_block spare) {
     const ef_normalization *options = &problem->normalization;
     const int64_t count = region->columns;
-    const bool writes = ef_present(problem->y) && count > 0, keeps = writes && !options->log;
+    const bool writes = ef_present(problem->y) && count > 0;
     const ef_block y = ef_block_or(&problem->y, region, spare);
+    stages group = {.columns = count};
     for (int64_t first = 0; first < region->rows; first += GROUP) {
-        const int64_t rows = ef_min(GROUP, region->rows - first);
-        ef_summary summaries[GROUP];
-        for (int64_t i = 0; i < rows; i++)
-            summaries[i].maximum = find_maximum(ef_row_of(logits, first + i), count);
-        for (int64_t i = 0; i < rows; i++)
-            summaries[i].sum =
-                sum_exponentials(ef_row_of(logits, first + i), count, summaries[i].maximum, keeps,
-                                 ef_row_of(spare, first + i));
-        for (int64_t i = 0; writes && i < rows; i++)
-            write_row(options, summaries[i], ef_row_of(keeps ? spare : logits, first + i), true,
+        group.logits = ef_block_at(logits, first, 0);
+        if (writes && !options->log) group.terms = ef_block_at(spare, first, 0);
+        group.rows = ef_min(GROUP, region->rows - first);
+        group.next_x = ef_stream_of(&problem->x, region, region->rows + first, 0);
+        group.y = ef_stream_of(&problem->y, region, first, 0);
+        reduce(&group);
+        for (int64_t i = 0; writes && options->log && i < group.rows; i++)
+            write_row(LOGARITHMIC, options, group.maxima[i], group.sums[i],
+                      ef_row_of(group.logits, i), count, ef_row_of(y, first + i));
+        for (int64_t i = 0; group.terms.data && i < group.rows; i++)
+            write_row(SCALED, options, group.maxima[i], group.sums[i], ef_row_of(group.terms, i),
                       count, ef_row_of(y, first + i));
-        for (int64_t i = 0; ef_present(options->lse) && i < rows; i++)
-            write_lse(options, region->batch, region->row + first + i, summaries[i]);
+        for (int64_t i = 0; ef_present(options->lse) && i < group.rows; i++)
+            write_lse(options, region->batch, region->row + first + i, summary_of(&group, i));
     }
     if (writes) ef_commit_block(&problem->y, region, y);
 }
@@ -146,8 +215,14 @@ static void whole_rows(const void *context, const ef_region *rows, ef_buffer *bu
 
 static ef_summary summarize(const void *context, const ef_region *segment, ef_buffer *buffers) {
     const ef_softmax_problem *problem = context;
-    const ef_block x = ef_view_block(&problem->x, segment, ef_block_in(buffers, segment->columns));
-    return ef_summarize_logits(x.data, segment->columns);
+    const int64_t count = segment->columns;
+    stages group = {.logits = ef_view_block(&problem->x, segment, ef_block_in(buffers, count)),
+                    .rows = 1,
+                    .columns = count,
+                    .next_x = ef_stream_of(&problem->x, segment, 0, count),
+                    .y = ef_idle_stream(segment)};
+    reduce(&group);
+    return summary_of(&group, 0);
 }
 
 static void rewrite(const void *context, const ef_region *segment, ef_summary row,
@@ -159,7 +234,13 @@ static void rewrite(const void *context, const ef_region *segment, ef_summary ro
     const ef_block spare = ef_block_in(buffers, segment->columns);
     const ef_block x = ef_view_block(&problem->x, segment, spare);
     const ef_block y = ef_block_or(&problem->y, segment, spare);
-    write_row(&problem->normalization, row, x.data, false, segment->columns, y.data);
+    const ef_normalization *options = &problem->normalization;
+    if (options->log)
+        write_row(LOGARITHMIC, options, row.maximum, (float)row.sum, x.data, segment->columns,
+                  y.data);
+    else
+        write_row(EXPONENTIATED, options, row.maximum, (float)row.sum, x.data, segment->columns,
+                  y.data);
     ef_commit_block(&problem->y, segment, y);
 }
 

@@ -2,7 +2,7 @@
 #ifndef EF_CPU_KERNELS_TILE_H
 #define EF_CPU_KERNELS_TILE_H
 
-#include "cpu/kernels/block.h"
+#include "cpu/kernels/lookahead.h"
 
 #define ef_multiply_tiles EF_ISA(ef_multiply_tiles)
 #define ef_multiply_dots EF_ISA(ef_multiply_dots)
@@ -19,13 +19,14 @@ typedef struct ef_strip {
     ef_dtype b_dtype;
     int64_t b_stride; /* in bytes */
     bool continues;
+    ef_lookahead *ahead; /* fetched during tiles, but not during dots */
 } ef_strip;
 
-/* For at most EF_TILE_ROWS rows. b is panels [depth, EF_TILE_COLUMNS] with rows b_stride apart, and
+/* As outer products. b is panels [depth, EF_TILE_COLUMNS] with rows b_stride apart, and
  * starts panel_stride bytes apart. A last, narrower panel must be f32 and padded. */
 void ef_multiply_tiles(const ef_strip *strip, int64_t panel_stride);
 
-/* For any number of rows, as dot products. b is [columns, depth], with rows b_stride apart. */
-void ef_multiply_dots(const ef_strip *strip);
+/* As dot products. b is [columns, depth], with rows b_stride apart. */
+void ef_multiply_dots(const ef_strip *strip, bool prefetches_b);
 
 #endif

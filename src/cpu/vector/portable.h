@@ -14,7 +14,7 @@ enum { EF_LANES = 4 };
 #endif
 
 /* For 16 registers, with room for a product that is not fused with its addition. */
-enum { EF_TILE_ROWS = 4, EF_TILE_VECTORS = 2, EF_DOT_ROWS = 2, EF_DOT_COLUMNS = 4 };
+enum { EF_TILE_ROWS = 6, EF_TILE_VECTORS = 2, EF_DOT_ROWS = 2, EF_DOT_COLUMNS = 4 };
 
 typedef float ef_vector __attribute__((vector_size(4 * EF_LANES)));
 typedef uint32_t ef_bits __attribute__((vector_size(4 * EF_LANES)));
