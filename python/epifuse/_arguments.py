@@ -12,7 +12,8 @@ T = TypeVar("T")
 def product_shape(name: str, x: tuple[int, ...], weight: tuple[int, ...]) -> tuple[int, ...]:
     """[..., M, N] from [..., M, K] and [..., N, K], or [..., N] from [K]."""
     if len(weight) == 2 and x:
-        return (*x[:-1], weight[0])
+        *rows, _ = x  # slicing a torch.Size is slower
+        return (*rows, weight[0])
     if len(weight) < 2 or not x:
         raise ValueError(
             f"{name}: x must be [..., K] and weight [..., N, K], not {list(x)} and {list(weight)}"

@@ -1,5 +1,6 @@
 """Streams, graphs, PyTorch's CUDA settings, and CuPy."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
@@ -86,7 +87,7 @@ def test_workspace_comes_from_pytorch(cuda):
 
 
 def test_tf32_only_when_pytorch_allows_it(cuda, monkeypatch):
-    if "cublas" not in epifuse.info().devices["cuda:0"].detail.lower():
+    if not re.search(r"cuBLASLt \d", epifuse.info().devices["cuda:0"].detail):
         pytest.skip("only cuBLASLt's products use TF32")
     x, weight = (torch.randn(1024, 512, device=cuda) for _ in range(2))
     exact = x.double() @ weight.double().T

@@ -16,8 +16,9 @@ HERE = Path(__file__).parent
 
 
 def test_layouts_match_the_official_header(tmp_path):
-    if not shutil.which("cc"):
-        pytest.skip("needs a C compiler")
+    official_header = Path(torch.__file__).parent / "include/ATen/dlpack.h"
+    if not (shutil.which("cc") and official_header.exists()):
+        pytest.skip("needs a C compiler and PyTorch's headers")
 
     def layout(header):
         program = tmp_path / "layout"
@@ -25,7 +26,7 @@ def test_layouts_match_the_official_header(tmp_path):
         subprocess.run(["cc", f'-DHEADER="{header}"', source, "-o", program], check=True)
         return subprocess.check_output([program], text=True).splitlines()
 
-    official = layout(Path(torch.__file__).parent / "include/ATen/dlpack.h")
+    official = layout(official_header)
     assert layout(HERE.parents[1] / "python/native/dlpack.h") == official
     assert official
 

@@ -9,7 +9,14 @@ from torch import Tensor
 from .. import _execution, _native
 from .._arguments import Activation, Combine, epilogue_operands, one_row, product_shape
 from ._gradients import Backward, matching_layout, row_major_layout
-from ._operators import Operator, Tensors, autocast, check_inner_extents, needs_gradient, runtime
+from ._operators import (
+    Operator,
+    Tensors,
+    check_inner_extents,
+    needs_gradient,
+    product_operands,
+    runtime,
+)
 
 
 def _outputs(
@@ -166,7 +173,7 @@ def linear(
         out_dtype: Default: that of x, promoted with those two operands'. So an f32 residual
             stream stays f32 under autocast.
     """
-    x, weight = autocast(x, weight)
+    x, weight = product_operands("linear", x, weight)
     d0_combine, d0, d1_combine, d1 = epilogue_operands(then, residual)
     if out_dtype is None:
         out_dtype = x.dtype

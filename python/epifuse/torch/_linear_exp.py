@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import _execution, _native
 from .._arguments import is_per_column, one_entry, one_row, product_shape
 from ._gradients import Backward, matching_layout, row_major_layout
-from ._operators import Operator, autocast, check_inner_extents, needs_gradient, runtime
+from ._operators import Operator, check_inner_extents, needs_gradient, product_operands, runtime
 
 
 def _output(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -102,7 +102,7 @@ def linear_exp(
             the result accurate when the lse is large, and gets no gradient.
         out_dtype: Default: that of x.
     """
-    x, weight = autocast(x, weight)
+    x, weight = product_operands("linear_exp", x, weight)
     per_column = is_per_column(axis, x.shape, weight.shape)
     vector = x.dim() == 1
     if vector:

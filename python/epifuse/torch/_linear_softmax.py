@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import _execution, _native
 from .._arguments import one_row, product_shape
 from ._gradients import Backward, matching_layout, row_major_layout
-from ._operators import Operator, autocast, check_inner_extents, needs_gradient, runtime
+from ._operators import Operator, check_inner_extents, needs_gradient, product_operands, runtime
 
 
 def _new_statistics(x: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -208,7 +208,7 @@ def linear_softmax(
         zero_masked_rows: A row of all -inf gets probabilities of 0 instead of NaN.
         out_dtype: Default: that of x.
     """
-    x, weight = autocast(x, weight)
+    x, weight = product_operands("linear_softmax", x, weight)
     vector = x.dim() == 1
     if vector:
         x, bias = one_row(x), one_row(bias)
@@ -252,7 +252,7 @@ def linear_logsumexp(
 
     With `return_remainder` the result is (lse, what rounding took from it); see `linear_exp`.
     """
-    x, weight = autocast(x, weight)
+    x, weight = product_operands("linear_logsumexp", x, weight)
     vector = x.dim() == 1
     if vector:
         x, bias = one_row(x), one_row(bias)

@@ -49,7 +49,15 @@ class Operator:
         _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         for backend in "CPU", "CUDA":
             _library.impl(name, kernel, backend)
-        torch.library.register_fake(f"epifuse::{name}", fake, lib=_library)
+
+        # One meta tensor among real ones leads here too, and must not get an unwritten result.
+        def checked_fake(*arguments: object) -> Any:
+            devices = {str(each.device) for each in arguments if isinstance(each, Tensor)}
+            if len(devices) > 1:
+                raise ValueError(f"{name}: the tensors are on {' and '.join(sorted(devices))}")
+            return fake(*arguments)
+
+        torch.library.register_fake(f"epifuse::{name}", checked_fake, lib=_library)
         self._name = name
         self._registered = getattr(torch.ops.epifuse, name).default
         self._kernel = kernel
@@ -104,8 +112,10 @@ def runtime(operand: Tensor) -> Runtime:
     return _runtimes[torch.are_deterministic_algorithms_enabled(), allow_tf32]
 
 
-def autocast(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The operands of a product as autocast wants them. The epilogue reads any dtype as it is."""
+def product_operands(name: str, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """x and weight as autocast wants them. The epilogue reads its operands in any dtype."""
+    if not (isinstance(x, Tensor) and isinstance(weight, Tensor)):
+        raise TypeError(f"{name}: x and weight must be tensors, not {type(x)} and {type(weight)}")
     device_type = "cuda" if x.is_cuda else "cpu"
     if not torch.is_autocast_enabled(device_type):
         return x, weight
@@ -120,7 +130,7 @@ def autocast(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
 def needs_gradient(tensors: Tensors) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
+            if tensor is not None and getattr(tensor, "requires_grad", False):
                 return True
     return False
 
