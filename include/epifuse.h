@@ -115,6 +115,7 @@ enum {
 typedef struct ef_query {
     size_t size;
     size_t workspace_size; /* given this many bytes, at any alignment, the call allocates nothing */
+    size_t saved_size;     /* for the call's `saved` buffer; 0 if it would save nothing */
     ef_path path;
     char kernels[244]; /* their names, separated by spaces; for people, and free to change */
 } ef_query;
@@ -173,6 +174,12 @@ typedef struct ef_number {
     double value;
     int64_t given;
 } ef_number;
+
+/* Likewise: `.axis = EF_NUMBER(0)`. */
+typedef struct ef_integer {
+    int64_t value;
+    int64_t given;
+} ef_integer;
 
 /* A gradient to compute: `.dx = EF_OVERWRITE(&dx), .dweight = EF_ADD_TO(&dw)`. It has the shape of
  * its input, and is summed over the axes along which that input was broadcast. */
@@ -343,40 +350,329 @@ typedef struct ef_linear_exp_backward_args {
 EF_API ef_status ef_linear_exp_backward(const ef_linear_exp_backward_args *args,
                                         const ef_exec *exec);
 
-/* ---- Softmax ---------------------------------------------------------------------------------
+/* ---- Softmax --------------------------------------------------------------------------------
  *
- * Along the last axis of x [..., N]. Each tensor has its own floating dtype. The arithmetic, the
- * lse, its remainder and its gradient are f64 if any [..., N] tensor is, and otherwise f32. */
+ * Of z = scale * x + bias along any axis, with z = -inf wherever `mask` is false. "Per row" means
+ * x's shape without that axis. Each tensor has its own floating dtype. The arithmetic, and with it
+ * every lse, remainder and gradient of an lse, is f64 if another tensor is, and otherwise f32. */
 
 /* Give y, lse or both. y may be the very same view as x. */
 typedef struct ef_softmax_args {
     size_t size;
     const ef_tensor *x;
-    const ef_tensor *y;             /* optional output [..., N] */
-    const ef_tensor *lse;           /* optional output [...] */
-    const ef_tensor *lse_remainder; /* optional output [...]; needs lse */
+    const ef_tensor *bias;          /* optional; broadcasts to x's shape */
+    const ef_tensor *mask;          /* optional, bool; broadcasts to x's shape */
+    const ef_tensor *y;             /* optional output of x's shape */
+    const ef_tensor *lse;           /* optional output, per row */
+    const ef_tensor *lse_remainder; /* optional output, per row; needs lse */
+    ef_integer axis;                /* default -1 */
+    ef_number scale;                /* default 1 */
     int32_t log;                    /* y is the log-softmax */
     int32_t zero_masked_rows;       /* a row of all -inf gets probabilities of 0, not NaN */
+    /* lse and lse_remainder are inputs: y = exp(z - lse), and 0 where the lse is -inf or +inf. */
+    int32_t lse_is_given;
+    int32_t reserved; /* must be 0 */
 } ef_softmax_args;
 
 EF_API ef_status ef_softmax(const ef_softmax_args *args, const ef_exec *exec);
 
-/* Give dy, dlse or both. Probabilities are rebuilt from x and lse if those are given, and otherwise
- * read from y. An overwritten dx may be the very same view as x, y or dy. */
+/* Give dy, dlse or both. Probabilities are rebuilt from x, bias, mask and lse if x and lse are
+ * given, and otherwise read from y. Gradients are 0 wherever `mask` is false. An overwritten dx may
+ * be the very same view as x, y or dy. */
 typedef struct ef_softmax_backward_args {
     size_t size;
     const ef_tensor *x;
+    const ef_tensor *bias;
+    const ef_tensor *mask;
     const ef_tensor *y;
     const ef_tensor *lse;
     const ef_tensor *lse_remainder;
-    const ef_tensor *dy;   /* [..., N] */
-    const ef_tensor *dlse; /* [...] */
+    const ef_tensor *dy;
+    const ef_tensor *dlse; /* per row; not with lse_is_given */
     ef_gradient dx;
+    ef_gradient dbias;
+    ef_gradient dgiven_lse; /* per row; only with lse_is_given */
+    ef_integer axis;
+    ef_number scale;
     int32_t log;
-    int32_t reserved; /* must be 0 */
+    int32_t lse_is_given;
 } ef_softmax_backward_args;
 
 EF_API ef_status ef_softmax_backward(const ef_softmax_backward_args *args, const ef_exec *exec);
+
+/* ---- Gates ---------------------------------------------------------------------------------- */
+
+/* y = activation(gate) * value, on two views that broadcast against each other; ef_chunk gives the
+ * halves of a packed tensor. Each has its own floating dtype. y may be the very same view as either
+ * input. */
+typedef struct ef_glu_args {
+    size_t size;
+    const ef_tensor *value;
+    const ef_tensor *gate;
+    ef_activation activation;
+    int32_t reserved;   /* must be 0 */
+    const ef_tensor *y; /* output */
+} ef_glu_args;
+
+EF_API ef_status ef_glu(const ef_glu_args *args, const ef_exec *exec);
+
+/* An overwritten gradient of dy's shape may be the very same view as value, gate or dy. */
+typedef struct ef_glu_backward_args {
+    size_t size;
+    const ef_tensor *value;
+    const ef_tensor *gate;
+    ef_activation activation;
+    int32_t reserved; /* must be 0 */
+    const ef_tensor *dy;
+    ef_gradient dvalue;
+    ef_gradient dgate;
+} ef_glu_backward_args;
+
+EF_API ef_status ef_glu_backward(const ef_glu_backward_args *args, const ef_exec *exec);
+
+/* y = activation(gate) * value, with gate = x * gate_weight^T + gate_bias and value likewise. The
+ * weights are [N, K], and may be the halves of one tensor. Dtypes are as for linear layers. */
+typedef struct ef_linear_glu_args {
+    size_t size;
+    const ef_tensor *x; /* [..., M, K] */
+    const ef_tensor *gate_weight;
+    const ef_tensor *value_weight;
+    const ef_tensor *gate_bias;  /* optional [N] */
+    const ef_tensor *value_bias; /* optional [N] */
+    const ef_tensor *y;          /* output [..., M, N] */
+    const ef_tensor *gate;       /* optional output [..., M, N], for the backward */
+    const ef_tensor *value;      /* likewise; give both or neither */
+    ef_activation activation;
+    int32_t reserved; /* must be 0 */
+} ef_linear_glu_args;
+
+EF_API ef_status ef_linear_glu(const ef_linear_glu_args *args, const ef_exec *exec);
+
+/* Repeat the forward call's inputs. Without `gate` and `value`, they are recomputed. */
+typedef struct ef_linear_glu_backward_args {
+    size_t size;
+    const ef_tensor *x;
+    const ef_tensor *gate_weight;
+    const ef_tensor *value_weight;
+    const ef_tensor *gate_bias;
+    const ef_tensor *value_bias;
+    const ef_tensor *gate;
+    const ef_tensor *value;
+    const ef_tensor *dy; /* [..., M, N] */
+    ef_gradient dx;
+    ef_gradient dgate_weight;
+    ef_gradient dvalue_weight;
+    ef_gradient dgate_bias;
+    ef_gradient dvalue_bias;
+    ef_activation activation;
+    int32_t reserved; /* must be 0 */
+} ef_linear_glu_backward_args;
+
+EF_API ef_status ef_linear_glu_backward(const ef_linear_glu_backward_args *args,
+                                        const ef_exec *exec);
+
+/* y = hidden * down_weight^T + down_bias, where hidden is the result of ef_linear_glu. That lives
+ * only in the workspace, and may be rounded to x's dtype. */
+typedef struct ef_gated_mlp_args {
+    size_t size;
+    const ef_tensor *x; /* [..., M, K] */
+    const ef_tensor *gate_weight;
+    const ef_tensor *value_weight;
+    const ef_tensor *down_weight; /* [P, N] */
+    const ef_tensor *gate_bias;
+    const ef_tensor *value_bias;
+    const ef_tensor *down_bias; /* optional [P] */
+    const ef_tensor *y;         /* output [..., M, P] */
+    const ef_tensor *gate;      /* optional output [..., M, N], for the backward */
+    const ef_tensor *value;     /* likewise; give both or neither */
+    ef_activation activation;
+    int32_t reserved; /* must be 0 */
+} ef_gated_mlp_args;
+
+EF_API ef_status ef_gated_mlp(const ef_gated_mlp_args *args, const ef_exec *exec);
+
+/* Repeat the forward call's inputs. Without `gate` and `value`, they are recomputed. */
+typedef struct ef_gated_mlp_backward_args {
+    size_t size;
+    const ef_tensor *x;
+    const ef_tensor *gate_weight;
+    const ef_tensor *value_weight;
+    const ef_tensor *down_weight;
+    const ef_tensor *gate_bias;
+    const ef_tensor *value_bias;
+    const ef_tensor *gate;
+    const ef_tensor *value;
+    const ef_tensor *dy; /* [..., M, P] */
+    ef_gradient dx;
+    ef_gradient dgate_weight;
+    ef_gradient dvalue_weight;
+    ef_gradient ddown_weight;
+    ef_gradient dgate_bias;
+    ef_gradient dvalue_bias;
+    ef_gradient ddown_bias;
+    ef_activation activation;
+    int32_t reserved; /* must be 0 */
+} ef_gated_mlp_backward_args;
+
+EF_API ef_status ef_gated_mlp_backward(const ef_gated_mlp_backward_args *args, const ef_exec *exec);
+
+/* ---- Cross-entropy --------------------------------------------------------------------------
+ *
+ * A token's logits z give scores s = softcap * tanh(z / softcap) / temperature, or z / temperature
+ * without a softcap. With V classes of weights w, a label t and label_smoothing e, its loss is
+ *
+ *     (1 - e) w[t] (lse - s[t])  +  e / V * sum(w[j] (lse - s[j]))  +  z_loss * w[t] * lse^2.
+ *
+ * A token whose label is ignore_index is skipped whole: its outputs and gradients are 0, and its
+ * prediction is -1. Any other label outside [0, V) is refused on the CPU; on CUDA that token's loss
+ * is NaN. Losses, lse, entropy and their gradients are f32 (f64 for f64). */
+
+typedef int32_t ef_reduction;
+enum {
+    EF_REDUCE_MEAN =
+        0, /* the sum over `divisor`, by default the counted tokens' w[t]; 0 if that is */
+    EF_REDUCE_SUM = 1,
+    EF_REDUCE_NONE = 2,
+};
+
+/* "Per token" means the logits' shape without the class axis. Given dlogits, the same pass also
+ * does the backward. */
+typedef struct ef_cross_entropy_args {
+    size_t size;
+    const ef_tensor *logits;
+    const ef_tensor *target;        /* i32 or i64, per token */
+    const ef_tensor *class_weights; /* optional [V] */
+    const ef_tensor *divisor;       /* optional, of rank 0: floating, i32 or i64 */
+    const ef_tensor *loss;          /* output of rank 0, or per token with EF_REDUCE_NONE */
+    const ef_tensor *lse;           /* optional output, per token */
+    const ef_tensor *lse_remainder; /* optional output, per token; needs lse */
+    const ef_tensor *dloss;         /* optional, for dlogits: of loss's shape; default 1 */
+    ef_gradient dlogits;            /* if overwritten, may be the very same view as logits */
+    ef_integer axis;                /* of the classes; default -1 */
+    ef_integer ignore_index;        /* default: no label is ignored */
+    ef_number softcap;              /* default: none */
+    ef_number temperature;          /* default 1 */
+    double label_smoothing;
+    double z_loss;
+    ef_reduction reduction;
+    int32_t reserved; /* must be 0 */
+} ef_cross_entropy_args;
+
+EF_API ef_status ef_cross_entropy(const ef_cross_entropy_args *args, const ef_exec *exec);
+
+/* Repeat the forward call's inputs and options, and give dloss, dlse or both. */
+typedef struct ef_cross_entropy_backward_args {
+    size_t size;
+    const ef_tensor *logits;
+    const ef_tensor *target;
+    const ef_tensor *class_weights;
+    const ef_tensor *divisor;
+    const ef_tensor *lse;
+    const ef_tensor *lse_remainder; /* optional */
+    const ef_tensor *dloss;
+    const ef_tensor *dlse;
+    ef_gradient dlogits; /* if overwritten, may be the very same view as logits */
+    ef_integer axis;
+    ef_integer ignore_index;
+    ef_number softcap;
+    ef_number temperature;
+    double label_smoothing;
+    double z_loss;
+    ef_reduction reduction;
+    int32_t reserved; /* must be 0 */
+} ef_cross_entropy_backward_args;
+
+EF_API ef_status ef_cross_entropy_backward(const ef_cross_entropy_backward_args *args,
+                                           const ef_exec *exec);
+
+/* The same for z = x * weight^T + bias, which is never stored. Dtypes are as for linear layers.
+ * There are three ways to get gradients:
+ *   - ask this call for them, if the upstream gradients are known already;
+ *   - set `save`, query for saved_size, and hand such a buffer to this call and to the backward;
+ *   - give the backward only the lse, and it spends a fourth product on recomputing z.
+ *
+ * `weight` may be a shard: the classes from class_offset on, out of class_count. Labels,
+ * class_weights and predictions then count among all classes, there is no loss or gradient, and
+ * every output covers this shard's classes alone. Merge the shards' outputs, and give each one's
+ * backward the merged lse and entropy; dx is the sum of theirs. */
+typedef struct ef_linear_cross_entropy_args {
+    size_t size;
+    const ef_tensor *x;             /* [M, K] */
+    const ef_tensor *weight;        /* [V, K] */
+    const ef_tensor *bias;          /* optional [V] */
+    const ef_tensor *target;        /* [M], i32 or i64 */
+    const ef_tensor *class_weights; /* optional [V] */
+    const ef_tensor *divisor;       /* optional, of rank 0: floating, i32 or i64 */
+
+    /* Optional outputs, each [M], except that a reduced loss has rank 0. */
+    const ef_tensor *loss;
+    const ef_tensor *lse;
+    const ef_tensor *lse_remainder; /* needs lse */
+    const ef_tensor *entropy;
+    const ef_tensor *prediction;   /* i32 or i64: the first class with the highest score */
+    const ef_tensor *top_score;    /* that score */
+    const ef_tensor *target_score; /* s[t]; 0 if t is in another shard */
+    const ef_tensor *score_sum;    /* sum(w[j] s[j]) */
+
+    /* For gradients from this call: upstream gradients, each of its output's shape. With none of
+     * the three, dloss is 1. */
+    const ef_tensor *dloss;
+    const ef_tensor *dlse;
+    const ef_tensor *dentropy;
+    ef_gradient dx;
+    ef_gradient dweight;
+    ef_gradient dbias;
+
+    void *saved; /* on the operands' device, aligned to 16 bytes; opaque */
+    size_t saved_size;
+
+    ef_integer ignore_index; /* default: no label is ignored */
+    ef_number softcap;       /* default: none */
+    ef_number temperature;   /* default 1 */
+    double label_smoothing;
+    double z_loss;
+    int64_t class_offset;
+    int64_t class_count; /* default: weight has all the classes */
+    ef_reduction reduction;
+    int32_t save; /* fill `saved`, unless a query gives a saved_size of 0 */
+} ef_linear_cross_entropy_args;
+
+EF_API ef_status ef_linear_cross_entropy(const ef_linear_cross_entropy_args *args,
+                                         const ef_exec *exec);
+
+/* Repeat the forward call's inputs and options, and give at least one upstream gradient. */
+typedef struct ef_linear_cross_entropy_backward_args {
+    size_t size;
+    const ef_tensor *x;
+    const ef_tensor *weight;
+    const ef_tensor *bias;
+    const ef_tensor *target;
+    const ef_tensor *class_weights;
+    const ef_tensor *divisor;
+    const ef_tensor *lse;
+    const ef_tensor *lse_remainder; /* optional */
+    const ef_tensor *entropy;       /* needed with dentropy */
+    const ef_tensor *dloss;
+    const ef_tensor *dlse;
+    const ef_tensor *dentropy;
+    ef_gradient dx;
+    ef_gradient dweight;
+    ef_gradient dbias;
+    const void *saved; /* optional: as the forward left it */
+    size_t saved_size;
+    ef_integer ignore_index;
+    ef_number softcap;
+    ef_number temperature;
+    double label_smoothing;
+    double z_loss;
+    int64_t class_offset;
+    int64_t class_count;
+    ef_reduction reduction;
+    int32_t reserved; /* must be 0 */
+} ef_linear_cross_entropy_backward_args;
+
+EF_API ef_status ef_linear_cross_entropy_backward(const ef_linear_cross_entropy_backward_args *args,
+                                                  const ef_exec *exec);
 
 /* ---- Shorthand -------------------------------------------------------------------------------
  *

@@ -15,13 +15,24 @@ static ef_text shape_of(const ef_operand *operand) {
     return ef_shape_text(operand->tensor->rank, operand->tensor->shape);
 }
 
+/* Null if the operand's dtype is among them. */
+static const char *wanted_dtypes(const ef_operand *operand) {
+    const ef_dtype dtype = operand->tensor->dtype;
+    if (operand->flags & EF_BOOLEAN) return dtype == EF_BOOL ? NULL : "bool";
+    if (operand->flags & EF_INDICES)
+        return dtype == EF_I32 || dtype == EF_I64 ? NULL : "i32 or i64";
+    if (operand->flags & EF_NUMERIC) return dtype != EF_BOOL ? NULL : "a floating or integer one";
+    return dtype <= EF_F64 ? NULL : "a floating one";
+}
+
 static bool check_tensor(ef_call *call, const ef_operand *operand, const ef_operand *first) {
     const ef_tensor *tensor = operand->tensor;
     const char *fault = ef_tensor_fault(tensor);
     if (fault) return ef_fail(call, EF_INVALID_ARGUMENT, "%s %s", operand->name, fault);
-    if (tensor->dtype > EF_F64)
-        return ef_fail(call, EF_INVALID_ARGUMENT, "%s has dtype %s; it must be a floating one",
-                       operand->name, ef_dtype_name(tensor->dtype));
+    const char *dtypes = wanted_dtypes(operand);
+    if (dtypes)
+        return ef_fail(call, EF_INVALID_ARGUMENT, "%s has dtype %s; it must be %s", operand->name,
+                       ef_dtype_name(tensor->dtype), dtypes);
     if (tensor->device != first->tensor->device)
         return ef_fail(call, EF_INVALID_ARGUMENT, "%s is on another device (%s) than %s (%s)",
                        operand->name, ef_device_text(tensor->device).text, first->name,
@@ -38,19 +49,27 @@ static bool check_tensor(ef_call *call, const ef_operand *operand, const ef_oper
     return true;
 }
 
-static bool choose_arithmetic(ef_call *call, const operand_list *list, ef_space *space) {
-    space->arithmetic = EF_F32;
-    for (int i = 0; i < list->count; i++)
-        if (!(list->items[i]->flags & EF_STATISTIC) && list->items[i]->tensor->dtype == EF_F64)
-            space->arithmetic = EF_F64;
+/* Lists the operands that are present and checks each. Gives the arithmetic's dtype, or 0. */
+static ef_dtype check_tensors(ef_call *call, const ef_operand *operands, int count,
+                              operand_list *list) {
+    ef_dtype arithmetic = EF_F32;
+    list->count = 0;
+    for (const ef_operand *operand = operands; operand < operands + count; operand++) {
+        if (!operand->tensor && !(operand->flags & EF_REQUIRED)) continue;
+        list->items[list->count++] = operand;
+        if (!check_tensor(call, operand, list->items[0])) return 0;
+        call->device = operand->tensor->device;
+        if (!(operand->flags & (EF_STATISTIC | EF_NUMERIC)) && operand->tensor->dtype == EF_F64)
+            arithmetic = EF_F64;
+    }
     for (int i = 0; i < list->count; i++) {
         const ef_operand *operand = list->items[i];
-        if (operand->flags & EF_STATISTIC && operand->tensor->dtype != space->arithmetic)
+        if (operand->flags & EF_STATISTIC && operand->tensor->dtype != arithmetic)
             return ef_fail(call, EF_INVALID_ARGUMENT, "%s has dtype %s, but must be %s here",
                            operand->name, ef_dtype_name(operand->tensor->dtype),
-                           ef_dtype_name(space->arithmetic));
+                           ef_dtype_name(arithmetic));
     }
-    return true;
+    return arithmetic;
 }
 
 /* The next axis of the space that a form has. A tensor's axes, last first, lie along these. */
@@ -184,17 +203,10 @@ static bool check_overlaps(ef_call *call, const operand_list *list) {
 
 bool ef_bind(ef_call *call, const ef_operand *operands, int count, ef_space *space) {
     operand_list list;
-    list.count = 0;
+    space->arithmetic = check_tensors(call, operands, count, &list);
+    if (!space->arithmetic) return false;
     space->view_count = count;
-    for (int slot = 0; slot < count; slot++) {
-        const ef_operand *operand = &operands[slot];
-        space->views[slot].dtype = 0;
-        if (!operand->tensor && !(operand->flags & EF_REQUIRED)) continue;
-        list.items[list.count++] = operand;
-        if (!check_tensor(call, operand, list.items[0])) return false;
-        call->device = operand->tensor->device;
-    }
-    if (!choose_arithmetic(call, &list, space)) return false;
+    for (int slot = 0; slot < count; slot++) space->views[slot].dtype = 0;
 
     extent_sources sources = {0};
     define_extents(&list, space, &sources);
@@ -203,6 +215,12 @@ bool ef_bind(ef_call *call, const ef_operand *operands, int count, ef_space *spa
                        &space->views[list.items[i] - operands]))
             return false;
     return check_size(call, space) && check_overlaps(call, &list);
+}
+
+ef_dtype ef_check_operands(ef_call *call, const ef_operand *operands, int count) {
+    operand_list list;
+    const ef_dtype arithmetic = check_tensors(call, operands, count, &list);
+    return arithmetic && check_overlaps(call, &list) ? arithmetic : 0;
 }
 
 bool ef_check_same_shape(ef_call *call, const ef_operand *first, const ef_operand *second) {

@@ -14,6 +14,9 @@ enum {
     EF_BATCH_BROADCASTS = 1 << 4, /* on the axes before its last two */
     EF_STATISTIC = 1 << 5,        /* has the arithmetic's dtype */
     EF_IN_PLACE = 1 << 6,         /* an output and an input that both say so may be the same view */
+    EF_BOOLEAN = 1 << 7,          /* is bool, and not floating */
+    EF_INDICES = 1 << 8,          /* is i32 or i64, and not floating */
+    EF_NUMERIC = 1 << 9,          /* may be i32 or i64 too, and has no say in the arithmetic */
 };
 
 typedef struct ef_operand {
@@ -24,8 +27,12 @@ typedef struct ef_operand {
 } ef_operand;
 
 /* Checks each tensor, their shapes, devices and overlaps, and sets call->device. Operand i becomes
- * view i of the space, which is not yet folded. All must have floating dtypes. */
+ * view i of the space, which is not yet folded. */
 bool ef_bind(ef_call *call, const ef_operand *operands, int count, ef_space *space);
+
+/* The same checks but for those of shapes, for operators that have no single index space. Forms are
+ * not looked at. Gives the arithmetic's dtype, or 0 after ef_fail. */
+ef_dtype ef_check_operands(ef_call *call, const ef_operand *operands, int count);
 
 /* Fails unless the two have one shape, or either is absent. They have been bound. */
 bool ef_check_same_shape(ef_call *call, const ef_operand *first, const ef_operand *second);

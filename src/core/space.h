@@ -28,7 +28,7 @@ typedef struct ef_view {
     int64_t strides[EF_MAX_AXES];
 } ef_view;
 
-enum { EF_MAX_VIEWS = 18 };
+enum { EF_MAX_VIEWS = 24 };
 
 typedef struct ef_space {
     int rank; /* at least EF_AXIS_BATCH + 1 */
