@@ -102,8 +102,7 @@ ef_status ef_softmax_backward(const ef_softmax_backward_args *given, const ef_ex
     rows problem;
     problem.log = args.log;
     problem.add = args.dx.add;
-    if (!ef_require(&call, args.reserved == 0, "reserved must be 0") ||
-        !ef_require(&call, args.dy || args.dlse, "dy and dlse are both null") ||
+    if (!ef_require(&call, args.dy || args.dlse, "dy and dlse are both null") ||
         !ef_require(&call, args.y || (args.x && args.lse), "y is null, so x and lse are needed") ||
         !bind_rows(&call, operands, BACKWARD_SLOTS, args.x ? X : Y, &problem))
         return call.status;
