@@ -1,6 +1,5 @@
 #include <limits.h>
 #include <malloc.h>
-#include <stdio.h>
 
 #include "suites.h"
 #include "support/notation.h"
@@ -29,10 +28,7 @@ int main(int count, char **words) {
 #endif
     start_harness(count, words);
     const char *missing = open_target(options.target);
-    if (missing) {
-        printf("SKIP %s | %s\n0 passed, 0 failed, 1 skipped\n", options.target, missing);
-        return EXIT_SKIPPED;
-    }
+    if (missing) return skip_target(missing);
     if (options.only)
         for_each_case("case", options.only, run_case);
     else

@@ -40,7 +40,7 @@ static void large_logits_keep_their_differences(const char *description) {
 static void half_logits_near_minus_20000(const char *description) {
     trial *t = open_trial(description);
     for (int64_t i = 0; i < t->m; i++)
-        for (int j = 0; j < 2; j++)
+        for (int64_t j = 0; j < 2; j++)
             set_element(t, X, 2 * i + j, (double)(-20000 - 160 * i - 16 * j));
     run_trial(t);
     for (int64_t i = 0; i < 2 * t->m; i++) expect(t, Y, i, i % 2 ? -16 : 0, 1e-6);

@@ -10,7 +10,7 @@
 enum { LINES_PER_GROUP = 3, LINES_IN_ALL = 100, RESTARTS = 12, RESTARTS_PER_HANG = 5 };
 
 /* The counters that a restart hands on. */
-enum { PASSED, FAILED, SKIPPED, LINES, RESTARTS_USED, LAST_GROUP, COUNTERS };
+enum { PASSED, FAILED, LINES, RESTARTS_USED, LAST_GROUP, COUNTERS };
 static const char resume_variable[] = "EPIFUSE_TESTS_RESUME";
 
 static const char usage[] =
@@ -28,7 +28,7 @@ static char **command_line;
 static long counters[COUNTERS];
 static long group, group_lines;
 static char test_name[TEXT_SIZE];
-static int outcome = -1; /* of the test in progress: PASSED, FAILED or SKIPPED */
+static int outcome = -1; /* of the test in progress: PASSED or FAILED */
 static pid_t harness_process;
 
 static void finish_test(void) {
@@ -41,11 +41,13 @@ int finish_harness(void) {
     finish_test();
     if (counters[FAILED] > counters[LINES])
         printf("(%ld failures not shown)\n", counters[FAILED] - counters[LINES]);
-    printf("%ld passed, %ld failed, %ld skipped\n", counters[PASSED], counters[FAILED],
-           counters[SKIPPED]);
-    if (counters[FAILED]) return EXIT_FAILURE;
-    if (counters[PASSED]) return EXIT_SUCCESS;
-    return counters[SKIPPED] ? EXIT_SKIPPED : EXIT_FAILURE;
+    printf("%ld passed, %ld failed, 0 skipped\n", counters[PASSED], counters[FAILED]);
+    return counters[PASSED] && !counters[FAILED] ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+int skip_target(const char *reason) {
+    printf("SKIP %s | %s\n0 passed, 0 failed, 1 skipped\n", options.target, reason);
+    return EXIT_SKIPPED;
 }
 
 void abandon(const char *format, ...) {
@@ -165,11 +167,6 @@ bool check(bool condition, const char *format, ...) {
     va_end(values);
     printf("\n");
     return false;
-}
-
-void skip(const char *reason) {
-    printf("SKIP %s | %s\n", test_name, reason);
-    outcome = SKIPPED;
 }
 
 void *allocate(size_t count, size_t size) {

@@ -28,6 +28,8 @@ extern test_options options;
 void start_harness(int count, char **words);
 /* Prints the totals and returns the exit status. */
 int finish_harness(void);
+/* The same, for a target that cannot run here. */
+int skip_target(const char *reason);
 
 void start_group(void);
 /* Starts a test in the current group. Returns whether to run it. */
@@ -37,7 +39,6 @@ bool start_test(const char *name);
 
 /* Fails the test unless the condition holds, and returns the condition. */
 PRINTF_LIKE(2) bool check(bool condition, const char *format, ...);
-void skip(const char *reason);
 /* Fails the test, and goes on in a fresh process. */
 PRINTF_LIKE(1) _Noreturn void abandon(const char *format, ...);
 

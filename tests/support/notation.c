@@ -152,15 +152,27 @@ static void add_implied_tensors(trial *t) {
     }
 }
 
+static char capital(char letter) { return (char)toupper((unsigned char)letter); }
+
 /* Takes the first `count` of the axes, as capitals, and then the tail. */
 static void default_axes(operand *tensor, const char *axes, size_t count, const char *tail) {
     if (tensor->axes_given) return;
-    for (size_t i = 0; i < count; i++) tensor->axes[i] = (char)toupper((unsigned char)axes[i]);
+    for (size_t i = 0; i < count; i++) tensor->axes[i] = capital(axes[i]);
     memcpy(tensor->axes + count, tail, strlen(tail) + 1);
 }
 
 static void copy_axes(operand *tensor, const operand *model) {
     default_axes(tensor, model->axes, strlen(model->axes), "");
+}
+
+/* The leading axes of x and weight, broadcast against each other, and then MN. */
+static void product_axes(operand *z, const char *x, const char *weight) {
+    const char *longer = strlen(x) < strlen(weight) ? weight : x;
+    const char *shorter = longer == x ? weight : x;
+    const size_t offset = strlen(longer) - strlen(shorter);
+    default_axes(z, longer, strlen(longer) - 2, "MN");
+    for (size_t i = 0; i + 2 < strlen(shorter); i++)
+        if (shorter[i] != '1') z->axes[offset + i] = capital(shorter[i]);
 }
 
 static void choose_axes(trial *t) {
@@ -169,19 +181,11 @@ static void choose_axes(trial *t) {
     default_axes(&operands[WEIGHT], "", 0, "NK");
     default_axes(&operands[BIAS], "", 0, "N");
 
-    /* The axes of z. */
     operand z = {0};
-    copy_axes(&z, &operands[X]);
-    if (has_product(t)) {
-        const char *x = operands[X].axes;
-        const char *weight = operands[WEIGHT].axes;
-        const char *longer = strlen(x) < strlen(weight) ? weight : x;
-        const char *shorter = longer == x ? weight : x;
-        const size_t offset = strlen(longer) - strlen(shorter);
-        default_axes(&z, longer, strlen(longer) - 2, "MN");
-        for (size_t i = 0; i + 2 < strlen(shorter); i++)
-            if (shorter[i] != '1') z.axes[offset + i] = (char)toupper((unsigned char)shorter[i]);
-    }
+    if (has_product(t))
+        product_axes(&z, operands[X].axes, operands[WEIGHT].axes);
+    else
+        copy_axes(&z, &operands[X]);
     const size_t rank = strlen(z.axes);
     for (role which = D0; which <= PREACTIVATION; which++)
         copy_axes(&operands[which], which == X_PREACTIVATION ? &operands[X] : &z);
@@ -200,8 +204,8 @@ static void choose_shapes(const parser *state) {
         operand *tensor = &t->operands[which];
         tensor->layout.rank = (int64_t)strlen(tensor->axes);
         for (int axis = 0; axis < tensor->layout.rank; axis++) {
-            const int letter = toupper((unsigned char)tensor->axes[axis]);
-            tensor->layout.shape[axis] = isupper(letter) ? state->extents[letter - 'A'] : 1;
+            const char letter = capital(tensor->axes[axis]);
+            tensor->layout.shape[axis] = letter == '1' ? 1 : state->extents[letter - 'A'];
         }
     }
     t->m = state->extents['M' - 'A'];
