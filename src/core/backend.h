@@ -18,6 +18,8 @@ struct ef_backend {
      * multiple of 16 bytes. That holds on axes of extent 1 too, and every stride is under 2^40
      * bytes. Other operands are copied first. */
     bool needs_regular_operands;
+    /* If not set, `product` is never asked for ef_product.a_sums. */
+    bool fuses_sums;
 
     /* Bracket every call. If `enter` fails, nothing else is called. */
     bool (*enter)(ef_call *call);
@@ -32,6 +34,9 @@ struct ef_backend {
      * no steps and no normalisation whose y comes from ef_take_matrix in the arithmetic's dtype.
      * Unless the product normalises, a y that is dense along one axis is dense along columns. */
     bool (*product)(ef_call *call, const ef_product *product);
+
+    /* Optional, and may decline anything. Its operands are as regular as those of `product`. */
+    bool (*gated_product)(ef_call *call, const ef_gated_product *product);
 
     void (*map)(ef_call *call, const ef_map *map);
     void (*sum)(ef_call *call, const ef_sum *sum);

@@ -71,7 +71,36 @@ typedef struct ef_product {
     ef_epilogue epilogue;
     ef_normalization normalization;
     bool normalizes;
+
+    /* Optional counts on the device, for a product that does not normalise. A backend may leave
+     * the rows of y from *live_rows on unwritten, and may skip the terms from *live_depth on. It
+     * need not, and if it does it rounds the counts up, to a multiple of 256 at most. */
+    const int32_t *live_rows, *live_depth;
+
+    /* Optional: a second epilogue, over [batch, 1, rows], of the sums of a along its depth. The
+     * terms are weighted by a_sum_weights [batch, 1, depth] if that is present. */
+    const ef_epilogue *a_sums;
+    ef_matrix a_sum_weights;
 } ef_product;
+
+/* The elementwise part of a gated layer. All are [batch, rows, columns], and optional unless noted.
+ *
+ * Forward, gate = a * b^T + gate_bias and value = a * value_b^T + value_bias are outputs. Backward,
+ * they are required inputs, a * b^T is the gradient of hidden, and dgate and dvalue are required
+ * outputs. Either way hidden = activation(gate) * value is an output. */
+typedef struct ef_gating {
+    ef_matrix gate_bias, value_bias;
+    ef_matrix gate, value, hidden;
+    ef_matrix dgate, dvalue;
+    ef_activation activation; /* may be EF_IDENTITY */
+} ef_gating;
+
+typedef struct ef_gated_product {
+    ef_extents extents;
+    int64_t depth;
+    ef_matrix a, b, value_b; /* b and value_b have no batch; value_b is absent in a backward */
+    ef_gating gating;
+} ef_gated_product;
 
 /* The epilogue of `source`, or of zeros if that is absent. y may be the very same view as it. */
 typedef struct ef_map {

@@ -48,9 +48,13 @@ static void plain_product(ef_call *call, const ef_product *product) {
                    ef_grid_for(tiles, EF_TILE_THREADS), &parameters);
 }
 
+static bool may_use_hopper(const ef_call *call) {
+    return !call->exec.force_general && is_hopper(call);
+}
+
 static bool product(ef_call *call, const ef_product *product) {
-    if (!call->exec.force_general && is_hopper(call) && ef_hopper_product(call, product))
-        return true;
+    if (may_use_hopper(call) && ef_hopper_product(call, product)) return true;
+    if (product->a_sums) return false;
     call->general = true;
     if (product->normalizes) return false;
     if (ef_cublas_product(call, product)) return true;
@@ -65,15 +69,21 @@ static bool product(ef_call *call, const ef_product *product) {
     return true;
 }
 
+static bool gated_product(ef_call *call, const ef_gated_product *product) {
+    return may_use_hopper(call) && ef_hopper_gated_product(call, product);
+}
+
 const ef_backend ef_cuda_backend = {
     .block_bytes = INT64_C(1) << 30,
     .needs_regular_operands = true,
+    .fuses_sums = true,
     .enter = ef_cuda_enter,
     .leave = ef_cuda_leave,
     .describe = describe,
     .allocate = ef_cuda_allocate,
     .release = ef_cuda_release,
     .product = product,
+    .gated_product = gated_product,
     .map = ef_cuda_map,
     .sum = ef_cuda_sum,
     .softmax = ef_cuda_softmax,

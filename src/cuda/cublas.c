@@ -110,7 +110,8 @@ static bool is_bias(ef_matrix matrix, ef_extents extents) {
            ef_max(extents.rows, extents.columns) <= MAX_BIASED_EXTENT;
 }
 
-/* It can add one bias and one whole matrix, both of y's dtype. */
+/* It can add one bias and one whole matrix, both of y's dtype. It rounds the product to that dtype
+ * before it adds the matrix, so a 16-bit one is left to us. */
 static bool set_epilogue(request *wanted, const ef_epilogue *epilogue, ef_extents extents) {
     if (!set_operand(wanted, D, epilogue->y, extents)) return false;
     wanted->data[C] = wanted->data[D];
@@ -123,7 +124,8 @@ static bool set_epilogue(request *wanted, const ef_epilogue *epilogue, ef_extent
         if (!wanted->signature.has_bias && is_bias(operand, extents)) {
             wanted->signature.has_bias = true;
             wanted->bias = operand.data;
-        } else if (!wanted->adds_c && (extents.batch == 1 || operand.batch_stride != 0) &&
+        } else if (!wanted->adds_c && ef_element_size(operand.dtype) > 2 &&
+                   (extents.batch == 1 || operand.batch_stride != 0) &&
                    set_operand(wanted, C, operand, extents)) {
             wanted->adds_c = true;
         } else {

@@ -74,85 +74,130 @@ static bool match_epilogue(const ef_product *product, ef_hopper_parameters *para
     return true;
 }
 
-/* A map of a matrix with dense rows, whose boxes are one slab wide and `box_rows` high. */
+/* A map of a matrix with dense rows, whose boxes are one slab wide and `box_rows` high. A single
+ * row is a vector, and is not swizzled. */
 static void encode_map(ef_call *call, CUtensorMap *map, ef_matrix matrix, ef_extents extents,
                        int box_rows) {
+    if (!ef_running(call)) return;
     const cuuint64_t shape[] = {(cuuint64_t)extents.columns, (cuuint64_t)extents.rows,
                                 matrix.batch_stride ? (cuuint64_t)extents.batch : 1};
     /* An axis of extent 1 needs a valid stride all the same. */
     const cuuint64_t strides[] = {shape[1] > 1 ? (cuuint64_t)matrix.row_stride * 2 : 16,
                                   shape[2] > 1 ? (cuuint64_t)matrix.batch_stride * 2 : 16};
     const cuuint32_t box[] = {EF_HOPPER_SLAB, (cuuint32_t)box_rows, 1}, unit_steps[] = {1, 1, 1};
-    ef_cuda_check(
-        call,
-        ef_driver.cuTensorMapEncodeTiled(
-            map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, matrix.data, shape, strides, box, unit_steps,
-            CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-            (CUtensorMapL2promotion)ef_tuning("promotion", CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
-            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        "describing a matrix to the TMA");
+    const CUresult result = ef_driver.cuTensorMapEncodeTiled(
+        map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, matrix.data, shape, strides, box, unit_steps,
+        CU_TENSOR_MAP_INTERLEAVE_NONE,
+        box_rows > 1 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    ef_cuda_check(call, result, "describing a matrix to the TMA");
 }
 
-/* A regular operand [batch, extent, depth], of which a block loads one of `parts` parts of a tile.
- */
+static bool is_transposed(ef_matrix operand) { return operand.column_stride != 1; }
+
+/* A regular operand [batch, extent, depth], whose tile arrives in `parts` parts. */
 static ef_hopper_operand encode_operand(ef_call *call, CUtensorMap *map, ef_matrix operand,
                                         ef_extents extents, int tile_extent, int parts) {
-    const bool transposed = operand.column_stride != 1;
-    if (transposed)
+    if (is_transposed(operand)) {
         encode_map(call, map, ef_transposed(operand),
                    (ef_extents){extents.batch, extents.columns, extents.rows},
                    EF_HOPPER_SLAB / parts);
-    else
+    } else {
+        /* Filling a stage with zeros takes as long as loading it. Rows that are left stale instead
+         * spoil only results that do not exist. */
+        if (parts == 1 && ef_tuning("trim", 1))
+            tile_extent = (int)ef_min(tile_extent, ef_round_up(extents.rows, 8));
         encode_map(call, map, operand, extents, tile_extent / parts);
-    return (ef_hopper_operand){extents.batch > 1 && operand.batch_stride != 0, transposed};
+    }
+    return (ef_hopper_operand){.batched = extents.batch > 1 && operand.batch_stride != 0,
+                               .transposed = is_transposed(operand),
+                               .bytes = tile_extent * EF_HOPPER_SLAB * 2};
 }
 
 static bool suits_tma(int64_t stride, int64_t extent) {
     return extent == 1 || (stride > 0 && stride % 8 == 0 && stride < INT64_C(1) << 39);
 }
 
+/* Fills in all that the main loop needs but B. */
+static void describe_loop(ef_call *call, const ef_product *product, const ef_hopper_plan *plan,
+                          ef_hopper_parameters *parameters) {
+    const ef_extents extents = product->extents;
+    parameters->schedule = plan->schedule;
+    parameters->dtype = product->a.dtype;
+    parameters->rows = (int32_t)extents.rows;
+    parameters->columns = (int32_t)extents.columns;
+    parameters->a = encode_operand(call, &parameters->a_map, product->a,
+                                   (ef_extents){extents.batch, extents.rows, product->depth},
+                                   plan->tile_rows, 1);
+}
+
+static void launch(ef_call *call, const ef_hopper_plan *plan,
+                   const ef_hopper_parameters *parameters) {
+    const bool exchanges = parameters->softmax.mode == EF_HOPPER_EXCHANGE;
+    const ef_cuda_grid grid = {.blocks = plan->blocks,
+                               .threads = EF_HOPPER_THREADS,
+                               .shared_bytes = EF_HOPPER_SHARED_BYTES,
+                               .cluster = plan->schedule.cluster,
+                               .cooperative = exchanges,
+                               .early = !exchanges && ef_tuning("early", 1)};
+    ef_cuda_launch(call, plan->kernel, grid, parameters);
+}
+
 static void launch_product(ef_call *call, const ef_product *product, const ef_hopper_plan *plan,
                            ef_hopper_parameters *parameters) {
     const ef_extents extents = product->extents;
     const ef_matrix y = parameters->epilogue.y;
-    if (ef_running(call)) {
-        parameters->schedule = plan->schedule;
-        parameters->dtype = product->a.dtype;
-        parameters->rows = (int32_t)extents.rows;
-        parameters->columns = (int32_t)extents.columns;
-        parameters->store_policy = ef_tuning("evict", 0) ? 0x12F0000000000000 : 0x1000000000000000;
-        parameters->a = encode_operand(call, &parameters->a_map, product->a,
-                                       (ef_extents){extents.batch, extents.rows, product->depth},
-                                       plan->tile_rows, 1);
-        parameters->b = encode_operand(call, &parameters->b_map, product->b,
-                                       (ef_extents){extents.batch, extents.columns, product->depth},
-                                       plan->tile_columns, plan->schedule.cluster);
-        parameters->has_y_map = y.dtype == product->a.dtype && y.column_stride == 1 &&
-                                (uintptr_t)y.data % 16 == 0 &&
-                                suits_tma(y.row_stride, extents.rows) &&
-                                suits_tma(y.batch_stride, extents.batch) && ef_tuning("tma", 1);
-        if (parameters->has_y_map)
-            encode_map(call, &parameters->y_map, y, extents, EF_HOPPER_STORE_ROWS);
-    }
-    const bool exchanges = parameters->softmax.mode == EF_HOPPER_EXCHANGE;
-    ef_cuda_launch(call, plan->kernel,
-                   (ef_cuda_grid){.blocks = plan->blocks,
-                                  .threads = EF_HOPPER_THREADS,
-                                  .shared_bytes = EF_HOPPER_SHARED_BYTES,
-                                  .cluster = plan->schedule.cluster,
-                                  .cooperative = exchanges && ef_tuning("cooperative", 1),
-                                  .early = !exchanges && ef_tuning("early", 1)},
-                   parameters);
+    describe_loop(call, product, plan, parameters);
+    parameters->b = encode_operand(call, &parameters->b_map, product->b,
+                                   (ef_extents){extents.batch, extents.columns, product->depth},
+                                   plan->tile_columns, plan->schedule.cluster);
+    parameters->has_y_map = y.dtype == product->a.dtype && y.column_stride == 1 &&
+                            (uintptr_t)y.data % 16 == 0 && suits_tma(y.row_stride, extents.rows) &&
+                            suits_tma(y.batch_stride, extents.batch);
+    if (parameters->has_y_map)
+        encode_map(call, &parameters->y_map, y, extents, EF_HOPPER_STORE_ROWS);
+    launch(call, plan, parameters);
 }
 
-/* Each range of K gives an f32 matrix; they are added in order, and the epilogue follows. */
-static void run_split(ef_call *call, const ef_product *product, const ef_hopper_plan *plan) {
-    const ef_extents parts = {plan->splits, product->extents.rows, product->extents.columns};
-    ef_hopper_parameters parameters = {.scale = 1,
-                                       .epilogue.y = ef_take_matrix(call, parts, EF_F32)};
-    launch_product(call, product, plan, &parameters);
-    ef_cuda_sum(call,
-                &(ef_sum){{parts, parameters.epilogue.y, product->epilogue}, .over_batch = true});
+static bool can_sum(const ef_product *product, ef_hopper_epilogue epilogue) {
+    const ef_matrix weights = product->a_sum_weights;
+    return (epilogue == EF_EPILOGUE_bias || epilogue == EF_EPILOGUE_steps) &&
+           is_transposed(product->a) && is_transposed(product->b) && !product->live_rows &&
+           (!ef_present(weights) ||
+            (weights.dtype == product->a.dtype && weights.column_stride == 1 &&
+             product->extents.batch == 1 && (uintptr_t)weights.data % 16 == 0));
+}
+
+/* A product that does not normalise. If K is split, each range gives an f32 matrix; those are added
+ * in order, and the epilogue follows. The partial sums of a end the same way. */
+static void run_pointwise(ef_call *call, const ef_product *product, const ef_hopper_plan *plan,
+                          ef_hopper_parameters *parameters) {
+    const ef_extents extents = product->extents;
+    const int64_t splits = plan->schedule.splits;
+    ef_sum of_ranges = {.map.extents = {splits, extents.rows, extents.columns}, .over_batch = true};
+    if (splits > 1) {
+        of_ranges.map.source = ef_take_matrix(call, of_ranges.map.extents, EF_F32);
+        of_ranges.map.epilogue = product->epilogue;
+        *parameters = (ef_hopper_parameters){.scale = 1, .epilogue.y = of_ranges.map.source};
+    }
+    ef_sum of_a = {
+        .map.extents = {extents.batch, splits * plan->schedule.column_tiles, extents.rows},
+        .over_rows = true};
+    if (product->a_sums) {
+        of_a.map.source = ef_take_matrix(call, of_a.map.extents, EF_F32);
+        of_a.map.epilogue = *product->a_sums;
+        parameters->sums =
+            (ef_hopper_sums){(float *)of_a.map.source.data, of_a.map.source.row_stride,
+                             ef_present(product->a_sum_weights)};
+        if (parameters->sums.weighted)
+            encode_map(call, &parameters->extra_map, product->a_sum_weights,
+                       (ef_extents){1, 1, product->depth}, 1);
+    }
+
+    launch_product(call, product, plan, parameters);
+    if (splits > 1) ef_cuda_sum(call, &of_ranges);
+    if (product->a_sums && of_a.map.extents.rows > 1) ef_cuda_sum(call, &of_a);
+    if (product->a_sums && of_a.map.extents.rows == 1) ef_cuda_map(call, &of_a.map);
 }
 
 static void launch_finish(ef_call *call, ef_cuda_kernel *kernel, int64_t blocks,
@@ -197,27 +242,28 @@ static bool run(ef_call *call, const ef_product *product) {
     ef_hopper_parameters parameters = {0};
     ef_hopper_epilogue epilogue;
     if (!match_epilogue(product, &parameters, &epilogue)) return false;
+    if (product->a_sums && !can_sum(product, epilogue)) return false;
 
     const ef_hopper_plan plan = ef_plan_hopper(call, product, epilogue);
     const int64_t used = call->used;
-    if (plan.splits > 1)
-        run_split(call, product, &plan);
-    else if (product->normalizes)
-        run_softmax(call, product, &plan, &parameters);
-    else
-        launch_product(call, product, &plan, &parameters);
+    (product->normalizes ? run_softmax : run_pointwise)(call, product, &plan, &parameters);
     call->used = used;
     return true;
 }
 
-bool ef_hopper_product(ef_call *call, const ef_product *product) {
-    /* The kernels count rows, columns, steps and tiles in 32 bits. */
+/* The kernels take 16-bit operands, and count rows, columns, steps and tiles in 32 bits. */
+static bool is_in_range(const ef_product *product) {
     const int64_t limit = INT64_C(1) << 30;
     const ef_extents whole = product->extents;
+    return ef_element_size(product->a.dtype) == 2 && whole.rows <= limit &&
+           whole.columns <= limit && product->depth <= limit &&
+           whole.batch * ef_divide_up(whole.rows, 64) * ef_divide_up(whole.columns, 128) <= limit;
+}
+
+bool ef_hopper_product(ef_call *call, const ef_product *product) {
+    if (!is_in_range(product)) return false;
+    const ef_extents whole = product->extents;
     const int64_t column_tiles = ef_divide_up(whole.columns, 128);
-    if (ef_element_size(product->a.dtype) != 2 || whole.rows > limit || whole.columns > limit ||
-        product->depth > limit || whole.batch * ef_divide_up(whole.rows, 64) * column_tiles > limit)
-        return false;
     if (!product->normalizes || column_tiles == 1) return run(call, product);
 
     /* A softmax keeps two floats for each row of each tile, so it goes in blocks of rows. If the
@@ -229,5 +275,31 @@ bool ef_hopper_product(ef_call *call, const ef_product *product) {
             const ef_product block = ef_product_rows(product, batch, row, step);
             if (!run(call, &block)) return false;
         }
+    return true;
+}
+
+bool ef_hopper_gated_product(ef_call *call, const ef_gated_product *gated) {
+    ef_product product = {
+        .extents = gated->extents, .depth = gated->depth, .a = gated->a, .b = gated->b};
+    const bool forward = ef_present(gated->value_b);
+    if (forward) product.extents.columns = 2 * ef_round_up(gated->extents.columns, EF_HOPPER_SLAB);
+    if (!is_in_range(&product) ||
+        (forward && is_transposed(gated->b) != is_transposed(gated->value_b)))
+        return false;
+
+    ef_hopper_parameters parameters = {.gating = gated->gating};
+    const ef_hopper_plan plan =
+        ef_plan_hopper(call, &product, forward ? EF_EPILOGUE_gated : EF_EPILOGUE_gate_gradient);
+    product.extents = gated->extents;
+    if (!forward) {
+        launch_product(call, &product, &plan, &parameters);
+        return true;
+    }
+    const ef_extents weights = {1, gated->extents.columns, gated->depth};
+    describe_loop(call, &product, &plan, &parameters);
+    encode_operand(call, &parameters.extra_map, gated->value_b, weights, EF_HOPPER_SLAB, 1);
+    parameters.b = encode_operand(call, &parameters.b_map, gated->b, weights, EF_HOPPER_SLAB, 1);
+    parameters.b.bytes *= 2;
+    launch(call, &plan, &parameters);
     return true;
 }

@@ -4,7 +4,8 @@
 
 #include "core/call.h"
 
-/* As ef_backend.product, for a device of compute capability 9.0; but it may refuse anything. */
+/* As in ef_backend, for a device of compute capability 9.0; but they may refuse anything. */
 bool ef_hopper_product(ef_call *call, const ef_product *product);
+bool ef_hopper_gated_product(ef_call *call, const ef_gated_product *product);
 
 #endif

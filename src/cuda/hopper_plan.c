@@ -9,7 +9,7 @@
 #include "cuda/driver.h"
 
 extern ef_cuda_image ef_image_hopper_bias, ef_image_hopper_exp, ef_image_hopper_softmax,
-    ef_image_hopper_steps;
+    ef_image_hopper_steps, ef_image_hopper_gated, ef_image_hopper_gate_gradient;
 
 typedef struct variant {
     ef_hopper_epilogue epilogue;
@@ -29,8 +29,16 @@ typedef struct variant {
 #define PAIR(epilogue, rows, columns) VARIANT(epilogue, rows, columns, "_bf16", "_f16")
 #define SINGLE(epilogue, rows, columns) VARIANT(epilogue, rows, columns, "", "")
 
-static variant variants[] = {EF_HOPPER_BIAS_TILES(PAIR) EF_HOPPER_EXP_TILES(PAIR)
-                                 EF_HOPPER_SOFTMAX_TILES(PAIR) EF_HOPPER_STEPS_TILES(SINGLE)};
+/* clang-format off */
+static variant variants[] = {
+    EF_HOPPER_BIAS_TILES(PAIR)
+    EF_HOPPER_EXP_TILES(PAIR)
+    EF_HOPPER_SOFTMAX_TILES(PAIR)
+    EF_HOPPER_STEPS_TILES(SINGLE)
+    EF_HOPPER_GATED_TILES(SINGLE)
+    EF_HOPPER_GATE_GRADIENT_TILES(SINGLE)
+};
+/* clang-format on */
 
 #ifdef EF_DEVELOPMENT
 int ef_tuning(const char *name, int otherwise) {
@@ -70,16 +78,19 @@ static ef_hopper_plan lay_out(const ef_product *product, variant *kind, int spli
 
     ef_hopper_plan plan = {.kernel = product->a.dtype == EF_BF16 ? &kind->bf16 : &kind->f16,
                            .tile_rows = kind->rows,
-                           .tile_columns = kind->columns,
-                           .splits = (int32_t)ef_divide_up(steps, steps_per_split)};
-    plan.schedule = (ef_hopper_schedule){
-        .cluster = cluster,
-        .row_stacks = (int32_t)row_stacks,
-        .column_tiles = (int32_t)column_tiles,
-        .band = (int32_t)ef_min(ef_tuning("band", 16) / cluster, row_stacks),
-        .count = (int32_t)(extents.batch * plan.splits * row_stacks * column_tiles),
-        .steps = (int32_t)steps_per_split,
-        .splits = splits > 1};
+                           .tile_columns = kind->columns};
+    splits = (int)ef_divide_up(steps, steps_per_split);
+    plan.schedule =
+        (ef_hopper_schedule){.cluster = cluster,
+                             .row_stacks = (int32_t)row_stacks,
+                             .column_tiles = (int32_t)column_tiles,
+                             .band = (int32_t)ef_min(ef_tuning("band", 16) / cluster, row_stacks),
+                             .count = (int32_t)(extents.batch * splits * row_stacks * column_tiles),
+                             .steps = (int32_t)steps_per_split,
+                             .splits = splits,
+                             .total_steps = (int32_t)steps,
+                             .live_rows = product->live_rows,
+                             .live_depth = product->live_depth};
 
     int clusters = processors / cluster;
     if (product->normalizes) plan.mode = choose_mode(product, &plan, clusters);
@@ -108,7 +119,7 @@ static double estimate_cycles(const ef_product *product, const ef_hopper_plan *p
                         : (waves - 1) * fmax(loop, (loop + 2 * finish) / 2) + loop + 2 * finish;
     const double elements = (double)product->extents.batch * (double)product->extents.rows *
                             (double)product->extents.columns;
-    if (plan->splits > 1) cycles += 6000 + elements * plan->splits * 4 / 2000;
+    if (schedule->splits > 1) cycles += 6000 + elements * schedule->splits * 4 / 2000;
     if (plan->mode == EF_HOPPER_REPLAY) cycles *= 2;
     if (plan->mode == EF_HOPPER_EXCHANGE) cycles += 4000;
     if (plan->mode == EF_HOPPER_DEFER && ef_present(product->epilogue.y))
@@ -116,36 +127,50 @@ static double estimate_cycles(const ef_product *product, const ef_hopper_plan *p
     return cycles;
 }
 
-/* As many ways as fill one wave, while each keeps a few steps and the partial sums fit. */
-static int choose_splits(const ef_call *call, const ef_product *product, const variant *kind) {
+/* The most ways in which K may be split: each keeps a few steps, and the partial sums must fit. */
+static int64_t most_splits(const ef_call *call, const ef_product *product,
+                           ef_hopper_epilogue epilogue) {
     const ef_extents extents = product->extents;
-    if (product->normalizes || extents.batch > 1 || kind->epilogue != EF_EPILOGUE_steps) return 1;
-    const int64_t tiles =
-        ef_divide_up(extents.rows, kind->rows) * ef_divide_up(extents.columns, kind->columns);
-    const int64_t ways = ef_min(ef_cuda_device_of(call)->multiprocessors / tiles,
-                                product->depth / EF_HOPPER_SLAB / 4);
-    return (int)ef_max(ef_min(ways, call->block_bytes / (extents.rows * extents.columns * 4)), 1);
+    if (extents.batch > 1 || (epilogue != EF_EPILOGUE_bias && epilogue != EF_EPILOGUE_steps))
+        return 1;
+    return ef_min(product->depth / EF_HOPPER_SLAB / 4,
+                  call->block_bytes / (extents.rows * extents.columns * (int64_t)sizeof(float)));
+}
+
+typedef struct contest {
+    const ef_product *product;
+    int processors;
+    ef_hopper_plan best;
+    double best_cycles;
+} contest;
+
+static void enter(contest *plans, variant *kind, int splits) {
+    const ef_hopper_plan plan = lay_out(plans->product, kind, splits, plans->processors);
+    double cycles = estimate_cycles(plans->product, &plan, kind->epilogue);
+    if (ef_tuning("rows", kind->rows) != kind->rows ||
+        ef_tuning("columns", kind->columns) != kind->columns)
+        cycles *= 1e6;
+    if (cycles < plans->best_cycles) {
+        plans->best = plan;
+        plans->best_cycles = cycles;
+    }
 }
 
 ef_hopper_plan ef_plan_hopper(const ef_call *call, const ef_product *product,
                               ef_hopper_epilogue epilogue) {
-    const int processors = ef_cuda_device_of(call)->multiprocessors;
-    ef_hopper_plan best = {0};
-    double best_cycles = INFINITY;
+    contest plans = {product, ef_cuda_device_of(call)->multiprocessors, .best_cycles = INFINITY};
+    const int64_t most = most_splits(call, product, epilogue);
     for (variant *kind = variants; kind < variants + sizeof variants / sizeof *variants; kind++) {
-        const int splits = choose_splits(call, product, kind);
-        for (int splitting = kind->epilogue != epilogue; splitting <= (splits > 1); splitting++) {
-            const ef_hopper_plan plan = lay_out(product, kind, splitting ? splits : 1, processors);
-            double cycles = estimate_cycles(product, &plan, kind->epilogue);
-            if (ef_tuning("rows", kind->rows) != kind->rows ||
-                ef_tuning("columns", kind->columns) != kind->columns ||
-                ef_tuning("split", splitting) != splitting)
-                cycles *= 1e6;
-            if (cycles < best_cycles) {
-                best = plan;
-                best_cycles = cycles;
-            }
+        if (kind->epilogue == epilogue && ef_tuning("split", 0) == 0) enter(&plans, kind, 1);
+        if (kind->epilogue != EF_EPILOGUE_steps || most < 2) continue;
+        /* The splits worth trying are those that just fill a whole number of waves. */
+        const int64_t tiles = ef_divide_up(product->extents.rows, kind->rows) *
+                              ef_divide_up(product->extents.columns, kind->columns);
+        for (int64_t waves = 1; waves <= 4; waves++) {
+            const int64_t splits =
+                ef_tuning("split", (int)ef_min(waves * plans.processors / tiles, most));
+            if (splits > 1) enter(&plans, kind, (int)splits);
         }
     }
-    return best;
+    return plans.best;
 }

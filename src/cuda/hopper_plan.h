@@ -11,14 +11,15 @@ typedef enum ef_hopper_epilogue {
     EF_EPILOGUE_exp,
     EF_EPILOGUE_softmax,
     EF_EPILOGUE_steps,
+    EF_EPILOGUE_gated,
+    EF_EPILOGUE_gate_gradient,
 } ef_hopper_epilogue;
 
 typedef struct ef_hopper_plan {
     ef_cuda_kernel *kernel;
     int32_t tile_rows, tile_columns;
-    int32_t splits; /* of K. Above 1, the kernel is `steps` and only writes f32 partial sums */
     int32_t blocks;
-    ef_hopper_schedule schedule;
+    ef_hopper_schedule schedule; /* if it splits K, the kernel is `steps`, for f32 partial sums */
     ef_hopper_softmax_mode mode; /* EF_HOPPER_REPLAY stands for both of its products */
 } ef_hopper_plan;
 

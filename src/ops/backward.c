@@ -123,16 +123,26 @@ void ef_deposit(ef_pass *pass, int slot, ef_matrix source, double scale) {
 /* The gradient [batch, rows, K] in `slot`, from dz [batch, rows, depth] and the other input of the
  * forward product, [batch, depth, K]. */
 static void multiply_into(ef_pass *pass, int slot, ef_matrix dz, int64_t rows, int64_t depth,
-                          int other) {
+                          int other, const ef_epilogue *dz_sums) {
     const ef_layer *layer = &pass->backward->layer;
     if (!ef_has(layer, slot)) return;
     ef_product product = {
         .extents = {pass->block.extents.batch, rows, layer->space.extents[EF_AXIS_DEPTH]},
         .depth = depth,
         .a = dz,
-        .b = ef_transposed(ef_part(&pass->block, other))};
+        .b = ef_transposed(ef_part(&pass->block, other)),
+        .a_sums = dz_sums};
     aim_at_gradient(pass, slot, layer->scale, &product.epilogue);
     ef_multiply(pass->call, &product);
+}
+
+/* Whether the block's dbias is the sums of dz's columns, which dweight's product can give. */
+static bool sums_with_dweight(const ef_pass *pass) {
+    const ef_layer *layer = &pass->backward->layer;
+    if (!ef_has(layer, EF_DBIAS) || !ef_has(layer, EF_DWEIGHT)) return false;
+    const int64_t *strides = layer->space.views[EF_DBIAS].strides;
+    return strides[EF_AXIS_ROWS] == 0 && strides[EF_AXIS_COLUMNS] != 0 &&
+           (strides[EF_AXIS_BATCH] != 0 || pass->block.extents.batch == 1);
 }
 
 static void run_block(ef_pass *pass) {
@@ -140,13 +150,17 @@ static void run_block(ef_pass *pass) {
     const ef_extents extents = pass->block.extents;
     const int64_t used = call->used;
     const ef_matrix dz = pass->backward->derive(pass);
-    /* If the products need a copy of dz, they share one. The sum reads it too unless it rounded. */
+    /* If the products need a copy of dz, they share one. So does dbias, unless it rounded. */
     const ef_matrix operand = wants_products(&pass->backward->layer)
                                   ? ef_usable_operand(call, dz, extents, pass->dz_dtype)
                                   : dz;
-    multiply_into(pass, EF_DX, operand, extents.rows, extents.columns, EF_WEIGHT);
-    multiply_into(pass, EF_DWEIGHT, ef_transposed(operand), extents.columns, extents.rows, EF_X);
-    ef_deposit(pass, EF_DBIAS, operand.dtype == dz.dtype ? operand : dz, 1);
+    const bool exact = operand.dtype == dz.dtype, together = exact && sums_with_dweight(pass);
+    ef_epilogue dbias;
+    if (together) aim_at_gradient(pass, EF_DBIAS, 1, &dbias);
+    multiply_into(pass, EF_DWEIGHT, ef_transposed(operand), extents.columns, extents.rows, EF_X,
+                  together ? &dbias : NULL);
+    if (!together) ef_deposit(pass, EF_DBIAS, exact ? operand : dz, 1);
+    multiply_into(pass, EF_DX, operand, extents.rows, extents.columns, EF_WEIGHT, NULL);
     call->used = used;
 }
 

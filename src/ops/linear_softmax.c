@@ -35,8 +35,10 @@ ef_status ef_linear_softmax(const ef_linear_softmax_args *given, const ef_exec *
     return ef_run_forward(&call, &layer, describe_softmax);
 }
 
-/* exp(y) would magnify the rounding of a 16-bit log-softmax: by 3% where y is -10 in bf16. */
+/* exp(y) would magnify the rounding of a 16-bit log-softmax: by 3% where y is -10 in bf16. And only
+ * the lse tells a wholly masked row, whose dlse counts for nothing, from one that holds a NaN. */
 static bool reads_y(const ef_linear_softmax_backward_args *args) {
+    if (!args->dy && args->lse && args->x && args->weight) return false;
     return args->y && !(args->log && ef_dtype_size(args->y->dtype) == 2);
 }
 

@@ -70,6 +70,7 @@ static void transpose(ef_product *product) {
     product->a = product->b;
     product->b = a;
     product->extents = transposed_extents(product->extents);
+    product->live_rows = NULL;
     ef_epilogue *epilogue = &product->epilogue;
     epilogue->y = ef_transposed(epilogue->y);
     for (int i = 0; i < epilogue->step_count; i++)
@@ -115,22 +116,59 @@ static void compose(ef_call *call, const ef_product *product) {
         }
 }
 
-void ef_multiply(ef_call *call, ef_product *product) {
-    if (product->extents.batch == 0 || product->extents.rows == 0) return;
-    if (product->extents.columns == 0 && !product->normalizes) return;
-    if (!product->normalizes && is_column_major(product->epilogue.y, product->extents))
-        transpose(product);
-
-    const int64_t used = call->used, depth = product->depth;
+/* Whether the backend did it. Either way the operands are now usable. */
+static bool try_fused(ef_call *call, ef_product *product) {
     const ef_extents extents = product->extents;
-    const bool has_terms = depth > 0 && extents.columns > 0;
-    if (has_terms && call->backend->needs_regular_operands) {
+    const int64_t depth = product->depth;
+    if (depth == 0 || extents.columns == 0) return false;
+    if (call->backend->needs_regular_operands) {
         const ef_dtype dtype = product->a.dtype == product->b.dtype ? product->a.dtype : EF_F32;
         product->a = ef_usable_operand(call, product->a,
                                        (ef_extents){extents.batch, extents.rows, depth}, dtype);
         product->b = ef_usable_operand(call, product->b,
                                        (ef_extents){extents.batch, extents.columns, depth}, dtype);
     }
-    if (!has_terms || !call->backend->product(call, product)) compose(call, product);
+    return call->backend->product(call, product);
+}
+
+static void multiply_alone(ef_call *call, ef_product *product) {
+    if (product->extents.columns == 0 && !product->normalizes) return;
+    if (!product->normalizes && is_column_major(product->epilogue.y, product->extents))
+        transpose(product);
+    if (!try_fused(call, product)) compose(call, product);
+}
+
+static void sum_alone(ef_call *call, const ef_product *product) {
+    const ef_extents results = {product->extents.batch, 1, product->extents.rows};
+    if (ef_present(product->a_sum_weights)) {
+        multiply_alone(call, &(ef_product){.extents = results,
+                                           .depth = product->depth,
+                                           .a = product->a_sum_weights,
+                                           .b = product->a,
+                                           .epilogue = *product->a_sums,
+                                           .live_depth = product->live_depth});
+        return;
+    }
+    ef_sum sum = {.map = {.extents = results, .epilogue = *product->a_sums}, .over_rows = true};
+    sum.map.extents.rows = ef_max(product->depth, 1);
+    if (product->depth > 0) sum.map.source = ef_transposed(product->a);
+    if (product->depth > 1)
+        call->backend->sum(call, &sum);
+    else
+        call->backend->map(call, &sum.map);
+}
+
+void ef_multiply(ef_call *call, ef_product *product) {
+    if (product->extents.batch == 0 || product->extents.rows == 0) return;
+    const int64_t used = call->used;
+    if (!product->a_sums) {
+        multiply_alone(call, product);
+    } else if (!call->backend->fuses_sums ||
+               is_column_major(product->epilogue.y, product->extents) ||
+               !try_fused(call, product)) {
+        sum_alone(call, product);
+        product->a_sums = NULL;
+        multiply_alone(call, product);
+    }
     call->used = used;
 }

@@ -6,15 +6,16 @@
 
 #include "core/problem.h"
 
-/* X(epilogue, rows, columns) for each tile that an epilogue is built with. The fused epilogues are
- * built for bf16 and for f16; `steps` reads both dtypes at run time, and has no registers to spare
+/* X(epilogue, rows, columns) for each tile that an epilogue is built with. The first three are
+ * built for bf16 and for f16. The others read the dtype at run time, and have no registers to spare
  * for the 192 accumulators of a 128 x 192 tile. */
 #define EF_HOPPER_BIAS_TILES(X)                                                                    \
     X(bias, 64, 128) X(bias, 128, 128) X(bias, 128, 192) X(bias, 128, 256)
 #define EF_HOPPER_EXP_TILES(X) X(exp, 128, 128) X(exp, 128, 192)
-#define EF_HOPPER_SOFTMAX_TILES(X)                                                                 \
-    X(softmax, 64, 128) X(softmax, 128, 128) X(softmax, 128, 192) X(softmax, 128, 256)
-#define EF_HOPPER_STEPS_TILES(X) X(steps, 64, 128) X(steps, 128, 128) X(steps, 128, 256)
+#define EF_HOPPER_SOFTMAX_TILES(X) X(softmax, 64, 128) X(softmax, 128, 128) X(softmax, 128, 192)
+#define EF_HOPPER_STEPS_TILES(X) X(steps, 64, 128) X(steps, 128, 128)
+#define EF_HOPPER_GATED_TILES(X) X(gated, 64, 128) X(gated, 128, 128)
+#define EF_HOPPER_GATE_GRADIENT_TILES(X) X(gate_gradient, 128, 128)
 
 enum {
     EF_HOPPER_THREADS = 384,         /* a warpgroup that loads, and two that multiply */
@@ -32,14 +33,17 @@ typedef struct ef_hopper_schedule {
     int32_t cluster;
     int32_t row_stacks, column_tiles;
     int32_t band;
-    int32_t count; /* stacks in the whole batch */
-    int32_t steps; /* of EF_HOPPER_SLAB along K, for each tile */
-    bool splits;   /* the batch index chooses a range of K */
+    int32_t count;       /* stacks in the whole batch */
+    int32_t steps;       /* of EF_HOPPER_SLAB along K, for each tile */
+    int32_t splits;      /* above 1, the batch index chooses one of this many ranges of K */
+    int32_t total_steps; /* of all of them; those past it load zeros */
+    const int32_t *live_rows, *live_depth; /* as in ef_product */
 } ef_hopper_schedule;
 
 typedef struct ef_hopper_operand {
     bool batched;    /* otherwise the whole batch shares one matrix */
     bool transposed; /* M or N is its dense axis, not K */
+    int32_t bytes;   /* that one step brings: fewer than a stage holds if there are few rows */
 } ef_hopper_operand;
 
 /* The vectors that an epilogue finds in shared memory. */
@@ -61,8 +65,17 @@ typedef struct ef_hopper_softmax {
     ef_hopper_softmax_mode mode;
 } ef_hopper_softmax;
 
+/* The sums of A along K, where both operands are transposed. The tiles of a row share out the
+ * steps, so that none is much slower than the rest, and each leaves its own partial sums. */
+typedef struct ef_hopper_sums {
+    float *partials; /* [batch, column tile, row]; null if not wanted */
+    int64_t stride;  /* from one column tile to the next */
+    bool weighted;   /* by the vector in extra_map */
+} ef_hopper_sums;
+
 typedef struct ef_hopper_parameters {
     CUtensorMap a_map, b_map, y_map;
+    CUtensorMap extra_map; /* the second weight of a gated product, or the weights of the sums */
     ef_hopper_schedule schedule;
     ef_hopper_operand a, b;
     ef_dtype dtype; /* of a and b */
@@ -70,7 +83,8 @@ typedef struct ef_hopper_parameters {
     float scale;
     bool has_y_map;      /* otherwise y's rows are not aligned, and threads store it */
     bool lse_per_column; /* and its remainder; the bias is per column and the factor per row */
-    uint64_t store_policy;
+    ef_hopper_sums sums;
+    ef_gating gating;
     ef_matrix vectors[EF_HOPPER_VECTORS];
     ef_hopper_softmax softmax;
     ef_epilogue epilogue; /* y, and the steps after the bias that `steps` interprets */

@@ -16,7 +16,8 @@ template <typename Attempt> __device__ __forceinline__ void spin_until(Attempt a
 #ifdef EF_DEVELOPMENT
     if (attempt()) return;
     for (const uint32_t start = uint32_t(clock64() >> 16); !attempt();)
-        if (uint32_t(clock64() >> 16) - start > 60000) asm volatile("st.global.u32 [%0], 0;" :: "l"(0ull));
+        if (uint32_t(clock64() >> 16) - start > 60000)
+            asm volatile("st.global.u32 [%0], 0;" ::"l"(0ull));
 #else
     while (!attempt()) {
     }
@@ -35,7 +36,7 @@ __device__ __forceinline__ int rank_in_cluster() {
 __device__ __forceinline__ int fresh_lane() {
     int lane;
     asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-    return lane;
+    return lane & 31; // so that the compiler knows its range
 }
 
 // Orders no memory access by itself.
@@ -133,12 +134,12 @@ __device__ __forceinline__ void load_box_for_both(uint32_t target, const CUtenso
                  : "memory");
 }
 
-__device__ __forceinline__ void store_box(const CUtensorMap &map, int3 at, uint32_t source,
-                                          uint64_t policy) {
-    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, "
-                 "%2, %3}], [%4], %5;" ::"l"(&map),
-                 "r"(at.x), "r"(at.y), "r"(at.z), "r"(source), "l"(policy)
-                 : "memory");
+__device__ __forceinline__ void store_box(const CUtensorMap &map, int3 at, uint32_t source) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(
+            &map),
+        "r"(at.x), "r"(at.y), "r"(at.z), "r"(source)
+        : "memory");
 }
 
 __device__ __forceinline__ void commit_stores() {
@@ -150,7 +151,7 @@ __device__ __forceinline__ void wait_for_stores() {
     asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-// Between ordinary writes to shared memory and a TMA store that reads them.
+// Between ordinary writes to shared memory and a TMA store or a wgmma that reads them.
 __device__ __forceinline__ void fence_for_stores() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -104,7 +104,7 @@ __device__ __forceinline__ void store_span(const ef_hopper_parameters &parameter
         for (int slab = 0; slab < Tile::span / EF_HOPPER_SLAB; slab++)
             if (slab * EF_HOPPER_SLAB < columns)
                 store_box(parameters.y_map, {column + slab * EF_HOPPER_SLAB, row, site.batch},
-                          staging + slab * staged_slab_bytes, parameters.store_policy);
+                          staging + slab * staged_slab_bytes);
         commit_stores();
     } else {
         __syncwarp();

@@ -15,13 +15,32 @@ template <int Rows, int Columns> struct Tile {
     static constexpr int blocks = shared ? 1 : Rows / 64; // of 64 rows, for each warpgroup
     static constexpr int registers = Columns / 2;         // for each block
     // The columns that a warp stages at once on their way out.
-#ifdef EF_NARROW_SPAN
-    static constexpr int span = Columns == 192 ? 64 : 128;
-#else
     static constexpr int span = Columns == 192 ? 192 : 128;
-#endif
     using Accumulators = float[blocks][registers];
 };
+
+// The schedule for the rows and the depth that the device says are live. The whole warp calls it.
+template <typename Tile>
+__device__ __forceinline__ ef_hopper_schedule live_part(ef_hopper_schedule schedule) {
+    // The shuffle keeps the count, and so the loops that it bounds, in uniform registers.
+    const auto read = [](const int32_t *count) {
+        return unsigned(max(__shfl_sync(~0u, *count, 0), 0));
+    };
+    if (schedule.live_rows) {
+        const unsigned tiles = (read(schedule.live_rows) + Tile::rows - 1) / Tile::rows;
+        const int stacks =
+            min((tiles + schedule.cluster - 1) / schedule.cluster, schedule.row_stacks);
+        schedule.count = unsigned(schedule.count) / schedule.row_stacks * stacks;
+        schedule.row_stacks = stacks;
+    }
+    if (schedule.live_depth) {
+        const unsigned steps = (read(schedule.live_depth) + EF_HOPPER_SLAB - 1) / EF_HOPPER_SLAB;
+        schedule.total_steps = min(steps, schedule.total_steps);
+        schedule.steps =
+            max(unsigned(schedule.total_steps + schedule.splits - 1) / schedule.splits, 1);
+    }
+    return schedule;
+}
 
 struct Work {
     int batch, row_stack, column_tile;

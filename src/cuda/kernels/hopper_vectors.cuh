@@ -7,7 +7,7 @@
 #include "cuda/kernels/pointwise_math.cuh"
 
 // The first `Count` of the parameters' vectors. Those that are absent read as 0.
-template <typename Tile, int Count> struct Vectors {
+template <typename Tile, int Count> struct Vectors : EpilogueDefaults {
     static constexpr int vector_count = Count;
     static constexpr int per_thread = (Tile::columns + warpgroup_threads - 1) / warpgroup_threads;
     uint32_t bits[Count][per_thread]; // not yet widened, since that would wait for the load

@@ -83,4 +83,17 @@ __device__ __forceinline__ void wgmma(float (&d)[Count], uint64_t a, uint64_t b,
 }
 // clang-format on
 
+// D[64 x 8] += A * B^T. Only column 0 of D, which is in registers 0 and 2 of every fourth lane,
+// means anything: it is the product of A with the 16 elements at `vector`, which is followed by 112
+// more readable bytes.
+template <typename Element, bool TransposedA>
+__device__ __forceinline__ void wgmma_with_vector(float (&d)[4], uint64_t a, uint32_t vector) {
+    // Unswizzled, B's rows are 16 bytes apart. Stepping along K by the same overlaps its 8 x 8
+    // matrices so that their first rows are consecutive.
+    const uint64_t b = (vector & 0x3ffff) / 16 | uint64_t(1) << 16;
+    asm volatile("wgmma.mma_async.sync.aligned.m64n8k16%7 {%0, %1, %2, %3}, %4, %5, 1, 1, 1, %6, 0;"
+                 : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+                 : "l"(a), "l"(b), "n"(int(TransposedA)), "C"(Spelling<Element>::types));
+}
+
 #endif

@@ -35,7 +35,7 @@ __device__ __forceinline__ Cursor cursor_at(const ef_matrix &matrix, const Place
     cursor.row_bytes = matrix.row_stride * (place.row_step * size);
     cursor.column_bytes = matrix.column_stride * size;
     const unsigned alignment = min(Columns * size, 16);
-    cursor.vectors = matrix.column_stride == 1 && place.columns >= Columns &&
+    cursor.vectors = matrix.column_stride == 1 && place.columns >= Columns && place.rows > 0 &&
                      ((uintptr_t(cursor.first) | cursor.row_bytes) & (alignment - 1)) == 0;
     return cursor;
 }
@@ -45,31 +45,40 @@ struct alignas(Count * sizeof(Element) < 16 ? Count * sizeof(Element) : 16) Pack
     Element at[Count];
 };
 
+// The same count, but opaque. Otherwise the tests for a ragged edge, which few fragments need, are
+// all hoisted out of the loop over the steps and cost every fragment more than its arithmetic.
+__device__ __forceinline__ int only_here(int count) {
+    asm volatile("" : "+r"(count));
+    return count;
+}
+
 template <typename Element, typename Real, int Rows, int Columns>
 __device__ __forceinline__ void load_as(const Cursor &cursor, const Place &place,
                                         Fragment<Real, Rows, Columns> &values) {
+    const char *row = cursor.first;
     if (cursor.vectors) {
-        Packed<Element, Columns> rows[Rows] = {};
+        // A missing row loads the last one again. A conditional load would be unpacked, and so
+        // waited for, before the next had started.
+        Packed<Element, Columns> rows[Rows];
 #pragma unroll
-        for (int i = 0; i < Rows; i++)
-            if (i < place.rows)
-                rows[i] = *reinterpret_cast<const Packed<Element, Columns> *>(cursor.first +
-                                                                              i * cursor.row_bytes);
+        for (int i = 0; i < Rows; i++) {
+            rows[i] = *reinterpret_cast<const Packed<Element, Columns> *>(row);
+            if (i + 1 < place.rows) row += cursor.row_bytes;
+        }
 #pragma unroll
         for (int i = 0; i < Rows; i++)
 #pragma unroll
             for (int j = 0; j < Columns; j++) values.at[i][j] = widen<Real>(rows[i].at[j]);
         return;
     }
-    const char *row = cursor.first;
+    const int rows = only_here(place.rows), columns = only_here(place.columns);
 #pragma unroll
     for (int i = 0; i < Rows; i++, row += cursor.row_bytes) {
         const char *element = row;
 #pragma unroll
         for (int j = 0; j < Columns; j++, element += cursor.column_bytes) {
             Element value = {};
-            if (i < place.rows && j < place.columns)
-                value = *reinterpret_cast<const Element *>(element);
+            if (i < rows && j < columns) value = *reinterpret_cast<const Element *>(element);
             values.at[i][j] = widen<Real>(value);
         }
     }
@@ -78,25 +87,30 @@ __device__ __forceinline__ void load_as(const Cursor &cursor, const Place &place
 template <typename Element, typename Real, int Rows, int Columns>
 __device__ __forceinline__ void store_as(const Cursor &cursor, const Place &place,
                                          const Fragment<Real, Rows, Columns> &values) {
+    Packed<Element, Columns> rounded[Rows];
+#pragma unroll
+    for (int i = 0; i < Rows; i++)
+#pragma unroll
+        for (int j = 0; j < Columns; j++) rounded[i].at[j] = narrow<Element>(values.at[i][j]);
+
     char *row = cursor.first;
+    if (cursor.vectors) {
+#pragma unroll
+        for (int i = 0; i < Rows; i++, row += cursor.row_bytes)
+            if (i < place.rows) *reinterpret_cast<Packed<Element, Columns> *>(row) = rounded[i];
+        return;
+    }
+    const int rows = only_here(place.rows), columns = only_here(place.columns);
 #pragma unroll
     for (int i = 0; i < Rows; i++, row += cursor.row_bytes) {
-        if (i >= place.rows) break;
-        Packed<Element, Columns> rounded;
-#pragma unroll
-        for (int j = 0; j < Columns; j++) rounded.at[j] = narrow<Element>(values.at[i][j]);
-        if (cursor.vectors) {
-            *reinterpret_cast<Packed<Element, Columns> *>(row) = rounded;
-            continue;
-        }
         char *element = row;
 #pragma unroll
         for (int j = 0; j < Columns; j++, element += cursor.column_bytes)
-            if (j < place.columns) *reinterpret_cast<Element *>(element) = rounded.at[j];
+            if (i < rows && j < columns) *reinterpret_cast<Element *>(element) = rounded[i].at[j];
     }
 }
 
-// Elements that do not exist read as 0. A matrix is f64 only where Real is double.
+// What does not exist reads as anything. A matrix is f64 only where Real is double.
 template <typename Real, int Rows, int Columns>
 __device__ __forceinline__ void load_fragment(const ef_matrix &matrix, const Place &place,
                                               Fragment<Real, Rows, Columns> &values) {

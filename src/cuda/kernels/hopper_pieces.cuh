@@ -1,0 +1,106 @@
+// For epilogues that read and write whole matrices of any dtype and strides. A warp's accumulators
+// pass through its staging memory in pieces of 16 x 64, which lays them out for whole-sector
+// accesses and lets one rolled copy of the epilogue serve the tile.
+#ifndef EF_CUDA_KERNELS_HOPPER_PIECES_CUH
+#define EF_CUDA_KERNELS_HOPPER_PIECES_CUH
+
+#include "cuda/kernels/hopper_ptx.cuh"
+#include "cuda/kernels/hopper_tile.cuh"
+#include "cuda/kernels/pointwise.cuh"
+
+constexpr int piece_columns = 64;
+
+// Each half of the warp takes every other row, and each lane four columns.
+using Piece = Fragment<float, 8, 4>;
+
+// Where four columns of a row are staged. The XOR spreads a column's rows over the banks.
+__device__ __forceinline__ unsigned staged_quad(unsigned row, unsigned quad) {
+    return row * piece_columns * sizeof(float) + (quad ^ row % 8 * 2) * 16;
+}
+
+// Stages piece `across` of block `block`. Registers can be indexed only by constants, hence a copy
+// of the stores for each piece.
+template <typename Tile>
+__device__ __forceinline__ void stage_piece(const Site &site,
+                                            const typename Tile::Accumulators &accumulators,
+                                            int block, int across) {
+    static_assert(Tile::span * 2 >= piece_columns * sizeof(float), "a piece must fit the staging");
+    constexpr int pieces_across = Tile::columns / piece_columns;
+    const unsigned lane = fresh_lane();
+    const uint32_t first =
+        shared_address(site.staging) + staged_quad(lane / 4, lane / 2 % 2) + lane % 2 * 8;
+    // A mask, since after a test for equality the compiler would index the registers by it.
+    const int wanted = only_here(1 << (block * pieces_across + across));
+    __syncwarp();
+#pragma unroll
+    for (int piece = 0; piece < Tile::blocks * pieces_across; piece++) {
+        if (!(wanted >> piece & 1)) continue;
+        const float *values =
+            accumulators[piece / pieces_across] + piece % pieces_across * piece_columns / 2;
+#pragma unroll
+        for (int i = 0; i < piece_columns / 2; i += 2)
+            store_pair((first ^ staged_quad(0, i / 4 * 2)) + staged_quad(i / 2 % 2 * 8, 0),
+                       values[i], values[i + 1]);
+    }
+    __syncwarp();
+}
+
+// The thread's rows of the staged piece, from `first` on, which is a multiple of their count.
+template <int Rows>
+__device__ __forceinline__ void read_staged(const Site &site, int first,
+                                            Fragment<float, Rows, 4> &values) {
+    const unsigned lane = fresh_lane(), start = staged_quad(2 * first + lane / 16, lane % 16);
+#pragma unroll
+    for (int i = 0; i < Rows; i++) {
+        const float4 four =
+            *reinterpret_cast<const float4 *>(site.staging + (start ^ staged_quad(2 * i, 0)));
+        values.at[i][0] = four.x, values.at[i][1] = four.y, values.at[i][2] = four.z,
+        values.at[i][3] = four.w;
+    }
+}
+
+template <typename Tile>
+__device__ __forceinline__ Piece take_piece(const Site &site,
+                                            const typename Tile::Accumulators &accumulators,
+                                            int block, int across) {
+    Piece piece;
+    stage_piece<Tile>(site, accumulators, block, across);
+    read_staged(site, 0, piece);
+    return piece;
+}
+
+// Calls visit(block, across, place) for each piece that has elements, among the `Across` pieces of
+// each block that start at `first_column`.
+template <typename Tile, int Across, typename Visit>
+__device__ __forceinline__ void for_each_piece(const ef_hopper_parameters &parameters,
+                                               const Site &site, int first_column, Visit visit) {
+#pragma unroll 1
+    for (int piece = 0; piece < Tile::blocks * Across; piece++) {
+        const int block = piece / Across, across = piece % Across;
+        const int top = site.row + site.warp_row(block),
+                  left = first_column + across * piece_columns;
+        if (top >= parameters.rows || left >= parameters.columns) continue;
+        const int row = top + site.lane / 16, column = left + site.lane % 16 * 4;
+        visit(block, across,
+              Place{site.batch, row, column, 2, (parameters.rows - row + 1) >> 1,
+                    parameters.columns - column});
+        __syncwarp();
+    }
+}
+
+// Brings the site's part of a matrix with dense rows into L2, for use after the main loop.
+template <typename Tile>
+__device__ __forceinline__ void prefetch_tile(const ef_hopper_parameters &parameters,
+                                              const Site &site, const ef_matrix &matrix) {
+    const int thread = 32 * site.warp + site.lane, row = site.row + thread;
+    if (matrix.column_stride != 1 || matrix.row_stride == 0) return;
+    const char *first = cursor_at<4>(matrix, {site.batch, row, site.column}).first;
+    const bool has_row = thread < 64 * Tile::blocks && row < parameters.rows;
+    const int bytes =
+        min(parameters.columns - site.column, Tile::columns) * element_size(matrix.dtype);
+#pragma unroll
+    for (int offset = 0; offset < Tile::columns * sizeof(float); offset += 128)
+        if (has_row && offset < bytes) prefetch_to_l2(first + offset);
+}
+
+#endif
