@@ -23,7 +23,7 @@ static position start_of_row(ef_extents extents, int64_t row) {
 /* 0 for an absent operand. */
 static double get(ef_matrix matrix, position at) {
     if (!ef_present(matrix)) return 0;
-    const void *element = ef_matrix_at(matrix, at.batch, at.row, at.column).data;
+    const void *element = ef_element(&matrix, at.batch, at.row, at.column);
     return matrix.dtype == EF_F64 ? *(const double *)element : ef_get(element, matrix.dtype, 0);
 }
 
@@ -36,7 +36,7 @@ static float round_to_odd(double value) {
 
 static void put(ef_matrix matrix, position at, double value) {
     if (!ef_present(matrix)) return;
-    void *element = ef_matrix_at(matrix, at.batch, at.row, at.column).data;
+    void *element = ef_element(&matrix, at.batch, at.row, at.column);
     if (matrix.dtype == EF_F64)
         *(double *)element = value;
     else
@@ -139,8 +139,8 @@ static void product_work(const void *context, ef_worker *worker) {
     const ef_product *problem = context;
     while (ef_next_item(worker)) {
         const position at = position_of(problem->extents, worker->item);
-        const double *a = (const void *)ef_matrix_at(problem->a, at.batch, at.row, 0).data;
-        const double *b = (const void *)ef_matrix_at(problem->b, at.batch, at.column, 0).data;
+        const double *a = ef_element(&problem->a, at.batch, at.row, 0);
+        const double *b = ef_element(&problem->b, at.batch, at.column, 0);
         accumulator total = {0};
         for (int64_t k = 0; k < problem->depth; k++)
             accumulate(&total, a[k * problem->a.column_stride] * b[k * problem->b.column_stride]);

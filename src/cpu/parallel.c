@@ -40,25 +40,33 @@ ef_team ef_take_team(ef_call *call, int64_t cycles, int64_t scratch_bytes) {
     return team;
 }
 
-/* Runs shrink as the job ends: long ones keep a worker on neighbouring data, and short ones let all
- * finish together. */
-bool ef_draw_items(ef_worker *worker) {
+/* Reserves a run, if more than `spared` items are left. Runs shrink as the job ends: long ones keep
+ * a worker on neighbouring data, and short ones let all finish together. */
+static bool reserve(ef_worker *worker, int64_t spared) {
     ef_job *job = worker->job;
-    if (worker->end == job->items) return false;
-    if (job->team.threads == 1) {
-        worker->item = 0;
-        worker->end = job->items;
-        return true;
-    }
+    if (worker->reserved < worker->reserved_end) return true;
     int64_t first = atomic_load_explicit(&job->drawn, memory_order_relaxed), end;
     do {
-        if (first == job->items) return false;
+        if (job->items - first <= spared) return false;
         end = first + ef_max(1, (job->items - first) / (2 * (int64_t)job->team.threads));
     } while (!atomic_compare_exchange_weak_explicit(&job->drawn, &first, end, memory_order_relaxed,
                                                     memory_order_relaxed));
-    worker->item = first;
-    worker->end = end;
+    worker->reserved = first;
+    worker->reserved_end = end;
     return true;
+}
+
+bool ef_draw_items(ef_worker *worker) {
+    if (!reserve(worker, 0)) return false;
+    worker->item = worker->reserved;
+    worker->end = worker->reserved = worker->reserved_end;
+    return true;
+}
+
+int64_t ef_following_item(ef_worker *worker) {
+    if (worker->item + 1 < worker->end) return worker->item + 1;
+    /* The last items are left for whoever is free first. */
+    return reserve(worker, 2 * (int64_t)worker->job->team.threads) ? worker->reserved : -1;
 }
 
 static void run_worker(void *argument, int64_t index) {
@@ -66,6 +74,7 @@ static void run_worker(void *argument, int64_t index) {
     alignas(EF_CACHE_LINE) float stack[EF_STACK_SCRATCH / sizeof(float)];
     ef_worker worker = {.scratch = stack, .job = job};
     if (job->team.scratch) worker.scratch = job->team.scratch + index * job->team.scratch_bytes;
+    if (job->team.threads == 1) worker.reserved_end = job->items;
     const ef_float_mode mode = ef_enter_default_mode();
     job->work(job->context, &worker);
     ef_restore_mode(mode);
@@ -75,7 +84,11 @@ void ef_run_team(const ef_call *call, ef_team team, int64_t items, ef_work *work
                  const void *context) {
     if (!ef_running(call) || items == 0) return;
     team.threads = (int)ef_min(team.threads, items);
-    ef_job job = {.team = team, .items = items, .work = work, .context = context};
+    ef_job job = {.team = team,
+                  .items = items,
+                  .work = work,
+                  .context = context,
+                  .drawn = team.threads == 1 ? items : 0};
     if (team.threads == 1)
         run_worker(&job, 0);
     else if (call->exec.parallel_for)

@@ -18,6 +18,7 @@ typedef struct ef_team {
 typedef struct ef_worker {
     void *scratch;     /* this worker's own, aligned to a cache line */
     int64_t item, end; /* the current item, and the end of the run that it was drawn with */
+    int64_t reserved, reserved_end; /* the run after that, if ef_following_item has drawn it */
     struct ef_job *job;
 } ef_worker;
 
@@ -44,6 +45,9 @@ static inline void ef_run_items(const ef_call *call, int64_t cycles, int64_t ite
 
 /* Draws a new run of consecutive items. False if none is left. */
 bool ef_draw_items(ef_worker *worker);
+
+/* The item that this worker will do next, to prefetch for; -1 if that is not settled. */
+int64_t ef_following_item(ef_worker *worker);
 
 static inline bool ef_next_item(ef_worker *worker) {
     return ++worker->item < worker->end || ef_draw_items(worker);

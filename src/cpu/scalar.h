@@ -1,4 +1,4 @@
-/* One element at a time: conversions between the floating dtypes. */
+/* One element at a time: addresses, and conversions between the floating dtypes. */
 #ifndef EF_CPU_SCALAR_H
 #define EF_CPU_SCALAR_H
 
@@ -44,6 +44,14 @@ static inline uint16_t ef_to_f16(float value) {
     if (magnitude < 0x1p-14F) return (uint16_t)(sign | (ef_bits_of(magnitude + 0.5F) & 0x7FF));
     const uint32_t bits = ef_bits_of(magnitude) - ((127 - 15) << 23);
     return (uint16_t)(sign | (bits + 0xFFF + (bits >> 13 & 1)) >> 13);
+}
+
+/* The address of an element of a matrix that is present. */
+static inline void *ef_element(const ef_matrix *matrix, int64_t batch, int64_t row,
+                               int64_t column) {
+    const int64_t offset =
+        batch * matrix->batch_stride + row * matrix->row_stride + column * matrix->column_stride;
+    return matrix->data + offset * ef_element_size(matrix->dtype);
 }
 
 /* Element `index` of an f32, bf16 or f16 array. */

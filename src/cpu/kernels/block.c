@@ -1,6 +1,6 @@
 #include "cpu/kernels/block.h"
 
-#include "cpu/scalar.h"
+#include "cpu/kernels/lookahead.h"
 
 /* One side of a copy: `lines` runs of `length` adjacent elements, `stride` bytes apart. */
 typedef struct runs {
@@ -52,6 +52,7 @@ EF_INLINE void read_square(runs from, ef_dtype dtype, ef_block to) {
         square[i] = i < from.lines ? ef_load_up_to(from.data + i * from.stride, dtype, from.length)
                                    : ef_zero();
     }
+
     ef_transpose_square(square);
     EF_UNROLL for (int i = 0; i < EF_LANES; i++) {
         if (i < from.length) ef_store(ef_row_of(to, i), EF_F32, square[i]);
@@ -63,11 +64,15 @@ EF_INLINE void read_columns(runs from, ef_dtype dtype, ef_block to) {
         for (int64_t i = 0; i < from.length; i += EF_LANES) {
             char *corner = from.data + j * from.stride + i * ef_element_size(dtype);
             const runs rest = {corner, from.stride, from.lines - j, from.length - i};
-            if (rest.lines >= EF_LANES && rest.length >= EF_LANES)
-                read_square((runs){corner, from.stride, EF_LANES, EF_LANES}, dtype,
-                            ef_block_at(to, i, j));
-            else
+            if (rest.lines < EF_LANES || rest.length < EF_LANES) {
                 read_square(rest, dtype, ef_block_at(to, i, j));
+                continue;
+            }
+            /* These are more streams than the first-level prefetcher follows. */
+            EF_UNROLL for (int k = 0; k < EF_LANES; k++)
+                ef_prefetch((uintptr_t)(corner + k * from.stride) + 3 * (uintptr_t)EF_CACHE_LINE);
+            read_square((runs){corner, from.stride, EF_LANES, EF_LANES}, dtype,
+                        ef_block_at(to, i, j));
         }
 }
 
@@ -88,10 +93,12 @@ EF_INLINE void write_columns(runs to, ef_dtype dtype, ef_block from) {
 
 /* Rows that each repeat one element, or zeros. */
 static void read_constant_rows(const ef_matrix *matrix, const ef_region *region, ef_block to) {
-    const char *corner = ef_corner(matrix, region);
+
     for (int64_t i = 0; i < region->rows; i++) {
-        const ef_vector value = ef_splat(
-            ef_present(*matrix) ? ef_get(corner, matrix->dtype, i * matrix->row_stride) : 0);
+        const ef_vector value =
+            ef_splat(ef_present(*matrix)
+                         ? ef_get(ef_corner(matrix, region), matrix->dtype, i * matrix->row_stride)
+                         : 0);
         for (int64_t j = 0; j < region->columns; j += EF_LANES)
             ef_store(ef_row_of(to, i) + j, EF_F32, ef_keep_up_to(value, region->columns - j, 0));
     }

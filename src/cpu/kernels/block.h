@@ -6,6 +6,7 @@
 #include <stdalign.h>
 
 #include "cpu/kernels/kernels.h"
+#include "cpu/scalar.h"
 
 #define ef_read_block EF_ISA(ef_read_block)
 #define ef_write_block EF_ISA(ef_write_block)
@@ -51,7 +52,7 @@ static inline ef_block ef_block_at(ef_block block, int64_t row, int64_t column) 
 }
 
 static inline char *ef_corner(const ef_matrix *matrix, const ef_region *region) {
-    return ef_matrix_at(*matrix, region->batch, region->row, region->column).data;
+    return ef_element(matrix, region->batch, region->row, region->column);
 }
 
 /* Fills a padded block, with zeros in the padding. An absent matrix reads as zeros. */

@@ -53,7 +53,7 @@ EF_INLINE int64_t even_block(int64_t extent, int64_t limit, int64_t unit) {
 static void choose_blocks(const ef_loop *loop, ef_blocking *blocks) {
     /* The panels leave room for the next block of b, which arrives while they are in use. */
     const int64_t panel_floats = ef_second_level_cache() * 3 / 8 / (int64_t)sizeof(float);
-    int64_t depth = STREAMED_DEPTH, columns = MOST_COLUMNS;
+    int64_t depth = STREAMED_DEPTH / (loop->extents.rows == 1 ? 2 : 1), columns = MOST_COLUMNS;
     if (blocks->method == EF_DOTTED) {
         depth = DOTTED_DEPTH;
         columns = DOTTED_COLUMNS;

@@ -22,20 +22,26 @@ EF_INLINE ef_vector step_result(ef_step_kind kind, ef_activation activation, ef_
 }
 
 typedef struct step_blocks {
-    ef_block values, operand;
+    ef_block values, operand, results;
     int64_t rows, columns;
 } step_blocks;
 
 EF_INLINE void sweep(ef_step_kind kind, ef_activation activation, step_blocks blocks) {
     for (int64_t i = 0; i < blocks.rows; i++) {
-        float *values = ef_row_of(blocks.values, i);
-        const float *operand = ef_row_of(blocks.operand, i);
-        for (int64_t j = 0; j < blocks.columns; j += EF_LANES) {
-            const ef_vector d = reads_operand(kind)
-                                    ? ef_load_up_to(operand + j, EF_F32, blocks.columns - j)
-                                    : ef_zero();
-            ef_store(values + j, EF_F32,
+        const float *values = ef_row_of(blocks.values, i), *operand = ef_row_of(blocks.operand, i);
+        float *results = ef_row_of(blocks.results, i);
+        int64_t j = 0;
+        for (; j + EF_LANES <= blocks.columns; j += EF_LANES) {
+            const ef_vector d = reads_operand(kind) ? ef_load(operand + j, EF_F32) : ef_zero();
+            ef_store(results + j, EF_F32,
                      step_result(kind, activation, ef_load(values + j, EF_F32), d));
+        }
+        const int rest = (int)(blocks.columns - j);
+        if (rest > 0) {
+            const ef_vector d =
+                reads_operand(kind) ? ef_load_part(operand + j, EF_F32, rest) : ef_zero();
+            ef_store_part(results + j, EF_F32, rest,
+                          step_result(kind, activation, ef_load(values + j, EF_F32), d));
         }
     }
 }
@@ -74,21 +80,29 @@ static void scale_block(float scale, const ef_region *region, ef_block values) {
             ef_store(v, EF_F32, ef_load(v, EF_F32) * scale);
 }
 
-static void apply_to_band(const ef_epilogue *epilogue, const ef_region *band, ef_block values) {
+/* With `finishes`, the last step writes straight to y if it can. */
+static void apply_to_band(const ef_epilogue *epilogue, const ef_region *band, ef_block values,
+                          bool finishes) {
     ef_buffer buffer;
+    ef_block results = values;
     if (epilogue->scale != 1) scale_block((float)epilogue->scale, band, values);
     for (int i = 0; i < epilogue->step_count; i++) {
         const ef_step *step = &epilogue->steps[i];
+        if (step->kind == EF_STEP_STORE) {
+            ef_write_block(&step->operand, band, values);
+            continue;
+        }
         ef_block operand = ef_block_in(&buffer, band->columns);
         if (reads_operand(step->kind)) operand = ef_view_block(&step->operand, band, operand);
-        if (step->kind == EF_STEP_STORE)
-            ef_write_block(&step->operand, band, values);
-        else
-            sweep_step(step, (step_blocks){values, operand, band->rows, band->columns});
+        if (finishes && i == epilogue->step_count - 1)
+            results = ef_block_or(&epilogue->y, band, values);
+        sweep_step(step, (step_blocks){values, operand, results, band->rows, band->columns});
     }
+    if (finishes && results.data == values.data) ef_write_block(&epilogue->y, band, values);
 }
 
-void ef_apply_steps(const ef_epilogue *epilogue, const ef_region *region, ef_block values) {
+static void apply(const ef_epilogue *epilogue, const ef_region *region, ef_block values,
+                  bool finishes) {
     const int64_t width = ef_padded(region->columns);
     const int64_t height =
         region->rows * width <= EF_BUFFER_FLOATS ? region->rows : EF_BUFFER_FLOATS / width;
@@ -96,6 +110,14 @@ void ef_apply_steps(const ef_epilogue *epilogue, const ef_region *region, ef_blo
         ef_region band = *region;
         band.row += row;
         band.rows = ef_min(height, region->rows - row);
-        apply_to_band(epilogue, &band, ef_block_at(values, row, 0));
+        apply_to_band(epilogue, &band, ef_block_at(values, row, 0), finishes);
     }
+}
+
+void ef_apply_steps(const ef_epilogue *epilogue, const ef_region *region, ef_block values) {
+    apply(epilogue, region, values, false);
+}
+
+void ef_finish_block(const ef_epilogue *epilogue, const ef_region *region, ef_block values) {
+    apply(epilogue, region, values, true);
 }

@@ -5,16 +5,14 @@
 #include "cpu/kernels/block.h"
 
 #define ef_apply_steps EF_ISA(ef_apply_steps)
+#define ef_finish_block EF_ISA(ef_finish_block)
 
 /* Applies the scale and the steps to a padded block, in place. It has at most EF_BUFFER_FLOATS
  * columns. Each step is one tight loop over the block, so interpreting them costs little. */
 void ef_apply_steps(const ef_epilogue *epilogue, const ef_region *region, ef_block values);
 
-static inline void ef_finish_block(const ef_epilogue *epilogue, const ef_region *region,
-                                   ef_block values) {
-    ef_apply_steps(epilogue, region, values);
-    ef_write_block(&epilogue->y, region, values);
-}
+/* The same, and then the block goes to y. Its own contents are left undefined. */
+void ef_finish_block(const ef_epilogue *epilogue, const ef_region *region, ef_block values);
 
 /* Exchanges the roles of rows and columns. */
 static inline void ef_transpose_map(ef_map *map) {

@@ -60,6 +60,7 @@ static inline void ef_clear_lookahead(ef_lookahead *ahead) {
 
 /* Empty unless one of the matrix's axes is dense. */
 static inline ef_span ef_span_of(const ef_matrix *matrix, const ef_region *region) {
+    if (!ef_present(*matrix)) return (ef_span){0};
     const int64_t size = ef_element_size(matrix->dtype);
     const uintptr_t start = (uintptr_t)ef_corner(matrix, region);
     if (matrix->column_stride == 1)

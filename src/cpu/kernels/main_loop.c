@@ -7,6 +7,8 @@
 enum {
     CACHED_BYTES = 4 << 20, /* an operand up to this size is not worth prefetching in a hurry */
     SMALL_CYCLES = 1 << 16, /* nor is anything, in a product as short as this */
+    FETCHING_ROWS =
+        128, /* the last rows of a stage fetch the next b; sooner, it would be evicted */
 };
 
 typedef struct schedule {
@@ -110,16 +112,10 @@ static ef_region result_of(const stage *at, const ef_region *group) {
                        at->region.columns};
 }
 
-static ef_block sums_of(const schedule *plan, float *scratch, int64_t first) {
-    const ef_blocking *blocks = plan->blocks;
-    const ef_block sums = {scratch + blocks->sums_start, blocks->sums_stride};
-    return ef_block_at(sums, blocks->depth < plan->loop->depth ? first : 0, 0);
-}
-
 /* While the group at row `first` is multiplied: its sink's operands, the next group's a and sums,
  * and its share of the next block of b. */
 static void look_ahead(const schedule *plan, const stage *now, const stage *next, int64_t first,
-                       float *scratch, ef_lookahead *ahead) {
+                       ef_block sums, ef_lookahead *ahead) {
     const ef_loop *loop = plan->loop;
     const ef_region group = group_of_a(plan, now, first);
     if (is_last(plan, now)) {
@@ -131,37 +127,45 @@ static void look_ahead(const schedule *plan, const stage *now, const stage *next
     }
 
     const int64_t end = first + group.rows, rows = now->region.rows;
-    if (end < rows || next->depth > 0) {
+    if (end < rows || next->region.rows > 0) {
         const ef_region a = end < rows ? group_of_a(plan, now, end) : group_of_a(plan, next, 0);
         ef_expect(ahead, ef_span_of(&loop->a, &a));
     }
     if (end < rows && now->depth < loop->depth) {
-        const ef_block sums = sums_of(plan, scratch, end);
+
         const ef_matrix matrix = {(char *)sums.data, 0, sums.stride, 1, EF_F32};
-        const ef_region region = {0, 0, 0, ef_min(group.rows, rows - end), now->region.columns};
+        const ef_region region = {0, group.rows, 0, ef_min(group.rows, rows - end),
+                                  now->region.columns};
         ef_expect(ahead, ef_span_of(&matrix, &region));
     }
 
     const ef_region b = block_of_b(plan, next);
-    if (next->depth > 0 && plan->prefetches_b && !is_same(b, block_of_b(plan, now))) {
+    if (next->region.rows > 0 && plan->prefetches_b && !is_same(b, block_of_b(plan, now))) {
         const ef_span span = ef_span_of(&loop->b, &b);
-        ef_expect(ahead, ef_part_of_span(span, span.count * first / rows, span.count * end / rows));
+        const int64_t window = ef_min(rows, FETCHING_ROWS), start = rows - window;
+        if (end > start)
+            ef_expect(ahead, ef_part_of_span(span, span.count * ef_max(0, first - start) / window,
+                                             span.count * (end - start) / window));
     }
 }
 
-/* `next` has no depth if it is unknown. */
+/* `next` has no rows if it is unknown. */
 static void run_stage(const schedule *plan, const stage *now, const stage *next, float *scratch) {
     const ef_loop *loop = plan->loop;
     const ef_blocking *blocks = plan->blocks;
     const ef_region b = block_of_b(plan, now);
     const ef_block converted = {scratch + blocks->a_start, blocks->a_stride};
     for (int64_t first = 0; first < now->region.rows; first += blocks->group) {
+        /* Sums that are complete in one stage all use the same few rows. */
+        const ef_block sums =
+            ef_block_at((ef_block){scratch + blocks->sums_start, blocks->sums_stride},
+                        now->depth < loop->depth ? first : 0, 0);
         ef_lookahead ahead;
         ef_clear_lookahead(&ahead);
-        if (plan->prefetches) look_ahead(plan, now, next, first, scratch, &ahead);
+        if (plan->prefetches) look_ahead(plan, now, next, first, sums, &ahead);
 
         const ef_region group = group_of_a(plan, now, first);
-        const ef_block sums = sums_of(plan, scratch, first);
+
         ef_strip strip = {.rows = group.rows,
                           .columns = now->region.columns,
                           .depth = now->depth,
@@ -187,12 +191,13 @@ static void loop_work(const void *context, ef_worker *worker) {
     ef_region packed = {0}; /* the part of b that the panels hold */
     while (ef_next_item(worker)) {
         stage now = first_stage(plan, worker->item);
+
         do {
             stage next = {0};
             if (!is_last(plan, &now))
                 next = stage_of(plan, now.region, now.k + now.depth);
-            else if (worker->item + 1 < worker->end)
-                next = first_stage(plan, worker->item + 1);
+            else if (plan->prefetches && ef_following_item(worker) >= 0)
+                next = first_stage(plan, ef_following_item(worker));
 
             ef_region wanted = block_of_b(plan, &now);
             const int64_t in_place = columns_in_place(plan->blocks->method, wanted.rows);
@@ -206,6 +211,14 @@ static void loop_work(const void *context, ef_worker *worker) {
             now = next;
         } while (now.k > 0);
     }
+}
+
+static bool is_worth_prefetching_b(const ef_loop *loop) {
+    const ef_extents b = {loop->b.batch_stride ? loop->extents.batch : 1, loop->extents.columns,
+                          loop->depth};
+    /* One row of f32 does little but load, and then the processor's own prefetcher is better. */
+    return ef_count_elements(b) > CACHED_BYTES / ef_element_size(loop->b.dtype) &&
+           (loop->extents.rows > 1 || loop->b.dtype != EF_F32);
 }
 
 void ef_run_loop(ef_call *call, const ef_loop *loop, const ef_blocking *blocking) {
@@ -226,14 +239,12 @@ void ef_run_loop(ef_call *call, const ef_loop *loop, const ef_blocking *blocking
     const int64_t used = call->used;
     const ef_team team = ef_take_team(call, cycles, blocking->scratch * (int64_t)sizeof(float));
     if (ef_running(call)) {
-        const ef_extents b = {loop->b.batch_stride ? extents.batch : 1, extents.columns,
-                              loop->depth};
+
         const schedule plan = {.loop = loop,
                                .blocks = blocking,
                                .grid = ef_share_loop(loop, blocking, team.threads),
                                .prefetches = cycles > SMALL_CYCLES && blocking->method != EF_DOTTED,
-                               .prefetches_b = ef_count_elements(b) >
-                                               CACHED_BYTES / ef_element_size(loop->b.dtype)};
+                               .prefetches_b = is_worth_prefetching_b(loop)};
         ef_run_team(call, team, ef_count_regions(&plan.grid), loop_work, &plan);
     }
     call->used = used;

@@ -63,7 +63,7 @@ ef_blocking ef_plan_loop(const ef_call *call, const ef_loop *loop);
 
 /* The regions for this many threads, of a loop that has had its exchange. It is a grid of the
  * transposed result, so that consecutive regions share their b. */
-ef_grid ef_share_loop(const ef_loop *loop, const ef_blocking *blocking, int64_t threads);
+ef_grid ef_share_loop(const ef_loop *loop, const ef_blocking *blocks, int64_t threads);
 
 /* The batch and the rows may have been reduced since planning. */
 void ef_run_loop(ef_call *call, const ef_loop *loop, const ef_blocking *blocking);

@@ -140,10 +140,9 @@ static void write_lse(const ef_normalization *options, int64_t batch, int64_t ro
                       ef_summary summary) {
     const double logarithm = log(summary.sum);
     const float lse = (float)(summary.maximum + logarithm);
-    if (ef_present(options->lse))
-        *(float *)(void *)ef_matrix_at(options->lse, batch, row, 0).data = lse;
+    if (ef_present(options->lse)) *(float *)ef_element(&options->lse, batch, row, 0) = lse;
     if (ef_present(options->lse_remainder))
-        *(float *)(void *)ef_matrix_at(options->lse_remainder, batch, row, 0).data =
+        *(float *)ef_element(&options->lse_remainder, batch, row, 0) =
             isfinite(lse) ? (float)(((double)summary.maximum - lse) + logarithm) : 0;
 }
 

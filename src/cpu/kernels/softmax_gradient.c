@@ -8,7 +8,7 @@ enum { RUN = 16 * EF_LANES }; /* terms that are summed before they join the tota
 /* 0 for an absent operand. */
 static float row_value(const ef_matrix *matrix, const ef_region *region, int64_t row) {
     if (!ef_present(*matrix)) return 0;
-    return *(const float *)(void *)ef_matrix_at(*matrix, region->batch, region->row + row, 0).data;
+    return *(const float *)ef_element(matrix, region->batch, region->row + row, 0);
 }
 
 static ef_block view_probabilities(const ef_softmax_gradient *problem, const ef_region *region,

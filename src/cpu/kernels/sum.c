@@ -28,11 +28,12 @@ static void add_region(const ef_sum *sum, ef_region region, double *totals, ef_b
     const ef_matrix *source = &sum->map.source;
     const int64_t columns = region.columns, end = region.row + region.rows;
     const int64_t height = ef_min(RUN / 2, EF_BUFFER_FLOATS / ef_padded(columns));
-    for (bool first = true; region.row < end; region.row += height, first = false) {
+    memset(run, 0, (size_t)ef_padded(columns) * sizeof *run);
+    for (; region.row < end; region.row += height) {
         region.rows = ef_min(height, end - region.row);
         const ef_block block = ef_view_block(source, &region, ef_block_in(buffer, columns));
         for (int64_t j = 0; j < columns; j += EF_LANES) {
-            ef_vector total = first ? ef_zero() : ef_load(run + j, EF_F32);
+            ef_vector total = ef_load(run + j, EF_F32);
             for (int64_t i = 0; i < region.rows; i++)
                 total += ef_load_up_to(ef_row_of(block, i) + j, EF_F32, columns - j);
             ef_store(run + j, EF_F32, total);

@@ -5,48 +5,55 @@ _Static_assert(EF_TILE_ROWS == 6 && EF_TILE_VECTORS <= 4 && EF_DOT_ROWS <= 4,
 
 enum { BEAT = 16 }; /* steps of a tile between prefetches */
 
-/* Outer products: each step multiplies a few vectors of b by one element from each row of a. */
+typedef ef_vector outer_tile[EF_TILE_ROWS][EF_TILE_VECTORS];
+
+/* A few vectors of b times one element from each row of a. */
+EF_INLINE void step_tile(int rows, int vectors, ef_dtype dtype, const float *a, int64_t a_stride,
+                         const char *b, outer_tile tile) {
+    ef_vector b_row[EF_TILE_VECTORS];
+    EF_UNROLL for (int64_t j = 0; j < vectors; j++) {
+        b_row[j] = ef_load(b + j * EF_LANES * ef_element_size(dtype), dtype);
+    }
+    EF_UNROLL for (int i = 0; i < rows; i++) {
+        const ef_vector element = ef_splat(a[i * a_stride]);
+        EF_UNROLL for (int j = 0; j < vectors; j++) tile[i][j] =
+            ef_fma(element, b_row[j], tile[i][j]);
+    }
+}
+
+EF_INLINE void store_tile(int rows, int vectors, outer_tile tile, ef_block sums, bool adds) {
+    EF_UNROLL for (int i = 0; i < rows; i++) {
+        EF_UNROLL for (int64_t j = 0; j < vectors; j++) {
+            float *sum = ef_row_of(sums, i) + j * EF_LANES;
+            ef_store(sum, EF_F32, adds ? tile[i][j] + ef_load(sum, EF_F32) : tile[i][j]);
+        }
+    }
+}
+
+/* Outer products. */
 EF_INLINE void multiply_tile(int rows, int vectors, ef_dtype dtype, const ef_strip *strip,
                              int64_t row, int64_t column, const char *b) {
-    if (rows > EF_TILE_ROWS || vectors > EF_TILE_VECTORS) return;
-    const int64_t vector_bytes = EF_LANES * ef_element_size(dtype), b_stride = strip->b_stride;
-    const ef_block a = ef_block_at(strip->a, row, 0);
-    ef_vector tile[EF_TILE_ROWS][EF_TILE_VECTORS];
+    if (vectors > EF_TILE_VECTORS) return;
+    const int64_t a_stride = strip->a.stride, b_stride = strip->b_stride;
+    outer_tile tile;
     EF_UNROLL for (int i = 0; i < rows; i++) {
         EF_UNROLL for (int j = 0; j < vectors; j++) tile[i][j] = ef_zero();
     }
-    const float *next = a.data, *const last = next + strip->depth;
+    const float *a = ef_row_of(strip->a, row), *const last = a + strip->depth;
     do {
         ef_beat(strip->ahead);
-        const float *const end = next + ef_min(BEAT, last - next);
+        const float *const end = a + ef_min(BEAT, last - a);
         do {
-            ef_vector b_row[EF_TILE_VECTORS];
-            EF_UNROLL for (int j = 0; j < vectors; j++) {
-                b_row[j] = ef_load(b + j * vector_bytes, dtype);
-            }
-            EF_UNROLL for (int i = 0; i < rows; i++) {
-                const ef_vector element = ef_splat(next[i * a.stride]);
-                EF_UNROLL for (int j = 0; j < vectors; j++) {
-                    tile[i][j] = ef_fma(element, b_row[j], tile[i][j]);
-                }
-            }
+            step_tile(rows, vectors, dtype, a, a_stride, b, tile);
             b += b_stride;
-        } while (++next < end);
-    } while (next < last);
+        } while (++a < end);
+    } while (a < last);
 
     const ef_block sums = ef_block_at(strip->sums, row, column);
-    if (strip->continues) {
-        EF_UNROLL for (int i = 0; i < rows; i++) {
-            EF_UNROLL for (int64_t j = 0; j < vectors; j++) {
-                tile[i][j] += ef_load(ef_row_of(sums, i) + j * EF_LANES, EF_F32);
-            }
-        }
-    }
-    EF_UNROLL for (int i = 0; i < rows; i++) {
-        EF_UNROLL for (int64_t j = 0; j < vectors; j++) {
-            ef_store(ef_row_of(sums, i) + j * EF_LANES, EF_F32, tile[i][j]);
-        }
-    }
+    if (strip->continues)
+        store_tile(rows, vectors, tile, sums, true);
+    else
+        store_tile(rows, vectors, tile, sums, false);
 }
 
 EF_INLINE void multiply_panel(int vectors, ef_dtype dtype, const ef_strip *strip, int64_t column,
