@@ -18,7 +18,7 @@ static runs columns_of(const ef_matrix *matrix, const ef_region *region) {
                   region->columns, region->rows};
 }
 
-EF_INLINE void read_rows(runs from, ef_dtype dtype, ef_block to) {
+EF_INLINE void read_rows(runs from, ef_dtype dtype, ef_floats to) {
     const int64_t size = ef_element_size(dtype);
     for (int64_t i = 0; i < from.lines; i++) {
         const char *source = from.data + i * from.stride;
@@ -32,7 +32,7 @@ EF_INLINE void read_rows(runs from, ef_dtype dtype, ef_block to) {
     }
 }
 
-EF_INLINE void write_rows(runs to, ef_dtype dtype, ef_block from) {
+EF_INLINE void write_rows(runs to, ef_dtype dtype, ef_floats from) {
     const int64_t size = ef_element_size(dtype);
     for (int64_t i = 0; i < to.lines; i++) {
         char *target = to.data + i * to.stride;
@@ -46,7 +46,7 @@ EF_INLINE void write_rows(runs to, ef_dtype dtype, ef_block from) {
 }
 
 /* At most EF_LANES runs of at most EF_LANES elements become the columns of a block. */
-EF_INLINE void read_square(runs from, ef_dtype dtype, ef_block to) {
+EF_INLINE void read_square(runs from, ef_dtype dtype, ef_floats to) {
     ef_vector square[EF_LANES];
     EF_UNROLL for (int i = 0; i < EF_LANES; i++) {
         square[i] = i < from.lines ? ef_load_up_to(from.data + i * from.stride, dtype, from.length)
@@ -59,7 +59,7 @@ EF_INLINE void read_square(runs from, ef_dtype dtype, ef_block to) {
     }
 }
 
-EF_INLINE void read_columns(runs from, ef_dtype dtype, ef_block to) {
+EF_INLINE void read_columns(runs from, ef_dtype dtype, ef_floats to) {
     for (int64_t j = 0; j < from.lines; j += EF_LANES)
         for (int64_t i = 0; i < from.length; i += EF_LANES) {
             char *corner = from.data + j * from.stride + i * ef_element_size(dtype);
@@ -76,7 +76,7 @@ EF_INLINE void read_columns(runs from, ef_dtype dtype, ef_block to) {
         }
 }
 
-EF_INLINE void write_columns(runs to, ef_dtype dtype, ef_block from) {
+EF_INLINE void write_columns(runs to, ef_dtype dtype, ef_floats from) {
     for (int64_t j = 0; j < to.lines; j += EF_LANES)
         for (int64_t i = 0; i < to.length; i += EF_LANES) {
             ef_vector square[EF_LANES];
@@ -92,7 +92,7 @@ EF_INLINE void write_columns(runs to, ef_dtype dtype, ef_block from) {
 }
 
 /* Rows that each repeat one element, or zeros. */
-static void read_constant_rows(const ef_matrix *matrix, const ef_region *region, ef_block to) {
+static void read_constant_rows(const ef_matrix *matrix, const ef_region *region, ef_floats to) {
 
     for (int64_t i = 0; i < region->rows; i++) {
         const ef_vector value =
@@ -105,7 +105,7 @@ static void read_constant_rows(const ef_matrix *matrix, const ef_region *region,
 }
 
 EF_INLINE void read_as(ef_dtype dtype, const ef_matrix *matrix, const ef_region *region,
-                       ef_block block) {
+                       ef_floats block) {
     if (matrix->column_stride == 1) {
         read_rows(rows_of(matrix, region), dtype, block);
     } else if (matrix->row_stride == 1 && region->rows > 1) {
@@ -122,7 +122,7 @@ EF_INLINE void read_as(ef_dtype dtype, const ef_matrix *matrix, const ef_region 
 }
 
 EF_INLINE void write_as(ef_dtype dtype, const ef_matrix *matrix, const ef_region *region,
-                        ef_block block) {
+                        ef_floats block) {
     if (matrix->column_stride == 1) {
         write_rows(rows_of(matrix, region), dtype, block);
     } else if (matrix->row_stride == 1 && region->rows > 1) {
@@ -136,7 +136,7 @@ EF_INLINE void write_as(ef_dtype dtype, const ef_matrix *matrix, const ef_region
     }
 }
 
-void ef_read_block(const ef_matrix *matrix, const ef_region *region, ef_block block) {
+void ef_read_block(const ef_matrix *matrix, const ef_region *region, ef_floats block) {
     if (!ef_present(*matrix) || matrix->column_stride == 0)
         read_constant_rows(matrix, region, block);
     else if (matrix->dtype == EF_F32)
@@ -147,7 +147,7 @@ void ef_read_block(const ef_matrix *matrix, const ef_region *region, ef_block bl
         read_as(EF_F16, matrix, region, block);
 }
 
-void ef_write_block(const ef_matrix *matrix, const ef_region *region, ef_block block) {
+void ef_write_block(const ef_matrix *matrix, const ef_region *region, ef_floats block) {
     if (matrix->dtype == EF_F32)
         write_as(EF_F32, matrix, region, block);
     else if (matrix->dtype == EF_BF16)

@@ -26,10 +26,10 @@ static inline ef_region ef_transposed_region(ef_region region) {
 }
 
 /* Rows of f32. A block is padded if each row has room for whole vectors. */
-typedef struct ef_block {
+typedef struct ef_floats {
     float *data;
     int64_t stride;
-} ef_block;
+} ef_floats;
 
 /* Room for a padded block that stays in the first-level cache. */
 enum { EF_BUFFER_FLOATS = 4096 };
@@ -39,16 +39,16 @@ typedef struct ef_buffer {
 
 static inline int64_t ef_padded(int64_t columns) { return (columns + EF_LANES - 1) & -EF_LANES; }
 
-static inline ef_block ef_block_in(ef_buffer *buffer, int64_t columns) {
-    return (ef_block){buffer->data, ef_padded(columns)};
+static inline ef_floats ef_block_in(ef_buffer *buffer, int64_t columns) {
+    return (ef_floats){buffer->data, ef_padded(columns)};
 }
 
-static inline float *ef_row_of(ef_block block, int64_t row) {
+static inline float *ef_row_of(ef_floats block, int64_t row) {
     return block.data + row * block.stride;
 }
 
-static inline ef_block ef_block_at(ef_block block, int64_t row, int64_t column) {
-    return (ef_block){ef_row_of(block, row) + column, block.stride};
+static inline ef_floats ef_block_at(ef_floats block, int64_t row, int64_t column) {
+    return (ef_floats){ef_row_of(block, row) + column, block.stride};
 }
 
 static inline char *ef_corner(const ef_matrix *matrix, const ef_region *region) {
@@ -56,25 +56,25 @@ static inline char *ef_corner(const ef_matrix *matrix, const ef_region *region) 
 }
 
 /* Fills a padded block, with zeros in the padding. An absent matrix reads as zeros. */
-void ef_read_block(const ef_matrix *matrix, const ef_region *region, ef_block block);
+void ef_read_block(const ef_matrix *matrix, const ef_region *region, ef_floats block);
 
 /* Stores a padded block. */
-void ef_write_block(const ef_matrix *matrix, const ef_region *region, ef_block block);
+void ef_write_block(const ef_matrix *matrix, const ef_region *region, ef_floats block);
 
 static inline bool ef_is_block(const ef_matrix *matrix) {
     return matrix->dtype == EF_F32 && matrix->column_stride == 1;
 }
 
 /* The region in place, and so not padded, if it is rows of f32. Otherwise `spare`. */
-static inline ef_block ef_block_or(const ef_matrix *matrix, const ef_region *region,
-                                   ef_block spare) {
+static inline ef_floats ef_block_or(const ef_matrix *matrix, const ef_region *region,
+                                    ef_floats spare) {
     if (!ef_is_block(matrix)) return spare;
-    return (ef_block){(void *)ef_corner(matrix, region), matrix->row_stride};
+    return (ef_floats){(void *)ef_corner(matrix, region), matrix->row_stride};
 }
 
 /* The region's values, for reading: in place if possible, or else copied to `spare`. */
-static inline ef_block ef_view_block(const ef_matrix *matrix, const ef_region *region,
-                                     ef_block spare) {
+static inline ef_floats ef_view_block(const ef_matrix *matrix, const ef_region *region,
+                                      ef_floats spare) {
     if (ef_is_block(matrix)) return ef_block_or(matrix, region, spare);
     ef_region distinct = *region;
     if (matrix->row_stride == 0) {
@@ -87,7 +87,7 @@ static inline ef_block ef_view_block(const ef_matrix *matrix, const ef_region *r
 
 /* Completes the writing of a block that came from ef_block_or. */
 static inline void ef_commit_block(const ef_matrix *matrix, const ef_region *region,
-                                   ef_block block) {
+                                   ef_floats block) {
     if (!ef_is_block(matrix)) ef_write_block(matrix, region, block);
 }
 

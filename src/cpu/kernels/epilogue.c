@@ -22,7 +22,7 @@ EF_INLINE ef_vector step_result(ef_step_kind kind, ef_activation activation, ef_
 }
 
 typedef struct step_blocks {
-    ef_block values, operand, results;
+    ef_floats values, operand, results;
     int64_t rows, columns;
 } step_blocks;
 
@@ -73,7 +73,7 @@ static void sweep_step(const ef_step *step, step_blocks blocks) {
     }
 }
 
-static void scale_block(float scale, const ef_region *region, ef_block values) {
+static void scale_block(float scale, const ef_region *region, ef_floats values) {
     const int64_t rows = region->rows, columns = region->columns;
     for (int64_t i = 0; i < rows; i++)
         for (float *v = ef_row_of(values, i), *end = v + columns; v < end; v += EF_LANES)
@@ -81,10 +81,10 @@ static void scale_block(float scale, const ef_region *region, ef_block values) {
 }
 
 /* With `finishes`, the last step writes straight to y if it can. */
-static void apply_to_band(const ef_epilogue *epilogue, const ef_region *band, ef_block values,
+static void apply_to_band(const ef_epilogue *epilogue, const ef_region *band, ef_floats values,
                           bool finishes) {
     ef_buffer buffer;
-    ef_block results = values;
+    ef_floats results = values;
     if (epilogue->scale != 1) scale_block((float)epilogue->scale, band, values);
     for (int i = 0; i < epilogue->step_count; i++) {
         const ef_step *step = &epilogue->steps[i];
@@ -92,7 +92,7 @@ static void apply_to_band(const ef_epilogue *epilogue, const ef_region *band, ef
             ef_write_block(&step->operand, band, values);
             continue;
         }
-        ef_block operand = ef_block_in(&buffer, band->columns);
+        ef_floats operand = ef_block_in(&buffer, band->columns);
         if (reads_operand(step->kind)) operand = ef_view_block(&step->operand, band, operand);
         if (finishes && i == epilogue->step_count - 1)
             results = ef_block_or(&epilogue->y, band, values);
@@ -101,7 +101,7 @@ static void apply_to_band(const ef_epilogue *epilogue, const ef_region *band, ef
     if (finishes && results.data == values.data) ef_write_block(&epilogue->y, band, values);
 }
 
-static void apply(const ef_epilogue *epilogue, const ef_region *region, ef_block values,
+static void apply(const ef_epilogue *epilogue, const ef_region *region, ef_floats values,
                   bool finishes) {
     const int64_t width = ef_padded(region->columns);
     const int64_t height =
@@ -114,10 +114,10 @@ static void apply(const ef_epilogue *epilogue, const ef_region *region, ef_block
     }
 }
 
-void ef_apply_steps(const ef_epilogue *epilogue, const ef_region *region, ef_block values) {
+void ef_apply_steps(const ef_epilogue *epilogue, const ef_region *region, ef_floats values) {
     apply(epilogue, region, values, false);
 }
 
-void ef_finish_block(const ef_epilogue *epilogue, const ef_region *region, ef_block values) {
+void ef_finish_block(const ef_epilogue *epilogue, const ef_region *region, ef_floats values) {
     apply(epilogue, region, values, true);
 }

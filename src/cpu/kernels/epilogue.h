@@ -9,10 +9,10 @@
 
 /* Applies the scale and the steps to a padded block, in place. It has at most EF_BUFFER_FLOATS
  * columns. Each step is one tight loop over the block, so interpreting them costs little. */
-void ef_apply_steps(const ef_epilogue *epilogue, const ef_region *region, ef_block values);
+void ef_apply_steps(const ef_epilogue *epilogue, const ef_region *region, ef_floats values);
 
 /* The same, and then the block goes to y. Its own contents are left undefined. */
-void ef_finish_block(const ef_epilogue *epilogue, const ef_region *region, ef_block values);
+void ef_finish_block(const ef_epilogue *epilogue, const ef_region *region, ef_floats values);
 
 /* Exchanges the roles of rows and columns. */
 static inline void ef_transpose_map(ef_map *map) {

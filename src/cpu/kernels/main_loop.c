@@ -66,7 +66,7 @@ static void pack(const ef_matrix *b, const ef_region *block, float *panels) {
                                     ef_min(step, depth - k),
                                     ef_min(EF_TILE_COLUMNS, block->rows - j)};
             ef_read_block(&transposed, &part,
-                          (ef_block){panels + j * depth + k * EF_TILE_COLUMNS, EF_TILE_COLUMNS});
+                          (ef_floats){panels + j * depth + k * EF_TILE_COLUMNS, EF_TILE_COLUMNS});
         }
 }
 
@@ -92,10 +92,10 @@ static void multiply(const schedule *plan, ef_strip *strip, const float *panels)
 }
 
 /* Undoes the exchange on the way to the sink. */
-static void deliver_transposed(const ef_loop *loop, const ef_region *done, ef_block sums) {
+static void deliver_transposed(const ef_loop *loop, const ef_region *done, ef_floats sums) {
     ef_buffer buffer;
     const ef_matrix turned = {(char *)sums.data, 0, 1, sums.stride, EF_F32};
-    const ef_block block = ef_block_in(&buffer, done->rows);
+    const ef_floats block = ef_block_in(&buffer, done->rows);
     const int64_t height = EF_BUFFER_FLOATS / block.stride & -EF_LANES;
     for (int64_t row = 0; row < done->columns; row += height) {
         const ef_region part = {0, row, 0, ef_min(height, done->columns - row), done->rows};
@@ -115,7 +115,7 @@ static ef_region result_of(const stage *at, const ef_region *group) {
 /* While the group at row `first` is multiplied: its sink's operands, the next group's a and sums,
  * and its share of the next block of b. */
 static void look_ahead(const schedule *plan, const stage *now, const stage *next, int64_t first,
-                       ef_block sums, ef_lookahead *ahead) {
+                       ef_floats sums, ef_lookahead *ahead) {
     const ef_loop *loop = plan->loop;
     const ef_region group = group_of_a(plan, now, first);
     if (is_last(plan, now)) {
@@ -154,11 +154,11 @@ static void run_stage(const schedule *plan, const stage *now, const stage *next,
     const ef_loop *loop = plan->loop;
     const ef_blocking *blocks = plan->blocks;
     const ef_region b = block_of_b(plan, now);
-    const ef_block converted = {scratch + blocks->a_start, blocks->a_stride};
+    const ef_floats converted = {scratch + blocks->a_start, blocks->a_stride};
     for (int64_t first = 0; first < now->region.rows; first += blocks->group) {
         /* Sums that are complete in one stage all use the same few rows. */
-        const ef_block sums =
-            ef_block_at((ef_block){scratch + blocks->sums_start, blocks->sums_stride},
+        const ef_floats sums =
+            ef_block_at((ef_floats){scratch + blocks->sums_start, blocks->sums_stride},
                         now->depth < loop->depth ? first : 0, 0);
         ef_lookahead ahead;
         ef_clear_lookahead(&ahead);

@@ -35,7 +35,7 @@ typedef struct ef_blocking {
 } ef_blocking;
 
 /* Takes a padded block of sums, which it may overwrite. */
-typedef void ef_sink(const void *context, const ef_region *region, ef_block sums);
+typedef void ef_sink(const void *context, const ef_region *region, ef_floats sums);
 
 typedef struct ef_loop {
     ef_extents extents;

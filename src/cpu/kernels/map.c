@@ -14,7 +14,7 @@ static void map_work(const void *context, ef_worker *worker) {
     const map_plan *plan = context;
     while (ef_next_item(worker)) {
         const ef_region region = ef_region_of(&plan->grid, worker->item);
-        const ef_block values = {worker->scratch, ef_padded(region.columns)};
+        const ef_floats values = {worker->scratch, ef_padded(region.columns)};
         ef_read_block(&plan->map.source, &region, values);
         ef_finish_block(&plan->map.epilogue, &region, values);
     }

@@ -3,7 +3,7 @@
 #include "cpu/kernels/main_loop.h"
 #include "cpu/kernels/softmax.h"
 
-static void finish_sink(const void *epilogue, const ef_region *region, ef_block sums) {
+static void finish_sink(const void *epilogue, const ef_region *region, ef_floats sums) {
     ef_finish_block(epilogue, region, sums);
 }
 
@@ -15,13 +15,13 @@ typedef struct normalizer {
     int64_t segments, segment_columns;
 } normalizer;
 
-static void whole_rows_sink(const void *context, const ef_region *region, ef_block sums) {
+static void whole_rows_sink(const void *context, const ef_region *region, ef_floats sums) {
     const normalizer *rows = context;
     ef_apply_steps(&rows->epilogue, region, sums);
     ef_normalize_block(&rows->softmax, region, sums, sums);
 }
 
-static void segments_sink(const void *context, const ef_region *region, ef_block sums) {
+static void segments_sink(const void *context, const ef_region *region, ef_floats sums) {
     const normalizer *rows = context;
     ef_apply_steps(&rows->epilogue, region, sums);
     if (ef_present(rows->softmax.x)) ef_write_block(&rows->softmax.x, region, sums);

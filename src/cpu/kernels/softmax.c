@@ -12,8 +12,8 @@ enum {
 
 /* Rows on their way through the stages. */
 typedef struct stages {
-    ef_block logits;
-    ef_block terms; /* padded, for exp(logit - maximum); null data if they are not wanted */
+    ef_floats logits;
+    ef_floats terms; /* padded, for exp(logit - maximum); null data if they are not wanted */
     int64_t rows, columns;
     ef_stream next_x, y; /* fetched behind the exponentials, which leave the memory idle */
     float maxima[GROUP], sums[GROUP];
@@ -21,7 +21,7 @@ typedef struct stages {
 
 /* Ignores NaN, which the sums will show. */
 EF_INLINE void find_maxima(int rows, stages *group, int64_t first) {
-    const ef_block x = ef_block_at(group->logits, first, 0);
+    const ef_floats x = ef_block_at(group->logits, first, 0);
     const int64_t columns = group->columns;
     ef_vector maxima[BUNDLE];
     EF_UNROLL for (int i = 0; i < BUNDLE; i++) maxima[i] = ef_splat(-INFINITY);
@@ -50,7 +50,7 @@ EF_INLINE void find_maxima(int rows, stages *group, int64_t first) {
 
 /* For finite maxima. */
 EF_INLINE void sum_exponentials(int rows, stages *group, int64_t first) {
-    const ef_block x = group->logits, terms = group->terms;
+    const ef_floats x = group->logits, terms = group->terms;
     const ef_stream next_x = group->next_x, y = group->y;
     const int64_t columns = group->columns;
     ef_vector totals[BUNDLE];
@@ -116,7 +116,7 @@ static ef_summary summary_of(const stages *group, int64_t row) {
     return (ef_summary){group->sums[row], group->maxima[row]};
 }
 
-void ef_summarize_block(const ef_region *region, ef_block logits, ef_summary *summaries,
+void ef_summarize_block(const ef_region *region, ef_floats logits, ef_summary *summaries,
                         int64_t stride) {
     stages group = {
         .columns = region->columns, .next_x = ef_idle_stream(region), .y = ef_idle_stream(region)};
@@ -177,12 +177,12 @@ EF_INLINE void write_row(form how, const ef_normalization *options, float maximu
             normalized(how, ef_load_part(x + j, EF_F32, (int)(count - j)), maximum, constant));
 }
 
-void ef_normalize_block(const ef_softmax_problem *problem, const ef_region *region, ef_block logits,
-                        ef_block spare) {
+void ef_normalize_block(const ef_softmax_problem *problem, const ef_region *region,
+                        ef_floats logits, ef_floats spare) {
     const ef_normalization *options = &problem->normalization;
     const int64_t count = region->columns;
     const bool writes = ef_present(problem->y) && count > 0;
-    const ef_block y = ef_block_or(&problem->y, region, spare);
+    const ef_floats y = ef_block_or(&problem->y, region, spare);
     stages group = {.columns = count};
     for (int64_t first = 0; first < region->rows; first += GROUP) {
         group.logits = ef_block_at(logits, first, 0);
@@ -205,8 +205,8 @@ void ef_normalize_block(const ef_softmax_problem *problem, const ef_region *regi
 
 static void whole_rows(const void *context, const ef_region *rows, ef_buffer *buffers) {
     const ef_softmax_problem *problem = context;
-    const ef_block spare = ef_block_in(buffers, rows->columns);
-    ef_block logits = spare;
+    const ef_floats spare = ef_block_in(buffers, rows->columns);
+    ef_floats logits = spare;
     if (rows->columns > 0)
         logits = ef_view_block(&problem->x, rows, ef_block_in(buffers + 1, rows->columns));
     ef_normalize_block(problem, rows, logits, spare);
@@ -230,9 +230,9 @@ static void rewrite(const void *context, const ef_region *segment, ef_summary ro
     if (segment->column == 0 && ef_present(problem->normalization.lse))
         write_lse(&problem->normalization, segment->batch, segment->row, row);
     if (!ef_present(problem->y)) return;
-    const ef_block spare = ef_block_in(buffers, segment->columns);
-    const ef_block x = ef_view_block(&problem->x, segment, spare);
-    const ef_block y = ef_block_or(&problem->y, segment, spare);
+    const ef_floats spare = ef_block_in(buffers, segment->columns);
+    const ef_floats x = ef_view_block(&problem->x, segment, spare);
+    const ef_floats y = ef_block_or(&problem->y, segment, spare);
     const ef_normalization *options = &problem->normalization;
     if (options->log)
         write_row(LOGARITHMIC, options, row.maximum, (float)row.sum, x.data, segment->columns,

@@ -10,11 +10,11 @@
 
 /* Normalises whole rows into the problem's y and lse; its x is only prefetched. `spare` is a padded
  * block of the same size, and may be `logits`. */
-void ef_normalize_block(const ef_softmax_problem *problem, const ef_region *region, ef_block logits,
-                        ef_block spare);
+void ef_normalize_block(const ef_softmax_problem *problem, const ef_region *region,
+                        ef_floats logits, ef_floats spare);
 
 /* For each row, `stride` apart: the maximum, and the sum of exp(logit - maximum). */
-void ef_summarize_block(const ef_region *region, ef_block logits, ef_summary *summaries,
+void ef_summarize_block(const ef_region *region, ef_floats logits, ef_summary *summaries,
                         int64_t stride);
 
 ef_row_job ef_softmax_job(const ef_softmax_problem *problem);

@@ -11,12 +11,12 @@ static float row_value(const ef_matrix *matrix, const ef_region *region, int64_t
     return *(const float *)ef_element(matrix, region->batch, region->row + row, 0);
 }
 
-static ef_block view_probabilities(const ef_softmax_gradient *problem, const ef_region *region,
-                                   ef_block spare) {
+static ef_floats view_probabilities(const ef_softmax_gradient *problem, const ef_region *region,
+                                    ef_floats spare) {
     if (!ef_present(problem->lse) && !problem->log)
         return ef_view_block(&problem->source, region, spare);
     const int64_t count = region->columns;
-    const ef_block source = ef_block_or(&problem->source, region, spare);
+    const ef_floats source = ef_block_or(&problem->source, region, spare);
     if (!ef_is_block(&problem->source)) ef_read_block(&problem->source, region, spare);
     for (int64_t i = 0; i < region->rows; i++) {
         const float lse = row_value(&problem->lse, region, i);
@@ -61,11 +61,11 @@ EF_INLINE void write_row(bool log, const float *p, const float *dy, float shift,
 static void differentiate(const ef_softmax_gradient *problem, const ef_region *region,
                           const double *sum, ef_buffer *buffers) {
     const int64_t count = region->columns;
-    const ef_block first = ef_block_in(buffers, count), second = ef_block_in(buffers + 1, count);
-    const ef_block p = view_probabilities(problem, region, first);
-    const ef_block dy = ef_block_or(&problem->dy, region, second);
+    const ef_floats first = ef_block_in(buffers, count), second = ef_block_in(buffers + 1, count);
+    const ef_floats p = view_probabilities(problem, region, first);
+    const ef_floats dy = ef_block_or(&problem->dy, region, second);
     if (!ef_is_block(&problem->dy)) ef_read_block(&problem->dy, region, second);
-    const ef_block dx = problem->add ? second : ef_block_or(&problem->dx, region, second);
+    const ef_floats dx = problem->add ? second : ef_block_or(&problem->dx, region, second);
     for (int64_t i = 0; i < region->rows; i++) {
         const float *p_row = ef_row_of(p, i), *dy_row = ef_row_of(dy, i);
         const double total = sum ? *sum : sum_row(problem->log ? NULL : p_row, dy_row, count);
@@ -90,7 +90,7 @@ static void whole_rows(const void *problem, const ef_region *rows, ef_buffer *bu
 static ef_summary summarize(const void *context, const ef_region *segment, ef_buffer *buffers) {
     const ef_softmax_gradient *problem = context;
     const int64_t count = segment->columns;
-    const ef_block dy = ef_view_block(&problem->dy, segment, ef_block_in(buffers + 1, count));
+    const ef_floats dy = ef_view_block(&problem->dy, segment, ef_block_in(buffers + 1, count));
     const float *p = NULL;
     if (!problem->log) p = view_probabilities(problem, segment, ef_block_in(buffers, count)).data;
     return (ef_summary){.sum = sum_row(p, dy.data, count)};

@@ -31,7 +31,7 @@ static void add_region(const ef_sum *sum, ef_region region, double *totals, ef_b
     memset(run, 0, (size_t)ef_padded(columns) * sizeof *run);
     for (; region.row < end; region.row += height) {
         region.rows = ef_min(height, end - region.row);
-        const ef_block block = ef_view_block(source, &region, ef_block_in(buffer, columns));
+        const ef_floats block = ef_view_block(source, &region, ef_block_in(buffer, columns));
         for (int64_t j = 0; j < columns; j += EF_LANES) {
             ef_vector total = ef_load(run + j, EF_F32);
             for (int64_t i = 0; i < region.rows; i++)
@@ -91,7 +91,7 @@ static void outputs_work(const void *context, ef_worker *worker) {
                 for (int64_t j = 0; j < output.columns; j++)
                     totals[j] += partials[part * stride + j];
         }
-        const ef_block values = ef_block_in(worker->scratch, output.columns);
+        const ef_floats values = ef_block_in(worker->scratch, output.columns);
         ef_store(values.data + values.stride - EF_LANES, EF_F32, ef_zero());
         for (int64_t j = 0; j < output.columns; j++) values.data[j] = (float)totals[j];
         ef_finish_block(&plan->sum.map.epilogue, &output, values);

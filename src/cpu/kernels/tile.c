@@ -21,7 +21,7 @@ EF_INLINE void step_tile(int rows, int vectors, ef_dtype dtype, const float *a, 
     }
 }
 
-EF_INLINE void store_tile(int rows, int vectors, outer_tile tile, ef_block sums, bool adds) {
+EF_INLINE void store_tile(int rows, int vectors, outer_tile tile, ef_floats sums, bool adds) {
     EF_UNROLL for (int i = 0; i < rows; i++) {
         EF_UNROLL for (int64_t j = 0; j < vectors; j++) {
             float *sum = ef_row_of(sums, i) + j * EF_LANES;
@@ -49,7 +49,7 @@ EF_INLINE void multiply_tile(int rows, int vectors, ef_dtype dtype, const ef_str
         } while (++a < end);
     } while (a < last);
 
-    const ef_block sums = ef_block_at(strip->sums, row, column);
+    const ef_floats sums = ef_block_at(strip->sums, row, column);
     if (strip->continues)
         store_tile(rows, vectors, tile, sums, true);
     else
@@ -93,7 +93,7 @@ void ef_multiply_tiles(const ef_strip *strip, int64_t panel_stride) {
 typedef ef_vector dot_tile[EF_DOT_ROWS][EF_DOT_COLUMNS];
 
 /* One vector of depth, or the `count` elements that are left of it. */
-EF_INLINE void step_dots(int rows, ef_dtype dtype, ef_block a, const char *const *b, int64_t k,
+EF_INLINE void step_dots(int rows, ef_dtype dtype, ef_floats a, const char *const *b, int64_t k,
                          int64_t count, dot_tile tile) {
     ef_vector b_parts[EF_DOT_COLUMNS];
     EF_UNROLL for (int j = 0; j < EF_DOT_COLUMNS; j++) {
@@ -112,7 +112,7 @@ EF_INLINE void multiply_dots(int rows, ef_dtype dtype, const ef_strip *strip, in
                              int64_t column, int64_t pace) {
     if (rows > EF_DOT_ROWS) return;
     const int64_t columns = ef_min(EF_DOT_COLUMNS, strip->columns - column), depth = strip->depth;
-    const ef_block a = ef_block_at(strip->a, row, 0), sums = ef_block_at(strip->sums, row, column);
+    const ef_floats a = ef_block_at(strip->a, row, 0), sums = ef_block_at(strip->sums, row, column);
     const char *b[EF_DOT_COLUMNS];
     dot_tile tile;
     EF_UNROLL for (int j = 0; j < EF_DOT_COLUMNS; j++) {

@@ -14,7 +14,7 @@ enum { EF_TILE_COLUMNS = EF_TILE_VECTORS * EF_LANES };
  * blocks, not with their product. */
 typedef struct ef_strip {
     int64_t rows, columns, depth;
-    ef_block a, sums; /* `sums` is padded */
+    ef_floats a, sums; /* `sums` is padded */
     const char *b;
     ef_dtype b_dtype;
     int64_t b_stride; /* in bytes */
