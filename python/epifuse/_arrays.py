@@ -76,7 +76,7 @@ def _exportable(name: str, value: Any) -> object:
     return value
 
 
-def run(operator: "_native.Operator", x: Array, **fields: object) -> None:
-    """Runs on the stream of x."""
-    exportable = {name: _exportable(name, value) for name, value in {"x": x, **fields}.items()}
-    operator(_execution.current, _runtime(x), **exportable)
+def run(operator: "_native.Operator", **fields: object) -> None:
+    """Runs on the stream of the first field."""
+    exportable = {name: _exportable(name, value) for name, value in fields.items()}
+    operator(_execution.current, _runtime(next(iter(fields.values()))), **exportable)

@@ -20,6 +20,7 @@ class Call(NamedTuple):
     path: Path
     kernels: tuple[str, ...]
     workspace_size: int
+    saved_size: int  # of what the call keeps for its backward pass in a buffer of its own
 
 
 # The extension reads the next two tuples by position.
@@ -31,14 +32,14 @@ class Options(NamedTuple):
     force_general: bool = False
     deterministic: bool = False
     allow_tf32: bool = False
-    observe: Callable[[str, Path, str, int], None] | None = None
+    observe: Callable[[str, Path, str, int, int], None] | None = None
 
 
 class Runtime(NamedTuple):
     """What the arrays' framework lends to a call."""
 
     stream: int | None = None  # None: ask the first CUDA array
-    allocate: Callable[[Any, int], object] | None = None  # (first array, bytes) -> workspace
+    allocate: Callable[[Any, int], object] | None = None  # (first array, bytes) -> a buffer
     torch_threads: bool = False
     deterministic: bool = False
     allow_tf32: bool = False
@@ -57,9 +58,9 @@ def _rebuild() -> None:
     changes = {name: value for block, _ in _blocks.values() for name, value in block.items()}
     traces = [calls for _, calls in _blocks.values() if calls is not None]
 
-    def observe(name: str, path: Path, kernels: str, workspace_size: int) -> None:
+    def observe(name: str, path: Path, kernels: str, *sizes: int) -> None:
         for calls in traces:
-            calls.append(Call(name, path, tuple(kernels.split()), workspace_size))
+            calls.append(Call(name, path, tuple(kernels.split()), *sizes))
 
     current = Options(**changes, observe=observe if traces else None)
 

@@ -27,7 +27,7 @@ def _run(operator: "_native.Operator", x: Array, weight: Array, **fields: Any) -
             fields[name] = one_row(fields[name])
         for name in fields.keys() & {"lse", "lse_remainder"}:
             fields[name] = one_entry(fields[name])
-    run(operator, x, weight=weight, **fields)
+    run(operator, x=x, weight=weight, **fields)
 
 
 def linear(

@@ -1,11 +1,11 @@
-from typing import Protocol
+from typing import Any, Protocol
 
 from ._execution import Options, Path, Runtime
 
 class Operator(Protocol):
     """The keywords are the fields of its C argument struct; None leaves one at its default."""
 
-    def __call__(self, options: Options, runtime: Runtime, /, **fields: object) -> None: ...
+    def __call__(self, options: Options, runtime: Runtime, /, **fields: Any) -> Any: ...
 
 linear: Operator
 linear_backward: Operator

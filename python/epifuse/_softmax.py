@@ -26,7 +26,7 @@ def softmax(
     """
     shape = _checked_shape("softmax", x, axis)
     y = new_result("softmax", x, shape) if out is None else out
-    run(_native.softmax, x, y=y, zero_masked_rows=zero_masked_rows)
+    run(_native.softmax, x=x, y=y, zero_masked_rows=zero_masked_rows)
     return y
 
 
@@ -36,7 +36,7 @@ def log_softmax(
     """Returns x - log(sum(exp(x))). The arguments are those of `softmax`."""
     shape = _checked_shape("log_softmax", x, axis)
     y = new_result("log_softmax", x, shape) if out is None else out
-    run(_native.softmax, x, y=y, log=True, zero_masked_rows=zero_masked_rows)
+    run(_native.softmax, x=x, y=y, log=True, zero_masked_rows=zero_masked_rows)
     return y
 
 
@@ -44,5 +44,5 @@ def logsumexp(x: Array, axis: int = -1, *, out: Array | None = None) -> Any:
     """Returns log(sum(exp(x))) of x [..., N] as [...], in f32 (f64 for f64)."""
     shape = _checked_shape("logsumexp", x, axis)
     lse = new_lse("logsumexp", "out", x, shape[:-1]) if out is None else out
-    run(_native.softmax, x, lse=lse)
+    run(_native.softmax, x=x, lse=lse)
     return lse

@@ -7,10 +7,12 @@ typedef struct invocation {
     const ef_py_operator *entry;
     _Alignas(max_align_t) char args[EF_PY_MAX_ARGS_SIZE];
     ef_exec exec;
-    PyObject *observe;     /* observe(name, path, kernels, workspace_size), or None */
-    PyObject *allocate;    /* allocate(first_array, bytes) gives the workspace, or None */
+    PyObject *observe;     /* observe(name, path, kernels, workspace_size, saved_size), or None */
+    PyObject *allocate;    /* allocate(first_array, bytes) gives a buffer, or None */
     PyObject *first_array; /* borrowed, like the two above */
     PyObject *workspace;   /* owned */
+    PyObject *saved;       /* owned */
+    char *wants_saved;     /* the field in `args` for a saved buffer of the call's making */
     ef_py_borrowed borrowed;
 } invocation;
 
@@ -60,6 +62,11 @@ static const choices combinations = {
     {[EF_ADD] = "add", [EF_MULTIPLY] = "multiply"},
 };
 
+static const choices reductions = {
+    "'mean', 'sum' or 'none'",
+    {[EF_REDUCE_MEAN] = "mean", [EF_REDUCE_SUM] = "sum", [EF_REDUCE_NONE] = "none"},
+};
+
 static bool choose(const invocation *call, const ef_py_field *field, const choices *among,
                    PyObject *value, int32_t *choice) {
     const int32_t count = sizeof among->names / sizeof *among->names;
@@ -72,13 +79,27 @@ static bool choose(const invocation *call, const ef_py_field *field, const choic
     return false;
 }
 
+/* Whether `value` was just converted. If not, the error is made to name the field. */
+static bool was_converted(const invocation *call, const ef_py_field *field, const char *wanted,
+                          PyObject *value) {
+    if (!PyErr_Occurred()) return true;
+    const bool overflowed = PyErr_ExceptionMatches(PyExc_OverflowError);
+    if (!overflowed && !PyErr_ExceptionMatches(PyExc_TypeError)) return false;
+    PyErr_Clear();
+    PyErr_Format(overflowed ? PyExc_ValueError : PyExc_TypeError, "%s: %s must be %s, not %R",
+                 call->entry->name, field->name, wanted, value);
+    return false;
+}
+
 static bool set_field(invocation *call, const ef_py_field *field, PyObject *value) {
     union {
         const ef_tensor *tensor;
         ef_number number;
-        int32_t integer;
+        ef_integer integer;
+        ef_py_bytes bytes;
+        int32_t code;
     } converted;
-    size_t size = sizeof converted.integer;
+    size_t size = sizeof converted.code;
     bool valid = false;
     switch (field->kind) {
     case EF_PY_INPUT:
@@ -90,22 +111,30 @@ static bool set_field(invocation *call, const ef_py_field *field, PyObject *valu
         valid = converted.tensor != NULL;
         break;
     case EF_PY_NUMBER:
+    case EF_PY_DOUBLE:
         converted.number = (ef_number)EF_NUMBER(PyFloat_AsDouble(value));
-        size = sizeof converted.number;
-        valid = !PyErr_Occurred();
-        if (!valid && PyErr_ExceptionMatches(PyExc_TypeError))
-            PyErr_Format(PyExc_TypeError, "%s: %s must be a number, not %R", call->entry->name,
-                         field->name, value);
+        size = field->kind == EF_PY_NUMBER ? sizeof(ef_number) : sizeof(double);
+        valid = was_converted(call, field, "a number", value);
+        break;
+    case EF_PY_INTEGER:
+        converted.integer = (ef_integer)EF_NUMBER(PyLong_AsLongLong(value));
+        size = sizeof converted.integer;
+        valid = was_converted(call, field, "an integer of 64 bits", value);
         break;
     case EF_PY_FLAG:
-        converted.integer = PyObject_IsTrue(value);
-        valid = converted.integer >= 0;
+        converted.code = PyObject_IsTrue(value);
+        valid = converted.code >= 0;
         break;
-    case EF_PY_ACTIVATION:
-        valid = choose(call, field, &activations, value, &converted.integer);
-        break;
-    case EF_PY_COMBINE:
-        valid = choose(call, field, &combinations, value, &converted.integer);
+    case EF_PY_ACTIVATION: valid = choose(call, field, &activations, value, &converted.code); break;
+    case EF_PY_COMBINE: valid = choose(call, field, &combinations, value, &converted.code); break;
+    case EF_PY_REDUCTION: valid = choose(call, field, &reductions, value, &converted.code); break;
+    case EF_PY_SAVED:
+        if (value == Py_True) {
+            call->wants_saved = call->args + field->offset;
+            return true;
+        }
+        size = sizeof converted.bytes;
+        valid = ef_py_borrow_bytes(&call->borrowed, field->name, value, &converted.bytes);
         break;
     }
     if (valid) memcpy(call->args + field->offset, &converted, size);
@@ -162,30 +191,38 @@ static bool run(invocation *call, ef_query *query) {
     return status == EF_OK;
 }
 
-/* The array is dropped as soon as the kernels are enqueued. That is safe because a framework hands
- * its memory out again only to later work on the same stream. */
-static bool allocate_workspace(invocation *call, size_t bytes) {
-    call->workspace =
-        PyObject_CallFunction(call->allocate, "On", call->first_array, (Py_ssize_t)bytes);
-    if (!call->workspace) return false;
-    call->exec.workspace = ef_py_borrow_memory(&call->borrowed, "workspace", call->workspace);
-    call->exec.workspace_size = bytes;
-    return call->exec.workspace != NULL;
+static bool allocate(invocation *call, const char *name, size_t size, PyObject **array,
+                     ef_py_bytes *bytes) {
+    *bytes = (ef_py_bytes){0};
+    if (size == 0 || call->allocate == Py_None) return true;
+    *array = PyObject_CallFunction(call->allocate, "On", call->first_array, (Py_ssize_t)size);
+    return *array && ef_py_borrow_bytes(&call->borrowed, name, *array, bytes);
+}
+
+/* The workspace is dropped as soon as the kernels are enqueued. That is safe because a framework
+ * hands its memory out again only to later work on the same stream. */
+static bool allocate_buffers(invocation *call, const ef_query *query) {
+    ef_py_bytes bytes;
+    if (call->wants_saved) {
+        if (!allocate(call, "saved", query->saved_size, &call->saved, &bytes)) return false;
+        memcpy(call->wants_saved, &bytes, sizeof bytes);
+    }
+    if (!allocate(call, "workspace", query->workspace_size, &call->workspace, &bytes)) return false;
+    call->exec.workspace = bytes.data;
+    call->exec.workspace_size = bytes.size;
+    return true;
 }
 
 static bool plan_and_run(invocation *call) {
     if (call->allocate == Py_None && call->observe == Py_None) return run(call, NULL);
 
     ef_query query = {.size = sizeof query};
-    if (!run(call, &query)) return false;
-    if (call->allocate != Py_None && query.workspace_size > 0 &&
-        !allocate_workspace(call, query.workspace_size))
-        return false;
+    if (!run(call, &query) || !allocate_buffers(call, &query)) return false;
     if (!run(call, NULL)) return false;
     if (call->observe == Py_None) return true;
-    PyObject *result =
-        PyObject_CallFunction(call->observe, "sssn", call->entry->name, ef_py_path_name(query.path),
-                              query.kernels, (Py_ssize_t)query.workspace_size);
+    PyObject *result = PyObject_CallFunction(
+        call->observe, "sssnn", call->entry->name, ef_py_path_name(query.path), query.kernels,
+        (Py_ssize_t)query.workspace_size, (Py_ssize_t)query.saved_size);
     Py_XDECREF(result);
     return result != NULL;
 }
@@ -195,7 +232,8 @@ PyObject *ef_py_invoke(PyObject *self, PyObject *const *arguments, Py_ssize_t co
     invocation call; /* several kilobytes, so it is not zeroed as a whole */
     call.entry = &ef_py_operators[PyLong_AsLong(PyTuple_GetItem(self, 0))];
     call.first_array = NULL;
-    call.workspace = NULL;
+    call.workspace = call.saved = NULL;
+    call.wants_saved = NULL;
     if (count != 2)
         return PyErr_Format(PyExc_TypeError, "%s takes options, a runtime and keywords",
                             call.entry->name);
@@ -204,5 +242,7 @@ PyObject *ef_py_invoke(PyObject *self, PyObject *const *arguments, Py_ssize_t co
                       plan_and_run(&call);
     ef_py_end_borrowing(&call.borrowed);
     Py_XDECREF(call.workspace);
-    return done ? Py_NewRef(Py_None) : NULL;
+    if (done) return call.saved ? call.saved : Py_NewRef(Py_None);
+    Py_XDECREF(call.saved);
+    return NULL;
 }

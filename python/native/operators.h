@@ -8,9 +8,15 @@ typedef enum ef_py_kind {
     EF_PY_INPUT,      /* const ef_tensor * */
     EF_PY_OUTPUT,     /* const ef_tensor *, or an ef_gradient that is overwritten */
     EF_PY_NUMBER,     /* ef_number */
+    EF_PY_INTEGER,    /* ef_integer */
+    EF_PY_DOUBLE,     /* double */
     EF_PY_FLAG,       /* int32_t */
     EF_PY_ACTIVATION, /* ef_activation, by name */
     EF_PY_COMBINE,    /* ef_combine, by name */
+    EF_PY_REDUCTION,  /* ef_reduction, by name */
+    /* A pointer and the size after it, from an array of bytes. Given True instead, the call makes
+     * that array as it does a workspace, and returns it; or None, if there is nothing to save. */
+    EF_PY_SAVED,
 } ef_py_kind;
 
 typedef struct ef_py_field {

@@ -219,10 +219,14 @@ const ef_tensor *ef_py_borrow(ef_py_borrowed *borrowed, const char *name, PyObje
     return convert(borrowed, name, &source.tensor, tensor) ? tensor : NULL;
 }
 
-void *ef_py_borrow_memory(ef_py_borrowed *borrowed, const char *name, PyObject *array) {
+bool ef_py_borrow_bytes(ef_py_borrowed *borrowed, const char *name, PyObject *array,
+                        ef_py_bytes *bytes) {
     exported source;
-    if (!export_array(borrowed, name, array, false, &source)) return NULL;
-    if (source.tensor.data) return (char *)source.tensor.data + source.tensor.byte_offset;
-    refuse(borrowed, PyExc_ValueError, name, "has no data");
-    return NULL;
+    if (!export_array(borrowed, name, array, false, &source)) return false;
+    const DLTensor *vector = &source.tensor;
+    if (vector->ndim != 1 || vector->dtype.bits != 8 || !vector->data ||
+        (vector->strides && vector->shape[0] > 1 && vector->strides[0] != 1))
+        return refuse(borrowed, PyExc_ValueError, name, "is not a dense vector of bytes");
+    *bytes = (ef_py_bytes){(char *)vector->data + vector->byte_offset, (size_t)vector->shape[0]};
+    return true;
 }

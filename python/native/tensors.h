@@ -37,8 +37,14 @@ bool ef_py_begin_borrowing(ef_py_borrowed *borrowed, const char *operator_name, 
 const ef_tensor *ef_py_borrow(ef_py_borrowed *borrowed, const char *name, PyObject *array,
                               bool written);
 
-/* The address of a new, dense array of any dtype. */
-void *ef_py_borrow_memory(ef_py_borrowed *borrowed, const char *name, PyObject *array);
+typedef struct ef_py_bytes {
+    void *data;
+    size_t size;
+} ef_py_bytes;
+
+/* The memory of a dense vector of bytes. */
+bool ef_py_borrow_bytes(ef_py_borrowed *borrowed, const char *name, PyObject *array,
+                        ef_py_bytes *bytes);
 
 void ef_py_end_borrowing(ef_py_borrowed *borrowed);
 

@@ -4,7 +4,7 @@ A backward operator mirrors its C function: it fills in the gradients that it is
 remembers only the layout of each wanted gradient, and saves no tensor just for its shape.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -56,12 +56,18 @@ class Backward:
     """The operator epifuse::NAME_backward(inputs..., gradients..., settings...).
 
     Each argument is named after its field in the C struct. `settings` gives their schema types.
+    `adapter` stands in for the C function where the operator's arguments are not quite its fields.
     """
 
     def __init__(
-        self, name: str, inputs: Sequence[str], gradients: Sequence[str], settings: dict[str, str]
+        self,
+        name: str,
+        inputs: Sequence[str],
+        gradients: Sequence[str],
+        settings: dict[str, str],
+        adapter: Callable[..., None] | None = None,
     ) -> None:
-        native: _native.Operator = getattr(_native, f"{name}_backward")
+        native = adapter or getattr(_native, f"{name}_backward")
         fields = (*inputs, *gradients, *settings)
 
         def kernel(*values: Any) -> None:
