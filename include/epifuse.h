@@ -674,6 +674,129 @@ typedef struct ef_linear_cross_entropy_backward_args {
 EF_API ef_status ef_linear_cross_entropy_backward(const ef_linear_cross_entropy_backward_args *args,
                                                   const ef_exec *exec);
 
+/* ---- Attention ------------------------------------------------------------------------------
+ *
+ * y = dropout(softmax(s)) * v, where the scores s are scale * q * k^T, then softcap * tanh(s /
+ * softcap), then plus the bias, and last -inf for every key that the query does not see. Dtypes are
+ * as for linear layers. Query head h uses key head h / (H / Hk).
+ *
+ * Each of the B entries is one sequence, unless the batch is packed: then B is 1, and sequence n
+ * has the queries from query_starts[n] up to query_starts[n + 1], and likewise the keys. A sequence
+ * uses only its first key_lengths[n] keys. Negative, decreasing or excessive starts and lengths are
+ * refused on the CPU and clamped on CUDA. Whatever lies in no sequence is never used, and gets an
+ * output of 0, an lse of -inf and gradients of 0. bias and mask go by place in the tensors,
+ * while i and j below count queries and keys from the start of their sequence.
+ *
+ * With causal_offset or bottom_right, query i sees key j if j <= i + offset, and with a window only
+ * if also j > i + offset - window. The offset is causal_offset, to which bottom_right adds the
+ * sequence's keys less its queries. A sink is one more score in every row of its head, with a value
+ * of 0. A query that sees no key gets an output of 0, and its sink or else -inf as its lse.
+ *
+ * Dropout keeps a probability, and divides it by 1 - dropout, if its 16 random bits are at least
+ * round(dropout * 65536). Let philox(counter, key) be Philox2x32-10, with its first word in the low
+ * half of 64 bits, and fold(i) = i / 16 * 8 + i % 8. For sequence n and query head h,
+ *
+ *     stream = philox(philox(seed, h) ^ offset, n)
+ *     bits   = philox((fold(i) ^ high(stream)) << 32 | fold(j), low(stream))
+ *
+ * and those of (i, j) start at bit 32 * (i / 8 % 2) + 16 * (j / 8 % 2). The state is only read. */
+
+typedef struct ef_attention_args {
+    size_t size;
+    const ef_tensor *q;             /* [B, H, Sq, D] */
+    const ef_tensor *k;             /* [B, Hk, Sk, D]; Hk divides H */
+    const ef_tensor *v;             /* [B, Hk, Sk, Dv] */
+    const ef_tensor *bias;          /* optional; broadcasts to [B, H, Sq, Sk] */
+    const ef_tensor *mask;          /* optional, bool, true to attend; broadcasts like bias */
+    const ef_tensor *sinks;         /* optional [H] */
+    const ef_tensor *query_starts;  /* optional [sequences + 1], i32 or i64; needs key_starts */
+    const ef_tensor *key_starts;    /* optional [sequences + 1], i32 or i64; needs query_starts */
+    const ef_tensor *key_lengths;   /* optional [sequences], i32 or i64 */
+    const ef_tensor *dropout_state; /* i64 [2], the seed and the offset; needed with dropout */
+    const ef_tensor *y;             /* output [B, H, Sq, Dv] */
+    const ef_tensor *lse;           /* optional output [B, H, Sq]; dropout does not change it */
+    const ef_tensor *lse_remainder; /* optional output [B, H, Sq]; needs lse */
+    ef_number scale;                /* default 1 / sqrt(D) */
+    ef_number softcap;              /* default: none */
+    ef_integer causal_offset;       /* default: 0 with bottom_right, and otherwise no causal rule */
+    ef_integer window;              /* default: none; needs a causal rule */
+    double dropout;
+    /* A promise that no sequence has more, which spares the general path much work on a packed
+     * batch. A longer one is refused on the CPU and gets unspecified values on CUDA. */
+    int64_t max_queries; /* default Sq */
+    int64_t max_keys;    /* default Sk */
+    int32_t bottom_right;
+    int32_t reserved; /* must be 0 */
+} ef_attention_args;
+
+EF_API ef_status ef_attention(const ef_attention_args *args, const ef_exec *exec);
+
+/* Repeat the forward call's inputs, options and outputs, and give dy, dlse or both. */
+typedef struct ef_attention_backward_args {
+    size_t size;
+    const ef_tensor *q;
+    const ef_tensor *k;
+    const ef_tensor *v;
+    const ef_tensor *bias;
+    const ef_tensor *mask;
+    const ef_tensor *sinks;
+    const ef_tensor *query_starts;
+    const ef_tensor *key_starts;
+    const ef_tensor *key_lengths;
+    const ef_tensor *dropout_state;
+    const ef_tensor *y;
+    const ef_tensor *lse;
+    const ef_tensor *lse_remainder; /* optional */
+    const ef_tensor *dy;            /* [B, H, Sq, Dv] */
+    const ef_tensor *dlse;          /* [B, H, Sq] */
+    ef_gradient dq;
+    ef_gradient dk;
+    ef_gradient dv;
+    ef_gradient dbias;
+    ef_gradient dsinks;
+    ef_number scale;
+    ef_number softcap;
+    ef_integer causal_offset;
+    ef_integer window;
+    double dropout;
+    int64_t max_queries;
+    int64_t max_keys;
+    int32_t bottom_right;
+    int32_t reserved; /* must be 0 */
+} ef_attention_backward_args;
+
+EF_API ef_status ef_attention_backward(const ef_attention_backward_args *args, const ef_exec *exec);
+
+/* Attention over all the keys, from P results over disjoint parts of them:
+ * lse = log(sum(exp(part_lse))) and y = sum(exp(part_lse - lse) * part_y). A part whose lse is -inf
+ * is skipped, whatever it holds. Give sinks to only one of the parts. */
+typedef struct ef_merge_attention_args {
+    size_t size;
+    const ef_tensor *part_y;             /* [P, ..., Dv] */
+    const ef_tensor *part_lse;           /* [P, ...] */
+    const ef_tensor *part_lse_remainder; /* optional [P, ...] */
+    const ef_tensor *y;                  /* output [..., Dv] */
+    const ef_tensor *lse;                /* optional output [...] */
+    const ef_tensor *lse_remainder;      /* optional output [...]; needs lse */
+} ef_merge_attention_args;
+
+EF_API ef_status ef_merge_attention(const ef_merge_attention_args *args, const ef_exec *exec);
+
+/* Repeat the forward call's inputs, and give dy, dlse or both. */
+typedef struct ef_merge_attention_backward_args {
+    size_t size;
+    const ef_tensor *part_y;
+    const ef_tensor *part_lse;
+    const ef_tensor *part_lse_remainder;
+    const ef_tensor *dy;   /* [..., Dv] */
+    const ef_tensor *dlse; /* [...] */
+    ef_gradient dpart_y;
+    ef_gradient dpart_lse;
+} ef_merge_attention_backward_args;
+
+EF_API ef_status ef_merge_attention_backward(const ef_merge_attention_backward_args *args,
+                                             const ef_exec *exec);
+
 /* ---- Shorthand -------------------------------------------------------------------------------
  *
  * EF_TENSOR(data, dtype, device, extents...) calls ef_dense. EF_ARGS(type, .field = value, ...)

@@ -6,6 +6,7 @@
 #ifndef EF_CORE_BACKEND_H
 #define EF_CORE_BACKEND_H
 
+#include "core/attention.h"
 #include "core/call.h"
 
 struct ef_backend {
@@ -42,6 +43,11 @@ struct ef_backend {
     void (*sum)(ef_call *call, const ef_sum *sum);
     void (*softmax)(ef_call *call, const ef_softmax_problem *softmax);
     void (*softmax_gradient)(ef_call *call, const ef_softmax_gradient *gradient);
+
+    /* The tuned attention kernels, or null. They are not asked under force_general, and return
+     * false, having done nothing, to leave a problem to the general path. */
+    bool (*attention)(ef_call *call, const ef_attention_problem *problem);
+    bool (*attention_gradient)(ef_call *call, const ef_attention_gradient *gradient);
 };
 
 extern const ef_backend ef_cpu_backend;
