@@ -27,7 +27,7 @@ static trial *open_forward(const char *description, const trial *backward) {
     char words[TEXT_SIZE] = "";
     char text[TEXT_SIZE] = "";
     append(words, "%s", strchr(description, ' ') + 1);
-    append(text, "%s y", entry_point_names[backward->entry - 1]);
+    append(text, "%s y", entry_points[backward->entry - 1].name);
     if (backward->entry != LINEAR_BACKWARD) append(text, " lse");
     for (role which = BIAS; which <= D1; which++)
         if (has(backward, which)) append(text, " %s", backward->operands[which].name);
@@ -60,7 +60,7 @@ static double loss(const char *description, const trial *backward, role input, d
 static void compare_with_differences(const char *description) {
     trial *t = open_trial(description);
     const bool ran = run_trial(t);
-    for (role which = DX; ran && which < ROLES; which++) {
+    for (role which = DLSE; ran && which < ROLES; which++) {
         const operand *gradient = &t->operands[which];
         if (!gradient->present || !gradient->output) continue;
         double slope = 0;
@@ -69,8 +69,8 @@ static void compare_with_differences(const char *description) {
             slope += result_element(t, which, i) * direction(i);
             size += fabs(result_element(t, which, i));
         }
-        const double ahead = loss(description, t, input_of(which), STEP);
-        const double behind = loss(description, t, input_of(which), -STEP);
+        const double ahead = loss(description, t, roles[which].input, STEP);
+        const double behind = loss(description, t, roles[which].input, -STEP);
         const double difference = (ahead - behind) / (2 * STEP);
         check(fabs(slope - difference) <= TOLERANCE * size,
               "%s gives a slope of %.12g, and differences %.12g", gradient->name, slope,

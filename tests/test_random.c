@@ -27,7 +27,7 @@ static void choose(generator *g, const char *alternatives) {
 }
 
 /* Mostly small, and often on or beside a multiple of 16. */
-static int extent(generator *g) {
+static int random_extent(generator *g) {
     if (one_in(g, 60)) return 0;
     if (one_in(g, 3)) return 16 * (1 + below(g, 9)) + below(g, 3) - 1;
     return 1 + below(g, one_in(g, 8) ? 300 : 24);
@@ -103,10 +103,10 @@ static void describe(generator *g, entry_point entry) {
     const bool product = entry < SOFTMAX;
     const bool wide = one_in(g, 8);
     g->mixes_dtypes = !wide && one_in(g, 4);
-    append(g->text, "%s ", entry_point_names[entry]);
+    append(g->text, "%s ", entry_points[entry].name);
     choose(g, wide ? "f64" : "bf16|f16|f32");
     for (const char *letter = product ? "MNK" : "MN"; *letter; letter++)
-        append(g->text, " %c=%d", *letter, extent(g));
+        append(g->text, " %c=%d", *letter, random_extent(g));
     append(g->text, " A=%d B=2", 1 + below(g, 3));
 
     tensor(g, product ? "x|x|x|x[AMK]|x[ABMK]|x[A1MK]|x[aMK]" : "x|x[AMN]|x[ABMN]");
@@ -134,7 +134,7 @@ static void describe(generator *g, entry_point entry) {
 
 void test_random_cases(void) {
     const char *seed = getenv("EPIFUSE_TESTS_SEED");
-    for (entry_point entry = LINEAR; entry < ENTRY_POINTS; entry++) {
+    for (entry_point entry = LINEAR; entry <= SOFTMAX_BACKWARD; entry++) {
         generator g = {.counter = scramble(hash_text(seed ? seed : "") + entry)};
         start_group();
         for (int i = 0; i < (options.quick ? QUICK_CASES : CASES); i++) {

@@ -28,7 +28,7 @@ static bool mentions(const char *message, const char *word) {
 
 static void expect_message(const trial *t, ef_status got, ef_status want, const char *culprit) {
     char function[TEXT_SIZE] = "";
-    append(function, "ef_%s", entry_point_names[t->entry]);
+    append(function, "ef_%s", entry_points[t->entry].name);
     const char *message = ef_last_error();
     if (check(got == want, "a bad %s gave status %d, want %d", culprit, got, want))
         check(mentions(message, function) && mentions(message, culprit),
@@ -86,7 +86,7 @@ static bool spoil(trial *t, role which, fault kind) {
     case EXCESSIVE_RANK: view->rank = EF_MAX_RANK + 1; return true;
     case NEGATIVE_EXTENT: view->shape[0] = -1; return true;
     /* Without a product, x alone gives the shape, and the others take the blame. */
-    case WRONG_EXTENT: view->shape[view->rank - 1]--; return which != X || has_product(t);
+    case WRONG_EXTENT: view->shape[view->rank - 1]--; return which != X || has(t, WEIGHT);
     case OVERFLOWING_SHAPE: view->shape[0] = INT64_MAX / 2; return true;
     case OVERFLOWING_STRIDE: view->strides[0] = INT64_MIN / 2; return true;
     case NULL_DATA: view->data = NULL; return true;
@@ -95,7 +95,7 @@ static bool spoil(trial *t, role which, fault kind) {
     case UNKNOWN_DEVICE: view->device = -5; return true;
     case REPEATED_ELEMENTS: view->strides[0] = 0; return output;
     case OVERLAPS_X: view->data = (float *)t->operands[X].view.data + 1; return output;
-    default: view->dtype = EF_BF16; return is_statistic(which);
+    default: view->dtype = EF_BF16; return roles[which].statistic;
     }
 }
 
@@ -190,7 +190,7 @@ static void bad_structs(const char *description) {
     expect_message(t, call_entry_point(t->entry, &args, NULL), EF_INVALID_ARGUMENT, "size");
 
     /* Wherever `reserved` exists, it is the last field. */
-    if (is_backward(t) || t->entry == LINEAR_EXP) {
+    if (t->entry != LINEAR && t->entry != LINEAR_SOFTMAX && t->entry < SOFTMAX) {
         args.size = size;
         args.bytes[size - 1] = 1;
         expect_message(t, call_entry_point(t->entry, &args, NULL), EF_INVALID_ARGUMENT, "reserved");

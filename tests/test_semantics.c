@@ -22,7 +22,7 @@ static void expect(const trial *t, role which, int64_t index, double want, doubl
 }
 
 /* The tensor that holds the logits of a case whose product, if any, is zero. */
-static role logits(const trial *t) { return has_product(t) ? BIAS : X; }
+static role logits(const trial *t) { return has(t, WEIGHT) ? BIAS : X; }
 
 static double output_roundoff(const trial *t, role which) {
     return formats[t->operands[which].layout.dtype].roundoff;
@@ -52,7 +52,7 @@ static void lse_of_70000_zeros(const char *description) {
     if (is_backward(t)) set_all(t, DLSE, 1);
     run_trial(t);
     if (is_backward(t))
-        expect(t, has_product(t) ? DBIAS : DX, 69999, 1.0 / 70000, 0x1p-24);
+        expect(t, has(t, WEIGHT) ? DBIAS : DX, 69999, 1.0 / 70000, 0x1p-24);
     else
         expect(t, LSE, 0, 11.1562505, 1e-5);
     close_trial(t);
@@ -73,7 +73,7 @@ static void zeros_at_every_width(const char *description) {
     for (int64_t width = 1; width <= WIDEST; width += step) {
         y->data = rows + width * (width - 1) / 2 * size;
         y->shape[1] = width;
-        if (has_product(t))
+        if (has(t, WEIGHT))
             t->operands[WEIGHT].view.shape[0] = width;
         else
             t->operands[X].view.shape[1] = width;
@@ -125,7 +125,7 @@ static void rows_that_are_not_finite(const char *description) {
     set_element(t, z, HAS_BOTH * t->n + t->n - 1, INFINITY);
     run_trial(t);
     if (is_backward(t)) {
-        const role dz = has_product(t) ? DBIAS : DX;
+        const role dz = has(t, WEIGHT) ? DBIAS : DX;
         expect(t, dz, ALL_MASKED * t->n, 0, 0);
         for (int row = HAS_NAN; row < ORDINARY; row++) expect(t, dz, row * t->n + 1, NAN, 0);
         CHECK(isfinite(result_element(t, dz, ORDINARY * t->n)));
@@ -162,7 +162,7 @@ static void huge_logits_are_ordinary(const char *description) {
         }
         if (is_backward(t)) set_all(t, DLSE, 1);
         run_trial(t);
-        const role dz = has_product(t) ? DBIAS : DX;
+        const role dz = has(t, WEIGHT) ? DBIAS : DX;
         expect(t, is_backward(t) ? dz : Y, 3, 0.25, 1e-6);
         if (t->operands[LSE].output) {
             expect(t, LSE, 0, (float)values[i], 0);

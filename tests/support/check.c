@@ -14,15 +14,16 @@ enum { PASSED, FAILED, LINES, RESTARTS_USED, LAST_GROUP, COUNTERS };
 static const char resume_variable[] = "EPIFUSE_TESTS_RESUME";
 
 static const char usage[] =
-    "usage: %s TARGET [FILTER] [--quick] [--large] [--verbose] [--case TEXT]\n"
+    "usage: %s TARGET [FILTER] [--quick] [--large] [--verbose] [--shard I/N] [--case TEXT]\n"
     "  TARGET     cpu, cpu-general, cuda or cuda-general\n"
     "  FILTER     run the tests whose names hold all of these words\n"
     "  --quick    a subset with no slack around tensors, for sanitizers\n"
     "  --large    on the CPU, also the cases that are sized for a GPU\n"
     "  --verbose  print each test's name as it starts\n"
+    "  --shard    part I of N, counted from 0, so that N processes can share the work\n"
     "  --case     run one case, in the notation of tests/support/notation.h\n";
 
-test_options options;
+test_options options = {.shards = 1};
 
 static char **command_line;
 static long counters[COUNTERS];
@@ -86,6 +87,12 @@ static bool is_target(const char *name) {
     return false;
 }
 
+static bool read_shard(char *text) {
+    options.shard = strtol(text, &text, 10);
+    options.shards = *text == '/' ? strtol(text + 1, NULL, 10) : 0;
+    return options.shard >= 0 && options.shard < options.shards;
+}
+
 void start_harness(int count, char **words) {
     command_line = words;
     harness_process = getpid();
@@ -100,6 +107,8 @@ void start_harness(int count, char **words) {
             options.verbose = true;
         else if (strcmp(words[i], "--case") == 0 && i + 1 < count)
             options.only = words[++i];
+        else if (strcmp(words[i], "--shard") == 0 && i + 1 < count)
+            understood &= read_shard(words[++i]);
         else if (words[i][0] == '-' || options.filter)
             understood = false;
         else if (options.target)
@@ -142,7 +151,9 @@ bool start_variant(const char *format, ...) {
     va_start(values, format);
     vsnprintf(test_name, sizeof test_name, format, values);
     va_end(values);
-    if (group <= counters[LAST_GROUP] || !passes_filter(test_name)) return false;
+    if (group <= counters[LAST_GROUP] || group % options.shards != options.shard ||
+        !passes_filter(test_name))
+        return false;
     if (options.verbose) printf("%s\n", test_name);
     outcome = PASSED;
     const bool slow = options.quick || strncmp(options.target, "cpu", 3) == 0;

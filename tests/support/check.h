@@ -19,6 +19,7 @@ typedef struct test_options {
     const char *target;
     const char *filter; /* run the tests whose names hold all of its words */
     const char *only;   /* run this case instead of the suite */
+    long shard, shards; /* run the groups whose number leaves this remainder */
     bool quick, large, verbose;
 } test_options;
 

@@ -3,34 +3,14 @@
 #include <ctype.h>
 #include <stdlib.h>
 
-const char *const entry_point_names[] = {
-    "linear",     "linear_backward",     "linear_softmax", "linear_softmax_backward",
-    "linear_exp", "linear_exp_backward", "softmax",        "softmax_backward",
-};
 const char *const activation_names[] = {"identity", "sigmoid",   "tanh", "relu",
                                         "silu",     "hardswish", "gelu", "gelu_tanh"};
 static const char *const combine_names[] = {"add", "multiply"};
-static const char *const role_names[ROLES] = {
-    "x",       "weight",
-    "bias",    "d0",
-    "d1",      "x_preactivation",
-    "dy",      "y",
-    "product", "preactivation",
-    "lse",     "lse_remainder",
-    "dx",      "dweight",
-    "dbias",   "dd0",
-    "dd1",     "dlse",
-};
+static const char *const reduction_names[] = {"mean", "sum", "none"};
 /* In the order of their bits. */
 static const char *const flag_names[] = {"t",    "outer", "pad",  "odd",    "gap",
                                          "step", "shift", "flip", "mirror", "reverse",
                                          "junk", "far",   "mask", "add",    "omit"};
-
-typedef struct parser {
-    trial *t;
-    ef_dtype dtype;
-    int64_t extents['Z' - 'A' + 1];
-} parser;
 
 static int find(const char *word, const char *const *names, int count) {
     for (int i = 0; i < count; i++)
@@ -45,12 +25,38 @@ static int find_known(const char *word, const char *const *names, int count) {
 }
 
 static ef_dtype find_dtype(const char *word) {
-    for (ef_dtype dtype = EF_F32; dtype <= EF_F64; dtype++)
+    for (ef_dtype dtype = EF_F32; dtype <= EF_I64; dtype++)
         if (strcmp(word, formats[dtype].name) == 0) return dtype;
     return 0;
 }
 
+static operand *find_tensor(trial *t, const char *name) {
+    for (role which = X; which < ROLES; which++)
+        if (strcmp(name, roles[which].name) == 0) return &t->operands[which];
+    abandon("unknown word \"%s\" in the case", name);
+}
+
+static int find_option(const trial *t, const char *name) {
+    for (int i = 0; i < MAX_OPTIONS && family_of(t)->options[i]; i++)
+        if (strcmp(name, family_of(t)->options[i]) == 0) return i;
+    return -1;
+}
+
+ef_number option(const trial *t, const char *name) {
+    const int index = find_option(t, name);
+    if (index < 0) abandon("the family has no option \"%s\"", name);
+    return t->options[index];
+}
+
 /* ---- Words ----------------------------------------------------------------------------------- */
+
+/* "value" for the last axis, or "0value" for another. */
+static void pack_beside(trial *t, operand *tensor, const char *word) {
+    const bool has_axis = isdigit((unsigned char)word[0]);
+    tensor->twin = find_tensor(t, word + has_axis);
+    tensor->twin->present = tensor->other_half = true;
+    tensor->twin->halved_axis = has_axis ? word[0] - '0' + 1 : -1;
+}
 
 static void parse_modifier(trial *t, operand *tensor, const char *word) {
     if (find_dtype(word))
@@ -60,7 +66,9 @@ static void parse_modifier(trial *t, operand *tensor, const char *word) {
     else if (word[0] == '+' || word[0] == '-')
         tensor->center = strtod(word, NULL);
     else if (word[0] == '@')
-        tensor->twin = &t->operands[find_known(word + 1, role_names, ROLES)];
+        tensor->twin = find_tensor(t, word + 1);
+    else if (word[0] == '^')
+        pack_beside(t, tensor, word + 1);
     else
         tensor->flags |= 1U << (unsigned)find_known(word, flag_names, COUNT(flag_names));
 }
@@ -69,7 +77,7 @@ static void parse_tensor(trial *t, char *word) {
     char *name = strsep(&word, ":");
     char *axes = name;
     strsep(&axes, "[");
-    operand *tensor = &t->operands[find_known(name, role_names, ROLES)];
+    operand *tensor = find_tensor(t, name);
     tensor->present = true;
     if (axes) {
         const size_t rank = strcspn(axes, "]");
@@ -93,6 +101,7 @@ static bool parse_option(trial *t, const char *name, const char *value) {
         {"x_activation", &t->x_activation, activation_names, COUNT(activation_names)},
         {"d0_combine", &t->d0_combine, combine_names, COUNT(combine_names)},
         {"d1_combine", &t->d1_combine, combine_names, COUNT(combine_names)},
+        {"reduction", &t->reduction, reduction_names, COUNT(reduction_names)},
         {"log", &t->log, NULL, 0},
         {"zero_masked_rows", &t->zero_masked_rows, NULL, 0},
         {"lse_per_column", &t->lse_per_column, NULL, 0},
@@ -109,8 +118,11 @@ static bool parse_option(trial *t, const char *name, const char *value) {
                                : (int32_t)strtol(value, NULL, 10);
         return true;
     }
-    if (strcmp(name, "scale") == 0)
-        t->scale = (ef_number)EF_NUMBER(strtod(value, NULL));
+    const ef_number number = EF_NUMBER(strtod(value, NULL));
+    if (find_option(t, name) >= 0)
+        t->options[find_option(t, name)] = number;
+    else if (strcmp(name, "scale") == 0)
+        t->scale = number;
     else if (strcmp(name, "max_workspace") == 0)
         t->exec.max_workspace = strtoul(value, NULL, 10);
     else
@@ -118,156 +130,156 @@ static bool parse_option(trial *t, const char *name, const char *value) {
     return true;
 }
 
-static void parse_word(parser *state, char *word) {
+static void parse_word(trial *t, char *word, ef_dtype *dtype) {
     char *name = strsep(&word, "=");
     const char *value = word ? word : "1";
     if (find_dtype(name))
-        state->dtype = find_dtype(name);
+        *dtype = find_dtype(name);
     else if (isupper((unsigned char)name[0]))
-        state->extents[name[0] - 'A'] = strtol(value, NULL, 10);
-    else if (!parse_option(state->t, name, value))
-        parse_tensor(state->t, name);
+        t->extents[name[0] - 'A'] = strtol(value, NULL, 10);
+    else if (!parse_option(t, name, value))
+        parse_tensor(t, name);
 }
 
 /* ---- Defaults -------------------------------------------------------------------------------- */
 
-static void add_implied_tensors(trial *t) {
-    operand *operands = t->operands;
-    const bool takes_lse = t->entry == LINEAR_EXP || t->entry == LINEAR_EXP_BACKWARD;
-    operands[X].present = true;
-    operands[WEIGHT].present = has_product(t);
-    operands[Y].present |= t->entry == LINEAR || t->entry == LINEAR_EXP;
-    operands[DY].present |= t->entry == LINEAR_BACKWARD || t->entry == LINEAR_EXP_BACKWARD;
-    operands[LSE].present |= takes_lse;
-    operands[X_PREACTIVATION].present |= t->x_activation != EF_IDENTITY;
-    for (role which = DX; which <= DD1; which++) operands[input_of(which)].present |= has(t, which);
-
-    for (role which = Y; which < ROLES; which++) {
-        if (which == DLSE)
-            operands[which].output = takes_lse;
-        else if (which >= DX)
-            operands[which].output = true;
-        else
-            operands[which].output = !is_backward(t) && !(takes_lse && is_statistic(which));
-    }
-}
-
 static char capital(char letter) { return (char)toupper((unsigned char)letter); }
 
-/* Takes the first `count` of the axes, as capitals, and then the tail. */
-static void default_axes(operand *tensor, const char *axes, size_t count, const char *tail) {
+static int64_t extent_of(const trial *t, char axis) {
+    return axis == '1' ? 1 : extent(t, capital(axis));
+}
+
+void default_axes(trial *t, role which, const char *axes) {
+    operand *tensor = &t->operands[which];
     if (tensor->axes_given) return;
-    for (size_t i = 0; i < count; i++) tensor->axes[i] = capital(axes[i]);
-    memcpy(tensor->axes + count, tail, strlen(tail) + 1);
+    for (size_t i = 0; axes[i]; i++) tensor->axes[i] = capital(axes[i]);
+    tensor->axes_given = true;
 }
 
-static void copy_axes(operand *tensor, const operand *model) {
-    default_axes(tensor, model->axes, strlen(model->axes), "");
+void default_amplitude(trial *t, role which, double amplitude) {
+    if (isnan(t->operands[which].amplitude)) t->operands[which].amplitude = amplitude;
 }
 
-/* The leading axes of x and weight, broadcast against each other, and then MN. */
-static void product_axes(operand *z, const char *x, const char *weight) {
-    const char *longer = strlen(x) < strlen(weight) ? weight : x;
-    const char *shorter = longer == x ? weight : x;
-    const size_t offset = strlen(longer) - strlen(shorter);
-    default_axes(z, longer, strlen(longer) - 2, "MN");
-    for (size_t i = 0; i + 2 < strlen(shorter); i++)
-        if (shorter[i] != '1') z->axes[offset + i] = capital(shorter[i]);
-}
-
-static void choose_axes(trial *t) {
-    operand *operands = t->operands;
-    default_axes(&operands[X], "", 0, has_product(t) ? "MK" : "MN");
-    default_axes(&operands[WEIGHT], "", 0, "NK");
-    default_axes(&operands[BIAS], "", 0, "N");
-
-    operand z = {0};
-    if (has_product(t))
-        product_axes(&z, operands[X].axes, operands[WEIGHT].axes);
-    else
-        copy_axes(&z, &operands[X]);
-    const size_t rank = strlen(z.axes);
-    for (role which = D0; which <= PREACTIVATION; which++)
-        copy_axes(&operands[which], which == X_PREACTIVATION ? &operands[X] : &z);
-    if (t->lse_per_column)
-        default_axes(&operands[LSE], z.axes, rank - 2, "N");
-    else
-        default_axes(&operands[LSE], z.axes, rank - 1, "");
-    copy_axes(&operands[LSE_REMAINDER], &operands[LSE]);
-    for (role which = DX; which < ROLES; which++)
-        copy_axes(&operands[which], &operands[input_of(which)]);
-}
-
-static void choose_shapes(const parser *state) {
-    trial *t = state->t;
-    for (role which = X; which < ROLES; which++) {
-        operand *tensor = &t->operands[which];
-        tensor->layout.rank = (int64_t)strlen(tensor->axes);
-        for (int axis = 0; axis < tensor->layout.rank; axis++) {
-            const char letter = capital(tensor->axes[axis]);
-            tensor->layout.shape[axis] = letter == '1' ? 1 : state->extents[letter - 'A'];
-        }
+void widen_space(trial *t, const char *axes, size_t dropped) {
+    const size_t rank = strlen(t->space);
+    const size_t own = strlen(axes);
+    if (own > rank) {
+        memmove(t->space + own - rank, t->space, rank + 1);
+        memset(t->space, '1', own - rank);
     }
-    t->m = state->extents['M' - 'A'];
-    t->n = state->extents['N' - 'A'];
-    t->k = state->extents['K' - 'A'];
+    char *first = t->space + strlen(t->space) - own;
+    for (size_t i = 0; i + dropped < own; i++)
+        if (axes[i] != '1') first[i] = capital(axes[i]);
+}
+
+void default_projection(trial *t, role weight, role bias) {
+    default_axes(t, X, "MK");
+    default_axes(t, weight, "NK");
+    default_axes(t, bias, "N");
+    widen_space(t, "MN", 0);
+    widen_space(t, t->operands[X].axes, 2);
+    widen_space(t, t->operands[weight].axes, 2);
+    /* z has a deviation of about 2 at every K, which reaches the curved part of each activation. */
+    default_amplitude(t, weight, 6 / sqrt((double)extent(t, 'K')));
+}
+
+void choose_row_axis(trial *t) {
+    const int64_t rank = (int64_t)strlen(t->space);
+    const ef_integer axis = integer_option(t, "axis");
+    const int64_t index = axis.value < 0 ? axis.value + rank : axis.value;
+    if (axis.given && index >= 0 && index < rank) t->axis_from_end = rank - 1 - index;
+}
+
+/* The space's axes without the one at this distance from its end. */
+static void drop_axis(const trial *t, int64_t from_end, char *axes) {
+    const int64_t rank = (int64_t)strlen(t->space);
+    for (int64_t i = 0; i < rank; i++)
+        if (i != rank - 1 - from_end) *axes++ = t->space[i];
+    *axes = '\0';
+}
+
+static void measure_space(trial *t) {
+    char others[EF_MAX_RANK + 1] = "";
+    drop_axis(t, t->axis_from_end, others);
+    const int64_t count = (int64_t)strlen(others);
+    t->n = *t->space ? extent_of(t, t->space[count - t->axis_from_end]) : 1;
+    t->m = count ? extent_of(t, others[count - 1]) : 1;
+    t->k = extent(t, 'K');
     t->batch = 1;
-    const ef_tensor *z = &t->operands[PRODUCT].layout;
-    for (; t->batch_rank + 2 < z->rank; t->batch_rank++) {
-        t->batch_shape[t->batch_rank] = z->shape[t->batch_rank];
-        t->batch *= z->shape[t->batch_rank];
+    for (; t->batch_rank + 1 < count; t->batch_rank++) {
+        t->batch_shape[t->batch_rank] = extent_of(t, others[t->batch_rank]);
+        t->batch *= t->batch_shape[t->batch_rank];
     }
 }
 
-static void choose_dtypes(const parser *state) {
-    trial *t = state->t;
+static void choose_shape(trial *t, role which) {
+    operand *tensor = &t->operands[which];
+    if (is_gradient(t, which) || which == LSE_REMAINDER) {
+        const operand *model = &t->operands[which == LSE_REMAINDER ? LSE : roles[which].input];
+        tensor->form = model->form;
+        default_axes(t, which, model->axes);
+    }
+    char axes[EF_MAX_RANK + 1] = "";
+    drop_axis(t, tensor->form == PER_ROW ? t->axis_from_end : 1, axes);
+    default_axes(t, which, tensor->form == PER_ELEMENT ? t->space : axes);
+
+    tensor->layout.rank = (int64_t)strlen(tensor->axes);
+    for (int axis = 0; axis < tensor->layout.rank; axis++)
+        tensor->layout.shape[axis] = extent_of(t, tensor->axes[axis]);
+    if (tensor->halved_axis < 0) tensor->halved_axis = tensor->layout.rank;
+}
+
+static void choose_dtypes(trial *t, ef_dtype of_case) {
     t->arithmetic = EF_F32;
     for (role which = X; which < ROLES; which++) {
-        operand *tensor = &t->operands[which];
-        if (is_statistic(which)) continue;
-        if (tensor->twin) tensor->layout.dtype = tensor->twin->layout.dtype;
-        if (!tensor->layout.dtype) tensor->layout.dtype = state->dtype;
-        if (is_passed(t, which) && tensor->layout.dtype == EF_F64) t->arithmetic = EF_F64;
+        ef_dtype *dtype = &t->operands[which].layout.dtype;
+        if (t->operands[which].twin) *dtype = t->operands[which].twin->layout.dtype;
+        if (roles[which].statistic) continue;
+        if (!*dtype) *dtype = roles[which].dtype ? roles[which].dtype : of_case;
+        if (is_passed(t, which) && *dtype == EF_F64) t->arithmetic = EF_F64;
     }
     for (role which = X; which < ROLES; which++)
-        if (is_statistic(which)) t->operands[which].layout.dtype = t->arithmetic;
+        if (!t->operands[which].layout.dtype) t->operands[which].layout.dtype = t->arithmetic;
+
+    const role weight = has(t, WEIGHT) ? WEIGHT : GATE_WEIGHT;
+    if (!has(t, weight)) return;
+    t->staging[0] = t->operands[X].layout.dtype;
+    t->staging[1] = t->operands[weight].layout.dtype;
 }
 
-/* z has a deviation of about 2 at every K, which reaches the curved part of each activation. */
-static double default_amplitude(const trial *t, role which) {
-    switch (which) {
-    case X: return has_product(t) ? 1 : 4;
-    case WEIGHT: return 6 / sqrt((double)t->k);
-    case X_PREACTIVATION: return 4;
-    case LSE_REMAINDER: return 0.05; /* far more than a real one, so that dropping it shows */
-    default: return 1;
-    }
+static entry_point find_entry_point(const char *name) {
+    for (entry_point entry = LINEAR; entry < ENTRY_POINTS; entry++)
+        if (strcmp(name, entry_points[entry].name) == 0) return entry;
+    abandon("unknown entry point \"%s\"", name);
 }
 
 void parse_case(const char *description, trial *t) {
-    parser state = {.t = t, .dtype = EF_F32};
-    for (int i = 0; i < COUNT(state.extents); i++) state.extents[i] = 1;
-    for (role which = X; which < ROLES; which++) {
-        t->operands[which].name = role_names[which];
-        t->operands[which].amplitude = NAN;
-    }
-    t->operands[LSE].center = 3;
-
+    for (int i = 0; i < COUNT(t->extents); i++) t->extents[i] = 1;
+    for (role which = X; which < ROLES; which++)
+        t->operands[which] = (operand){.name = roles[which].name,
+                                       .output = which >= DX,
+                                       .form = roles[which].form,
+                                       .center = roles[which].center,
+                                       .amplitude = NAN};
     char text[TEXT_SIZE] = "";
     append(text, "%s", description);
     char *rest = text;
-    t->entry = (entry_point)find_known(strsep(&rest, " "), entry_point_names, ENTRY_POINTS);
+    ef_dtype dtype = EF_F32;
+    t->entry = find_entry_point(strsep(&rest, " "));
     while (rest) {
         char *word = strsep(&rest, " ");
-        if (*word) parse_word(&state, word);
+        if (*word) parse_word(t, word, &dtype);
     }
-    add_implied_tensors(t);
-    choose_axes(t);
-    choose_shapes(&state);
-    choose_dtypes(&state);
-    for (role which = X; which < ROLES; which++)
-        if (isnan(t->operands[which].amplitude))
-            t->operands[which].amplitude = default_amplitude(t, which);
+    for (role which = DX; which < ROLES; which++)
+        t->operands[roles[which].input].present |= has(t, which);
+
+    family_of(t)->complete(t);
+    measure_space(t);
+    choose_dtypes(t, dtype);
+    for (role which = X; which < ROLES; which++) {
+        choose_shape(t, which);
+        default_amplitude(t, which, roles[which].amplitude ? roles[which].amplitude : 1);
+    }
 }
 
 /* ---- Patterns -------------------------------------------------------------------------------- */

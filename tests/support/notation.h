@@ -12,7 +12,7 @@
  *     bias[M1]:f32     a tensor, by its name in the header, with optional axes and modifiers
  *
  * An axis is a capital letter, 1, or a small letter for that extent with stride 0. The defaults are
- * x[MK] (x[MN] without a product), weight[NK], bias[N], and the full shape for the rest. A tensor
+ * x[MK] (x[MN] without a product), weight[NK], bias[N], and the header's for the rest. A tensor
  * that every call of the entry point needs, or whose gradient is named, need not be named.
  *
  *     :t       the last two axes exchanged in memory    :flip     a negative row stride
@@ -23,6 +23,7 @@
  *     :step    every other element                      :far      a row stride of 2^30 + 8
  *     :add     a gradient that is added to              :omit     known to the reference alone
  *     :@d0     the very same view as that input         :mask     a quarter of the values are -inf
+ *     :^value  the other half of that tensor's buffer   :^0value  halved on axis 0, not the last
  *     :*4      random values within 4 of their center   :+50      that center
  *
  * In a pattern, {a,b} stands for each alternative in turn, as in a shell. */
@@ -31,11 +32,20 @@
 
 #include "trial.h"
 
-extern const char *const entry_point_names[ENTRY_POINTS];
 extern const char *const activation_names[EF_GELU_TANH + 1];
 
 /* Fills in a zeroed trial's options, and each operand's dtype, shape and flags. */
 void parse_case(const char *description, trial *t);
+
+/* For a family's `complete`. The first default wins. */
+void default_axes(trial *t, role which, const char *axes);
+void default_amplitude(trial *t, role which, double amplitude);
+/* Broadcasts t->space against the axes, but for the last `dropped` of them. */
+void widen_space(trial *t, const char *axes, size_t dropped);
+/* The defaults and the space of x * weight^T + bias. */
+void default_projection(trial *t, role weight, role bias);
+/* Makes the rows run along the family's option "axis". */
+void choose_row_axis(trial *t);
 
 /* Starts a group, and in it a test called "prefix: case" for each case of the pattern. With
  * --quick, only for the first and for one in sixteen of the rest. */

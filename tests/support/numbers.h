@@ -1,4 +1,4 @@
-/* The four floating formats, and random numbers. Shares no code with the library. */
+/* The formats of elements, and random numbers. Shares no code with the library. */
 #ifndef TESTS_NUMBERS_H
 #define TESTS_NUMBERS_H
 
@@ -20,6 +20,9 @@ static const number_format formats[] = {
     [EF_BF16] = {"bf16", 2, 0x1p-8, FLT_MIN, 0x1.FEp127},
     [EF_F16] = {"f16", 2, 0x1p-11, 0x1p-14, 65504},
     [EF_F64] = {"f64", 8, 0x1p-53, DBL_MIN, DBL_MAX},
+    [EF_BOOL] = {"bool", 1, 0, 0, 1},
+    [EF_I32] = {"i32", 4, 0, 0, INT32_MAX},
+    [EF_I64] = {"i64", 8, 0, 0, 0x1p63},
 };
 
 static inline bool is_16_bit(ef_dtype dtype) { return dtype == EF_BF16 || dtype == EF_F16; }
@@ -45,6 +48,9 @@ static inline double round_to(ef_dtype dtype, double value) {
 static inline double load_number(ef_dtype dtype, const void *data, int64_t index) {
     if (dtype == EF_F64) return ((const double *)data)[index];
     if (dtype == EF_F32) return ((const float *)data)[index];
+    if (dtype == EF_BOOL) return ((const uint8_t *)data)[index];
+    if (dtype == EF_I32) return ((const int32_t *)data)[index];
+    if (dtype == EF_I64) return (double)((const int64_t *)data)[index];
     const uint32_t half = ((const uint16_t *)data)[index];
     uint32_t bits = half << 16U;
     if (dtype == EF_F16) {
@@ -58,15 +64,7 @@ static inline double load_number(ef_dtype dtype, const void *data, int64_t index
     return value;
 }
 
-static inline void store_number(ef_dtype dtype, void *data, int64_t index, double value) {
-    if (dtype == EF_F64) {
-        ((double *)data)[index] = value;
-        return;
-    }
-    if (dtype == EF_F32) {
-        ((float *)data)[index] = (float)value;
-        return;
-    }
+static inline uint16_t encode_16_bits(ef_dtype dtype, double value) {
     const float rounded = (float)round_to(dtype, value);
     uint32_t bits = 0;
     memcpy(&bits, &rounded, sizeof bits);
@@ -78,7 +76,18 @@ static inline void store_number(ef_dtype dtype, void *data, int64_t index, doubl
                                        : ((bits & 0x7FFFFFFFU) - (rebias << 23U)) >> 13U;
         half = (half & 0x8000U) | magnitude;
     }
-    ((uint16_t *)data)[index] = (uint16_t)half;
+    return (uint16_t)half;
+}
+
+static inline void store_number(ef_dtype dtype, void *data, int64_t index, double value) {
+    switch (dtype) {
+    case EF_F64: ((double *)data)[index] = value; break;
+    case EF_F32: ((float *)data)[index] = (float)value; break;
+    case EF_BOOL: ((uint8_t *)data)[index] = value > 0; break;
+    case EF_I32: ((int32_t *)data)[index] = (int32_t)value; break;
+    case EF_I64: ((int64_t *)data)[index] = (int64_t)value; break;
+    default: ((uint16_t *)data)[index] = encode_16_bits(dtype, value);
+    }
 }
 
 /* SplitMix64's output function: well-mixed bits from a counter. */

@@ -44,6 +44,10 @@ static void for_each_line(const operand *tensor, ef_task task, void *argument) {
 
 /* ---- Layout ---------------------------------------------------------------------------------- */
 
+static int64_t buffer_extent(const operand *tensor, int64_t axis) {
+    return tensor->layout.shape[axis] * (axis + 1 == tensor->halved_axis ? 2 : 1);
+}
+
 /* The axis that comes `level` steps out from the innermost one in memory. */
 static int64_t axis_at_level(const operand *tensor, int64_t level) {
     const int64_t last = tensor->layout.rank - 1;
@@ -62,7 +66,7 @@ static void choose_strides(operand *tensor) {
         const int64_t axis = axis_at_level(tensor, level);
         if (islower((unsigned char)tensor->axes[axis])) continue;
         layout->strides[axis] = stride;
-        if (layout->shape[axis] > 1) stride *= layout->shape[axis];
+        if (buffer_extent(tensor, axis) > 1) stride *= buffer_extent(tensor, axis);
         if (level == 0 && (flags & (PADDED | FAR_ROWS))) stride = (stride + 15) / 8 * 8;
         if (level == 0 && (flags & ODD)) stride += 1 + stride % 2;
         if (level > 0 && (flags & GAPPED)) stride += 8;
@@ -71,7 +75,7 @@ static void choose_strides(operand *tensor) {
         if (((flags & MIRRORED) && axis == layout->rank - 1) ||
             ((flags & FLIPPED) && axis == layout->rank - 2) || ((flags & REVERSED) && axis == 0))
             layout->strides[axis] *= -1;
-        if ((flags & JUNK_STRIDES) && layout->shape[axis] == 1)
+        if ((flags & JUNK_STRIDES) && buffer_extent(tensor, axis) == 1)
             layout->strides[axis] = -JUNK_STRIDE;
     }
 }
@@ -85,24 +89,31 @@ static int64_t memory_bytes(const operand *tensor) {
     return (tensor->length + hidden_gap(tensor) * (tensor->layout.shape[0] - 1)) * size_of(tensor);
 }
 
+static void share_buffer(operand *tensor, const operand *twin) {
+    const int64_t axis = twin->halved_axis - 1;
+    const bool moves = tensor->other_half && twin->view.data;
+    const int64_t offset = moves ? twin->layout.shape[axis] * twin->layout.strides[axis] : 0;
+    tensor->layout = twin->layout;
+    tensor->origin = twin->origin + offset;
+    tensor->length = twin->length;
+    tensor->before = twin->before;
+    tensor->after = twin->after;
+    tensor->view = twin->view;
+    if (moves) tensor->view.data = (char *)twin->view.data + offset * size_of(twin);
+}
+
 void create_operand(operand *tensor, bool tight) {
-    const int64_t size = size_of(tensor);
     if (tensor->twin) {
-        const operand *twin = tensor->twin;
-        tensor->layout = twin->layout;
-        tensor->origin = twin->origin;
-        tensor->length = twin->length;
-        tensor->before = twin->before;
-        tensor->after = twin->after;
-        tensor->view = twin->view;
+        share_buffer(tensor, tensor->twin);
         return;
     }
+    const int64_t size = size_of(tensor);
     choose_strides(tensor);
     const bool empty = element_count(tensor) == 0;
     int64_t below = 0;
     int64_t above = 0;
     for (int axis = 0; axis < tensor->layout.rank && !empty; axis++) {
-        const int64_t reach = (tensor->layout.shape[axis] - 1) * tensor->layout.strides[axis];
+        const int64_t reach = (buffer_extent(tensor, axis) - 1) * tensor->layout.strides[axis];
         if (reach < 0)
             below -= reach;
         else
@@ -174,6 +185,11 @@ static void transfer(const operand *tensor, bool to_target) {
 
 void upload(const operand *tensor) { transfer(tensor, true); }
 void download(const operand *tensor) { transfer(tensor, false); }
+
+void adopt_contents(const operand *tensor) {
+    download(tensor);
+    memcpy(tensor->before, tensor->after, (size_t)(tensor->length * size_of(tensor)));
+}
 
 /* ---- Checks ---------------------------------------------------------------------------------- */
 
@@ -266,18 +282,18 @@ static void restore_line(void *argument, int64_t line) {
         memcpy(job->image + place * size, tensor->before + place * size, (size_t)(run * size));
 }
 
-bool check_untouched(const operand *tensor, const operand *writer, const char *context) {
+bool check_untouched(const operand *tensor, const operand *const *writers, const char *context) {
     const int64_t size = size_of(tensor);
     const size_t bytes = (size_t)(tensor->length * size);
     char *image = tensor->after;
-    if (writer) {
-        image = memcpy(allocate(bytes, 1), tensor->after, bytes);
-        for_each_line(writer, restore_line, &(restoration){writer, image});
-    }
+    const bool is_written = writers && *writers;
+    if (is_written) image = memcpy(allocate(bytes, 1), tensor->after, bytes);
+    for (; writers && *writers; writers++)
+        for_each_line(*writers, restore_line, &(restoration){*writers, image});
     const bool same = memcmp(image, tensor->before, bytes) == 0;
     int64_t byte = 0;
     while (!same && image[byte] == tensor->before[byte]) byte++;
-    if (writer) free(image);
+    if (is_written) free(image);
     return check(same, "%s | %s: stray write at element offset %" PRId64, context, tensor->name,
                  byte / size - tensor->origin);
 }

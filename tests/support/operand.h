@@ -21,6 +21,7 @@ enum {
     MASKED = 1 << 12,
     ADDED_TO = 1 << 13,
     OMITTED = 1 << 14,
+    OPAQUE = 1 << 15, /* an output whose contents are the library's business */
 };
 
 /* An exact value, and how far from it a correct implementation may be. */
@@ -28,14 +29,20 @@ typedef struct estimate {
     double value, error;
 } estimate;
 
+/* Which axes of an operator's rows a tensor has. */
+typedef enum form { PER_ELEMENT, PER_ROW, PER_COLUMN } form;
+
 typedef struct operand {
     const char *name; /* as in the header */
     bool present, output;
     unsigned flags;
+    form form;
     char axes[EF_MAX_RANK + 1];
     bool axes_given;
     double amplitude, center; /* of its random values */
-    struct operand *twin;     /* the input whose very view this output is */
+    struct operand *twin;     /* the tensor whose buffer this one shares */
+    bool other_half;          /* it lies beside its twin, instead of being the very same view */
+    int64_t halved_axis;      /* counted from 1, if a buffer of two halves belongs to this one */
 
     /* Images of the whole allocation, guard bands and gaps included, and the place of each element
      * in them: origin + the sum of index * layout.strides. */
@@ -60,10 +67,13 @@ void randomize(operand *tensor, uint64_t seed);
 
 void upload(const operand *tensor);
 void download(const operand *tensor);
+/* Takes what the target holds now as the contents before the call. */
+void adopt_contents(const operand *tensor);
 
 /* Checks each element of an output against `expected`. `context` goes into the report. */
 bool check_elements(const operand *tensor, const char *context);
-/* Checks that no byte has changed, but for the elements of `writer`, which may be null. */
-bool check_untouched(const operand *tensor, const operand *writer, const char *context);
+/* Checks that no byte has changed, but for the elements of `writers`: null, or a list that ends in
+ * null. */
+bool check_untouched(const operand *tensor, const operand *const *writers, const char *context);
 
 #endif

@@ -41,12 +41,39 @@ static size_t whole_pages(int64_t bytes) {
     return (size_t)((bytes + page - 1) / page * page);
 }
 
+/* A small case can take less time than the driver's allocations for it, so freed ones are kept by
+ * size, rounded up to a power of two. --quick, which is for the sanitizer, keeps none. */
+enum { SIZE_CLASSES = 28, SPARES_PER_CLASS = 32 };
+static void *spares[SIZE_CLASSES][SPARES_PER_CLASS];
+static int spare_counts[SIZE_CLASSES];
+
+/* SIZE_CLASSES for an allocation that is not kept. */
+static int size_class(int64_t bytes) {
+    int power = options.quick ? SIZE_CLASSES : 0;
+    while (power < SIZE_CLASSES && (int64_t)1 << power < bytes) power++;
+    return power;
+}
+
+static char *cuda_allocate(int64_t bytes) {
+    const int power = size_class(bytes);
+    if (power < SIZE_CLASSES && spare_counts[power] > 0)
+        return spares[power][--spare_counts[power]];
+    void *memory = NULL;
+    const size_t size = power < SIZE_CLASSES ? (size_t)1 << power : (size_t)bytes;
+    require(driver.allocate(&memory, size ? size : 1), "allocating");
+    return memory;
+}
+
+static void cuda_release(char *memory, int64_t bytes) {
+    const int power = size_class(bytes);
+    if (power < SIZE_CLASSES && spare_counts[power] < SPARES_PER_CLASS)
+        spares[power][spare_counts[power]++] = memory;
+    else
+        require(driver.release(memory), "freeing");
+}
+
 char *target_allocate(int64_t bytes) {
-    if (target.cuda) {
-        void *memory = NULL;
-        require(driver.allocate(&memory, bytes ? (size_t)bytes : 1), "allocating");
-        return memory;
-    }
+    if (target.cuda) return cuda_allocate(bytes);
     const size_t usable = whole_pages(bytes);
     char *pages = mmap(NULL, usable + whole_pages(1), PROT_NONE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -58,7 +85,7 @@ char *target_allocate(int64_t bytes) {
 void target_release(char *memory, int64_t bytes) {
     if (!memory) return;
     if (target.cuda)
-        require(driver.release(memory), "freeing");
+        cuda_release(memory, bytes);
     else
         munmap(memory + bytes - whole_pages(bytes), whole_pages(bytes) + whole_pages(1));
 }

@@ -22,7 +22,8 @@ extern test_target target;
 /* Returns null, or the reason to skip this target. Makes no CUDA call through the library. */
 const char *open_target(const char *name);
 
-/* An allocation of its own, so that running past its end is caught: by compute-sanitizer on CUDA,
+/* An allocation of its own, so that running past its end is caught: by compute-sanitizer on CUDA
+ * with --quick,
  * and on the CPU by a protected page. */
 char *target_allocate(int64_t bytes);
 void target_release(char *memory, int64_t bytes);

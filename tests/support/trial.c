@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
+#include "estimate.h"
 #include "notation.h"
-#include "reference.h"
 
 enum { WORKSPACE_GUARD = 256 };
 
@@ -24,6 +24,7 @@ trial *open_trial(const char *description) {
         create_operand(tensor, options.quick || ((t->hash & TIGHT) && !tensor->output));
         if (!tensor->output || (tensor->flags & ADDED_TO)) randomize(tensor, which);
     }
+    if (family_of(t)->populate) family_of(t)->populate(t);
     return t;
 }
 
@@ -50,43 +51,24 @@ double result_element(const trial *t, role which, int64_t index) {
 }
 
 void load_trial(trial *t) {
-    if (is_backward(t)) compute_saved_inputs(t);
+    if (is_backward(t) && family_of(t)->compute_saved_inputs) family_of(t)->compute_saved_inputs(t);
     for (role which = X; which < ROLES; which++)
         if (has(t, which)) upload(&t->operands[which]);
     target_wait("uploading");
+    if (family_of(t)->after_load) family_of(t)->after_load(t);
 }
 
 /* ---- Planning -------------------------------------------------------------------------------- */
 
-static bool varies_along(const ef_tensor *tensor, int64_t axis) {
-    return axis >= 0 && tensor->shape[axis] > 1 && tensor->strides[axis] != 0;
-}
-
-static bool hopper_fuses_softmax(const trial *t) {
-    const ef_tensor *y = &t->operands[Y].view;
-    if (has(t, Y) &&
-        (y->dtype != t->operands[X].view.dtype || (t->n > 1 && y->strides[y->rank - 1] != 1)))
-        return false;
-    /* When M is 1, a batch axis may serve as the rows. */
-    const ef_tensor *bias = &t->operands[BIAS].view;
-    for (int64_t axis = t->m > 1 ? bias->rank - 2 : 0; axis < bias->rank - 1; axis++)
-        if (varies_along(bias, axis)) return false;
-    return true;
-}
-
-/* The path that the documentation promises, or 0. */
-static ef_path promised_path(const trial *t) {
-    if (!has_product(t) || t->batch * t->m * t->n * t->k == 0) return 0;
-    if (is_backward(t) && !has(t, DX) && !has(t, DWEIGHT)) return 0;
+ef_path product_path(const trial *t, const role *factors) {
+    if (t->batch * t->m * t->n * t->k == 0) return 0;
     if (target.general || !target.tuned) return EF_PATH_GENERAL;
     if (t->arithmetic == EF_F64) return target.cuda ? EF_PATH_GENERAL : 0;
     if (!target.cuda) return EF_PATH_TUNED;
-
-    const ef_dtype dtype = t->operands[X].view.dtype;
-    if (t->operands[WEIGHT].view.dtype != dtype) return 0;
-    if (has(t, DY) && t->operands[DY].view.dtype != dtype) return 0;
-    if (dtype == EF_F32) return EF_PATH_GENERAL;
-    return t->entry != LINEAR_SOFTMAX || hopper_fuses_softmax(t) ? EF_PATH_TUNED : 0;
+    const ef_dtype dtype = t->operands[*factors].view.dtype;
+    for (; *factors != ROLES; factors++)
+        if (has(t, *factors) && t->operands[*factors].view.dtype != dtype) return 0;
+    return dtype == EF_F32 ? EF_PATH_GENERAL : EF_PATH_TUNED;
 }
 
 static ef_status ask(const trial *t, ef_query *query) {
@@ -130,7 +112,7 @@ bool plan_trial(trial *t) {
     if (ask_without_data(t, &bare) != EF_OK)
         return check(false, "query without data refused: %s", ef_last_error());
 
-    const ef_path path = promised_path(t);
+    const ef_path path = family_of(t)->promised_path ? family_of(t)->promised_path(t) : 0;
     const size_t needed = t->query.workspace_size;
     const size_t limit = t->exec.max_workspace;
     check(!path || (t->query.path == path && bare.path == path),
@@ -139,6 +121,8 @@ bool plan_trial(trial *t) {
     check(limit ? needed <= limit && bare.workspace_size <= limit : needed <= bare.workspace_size,
           "%s | workspace %zu, and %zu without data, under a limit of %zu", t->query.kernels,
           needed, bare.workspace_size, limit);
+    check(!limit || needed + t->query.saved_size <= limit, "%zu bytes saved, beyond the limit",
+          t->query.saved_size);
     if (!t->own_workspace)
         give_workspace(t, t->hash & SIZED_WITHOUT_DATA ? bare.workspace_size : needed);
     return true;
@@ -174,20 +158,42 @@ static bool check_workspace_guards(const trial *t) {
                  "%s | stray write beside the workspace", t->query.kernels);
 }
 
-static const operand *writer_of(const trial *t, const operand *tensor) {
+static const operand *owner_of(const operand *tensor) {
+    while (tensor->twin) tensor = tensor->twin;
+    return tensor;
+}
+
+static bool check_buffer(const trial *t, const operand *owner) {
+    const operand *writers[ROLES + 1] = {0};
+    int count = 0;
     for (role which = X; which < ROLES; which++)
-        if (t->operands[which].twin == tensor) return &t->operands[which];
-    return tensor->output ? tensor : NULL;
+        if (is_output(t, which) && owner_of(&t->operands[which]) == owner)
+            writers[count++] = &t->operands[which];
+    return check_untouched(owner, writers, t->query.kernels);
+}
+
+static void start_expectation(const trial *t, operand *output) {
+    free(output->expected);
+    output->expected = allocate((size_t)output->length, sizeof(estimate));
+    const double tolerance = sum_tolerance(formats[t->arithmetic].roundoff, t->batch * t->m + t->n);
+    for (int64_t place = 0; (output->flags & ADDED_TO) && place < output->length; place++)
+        accumulate(&output->expected[place],
+                   exact(load_number(output->layout.dtype, output->before, place)), tolerance);
+}
+
+static bool is_predictable(const trial *t, role which) {
+    return is_output(t, which) && !(t->operands[which].flags & OPAQUE);
 }
 
 bool check_trial(trial *t) {
     fetch_trial(t);
-    compute_expected(t);
+    for (role which = X; which < ROLES; which++)
+        if (is_predictable(t, which)) start_expectation(t, &t->operands[which]);
+    family_of(t)->compute_expected(t);
     for (role which = X; which < ROLES; which++) {
         const operand *tensor = &t->operands[which];
-        if (!tensor->present) continue;
-        if (tensor->output && !check_elements(tensor, t->query.kernels)) return false;
-        if (!check_untouched(tensor, writer_of(t, tensor), t->query.kernels)) return false;
+        if (is_predictable(t, which) && !check_elements(tensor, t->query.kernels)) return false;
+        if (tensor->present && !tensor->twin && !check_buffer(t, tensor)) return false;
     }
     return check_workspace_guards(t);
 }
@@ -196,7 +202,7 @@ bool check_same_bits(trial *t, const trial *model) {
     fetch_trial(t);
     for (role which = X; which < ROLES; which++) {
         const operand *tensor = &t->operands[which];
-        if (!tensor->present || !tensor->output) continue;
+        if (!is_predictable(t, which)) continue;
         const size_t bytes = (size_t)(tensor->length * formats[tensor->layout.dtype].size);
         if (memcmp(tensor->after, model->operands[which].after, bytes) != 0)
             return check(false, "%s | %s has other bits", model->query.kernels, tensor->name);

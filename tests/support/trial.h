@@ -6,7 +6,6 @@
 #include "operand.h"
 #include "target.h"
 
-/* Each forward is followed by its backward. */
 typedef enum entry_point {
     LINEAR,
     LINEAR_BACKWARD,
@@ -16,66 +15,127 @@ typedef enum entry_point {
     LINEAR_EXP_BACKWARD,
     SOFTMAX,
     SOFTMAX_BACKWARD,
+    GLU,
+    GLU_BACKWARD,
+    LINEAR_GLU,
+    LINEAR_GLU_BACKWARD,
+    GATED_MLP,
+    GATED_MLP_BACKWARD,
+    CROSS_ENTROPY,
+    CROSS_ENTROPY_BACKWARD,
+    LINEAR_CROSS_ENTROPY,
+    LINEAR_CROSS_ENTROPY_BACKWARD,
     ENTRY_POINTS,
 } entry_point;
 
-/* Every input comes before its gradient, and before any output that can share its view. */
+/* Every tensor argument of every entry point. A tensor can share the buffer of an earlier one. */
+/* clang-format off */
 typedef enum role {
-    X,
-    WEIGHT,
-    BIAS,
-    D0,
-    D1,
-    X_PREACTIVATION,
-    DY,
-    Y,
-    PRODUCT,
-    PREACTIVATION,
-    LSE,
-    LSE_REMAINDER,
-    DX,
-    DWEIGHT,
-    DBIAS,
-    DD0,
-    DD1,
-    DLSE,
+    X, WEIGHT, BIAS, MASK, D0, D1, X_PREACTIVATION,
+    GATE_WEIGHT, VALUE_WEIGHT, DOWN_WEIGHT, GATE_BIAS, VALUE_BIAS, DOWN_BIAS, VALUE, GATE,
+    LOGITS, TARGET, CLASS_WEIGHTS, DIVISOR, SAVED,
+    DY, Y, PRODUCT, PREACTIVATION, LSE, LSE_REMAINDER,
+    LOSS, ENTROPY, PREDICTION, TOP_SCORE, TARGET_SCORE, SCORE_SUM, DLOSS, DENTROPY, DLSE,
+    /* From here on, each is an output: a gradient. */
+    DX, DWEIGHT, DBIAS, DD0, DD1, DGIVEN_LSE, DLOGITS, DVALUE, DGATE,
+    DGATE_WEIGHT, DVALUE_WEIGHT, DDOWN_WEIGHT, DGATE_BIAS, DVALUE_BIAS, DDOWN_BIAS,
     ROLES,
 } role;
+/* clang-format on */
+
+enum { MAX_OPTIONS = 16 };
 
 typedef struct trial {
     entry_point entry;
     operand operands[ROLES];
+    int64_t extents['Z' - 'A' + 1];
     ef_dtype arithmetic;
-    int64_t batch, m, n, k; /* batch counts all leading axes together */
+    ef_dtype staging[2]; /* what may be rounded between stages may be rounded to either of these */
+
+    /* The operator's rows: its space of elements has these axes, and the rows run along the one
+     * that is `axis_from_end` before the last. The others are folded into batch by m. */
+    char space[EF_MAX_RANK + 1];
+    int64_t axis_from_end;
+    int64_t batch, m, n, k;
     int64_t batch_rank, batch_shape[EF_MAX_RANK];
 
     ef_number scale;
     ef_activation activation, final_activation, x_activation;
     ef_combine d0_combine, d1_combine;
+    ef_reduction reduction;
     int32_t log, zero_masked_rows, lse_per_column;
     int32_t shrink, own_workspace;
-    uint64_t hash; /* of the description; varies what no description spells out */
+    ef_number options[MAX_OPTIONS]; /* the family's own, in the order of its list */
+    uint64_t hash;                  /* of the description; varies what no description spells out */
 
     ef_exec exec;
     ef_query query;
     char *scratch; /* the workspace, between its guard bands */
-    int64_t scratch_bytes;
+    int64_t scratch_bytes, saved_bytes;
 } trial;
 
-static inline bool is_backward(const trial *t) { return t->entry % 2 == 1; }
-static inline bool has_product(const trial *t) { return t->entry < SOFTMAX; }
+/* Any operator's argument struct, with room to play a caller from a later version. */
+typedef union arguments {
+    size_t size;
+    unsigned char bytes[640];
+} arguments;
+
+/* What the tests know about some related entry points. */
+typedef struct family {
+    const char *options[MAX_OPTIONS]; /* names, for `option` */
+    /* Adds the tensors that a case implies, marks its outputs, and sets t->space and whatever
+     * default axes are not those of the tensor's form. */
+    void (*complete)(trial *t);
+    void (*populate)(trial *t);   /* optional: replaces random inputs that would be invalid */
+    void (*after_load)(trial *t); /* optional: once the inputs are on the target */
+    /* Copies the entry point's struct into `args` with set_arguments. */
+    void (*fill)(const trial *t, arguments *args);
+    /* Optional: the path that the documentation promises, or 0. */
+    ef_path (*promised_path)(const trial *t);
+    /* Optional: fills the inputs of a backward that are outputs of its forward. */
+    void (*compute_saved_inputs)(trial *t);
+    /* Fills `expected` of every output, which starts as 0 or as the contents that are added to.
+     * The results have been fetched, since a right remainder depends on how the lse was rounded. */
+    void (*compute_expected)(trial *t);
+} family;
+
+typedef struct entry_point_facts {
+    const char *name; /* without "ef_" */
+    const family *family;
+} entry_point_facts;
+
+typedef struct role_facts {
+    const char *name;
+    role input; /* of a gradient */
+    form form;
+    bool statistic;           /* has the dtype of the arithmetic */
+    ef_dtype dtype;           /* by default; 0 for the case's */
+    double center, amplitude; /* of its random values; 0 for an amplitude of 1 */
+} role_facts;
+
+/* In registry.c. */
+extern const entry_point_facts entry_points[ENTRY_POINTS];
+extern const role_facts roles[ROLES];
+
+static inline const family *family_of(const trial *t) { return entry_points[t->entry].family; }
+static inline bool is_backward(const trial *t) {
+    return strstr(entry_points[t->entry].name, "_backward") != NULL;
+}
 static inline bool has(const trial *t, role which) { return t->operands[which].present; }
 static inline bool is_passed(const trial *t, role which) {
     return has(t, which) && !(t->operands[which].flags & OMITTED);
 }
-static inline bool is_statistic(role which) {
-    return which == LSE || which == LSE_REMAINDER || which == DLSE;
+static inline bool is_output(const trial *t, role which) {
+    return has(t, which) && t->operands[which].output;
 }
+/* dlse is upstream in most calls, but an output of ef_linear_exp_backward. */
+static inline bool is_gradient(const trial *t, role which) {
+    return which >= DX || (which == DLSE && t->operands[DLSE].output);
+}
+static inline int64_t extent(const trial *t, char letter) { return t->extents[letter - 'A']; }
 
-/* The input whose gradient this is. */
-static inline role input_of(role gradient) {
-    return gradient == DLSE ? LSE : (role)(X + (gradient - DX));
-}
+/* One of the family's own options; not `given` if the case does not name it. */
+ef_number option(const trial *t, const char *name);
 
 /* Creates the described tensors, with random inputs that depend only on their role and layout. */
 trial *open_trial(const char *description);
@@ -105,19 +165,13 @@ bool run_trial(trial *t);
 /* Opens, runs and closes. */
 void run_case(const char *description);
 
-/* Any operator's arguments, with room to play a caller from a later version. */
-typedef union arguments {
-    size_t size;
-    ef_linear_args linear;
-    ef_linear_backward_args linear_backward;
-    ef_linear_softmax_args linear_softmax;
-    ef_linear_softmax_backward_args linear_softmax_backward;
-    ef_linear_exp_args linear_exp;
-    ef_linear_exp_backward_args linear_exp_backward;
-    ef_softmax_args softmax;
-    ef_softmax_backward_args softmax_backward;
-    unsigned char bytes[512];
-} arguments;
+/* For a family's `fill`. */
+const ef_tensor *view_of(const trial *t, role which);
+ef_gradient gradient_of(const trial *t, role which);
+ef_integer integer_option(const trial *t, const char *name);
+void set_arguments(arguments *args, const void *filled);
+/* For its `promised_path`: that of products whose factors have these roles, ending in ROLES. */
+ef_path product_path(const trial *t, const role *factors);
 
 void fill_arguments(const trial *t, arguments *args);
 ef_status call_entry_point(entry_point entry, const void *args, const ef_exec *exec);

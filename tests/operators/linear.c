@@ -1,0 +1,239 @@
+/* ef_linear, ef_linear_softmax, ef_linear_exp and their backwards. */
+#include <stdlib.h>
+
+#include "support/notation.h"
+#include "support/reference.h"
+
+static bool takes_lse(const trial *t) {
+    return t->entry == LINEAR_EXP || t->entry == LINEAR_EXP_BACKWARD;
+}
+
+static void complete(trial *t) {
+    operand *operands = t->operands;
+    operands[X].present = operands[WEIGHT].present = true;
+    operands[Y].present |= t->entry == LINEAR || t->entry == LINEAR_EXP;
+    operands[DY].present |= t->entry == LINEAR_BACKWARD || t->entry == LINEAR_EXP_BACKWARD;
+    operands[LSE].present |= takes_lse(t);
+    operands[X_PREACTIVATION].present |= t->x_activation != EF_IDENTITY;
+
+    operands[Y].output = operands[PRODUCT].output = operands[PREACTIVATION].output =
+        !is_backward(t);
+    operands[LSE].output = operands[LSE_REMAINDER].output = t->entry == LINEAR_SOFTMAX;
+    operands[DLSE].output = takes_lse(t);
+    if (t->lse_per_column) operands[LSE].form = PER_COLUMN;
+
+    default_projection(t, WEIGHT, BIAS);
+    default_axes(t, X_PREACTIVATION, operands[X].axes);
+}
+
+static void fill(const trial *t, arguments *args) {
+    switch (t->entry) {
+    case LINEAR:
+        set_arguments(
+            args, EF_ARGS(ef_linear_args, .x = view_of(t, X), .weight = view_of(t, WEIGHT),
+                          .bias = view_of(t, BIAS), .d0 = view_of(t, D0), .d1 = view_of(t, D1),
+                          .y = view_of(t, Y), .product = view_of(t, PRODUCT),
+                          .preactivation = view_of(t, PREACTIVATION), .scale = t->scale,
+                          .activation = t->activation, .d0_combine = t->d0_combine,
+                          .d1_combine = t->d1_combine, .final_activation = t->final_activation));
+        break;
+    case LINEAR_SOFTMAX:
+        set_arguments(args, EF_ARGS(ef_linear_softmax_args, .x = view_of(t, X),
+                                    .weight = view_of(t, WEIGHT), .bias = view_of(t, BIAS),
+                                    .y = view_of(t, Y), .lse = view_of(t, LSE),
+                                    .lse_remainder = view_of(t, LSE_REMAINDER), .scale = t->scale,
+                                    .log = t->log, .zero_masked_rows = t->zero_masked_rows));
+        break;
+    case LINEAR_EXP:
+        set_arguments(args,
+                      EF_ARGS(ef_linear_exp_args, .x = view_of(t, X), .weight = view_of(t, WEIGHT),
+                              .bias = view_of(t, BIAS), .lse = view_of(t, LSE),
+                              .lse_remainder = view_of(t, LSE_REMAINDER), .y = view_of(t, Y),
+                              .scale = t->scale, .lse_per_column = t->lse_per_column));
+        break;
+    case LINEAR_BACKWARD:
+        set_arguments(
+            args, EF_ARGS(ef_linear_backward_args, .x = view_of(t, X), .weight = view_of(t, WEIGHT),
+                          .bias = view_of(t, BIAS), .d0 = view_of(t, D0), .d1 = view_of(t, D1),
+                          .preactivation = view_of(t, PREACTIVATION), .dy = view_of(t, DY),
+                          .x_preactivation = view_of(t, X_PREACTIVATION), .dx = gradient_of(t, DX),
+                          .dweight = gradient_of(t, DWEIGHT), .dbias = gradient_of(t, DBIAS),
+                          .dd0 = gradient_of(t, DD0), .dd1 = gradient_of(t, DD1), .scale = t->scale,
+                          .activation = t->activation, .d0_combine = t->d0_combine,
+                          .d1_combine = t->d1_combine, .final_activation = t->final_activation,
+                          .x_activation = t->x_activation));
+        break;
+    case LINEAR_SOFTMAX_BACKWARD:
+        set_arguments(args,
+                      EF_ARGS(ef_linear_softmax_backward_args, .x = view_of(t, X),
+                              .weight = view_of(t, WEIGHT), .bias = view_of(t, BIAS),
+                              .y = view_of(t, Y), .lse = view_of(t, LSE),
+                              .lse_remainder = view_of(t, LSE_REMAINDER), .dy = view_of(t, DY),
+                              .dlse = view_of(t, DLSE), .dx = gradient_of(t, DX),
+                              .dweight = gradient_of(t, DWEIGHT), .dbias = gradient_of(t, DBIAS),
+                              .scale = t->scale, .log = t->log));
+        break;
+    default:
+        set_arguments(args,
+                      EF_ARGS(ef_linear_exp_backward_args, .x = view_of(t, X),
+                              .weight = view_of(t, WEIGHT), .bias = view_of(t, BIAS),
+                              .lse = view_of(t, LSE), .lse_remainder = view_of(t, LSE_REMAINDER),
+                              .y = view_of(t, Y), .dy = view_of(t, DY), .dx = gradient_of(t, DX),
+                              .dweight = gradient_of(t, DWEIGHT), .dbias = gradient_of(t, DBIAS),
+                              .dlse = gradient_of(t, DLSE), .scale = t->scale,
+                              .lse_per_column = t->lse_per_column));
+        break;
+    }
+}
+
+static bool varies_along(const ef_tensor *tensor, int64_t axis) {
+    return axis >= 0 && tensor->shape[axis] > 1 && tensor->strides[axis] != 0;
+}
+
+static bool hopper_fuses_softmax(const trial *t) {
+    const ef_tensor *y = &t->operands[Y].view;
+    if (has(t, Y) &&
+        (y->dtype != t->operands[X].view.dtype || (t->n > 1 && y->strides[y->rank - 1] != 1)))
+        return false;
+    /* When M is 1, a batch axis may serve as the rows. */
+    const ef_tensor *bias = &t->operands[BIAS].view;
+    for (int64_t axis = t->m > 1 ? bias->rank - 2 : 0; axis < bias->rank - 1; axis++)
+        if (varies_along(bias, axis)) return false;
+    return true;
+}
+
+static ef_path promised_path(const trial *t) {
+    if (is_backward(t) && !has(t, DX) && !has(t, DWEIGHT)) return 0;
+    const ef_path path = product_path(t, (role[]){X, WEIGHT, DY, ROLES});
+    const bool may_compose = target.cuda && t->entry == LINEAR_SOFTMAX && !hopper_fuses_softmax(t);
+    return path == EF_PATH_TUNED && may_compose ? 0 : path;
+}
+
+/* ---- Reference ------------------------------------------------------------------------------- */
+
+static estimate combine(const row_view *row, role which, estimate value, int64_t column) {
+    if (!has(row->t, which)) return value;
+    const ef_combine how = which == D0 ? row->t->d0_combine : row->t->d1_combine;
+    const estimate other = get(row->lines[which], column);
+    return how == EF_MULTIPLY ? multiply(row->u, value, other) : add(row->u, value, other);
+}
+
+static void linear_row(const row_view *row) {
+    const trial *t = row->t;
+    for (int64_t j = 0; j < t->n; j++) {
+        put(row->lines[PREACTIVATION], j, row->z[j]);
+        const estimate activated = activate(row->u, t->activation, row->z[j]);
+        const estimate combined = combine(row, D1, combine(row, D0, activated, j), j);
+        put(row->lines[Y], j, activate(row->u, t->final_activation, combined));
+    }
+}
+
+/* The terms of dd0 and dd1, where those are wanted. */
+typedef struct factor_terms {
+    matrix dd0, dd1;
+} factor_terms;
+
+static void linear_backward_row(const row_view *row) {
+    const factor_terms *terms = row->context;
+    const trial *t = row->t;
+    const double u = row->u;
+    const bool d0_multiplies = has(t, D0) && t->d0_combine == EF_MULTIPLY;
+    const bool d1_multiplies = has(t, D1) && t->d1_combine == EF_MULTIPLY;
+    for (int64_t j = 0; j < t->n; j++) {
+        const estimate z = has(t, PREACTIVATION) ? get(row->lines[PREACTIVATION], j) : row->z[j];
+        const estimate activated = activate(u, t->activation, z);
+        const estimate with_d0 = combine(row, D0, activated, j);
+
+        estimate gradient = get(row->lines[DY], j);
+        if (t->final_activation)
+            gradient =
+                multiply(u, gradient, slope(u, t->final_activation, combine(row, D1, with_d0, j)));
+        if (has(t, DD1))
+            row_of(terms->dd1, row->index)[j] =
+                staged(t, d1_multiplies ? multiply(u, gradient, with_d0) : gradient);
+        if (d1_multiplies) gradient = combine(row, D1, gradient, j);
+        if (has(t, DD0))
+            row_of(terms->dd0, row->index)[j] =
+                staged(t, d0_multiplies ? multiply(u, gradient, activated) : gradient);
+        if (d0_multiplies) gradient = combine(row, D0, gradient, j);
+        if (t->activation) gradient = multiply(u, gradient, slope(u, t->activation, z));
+        row->z[j] = staged(t, gradient);
+    }
+}
+
+static void add_bias(const row_view *row) {
+    for (int64_t j = 0; j < row->t->n; j++) {
+        put(row->lines[PRODUCT], j, row->z[j]);
+        if (has(row->t, BIAS)) row->z[j] = add(row->u, row->z[j], get(row->lines[BIAS], j));
+    }
+}
+
+static void forward_row(const row_view *row) {
+    add_bias(row);
+    if (row->t->entry <= LINEAR_BACKWARD)
+        linear_row(row);
+    else if (takes_lse(row->t))
+        exp_row(row);
+    else
+        softmax_row(row);
+}
+
+static void backward_row(const row_view *row) {
+    const trial *t = row->t;
+    const bool reads_y = is_passed(t, Y) && !(t->log && is_16_bit(t->operands[Y].layout.dtype));
+    add_bias(row);
+    if (t->entry == LINEAR_BACKWARD)
+        linear_backward_row(row);
+    else if (takes_lse(t))
+        exp_backward_row(row, reads_y);
+    else
+        softmax_backward_row(row, reads_y);
+}
+
+static void through_x_activation(const row_view *row) {
+    for (int64_t k = 0; k < row->t->k; k++)
+        row->z[k] =
+            multiply(row->u, row->z[k],
+                     slope(row->u, row->t->x_activation, get(row->lines[X_PREACTIVATION], k)));
+}
+
+static void forward(const trial *t) {
+    const matrix z = project(t, WEIGHT);
+    for_each_row(t, z, forward_row, NULL);
+    free(z.elements);
+}
+
+static void backward(const trial *t) {
+    const matrix dz = project(t, WEIGHT);
+    const factor_terms terms = {new_matrix(t, has(t, DD0) * t->m, t->n),
+                                new_matrix(t, has(t, DD1) * t->m, t->n)};
+    for_each_row(t, dz, backward_row, &terms);
+    expect_gradient(t, DD0, terms.dd0);
+    expect_gradient(t, DD1, terms.dd1);
+    expect_negated_gradient(t, DLSE, dz);
+
+    const matrix dx = expect_projection_gradients(t, dz, DWEIGHT, DBIAS);
+    if (has(t, DX) && t->x_activation) for_each_row(t, dx, through_x_activation, NULL);
+    expect_gradient(t, DX, dx);
+    free(dx.elements);
+    free(dz.elements);
+    free(terms.dd0.elements);
+    free(terms.dd1.elements);
+}
+
+static void compute_saved_inputs(trial *t) {
+    if (t->entry == LINEAR_SOFTMAX_BACKWARD || has(t, Y) || has(t, PREACTIVATION)) forward(t);
+}
+
+static void compute_expected(trial *t) {
+    if (is_backward(t))
+        backward(t);
+    else
+        forward(t);
+}
+
+const family linear_family = {.complete = complete,
+                              .fill = fill,
+                              .promised_path = promised_path,
+                              .compute_saved_inputs = compute_saved_inputs,
+                              .compute_expected = compute_expected};
