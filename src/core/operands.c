@@ -128,8 +128,7 @@ __attribute__((cold)) static bool refuse_shape(ef_call *call, const ef_operand *
 static bool make_view(ef_call *call, const ef_operand *operand, const ef_space *space,
                       const extent_sources *sources, ef_view *view) {
     const ef_tensor *tensor = operand->tensor;
-    /* The stand-in is aligned as badly as its dtype allows, so that a query bounds every case. */
-    view->data = tensor->data ? tensor->data : ef_stand_in(ef_element_size(tensor->dtype));
+    view->data = ef_data_of(tensor);
     view->dtype = tensor->dtype;
     view->form = operand->form;
     view->output = operand->flags & EF_OUTPUT;
@@ -221,6 +220,28 @@ ef_dtype ef_check_operands(ef_call *call, const ef_operand *operands, int count)
     operand_list list;
     const ef_dtype arithmetic = check_tensors(call, operands, count, &list);
     return arithmetic && check_overlaps(call, &list) ? arithmetic : 0;
+}
+
+bool ef_check_unmixed_f64(ef_call *call, const ef_operand *operands, int count) {
+    const ef_operand *wide = NULL, *narrow = NULL;
+    for (int slot = count - 1; slot >= 0; slot--) {
+        const ef_tensor *tensor = operands[slot].tensor;
+        if (tensor && tensor->dtype <= EF_F64 && !(operands[slot].flags & EF_NUMERIC))
+            *(tensor->dtype == EF_F64 ? &wide : &narrow) = &operands[slot];
+    }
+    if (!wide || !narrow) return true;
+    return ef_fail(call, EF_INVALID_ARGUMENT,
+                   "%s has dtype %s and %s has dtype f64, which mixes with no other", narrow->name,
+                   ef_dtype_name(narrow->tensor->dtype), wide->name);
+}
+
+bool ef_check_shape(ef_call *call, const ef_operand *operand, int64_t rank, const int64_t *shape) {
+    if (!operand->tensor) return true;
+    bool same = operand->tensor->rank == rank;
+    for (int64_t axis = 0; same && axis < rank; axis++)
+        same = operand->tensor->shape[axis] == shape[axis];
+    return same || ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but must be %s",
+                           operand->name, shape_of(operand).text, ef_shape_text(rank, shape).text);
 }
 
 bool ef_check_same_shape(ef_call *call, const ef_operand *first, const ef_operand *second) {

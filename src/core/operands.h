@@ -34,6 +34,18 @@ bool ef_bind(ef_call *call, const ef_operand *operands, int count, ef_space *spa
  * not looked at. Gives the arithmetic's dtype, or 0 after ef_fail. */
 ef_dtype ef_check_operands(ef_call *call, const ef_operand *operands, int count);
 
+/* Fails if some floating operands are f64 and others are not, which no product takes. */
+bool ef_check_unmixed_f64(ef_call *call, const ef_operand *operands, int count);
+
+/* Fails unless the operand, which has been checked, is absent or has this shape. */
+bool ef_check_shape(ef_call *call, const ef_operand *operand, int64_t rank, const int64_t *shape);
+
+/* A checked tensor's data. If that is null, a stand-in that is aligned as badly as the dtype
+ * allows, so that a query bounds every case. */
+static inline char *ef_data_of(const ef_tensor *tensor) {
+    return tensor->data ? tensor->data : ef_stand_in(ef_element_size(tensor->dtype));
+}
+
 /* Fails unless the two have one shape, or either is absent. They have been bound. */
 bool ef_check_same_shape(ef_call *call, const ef_operand *first, const ef_operand *second);
 

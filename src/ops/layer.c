@@ -2,8 +2,6 @@
 
 #include <math.h>
 
-#include "core/error.h"
-
 _Static_assert((int)EF_BACKWARD_SLOTS <= (int)EF_MAX_VIEWS, "the space needs a view for each slot");
 
 void ef_layer_inputs(ef_operand *operands, const ef_tensor *x, const ef_tensor *weight,
@@ -14,17 +12,6 @@ void ef_layer_inputs(ef_operand *operands, const ef_tensor *x, const ef_tensor *
     operands[EF_BIAS] = (ef_operand){"bias", bias, EF_FORM_MN, EF_BROADCASTS};
 }
 
-static bool check_all_f64(ef_call *call, const ef_operand *operands, int count) {
-    const ef_operand *wide = NULL, *narrow = NULL;
-    for (int slot = count - 1; slot >= 0; slot--)
-        if (operands[slot].tensor)
-            *(operands[slot].tensor->dtype == EF_F64 ? &wide : &narrow) = &operands[slot];
-    if (!wide || !narrow) return true;
-    return ef_fail(call, EF_INVALID_ARGUMENT,
-                   "%s has dtype %s and %s has dtype f64, which mixes with no other", narrow->name,
-                   ef_dtype_name(narrow->tensor->dtype), wide->name);
-}
-
 bool ef_bind_layer(ef_call *call, ef_layer *layer, const ef_operand *operands, int count,
                    ef_number scale) {
     layer->scale = scale.given ? scale.value : 1;
@@ -32,7 +19,7 @@ bool ef_bind_layer(ef_call *call, ef_layer *layer, const ef_operand *operands, i
            ef_require(call, scale.given || scale.value == 0,
                       "scale has a value but is not marked as given; use EF_NUMBER") &&
            ef_bind(call, operands, count, &layer->space) &&
-           (layer->space.arithmetic != EF_F64 || check_all_f64(call, operands, count));
+           (layer->space.arithmetic != EF_F64 || ef_check_unmixed_f64(call, operands, count));
 }
 
 void ef_start_product(const ef_layer *layer, const ef_block *block, ef_product *product) {
