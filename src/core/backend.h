@@ -8,6 +8,7 @@
 
 #include "core/attention.h"
 #include "core/call.h"
+#include "core/space.h"
 
 struct ef_backend {
     /* The default for ef_call.block_bytes. */
@@ -21,6 +22,10 @@ struct ef_backend {
     bool needs_regular_operands;
     /* If not set, `product` is never asked for ef_product.a_sums. */
     bool fuses_sums;
+
+    /* If set, a softmax, its gradient or a GLU comes once, with its `space`. Otherwise it comes
+     * once for each block, with none. */
+    bool takes_spaces;
 
     /* Bracket every call. If `enter` fails, nothing else is called. */
     bool (*enter)(ef_call *call);
@@ -43,12 +48,22 @@ struct ef_backend {
     void (*sum)(ef_call *call, const ef_sum *sum);
     void (*softmax)(ef_call *call, const ef_softmax_problem *softmax);
     void (*softmax_gradient)(ef_call *call, const ef_softmax_gradient *gradient);
+    void (*glu)(ef_call *call, const ef_glu_problem *glu);
 
     /* The tuned attention kernels, or null. They are not asked under force_general, and return
      * false, having done nothing, to leave a problem to the general path. */
     bool (*attention)(ef_call *call, const ef_attention_problem *problem);
     bool (*attention_gradient)(ef_call *call, const ef_attention_gradient *gradient);
 };
+
+/* Moves on to the next block of a problem that may have a `space`, if the backend has not done all.
+ */
+static inline void ef_next_problem(const ef_call *call, ef_block *block) {
+    if (call->backend->takes_spaces)
+        block->valid = false;
+    else
+        ef_next_block(block);
+}
 
 extern const ef_backend ef_cpu_backend;
 extern const ef_backend ef_cuda_backend; /* only if EF_WITH_CUDA */

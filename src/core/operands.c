@@ -1,6 +1,7 @@
 #include "core/operands.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 #include "core/error.h"
 #include "core/tensor.h"
@@ -72,13 +73,6 @@ static ef_dtype check_tensors(ef_call *call, const ef_operand *operands, int cou
     return arithmetic;
 }
 
-/* The next axis of the space that a form has. A tensor's axes, last first, lie along these. */
-static int next_axis(ef_form form, int axis) {
-    do axis++;
-    while (axis < EF_AXIS_BATCH && !(form >> axis & 1));
-    return axis;
-}
-
 static bool may_stretch(const ef_operand *operand, int axis) {
     return operand->flags & EF_BROADCASTS ||
            (operand->flags & EF_BATCH_BROADCASTS && axis >= EF_AXIS_BATCH);
@@ -88,7 +82,20 @@ static bool may_stretch(const ef_operand *operand, int axis) {
 typedef struct extent_sources {
     const ef_operand *of[EF_MAX_AXES];
     int axis_count;
+    int along; /* where the columns lie until the views are made, in ef_bind_along; otherwise 0 */
 } extent_sources;
+
+static bool has_axis(const extent_sources *sources, ef_form form, int axis) {
+    if (!sources->along) return axis >= EF_AXIS_BATCH || form >> axis & 1;
+    return axis != EF_AXIS_DEPTH && form & (axis == sources->along ? EF_FORM_N : EF_FORM_M);
+}
+
+/* The next axis of the space that a form has. A tensor's axes, last first, lie along these. */
+static int next_axis(const extent_sources *sources, ef_form form, int axis) {
+    do axis++;
+    while (axis < EF_MAX_AXES && !has_axis(sources, form, axis));
+    return axis;
+}
 
 static void define_extents(const operand_list *list, ef_space *space, extent_sources *sources) {
     for (int axis = 0; axis < EF_MAX_AXES; axis++) space->extents[axis] = 1;
@@ -97,7 +104,7 @@ static void define_extents(const operand_list *list, ef_space *space, extent_sou
         if (!(operand->flags & EF_DEFINES)) continue;
         int axis = -1;
         for (int64_t own = operand->tensor->rank - 1; own >= 0; own--) {
-            axis = next_axis(operand->form, axis);
+            axis = next_axis(sources, operand->form, axis);
             const ef_operand *source = sources->of[axis];
             if (source && !(space->extents[axis] == 1 && may_stretch(source, axis))) continue;
             space->extents[axis] = operand->tensor->shape[own];
@@ -116,8 +123,8 @@ __attribute__((cold)) static bool refuse_shape(ef_call *call, const ef_operand *
                        operand->name, shape_of(operand).text, source->name, shape_of(source).text);
 
     int64_t wanted[EF_MAX_AXES], *first = wanted + EF_MAX_AXES;
-    for (int axis = next_axis(operand->form, -1); axis < sources->axis_count;
-         axis = next_axis(operand->form, axis))
+    for (int axis = next_axis(sources, operand->form, -1); axis < sources->axis_count;
+         axis = next_axis(sources, operand->form, axis))
         *--first = space->extents[axis];
     const bool stretches = operand->flags & (EF_BROADCASTS | EF_BATCH_BROADCASTS);
     return ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but must %s %s", operand->name,
@@ -134,8 +141,9 @@ static bool make_view(ef_call *call, const ef_operand *operand, const ef_space *
     view->output = operand->flags & EF_OUTPUT;
     for (int axis = 0; axis < space->rank; axis++) view->strides[axis] = 0;
 
-    int axis = next_axis(operand->form, -1);
-    for (int64_t own = tensor->rank - 1; own >= 0; own--, axis = next_axis(operand->form, axis)) {
+    int axis = next_axis(sources, operand->form, -1);
+    for (int64_t own = tensor->rank - 1; own >= 0;
+         own--, axis = next_axis(sources, operand->form, axis)) {
         if (axis >= sources->axis_count) return refuse_shape(call, operand, space, sources, NULL);
         const int64_t extent = tensor->shape[own];
         if (extent != space->extents[axis] && !(extent == 1 && may_stretch(operand, axis)))
@@ -200,20 +208,49 @@ static bool check_overlaps(ef_call *call, const operand_list *list) {
     return true;
 }
 
-bool ef_bind(ef_call *call, const ef_operand *operands, int count, ef_space *space) {
-    operand_list list;
-    space->arithmetic = check_tensors(call, operands, count, &list);
-    if (!space->arithmetic) return false;
+static bool make_space(ef_call *call, const ef_operand *operands, int count,
+                       const operand_list *list, int along, ef_space *space) {
     space->view_count = count;
     for (int slot = 0; slot < count; slot++) space->views[slot].dtype = 0;
 
-    extent_sources sources = {0};
-    define_extents(&list, space, &sources);
-    for (int i = 0; i < list.count; i++)
-        if (!make_view(call, list.items[i], space, &sources,
-                       &space->views[list.items[i] - operands]))
+    extent_sources sources = {.along = along};
+    define_extents(list, space, &sources);
+    for (int i = 0; i < list->count; i++)
+        if (!make_view(call, list->items[i], space, &sources,
+                       &space->views[list->items[i] - operands]))
             return false;
-    return check_size(call, space) && check_overlaps(call, &list);
+    return check_size(call, space) && check_overlaps(call, list);
+}
+
+bool ef_bind(ef_call *call, const ef_operand *operands, int count, ef_space *space) {
+    operand_list list;
+    space->arithmetic = check_tensors(call, operands, count, &list);
+    return space->arithmetic && make_space(call, operands, count, &list, 0, space);
+}
+
+static bool check_given(ef_call *call, const char *name, bool given, bool has_value) {
+    return given || !has_value ||
+           ef_fail(call, EF_INVALID_ARGUMENT,
+                   "%s has a value but is not marked as given; use EF_NUMBER", name);
+}
+
+bool ef_bind_along(ef_call *call, const ef_operand *operands, int count, ef_integer axis,
+                   ef_space *space) {
+    operand_list list;
+    space->arithmetic = check_tensors(call, operands, count, &list);
+    if (!space->arithmetic || !check_given(call, "axis", axis.given, axis.value != 0)) return false;
+
+    const ef_operand *shaper = operands;
+    while (!shaper->tensor || !(shaper->flags & EF_DEFINES)) shaper++;
+    const int64_t rank = shaper->tensor->rank, index = axis.given ? axis.value : -1;
+    if (index < -rank || index >= rank)
+        return ef_fail(call, EF_INVALID_ARGUMENT,
+                       "axis %" PRId64 " is out of range: %s has rank %" PRId64, index,
+                       shaper->name, rank);
+    const int along = (int)(index < 0 ? -index : rank - index);
+    if (!make_space(call, operands, count, &list, along, space)) return false;
+    for (int place = along; place > EF_AXIS_COLUMNS; place--) ef_swap_axes(space, place, place - 1);
+    return true;
 }
 
 ef_dtype ef_check_operands(ef_call *call, const ef_operand *operands, int count) {
@@ -249,4 +286,16 @@ bool ef_check_same_shape(ef_call *call, const ef_operand *first, const ef_operan
         return true;
     return ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but must have %s's, %s",
                    second->name, shape_of(second).text, first->name, shape_of(first).text);
+}
+
+bool ef_read_number(ef_call *call, const char *name, ef_number number, double fallback,
+                    double *value) {
+    *value = number.given ? number.value : fallback;
+    if (isnan(*value)) return ef_fail(call, EF_INVALID_ARGUMENT, "%s is NaN", name);
+    return check_given(call, name, number.given, number.value != 0);
+}
+
+bool ef_check_activation(ef_call *call, const char *name, ef_activation activation) {
+    return (activation >= EF_IDENTITY && activation <= EF_GELU_TANH) ||
+           ef_fail(call, EF_INVALID_ARGUMENT, "%s is %d, which is no activation", name, activation);
 }

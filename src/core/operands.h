@@ -30,6 +30,12 @@ typedef struct ef_operand {
  * view i of the space, which is not yet folded. */
 bool ef_bind(ef_call *call, const ef_operand *operands, int count, ef_space *space);
 
+/* The same, where the columns are `axis` of the first operand that defines the space, and by
+ * default its last. An EF_FORM_M operand has every axis but that one, an EF_FORM_N operand has only
+ * that one, and an EF_FORM_SCALAR operand has none. */
+bool ef_bind_along(ef_call *call, const ef_operand *operands, int count, ef_integer axis,
+                   ef_space *space);
+
 /* The same checks but for those of shapes, for operators that have no single index space. Forms are
  * not looked at. Gives the arithmetic's dtype, or 0 after ef_fail. */
 ef_dtype ef_check_operands(ef_call *call, const ef_operand *operands, int count);
@@ -48,6 +54,12 @@ static inline char *ef_data_of(const ef_tensor *tensor) {
 
 /* Fails unless the two have one shape, or either is absent. They have been bound. */
 bool ef_check_same_shape(ef_call *call, const ef_operand *first, const ef_operand *second);
+
+/* Gives the number, or `fallback` if it is not given. Fails on NaN. */
+bool ef_read_number(ef_call *call, const char *name, ef_number number, double fallback,
+                    double *value);
+
+bool ef_check_activation(ef_call *call, const char *name, ef_activation activation);
 
 /* Fails with the message unless the condition holds. */
 static inline bool ef_require(ef_call *call, bool condition, const char *message) {

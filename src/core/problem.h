@@ -117,24 +117,76 @@ typedef struct ef_sum {
     bool over_batch, over_rows, over_columns;
 } ef_sum;
 
-/* y = the normalised rows of x. y may be absent, or the very same view as x. Columns may be 0. */
+/* The next three problems may have more than three axes, if the backend `takes_spaces`. Their
+ * `space` is then set, each matrix is the first block of the view in its slot, and the backend
+ * covers all the blocks. Any of the three axes may be the densest. */
+struct ef_space;
+
+enum {
+    EF_SOFTMAX_X, /* or the gradient's source */
+    EF_SOFTMAX_BIAS,
+    EF_SOFTMAX_MASK,
+    EF_SOFTMAX_RESULT, /* y, or dx */
+    EF_SOFTMAX_LSE,
+    EF_SOFTMAX_LSE_REMAINDER,
+    EF_SOFTMAX_DY,
+    EF_SOFTMAX_DLSE, /* or dgiven_lse */
+    EF_SOFTMAX_SLOTS,
+};
+
+/* Logits from x: z = scale * x + bias, replaced by -inf where the mask is false. */
+typedef struct ef_scoring {
+    double scale;
+    ef_matrix bias, mask; /* optional; the mask is bool, and any byte but 0 is true */
+} ef_scoring;
+
+/* y = the normalised rows of z. y may be absent, or the very same view as x. Columns may be 0.
+ *
+ * With `lse_is_given`, the lse and its optional remainder are inputs, and there is a y and a
+ * column: y = exp((z - lse) - remainder), or that argument with `log`. It is -inf if the lse is
+ * infinite. */
 typedef struct ef_softmax_problem {
     ef_extents extents;
     ef_matrix x, y;
     ef_normalization normalization;
+    ef_scoring scoring;
+    bool lse_is_given;
+    const struct ef_space *space;
 } ef_softmax_problem;
 
 /* With probabilities p, and 0 for an absent dy or dlse:
- *     dx = p * (dy - sum(p * dy) + dlse)      or, with `log`,      dx = dy - p * (sum(dy) - dlse).
- * If there is an lse, `source` holds logits and p = exp(source - lse - lse_remainder), which is 0
- * for an lse of -inf and NaN for one of +inf. Otherwise it holds the forward's y.
+ *     dz = p * (dy - sum(p * dy) + dlse)      or, with `log`,      dz = dy - p * (sum(dy) - dlse),
+ * and dx = dx_scale * dz, replaced by 0 where the mask is false. If there is an lse, `source` is x
+ * and p = exp(z - lse - lse_remainder), which is 0 for an lse of -inf and NaN for one of +inf.
+ * Otherwise it is the forward's y, the scale is 1 and there is no bias.
+ *
+ * With `lse_is_given`, p is 0 for an lse of +inf too, and dz = p * dy, or dy with `log`. There is a
+ * dy, dx is optional, and dlse is an optional output: -sum(dz), masked places included.
+ *
  * dx may be the very same view as source or dy. */
 typedef struct ef_softmax_gradient {
     ef_extents extents;
     ef_matrix source, dy, dx;
     ef_matrix lse, lse_remainder, dlse; /* [batch, rows], in the arithmetic's dtype */
-    bool log;
-    bool add; /* to dx's contents */
+    ef_scoring scoring;
+    double dx_scale;
+    bool log, lse_is_given;
+    bool add, add_dlse; /* to dx's contents, and to those of a dlse that is an output */
+    const struct ef_space *space;
 } ef_softmax_gradient;
+
+enum { EF_GLU_VALUE, EF_GLU_GATE, EF_GLU_DY, EF_GLU_Y, EF_GLU_DVALUE, EF_GLU_DGATE, EF_GLU_SLOTS };
+
+/* y = activation(gate) * value, dvalue = dy * activation(gate) and
+ * dgate = dy * value * activation'(gate), in one pass. Each output is optional, and may be the very
+ * same view as any input. There is a dy only if there is a gradient. */
+typedef struct ef_glu_problem {
+    ef_extents extents;
+    ef_matrix value, gate, dy;
+    ef_matrix y, dvalue, dgate;
+    ef_activation activation;   /* may be EF_IDENTITY */
+    bool add_dvalue, add_dgate; /* to their contents */
+    const struct ef_space *space;
+} ef_glu_problem;
 
 #endif

@@ -1,5 +1,7 @@
 #include "core/space.h"
 
+#include "core/tensor.h"
+
 bool ef_has_no_rows(const ef_space *space) {
     for (int axis = EF_AXIS_ROWS; axis < space->rank; axis++)
         if (space->extents[axis] == 0) return true;
@@ -12,7 +14,7 @@ static void swap(int64_t *a, int64_t *b) {
     *b = kept;
 }
 
-static void swap_axes(ef_space *space, int first, int second) {
+void ef_swap_axes(ef_space *space, int first, int second) {
     if (first == second) return;
     swap(&space->extents[first], &space->extents[second]);
     for (ef_view *view = space->views; view < space->views + space->view_count; view++)
@@ -57,25 +59,50 @@ static bool may_be_rows(const ef_space *space, int axis, uint32_t shared) {
     return true;
 }
 
+static void join_all(ef_space *space, int first_inner, int first_outer) {
+    for (bool joined = true; joined;) {
+        joined = false;
+        for (int inner = first_inner; inner < space->rank; inner++)
+            for (int outer = first_outer; outer < space->rank; outer++)
+                joined |= join(space, outer, inner);
+    }
+}
+
+static void choose_batch(ef_space *space) {
+    for (int axis = EF_AXIS_BATCH + 1; axis < space->rank; axis++)
+        if (space->extents[axis] > space->extents[EF_AXIS_BATCH])
+            ef_swap_axes(space, EF_AXIS_BATCH, axis);
+}
+
 void ef_fold(ef_space *space, bool widen) {
     if (ef_has_no_rows(space)) return;
     if (space->rank == EF_AXIS_BATCH + 1 && space->extents[EF_AXIS_BATCH] == 1) return;
 
     const uint32_t shared = shared_by_rows(space);
-    for (bool joined = true; joined;) {
-        joined = false;
-        for (int inner = widen ? EF_AXIS_COLUMNS : EF_AXIS_ROWS; inner < space->rank; inner++)
-            for (int outer = EF_AXIS_ROWS; outer < space->rank; outer++)
-                joined |= join(space, outer, inner);
-    }
+    join_all(space, widen ? EF_AXIS_COLUMNS : EF_AXIS_ROWS, EF_AXIS_ROWS);
 
     /* The rows are still suitable, or have been joined to another axis and left with extent 1. */
     for (int axis = EF_AXIS_BATCH; axis < space->rank; axis++)
         if (space->extents[axis] > space->extents[EF_AXIS_ROWS] && may_be_rows(space, axis, shared))
-            swap_axes(space, EF_AXIS_ROWS, axis);
-    for (int axis = EF_AXIS_BATCH + 1; axis < space->rank; axis++)
-        if (space->extents[axis] > space->extents[EF_AXIS_BATCH])
-            swap_axes(space, EF_AXIS_BATCH, axis);
+            ef_swap_axes(space, EF_AXIS_ROWS, axis);
+    choose_batch(space);
+}
+
+int64_t ef_distance(const ef_space *space, const ef_view *view, int axis) {
+    if (space->extents[axis] == 1) return INT64_MAX;
+    return view->strides[axis] ? ef_magnitude(view->strides[axis]) : INT64_MAX - 1;
+}
+
+void ef_fold_by_strides(ef_space *space, int leader, bool widen) {
+    if (ef_has_no_rows(space) || (widen && space->extents[EF_AXIS_COLUMNS] == 0)) return;
+    const int first = widen ? EF_AXIS_COLUMNS : EF_AXIS_ROWS;
+    join_all(space, first, first);
+    const ef_view *view = &space->views[leader];
+    for (int place = first; place <= EF_AXIS_ROWS; place++)
+        for (int axis = place + 1; axis < space->rank; axis++)
+            if (ef_distance(space, view, axis) < ef_distance(space, view, place))
+                ef_swap_axes(space, place, axis);
+    choose_batch(space);
 }
 
 ef_extents ef_fitting_block(ef_extents whole, int64_t element_bytes, int64_t budget) {

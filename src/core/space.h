@@ -13,6 +13,7 @@ enum { EF_AXIS_DEPTH, EF_AXIS_COLUMNS, EF_AXIS_ROWS, EF_AXIS_BATCH, EF_MAX_AXES 
 
 /* The trailing axes of an operand: a bit for each of the first three axes that it has. */
 typedef enum ef_form {
+    EF_FORM_SCALAR = 0, /* only for ef_bind_along */
     EF_FORM_N = 1 << EF_AXIS_COLUMNS,
     EF_FORM_M = 1 << EF_AXIS_ROWS,
     EF_FORM_MN = EF_FORM_M | EF_FORM_N,
@@ -41,6 +42,16 @@ typedef struct ef_space {
 /* Joins what axes it can, then makes the longest suitable one the rows and the longest other one
  * the batch. `widen` lets leading axes join the columns too, which a normalisation must not. */
 void ef_fold(ef_space *space, bool widen);
+
+/* For operators without a product. Joins what axes it can, then makes the one along which the view
+ * in `leader` moves least the rows, and the longest other one the batch. With `widen`, the columns
+ * are an axis like the others, and get first choice. */
+void ef_fold_by_strides(ef_space *space, int leader, bool widen);
+
+void ef_swap_axes(ef_space *space, int first, int second);
+
+/* How far the view moves along an axis: very far if it stands still, and further on extent 1. */
+int64_t ef_distance(const ef_space *space, const ef_view *view, int axis);
 
 /* Whether any axis but the depth and the columns is empty. */
 bool ef_has_no_rows(const ef_space *space);

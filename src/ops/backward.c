@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "core/tensor.h"
+#include "ops/gradients.h"
 
 void ef_start_backward(ef_backward *backward, const ef_tensor *x, const ef_tensor *weight,
                        const ef_tensor *bias, bool recomputes) {
@@ -191,38 +191,12 @@ static ef_extents choose_step(const ef_pass *pass) {
     return step;
 }
 
-/* A dense view in the workspace with the same axes as `view`, in the same order in memory. */
-static ef_view take_total(ef_call *call, const ef_space *space, const ef_view *view) {
-    ef_view total = {.dtype = space->arithmetic, .form = view->form};
-    int64_t count = 1;
-    for (int axis = 0; axis < space->rank; axis++) {
-        if (view->strides[axis] == 0) continue;
-        count *= space->extents[axis];
-        total.strides[axis] = 1;
-        for (int inner = 0; inner < space->rank; inner++)
-            if (view->strides[inner] != 0 &&
-                ef_magnitude(view->strides[inner]) < ef_magnitude(view->strides[axis]))
-                total.strides[axis] *= space->extents[inner];
-    }
-    total.data = ef_take(call, count * ef_element_size(total.dtype));
-    return total;
-}
-
 /* With no z at all, every gradient is a sum of nothing. */
 static void clear_gradients(ef_call *call, const ef_backward *backward) {
     for (int slot = 0; slot < EF_BACKWARD_SLOTS; slot++) {
         const ef_operand *gradient = &backward->operands[slot];
-        if (!gradient->tensor || !(gradient->flags & EF_OUTPUT) || backward->adding >> slot & 1 ||
-            ef_is_empty(gradient->tensor))
-            continue;
-        ef_space space;
-        const ef_operand alone = {gradient->name, gradient->tensor, EF_FORM_MN, EF_DEFINES};
-        if (!ef_bind(call, &alone, 1, &space)) return;
-        ef_fold(&space, true);
-        for (ef_block block = ef_first_block(&space, ef_space_extents(&space)); block.valid;
-             ef_next_block(&block))
-            call->backend->map(call, &(ef_map){.extents = block.extents,
-                                               .epilogue = {.scale = 1, .y = ef_part(&block, 0)}});
+        if (gradient->flags & EF_OUTPUT && !(backward->adding >> slot & 1))
+            ef_clear_gradient(call, gradient);
     }
 }
 
@@ -244,7 +218,7 @@ static void plan_backward(ef_call *call, const void *problem) {
         pass.totals[slot].dtype = 0;
         if (view->dtype && view->output && view->dtype != space->arithmetic &&
             !ef_is_last_visit(&pass.block, view))
-            pass.totals[slot] = take_total(call, space, view);
+            pass.totals[slot] = ef_take_total(call, space, view);
     }
     for (; pass.block.valid; ef_next_block(&pass.block)) run_block(&pass);
 }

@@ -1,7 +1,5 @@
 #include "ops/layer.h"
 
-#include <math.h>
-
 _Static_assert((int)EF_BACKWARD_SLOTS <= (int)EF_MAX_VIEWS, "the space needs a view for each slot");
 
 void ef_layer_inputs(ef_operand *operands, const ef_tensor *x, const ef_tensor *weight,
@@ -14,10 +12,7 @@ void ef_layer_inputs(ef_operand *operands, const ef_tensor *x, const ef_tensor *
 
 bool ef_bind_layer(ef_call *call, ef_layer *layer, const ef_operand *operands, int count,
                    ef_number scale) {
-    layer->scale = scale.given ? scale.value : 1;
-    return ef_require(call, !isnan(layer->scale), "scale is NaN") &&
-           ef_require(call, scale.given || scale.value == 0,
-                      "scale has a value but is not marked as given; use EF_NUMBER") &&
+    return ef_read_number(call, "scale", scale, 1, &layer->scale) &&
            ef_bind(call, operands, count, &layer->space) &&
            (layer->space.arithmetic != EF_F64 || ef_check_unmixed_f64(call, operands, count));
 }

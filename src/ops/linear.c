@@ -8,11 +8,6 @@ typedef struct formula {
     ef_combine d0_combine, d1_combine;
 } formula;
 
-static bool check_activation(ef_call *call, const char *name, ef_activation activation) {
-    return (activation >= EF_IDENTITY && activation <= EF_GELU_TANH) ||
-           ef_fail(call, EF_INVALID_ARGUMENT, "%s is %d, which is no activation", name, activation);
-}
-
 static bool check_combine(ef_call *call, const char *name, ef_combine combine) {
     return combine == EF_ADD || combine == EF_MULTIPLY ||
            ef_fail(call, EF_INVALID_ARGUMENT, "%s is %d; it must be EF_ADD or EF_MULTIPLY", name,
@@ -20,8 +15,8 @@ static bool check_combine(ef_call *call, const char *name, ef_combine combine) {
 }
 
 static bool check_formula(ef_call *call, const formula *options) {
-    return check_activation(call, "activation", options->activation) &&
-           check_activation(call, "final_activation", options->final_activation) &&
+    return ef_check_activation(call, "activation", options->activation) &&
+           ef_check_activation(call, "final_activation", options->final_activation) &&
            check_combine(call, "d0_combine", options->d0_combine) &&
            check_combine(call, "d1_combine", options->d1_combine);
 }
@@ -158,7 +153,7 @@ static bool check_backward_inputs(ef_call *call, const ef_linear_backward_args *
                           (args->dd1.tensor && args->d1_combine == EF_MULTIPLY);
     const bool needs_d1 = has_final || args->d1_combine == EF_MULTIPLY;
     return ef_require(call, args->reserved == 0, "reserved must be 0") &&
-           check_activation(call, "x_activation", args->x_activation) &&
+           ef_check_activation(call, "x_activation", args->x_activation) &&
            ef_require(call, args->x_activation == EF_IDENTITY || args->x_preactivation,
                       "x_preactivation is null, but x_activation needs it") &&
            ef_require(call, args->d0 || !args->dd0.tensor || !needs_d0,

@@ -81,6 +81,8 @@ static ef_matrix derive_softmax(ef_pass *pass) {
                                     .dx =
                                         ef_take_matrix(pass->call, block->extents, pass->dz_dtype),
                                     .dlse = ef_part(block, EF_DLSE),
+                                    .scoring.scale = 1,
+                                    .dx_scale = 1,
                                     .log = args->log};
     if (!reads_y(args)) {
         gradient.source = ef_recompute_logits(pass->call, layer, block);

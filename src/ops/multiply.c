@@ -99,8 +99,11 @@ static void compose_block(ef_call *call, const ef_product *block, ef_matrix scra
     rest.epilogue.y = scratch;
     if (block->extents.columns > 0 && (rest.epilogue.step_count > 0 || !ef_present(rest.source)))
         call->backend->map(call, &rest);
-    call->backend->softmax(call, &(ef_softmax_problem){block->extents, scratch, block->epilogue.y,
-                                                       block->normalization});
+    call->backend->softmax(call, &(ef_softmax_problem){.extents = block->extents,
+                                                       .x = scratch,
+                                                       .y = block->epilogue.y,
+                                                       .normalization = block->normalization,
+                                                       .scoring.scale = 1});
 }
 
 static void compose(ef_call *call, const ef_product *product) {

@@ -1,41 +1,51 @@
 /* ef_softmax and its backward. */
-#include "core/backend.h"
-#include "core/operands.h"
+#include "ops/gradients.h"
 
-enum { X, Y, LSE, LSE_REMAINDER, FORWARD_SLOTS, DY = FORWARD_SLOTS, DLSE, DX, BACKWARD_SLOTS };
+enum {
+    X = EF_SOFTMAX_X,
+    BIAS = EF_SOFTMAX_BIAS,
+    MASK = EF_SOFTMAX_MASK,
+    RESULT = EF_SOFTMAX_RESULT,
+    LSE = EF_SOFTMAX_LSE,
+    LSE_REMAINDER = EF_SOFTMAX_LSE_REMAINDER,
+    FORWARD_SLOTS,
+    DY = EF_SOFTMAX_DY,
+    DLSE = EF_SOFTMAX_DLSE,
+    DBIAS = EF_SOFTMAX_SLOTS,
+    UNREAD, /* whichever of x and y is checked, but not needed */
+    BACKWARD_SLOTS,
+};
 
-typedef struct rows {
-    ef_space space;
-    bool log, zero_masked_rows, add;
-} rows;
-
-/* `shaper` is the slot that gives the space its shape. */
-static bool bind_rows(ef_call *call, ef_operand *operands, int count, int shaper, rows *problem) {
-    operands[shaper].flags |= EF_REQUIRED | EF_DEFINES;
-    if (!ef_require(call, operands[LSE].tensor || !operands[LSE_REMAINDER].tensor,
-                    "lse_remainder needs lse") ||
-        !ef_bind(call, operands, count, &problem->space))
-        return false;
-    if (operands[shaper].tensor->rank == 0)
-        return ef_fail(call, EF_INVALID_ARGUMENT, "%s has rank 0, so it has no last axis",
-                       operands[shaper].name);
-    ef_fold(&problem->space, false);
-    return true;
+static ef_scoring scoring_of(const ef_block *block, double scale) {
+    return (ef_scoring){scale, ef_part(block, BIAS), ef_part(block, MASK)};
 }
 
-static void plan_softmax(ef_call *call, const void *untyped) {
-    const rows *problem = untyped;
+/* ---- Forward --------------------------------------------------------------------------------- */
+
+typedef struct forward {
+    const ef_softmax_args *args;
+    double scale;
+    ef_space space;
+} forward;
+
+static void plan_forward(ef_call *call, const void *untyped) {
+    const forward *problem = untyped;
+    const ef_softmax_args *args = problem->args;
     const ef_space *space = &problem->space;
+    if (space->extents[EF_AXIS_COLUMNS] == 0 && (args->lse_is_given || !args->lse)) return;
     for (ef_block block = ef_first_block(space, ef_space_extents(space)); block.valid;
-         ef_next_block(&block)) {
+         ef_next_problem(call, &block)) {
         const ef_softmax_problem softmax = {
             .extents = block.extents,
             .x = ef_part(&block, X),
-            .y = ef_part(&block, Y),
+            .y = ef_part(&block, RESULT),
             .normalization = {.lse = ef_part(&block, LSE),
                               .lse_remainder = ef_part(&block, LSE_REMAINDER),
-                              .log = problem->log,
-                              .zero_masked_rows = problem->zero_masked_rows}};
+                              .log = args->log,
+                              .zero_masked_rows = args->zero_masked_rows},
+            .scoring = scoring_of(&block, problem->scale),
+            .lse_is_given = args->lse_is_given,
+            .space = call->backend->takes_spaces ? space : NULL};
         call->backend->softmax(call, &softmax);
     }
 }
@@ -46,42 +56,106 @@ ef_status ef_softmax(const ef_softmax_args *given, const ef_exec *exec) {
     if (!ef_begin(&call, __func__, exec) || !ef_import(&call, "args", given, &args, sizeof args))
         return call.status;
 
-    ef_operand operands[FORWARD_SLOTS] = {
-        [X] = {"x", args.x, EF_FORM_MN, EF_IN_PLACE},
-        [Y] = {"y", args.y, EF_FORM_MN, EF_OUTPUT | EF_IN_PLACE},
-        [LSE] = {"lse", args.lse, EF_FORM_M, EF_OUTPUT | EF_STATISTIC},
-        [LSE_REMAINDER] = {"lse_remainder", args.lse_remainder, EF_FORM_M,
-                           EF_OUTPUT | EF_STATISTIC},
+    const uint32_t statistic = EF_STATISTIC | (args.lse_is_given ? 0 : EF_OUTPUT);
+    const ef_operand operands[FORWARD_SLOTS] = {
+        [X] = {"x", args.x, EF_FORM_MN, EF_REQUIRED | EF_DEFINES | EF_IN_PLACE},
+        [BIAS] = {"bias", args.bias, EF_FORM_MN, EF_BROADCASTS},
+        [MASK] = {"mask", args.mask, EF_FORM_MN, EF_BROADCASTS | EF_BOOLEAN},
+        [RESULT] = {"y", args.y, EF_FORM_MN, EF_OUTPUT | EF_IN_PLACE},
+        [LSE] = {"lse", args.lse, EF_FORM_M, statistic},
+        [LSE_REMAINDER] = {"lse_remainder", args.lse_remainder, EF_FORM_M, statistic},
     };
-    rows problem;
-    problem.log = args.log;
-    problem.zero_masked_rows = args.zero_masked_rows;
-    if (!ef_require(&call, args.y || args.lse, "y and lse are both null") ||
-        !bind_rows(&call, operands, FORWARD_SLOTS, X, &problem))
+    forward problem;
+    problem.args = &args;
+    if (!ef_require(&call, args.reserved == 0, "reserved must be 0") ||
+        !ef_require(&call, args.y || args.lse, "y and lse are both null") ||
+        !ef_require(&call, args.lse || !args.lse_remainder, "lse_remainder needs lse") ||
+        !ef_require(&call, !args.lse_is_given || (args.y && args.lse),
+                    "lse_is_given needs both lse and y") ||
+        !ef_read_number(&call, "scale", args.scale, 1, &problem.scale) ||
+        !ef_bind_along(&call, operands, FORWARD_SLOTS, args.axis, &problem.space))
         return call.status;
-    return ef_run(&call, plan_softmax, &problem);
+    ef_fold_by_strides(&problem.space, args.y ? RESULT : X, false);
+    return ef_run(&call, plan_forward, &problem);
 }
 
-static void plan_gradient(ef_call *call, const void *untyped) {
-    const rows *problem = untyped;
-    const ef_space *space = &problem->space;
-    if (!space->views[DX].dtype || space->extents[EF_AXIS_COLUMNS] == 0) return;
-    const bool rebuilds = space->views[X].dtype && space->views[LSE].dtype;
+/* ---- Backward -------------------------------------------------------------------------------- */
+
+typedef struct backward {
+    const ef_softmax_backward_args *args;
+    const ef_operand *operands;
+    double scale;
+    bool rebuilds; /* probabilities from x and the lse */
+    ef_space space;
+} backward;
+
+/* Writes factor * dz to the view in RESULT. */
+static void differentiate(ef_call *call, const backward *problem, const ef_space *space,
+                          double factor, bool add) {
+    const ef_softmax_backward_args *args = problem->args;
     for (ef_block block = ef_first_block(space, ef_space_extents(space)); block.valid;
-         ef_next_block(&block)) {
-        ef_softmax_gradient gradient = {.extents = block.extents,
-                                        .source = ef_part(&block, rebuilds ? X : Y),
-                                        .dy = ef_part(&block, DY),
-                                        .dx = ef_part(&block, DX),
-                                        .dlse = ef_part(&block, DLSE),
-                                        .log = problem->log,
-                                        .add = problem->add};
-        if (rebuilds) {
-            gradient.lse = ef_part(&block, LSE);
-            gradient.lse_remainder = ef_part(&block, LSE_REMAINDER);
-        }
+         ef_next_problem(call, &block)) {
+        const ef_softmax_gradient gradient = {
+            .extents = block.extents,
+            .source = ef_part(&block, X),
+            .dy = ef_part(&block, DY),
+            .dx = ef_part(&block, RESULT),
+            .lse = ef_part(&block, LSE),
+            .lse_remainder = ef_part(&block, LSE_REMAINDER),
+            .dlse = ef_part(&block, DLSE),
+            .scoring = scoring_of(&block, problem->rebuilds ? problem->scale : 1),
+            .dx_scale = factor,
+            .log = args->log,
+            .lse_is_given = args->lse_is_given,
+            .add = add,
+            .add_dlse = args->dgiven_lse.add,
+            .space = call->backend->takes_spaces ? space : NULL};
         call->backend->softmax_gradient(call, &gradient);
     }
+}
+
+static void write_dz(ef_call *call, const backward *problem, const ef_space *space, bool add) {
+    ef_space aimed = *space;
+    aimed.views[RESULT] = space->views[DBIAS];
+    if (problem->args->lse_is_given) aimed.views[DLSE].dtype = 0;
+    differentiate(call, problem, &aimed, 1, add);
+}
+
+static void write_dbias_terms(ef_call *call, const ef_space *space, int slot, const void *problem) {
+    (void)slot;
+    write_dz(call, problem, space, false);
+}
+
+static void plan_backward(ef_call *call, const void *untyped) {
+    const backward *problem = untyped;
+    const ef_softmax_backward_args *args = problem->args;
+    const ef_space *space = &problem->space;
+    if (ef_has_no_rows(space) || space->extents[EF_AXIS_COLUMNS] == 0) {
+        if (!args->dbias.add) ef_clear_gradient(call, &problem->operands[DBIAS]);
+        if (args->lse_is_given && !args->dgiven_lse.add)
+            ef_clear_gradient(call, &problem->operands[DLSE]);
+        return;
+    }
+
+    /* dx comes last, because it may overwrite an input. */
+    if (ef_is_broadcast(space, &space->views[DBIAS]))
+        ef_sum_gradient(call, space, DBIAS, args->dbias.add,
+                        (ef_terms){write_dbias_terms, problem, .whole_rows = true});
+    else if (args->dbias.tensor)
+        write_dz(call, problem, space, args->dbias.add);
+    if (args->dx.tensor || args->dgiven_lse.tensor)
+        differentiate(call, problem, space, problem->scale, args->dx.add);
+}
+
+static bool check_backward(ef_call *call, const ef_softmax_backward_args *args) {
+    return ef_require(call, args->dy || args->dlse, "dy and dlse are both null") &&
+           ef_require(call, args->y || (args->x && args->lse),
+                      "y is null, so x and lse are needed") &&
+           ef_require(call, args->lse || !args->lse_remainder, "lse_remainder needs lse") &&
+           ef_require(call, !args->lse_is_given || !args->dlse,
+                      "dlse cannot be given with lse_is_given") &&
+           ef_require(call, args->lse_is_given || !args->dgiven_lse.tensor,
+                      "dgiven_lse needs lse_is_given");
 }
 
 ef_status ef_softmax_backward(const ef_softmax_backward_args *given, const ef_exec *exec) {
@@ -91,20 +165,37 @@ ef_status ef_softmax_backward(const ef_softmax_backward_args *given, const ef_ex
         return call.status;
 
     ef_operand operands[BACKWARD_SLOTS] = {
-        [X] = {"x", args.x, EF_FORM_MN, EF_IN_PLACE},
-        [Y] = {"y", args.y, EF_FORM_MN, EF_IN_PLACE},
+        [BIAS] = {"bias", args.bias, EF_FORM_MN, EF_BROADCASTS},
+        [MASK] = {"mask", args.mask, EF_FORM_MN, EF_BROADCASTS | EF_BOOLEAN},
+        [RESULT] = {"dx", args.dx.tensor, EF_FORM_MN, EF_OUTPUT | (args.dx.add ? 0 : EF_IN_PLACE)},
         [LSE] = {"lse", args.lse, EF_FORM_M, EF_STATISTIC},
         [LSE_REMAINDER] = {"lse_remainder", args.lse_remainder, EF_FORM_M, EF_STATISTIC},
         [DY] = {"dy", args.dy, EF_FORM_MN, EF_IN_PLACE},
         [DLSE] = {"dlse", args.dlse, EF_FORM_M, EF_STATISTIC},
-        [DX] = {"dx", args.dx.tensor, EF_FORM_MN, EF_OUTPUT | (args.dx.add ? 0 : EF_IN_PLACE)},
+        [DBIAS] = {"dbias", args.dbias.tensor, EF_FORM_MN, EF_OUTPUT | EF_BROADCASTS},
     };
-    rows problem;
-    problem.log = args.log;
-    problem.add = args.dx.add;
-    if (!ef_require(&call, args.dy || args.dlse, "dy and dlse are both null") ||
-        !ef_require(&call, args.y || (args.x && args.lse), "y is null, so x and lse are needed") ||
-        !bind_rows(&call, operands, BACKWARD_SLOTS, args.x ? X : Y, &problem))
+    if (args.lse_is_given)
+        operands[DLSE] =
+            (ef_operand){"dgiven_lse", args.dgiven_lse.tensor, EF_FORM_M, EF_OUTPUT | EF_STATISTIC};
+
+    backward problem;
+    problem.args = &args;
+    problem.operands = operands;
+    problem.rebuilds = args.x && args.lse;
+    operands[problem.rebuilds ? X : UNREAD] = (ef_operand){"x", args.x, EF_FORM_MN, EF_IN_PLACE};
+    operands[problem.rebuilds ? UNREAD : X] = (ef_operand){"y", args.y, EF_FORM_MN, EF_IN_PLACE};
+    operands[args.x && !problem.rebuilds ? UNREAD : X].flags |= EF_DEFINES;
+
+    ef_space *space = &problem.space;
+    if (!check_backward(&call, &args) ||
+        !ef_read_number(&call, "scale", args.scale, 1, &problem.scale) ||
+        !ef_bind_along(&call, operands, BACKWARD_SLOTS, args.axis, space) ||
+        !ef_check_same_shape(&call, &operands[BIAS], &operands[DBIAS]))
         return call.status;
-    return ef_run(&call, plan_gradient, &problem);
+
+    space->views[UNREAD].dtype = 0;
+    if (!problem.rebuilds)
+        space->views[BIAS].dtype = space->views[LSE].dtype = space->views[LSE_REMAINDER].dtype = 0;
+    ef_fold_by_strides(space, args.dx.tensor ? RESULT : X, false);
+    return ef_run(&call, plan_backward, &problem);
 }

@@ -1,0 +1,131 @@
+/* ef_glu and its backward. */
+#include "core/tensor.h"
+#include "ops/gradients.h"
+
+enum { INPUT = EF_REQUIRED | EF_DEFINES | EF_BROADCASTS | EF_IN_PLACE };
+
+typedef struct gating {
+    ef_activation activation;
+    uint32_t adding; /* a bit for each slot whose gradient adds to its contents */
+    ef_operand operands[EF_GLU_SLOTS];
+    ef_space space;
+} gating;
+
+static bool is_empty(const ef_space *space) {
+    return ef_has_no_rows(space) || space->extents[EF_AXIS_COLUMNS] == 0;
+}
+
+/* Writes every output that the space has. */
+static void apply(ef_call *call, const ef_space *space, ef_activation activation, uint32_t adding) {
+    for (ef_block block = ef_first_block(space, ef_space_extents(space)); block.valid;
+         ef_next_problem(call, &block)) {
+        const ef_glu_problem glu = {.extents = block.extents,
+                                    .value = ef_part(&block, EF_GLU_VALUE),
+                                    .gate = ef_part(&block, EF_GLU_GATE),
+                                    .dy = ef_part(&block, EF_GLU_DY),
+                                    .y = ef_part(&block, EF_GLU_Y),
+                                    .dvalue = ef_part(&block, EF_GLU_DVALUE),
+                                    .dgate = ef_part(&block, EF_GLU_DGATE),
+                                    .activation = activation,
+                                    .add_dvalue = adding >> EF_GLU_DVALUE & 1,
+                                    .add_dgate = adding >> EF_GLU_DGATE & 1,
+                                    .space = call->backend->takes_spaces ? space : NULL};
+        call->backend->glu(call, &glu);
+    }
+}
+
+static void start(gating *problem, const ef_tensor *value, const ef_tensor *gate,
+                  ef_activation activation) {
+    problem->activation = activation;
+    problem->adding = 0;
+    for (int slot = 0; slot < EF_GLU_SLOTS; slot++) problem->operands[slot] = (ef_operand){0};
+    problem->operands[EF_GLU_VALUE] = (ef_operand){"value", value, EF_FORM_MN, INPUT};
+    problem->operands[EF_GLU_GATE] = (ef_operand){"gate", gate, EF_FORM_MN, INPUT};
+}
+
+static bool bind(ef_call *call, gating *problem, int32_t reserved) {
+    return ef_require(call, reserved == 0, "reserved must be 0") &&
+           ef_check_activation(call, "activation", problem->activation) &&
+           ef_bind(call, problem->operands, EF_GLU_SLOTS, &problem->space);
+}
+
+static void plan_forward(ef_call *call, const void *untyped) {
+    const gating *problem = untyped;
+    if (!is_empty(&problem->space)) apply(call, &problem->space, problem->activation, 0);
+}
+
+ef_status ef_glu(const ef_glu_args *given, const ef_exec *exec) {
+    ef_call call;
+    ef_glu_args args;
+    if (!ef_begin(&call, __func__, exec) || !ef_import(&call, "args", given, &args, sizeof args))
+        return call.status;
+
+    gating problem;
+    start(&problem, args.value, args.gate, args.activation);
+    problem.operands[EF_GLU_Y] =
+        (ef_operand){"y", args.y, EF_FORM_MN, EF_REQUIRED | EF_OUTPUT | EF_IN_PLACE};
+    if (!bind(&call, &problem, args.reserved)) return call.status;
+    ef_fold_by_strides(&problem.space, EF_GLU_Y, true);
+    return ef_run(&call, plan_forward, &problem);
+}
+
+static void write_terms(ef_call *call, const ef_space *space, int slot, const void *untyped) {
+    const gating *problem = untyped;
+    ef_space alone = *space;
+    alone.views[slot == EF_GLU_DVALUE ? EF_GLU_DGATE : EF_GLU_DVALUE].dtype = 0;
+    apply(call, &alone, problem->activation, 0);
+}
+
+static void plan_backward(ef_call *call, const void *untyped) {
+    const gating *problem = untyped;
+    const ef_space *space = &problem->space;
+    /* Sums come first, because the other gradient may overwrite an input. */
+    ef_space rest = *space;
+    for (int slot = EF_GLU_DVALUE; slot <= EF_GLU_DGATE; slot++) {
+        const bool add = problem->adding >> slot & 1;
+        if (is_empty(space)) {
+            if (!add) ef_clear_gradient(call, &problem->operands[slot]);
+        } else if (ef_is_broadcast(space, &space->views[slot])) {
+            ef_sum_gradient(call, space, slot, add, (ef_terms){write_terms, problem, false});
+        } else {
+            continue;
+        }
+        rest.views[slot].dtype = 0;
+    }
+    if (rest.views[EF_GLU_DVALUE].dtype || rest.views[EF_GLU_DGATE].dtype)
+        apply(call, &rest, problem->activation, problem->adding);
+}
+
+static void add_gradient(gating *problem, int slot, const char *name, ef_gradient gradient) {
+    const ef_tensor *dy = problem->operands[EF_GLU_DY].tensor;
+    const bool in_place = gradient.tensor && !gradient.add && !ef_tensor_fault(gradient.tensor) &&
+                          !ef_tensor_fault(dy) && ef_same_shape(gradient.tensor, dy);
+    problem->operands[slot] =
+        (ef_operand){name, gradient.tensor, EF_FORM_MN,
+                     EF_OUTPUT | EF_BROADCASTS | (in_place ? EF_IN_PLACE : 0)};
+    if (gradient.add) problem->adding |= 1U << slot;
+}
+
+ef_status ef_glu_backward(const ef_glu_backward_args *given, const ef_exec *exec) {
+    ef_call call;
+    ef_glu_backward_args args;
+    if (!ef_begin(&call, __func__, exec) || !ef_import(&call, "args", given, &args, sizeof args))
+        return call.status;
+
+    gating problem;
+    ef_operand *operands = problem.operands;
+    start(&problem, args.value, args.gate, args.activation);
+    operands[EF_GLU_DY] = (ef_operand){"dy", args.dy, EF_FORM_MN, EF_REQUIRED | EF_IN_PLACE};
+    add_gradient(&problem, EF_GLU_DVALUE, "dvalue", args.dvalue);
+    add_gradient(&problem, EF_GLU_DGATE, "dgate", args.dgate);
+    if (!bind(&call, &problem, args.reserved) ||
+        !ef_check_same_shape(&call, &operands[EF_GLU_VALUE], &operands[EF_GLU_DVALUE]) ||
+        !ef_check_same_shape(&call, &operands[EF_GLU_GATE], &operands[EF_GLU_DGATE]))
+        return call.status;
+
+    int leader = EF_GLU_DY;
+    for (int slot = EF_GLU_DVALUE; slot <= EF_GLU_DGATE; slot++)
+        if (operands[slot].tensor && ef_same_shape(operands[slot].tensor, args.dy)) leader = slot;
+    ef_fold_by_strides(&problem.space, leader, true);
+    return ef_run(&call, plan_backward, &problem);
+}

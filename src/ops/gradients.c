@@ -1,0 +1,177 @@
+#include "ops/gradients.h"
+
+#include "core/tensor.h"
+
+void ef_clear_gradient(ef_call *call, const ef_operand *gradient) {
+    if (!gradient->tensor || ef_is_empty(gradient->tensor)) return;
+    ef_space space;
+    const ef_operand alone = {gradient->name, gradient->tensor, EF_FORM_MN, EF_DEFINES};
+    if (!ef_bind(call, &alone, 1, &space)) return;
+    ef_fold_by_strides(&space, 0, true);
+    for (ef_block block = ef_first_block(&space, ef_space_extents(&space)); block.valid;
+         ef_next_block(&block))
+        call->backend->map(call, &(ef_map){.extents = block.extents,
+                                           .epilogue = {.scale = 1, .y = ef_part(&block, 0)}});
+}
+
+/* Strides that are dense over the axes along which `view` moves, in its order, counting in `unit`s.
+ * Gives the number of those. */
+static int64_t pack(const ef_space *space, const ef_view *view, int64_t unit, int64_t *strides) {
+    int64_t count = 1;
+    for (int axis = 0; axis < space->rank; axis++) {
+        if (view->strides[axis] == 0) continue;
+        count *= space->extents[axis];
+        strides[axis] = unit;
+        for (int inner = 0; inner < space->rank; inner++)
+            if (view->strides[inner] != 0 &&
+                ef_magnitude(view->strides[inner]) < ef_magnitude(view->strides[axis]))
+                strides[axis] *= space->extents[inner];
+    }
+    return count;
+}
+
+ef_view ef_take_total(ef_call *call, const ef_space *space, const ef_view *view) {
+    ef_view total = {.dtype = space->arithmetic, .form = view->form};
+    total.data = ef_take(call, pack(space, view, 1, total.strides) * ef_element_size(total.dtype));
+    return total;
+}
+
+static bool is_summed(const ef_space *space, const ef_view *view, int axis) {
+    return space->extents[axis] > 1 && view->strides[axis] == 0;
+}
+
+bool ef_is_broadcast(const ef_space *space, const ef_view *view) {
+    for (int axis = EF_AXIS_COLUMNS; view->dtype && axis < space->rank; axis++)
+        if (is_summed(space, view, axis)) return true;
+    return false;
+}
+
+/* Room for the terms. The summed axes are neighbours in it, so that they fold into one. They come
+ * first if the columns are among them. */
+static ef_view take_terms(ef_call *call, const ef_space *space, const ef_view *gradient) {
+    ef_view terms = {.dtype = space->arithmetic, .form = EF_FORM_MN, .output = true};
+    const bool sums_first = is_summed(space, gradient, EF_AXIS_COLUMNS);
+    int64_t count = sums_first ? 1 : pack(space, gradient, 1, terms.strides);
+    for (int axis = EF_AXIS_COLUMNS; axis < space->rank; axis++) {
+        if (!is_summed(space, gradient, axis)) continue;
+        terms.strides[axis] = count;
+        count *= space->extents[axis];
+    }
+    if (sums_first) count *= pack(space, gradient, count, terms.strides);
+    terms.data = ef_take(call, count * ef_element_size(terms.dtype));
+    return terms;
+}
+
+/* Sums `source`, whose summed axes fold into one, into `target`. */
+static void deposit(ef_call *call, const ef_space *shape, const ef_view *source,
+                    const ef_view *target, bool add) {
+    enum { SOURCE, TARGET, SLOTS };
+    ef_space space;
+    space.rank = shape->rank;
+    for (int axis = 0; axis < space.rank; axis++) space.extents[axis] = shape->extents[axis];
+    space.view_count = SLOTS;
+    space.views[SOURCE] = *source;
+    space.views[TARGET] = *target;
+    ef_fold_by_strides(&space, SOURCE, true);
+    for (int axis = EF_AXIS_BATCH + 1; axis < space.rank; axis++)
+        if (is_summed(&space, &space.views[TARGET], axis))
+            ef_swap_axes(&space, EF_AXIS_BATCH, axis);
+
+    const ef_view *folded = &space.views[TARGET];
+    for (ef_block block = ef_first_block(&space, ef_space_extents(&space)); block.valid;
+         ef_next_block(&block)) {
+        ef_sum sum = {.map = {.extents = block.extents,
+                              .source = ef_part(&block, SOURCE),
+                              .epilogue = {.scale = 1, .y = ef_part(&block, TARGET)}},
+                      .over_batch = is_summed(&space, folded, EF_AXIS_BATCH),
+                      .over_rows = is_summed(&space, folded, EF_AXIS_ROWS),
+                      .over_columns = is_summed(&space, folded, EF_AXIS_COLUMNS)};
+        if (add) ef_add_step(&sum.map.epilogue, EF_STEP_ADD, sum.map.epilogue.y);
+        if (sum.over_batch || sum.over_rows || sum.over_columns)
+            call->backend->sum(call, &sum);
+        else
+            call->backend->map(call, &sum.map);
+    }
+}
+
+/* The extents of a piece. The columns are the last to be cut, and before them the summed axes,
+ * since each cut there costs a pass over the gradient. */
+static void choose_steps(const ef_call *call, const ef_space *space, const ef_view *gradient,
+                         bool whole_rows, int64_t *steps) {
+    enum { MIN_ELEMENTS = 1024 };
+    int64_t room = ef_max(call->block_bytes / ef_element_size(space->arithmetic), MIN_ELEMENTS);
+    const int64_t columns = space->extents[EF_AXIS_COLUMNS];
+    steps[EF_AXIS_COLUMNS] = whole_rows ? columns : ef_min(columns, room);
+    room /= steps[EF_AXIS_COLUMNS];
+    for (int summed = 1; summed >= 0; summed--)
+        for (int axis = EF_AXIS_ROWS; axis < space->rank; axis++) {
+            if (is_summed(space, gradient, axis) != summed) continue;
+            steps[axis] = ef_min(space->extents[axis], ef_max(room, 1));
+            room /= steps[axis];
+        }
+}
+
+static void cut(const ef_space *whole, const int64_t *start, const int64_t *steps,
+                ef_space *piece) {
+    *piece = *whole;
+    for (int axis = EF_AXIS_COLUMNS; axis < whole->rank; axis++) {
+        piece->extents[axis] = ef_min(steps[axis], whole->extents[axis] - start[axis]);
+        for (ef_view *view = piece->views; view < piece->views + piece->view_count; view++) {
+            if (!view->dtype) continue;
+            view->data += start[axis] * view->strides[axis] * ef_element_size(view->dtype);
+            if (piece->extents[axis] == 1) view->strides[axis] = 0;
+        }
+    }
+}
+
+/* Returns false after the last piece. */
+static bool advance(const ef_space *space, const int64_t *steps, int64_t *start) {
+    for (int axis = EF_AXIS_COLUMNS; axis < space->rank; axis++) {
+        start[axis] += steps[axis];
+        if (start[axis] < space->extents[axis]) return true;
+        start[axis] = 0;
+    }
+    return false;
+}
+
+static void sum_pieces(ef_call *call, const ef_space *space, int slot, bool add, ef_terms terms,
+                       const int64_t *steps) {
+    int64_t start[EF_MAX_AXES] = {0};
+    do {
+        bool adds = add;
+        for (int axis = EF_AXIS_COLUMNS; axis < space->rank; axis++)
+            adds |= start[axis] > 0 && is_summed(space, &space->views[slot], axis);
+
+        const int64_t used = call->used;
+        ef_space piece;
+        cut(space, start, steps, &piece);
+        const ef_view target = piece.views[slot];
+        piece.views[slot] = take_terms(call, &piece, &target);
+        terms.write(call, &piece, slot, terms.options);
+        deposit(call, &piece, &piece.views[slot], &target, adds);
+        call->used = used;
+    } while (advance(space, steps, start));
+}
+
+void ef_sum_gradient(ef_call *call, const ef_space *space, int slot, bool add, ef_terms terms) {
+    const ef_view *gradient = &space->views[slot];
+    int64_t steps[EF_MAX_AXES];
+    choose_steps(call, space, gradient, terms.whole_rows, steps);
+    bool revisits = false;
+    for (int axis = EF_AXIS_COLUMNS; axis < space->rank; axis++)
+        revisits |= steps[axis] < space->extents[axis] && is_summed(space, gradient, axis);
+    if (!revisits || gradient->dtype == space->arithmetic) {
+        sum_pieces(call, space, slot, add, terms, steps);
+        return;
+    }
+
+    /* A narrow gradient is rounded once, from a total of all the pieces. */
+    const int64_t used = call->used;
+    ef_space totaling = *space;
+    totaling.views[slot] = ef_take_total(call, space, gradient);
+    sum_pieces(call, &totaling, slot, false, terms, steps);
+    for (int axis = EF_AXIS_COLUMNS; axis < space->rank; axis++)
+        if (is_summed(space, gradient, axis)) totaling.extents[axis] = 1;
+    deposit(call, &totaling, &totaling.views[slot], gradient, add);
+    call->used = used;
+}
