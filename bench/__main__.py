@@ -19,10 +19,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--device", choices=["cpu", "cuda"], help="default: all that are present")
     add("--set", choices=["marked", "extra", "all"], default="marked", help="extra has no marks")
     add("--row", nargs="+", metavar="REGEX", help='as in "softmax.*30522" or "overheads"')
+    add("--skip-row", nargs="+", default=[], metavar="REGEX")
     add("--peer", nargs="+", default=[], help="run these instead of each row's own")
     add("--skip-peer", nargs="+", default=[], metavar="PEER", help='as in "compile", the slow one')
     add("--seconds", type=float, help="to spend on each contender; default: 0.25, 0.08 on CUDA")
     add("--threads", type=int, help="default: the CPUs that the process may use")
+    add("--jobs", type=int, help="processes that compile peers beforehand; default: CPUs - 1")
     add("--force-general", action="store_true", help="time the general path")
     add("--no-ceilings", action="store_true", help="do not measure the ceilings")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
@@ -45,7 +47,9 @@ def prepare_process(threads: int) -> None:
 
 def main() -> int:
     arguments = parse_arguments()
-    arguments.threads = arguments.threads or epifuse.info().devices["cpu"].processors
+    processors = epifuse.info().devices["cpu"].processors
+    arguments.threads = arguments.threads or processors
+    arguments.jobs = arguments.jobs or min(processors - 1, 16)
     prepare_process(arguments.threads)
     from .run import run
 

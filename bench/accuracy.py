@@ -46,7 +46,8 @@ def largest_error(outputs: Sequence[Tensor], expected: Sequence[Expected], slack
     largest = 0.0
     for index, (output, exact) in enumerate(zip(outputs, expected, strict=True)):
         limits = torch.finfo(output.dtype)
-        sample = output if exact.rows is None else output[..., exact.rows, :]
+        sample = output.to_dense() if output.is_mkldnn else output
+        sample = sample if exact.rows is None else sample[..., exact.rows, :]
         if sample.shape != exact.value.shape:
             raise WrongResultError(f"output {index} has shape {list(output.shape)}")
         unit = limits.eps / 2 * (exact.magnitude + limits.tiny)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from .linear import Linear
 from .peers import PEERS
-from .problems import Linear
 from .rows import cpu, gpu
 from .timing import median_seconds
 

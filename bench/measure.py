@@ -1,9 +1,11 @@
 """One row: set up the contenders, check them, time them, and judge the marks."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,9 +13,10 @@ import epifuse
 
 from .accuracy import Expected, largest_error
 from .ceilings import Ceilings
-from .peers import BARE, PEERS
-from .problems import PROBLEMS, Contender, Problem
-from .rows import Mark, Row
+from .operators import PROBLEMS
+from .peers import APPROXIMATE, PEERS, REFERENCES
+from .problems import Contender, Problem
+from .rows import Mark, MemoryMark, Row
 from .timing import median_seconds
 
 OURS = "epifuse"
@@ -26,13 +29,19 @@ class Verdict:
     ratio: float | None  # None if the peer did not run
     met: bool | None
     without: list[str]  # peers that might have been the best, but did not run
+    memory: bool = False  # then `mark` is an upper limit, and `over` may be "MiB"
 
 
 @dataclass
 class Result:
     device: str
     name: str
-    seconds: dict[str, float] = field(default_factory=dict)  # by contender, like the next two
+    operator: str = ""
+    shape: tuple[int, ...] = ()
+    options: dict[str, Any] = field(default_factory=dict)
+    moved_bytes: int = 0
+    seconds: dict[str, float] = field(default_factory=dict)  # by contender, like the next three
+    peak_bytes: dict[str, int] = field(default_factory=dict)  # beyond inputs and outputs; CUDA only
     errors: dict[str, float] = field(default_factory=dict)  # in the units of accuracy.py
     failures: dict[str, str] = field(default_factory=dict)
     best_peer: str | None = None
@@ -43,6 +52,7 @@ class Result:
     path: str = ""
     kernels: list[str] = field(default_factory=list)
     workspace_size: int = 0
+    saved_size: int = 0
 
 
 def describe_failure(error: Exception) -> str:
@@ -56,7 +66,17 @@ def _is_avx2_epyc() -> bool:
     return "AMD EPYC" in processor and "avx512f" not in processor
 
 
-def _judge(mark: Mark, result: Result, absent: list[str]) -> Verdict:
+def _judge_memory(mark: MemoryMark, result: Result) -> Verdict:
+    ours = result.peak_bytes.get(OURS)
+    unit = 2**20 if mark.over is None else result.peak_bytes.get(mark.over)
+    ratio = ours / unit if ours is not None and unit else None
+    met = None if ratio is None else ratio <= mark.limit
+    return Verdict(mark.limit, mark.over or "MiB", ratio, met, [], memory=True)
+
+
+def _judge(mark: Mark | MemoryMark, result: Result, absent: list[str]) -> Verdict:
+    if isinstance(mark, MemoryMark):
+        return _judge_memory(mark, result)
     if mark.only_on_avx2_epyc and not _is_avx2_epyc():
         mark = Mark(1.0)
     peer = result.best_peer if mark.over == "best" else mark.over
@@ -65,6 +85,14 @@ def _judge(mark: Mark, result: Result, absent: list[str]) -> Verdict:
     ratio = result.seconds[peer] / result.seconds[OURS]
     without = absent if mark.over == "best" else []
     return Verdict(mark.ratio, mark.over, ratio, ratio >= mark.ratio, without)
+
+
+def _peak_bytes(contender: Contender) -> int:
+    """What a call takes from PyTorch's CUDA allocator at most, beyond its outputs."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    outputs = sum(output.nbytes for output in contender())
+    return max(0, torch.cuda.max_memory_allocated() - before - outputs)
 
 
 def _prepare_peers(
@@ -79,8 +107,9 @@ def _prepare_peers(
                 inapplicable.add(name)
                 continue
             outputs = contender()
-            if name != BARE:  # peers get slack: they round logits to 16 bits
-                result.errors[name] = largest_error(outputs, expected, slack=8)
+            if name not in REFERENCES:  # peers get slack: they round logits to 16 bits
+                slack = math.inf if name in APPROXIMATE else 8
+                result.errors[name] = largest_error(outputs, expected, slack)
             ready[name] = contender
         except Exception as error:
             result.failures[name] = describe_failure(error)
@@ -98,20 +127,26 @@ def _measure(
     result.path = "general" if any(call.path == "general" for call in calls) else "tuned"
     result.kernels = list(dict.fromkeys(name for call in calls for name in call.kernels))
     result.workspace_size = max(call.workspace_size for call in calls)
-    moved_bytes = sum(tensor.nbytes for tensor in (*problem.inputs, *outputs))
+    result.saved_size = max(call.saved_size for call in calls)
+    problem.moved_bytes = sum(tensor.nbytes for tensor in (*problem.inputs, *outputs))
+    result.moved_bytes = problem.moved_bytes
     expected = problem.expected()
     result.errors[OURS] = largest_error(outputs, expected, slack=1)
 
     ready, inapplicable = _prepare_peers(problem, expected, peers, result)
     result.seconds = median_seconds(row.device, {OURS: ours, **ready}, seconds)
 
-    if ranked := [name for name in ready if name != BARE]:
+    ranked = [name for name in ready if name not in REFERENCES]
+    if row.device == "cuda":
+        result.peak_bytes = {OURS: _peak_bytes(ours)}
+        result.peak_bytes |= {name: _peak_bytes(ready[name]) for name in ranked}
+    if ranked:
         result.best_peer = min(ranked, key=result.seconds.__getitem__)
         result.ratio = result.seconds[result.best_peer] / result.seconds[OURS]
-    absent = [name for name in row.peers if name not in {BARE, *ready, *inapplicable}]
+    absent = [name for name in row.peers if name not in {*REFERENCES, *ready, *inapplicable}]
     result.verdicts = [_judge(mark, result, absent) for mark in row.marks]
     if ceilings:
-        least, result.ceiling = ceilings.least_seconds(problem.flops, moved_bytes)
+        least, result.ceiling = ceilings.least_seconds(problem.flops, problem.moved_bytes)
         result.share_of_ceiling = least / result.seconds[OURS]
 
 
@@ -119,7 +154,7 @@ def measure(
     row: Row, peers: Sequence[str], ceilings: Ceilings | None, seconds: float | None
 ) -> Result:
     """Never raises: a failure is part of the result, and later rows still run."""
-    result = Result(row.device, row.name)
+    result = Result(row.device, row.name, row.operator, row.shape, row.options)
     try:
         _measure(row, peers, ceilings, seconds, result)
     except Exception as error:

@@ -5,33 +5,55 @@ installed.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch._functorch.config
 from torch import Tensor
 
-from .problems import Contender, Linear, LinearBackward, LinearSoftmax, Problem
+from .linear import Linear, LinearBackward, LinearSoftmax
+from .operators import PROBLEMS
+from .problems import Contender, Problem
 
-# Shown for reference: it does less than the row asks, so it is neither checked nor ranked.
-BARE = "bare"
+# Shown for reference: they do something else than the row asks, and are not checked or ranked.
+REFERENCES = {"bare", "copy", "own-plain"}
+# They drop small gradients or sum in 16 bits. Their error is shown, but does not rule them out.
+APPROXIMATE = {"liger", "cce", "cce-exact"}
+# They spend seconds on their first call, and keep the result in a cache on disk.
+COMPILING = {"compile", *APPROXIMATE}
 
 
 def eager(problem: Problem) -> Contender:
-    return lambda: problem.composed(*problem.inputs)
+    return problem.timed(problem.composed, problem.inputs)
 
 
 def compiled(problem: Problem) -> Contender:
     torch.compiler.reset()  # rows share code, and would use up its limit of recompilations
+    torch._functorch.config.donated_buffer = not problem.retains_graph
     function = torch.compile(problem.composed, fullgraph=True, dynamic=False)
-    return lambda: function(*problem.inputs)
+    return problem.timed(function, problem.inputs)
 
 
 def bare(problem: Problem) -> Contender:
     return lambda: problem.bare(*problem.inputs)
 
 
+def copy(problem: Problem) -> Contender:
+    """It reads and writes as many bytes as the row does."""
+    source = torch.rand(problem.moved_bytes // 8, device=problem.row.device)
+    target = torch.empty_like(source)
+    return lambda: (target.copy_(source),)
+
+
 def own_f32(problem: Problem) -> Contender:
-    return problem.ours(*(tensor.float() for tensor in problem.inputs))
+    return problem.ours(*(t.float() if t.is_floating_point() else t for t in problem.inputs))
+
+
+def own_plain(problem: Problem) -> Contender:
+    """Our own call without the row's options, to show what they cost or save."""
+    plain = PROBLEMS[problem.row.operator](replace(problem.row, options={}))
+    return plain.ours(*plain.inputs)
 
 
 def _is_cpu_f32(problem: Problem) -> bool:
@@ -146,9 +168,11 @@ def openblas(problem: Problem) -> Contender | None:
 PEERS: dict[str, Callable[[Problem], Contender | None]] = {
     "eager": eager,
     "compile": compiled,
-    BARE: bare,
+    "bare": bare,
+    "copy": copy,
     "onnxruntime": onnx_runtime,
     "onednn": onednn,
     "openblas": openblas,
     "own-f32": own_f32,
+    "own-plain": own_plain,
 }

@@ -20,6 +20,9 @@ def format_ceilings(ceilings: Ceilings) -> str:
 
 def _format_verdict(verdict: Verdict) -> str:
     mark = f"{verdict.mark:.3g}" + ("" if verdict.over == "best" else f" over {verdict.over}")
+    if verdict.memory:
+        unit = "MiB" if verdict.over == "MiB" else f"of {verdict.over}'s"
+        mark = f"memory {verdict.mark:g} {unit}"
     if verdict.ratio is None:
         return f"{mark}: not judged"
     outcome = "met" if verdict.met else "MISSED"
@@ -32,8 +35,13 @@ def format_result(result: Result) -> str:
     details = [f"{name} FAILED: {why}" for name, why in result.failures.items()]
     if result.kernels:
         kernels = " ".join(result.kernels)
-        details.insert(0, f"{result.path}, {result.workspace_size / 2**20:.1f} MiB: {kernels}")
-    line = f"{result.name:<48}"
+        saved = f" + {result.saved_size / 2**20:.1f} saved" if result.saved_size else ""
+        buffers = f"{result.workspace_size / 2**20:.1f} MiB{saved}"
+        details.insert(0, f"{result.path}, {buffers}: {kernels}")
+    if any(size >= 2**20 for size in result.peak_bytes.values()):
+        peaks = (f"{name} {size / 2**20:,.0f}" for name, size in result.peak_bytes.items())
+        details.insert(0, f"peak MiB: {', '.join(peaks)}")
+    line = f"{result.name + ' ':<48}"
     if OURS in result.seconds:
         peer = result.best_peer
         ratio = f"{result.ratio:.2f}" if result.ratio else "-"

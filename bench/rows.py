@@ -14,18 +14,29 @@ class Mark:
 
 
 @dataclass(frozen=True)
+class MemoryMark:
+    """Our peak, beyond inputs and outputs, may be `limit` MiB, or `limit` times that of `over`."""
+
+    limit: float
+    over: str | None = None
+
+
+@dataclass(frozen=True)
 class Row:
     device: str
-    operator: str  # a key of problems.PROBLEMS
+    operator: str  # a key of operators.PROBLEMS
     shape: tuple[int, ...]  # products: ([batch,] M, N, K)
     dtype: str
     peers: tuple[str, ...]  # keys of peers.PEERS
-    marks: tuple[Mark, ...] = ()
+    marks: tuple[Mark | MemoryMark, ...] = ()
     options: dict[str, Any] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
-        options = [key if value is True else str(value) for key, value in self.options.items()]
+        options = [
+            key if value is True else value if isinstance(value, str) else f"{key}={value}"
+            for key, value in self.options.items()
+        ]
         return " ".join([self.operator, "x".join(map(str, self.shape)), self.dtype, *options])
 
 
@@ -36,7 +47,11 @@ LIBRARIES = ("eager", "onnxruntime", "onednn", "openblas")
 
 
 def gpu(
-    operator: str, shape: tuple[int, ...], peers: tuple[str, ...], *marks: Mark, **options: Any
+    operator: str,
+    shape: tuple[int, ...],
+    peers: tuple[str, ...],
+    *marks: Mark | MemoryMark,
+    **options: Any,
 ) -> Row:
     return Row("cuda", operator, shape, options.pop("dtype", "bf16"), peers, marks, options)
 

@@ -14,8 +14,9 @@ from . import report
 from .ceilings import Ceilings, measure_ceilings
 from .measure import OURS, Result, describe_failure, measure
 from .overheads import Overhead, measure_overheads
-from .peers import PEERS
+from .peers import COMPILING, PEERS
 from .rows import EXTRA, MARKED, Row
+from .warm import warm_caches
 
 
 class Run:
@@ -27,6 +28,8 @@ class Run:
         self.overheads: list[Overhead] = []
 
     def is_chosen(self, name: str) -> bool:
+        if any(re.search(pattern, name) for pattern in self.arguments.skip_row):
+            return False
         patterns = self.arguments.row
         return not patterns or any(re.search(pattern, name) for pattern in patterns)
 
@@ -58,6 +61,9 @@ class Run:
         rows = [row for row in rows if self.is_chosen(row.name)]
         if not rows:
             return
+        slow = [(row, peer) for row in rows for peer in self.peers_of(row) if peer in COMPILING]
+        if min(self.arguments.jobs, len(slow)) > 1:
+            warm_caches(slow, self.arguments.jobs)
         seconds = self.arguments.seconds
         if not self.arguments.no_ceilings:
             self.ceilings[device] = measure_ceilings(device, seconds)

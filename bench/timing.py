@@ -49,26 +49,39 @@ def _time_cpu(contenders: Contenders, seconds: float) -> dict[str, list[float]]:
 
 
 class _DeviceTimer:
-    """Times calls by events, from a cold L2, with all their launches enqueued before they start."""
+    """Times calls by events, from a cold L2, with all their launches enqueued before they start.
+
+    That cannot be done for a call that reads a value back or fills the launch queue. If it is long,
+    its waits are taken to be part of its cost.
+    """
+
+    AMPLE_START = 3_000_000  # device cycles
+    LONG_CALL = 5.0  # milliseconds
 
     def __init__(self) -> None:
         cache_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
         self.flush = torch.empty(4 * cache_bytes, dtype=torch.uint8, device="cuda")
         self.head_start = 200_000  # device cycles
+        self.waiting: set[str] = set()
 
-    def enqueue(self, run: Callable[[], object]) -> tuple[Any, Any]:
+    def enqueue(self, name: str, run: Callable[[], object]) -> tuple[Any, Any]:
         event: Any = torch.cuda.Event
         while self.head_start < 1e9:
             start, stop = event(enable_timing=True), event(enable_timing=True)
-            torch.cuda._sleep(self.head_start)
+            torch.cuda._sleep(self.AMPLE_START if name in self.waiting else self.head_start)
             self.flush.zero_()
             start.record()
             run()
             stop.record()
-            if not start.query():
+            if name in self.waiting or not start.query():
                 return start, stop
-            self.head_start *= 2  # the device caught up, and may have waited for a launch
-        raise RuntimeError("a contender waits for the device, so its launches cannot be hidden")
+            # The device caught up, and may have waited for a launch.
+            stop.synchronize()
+            if self.head_start >= self.AMPLE_START and start.elapsed_time(stop) > self.LONG_CALL:
+                self.waiting.add(name)
+            else:
+                self.head_start *= 4
+        raise RuntimeError(f"{name} waits for the device, so its launches cannot be hidden")
 
     def relax(self) -> None:
         """Keeps one stall of the host from slowing all later rounds."""
@@ -78,13 +91,15 @@ class _DeviceTimer:
 def _time_cuda(contenders: Contenders, seconds: float) -> dict[str, list[float]]:
     timer = _DeviceTimer()
     events: dict[str, list[tuple[Any, Any]]] = {name: [] for name in contenders}
-    end = time.perf_counter() + seconds * len(contenders)
-    warm_up, fewest, most = 2, 8, 1000
+    start_time, budget = time.perf_counter(), seconds * len(contenders)
+    warm_up, most = 2, 1000
     for round_index in range(warm_up + most):
-        if round_index >= warm_up + fewest and time.perf_counter() > end:
+        spent = time.perf_counter() - start_time
+        fewest = 8 if spent < budget + 1 else 3  # very long calls vary little
+        if round_index >= warm_up + fewest and spent > budget:
             break
         for name, run in _turns(contenders, round_index):
-            events[name].append(timer.enqueue(run))
+            events[name].append(timer.enqueue(name, run))
         # Stay within a round of the device, so that the host's clock can end the loop.
         next(iter(events.values()))[-1][0].synchronize()
         timer.relax()
