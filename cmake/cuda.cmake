@@ -51,8 +51,9 @@ foreach(kernel_source IN LISTS kernel_sources)
   if(name MATCHES "^hopper") # sm_90a code runs on no later GPU, even as PTX
     set(architectures -gencode=arch=compute_90a,code=sm_90a)
   else()
+    # Later GPUs get the PTX of sm_90, because they too are asked for clusters and early starts.
     set(architectures -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90
-                      -gencode=arch=compute_80,code=compute_80)
+                      -gencode=arch=compute_90,code=compute_90)
   endif()
 
   set(stem ${PROJECT_BINARY_DIR}/kernels/${name})

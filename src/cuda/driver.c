@@ -166,6 +166,8 @@ static bool open_device(ef_call *call, ef_cuda_device *device, int ordinal) {
     device->minor = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
     device->multiprocessors = attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
     device->l2_bytes = attribute(device, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
+    device->shared_bytes =
+        attribute(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR);
     if (device->major < 8)
         return ef_fail(call, EF_DEVICE_UNAVAILABLE,
                        "CUDA device %d is sm_%d%d, and the oldest that works is sm_80", ordinal,

@@ -14,6 +14,7 @@ typedef struct ef_cuda_device {
     int multiprocessors;
     int major, minor; /* the compute capability */
     int64_t l2_bytes;
+    int shared_bytes; /* of one multiprocessor */
     CUdevice handle;
     CUcontext context; /* the primary one, shared with the CUDA runtime */
     CUmemoryPool pool; /* null if the device has no stream-ordered allocator */

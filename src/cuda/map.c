@@ -84,7 +84,8 @@ static void copy(ef_call *call, const ef_map *map) {
         .tiling = lay_out(extents, vectors, 1 << EF_WARP_BITS),
     };
     ef_cuda_launch(call, &copy_rows,
-                   ef_grid_for(ef_count_tiles(&parameters.tiling), EF_TILE_THREADS), &parameters);
+                   ef_early_grid_for(ef_count_tiles(&parameters.tiling), EF_TILE_THREADS),
+                   &parameters);
 }
 
 void ef_cuda_map(ef_call *call, const ef_map *map) {
@@ -105,5 +106,6 @@ void ef_cuda_map(ef_call *call, const ef_map *map) {
     parameters.tiling = lay_out(extents, ef_count_chunks(extents.columns, parameters.peels),
                                 transposes ? 4 : 1 << EF_WARP_BITS);
     ef_cuda_launch(call, ef_map_is_f64(arranged) ? &map_f64 : &map_f32,
-                   ef_grid_for(ef_count_tiles(&parameters.tiling), EF_TILE_THREADS), &parameters);
+                   ef_early_grid_for(ef_count_tiles(&parameters.tiling), EF_TILE_THREADS),
+                   &parameters);
 }

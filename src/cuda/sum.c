@@ -106,7 +106,8 @@ static int64_t plan(const ef_call *call, ef_sum_parameters *parameters) {
 
 static void launch(ef_call *call, ef_sum_parameters *parameters) {
     ef_cuda_launch(call, ef_map_is_f64(&parameters->sum.map) ? &sum_f64 : &sum_f32,
-                   ef_grid_for(ef_count_tiles(&parameters->tiling), EF_TILE_THREADS), parameters);
+                   ef_early_grid_for(ef_count_tiles(&parameters->tiling), EF_TILE_THREADS),
+                   parameters);
 }
 
 /* The extents of the results, with `splits` of them along the longest summed axis. */

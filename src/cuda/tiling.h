@@ -65,4 +65,11 @@ static inline ef_cuda_grid ef_grid_for(int64_t pieces, int32_t threads) {
     return (ef_cuda_grid){.blocks = ef_min(pieces, INT32_MAX), .threads = threads};
 }
 
+/* The same for a kernel that calls join_stream_order before it touches memory. */
+static inline ef_cuda_grid ef_early_grid_for(int64_t pieces, int32_t threads) {
+    ef_cuda_grid grid = ef_grid_for(pieces, threads);
+    grid.early = true;
+    return grid;
+}
+
 #endif

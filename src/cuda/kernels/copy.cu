@@ -68,6 +68,7 @@ __device__ __forceinline__ Piece find_piece(const ef_copy_parameters &copy, cons
 
 extern "C" __global__ void __launch_bounds__(EF_TILE_THREADS, 3)
     ef_copy_rows(const __grid_constant__ ef_copy_parameters copy) {
+    join_stream_order();
     for (int64_t tile = blockIdx.x; tile < count_tiles(copy.tiling); tile += gridDim.x) {
         const Seat seat = find_seat(copy.tiling, tile);
         const Place place = find_rows(copy.tiling, seat, copy.batch, copy.rows);

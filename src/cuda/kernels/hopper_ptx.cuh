@@ -3,26 +3,8 @@
 #define EF_CUDA_KERNELS_HOPPER_PTX_CUH
 
 #include <cuda.h>
-#include <stdint.h>
 
-__device__ __forceinline__ uint32_t shared_address(const void *pointer) {
-    return uint32_t(__cvta_generic_to_shared(pointer));
-}
-
-// Repeats `attempt` until it succeeds. A development build faults after two seconds, so that a
-// mistake costs an error and not a hung GPU. It does so by a store to address 0: a trap would join
-// the paths of both roles, and ptxas would then hold them to one register limit.
-template <typename Attempt> __device__ __forceinline__ void spin_until(Attempt attempt) {
-#ifdef EF_DEVELOPMENT
-    if (attempt()) return;
-    for (const uint32_t start = uint32_t(clock64() >> 16); !attempt();)
-        if (uint32_t(clock64() >> 16) - start > 60000)
-            asm volatile("st.global.u32 [%0], 0;" ::"l"(0ull));
-#else
-    while (!attempt()) {
-    }
-#endif
-}
+#include "cuda/kernels/ptx.cuh"
 
 // ---- Blocks, clusters and grids
 
@@ -43,11 +25,6 @@ __device__ __forceinline__ int fresh_lane() {
 __device__ __forceinline__ void synchronize_cluster() {
     asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
                      : "memory");
-}
-
-// Lets the next kernel of the stream start its own set-up, and waits for the previous one to end.
-__device__ __forceinline__ void join_stream_order() {
-    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
 }
 
 // True in one lane of a converged warp; the compiler then knows that the branch is uniform.
@@ -169,10 +146,6 @@ __device__ __forceinline__ void store_matrices(uint32_t row, const uint32_t *wor
 __device__ __forceinline__ void store_pair(uint32_t address, float first, float second) {
     asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(first), "f"(second)
                  : "memory");
-}
-
-__device__ __forceinline__ void prefetch_to_l2(const void *address) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // Both floats move as one word, so a block that sees either sees both.

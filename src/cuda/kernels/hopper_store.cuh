@@ -19,16 +19,6 @@ __device__ __forceinline__ int staged_chunk(int row, int chunk) {
     return chunk / 8 * staged_slab_bytes + row * 128 + (chunk ^ row) % 8 * 16;
 }
 
-template <typename Element> __device__ __forceinline__ uint32_t pack(float low, float high) {
-    if constexpr (std::is_same_v<Element, __half>) {
-        const __half2 pair = __floats2half2_rn(low, high);
-        return reinterpret_cast<const uint32_t &>(pair);
-    } else {
-        const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-        return reinterpret_cast<const uint32_t &>(pair);
-    }
-}
-
 // Elements `skip` to `skip` + 7 of the 16 in two chunks.
 __device__ __forceinline__ uint4 shifted(uint4 low, uint4 high, unsigned skip) {
     uint32_t words[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};

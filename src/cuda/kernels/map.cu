@@ -7,6 +7,7 @@ template <typename Real, int Rows>
 __device__ __forceinline__ void apply(const ef_map_parameters &parameters) {
     const ef_map &map = parameters.map;
     const ef_tiling &tiling = parameters.tiling;
+    join_stream_order();
     for (int64_t tile = blockIdx.x; tile < count_tiles(tiling); tile += gridDim.x) {
         const Seat seat = find_seat(tiling, tile);
         Place place = find_rows(tiling, seat, map.extents.batch, map.extents.rows);

@@ -4,6 +4,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <type_traits>
 
 #include "core/problem.h"
 
@@ -23,6 +24,17 @@ template <typename Real, typename Element> __device__ __forceinline__ Real widen
 // Rounds once, to the nearest even.
 template <typename Element, typename Real> __device__ __forceinline__ Element narrow(Real value) {
     return Element(value);
+}
+
+// Two 16-bit elements in one word.
+template <typename Element> __device__ __forceinline__ uint32_t pack(float low, float high) {
+    if constexpr (std::is_same_v<Element, __half>) {
+        const __half2 pair = __floats2half2_rn(low, high);
+        return reinterpret_cast<const uint32_t &>(pair);
+    } else {
+        const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+        return reinterpret_cast<const uint32_t &>(pair);
+    }
 }
 
 // Element `index` of `data`, which is f64 only where Real is double.

@@ -173,6 +173,7 @@ __device__ __forceinline__ void add_up(const ef_sum_parameters &parameters) {
     for (int64_t tile = blockIdx.x; tile < count_tiles(parameters.tiling); tile += gridDim.x) {
         const Seat seat = find_seat(parameters.tiling, tile);
         const Place results = find_results(parameters, seat);
+        join_stream_order();
         Totals<Real> totals = add_own_terms<Real>(parameters, seat, results);
         add_sharers(totals, sharing);
         if (!(threadIdx.x & sharing) && results.rows && results.columns)

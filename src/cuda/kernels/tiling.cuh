@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/parameters.h"
 #include "cuda/kernels/pointwise.cuh"
+#include "cuda/kernels/ptx.cuh"
 
 constexpr int warp_threads = 32;
 
