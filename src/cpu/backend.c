@@ -67,14 +67,21 @@ static void sum(ef_call *call, const ef_sum *problem) {
 }
 
 static void softmax(ef_call *call, const ef_softmax_problem *problem) {
-    kernels_for(is_f64(problem->x) || is_f64(problem->y) || is_f64(problem->normalization.lse))
+    kernels_for(is_f64(problem->x) || is_f64(problem->y) || is_f64(problem->normalization.lse) ||
+                is_f64(problem->scoring.bias))
         ->softmax(call, problem);
 }
 
 static void softmax_gradient(ef_call *call, const ef_softmax_gradient *problem) {
     kernels_for(is_f64(problem->source) || is_f64(problem->dy) || is_f64(problem->dx) ||
-                is_f64(problem->lse) || is_f64(problem->dlse))
+                is_f64(problem->lse) || is_f64(problem->dlse) || is_f64(problem->scoring.bias))
         ->softmax_gradient(call, problem);
+}
+
+static void glu(ef_call *call, const ef_glu_problem *problem) {
+    kernels_for(is_f64(problem->value) || is_f64(problem->gate) || is_f64(problem->dy) ||
+                is_f64(problem->y) || is_f64(problem->dvalue) || is_f64(problem->dgate))
+        ->glu(call, problem);
 }
 
 const ef_backend ef_cpu_backend = {
@@ -89,4 +96,5 @@ const ef_backend ef_cpu_backend = {
     .sum = sum,
     .softmax = softmax,
     .softmax_gradient = softmax_gradient,
+    .glu = glu,
 };

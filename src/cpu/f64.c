@@ -44,6 +44,10 @@ static void put(ef_matrix matrix, position at, double value) {
                matrix.dtype == EF_F32 ? (float)value : round_to_odd(value));
 }
 
+static void deposit(ef_matrix matrix, bool add, position at, double value) {
+    put(matrix, at, add ? get(matrix, at) + value : value);
+}
+
 /* A sum that keeps what each addition rounds off (Neumaier's method). */
 typedef struct accumulator {
     double sum, lost;
@@ -204,23 +208,48 @@ static void sum(ef_call *call, const ef_sum *problem) {
                  sum_work, problem);
 }
 
+static bool is_masked(const ef_scoring *scoring, position at) {
+    return ef_present(scoring->mask) &&
+           !*(const uint8_t *)ef_element(&scoring->mask, at.batch, at.row, at.column);
+}
+
+static double logit(ef_matrix x, const ef_scoring *scoring, position at) {
+    return is_masked(scoring, at) ? -INFINITY
+                                  : scoring->scale * get(x, at) + get(scoring->bias, at);
+}
+
+static double subtract_lse(double z, ef_matrix lses, ef_matrix remainders, position at) {
+    at.column = 0;
+    const double lse = get(lses, at);
+    return (isinf(lse) ? -INFINITY : z - lse) - get(remainders, at);
+}
+
+static void apply_given_lse(const ef_softmax_problem *problem, position row) {
+    const ef_normalization *given = &problem->normalization;
+    for (position at = row; at.column < problem->extents.columns; at.column++) {
+        const double y = subtract_lse(logit(problem->x, &problem->scoring, at), given->lse,
+                                      given->lse_remainder, at);
+        put(problem->y, at, given->log ? y : exponential(y));
+    }
+}
+
 static void normalize_row(const ef_softmax_problem *problem, position row) {
     const ef_normalization *options = &problem->normalization;
     const int64_t columns = problem->extents.columns;
     double maximum = -INFINITY;
     for (position at = row; at.column < columns; at.column++)
-        maximum = fmax(maximum, get(problem->x, at));
+        maximum = fmax(maximum, logit(problem->x, &problem->scoring, at));
     const double shift = isfinite(maximum) ? maximum : 0;
     accumulator total = {0};
     for (position at = row; at.column < columns; at.column++)
-        accumulate(&total, exponential(get(problem->x, at) - shift));
+        accumulate(&total, exponential(logit(problem->x, &problem->scoring, at) - shift));
 
     const double divisor = result_of(total), logarithm = log(divisor), lse = shift + logarithm;
     put(options->lse, row, lse);
     put(options->lse_remainder, row, isfinite(lse) ? (shift - lse) + logarithm : 0);
     if (!ef_present(problem->y)) return;
     for (position at = row; at.column < columns; at.column++) {
-        const double shifted = get(problem->x, at) - shift;
+        const double shifted = logit(problem->x, &problem->scoring, at) - shift;
         double y = NAN;
         if (isfinite(lse))
             y = options->log ? shifted - logarithm : exponential(shifted) / divisor;
@@ -232,8 +261,13 @@ static void normalize_row(const ef_softmax_problem *problem, position row) {
 
 static void softmax_work(const void *context, ef_worker *worker) {
     const ef_softmax_problem *problem = context;
-    while (ef_next_item(worker))
-        normalize_row(problem, start_of_row(problem->extents, worker->item));
+    while (ef_next_item(worker)) {
+        const position row = start_of_row(problem->extents, worker->item);
+        if (problem->lse_is_given)
+            apply_given_lse(problem, row);
+        else
+            normalize_row(problem, row);
+    }
 }
 
 static void softmax(ef_call *call, const ef_softmax_problem *problem) {
@@ -243,29 +277,43 @@ static void softmax(ef_call *call, const ef_softmax_problem *problem) {
 }
 
 static double probability(const ef_softmax_gradient *problem, position at) {
-    const double source = get(problem->source, at);
-    if (!ef_present(problem->lse)) return problem->log ? exponential(source) : source;
-    const position row = {at.batch, at.row, 0};
-    const double lse = get(problem->lse, row);
-    if (isinf(lse)) return lse < 0 ? 0 : NAN;
-    return exponential((source - lse) - get(problem->lse_remainder, row));
+    if (!ef_present(problem->lse)) {
+        const double y = get(problem->source, at);
+        return problem->log ? exponential(y) : y;
+    }
+    if (!problem->lse_is_given && get(problem->lse, (position){at.batch, at.row, 0}) == INFINITY)
+        return NAN;
+    return exponential(subtract_lse(logit(problem->source, &problem->scoring, at), problem->lse,
+                                    problem->lse_remainder, at));
+}
+
+/* One of the terms of a row's sum, and all of dz if the lse was given. */
+static double weighted_dy(const ef_softmax_gradient *problem, position at) {
+    return get(problem->dy, at) * (problem->log ? 1 : probability(problem, at));
+}
+
+static void differentiate_row(const ef_softmax_gradient *problem, position row) {
+    accumulator total = {0};
+    for (position at = row; at.column < problem->extents.columns; at.column++)
+        accumulate(&total, weighted_dy(problem, at));
+    double shift = result_of(total);
+    if (problem->lse_is_given)
+        deposit(problem->dlse, problem->add_dlse, row, -shift);
+    else
+        shift -= get(problem->dlse, row);
+    for (position at = row; at.column < problem->extents.columns; at.column++) {
+        const double p = probability(problem, at), dy = get(problem->dy, at);
+        double dz = problem->log ? dy - p * shift : p * (dy - shift);
+        if (problem->lse_is_given) dz = weighted_dy(problem, at);
+        deposit(problem->dx, problem->add, at,
+                is_masked(&problem->scoring, at) ? 0 : problem->dx_scale * dz);
+    }
 }
 
 static void softmax_gradient_work(const void *context, ef_worker *worker) {
     const ef_softmax_gradient *problem = context;
-    while (ef_next_item(worker)) {
-        const position row = start_of_row(problem->extents, worker->item);
-        accumulator total = {0};
-        for (position at = row; at.column < problem->extents.columns; at.column++)
-            accumulate(&total,
-                       get(problem->dy, at) * (problem->log ? 1 : probability(problem, at)));
-        const double shift = result_of(total) - get(problem->dlse, row);
-        for (position at = row; at.column < problem->extents.columns; at.column++) {
-            const double p = probability(problem, at), dy = get(problem->dy, at);
-            const double dx = problem->log ? dy - p * shift : p * (dy - shift);
-            put(problem->dx, at, problem->add ? get(problem->dx, at) + dx : dx);
-        }
-    }
+    while (ef_next_item(worker))
+        differentiate_row(problem, start_of_row(problem->extents, worker->item));
 }
 
 static void softmax_gradient(ef_call *call, const ef_softmax_gradient *problem) {
@@ -274,4 +322,32 @@ static void softmax_gradient(ef_call *call, const ef_softmax_gradient *problem) 
                  softmax_gradient_work, problem);
 }
 
-const ef_cpu_kernels ef_kernels_f64 = {"f64", product, map, sum, softmax, softmax_gradient};
+static void glu_work(const void *context, ef_worker *worker) {
+    const ef_glu_problem *problem = context;
+    while (ef_next_item(worker)) {
+        const position at = position_of(problem->extents, worker->item);
+        const double value = get(problem->value, at), gate = get(problem->gate, at);
+        const double dy = get(problem->dy, at), activated = activate(problem->activation, gate);
+        put(problem->y, at, activated * value);
+        if (!ef_present(problem->dy)) continue;
+        deposit(problem->dvalue, problem->add_dvalue, at, dy * activated);
+        deposit(problem->dgate, problem->add_dgate, at,
+                dy * (value * slope(problem->activation, gate)));
+    }
+}
+
+static void glu(ef_call *call, const ef_glu_problem *problem) {
+    ef_name_kernel(call, "glu_f64");
+    ef_run_items(call, cycles_for(problem->extents), ef_count_elements(problem->extents), glu_work,
+                 problem);
+}
+
+const ef_cpu_kernels ef_kernels_f64 = {
+    .name = "f64",
+    .product = product,
+    .map = map,
+    .sum = sum,
+    .softmax = softmax,
+    .softmax_gradient = softmax_gradient,
+    .glu = glu,
+};

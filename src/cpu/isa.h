@@ -12,6 +12,7 @@ typedef struct ef_cpu_kernels {
     void (*sum)(ef_call *call, const ef_sum *sum);
     void (*softmax)(ef_call *call, const ef_softmax_problem *softmax);
     void (*softmax_gradient)(ef_call *call, const ef_softmax_gradient *gradient);
+    void (*glu)(ef_call *call, const ef_glu_problem *glu);
 } ef_cpu_kernels;
 
 extern const ef_cpu_kernels ef_kernels_f64;

@@ -91,6 +91,63 @@ EF_INLINE void write_columns(runs to, ef_dtype dtype, ef_floats from) {
         }
 }
 
+/* A few short runs with no gaps between them would leave most of a square empty. They are woven:
+ * each vector of the one side is shuffled together from `length` vectors of the other. */
+static bool is_woven(runs side, ef_dtype dtype) {
+    return side.length <= EF_LANES / 2 && side.lines >= EF_LANES &&
+           side.stride == side.length * ef_element_size(dtype);
+}
+
+EF_INLINE ef_vector lane_numbers(void) {
+    static const float numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return ef_load(numbers, EF_F32);
+}
+
+/* For small whole numbers: the lowest bits of the result are theirs. */
+EF_INLINE ef_bits as_indices(ef_vector numbers) { return (ef_bits)(numbers + 0x1p23F); }
+
+/* These two do the first whole vectors of lines, and return the rest. */
+EF_INLINE runs read_woven(runs from, ef_dtype dtype, ef_floats to) {
+    const int64_t whole = from.lines & -EF_LANES, vector_bytes = EF_LANES * ef_element_size(dtype);
+    for (int64_t i = 0; i < from.length; i++) {
+        const ef_vector sources = lane_numbers() * (float)from.length + (float)i;
+        const ef_bits indices = as_indices(sources);
+        for (int64_t j = 0; j < whole; j += EF_LANES) {
+            const char *source = from.data + j * from.stride;
+            ef_vector row = ef_shuffle(ef_load(source, dtype), indices), start = ef_zero();
+            for (int64_t k = 1; k < from.length; k++) {
+                start += (float)EF_LANES;
+                row = ef_choose(ef_less(sources, start), row,
+                                ef_shuffle(ef_load(source + k * vector_bytes, dtype), indices));
+            }
+            ef_store(ef_row_of(to, i) + j, EF_F32, row);
+        }
+    }
+    return (runs){from.data + whole * from.stride, from.stride, from.lines - whole, from.length};
+}
+
+EF_INLINE runs write_woven(runs to, ef_dtype dtype, ef_floats from) {
+    const int64_t whole = to.lines & -EF_LANES, vector_bytes = EF_LANES * ef_element_size(dtype);
+    const float length = (float)to.length;
+    for (int64_t k = 0; k < to.length; k++) {
+        /* Element e comes from column e / length and row e % length. */
+        const ef_vector elements = lane_numbers() + (float)(k * EF_LANES);
+        const ef_bits indices =
+            as_indices(ef_greater((elements + 0.5F) / length - 0.5F, ef_zero()));
+        const ef_vector rows = elements - ((ef_vector)indices - 0x1p23F) * length;
+        for (int64_t j = 0; j < whole; j += EF_LANES) {
+            ef_vector woven = ef_shuffle(ef_load(from.data + j, EF_F32), indices), row = ef_zero();
+            for (int64_t i = 1; i < to.length; i++) {
+                row += 1;
+                woven = ef_choose(ef_less(rows, row), woven,
+                                  ef_shuffle(ef_load(ef_row_of(from, i) + j, EF_F32), indices));
+            }
+            ef_store(to.data + j * to.stride + k * vector_bytes, dtype, woven);
+        }
+    }
+    return (runs){to.data + whole * to.stride, to.stride, to.lines - whole, to.length};
+}
+
 /* Rows that each repeat one element, or zeros. */
 static void read_constant_rows(const ef_matrix *matrix, const ef_region *region, ef_floats to) {
 
@@ -109,7 +166,9 @@ EF_INLINE void read_as(ef_dtype dtype, const ef_matrix *matrix, const ef_region 
     if (matrix->column_stride == 1) {
         read_rows(rows_of(matrix, region), dtype, block);
     } else if (matrix->row_stride == 1 && region->rows > 1) {
-        read_columns(columns_of(matrix, region), dtype, block);
+        runs from = columns_of(matrix, region);
+        if (is_woven(from, dtype)) from = read_woven(from, dtype, block);
+        read_columns(from, dtype, ef_block_at(block, 0, region->columns - from.lines));
     } else {
         const runs from = rows_of(matrix, region);
         for (int64_t i = 0; i < from.lines; i++) {
@@ -126,7 +185,9 @@ EF_INLINE void write_as(ef_dtype dtype, const ef_matrix *matrix, const ef_region
     if (matrix->column_stride == 1) {
         write_rows(rows_of(matrix, region), dtype, block);
     } else if (matrix->row_stride == 1 && region->rows > 1) {
-        write_columns(columns_of(matrix, region), dtype, block);
+        runs to = columns_of(matrix, region);
+        if (is_woven(to, dtype)) to = write_woven(to, dtype, block);
+        write_columns(to, dtype, ef_block_at(block, 0, region->columns - to.lines));
     } else {
         const runs to = rows_of(matrix, region);
         for (int64_t i = 0; i < to.lines; i++)

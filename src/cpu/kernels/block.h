@@ -25,6 +25,12 @@ static inline ef_region ef_transposed_region(ef_region region) {
     return (ef_region){region.batch, region.column, region.row, region.columns, region.rows};
 }
 
+static inline void ef_exchange_batch_and_rows(ef_matrix *matrix) {
+    const int64_t batch_stride = matrix->batch_stride;
+    matrix->batch_stride = matrix->row_stride;
+    matrix->row_stride = batch_stride;
+}
+
 /* Rows of f32. A block is padded if each row has room for whole vectors. */
 typedef struct ef_floats {
     float *data;

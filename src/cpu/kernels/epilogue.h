@@ -14,6 +14,18 @@ void ef_apply_steps(const ef_epilogue *epilogue, const ef_region *region, ef_flo
 /* The same, and then the block goes to y. Its own contents are left undefined. */
 void ef_finish_block(const ef_epilogue *epilogue, const ef_region *region, ef_floats values);
 
+/* Stores a padded block, or adds it to the matrix's contents. */
+static inline void ef_deposit_block(const ef_matrix *matrix, bool add, const ef_region *region,
+                                    ef_floats values) {
+    if (!add) {
+        ef_write_block(matrix, region, values);
+        return;
+    }
+    ef_epilogue addition = {.scale = 1, .y = *matrix};
+    ef_add_step(&addition, EF_STEP_ADD, *matrix);
+    ef_finish_block(&addition, region, values);
+}
+
 /* Exchanges the roles of rows and columns. */
 static inline void ef_transpose_map(ef_map *map) {
     map->extents = ef_transposed_extents(map->extents);

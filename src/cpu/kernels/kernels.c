@@ -9,4 +9,5 @@ const ef_cpu_kernels EF_ISA(ef_kernels) = {
     .sum = ef_cpu_sum,
     .softmax = ef_cpu_softmax,
     .softmax_gradient = ef_cpu_softmax_gradient,
+    .glu = ef_cpu_glu,
 };

@@ -11,11 +11,13 @@
 #define ef_cpu_sum EF_ISA(ef_cpu_sum)
 #define ef_cpu_softmax EF_ISA(ef_cpu_softmax)
 #define ef_cpu_softmax_gradient EF_ISA(ef_cpu_softmax_gradient)
+#define ef_cpu_glu EF_ISA(ef_cpu_glu)
 
 bool ef_cpu_product(ef_call *call, const ef_product *problem);
 void ef_cpu_map(ef_call *call, const ef_map *problem);
 void ef_cpu_sum(ef_call *call, const ef_sum *problem);
 void ef_cpu_softmax(ef_call *call, const ef_softmax_problem *problem);
 void ef_cpu_softmax_gradient(ef_call *call, const ef_softmax_gradient *problem);
+void ef_cpu_glu(ef_call *call, const ef_glu_problem *problem);
 
 #endif

@@ -22,15 +22,15 @@ static inline ef_stream ef_idle_stream(const void *cached) {
     return (ef_stream){.start = (uintptr_t)cached};
 }
 
-/* The region `rows` further down and `columns` further right, which need not exist. Unless the
- * matrix has dense rows, the stream is idle. */
-static inline ef_stream ef_stream_of(const ef_matrix *matrix, const ef_region *region, int64_t rows,
-                                     int64_t columns) {
-    if (!ef_present(*matrix) || matrix->column_stride != 1) return ef_idle_stream(region);
-    const int64_t size = ef_element_size(matrix->dtype), row_bytes = matrix->row_stride * size;
-    return (ef_stream){(uintptr_t)ef_corner(matrix, region) +
-                           (uintptr_t)rows * (uintptr_t)row_bytes + (uintptr_t)(columns * size),
-                       row_bytes, size};
+/* Idle unless the matrix has dense rows, or the region is all one run. */
+static inline ef_stream ef_stream_of(const ef_matrix *matrix, const ef_region *region) {
+    if (!ef_present(*matrix)) return ef_idle_stream(region);
+    const int64_t size = ef_element_size(matrix->dtype);
+    const uintptr_t start = (uintptr_t)ef_corner(matrix, region);
+    if (matrix->column_stride == 1) return (ef_stream){start, matrix->row_stride * size, size};
+    if (matrix->row_stride == 1 && matrix->column_stride == region->rows)
+        return (ef_stream){start, region->columns * size, size};
+    return ef_idle_stream(region);
 }
 
 EF_INLINE void ef_prefetch_at(ef_stream stream, int64_t row, int64_t column) {

@@ -75,8 +75,7 @@ static void normalize_long_rows(ef_call *call, const ef_loop *whole, const ef_bl
             loop.context = &rows;
             loop.touched = &rows.epilogue;
             ef_run_loop(call, &loop, blocking);
-            const ef_row_job job = ef_softmax_job(&rows.softmax);
-            ef_finish_segments(call, &job, rows.summaries, rows.segments);
+            ef_finish_summaries(call, &rows.softmax, rows.summaries, rows.segments);
             if (!ef_running(call)) { /* the first chunk is the largest */
                 call->used = used;
                 return;
@@ -89,7 +88,8 @@ static void normalize(ef_call *call, const ef_product *problem, ef_loop loop) {
     const normalizer rows = {.epilogue = problem->epilogue,
                              .softmax = {.extents = problem->extents,
                                          .y = problem->epilogue.y,
-                                         .normalization = problem->normalization}};
+                                         .normalization = problem->normalization,
+                                         .scoring.scale = 1}};
     loop.fixed_segments = true;
     const ef_blocking blocking = ef_plan_loop(call, &loop);
     if (ef_segment_columns(&blocking) < loop.extents.columns) {

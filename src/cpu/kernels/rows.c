@@ -1,111 +1,186 @@
 #include "cpu/kernels/rows.h"
 
+#include <stdlib.h>
+
 _Static_assert(2 * sizeof(ef_buffer) <= EF_STACK_SCRATCH, "a worker's scratch holds two buffers");
 
-/* Short rows are grouped up to this size: enough for their reductions to overlap. */
-enum { GROUP_FLOATS = 1024 };
+enum {
+    BAND_FLOATS = 2048, /* short rows are banded up to this size */
+    LEAST_RUN = 64,     /* adjacent elements that are worth a visit to their page */
+    ENOUGH_ITEMS = 128, /* bands times parts, to keep the threads busy */
+    PART_SEGMENTS = 4,  /* at least */
+};
+
+static bool is_denser_down(const ef_matrix *matrix, ef_extents extents) {
+    return extents.rows > 1 && matrix->row_stride != 0 &&
+           llabs(matrix->row_stride) < llabs(matrix->column_stride);
+}
+
+void ef_orient_rows(ef_row_job *job, ef_extents extents, ef_matrix *const *matrices, int count) {
+    const int64_t columns = ef_max(1, extents.columns);
+    /* Matrices too small to repay a visit each are better seen down the batch. */
+    if (extents.batch > EF_LANES && extents.rows < EF_LANES && columns < 64 &&
+        extents.rows * extents.rows * columns <= 64) {
+        extents = (ef_extents){extents.rows, extents.batch, extents.columns};
+        for (int i = 0; i < count; i++) ef_exchange_batch_and_rows(matrices[i]);
+    }
+    const bool down = is_denser_down(matrices[0], extents);
+    const int64_t rows = extents.rows;
+    job->extents = extents;
+    job->across = columns < EF_LANES ? rows > columns : down && rows > EF_LANES / 2;
+    if (job->across) {
+        const int64_t fitting = (down ? EF_BUFFER_FLOATS : BAND_FLOATS) / columns & -EF_LANES;
+        const bool whole = fitting >= ef_min(LEAST_RUN, rows);
+        job->band_rows = ef_min(ef_min(ef_padded(rows), EF_BAND_ROWS), whole ? fitting : INT64_MAX);
+        job->segment_columns = EF_BUFFER_FLOATS / job->band_rows;
+        for (int i = 0; i < count; i++) *matrices[i] = ef_transposed(*matrices[i]);
+    } else {
+        /* Rows that are interleaved in memory stay together. */
+        job->band_rows = down ? rows : ef_max(1, BAND_FLOATS / ef_padded(columns));
+        job->band_rows = ef_min(job->band_rows, EF_BAND_ROWS);
+        job->segment_columns = EF_BUFFER_FLOATS / job->band_rows & -EF_LANES;
+    }
+}
 
 typedef struct row_plan {
-    ef_row_job job;
-    ef_grid grid;
-    ef_summary *summaries; /* [batch, rows, segments] */
-    int64_t segments;
+    const ef_row_job *job;
+    ef_grid grid; /* bands down, segments across */
+    int64_t parts, part_segments;
+    ef_totals *totals; /* [bands, parts], if threads share the bands */
 } row_plan;
 
-static ef_grid grid_of_segments(ef_extents extents) {
-    return ef_make_grid(extents, 1, EF_BUFFER_FLOATS);
+static ef_region oriented_region(const row_plan *plan, int64_t index) {
+    const ef_region region = ef_region_of(&plan->grid, index);
+    return plan->job->across ? ef_transposed_region(region) : region;
 }
 
-static void short_rows_work(const void *context, ef_worker *worker) {
+static ef_piece piece_of(const row_plan *plan, int64_t index) {
+    const int64_t next = ef_min(index + 1, ef_count_regions(&plan->grid) - 1);
+    return (ef_piece){oriented_region(plan, index), oriented_region(plan, next), plan->job->across};
+}
+
+static void whole_work(const void *context, ef_worker *worker) {
     const row_plan *plan = context;
     while (ef_next_item(worker)) {
-        const ef_region rows = ef_region_of(&plan->grid, worker->item);
-        plan->job.kernels->whole_rows(plan->job.problem, &rows, worker->scratch);
+        const ef_piece piece = piece_of(plan, worker->item);
+        plan->job->kernels->whole(plan->job->problem, &piece, worker->scratch);
     }
 }
 
-static void long_rows_work(const void *context, ef_worker *worker) {
-    const row_plan *plan = context;
-    const ef_row_operator *kernels = plan->job.kernels;
-    const int64_t segments = plan->grid.across;
-    while (ef_next_item(worker)) {
-        ef_summary row = {0};
-        for (int64_t i = 0; i < segments; i++) {
-            const ef_region segment = ef_region_of(&plan->grid, worker->item * segments + i);
-            const ef_summary part =
-                kernels->summarize(plan->job.problem, &segment, worker->scratch);
-            row = i == 0 ? part : kernels->combine(row, part);
+/* The segments [first, end) of a part, by their index in the grid. */
+typedef struct range {
+    int64_t first, end;
+} range;
+
+static range segments_of(const row_plan *plan, int64_t band, int64_t part) {
+    const int64_t start = band * plan->grid.across, first = part * plan->part_segments;
+    return (range){start + first, start + ef_min(first + plan->part_segments, plan->grid.across)};
+}
+
+static void total_part(const row_plan *plan, range segments, ef_buffer *buffers,
+                       ef_totals *totals) {
+    const ef_row_operator *kernels = plan->job->kernels;
+    ef_findings found;
+    ef_totals more;
+    for (int64_t index = segments.first; index < segments.end; index++) {
+        const ef_piece piece = piece_of(plan, index);
+        const int64_t rows = ef_rows_in(&piece);
+        kernels->summarize(plan->job->problem, &piece, buffers, &found);
+        ef_totals *target = index == segments.first ? totals : &more;
+        for (int64_t i = 0; i < rows; i++) {
+            target->maxima.of[i] = found.maxima.of[i];
+            target->sums[i] = found.sums.of[i];
         }
-        for (int64_t i = 0; i < (plan->job.writes_rows ? segments : 1); i++) {
-            const ef_region segment = ef_region_of(&plan->grid, worker->item * segments + i);
-            kernels->rewrite(plan->job.problem, &segment, row, worker->scratch);
-        }
+        if (target == &more) kernels->combine(totals, &more, rows);
     }
 }
 
-static void summarize_work(const void *context, ef_worker *worker) {
+/* Combines the parts of a band from left to right, totalling them unless that has been done. */
+static void conclude_band(const row_plan *plan, int64_t band, bool reports, ef_buffer *buffers,
+                          ef_findings *found) {
+    const ef_piece piece = piece_of(plan, band * plan->grid.across);
+    const int64_t rows = ef_rows_in(&piece);
+    ef_totals totals, more;
+    if (plan->totals)
+        totals = plan->totals[band * plan->parts];
+    else
+        total_part(plan, segments_of(plan, band, 0), buffers, &totals);
+    for (int64_t part = 1; part < plan->parts; part++) {
+        if (!plan->totals) total_part(plan, segments_of(plan, band, part), buffers, &more);
+        plan->job->kernels->combine(
+            &totals, plan->totals ? &plan->totals[band * plan->parts + part] : &more, rows);
+    }
+    for (int64_t i = 0; i < rows; i++) {
+        found->maxima.of[i] = totals.maxima.of[i];
+        found->sums.of[i] = (float)totals.sums[i];
+    }
+    plan->job->kernels->conclude(plan->job->problem, &piece, reports, found);
+}
+
+static void rewrite(const row_plan *plan, range segments, const ef_findings *found,
+                    ef_buffer *buffers) {
+    for (int64_t index = segments.first; plan->job->rewrites && index < segments.end; index++) {
+        const ef_piece piece = piece_of(plan, index);
+        plan->job->kernels->rewrite(plan->job->problem, &piece, found, buffers);
+    }
+}
+
+static void bands_work(const void *context, ef_worker *worker) {
     const row_plan *plan = context;
+    ef_findings found;
     while (ef_next_item(worker)) {
-        const ef_region segment = ef_region_of(&plan->grid, worker->item);
-        plan->summaries[worker->item] =
-            plan->job.kernels->summarize(plan->job.problem, &segment, worker->scratch);
+        const int64_t band = worker->item, segments = plan->grid.across;
+        conclude_band(plan, band, true, worker->scratch, &found);
+        rewrite(plan, (range){band * segments, (band + 1) * segments}, &found, worker->scratch);
     }
 }
 
-/* Leaves each row's summary in its first entry. */
-static void combine_work(const void *context, ef_worker *worker) {
+static void total_parts_work(const void *context, ef_worker *worker) {
     const row_plan *plan = context;
-    while (ef_next_item(worker)) {
-        ef_summary *parts = plan->summaries + worker->item * plan->segments;
-        for (int64_t i = 1; i < plan->segments; i++)
-            parts[0] = plan->job.kernels->combine(parts[0], parts[i]);
-    }
+    while (ef_next_item(worker))
+        total_part(plan, segments_of(plan, worker->item / plan->parts, worker->item % plan->parts),
+                   worker->scratch, plan->totals + worker->item);
 }
 
-static void rewrite_work(const void *context, ef_worker *worker) {
+/* Items come in rising order, so whoever has a band's first part has not concluded it before. */
+static void rewrite_parts_work(const void *context, ef_worker *worker) {
     const row_plan *plan = context;
-    while (ef_next_item(worker)) {
-        const ef_region segment = ef_region_of(&plan->grid, worker->item);
-        const ef_summary row = plan->summaries[worker->item / plan->grid.across * plan->segments];
-        plan->job.kernels->rewrite(plan->job.problem, &segment, row, worker->scratch);
+    ef_findings found;
+    for (int64_t concluded = -1; ef_next_item(worker);) {
+        const int64_t band = worker->item / plan->parts, part = worker->item % plan->parts;
+        if (band != concluded) conclude_band(plan, band, part == 0, worker->scratch, &found);
+        concluded = band;
+        rewrite(plan, segments_of(plan, band, part), &found, worker->scratch);
     }
-}
-
-void ef_finish_segments(ef_call *call, const ef_row_job *job, ef_summary *summaries,
-                        int64_t segments) {
-    enum { CYCLES_PER_SUMMARY = 32 };
-    ef_extents written = job->extents;
-    if (!job->writes_rows) written.columns = 1;
-    const row_plan plan = {*job, grid_of_segments(written), summaries, segments};
-    const int64_t rows = written.batch * written.rows;
-    ef_run_items(call, rows * segments * CYCLES_PER_SUMMARY, rows, combine_work, &plan);
-    ef_run_items(call, ef_count_elements(written), ef_count_regions(&plan.grid), rewrite_work,
-                 &plan);
 }
 
 void ef_run_rows(ef_call *call, const ef_row_job *job) {
-    const int64_t width = ef_padded(ef_max(1, job->extents.columns));
-    const int64_t rows = job->extents.batch * job->extents.rows, cycles = ef_times(rows, width);
-    row_plan plan = {.job = *job};
-    if (width <= EF_BUFFER_FLOATS) {
-        plan.grid = ef_make_grid(job->extents, ef_max(1, GROUP_FLOATS / width), width);
-        ef_run_items(call, cycles, ef_count_regions(&plan.grid), short_rows_work, &plan);
+    const ef_extents extents = job->extents;
+    const int64_t cycles = ef_times(extents.batch * extents.rows, extents.columns + 4);
+    row_plan plan = {job, ef_make_grid(extents, job->band_rows, job->segment_columns), 1, 0, NULL};
+    if (plan.grid.across == 1 || !job->kernels->summarize) {
+        ef_run_items(call, cycles, ef_count_regions(&plan.grid), whole_work, &plan);
         return;
     }
 
-    plan.grid = grid_of_segments(job->extents);
-    const int64_t segments = ef_count_regions(&plan.grid), used = call->used;
-    const int64_t bytes = segments * (int64_t)sizeof(ef_summary);
+    const int64_t bands = extents.batch * plan.grid.down, used = call->used;
+    plan.part_segments =
+        ef_max(PART_SEGMENTS, ef_divide_up(plan.grid.across, ef_max(1, ENOUGH_ITEMS / bands)));
+    plan.parts = ef_divide_up(plan.grid.across, plan.part_segments);
+    /* A worker that keeps a band may still have it in cache the second time through. */
     const int64_t threads = ef_count_threads(call, cycles);
-    const bool shares_rows = threads > 1 && rows < 4 * threads && rows % threads != 0;
+    const bool shares = threads > 1 && bands < 4 * threads && bands % threads != 0;
+    const int64_t bytes = ef_times(bands * plan.parts, sizeof(ef_totals));
     /* Under a limit the thread count has no say in what is taken; see ef_take_team. */
-    if (bytes <= call->block_bytes && (shares_rows || call->exec.max_workspace))
-        plan.summaries = ef_take(call, bytes);
-    if (bytes <= call->block_bytes && shares_rows) {
-        ef_run_items(call, cycles, segments, summarize_work, &plan);
-        ef_finish_segments(call, job, plan.summaries, plan.grid.across);
+    if (plan.parts > 1 && bytes <= call->block_bytes && (shares || call->exec.max_workspace)) {
+        ef_totals *totals = ef_take(call, bytes);
+        if (shares) plan.totals = totals;
+    }
+    if (plan.totals) {
+        ef_run_items(call, cycles, bands * plan.parts, total_parts_work, &plan);
+        ef_run_items(call, job->rewrites ? cycles : 0, bands * plan.parts, rewrite_parts_work, &plan);
     } else {
-        ef_run_items(call, cycles, rows, long_rows_work, &plan);
+        ef_run_items(call, cycles, bands, bands_work, &plan);
     }
     call->used = used;
 }

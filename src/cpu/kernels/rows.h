@@ -1,44 +1,105 @@
 /* The driver of operators that reduce each row and then rewrite it.
  *
- * Rows that fit a buffer are done whole, several at a time. A longer row is cut into segments,
- * whose summaries are combined from left to right. One worker does all of that if there are rows
- * enough; otherwise the segments are shared out, with the same bits as a result. */
+ * It cuts the rows into bands. A band that fits a buffer is done whole. A longer one is cut into
+ * segments and gone through twice, first for its totals and then to write. If there are few bands,
+ * the shape also groups the segments into parts, which threads can share without changing a bit.
+ *
+ * Vectors run along the rows, or else across them, with a row in each lane. The operator then works
+ * on its matrices transposed, so that only its reductions need to know the difference. */
 #ifndef EF_CPU_KERNELS_ROWS_H
 #define EF_CPU_KERNELS_ROWS_H
 
 #include "cpu/kernels/block.h"
 
+#define ef_orient_rows EF_ISA(ef_orient_rows)
 #define ef_run_rows EF_ISA(ef_run_rows)
-#define ef_finish_segments EF_ISA(ef_finish_segments)
 
-/* What an operator needs to know of a segment or a row. */
-typedef struct ef_summary {
-    double sum;
-    float maximum;
-} ef_summary;
+enum { EF_BAND_ROWS = 256 };
 
-/* `buffers` points to two. A segment is a region of one row. */
+/* A band or one of its segments. The regions are those of the matrices as they were oriented. */
+typedef struct ef_piece {
+    ef_region region;
+    ef_region next; /* the one to prefetch */
+    bool across;
+} ef_piece;
+
+static inline int64_t ef_rows_in(const ef_piece *piece) {
+    return piece->across ? piece->region.columns : piece->region.rows;
+}
+
+/* A number for each row of a band. */
+typedef struct ef_per_row {
+    alignas(EF_CACHE_LINE) float of[EF_BAND_ROWS];
+} ef_per_row;
+
+/* The numbers for the vector at row i and column j of a piece's region. */
+EF_INLINE ef_vector ef_numbers_at(bool across, const ef_per_row *numbers, int64_t i, int64_t j) {
+    return across ? ef_load(numbers->of + j, EF_F32) : ef_splat(numbers->of[i]);
+}
+
+/* An oriented [batch, rows] operand, and the piece's part of it, as one row of a block. */
+static inline ef_matrix ef_per_row_matrix(const ef_piece *piece, ef_matrix matrix) {
+    return piece->across ? matrix : ef_transposed(matrix);
+}
+
+static inline ef_region ef_per_row_region(const ef_piece *piece) {
+    const ef_region *region = &piece->region;
+    return (ef_region){region->batch, 0, piece->across ? region->column : region->row, 1,
+                       ef_rows_in(piece)};
+}
+
+static inline void ef_read_per_row(const ef_piece *piece, ef_matrix matrix, ef_per_row *numbers) {
+    const ef_region region = ef_per_row_region(piece);
+    matrix = ef_per_row_matrix(piece, matrix);
+    ef_read_block(&matrix, &region, (ef_floats){numbers->of, 0});
+}
+
+static inline void ef_write_per_row(const ef_piece *piece, ef_matrix matrix, ef_per_row *numbers) {
+    const ef_region region = ef_per_row_region(piece);
+    matrix = ef_per_row_matrix(piece, matrix);
+    ef_write_block(&matrix, &region, (ef_floats){numbers->of, 0});
+}
+
+/* What an operator finds out about the rows of a piece, and in the end what it writes them with. */
+typedef struct ef_findings {
+    ef_per_row maxima, sums;
+} ef_findings;
+
+/* The same over many segments. */
+typedef struct ef_totals {
+    ef_per_row maxima;
+    double sums[EF_BAND_ROWS];
+} ef_totals;
+
+/* `buffers` points to two. */
 typedef struct ef_row_operator {
-    void (*whole_rows)(const void *problem, const ef_region *rows, ef_buffer *buffers);
-    ef_summary (*summarize)(const void *problem, const ef_region *segment, ef_buffer *buffers);
-    ef_summary (*combine)(ef_summary left, ef_summary right);
-    /* Called on every segment of a row, or only on the first if `writes_rows` is false. */
-    void (*rewrite)(const void *problem, const ef_region *segment, ef_summary row,
+    void (*whole)(const void *problem, const ef_piece *band, ef_buffer *buffers);
+    /* The rest is null if the operator reduces nothing; `whole` then gets segments too. */
+    void (*summarize)(const void *problem, const ef_piece *segment, ef_buffer *buffers,
+                      ef_findings *found);
+    void (*combine)(ef_totals *totals, const ef_totals *more, int64_t rows);
+    /* Readies a band's findings for `rewrite`. With `reports`, which is so once for each band, it
+     * also writes the outputs that are per row. */
+    void (*conclude)(const void *problem, const ef_piece *piece, bool reports, ef_findings *found);
+    void (*rewrite)(const void *problem, const ef_piece *segment, const ef_findings *found,
                     ef_buffer *buffers);
 } ef_row_operator;
 
 typedef struct ef_row_job {
     const ef_row_operator *kernels;
     const void *problem;
-    ef_extents extents;
-    bool writes_rows;
+    bool rewrites; /* false if all outputs are per row */
+
+    /* Set by ef_orient_rows. */
+    ef_extents extents; /* never transposed */
+    bool across;
+    int64_t band_rows, segment_columns;
 } ef_row_job;
 
-void ef_run_rows(ef_call *call, const ef_row_job *job);
+/* Chooses the direction and the pieces from the layout of the first matrix, and turns all of them
+ * to suit. */
+void ef_orient_rows(ef_row_job *job, ef_extents extents, ef_matrix *const *matrices, int count);
 
-/* The second half of a job, given summaries [batch, rows, segments], which it consumes. They may
- * come from segments of any length. */
-void ef_finish_segments(ef_call *call, const ef_row_job *job, ef_summary *summaries,
-                        int64_t segments);
+void ef_run_rows(ef_call *call, const ef_row_job *job);
 
 #endif

@@ -1,255 +1,255 @@
-/* Softmax, log-softmax and log-sum-exp of rows. */
+/* Softmax, log-softmax and log-sum-exp. */
 #include "cpu/kernels/softmax.h"
 
-#include "cpu/kernels/lookahead.h"
-#include "cpu/vector/functions.h"
+#include "cpu/kernels/epilogue.h"
+#include "cpu/kernels/exponentials.h"
+#include "cpu/kernels/scoring.h"
 
-enum {
-    RUN = 16 * EF_LANES, /* exponentials that are summed before they join the total */
-    BUNDLE = 4,          /* rows that advance together, to hide each other's latency */
-    GROUP = 16,          /* rows that finish a stage before any starts the next */
-};
-
-/* Rows on their way through the stages. */
-typedef struct stages {
-    ef_floats logits;
-    ef_floats terms; /* padded, for exp(logit - maximum); null data if they are not wanted */
-    int64_t rows, columns;
-    ef_stream next_x, y; /* fetched behind the exponentials, which leave the memory idle */
-    float maxima[GROUP], sums[GROUP];
-} stages;
-
-/* Ignores NaN, which the sums will show. */
-EF_INLINE void find_maxima(int rows, stages *group, int64_t first) {
-    const ef_floats x = ef_block_at(group->logits, first, 0);
-    const int64_t columns = group->columns;
-    ef_vector maxima[BUNDLE];
-    EF_UNROLL for (int i = 0; i < BUNDLE; i++) maxima[i] = ef_splat(-INFINITY);
-    int64_t j = 0;
-    if (rows == 1) {
-        while (j + (int64_t)BUNDLE * EF_LANES <= columns) {
-            EF_UNROLL for (int i = 0; i < BUNDLE; i++, j += EF_LANES) {
-                maxima[i] = ef_greater(ef_load(x.data + j, EF_F32), maxima[i]);
-            }
-        }
-        EF_UNROLL for (int i = 1; i < BUNDLE; i++) maxima[0] = ef_greater(maxima[i], maxima[0]);
+static void report_lse(const ef_normalization *options, const ef_piece *piece,
+                       const ef_findings *found) {
+    ef_per_row lses, remainders;
+    const int64_t rows = ef_rows_in(piece);
+    for (int64_t i = 0; i < rows; i += EF_LANES) {
+        const ef_vector maximum = ef_load_up_to(found->maxima.of + i, EF_F32, rows - i);
+        const ef_vector sum = ef_load_up_to(found->sums.of + i, EF_F32, rows - i);
+        const ef_vector logarithm = ef_log(ef_greater(ef_splat(1), sum)), lse = maximum + logarithm;
+        ef_store(lses.of + i, EF_F32, lse);
+        ef_store(remainders.of + i, EF_F32,
+                 ef_choose(ef_less(ef_abs(lse), ef_splat(INFINITY)), (maximum - lse) + logarithm, ef_zero()));
     }
-    for (; j + EF_LANES <= columns; j += EF_LANES) {
-        EF_UNROLL for (int i = 0; i < rows; i++) {
-            maxima[i] = ef_greater(ef_load(ef_row_of(x, i) + j, EF_F32), maxima[i]);
-        }
-    }
-    EF_UNROLL for (int i = 0; i < rows; i++) {
-        if (j < columns) {
-            const ef_vector rest = ef_load_part(ef_row_of(x, i) + j, EF_F32, (int)(columns - j));
-            maxima[i] = ef_greater(ef_keep_up_to(rest, columns - j, -INFINITY), maxima[i]);
-        }
-        group->maxima[first + i] = ef_lane_maximum(maxima[i]);
+    ef_write_per_row(piece, options->lse, &lses);
+    if (ef_present(options->lse_remainder)) ef_write_per_row(piece, options->lse_remainder, &remainders);
+}
+
+/* Turns the maxima into shifts, and the sums into what is subtracted after that, or multiplied by.
+ * That is NaN for a row that has no softmax, and 0 if such a row is to be written as masked. */
+static void conclude(const void *context, const ef_piece *piece, bool reports, ef_findings *found) {
+    const ef_normalization *options = &((const ef_softmax_problem *)context)->normalization;
+    if (reports && ef_present(options->lse)) report_lse(options, piece, found);
+    const int64_t rows = ef_rows_in(piece);
+    const ef_vector if_empty = ef_splat(options->zero_masked_rows ? 0 : NAN);
+    for (int64_t i = 0; i < rows; i += EF_LANES) {
+        const ef_vector maximum = ef_load_up_to(found->maxima.of + i, EF_F32, rows - i);
+        const ef_vector sum = ef_load_up_to(found->sums.of + i, EF_F32, rows - i);
+        ef_vector constant = options->log ? ef_log(sum) : 1 / sum;
+        constant = ef_choose(ef_less(sum, ef_splat(0.5F)), if_empty, constant);
+        constant = ef_choose(ef_less(ef_splat(FLT_MAX), maximum), ef_splat(NAN), constant);
+        ef_store(found->maxima.of + i, EF_F32, ef_shift_of(maximum));
+        ef_store(found->sums.of + i, EF_F32, constant);
     }
 }
 
-/* For finite maxima. */
-EF_INLINE void sum_exponentials(int rows, stages *group, int64_t first) {
-    const ef_floats x = group->logits, terms = group->terms;
-    const ef_stream next_x = group->next_x, y = group->y;
-    const int64_t columns = group->columns;
-    ef_vector totals[BUNDLE];
-    EF_UNROLL for (int i = 0; i < rows; i++) totals[i] = ef_zero();
-    int64_t j = 0;
-    while (j + EF_LANES <= columns) {
-        ef_vector runs[BUNDLE];
-        EF_UNROLL for (int i = 0; i < rows; i++) runs[i] = ef_zero();
-        for (const int64_t end = ef_min(j + RUN, columns); j + EF_LANES <= end; j += EF_LANES) {
-            EF_UNROLL for (int i = 0; i < rows; i++) {
-                const int64_t row = first + i;
-                ef_prefetch_at(next_x, row, j);
-                ef_prefetch_at(y, row, j);
-                const ef_vector term =
-                    ef_exp_nonpositive(ef_load(ef_row_of(x, row) + j, EF_F32) - group->maxima[row]);
-                if (terms.data) ef_store(ef_row_of(terms, row) + j, EF_F32, term);
-                runs[i] += term;
-            }
-        }
-        EF_UNROLL for (int i = 0; i < rows; i++) totals[i] += runs[i];
-    }
-    if (j < columns) {
-        EF_UNROLL for (int i = 0; i < rows; i++) {
-            const int64_t row = first + i;
-            const ef_vector rest = ef_load_part(ef_row_of(x, row) + j, EF_F32, (int)(columns - j));
-            const ef_vector term = ef_exp_nonpositive(
-                ef_keep_up_to(rest - group->maxima[row], columns - j, -INFINITY));
-            if (terms.data) ef_store(ef_row_of(terms, row) + j, EF_F32, term);
-            totals[i] += term;
-        }
-    }
-    EF_UNROLL for (int i = 0; i < rows; i++) group->sums[first + i] = ef_lane_sum(totals[i]);
-}
-
-/* Where the maximum is infinite: NaN if there is a NaN, or else exp(maximum). */
-static float sum_degenerate(const float *x, int64_t count, float maximum) {
-    int found = 0;
-    for (int64_t j = 0; j < count; j++) found |= isnan(x[j]) != 0;
-    if (found) return NAN;
-    return maximum < 0 ? 0 : INFINITY;
-}
-
-/* Fills in the maxima, the sums and the terms. A row's bits do not depend on its neighbours. */
-static void reduce(stages *group) {
-    const int64_t rows = group->rows;
-    int64_t i = 0;
-    for (; i + BUNDLE <= rows; i += BUNDLE) find_maxima(BUNDLE, group, i);
-    for (; i < rows; i++) find_maxima(1, group, i);
-
-    int degenerate = 0;
-    for (i = 0; i < rows; i++) degenerate |= isinf(group->maxima[i]) != 0;
-    for (i = 0; !degenerate && i + BUNDLE <= rows; i += BUNDLE) sum_exponentials(BUNDLE, group, i);
-    for (; i < rows; i++) {
-        if (isinf(group->maxima[i]))
-            group->sums[i] =
-                sum_degenerate(ef_row_of(group->logits, i), group->columns, group->maxima[i]);
-        else
-            sum_exponentials(1, group, i);
-    }
-}
-
-static ef_summary summary_of(const stages *group, int64_t row) {
-    return (ef_summary){group->sums[row], group->maxima[row]};
-}
-
-void ef_summarize_block(const ef_region *region, ef_floats logits, ef_summary *summaries,
-                        int64_t stride) {
-    stages group = {
-        .columns = region->columns, .next_x = ef_idle_stream(region), .y = ef_idle_stream(region)};
-    for (int64_t first = 0; first < region->rows; first += GROUP) {
-        group.logits = ef_block_at(logits, first, 0);
-        group.rows = ef_min(GROUP, region->rows - first);
-        reduce(&group);
-        for (int64_t i = 0; i < group.rows; i++)
-            summaries[(first + i) * stride] = summary_of(&group, i);
-    }
-}
-
-static ef_summary combine(ef_summary left, ef_summary right) {
-    const ef_summary high = left.maximum < right.maximum ? right : left;
-    const ef_summary low = left.maximum < right.maximum ? left : right;
-    const double weight = isinf(high.maximum) ? 1 : exp((double)low.maximum - high.maximum);
-    return (ef_summary){high.sum + low.sum * weight, high.maximum};
-}
-
-static void write_lse(const ef_normalization *options, int64_t batch, int64_t row,
-                      ef_summary summary) {
-    const double logarithm = log(summary.sum);
-    const float lse = (float)(summary.maximum + logarithm);
-    if (ef_present(options->lse)) *(float *)ef_element(&options->lse, batch, row, 0) = lse;
-    if (ef_present(options->lse_remainder))
-        *(float *)ef_element(&options->lse_remainder, batch, row, 0) =
-            isfinite(lse) ? (float)(((double)summary.maximum - lse) + logarithm) : 0;
-}
-
-static void fill_degenerate(const ef_normalization *options, float sum, int64_t count, float *y) {
-    float value = NAN;
-    if (sum == 0 && options->zero_masked_rows) value = options->log ? -INFINITY : 0;
-    for (int64_t j = 0; j < count; j += EF_LANES)
-        ef_store_up_to(y + j, EF_F32, count - j, ef_splat(value));
-}
-
-/* How y comes from a row x: of logits, or for SCALED of their exp(logit - maximum). */
+/* How y comes from x, which holds logits, or for SCALED their exponentials. */
 typedef enum form { SCALED, EXPONENTIATED, LOGARITHMIC } form;
 
-EF_INLINE ef_vector normalized(form how, ef_vector x, float maximum, float constant) {
-    if (how == LOGARITHMIC) return (x - maximum) - constant;
-    return (how == SCALED ? x : ef_exp_nonpositive(x - maximum)) * constant;
+typedef struct writing {
+    ef_floats x, y;
+    ef_stream fetched[2]; /* behind the exponentials */
+} writing;
+
+EF_INLINE ef_vector normalized(form how, ef_vector x, ef_vector shift, ef_vector constant) {
+    if (how == LOGARITHMIC) return (x - shift) - constant;
+    return (how == SCALED ? x : ef_exp_nonpositive(x - shift)) * constant;
 }
 
-EF_INLINE void write_row(form how, const ef_normalization *options, float maximum, float sum,
-                         const float *x, int64_t count, float *y) {
-    if (!(sum > 0 && sum < INFINITY)) {
-        fill_degenerate(options, sum, count, y);
-        return;
+EF_INLINE void write_directed(form how, bool across, writing work, const ef_region *region,
+                              const ef_findings *restrict found) {
+    const int64_t rows = region->rows, columns = region->columns;
+    for (int64_t i = 0; i < rows; i++) {
+        const float *x = ef_row_of(work.x, i);
+        float *y = ef_row_of(work.y, i);
+        int64_t j = 0;
+        for (; j + EF_LANES <= columns; j += EF_LANES) {
+            if (how == EXPONENTIATED) {
+                ef_prefetch_at(work.fetched[0], i, j);
+                ef_prefetch_at(work.fetched[1], i, j);
+            }
+            ef_store(y + j, EF_F32,
+                     normalized(how, ef_load(x + j, EF_F32), ef_numbers_at(across, &found->maxima, i, j),
+                                ef_numbers_at(across, &found->sums, i, j)));
+        }
+        const int rest = (int)(columns - j);
+        if (rest > 0)
+            ef_store_part(y + j, EF_F32, rest,
+                          normalized(how, ef_load_part(x + j, EF_F32, rest), ef_numbers_at(across, &found->maxima, i, j),
+                                     ef_numbers_at(across, &found->sums, i, j)));
     }
-    const float constant = how == LOGARITHMIC ? logf(sum) : 1 / sum;
-    int64_t j = 0;
-    for (; j + EF_LANES <= count; j += EF_LANES)
-        ef_store(y + j, EF_F32, normalized(how, ef_load(x + j, EF_F32), maximum, constant));
-    if (j < count)
-        ef_store_part(
-            y + j, EF_F32, (int)(count - j),
-            normalized(how, ef_load_part(x + j, EF_F32, (int)(count - j)), maximum, constant));
+}
+
+/* `spare` is padded, and may be x. */
+EF_INLINE void write_y(form how, const ef_softmax_problem *problem, const ef_piece *piece,
+                       const ef_findings *found, ef_floats x, ef_floats spare) {
+    writing work = {.x = x, .y = ef_block_or(&problem->y, &piece->region, spare)};
+    if (how == EXPONENTIATED) {
+        work.fetched[0] = ef_stream_of(&problem->x, &piece->next);
+        work.fetched[1] = ef_stream_of(&problem->y, &piece->next);
+    }
+    if (piece->across)
+        write_directed(how, true, work, &piece->region, found);
+    else
+        write_directed(how, false, work, &piece->region, found);
+    ef_commit_block(&problem->y, &piece->region, work.y);
+}
+
+static void normalize(const ef_softmax_problem *problem, const ef_piece *band, ef_floats logits,
+                      ef_floats spare) {
+    const bool writes = ef_present(problem->y), log = problem->normalization.log;
+    const ef_exponentials work = {
+        .logits = logits,
+        .terms = writes && !log ? spare : (ef_floats){0},
+        .fetched = {ef_stream_of(&problem->x, &band->next), ef_stream_of(&problem->y, &band->region)}};
+    ef_findings found;
+    ef_sum_exponentials(&work, band, &found);
+    conclude(problem, band, true, &found);
+    if (writes && log) write_y(LOGARITHMIC, problem, band, &found, logits, spare);
+    if (writes && !log) write_y(SCALED, problem, band, &found, spare, spare);
+}
+
+static ef_floats view_logits(const ef_softmax_problem *problem, const ef_piece *piece,
+                             ef_buffer *buffer) {
+    const ef_floats spare = ef_block_in(buffer, piece->region.columns);
+    if (!ef_present(problem->x)) return spare; /* there are no columns */
+    return ef_view_logits(&problem->x, &problem->scoring, &piece->region, spare);
+}
+
+/* Logits that the rows share are in one row of the buffer, so results need the other. */
+static ef_floats spare_beside(ef_floats logits, const ef_piece *piece, ef_buffer *buffers) {
+    return ef_block_in(buffers + (logits.stride == 0), piece->region.columns);
+}
+
+static void whole(const void *problem, const ef_piece *band, ef_buffer *buffers) {
+    const ef_floats logits = view_logits(problem, band, buffers);
+    normalize(problem, band, logits, spare_beside(logits, band, buffers));
+}
+
+static void summarize(const void *context, const ef_piece *segment, ef_buffer *buffers,
+                      ef_findings *found) {
+    const ef_softmax_problem *problem = context;
+    const ef_exponentials work = {
+        .logits = view_logits(problem, segment, buffers),
+        .fetched = {ef_stream_of(&problem->x, &segment->next), ef_idle_stream(found)}};
+    ef_sum_exponentials(&work, segment, found);
+}
+
+static void rewrite(const void *context, const ef_piece *segment, const ef_findings *found,
+                    ef_buffer *buffers) {
+    const ef_softmax_problem *problem = context;
+    const ef_floats logits = view_logits(problem, segment, buffers);
+    const ef_floats spare = spare_beside(logits, segment, buffers);
+    if (problem->normalization.log)
+        write_y(LOGARITHMIC, problem, segment, found, logits, spare);
+    else
+        write_y(EXPONENTIATED, problem, segment, found, logits, spare);
+}
+
+static void apply_given_lse(const void *context, const ef_piece *piece, ef_buffer *buffers) {
+    const ef_softmax_problem *problem = context;
+    const ef_normalization *given = &problem->normalization;
+    const ef_floats logits = ef_block_in(buffers, piece->region.columns);
+    ef_epilogue steps = ef_subtracting_lse(given->lse, given->lse_remainder, given->log);
+    steps.y = problem->y;
+    ef_read_logits(&problem->x, &problem->scoring, &piece->region, logits);
+    ef_finish_block(&steps, &piece->region, logits);
+}
+
+void ef_cpu_softmax(ef_call *call, const ef_softmax_problem *problem) {
+    static const ef_row_operator reducing = {whole, summarize, ef_combine_exponentials, conclude, rewrite};
+    static const ef_row_operator applying = {.whole = apply_given_lse};
+    ef_softmax_problem oriented = *problem;
+    ef_normalization *statistics = &oriented.normalization;
+    statistics->lse.column_stride = statistics->lse_remainder.column_stride = 0;
+    if (problem->extents.columns == 0) oriented.x = oriented.y = (ef_matrix){0};
+    ef_matrix *const matrices[] = {&oriented.x, &oriented.y, &oriented.scoring.bias, &oriented.scoring.mask,
+                                   &statistics->lse, &statistics->lse_remainder};
+    ef_row_job job = {.kernels = problem->lse_is_given ? &applying : &reducing,
+                      .problem = &oriented,
+                      .rewrites = ef_present(oriented.y)};
+    ef_orient_rows(&job, problem->extents, matrices, sizeof matrices / sizeof(ef_matrix *));
+    ef_name_kernel(call, job.across ? "softmax_across_" EF_ISA_NAME : "softmax_along_" EF_ISA_NAME);
+    ef_run_rows(call, &job);
 }
 
 void ef_normalize_block(const ef_softmax_problem *problem, const ef_region *region,
                         ef_floats logits, ef_floats spare) {
-    const ef_normalization *options = &problem->normalization;
-    const int64_t count = region->columns;
-    const bool writes = ef_present(problem->y) && count > 0;
-    const ef_floats y = ef_block_or(&problem->y, region, spare);
-    stages group = {.columns = count};
-    for (int64_t first = 0; first < region->rows; first += GROUP) {
-        group.logits = ef_block_at(logits, first, 0);
-        if (writes && !options->log) group.terms = ef_block_at(spare, first, 0);
-        group.rows = ef_min(GROUP, region->rows - first);
-        group.next_x = ef_stream_of(&problem->x, region, region->rows + first, 0);
-        group.y = ef_stream_of(&problem->y, region, first, 0);
-        reduce(&group);
-        for (int64_t i = 0; writes && options->log && i < group.rows; i++)
-            write_row(LOGARITHMIC, options, group.maxima[i], group.sums[i],
-                      ef_row_of(group.logits, i), count, ef_row_of(y, first + i));
-        for (int64_t i = 0; group.terms.data && i < group.rows; i++)
-            write_row(SCALED, options, group.maxima[i], group.sums[i], ef_row_of(group.terms, i),
-                      count, ef_row_of(y, first + i));
-        for (int64_t i = 0; ef_present(options->lse) && i < group.rows; i++)
-            write_lse(options, region->batch, region->row + first + i, summary_of(&group, i));
+    normalize(problem, &(ef_piece){*region, *region, false}, logits, spare);
+}
+
+void ef_summarize_block(const ef_region *region, ef_floats logits, ef_summary *summaries,
+                        int64_t stride) {
+    ef_findings found;
+    for (int64_t first = 0; first < region->rows; first += EF_BAND_ROWS) {
+        const ef_piece band = {.region = {.rows = ef_min(EF_BAND_ROWS, region->rows - first), .columns = region->columns}};
+        const ef_exponentials work = {.logits = ef_block_at(logits, first, 0),
+                                      .fetched = {ef_idle_stream(&found), ef_idle_stream(&found)}};
+        ef_sum_exponentials(&work, &band, &found);
+        for (int64_t i = 0; i < band.region.rows; i++)
+            summaries[(first + i) * stride] = (ef_summary){found.sums.of[i], found.maxima.of[i]};
     }
-    if (writes) ef_commit_block(&problem->y, region, y);
 }
 
-static void whole_rows(const void *context, const ef_region *rows, ef_buffer *buffers) {
-    const ef_softmax_problem *problem = context;
-    const ef_floats spare = ef_block_in(buffers, rows->columns);
-    ef_floats logits = spare;
-    if (rows->columns > 0)
-        logits = ef_view_block(&problem->x, rows, ef_block_in(buffers + 1, rows->columns));
-    ef_normalize_block(problem, rows, logits, spare);
+typedef struct finish_plan {
+    const ef_softmax_problem *problem;
+    ef_summary *summaries;
+    int64_t segments;
+    ef_grid grid;
+} finish_plan;
+
+static ef_summary *summaries_of(const finish_plan *plan, const ef_region *region) {
+    return plan->summaries + (region->batch * plan->problem->extents.rows + region->row) * plan->segments;
 }
 
-static ef_summary summarize(const void *context, const ef_region *segment, ef_buffer *buffers) {
-    const ef_softmax_problem *problem = context;
-    const int64_t count = segment->columns;
-    stages group = {.logits = ef_view_block(&problem->x, segment, ef_block_in(buffers, count)),
-                    .rows = 1,
-                    .columns = count,
-                    .next_x = ef_stream_of(&problem->x, segment, 0, count),
-                    .y = ef_idle_stream(segment)};
-    reduce(&group);
-    return summary_of(&group, 0);
+static void gather_totals(const ef_summary *summaries, int64_t stride, int64_t rows, ef_totals *totals) {
+    for (int64_t i = 0; i < rows; i++) {
+        totals->maxima.of[i] = summaries[i * stride].maximum;
+        totals->sums[i] = summaries[i * stride].sum;
+    }
 }
 
-static void rewrite(const void *context, const ef_region *segment, ef_summary row,
-                    ef_buffer *buffers) {
-    const ef_softmax_problem *problem = context;
-    if (segment->column == 0 && ef_present(problem->normalization.lse))
-        write_lse(&problem->normalization, segment->batch, segment->row, row);
+/* Leaves each row's conclusion in its first summary. */
+static void conclude_work(const void *context, ef_worker *worker) {
+    const finish_plan *plan = context;
+    ef_totals totals, more;
+    ef_findings found;
+    while (ef_next_item(worker)) {
+        const ef_piece band = {.region = ef_region_of(&plan->grid, worker->item)};
+        const int64_t rows = band.region.rows, stride = plan->segments;
+        ef_summary *summaries = summaries_of(plan, &band.region);
+        gather_totals(summaries, stride, rows, &totals);
+        for (int64_t segment = 1; segment < plan->segments; segment++) {
+            gather_totals(summaries + segment, stride, rows, &more);
+            ef_combine_exponentials(&totals, &more, rows);
+        }
+        found.maxima = totals.maxima;
+        for (int64_t i = 0; i < rows; i++) found.sums.of[i] = (float)totals.sums[i];
+        conclude(plan->problem, &band, true, &found);
+        for (int64_t i = 0; i < rows; i++) summaries[i * stride] = (ef_summary){found.sums.of[i], found.maxima.of[i]};
+    }
+}
+
+static void rewrite_work(const void *context, ef_worker *worker) {
+    const finish_plan *plan = context;
+    ef_findings found;
+    while (ef_next_item(worker)) {
+        const int64_t next = ef_min(worker->item + 1, worker->end - 1);
+        const ef_piece piece = {ef_region_of(&plan->grid, worker->item), ef_region_of(&plan->grid, next), false};
+        const ef_summary *conclusions = summaries_of(plan, &piece.region);
+        for (int64_t i = 0; i < piece.region.rows; i++) {
+            found.maxima.of[i] = conclusions[i * plan->segments].maximum;
+            found.sums.of[i] = (float)conclusions[i * plan->segments].sum;
+        }
+        rewrite(plan->problem, &piece, &found, worker->scratch);
+    }
+}
+
+void ef_finish_summaries(ef_call *call, const ef_softmax_problem *problem, ef_summary *summaries,
+                         int64_t segments) {
+    enum { BAND = 32, CYCLES_PER_SUMMARY = 8, PIECE_FLOATS = 2048 };
+    const ef_extents extents = problem->extents;
+    finish_plan plan = {problem, summaries, segments, ef_make_grid(extents, BAND, extents.columns)};
+    ef_run_items(call, extents.batch * extents.rows * segments * CYCLES_PER_SUMMARY,
+                 ef_count_regions(&plan.grid), conclude_work, &plan);
     if (!ef_present(problem->y)) return;
-    const ef_floats spare = ef_block_in(buffers, segment->columns);
-    const ef_floats x = ef_view_block(&problem->x, segment, spare);
-    const ef_floats y = ef_block_or(&problem->y, segment, spare);
-    const ef_normalization *options = &problem->normalization;
-    if (options->log)
-        write_row(LOGARITHMIC, options, row.maximum, (float)row.sum, x.data, segment->columns,
-                  y.data);
-    else
-        write_row(EXPONENTIATED, options, row.maximum, (float)row.sum, x.data, segment->columns,
-                  y.data);
-    ef_commit_block(&problem->y, segment, y);
-}
-
-ef_row_job ef_softmax_job(const ef_softmax_problem *problem) {
-    static const ef_row_operator kernels = {whole_rows, summarize, combine, rewrite};
-    return (ef_row_job){&kernels, problem, problem->extents, ef_present(problem->y)};
-}
-
-void ef_cpu_softmax(ef_call *call, const ef_softmax_problem *problem) {
-    ef_name_kernel(call, "softmax_" EF_ISA_NAME);
-    const ef_row_job job = ef_softmax_job(problem);
-    ef_run_rows(call, &job);
+    const int64_t columns = ef_min(ef_padded(extents.columns), PIECE_FLOATS);
+    plan.grid = ef_make_grid(extents, ef_min(BAND, PIECE_FLOATS / columns), columns);
+    ef_run_items(call, ef_count_elements(extents), ef_count_regions(&plan.grid), rewrite_work, &plan);
 }

@@ -1,112 +1,192 @@
-/* The gradient of softmax, log-softmax and log-sum-exp; core/problem.h has the formulas. */
+/* The gradient of softmax, log-softmax and log-sum-exp; core/problem.h has the formulas. With a
+ * given lse they are the same, except that the row's sum is an output instead of a term. */
 #include "cpu/kernels/epilogue.h"
+#include "cpu/kernels/lookahead.h"
 #include "cpu/kernels/rows.h"
-#include "cpu/vector/functions.h"
+#include "cpu/kernels/scoring.h"
 
-enum { RUN = 16 * EF_LANES }; /* terms that are summed before they join the total */
+enum { RUN = 16 }; /* terms that a lane sums before they join its total */
 
-/* 0 for an absent operand. */
-static float row_value(const ef_matrix *matrix, const ef_region *region, int64_t row) {
-    if (!ef_present(*matrix)) return 0;
-    return *(const float *)ef_element(matrix, region->batch, region->row + row, 0);
-}
+/* In place, or in the two buffers. */
+typedef struct operands {
+    ef_floats p, dy;
+    int64_t rows, columns;
+    ef_stream fetched[2];
+} operands;
 
 static ef_floats view_probabilities(const ef_softmax_gradient *problem, const ef_region *region,
                                     ef_floats spare) {
-    if (!ef_present(problem->lse) && !problem->log)
-        return ef_view_block(&problem->source, region, spare);
-    const int64_t count = region->columns;
-    const ef_floats source = ef_block_or(&problem->source, region, spare);
-    if (!ef_is_block(&problem->source)) ef_read_block(&problem->source, region, spare);
-    for (int64_t i = 0; i < region->rows; i++) {
-        const float lse = row_value(&problem->lse, region, i);
-        const float remainder = row_value(&problem->lse_remainder, region, i);
-        const float *x = ef_row_of(source, i);
-        float *p = ef_row_of(spare, i);
-        for (int64_t j = 0; j < count; j += EF_LANES)
-            ef_store(p + j, EF_F32,
-                     isinf(lse)
-                         ? ef_splat(lse < 0 ? 0 : NAN)
-                         : ef_exp((ef_load_up_to(x + j, EF_F32, count - j) - lse) - remainder));
-    }
+    if (problem->log && problem->lse_is_given) return ef_view_block(&(ef_matrix){0}, region, spare);
+    if (!problem->log && !ef_present(problem->lse)) return ef_view_block(&problem->source, region, spare);
+    const ef_epilogue steps = ef_subtracting_lse(problem->lse, problem->lse_remainder, false);
+    if (ef_present(problem->lse))
+        ef_read_logits(&problem->source, &problem->scoring, region, spare);
+    else
+        ef_read_block(&problem->source, region, spare);
+    ef_apply_steps(&steps, region, spare);
     return spare;
 }
 
-/* The sum of dy, times p unless that is null. */
-EF_INLINE float sum_row(const float *p, const float *dy, int64_t count) {
-    ef_vector total = ef_zero();
-    for (int64_t j = 0; j < count;) {
-        ef_vector run = ef_zero();
-        for (const int64_t end = ef_min(j + RUN, count); j < end; j += EF_LANES) {
-            const ef_vector term = ef_load_up_to(dy + j, EF_F32, count - j);
-            run += p ? term * ef_load_up_to(p + j, EF_F32, count - j) : term;
-        }
-        total += run;
-    }
-    return ef_lane_sum(total);
-}
-
-EF_INLINE void write_row(bool log, const float *p, const float *dy, float shift, int64_t count,
-                         float *dx) {
-    for (int64_t j = 0; j < count; j += EF_LANES) {
-        const ef_vector probability = ef_load_up_to(p + j, EF_F32, count - j);
-        const ef_vector upstream = ef_load_up_to(dy + j, EF_F32, count - j);
-        ef_store_up_to(dx + j, EF_F32, count - j,
-                       log ? ef_fma(probability, ef_splat(-shift), upstream)
-                           : probability * (upstream - shift));
-    }
-}
-
-/* Writes dx for whole rows, or for a segment of a row whose sum is given. */
-static void differentiate(const ef_softmax_gradient *problem, const ef_region *region,
-                          const double *sum, ef_buffer *buffers) {
-    const int64_t count = region->columns;
-    const ef_floats first = ef_block_in(buffers, count), second = ef_block_in(buffers + 1, count);
-    const ef_floats p = view_probabilities(problem, region, first);
-    const ef_floats dy = ef_block_or(&problem->dy, region, second);
+static operands view_operands(const ef_softmax_gradient *problem, const ef_region *region,
+                              bool needs_p, ef_buffer *buffers) {
+    const ef_floats first = ef_block_in(buffers, region->columns);
+    const ef_floats second = ef_block_in(buffers + 1, region->columns);
+    /* dz may take the second buffer, so even a broadcast dy has all its rows there. */
     if (!ef_is_block(&problem->dy)) ef_read_block(&problem->dy, region, second);
-    const ef_floats dx = problem->add ? second : ef_block_or(&problem->dx, region, second);
-    for (int64_t i = 0; i < region->rows; i++) {
-        const float *p_row = ef_row_of(p, i), *dy_row = ef_row_of(dy, i);
-        const double total = sum ? *sum : sum_row(problem->log ? NULL : p_row, dy_row, count);
-        const float shift = (float)(total - row_value(&problem->dlse, region, i));
-        write_row(problem->log, p_row, dy_row, shift, count, ef_row_of(dx, i));
+    return (operands){.p = needs_p ? view_probabilities(problem, region, first) : first,
+                      .dy = ef_block_or(&problem->dy, region, second),
+                      .rows = region->rows,
+                      .columns = region->columns};
+}
+
+EF_INLINE ef_vector term_at(bool log, const operands *in, int64_t i, int64_t j, int64_t count) {
+    ef_prefetch_at(in->fetched[0], i, j);
+    ef_prefetch_at(in->fetched[1], i, j);
+    const ef_vector dy = ef_load_up_to(ef_row_of(in->dy, i) + j, EF_F32, count);
+    return log ? dy : dy * ef_load_up_to(ef_row_of(in->p, i) + j, EF_F32, count);
+}
+
+EF_INLINE void sum_along(bool log, operands in, float *sums) {
+    for (int64_t i = 0; i < in.rows; i++) {
+        ef_vector total = ef_zero();
+        int64_t j = 0;
+        while (j + EF_LANES <= in.columns) {
+            ef_vector run = ef_zero();
+            const int64_t end = ef_min(j + (int64_t)RUN * EF_LANES, in.columns);
+            for (; j + EF_LANES <= end; j += EF_LANES) run += term_at(log, &in, i, j, EF_LANES);
+            total += run;
+        }
+        if (j < in.columns) total += term_at(log, &in, i, j, in.columns - j);
+        sums[i] = ef_lane_sum(total);
     }
-    if (!problem->add) {
-        ef_commit_block(&problem->dx, region, dx);
+}
+
+EF_INLINE void sum_across(bool log, operands in, float *sums) {
+    for (int64_t j = 0; j < in.columns; j += EF_LANES) {
+        ef_vector total = ef_zero();
+        for (int64_t i = 0; i < in.rows;) {
+            ef_vector run = ef_zero();
+            for (const int64_t end = ef_min(i + RUN, in.rows); i < end; i++)
+                run += term_at(log, &in, i, j, in.columns - j);
+            total += run;
+        }
+        ef_store(sums + j, EF_F32, total);
+    }
+}
+
+/* Each row's sum of p * dy, or of dy with `log`. */
+static void sum_rows(bool log, bool across, const operands *in, ef_findings *found) {
+    if (across && log)
+        sum_across(true, *in, found->sums.of);
+    else if (across)
+        sum_across(false, *in, found->sums.of);
+    else if (log)
+        sum_along(true, *in, found->sums.of);
+    else
+        sum_along(false, *in, found->sums.of);
+}
+
+static void report_dlse(const ef_softmax_gradient *problem, const ef_piece *piece, const float *sums) {
+    ef_per_row dlse;
+    ef_read_per_row(piece, problem->add_dlse ? problem->dlse : (ef_matrix){0}, &dlse);
+    for (int64_t i = 0; i < ef_rows_in(piece); i++) dlse.of[i] -= sums[i];
+    ef_write_per_row(piece, problem->dlse, &dlse);
+}
+
+/* Turns each sum into the row's shift in p * (dy - shift) or dy - p * shift. */
+static void conclude(const void *context, const ef_piece *piece, bool reports, ef_findings *found) {
+    const ef_softmax_gradient *problem = context;
+    const int64_t rows = ef_rows_in(piece);
+    float *sums = found->sums.of;
+    ef_per_row numbers;
+    for (int64_t i = rows; i < ef_padded(rows); i++) sums[i] = 0;
+    if (problem->lse_is_given) {
+        if (reports && ef_present(problem->dlse)) report_dlse(problem, piece, sums);
+        for (int64_t i = 0; i < rows; i++) sums[i] = 0;
         return;
     }
-    const ef_epilogue addition = {.scale = 1,
-                                  .y = problem->dx,
-                                  .step_count = 1,
-                                  .steps = {{.operand = problem->dx, .kind = EF_STEP_ADD}}};
-    ef_finish_block(&addition, region, dx);
+    if (ef_present(problem->dlse)) {
+        ef_read_per_row(piece, problem->dlse, &numbers);
+        for (int64_t i = 0; i < rows; i++) sums[i] -= numbers.of[i];
+    }
+    if (ef_present(problem->lse)) {
+        ef_read_per_row(piece, problem->lse, &numbers);
+        for (int64_t i = 0; i < rows; i++) sums[i] = numbers.of[i] == INFINITY ? NAN : sums[i];
+    }
 }
 
-static void whole_rows(const void *problem, const ef_region *rows, ef_buffer *buffers) {
-    differentiate(problem, rows, NULL, buffers);
+EF_INLINE void write_dz(bool log, bool across, operands in, const ef_per_row *restrict shifts,
+                        float scale, ef_floats dz) {
+    for (int64_t i = 0; i < in.rows; i++)
+        for (int64_t j = 0; j < in.columns; j += EF_LANES) {
+            ef_prefetch_at(in.fetched[0], i, j);
+            ef_prefetch_at(in.fetched[1], i, j);
+            const int64_t count = in.columns - j;
+            const ef_vector p = ef_load_up_to(ef_row_of(in.p, i) + j, EF_F32, count);
+            const ef_vector dy = ef_load_up_to(ef_row_of(in.dy, i) + j, EF_F32, count);
+            const ef_vector shift = ef_numbers_at(across, shifts, i, j);
+            ef_store_up_to(ef_row_of(dz, i) + j, EF_F32, count,
+                           (log ? ef_fma(p, -shift, dy) : p * (dy - shift)) * scale);
+        }
 }
 
-static ef_summary summarize(const void *context, const ef_region *segment, ef_buffer *buffers) {
+static void write_dx(const ef_softmax_gradient *problem, const ef_piece *piece, operands *in,
+                     const ef_findings *found, ef_buffer *buffers) {
+    const ef_region *region = &piece->region;
+    const bool masks = ef_present(problem->scoring.mask);
+    const bool direct = ef_is_block(&problem->dx) && !masks && !problem->add;
+    const ef_floats spare = ef_block_in(buffers + 1, region->columns);
+    const ef_floats dz = direct ? ef_block_or(&problem->dx, region, spare) : spare;
+    in->fetched[0] = ef_stream_of(&problem->source, &piece->next);
+    in->fetched[1] = ef_stream_of(&problem->dy, &piece->next);
+    if (piece->across)
+        write_dz(problem->log, true, *in, &found->sums, (float)problem->dx_scale, dz);
+    else
+        write_dz(problem->log, false, *in, &found->sums, (float)problem->dx_scale, dz);
+    if (direct) return;
+    if (masks) ef_mask_block(&problem->scoring.mask, region, 0, dz);
+    ef_deposit_block(&problem->dx, problem->add, region, dz);
+}
+
+static void whole(const void *context, const ef_piece *band, ef_buffer *buffers) {
     const ef_softmax_gradient *problem = context;
-    const int64_t count = segment->columns;
-    const ef_floats dy = ef_view_block(&problem->dy, segment, ef_block_in(buffers + 1, count));
-    const float *p = NULL;
-    if (!problem->log) p = view_probabilities(problem, segment, ef_block_in(buffers, count)).data;
-    return (ef_summary){.sum = sum_row(p, dy.data, count)};
+    operands in = view_operands(problem, &band->region, true, buffers);
+    ef_findings found;
+    in.fetched[0] = ef_stream_of(&problem->dx, &band->region);
+    in.fetched[1] = ef_idle_stream(&found);
+    sum_rows(problem->log, band->across, &in, &found);
+    conclude(problem, band, true, &found);
+    if (ef_present(problem->dx)) write_dx(problem, band, &in, &found, buffers);
 }
 
-static ef_summary combine(ef_summary left, ef_summary right) {
-    return (ef_summary){.sum = left.sum + right.sum};
+static void summarize(const void *context, const ef_piece *segment, ef_buffer *buffers,
+                      ef_findings *found) {
+    const ef_softmax_gradient *problem = context;
+    operands in = view_operands(problem, &segment->region, !problem->log, buffers);
+    in.fetched[0] = problem->log ? ef_idle_stream(found) : ef_stream_of(&problem->source, &segment->next);
+    in.fetched[1] = ef_stream_of(&problem->dy, &segment->next);
+    sum_rows(problem->log, segment->across, &in, found);
+    for (int64_t i = 0; i < ef_rows_in(segment); i++) found->maxima.of[i] = 0;
 }
 
-static void rewrite(const void *problem, const ef_region *segment, ef_summary row,
+static void combine(ef_totals *totals, const ef_totals *more, int64_t rows) {
+    for (int64_t i = 0; i < rows; i++) totals->sums[i] += more->sums[i];
+}
+
+static void rewrite(const void *problem, const ef_piece *segment, const ef_findings *found,
                     ef_buffer *buffers) {
-    differentiate(problem, segment, &row.sum, buffers);
+    operands in = view_operands(problem, &segment->region, true, buffers);
+    write_dx(problem, segment, &in, found, buffers);
 }
 
 void ef_cpu_softmax_gradient(ef_call *call, const ef_softmax_gradient *problem) {
-    static const ef_row_operator kernels = {whole_rows, summarize, combine, rewrite};
-    ef_name_kernel(call, "softmax_gradient_" EF_ISA_NAME);
-    ef_run_rows(call, &(ef_row_job){&kernels, problem, problem->extents, true});
+    static const ef_row_operator kernels = {whole, summarize, combine, conclude, rewrite};
+    ef_softmax_gradient oriented = *problem;
+    oriented.lse.column_stride = oriented.lse_remainder.column_stride = 0;
+    ef_matrix *const matrices[] = {&oriented.source, &oriented.dy, &oriented.dx, &oriented.scoring.bias,
+                                   &oriented.scoring.mask, &oriented.lse, &oriented.lse_remainder, &oriented.dlse};
+    ef_row_job job = {.kernels = &kernels, .problem = &oriented, .rewrites = ef_present(problem->dx)};
+    ef_orient_rows(&job, problem->extents, matrices, sizeof matrices / sizeof(ef_matrix *));
+    ef_name_kernel(call, job.across ? "softmax_gradient_across_" EF_ISA_NAME : "softmax_gradient_along_" EF_ISA_NAME);
+    ef_run_rows(call, &job);
 }

@@ -98,12 +98,6 @@ static void outputs_work(const void *context, ef_worker *worker) {
     }
 }
 
-static void exchange_batch_and_rows(ef_matrix *matrix) {
-    const int64_t batch_stride = matrix->batch_stride;
-    matrix->batch_stride = matrix->row_stride;
-    matrix->row_stride = batch_stride;
-}
-
 /* Puts the denser axis in the columns, and a summed one in the rows if there is one left. */
 static void orient(ef_sum *sum) {
     ef_map *map = &sum->map;
@@ -117,10 +111,10 @@ static void orient(ef_sum *sum) {
     }
     if (sum->over_batch && !sum->over_rows) {
         map->extents = (ef_extents){map->extents.rows, map->extents.batch, map->extents.columns};
-        exchange_batch_and_rows(&map->source);
-        exchange_batch_and_rows(&map->epilogue.y);
+        ef_exchange_batch_and_rows(&map->source);
+        ef_exchange_batch_and_rows(&map->epilogue.y);
         for (int i = 0; i < map->epilogue.step_count; i++)
-            exchange_batch_and_rows(&map->epilogue.steps[i].operand);
+            ef_exchange_batch_and_rows(&map->epilogue.steps[i].operand);
         sum->over_batch = false;
         sum->over_rows = true;
     }

@@ -101,6 +101,10 @@ EF_INLINE float ef_lane_maximum(ef_vector x) {
     return _mm256_cvtss_f32(ef_greater(x, _mm256_permute_ps(x, 0xB1)));
 }
 
+EF_INLINE ef_vector ef_shuffle(ef_vector x, ef_bits indices) {
+    return _mm256_permutevar8x32_ps(x, (__m256i)indices);
+}
+
 /* Transposes 4 x 4 floats within each 128 bits, and then the 2 x 2 grid of those squares. */
 EF_INLINE void ef_transpose_square(ef_vector rows[EF_LANES]) {
     ef_vector squares[EF_LANES];

@@ -66,6 +66,10 @@ EF_INLINE void ef_store_part(void *data, ef_dtype dtype, int count, ef_vector x)
 EF_INLINE float ef_lane_sum(ef_vector x) { return _mm512_reduce_add_ps(x); }
 EF_INLINE float ef_lane_maximum(ef_vector x) { return _mm512_reduce_max_ps(x); }
 
+EF_INLINE ef_vector ef_shuffle(ef_vector x, ef_bits indices) {
+    return _mm512_permutexvar_ps((__m512i)indices, x);
+}
+
 /* Transposes 4 x 4 floats within each 128 bits, and then the 4 x 4 grid of those squares. */
 EF_INLINE void ef_transpose_square(ef_vector rows[EF_LANES]) {
     ef_vector squares[EF_LANES];

@@ -1,5 +1,5 @@
-/* The exponential, the activations and their slopes, on vectors. NaN gives NaN, except in relu's
- * slope, and a finite argument never does. */
+/* The exponential, the logarithm, the activations and their slopes, on vectors. NaN gives NaN,
+ * except in relu's slope, and a finite argument never does. */
 #ifndef EF_CPU_VECTOR_FUNCTIONS_H
 #define EF_CPU_VECTOR_FUNCTIONS_H
 
@@ -51,6 +51,19 @@ EF_INLINE ef_vector ef_exp(ef_vector x) {
 
 EF_INLINE ef_vector ef_clamp(ef_vector x, float low, float high) {
     return ef_lesser(ef_splat(high), ef_greater(ef_splat(low), x));
+}
+
+/* For finite x >= 1, within 2.5 units in the last place. With x = 2^n * m and m within a factor of
+ * sqrt(2) of 1, log(m) is twice the series of atanh((m - 1) / (m + 1)). */
+EF_INLINE ef_vector ef_log(ef_vector x) {
+    const ef_bits exponent = ((ef_bits)x - 0x3F3504F3) >> 23;
+    const ef_vector m = (ef_vector)((ef_bits)x - (exponent << 23));
+    const ef_vector n = (ef_vector)(exponent | 0x4B000000) - 0x1p23F;
+    const ef_vector s = (m - 1) / ef_fma(x, ef_zero(), m + 1), square = s * s; /* NaN if x is */
+    ef_vector series = ef_fma(square, ef_splat(2.0F / 9), ef_splat(2.0F / 7));
+    series = ef_fma(square, series, ef_splat(2.0F / 5));
+    series = ef_fma(square, series, ef_splat(2.0F / 3));
+    return ef_fma(n, ef_splat(0.693147181F), ef_fma(s, square * series, s + s));
 }
 
 /* A distribution function and its derivative, each with a small relative error in both tails. */

@@ -87,6 +87,12 @@ static inline float ef_lane_maximum(ef_vector x) {
     return maximum;
 }
 
+static inline ef_vector ef_shuffle(ef_vector x, ef_bits indices) {
+    ef_vector shuffled = {0};
+    for (int i = 0; i < EF_LANES; i++) shuffled[i] = x[indices[i] % EF_LANES];
+    return shuffled;
+}
+
 static inline void ef_transpose_square(ef_vector rows[EF_LANES]) {
     for (int i = 0; i < EF_LANES; i++)
         for (int j = 0; j < i; j++) {

@@ -12,7 +12,8 @@
  *   ef_load, ef_store                  f32, bf16 or f16, at element alignment
  *   ef_load_part, ef_store_part        the first 0 < count < EF_LANES elements; other lanes load 0
  *   ef_lane_sum, ef_lane_maximum       in a fixed order
- *   ef_transpose_square                       a square of EF_LANES vectors, in place
+ *   ef_shuffle                         lane i is x[indices[i] % EF_LANES]
+ *   ef_transpose_square                a square of EF_LANES vectors, in place
  *
  * Stores to 16 bits round to nearest even and keep NaN. */
 #ifndef EF_CPU_VECTOR_VECTOR_H
