@@ -38,8 +38,8 @@ static inline bool ef_running(const ef_call *call) {
 
 /* A pointer for the measuring pass, `misalignment` bytes past a well-aligned address. */
 static inline char *ef_stand_in(int64_t misalignment) {
-    return (char *)(uintptr_t)(2 * EF_MAX_BYTES +
-                               misalignment); // NOLINT(performance-no-int-to-ptr)
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return (char *)(uintptr_t)(2 * EF_MAX_BYTES + misalignment);
 }
 
 /* Records the call's first failure, as "operator: message". Returns false. */

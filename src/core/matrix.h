@@ -33,7 +33,7 @@ static inline bool ef_present(ef_matrix matrix) { return matrix.dtype != 0; }
 static inline ef_matrix ef_matrix_at(ef_matrix matrix, int64_t batch, int64_t row, int64_t column) {
     const int64_t offset =
         batch * matrix.batch_stride + row * matrix.row_stride + column * matrix.column_stride;
-    if (matrix.data) matrix.data += offset * ef_element_size(matrix.dtype);
+    if (ef_present(matrix)) matrix.data += offset * ef_element_size(matrix.dtype);
     return matrix;
 }
 
@@ -48,6 +48,13 @@ static inline ef_matrix ef_transposed(ef_matrix matrix) {
 static inline void ef_add_step(ef_epilogue *epilogue, ef_step_kind kind, ef_matrix operand) {
     if (ef_present(operand))
         epilogue->steps[epilogue->step_count++] = (ef_step){.operand = operand, .kind = kind};
+}
+
+/* Appends an EF_STEP_ACTIVATE or an EF_STEP_SLOPE, unless the activation is the identity. */
+static inline void ef_add_activation(ef_epilogue *epilogue, ef_step_kind kind,
+                                     ef_activation activation, ef_matrix operand) {
+    if (activation != EF_IDENTITY)
+        epilogue->steps[epilogue->step_count++] = (ef_step){operand, kind, activation};
 }
 
 /* Moves every operand of the epilogue to the given element. */

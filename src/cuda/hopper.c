@@ -89,7 +89,8 @@ static void encode_map(ef_call *call, CUtensorMap *map, ef_matrix matrix, ef_ext
         map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, matrix.data, shape, strides, box, unit_steps,
         CU_TENSOR_MAP_INTERLEAVE_NONE,
         box_rows > 1 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+        ef_tuning("promotion", CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
+        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     ef_cuda_check(call, result, "describing a matrix to the TMA");
 }
 
@@ -105,8 +106,7 @@ static ef_hopper_operand encode_operand(ef_call *call, CUtensorMap *map, ef_matr
     } else {
         /* Filling a stage with zeros takes as long as loading it. Rows that are left stale instead
          * spoil only results that do not exist. */
-        if (parts == 1 && ef_tuning("trim", 1))
-            tile_extent = (int)ef_min(tile_extent, ef_round_up(extents.rows, 8));
+        if (parts == 1) tile_extent = (int)ef_min(tile_extent, ef_round_up(extents.rows, 8));
         encode_map(call, map, operand, extents, tile_extent / parts);
     }
     return (ef_hopper_operand){.batched = extents.batch > 1 && operand.batch_stride != 0,
@@ -139,7 +139,7 @@ static void launch(ef_call *call, const ef_hopper_plan *plan,
                                .shared_bytes = EF_HOPPER_SHARED_BYTES,
                                .cluster = plan->schedule.cluster,
                                .cooperative = exchanges,
-                               .early = !exchanges && ef_tuning("early", 1)};
+                               .early = !exchanges};
     ef_cuda_launch(call, plan->kernel, grid, parameters);
 }
 
@@ -203,7 +203,7 @@ static void run_pointwise(ef_call *call, const ef_product *product, const ef_hop
 static void launch_finish(ef_call *call, ef_cuda_kernel *kernel, int64_t blocks,
                           const ef_hopper_finish *finish) {
     const ef_cuda_grid grid = {
-        .blocks = blocks, .threads = EF_HOPPER_FINISH_THREADS, .early = ef_tuning("early", 1)};
+        .blocks = blocks, .threads = EF_HOPPER_FINISH_THREADS, .early = true};
     ef_cuda_launch(call, kernel, grid, finish);
 }
 

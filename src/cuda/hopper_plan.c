@@ -49,24 +49,26 @@ int ef_tuning(const char *name, int otherwise) {
 #endif
 
 /* A second product costs less than writing y, reading it and writing it again, up to this K. */
-enum { REPLAY_DEPTH = 384 };
+enum { REPLAY_DEPTH = 192 };
 
-static ef_hopper_softmax_mode choose_mode(const ef_product *product, const ef_hopper_plan *plan,
-                                          int clusters) {
-    const ef_hopper_schedule *schedule = &plan->schedule;
+static ef_hopper_softmax_mode choose_mode(const ef_product *product,
+                                          const ef_hopper_schedule *schedule,
+                                          const ef_cuda_device *device) {
     if (schedule->column_tiles == 1) return EF_HOPPER_WHOLE;
     if (!ef_present(product->epilogue.y)) return EF_HOPPER_DEFER;
-    /* To exchange, the tiles of a row must run at once, so every wave reads all of B. Past half of
-     * the blocks that takes more bandwidth than it saves. */
-    if (schedule->column_tiles <= clusters &&
-        ef_tuning("exchange",
-                  schedule->column_tiles <= clusters / 2 || schedule->count <= clusters))
+
+    /* To exchange, the tiles of a row must run at once, so every wave reads all of B. That is cheap
+     * if B stays in L2, or if a wave holds several rows of tiles or is the only one. */
+    const int clusters = device->multiprocessors / schedule->cluster;
+    const bool cheap = product->extents.columns * product->depth * 2 <= device->l2_bytes / 3 ||
+                       schedule->column_tiles <= clusters / 2 || schedule->count <= clusters;
+    if (schedule->column_tiles <= clusters && ef_tuning("exchange", cheap))
         return EF_HOPPER_EXCHANGE;
     return ef_tuning("replay", product->depth <= REPLAY_DEPTH) ? EF_HOPPER_REPLAY : EF_HOPPER_DEFER;
 }
 
 static ef_hopper_plan lay_out(const ef_product *product, variant *kind, int splits,
-                              int processors) {
+                              const ef_cuda_device *device) {
     const ef_extents extents = product->extents;
     const int64_t row_tiles = ef_divide_up(extents.rows, kind->rows);
     const int64_t column_tiles = ef_divide_up(extents.columns, kind->columns);
@@ -92,38 +94,49 @@ static ef_hopper_plan lay_out(const ef_product *product, variant *kind, int spli
                              .live_rows = product->live_rows,
                              .live_depth = product->live_depth};
 
-    int clusters = processors / cluster;
-    if (product->normalizes) plan.mode = choose_mode(product, &plan, clusters);
+    int clusters = device->multiprocessors / cluster;
+    if (product->normalizes) plan.mode = choose_mode(product, &plan.schedule, device);
     if (plan.mode == EF_HOPPER_EXCHANGE) {
         plan.schedule.band = 1;
         /* A row that is split between two waves stalls the first, so a few blocks may stay idle. */
         const int idle = clusters % (int)column_tiles;
-        if (ef_tuning("whole", 10 * idle <= clusters)) clusters -= idle;
+        if (10 * idle <= clusters) clusters -= idle;
     }
     plan.blocks = (int32_t)ef_min(clusters, plan.schedule.count) * cluster;
     return plan;
+}
+
+/* To bring `rows` of an operand for one step. Rows that start within a sector take twice as long.
+ */
+static double load_cycles(ef_matrix operand, double rows) {
+    const int64_t stride = operand.column_stride == 1 ? operand.row_stride : operand.column_stride;
+    return rows * (stride % 16 == 0 ? 2.3 : 4.6);
 }
 
 static double estimate_cycles(const ef_product *product, const ef_hopper_plan *plan,
                               ef_hopper_epilogue epilogue) {
     const ef_hopper_schedule *schedule = &plan->schedule;
     const double area = plan->tile_rows * plan->tile_columns;
-    const double loaded = (plan->tile_rows + (double)plan->tile_columns / schedule->cluster) * 128;
-    const double step = fmax(area / 32 + loaded / 400, loaded / 48);
-    const double loop = step * schedule->steps;
-    const double finish = area * (epilogue == EF_EPILOGUE_bias ? 0.08 : 0.2);
+    const double loads =
+        load_cycles(product->a, (double)ef_min(plan->tile_rows, product->extents.rows)) +
+        load_cycles(product->b, (double)plan->tile_columns / schedule->cluster);
+    /* The constant stands for the power that a small tile wastes on moving its operands. */
+    const double loop = fmax(area / 32 + 110, loads) * schedule->steps;
+    const double finish = epilogue == EF_EPILOGUE_bias ? 1000 + 0.15 * area : 3000 + 0.4 * area;
     const double waves = (double)ef_divide_up(schedule->count, plan->blocks / schedule->cluster);
 
+    /* The warpgroups either finish half of each tile, or take turns and hide each other's finish.
+     */
     double cycles = plan->tile_columns == 256
-                        ? waves * (loop + finish)
-                        : (waves - 1) * fmax(loop, (loop + 2 * finish) / 2) + loop + 2 * finish;
+                        ? waves * (loop + finish / 2)
+                        : (waves - 1) * fmax(loop, (loop + finish) / 2) + loop + finish;
     const double elements = (double)product->extents.batch * (double)product->extents.rows *
                             (double)product->extents.columns;
-    if (schedule->splits > 1) cycles += 6000 + elements * schedule->splits * 4 / 2000;
+    if (schedule->splits > 1) cycles += 7000 + elements * schedule->splits * 4 / 1200;
     if (plan->mode == EF_HOPPER_REPLAY) cycles *= 2;
     if (plan->mode == EF_HOPPER_EXCHANGE) cycles += 4000;
     if (plan->mode == EF_HOPPER_DEFER && ef_present(product->epilogue.y))
-        cycles += 8000 + elements * 4 / 1700;
+        cycles += 8000 + elements * 4 / 1800;
     return cycles;
 }
 
@@ -139,13 +152,13 @@ static int64_t most_splits(const ef_call *call, const ef_product *product,
 
 typedef struct contest {
     const ef_product *product;
-    int processors;
+    const ef_cuda_device *device;
     ef_hopper_plan best;
     double best_cycles;
 } contest;
 
 static void enter(contest *plans, variant *kind, int splits) {
-    const ef_hopper_plan plan = lay_out(plans->product, kind, splits, plans->processors);
+    const ef_hopper_plan plan = lay_out(plans->product, kind, splits, plans->device);
     double cycles = estimate_cycles(plans->product, &plan, kind->epilogue);
     if (ef_tuning("rows", kind->rows) != kind->rows ||
         ef_tuning("columns", kind->columns) != kind->columns)
@@ -158,7 +171,7 @@ static void enter(contest *plans, variant *kind, int splits) {
 
 ef_hopper_plan ef_plan_hopper(const ef_call *call, const ef_product *product,
                               ef_hopper_epilogue epilogue) {
-    contest plans = {product, ef_cuda_device_of(call)->multiprocessors, .best_cycles = INFINITY};
+    contest plans = {product, ef_cuda_device_of(call), .best_cycles = INFINITY};
     const int64_t most = most_splits(call, product, epilogue);
     for (variant *kind = variants; kind < variants + sizeof variants / sizeof *variants; kind++) {
         if (kind->epilogue == epilogue && ef_tuning("split", 0) == 0) enter(&plans, kind, 1);
@@ -167,8 +180,8 @@ ef_hopper_plan ef_plan_hopper(const ef_call *call, const ef_product *product,
         const int64_t tiles = ef_divide_up(product->extents.rows, kind->rows) *
                               ef_divide_up(product->extents.columns, kind->columns);
         for (int64_t waves = 1; waves <= 4; waves++) {
-            const int64_t splits =
-                ef_tuning("split", (int)ef_min(waves * plans.processors / tiles, most));
+            const int64_t splits = ef_tuning(
+                "split", (int)ef_min(waves * plans.device->multiprocessors / tiles, most));
             if (splits > 1) enter(&plans, kind, (int)splits);
         }
     }

@@ -31,7 +31,10 @@ ef_hopper_plan ef_plan_hopper(const ef_call *call, const ef_product *product,
 /* The value after "name=" in the variable EPIFUSE_TUNE, or `otherwise`. */
 int ef_tuning(const char *name, int otherwise);
 #else
-#define ef_tuning(name, otherwise) (otherwise)
+static inline int ef_tuning(const char *name, int otherwise) {
+    (void)name;
+    return otherwise;
+}
 #endif
 
 #endif

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "ops/gradients.h"
+#include "ops/shares.h"
 
 void ef_start_backward(ef_backward *backward, const ef_tensor *x, const ef_tensor *weight,
                        const ef_tensor *bias, bool recomputes) {
@@ -83,26 +84,20 @@ ef_matrix ef_recompute_exp_times(ef_pass *pass, ef_matrix factor) {
     return dz;
 }
 
-/* Where this block's share of a gradient goes. The last share is added to the total of the others
- * on its way to the caller's tensor, so a 16-bit gradient is rounded once and never cleared. */
+/* Where this block's share of a gradient goes. */
 static void aim_at_gradient(const ef_pass *pass, int slot, double scale, ef_epilogue *epilogue) {
     const ef_backward *backward = pass->backward;
     const ef_block *block = &pass->block;
     const ef_view *view = &block->space->views[slot], *total = &pass->totals[slot];
-    const bool first = ef_is_first_visit(block, view);
-    epilogue->scale = scale;
-    epilogue->step_count = 0;
-    if (total->dtype) {
-        epilogue->y = ef_part_of(block, total);
-        if (!first) ef_add_step(epilogue, EF_STEP_ADD, epilogue->y);
-        if (!ef_is_last_visit(block, view)) return;
-    }
-    epilogue->y = ef_part_of(block, view);
-    if (slot == EF_DX && backward->x_activation != EF_IDENTITY)
-        epilogue->steps[epilogue->step_count++] =
-            (ef_step){ef_part(block, EF_X_PREACTIVATION), EF_STEP_SLOPE, backward->x_activation};
-    if (backward->adding >> slot & 1 || (!first && !total->dtype))
-        ef_add_step(epilogue, EF_STEP_ADD, epilogue->y);
+    const ef_share share = {.target = ef_part_of(block, view),
+                            .total = total->dtype ? ef_part_of(block, total) : (ef_matrix){0},
+                            .add = backward->adding >> slot & 1,
+                            .first = ef_is_first_visit(block, view),
+                            .last = ef_is_last_visit(block, view)};
+    const ef_step slope = {ef_part(block, EF_X_PREACTIVATION), EF_STEP_SLOPE,
+                           backward->x_activation};
+    const bool has_slope = slot == EF_DX && backward->x_activation != EF_IDENTITY;
+    ef_aim_share(&share, scale, has_slope ? &slope : NULL, epilogue);
 }
 
 void ef_deposit(ef_pass *pass, int slot, ef_matrix source, double scale) {

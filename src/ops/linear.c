@@ -21,18 +21,12 @@ static bool check_formula(ef_call *call, const formula *options) {
            check_combine(call, "d1_combine", options->d1_combine);
 }
 
-static void add_activation(ef_epilogue *epilogue, ef_step_kind kind, ef_activation activation,
-                           ef_matrix operand) {
-    if (activation != EF_IDENTITY)
-        epilogue->steps[epilogue->step_count++] = (ef_step){operand, kind, activation};
-}
-
 typedef enum stage { STAGE_A, STAGE_U, STAGE_V } stage;
 
 /* The steps from z to a, u or v. */
 static void add_stages(ef_epilogue *epilogue, const formula *options, const ef_block *block,
                        stage last) {
-    add_activation(epilogue, EF_STEP_ACTIVATE, options->activation, (ef_matrix){0});
+    ef_add_activation(epilogue, EF_STEP_ACTIVATE, options->activation, (ef_matrix){0});
     if (last >= STAGE_U)
         ef_add_step(epilogue, options->d0_combine == EF_ADD ? EF_STEP_ADD : EF_STEP_MULTIPLY,
                     ef_part(block, EF_D0));
@@ -49,7 +43,7 @@ static void describe_linear(const ef_layer *layer, const ef_block *block, ef_pro
     ef_add_step(epilogue, EF_STEP_ADD, ef_part(block, EF_BIAS));
     ef_add_step(epilogue, EF_STEP_STORE, ef_part(block, EF_PREACTIVATION));
     add_stages(epilogue, options, block, STAGE_V);
-    add_activation(epilogue, EF_STEP_ACTIVATE, options->final_activation, (ef_matrix){0});
+    ef_add_activation(epilogue, EF_STEP_ACTIVATE, options->final_activation, (ef_matrix){0});
 }
 
 ef_status ef_linear(const ef_linear_args *given, const ef_exec *exec) {
@@ -129,7 +123,7 @@ static ef_matrix derive_linear(ef_pass *pass) {
         const ef_matrix v = ef_map_to_scratch(pass, &map, layer->space.arithmetic);
         map.source = dv;
         map.epilogue.step_count = 0;
-        add_activation(&map.epilogue, EF_STEP_SLOPE, options->final_activation, v);
+        ef_add_activation(&map.epilogue, EF_STEP_SLOPE, options->final_activation, v);
         pass->call->backend->map(pass->call, &map);
         dv = v;
     }
@@ -142,7 +136,7 @@ static ef_matrix derive_linear(ef_pass *pass) {
     ef_map map = {.source = dv};
     ef_add_step(&map.epilogue, EF_STEP_MULTIPLY, d1_factor);
     ef_add_step(&map.epilogue, EF_STEP_MULTIPLY, factor(block, EF_D0, options->d0_combine));
-    add_activation(&map.epilogue, EF_STEP_SLOPE, options->activation, z);
+    ef_add_activation(&map.epilogue, EF_STEP_SLOPE, options->activation, z);
     return map.epilogue.step_count > 0 ? ef_map_to_scratch(pass, &map, pass->dz_dtype) : dv;
 }
 

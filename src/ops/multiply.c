@@ -175,3 +175,24 @@ void ef_multiply(ef_call *call, ef_product *product) {
     }
     call->used = used;
 }
+
+bool ef_try_gated_product(ef_call *call, const ef_gated_product *product) {
+    const ef_dtype dtype = product->a.dtype;
+    const bool forward = ef_present(product->value_b);
+    if (!call->backend->gated_product) return false;
+    const int64_t used = call->used;
+    bool done = product->depth > 0 && product->b.dtype == dtype &&
+                (!forward || product->value_b.dtype == dtype);
+    if (done) {
+        const ef_extents rows = {product->extents.batch, product->extents.rows, product->depth};
+        const ef_extents weights = {1, product->extents.columns, product->depth};
+        ef_gated_product usable = *product;
+        usable.a = ef_usable_operand(call, usable.a, rows, dtype);
+        usable.b = ef_usable_operand(call, usable.b, weights, dtype);
+        if (forward) usable.value_b = ef_usable_operand(call, usable.value_b, weights, dtype);
+        done = call->backend->gated_product(call, &usable);
+    }
+    call->general |= !done;
+    call->used = used;
+    return done;
+}

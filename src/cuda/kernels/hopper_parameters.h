@@ -10,7 +10,7 @@
  * built for bf16 and for f16. The others read the dtype at run time, and have no registers to spare
  * for the 192 accumulators of a 128 x 192 tile. */
 #define EF_HOPPER_BIAS_TILES(X)                                                                    \
-    X(bias, 64, 128) X(bias, 128, 128) X(bias, 128, 192) X(bias, 128, 256)
+    X(bias, 64, 128) X(bias, 128, 128) X(bias, 128, 192) X(bias, 192, 128) X(bias, 128, 256)
 #define EF_HOPPER_EXP_TILES(X) X(exp, 128, 128) X(exp, 128, 192)
 #define EF_HOPPER_SOFTMAX_TILES(X) X(softmax, 64, 128) X(softmax, 128, 128) X(softmax, 128, 192)
 #define EF_HOPPER_STEPS_TILES(X) X(steps, 64, 128) X(steps, 128, 128)

@@ -3,6 +3,7 @@
 #include "cuda/kernels/hopper_statistics.cuh"
 #include "cuda/kernels/hopper_store.cuh"
 #include "cuda/kernels/hopper_vectors.cuh"
+#include "cuda/kernels/pointwise.cuh"
 
 template <typename Tile, typename Element> struct Epilogue : Vectors<Tile, 1> {
     using Accumulators = typename Tile::Accumulators;
@@ -40,53 +41,31 @@ template <typename Tile, typename Element> struct Epilogue : Vectors<Tile, 1> {
                 row.sum += __shfl_xor_sync(~0u, row.sum, distance);
     }
 
-    static __device__ __forceinline__ bool exists(const ef_hopper_parameters &parameters,
-                                                  const Site &site, int row) {
-        return site.row + site.thread_row(row) < parameters.rows;
-    }
-
-    // One of the four lanes that hold a row speaks for it.
-    static __device__ __forceinline__ bool speaks_for(const ef_hopper_parameters &parameters,
-                                                      const Site &site, int row) {
-        return site.lane % 4 == row && exists(parameters, site, row);
-    }
-
-    static __device__ __forceinline__ float2 *slot(const ef_hopper_parameters &parameters,
-                                                   const Site &site, int row, int column_tile) {
-        const unsigned index = site.batch * parameters.rows + site.row + site.thread_row(row);
-        return static_cast<float2 *>(parameters.softmax.statistics) +
-               (index * parameters.schedule.column_tiles + column_tile);
-    }
-
-    // The four lanes of a row share out its tiles. The host has set every bit of the slots, a NaN
-    // that no arithmetic produces. The wait ends: all blocks are resident, none has two tiles of
-    // one row, and every tile publishes before it waits.
-    static __device__ __forceinline__ void gather(const ef_hopper_parameters &parameters,
-                                                  const Site &site, Statistics &rows) {
-#pragma unroll
-        for (Statistic &row : rows) row = {};
+    // Waits for the statistics of all the tiles of a row, and merges them. The host has set every
+    // bit of the slots, a NaN that no arithmetic produces. The wait ends: all blocks are resident,
+    // none has two tiles of one row, and every tile publishes before it waits.
+    static __device__ __forceinline__ Statistic gather(const float2 *slots, int count,
+                                                       bool exists) {
+        constexpr int at_once = 8;
+        Statistic whole;
 #pragma unroll 1
-        for (int first = 0; first < parameters.schedule.column_tiles; first += 4) {
-            const int tile = first + site.lane % 4;
-            float2 parts[row_count];
+        for (int first = 0; first < count; first += at_once) {
+            float2 parts[at_once];
             spin_until([&] {
                 bool complete = true;
 #pragma unroll
-                for (int row = 0; row < row_count; row++) {
-                    parts[row] = {-INFINITY, 0};
-                    if (tile < parameters.schedule.column_tiles && exists(parameters, site, row))
-                        parts[row] = observe(slot(parameters, site, row, tile));
+                for (int i = 0; i < at_once; i++) {
+                    parts[i] = {-INFINITY, 0};
+                    if (exists && first + i < count) parts[i] = observe(slots + first + i);
                 }
 #pragma unroll
                 for (const float2 &part : parts) complete &= __float_as_uint(part.y) != ~0u;
                 return __all_sync(~0u, complete);
             });
 #pragma unroll
-            for (int row = 0; row < row_count; row++)
-                rows[row] = merge(rows[row], {parts[row].x, parts[row].y});
+            for (const float2 &part : parts) whole = merge(whole, {part.x, part.y});
         }
-#pragma unroll
-        for (Statistic &row : rows) row = merge_lanes<4>(row);
+        return whole;
     }
 
     __device__ __forceinline__ void finish(const ef_hopper_parameters &parameters, const Site &site,
@@ -96,33 +75,36 @@ template <typename Tile, typename Element> struct Epilogue : Vectors<Tile, 1> {
         Statistics rows;
         measure(parameters, site, accumulators, rows);
 
-        float maxima[row_count];
-        const bool shares = softmax.mode == EF_HOPPER_EXCHANGE || softmax.mode == EF_HOPPER_DEFER;
+        // What follows is a long chain of latencies, so the four lanes take a row each.
+        Statistic part = rows[0];
+        const int lane_bit = only_here(1 << site.lane % 4);
 #pragma unroll
-        for (int row = 0; row < row_count; row++) {
-            maxima[row] = rows[row].maximum;
-            if (shares && speaks_for(parameters, site, row))
-                publish(slot(parameters, site, row, site.column_tile),
-                        {maxima[row], rows[row].sum});
-        }
-        if (softmax.mode == EF_HOPPER_EXCHANGE) gather(parameters, site, rows);
+        for (int index = 1; index < row_count; index++)
+            if (lane_bit >> index & 1) part = rows[index];
+        const int row = site.row + site.thread_row(site.lane % 4),
+                  tiles = parameters.schedule.column_tiles;
+        const bool exists = site.lane % 4 < row_count && row < parameters.rows;
+        float2 *const slots = static_cast<float2 *>(softmax.statistics) +
+                              unsigned((site.batch * parameters.rows + row) * tiles);
 
+        if (exists && (softmax.mode == EF_HOPPER_EXCHANGE || softmax.mode == EF_HOPPER_DEFER))
+            publish(slots + site.column_tile, {part.maximum, part.sum});
         if (softmax.mode != EF_HOPPER_DEFER) {
-            float2 terms[row_count] = {};
+            const Statistic whole =
+                softmax.mode == EF_HOPPER_EXCHANGE ? gather(slots, tiles, exists) : part;
+            float2 own = finishing_terms(softmax.normalization, part.maximum, whole);
+            if (exists && softmax.mode == EF_HOPPER_REPLAY)
+                own = slots[site.column_tile];
+            else if (exists && site.column_tile == 0)
+                write_lse(softmax.normalization, site.batch, row, whole);
+
+            float2 terms[row_count];
 #pragma unroll
-            for (int row = 0; row < row_count; row++) {
-                if (softmax.mode == EF_HOPPER_REPLAY) {
-                    if (exists(parameters, site, row))
-                        terms[row] = *slot(parameters, site, row, site.column_tile);
-                    continue;
-                }
-                terms[row] = finishing_terms(softmax.normalization, maxima[row], rows[row]);
-                if (site.column_tile == 0 && speaks_for(parameters, site, row))
-                    write_lse(softmax.normalization, site.batch, site.row + site.thread_row(row),
-                              rows[row]);
-            }
-            for_each(accumulators, [&](float &value, int row, int) {
-                value = multiply_add_flushing(value, terms[row].x, terms[row].y);
+            for (int index = 0; index < row_count; index++)
+                terms[index] = {__shfl_sync(~0u, own.x, index, 4),
+                                __shfl_sync(~0u, own.y, index, 4)};
+            for_each(accumulators, [&](float &value, int index, int) {
+                value = multiply_add_flushing(value, terms[index].x, terms[index].y);
             });
         }
         __syncwarp();

@@ -1,0 +1,31 @@
+/* A gradient that several products or sums each add a share to. */
+#ifndef EF_OPS_SHARES_H
+#define EF_OPS_SHARES_H
+
+#include "core/matrix.h"
+
+typedef struct ef_share {
+    ef_matrix target; /* the caller's */
+    ef_matrix
+        total; /* the shares so far, in the arithmetic's dtype; if absent, target holds them */
+    bool add;  /* to the target's contents */
+    bool first, last;
+} ef_share;
+
+/* The epilogue that sends scale * share on its way. The last share meets the total of the others as
+ * it goes to the target, so a 16-bit gradient is rounded once and nothing is ever cleared. `factor`
+ * is an optional step that multiplies the whole gradient. */
+static inline void ef_aim_share(const ef_share *share, double scale, const ef_step *factor,
+                                ef_epilogue *epilogue) {
+    const bool has_total = ef_present(share->total);
+    epilogue->scale = scale;
+    epilogue->step_count = 0;
+    epilogue->y = has_total && !share->last ? share->total : share->target;
+    if (!share->first) ef_add_step(epilogue, EF_STEP_ADD, share->total);
+    if (has_total && !share->last) return;
+    if (factor) epilogue->steps[epilogue->step_count++] = *factor;
+    if (share->add || (!share->first && !has_total))
+        ef_add_step(epilogue, EF_STEP_ADD, share->target);
+}
+
+#endif
