@@ -66,6 +66,21 @@ typedef struct ef_attention_gradient {
     bool add_dq, add_dk, add_dv, add_dbias;
 } ef_attention_gradient;
 
+EF_SHARED_FUNCTION ef_dtype ef_attention_arithmetic(const ef_attention_problem *problem) {
+    return problem->q.dtype == EF_F64 ? EF_F64 : EF_F32;
+}
+
+/* The query heads that share a key head. */
+EF_SHARED_FUNCTION int64_t ef_group_size(const ef_attention_problem *problem) {
+    return problem->heads / problem->key_heads;
+}
+
+/* In elements. */
+EF_SHARED_FUNCTION int64_t ef_row_offset(const ef_heads *tensor, int64_t batch, int64_t head,
+                                         int64_t row) {
+    return batch * tensor->batch_stride + head * tensor->head_stride + row * tensor->row_stride;
+}
+
 /* ---- Sequences ------------------------------------------------------------------------------- */
 
 EF_SHARED_FUNCTION int64_t ef_confine(int64_t value, int64_t lowest, int64_t highest) {

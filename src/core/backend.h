@@ -6,7 +6,7 @@
 #ifndef EF_CORE_BACKEND_H
 #define EF_CORE_BACKEND_H
 
-#include "core/attention.h"
+#include "core/attention_steps.h"
 #include "core/call.h"
 #include "core/space.h"
 
@@ -49,6 +49,9 @@ struct ef_backend {
     void (*softmax)(ef_call *call, const ef_softmax_problem *softmax);
     void (*softmax_gradient)(ef_call *call, const ef_softmax_gradient *gradient);
     void (*glu)(ef_call *call, const ef_glu_problem *glu);
+
+    void (*attention_step)(ef_call *call, const ef_attention_step *step);
+    void (*merge_attention)(ef_call *call, const ef_merge_problem *problem);
 
     /* The tuned attention kernels, or null. They are not asked under force_general, and return
      * false, having done nothing, to leave a problem to the general path. */

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "cpu/attention_steps.h"
 #include "cpu/isa.h"
 #include "cpu/pool.h"
 
@@ -97,4 +98,6 @@ const ef_backend ef_cpu_backend = {
     .softmax = softmax,
     .softmax_gradient = softmax_gradient,
     .glu = glu,
+    .attention_step = ef_cpu_attention_step,
+    .merge_attention = ef_cpu_merge_attention,
 };

@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 
+#include "cuda/attention_steps.h"
 #include "cuda/cublas.h"
 #include "cuda/cublas_library.h"
 #include "cuda/driver.h"
@@ -88,4 +89,6 @@ const ef_backend ef_cuda_backend = {
     .sum = ef_cuda_sum,
     .softmax = ef_cuda_softmax,
     .softmax_gradient = ef_cuda_softmax_gradient,
+    .attention_step = ef_cuda_attention_step,
+    .merge_attention = ef_cuda_merge_attention,
 };
