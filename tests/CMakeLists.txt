@@ -1,6 +1,6 @@
 # One program holds every test. CTest runs it once for each device, instruction set and path.
 
-file(GLOB test_sources CONFIGURE_DEPENDS *.c operators/*.c support/*.c)
+file(GLOB test_sources CONFIGURE_DEPENDS *.c cases/*.c operators/*.c support/*.c)
 add_library(test_objects OBJECT ${test_sources})
 target_include_directories(test_objects PRIVATE . ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(test_objects PRIVATE _GNU_SOURCE

@@ -9,6 +9,7 @@ static void run_suites(void) {
     test_table();
     if (target.cuda || options.large) test_large_table();
     test_semantics();
+    test_loss_semantics();
     test_random_cases();
     test_gradients();
     test_refusals();

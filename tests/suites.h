@@ -10,6 +10,7 @@ void test_large_table(void);
 void test_random_cases(void);
 void test_gradients(void);
 void test_semantics(void);
+void test_loss_semantics(void);
 void test_refusals(void);
 void test_interface(void);
 void test_views(void);

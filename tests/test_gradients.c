@@ -4,6 +4,9 @@
 #include "support/notation.h"
 
 #define SHAPES " f64 A=2 B=3 M=3 N=5 K=4 scale=0.7"
+#define LOSS_OPTIONS                                                                               \
+    " {,reduction=none} {,ignore_index=2 class_weights label_smoothing=0.1 z_loss=0.01 softcap=3 " \
+    "temperature=0.7}"
 #define GRADIENTS " dx dweight dbias"
 
 static const char *const patterns[] = {
@@ -14,6 +17,17 @@ static const char *const patterns[] = {
     "linear_softmax_backward" SHAPES GRADIENTS " {,log} {y,lse} {dy,dlse,dy dlse} x[AMK]",
     "linear_exp_backward" SHAPES GRADIENTS " dlse {,y} {,lse_per_column} {,weight[ANK] lse[1]}",
     "softmax_backward f64 M=3 N=5 dx {,log} {y,lse} {dy,dlse,dy dlse}",
+    "softmax_backward" SHAPES
+    " x[AMN] axis={1,2} bias[N] {,mask zero_masked_rows} {y,lse} dy dx dbias",
+    "softmax_backward" SHAPES " axis=0 lse_is_given {,log} dy dx dbias dgiven_lse",
+    "glu_backward f64 M=3 N=5 {,gate[N]} dvalue dgate "
+    "activation={sigmoid,silu,gelu,gelu_tanh,relu}",
+    "{linear_glu_backward,gated_mlp_backward ddown_weight ddown_bias} f64 M=3 N=5 K=4 P=2 {,gate "
+    "value}"
+    " activation=silu dx dgate_weight dvalue_weight dgate_bias dvalue_bias",
+    "cross_entropy_backward f64 M=6 N=5 dlogits {dloss,dlse}" LOSS_OPTIONS,
+    "linear_cross_entropy_backward f64 M=6 N=5 K=4 {dloss,dloss save,dlse,dentropy}" GRADIENTS
+        LOSS_OPTIONS,
 };
 
 /* The step balances truncation, about STEP^2, against rounding, about 1e-16 / STEP. */
@@ -22,15 +36,24 @@ static const double TOLERANCE = 1e-7;
 
 static double direction(int64_t index) { return uniform((uint64_t)index); }
 
+/* Each upstream gradient, and the output of the forward that it belongs to. */
+static const role upstreams[][2] = {{DY, Y}, {DLSE, LSE}, {DLOSS, LOSS}, {DENTROPY, ENTROPY}};
+
+static bool is_upstream(const trial *t, role which) {
+    return has(t, which) && !is_output(t, which);
+}
+
 /* The forward that has the same inputs, because random values depend on the role alone. */
 static trial *open_forward(const char *description, const trial *backward) {
     char words[TEXT_SIZE] = "";
     char text[TEXT_SIZE] = "";
     append(words, "%s", strchr(description, ' ') + 1);
-    append(text, "%s y", entry_points[backward->entry - 1].name);
-    if (backward->entry != LINEAR_BACKWARD) append(text, " lse");
-    for (role which = BIAS; which <= D1; which++)
-        if (has(backward, which)) append(text, " %s", backward->operands[which].name);
+    append(text, "%s", entry_points[backward->entry - 1].name);
+    for (int i = 0; i < COUNT(upstreams); i++)
+        if (is_upstream(backward, upstreams[i][0]))
+            append(text, " %s", roles[upstreams[i][1]].name);
+    for (role which = DX; which < ROLES; which++)
+        if (has(backward, which)) append(text, " %s", roles[roles[which].input].name);
     for (char *rest = words; rest;) {
         const char *word = strsep(&rest, " ");
         const bool names_gradient = word[0] == 'd' && word[1] != '0' && word[1] != '1';
@@ -39,7 +62,7 @@ static trial *open_forward(const char *description, const trial *backward) {
     return open_trial(text);
 }
 
-/* sum(dy * y) + sum(dlse * lse), with one input moved along the direction. */
+/* The outputs times their upstream gradients, with one input moved along the direction. */
 static double loss(const char *description, const trial *backward, role input, double distance) {
     trial *t = open_forward(description, backward);
     for (int64_t i = 0; i < element_count(&t->operands[input]); i++)
@@ -48,11 +71,13 @@ static double loss(const char *description, const trial *backward, role input, d
     call_trial(t);
     fetch_trial(t);
     double sum = 0;
-    for (int64_t i = 0; has(backward, DY) && i < element_count(&t->operands[Y]); i++)
-        sum += input_element(backward, DY, i) * result_element(t, Y, i);
-    if (has(backward, DLSE) && !backward->operands[DLSE].output)
-        for (int64_t i = 0; i < element_count(&t->operands[LSE]); i++)
-            sum += input_element(backward, DLSE, i) * result_element(t, LSE, i);
+    for (int pair = 0; pair < COUNT(upstreams); pair++) {
+        const role upstream = upstreams[pair][0];
+        for (int64_t i = 0;
+             is_upstream(backward, upstream) && i < element_count(&backward->operands[upstream]);
+             i++)
+            sum += input_element(backward, upstream, i) * result_element(t, upstreams[pair][1], i);
+    }
     close_trial(t);
     return sum;
 }

@@ -134,10 +134,13 @@ static void descriptions(void) {
 void test_interface(void) {
     for_each_case("struct sizes", plain_calls, other_versions_of_structs);
     for_each_case("query", plain_calls, queries_only_answer);
-    for_each_case("repeats",
-                  "{linear M=20 N=200 K=8000,linear_softmax M=200 N=2000 K=16 y lse,"
-                  "linear_backward M=4000 N=72 K=40 dx dweight dbias} {bf16,f32} deterministic",
-                  same_bits_twice);
+    for_each_case(
+        "repeats",
+        "{linear M=20 N=200 K=8000,linear_softmax M=200 N=2000 K=16 y lse,"
+        "softmax N=4 M=50000 axis=0 y lse,cross_entropy M=9000 N=30 class_weights dlogits,"
+        "linear_cross_entropy M=600 N=900 K=24 ignore_index=-1 loss dx dweight dbias,"
+        "linear_backward M=4000 N=72 K=40 dx dweight dbias} {bf16,f32} deterministic",
+        same_bits_twice);
     if (start_test("max_workspace shrinks the plan")) limits_shrink_the_workspace();
     if (start_test("an lse alone stores no logits")) lse_alone_stores_no_logits();
     if (start_test("error messages")) messages();

@@ -4,6 +4,9 @@
 #include "suites.h"
 #include "support/notation.h"
 
+#define LOSSES                                                                                     \
+    "{cross_entropy,cross_entropy_backward dloss dlogits,linear_cross_entropy "                    \
+    "loss,linear_cross_entropy_backward dloss dx}"
 #define SHAPE " M=4 N=6 K=8"
 
 /* Each entry point with every tensor that it takes. */
@@ -15,7 +18,19 @@ static const char full_calls[] =
     "linear_exp bias lse_remainder,"
     "linear_exp_backward y lse_remainder dx dweight dbias dlse,"
     "softmax y lse lse_remainder,"
-    "softmax_backward y lse lse_remainder dy dlse dx}" SHAPE;
+    "softmax_backward y lse lse_remainder dy dlse dx,"
+    "softmax bias mask y,softmax_backward lse_is_given mask dy dx dbias dgiven_lse,"
+    "glu,glu_backward dvalue dgate,"
+    "linear_glu gate_bias value_bias gate value,gated_mlp P=3 gate_bias value_bias down_bias gate "
+    "value,"
+    "linear_glu_backward gate value dx dgate_weight dvalue_weight dgate_bias dvalue_bias,"
+    "gated_mlp_backward P=3 gate value dx dgate_weight dvalue_weight ddown_weight ddown_bias,"
+    "cross_entropy reduction=none class_weights lse lse_remainder dloss dlogits,"
+    "cross_entropy_backward reduction=none class_weights lse_remainder dloss dlse dlogits,"
+    "linear_cross_entropy reduction=none class_weights loss lse lse_remainder entropy prediction"
+    " top_score target_score score_sum dloss dlse dentropy dx dweight dbias,"
+    "linear_cross_entropy_backward reduction=none class_weights lse_remainder dloss dlse dentropy"
+    " dx dweight dbias}" SHAPE;
 
 static bool is_word_character(char c) { return isalnum((unsigned char)c) || c == '_'; }
 
@@ -57,7 +72,7 @@ static void close_unwritten(trial *t) {
 typedef enum fault {
     NO_DTYPE,
     UNKNOWN_DTYPE,
-    INTEGER_DTYPE,
+    OTHER_KIND_OF_DTYPE,
     NEGATIVE_RANK,
     EXCESSIVE_RANK,
     NEGATIVE_EXTENT,
@@ -69,10 +84,22 @@ typedef enum fault {
     OTHER_DEVICE,
     UNKNOWN_DEVICE,
     REPEATED_ELEMENTS,
-    OVERLAPS_X,
+    OVERLAPS_AN_INPUT,
     HALF_STATISTIC,
     FAULTS,
 } fault;
+
+static role first_input(const trial *t) {
+    role which = X;
+    while (!has(t, which)) which++;
+    return which;
+}
+
+/* Whether the others take the blame if this tensor's last extent is wrong. */
+static bool gives_the_shape(const trial *t, role which) {
+    if (which == first_input(t)) return which != X || t->staging[0] == 0;
+    return which == DOWN_WEIGHT;
+}
 
 /* Returns false if the fault does not apply to this tensor. */
 static bool spoil(trial *t, role which, fault kind) {
@@ -81,20 +108,22 @@ static bool spoil(trial *t, role which, fault kind) {
     switch (kind) {
     case NO_DTYPE: view->dtype = 0; return true;
     case UNKNOWN_DTYPE: view->dtype = 99; return true;
-    case INTEGER_DTYPE: view->dtype = EF_I32; return true;
+    case OTHER_KIND_OF_DTYPE: view->dtype = view->dtype == EF_I64 ? EF_F32 : EF_I32; return true;
     case NEGATIVE_RANK: view->rank = -1; return true;
     case EXCESSIVE_RANK: view->rank = EF_MAX_RANK + 1; return true;
     case NEGATIVE_EXTENT: view->shape[0] = -1; return true;
-    /* Without a product, x alone gives the shape, and the others take the blame. */
-    case WRONG_EXTENT: view->shape[view->rank - 1]--; return which != X || has(t, WEIGHT);
+
+    case WRONG_EXTENT: view->shape[view->rank - 1]--; return !gives_the_shape(t, which);
     case OVERFLOWING_SHAPE: view->shape[0] = INT64_MAX / 2; return true;
     case OVERFLOWING_STRIDE: view->strides[0] = INT64_MIN / 2; return true;
     case NULL_DATA: view->data = NULL; return true;
-    case MISALIGNED_DATA: view->data = (char *)view->data + 2; return true;
+    case MISALIGNED_DATA: view->data = (char *)view->data + 2; return which != MASK;
     case OTHER_DEVICE: view->device = target.cuda ? EF_CPU : EF_CUDA(0); return true;
     case UNKNOWN_DEVICE: view->device = -5; return true;
     case REPEATED_ELEMENTS: view->strides[0] = 0; return output;
-    case OVERLAPS_X: view->data = (float *)t->operands[X].view.data + 1; return output;
+    case OVERLAPS_AN_INPUT:
+        view->data = (float *)t->operands[first_input(t)].view.data + 2;
+        return output;
     default: view->dtype = EF_BF16; return roles[which].statistic;
     }
 }
@@ -140,6 +169,37 @@ static const struct {
     {"dx", "{linear_backward dx:@dy,linear_backward dweight dx:@x,softmax_backward y dy dx:@dy:add}"
            " M=8 N=8 K=8"},
     {"threads", "linear threads=-1" SHAPE},
+    {"axis", "{softmax y,softmax_backward y dy dx,cross_entropy,cross_entropy_backward dloss "
+             "dlogits} axis={2,-3}" SHAPE},
+    {"scale", "{softmax y,softmax_backward y dy dx} scale=nan" SHAPE},
+    {"lse", "softmax lse_is_given lse:omit y" SHAPE},
+    {"dlse", "softmax_backward lse_is_given dy dlse dx" SHAPE},
+    {"dgiven_lse", "softmax_backward dy dgiven_lse" SHAPE},
+    {"y", "softmax {bias y:@bias,axis=0 lse_is_given}" SHAPE},
+    {"gate", "{glu,glu_backward dgate} gate:omit" SHAPE},
+    {"value", "{glu value:omit,linear_glu gate,gated_mlp gate,linear_glu_backward gate value:omit "
+              "dx}" SHAPE},
+    {"y", "{glu y[N],linear_glu y:@x,gated_mlp y:@x} M=8 N=8 K=8 P=8"},
+    {"dgate", "glu_backward {dgate:@gate:add,dvalue dgate:@dvalue}" SHAPE},
+    {"value_weight",
+     "{linear_glu,gated_mlp} {value_weight:omit,value_weight[MK],value_weight:f64}" SHAPE},
+    {"down_weight",
+     "{gated_mlp,gated_mlp_backward dx} P=3 {down_weight:omit,down_weight[PK]}" SHAPE},
+    {"target", LOSSES " target:omit" SHAPE},
+    {"temperature", LOSSES " temperature={0,-1,nan}" SHAPE},
+    {"softcap", LOSSES " softcap={0,-1,nan}" SHAPE},
+    {"label_smoothing", LOSSES " label_smoothing={-0.1,1.1,nan}" SHAPE},
+    {"z_loss", LOSSES " z_loss=nan" SHAPE},
+    {"divisor", LOSSES " divisor[M]" SHAPE},
+    {"class_weights", LOSSES " class_weights[K]" SHAPE},
+    {"loss", "{cross_entropy,linear_cross_entropy} {loss[M],reduction=none loss[]}" SHAPE},
+    {"dloss", "{cross_entropy_backward dlogits,linear_cross_entropy_backward dx}" SHAPE},
+    {"lse",
+     "{cross_entropy_backward dlogits,linear_cross_entropy_backward dx} dloss lse:omit" SHAPE},
+    {"entropy", "linear_cross_entropy_backward dentropy entropy:omit dx" SHAPE},
+    {"dlogits", "cross_entropy dlogits:@logits:add" SHAPE},
+    {"class_offset", "linear_cross_entropy lse V=10 class_offset={-1,5}" SHAPE},
+    {"loss", "linear_cross_entropy loss V=10 class_offset=2" SHAPE},
 };
 
 static const char *current_culprit;
@@ -154,26 +214,41 @@ static void bad_call(const char *description) {
 
 /* ---- Options and structs --------------------------------------------------------------------- */
 
+static void expect_enumerator(trial *t, const char *name, int32_t *field, int32_t last) {
+    *field = -1;
+    expect_refusal(t, EF_INVALID_ARGUMENT, name);
+    *field = last + 1;
+    expect_refusal(t, EF_INVALID_ARGUMENT, name);
+    *field = 0;
+}
+
 static void unknown_enumerators(const char *description) {
     trial *t = open_loaded(description);
-    const struct {
-        const char *name;
-        int32_t *field, too_large;
-    } fields[] = {
-        {"activation", &t->activation, EF_GELU_TANH + 1},
-        {"final_activation", &t->final_activation, EF_GELU_TANH + 1},
-        {"d0_combine", &t->d0_combine, EF_MULTIPLY + 1},
-        {"d1_combine", &t->d1_combine, EF_MULTIPLY + 1},
-        {"x_activation", &t->x_activation, EF_GELU_TANH + 1},
-    };
-    for (int i = 0; i < COUNT(fields) - !is_backward(t); i++) {
-        *fields[i].field = -1;
-        expect_refusal(t, EF_INVALID_ARGUMENT, fields[i].name);
-        *fields[i].field = fields[i].too_large;
-        expect_refusal(t, EF_INVALID_ARGUMENT, fields[i].name);
-        *fields[i].field = 0;
+    if (has(t, TARGET))
+        expect_enumerator(t, "reduction", &t->reduction, EF_REDUCE_NONE);
+    else
+        expect_enumerator(t, "activation", &t->activation, EF_GELU_TANH);
+    if (has(t, X_PREACTIVATION))
+        expect_enumerator(t, "x_activation", &t->x_activation, EF_GELU_TANH);
+    if (has(t, D0)) {
+        expect_enumerator(t, "final_activation", &t->final_activation, EF_GELU_TANH);
+        expect_enumerator(t, "d0_combine", &t->d0_combine, EF_MULTIPLY);
+        expect_enumerator(t, "d1_combine", &t->d1_combine, EF_MULTIPLY);
     }
     close_unwritten(t);
+}
+
+/* 0 if the struct has no such field. */
+static size_t offset_of_reserved(entry_point entry, size_t size) {
+    switch (entry) {
+    case LINEAR:
+    case LINEAR_SOFTMAX:
+    case SOFTMAX_BACKWARD:
+    case LINEAR_CROSS_ENTROPY: return 0;
+    case GLU: return offsetof(ef_glu_args, reserved);
+    case GLU_BACKWARD: return offsetof(ef_glu_backward_args, reserved);
+    default: return size - sizeof(int32_t);
+    }
 }
 
 static void bad_structs(const char *description) {
@@ -189,10 +264,9 @@ static void bad_structs(const char *description) {
     args.bytes[size + 5] = 1;
     expect_message(t, call_entry_point(t->entry, &args, NULL), EF_INVALID_ARGUMENT, "size");
 
-    /* Wherever `reserved` exists, it is the last field. */
-    if (t->entry != LINEAR && t->entry != LINEAR_SOFTMAX && t->entry < SOFTMAX) {
+    if (offset_of_reserved(t->entry, size) && (t->entry != SOFTMAX || has(t, MASK))) {
         args.size = size;
-        args.bytes[size - 1] = 1;
+        args.bytes[offset_of_reserved(t->entry, size)] = 1;
         expect_message(t, call_entry_point(t->entry, &args, NULL), EF_INVALID_ARGUMENT, "reserved");
     }
 
@@ -229,6 +303,19 @@ static void bad_workspaces(const char *description) {
     close_unwritten(t);
 }
 
+static void bad_saved_buffers(const char *description) {
+    trial *t = open_loaded(description);
+    if (has(t, SAVED)) { /* a device may have no use for one */
+        t->saved_bytes /= 2;
+        CHECK(invoke(t, &t->exec) != EF_OK && strstr(ef_last_error(), "saved"));
+        t->saved_bytes *= 2;
+        t->operands[SAVED].origin++;
+        expect_refusal(t, EF_INVALID_ARGUMENT, "saved");
+        t->operands[SAVED].origin--;
+    }
+    close_unwritten(t);
+}
+
 static void missing_device(const char *description) {
     trial *t = open_loaded(description);
     for (role which = X; which < ROLES; which++) t->operands[which].view.device = EF_CUDA(999);
@@ -244,8 +331,15 @@ void test_refusals(void) {
         current_culprit = bad_calls[i].culprit;
         for_each_case("bad call", bad_calls[i].pattern, bad_call);
     }
-    for_each_case("bad options", "{linear,linear_backward x_preactivation dx} d0 d1" SHAPE,
+    for_each_case("bad options",
+                  "{linear d0 d1,linear_backward d0 d1 x_preactivation dx,glu,glu_backward "
+                  "dgate,linear_glu,linear_glu_backward dx,gated_mlp,gated_mlp_backward dx}" SHAPE,
                   unknown_enumerators);
+    for_each_case("bad options", LOSSES SHAPE, unknown_enumerators);
+    for_each_case("bad saved buffer",
+                  "{linear_cross_entropy lse,linear_cross_entropy_backward dloss dx} bf16 M=64 "
+                  "N=512 K=64 save",
+                  bad_saved_buffers);
     for_each_case("bad workspace",
                   "{linear_backward activation=gelu,linear_softmax_backward lse dy} dx" SHAPE,
                   bad_workspaces);

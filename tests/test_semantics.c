@@ -1,25 +1,10 @@
 /* Inputs at the edges of the formats, and inputs known to break kernels of this kind. Each runs
  * against the reference like any case, and the right value is also spelled out. */
-#include <inttypes.h>
+
 #include <stdlib.h>
 
 #include "suites.h"
-#include "support/notation.h"
-
-static void set_all(trial *t, role which, double value) {
-    for (int64_t i = 0; i < element_count(&t->operands[which]); i++)
-        set_element(t, which, i, value);
-}
-
-static bool is_near(double got, double want, double tolerance) {
-    return isnan(want) ? isnan(got) : got == want || fabs(got - want) <= tolerance;
-}
-
-static void expect(const trial *t, role which, int64_t index, double want, double tolerance) {
-    const double got = result_element(t, which, index);
-    check(is_near(got, want, tolerance), "%s | %s[%" PRId64 "] is %.9g, want %.9g",
-          t->query.kernels, t->operands[which].name, index, got, want);
-}
+#include "support/expect.h"
 
 /* The tensor that holds the logits of a case whose product, if any, is zero. */
 static role logits(const trial *t) { return has(t, WEIGHT) ? BIAS : X; }
@@ -39,11 +24,10 @@ static void large_logits_keep_their_differences(const char *description) {
 
 static void half_logits_near_minus_20000(const char *description) {
     trial *t = open_trial(description);
-    for (int64_t i = 0; i < t->m; i++)
-        for (int64_t j = 0; j < 2; j++)
-            set_element(t, X, 2 * i + j, (double)(-20000 - 160 * i - 16 * j));
+    for (int64_t i = 0; i < 2 * t->m; i++)
+        set_element(t, X, i, (double)(-20000 - 160 * (i % t->m)) - (i < t->m ? 0 : 16));
     run_trial(t);
-    for (int64_t i = 0; i < 2 * t->m; i++) expect(t, Y, i, i % 2 ? -16 : 0, 1e-6);
+    for (int64_t i = 0; i < 2 * t->m; i++) expect(t, Y, i, i < t->m ? 0 : -16, 1e-6);
     close_trial(t);
 }
 
@@ -210,11 +194,40 @@ static void activations_at_their_limits(const char *description) {
 
 static void sigmoid_of_minus_infinity(const char *description) {
     trial *t = open_trial(description);
-    set_all(t, BIAS, -INFINITY);
-    set_element(t, D0, 1, INFINITY);
+    set_all(t, t->entry == GLU ? GATE : BIAS, -INFINITY);
+    set_element(t, t->entry == GLU ? VALUE : D0, 1, INFINITY);
     run_trial(t);
     expect(t, Y, 0, 0, 0);
     expect(t, Y, 1, NAN, 0);
+    close_trial(t);
+}
+
+static void false_mask_replaces_nan(const char *description) {
+    trial *t = open_trial(description);
+    set_all(t, MASK, 1);
+    set_element(t, MASK, 1, 0);
+    set_element(t, X, 1, NAN);
+    set_element(t, BIAS, 1, INFINITY);
+    run_trial(t);
+    expect(t, is_backward(t) ? DX : Y, 1, 0, 0);
+    close_trial(t);
+}
+
+static void infinite_given_lse_gives_zeros(const char *description) {
+    trial *t = open_trial(description);
+    for (int64_t i = 0; i < t->m; i++) set_element(t, LSE, i, i % 2 ? INFINITY : -INFINITY);
+    run_trial(t);
+    for (int64_t i = 0; i < t->m * t->n; i++) expect(t, Y, i, 0, 0);
+    close_trial(t);
+}
+
+/* Softmax and ef_glu copy nothing, on whatever axis they work. */
+static void no_copy_is_made(const char *description) {
+    trial *t = open_trial(description);
+    const size_t bytes = (size_t)(t->batch * t->m * t->n) * 2;
+    if (plan_trial(t))
+        check(t->query.workspace_size <= (has(t, GATE) ? 0 : bytes / 4),
+              "%s | a workspace of %zu bytes", t->query.kernels, t->query.workspace_size);
     close_trial(t);
 }
 
@@ -273,14 +286,11 @@ static void lse_of_nothing(const char *description) {
     close_trial(t);
 }
 
-static const struct {
-    const char *name;
-    void (*test)(const char *description);
-    const char *pattern;
-} rules[] = {
+static const rule rules[] = {
     {"large logits", large_logits_keep_their_differences,
      "{softmax,linear_softmax bf16 x:*0 bias:f32,linear_softmax x:*0 bias} N=3 y log"},
-    {"f16 near -20000", half_logits_near_minus_20000, "softmax f16 M=9 N=2 x:t y:t log"},
+    {"f16 near -20000", half_logits_near_minus_20000,
+     "softmax f16 M={9,4} N=2 x[1NM] axis=1 y log"},
     {"70000 zeros", lse_of_70000_zeros,
      "{softmax,linear_softmax,softmax_backward dlse dx,linear_softmax_backward dlse dbias bias:*0}"
      " f16 N=70000 x:*0 lse"},
@@ -309,6 +319,20 @@ static const struct {
      " activation={gelu,sigmoid,tanh,relu,silu,hardswish,gelu_tanh}"},
     {"sigmoid(-inf)", sigmoid_of_minus_infinity,
      "linear {bf16,f32,f64} N=8 K=8 bias activation=sigmoid d0 d0_combine=multiply"},
+    {"sigmoid(-inf)", sigmoid_of_minus_infinity, "glu {bf16,f32,f64} N=8 activation=sigmoid"},
+    {"false mask", false_mask_replaces_nan,
+     "{softmax y,softmax_backward lse dy dx} {bf16,f32} M=8 N=40 axis={0,1} mask bias"},
+    {"given lse", infinite_given_lse_gives_zeros,
+     "softmax {bf16,f32} M=8 N=8 axis={0,1} lse_is_given y"},
+    {"no copy", no_copy_is_made,
+     "{softmax x[ANM] axis=1 y,softmax x[ANM]:last axis=1 y,softmax_backward x[ANM] axis=1 y dy dx,"
+     "glu value[ANM] gate:^1value,glu_backward value[ANM] gate:^1value dgate:^1dvalue} bf16 A=4 "
+     "N=300 M=200"},
+    {"halves", run_case, "glu {bf16,f32} M=4 N=1152 gate:^value activation=sigmoid"},
+    {"far rows", run_case,
+     "{glu value:far y:far,softmax x:far y:far axis=0,cross_entropy logits:far dlogits:far,"
+     "linear_cross_entropy x:far loss dx:far dweight,linear_glu x:far y:far} {bf16,f32} M=3 N=40 "
+     "K=24"},
     {"1024 ones", sums_of_1024_ones,
      "linear_backward bf16 N=8 K=8 dweight dbias {M=1024,A=1024 x[AMK]:gap,A=32 B=32 x[ABMK]:gap}"
      " {,d0 d0_combine=multiply shrink}"},
@@ -332,7 +356,4 @@ static const struct {
      "linear_softmax bf16 A=2 H=16 M=5 N=43 K=8 x[AHMK] weight[AHNK] bias{[AH1N],[Ah11]} y"},
 };
 
-void test_semantics(void) {
-    for (int i = 0; i < COUNT(rules); i++)
-        for_each_case(rules[i].name, rules[i].pattern, rules[i].test);
-}
+void test_semantics(void) { run_rules(rules, COUNT(rules)); }

@@ -14,6 +14,11 @@ static const char splittable_calls[] =
     "linear_softmax M=200 N=700 K=64 y lse,linear_softmax M=2 N=50000 K=16 y lse,"
     "linear_softmax_backward M=100 N=900 K=32 lse dy dx dweight dbias,"
     "linear_exp_backward bf16 A=6 M=90 N=200 K=32 x[AMK] dx dweight dlse,"
+    "softmax M=20000 N=16 axis=0 y lse,glu_backward M=300 N=500 gate[N] activation=silu dvalue "
+    "dgate,"
+    "gated_mlp_backward M=200 N=300 K=64 P=64 activation=silu dx dgate_weight ddown_weight,"
+    "cross_entropy M=3000 N=100 class_weights dlogits,cross_entropy M=1 N=200000 dlogits,"
+    "linear_cross_entropy M=200 N=900 K=32 ignore_index=-1 loss entropy dx dweight dbias,"
     "softmax M=1 N=200000 y lse,softmax_backward M=300 N=500 y dy dx} own_workspace";
 
 static const char one_call[] = "linear_softmax M=200 N=700 K=64 y lse own_workspace";

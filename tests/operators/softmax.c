@@ -70,8 +70,9 @@ static void backward_row(const row_view *row) {
         exp_backward_row(row, reads_y);
     else
         softmax_backward_row(row, reads_y);
-    replace_masked(row, 0);
 }
+
+static void mask_gradient_row(const row_view *row) { replace_masked(row, 0); }
 
 static void forward(trial *t) {
     const matrix z = read_matrix(t, X, t->m, t->n);
@@ -82,8 +83,10 @@ static void forward(trial *t) {
 static void backward(const trial *t) {
     const matrix dz = read_matrix(t, X, t->m, t->n);
     for_each_row(t, dz, backward_row, NULL);
-    expect_gradient(t, DBIAS, dz);
+    /* The lse is subtracted after the mask, so a masked logarithm still passes it a gradient. */
     expect_negated_gradient(t, DGIVEN_LSE, dz);
+    for_each_row(t, dz, mask_gradient_row, NULL);
+    expect_gradient(t, DBIAS, dz);
     for_each_row(t, dz, scale_row, NULL);
     expect_gradient(t, DX, dz);
     free(dz.elements);

@@ -42,6 +42,19 @@ void require(int result, const char *action) {
     abandon("%s: %s", action, name ? name : "an unknown CUDA error");
 }
 
+void begin_capture(void *stream) {
+    require(driver.begin_capture(stream, DRIVER_CAPTURE_GLOBAL), "starting a capture");
+}
+
+void *end_capture(void *stream) {
+    void *graph = NULL;
+    void *executable = NULL;
+    require(driver.end_capture(stream, &graph), "ending the capture");
+    require(driver.instantiate_graph(&executable, graph, 0), "instantiating the graph");
+    require(driver.destroy_graph(graph), "destroying the graph");
+    return executable;
+}
+
 const char *open_driver(int *capability_major) {
     void *library = dlopen("libcuda.so.1", RTLD_NOW);
     if (!library) return "there is no CUDA driver";

@@ -41,6 +41,10 @@ extern driver_functions driver;
 /* Makes the first GPU's primary context current. Returns null, or the reason it cannot. */
 const char *open_driver(int *capability_major);
 
+/* end_capture returns a graph that is ready to launch. */
+void begin_capture(void *stream);
+void *end_capture(void *stream);
+
 /* Abandons the process unless a driver call succeeded: most CUDA errors are sticky. */
 void require(int result, const char *action);
 

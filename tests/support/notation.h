@@ -24,6 +24,7 @@
  *     :add     a gradient that is added to              :omit     known to the reference alone
  *     :@d0     the very same view as that input         :mask     a quarter of the values are -inf
  *     :^value  the other half of that tensor's buffer   :^0value  halved on axis 0, not the last
+ *     :last    axis 1 innermost in memory, as channels are in a channels-last image
  *     :*4      random values within 4 of their center   :+50      that center
  *
  * In a pattern, {a,b} stands for each alternative in turn, as in a shell. */
@@ -46,6 +47,9 @@ void widen_space(trial *t, const char *axes, size_t dropped);
 void default_projection(trial *t, role weight, role bias);
 /* Makes the rows run along the family's option "axis". */
 void choose_row_axis(trial *t);
+
+/* Whether the library has what the case needs. */
+bool is_implemented(const char *description);
 
 /* Starts a group, and in it a test called "prefix: case" for each case of the pattern. With
  * --quick, only for the first and for one in sixteen of the rest. */

@@ -52,6 +52,7 @@ static int64_t buffer_extent(const operand *tensor, int64_t axis) {
 static int64_t axis_at_level(const operand *tensor, int64_t level) {
     const int64_t last = tensor->layout.rank - 1;
     if (last < 1) return 0;
+    if ((tensor->flags & CHANNELS_LAST) && level < last) return level ? last + 1 - level : 1;
     if (tensor->flags & TRANSPOSED) return level < 2 ? last - 1 + level : last - level;
     if ((tensor->flags & ROWS_OUTERMOST) && level > 0)
         return level == last ? last - 1 : last - 1 - level;

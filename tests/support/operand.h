@@ -21,7 +21,8 @@ enum {
     MASKED = 1 << 12,
     ADDED_TO = 1 << 13,
     OMITTED = 1 << 14,
-    OPAQUE = 1 << 15, /* an output whose contents are the library's business */
+    CHANNELS_LAST = 1 << 15,
+    OPAQUE = 1 << 16, /* an output whose contents are the library's business */
 };
 
 /* An exact value, and how far from it a correct implementation may be. */

@@ -1,0 +1,170 @@
+#include "cases.h"
+
+const char *const linear_cases[] = {
+    "linear" EVERY SIZES " {bias,} x{,:t} weight{,:t} y{,:t}",
+    "linear" BOTH " M={129,1,2,3,4,5,7,8,9,16,17,65} N={264,1,7,33} K={72,1,13} bias",
+    "linear" BOTH " M={16,1,6} N={130,515} K={1100,257} weight{,:t} bias",
+    "linear" TUNED " M=150 N=270 K={520,67} x{,:t} weight{,:t} bias",
+    "linear" TUNED " M={20,1,70} N={24,1} K=9000 bias {,activation=relu d0 y:@d0}",
+    "linear" BOTH " M=520 N=1100 K=24 bias",
+    "linear" BOTH SIZES " {x,weight,y}" OUTPUT_LAYOUT " bias",
+    "linear" BOTH SIZES " {x[mK],x[Mk],x[mk],weight[nK],weight[Nk]} bias",
+    "linear" BOTH " {M=1 N=40 K=24,M=40 N=1 K=24,M=40 N=24 K=1} x:junk weight:junk y:junk{,:t}",
+    "linear" TUNED SIZES " bias" BIAS_AXES,
+    "linear" EVERY ODD_SIZE " bias scale={0.125,-3,0}",
+    "linear" EVERY ODD_SIZE " bias {activation,final_activation}=" ACTIVATION,
+    "linear" HALVES EVEN_SIZE " bias activation=" ACTIVATION " y{,:f32}",
+    "linear" BOTH SIZES " bias activation={identity,sigmoid} {d0,d0 d0_combine=multiply,}"
+    " {d1,d1 d1_combine=multiply,} final_activation={identity,tanh}",
+    "linear" BOTH SIZES " d0{[N],[M1],[],:t,:odd,:shift,:f32,:f16} d1:flip d1_combine=multiply",
+    "linear" EVERY SIZES " bias activation=silu {product,} {preactivation,preactivation:t:odd,}",
+    "linear" BOTH SIZES " bias scale=0.5 activation=gelu d0 d1 final_activation=relu product:f32"
+    " preactivation y{,:t}",
+    "linear" EVERY SIZES " bias d0{,:pad,:t} d1 y:{@d0,@d1} d0_combine={add,multiply}",
+    "linear M={37,2} N=51 K=19 x:{bf16,f16,f32} weight:{bf16,f16,f32} bias:f16 y:{bf16,f16,f32}",
+    "linear" BOTH " {M=72 N=40 K=24,M=5 N=11 K=7,M=1 N=11 K=8} bias" BATCHES,
+    "linear" BOTH " A=3 B=2" ODD_SIZE " x[ABMK] d0[BMN] y{:gap,:outer,:reverse,:t} bias",
+    "linear" EVERY " T=3 H=4 M=40 N=16 K=64 weight[THNK] bias[TH1N] y:outer",
+    "linear f32 A=2 B=2" TINY_SIZE " x[A1111111111111MK] weight[B1NK] bias",
+    "linear" BOTH " A=70000 M=1 N=2 K=3 x[AMK] weight[ANK]",
+    "linear" EVERY " A=2" TINY_SIZE " {K=0,M=0,N=0,A=0,M=0 N=0 K=0} x[AMK] bias d0 activation=tanh"
+    " product preactivation",
+    "linear" TUNED
+    " M=300 N=200 K=100 x{,:odd} weight{,:step} bias activation=gelu d0 y:@d0 shrink",
+    "linear" BOTH ODD_SIZE " x:odd bias {own_workspace,deterministic,allow_tf32,threads=1}",
+
+    "linear_backward" EVERY SIZES " {dx,dx:add,} {dweight,dweight:add,} {dbias,dbias:add,}",
+    "linear_backward" BOTH SIZES " x{,:t} weight{,:t} dy{,:t} dx{,:t} dweight{,:t} dbias",
+    "linear_backward" HALVES SIZES " dx:f32{,:add} dweight:f32{,:add} dbias:f32{,:add}",
+    "linear_backward" BOTH " M={130,1,3,16} N={70,1} K={264,1}" GRADIENTS,
+    "linear_backward" TUNED " {M=5000 N=24 K=40,M=24 N=5000 K=40,M=270 N=300 K=280}" GRADIENTS,
+    "linear_backward" BOTH SIZES " {dy,dx,dweight}" OUTPUT_LAYOUT GRADIENTS,
+    "linear_backward" BOTH SIZES " {dy[mn],dy[Mn],dy[mN],x[mK],weight[Nk]}" GRADIENTS,
+    "linear_backward" BOTH SIZES
+    " {x:omit dx,weight:omit dweight,x:omit weight:omit dbias} bias:omit",
+    "linear_backward" BOTH SIZES " bias" BIAS_AXES " dbias{,:add:step}",
+    "linear_backward" EVERY ODD_SIZE " scale={0.125,-3,0}" GRADIENTS,
+    "linear_backward" EVERY ODD_SIZE " {activation,final_activation}=" ACTIVATION
+    " {preactivation,}" GRADIENTS,
+    "linear_backward" EVERY ODD_SIZE " x_activation=" ACTIVATION " dx{,:add} dweight",
+    "linear_backward" BOTH EVEN_SIZE " x_activation=gelu x_preactivation{,:t,:f32} scale=2 dx",
+    "linear_backward" BOTH ODD_SIZE " bias d0 d1 activation={silu,identity}"
+    " d0_combine={multiply,add} d1_combine={multiply,add} final_activation={tanh,identity}"
+    " {dd0,} {dd1,} {dx dweight dbias,}",
+    "linear_backward" BOTH ODD_SIZE " d0{[N],[M1],[],:t} d1 d0_combine={multiply,add} dd0{,:add}"
+    " dd1:f32:add dx",
+    "linear_backward" ODD_SIZE " x:{bf16,f16,f32} weight:{bf16,f16,f32} dy:{bf16,f32}" GRADIENTS,
+    "linear_backward" BOTH " {M=72 N=40 K=24,M=5 N=11 K=7} {,activation=gelu}" BATCHES GRADIENTS,
+    "linear_backward" BOTH TINY_SIZE BATCHES " x_activation=silu dx:add dweight:add dbias:add",
+    "linear_backward" BOTH " A=3 B=2" TINY_SIZE " x[ABMK] dy{:gap,:outer,:reverse} d0[B1N] dd0"
+    " dx{,:gap}" GRADIENTS,
+    "linear_backward" EVERY " T=3 H=4 M=40 N=16 K=64 weight[THNK] bias[TH1N] dy:outer" GRADIENTS,
+    "linear_backward" EVERY " A=2" TINY_SIZE " {K=0,M=0,N=0,A=0} x[AMK] {,activation=silu}"
+    " {dx dweight dbias,dx:add dweight:add dbias:add} d0[N] dd0",
+    "linear_backward" BOTH " M=300 N=200 K=40 activation=gelu {,preactivation} dx dweight{,:add}"
+    " dbias d0[N] dd0 {shrink,max_workspace=150000}",
+    "linear_backward" BOTH ODD_SIZE " activation=silu" GRADIENTS
+    " {own_workspace,deterministic,allow_tf32}",
+
+    "linear_softmax" EVERY SIZES " {bias,} {,log} {y,lse,y lse lse_remainder,lse lse_remainder}",
+    "linear_softmax" BOTH
+    " M={67,1,5} N={256,1,2,3,8,17,64,127,128,129,192,255,257} K=24 bias y lse",
+    "linear_softmax" TUNED " M={18,1} N={1000,513,4096,4097} K=16 bias {y lse,y log,lse}",
+    "linear_softmax" BOTH " M=2 N={30522,262145} K=8 bias {y lse,y log}",
+    "linear_softmax" BOTH " M={20,1} N=40 K=3000 bias y lse",
+    "linear_softmax" BOTH " M=600 N=300 K=16 bias y lse",
+    "linear_softmax" BOTH " M=40 N={136,600} K=24 x{,:t} weight{,:t} y lse",
+    "linear_softmax" BOTH " M=40 N={136,301} K=24 {y,x,weight}" OUTPUT_LAYOUT " bias y lse",
+    "linear_softmax" BOTH ODD_SIZE " y lse{:step,:mirror,:shift} lse_remainder:step",
+    "linear_softmax" BOTH " M=40 N={136,301} K=24 bias" BIAS_AXES " y lse",
+    "linear_softmax" TUNED " M=20 N={100,700} K=24 bias scale={0.125,-3,0,30} y lse {,log}",
+    /* Logits near 200 that were rounded to 16 bits would move the probabilities by 6% or more. */
+    "linear_softmax" HALVES " M=20 N={100,700,9000} K=24 bias:f32:{+200,-200} y lse lse_remainder",
+    "linear_softmax" TUNED " M=40 N={2,100,700} K=8 bias{[N],[MN]}:mask y lse"
+    " {,log,zero_masked_rows,log zero_masked_rows}",
+    "linear_softmax M=20 N={51,700} K=19 x:{bf16,f32} weight:{bf16,f16,f32} y:{bf16,f16,f32} lse",
+    "linear_softmax" BOTH " {M=72 N=40 K=24,M=5 N=300 K=7} bias" BATCHES " y lse",
+    "linear_softmax" EVERY " A=2" TINY_SIZE " {K=0,M=0,N=0,A=0} x[AMK] bias y lse lse_remainder",
+    "linear_softmax" TUNED
+    " M=150 N=600 K=16 bias {y lse,lse,y:t log} {shrink,max_workspace=150000}",
+    "linear_softmax" BOTH " M=20 N=700 K=19 y lse {own_workspace,deterministic,allow_tf32}",
+
+    "linear_softmax_backward" EVERY ODD_SIZE " {,log} {y lse,lse,lse lse_remainder}"
+    " {dy,dlse,dy dlse}" GRADIENTS,
+    "linear_softmax_backward" BOTH EVEN_SIZE
+    " bias {y,lse} dy {dx,dx:add,} {dweight,dweight:f32:add,}"
+    " {dbias,}",
+    "linear_softmax_backward {f32,f64}" ODD_SIZE " log y {dy,dlse}" GRADIENTS,
+    "linear_softmax_backward" BOTH ODD_SIZE " y dy bias:omit {x:omit dx,weight:omit dweight}",
+    "linear_softmax_backward" BOTH " M={9,1} N={1000,1,4097} K=16 {y dy,lse dy,lse dlse}" GRADIENTS,
+    "linear_softmax_backward" BOTH ODD_SIZE " {y,dy}" OUTPUT_LAYOUT " y dy dlse:step" GRADIENTS,
+    "linear_softmax_backward" BOTH ODD_SIZE " lse dy[mn] dlse[m] x:t weight:t scale=-0.5" GRADIENTS,
+    "linear_softmax_backward" BOTH ODD_SIZE " bias" BIAS_AXES " lse dy" GRADIENTS,
+    "linear_softmax_backward" HALVES ODD_SIZE
+    " bias:f32:+200 lse lse_remainder {dy,dlse}" GRADIENTS,
+    "linear_softmax_backward" BOTH " M=40 N={2,100} K=8 bias[MN]:mask zero_masked_rows {y,lse}"
+    " {dy,dlse}" GRADIENTS,
+    "linear_softmax_backward" BOTH TINY_SIZE BATCHES " {y dy,lse dy dlse}" GRADIENTS,
+    "linear_softmax_backward" BOTH " A=2" TINY_SIZE
+    " {K=0,M=0,N=0,A=0} x[AMK] {y,lse} dy dlse" GRADIENTS,
+    "linear_softmax_backward" BOTH " M=150 N=400 K=16 {y dy,lse dy,lse dlse}" GRADIENTS
+    " {shrink,max_workspace=150000,own_workspace}",
+
+    "linear_exp" EVERY SIZES " {bias,} {,lse_per_column} {,lse_remainder}",
+    "linear_exp" BOTH " M={130,1,4} N={264,1,33} K={72,1} {,lse_per_column}",
+    "linear_exp" BOTH SIZES " x{,:t} weight{,:t} y{,:t} {,lse_per_column}",
+    "linear_exp" BOTH SIZES " y" OUTPUT_LAYOUT " lse:step lse_remainder:mirror:shift",
+    "linear_exp" BOTH SIZES " bias" BIAS_AXES " scale=-0.5 {,lse_per_column}",
+    "linear_exp" TUNED SIZES " {bias[MN]:mask,lse:mask,lse[],lse[1]} {,lse_per_column}",
+    "linear_exp" HALVES SIZES " bias:f32:+200 lse:+203 y{,:f32}",
+    "linear_exp" BOTH TINY_SIZE BATCHES " {,lse_per_column}",
+    "linear_exp" BOTH " A=2 B=3" EVEN_SIZE " x[ABMK] weight[ABNK] bias[1BMN] lse{[BM],[A1M]}",
+    "linear_exp" EVERY " A=2" TINY_SIZE " {K=0,M=0,N=0,A=0} x[AMK] bias",
+    "linear_exp" BOTH " M=300 N=200 K=40 x:odd {shrink,own_workspace}",
+
+    "linear_exp_backward" EVERY ODD_SIZE " {y,,lse_remainder} {,lse_per_column} dlse" GRADIENTS,
+    "linear_exp_backward" BOTH EVEN_SIZE
+    " bias {y,} {dx,} {dweight:f32:add,} {dbias,} {dlse,dlse:add,}",
+    "linear_exp_backward" BOTH ODD_SIZE
+    " y lse:omit bias:omit {x:omit dx,weight:omit dweight,dlse}",
+    "linear_exp_backward" BOTH ODD_SIZE " {y,} {dy[mn],dy:t,x:t weight:odd,lse[],lse:mask,"
+    "bias[MN]:mask,scale=-0.5} dlse" GRADIENTS,
+    "linear_exp_backward" BOTH TINY_SIZE BATCHES " {,lse_per_column} dlse" GRADIENTS,
+    "linear_exp_backward" BOTH " A=2" TINY_SIZE " {K=0,M=0,N=0,A=0} x[AMK] {y,} dlse" GRADIENTS,
+    "linear_exp_backward" BOTH " M=300 N=200 K=16 {,lse_per_column} dlse" GRADIENTS
+    " {shrink,max_workspace=150000}",
+    NULL,
+};
+
+const char *const large_linear_cases[] = {
+    "linear bf16 M=2950 N={3000,3001} K=72 bias {,activation=gelu d0}",
+    "linear f16 M=2950 N=3000 K=72 {x:t weight:t,bias y:f32}",
+    "linear" BOTH " M=40000 N={130,128} K=40 bias",
+    "linear bf16 M=130 N=40000 K=40 bias{[N],[M1]} weight{,:t}",
+    "linear" HALVES " M=1100 N=1160 K=456 x{,:t} weight{,:t} bias",
+    "linear bf16 M={1400,1536} N={1536,2304} K=128 bias",
+    "linear bf16 M=2100 N=2056 K=64 bias activation=silu d0 d1 d1_combine=multiply preactivation "
+    "y:@d0",
+    "linear" HALVES " M={130,16} N={260,257} K=16392 x{,:t} bias activation=relu",
+    "linear bf16 M={16,1,64} N=12296 K=520 bias",
+    "linear bf16 A=37 M=300 N={264,263} K=72 x[AMK] weight{[ANK],[NK]} bias[A1N]",
+    "linear_backward" HALVES " M=2950 N={776,777} K=264" GRADIENTS,
+    "linear_backward" BOTH " M=40000 N=130 K=72 dx dweight:f32:add dbias",
+    "linear_backward bf16 M=300 N=20001 K=72" GRADIENTS,
+    "linear_backward bf16 M=2950 N=1000 K=136 activation=gelu {preactivation,} "
+    "x_activation=silu" GRADIENTS,
+    "linear_backward bf16 A=37 M=300 N=136 K=72 x[AMK] weight{[ANK],[NK]}" GRADIENTS,
+    "linear_softmax bf16 M=40000 N={128,130,63} K=40 bias y lse",
+    "linear_softmax f16 M=20000 N=256 K=40 bias y log",
+    "linear_softmax bf16 M=9000 N={1000,257} K=72 bias {y lse,y log,lse}",
+    "linear_softmax" HALVES " M=1900 N={4096,3001} K=40 bias y lse lse_remainder",
+    "linear_softmax bf16 M=650 N={2048,2049,8192,8200} K=24 bias:mask y lse",
+    "linear_softmax bf16 M=260 N=30522 K=72 bias {y lse,y log,lse}",
+    "linear_softmax" HALVES " M=17 N={262145,262144} K=16 bias y lse",
+    "linear_softmax bf16 A=19 M=300 N={200,1000} K=40 x[AMK] weight[ANK] bias[A1N] y lse",
+    "linear_softmax f32 M=1900 N=3001 K=40 bias y lse",
+    "linear_softmax_backward bf16 M=1100 N=3001 K=40 {y dy,lse dy dlse,lse dlse}" GRADIENTS,
+    "linear_exp bf16 A=5 M=1100 N={1160,1161} K=64 x[AMK] weight[ANK] {,lse_per_column bias[MN]}",
+    "linear_exp_backward bf16 A=3 M=1100 N=776 K=64 x[AMK] weight[ANK] {y,} dlse" GRADIENTS,
+    NULL,
+};

@@ -1,0 +1,101 @@
+#include "cases.h"
+
+#define SMALL " M=20 N=300 K=24"
+#define EACH_OPTION                                                                                \
+    " {ignore_index=-100,} {class_weights,} {label_smoothing=0.1,} {z_loss=0.01,} {softcap=3,} "   \
+    "{temperature=0.7,}"
+#define ALL_OPTIONS                                                                                \
+    "ignore_index=-100 class_weights label_smoothing=0.1 z_loss=0.01 softcap=3 temperature=0.7"
+#define REDUCTIONS " {reduction=mean,reduction=sum,reduction=none,divisor,divisor:i32,divisor:i64}"
+#define STATISTICS " lse lse_remainder entropy prediction top_score target_score score_sum"
+/* In one call, from a saved buffer, and by recomputing. */
+#define PLANS                                                                                      \
+    "{linear_cross_entropy loss,linear_cross_entropy_backward save "                               \
+    "dloss,linear_cross_entropy_backward dloss}"
+
+const char *const loss_cases[] = {
+    "cross_entropy {bf16,f32} M=9 N=136" EACH_OPTION " {reduction=mean,reduction=none} lse dlogits",
+    "cross_entropy" EVERY " M=37 N=51 {," ALL_OPTIONS "}" REDUCTIONS
+    " {,lse lse_remainder,dlogits dloss}",
+    "cross_entropy" BOTH " M={9,1} N={1000,1,2,7,33,4097,50257} {," ALL_OPTIONS
+    "} dlogits{,:@logits}",
+    "cross_entropy" BOTH " M=70000 N=3 ignore_index=1 class_weights dlogits",
+    "cross_entropy" BOTH " A=3 N={21,300} M={72,2,5} logits[ANM]{,:last} axis=1 {," ALL_OPTIONS
+    "} {reduction=none lse,dlogits}",
+    "cross_entropy" BOTH " A=2 B=3 M=5 N=7 logits[ABMN] axis={0,1,-2} class_weights dlogits",
+    "cross_entropy" BOTH " N=40 logits[N] {reduction=none,} dlogits",
+    "cross_entropy" BOTH " M=9 N=136 {logits,dlogits}" OUTPUT_LAYOUT " dlogits",
+    "cross_entropy" BOTH " M=9 N=136 reduction=none "
+    "{target:i32,target:step,target:mirror,target[m],loss:step,dloss[m],class_"
+    "weights:f32:step,dlogits:f32:add} dlogits",
+    "cross_entropy" BOTH
+    " M=40 N=100 logits:{+1000,*60} {,softcap=5,temperature=0.01} lse lse_remainder dlogits",
+    "cross_entropy" BOTH " M=9 N=40 {label_smoothing=1,ignore_index=3 "
+    "ignored=1,ignore_index=0,divisor:*0:+0,class_weights:*0:+0} dlogits",
+    "cross_entropy" BOTH " M=0 N=5" REDUCTIONS " lse dlogits",
+
+    "cross_entropy_backward {bf16,f32} M=9 N=136" EACH_OPTION " dloss dlogits",
+    "cross_entropy_backward" EVERY " M=37 N=51 {," ALL_OPTIONS "}" REDUCTIONS
+    " {dloss,dlse,dloss dlse lse_remainder} dlogits",
+    "cross_entropy_backward" BOTH " M={9,1} N={1000,1,7,50257} " ALL_OPTIONS
+    " dloss dlogits{,:@logits,:add}",
+    "cross_entropy_backward" BOTH " A=3 N=21 M={72,2} logits[ANM]{,:last} axis=1 " ALL_OPTIONS
+    " reduction=none dloss{,[am]} dlse dlogits{,:@logits}",
+    "cross_entropy_backward" BOTH " M=9 N=136 {logits,dlogits}" OUTPUT_LAYOUT " dloss dlogits",
+    "cross_entropy_backward" BOTH " M=9 N=51 logits:+1000 lse_remainder dloss dlogits",
+    "cross_entropy_backward" BOTH " {M=0,M=4 ignore_index=-1 ignored=1} N=5 dloss dlogits",
+
+    /* No gradients. */
+    "linear_cross_entropy" BOTH SMALL EACH_OPTION " bias loss" STATISTICS,
+    "linear_cross_entropy" EVERY SIZES " {,bias " ALL_OPTIONS
+    "} {loss,lse,entropy,prediction:i32,top_score,target_score,score_sum}",
+    "linear_cross_entropy" BOTH
+    " M={67,1} N={1000,1,2,129,256,257,4097} K=24 bias loss reduction=none" STATISTICS,
+    "linear_cross_entropy" BOTH SMALL " bias:f32:{+200,-200} reduction=none loss" STATISTICS,
+    "linear_cross_entropy" BOTH " M=20 N=700 K=8 {x:*0,weight[nK]} prediction top_score",
+    "linear_cross_entropy" EVERY
+    " M=40 N={136,51} K=24 V=400 class_offset={0,130,264} {,bias " ALL_OPTIONS "}" STATISTICS,
+
+    /* Gradients by each plan. */
+    PLANS " bf16" SMALL EACH_OPTION GRADIENTS,
+    PLANS EVERY SIZES " {," ALL_OPTIONS "} dloss" REDUCTIONS GRADIENTS,
+    PLANS BOTH SMALL " " ALL_OPTIONS
+                     " bias {dx,dx:add,} {dweight,dweight:f32:add,} {dbias,dbias:add}",
+    PLANS BOTH SMALL " bias {dx,dweight}",
+    PLANS BOTH SMALL
+    " {," ALL_OPTIONS
+    "} reduction=none {dlse,dentropy,dlse dentropy lse lse_remainder} dloss" GRADIENTS,
+    "{linear_cross_entropy,linear_cross_entropy_backward,linear_cross_entropy_backward save}" BOTH
+        SMALL " {dlse,dentropy}" GRADIENTS,
+    PLANS BOTH " M={130,1} N={1000,1,257} K={72,1} ignore_index=-100" GRADIENTS,
+    PLANS BOTH " M=3 N=50257 K=8" GRADIENTS,
+    PLANS BOTH
+    " M=300 N=136 K=16 ignore_index=-100 ignored={0,0.75,0.99,1} reduction=none dloss" GRADIENTS,
+    PLANS BOTH SMALL " ignore_index=7 "
+                     "{x:t,weight:t,x:odd:shift,weight:odd,dx:t,dweight:t,dx:odd,dweight:step,bias:"
+                     "f32:mirror,target:i32:step,x:f16,weight:f16}" GRADIENTS,
+    PLANS TUNED SMALL
+    " {bias:f32:+200,bias:f32:-200,x:*20,temperature=0.05} lse lse_remainder" GRADIENTS,
+    PLANS BOTH TINY_SIZE " {M=0,K=0} {,reduction=none}" GRADIENTS,
+    PLANS BOTH
+    " M=300 N=700 K=16 {," ALL_OPTIONS
+    "} {max_workspace=200000,max_workspace=700000,own_workspace,deterministic}" GRADIENTS,
+    "{linear_cross_entropy loss,linear_cross_entropy_backward dloss}" TUNED
+    " M=300 N=700 K=16 {," ALL_OPTIONS "} shrink" GRADIENTS,
+    "linear_cross_entropy" BOTH SMALL " save {," ALL_OPTIONS "} {,max_workspace=100000} loss lse",
+    "linear_cross_entropy_backward" EVERY
+    " M=40 N=136 K=24 V=400 class_offset={0,264} {,save} {," ALL_OPTIONS
+    "} dloss {,dlse dentropy}" GRADIENTS,
+    NULL,
+};
+
+const char *const large_loss_cases[] = {
+    "cross_entropy bf16 {M=1100 N=4096,M=90 N=50257,A=3 N=21 M=65536 logits[ANM] axis=1} "
+    "{," ALL_OPTIONS "} dlogits:@logits",
+    "linear_cross_entropy bf16 {M=1900 N=3001,M=17 N=262145,M=40000 N=130} K=40 {loss,loss "
+    "bias " ALL_OPTIONS STATISTICS "}",
+    PLANS " bf16 M=1100 N={4096,3001} K=72 {," ALL_OPTIONS "}" GRADIENTS,
+    PLANS " f16 M=260 N=30522 K=24 reduction=sum {,max_workspace=6000000}" GRADIENTS,
+    PLANS " bf16 M=9000 N=520 K=40 ignore_index=-100 ignored=0.75 reduction=none dloss dx",
+    NULL,
+};

@@ -1,0 +1,86 @@
+#include "cases.h"
+
+#define AXES " A=2 {M=9 N=136,M=37 N=51} x[AMN] axis={-1,1}"
+
+const char *const softmax_cases[] = {
+    "softmax" EVERY " M=9 N={130,1,2,7,32,33,1000} {,log} {y,lse,y lse lse_remainder}",
+    "softmax" BOTH " M=2 N={4096,1023,1025,2049,4097,8192,8193,16385,32769,65537,262145} y lse",
+    "softmax" BOTH " M=70000 N=3 y lse",
+    "softmax M=9 N={136,51} x:{bf16,f16,f32,f64} y:{bf16,f16,f32,f64} lse {,log}",
+    "softmax" BOTH " M=9 N={136,2100} {x,y}" OUTPUT_LAYOUT " y lse:step",
+    "softmax" BOTH
+    " A=2 B=3 M=5 N=40 x{[N],[mN],[Mn],[AMN]:outer,[ABMN]:gap,[aBMN],[1M1N]:junk} y lse",
+    "softmax" EVERY " M=9 N={136,51,9000} x{,:odd,:t} y:@x {lse,log}",
+    "softmax" TUNED " M=9 N={51,5000} x:{+1000,-1000,*200} y lse lse_remainder {,log}",
+    "softmax" EVERY " M=40 N={2,100} x:mask y lse lse_remainder {,log} {,zero_masked_rows}",
+    "softmax" EVERY " {M=0 N=5,M=5 N=0,M=0 N=0} y lse lse_remainder",
+
+    "softmax_backward" EVERY " M=9 N={136,51} {,log} {x:omit y,y,lse,lse lse_remainder y}"
+    " {dy,dlse,dy dlse} dx",
+    "softmax_backward" BOTH " M=3 N={4096,1,2,33,1025,8193,70001} {y,lse} dy dx{,:add}",
+    "softmax_backward M=9 N=51 x:{bf16,f64} dy:{bf16,f16,f32} dx:{bf16,f32,f64}{,:add} lse",
+    "softmax_backward" BOTH " M=9 N=136 {x,dy,dx}" OUTPUT_LAYOUT " lse:step dy dlse:mirror dx",
+    "softmax_backward" BOTH " A=2 B=3 M=5 N=40 x[ABMN]:gap lse dy{[abmn],:outer} dlse[abm] dx",
+    "softmax_backward" BOTH " M=9 N={136,9000} {lse dx:@x,y dx:@y,y dx:@dy,lse dx:@dy} dy {,log}",
+    "softmax_backward" BOTH " M=40 N={2,100} x:mask zero_masked_rows {y,lse} {dy,dlse} dx {,log}",
+    "softmax_backward" BOTH " M=9 N=51 x:+1000 lse lse_remainder dy dx",
+    "softmax_backward" BOTH " {M=0 N=5,M=5 N=0} {y,lse} dy dlse dx",
+
+    /* Any axis: short, ordinary and long rows by narrow and wide inner extents. */
+    "softmax" BOTH " A=3 N={21,1,2,16,260} M={64,2,3,4,8,17,520} x[ANM] axis=1 {y lse,y log}",
+    "softmax" BOTH " N={5000,70001} M={3,8} x[NM] axis=0 y lse lse_remainder",
+    "softmax" BOTH " N={1100,2049} M={136,67} x[NM] axis=0 {y lse,y log,lse}",
+    "softmax" EVERY
+    " A=2 B=3 M=5 N=40 x[ABMN] axis={0,1,2,3,-4,-2} {y,lse,y log lse lse_remainder}",
+    "softmax" BOTH " M=3000 N={1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16} y lse",
+    "softmax" BOTH " N=1048577 {x[N],x[N1] axis=0,x[N]:shift} y lse",
+    "softmax" BOTH " A=2 N=40 M=72 x[ANM] axis=1 {x,y}" OUTPUT_LAYOUT " y lse{,:t}",
+    "softmax" BOTH " A=2 B=3 N=21 M=40 x[ANBM] axis=1 x{:last,:outer,:gap} y{:last,:outer,} lse",
+    "softmax" BOTH " A=2 B=3 N=5 x[ABA1A1NA1AB1A1A1]{,:gap,:t} axis={6,0,15} y lse",
+    "softmax N=40 M={72,3} x[NM]:{bf16,f16,f32,f64} y:{bf16,f16,f32,f64} axis=0 lse",
+    "softmax" BOTH " A=2 N={40,3000} M={72,4} x[ANM]{,:odd} axis=1 y:@x {lse,log}",
+    "softmax" BOTH " N={2,100} M=40 x[NM]:mask axis=0 y lse {,log} {,zero_masked_rows}",
+    "softmax" BOTH " {M=0 N=5,M=5 N=0} x[NM] axis=0 y lse lse_remainder bias mask",
+
+    /* Scale, bias, mask and a given lse, along and across the rows of memory. */
+    "softmax" EVERY AXES " {scale=0.125,scale=-2,scale=0,} {bias,} {mask,} y lse",
+    "softmax" BOTH AXES " {bias,mask}{[N],[M1],[A1N],[A11],[],[amn],:t,:odd,:shift,:mirror} y lse",
+    "softmax" BOTH AXES " bias:{f16,f32,f64,mask} scale=3 y lse lse_remainder {,log}",
+    "softmax" BOTH AXES " mask{,:-0.95,:-2} {y,y log,y zero_masked_rows,} lse",
+    "softmax" BOTH " {M=3 N=9000,M=700 N=5,M=9000 N=8 axis=0} scale=0.5 bias mask y{,:@x} lse",
+    "softmax" EVERY AXES " lse_is_given y{,:@x} {,log} {,lse_remainder,scale=0.5 bias mask}",
+    "softmax" BOTH AXES " lse_is_given y lse{:mask,:step,:t}",
+
+    "softmax_backward" BOTH " A=3 N={21,1,2,260} M={64,2,3,8,17} x[ANM] axis=1 {y,lse} dy dx",
+    "softmax_backward" BOTH
+    " {N=5000 M=3,N=1100 M=136,N=70001 M=2} x[NM] axis=0 {y,lse} dy dlse dx",
+    "softmax_backward" BOTH " M=3000 N={1,2,3,5,8,16} {y,lse} dy dx",
+    "softmax_backward" BOTH " N=1048577 x[N] y dy dx",
+    "softmax_backward" EVERY
+    " A=2 B=3 M=5 N=40 x[ABMN] axis={0,1,-2} {,log} {y,lse lse_remainder} {dy,dlse} dx",
+    "softmax_backward" BOTH " A=2 N=40 M=72 x[ANM] axis=1 {x,dy,dx}" OUTPUT_LAYOUT " lse dy dx",
+    "softmax_backward" BOTH
+    " A=2 B=3 N=21 M=40 x[ANBM]:last axis=1 lse dy{:last,[anbm],} dx{:last,:add}",
+    "softmax_backward" BOTH " A=2 B=3 N=5 x[ABA1A1NA1AB1A1A1]:gap axis=6 y dy dx",
+    "softmax_backward" BOTH AXES " {lse dx:@x,y dx:@y,y dx:@dy} dy {,bias[N] dbias scale=2}",
+    "softmax_backward" BOTH AXES " {y,lse} {,log} {scale=-0.5,} {mask zero_masked_rows,} bias dy "
+    "dlse {dx,dbias,dx:add dbias:add}",
+    "softmax_backward" BOTH AXES " bias{[N],[M1],[A1N],[],:t} lse dy dx dbias{,:f32:add} {,shrink}",
+    "softmax_backward" BOTH AXES " lse_is_given {,x:omit y} {,log} {,scale=0.5 mask dbias} dy "
+    "{dx,dgiven_lse,dx:add dgiven_lse:add}",
+    "softmax_backward" BOTH " {M=0 N=5,M=5 N=0} x[NM] axis=0 bias[N1] lse dy dx dbias",
+    NULL,
+};
+
+const char *const large_softmax_cases[] = {
+    "softmax" BOTH " {M=1100 N=4096,M=150 N=30522,M=70000 N=64} y lse",
+    "softmax_backward bf16 {M=1100 N=4096,M=150 N=30522} {y,lse} dy dx",
+    "softmax" BOTH " {N=2100 M=2056 x[NM] axis=0,A=16 N=1024 M=264 x[ANM] axis=1} y lse",
+    "softmax bf16 {A=3 N=21 M=65536,A=130 N=4096 M=8,A=4100 N=260 M=4,A=2 N=300001 M=5} x[ANM] "
+    "axis=1 y lse",
+    "softmax bf16 {M=1100000 N=4,M=3 N=1048576,M=1 N=5000001,M=33 N=131072} {y lse,y log bias[N] "
+    "mask}",
+    "softmax_backward bf16 {A=1 N=2100 M=2056,A=130 N=4096 M=8,A=3 N=21 M=65536,A=33 N=131072 M=1} "
+    "x[ANM] axis=1 {y,lse} dy dx",
+    NULL,
+};
