@@ -214,8 +214,9 @@ static bool switch_context(ef_call *call) {
 
 bool ef_cuda_enter(ef_call *call) {
     pthread_once(&driver_once, load_driver);
-    if (driver_failure[0]) return ef_fail(call, EF_DEVICE_UNAVAILABLE, "%s", driver_failure);
-    if (forked) return ef_fail(call, EF_DEVICE_UNAVAILABLE, "%s", fork_message);
+    if (driver_failure[0] || forked)
+        return ef_fail(call, EF_DEVICE_UNAVAILABLE, "CUDA device %d is unavailable: %s",
+                       call->device - EF_CUDA(0), forked ? fork_message : driver_failure);
 
     /* While any thread captures a graph, the driver refuses whatever a replay would not repeat.
      * All we do of that kind is one-time set-up, ours or cuBLASLt's, which needs no repeating. */
