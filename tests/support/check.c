@@ -130,12 +130,14 @@ void start_harness(int count, char **words) {
     for (int i = 0; i < COUNT(fatal); i++) sigaction(fatal[i], &action, NULL);
 }
 
+/* A word that ends in a colon stays joined to the next, so ": softmax" is not linear_softmax. */
 static bool passes_filter(const char *name) {
-    char words[TEXT_SIZE] = "";
-    char *rest = NULL;
-    append(words, "%s", options.filter ? options.filter : "");
-    for (char *word = strtok_r(words, " ", &rest); word; word = strtok_r(NULL, " ", &rest))
-        if (!strstr(name, word)) return false;
+    for (const char *word = options.filter ? options.filter : ""; *word;) {
+        size_t length = 1;
+        while (word[length] && (word[length] != ' ' || word[length - 1] == ':')) length++;
+        if (!memmem(name, strlen(name), word, length)) return false;
+        word += length + (word[length] != '\0');
+    }
     return true;
 }
 
