@@ -97,7 +97,7 @@ static role first_input(const trial *t) {
 
 /* Whether the others take the blame if this tensor's last extent is wrong. */
 static bool gives_the_shape(const trial *t, role which) {
-    if (which == first_input(t)) return which != X || t->staging[0] == 0;
+    if (which == first_input(t)) return !has(t, WEIGHT);
     return which == DOWN_WEIGHT;
 }
 
