@@ -133,7 +133,7 @@ static void each_fault_in_each_tensor(const char *description) {
     for (role which = X; which < ROLES; which++) {
         operand *tensor = &t->operands[which];
         const ef_tensor good = tensor->view;
-        for (fault kind = NO_DTYPE; tensor->present && kind < FAULTS; kind++) {
+        for (fault kind = NO_DTYPE; is_passed(t, which) && kind < FAULTS; kind++) {
             if (spoil(t, which, kind)) expect_refusal(t, EF_INVALID_ARGUMENT, tensor->name);
             tensor->view = good;
         }

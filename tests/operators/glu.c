@@ -30,6 +30,7 @@ static void complete_layer(trial *t) {
     default_axes(t, DOWN_WEIGHT, "PN");
     default_amplitude(t, DOWN_WEIGHT, 1 / sqrt((double)extent(t, 'N')));
     default_axes(t, DOWN_BIAS, "P");
+    if (is_backward(t)) operands[DOWN_BIAS].flags |= OMITTED; /* it only gives ddown_bias a shape */
     default_axes(t, is_backward(t) ? DY : Y, outputs);
 }
 
