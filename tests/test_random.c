@@ -1,66 +1,5 @@
-/* Seeded random cases. EPIFUSE_TESTS_SEED chooses other ones. */
-#include <stdlib.h>
-
 #include "suites.h"
-#include "support/notation.h"
-
-enum { CASES = 100, QUICK_CASES = 8 }; /* for each entry point */
-
-typedef struct generator {
-    uint64_t counter;
-    char text[TEXT_SIZE];
-    bool mixes_dtypes;
-} generator;
-
-static int below(generator *g, int limit) {
-    return (int)(scramble(g->counter++) % (unsigned)limit);
-}
-static bool one_in(generator *g, int count) { return below(g, count) == 0; }
-
-/* Appends one of the alternatives, which are separated by '|'. */
-static void choose(generator *g, const char *alternatives) {
-    int count = 1;
-    for (const char *next = alternatives; *next; next++) count += *next == '|';
-    for (int skipped = below(g, count); skipped > 0; skipped--)
-        alternatives = strchr(alternatives, '|') + 1;
-    append(g->text, "%.*s", (int)strcspn(alternatives, "|"), alternatives);
-}
-
-/* Mostly small, and often on or beside a multiple of 16. */
-static int random_extent(generator *g) {
-    if (one_in(g, 60)) return 0;
-    if (one_in(g, 3)) return 16 * (1 + below(g, 9)) + below(g, 3) - 1;
-    return 1 + below(g, one_in(g, 8) ? 300 : 24);
-}
-
-static void layout(generator *g) {
-    if (one_in(g, 2)) return;
-    choose(g, "|||:t|:outer|:last");
-    choose(g, "||:pad|:odd|:gap|:step");
-    choose(g, "|||:shift|:flip|:mirror|:reverse|:junk");
-}
-
-static void tensor(generator *g, const char *names) {
-    append(g->text, " ");
-    choose(g, names);
-    layout(g);
-    if (g->mixes_dtypes) choose(g, ":bf16|:f16|:f32");
-}
-
-static void maybe_tensor(generator *g, const char *names) {
-    if (one_in(g, 2)) tensor(g, names);
-}
-
-static void maybe_gradients(generator *g, const char *names) {
-    char words[TEXT_SIZE] = "";
-    append(words, "%s", names);
-    for (char *rest = words; rest;) {
-        const char *name = strsep(&rest, " ");
-        if (one_in(g, 3)) continue;
-        tensor(g, name);
-        choose(g, "|:add");
-    }
-}
+#include "support/generator.h"
 
 static void maybe_activation(generator *g, const char *field) {
     if (one_in(g, 3))
@@ -190,10 +129,6 @@ static void loss_case(generator *g, entry_point entry, bool backward) {
 static void describe(generator *g, entry_point entry) {
     const bool backward = strstr(entry_points[entry].name, "backward") != NULL;
     const bool is_loss = entry >= CROSS_ENTROPY;
-    const bool wide = one_in(g, 8);
-    g->mixes_dtypes = !wide && one_in(g, 4);
-    append(g->text, "%s ", entry_points[entry].name);
-    choose(g, wide ? "f64" : "bf16|f16|f32");
     /* With no classes, no label would be valid. */
     for (const char *letter = "MNK"; *letter; letter++)
         append(g->text, " %c=%d", *letter, random_extent(g) + is_loss);
@@ -212,14 +147,6 @@ static void describe(generator *g, entry_point entry) {
 }
 
 void test_random_cases(void) {
-    const char *seed = getenv("EPIFUSE_TESTS_SEED");
-    for (entry_point entry = LINEAR; entry <= LINEAR_CROSS_ENTROPY_BACKWARD; entry++) {
-        generator g = {.counter = scramble(hash_text(seed ? seed : "") + entry)};
-        start_group();
-        for (int i = 0; i < (options.quick ? QUICK_CASES : CASES); i++) {
-            g.text[0] = '\0';
-            describe(&g, entry);
-            if (is_implemented(g.text) && start_variant("random: %s", g.text)) run_case(g.text);
-        }
-    }
+    for (entry_point entry = LINEAR; entry <= LINEAR_CROSS_ENTROPY_BACKWARD; entry++)
+        run_random_cases(entry, describe);
 }
