@@ -91,10 +91,23 @@ static inline ef_floats ef_view_block(const ef_matrix *matrix, const ef_region *
     return spare;
 }
 
-/* Completes the writing of a block that came from ef_block_or. */
-static inline void ef_commit_block(const ef_matrix *matrix, const ef_region *region,
-                                   ef_floats block) {
-    if (!ef_is_block(matrix)) ef_write_block(matrix, region, block);
+/* Rows of any dtype, for loops that convert as they go. */
+typedef struct ef_lines {
+    char *data;
+    int64_t stride; /* in bytes */
+} ef_lines;
+
+static inline ef_lines ef_lines_of_matrix(const ef_matrix *matrix, const ef_region *region) {
+    return (ef_lines){ef_corner(matrix, region),
+                      matrix->row_stride * ef_element_size(matrix->dtype)};
+}
+
+static inline ef_lines ef_lines_of_floats(ef_floats block) {
+    return (ef_lines){(char *)block.data, block.stride * (int64_t)sizeof(float)};
+}
+
+EF_INLINE char *ef_address(ef_lines rows, ef_dtype dtype, int64_t row, int64_t column) {
+    return rows.data + row * rows.stride + column * (dtype == EF_F32 ? 4 : 2);
 }
 
 /* Extents cut into regions, which are numbered along columns, then rows, then the batch. */

@@ -4,7 +4,7 @@
 #include "cpu/kernels/map.h"
 #include "cpu/vector/functions.h"
 
-enum { BLOCK_FLOATS = 1024 };
+enum { BLOCK_FLOATS = 1024, AHEAD_BYTES = 4096 };
 
 _Static_assert(sizeof(float[EF_GLU_SLOTS][BLOCK_FLOATS]) <= EF_STACK_SCRATCH,
                "a worker's scratch holds a block for each operand");
@@ -13,91 +13,100 @@ typedef struct glu_plan {
     ef_matrix matrices[EF_GLU_SLOTS];
     bool adds[EF_GLU_SLOTS];
     ef_activation activation;
+    ef_dtype dtype; /* in which the loop loads and stores */
     ef_grid grid;
 } glu_plan;
 
-/* Each operand is in place or in its part of the scratch; an absent one is always in the scratch.
- */
+/* Operands are in place if they all have dense rows of one dtype. Otherwise the dtype is f32, and
+ * those that are not go through the scratch, as absent ones always do. */
 typedef struct glu_blocks {
-    ef_floats of[EF_GLU_SLOTS];
-    ef_stream fetched[EF_GLU_SLOTS];
+    ef_lines of[EF_GLU_SLOTS];
     int64_t rows, columns;
     bool writes_y;
 } glu_blocks;
 
-EF_INLINE ef_vector load(const glu_blocks *blocks, int slot, int64_t i, int64_t j) {
-    ef_prefetch_at(blocks->fetched[slot], i, j);
-    return ef_load_up_to(ef_row_of(blocks->of[slot], i) + j, EF_F32, blocks->columns - j);
+EF_INLINE ef_vector load(const glu_blocks *blocks, ef_dtype dtype, int slot, int64_t i, int64_t j) {
+    const char *address = ef_address(blocks->of[slot], dtype, i, j);
+    ef_prefetch((uintptr_t)address + AHEAD_BYTES);
+    return ef_load_up_to(address, dtype, blocks->columns - j);
 }
 
-EF_INLINE void store(const glu_blocks *blocks, int slot, int64_t i, int64_t j, ef_vector x) {
-    ef_prefetch_at(blocks->fetched[slot], i, j);
-    ef_store_up_to(ef_row_of(blocks->of[slot], i) + j, EF_F32, blocks->columns - j, x);
+EF_INLINE void store(const glu_blocks *blocks, ef_dtype dtype, int slot, int64_t i, int64_t j,
+                     ef_vector x) {
+    char *address = ef_address(blocks->of[slot], dtype, i, j);
+    ef_prefetch((uintptr_t)address + AHEAD_BYTES);
+    ef_store_up_to(address, dtype, blocks->columns - j, x);
 }
 
 /* Every input is loaded before any output is stored, because they may be the same memory. */
-EF_INLINE void sweep(ef_activation activation, bool differentiates, glu_blocks blocks) {
+EF_INLINE void sweep(ef_activation activation, bool differentiates, ef_dtype dtype,
+                     glu_blocks blocks) {
     for (int64_t i = 0; i < blocks.rows; i++)
         for (int64_t j = 0; j < blocks.columns; j += EF_LANES) {
-            const ef_vector value = load(&blocks, EF_GLU_VALUE, i, j),
-                            gate = load(&blocks, EF_GLU_GATE, i, j);
+            const ef_vector value = load(&blocks, dtype, EF_GLU_VALUE, i, j);
+            const ef_vector gate = load(&blocks, dtype, EF_GLU_GATE, i, j);
             const ef_vector activated = ef_activate(activation, gate);
             if (differentiates) {
-                const ef_vector dy = load(&blocks, EF_GLU_DY, i, j);
+                const ef_vector dy = load(&blocks, dtype, EF_GLU_DY, i, j);
                 const ef_vector slope = ef_slope(activation, gate);
-                store(&blocks, EF_GLU_DVALUE, i, j, dy * activated);
-                store(&blocks, EF_GLU_DGATE, i, j, dy * (value * slope));
+                store(&blocks, dtype, EF_GLU_DVALUE, i, j, dy * activated);
+                store(&blocks, dtype, EF_GLU_DGATE, i, j, dy * (value * slope));
             }
             if (!differentiates || blocks.writes_y)
-                store(&blocks, EF_GLU_Y, i, j, activated * value);
+                store(&blocks, dtype, EF_GLU_Y, i, j, activated * value);
         }
 }
 
-EF_INLINE void sweep_activation(ef_activation activation, bool differentiates,
+EF_INLINE void sweep_activation(ef_activation activation, bool differentiates, ef_dtype dtype,
                                 const glu_blocks *blocks) {
     switch (activation) {
-    case EF_SIGMOID: sweep(EF_SIGMOID, differentiates, *blocks); break;
-    case EF_TANH: sweep(EF_TANH, differentiates, *blocks); break;
-    case EF_RELU: sweep(EF_RELU, differentiates, *blocks); break;
-    case EF_SILU: sweep(EF_SILU, differentiates, *blocks); break;
-    case EF_HARDSWISH: sweep(EF_HARDSWISH, differentiates, *blocks); break;
-    case EF_GELU: sweep(EF_GELU, differentiates, *blocks); break;
-    case EF_GELU_TANH: sweep(EF_GELU_TANH, differentiates, *blocks); break;
-    default: sweep(EF_IDENTITY, differentiates, *blocks); break;
+    case EF_SIGMOID: sweep(EF_SIGMOID, differentiates, dtype, *blocks); break;
+    case EF_TANH: sweep(EF_TANH, differentiates, dtype, *blocks); break;
+    case EF_RELU: sweep(EF_RELU, differentiates, dtype, *blocks); break;
+    case EF_SILU: sweep(EF_SILU, differentiates, dtype, *blocks); break;
+    case EF_HARDSWISH: sweep(EF_HARDSWISH, differentiates, dtype, *blocks); break;
+    case EF_GELU: sweep(EF_GELU, differentiates, dtype, *blocks); break;
+    case EF_GELU_TANH: sweep(EF_GELU_TANH, differentiates, dtype, *blocks); break;
+    default: sweep(EF_IDENTITY, differentiates, dtype, *blocks); break;
     }
 }
 
-static void gate_region(const glu_plan *plan, const ef_region *region, const ef_region *next,
-                        float *scratch) {
+static bool is_in_place(const glu_plan *plan, int64_t slot) {
+    const ef_matrix *matrix = &plan->matrices[slot];
+    return matrix->dtype == plan->dtype && matrix->column_stride == 1 && !plan->adds[slot];
+}
+
+static void gate_region(const glu_plan *plan, const ef_region *region, float *scratch) {
     const ef_matrix *matrices = plan->matrices;
-    const bool differentiates = ef_present(matrices[EF_GLU_DY]);
     glu_blocks blocks = {.rows = region->rows,
                          .columns = region->columns,
                          .writes_y = ef_present(matrices[EF_GLU_Y])};
+    ef_floats spares[EF_GLU_SLOTS];
     for (int64_t slot = 0; slot < EF_GLU_SLOTS; slot++) {
-        const ef_matrix *matrix = &matrices[slot];
-        const ef_floats spare = {scratch + slot * BLOCK_FLOATS, ef_padded(region->columns)};
-        if (slot < (differentiates ? EF_GLU_Y : EF_GLU_DY))
-            blocks.of[slot] = ef_view_block(matrix, region, spare);
+        spares[slot] = (ef_floats){scratch + slot * BLOCK_FLOATS, ef_padded(region->columns)};
+        if (is_in_place(plan, slot))
+            blocks.of[slot] = ef_lines_of_matrix(&matrices[slot], region);
+        else if (slot < EF_GLU_Y && ef_present(matrices[slot]))
+            blocks.of[slot] =
+                ef_lines_of_floats(ef_view_block(&matrices[slot], region, spares[slot]));
         else
-            blocks.of[slot] = plan->adds[slot] ? spare : ef_block_or(matrix, region, spare);
-        blocks.fetched[slot] = ef_stream_of(matrix, next);
+            blocks.of[slot] = ef_lines_of_floats(spares[slot]);
     }
-    if (differentiates)
-        sweep_activation(plan->activation, true, &blocks);
+    if (ef_present(matrices[EF_GLU_DY]))
+        sweep_activation(plan->activation, true, plan->dtype, &blocks);
     else
-        sweep_activation(plan->activation, false, &blocks);
+        sweep_activation(plan->activation, false, plan->dtype, &blocks);
     for (int slot = EF_GLU_Y; slot < EF_GLU_SLOTS; slot++)
-        if (ef_present(matrices[slot]) && (plan->adds[slot] || !ef_is_block(&matrices[slot])))
-            ef_deposit_block(&matrices[slot], plan->adds[slot], region, blocks.of[slot]);
+        if (ef_present(matrices[slot]) && !is_in_place(plan, slot))
+            ef_deposit_block(&matrices[slot], plan->adds[slot], region, spares[slot]);
 }
 
 static void glu_work(const void *context, ef_worker *worker) {
     const glu_plan *plan = context;
     while (ef_next_item(worker)) {
         const ef_region region = ef_region_of(&plan->grid, worker->item);
-        const ef_region next = ef_region_of(&plan->grid, ef_min(worker->item + 1, worker->end - 1));
-        gate_region(plan, &region, &next, worker->scratch);
+
+        gate_region(plan, &region, worker->scratch);
     }
 }
 
@@ -116,6 +125,9 @@ void ef_cpu_glu(ef_call *call, const ef_glu_problem *problem) {
     ef_matrix *matrices[EF_GLU_SLOTS];
     for (int slot = 0; slot < EF_GLU_SLOTS; slot++) matrices[slot] = &plan.matrices[slot];
     plan.grid = ef_tile_elementwise(problem->extents, matrices, EF_GLU_SLOTS, BLOCK_FLOATS);
+    plan.dtype = problem->gate.dtype;
+    for (int slot = 0; slot < EF_GLU_SLOTS; slot++)
+        if (ef_present(plan.matrices[slot]) && !is_in_place(&plan, slot)) plan.dtype = EF_F32;
     ef_run_items(call, ef_count_elements(problem->extents), ef_count_regions(&plan.grid), glu_work,
                  &plan);
 }

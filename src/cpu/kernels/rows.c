@@ -8,6 +8,7 @@ enum {
     BAND_FLOATS = 2048, /* short rows are banded up to this size */
     LEAST_RUN = 64,     /* adjacent elements that are worth a visit to their page */
     ENOUGH_ITEMS = 128, /* bands times parts, to keep the threads busy */
+    SMALL_MATRIX = 96,  /* elements */
     PART_SEGMENTS = 4,  /* at least */
 };
 
@@ -19,17 +20,21 @@ static bool is_denser_down(const ef_matrix *matrix, ef_extents extents) {
 void ef_orient_rows(ef_row_job *job, ef_extents extents, ef_matrix *const *matrices, int count) {
     const int64_t columns = ef_max(1, extents.columns);
     /* Matrices too small to repay a visit each are better seen down the batch. */
-    if (extents.batch > EF_LANES && extents.rows < EF_LANES && columns < 64 &&
-        extents.rows * extents.rows * columns <= 64) {
+    job->interleaves = extents.batch > EF_LANES && extents.rows < EF_LANES &&
+                       columns <= EF_BUFFER_FLOATS / LEAST_RUN &&
+                       extents.rows * columns <= SMALL_MATRIX;
+    if (job->interleaves) {
         extents = (ef_extents){extents.rows, extents.batch, extents.columns};
         for (int i = 0; i < count; i++) ef_exchange_batch_and_rows(matrices[i]);
     }
     const bool down = is_denser_down(matrices[0], extents);
     const int64_t rows = extents.rows;
     job->extents = extents;
-    job->across = columns < EF_LANES ? rows > columns : down && rows > EF_LANES / 2;
+    job->across =
+        job->interleaves || (columns < EF_LANES ? rows > columns : down && rows > EF_LANES / 2);
     if (job->across) {
-        const int64_t fitting = (down ? EF_BUFFER_FLOATS : BAND_FLOATS) / columns & -EF_LANES;
+        const int64_t fitting =
+            (down || job->interleaves ? EF_BUFFER_FLOATS : BAND_FLOATS) / columns & -EF_LANES;
         const bool whole = fitting >= ef_min(LEAST_RUN, rows);
         job->band_rows = ef_min(ef_min(ef_padded(rows), EF_BAND_ROWS), whole ? fitting : INT64_MAX);
         job->segment_columns = EF_BUFFER_FLOATS / job->band_rows;
@@ -50,6 +55,8 @@ typedef struct row_plan {
 } row_plan;
 
 static ef_region oriented_region(const row_plan *plan, int64_t index) {
+    const int64_t batch = plan->grid.extents.batch;
+    if (plan->job->interleaves) index = index % batch * plan->grid.down + index / batch;
     const ef_region region = ef_region_of(&plan->grid, index);
     return plan->job->across ? ef_transposed_region(region) : region;
 }
@@ -178,7 +185,8 @@ void ef_run_rows(ef_call *call, const ef_row_job *job) {
     }
     if (plan.totals) {
         ef_run_items(call, cycles, bands * plan.parts, total_parts_work, &plan);
-        ef_run_items(call, job->rewrites ? cycles : 0, bands * plan.parts, rewrite_parts_work, &plan);
+        ef_run_items(call, job->rewrites ? cycles : 0, bands * plan.parts, rewrite_parts_work,
+                     &plan);
     } else {
         ef_run_items(call, cycles, bands, bands_work, &plan);
     }

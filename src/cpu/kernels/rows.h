@@ -93,6 +93,7 @@ typedef struct ef_row_job {
     /* Set by ef_orient_rows. */
     ef_extents extents; /* never transposed */
     bool across;
+    bool interleaves; /* whole bands, taken batch first because the batch lies between the rows */
     int64_t band_rows, segment_columns;
 } ef_row_job;
 

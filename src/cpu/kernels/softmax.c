@@ -15,10 +15,12 @@ static void report_lse(const ef_normalization *options, const ef_piece *piece,
         const ef_vector logarithm = ef_log(ef_greater(ef_splat(1), sum)), lse = maximum + logarithm;
         ef_store(lses.of + i, EF_F32, lse);
         ef_store(remainders.of + i, EF_F32,
-                 ef_choose(ef_less(ef_abs(lse), ef_splat(INFINITY)), (maximum - lse) + logarithm, ef_zero()));
+                 ef_choose(ef_less(ef_abs(lse), ef_splat(INFINITY)), (maximum - lse) + logarithm,
+                           ef_zero()));
     }
     ef_write_per_row(piece, options->lse, &lses);
-    if (ef_present(options->lse_remainder)) ef_write_per_row(piece, options->lse_remainder, &remainders);
+    if (ef_present(options->lse_remainder))
+        ef_write_per_row(piece, options->lse_remainder, &remainders);
 }
 
 /* Turns the maxima into shifts, and the sums into what is subtracted after that, or multiplied by.
@@ -43,7 +45,8 @@ static void conclude(const void *context, const ef_piece *piece, bool reports, e
 typedef enum form { SCALED, EXPONENTIATED, LOGARITHMIC } form;
 
 typedef struct writing {
-    ef_floats x, y;
+    ef_floats x;
+    ef_lines y;
     ef_stream fetched[2]; /* behind the exponentials */
 } writing;
 
@@ -52,52 +55,67 @@ EF_INLINE ef_vector normalized(form how, ef_vector x, ef_vector shift, ef_vector
     return (how == SCALED ? x : ef_exp_nonpositive(x - shift)) * constant;
 }
 
-EF_INLINE void write_directed(form how, bool across, writing work, const ef_region *region,
-                              const ef_findings *restrict found) {
+EF_INLINE void write_directed(form how, bool across, ef_dtype dtype, writing work,
+                              const ef_region *region, const ef_findings *restrict found) {
     const int64_t rows = region->rows, columns = region->columns;
     for (int64_t i = 0; i < rows; i++) {
         const float *x = ef_row_of(work.x, i);
-        float *y = ef_row_of(work.y, i);
+
         int64_t j = 0;
         for (; j + EF_LANES <= columns; j += EF_LANES) {
             if (how == EXPONENTIATED) {
                 ef_prefetch_at(work.fetched[0], i, j);
                 ef_prefetch_at(work.fetched[1], i, j);
             }
-            ef_store(y + j, EF_F32,
-                     normalized(how, ef_load(x + j, EF_F32), ef_numbers_at(across, &found->maxima, i, j),
+            ef_store(ef_address(work.y, dtype, i, j), dtype,
+                     normalized(how, ef_load(x + j, EF_F32),
+                                ef_numbers_at(across, &found->maxima, i, j),
                                 ef_numbers_at(across, &found->sums, i, j)));
         }
         const int rest = (int)(columns - j);
         if (rest > 0)
-            ef_store_part(y + j, EF_F32, rest,
-                          normalized(how, ef_load_part(x + j, EF_F32, rest), ef_numbers_at(across, &found->maxima, i, j),
+            ef_store_part(ef_address(work.y, dtype, i, j), dtype, rest,
+                          normalized(how, ef_load_part(x + j, EF_F32, rest),
+                                     ef_numbers_at(across, &found->maxima, i, j),
                                      ef_numbers_at(across, &found->sums, i, j)));
     }
+}
+
+EF_INLINE void write_as(form how, ef_dtype dtype, writing work, const ef_piece *piece,
+                        const ef_findings *found) {
+    if (piece->across)
+        write_directed(how, true, dtype, work, &piece->region, found);
+    else
+        write_directed(how, false, dtype, work, &piece->region, found);
 }
 
 /* `spare` is padded, and may be x. */
 EF_INLINE void write_y(form how, const ef_softmax_problem *problem, const ef_piece *piece,
                        const ef_findings *found, ef_floats x, ef_floats spare) {
-    writing work = {.x = x, .y = ef_block_or(&problem->y, &piece->region, spare)};
+    const bool direct = problem->y.column_stride == 1;
+    writing work = {.x = x,
+                    .y = direct ? ef_lines_of_matrix(&problem->y, &piece->region)
+                                : ef_lines_of_floats(spare)};
     if (how == EXPONENTIATED) {
         work.fetched[0] = ef_stream_of(&problem->x, &piece->next);
         work.fetched[1] = ef_stream_of(&problem->y, &piece->next);
     }
-    if (piece->across)
-        write_directed(how, true, work, &piece->region, found);
+    if (!direct || problem->y.dtype == EF_F32)
+        write_as(how, EF_F32, work, piece, found);
+    else if (problem->y.dtype == EF_BF16)
+        write_as(how, EF_BF16, work, piece, found);
     else
-        write_directed(how, false, work, &piece->region, found);
-    ef_commit_block(&problem->y, &piece->region, work.y);
+        write_as(how, EF_F16, work, piece, found);
+    if (!direct) ef_write_block(&problem->y, &piece->region, spare);
 }
 
 static void normalize(const ef_softmax_problem *problem, const ef_piece *band, ef_floats logits,
                       ef_floats spare) {
     const bool writes = ef_present(problem->y), log = problem->normalization.log;
-    const ef_exponentials work = {
-        .logits = logits,
-        .terms = writes && !log ? spare : (ef_floats){0},
-        .fetched = {ef_stream_of(&problem->x, &band->next), ef_stream_of(&problem->y, &band->region)}};
+    const ef_exponentials work = {.logits = logits,
+                                  .terms = writes && !log ? spare : (ef_floats){0},
+                                  .fetched = {ef_stream_of(&problem->x, &band->next),
+                                              ef_stream_of(&problem->y, &band->region)}};
     ef_findings found;
     ef_sum_exponentials(&work, band, &found);
     conclude(problem, band, true, &found);
@@ -153,14 +171,19 @@ static void apply_given_lse(const void *context, const ef_piece *piece, ef_buffe
 }
 
 void ef_cpu_softmax(ef_call *call, const ef_softmax_problem *problem) {
-    static const ef_row_operator reducing = {whole, summarize, ef_combine_exponentials, conclude, rewrite};
+    static const ef_row_operator reducing = {whole, summarize, ef_combine_exponentials, conclude,
+                                             rewrite};
     static const ef_row_operator applying = {.whole = apply_given_lse};
     ef_softmax_problem oriented = *problem;
     ef_normalization *statistics = &oriented.normalization;
     statistics->lse.column_stride = statistics->lse_remainder.column_stride = 0;
     if (problem->extents.columns == 0) oriented.x = oriented.y = (ef_matrix){0};
-    ef_matrix *const matrices[] = {&oriented.x, &oriented.y, &oriented.scoring.bias, &oriented.scoring.mask,
-                                   &statistics->lse, &statistics->lse_remainder};
+    ef_matrix *const matrices[] = {&oriented.x,
+                                   &oriented.y,
+                                   &oriented.scoring.bias,
+                                   &oriented.scoring.mask,
+                                   &statistics->lse,
+                                   &statistics->lse_remainder};
     ef_row_job job = {.kernels = problem->lse_is_given ? &applying : &reducing,
                       .problem = &oriented,
                       .rewrites = ef_present(oriented.y)};
@@ -178,7 +201,8 @@ void ef_summarize_block(const ef_region *region, ef_floats logits, ef_summary *s
                         int64_t stride) {
     ef_findings found;
     for (int64_t first = 0; first < region->rows; first += EF_BAND_ROWS) {
-        const ef_piece band = {.region = {.rows = ef_min(EF_BAND_ROWS, region->rows - first), .columns = region->columns}};
+        const ef_piece band = {.region = {.rows = ef_min(EF_BAND_ROWS, region->rows - first),
+                                          .columns = region->columns}};
         const ef_exponentials work = {.logits = ef_block_at(logits, first, 0),
                                       .fetched = {ef_idle_stream(&found), ef_idle_stream(&found)}};
         ef_sum_exponentials(&work, &band, &found);
@@ -195,10 +219,12 @@ typedef struct finish_plan {
 } finish_plan;
 
 static ef_summary *summaries_of(const finish_plan *plan, const ef_region *region) {
-    return plan->summaries + (region->batch * plan->problem->extents.rows + region->row) * plan->segments;
+    return plan->summaries +
+           (region->batch * plan->problem->extents.rows + region->row) * plan->segments;
 }
 
-static void gather_totals(const ef_summary *summaries, int64_t stride, int64_t rows, ef_totals *totals) {
+static void gather_totals(const ef_summary *summaries, int64_t stride, int64_t rows,
+                          ef_totals *totals) {
     for (int64_t i = 0; i < rows; i++) {
         totals->maxima.of[i] = summaries[i * stride].maximum;
         totals->sums[i] = summaries[i * stride].sum;
@@ -222,7 +248,8 @@ static void conclude_work(const void *context, ef_worker *worker) {
         found.maxima = totals.maxima;
         for (int64_t i = 0; i < rows; i++) found.sums.of[i] = (float)totals.sums[i];
         conclude(plan->problem, &band, true, &found);
-        for (int64_t i = 0; i < rows; i++) summaries[i * stride] = (ef_summary){found.sums.of[i], found.maxima.of[i]};
+        for (int64_t i = 0; i < rows; i++)
+            summaries[i * stride] = (ef_summary){found.sums.of[i], found.maxima.of[i]};
     }
 }
 
@@ -231,7 +258,8 @@ static void rewrite_work(const void *context, ef_worker *worker) {
     ef_findings found;
     while (ef_next_item(worker)) {
         const int64_t next = ef_min(worker->item + 1, worker->end - 1);
-        const ef_piece piece = {ef_region_of(&plan->grid, worker->item), ef_region_of(&plan->grid, next), false};
+        const ef_piece piece = {ef_region_of(&plan->grid, worker->item),
+                                ef_region_of(&plan->grid, next), false};
         const ef_summary *conclusions = summaries_of(plan, &piece.region);
         for (int64_t i = 0; i < piece.region.rows; i++) {
             found.maxima.of[i] = conclusions[i * plan->segments].maximum;
@@ -251,5 +279,6 @@ void ef_finish_summaries(ef_call *call, const ef_softmax_problem *problem, ef_su
     if (!ef_present(problem->y)) return;
     const int64_t columns = ef_min(ef_padded(extents.columns), PIECE_FLOATS);
     plan.grid = ef_make_grid(extents, ef_min(BAND, PIECE_FLOATS / columns), columns);
-    ef_run_items(call, ef_count_elements(extents), ef_count_regions(&plan.grid), rewrite_work, &plan);
+    ef_run_items(call, ef_count_elements(extents), ef_count_regions(&plan.grid), rewrite_work,
+                 &plan);
 }

@@ -29,6 +29,13 @@ EF_INLINE ef_vector ef_choose(ef_mask mask, ef_vector yes, ef_vector no) {
     return _mm256_blendv_ps(no, yes, mask);
 }
 
+EF_INLINE ef_vector ef_scale_unless_below(ef_vector x, ef_vector n, ef_vector power, ef_vector test,
+                                          float limit) {
+    (void)n;
+    const ef_bits kept = ~(ef_bits)ef_less(test, ef_splat(limit));
+    return (ef_vector)((ef_bits)x & kept) * (ef_vector)((ef_bits)power & kept);
+}
+
 EF_INLINE ef_vector ef_widen(__m128i halves, ef_dtype dtype) {
     if (dtype == EF_F16) return _mm256_cvtph_ps(halves);
     return (ef_vector)((ef_bits)_mm256_cvtepu16_epi32(halves) << 16);

@@ -26,6 +26,12 @@ EF_INLINE ef_vector ef_choose(ef_mask mask, ef_vector yes, ef_vector no) {
     return _mm512_mask_blend_ps(mask, no, yes);
 }
 
+EF_INLINE ef_vector ef_scale_unless_below(ef_vector x, ef_vector n, ef_vector power, ef_vector test,
+                                          float limit) {
+    (void)power;
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(test, ef_splat(limit), _CMP_NLT_UQ), x, n);
+}
+
 EF_INLINE ef_vector ef_widen(__m256i halves, ef_dtype dtype) {
     if (dtype == EF_F16) return _mm512_cvtph_ps(halves);
     return (ef_vector)((ef_bits)_mm512_cvtepu16_epi32(halves) << 16);
@@ -33,10 +39,15 @@ EF_INLINE ef_vector ef_widen(__m256i halves, ef_dtype dtype) {
 
 EF_INLINE __m256i ef_narrow(ef_vector x, ef_dtype dtype) {
     if (dtype == EF_F16) return _mm512_maskz_cvtps_ph(0xFFFF, x, _MM_FROUND_TO_NEAREST_INT);
-    const ef_bits bits = (ef_bits)x, rounded = bits + 0x7FFF + (bits >> 16 & 1);
-    const ef_vector kept = ef_choose(_mm512_cmp_ps_mask(x, x, _CMP_UNORD_Q),
-                                     (ef_vector)(bits | 0x400000), (ef_vector)rounded);
-    return _mm512_cvtepi32_epi16((__m512i)((ef_bits)kept >> 16));
+    const __m512i bits = (__m512i)x, below_half = (__m512i)((ef_bits)x + 0x7FFF);
+    const __mmask16 odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000));
+    const __m512i rounded = _mm512_mask_add_epi32(below_half, odd, bits, _mm512_set1_epi32(0x8000));
+    const __m512i kept = _mm512_mask_or_epi32(rounded, _mm512_cmp_ps_mask(x, x, _CMP_UNORD_Q), bits,
+                                              _mm512_set1_epi32(0x400000));
+    const __m256i upper_halves =
+        _mm256_setr_epi16(1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31);
+    return _mm512_castsi512_si256(
+        _mm512_permutexvar_epi16(_mm512_zextsi256_si512(upper_halves), kept));
 }
 
 EF_INLINE ef_vector ef_load(const void *data, ef_dtype dtype) {

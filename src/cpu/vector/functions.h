@@ -13,10 +13,10 @@
 
 /* exp(x) = power * (1 + r * series), where x = n log(2) + r and power = 2^n. */
 typedef struct ef_exp_parts {
-    ef_vector power, r, series;
+    ef_vector n, power, r, series;
 } ef_exp_parts;
 
-/* For x from EF_EXP_LOWEST to 89, with `power` divided by 2^lowered so that it stays finite. The
+/* For x from EF_EXP_LOWEST to 89, with n then lowered so that `power` stays finite. The
  * series is the minimax fit of (exp(r) - 1) / r on |r| <= log(2) / 2, good to 0.3 * 2^-24. */
 EF_INLINE ef_exp_parts ef_split_exp(ef_vector x, ef_vector lowered) {
     /* Adding this rounds to an integer, and leaves the biased exponent in the lowest bits. */
@@ -29,15 +29,14 @@ EF_INLINE ef_exp_parts ef_split_exp(ef_vector x, ef_vector lowered) {
     series = ef_fma(r, series, ef_splat(0.166665435F));
     series = ef_fma(r, series, ef_splat(0.49999997F));
     series = ef_fma(r, series, ef_splat(1));
-    return (ef_exp_parts){(ef_vector)((ef_bits)(biased - lowered) << 23), r, series};
+    return (ef_exp_parts){n - lowered, (ef_vector)((ef_bits)(biased - lowered) << 23), r, series};
 }
 
-/* exp(x) / 2^lowered. Lanes that would underflow compute exp(0), so nothing is ever subnormal. */
+/* exp(x) / 2^lowered. Lanes that would underflow are never scaled, so nothing is subnormal. */
 EF_INLINE ef_vector ef_exp_lowered(ef_vector x, ef_vector lowered) {
-    const ef_mask underflows = ef_less(x, ef_splat(EF_EXP_LOWEST));
-    const ef_exp_parts parts = ef_split_exp(ef_choose(underflows, ef_zero(), x), lowered);
-    return ef_choose(underflows, ef_zero(),
-                     parts.power * ef_fma(parts.r, parts.series, ef_splat(1)));
+    const ef_exp_parts parts = ef_split_exp(x, lowered);
+    return ef_scale_unless_below(ef_fma(parts.r, parts.series, ef_splat(1)), parts.n, parts.power,
+                                 x, EF_EXP_LOWEST);
 }
 
 /* ef_exp for x <= 0. */

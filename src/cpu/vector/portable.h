@@ -46,26 +46,45 @@ EF_INLINE ef_vector ef_choose(ef_mask mask, ef_vector yes, ef_vector no) {
 EF_INLINE ef_vector ef_lesser(ef_vector a, ef_vector b) { return ef_choose(ef_less(a, b), a, b); }
 EF_INLINE ef_vector ef_greater(ef_vector a, ef_vector b) { return ef_choose(ef_less(b, a), a, b); }
 
-static inline ef_vector ef_load_part(const void *data, ef_dtype dtype, int count) {
+EF_INLINE ef_vector ef_scale_unless_below(ef_vector x, ef_vector n, ef_vector power, ef_vector test,
+                                          float limit) {
+    (void)n;
+    const ef_bits kept = ~(ef_bits)ef_less(test, ef_splat(limit));
+    return (ef_vector)((ef_bits)x & kept) * (ef_vector)((ef_bits)power & kept);
+}
+
+/* One element at a time, and out of line: copies of these would swell every kernel. */
+__attribute__((noinline, unused)) static ef_vector ef_load_part(const void *data, ef_dtype dtype,
+                                                                int count) {
     ef_vector x = {0};
     for (int i = 0; i < count; i++) x[i] = ef_get(data, dtype, i);
     return x;
 }
 
-static inline void ef_store_part(void *data, ef_dtype dtype, int count, ef_vector x) {
+__attribute__((noinline, unused)) static void ef_store_part(void *data, ef_dtype dtype, int count,
+                                                            ef_vector x) {
     for (int i = 0; i < count; i++) ef_put(data, dtype, i, x[i]);
 }
 
+/* A subnormal f16 is given the least normal exponent, whose leading one is then taken away. */
+EF_INLINE ef_vector ef_widen_f16(ef_bits halves) {
+    const ef_bits magnitude = halves & 0x7FFF, subnormal = (ef_bits)(magnitude < 0x400);
+    const ef_bits exponent = 112 + (subnormal & 1) + ((ef_bits)(magnitude >= 0x7C00) & 112);
+    const ef_vector x =
+        (ef_vector)((magnitude << 13) + (exponent << 23)) - (ef_vector)(subnormal & 113 << 23);
+    return (ef_vector)((ef_bits)x | (halves & 0x8000) << 16);
+}
+
 EF_INLINE ef_vector ef_load(const void *data, ef_dtype dtype) {
-    if (dtype == EF_F16) return ef_load_part(data, dtype, EF_LANES);
-    if (dtype == EF_BF16) {
-        uint16_t halves __attribute__((vector_size(2 * EF_LANES)));
-        memcpy(&halves, data, sizeof halves);
-        return (ef_vector)(__builtin_convertvector(halves, ef_bits) << 16);
+    if (dtype == EF_F32) {
+        ef_vector x;
+        memcpy(&x, data, sizeof x);
+        return x;
     }
-    ef_vector x;
-    memcpy(&x, data, sizeof x);
-    return x;
+    uint16_t halves __attribute__((vector_size(2 * EF_LANES)));
+    memcpy(&halves, data, sizeof halves);
+    const ef_bits words = __builtin_convertvector(halves, ef_bits);
+    return dtype == EF_BF16 ? (ef_vector)(words << 16) : ef_widen_f16(words);
 }
 
 EF_INLINE void ef_store(void *data, ef_dtype dtype, ef_vector x) {

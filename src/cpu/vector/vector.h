@@ -9,6 +9,8 @@
  *   ef_splat, ef_fma                   a * b + c is rounded once where the hardware can
  *   ef_lesser, ef_greater              the second argument, if either is NaN
  *   ef_less, ef_choose, ef_first_lanes masks; a comparison with NaN is false
+ *   ef_scale_unless_below              x * 2^n, given both n and that power; but 0, at no cost in
+ *                                      time, wherever a test value is below a limit
  *   ef_load, ef_store                  f32, bf16 or f16, at element alignment
  *   ef_load_part, ef_store_part        the first 0 < count < EF_LANES elements; other lanes load 0
  *   ef_lane_sum, ef_lane_maximum       in a fixed order
