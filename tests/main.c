@@ -13,6 +13,8 @@ static void run_suites(void) {
     test_random_cases();
     test_gradients();
     test_refusals();
+    test_attention_table();
+    test_attention_semantics();
     test_interface();
     test_views();
     if (target.cuda)

@@ -16,5 +16,7 @@ void test_interface(void);
 void test_views(void);
 void test_threads(void);
 void test_cuda(void);
+void test_attention_table(void);
+void test_attention_semantics(void);
 
 #endif

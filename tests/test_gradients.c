@@ -28,6 +28,11 @@ static const char *const patterns[] = {
     "cross_entropy_backward f64 M=6 N=5 dlogits {dloss,dlse}" LOSS_OPTIONS,
     "linear_cross_entropy_backward f64 M=6 N=5 K=4 {dloss,dloss save,dlse,dentropy}" GRADIENTS
         LOSS_OPTIONS,
+    "attention_backward f64 B=2 H=4 G=2 M=5 N=7 D=3 value_size=2 dq dk dv {dy,dy dlse} "
+    "{,softcap=1.5 dbias bias[HMN],"
+    "mask sinks dsinks,key_lengths bottom_right window=3 sinks,dropout=0.4 scale=-0.7}",
+    "merge_attention_backward f64 P=3 H=2 M=3 E=4 dpart_y dpart_lse {dy,dlse,dy dlse "
+    "part_lse_remainder}",
 };
 
 /* The step balances truncation, about STEP^2, against rounding, about 1e-16 / STEP. */
@@ -56,7 +61,7 @@ static trial *open_forward(const char *description, const trial *backward) {
         if (has(backward, which)) append(text, " %s", roles[roles[which].input].name);
     for (char *rest = words; rest;) {
         const char *word = strsep(&rest, " ");
-        const bool names_gradient = word[0] == 'd' && word[1] != '0' && word[1] != '1';
+        const bool names_gradient = word[0] == 'd' && !strpbrk(word, "01=");
         if (!names_gradient) append(text, " %s", word);
     }
     return open_trial(text);

@@ -7,6 +7,7 @@
 #define LOSSES                                                                                     \
     "{cross_entropy,cross_entropy_backward dloss dlogits,linear_cross_entropy "                    \
     "loss,linear_cross_entropy_backward dloss dx}"
+#define ATTENTIONS "{attention,attention_backward dq} B=2 H=4 M=3 N=5 D=8"
 #define SHAPE " M=4 N=6 K=8"
 
 /* Each entry point with every tensor that it takes. */
@@ -31,6 +32,14 @@ static const char full_calls[] =
     " top_score target_score score_sum dloss dlse dentropy dx dweight dbias,"
     "linear_cross_entropy_backward reduction=none class_weights lse_remainder dloss dlse dentropy"
     " dx dweight dbias}" SHAPE;
+
+static const char full_attention_calls[] =
+    "{attention lse lse_remainder,attention_backward lse_remainder dlse dq dk dv dbias dsinks}"
+    " H=4 G=2 M=6 N=6 D=4 bias mask sinks key_lengths:i64 dropout=0.5"
+    " {B=2,S=3 query_starts:i64 key_starts:i64}";
+static const char full_merges[] =
+    "{merge_attention lse lse_remainder,merge_attention_backward dy dlse dpart_y dpart_lse}"
+    " P=2 H=2 M=3 E=4 part_lse_remainder";
 
 static bool is_word_character(char c) { return isalnum((unsigned char)c) || c == '_'; }
 
@@ -97,6 +106,7 @@ static role first_input(const trial *t) {
 
 /* Whether the others take the blame if this tensor's last extent is wrong. */
 static bool gives_the_shape(const trial *t, role which) {
+    if (has(t, Q)) return which == Q || which == V || which == QUERY_STARTS;
     if (which == first_input(t)) return !has(t, WEIGHT);
     return which == DOWN_WEIGHT;
 }
@@ -115,12 +125,12 @@ static bool spoil(trial *t, role which, fault kind) {
 
     case WRONG_EXTENT: view->shape[view->rank - 1]--; return !gives_the_shape(t, which);
     case OVERFLOWING_SHAPE: view->shape[0] = INT64_MAX / 2; return true;
-    case OVERFLOWING_STRIDE: view->strides[0] = INT64_MIN / 2; return true;
+    case OVERFLOWING_STRIDE: view->strides[view->shape[0] == 1] = INT64_MIN / 2; return true;
     case NULL_DATA: view->data = NULL; return true;
     case MISALIGNED_DATA: view->data = (char *)view->data + 2; return which != MASK;
     case OTHER_DEVICE: view->device = target.cuda ? EF_CPU : EF_CUDA(0); return true;
     case UNKNOWN_DEVICE: view->device = -5; return true;
-    case REPEATED_ELEMENTS: view->strides[0] = 0; return output;
+    case REPEATED_ELEMENTS: view->strides[view->shape[0] == 1] = 0; return output;
     case OVERLAPS_AN_INPUT:
         view->data = (float *)t->operands[first_input(t)].view.data + 2;
         return output;
@@ -200,6 +210,26 @@ static const struct {
     {"dlogits", "cross_entropy dlogits:@logits:add" SHAPE},
     {"class_offset", "linear_cross_entropy lse V=10 class_offset={-1,5}" SHAPE},
     {"loss", "linear_cross_entropy loss V=10 class_offset=2" SHAPE},
+    {"q", ATTENTIONS " {q:omit,q[HMD],S=3 query_starts key_starts}"},
+    {"k", ATTENTIONS " {k:omit,k[1KND],k[BKNM],k[BMND] v[BMNE],k:f64}"},
+    {"v", ATTENTIONS " {v:omit,v[BKME],v[B1NE]}"},
+    {"y", ATTENTIONS " {y:omit,y[BHNE]}"},
+    {"y", "attention M=8 N=8 D=8 {y:@q,y:@v}"},
+    {"dq", "attention_backward M=8 N=8 D=8 {dq:@q,dq:@dy,dq dk:@dq}"},
+    {"lse", "{attention lse_remainder,attention_backward dq lse:omit} M=3 N=5 D=8"},
+    {"dy", "{attention_backward dq dy:omit,merge_attention_backward dpart_y} M=3 N=5 D=8"},
+    {"bias", ATTENTIONS " bias[NM]"},
+    {"mask", ATTENTIONS " {mask[NM],mask:f32}"},
+    {"sinks", ATTENTIONS " {sinks[M],sinks[BH]}"},
+    {"key_starts", ATTENTIONS " B=1 S=3 {query_starts,key_starts,query_starts key_starts[H]}"},
+    {"key_lengths", ATTENTIONS " key_lengths[H]"},
+    {"scale", ATTENTIONS " scale=nan"},
+    {"softcap", ATTENTIONS " softcap={0,-1,nan}"},
+    {"window", ATTENTIONS " {window=3,bottom_right window=0,causal_offset=0 window=-1}"},
+    {"dropout", ATTENTIONS " dropout={-0.1,1.1,nan}"},
+    {"dropout_state", ATTENTIONS " dropout=0.5 dropout_state{:omit,:i32,[M]}"},
+    {"max_keys", ATTENTIONS " max_keys=-1"},
+    {"part_lse", "merge_attention P=2 M=3 E=4 part_lse{:omit,[HM]}"},
 };
 
 static const char *current_culprit;
@@ -244,6 +274,8 @@ static size_t offset_of_reserved(entry_point entry, size_t size) {
     case LINEAR:
     case LINEAR_SOFTMAX:
     case SOFTMAX_BACKWARD:
+    case MERGE_ATTENTION:
+    case MERGE_ATTENTION_BACKWARD:
     case LINEAR_CROSS_ENTROPY: return 0;
     case GLU: return offsetof(ef_glu_args, reserved);
     case GLU_BACKWARD: return offsetof(ef_glu_backward_args, reserved);
@@ -327,6 +359,10 @@ static void missing_device(const char *description) {
 void test_refusals(void) {
     for_each_case("bad tensors", full_calls, each_fault_in_each_tensor);
     for_each_case("bad structs", full_calls, bad_structs);
+    for_each_case("bad tensors", full_attention_calls, each_fault_in_each_tensor);
+    for_each_case("bad structs", full_attention_calls, bad_structs);
+    for_each_case("bad tensors", full_merges, each_fault_in_each_tensor);
+    for_each_case("bad structs", full_merges, bad_structs);
     for (int i = 0; i < COUNT(bad_calls); i++) {
         current_culprit = bad_calls[i].culprit;
         for_each_case("bad call", bad_calls[i].pattern, bad_call);

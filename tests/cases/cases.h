@@ -22,6 +22,7 @@ extern const char *const loss_cases[], *const large_loss_cases[];
 #define TINY_SIZE " M=5 N=11 K=7"
 #define SIZES " {M=72 N=136 K=80,M=37 N=51 K=19}"
 #define OUTPUT_LAYOUT "{:t,:pad,:odd,:step,:shift,:flip,:mirror,:t:pad,:t:odd:shift}"
+#define PACKED " query_starts key_starts"
 #define GRADIENTS " dx dweight dbias"
 #define BIAS_AXES "{[N],[M1],[MN],[1N],[],[mn],[MN]:t,[N]:step,[N]:mirror,[N]:shift,[N]:f32}"
 

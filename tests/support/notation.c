@@ -9,9 +9,9 @@ const char *const activation_names[] = {"identity", "sigmoid",   "tanh", "relu",
 static const char *const combine_names[] = {"add", "multiply"};
 static const char *const reduction_names[] = {"mean", "sum", "none"};
 /* In the order of their bits. */
-static const char *const flag_names[] = {"t",     "outer", "pad",    "odd",     "gap",  "step",
-                                         "shift", "flip",  "mirror", "reverse", "junk", "far",
-                                         "mask",  "add",   "omit",   "last"};
+static const char *const flag_names[] = {"t",     "outer", "pad",    "odd",     "gap",   "step",
+                                         "shift", "flip",  "mirror", "reverse", "junk",  "far",
+                                         "mask",  "add",   "omit",   "last",    "tokens"};
 
 static int find(const char *word, const char *const *names, int count) {
     for (int i = 0; i < count; i++)

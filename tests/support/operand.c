@@ -54,6 +54,7 @@ static int64_t axis_at_level(const operand *tensor, int64_t level) {
     if (last < 1) return 0;
     if ((tensor->flags & CHANNELS_LAST) && level < last) return level ? last + 1 - level : 1;
     if (tensor->flags & TRANSPOSED) return level < 2 ? last - 1 + level : last - level;
+    if ((tensor->flags & TOKENS_OUTSIDE) && (level == 1 || level == 2)) return last - 3 + level;
     if ((tensor->flags & ROWS_OUTERMOST) && level > 0)
         return level == last ? last - 1 : last - 1 - level;
     return last - level;

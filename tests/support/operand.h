@@ -22,7 +22,8 @@ enum {
     ADDED_TO = 1 << 13,
     OMITTED = 1 << 14,
     CHANNELS_LAST = 1 << 15,
-    OPAQUE = 1 << 16, /* an output whose contents are the library's business */
+    TOKENS_OUTSIDE = 1 << 16,
+    OPAQUE = 1 << 17, /* an output whose contents are the library's business */
 };
 
 /* An exact value, and how far from it a correct implementation may be. */

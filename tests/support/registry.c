@@ -2,6 +2,7 @@
 #include "trial.h"
 
 extern const family linear_family, softmax_family, glu_family, loss_family;
+extern const family attention_family, merge_attention_family;
 
 const entry_point_facts entry_points[] = {
     [LINEAR] = {"linear", &linear_family},
@@ -22,6 +23,10 @@ const entry_point_facts entry_points[] = {
     [CROSS_ENTROPY_BACKWARD] = {"cross_entropy_backward", &loss_family},
     [LINEAR_CROSS_ENTROPY] = {"linear_cross_entropy", &loss_family},
     [LINEAR_CROSS_ENTROPY_BACKWARD] = {"linear_cross_entropy_backward", &loss_family},
+    [ATTENTION] = {"attention", &attention_family},
+    [ATTENTION_BACKWARD] = {"attention_backward", &attention_family},
+    [MERGE_ATTENTION] = {"merge_attention", &merge_attention_family},
+    [MERGE_ATTENTION_BACKWARD] = {"merge_attention_backward", &merge_attention_family},
 };
 
 const role_facts roles[] = {
@@ -45,6 +50,17 @@ const role_facts roles[] = {
     [CLASS_WEIGHTS] = {.name = "class_weights", .form = PER_COLUMN, .center = 1, .amplitude = 0.75},
     [DIVISOR] = {.name = "divisor", .statistic = true, .center = 7},
     [SAVED] = {.name = "saved", .dtype = EF_BOOL},
+    [Q] = {.name = "q", .amplitude = 2.5}, /* scores then have a deviation of about 2 */
+    [K] = {.name = "k", .amplitude = 2.5},
+    [V] = {.name = "v"},
+    [SINKS] = {.name = "sinks", .center = 2, .amplitude = 3},
+    [QUERY_STARTS] = {.name = "query_starts", .dtype = EF_I32},
+    [KEY_STARTS] = {.name = "key_starts", .dtype = EF_I32},
+    [KEY_LENGTHS] = {.name = "key_lengths", .dtype = EF_I32},
+    [DROPOUT_STATE] = {.name = "dropout_state", .dtype = EF_I64},
+    [PART_Y] = {.name = "part_y"},
+    [PART_LSE] = {.name = "part_lse", .statistic = true, .amplitude = 3},
+    [PART_LSE_REMAINDER] = {.name = "part_lse_remainder", .statistic = true, .amplitude = 0.05},
     [DY] = {.name = "dy"},
     [Y] = {.name = "y"},
     [PRODUCT] = {.name = "product"},
@@ -79,4 +95,10 @@ const role_facts roles[] = {
     [DGATE_BIAS] = {.name = "dgate_bias", .input = GATE_BIAS},
     [DVALUE_BIAS] = {.name = "dvalue_bias", .input = VALUE_BIAS},
     [DDOWN_BIAS] = {.name = "ddown_bias", .input = DOWN_BIAS},
+    [DQ] = {.name = "dq", .input = Q},
+    [DK] = {.name = "dk", .input = K},
+    [DV] = {.name = "dv", .input = V},
+    [DSINKS] = {.name = "dsinks", .input = SINKS},
+    [DPART_Y] = {.name = "dpart_y", .input = PART_Y},
+    [DPART_LSE] = {.name = "dpart_lse", .input = PART_LSE, .statistic = true},
 };

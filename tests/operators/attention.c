@@ -1,0 +1,166 @@
+/* ef_attention and its backward as a family. */
+#include "attention.h"
+
+#include <stdlib.h>
+
+#include "support/notation.h"
+
+static void choose_axes(trial *t) {
+    const ef_number value_size = option(t, "value_size");
+    t->extents['K' - 'A'] = extent(t, 'H') / extent(t, 'G');
+    t->extents['E' - 'A'] = value_size.given ? (int64_t)value_size.value : extent(t, 'D');
+    t->extents['R' - 'A'] = has(t, QUERY_STARTS) ? extent(t, 'S') - 1 : extent(t, 'B');
+    t->extents['T' - 'A'] = 2;
+    const struct {
+        role which;
+        const char *axes;
+    } defaults[] = {
+        {Q, "BHMD"},        {K, "BKND"},          {V, "BKNE"},         {Y, "BHME"},
+        {DY, "BHME"},       {SINKS, "H"},         {QUERY_STARTS, "S"}, {KEY_STARTS, "S"},
+        {KEY_LENGTHS, "R"}, {DROPOUT_STATE, "T"}, {BIAS, "BHMN"},      {MASK, "BHMN"},
+    };
+    for (int i = 0; i < COUNT(defaults); i++) default_axes(t, defaults[i].which, defaults[i].axes);
+    widen_space(t, "BHMN", 0);
+}
+
+static void complete(trial *t) {
+    operand *operands = t->operands;
+    const bool backward = is_backward(t);
+    for (role which = DLSE; which < ROLES; which++) operands[which].present &= backward;
+    operands[Q].present = operands[K].present = operands[V].present = operands[Y].present = true;
+    operands[DROPOUT_STATE].present |= option(t, "dropout").value != 0;
+    operands[LSE].present |= backward;
+    operands[DY].present = backward && !(has(t, DLSE) && (operands[DY].flags & OMITTED));
+    operands[Y].output = operands[LSE].output = operands[LSE_REMAINDER].output = !backward;
+    choose_axes(t);
+}
+
+static int compare(const void *first, const void *second) {
+    return (*(const int64_t *)first > *(const int64_t *)second) -
+           (*(const int64_t *)first < *(const int64_t *)second);
+}
+
+/* Equal extents get equal starts. Some sequences are empty, and some rows may be in none. */
+static void choose_starts(trial *t, role which, int64_t rows) {
+    const int64_t count = element_count(&t->operands[which]);
+    int64_t *starts = allocate((size_t)count, sizeof *starts);
+    for (int64_t i = 0; i < count; i++) {
+        const uint64_t bits = scramble(scramble((uint64_t)(rows + count)) + (uint64_t)i);
+        starts[i] =
+            i > 0 && bits >> 61U == 0 ? starts[i - 1] : (int64_t)(bits % (uint64_t)(rows + 1));
+    }
+    qsort(starts, (size_t)count, sizeof *starts, compare);
+    for (int64_t i = 0; i < count; i++) set_element(t, which, i, (double)starts[i]);
+    free(starts);
+}
+
+/* The first sequence uses most of its keys, the second all, and the third none. */
+static void choose_lengths(trial *t) {
+    for (int64_t i = 0; i < element_count(&t->operands[KEY_LENGTHS]); i++) {
+        set_element(t, KEY_LENGTHS, i, INT32_MAX);
+        const span room = sequence_at(t, i).keys;
+        const double share = i < 3 ? (double[]){0.71, 1, 0}[i] : fabs(uniform((uint64_t)i));
+        set_element(t, KEY_LENGTHS, i, floor(share * (double)(room.end - room.first)));
+    }
+}
+
+static void populate(trial *t) {
+    t->staging[0] = t->operands[Q].layout.dtype;
+    t->staging[1] = t->operands[V].layout.dtype;
+    if (has(t, QUERY_STARTS)) choose_starts(t, QUERY_STARTS, extent(t, 'M'));
+    if (has(t, KEY_STARTS)) choose_starts(t, KEY_STARTS, extent(t, 'N'));
+    if (has(t, KEY_LENGTHS) && element_count(&t->operands[KEY_LENGTHS]) == sizes_of(t).sequences)
+        choose_lengths(t);
+    const operand *state = &t->operands[DROPOUT_STATE];
+    for (int64_t i = 0; state->present && i < element_count(state); i++)
+        if (state->layout.dtype == EF_I64)
+            ((uint64_t *)state->before)[place_of(state, i)] = scramble((uint64_t)i);
+}
+
+static int64_t longest(const trial *t, role which) {
+    const ef_number given = option(t, which == Q ? "max_queries" : "max_keys");
+    int64_t most = (int64_t)given.value;
+    for (int64_t i = 0; option(t, "promise").given && i < sizes_of(t).sequences; i++) {
+        const sequence s = sequence_at(t, i);
+        const span rows = which == Q ? s.queries : s.keys;
+        if (rows.end - rows.first > most) most = rows.end - rows.first;
+    }
+    return most;
+}
+
+#define SHARED_FIELDS                                                                              \
+    .q = view_of(t, Q), .k = view_of(t, K), .v = view_of(t, V), .bias = view_of(t, BIAS),          \
+    .mask = view_of(t, MASK), .sinks = view_of(t, SINKS),                                          \
+    .query_starts = view_of(t, QUERY_STARTS), .key_starts = view_of(t, KEY_STARTS),                \
+    .key_lengths = view_of(t, KEY_LENGTHS), .dropout_state = view_of(t, DROPOUT_STATE),            \
+    .y = view_of(t, Y), .lse = view_of(t, LSE), .lse_remainder = view_of(t, LSE_REMAINDER),        \
+    .scale = t->scale, .softcap = option(t, "softcap"),                                            \
+    .causal_offset = integer_option(t, "causal_offset"), .window = integer_option(t, "window"),    \
+    .dropout = option(t, "dropout").value, .max_queries = longest(t, Q),                           \
+    .max_keys = longest(t, K), .bottom_right = (int32_t)option(t, "bottom_right").given
+
+static void fill(const trial *t, arguments *args) {
+    if (!is_backward(t))
+        set_arguments(args, EF_ARGS(ef_attention_args, SHARED_FIELDS));
+    else
+        set_arguments(args,
+                      EF_ARGS(ef_attention_backward_args, SHARED_FIELDS, .dy = view_of(t, DY),
+                              .dlse = view_of(t, DLSE), .dq = gradient_of(t, DQ),
+                              .dk = gradient_of(t, DK), .dv = gradient_of(t, DV),
+                              .dbias = gradient_of(t, DBIAS), .dsinks = gradient_of(t, DSINKS)));
+}
+
+static bool is_chained(const trial *t) { return is_backward(t) && option(t, "chained").given; }
+
+static void compute_saved_inputs(trial *t) {
+    if (!is_chained(t)) save_attention(t);
+}
+
+static void after_load(trial *t) {
+    poison_unused(t);
+    target_wait("uploading");
+    if (!is_chained(t)) return;
+    check(ef_attention(EF_ARGS(ef_attention_args, SHARED_FIELDS),
+                       EF_ARGS(ef_exec, .force_general = target.general)) == EF_OK,
+          "the forward: %s", ef_last_error());
+    target_wait("the forward");
+    const role outputs[] = {Y, LSE, LSE_REMAINDER};
+    for (int i = 0; i < COUNT(outputs); i++)
+        if (has(t, outputs[i])) adopt_contents(&t->operands[outputs[i]]);
+}
+
+static bool suits_hopper(const trial *t) {
+    const role factors[] = {K, V, DY};
+    for (int i = 0; i < COUNT(factors); i++)
+        if (has(t, factors[i]) &&
+            t->operands[factors[i]].layout.dtype != t->operands[Q].layout.dtype)
+            return false;
+    const heads dbias = heads_of(t, DBIAS);
+    return !(t->exec.deterministic && dbias.tensor && (!dbias.strides[2] || !dbias.strides[3]));
+}
+
+static const bool cpu_has_kernel = false, hopper_has_kernels = false;
+
+static ef_path promised_path(const trial *t) {
+    const attention_sizes n = sizes_of(t);
+    if (n.sequences * n.heads * n.queries * n.keys * n.depth * n.value_depth == 0) return 0;
+    if (is_backward(t) && !has(t, DQ) && !has(t, DK) && !has(t, DV) && !has(t, DBIAS)) return 0;
+    if (target.general || !target.tuned || t->arithmetic == EF_F64) return EF_PATH_GENERAL;
+    if (t->shrink || t->exec.max_workspace || (is_backward(t) && !has(t, DY))) return 0;
+    if (!target.cuda) return cpu_has_kernel ? EF_PATH_TUNED : 0;
+    if (!is_16_bit(t->operands[Q].layout.dtype) || n.depth > 256 || n.value_depth > 256)
+        return EF_PATH_GENERAL;
+    return hopper_has_kernels && suits_hopper(t) ? EF_PATH_TUNED : 0;
+}
+
+const family attention_family = {
+    .options = {"softcap", "causal_offset", "window", "bottom_right", "dropout", "max_queries",
+                "max_keys", "value_size", "promise", "chained", "sample"},
+    .complete = complete,
+    .populate = populate,
+    .after_load = after_load,
+    .fill = fill,
+    .promised_path = promised_path,
+    .compute_saved_inputs = compute_saved_inputs,
+    .compute_expected = expect_attention,
+};

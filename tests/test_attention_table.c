@@ -1,0 +1,186 @@
+/* The table of attention cases. See operators/attention.h for their notation. */
+#include "cases/cases.h"
+#include "operators/attention.h"
+#include "suites.h"
+#include "support/generator.h"
+
+#define TINY " B=2 H=2 M=19 N=35"
+#define SMALL " H=2 M=70 N=135 D=16" /* more than one tile each way */
+#define CAUSAL " {causal_offset=0,}"
+#define LAYOUT "{:tokens,:outer,:pad,:gap,:tokens:pad,:t,:odd,:step,:shift,:flip,:mirror,:reverse}"
+#define SCORE_AXES "{[BHMN],[HMN],[MN],[B11N],[B1MN],[H11],[M1],[],[bhMN],[BHmN],[BHMn],[BHMN]:t}"
+
+/* Each runs forward and backward. Without a dtype, it has the one that suits the target. */
+static const char *const cases[] = {
+    EVERY TINY " D={64,19}" CAUSAL,
+    " M=130 N=200 D={128,64,256}" CAUSAL,
+    " M={129,1,2,63,64,65,128} N={65,1,127,193} D=8 {,bottom_right}",
+    TINY " {D=64 value_size=128,D=192 value_size=128,D=128 value_size=32,D=32 "
+         "value_size=264,D=7 value_size=1,D=1 value_size=40}",
+    " B=2 {H=4 G=2,H=3 G=3,H=6 G=3} M={37,1} N=70 D=32" CAUSAL,
+    " B=2 H=4 G=2 M={1,3,16} N=1100 D=16 {bottom_right key_lengths,}",
+    " H=300 M=5 N=9 D=8",
+    " bf16 {B=65536,H=65536} M=1 N=2 D=8 chained sample=20",
+    SMALL " scale={0.4,-0.25,0}" CAUSAL,
+
+    /* Layouts */
+    BOTH TINY " D=16 {q,k,v,y}" LAYOUT,
+    BOTH TINY " D=64 q:tokens k:tokens v:tokens y:tokens dy:tokens dq:tokens dk:tokens dv:tokens",
+    TINY " D=16 {k[BkND] v[BkNE],k[bKND] v[bKNE],q[bHMD],q[BHmD],k[BKnD],v[BKNe]}",
+    " {M=1 N=35,M=35 N=1} D=16 q:junk k:junk v:junk y:junk dy:junk dq:junk dk:junk lse:junk",
+    " bf16 B=3 H=2 M=19 N=35 D=16 q:far v:far y:far dk:far",
+    TINY " D=16 lse{:step,:t,:mirror} lse_remainder:pad",
+    " bf16" TINY " D=32 {y:f32,dy:f32,dq:f32 dk:f32 dv:f32,q:f32,v:f16,k:f32 v:f32}",
+
+    /* What hides keys */
+    SMALL " causal_offset={1,-1,65,-40,-70,500,9e18,-9e18}",
+    " M={135,70} N={70,135} D=16 bottom_right {,causal_offset=-3,window=20}",
+    " M=200 N=200 D=8 causal_offset={0,30} window={64,1,2,129,9e18}",
+    TINY " D=16 mask" SCORE_AXES,
+    SMALL " mask{,:odd,:shift,:step}" CAUSAL,
+    " H=2 M=40 N=2 D=16 {mask,bias:mask dbias} {,sinks dsinks}",
+    EVERY " B=5 H=2 M=19 N=135 D=16 key_lengths{,:i64:step} {,bottom_right window=40}",
+    EVERY " S=6 H=2 M=150 N={150,210} D=16" PACKED " {causal_offset=0,,bottom_right}",
+    " S=6 H=4 G=2 M=90 N=210 D=16" PACKED " {key_lengths bottom_right,promise,bias dbias mask,"
+    "causal_offset=2 window=9,query_starts:i64:mirror key_starts:step,q:tokens k:tokens}",
+    " S=70 M=100 N=100 D=16" PACKED " {promise,}",
+
+    /* What changes scores and probabilities */
+    TINY " D=16 bias" SCORE_AXES " dbias",
+    BOTH SMALL " bias{,:f32,:f16,:pad,:odd,:shift,:mirror,:mask,:*30} {dbias,causal_offset=0}",
+    BOTH SMALL " softcap={2,50} {,bias dbias causal_offset=0}",
+    BOTH SMALL " sinks{,:f32:step,:+40,:mask} dsinks",
+    EVERY TINY " D=16 dropout={0.3,1,0.00001} dropout_state{,:step}",
+    " B=2 H=4 G=2 M=70 N=135 D=8 dropout=0.5" CAUSAL,
+    " S=5 H=2 M=150 N=150 D=16 dropout=0.25" PACKED,
+    SMALL " {q:*60,q:+5 k:+5,q:+5 k:-5}" CAUSAL,
+
+    /* Everything at once */
+    EVERY " H=4 G=2 M=70 N=150 D=24 value_size=40 {B=2,S=4" PACKED
+          "} key_lengths bottom_right window=50"
+          " softcap=3 bias[HMN] dbias mask sinks dsinks dropout=0.2 dlse",
+    SMALL " {shrink,own_workspace} {,bias[MN] dbias causal_offset=0,G=2 dropout=0.1}",
+    TINY " D=8 {B=0,M=0,N=0,D=0 value_size=8 scale=1,value_size=0,S=1 B=1" PACKED
+         "} bias dbias sinks dsinks dlse",
+};
+
+static const char *const one_way_cases[] = {
+    "attention" BOTH " H=2 M={70,1} N={135,1100} D=16 {,lse}",
+    "attention_backward" BOTH SMALL " G=2 bias sinks {dq,dk,dv,dbias,dsinks,dq dk,dk dv,dq dv}",
+    "attention_backward" EVERY SMALL " dq dk dv dbias dsinks {dlse,dlse:step dy:omit}" CAUSAL,
+    "attention_backward" BOTH " H=2 M=70 N=135 D=16 {,G=2,S=4" PACKED " key_lengths}"
+    " dq:add{,:f32} dk:add dv:add bias[MN] dbias:add dsinks:add",
+    "attention_backward" BOTH TINY " D=16 dq dk dv {dy,dq,dk,dv}" LAYOUT,
+    "attention_backward" BOTH TINY " D=16 dq dk dv {dy[bhme],dy[BHMe],dlse[bhm],dbias:t,dbias:f32}",
+    "attention_backward" EVERY SMALL " dq dk dv chained {causal_offset=-9,bias:+1000,sinks dsinks}",
+
+    "merge_attention" EVERY " P={3,1,40} H=2 M=9 E={64,19} {,lse,lse lse_remainder}",
+    "merge_attention" BOTH " P=2 H=3 M=20 E=40 part_lse{:mask,:*100,:+1e6} part_lse_remainder lse"
+    " lse_remainder",
+    "merge_attention" BOTH " P=3 H=2 M=9 E=16 {part_y,y}{:t,:outer,:odd,:step,:shift,:mirror,:f16}",
+    "merge_attention" BOTH " P=3 B=2 H=2 M=9 E=300 part_y{[PE],[PBHME]:gap} part_lse:step lse",
+    "merge_attention" BOTH " P=2 M=3 E=4 {P=0,M=0,E=0} lse",
+    "merge_attention_backward" EVERY
+    " P={3,1} H=2 M=9 E={64,19} {dy,dlse,dy dlse} dpart_y dpart_lse",
+    "merge_attention_backward" BOTH " P=2 H=3 M=20 E=40 part_lse{:mask,:+1e6} part_lse_remainder"
+    " dy{,:t} dlse {dpart_y:odd,dpart_lse:step,dpart_y:add dpart_lse:add}",
+    "merge_attention_backward" BOTH " P=2 M=3 E=4 {P=0,M=0,E=0} dy dlse dpart_y dpart_lse",
+};
+
+/* Sized for a GPU of 132 multiprocessors and tiles of up to 192 by 192: each edge of a tile at
+ * each tuned head size, more tiles than a pipeline has stages, several tiles for each block, and
+ * caches long enough to be split. */
+static const char *const large_cases[] = {
+    HALVES " H=2 M=400 N=720 D={128,64,256,96,192} sample=3" CAUSAL,
+    " bf16 M={127,192,193,257} N={64,128,129,192,385} D={128,64,256} sample=3 bottom_right",
+    " bf16 B=3 H=50 M=300 N=300 D={64,128,256} sample=29 chained" CAUSAL,
+    " f16 B=5 H=24 G=4 M=520 N=390 D=128 q:tokens k:tokens v:tokens y:tokens sample=29 chained",
+    " bf16 M=2100 N=2100 D={128,64} sample=11 chained {causal_offset=0,,causal_offset=0 "
+    "window=300}",
+    " bf16 B=3 H=2 M=330 N={400,403} D={64,128,256} bias[HMN] dbias" CAUSAL,
+    " bf16 B=2 H=2 M=330 N=400 D={128,64,256} sample=3"
+    " {mask[B1MN],softcap=3,dropout=0.3,sinks dsinks dlse,key_lengths bottom_right window=150}",
+    " bf16 S={9,150} H=8 G=2 M=3000 N=3000 D={128,64} sample=11 chained promise" PACKED CAUSAL,
+    HALVES " B=2 H=8 G={4,1} M={1,4} N=9000 D={128,64} sample=7 {key_lengths bottom_right,}",
+    " bf16 H=4 G=4 M={1,40} N=33000 D={128,256} sample=7",
+    " bf16 B=2 H=4 G=2 M=2 N=9000 D=64 sample=7 {bottom_right window=3000,bias[H1N] dbias,mask,"
+    "sinks dsinks,softcap=3,dropout=0.3,B=1 S=4 M=9 key_lengths bottom_right" PACKED "}",
+    " f32 H=2 M=1100 N=1300 D=64 sample=11 chained max_workspace=4000000" CAUSAL,
+};
+
+void for_each_direction(const char *prefix, const char *pattern,
+                        void (*test)(const char *description)) {
+    /* f32 has the tighter bounds, but only 16 bits reach Hopper's kernels, or have the general path
+     * round between its stages. */
+    const char *dtype = target.cuda == target.general ? "f32" : "bf16";
+    const bool has_dtype =
+        strchr("bf", pattern[strspn(pattern, " {")]) != NULL; /* it comes first */
+    const char *const starts[] = {"attention lse lse_remainder", "attention_backward dq dk dv"};
+    for (int i = 0; i < COUNT(starts); i++) {
+        char text[TEXT_SIZE] = "";
+        append(text, "%s %s %s", starts[i], has_dtype ? "" : dtype, pattern);
+        for_each_case(prefix, text, test);
+    }
+}
+
+static void every_head_size(const char *start) {
+    const char *const dtypes[] = {"bf16", "f16", "f32"};
+    start_group();
+    for (int size = 1; size <= 512; size += size < 264 ? 1 : 512 - 264) {
+        if (options.quick && size % 88 != 0 && size != 33) continue;
+        char text[TEXT_SIZE] = "";
+        const int choice = size % 8 ? size % 3 : size / 8 % 2;
+        append(text, "%s %s H=2 M=5 N=11 D=%d", start, dtypes[choice], size);
+        if (start_variant("head size: %s", text)) run_case(text);
+    }
+}
+
+static void describe(generator *g, entry_point entry) {
+    append(g->text, " B=2 M=%d", random_extent(g));
+    append(g->text, " N=%d", random_extent(g));
+    choose(g, "||| shrink| own_workspace");
+    choose(g, " H=1| H=2| H=4 G=2| H=3 G=3");
+    choose(g, "| B=1 S=5 query_starts key_starts| B=1 S=3 query_starts key_starts promise|");
+    /* Half of the cases keep the head sizes and layouts that tuned kernels like. */
+    if (one_in(g, 2)) {
+        g->mixes_dtypes = false;
+        choose(g, " D=8| D=32| D=64| D=72| D=128| D=192 value_size=64| D=256");
+        choose(g, "| q:tokens k:tokens v:tokens y:tokens dy:tokens| k:pad v:gap");
+    } else {
+        append(g->text, " D=%d value_size=%d", 1 + below(g, 40), 1 + below(g, 40));
+        const char *const names[] = {"q", "k", "v", "y", "dy"};
+        for (int i = 0; i < COUNT(names); i++) tensor(g, names[i]);
+    }
+    if (one_in(g, 2)) {
+        choose(g, " causal_offset=0| causal_offset=-5| bottom_right| bottom_right causal_offset=7");
+        choose(g, "|| window=5| window=70");
+    }
+    if (one_in(g, 3)) tensor(g, "bias|bias[HMN]|bias[B11N]|bias[MN]");
+    choose(g, "|||| mask| mask[B11N]:step| mask[MN]:t");
+    choose(g, "|| key_lengths");
+    choose(g, "||| sinks");
+    choose(g, "||| softcap=2.5");
+    choose(g, "|||| scale=-0.1");
+    choose(g, "||| dropout=0.2");
+    choose(g, "||| deterministic");
+    choose(g, "| lse:step| lse lse_remainder");
+    if (entry == ATTENTION) return;
+    choose(g, "|| dlse");
+    maybe_gradients(g, strstr(g->text, "bias") ? "dbias" : "dsinks");
+    if (one_in(g, 2))
+        choose(g, " dq dk dv| dq:tokens dk:tokens dv:tokens");
+    else
+        maybe_gradients(g, "dq dk dv");
+}
+
+void test_attention_table(void) {
+    for (int i = 0; i < COUNT(cases); i++) for_each_direction("table", cases[i], run_case);
+    for (int i = 0; i < COUNT(one_way_cases); i++)
+        for_each_case("table", one_way_cases[i], run_case);
+    every_head_size("attention lse");
+    every_head_size("attention_backward dq dk dv");
+    run_random_cases(ATTENTION, describe);
+    run_random_cases(ATTENTION_BACKWARD, describe);
+    for (int i = 0; (target.cuda || options.large) && i < COUNT(large_cases); i++)
+        for_each_direction("large", large_cases[i], run_case);
+}
