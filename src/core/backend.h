@@ -8,6 +8,7 @@
 
 #include "core/attention_steps.h"
 #include "core/call.h"
+#include "core/loss.h"
 #include "core/space.h"
 
 struct ef_backend {
@@ -52,6 +53,14 @@ struct ef_backend {
 
     void (*attention_step)(ef_call *call, const ef_attention_step *step);
     void (*merge_attention)(ef_call *call, const ef_merge_problem *problem);
+
+    void (*survey_labels)(ef_call *call, const ef_label_survey *survey);
+    void (*cross_entropy)(ef_call *call, const ef_loss_rows *rows);
+    void (*move_rows)(ef_call *call, const ef_row_move *move);
+    /* Optional, and only for operands of a dtype that `fuses_loss` accepts. Its scratch is about a
+     * byte for every 8 logits at most. */
+    bool (*fuses_loss)(const ef_call *call, ef_dtype dtype);
+    void (*loss_product)(ef_call *call, const ef_loss_product *product);
 
     /* The tuned attention kernels, or null. They are not asked under force_general, and return
      * false, having done nothing, to leave a problem to the general path. */

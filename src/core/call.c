@@ -128,19 +128,19 @@ static bool enter_device(ef_call *call) {
 static size_t measure(ef_call *call, ef_plan *plan, const void *problem) {
     const ef_exec *exec = &call->exec;
     /* A workspace sized by a query under the same limit must do, whatever has changed alignment. */
-    size_t limit = exec->max_workspace ? exec->max_workspace : SIZE_MAX;
-    if (exec->max_workspace && exec->workspace && exec->workspace_size < limit)
-        limit = exec->workspace_size;
+    const size_t limit = exec->max_workspace ? exec->max_workspace : SIZE_MAX;
+    const size_t given = exec->max_workspace && exec->workspace ? exec->workspace_size : SIZE_MAX;
 
     call->measuring = true;
     call->workspace = ef_stand_in(0);
     for (call->block_bytes = call->backend->block_bytes;; call->block_bytes /= 2) {
-        call->used = call->peak = 0;
+        call->used = call->peak = call->saved_bytes = 0;
         call->general = false;
         if (exec->query) call->query = (ef_query){0};
         plan(call, problem);
         const size_t needed = call->peak ? (size_t)call->peak + EF_WORKSPACE_ALIGNMENT - 1 : 0;
-        if (needed <= limit || call->block_bytes == 0 || call->status != EF_OK) return needed;
+        const bool fits = needed <= given && needed + (size_t)call->saved_bytes <= limit;
+        if (fits || call->block_bytes == 0 || call->status != EF_OK) return needed;
     }
 }
 
@@ -148,10 +148,11 @@ static bool check_workspace(ef_call *call, size_t needed) {
     const ef_exec *exec = &call->exec;
     if (call->peak >= EF_MAX_BYTES)
         return ef_fail(call, EF_INVALID_ARGUMENT, "the workspace's byte count overflows");
-    if (exec->max_workspace && needed > exec->max_workspace)
+    const size_t together = needed + (size_t)call->saved_bytes;
+    if (exec->max_workspace && together > exec->max_workspace)
         return ef_fail(call, EF_WORKSPACE_TOO_SMALL,
                        "exec.max_workspace is %zu bytes, but the smallest plan needs %zu",
-                       exec->max_workspace, needed);
+                       exec->max_workspace, together);
     if (exec->workspace && !exec->query && needed > exec->workspace_size)
         return ef_fail(call, EF_WORKSPACE_TOO_SMALL,
                        "exec.workspace has %zu bytes, but the call needs %zu", exec->workspace_size,
@@ -166,7 +167,7 @@ static void execute(ef_call *call, ef_plan *plan, const void *problem, size_t ne
     if (own && !memory) return;
 
     call->measuring = false;
-    call->used = 0;
+    call->used = call->saved_bytes = 0;
     if (needed > 0) call->workspace = memory + (-(uintptr_t)memory % EF_WORKSPACE_ALIGNMENT);
     plan(call, problem);
     if (own) call->backend->release(call, memory);
@@ -178,6 +179,7 @@ ef_status ef_run(ef_call *call, ef_plan *plan, const void *problem) {
     if (check_workspace(call, needed)) {
         if (call->exec.query) {
             call->query.workspace_size = needed;
+            call->query.saved_size = (size_t)call->saved_bytes;
             call->query.path = call->general ? EF_PATH_GENERAL : EF_PATH_TUNED;
             export(call->exec.query, &call->query, sizeof call->query);
         } else {

@@ -28,7 +28,8 @@ typedef struct ef_call {
     char *workspace;
     int64_t used; /* to give workspace back, restore an earlier value */
     int64_t peak;
-    ef_query query; /* last, and uninitialised unless exec.query is set */
+    int64_t saved_bytes; /* set by a plan that uses a `saved` buffer; the limit covers them too */
+    ef_query query;      /* last, and uninitialised unless exec.query is set */
 } ef_call;
 
 /* Whether to touch data and launch kernels. */

@@ -6,6 +6,7 @@
 
 #include "cpu/attention_steps.h"
 #include "cpu/isa.h"
+#include "cpu/loss.h"
 #include "cpu/pool.h"
 
 static bool enter(ef_call *call) {
@@ -59,6 +60,10 @@ static bool product(ef_call *call, const ef_product *problem) {
     return kernels_for(is_f64(problem->a))->product(call, problem);
 }
 
+static void cross_entropy(ef_call *call, const ef_loss_rows *rows) {
+    kernels_for(rows->tokens.arithmetic == EF_F64)->cross_entropy(call, rows);
+}
+
 static void map(ef_call *call, const ef_map *problem) {
     kernels_for(has_f64(problem))->map(call, problem);
 }
@@ -93,6 +98,9 @@ const ef_backend ef_cpu_backend = {
     .allocate = allocate,
     .release = release,
     .product = product,
+    .survey_labels = ef_cpu_survey_labels,
+    .cross_entropy = cross_entropy,
+    .move_rows = ef_cpu_move_rows,
     .map = map,
     .sum = sum,
     .softmax = softmax,

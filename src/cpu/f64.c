@@ -1,15 +1,11 @@
 /* Every primitive in scalar f64 arithmetic. Gradient checks need it to be right, not fast. */
-#include <float.h>
+#include "cpu/f64.h"
 
 #include "cpu/isa.h"
+#include "cpu/loss.h"
 #include "cpu/parallel.h"
-#include "cpu/scalar.h"
 
 enum { CYCLES_PER_TERM = 4, CYCLES_PER_ELEMENT = 32 };
-
-typedef struct position {
-    int64_t batch, row, column;
-} position;
 
 static position position_of(ef_extents extents, int64_t index) {
     const int64_t row = index / extents.columns;
@@ -18,55 +14,6 @@ static position position_of(ef_extents extents, int64_t index) {
 
 static position start_of_row(ef_extents extents, int64_t row) {
     return (position){row / extents.rows, row % extents.rows, 0};
-}
-
-/* 0 for an absent operand. */
-static double get(ef_matrix matrix, position at) {
-    if (!ef_present(matrix)) return 0;
-    const void *element = ef_element(&matrix, at.batch, at.row, at.column);
-    return matrix.dtype == EF_F64 ? *(const double *)element : ef_get(element, matrix.dtype, 0);
-}
-
-/* After rounding to odd, a second rounding to 16 bits gives what a single one would. */
-static float round_to_odd(double value) {
-    const float nearest = (float)value;
-    if (nearest == value || isnan(value)) return nearest;
-    return ef_float_of((ef_bits_of(nearest) - (fabsf(nearest) > fabs(value))) | 1);
-}
-
-static void put(ef_matrix matrix, position at, double value) {
-    if (!ef_present(matrix)) return;
-    void *element = ef_element(&matrix, at.batch, at.row, at.column);
-    if (matrix.dtype == EF_F64)
-        *(double *)element = value;
-    else
-        ef_put(element, matrix.dtype, 0,
-               matrix.dtype == EF_F32 ? (float)value : round_to_odd(value));
-}
-
-static void deposit(ef_matrix matrix, bool add, position at, double value) {
-    put(matrix, at, add ? get(matrix, at) + value : value);
-}
-
-/* A sum that keeps what each addition rounds off (Neumaier's method). */
-typedef struct accumulator {
-    double sum, lost;
-} accumulator;
-
-static void accumulate(accumulator *total, double term) {
-    const double sum = total->sum + term;
-    total->lost +=
-        fabs(total->sum) >= fabs(term) ? (total->sum - sum) + term : (term - sum) + total->sum;
-    total->sum = sum;
-}
-
-static double result_of(accumulator total) {
-    return isfinite(total.sum) ? total.sum + total.lost : total.sum;
-}
-
-static double exponential(double x) {
-    const double result = exp(x);
-    return result < DBL_MIN ? 0 : result;
 }
 
 static double clamp(double x, double low, double high) {
@@ -350,4 +297,5 @@ const ef_cpu_kernels ef_kernels_f64 = {
     .softmax = softmax,
     .softmax_gradient = softmax_gradient,
     .glu = glu,
+    .cross_entropy = ef_cpu_cross_entropy_f64,
 };

@@ -3,6 +3,7 @@
 #define EF_CPU_ISA_H
 
 #include "core/call.h"
+#include "core/loss.h"
 
 /* The primitives of core/backend.h in one arithmetic. */
 typedef struct ef_cpu_kernels {
@@ -13,6 +14,7 @@ typedef struct ef_cpu_kernels {
     void (*softmax)(ef_call *call, const ef_softmax_problem *softmax);
     void (*softmax_gradient)(ef_call *call, const ef_softmax_gradient *gradient);
     void (*glu)(ef_call *call, const ef_glu_problem *glu);
+    void (*cross_entropy)(ef_call *call, const ef_loss_rows *rows);
 } ef_cpu_kernels;
 
 extern const ef_cpu_kernels ef_kernels_f64;

@@ -8,6 +8,7 @@
 #include "cuda/cublas_library.h"
 #include "cuda/driver.h"
 #include "cuda/hopper.h"
+#include "cuda/loss.h"
 #include "cuda/rows.h"
 #include "cuda/tiling.h"
 
@@ -85,6 +86,9 @@ const ef_backend ef_cuda_backend = {
     .release = ef_cuda_release,
     .product = product,
     .gated_product = gated_product,
+    .survey_labels = ef_cuda_survey_labels,
+    .cross_entropy = ef_cuda_cross_entropy,
+    .move_rows = ef_cuda_move_rows,
     .map = ef_cuda_map,
     .sum = ef_cuda_sum,
     .softmax = ef_cuda_softmax,

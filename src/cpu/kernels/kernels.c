@@ -5,6 +5,7 @@
 const ef_cpu_kernels EF_ISA(ef_kernels) = {
     .name = EF_ISA_NAME,
     .product = ef_cpu_product,
+    .cross_entropy = ef_cpu_cross_entropy,
     .map = ef_cpu_map,
     .sum = ef_cpu_sum,
     .softmax = ef_cpu_softmax,

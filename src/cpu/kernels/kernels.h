@@ -3,10 +3,12 @@
 #ifndef EF_CPU_KERNELS_KERNELS_H
 #define EF_CPU_KERNELS_KERNELS_H
 
+#include "core/loss.h"
 #include "cpu/parallel.h"
 #include "cpu/vector/vector.h"
 
 #define ef_cpu_product EF_ISA(ef_cpu_product)
+#define ef_cpu_cross_entropy EF_ISA(ef_cpu_cross_entropy)
 #define ef_cpu_map EF_ISA(ef_cpu_map)
 #define ef_cpu_sum EF_ISA(ef_cpu_sum)
 #define ef_cpu_softmax EF_ISA(ef_cpu_softmax)
@@ -14,6 +16,7 @@
 #define ef_cpu_glu EF_ISA(ef_cpu_glu)
 
 bool ef_cpu_product(ef_call *call, const ef_product *problem);
+void ef_cpu_cross_entropy(ef_call *call, const ef_loss_rows *rows);
 void ef_cpu_map(ef_call *call, const ef_map *problem);
 void ef_cpu_sum(ef_call *call, const ef_sum *problem);
 void ef_cpu_softmax(ef_call *call, const ef_softmax_problem *problem);

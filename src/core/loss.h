@@ -1,0 +1,139 @@
+/* The canonical problems of the cross-entropy losses. Plain data, shared with device code. */
+#ifndef EF_CORE_LOSS_H
+#define EF_CORE_LOSS_H
+
+#include "core/problem.h"
+
+/* What holds for all tokens. A score is outer_scale * z or, if capped, outer_scale * tanh(
+ * inner_scale * z). */
+typedef struct ef_loss_rule {
+    double inner_scale, outer_scale, inverse_temperature;
+    double smoothing, z_loss;
+    int64_t class_count, ignore_index;
+    /* Optional, and in the arithmetic's dtype, except that the divisor may be an integer. */
+    ef_matrix class_weights; /* dense, one for each of all the classes */
+    ef_matrix weight_sum;    /* theirs, if there is smoothing */
+    ef_matrix divisor;       /* of every token's loss */
+    bool capped, ignores;
+} ef_loss_rule;
+
+enum {
+    EF_TOKEN_TARGET,
+    /* Outputs, or for a gradient from a given lse, inputs. */
+    EF_TOKEN_LOSS,
+    EF_TOKEN_LSE,
+    EF_TOKEN_LSE_REMAINDER,
+    EF_TOKEN_ENTROPY,
+    EF_TOKEN_PREDICTION,
+    EF_TOKEN_TOP_SCORE,
+    EF_TOKEN_TARGET_SCORE,
+    EF_TOKEN_SCORE_SUM,
+    /* Upstream gradients. With none of them, that of the loss is 1. */
+    EF_TOKEN_DLOSS,
+    EF_TOKEN_DLSE,
+    EF_TOKEN_DENTROPY,
+    EF_TOKEN_VECTORS,
+};
+
+/* Vectors are [batch, rows], and optional but for the target. Labels and predictions are i32 or
+ * i64, and the others have the arithmetic's dtype. */
+typedef struct ef_tokens {
+    ef_loss_rule rule;
+    ef_matrix vectors[EF_TOKEN_VECTORS];
+    ef_dtype arithmetic;
+} ef_tokens;
+
+/* Live counts are multiples of this, unless they are all the rows; see ef_product.live_rows. */
+enum { EF_LIVE_ROWS = 256 };
+
+/* A look at the labels alone. The CPU fails the call on one that is out of range. */
+typedef struct ef_label_survey {
+    ef_tokens tokens;
+    int64_t batch, rows;
+    ef_matrix weights; /* optional output [batch, rows]: w[label], and 0 for no class */
+    /* Optional, for a batch of 1: the tokens that count, in order, and then -1 up to `rows`. Any
+     * outputs of the others are written here, since no later kernel will see them. */
+    int32_t *order;
+    int32_t *live; /* with `order`: at least their number, which on the CPU it is */
+} ef_label_survey;
+
+/* The loss of rows of logits, their gradient, or both. Columns may be 0.
+ *
+ * Each row is a token, or with `order` stands for the token listed there. A row that stands for
+ * none, or for one that is ignored, has a gradient of 0 whatever it holds. */
+typedef struct ef_loss_rows {
+    ef_tokens tokens;
+    ef_extents extents;
+    int64_t first_class; /* that of column 0 */
+    const int32_t *order;
+    ef_matrix logits;
+    ef_matrix bias;    /* optional: dense, one for each column, in the arithmetic's dtype */
+    ef_matrix dlogits; /* optional; may be the very same view as logits */
+    /* Optional output [rows]. The gradient is then these times dlogits, whose entries fit f16 if
+     * that is their dtype. With a given lse, the scales do not depend on the logits. */
+    ef_matrix scales;
+    bool lse_is_given; /* and its remainder and the entropy; there is only the gradient to do */
+    bool add;          /* to dlogits' contents */
+} ef_loss_rows;
+
+/* The same with logits = a * b^T, for regular operands with a dense depth in a, and a batch of 1.
+ * Rows from *live on are skipped. Any dlogits is as from ef_take_matrix, in the operands' dtype;
+ * unless the lse is given it needs `scales`, no dentropy, and ef_keeps_exponentials. */
+typedef struct ef_loss_product {
+    ef_loss_rows rows;
+    int64_t depth;
+    ef_matrix a, b;
+    const int32_t *live;
+} ef_loss_product;
+
+/* Moves rows between tokens and their places in `order`, and scales them on the way:
+ *     a gather sets     destination[i] = source[order[i]] * factor, or 0 if order[i] is -1;
+ *     a scatter sets    destination[order[i]] = source[i] * factor, or adds that.
+ * The factor is scales[i] * token_scales[order[i]] / unit. */
+typedef struct ef_row_move {
+    int64_t rows, columns;
+    const int32_t *order;
+    ef_matrix source; /* ones if absent */
+    ef_matrix destination;
+    ef_matrix scales, token_scales; /* optional, in the arithmetic's dtype */
+    /* Optional output, for f16 on CUDA: a power of two that brings every factor to 1 or less. */
+    float *unit;
+    /* Optional, on CUDA: *live is set to the part of *all_live that is left from first_row on. */
+    int32_t *live;
+    const int32_t *all_live;
+    int64_t first_row;
+    bool scatters, add;
+} ef_row_move;
+
+#ifdef __CUDACC__
+#define EF_SHARED_FUNCTION static __device__ __forceinline__
+#else
+#define EF_SHARED_FUNCTION static inline
+#endif
+
+EF_SHARED_FUNCTION bool ef_has_vector(const ef_tokens *tokens, int which) {
+    return tokens->vectors[which].dtype != 0;
+}
+
+/* Which of the sums beyond the lse's a row needs, when it has no given lse. */
+typedef struct ef_details {
+    bool moment, score_sum, best;
+} ef_details;
+
+EF_SHARED_FUNCTION ef_details ef_details_of(const ef_tokens *tokens) {
+    const ef_details details = {
+        ef_has_vector(tokens, EF_TOKEN_ENTROPY) || ef_has_vector(tokens, EF_TOKEN_DENTROPY),
+        ef_has_vector(tokens, EF_TOKEN_SCORE_SUM) ||
+            (ef_has_vector(tokens, EF_TOKEN_LOSS) && tokens->rule.smoothing > 0),
+        ef_has_vector(tokens, EF_TOKEN_PREDICTION)};
+    return details;
+}
+
+/* Whether exponentials of the scores, in this dtype, determine the loss's gradient. Smoothing under
+ * a softcap needs each score back for its slope, so none of them may underflow. */
+static inline bool ef_keeps_exponentials(const ef_loss_rule *rule, ef_dtype dtype) {
+    return !rule->capped || rule->smoothing == 0 || dtype == EF_F32 || dtype == EF_F64 ||
+           (dtype == EF_BF16 && rule->outer_scale <= 42);
+}
+
+#endif

@@ -1,0 +1,16 @@
+// The losses in f64.
+#define EF_LOSS_F64
+#include "cuda/kernels/loss_kernels.cuh"
+
+extern "C" __global__ void __launch_bounds__(1 << EF_LOSS_BLOCK_BITS)
+    ef_cross_entropy_f64(const __grid_constant__ ef_loss_parameters parameters) {
+    cross_entropy(parameters);
+}
+
+extern "C" __global__ void ef_weigh_labels_f64(const __grid_constant__ ef_label_survey survey) {
+    weigh_labels(survey);
+}
+
+extern "C" __global__ void ef_move_rows_f64(const __grid_constant__ ef_row_move move) {
+    move_rows(move);
+}

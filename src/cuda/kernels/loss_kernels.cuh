@@ -1,0 +1,291 @@
+// The bodies of the kernels that exist in both arithmetics.
+//
+// A team of threads makes a pass over a row for its loss, and one for its gradient. The second runs
+// backwards, so it starts with what is still in the cache. A thread writes only the logits that it
+// read itself, which lets the gradient replace them.
+#ifndef EF_CUDA_KERNELS_LOSS_KERNELS_CUH
+#define EF_CUDA_KERNELS_LOSS_KERNELS_CUH
+
+#include "cuda/kernels/loss_scores.cuh"
+#include "cuda/kernels/tiling.cuh"
+
+constexpr int turn_chunks = sizeof(ef_real) == 4 ? EF_LOSS_TURN_CHUNKS : 1;
+using Turn = Fragment<ef_real, turn_chunks, EF_CHUNK>;
+using Chunk = Fragment<ef_real, 1, EF_CHUNK>;
+
+// One row as a matrix in which both axes run along it, so that a Place can take spaced chunks.
+__device__ __forceinline__ ef_matrix unrolled(ef_matrix matrix, int64_t batch, int64_t row) {
+    matrix.data +=
+        (batch * matrix.batch_stride + row * matrix.row_stride) * element_size(matrix.dtype);
+    matrix.row_stride = matrix.column_stride;
+    return matrix;
+}
+
+// A thread's share of a row. In each turn the team takes turn_chunks runs of aligned chunks. Turn
+// -1 is what comes before the first chunk, and turn `turns` is what follows the last.
+struct Share {
+    int rank, bits;
+    int head, tail;
+    int64_t chunks, turns;
+
+    __device__ __forceinline__ Share(const ef_matrix &row, int64_t columns, ef_loss_teams teams) {
+        bits = teams.bits;
+        rank = threadIdx.x >> teams.first_bit & ((1 << bits) - 1);
+        const int misplaced = row.column_stride == 1 ? find_head(row, 0, 0) : 0;
+        head = clamp_count(columns, -misplaced & (EF_CHUNK - 1));
+        tail = (columns - head) % EF_CHUNK;
+        chunks = (columns - head) / EF_CHUNK;
+        turns = (((chunks + (1 << bits) - 1) >> bits) + turn_chunks - 1) / turn_chunks;
+    }
+
+    // It has no rows if the thread has nothing to do.
+    __device__ __forceinline__ Place at(int64_t turn) const {
+        if (turn < 0) return {0, 0, 0, 0, rank == 0 && head > 0, head};
+        if (turn == turns)
+            return {0, 0, head + chunks * EF_CHUNK, 0, rank == (1 << bits) - 1 && tail > 0, tail};
+        const int64_t first = (turn * turn_chunks << bits) + rank;
+        const int rows = clamp_count((chunks - first + (1 << bits) - 1) >> bits, turn_chunks);
+        return {0, 0, head + first * EF_CHUNK, EF_CHUNK << bits, rows, EF_CHUNK};
+    }
+};
+
+// Chunk i of a place, from a dense vector over the classes.
+__device__ __forceinline__ Chunk per_class(const ef_matrix &vector, int64_t first,
+                                           const Place &place, int i) {
+    const ef_matrix dense = {vector.data, 0, 0, 1, sizeof(ef_real) == 4 ? EF_F32 : EF_F64};
+    Chunk values;
+    load_fragment(dense, {0, 0, first + place.column + i * place.row_step, 0, 1, place.columns},
+                  values);
+    return values;
+}
+
+// Calls visit(i, values) on each chunk that the place has.
+template <typename Visit>
+__device__ __forceinline__ void for_chunks(Turn &values, const Place &place, Visit visit) {
+#pragma unroll
+    for (int i = 0; i < turn_chunks; i++)
+        if (i == 0 || i < place.rows) visit(i, values.at[i]);
+}
+
+__device__ __forceinline__ void read_scores(const ef_loss_rows &rows, const ef_matrix &row,
+                                            const Place &place, Turn &scores) {
+    const ef_loss_rule &rule = rows.tokens.rule;
+    load_fragment(row, place, scores);
+    if (rows.bias.dtype)
+        for_chunks(scores, place, [&](int i, ef_real *chunk) {
+            const Chunk bias = per_class(rows.bias, 0, place, i);
+#pragma unroll
+            for (int j = 0; j < EF_CHUNK; j++) chunk[j] += bias.at[0][j];
+        });
+    const ef_real inner = rule.inner_scale, outer = rule.outer_scale;
+    if (rule.capped) update(scores, [inner](ef_real z) { return tanh(z * inner); });
+    if (outer != 1) update(scores, [outer](ef_real z) { return rounded_product(z, outer); });
+}
+
+__device__ __forceinline__ void absorb(const ef_loss_rows &rows, const Place &place, Turn &values,
+                                       ef_scores &scores) {
+    const ef_details details = ef_details_of(&rows.tokens);
+    const ef_matrix &weights = rows.tokens.rule.class_weights;
+    if (details.score_sum)
+        for_chunks(values, place, [&](int i, ef_real *chunk) {
+            Chunk factors;
+            update(factors, [](ef_real) { return 1; });
+            if (weights.dtype) factors = per_class(weights, rows.first_class, place, i);
+            ef_real sum = 0;
+#pragma unroll
+            for (int j = 0; j < EF_CHUNK; j++)
+                if (j < place.columns) sum += chunk[j] * factors.at[0][j];
+            scores.score_sum += sum;
+        });
+#pragma unroll
+    for (int j = 1; j < EF_CHUNK; j++)
+        if (j >= place.columns) values.at[0][j] = -INFINITY;
+
+    ef_real maximum = scores.maximum;
+    for_chunks(values, place, [&](int, ef_real *chunk) {
+#pragma unroll
+        for (int j = 0; j < EF_CHUNK; j++) maximum = fmax(maximum, chunk[j]);
+    });
+    if (details.best && maximum > scores.maximum) {
+        int offset = INT32_MAX;
+        for_chunks(values, place, [&](int i, ef_real *chunk) {
+#pragma unroll
+            for (int j = 0; j < EF_CHUNK; j++)
+                if (chunk[j] == maximum) offset = min(offset, i * place.row_step + j);
+        });
+        scores.best = place.column + offset;
+    }
+
+    raise_maximum(scores, maximum);
+    const ef_real shift = ef_shift_for(maximum);
+    ef_real sum = 0, moment = 0;
+    for_chunks(values, place, [&](int, ef_real *chunk) {
+#pragma unroll
+        for (int j = 0; j < EF_CHUNK; j++) sum += exponential(chunk[j] - shift);
+    });
+    if (details.moment)
+        for_chunks(values, place, [&](int, ef_real *chunk) {
+#pragma unroll
+            for (int j = 0; j < EF_CHUNK; j++) {
+                const ef_real below = fmax(chunk[j] - shift, EF_NEGLIGIBLE);
+                moment += exponential(below) * below;
+            }
+        });
+    scores.sum += sum;
+    scores.moment += moment;
+}
+
+// Turns scores into gradients. What most calls lack is left to the second form.
+__device__ __forceinline__ void differentiate(const ef_loss_rows &rows, const Place &place,
+                                              const ef_coefficients &terms, int64_t target,
+                                              Turn &values) {
+    const ef_loss_rule &rule = rows.tokens.rule;
+    const bool weighs = rule.class_weights.dtype && rule.smoothing > 0;
+    const bool is_plain =
+        !weighs && !rule.capped && !ef_has_vector(&rows.tokens, EF_TOKEN_DENTROPY);
+    const ef_real inverse_cap = ef_inverse_cap(&rule);
+    const uint64_t distance = target - place.column;
+    const unsigned offset = target < 0 || distance > UINT32_MAX ? UINT32_MAX : distance;
+    for_chunks(values, place, [&](int i, ef_real *chunk) {
+        const unsigned hit = offset - i * place.row_step;
+        if (is_plain && hit >= EF_CHUNK) {
+#pragma unroll
+            for (int j = 0; j < EF_CHUNK; j++)
+                chunk[j] =
+                    exponential((chunk[j] - terms.lse) - terms.remainder) * terms.probability -
+                    terms.uniform;
+            return;
+        }
+        Chunk weights;
+        update(weights, [](ef_real) { return 1; });
+        if (weighs) weights = per_class(rule.class_weights, rows.first_class, place, i);
+#pragma unroll
+        for (int j = 0; j < EF_CHUNK; j++) {
+            const ef_real below = (chunk[j] - terms.lse) - terms.remainder;
+            chunk[j] =
+                ef_gradient_of(&terms, below, exponential(below), weights.at[0][j], j == hit) *
+                ef_cap_slope(chunk[j], inverse_cap);
+        }
+    });
+}
+
+__device__ __forceinline__ ef_normalizer summarize(const ef_loss_parameters &parameters,
+                                                   const ef_matrix &logits, const Share &share,
+                                                   const ef_token &token) {
+    const ef_loss_rows &rows = parameters.rows;
+    const int64_t target = ef_target_column(&rows, &token);
+    ef_real target_logit = 0;
+    if (target >= 0 && share.rank == 0) {
+        target_logit =
+            load_element<ef_real>(logits.data, logits.dtype, target * logits.column_stride);
+        if (rows.bias.dtype) target_logit += ef_real_at(&rows.bias, target);
+    }
+
+    ef_scores scores = no_scores();
+#pragma unroll 1
+    for (int64_t turn = -(share.head > 0); token.counted && turn <= share.turns; turn++) {
+        const Place place = share.at(turn);
+        if (place.rows == 0) continue;
+        Turn values;
+        read_scores(rows, logits, place, values);
+        absorb(rows, place, values, scores);
+    }
+    scores = merge_team(scores, ef_details_of(&rows.tokens), parameters.teams);
+    const ef_normalizer normalizer = ef_normalizer_of(&scores);
+    if (token.counted && share.rank == 0)
+        ef_write_outputs(&rows, &token, &scores, normalizer,
+                         rounded_score(rows.tokens.rule, target_logit));
+    return normalizer;
+}
+
+__device__ __forceinline__ void add_contents(const ef_matrix &row, const Place &place,
+                                             Turn &values) {
+    for_chunks(values, place, [&](int i, ef_real *chunk) {
+        Chunk old;
+        load_fragment(row, {0, 0, place.column + i * place.row_step, 0, 1, place.columns}, old);
+#pragma unroll
+        for (int j = 0; j < EF_CHUNK; j++) chunk[j] += old.at[0][j];
+    });
+}
+
+__device__ __forceinline__ void cross_entropy(const ef_loss_parameters &parameters) {
+    const ef_loss_rows &rows = parameters.rows;
+    const ef_loss_teams teams = parameters.teams;
+    const int per_block = blockDim.x >> teams.bits;
+    const int seat = teams.first_bit ? threadIdx.x & (per_block - 1) : threadIdx.x >> teams.bits;
+    const int64_t lines = rows.extents.batch * rows.extents.rows;
+    join_stream_order();
+    for (int64_t first = int64_t(blockIdx.x) * per_block; first < lines;
+         first += int64_t(gridDim.x) * per_block) {
+        // Teams past the last row only attend the barriers.
+        const bool exists = first + seat < lines;
+        const uint64_t line = exists ? first + seat : 0;
+        const int64_t batch = line / rows.extents.rows, row = line - batch * rows.extents.rows;
+        const ef_token token =
+            exists ? ef_token_of_row(&rows, batch, row) : ef_token_at(&rows.tokens, 0, -1);
+        const ef_matrix logits = unrolled(rows.logits, batch, row);
+        const Share share(logits, rows.extents.columns, teams);
+        ef_normalizer normalizer = ef_begin_token(&rows, &token, share.rank == 0);
+        if (!rows.lse_is_given) normalizer = summarize(parameters, logits, share, token);
+        if (!rows.dlogits.dtype || !exists) continue;
+
+        const ef_coefficients terms =
+            ef_start_gradient(&rows, row, &token, normalizer, share.rank == 0);
+        const int64_t target = ef_target_column(&rows, &token);
+        const ef_matrix dlogits = unrolled(rows.dlogits, batch, row);
+#pragma unroll 1
+        for (int64_t turn = share.turns; turn >= -(share.head > 0); turn--) {
+            const Place place = share.at(turn);
+            if (place.rows == 0) continue;
+            Turn values = {};
+            if (token.counted) {
+                read_scores(rows, logits, place, values);
+                differentiate(rows, place, terms, target, values);
+            }
+            if (rows.add) add_contents(dlogits, place, values);
+            store_fragment(dlogits, place, values);
+        }
+    }
+}
+
+// A thread for each token.
+__device__ __forceinline__ void weigh_labels(const ef_label_survey &survey) {
+    join_stream_order();
+    for (int64_t line = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+         line < survey.batch * survey.rows; line += int64_t(gridDim.x) * blockDim.x) {
+        const ef_token token = ef_token_at(&survey.tokens, line / survey.rows, line % survey.rows);
+        ef_weigh_token(&survey, &token);
+        if (survey.order && !token.counted) ef_write_ignored(&survey.tokens, &token);
+    }
+}
+
+// A warp for each row.
+__device__ __forceinline__ void move_rows(const ef_row_move &move) {
+    join_stream_order();
+    const int64_t i = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) / warp_threads;
+    const int lane = threadIdx.x % warp_threads;
+    if (i == 0 && lane == 0 && move.live)
+        *move.live =
+            clamp_count(max(*move.all_live - move.first_row, int64_t(EF_LIVE_ROWS)), move.rows);
+    if (i >= move.rows) return;
+    const int64_t token = move.order[i];
+    if (token < 0 && move.scatters) return;
+    const ef_real factor = token < 0 ? 0 : ef_move_factor(&move, i) / (move.unit ? *move.unit : 1);
+    const ef_matrix source = unrolled(move.source, 0, move.scatters ? i : token);
+    const ef_matrix destination = unrolled(move.destination, 0, move.scatters ? token : i);
+
+    const Share share(destination, move.columns, {0, 5});
+#pragma unroll 1
+    for (int64_t turn = -1; turn <= share.turns; turn++) {
+        const Place place = share.at(turn);
+        if (place.rows == 0) continue;
+        Turn values;
+        update(values, [](ef_real) { return 1; });
+        if (source.dtype && token >= 0) load_fragment(source, place, values);
+        update(values, [factor](ef_real value) { return value * factor; });
+        if (move.add) add_contents(destination, place, values);
+        store_fragment(destination, place, values);
+    }
+}
+
+#endif

@@ -1,0 +1,68 @@
+// Merging the scores of parts of a row.
+#ifndef EF_CUDA_KERNELS_LOSS_SCORES_CUH
+#define EF_CUDA_KERNELS_LOSS_SCORES_CUH
+
+#include "core/loss_formula.h"
+#include "cuda/kernels/loss_parameters.h"
+#include "cuda/kernels/ptx.cuh"
+#include "cuda/kernels/statistics.cuh"
+
+// Never fused with a later subtraction, so that a score has the same bits wherever it is formed.
+__device__ __forceinline__ ef_real rounded_score(const ef_loss_rule &rule, ef_real logit) {
+    return rounded_product(rule.capped ? tanh(logit * ef_real(rule.inner_scale)) : logit,
+                           ef_real(rule.outer_scale));
+}
+
+__device__ __forceinline__ ef_scores no_scores() { return {-INFINITY, 0, 0, 0, 0}; }
+
+// Makes the sums relative to a new maximum, which is no smaller.
+__device__ __forceinline__ void raise_maximum(ef_scores &scores, ef_real maximum) {
+    const ef_real drop = fmax(scores.maximum - ef_shift_for(maximum), EF_NEGLIGIBLE);
+    const ef_real factor = exponential(drop);
+    scores.moment = (scores.moment + scores.sum * drop) * factor;
+    scores.sum *= factor;
+    scores.maximum = maximum;
+}
+
+// Gives every member of a team the same result. The whole block must call it, and it orders their
+// earlier reads before their later writes.
+template <typename Value, typename Combine>
+__device__ __forceinline__ Value reduce_team(Value value, ef_loss_teams teams, Combine combine) {
+    constexpr int warp_bits = 5;
+    const int end_bit = teams.first_bit + teams.bits;
+    int bit = teams.first_bit;
+#pragma unroll 1
+    for (; bit < min(end_bit, warp_bits); bit++)
+        value = combine(value, __shfl_xor_sync(~0u, value, 1 << bit));
+    __syncwarp();
+    if (bit == end_bit) return value;
+
+    __shared__ Value of_thread[1 << EF_LOSS_BLOCK_BITS];
+    __syncthreads(); // the previous reduction has been read
+    of_thread[threadIdx.x] = value;
+    __syncthreads();
+    const int first = threadIdx.x & ~((1 << end_bit) - (1 << teams.first_bit));
+    value = of_thread[first];
+#pragma unroll 3
+    for (int member = 1 << bit; member < 1 << end_bit; member += 1 << bit)
+        value = combine(value, of_thread[first + member]);
+    return value;
+}
+
+// Likewise.
+__device__ __forceinline__ ef_scores merge_team(ef_scores own, ef_details details,
+                                                ef_loss_teams teams) {
+    const auto add = [](ef_real a, ef_real b) { return a + b; };
+    const ef_real maximum =
+        reduce_team(own.maximum, teams, [](ef_real a, ef_real b) { return fmax(a, b); });
+    if (details.best)
+        own.best = reduce_team(own.maximum == maximum ? own.best : INT64_MAX, teams,
+                               [](int64_t a, int64_t b) { return min(a, b); });
+    raise_maximum(own, maximum);
+    own.sum = reduce_team(own.sum, teams, add);
+    if (details.moment) own.moment = reduce_team(own.moment, teams, add);
+    if (details.score_sum) own.score_sum = reduce_team(own.score_sum, teams, add);
+    return own;
+}
+
+#endif

@@ -1,0 +1,66 @@
+#include "cuda/loss.h"
+
+#include <stdlib.h>
+
+#include "cuda/driver.h"
+#include "cuda/kernels/loss_parameters.h"
+#include "cuda/tiling.h"
+
+extern ef_cuda_image ef_image_loss, ef_image_loss_f64;
+
+/* Indexed by whether the arithmetic is f64. */
+#define BOTH(kernel)                                                                               \
+    {                                                                                              \
+        {.image = &ef_image_loss, .name = kernel "_f32"}, {                                        \
+            .image = &ef_image_loss_f64, .name = kernel "_f64"                                     \
+        }                                                                                          \
+    }
+
+static const ef_cuda_grid lone_block = {
+    .blocks = 1, .threads = EF_LOSS_LONE_THREADS, .early = true};
+
+void ef_cuda_survey_labels(ef_call *call, const ef_label_survey *survey) {
+    static ef_cuda_kernel weigh[] = BOTH("ef_weigh_labels");
+    static ef_cuda_kernel order = {.image = &ef_image_loss, .name = "ef_order_tokens"};
+    const int64_t blocks = ef_divide_up(survey->batch * survey->rows, EF_LOSS_THREADS);
+    if (ef_present(survey->weights) || survey->order)
+        ef_cuda_launch(call, &weigh[survey->tokens.arithmetic == EF_F64],
+                       ef_early_grid_for(blocks, EF_LOSS_THREADS), survey);
+    if (survey->order) ef_cuda_launch(call, &order, lone_block, survey);
+}
+
+void ef_cuda_move_rows(ef_call *call, const ef_row_move *move) {
+    static ef_cuda_kernel kernels[] = BOTH("ef_move_rows");
+    static ef_cuda_kernel find_unit = {.image = &ef_image_loss, .name = "ef_find_unit"};
+    if (move->unit) ef_cuda_launch(call, &find_unit, lone_block, move);
+    const int64_t blocks = ef_divide_up(move->rows, EF_LOSS_THREADS >> EF_WARP_BITS);
+    ef_cuda_launch(call, &kernels[move->destination.dtype == EF_F64],
+                   ef_early_grid_for(blocks, EF_LOSS_THREADS), move);
+}
+
+void ef_cuda_cross_entropy(ef_call *call, const ef_loss_rows *rows) {
+    enum { LEAST_BLOCK_BITS = 7, TURNS = 4, THREADS_PER_MULTIPROCESSOR = 2048 };
+    static ef_cuda_kernel kernels[] = BOTH("ef_cross_entropy");
+    const ef_extents extents = rows->extents;
+    const int64_t tokens = extents.batch * extents.rows;
+    const int64_t enough =
+        (int64_t)ef_cuda_device_of(call)->multiprocessors * THREADS_PER_MULTIPROCESSOR;
+    const bool across = extents.rows > 1 && extents.columns > 1 &&
+                        llabs(rows->logits.row_stride) < llabs(rows->logits.column_stride);
+
+    /* A team pays for its merge, so it is no larger than fills the GPU or, along dense rows, than
+     * reads whole lines and leaves few enough rows open for the gradient to find them in cache. */
+    const int one_turn =
+        ef_bits_for(ef_divide_up(extents.columns, (int64_t)EF_LOSS_TURN_CHUNKS * EF_CHUNK));
+    int64_t bits = ef_bits_for(ef_divide_up(enough, tokens));
+    if (!across) bits = ef_max(bits, ef_max(EF_WARP_BITS, one_turn - ef_bits_for(TURNS)));
+    const int64_t lane_bits = across ? ef_min(ef_bits_for(extents.rows), EF_WARP_BITS) : 0;
+    bits = ef_min(ef_min(bits, one_turn), EF_LOSS_BLOCK_BITS - lane_bits);
+
+    const int64_t block_bits = ef_max(bits + lane_bits, LEAST_BLOCK_BITS);
+    const ef_loss_parameters parameters = {
+        *rows, {.first_bit = across ? (int32_t)(block_bits - bits) : 0, .bits = (int32_t)bits}};
+    const int64_t blocks = ef_divide_up(tokens, INT64_C(1) << (block_bits - bits));
+    ef_cuda_launch(call, &kernels[rows->tokens.arithmetic == EF_F64],
+                   ef_early_grid_for(blocks, 1 << block_bits), &parameters);
+}

@@ -1,0 +1,12 @@
+/* The primitives of the losses that run on every GPU; see ef_backend. */
+#ifndef EF_CUDA_LOSS_H
+#define EF_CUDA_LOSS_H
+
+#include "core/call.h"
+#include "core/loss.h"
+
+void ef_cuda_survey_labels(ef_call *call, const ef_label_survey *survey);
+void ef_cuda_move_rows(ef_call *call, const ef_row_move *move);
+void ef_cuda_cross_entropy(ef_call *call, const ef_loss_rows *rows);
+
+#endif

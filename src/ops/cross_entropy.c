@@ -1,0 +1,77 @@
+/* ef_cross_entropy and its backward. */
+#include "ops/loss.h"
+
+enum { LOGITS = EF_LOSS_SLOTS, DLOGITS, SLOTS };
+
+typedef struct problem {
+    ef_loss loss;
+    bool add;
+} problem;
+
+static void plan(ef_call *call, const void *untyped) {
+    const problem *asked = untyped;
+    const ef_space *space = &asked->loss.space;
+    ef_loss_pass pass;
+    ef_begin_loss(&pass, call, &asked->loss, false);
+    if (asked->loss.backward && !space->views[DLOGITS].dtype) return;
+
+    int64_t before = 0;
+    for (ef_block block = ef_first_block(space, ef_space_extents(space)); block.valid;
+         ef_next_block(&block)) {
+        const ef_loss_rows rows = {.tokens = ef_tokens_of(&pass, &block, before),
+                                   .extents = block.extents,
+                                   .logits = ef_part(&block, LOGITS),
+                                   .dlogits = ef_part(&block, DLOGITS),
+                                   .lse_is_given = asked->loss.backward,
+                                   .add = asked->add};
+        call->backend->cross_entropy(call, &rows);
+        before += block.extents.batch * block.extents.rows;
+    }
+    ef_end_loss(&pass);
+}
+
+static ef_status run(ef_call *call, problem *asked, ef_operand *operands, const ef_tensor *logits,
+                     ef_gradient dlogits, ef_integer axis) {
+    ef_space *space = &asked->loss.space;
+    asked->add = dlogits.add;
+    operands[LOGITS] =
+        (ef_operand){"logits", logits, EF_FORM_MN, EF_REQUIRED | EF_DEFINES | EF_IN_PLACE};
+    operands[DLOGITS] = (ef_operand){"dlogits", dlogits.tensor, EF_FORM_MN,
+                                     EF_OUTPUT | (dlogits.add ? 0 : EF_IN_PLACE)};
+    if (!ef_bind_along(call, operands, SLOTS, axis, space)) return call->status;
+    ef_fold_by_strides(space, LOGITS, false);
+    asked->loss.rule.class_count = space->extents[EF_AXIS_COLUMNS];
+    return ef_run(call, plan, asked);
+}
+
+ef_status ef_cross_entropy(const ef_cross_entropy_args *given, const ef_exec *exec) {
+    ef_call call;
+    ef_cross_entropy_args args;
+    if (!ef_begin(&call, __func__, exec) || !ef_import(&call, "args", given, &args, sizeof args))
+        return call.status;
+
+    ef_operand operands[SLOTS] = {0};
+    problem asked;
+    if (!ef_require(&call, args.reserved == 0, "reserved must be 0") ||
+        !ef_require(&call, args.dlogits.tensor || !args.dloss, "dloss needs dlogits") ||
+        !ef_start_loss(&call, &asked.loss, operands, EF_LOSS_OPTIONS(args), args.loss, false))
+        return call.status;
+    operands[EF_TOKEN_LOSS].flags |= EF_REQUIRED;
+    return run(&call, &asked, operands, args.logits, args.dlogits, args.axis);
+}
+
+ef_status ef_cross_entropy_backward(const ef_cross_entropy_backward_args *given,
+                                    const ef_exec *exec) {
+    ef_call call;
+    ef_cross_entropy_backward_args args;
+    if (!ef_begin(&call, __func__, exec) || !ef_import(&call, "args", given, &args, sizeof args))
+        return call.status;
+
+    ef_operand operands[SLOTS] = {[EF_TOKEN_DLSE] = {"dlse", args.dlse, EF_FORM_M, EF_STATISTIC}};
+    problem asked;
+    if (!ef_require(&call, args.reserved == 0, "reserved must be 0") ||
+        !ef_require(&call, args.dloss || args.dlse, "dloss and dlse are both null") ||
+        !ef_start_loss(&call, &asked.loss, operands, EF_LOSS_OPTIONS(args), NULL, true))
+        return call.status;
+    return run(&call, &asked, operands, args.logits, args.dlogits, args.axis);
+}

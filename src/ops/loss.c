@@ -1,0 +1,172 @@
+#include "ops/loss.h"
+
+#include <math.h>
+
+static bool read_positive(ef_call *call, const char *name, ef_number number, double fallback,
+                          double *value) {
+    return ef_read_number(call, name, number, fallback, value) &&
+           (*value > 0 ||
+            ef_fail(call, EF_INVALID_ARGUMENT, "%s is %g; it must be positive", name, *value));
+}
+
+static bool read_rule(ef_call *call, const ef_loss_options *options, ef_loss_rule *rule) {
+    const double smoothing = options->label_smoothing;
+    double softcap, temperature;
+    if (!read_positive(call, "softcap", options->softcap, INFINITY, &softcap) ||
+        !read_positive(call, "temperature", options->temperature, 1, &temperature) ||
+        !ef_require(call, !isnan(options->z_loss), "z_loss is NaN") ||
+        !ef_require(call, options->ignore_index.given || options->ignore_index.value == 0,
+                    "ignore_index has a value but is not marked as given; use EF_NUMBER"))
+        return false;
+    if (!(smoothing >= 0 && smoothing <= 1))
+        return ef_fail(call, EF_INVALID_ARGUMENT, "label_smoothing is %g; it must be in [0, 1]",
+                       smoothing);
+    const bool capped = isfinite(softcap);
+    *rule = (ef_loss_rule){.inner_scale = 1 / softcap,
+                           .outer_scale = (capped ? softcap : 1) / temperature,
+                           .inverse_temperature = 1 / temperature,
+                           .smoothing = smoothing,
+                           .z_loss = options->z_loss,
+                           .ignore_index = options->ignore_index.value,
+                           .capped = capped,
+                           .ignores = options->ignore_index.given != 0};
+    return true;
+}
+
+bool ef_start_loss(ef_call *call, ef_loss *loss, ef_operand *operands,
+                   const ef_loss_options *options, const ef_tensor *output, bool backward) {
+    const ef_reduction reduction = loss->reduction = options->reduction;
+    loss->backward = backward;
+    const ef_form form = reduction == EF_REDUCE_NONE ? EF_FORM_M : EF_FORM_SCALAR;
+    const uint32_t statistic = EF_STATISTIC | (backward ? 0 : EF_OUTPUT);
+    operands[EF_TOKEN_TARGET] =
+        (ef_operand){"target", options->target, EF_FORM_M, EF_REQUIRED | EF_INDICES};
+    operands[EF_TOKEN_LOSS] = (ef_operand){"loss", output, form, statistic};
+    operands[EF_TOKEN_LSE] =
+        (ef_operand){"lse", options->lse, EF_FORM_M, statistic | (backward ? EF_REQUIRED : 0)};
+    operands[EF_TOKEN_LSE_REMAINDER] =
+        (ef_operand){"lse_remainder", options->lse_remainder, EF_FORM_M, statistic};
+    operands[EF_TOKEN_DLOSS] = (ef_operand){"dloss", options->dloss, form, EF_STATISTIC};
+    operands[EF_LOSS_CLASS_WEIGHTS] =
+        (ef_operand){"class_weights", options->class_weights, EF_FORM_N, 0};
+    operands[EF_LOSS_DIVISOR] =
+        (ef_operand){"divisor", options->divisor, EF_FORM_SCALAR, EF_NUMERIC};
+
+    if (reduction < EF_REDUCE_MEAN || reduction > EF_REDUCE_NONE)
+        return ef_fail(call, EF_INVALID_ARGUMENT, "reduction is %d, which is no reduction",
+                       reduction);
+    return ef_require(call, !options->divisor || reduction == EF_REDUCE_MEAN,
+                      "divisor needs a reduction of EF_REDUCE_MEAN") &&
+           ef_require(call, options->lse || !options->lse_remainder, "lse_remainder needs lse") &&
+           read_rule(call, options, &loss->rule);
+}
+
+ef_matrix ef_take_vector(ef_call *call, int64_t count, ef_dtype dtype) {
+    return (ef_matrix){.data = ef_take(call, ef_times(count, ef_element_size(dtype))),
+                       .row_stride = 1,
+                       .dtype = dtype};
+}
+
+ef_matrix ef_dense_vector(ef_call *call, ef_matrix vector, int64_t count, ef_dtype dtype) {
+    if (!ef_present(vector) || count == 0) return (ef_matrix){0};
+    if (count == 1) vector.column_stride = 1;
+    if (vector.dtype == dtype && vector.column_stride == 1) return vector;
+    const ef_matrix copy = ef_transposed(ef_take_vector(call, count, dtype));
+    call->backend->map(call, &(ef_map){{1, 1, count}, vector, {.scale = 1, .y = copy}});
+    return copy;
+}
+
+/* Of a [1, count] vector. */
+static void add_up(ef_call *call, ef_matrix vector, int64_t count, ef_matrix total) {
+    ef_sum sum = {{{1, 1, ef_max(count, 1)}, .epilogue = {.scale = 1, .y = total}},
+                  .over_columns = true};
+    if (count > 0) sum.map.source = vector;
+    if (count > 1)
+        call->backend->sum(call, &sum);
+    else
+        call->backend->map(call, &sum.map);
+}
+
+/* A view that has no axis but perhaps the columns. */
+static ef_matrix shared_by_tokens(const ef_space *space, int slot) {
+    const ef_view *view = &space->views[slot];
+    if (!view->dtype) return (ef_matrix){0};
+    return (ef_matrix){
+        .data = view->data, .column_stride = view->strides[EF_AXIS_COLUMNS], .dtype = view->dtype};
+}
+
+static bool reduces(const ef_loss *loss) {
+    return loss->reduction != EF_REDUCE_NONE && loss->space.views[EF_TOKEN_LOSS].dtype;
+}
+
+static ef_matrix terms_of(const ef_loss_pass *pass, const ef_block *block, int64_t before) {
+    ef_matrix terms = ef_matrix_at(pass->terms, 0, before, 0);
+    terms.batch_stride = block->extents.rows;
+    return terms;
+}
+
+ef_tokens ef_tokens_of(const ef_loss_pass *pass, const ef_block *block, int64_t before) {
+    ef_tokens tokens;
+    tokens.rule = pass->rule;
+    tokens.arithmetic = block->space->arithmetic;
+    for (int which = 0; which < EF_TOKEN_VECTORS; which++)
+        tokens.vectors[which] = ef_part(block, which);
+    if (reduces(pass->loss)) tokens.vectors[EF_TOKEN_LOSS] = terms_of(pass, block, before);
+    return tokens;
+}
+
+static void survey_labels(const ef_loss_pass *pass, bool weighs) {
+    const ef_space *space = &pass->loss->space;
+    int64_t before = 0;
+    for (ef_block block = ef_first_block(space, ef_space_extents(space)); block.valid;
+         ef_next_block(&block)) {
+        ef_label_survey survey = {.tokens = ef_tokens_of(pass, &block, before),
+                                  .batch = block.extents.batch,
+                                  .rows = block.extents.rows,
+                                  .order = pass->order,
+                                  .live = pass->live};
+        for (int which = EF_TOKEN_LSE; pass->loss->backward && which <= EF_TOKEN_ENTROPY; which++)
+            survey.tokens.vectors[which] = (ef_matrix){0}; /* they are inputs */
+        if (weighs) survey.weights = terms_of(pass, &block, before);
+        pass->call->backend->survey_labels(pass->call, &survey);
+        before += survey.batch * survey.rows;
+    }
+}
+
+void ef_begin_loss(ef_loss_pass *pass, ef_call *call, const ef_loss *loss, bool orders) {
+    const ef_space *space = &loss->space;
+    const ef_dtype arithmetic = space->arithmetic;
+    *pass = (ef_loss_pass){.call = call, .loss = loss, .rule = loss->rule, .token_count = 1};
+    for (int axis = EF_AXIS_ROWS; axis < space->rank; axis++)
+        pass->token_count *= space->extents[axis];
+
+    ef_loss_rule *rule = &pass->rule;
+    const ef_matrix divisor = shared_by_tokens(space, EF_LOSS_DIVISOR);
+    const bool weighs = loss->reduction == EF_REDUCE_MEAN && !ef_present(divisor);
+    if (weighs || reduces(loss)) pass->terms = ef_take_vector(call, pass->token_count, arithmetic);
+    if (orders) {
+        pass->order = ef_take(call, pass->token_count * (int64_t)sizeof(int32_t));
+        pass->live = ef_take(call, sizeof(int32_t));
+    }
+    rule->class_weights = ef_dense_vector(call, shared_by_tokens(space, EF_LOSS_CLASS_WEIGHTS),
+                                          rule->class_count, arithmetic);
+    survey_labels(pass, weighs);
+
+    if (ef_present(rule->class_weights) && rule->smoothing > 0) {
+        rule->weight_sum = ef_take_vector(call, 1, arithmetic);
+        add_up(call, rule->class_weights, rule->class_count, rule->weight_sum);
+    }
+    if (weighs) {
+        rule->divisor = ef_take_vector(call, 1, arithmetic);
+        add_up(call, ef_transposed(pass->terms), pass->token_count, rule->divisor);
+    } else {
+        const bool is_narrow = ef_element_size(divisor.dtype) == 2;
+        rule->divisor = is_narrow ? ef_dense_vector(call, divisor, 1, arithmetic) : divisor;
+    }
+}
+
+void ef_end_loss(const ef_loss_pass *pass) {
+    if (reduces(pass->loss))
+        add_up(pass->call, ef_transposed(pass->terms), pass->token_count,
+               shared_by_tokens(&pass->loss->space, EF_TOKEN_LOSS));
+}
