@@ -57,9 +57,10 @@ struct ef_backend {
     void (*survey_labels)(ef_call *call, const ef_label_survey *survey);
     void (*cross_entropy)(ef_call *call, const ef_loss_rows *rows);
     void (*move_rows)(ef_call *call, const ef_row_move *move);
-    /* Optional, and only for operands of a dtype that `fuses_loss` accepts. Its scratch is about a
-     * byte for every 8 logits at most. */
-    bool (*fuses_loss)(const ef_call *call, ef_dtype dtype);
+    /* Optional. The first gives the scratch for each row of so many columns, which are 0 if the lse
+     * is given; or 0 if the second does not take operands of this dtype. */
+    int64_t (*loss_scratch)(const ef_call *call, const ef_tokens *tokens, ef_dtype dtype,
+                            int64_t columns);
     void (*loss_product)(ef_call *call, const ef_loss_product *product);
 
     /* The tuned attention kernels, or null. They are not asked under force_general, and return

@@ -8,6 +8,7 @@
  * inner_scale * z). */
 typedef struct ef_loss_rule {
     double inner_scale, outer_scale, inverse_temperature;
+    double inverse_cap; /* takes a score back to its tanh; 0 without a softcap */
     double smoothing, z_loss;
     int64_t class_count, ignore_index;
     /* Optional, and in the arithmetic's dtype, except that the divisor may be an integer. */
@@ -76,15 +77,24 @@ typedef struct ef_loss_rows {
     bool add;          /* to dlogits' contents */
 } ef_loss_rows;
 
-/* The same with logits = a * b^T, for regular operands with a dense depth in a, and a batch of 1.
- * Rows from *live on are skipped. Any dlogits is as from ef_take_matrix, in the operands' dtype;
- * unless the lse is given it needs `scales`, no dentropy, and ef_keeps_exponentials. */
+/* The same with logits = a * weight^T and a batch of 1, where a is as from ef_take_matrix. So is
+ * any dlogits, in a's dtype; unless the lse is given it needs `scales`, no dentropy, and
+ * ef_keeps_exponentials. Rows from *live on are skipped.
+ *
+ * The weight need not be regular. It comes in consecutive pieces that are, one for each call, and
+ * all but the last have a multiple of EF_LOSS_TILES columns. */
 typedef struct ef_loss_product {
     ef_loss_rows rows;
     int64_t depth;
-    ef_matrix a, b;
+    ef_matrix a, weight;
+    int64_t first_column, columns;
+    ef_matrix b;   /* the piece */
+    void *scratch; /* the same for all pieces; see ef_backend.loss_scratch */
     const int32_t *live;
 } ef_loss_product;
+
+/* Whole tiles of every width. */
+enum { EF_LOSS_TILES = 768 };
 
 /* Moves rows between tokens and their places in `order`, and scales them on the way:
  *     a gather sets     destination[i] = source[order[i]] * factor, or 0 if order[i] is -1;
@@ -129,11 +139,19 @@ EF_SHARED_FUNCTION ef_details ef_details_of(const ef_tokens *tokens) {
     return details;
 }
 
+/* Whether all but the target's entry are a multiple of their probability, less a constant. */
+EF_SHARED_FUNCTION bool ef_has_plain_gradient(const ef_tokens *tokens) {
+    const ef_loss_rule *rule = &tokens->rule;
+    return !rule->capped && !(rule->class_weights.dtype && rule->smoothing > 0) &&
+           !ef_has_vector(tokens, EF_TOKEN_DENTROPY);
+}
+
 /* Whether exponentials of the scores, in this dtype, determine the loss's gradient. Smoothing under
- * a softcap needs each score back for its slope, so none of them may underflow. */
+ * a softcap needs each score back for its slope. So none may underflow, and their rounding must be
+ * small beside the cap. */
 static inline bool ef_keeps_exponentials(const ef_loss_rule *rule, ef_dtype dtype) {
     return !rule->capped || rule->smoothing == 0 || dtype == EF_F32 || dtype == EF_F64 ||
-           (dtype == EF_BF16 && rule->outer_scale <= 42);
+           (dtype == EF_BF16 && rule->outer_scale >= 8 && rule->outer_scale <= 42);
 }
 
 #endif

@@ -26,13 +26,18 @@ typedef struct ef_token {
     bool counted; /* and is not ignored */
 } ef_token;
 
-/* Of an f32, f64, i32 or i64 matrix. */
+/* Of a matrix that is f32 or has the dtype of ef_real. */
 EF_SHARED_FUNCTION ef_real ef_real_at(const ef_matrix *matrix, int64_t index) {
     const void *data = matrix->data;
-    if (matrix->dtype == EF_F32) return ((const float *)data)[index];
-    if (matrix->dtype == EF_F64) return (ef_real)((const double *)data)[index];
-    if (matrix->dtype == EF_I32) return (ef_real)((const int32_t *)data)[index];
-    return (ef_real)((const int64_t *)data)[index];
+    if (sizeof(ef_real) > sizeof(float) && matrix->dtype == EF_F32)
+        return ((const float *)data)[index];
+    return ((const ef_real *)data)[index];
+}
+
+EF_SHARED_FUNCTION int64_t ef_integer_at(const ef_matrix *matrix, int64_t index) {
+    const void *data = matrix->data;
+    return matrix->dtype == EF_I32 ? ((const int32_t *)data)[index]
+                                   : ((const int64_t *)data)[index];
 }
 
 EF_SHARED_FUNCTION int64_t ef_token_index(const ef_matrix *vector, const ef_token *token) {
@@ -44,12 +49,13 @@ EF_SHARED_FUNCTION ef_real ef_read_token(const ef_matrix *vector, const ef_token
     return vector->dtype ? ef_real_at(vector, ef_token_index(vector, token)) : 0;
 }
 
-/* To an f32 or f64 vector, if it is present. */
+/* To a vector as for ef_real_at; any other is left alone. */
 EF_SHARED_FUNCTION void ef_write_token(const ef_matrix *vector, const ef_token *token,
                                        ef_real value) {
     void *data = vector->data;
     if (vector->dtype == EF_F32) ((float *)data)[ef_token_index(vector, token)] = (float)value;
-    if (vector->dtype == EF_F64) ((double *)data)[ef_token_index(vector, token)] = value;
+    if (sizeof(ef_real) > sizeof(float) && vector->dtype == EF_F64)
+        ((ef_real *)data)[ef_token_index(vector, token)] = value;
 }
 
 EF_SHARED_FUNCTION void ef_write_prediction(const ef_tokens *tokens, const ef_token *token,
@@ -65,10 +71,7 @@ EF_SHARED_FUNCTION ef_token ef_token_at(const ef_tokens *tokens, int64_t batch, 
     ef_token token = {batch, row, -1, row >= 0, false};
     if (!token.exists) return token;
     const ef_matrix *target = &tokens->vectors[EF_TOKEN_TARGET];
-    const void *data = target->data;
-    const int64_t index = ef_token_index(target, &token);
-    token.label =
-        target->dtype == EF_I32 ? ((const int32_t *)data)[index] : ((const int64_t *)data)[index];
+    token.label = ef_integer_at(target, ef_token_index(target, &token));
     token.counted = !tokens->rule.ignores || token.label != tokens->rule.ignore_index;
     return token;
 }
@@ -105,7 +108,8 @@ EF_SHARED_FUNCTION ef_real ef_weight_sum(const ef_loss_rule *rule) {
 /* A divisor of 0 gives 0. */
 EF_SHARED_FUNCTION ef_real ef_divided(const ef_loss_rule *rule, ef_real value) {
     if (!rule->divisor.dtype) return value;
-    const ef_real divisor = ef_real_at(&rule->divisor, 0);
+    const ef_real divisor = rule->divisor.dtype > EF_F64 ? (ef_real)ef_integer_at(&rule->divisor, 0)
+                                                         : ef_real_at(&rule->divisor, 0);
     return divisor == 0 ? value * 0 : value / divisor;
 }
 
@@ -135,11 +139,6 @@ typedef struct ef_scores {
 /* An infinite maximum would cancel to NaN. With 0 in its place, the sum is 0 for a row of all -inf
  * and +inf for one that holds +inf. */
 EF_SHARED_FUNCTION ef_real ef_shift_for(ef_real maximum) { return isinf(maximum) ? 0 : maximum; }
-
-/* Takes a score back to its tanh; 0 without a softcap. */
-EF_SHARED_FUNCTION ef_real ef_inverse_cap(const ef_loss_rule *rule) {
-    return rule->capped && rule->outer_scale > 0 ? 1 / (ef_real)rule->outer_scale : 0;
-}
 
 EF_SHARED_FUNCTION ef_real ef_cap_slope(ef_real score, ef_real inverse_cap) {
     return inverse_cap == 0 ? 1 : 1 - (score * inverse_cap) * (score * inverse_cap);

@@ -101,7 +101,7 @@ static void differentiate(const ef_loss_rows *rows, position row, const ef_token
             const double score = score_at(rows, at), below = (score - terms.lse) - terms.remainder;
             gradient = ef_gradient_of(&terms, below, exponential(below), weight_at(rows, at),
                                       at.column == target) *
-                       ef_cap_slope(score, ef_inverse_cap(&rows->tokens.rule));
+                       ef_cap_slope(score, rows->tokens.rule.inverse_cap);
         }
         deposit(rows->dlogits, rows->add, at, gradient);
     }

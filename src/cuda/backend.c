@@ -75,6 +75,12 @@ static bool gated_product(ef_call *call, const ef_gated_product *product) {
     return may_use_hopper(call) && ef_hopper_gated_product(call, product);
 }
 
+static int64_t loss_scratch(const ef_call *call, const ef_tokens *tokens, ef_dtype dtype,
+                            int64_t columns) {
+    const bool fuses = may_use_hopper(call) && ef_element_size(dtype) == 2;
+    return fuses ? ef_hopper_loss_scratch(tokens, columns) : 0;
+}
+
 const ef_backend ef_cuda_backend = {
     .block_bytes = INT64_C(1) << 30,
     .needs_regular_operands = true,
@@ -89,6 +95,8 @@ const ef_backend ef_cuda_backend = {
     .survey_labels = ef_cuda_survey_labels,
     .cross_entropy = ef_cuda_cross_entropy,
     .move_rows = ef_cuda_move_rows,
+    .loss_scratch = loss_scratch,
+    .loss_product = ef_hopper_loss_product,
     .map = ef_cuda_map,
     .sum = ef_cuda_sum,
     .softmax = ef_cuda_softmax,

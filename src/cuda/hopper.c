@@ -159,6 +159,12 @@ static void launch_product(ef_call *call, const ef_product *product, const ef_ho
     launch(call, plan, parameters);
 }
 
+void ef_hopper_launch(ef_call *call, const ef_product *product, ef_hopper_epilogue epilogue,
+                      ef_hopper_parameters *parameters) {
+    const ef_hopper_plan plan = ef_plan_hopper(call, product, epilogue);
+    launch_product(call, product, &plan, parameters);
+}
+
 static bool can_sum(const ef_product *product, ef_hopper_epilogue epilogue) {
     const ef_matrix weights = product->a_sum_weights;
     return (epilogue == EF_EPILOGUE_bias || epilogue == EF_EPILOGUE_steps) &&

@@ -10,6 +10,7 @@
 
 extern ef_cuda_image ef_image_hopper_bias, ef_image_hopper_exp, ef_image_hopper_softmax,
     ef_image_hopper_steps, ef_image_hopper_gated, ef_image_hopper_gate_gradient;
+extern ef_cuda_image ef_image_hopper_loss, ef_image_hopper_loss_gradient;
 
 typedef struct variant {
     ef_hopper_epilogue epilogue;
@@ -34,6 +35,8 @@ static variant variants[] = {
     EF_HOPPER_BIAS_TILES(PAIR)
     EF_HOPPER_EXP_TILES(PAIR)
     EF_HOPPER_SOFTMAX_TILES(PAIR)
+    EF_HOPPER_LOSS_TILES(PAIR)
+    EF_HOPPER_LOSS_GRADIENT_TILES(PAIR)
     EF_HOPPER_STEPS_TILES(SINGLE)
     EF_HOPPER_GATED_TILES(SINGLE)
     EF_HOPPER_GATE_GRADIENT_TILES(SINGLE)

@@ -13,6 +13,8 @@ typedef enum ef_hopper_epilogue {
     EF_EPILOGUE_steps,
     EF_EPILOGUE_gated,
     EF_EPILOGUE_gate_gradient,
+    EF_EPILOGUE_loss,
+    EF_EPILOGUE_loss_gradient,
 } ef_hopper_epilogue;
 
 typedef struct ef_hopper_plan {

@@ -17,12 +17,13 @@ typedef struct pass {
     const ef_head *head;
     ef_loss_pass loss;
     ef_tokens tokens;
-    ef_matrix weight, bias; /* as the backend takes them */
-    ef_dtype dtype;         /* of the gathered rows and of D */
-    bool fused;             /* the logits stay in the product's registers */
-    int64_t rows;           /* those of the order that need looking at */
-    int32_t *live;          /* if fused: how many of the current block do */
-    float *unit;            /* for f16: what r * x has been divided by */
+    ef_matrix weight, bias;
+    int64_t piece;  /* the classes in one product: all, unless it has to copy their weights */
+    ef_dtype dtype; /* of the gathered rows and of D */
+    bool fused;     /* the logits stay in the product's registers */
+    int64_t rows;   /* those of the order that need looking at */
+    int32_t *live;  /* if fused: how many of the current block do */
+    float *unit;    /* for f16: what r * x has been divided by */
     ef_matrix saved, saved_scales;
 } pass;
 
@@ -59,33 +60,52 @@ static ef_matrix gather_x(const pass *at, tile part) {
     return move.destination;
 }
 
+/* For the logits of one token and `columns` classes, besides any D. */
+static int64_t logit_bytes(const pass *at, int64_t columns, bool has_d) {
+    if (at->fused)
+        return at->call->backend->loss_scratch(at->call, &at->tokens, at->dtype, columns);
+    const ef_dtype arithmetic = at->tokens.arithmetic;
+    return has_d && at->dtype == arithmetic ? 0 : columns * ef_element_size(arithmetic);
+}
+
 /* Completes and runs `rows`, of which the tokens and what concerns the gradient are set. */
 static void score(const pass *at, tile part, ef_matrix x, ef_loss_rows *rows) {
     ef_call *call = at->call;
-    const ef_matrix weight = ef_matrix_at(at->weight, 0, part.column, 0);
+    const int64_t before = call->used, depth = at->head->depth;
+    const ef_dtype arithmetic = at->tokens.arithmetic;
     rows->extents = (ef_extents){1, part.rows, part.columns};
     rows->first_class = at->head->first_class + part.column;
     rows->order = at->loss.order + part.row;
     rows->bias = ef_matrix_at(at->bias, 0, 0, part.column);
-    if (at->fused) {
-        call->backend->loss_product(
-            call, &(ef_loss_product){*rows, at->head->depth, x, weight, at->live});
-        return;
-    }
+    ef_loss_product fused = {*rows, depth, x, ef_matrix_at(at->weight, 0, part.column, 0),
+                             .live = at->live};
+    if (at->fused)
+        fused.scratch =
+            ef_take(call, part.rows * logit_bytes(at, rows->lse_is_given ? 0 : part.columns, true));
+    else
+        rows->logits = rows->dlogits.dtype == arithmetic
+                           ? rows->dlogits
+                           : take_rows(at, part.rows, part.columns, arithmetic);
 
     const int64_t used = call->used;
-    const ef_dtype arithmetic = at->tokens.arithmetic;
-    call->general = true;
-    rows->logits = rows->dlogits.dtype == arithmetic
-                       ? rows->dlogits
-                       : take_rows(at, part.rows, part.columns, arithmetic);
-    ef_multiply(call, &(ef_product){.extents = rows->extents,
-                                    .depth = at->head->depth,
-                                    .a = x,
-                                    .b = weight,
-                                    .epilogue = {.scale = 1, .y = rows->logits}});
-    call->backend->cross_entropy(call, rows);
-    call->used = used;
+    for (int64_t done = 0; done < part.columns;
+         done = next_start(call, done, at->piece, part.columns)) {
+        const int64_t columns = ef_min(at->piece, part.columns - done);
+        const ef_matrix piece = ef_matrix_at(fused.weight, 0, done, 0);
+        if (at->fused) {
+            fused.first_column = done;
+            fused.columns = columns;
+            fused.b = ef_usable_operand(call, piece, (ef_extents){1, columns, depth}, at->dtype);
+            call->backend->loss_product(call, &fused);
+        } else {
+            const ef_epilogue plain = {.scale = 1, .y = ef_matrix_at(rows->logits, 0, 0, done)};
+            ef_multiply(call,
+                        &(ef_product){{1, part.rows, columns}, depth, x, piece, .epilogue = plain});
+        }
+        call->used = used;
+    }
+    if (!at->fused) call->backend->cross_entropy(call, rows);
+    call->used = before;
 }
 
 /* ---- Gradients ------------------------------------------------------------------------------- */
@@ -171,14 +191,18 @@ static void add_to_dx(const pass *at, block *held, tile part) {
     const ef_head *head = at->head;
     if (!ef_present(held->dx_total))
         held->dx_total = take_rows(at, part.rows, head->depth, at->tokens.arithmetic);
-    ef_product product = {.extents = {1, part.rows, head->depth},
-                          .depth = part.columns,
-                          .a = held->d,
-                          .b = ef_transposed(ef_matrix_at(at->weight, 0, part.column, 0)),
-                          .epilogue = {.scale = 1, .y = held->dx_total},
-                          .live_rows = held->live};
-    if (part.column > 0) ef_add_step(&product.epilogue, EF_STEP_ADD, held->dx_total);
-    ef_multiply(at->call, &product);
+    for (int64_t done = 0; done < part.columns;
+         done = next_start(at->call, done, at->piece, part.columns)) {
+        const int64_t column = part.column + done;
+        ef_product product = {.extents = {1, part.rows, head->depth},
+                              .depth = ef_min(at->piece, part.columns - done),
+                              .a = ef_matrix_at(held->d, 0, 0, done),
+                              .b = ef_transposed(ef_matrix_at(at->weight, 0, column, 0)),
+                              .epilogue = {.scale = 1, .y = held->dx_total},
+                              .live_rows = held->live};
+        if (column > 0) ef_add_step(&product.epilogue, EF_STEP_ADD, held->dx_total);
+        ef_multiply(at->call, &product);
+    }
     if (part.column + part.columns < head->classes) return;
 
     ef_row_move move = held->scaling;
@@ -246,13 +270,17 @@ static void run_sweep(const pass *at, const sweep *walk) {
 
 /* ---- Fitting the memory ---------------------------------------------------------------------- */
 
+static int64_t x_bytes(const pass *at) { return at->head->depth * ef_element_size(at->dtype); }
+
 /* What the plan's own matrices may take. The rest of a limit is for the products' scratch. */
-static int64_t find_budget(const ef_call *call) {
+static int64_t find_budget(const pass *at) {
+    const ef_call *call = at->call;
     const int64_t usual = call->backend->block_bytes;
     if (!call->exec.max_workspace) return ef_min(32 * usual, 5632 * MEBIBYTE);
     const size_t limit = call->exec.max_workspace;
     const int64_t left = (limit < (size_t)EF_MAX_BYTES ? (int64_t)limit : EF_MAX_BYTES) -
-                         call->used - call->saved_bytes;
+                         call->used - call->saved_bytes -
+                         (at->piece < at->head->classes ? at->piece * x_bytes(at) : 0);
     const int64_t budget = ef_max(left - ef_min(left / 8, usual / 16), 0);
     return call->block_bytes < usual ? ef_min(budget, 64 * call->block_bytes) : budget;
 }
@@ -272,21 +300,11 @@ static int64_t fit_rows(const pass *at, int64_t budget, int64_t row_bytes) {
 }
 
 /* Chunks are whole tiles of any width, or at least start where the weight is aligned. */
-enum { WHOLE_TILES = 768, LEAST_COLUMNS = 32 };
+enum { LEAST_COLUMNS = 32 };
 
 static int64_t fit_columns(int64_t columns, int64_t budget, int64_t column_bytes) {
-    return even_step(columns, budget / column_bytes, WHOLE_TILES, LEAST_COLUMNS);
+    return even_step(columns, budget / column_bytes, EF_LOSS_TILES, LEAST_COLUMNS);
 }
-
-/* For the logits of one token and `columns` classes, besides any D. */
-static int64_t logit_bytes(const pass *at, int64_t columns, bool has_d) {
-    if (at->fused) return columns / 8;
-    return has_d && at->dtype == at->tokens.arithmetic
-               ? 0
-               : columns * ef_element_size(at->tokens.arithmetic);
-}
-
-static int64_t x_bytes(const pass *at) { return at->head->depth * ef_element_size(at->dtype); }
 
 static int64_t total_bytes(const pass *at) {
     return at->head->depth * ef_element_size(at->tokens.arithmetic);
@@ -295,11 +313,11 @@ static int64_t total_bytes(const pass *at) {
 /* What a sweep holds for each row, whatever its classes. */
 static int64_t row_bytes(const pass *at, const sweep *walk) {
     return x_bytes(at) * (1 + (walk->for_layer && has_scales(at, walk->origin))) +
-           (walk->for_x ? total_bytes(at) : 0);
+           (walk->for_x ? total_bytes(at) : 0) + logit_bytes(at, 0, true);
 }
 
 static int64_t element_bytes(const pass *at) {
-    return ef_element_size(at->dtype) + logit_bytes(at, 1, true);
+    return ef_element_size(at->dtype) + (at->fused ? 0 : logit_bytes(at, 1, true));
 }
 
 static sweep whole_sweep(const pass *at, origin from) {
@@ -320,7 +338,7 @@ static int64_t class_bytes(const pass *at) {
 
 /* Whether blocks of whole rows fit that are tall enough to repay their passes over dweight. */
 static bool try_with_loss(const pass *at) {
-    const int64_t classes = at->head->classes, budget = find_budget(at->call);
+    const int64_t classes = at->head->classes, budget = find_budget(at);
     const int64_t least_rows = at->call->device == EF_CPU ? 64 : 1024;
     if (at->fused && (ef_has_vector(&at->tokens, EF_TOKEN_DENTROPY) ||
                       !ef_keeps_exponentials(&at->tokens.rule, at->dtype)))
@@ -339,7 +357,7 @@ static bool try_with_loss(const pass *at) {
 
 /* Whether one block of all rows leaves room for chunks that repay their passes over dx. */
 static bool fits_one_block(const pass *at, const sweep *walk, int64_t budget) {
-    const int64_t chunk_bytes = ef_min(walk->columns, WHOLE_TILES) * element_bytes(at);
+    const int64_t chunk_bytes = ef_min(walk->columns, EF_LOSS_TILES) * element_bytes(at);
     return ef_times(at->rows, row_bytes(at, walk) + chunk_bytes) <= budget;
 }
 
@@ -351,7 +369,7 @@ static void fit_and_run(const pass *at, sweep walk, int64_t budget) {
         walk.row_step = fit_rows(at, budget / 2, bytes + LEAST_COLUMNS * element_bytes(at));
     }
     const int64_t column_bytes = walk.row_step * element_bytes(at);
-    const int64_t ample = ef_max(at->call->backend->block_bytes, 8 * column_bytes * WHOLE_TILES);
+    const int64_t ample = ef_max(at->call->backend->block_bytes, 8 * column_bytes * EF_LOSS_TILES);
     walk.column_step =
         fit_columns(walk.columns, ef_min(budget - walk.row_step * bytes, ample), column_bytes);
     run_sweep(at, &walk);
@@ -360,7 +378,7 @@ static void fit_and_run(const pass *at, sweep walk, int64_t budget) {
 /* One block writes each chunk of dweight once. Several blocks need its total; if that does not fit
  * either, dweight goes range by range in sweeps of its own, which costs a fifth product. */
 static void recompute(const pass *at) {
-    const int64_t classes = at->head->classes, budget = find_budget(at->call);
+    const int64_t classes = at->head->classes, budget = find_budget(at);
     sweep walk = whole_sweep(at, RECOMPUTED);
     if (fits_one_block(at, &walk, budget) || classes * class_bytes(at) <= budget / 2) {
         fit_and_run(at, walk, budget);
@@ -386,7 +404,7 @@ static void run_forward(const pass *at) {
     const int64_t classes = at->head->classes, used = call->used;
     const int64_t ample =
         at->fused ? ef_max(60 * MEBIBYTE, call->saved_bytes / 12) : call->backend->block_bytes;
-    const int64_t step = fit_rows(at, ef_min(find_budget(call), ample),
+    const int64_t step = fit_rows(at, ef_min(find_budget(at), ample),
                                   x_bytes(at) + logit_bytes(at, classes, ef_present(at->saved)));
     ef_loss_rows rows = {.tokens = at->tokens};
     for (int which = EF_TOKEN_DLOSS; which < EF_TOKEN_VECTORS; which++)
@@ -403,7 +421,7 @@ static void run_forward(const pass *at) {
 /* Whether the backward can do all the rows at once beside this much saved. */
 static bool has_room_beside(const pass *at, int64_t saved_bytes) {
     const int64_t bytes = ef_times(at->head->tokens, total_bytes(at) + (int64_t)sizeof(double));
-    return bytes <= find_budget(at->call) - saved_bytes;
+    return bytes <= find_budget(at) - saved_bytes;
 }
 
 /* Decides whether this call uses `saved`, which holds the scales and then D. A query decides for
@@ -491,6 +509,22 @@ static void clear(ef_call *call, ef_head_gradient gradient, int64_t rows, int64_
             call, &(ef_map){{1, rows, columns}, .epilogue = {.scale = 1, .y = gradient.matrix}});
 }
 
+/* A weight that the backend cannot use as it is gets copied: once if there is room, and otherwise
+ * piece by piece for each product. */
+static void prepare_weight(pass *at) {
+    ef_call *call = at->call;
+    const ef_extents extents = {1, at->head->classes, at->head->depth};
+    const int64_t room = find_budget(at) / 4;
+    const bool is_usable = !call->backend->needs_regular_operands ||
+                           (at->weight.dtype == at->dtype && (uintptr_t)at->weight.data % 16 == 0 &&
+                            ef_has_usable_strides(call, at->weight, extents));
+    if (!call->exec.max_workspace || ef_times(extents.rows, x_bytes(at)) <= room ||
+        extents.rows <= EF_LOSS_TILES || is_usable)
+        at->weight = ef_usable_operand(call, at->weight, extents, at->dtype);
+    else
+        at->piece = even_step(extents.rows, room / x_bytes(at), EF_LOSS_TILES, EF_LOSS_TILES);
+}
+
 static void prepare_layer(pass *at) {
     ef_call *call = at->call;
     const ef_head *head = at->head;
@@ -498,13 +532,13 @@ static void prepare_layer(pass *at) {
     const bool stays_narrow =
         call->backend->needs_regular_operands && head->x.dtype == head->weight.dtype;
     at->dtype = stays_narrow ? head->x.dtype : at->tokens.arithmetic;
-    at->fused =
-        has_terms && call->backend->loss_product && call->backend->fuses_loss(call, at->dtype);
+    at->fused = has_terms && call->backend->loss_scratch &&
+                call->backend->loss_scratch(call, &at->tokens, at->dtype, 0) > 0;
+    if (!at->fused) call->general = true;
     at->bias = ef_dense_vector(call, head->bias, head->classes, at->tokens.arithmetic);
     at->weight = head->weight;
-    if (has_terms)
-        at->weight = ef_usable_operand(call, head->weight,
-                                       (ef_extents){1, head->classes, head->depth}, at->dtype);
+    at->piece = ef_max(head->classes, 1);
+    if (has_terms) prepare_weight(at);
     if (at->fused) at->live = ef_take(call, sizeof *at->live);
     if (at->dtype == EF_F16) at->unit = ef_take(call, sizeof *at->unit);
 }

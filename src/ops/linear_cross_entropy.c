@@ -65,6 +65,10 @@ static bool read_extents(ef_call *call, ef_head *head, const ef_operand *operand
                            operands[slot].name, ef_shape_text(tensor->rank, tensor->shape).text,
                            tensor->rank != 2 ? "a rank of 2" : "extents of at most 2^30");
     }
+    if (options->x->shape[1] != options->weight->shape[1])
+        return ef_fail(call, EF_INVALID_ARGUMENT, "weight has shape %s, which does not fit x's %s",
+                       ef_shape_text(2, options->weight->shape).text,
+                       ef_shape_text(2, options->x->shape).text);
     head->tokens = options->x->shape[0];
     head->depth = options->x->shape[1];
     head->classes = options->weight->shape[0];

@@ -14,6 +14,7 @@ static bool read_rule(ef_call *call, const ef_loss_options *options, ef_loss_rul
     double softcap, temperature;
     if (!read_positive(call, "softcap", options->softcap, INFINITY, &softcap) ||
         !read_positive(call, "temperature", options->temperature, 1, &temperature) ||
+        !ef_require(call, isfinite(temperature), "temperature is infinite") ||
         !ef_require(call, !isnan(options->z_loss), "z_loss is NaN") ||
         !ef_require(call, options->ignore_index.given || options->ignore_index.value == 0,
                     "ignore_index has a value but is not marked as given; use EF_NUMBER"))
@@ -24,6 +25,7 @@ static bool read_rule(ef_call *call, const ef_loss_options *options, ef_loss_rul
     const bool capped = isfinite(softcap);
     *rule = (ef_loss_rule){.inner_scale = 1 / softcap,
                            .outer_scale = (capped ? softcap : 1) / temperature,
+                           .inverse_cap = temperature / softcap,
                            .inverse_temperature = 1 / temperature,
                            .smoothing = smoothing,
                            .z_loss = options->z_loss,
@@ -160,8 +162,8 @@ void ef_begin_loss(ef_loss_pass *pass, ef_call *call, const ef_loss *loss, bool 
         rule->divisor = ef_take_vector(call, 1, arithmetic);
         add_up(call, ef_transposed(pass->terms), pass->token_count, rule->divisor);
     } else {
-        const bool is_narrow = ef_element_size(divisor.dtype) == 2;
-        rule->divisor = is_narrow ? ef_dense_vector(call, divisor, 1, arithmetic) : divisor;
+        const bool is_floating = divisor.dtype <= EF_F64;
+        rule->divisor = is_floating ? ef_dense_vector(call, divisor, 1, arithmetic) : divisor;
     }
 }
 

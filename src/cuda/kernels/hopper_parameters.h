@@ -5,14 +5,17 @@
 #include <cuda.h>
 
 #include "core/problem.h"
+#include "cuda/kernels/hopper_loss_parameters.h"
 
-/* X(epilogue, rows, columns) for each tile that an epilogue is built with. The first three are
+/* X(epilogue, rows, columns) for each tile that an epilogue is built with. The first five are
  * built for bf16 and for f16. The others read the dtype at run time, and have no registers to spare
  * for the 192 accumulators of a 128 x 192 tile. */
 #define EF_HOPPER_BIAS_TILES(X)                                                                    \
     X(bias, 64, 128) X(bias, 128, 128) X(bias, 128, 192) X(bias, 192, 128) X(bias, 128, 256)
 #define EF_HOPPER_EXP_TILES(X) X(exp, 128, 128) X(exp, 128, 192)
 #define EF_HOPPER_SOFTMAX_TILES(X) X(softmax, 64, 128) X(softmax, 128, 128) X(softmax, 128, 192)
+#define EF_HOPPER_LOSS_TILES(X) X(loss, 128, 192)
+#define EF_HOPPER_LOSS_GRADIENT_TILES(X) X(loss_gradient, 128, 192)
 #define EF_HOPPER_STEPS_TILES(X) X(steps, 64, 128) X(steps, 128, 128)
 #define EF_HOPPER_GATED_TILES(X) X(gated, 64, 128) X(gated, 128, 128)
 #define EF_HOPPER_GATE_GRADIENT_TILES(X) X(gate_gradient, 128, 128)
@@ -85,6 +88,7 @@ typedef struct ef_hopper_parameters {
     bool lse_per_column; /* and its remainder; the bias is per column and the factor per row */
     ef_hopper_sums sums;
     ef_gating gating;
+    ef_hopper_loss loss;
     ef_matrix vectors[EF_HOPPER_VECTORS];
     ef_hopper_softmax softmax;
     ef_epilogue epilogue; /* y, and the steps after the bias that `steps` interprets */

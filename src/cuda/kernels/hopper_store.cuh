@@ -10,6 +10,7 @@
 
 #include "cuda/kernels/hopper_ptx.cuh"
 #include "cuda/kernels/hopper_tile.cuh"
+#include "cuda/kernels/pointwise_math.cuh"
 
 constexpr int staged_slab_bytes = EF_HOPPER_STORE_ROWS * 128;
 

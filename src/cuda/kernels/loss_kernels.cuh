@@ -7,90 +7,60 @@
 #define EF_CUDA_KERNELS_LOSS_KERNELS_CUH
 
 #include "cuda/kernels/loss_scores.cuh"
-#include "cuda/kernels/tiling.cuh"
+#include "cuda/kernels/loss_share.cuh"
 
-constexpr int turn_chunks = sizeof(ef_real) == 4 ? EF_LOSS_TURN_CHUNKS : 1;
-using Turn = Fragment<ef_real, turn_chunks, EF_CHUNK>;
-using Chunk = Fragment<ef_real, 1, EF_CHUNK>;
+// The dtypes of the logits and of their gradient in a kernel for plain rows, as the host
+// finds them. With 0 for both, the kernel takes any rows, and needs more registers for that.
+template <ef_dtype Logits, ef_dtype Gradient> struct Form {
+    static constexpr bool any = Logits == 0;
 
-// One row as a matrix in which both axes run along it, so that a Place can take spaced chunks.
-__device__ __forceinline__ ef_matrix unrolled(ef_matrix matrix, int64_t batch, int64_t row) {
-    matrix.data +=
-        (batch * matrix.batch_stride + row * matrix.row_stride) * element_size(matrix.dtype);
-    matrix.row_stride = matrix.column_stride;
-    return matrix;
-}
-
-// A thread's share of a row. In each turn the team takes turn_chunks runs of aligned chunks. Turn
-// -1 is what comes before the first chunk, and turn `turns` is what follows the last.
-struct Share {
-    int rank, bits;
-    int head, tail;
-    int64_t chunks, turns;
-
-    __device__ __forceinline__ Share(const ef_matrix &row, int64_t columns, ef_loss_teams teams) {
-        bits = teams.bits;
-        rank = threadIdx.x >> teams.first_bit & ((1 << bits) - 1);
-        const int misplaced = row.column_stride == 1 ? find_head(row, 0, 0) : 0;
-        head = clamp_count(columns, -misplaced & (EF_CHUNK - 1));
-        tail = (columns - head) % EF_CHUNK;
-        chunks = (columns - head) / EF_CHUNK;
-        turns = (((chunks + (1 << bits) - 1) >> bits) + turn_chunks - 1) / turn_chunks;
+    static __device__ __forceinline__ ef_matrix line(const ef_matrix &matrix, ef_dtype dtype,
+                                                     int64_t batch, int64_t row) {
+        ef_matrix known = matrix;
+        if (!any) known.dtype = dtype;
+        return unrolled(known, batch, row);
     }
-
-    // It has no rows if the thread has nothing to do.
-    __device__ __forceinline__ Place at(int64_t turn) const {
-        if (turn < 0) return {0, 0, 0, 0, rank == 0 && head > 0, head};
-        if (turn == turns)
-            return {0, 0, head + chunks * EF_CHUNK, 0, rank == (1 << bits) - 1 && tail > 0, tail};
-        const int64_t first = (turn * turn_chunks << bits) + rank;
-        const int rows = clamp_count((chunks - first + (1 << bits) - 1) >> bits, turn_chunks);
-        return {0, 0, head + first * EF_CHUNK, EF_CHUNK << bits, rows, EF_CHUNK};
+    static __device__ __forceinline__ ef_matrix logits(const ef_loss_rows &rows, int64_t batch,
+                                                       int64_t row) {
+        return line(rows.logits, Logits, batch, row);
+    }
+    static __device__ __forceinline__ ef_matrix dlogits(const ef_loss_rows &rows, int64_t batch,
+                                                        int64_t row) {
+        return line(rows.dlogits, Gradient, batch, row);
+    }
+    static __device__ __forceinline__ ef_details details(const ef_loss_rows &rows) {
+        const ef_details wanted = ef_details_of(&rows.tokens);
+        return {any && wanted.moment, wanted.score_sum, any && wanted.best};
     }
 };
 
-// Chunk i of a place, from a dense vector over the classes.
-__device__ __forceinline__ Chunk per_class(const ef_matrix &vector, int64_t first,
-                                           const Place &place, int i) {
-    const ef_matrix dense = {vector.data, 0, 0, 1, sizeof(ef_real) == 4 ? EF_F32 : EF_F64};
-    Chunk values;
-    load_fragment(dense, {0, 0, first + place.column + i * place.row_step, 0, 1, place.columns},
-                  values);
-    return values;
-}
-
-// Calls visit(i, values) on each chunk that the place has.
-template <typename Visit>
-__device__ __forceinline__ void for_chunks(Turn &values, const Place &place, Visit visit) {
-#pragma unroll
-    for (int i = 0; i < turn_chunks; i++)
-        if (i == 0 || i < place.rows) visit(i, values.at[i]);
-}
-
+template <typename Form>
 __device__ __forceinline__ void read_scores(const ef_loss_rows &rows, const ef_matrix &row,
                                             const Place &place, Turn &scores) {
     const ef_loss_rule &rule = rows.tokens.rule;
     load_fragment(row, place, scores);
-    if (rows.bias.dtype)
+    if (Form::any && rows.bias.dtype)
         for_chunks(scores, place, [&](int i, ef_real *chunk) {
             const Chunk bias = per_class(rows.bias, 0, place, i);
 #pragma unroll
             for (int j = 0; j < EF_CHUNK; j++) chunk[j] += bias.at[0][j];
         });
     const ef_real inner = rule.inner_scale, outer = rule.outer_scale;
-    if (rule.capped) update(scores, [inner](ef_real z) { return tanh(z * inner); });
+    if (Form::any && rule.capped) update(scores, [inner](ef_real z) { return tanh(z * inner); });
     if (outer != 1) update(scores, [outer](ef_real z) { return rounded_product(z, outer); });
 }
 
+template <typename Form>
 __device__ __forceinline__ void absorb(const ef_loss_rows &rows, const Place &place, Turn &values,
                                        ef_scores &scores) {
-    const ef_details details = ef_details_of(&rows.tokens);
+    const ef_details details = Form::details(rows);
     const ef_matrix &weights = rows.tokens.rule.class_weights;
     if (details.score_sum)
         for_chunks(values, place, [&](int i, ef_real *chunk) {
             Chunk factors;
             update(factors, [](ef_real) { return 1; });
-            if (weights.dtype) factors = per_class(weights, rows.first_class, place, i);
+            if (Form::any && weights.dtype)
+                factors = per_class(weights, rows.first_class, place, i);
             ef_real sum = 0;
 #pragma unroll
             for (int j = 0; j < EF_CHUNK; j++)
@@ -135,40 +105,37 @@ __device__ __forceinline__ void absorb(const ef_loss_rows &rows, const Place &pl
     scores.moment += moment;
 }
 
-// Turns scores into gradients. What most calls lack is left to the second form.
+// Turns scores into gradients.
+template <typename Form>
 __device__ __forceinline__ void differentiate(const ef_loss_rows &rows, const Place &place,
                                               const ef_coefficients &terms, int64_t target,
                                               Turn &values) {
     const ef_loss_rule &rule = rows.tokens.rule;
-    const bool weighs = rule.class_weights.dtype && rule.smoothing > 0;
-    const bool is_plain =
-        !weighs && !rule.capped && !ef_has_vector(&rows.tokens, EF_TOKEN_DENTROPY);
-    const ef_real inverse_cap = ef_inverse_cap(&rule);
     const uint64_t distance = target - place.column;
     const unsigned offset = target < 0 || distance > UINT32_MAX ? UINT32_MAX : distance;
     for_chunks(values, place, [&](int i, ef_real *chunk) {
         const unsigned hit = offset - i * place.row_step;
-        if (is_plain && hit >= EF_CHUNK) {
-#pragma unroll
-            for (int j = 0; j < EF_CHUNK; j++)
-                chunk[j] =
-                    exponential((chunk[j] - terms.lse) - terms.remainder) * terms.probability -
-                    terms.uniform;
-            return;
-        }
         Chunk weights;
         update(weights, [](ef_real) { return 1; });
-        if (weighs) weights = per_class(rule.class_weights, rows.first_class, place, i);
+        if (Form::any && rule.class_weights.dtype && rule.smoothing > 0)
+            weights = per_class(rule.class_weights, rows.first_class, place, i);
 #pragma unroll
         for (int j = 0; j < EF_CHUNK; j++) {
             const ef_real below = (chunk[j] - terms.lse) - terms.remainder;
-            chunk[j] =
-                ef_gradient_of(&terms, below, exponential(below), weights.at[0][j], j == hit) *
-                ef_cap_slope(chunk[j], inverse_cap);
+            if constexpr (Form::any)
+                chunk[j] =
+                    ef_gradient_of(&terms, below, exponential(below), weights.at[0][j], j == hit) *
+                    ef_cap_slope(chunk[j], rule.inverse_cap);
+            else
+                chunk[j] = exponential(below) * terms.probability - terms.uniform;
         }
+        if (!Form::any && hit < EF_CHUNK)
+#pragma unroll
+            for (int j = 0; j < EF_CHUNK; j++) chunk[j] -= j == hit ? terms.target : 0;
     });
 }
 
+template <typename Form>
 __device__ __forceinline__ ef_normalizer summarize(const ef_loss_parameters &parameters,
                                                    const ef_matrix &logits, const Share &share,
                                                    const ef_token &token) {
@@ -187,10 +154,10 @@ __device__ __forceinline__ ef_normalizer summarize(const ef_loss_parameters &par
         const Place place = share.at(turn);
         if (place.rows == 0) continue;
         Turn values;
-        read_scores(rows, logits, place, values);
-        absorb(rows, place, values, scores);
+        read_scores<Form>(rows, logits, place, values);
+        absorb<Form>(rows, place, values, scores);
     }
-    scores = merge_team(scores, ef_details_of(&rows.tokens), parameters.teams);
+    scores = merge_team(scores, Form::details(rows), parameters.teams);
     const ef_normalizer normalizer = ef_normalizer_of(&scores);
     if (token.counted && share.rank == 0)
         ef_write_outputs(&rows, &token, &scores, normalizer,
@@ -208,6 +175,7 @@ __device__ __forceinline__ void add_contents(const ef_matrix &row, const Place &
     });
 }
 
+template <typename Form>
 __device__ __forceinline__ void cross_entropy(const ef_loss_parameters &parameters) {
     const ef_loss_rows &rows = parameters.rows;
     const ef_loss_teams teams = parameters.teams;
@@ -223,26 +191,26 @@ __device__ __forceinline__ void cross_entropy(const ef_loss_parameters &paramete
         const int64_t batch = line / rows.extents.rows, row = line - batch * rows.extents.rows;
         const ef_token token =
             exists ? ef_token_of_row(&rows, batch, row) : ef_token_at(&rows.tokens, 0, -1);
-        const ef_matrix logits = unrolled(rows.logits, batch, row);
+        const ef_matrix logits = Form::logits(rows, batch, row);
         const Share share(logits, rows.extents.columns, teams);
         ef_normalizer normalizer = ef_begin_token(&rows, &token, share.rank == 0);
-        if (!rows.lse_is_given) normalizer = summarize(parameters, logits, share, token);
+        if (!rows.lse_is_given) normalizer = summarize<Form>(parameters, logits, share, token);
         if (!rows.dlogits.dtype || !exists) continue;
 
         const ef_coefficients terms =
             ef_start_gradient(&rows, row, &token, normalizer, share.rank == 0);
         const int64_t target = ef_target_column(&rows, &token);
-        const ef_matrix dlogits = unrolled(rows.dlogits, batch, row);
+        const ef_matrix dlogits = Form::dlogits(rows, batch, row);
 #pragma unroll 1
         for (int64_t turn = share.turns; turn >= -(share.head > 0); turn--) {
             const Place place = share.at(turn);
             if (place.rows == 0) continue;
             Turn values = {};
             if (token.counted) {
-                read_scores(rows, logits, place, values);
-                differentiate(rows, place, terms, target, values);
+                read_scores<Form>(rows, logits, place, values);
+                differentiate<Form>(rows, place, terms, target, values);
             }
-            if (rows.add) add_contents(dlogits, place, values);
+            if (Form::any && rows.add) add_contents(dlogits, place, values);
             store_fragment(dlogits, place, values);
         }
     }
@@ -274,7 +242,7 @@ __device__ __forceinline__ void move_rows(const ef_row_move &move) {
     const ef_matrix source = unrolled(move.source, 0, move.scatters ? i : token);
     const ef_matrix destination = unrolled(move.destination, 0, move.scatters ? token : i);
 
-    const Share share(destination, move.columns, {0, 5});
+    const Share share(destination, move.columns, one_warp());
 #pragma unroll 1
     for (int64_t turn = -1; turn <= share.turns; turn++) {
         const Place place = share.at(turn);

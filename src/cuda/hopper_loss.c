@@ -1,0 +1,78 @@
+/* The products of the loss, each between a kernel that describes its rows and, in a forward, one
+ * that merges its tiles. */
+#include "cuda/hopper.h"
+#include "cuda/kernels/hopper_loss_parameters.h"
+#include "cuda/tiling.h"
+
+extern ef_cuda_image ef_image_hopper_loss_rows;
+
+static bool wants_details(const ef_tokens *tokens) {
+    const ef_details details = ef_details_of(tokens);
+    return details.moment || details.score_sum || details.best;
+}
+
+int64_t ef_hopper_loss_scratch(const ef_tokens *tokens, int64_t columns) {
+    const size_t tile_bytes =
+        sizeof(ef_hopper_part) + (wants_details(tokens) ? sizeof(ef_hopper_details) : 0);
+    return (int64_t)sizeof(ef_hopper_token) +
+           ef_divide_up(columns, EF_HOPPER_LOSS_COLUMNS) * (int64_t)tile_bytes;
+}
+
+static ef_hopper_loss describe(const ef_loss_product *product) {
+    const ef_loss_rows *rows = &product->rows;
+    const ef_loss_rule *rule = &rows->tokens.rule;
+    const bool smooths = rule->smoothing > 0;
+    ef_hopper_loss loss = {.tokens = product->scratch,
+                           .tiles =
+                               (int32_t)ef_divide_up(rows->extents.columns, EF_HOPPER_LOSS_COLUMNS),
+                           .first_column = (int32_t)product->first_column,
+                           .inner_scale = (float)rule->inner_scale,
+                           .outer_scale = (float)rule->outer_scale,
+                           .inverse_cap = (float)rule->inverse_cap,
+                           .wanted = ef_details_of(&rows->tokens),
+                           .capped = rule->capped,
+                           .stores_slope = rule->capped && !smooths && ef_present(rows->dlogits),
+                           .is_plain = ef_has_plain_gradient(&rows->tokens)};
+    if (rows->lse_is_given) return loss;
+    loss.parts = (void *)(loss.tokens + rows->extents.rows);
+    if (wants_details(&rows->tokens))
+        loss.details = (void *)(loss.parts + rows->extents.rows * loss.tiles);
+    return loss;
+}
+
+static void multiply(ef_call *call, const ef_loss_product *product, const ef_hopper_loss *loss) {
+    const ef_loss_rows *rows = &product->rows;
+    const ef_loss_rule *rule = &rows->tokens.rule;
+    const int64_t first = product->first_column;
+    ef_hopper_parameters parameters = {.scale = 1,
+                                       .lse_per_column = true,
+                                       .vectors = {ef_matrix_at(rows->bias, 0, 0, first)},
+                                       .loss = *loss,
+                                       .epilogue.y = ef_matrix_at(rows->dlogits, 0, 0, first)};
+    if (rows->lse_is_given ? rule->smoothing > 0 : loss->wanted.score_sum)
+        parameters.vectors[1] = ef_matrix_at(rule->class_weights, 0, 0, rows->first_class + first);
+    ef_hopper_launch(call,
+                     &(ef_product){.extents = {1, rows->extents.rows, product->columns},
+                                   .depth = product->depth,
+                                   .a = product->a,
+                                   .b = product->b,
+                                   .live_rows = product->live},
+                     rows->lse_is_given ? EF_EPILOGUE_loss_gradient : EF_EPILOGUE_loss,
+                     &parameters);
+}
+
+void ef_hopper_loss_product(ef_call *call, const ef_loss_product *product) {
+    static ef_cuda_kernel start = {.image = &ef_image_hopper_loss_rows, .name = "start_loss"};
+    static ef_cuda_kernel finish = {.image = &ef_image_hopper_loss_rows, .name = "finish_loss"};
+    const ef_hopper_loss_rows parameters = {*product, describe(product)};
+    const ef_extents extents = product->rows.extents;
+    const int64_t warps = EF_HOPPER_LOSS_THREADS >> EF_WARP_BITS;
+    if (product->first_column == 0)
+        ef_cuda_launch(call, &start,
+                       ef_early_grid_for(ef_divide_up(extents.rows, warps), EF_HOPPER_LOSS_THREADS),
+                       &parameters);
+    multiply(call, product, &parameters.loss);
+    if (!product->rows.lse_is_given && product->first_column + product->columns == extents.columns)
+        ef_cuda_launch(call, &finish, ef_early_grid_for(extents.rows, EF_HOPPER_LOSS_THREADS),
+                       &parameters);
+}

@@ -1,0 +1,185 @@
+// The kernels before and after a product of the loss.
+#include "cuda/kernels/hopper_loss_offset.cuh"
+#include "cuda/kernels/hopper_loss_parameters.h"
+#include "cuda/kernels/loss_scores.cuh"
+#include "cuda/kernels/loss_share.cuh"
+
+__device__ __forceinline__ ef_loss_teams one_block() { return {0, 8}; }
+static_assert(EF_HOPPER_LOSS_THREADS == 1 << 8);
+
+// The target's score, near enough for an offset; or -inf if it may be far from the product's.
+__device__ __forceinline__ float estimate_score(const ef_loss_product &product, int64_t row,
+                                                int64_t target) {
+    const ef_loss_rows &rows = product.rows;
+    ef_matrix x = unrolled(product.a, 0, row), weight = unrolled(product.weight, 0, target);
+    x.dtype = weight.dtype = EF_BF16; // as they are, but now the compiler knows
+    const Share share(x, product.depth, one_warp());
+    float logit = 0, magnitude = 0;
+#pragma unroll 1
+    for (int64_t turn = 0; turn <= share.turns; turn++) {
+        const Place place = share.at(turn);
+        if (place.rows == 0) continue;
+        Turn left, right;
+        load_fragment(x, place, left);
+        load_fragment(weight, place, right);
+        for_chunks(left, place, [&](int i, float *chunk) {
+#pragma unroll
+            for (int j = 0; j < EF_CHUNK; j++) {
+                const float term = j < place.columns ? chunk[j] * right.at[i][j] : 0;
+                logit += term;
+                magnitude += fabsf(term);
+            }
+        });
+    }
+    const auto add = [](float a, float b) { return a + b; };
+    const float bias = rows.bias.dtype ? ef_real_at(&rows.bias, target) : 0;
+    logit = reduce_team(logit, one_warp(), add) + bias;
+    magnitude = reduce_team(magnitude, one_warp(), add) + fabsf(bias);
+    const bool is_safe = magnitude * float(rows.tokens.rule.inverse_temperature) < 0x1p14f;
+    return is_safe ? rounded_score(rows.tokens.rule, logit) : -INFINITY;
+}
+
+// A warp for each row.
+extern "C" __global__ void __launch_bounds__(EF_HOPPER_LOSS_THREADS)
+    start_loss(const __grid_constant__ ef_hopper_loss_rows parameters) {
+    const ef_loss_product &product = parameters.product;
+    const ef_loss_rows &rows = product.rows;
+    const int64_t row = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) / warp_threads;
+    const bool leads = threadIdx.x % warp_threads == 0;
+    join_stream_order();
+    if (row >= *product.live) return;
+
+    const ef_token token = ef_token_of_row(&rows, 0, row);
+    const int target = token.counted ? ef_target_column(&rows, &token) : EF_HOPPER_NO_TOKEN;
+    ef_coefficients terms = {-INFINITY};
+    if (rows.lse_is_given)
+        terms = ef_start_gradient(&rows, row, &token, ef_begin_token(&rows, &token, leads), leads);
+    else if (rows.dlogits.dtype == EF_BF16 && target >= 0)
+        terms.lse = estimate_score(product, row, target);
+    if (leads)
+        parameters.loss.tokens[row] = {
+            target,         terms.lse,     terms.remainder, terms.probability,
+            terms.surprise, terms.uniform, terms.target,    0};
+}
+
+__device__ __forceinline__ ef_scores merge_tiles(const ef_hopper_loss &loss, int64_t row) {
+    ef_scores own = no_scores();
+#pragma unroll 2
+    for (int tile = threadIdx.x; tile < loss.tiles; tile += blockDim.x) {
+        const ef_hopper_part part = loss.parts[row * loss.tiles + tile];
+        ef_hopper_details details = {};
+        if (loss.details) details = loss.details[row * loss.tiles + tile];
+        ef_scores more = {part.maximum, part.sum, details.moment, details.score_sum, details.best};
+        if (more.maximum > own.maximum) own.best = more.best;
+        const float maximum = fmaxf(own.maximum, more.maximum);
+        raise_maximum(own, maximum);
+        raise_maximum(more, maximum);
+        own.sum += more.sum;
+        own.moment += more.moment;
+        own.score_sum += more.score_sum;
+    }
+    return merge_team(own, loss.wanted, one_block());
+}
+
+// Turns a row of exponentials into the gradient that `terms` describe, but for the target's entry.
+__device__ __forceinline__ void rewrite(const ef_hopper_loss_rows &parameters, int64_t row,
+                                        const ef_matrix &line, const ef_coefficients &terms) {
+    const ef_loss_rows &rows = parameters.product.rows;
+    const ef_hopper_loss &loss = parameters.loss;
+    const ef_matrix &weights = rows.tokens.rule.class_weights;
+    const float row_offset = loss.tokens[row].lse;
+    const float factor = terms.probability / boost_for(line.dtype == EF_F16);
+    const Share share(line, rows.extents.columns, one_block());
+#pragma unroll 1
+    for (int64_t turn = 0; turn <= share.turns; turn++) {
+        const Place place = share.at(turn);
+        if (place.rows == 0) continue;
+        float offsets[turn_chunks];
+#pragma unroll
+        for (int i = 0; i < turn_chunks; i++) {
+            const unsigned column = place.column + min(i, place.rows - 1) * place.row_step;
+            offsets[i] = loss.parts[row * loss.tiles + column / EF_HOPPER_LOSS_COLUMNS].maximum;
+        }
+        Turn values;
+        load_fragment(line, place, values);
+        for_chunks(values, place, [&](int i, float *chunk) {
+            const float offset = tile_offset(offsets[i], row_offset);
+            const float scale = factor * exponential((offset - terms.lse) - terms.remainder);
+            Chunk uniform;
+            update(uniform, [](float) { return 1; });
+            if (weights.dtype && rows.tokens.rule.smoothing > 0)
+                uniform = per_class(weights, rows.first_class, place, i);
+#pragma unroll
+            for (int j = 0; j < EF_CHUNK; j++) {
+                const float stored = chunk[j];
+                chunk[j] = stored * scale - terms.uniform * uniform.at[0][j];
+                if (loss.capped && !loss.stores_slope)
+                    chunk[j] *= ef_cap_slope(offset + __logf(stored), loss.inverse_cap);
+            }
+        });
+        store_fragment(line, place, values);
+    }
+}
+
+__device__ __forceinline__ void clear(const ef_matrix &line, int64_t columns) {
+    const Share share(line, columns, one_block());
+    for (int64_t turn = 0; turn <= share.turns; turn++)
+        store_fragment(line, share.at(turn), Turn{});
+}
+
+// A block for each row. It writes the outputs, and makes stored exponentials the gradient's D. Most
+// rows are that already, but for their target's entry.
+template <ef_dtype Dtype>
+__device__ __forceinline__ void finish_row(const ef_hopper_loss_rows &parameters) {
+    const ef_loss_rows &rows = parameters.product.rows;
+    const ef_hopper_loss &loss = parameters.loss;
+    const int64_t row = blockIdx.x;
+    const bool leads = threadIdx.x == 0;
+    join_stream_order();
+    if (row >= *parameters.product.live) return;
+
+    const ef_token token = ef_token_of_row(&rows, 0, row);
+    const bool stores = rows.dlogits.dtype;
+    const ef_matrix line =
+        unrolled({rows.dlogits.data, 0, rows.dlogits.row_stride, 1, Dtype}, 0, row);
+    float *const scale = reinterpret_cast<float *>(rows.scales.data) + row;
+    if (!token.counted) {
+        if (stores) clear(line, rows.extents.columns);
+        if (stores && leads) *scale = 0;
+        return;
+    }
+    const ef_hopper_token known = loss.tokens[row];
+    const ef_scores scores = merge_tiles(loss, row);
+    const ef_normalizer normalizer = ef_normalizer_of(&scores);
+    if (leads) ef_write_outputs(&rows, &token, &scores, normalizer, known.target_score);
+    if (!stores) return;
+
+    ef_coefficients terms = ef_coefficients_of(&rows.tokens, &token, normalizer);
+    float row_scale = ef_take_out_scale(&rows, &terms);
+    if (keeps_offset(scores.maximum, known.lse) && isfinite(terms.lse) &&
+        rows.tokens.rule.smoothing == 0 && fabsf(terms.target) <= 256 * fabsf(terms.probability)) {
+        const float share = exponential((known.lse - terms.lse) - terms.remainder);
+        row_scale = terms.probability * share;
+        terms.target = terms.probability == 0 ? 0 : terms.target / terms.probability / share;
+        terms.probability = 1 / share;
+    } else {
+        rewrite(parameters, row, line, terms);
+        __syncthreads();
+    }
+    if (!leads) return;
+    *scale = row_scale;
+    if (known.target < 0) return;
+    const float below = (known.target_score - terms.lse) - terms.remainder;
+    const float weight = ef_class_weight(&rows.tokens.rule, token.label);
+    store_element(line.data, line.dtype, known.target,
+                  ef_gradient_of(&terms, below, exponential(below), weight, true) *
+                      ef_cap_slope(known.target_score, loss.inverse_cap));
+}
+
+extern "C" __global__ void __launch_bounds__(EF_HOPPER_LOSS_THREADS, 4)
+    finish_loss(const __grid_constant__ ef_hopper_loss_rows parameters) {
+    if (parameters.product.a.dtype == EF_BF16)
+        finish_row<EF_BF16>(parameters);
+    else
+        finish_row<EF_F16>(parameters);
+}
