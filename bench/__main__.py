@@ -17,7 +17,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=DESCRIPTION)
     add = parser.add_argument
     add("--device", choices=["cpu", "cuda"], help="default: all that are present")
-    add("--set", choices=["marked", "extra", "all"], default="marked", help="extra has no marks")
+    sets = "extra has no marks, all is both, and sweep is softmax over many shapes, for bench.plot"
+    add("--set", choices=["marked", "extra", "all", "sweep"], default="marked", help=sets)
     add("--row", nargs="+", metavar="REGEX", help='as in "softmax.*30522" or "overheads"')
     add("--skip-row", nargs="+", default=[], metavar="REGEX")
     add("--peer", nargs="+", default=[], help="run these instead of each row's own")

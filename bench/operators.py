@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 
+from .gated import GatedMlpStep, LinearGated
 from .linear import Linear, LinearBackward, LinearExp, LinearLogsumexp, LinearSoftmax
 from .problems import Problem
+from .row_operators import Glu, Softmax
 from .rows import Row
 
 PROBLEMS: dict[str, Callable[[Row], Problem]] = {
@@ -12,4 +14,10 @@ PROBLEMS: dict[str, Callable[[Row], Problem]] = {
     "linear_softmax": LinearSoftmax,
     "linear_logsumexp": LinearLogsumexp,
     "linear_exp": LinearExp,
+    "softmax": Softmax,
+    "softmax_backward": Softmax,
+    "glu": Glu,
+    "glu_backward": Glu,
+    "linear_gated": LinearGated,
+    "gated_mlp_step": GatedMlpStep,
 }

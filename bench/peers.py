@@ -6,7 +6,7 @@ installed.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch._functorch.config
@@ -15,6 +15,7 @@ from torch import Tensor
 from .linear import Linear, LinearBackward, LinearSoftmax
 from .operators import PROBLEMS
 from .problems import Contender, Problem
+from .row_operators import Softmax
 
 # Shown for reference: they do something else than the row asks, and are not checked or ranked.
 REFERENCES = {"bare", "copy", "own-plain"}
@@ -60,12 +61,22 @@ def _is_cpu_f32(problem: Problem) -> bool:
     return (problem.row.device, problem.row.dtype) == ("cpu", "f32")
 
 
+def _is_for_inference(problem: Problem) -> TypeGuard[Linear | LinearSoftmax | Softmax]:
+    """Whether the CPU's inference libraries can run it."""
+    if isinstance(problem, Softmax):
+        return _is_cpu_f32(problem) and not problem.backward and not problem.log
+    return _is_cpu_f32(problem) and isinstance(problem, Linear | LinearSoftmax)
+
+
 def onednn(problem: Problem) -> Contender | None:
     """PyTorch's copy of oneDNN, with the weight packed beforehand and the activation fused."""
-    if not _is_cpu_f32(problem) or not isinstance(problem, Linear | LinearSoftmax):
+    if not _is_for_inference(problem):
         return None
     if not torch.backends.mkldnn.is_available():
         raise ImportError("this PyTorch has no oneDNN")
+    if isinstance(problem, Softmax):
+        x = problem.x.to_mkldnn()
+        return lambda: (x.softmax(problem.axis),)
     packed = torch.ops.mkldnn._reorder_linear_weight(problem.weight, problem.m)
     activation = problem.row.options.get("activation", "none")
     fused = "swish" if activation == "silu" else activation
@@ -81,18 +92,23 @@ def onednn(problem: Problem) -> Contender | None:
 
 def onnx_runtime(problem: Problem) -> Contender | None:
     """The weight is a constant, which the session packs; the output is allocated once."""
-    if not _is_cpu_f32(problem) or not isinstance(problem, Linear | LinearSoftmax):
+    if not _is_for_inference(problem):
         return None
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
     feeds = {"x": problem.x}
-    steps: list[tuple[str, list[str], dict[str, int]]] = [
-        ("Gemm", ["weight", "bias"], {"transB": 1})
-    ]
+    steps: list[tuple[str, list[str], dict[str, int]]]
+    if isinstance(problem, Softmax):
+        constants, y = {}, torch.empty_like(problem.x)
+        steps = [("Softmax", [], {"axis": problem.axis})]
+    else:
+        constants = {"weight": problem.weight, "bias": problem.bias}
+        y = torch.empty(problem.m, problem.n)
+        steps = [("Gemm", [*constants], {"transB": 1})]
     if isinstance(problem, LinearSoftmax):
         steps.append(("LogSoftmax" if problem.log else "Softmax", [], {}))
-    elif problem.activation:
+    elif isinstance(problem, Linear) and problem.activation:
         name = {"relu": "Relu", "gelu": "Gelu"}.get(problem.activation)
         if name is None:
             return None
@@ -104,7 +120,6 @@ def onnx_runtime(problem: Problem) -> Contender | None:
     def describe(name: str, tensor: Tensor) -> Any:
         return helper.make_tensor_value_info(name, TensorProto.FLOAT, tensor.shape)
 
-    y = torch.empty(problem.m, problem.n)
     values = ["x", *(f"step{i}" for i in range(1, len(steps))), "y"]
     graph = helper.make_graph(
         [
@@ -114,10 +129,7 @@ def onnx_runtime(problem: Problem) -> Contender | None:
         "layer",
         [describe(name, tensor) for name, tensor in feeds.items()],
         [describe("y", y)],
-        [
-            numpy_helper.from_array(problem.weight.numpy(), "weight"),
-            numpy_helper.from_array(problem.bias.numpy(), "bias"),
-        ],
+        [numpy_helper.from_array(tensor.numpy(), name) for name, tensor in constants.items()],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
     settings = onnxruntime.SessionOptions()

@@ -1,5 +1,7 @@
 """What is measured, and the marks to reach."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -44,6 +46,7 @@ class Row:
 EAGER = ("eager", "bare")
 COMPILED = ("eager", "compile", "bare")
 LIBRARIES = ("eager", "onnxruntime", "onednn", "openblas")
+STREAMED = ("copy", "eager", "compile")
 
 
 def gpu(
@@ -56,17 +59,35 @@ def gpu(
     return Row("cuda", operator, shape, options.pop("dtype", "bf16"), peers, marks, options)
 
 
-def cpu(operator: str, shape: tuple[int, ...], **options: Any) -> Row:
-    return Row("cpu", operator, shape, "f32", LIBRARIES, (), options)
+def cpu(
+    operator: str, shape: tuple[int, ...], peers: tuple[str, ...] = LIBRARIES, **options: Any
+) -> Row:
+    return Row("cpu", operator, shape, "f32", peers, (), options)
 
 
 def marked_cpu(
-    operator: str, shape: tuple[int, ...], over_eager: float, narrow_time: float = 1.15
+    operator: str,
+    shape: tuple[int, ...],
+    over_eager: float,
+    narrow_time: float = 1.15,
+    **options: Any,
 ) -> list[Row]:
     """The f32 row, then its 16-bit forms, which may take `narrow_time` times our own f32 time."""
-    row = replace(cpu(operator, shape), marks=(Mark(over_eager, "eager", only_on_avx2_epyc=True),))
+    mark = Mark(over_eager, "eager", only_on_avx2_epyc=True)
+    row = replace(cpu(operator, shape, **options), marks=(mark,))
     narrow = replace(row, peers=("own-f32",), marks=(Mark(1 / narrow_time, "own-f32"),))
     return [row, replace(narrow, dtype="bf16"), replace(narrow, dtype="f16")]
+
+
+def cpu_rows(operator: str, shape: tuple[int, ...], over_eager: float, **options: Any) -> list[Row]:
+    return marked_cpu(operator, shape, over_eager, peers=(*LIBRARIES, "compile", "copy"), **options)
+
+
+def both_ways(operator: str, shape: tuple[int, ...], *shares: float, **options: Any) -> list[Row]:
+    """Forward and backward on CUDA, each to reach this share of a copy's speed."""
+    marks = [Mark(share, "copy") for share in shares]
+    names = (operator, f"{operator}_backward")
+    return [gpu(name, shape, STREAMED, *marks, **options) for name in names]
 
 
 MARKED = [
@@ -85,6 +106,22 @@ MARKED = [
     gpu("linear_softmax", (4096, 128256, 4096), COMPILED, Mark(1.0)),
     gpu("linear_softmax", (16384, 4096, 1024), COMPILED, Mark(0.9), log=True),
     gpu("linear_exp", (16, 4096, 4096, 128), COMPILED, Mark(2.2)),
+    *both_ways("softmax", (32768, 4096), 0.9),
+    *both_ways("softmax", (4096, 50257), 0.85),
+    *both_ways("softmax", (2048, 131072), 0.85),
+    *both_ways("softmax", (1048576, 64), 0.97),
+    *both_ways("softmax", (8192, 8192), 0.65, axis=0),
+    *both_ways("softmax", (64, 1024, 1024), 0.8, axis=1),
+    *both_ways("softmax", (16, 21, 512, 512), 0.9, axis=1, dtype="f32"),
+    *both_ways("softmax", (4096, 4096, 8), 0.8, axis=1),
+    *both_ways("softmax", (32768, 260, 4), 0.75, axis=1, dtype="f16"),
+    *both_ways("softmax", (32768, 260, 4), 0.85, axis=2, dtype="f16"),
+    *both_ways("glu", (8192, 28672), 0.95),
+    *both_ways("glu", (8192, 28672), 0.97, activation="silu"),
+    gpu("linear_gated", (8192, 14336, 4096), COMPILED, Mark(1.03)),
+    gpu("linear_gated", (16384, 3072, 1024), COMPILED, Mark(1.15)),
+    gpu("gated_mlp_step", (8192, 14336, 4096), COMPILED, Mark(1.0)),
+    gpu("gated_mlp_step", (16384, 3072, 1024), COMPILED, Mark(1.05)),
     *marked_cpu("linear", (512, 3072, 768), 1.15),
     *marked_cpu("linear", (2048, 2048, 2048), 1.0),
     *marked_cpu("linear", (1, 4096, 4096), 1.4, narrow_time=0.7),
@@ -93,6 +130,16 @@ MARKED = [
     *marked_cpu("linear_softmax", (256, 30522, 768), 1.6),
     *marked_cpu("linear_softmax", (4096, 1000, 512), 1.2),
     *marked_cpu("linear_softmax", (16384, 128, 64), 1.4),
+    *cpu_rows("softmax", (4096, 4096), 1.8),
+    *cpu_rows("softmax", (4096, 4096), 3.0, axis=0),
+    *cpu_rows("softmax", (32, 21, 128, 128), 2.5, axis=1),
+    *cpu_rows("softmax", (262144, 16), 2.5),
+    *cpu_rows("softmax", (16, 131072), 2.0),
+    *cpu_rows("softmax_backward", (4096, 4096), 1.0),
+    *cpu_rows("softmax_backward", (4096, 4096), 3.0, axis=0),
+    *cpu_rows("glu", (2048, 8192), 1.3),
+    *cpu_rows("glu", (2048, 8192), 1.8, activation="silu"),
+    *cpu_rows("glu_backward", (2048, 8192), 2.5, activation="silu"),
 ]
 
 # Neighbouring and odd shapes, and other epilogues: kernels must not be good at the marks alone.
@@ -120,6 +167,15 @@ EXTRA = [
     gpu("linear_softmax", (16, 50257, 768), COMPILED),
     gpu("linear_logsumexp", (8192, 50257, 768), COMPILED),
     gpu("linear_exp", (32, 2000, 2000, 64), COMPILED),
+    *both_ways("softmax", (8192, 32000), log=True),
+    *both_ways("softmax", (1, 2**26)),
+    *both_ways("softmax", (8191, 8193), axis=0),
+    *both_ways("softmax", (16384, 4099), dtype="f32"),
+    *both_ways("glu", (8192, 2 * 11007), activation="silu"),
+    *both_ways("glu", (256, 512, 1000), axis=1),
+    gpu("linear_gated", (16, 14336, 4096), COMPILED),
+    gpu("linear_gated", (5000, 2731, 1000), COMPILED),
+    gpu("gated_mlp_step", (4100, 11008, 4096), COMPILED),
     cpu("linear", (511, 3071, 769)),
     cpu("linear", (128, 128, 128)),
     cpu("linear", (3, 4096, 4096)),
@@ -133,4 +189,26 @@ EXTRA = [
     cpu("linear_softmax", (4096, 1000, 512), log=True),
     cpu("linear_logsumexp", (256, 30522, 768)),
     cpu("linear_exp", (8, 1024, 1024, 64)),
+    cpu("linear_gated", (512, 2048, 768), EAGER),
+    cpu("gated_mlp_step", (512, 2048, 768), EAGER),
 ]
+
+
+def _sweep(device: str, dtype: str, elements: int) -> Iterator[Row]:
+    """Softmax over row lengths and inner extents: the powers of two and their neighbours."""
+    for length, top in (None, 20), (256, 14):
+        for extent in sorted(
+            {2**power + i for power in range(1, top + 1) for i in (-1, 0, 1)} - {1}
+        ):
+            inner = (extent,) if length is None else (length, extent)
+            shape = (max(1, elements // math.prod(inner)), *inner)
+            # Compiling each would take minutes.
+            sampled = extent in {
+                2**power + (power % 4 == 3) for power in range(21) if power % 4 != 1
+            }
+            peers = STREAMED if sampled and device == "cuda" else ("copy", "eager")
+            yield Row(device, "softmax", shape, dtype, peers, (), {"axis": 1})
+            yield Row(device, "softmax_backward", shape, dtype, ("copy", "eager"), (), {"axis": 1})
+
+
+SWEEP = [*_sweep("cuda", "bf16", 2**26), *_sweep("cpu", "f32", 2**22)]

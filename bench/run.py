@@ -15,7 +15,7 @@ from .ceilings import Ceilings, measure_ceilings
 from .measure import OURS, Result, describe_failure, measure
 from .overheads import Overhead, measure_overheads
 from .peers import COMPILING, PEERS
-from .rows import EXTRA, MARKED, Row
+from .rows import EXTRA, MARKED, SWEEP, Row
 from .warm import warm_caches
 
 
@@ -56,7 +56,7 @@ class Run:
         self.save()  # after each row, so that a run that is cut short leaves its figures
 
     def run_rows(self, device: str) -> None:
-        sets = {"marked": MARKED, "extra": EXTRA, "all": MARKED + EXTRA}
+        sets = {"marked": MARKED, "extra": EXTRA, "all": MARKED + EXTRA, "sweep": SWEEP}
         rows = [row for row in sets[self.arguments.set] if row.device == device]
         rows = [row for row in rows if self.is_chosen(row.name)]
         if not rows:
@@ -64,7 +64,7 @@ class Run:
         slow = [(row, peer) for row in rows for peer in self.peers_of(row) if peer in COMPILING]
         if min(self.arguments.jobs, len(slow)) > 1:
             warm_caches(slow, self.arguments.jobs)
-        seconds = self.arguments.seconds
+        seconds = self.arguments.seconds or (0.01 if self.arguments.set == "sweep" else None)
         if not self.arguments.no_ceilings:
             self.ceilings[device] = measure_ceilings(device, seconds)
             print(report.format_ceilings(self.ceilings[device]))
@@ -73,7 +73,7 @@ class Run:
             self.record(measure(row, self.peers_of(row), self.ceilings.get(device), seconds))
 
     def run_overheads(self, device: str) -> None:
-        if self.arguments.set == "extra" or not self.is_chosen("overheads"):
+        if self.arguments.set in ("extra", "sweep") or not self.is_chosen("overheads"):
             return
         try:
             for overhead in measure_overheads(device):

@@ -10,6 +10,8 @@ exchange interface, and otherwise on the legacy default stream.
 
 from . import _native
 from ._execution import Call, options, trace
+from ._gated import gated_mlp, linear_gated
+from ._glu import gated, glu
 from ._info import Device, Info, info
 from ._linear import linear, linear_exp, linear_logsumexp, linear_softmax
 from ._softmax import log_softmax, logsumexp, softmax
@@ -20,9 +22,13 @@ __all__ = [
     "Call",
     "Device",
     "Info",
+    "gated",
+    "gated_mlp",
+    "glu",
     "info",
     "linear",
     "linear_exp",
+    "linear_gated",
     "linear_logsumexp",
     "linear_softmax",
     "log_softmax",

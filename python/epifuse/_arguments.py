@@ -1,12 +1,57 @@
 """What both front ends must know before the C library, which checks the rest, sees a call."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any, Literal, TypeVar
 
 Activation = Literal["sigmoid", "tanh", "relu", "silu", "hardswish", "gelu", "gelu_tanh"]
 Combine = Literal["add", "multiply"]
+Reduction = Literal["mean", "sum", "none"]
 
 T = TypeVar("T")
+
+
+def checked_axis(name: str, axis: int, shape: tuple[int, ...]) -> int:
+    """`axis`, counted from the front."""
+    if not hasattr(axis, "__index__"):
+        raise TypeError(f"{name}: the axis must be an integer, not {axis!r}")
+    if not -len(shape) <= axis < len(shape):
+        raise ValueError(f"{name}: axis {axis} is out of range for the shape {list(shape)}")
+    return operator.index(axis) % len(shape)
+
+
+def without_axis(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    extents = list(shape)
+    del extents[axis]
+    return tuple(extents)
+
+
+def half_extent(shape: tuple[int, ...], axis: int) -> int:
+    if shape[axis] % 2:
+        raise ValueError(f"glu: axis {axis} of {list(shape)} has an odd extent, so no halves")
+    return shape[axis] // 2
+
+
+def broadcast_shape(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:
+    """By NumPy's rule, if the two do broadcast."""
+    padding = len(first) - len(second)
+    pairs = zip((*(1,) * -padding, *first), (*(1,) * padding, *second), strict=True)
+    return tuple(b if a == 1 else a for a, b in pairs)
+
+
+def layer_shape(name: str, x: tuple[int, ...], weight: tuple[int, ...]) -> tuple[int, ...]:
+    """[..., N] from [..., K] and [N, K], for the operators whose weights have no leading axes."""
+    if len(weight) != 2 or not x:
+        raise ValueError(
+            f"{name}: x must be [..., K] and a weight [N, K], not {list(x)} and {list(weight)}"
+        )
+    return product_shape(name, x, weight)
+
+
+def check_labels(name: str, target: tuple[int, ...], tokens: tuple[int, ...]) -> None:
+    """Once tokens are flattened, the C library could only compare their counts."""
+    if tuple(target) != tuple(tokens):
+        raise ValueError(f"{name}: target must have the shape {list(tokens)}, not {list(target)}")
 
 
 def product_shape(name: str, x: tuple[int, ...], weight: tuple[int, ...]) -> tuple[int, ...]:
@@ -18,10 +63,7 @@ def product_shape(name: str, x: tuple[int, ...], weight: tuple[int, ...]) -> tup
         raise ValueError(
             f"{name}: x must be [..., K] and weight [..., N, K], not {list(x)} and {list(weight)}"
         )
-    rank = max(len(x), len(weight))
-    x_batch, weight_batch = (((1,) * rank + tuple(shape))[-rank:-2] for shape in (x, weight))
-    batch = (b if a == 1 else a for a, b in zip(x_batch, weight_batch, strict=True))
-    return (*batch, *x[-2:-1], weight[-2])
+    return (*broadcast_shape(x[:-2], weight[:-2]), *x[-2:-1], weight[-2])
 
 
 def one_row(array: Any) -> Any:

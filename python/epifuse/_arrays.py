@@ -49,9 +49,20 @@ def new_result(name: str, like: Any, shape: tuple[int, ...]) -> Any:
     return _empty(like, shape, like.dtype)
 
 
-def new_lse(name: str, keyword: str, like: Any, shape: tuple[int, ...]) -> Any:
+def new_elementwise_result(name: str, like: Any, shape: tuple[int, ...]) -> Any:
+    """The same, with its axes in the order that those of `like` have in memory."""
+    _require_known(name, "out", like)
+    if _is_from("numpy", like):
+        return sys.modules["numpy"].empty_like(like, shape=shape, subok=False)
+    with like.device:
+        return sys.modules["cupy"].empty_like(like, shape=shape)
+
+
+def new_lse(name: str, keyword: str, like: Any, shape: tuple[int, ...], *others: Any) -> Any:
+    """For an lse, a loss or an entropy: f64 if `like` or one of the others is, or else f32."""
     _require_known(name, keyword, like)
-    return _empty(like, shape, "float64" if like.dtype == "float64" else "float32")
+    wide = any(getattr(array, "dtype", None) == "float64" for array in (like, *others))
+    return _empty(like, shape, "float64" if wide else "float32")
 
 
 def _cupy_workspace(like: object, size: int) -> object:
@@ -76,7 +87,9 @@ def _exportable(name: str, value: Any) -> object:
     return value
 
 
-def run(operator: "_native.Operator", **fields: object) -> None:
+def run(
+    operator: "_native.Operator", options: _execution.Options | None = None, **fields: object
+) -> None:
     """Runs on the stream of the first field."""
     exportable = {name: _exportable(name, value) for name, value in fields.items()}
-    operator(_execution.current, _runtime(next(iter(fields.values()))), **exportable)
+    operator(options or _execution.current, _runtime(next(iter(fields.values()))), **exportable)

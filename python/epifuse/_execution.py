@@ -79,6 +79,17 @@ def _block(changes: dict[str, Any], calls: list[Call] | None) -> Iterator[None]:
             _rebuild()
 
 
+def _check_limit(caller: str, name: str, limit: int | None, bits: int) -> None:
+    if limit is not None and not 0 <= operator.index(limit) < 2**bits:
+        raise ValueError(f"{caller}: {name} must be in [0, 2**{bits}), not {limit}")
+
+
+def with_workspace_limit(caller: str, max_workspace: int | None) -> Options:
+    """The current options, for a call that has a limit of its own."""
+    _check_limit(caller, "max_workspace", max_workspace, 63)
+    return current if max_workspace is None else current._replace(max_workspace=max_workspace)
+
+
 def options(
     *,
     threads: int | None = None,
@@ -99,9 +110,8 @@ def options(
         allow_tf32: Let f32 products on CUDA use TF32. `epifuse.torch` also does if PyTorch's
             switch is on.
     """
-    for name, limit, bits in ("threads", threads, 31), ("max_workspace", max_workspace, 63):
-        if limit is not None and not 0 <= operator.index(limit) < 2**bits:
-            raise ValueError(f"options: {name} must be in [0, 2**{bits}), not {limit}")
+    _check_limit("options", "threads", threads, 31)
+    _check_limit("options", "max_workspace", max_workspace, 63)
     given = {
         "threads": threads,
         "max_workspace": max_workspace,

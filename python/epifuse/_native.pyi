@@ -14,6 +14,13 @@ linear_softmax_backward: Operator
 linear_exp: Operator
 linear_exp_backward: Operator
 softmax: Operator
+softmax_backward: Operator
+glu: Operator
+glu_backward: Operator
+linear_glu: Operator
+linear_glu_backward: Operator
+gated_mlp: Operator
+gated_mlp_backward: Operator
 
 version: str
 

@@ -1,48 +1,105 @@
-"""Softmax and its relatives for arrays, along the last axis."""
+"""Softmax and its relatives for arrays."""
 
 from typing import Any
 
 from . import _native
-from ._arrays import Array, new_lse, new_result, run, shape_of
+from ._arguments import checked_axis, without_axis
+from ._arrays import Array, new_elementwise_result, new_lse, run, shape_of
 
 
-def _checked_shape(name: str, x: Array, axis: int) -> tuple[int, ...]:
+def _row_shape(name: str, x: Array, axis: int) -> tuple[int, ...]:
     shape = shape_of(name, "x", x)
-    if not shape or axis not in (-1, len(shape) - 1):
-        raise ValueError(f"{name}: axis must be the last one of x {list(shape)}, not {axis}")
-    return shape
+    return without_axis(shape, checked_axis(name, axis, shape))
 
 
 def softmax(
-    x: Array, axis: int = -1, *, zero_masked_rows: bool = False, out: Array | None = None
+    x: Array,
+    axis: int = -1,
+    *,
+    scale: float = 1.0,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    log: bool = False,
+    zero_masked_rows: bool = False,
+    lse: Array | None = None,
+    lse_remainder: Array | None = None,
+    return_lse: bool = False,
+    out: Array | None = None,
+    lse_out: Array | None = None,
+    remainder_out: Array | None = None,
 ) -> Any:
-    """Returns exp(x) / sum(exp(x)).
+    """Returns exp(z) / sum(exp(z)) along `axis`, where z = scale * x + bias.
 
     Args:
-        x: [..., N].
-        axis: Must be the last.
-        zero_masked_rows: A row of all -inf gets 0 instead of NaN.
-        out: Receives the result, in any floating dtype; may be x. Default: a new array like x.
+        x: Any view. Nothing is copied, whichever the axis.
+        axis: The one to normalise.
+        scale: Multiplies x, not the bias.
+        bias: Broadcasts to x's shape.
+        mask: Boolean, and broadcasts likewise. z is -inf where it is false.
+        log: Give the log-softmax.
+        zero_masked_rows: A row of all -inf gets probabilities of 0 instead of NaN.
+        lse: A log-sum-exp from elsewhere, of x's shape without `axis`. The result is then
+            exp(z - lse), and 0 where the lse is infinite.
+        lse_remainder: What rounding took from that lse.
+        return_lse: Return (result, lse), the latter in f32 (f64 for f64).
+        out: Receives the result, in any floating dtype; may be x. Default: a new array with x's
+            dtype and order of axes.
+        lse_out: Receives the lse.
+        remainder_out: Receives what rounding took from it.
     """
-    shape = _checked_shape("softmax", x, axis)
-    y = new_result("softmax", x, shape) if out is None else out
-    run(_native.softmax, x=x, y=y, zero_masked_rows=zero_masked_rows)
-    return y
+    name = "log_softmax" if log else "softmax"
+    rows = _row_shape(name, x, axis)
+    given = lse is not None or lse_remainder is not None
+    if given and (return_lse or lse_out is not None or remainder_out is not None):
+        raise ValueError(f"{name}: the lse cannot be both given and asked for")
+    y = new_elementwise_result(name, x, x.shape) if out is None else out
+    if return_lse and lse_out is None:
+        lse_out = new_lse(name, "lse_out", x, rows, bias, y)
+    run(
+        _native.softmax,
+        x=x,
+        bias=bias,
+        mask=mask,
+        y=y,
+        lse=lse_out,
+        lse_remainder=remainder_out,
+        given_lse=lse,
+        given_remainder=lse_remainder,
+        lse_is_given=given,
+        axis=axis,
+        scale=scale,
+        log=log,
+        zero_masked_rows=zero_masked_rows,
+    )
+    return (y, lse_out) if return_lse else y
 
 
-def log_softmax(
-    x: Array, axis: int = -1, *, zero_masked_rows: bool = False, out: Array | None = None
+def log_softmax(x: Array, axis: int = -1, **keywords: Any) -> Any:
+    """Returns z - log(sum(exp(z))) along `axis`. The keywords are those of `softmax`."""
+    return softmax(x, axis, log=True, **keywords)
+
+
+def logsumexp(
+    x: Array,
+    axis: int = -1,
+    *,
+    scale: float = 1.0,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    out: Array | None = None,
+    remainder_out: Array | None = None,
 ) -> Any:
-    """Returns x - log(sum(exp(x))). The arguments are those of `softmax`."""
-    shape = _checked_shape("log_softmax", x, axis)
-    y = new_result("log_softmax", x, shape) if out is None else out
-    run(_native.softmax, x=x, y=y, log=True, zero_masked_rows=zero_masked_rows)
-    return y
-
-
-def logsumexp(x: Array, axis: int = -1, *, out: Array | None = None) -> Any:
-    """Returns log(sum(exp(x))) of x [..., N] as [...], in f32 (f64 for f64)."""
-    shape = _checked_shape("logsumexp", x, axis)
-    lse = new_lse("logsumexp", "out", x, shape[:-1]) if out is None else out
-    run(_native.softmax, x=x, lse=lse)
+    """Returns the lse of `softmax` alone: log(sum(exp(z))) along `axis`, in f32 (f64 for f64)."""
+    rows = _row_shape("logsumexp", x, axis)
+    lse = new_lse("logsumexp", "out", x, rows, bias) if out is None else out
+    run(
+        _native.softmax,
+        x=x,
+        bias=bias,
+        mask=mask,
+        lse=lse,
+        lse_remainder=remainder_out,
+        axis=axis,
+        scale=scale,
+    )
     return lse

@@ -90,9 +90,94 @@ static const ef_py_field linear_exp_backward_fields[] = {
 #define ARGS ef_softmax_args
 ADAPT(softmax)
 static const ef_py_field softmax_fields[] = {
-    FIELD(INPUT, x),
-    FIELD(OUTPUT, y), FIELD(OUTPUT, lse),
-    FIELD(FLAG, log), FIELD(FLAG, zero_masked_rows),
+    FIELD(INPUT, x), FIELD(INPUT, bias), FIELD(INPUT, mask),
+    FIELD(OUTPUT, y), FIELD(OUTPUT, lse), FIELD(OUTPUT, lse_remainder),
+    FIELD(INTEGER, axis), FIELD(NUMBER, scale),
+    FIELD(FLAG, log), FIELD(FLAG, zero_masked_rows), FIELD(FLAG, lse_is_given),
+    /* The same two under other names, for when they are only read. */
+    {"given_lse", EF_PY_INPUT, offsetof(ARGS, lse)},
+    {"given_remainder", EF_PY_INPUT, offsetof(ARGS, lse_remainder)},
+    {0},
+};
+#undef ARGS
+
+#define ARGS ef_softmax_backward_args
+ADAPT(softmax_backward)
+static const ef_py_field softmax_backward_fields[] = {
+    FIELD(INPUT, x), FIELD(INPUT, bias), FIELD(INPUT, mask), FIELD(INPUT, y), FIELD(INPUT, lse),
+    FIELD(INPUT, lse_remainder), FIELD(INPUT, dy), FIELD(INPUT, dlse),
+    FIELD(OUTPUT, dx), FIELD(OUTPUT, dbias), FIELD(OUTPUT, dgiven_lse),
+    FIELD(INTEGER, axis), FIELD(NUMBER, scale),
+    FIELD(FLAG, log), FIELD(FLAG, lse_is_given),
+    {0},
+};
+#undef ARGS
+
+#define ARGS ef_glu_args
+ADAPT(glu)
+static const ef_py_field glu_fields[] = {
+    FIELD(INPUT, value), FIELD(INPUT, gate),
+    FIELD(OUTPUT, y),
+    FIELD(ACTIVATION, activation),
+    {0},
+};
+#undef ARGS
+
+#define ARGS ef_glu_backward_args
+ADAPT(glu_backward)
+static const ef_py_field glu_backward_fields[] = {
+    FIELD(INPUT, value), FIELD(INPUT, gate), FIELD(INPUT, dy),
+    FIELD(OUTPUT, dvalue), FIELD(OUTPUT, dgate),
+    FIELD(ACTIVATION, activation),
+    {0},
+};
+#undef ARGS
+
+#define ARGS ef_linear_glu_args
+ADAPT(linear_glu)
+static const ef_py_field linear_glu_fields[] = {
+    FIELD(INPUT, x), FIELD(INPUT, gate_weight), FIELD(INPUT, value_weight), FIELD(INPUT, gate_bias),
+    FIELD(INPUT, value_bias),
+    FIELD(OUTPUT, y), FIELD(OUTPUT, gate), FIELD(OUTPUT, value),
+    FIELD(ACTIVATION, activation),
+    {0},
+};
+#undef ARGS
+
+#define ARGS ef_linear_glu_backward_args
+ADAPT(linear_glu_backward)
+static const ef_py_field linear_glu_backward_fields[] = {
+    FIELD(INPUT, x), FIELD(INPUT, gate_weight), FIELD(INPUT, value_weight), FIELD(INPUT, gate_bias),
+    FIELD(INPUT, value_bias), FIELD(INPUT, gate), FIELD(INPUT, value), FIELD(INPUT, dy),
+    FIELD(OUTPUT, dx), FIELD(OUTPUT, dgate_weight), FIELD(OUTPUT, dvalue_weight),
+    FIELD(OUTPUT, dgate_bias), FIELD(OUTPUT, dvalue_bias),
+    FIELD(ACTIVATION, activation),
+    {0},
+};
+#undef ARGS
+
+#define ARGS ef_gated_mlp_args
+ADAPT(gated_mlp)
+static const ef_py_field gated_mlp_fields[] = {
+    FIELD(INPUT, x), FIELD(INPUT, gate_weight), FIELD(INPUT, value_weight),
+    FIELD(INPUT, down_weight), FIELD(INPUT, gate_bias), FIELD(INPUT, value_bias),
+    FIELD(INPUT, down_bias),
+    FIELD(OUTPUT, y), FIELD(OUTPUT, gate), FIELD(OUTPUT, value),
+    FIELD(ACTIVATION, activation),
+    {0},
+};
+#undef ARGS
+
+#define ARGS ef_gated_mlp_backward_args
+ADAPT(gated_mlp_backward)
+static const ef_py_field gated_mlp_backward_fields[] = {
+    FIELD(INPUT, x), FIELD(INPUT, gate_weight), FIELD(INPUT, value_weight),
+    FIELD(INPUT, down_weight), FIELD(INPUT, gate_bias), FIELD(INPUT, value_bias),
+    FIELD(INPUT, gate), FIELD(INPUT, value), FIELD(INPUT, dy),
+    FIELD(OUTPUT, dx), FIELD(OUTPUT, dgate_weight), FIELD(OUTPUT, dvalue_weight),
+    FIELD(OUTPUT, ddown_weight), FIELD(OUTPUT, dgate_bias), FIELD(OUTPUT, dvalue_bias),
+    FIELD(OUTPUT, ddown_bias),
+    FIELD(ACTIVATION, activation),
     {0},
 };
 #undef ARGS
@@ -105,6 +190,13 @@ const ef_py_operator ef_py_operators[] = {
     OPERATOR(linear_exp),
     OPERATOR(linear_exp_backward),
     OPERATOR(softmax),
+    OPERATOR(softmax_backward),
+    OPERATOR(glu),
+    OPERATOR(glu_backward),
+    OPERATOR(linear_glu),
+    OPERATOR(linear_glu_backward),
+    OPERATOR(gated_mlp),
+    OPERATOR(gated_mlp_backward),
     {0},
 };
 /* clang-format on */

@@ -1,5 +1,6 @@
 """One table of calls of epifuse.torch, each with the same thing in plain PyTorch."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -31,11 +32,12 @@ class Case:
     plain: Callable
 
     def inputs(self, device, dtype, *, m=3, n=5, k=4, requires_grad=False):
-        extents = {"M": m, "N": n, "K": k, "B": 2, "C": 3, "1": 1}
+        extents = {"M": m, "N": n, "K": k, "D": 2 * n, "B": 2, "C": 3, "1": 1}
         tensors = []
-        for index, word in enumerate(self.shapes.split()):
+        for word in self.shapes.split():
             values = torch.randn([extents[letter] for letter in word.strip("*")]).double()
-            values *= max(k, 1) ** -0.5 if index == 1 else 1
+            values *= max(k, 1) ** -0.5 if word.endswith("NK") else 1
+            values *= max(n, 1) ** -0.5 if word == "KN" else 1
             wide = "*" in word and dtype.itemsize == 2
             tensors.append(values.to(device, torch.float32 if wide else dtype))
         return [tensor.requires_grad_(requires_grad) for tensor in tensors]
@@ -45,8 +47,18 @@ def z(x, weight, bias=0, scale=1):
     return scale * (x @ weight.mT) + bias
 
 
-def with_lse(logits, log):
-    return logits.log_softmax(-1) if log else logits.softmax(-1), logits.logsumexp(-1)
+def with_lse(logits, log, axis=-1):
+    return logits.log_softmax(axis) if log else logits.softmax(axis), logits.logsumexp(axis)
+
+
+def visible(x):
+    """A mask for the last two axes that hides every third entry, and never a whole row."""
+    m, n = (torch.arange(extent, device=x.device) for extent in x.shape[-2:])
+    return (m[:, None] + n) % 3 != 0
+
+
+def hidden(x, gate_weight, value_weight, gate_bias=0, value_bias=0, activation=functional.silu):
+    return activation(z(x, gate_weight, gate_bias)) * z(x, value_weight, value_bias)
 
 
 CASES = [
@@ -125,6 +137,50 @@ CASES = [
         lambda x, w, lse, b: (z(x, w, b) - lse).exp(),
     ),
     Case("exp-vector", "K NK *", ef.linear_exp, lambda x, w, lse: (z(x, w) - lse).exp()),
+    Case("rows", "MN", lambda x: ef.softmax(x, -1), lambda x: x.softmax(-1)),
+    Case("rows-log", "BMN", lambda x: ef.log_softmax(x, 1), lambda x: x.log_softmax(1)),
+    Case(
+        "rows-scored",
+        "BMN MN",
+        lambda x, b: ef.softmax(x, 1, scale=0.5, bias=b, mask=visible(x), return_lse=True),
+        lambda x, b: with_lse((0.5 * x + b).where(visible(x), -math.inf), log=False, axis=1),
+    ),
+    Case(
+        "rows-given-lse",
+        "MN N* M1",
+        lambda x, lse, b: ef.softmax(x, 0, bias=b, lse=lse),
+        lambda x, lse, b: (x + b - lse).exp(),
+    ),
+    Case(
+        "rows-lse",
+        "BMN MN",
+        lambda x, b: ef.logsumexp(x, (0, 2), keepdim=True, scale=-2, bias=b, mask=visible(x)),
+        lambda x, b: (b - 2 * x).where(visible(x), -math.inf).logsumexp((0, 2), keepdim=True),
+    ),
+    Case("glu", "BDM", lambda x: ef.glu(x, 1), lambda x: functional.glu(x, 1)),
+    Case("gated", "BMN BMN", ef.gated, lambda gate, value: functional.silu(gate) * value),
+    Case(
+        "gated-broadcast",
+        "B1N M1",
+        partial(ef.gated, activation="gelu"),
+        lambda gate, value: functional.gelu(gate) * value,
+    ),
+    Case("linear-gated", "BMK NK NK N N", ef.linear_gated, hidden),
+    Case(
+        "linear-gated-halves",
+        "K BNK",
+        lambda x, w: ef.linear_gated(x, *w.unbind(), activation="tanh", recompute=True),
+        lambda x, w: hidden(x, *w, activation=torch.tanh),
+    ),
+    Case("mlp", "MK NK NK KN", ef.gated_mlp, lambda x, g, v, d: z(hidden(x, g, v), d)),
+    Case(
+        "mlp-biases",
+        "BMK BNK KN BN K",
+        lambda x, w, d, b, c: ef.gated_mlp(
+            x, *w.unbind(), d, gate_bias=b[0], value_bias=b[1], down_bias=c, recompute=True
+        ),
+        lambda x, w, d, b, c: z(hidden(x, *w, *b), d, c),
+    ),
 ]
 
 BY_NAME = {case.name: case for case in CASES}
@@ -137,7 +193,17 @@ def each_case(*names):
 
 # One for each operator, and for each way in which a backward pass gets its probabilities.
 each_operator = each_case(
-    "linear-residual", "softmax-lse", "softmax-log-lse", "logsumexp", "exp-rows"
+    "linear-residual",
+    "softmax-lse",
+    "softmax-log-lse",
+    "logsumexp",
+    "exp-rows",
+    "rows",
+    "rows-scored",
+    "glu",
+    "gated",
+    "linear-gated",
+    "mlp",
 )
 
 
@@ -145,16 +211,17 @@ def as_tuple(outputs):
     return outputs if isinstance(outputs, tuple) else (outputs,)
 
 
-def assert_near(actual, exact, dtype):
+def assert_near(actual, exact, dtype, floor=0):
     """Each element within a few roundings to `dtype` of its own size plus the typical size.
 
-    The typical size stands in for the size of an element's terms. The C tests have the exact bound.
+    The typical size, or `floor` if that is more, stands in for the size of an element's terms. The
+    C tests have the exact bound.
     """
     assert actual.shape == exact.shape
     exact = exact.detach().cpu()
     roundings = 4 if dtype.itemsize == 2 else 32
     unit = roundings * torch.finfo(dtype).eps
-    typical = exact.square().mean().sqrt().item() if exact.numel() else 0
+    typical = max(floor, exact.square().mean().sqrt().item() if exact.numel() else 0)
     torch.testing.assert_close(
         actual.detach().cpu().double(), exact, rtol=unit, atol=unit * typical
     )

@@ -59,6 +59,48 @@ def test_softmax_family(dtype):
     assert_near(epifuse.logsumexp(x), lse_of(z), "float64" if dtype == "float64" else "float32")
 
 
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_softmax_on_any_axis_keeps_the_order_of_axes(axis):
+    x, mask = numpy.asfortranarray(Z), (SKIP > -1) | (SKIP.max(axis, keepdims=True) == SKIP)
+    scoring = {"scale": 0.5, "bias": BIAS, "mask": mask}
+    z = numpy.where(mask, 0.5 * Z + BIAS, -numpy.inf)
+    y, lse = epifuse.softmax(x, axis, return_lse=True, **scoring)
+    assert y.flags.f_contiguous
+    assert_near(y, numpy.exp(z - numpy.expand_dims(lse_of(z, axis), axis)), "float64")
+    assert_near(lse, lse_of(z, axis), "float64")
+    assert_near(epifuse.logsumexp(x, axis, **scoring), lse, "float64")
+    given = read_only(numpy.asarray(lse + numpy.log(2)))
+    assert_near(epifuse.softmax(x, axis, lse=given, **scoring), y / 2, "float64")
+
+
+def sigmoid(z):
+    return 1 / (1 + numpy.exp(-z))
+
+
+@each_dtype
+def test_gates(dtype):
+    (x,) = rounded(dtype, X)
+    z = x.astype(float)
+    assert_near(epifuse.glu(x), z[..., :6] * sigmoid(z[..., 6:]), dtype)
+    assert_near(epifuse.glu(x, 0, activation="relu"), z[:1] * z[1:].clip(0), dtype)
+    assert_near(epifuse.gated(x, x[0, 0]), z * sigmoid(z) * z[0, 0], dtype)
+
+
+def test_glu_into_one_of_its_halves():
+    x = X.copy()
+    epifuse.glu(x, out=x[..., :6])
+    assert_near(x, numpy.dstack([X[..., :6] * sigmoid(X[..., 6:]), X[..., 6:]]), "float64")
+
+
+@pytest.mark.parametrize("index", [..., (0, 0)], ids=["batch", "vector"])
+def test_gated_layers(index):
+    x, value_weight = X[index], WEIGHT[::-1]
+    hidden = Z[index] * sigmoid(Z[index]) * (x @ value_weight.T)
+    assert_near(epifuse.linear_gated(x, WEIGHT, value_weight, BIAS), hidden, "float64")
+    y = epifuse.gated_mlp(x, WEIGHT, value_weight, WEIGHT.T, gate_bias=BIAS, down_bias=X[1, 1])
+    assert_near(y, hidden @ WEIGHT + X[1, 1], "float64")
+
+
 def test_whole_epilogue():
     product, preactivation = numpy.empty_like(Z), numpy.empty_like(Z)
     y = epifuse.linear(
@@ -143,7 +185,14 @@ BAD_CALLS = [
     (lambda y: epifuse.linear(X, WEIGHT, scale="2", out=y), TypeError, "scale must be a number"),
     (lambda y: epifuse.linear(X, WEIGHT, activation=abs, out=y), ValueError, "activation must be"),
     (lambda y: epifuse.softmax(Z.reshape((1,) * 16 + (-1,)), out=y), ValueError, "16 axes"),
-    (lambda y: epifuse.softmax(Z, axis=0, out=y), ValueError, "axis must be the last"),
+    (lambda y: epifuse.softmax(Z, axis=3, out=y), ValueError, "axis 3 is out of range"),
+    (lambda y: epifuse.softmax(Z, axis=None, out=y), TypeError, "axis must be an integer"),
+    (lambda y: epifuse.softmax(Z.astype(int), out=y), ValueError, "x has dtype i64"),
+    (lambda y: epifuse.softmax(Z, mask=Z, out=y), ValueError, "mask has dtype"),
+    (lambda y: epifuse.softmax(Z, lse=Z[..., 0], return_lse=True, out=y), ValueError, "both given"),
+    (lambda y: epifuse.glu(Z, out=y), ValueError, "odd extent"),
+    (lambda y: epifuse.gated(Z, X, out=y), ValueError, "gate|value"),
+    (lambda y: epifuse.linear_gated(X, WEIGHT, WEIGHT[1:], out=y), ValueError, "value_weight"),
 ]
 
 

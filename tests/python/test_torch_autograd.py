@@ -37,6 +37,9 @@ def test_every_subset_of_gradients(device, case, dtype):
         ("softmax", [0], [1], 3),  # y, the lse and its remainder
         ("logsumexp", [0], [0, 1, 2], 2),
         ("exp-rows", [2], [], 1),  # y
+        ("rows", [0], [], 1),  # y
+        ("glu", [0], [0], 0),
+        ("mlp", [0, 1, 2, 3], [0, 1, 2, 3], 2),  # the two pre-activations
     ],
 )
 def test_saves_only_what_is_needed(name, wanted, saved_inputs, saved_others):
@@ -62,7 +65,8 @@ def test_a_residual_alone_needs_no_kernel():
 @each_operator
 def test_weight_gradient_has_the_weights_layout(device, case):
     inputs = case.inputs(device, torch.float32)
-    weight = inputs[1] = inputs[1].mT.contiguous().mT.requires_grad_()
+    index = min(1, len(inputs) - 1)  # without a weight, the only input
+    weight = inputs[index] = inputs[index].mT.contiguous().mT.requires_grad_()
     (gradient,) = torch.autograd.grad(as_tuple(case.ours(*inputs))[0].sum(), weight)
     assert gradient.stride() == weight.stride()
 
@@ -102,7 +106,7 @@ def test_forward_mode_is_refused(case):
         case.ours(forward_ad.make_dual(x, x.clone()), *others)
 
 
-@each_case("linear", "linear-residual", "softmax")
+@each_case("linear", "linear-residual", "softmax", "rows-log", "mlp")
 def test_gradients_pass_through_vmap(case):
     """Under vmap the forward call cannot tell that a backward one will follow."""
 

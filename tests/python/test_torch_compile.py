@@ -25,7 +25,17 @@ class OperatorCalls(TorchDispatchMode):
         return result
 
 
-@each_case("linear-residual", "softmax-lse", "logsumexp", "exp-rows")
+@each_case(
+    "linear-residual",
+    "softmax-lse",
+    "logsumexp",
+    "exp-rows",
+    "rows-scored",
+    "rows-lse",
+    "glu",
+    "gated-broadcast",
+    "mlp",
+)
 def test_opcheck(device, case):
     inputs = case.inputs(device, torch.float32, requires_grad=True)
     with OperatorCalls() as mode:
@@ -33,8 +43,9 @@ def test_opcheck(device, case):
     (forward, forward_args), (backward, backward_args) = mode.calls
     assert backward.name().endswith("_backward")
 
-    if forward is torch.ops.epifuse.linear.default:
-        forward_args = (*forward_args[:-1], False)  # opcheck would ask for a gradient through z
+    # opcheck would ask for a gradient through what is kept for the backward pass alone.
+    if forward._schema.arguments[-1].name in ("keep_z", "keep"):
+        forward_args = (*forward_args[:-1], False)
     torch.library.opcheck(forward, forward_args)
     # The gradients are zeroed so that opcheck can see them being written.
     written = [argument.alias_info is not None for argument in backward._schema.arguments]
@@ -49,16 +60,26 @@ def compiled(case, **settings):
     return torch.compile(lambda *t: case.ours(*t), fullgraph=True, backend="aot_eager", **settings)
 
 
-@each_case("linear-residual", "linear-add-multiply", "softmax-vector", "logsumexp", "exp-columns")
+@each_case(
+    "linear-residual",
+    "linear-add-multiply",
+    "softmax-vector",
+    "logsumexp",
+    "exp-columns",
+    "rows-scored",
+    "rows-lse",
+    "glu",
+    "mlp",
+)
 def test_compiles_whole(device, case):
     inputs = case.inputs(device, torch.float32)
-    inputs[1] = inputs[1].mT.contiguous().mT
+    inputs[:2] = (each.mT.contiguous().mT if each.dim() > 1 else each for each in inputs[:2])
     function = compiled(case)
     check(case, inputs, function)
     check(case, [tensor.requires_grad_() for tensor in inputs], function)
 
 
-@each_case("linear-broadcast", "softmax-log-lse")
+@each_case("linear-broadcast", "softmax-log-lse", "rows-log", "glu", "mlp")
 def test_dynamic_shapes_compile_once(case):
     function = compiled(case, dynamic=True)
     check(case, case.inputs("cpu", torch.bfloat16, m=7, n=9, k=8, requires_grad=True), function)

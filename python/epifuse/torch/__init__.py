@@ -12,8 +12,23 @@ from .. import _native
 if not _native.find_torch_threads():
     raise ImportError(f"epifuse.torch needs PyTorch 2.10 or later, not {torch.__version__}")
 
+from ._gated import gated_mlp, linear_gated
+from ._glu import gated, glu
 from ._linear import linear
 from ._linear_exp import linear_exp
 from ._linear_softmax import linear_logsumexp, linear_softmax
+from ._softmax import log_softmax, logsumexp, softmax
 
-__all__ = ["linear", "linear_exp", "linear_logsumexp", "linear_softmax"]
+__all__ = [
+    "gated",
+    "gated_mlp",
+    "glu",
+    "linear",
+    "linear_exp",
+    "linear_gated",
+    "linear_logsumexp",
+    "linear_softmax",
+    "log_softmax",
+    "logsumexp",
+    "softmax",
+]

@@ -32,9 +32,9 @@ def row_major_layout(tensor: Tensor | None) -> Layout | None:
     return Layout(tensor.shape, None, tensor.dtype)
 
 
-def matching_layout(tensor: Tensor) -> Layout | None:
+def matching_layout(tensor: Tensor | None) -> Layout | None:
     """The same, with the axes in the tensor's own order, which spares autograd a copy."""
-    if not tensor.requires_grad or tensor.is_contiguous():
+    if tensor is None or not tensor.requires_grad or tensor.is_contiguous():
         return row_major_layout(tensor)
     return Layout(tensor.shape, torch.empty_like(tensor, device="meta").stride(), tensor.dtype)
 

@@ -9,12 +9,19 @@ from torch import Tensor
 from .. import _execution, _native
 from .._arguments import one_row, product_shape
 from ._gradients import Backward, matching_layout, row_major_layout
-from ._operators import Operator, check_inner_extents, needs_gradient, product_operands, runtime
+from ._operators import (
+    Operator,
+    check_inner_extents,
+    needs_gradient,
+    product_operands,
+    runtime,
+    statistics_dtype,
+)
 
 
 def _new_statistics(x: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """The lse of a product of this shape, and its remainder."""
-    lse = x.new_empty(shape[:-1], dtype=x.dtype if x.dtype is torch.float64 else torch.float32)
+    lse = x.new_empty(shape[:-1], dtype=statistics_dtype(x.dtype))
     return lse, torch.empty_like(lse)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import Parameter
 
+from .._arguments import without_axis
 from .._execution import Runtime
 
 _library = torch.library.Library("epifuse", "FRAGMENT")
@@ -112,19 +113,41 @@ def runtime(operand: Tensor) -> Runtime:
     return _runtimes[torch.are_deterministic_algorithms_enabled(), allow_tf32]
 
 
+def require_tensor(name: str, argument: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name}: {argument} must be a tensor, not {type(value)}")
+
+
+def is_autocast(operand: Tensor) -> bool:
+    return torch.is_autocast_enabled("cuda" if operand.is_cuda else "cpu")
+
+
 def product_operands(name: str, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """x and weight as autocast wants them. The epilogue reads its operands in any dtype."""
     if not (isinstance(x, Tensor) and isinstance(weight, Tensor)):
         raise TypeError(f"{name}: x and weight must be tensors, not {type(x)} and {type(weight)}")
-    device_type = "cuda" if x.is_cuda else "cpu"
-    if not torch.is_autocast_enabled(device_type):
+    if not is_autocast(x):
         return x, weight
-    dtype = torch.get_autocast_dtype(device_type)
+    dtype = torch.get_autocast_dtype("cuda" if x.is_cuda else "cpu")
     x, weight = (
         operand.to(dtype) if operand.is_floating_point() and operand.itemsize < 8 else operand
         for operand in (x, weight)
     )
     return x, weight
+
+
+def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
+    """That of an lse, a loss or an entropy, beside tensors of `dtype`."""
+    return dtype if dtype is torch.float64 else torch.float32
+
+
+def new_per_row(x: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
+    """Of x's shape without `axis`, with the other axes in the order that they have in memory."""
+    shape = without_axis(x.shape, axis)
+    if x.is_contiguous():
+        return x.new_empty(shape, dtype=dtype)
+    strides = torch.empty_like(x.select(axis, 0), device="meta").stride()
+    return x.new_empty_strided(shape, strides, dtype=dtype)
 
 
 def needs_gradient(tensors: Tensors) -> bool:

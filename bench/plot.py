@@ -1,0 +1,119 @@
+"""Draws the results that `python -m bench --json FILE` wrote.
+
+python -m bench.plot sweep FILE sweep.svg     from a run with --set sweep
+python -m bench.plot memory FILE memory.svg   from a run with the loss's rows, on CUDA
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+Results = list[dict[str, Any]]
+
+# A label, a colour and a marker for each contender, in the order of drawing.
+STYLES = {
+    "eager": ("PyTorch eager", "#8c8c8c", "s"),
+    "compile": ("torch.compile", "#e69f00", "D"),
+    "liger": ("Liger", "#009e73", "^"),
+    "cce": ("Cut Cross Entropy", "#cc79a7", "v"),
+    "cce-exact": ("Cut Cross Entropy, unfiltered", "#d55e00", "P"),
+    "epifuse": ("epifuse", "#0072b2", "o"),
+}
+
+
+def _draw_sweep_panel(panel: Any, rows: Results) -> None:
+    """The extent that varies is the last one of each shape."""
+    for name, (label, color, marker) in STYLES.items():
+        points = sorted(
+            (row["shape"][-1], 100 * row["seconds"]["copy"] / row["seconds"][name])
+            for row in rows
+            if {"copy", name} <= row["seconds"].keys()
+        )
+        if points:
+            line = "" if len(points) < len(rows) / 2 else "-"  # a sample is not joined up
+            style = {"color": color, "marker": marker, "markersize": 3, "linewidth": 1}
+            panel.plot(*zip(*points, strict=True), linestyle=line, label=label, **style)
+    panel.set_xscale("log", base=2)
+    panel.set_ylim(bottom=0)
+    panel.axhline(100, color="black", linewidth=0.5)
+
+
+def draw_sweep(figure: Figure, rows: Results) -> None:
+    rows = [row for row in rows if row["operator"] in ("softmax", "softmax_backward")]
+    if not rows:
+        raise SystemExit("there is no row of softmax")
+    grid = figure.subplots(2, 2, sharex="col", sharey=True)
+    for panels, operator in zip(grid, ("softmax", "softmax_backward"), strict=True):
+        for panel, rank in zip(panels, (2, 3), strict=True):
+            chosen = [r for r in rows if r["operator"] == operator and len(r["shape"]) == rank]
+            _draw_sweep_panel(panel, chosen)
+            panel.set_title(
+                f"{operator.replace('_', ' ')}, {'last' if rank == 2 else 'middle'} axis"
+            )
+        panels[0].set_ylabel("% of a copy's speed")
+    grid[1][0].set_xlabel("row length")
+    grid[1][1].set_xlabel("inner extent")
+
+
+def draw_memory(figure: Figure, rows: Results) -> None:
+    """A panel for each shape that a peer ran on. Ours has a point for each workspace limit."""
+    rows = [
+        row
+        for row in rows
+        if row["operator"] == "linear_cross_entropy_step"
+        and row["peak_bytes"]
+        and row["options"].keys() <= {"limit"}
+    ]
+    shapes = [row["shape"] for row in rows if len(row["peak_bytes"]) > 1 and not row["options"]]
+    if not shapes:
+        raise SystemExit("there is no row of linear_cross_entropy_step with peak memory")
+    for index, shape in enumerate(shapes):
+        panel = figure.add_subplot((len(shapes) + 1) // 2, 2, index + 1)
+        for name, (label, color, marker) in STYLES.items():
+            points = sorted(
+                (max(1, row["peak_bytes"][name] / 2**20), row["seconds"][name] * 1e3)
+                for row in rows
+                if row["shape"] == shape and name in row["peak_bytes"]
+            )
+            if points:
+                panel.plot(*zip(*points, strict=True), color=color, marker=marker, label=label)
+        panel.set_xscale("log")
+        panel.set_ylim(bottom=0)
+        panel.set_title("{:,} tokens, {:,} classes, hidden size {:,}".format(*shape))
+        panel.set_xlabel("peak MiB beyond inputs and gradients")
+        panel.set_ylabel("ms for a step")
+
+
+def main() -> None:
+    plots = {"sweep": draw_sweep, "memory": draw_memory}
+    parser = argparse.ArgumentParser(
+        prog="python -m bench.plot",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("plot", choices=plots)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("picture", type=Path, help="its suffix gives the format")
+    arguments = parser.parse_args()
+    document = json.loads(arguments.results.read_text())
+    device = "cuda" if any(row["device"] == "cuda" for row in document["rows"]) else "cpu"
+
+    matplotlib.rcParams.update({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "epifuse"})
+    figure = Figure(figsize=(9, 6), layout="constrained")
+    plots[arguments.plot](figure, [row for row in document["rows"] if row["device"] == device])
+    figure.suptitle(document["epifuse"]["devices"]["cuda:0" if device == "cuda" else "cpu"]["name"])
+    legend = {
+        label: handle
+        for panel in figure.axes
+        for handle, label in zip(*panel.get_legend_handles_labels(), strict=True)
+    }
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=6, frameon=False)
+    figure.savefig(arguments.picture)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""Softmax and the gates, whose speed is that of memory. Whole outputs are checked."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import epifuse.torch
+
+from .accuracy import Expected
+from .problems import Contender, Function, Problem
+from .rows import Row
+
+# In f32, an exponential's error is that of a sum of so many terms.
+EXPONENTIAL_TERMS = 64
+
+
+class RowOperator(Problem):
+    """y = f(x) along `axis`. For an operator named *_backward, only the backward pass is timed."""
+
+    def __init__(self, row: Row, y_shape: Sequence[int]) -> None:
+        super().__init__(row)
+        self.axis: int = row.options.get("axis", -1)
+        self.backward = self.retains_graph = row.operator.endswith("_backward")
+        self.x = self.random(*row.shape)
+        self.inputs = (self.x, self.random(*y_shape)) if self.backward else (self.x,)
+
+    def timed(self, function: Function, inputs: Sequence[Tensor]) -> Contender:
+        if not self.backward:
+            return lambda: function(inputs[0])
+        x = inputs[0].detach().requires_grad_()
+        y = function(x)
+        return lambda: torch.autograd.grad(y, x, inputs[1], retain_graph=True)
+
+    @abstractmethod
+    def fused(self, x: Tensor) -> Tensor: ...
+
+    def ours(self, *inputs: Tensor) -> Contender:
+        return self.timed(lambda x: (self.fused(x),), inputs)
+
+
+class Softmax(RowOperator):
+    def __init__(self, row: Row) -> None:
+        super().__init__(row, row.shape)
+        self.log = bool(row.options.get("log"))
+
+    def fused(self, x: Tensor) -> Tensor:
+        y: Tensor = epifuse.torch.softmax(x, self.axis, log=self.log)
+        return y
+
+    def composed(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return ((torch.log_softmax if self.log else torch.softmax)(inputs[0], self.axis),)
+
+    def expected(self) -> list[Expected]:
+        terms = self.x.shape[self.axis] + EXPONENTIAL_TERMS
+        y = self.x.double()  # PyTorch's own softmax is very slow on some axes
+        y = y.exp_().div_(y.sum(self.axis, keepdim=True))
+        if not self.backward:
+            y = y.log_() if self.log else y
+            return [Expected(None, y, y.abs() + self.log, terms)]
+        dy = self.inputs[1].double()
+        weighted = dy if self.log else y * dy
+        total = weighted.sum(self.axis, keepdim=True)
+        spread = torch.linalg.vector_norm(weighted, dim=self.axis, keepdim=True)
+        floored = y + torch.finfo(self.x.dtype).tiny
+        magnitude = floored * (total.abs() + spread) + dy.abs() * (1 if self.log else floored)
+        return [Expected(None, weighted - y * total, magnitude, terms)]
+
+
+class Glu(RowOperator):
+    """The second half gates the first, by a sigmoid or, for SwiGLU, by "silu"."""
+
+    def __init__(self, row: Row) -> None:
+        halved = list(row.shape)
+        halved[row.options.get("axis", -1)] //= 2
+        super().__init__(row, halved)
+        self.activation = row.options.get("activation", "sigmoid")
+
+    def fused(self, x: Tensor) -> Tensor:
+        return epifuse.torch.glu(x, self.axis, activation=self.activation)
+
+    def composed(self, *inputs: Tensor) -> Sequence[Tensor]:
+        if self.activation == "sigmoid":
+            return (functional.glu(inputs[0], self.axis),)
+        value, gate = inputs[0].chunk(2, self.axis)
+        return (functional.silu(gate) * value,)
+
+    def expected(self) -> list[Expected]:
+        x = self.x.double().requires_grad_(self.backward)
+        (y,) = self.composed(x)
+        if not self.backward:
+            return [Expected(None, y, y.abs(), EXPONENTIAL_TERMS)]
+        dy = self.inputs[1].double()
+        (dx,) = torch.autograd.grad(y, x, dy)
+        value, gate = x.detach().chunk(2, self.axis)
+        # The slope is a sum whose terms may cancel.
+        slope = (dy * value).abs() * gate.sigmoid() * (1 + gate.abs())
+        magnitude = torch.cat([dx.chunk(2, self.axis)[0].abs(), slope], self.axis)
+        return [Expected(None, dx, magnitude, EXPONENTIAL_TERMS)]

@@ -1,0 +1,142 @@
+"""epifuse::gated, and epifuse::glu on the halves of one tensor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _execution, _native
+from .._arguments import Activation, broadcast_shape, checked_axis, half_extent
+from ._gradients import Backward, matching_layout
+from ._operators import Operator, needs_gradient, require_tensor, runtime
+
+
+def _output(gate: Tensor, value: Tensor, activation: str | None, dtype: torch.dtype) -> Tensor:
+    """In the memory format of an input that is not broadcast, if there is one."""
+    shape = value.shape if gate.shape == value.shape else broadcast_shape(gate.shape, value.shape)
+    for operand in value, gate:
+        if operand.shape == shape:
+            return torch.empty_like(operand, dtype=dtype)
+    return value.new_empty(shape, dtype=dtype)
+
+
+def _kernel(gate: Tensor, value: Tensor, activation: str | None, dtype: torch.dtype) -> Tensor:
+    y = _output(gate, value, activation, dtype)
+    _native.glu(_execution.current, runtime(y), gate=gate, value=value, y=y, activation=activation)
+    return y
+
+
+_gated = Operator(
+    "gated(Tensor gate, Tensor value, str? activation, ScalarType dtype) -> Tensor",
+    _kernel,
+    _output,
+)
+
+_gated_backward = Backward(
+    "gated",
+    inputs=("dy", "gate", "value"),
+    gradients=("dgate", "dvalue"),
+    settings={"activation": "str?"},
+    adapter=_native.glu_backward,
+)
+
+
+def _save_gated(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    gate, value, activation, _ = inputs
+    ctx.save_for_backward(gate, value)
+    ctx.layouts = (matching_layout(gate), matching_layout(value))
+    ctx.settings = (activation,)
+
+
+def _differentiate_gated(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    return (*_gated_backward(dy, (dy, *ctx.saved_tensors), ctx.layouts, ctx.settings), None, None)
+
+
+_gated.differentiate(_save_gated, _differentiate_gated)
+
+
+def _gate_and_value(packed: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    half = half_extent(packed.shape, axis)
+    value, gate = packed.split_with_sizes((half, half), axis)
+    return gate, value
+
+
+def _packed_backward(*execution: Any, x: Tensor, dx: Tensor, axis: int, **fields: Any) -> None:
+    (gate, value), (dgate, dvalue) = _gate_and_value(x, axis), _gate_and_value(dx, axis)
+    _native.glu_backward(*execution, gate=gate, value=value, dgate=dgate, dvalue=dvalue, **fields)
+
+
+# An operator of its own, because autograd would join the gradients of two views with a copy.
+_glu = Operator(
+    "glu(Tensor x, int axis, str? activation, ScalarType dtype) -> Tensor",
+    lambda x, axis, activation, dtype: _kernel(*_gate_and_value(x, axis), activation, dtype),
+    lambda x, axis, activation, dtype: _output(*_gate_and_value(x, axis), activation, dtype),
+)
+
+_glu_backward = Backward(
+    "glu",
+    inputs=("dy", "x"),
+    gradients=("dx",),
+    settings={"axis": "int", "activation": "str?"},
+    adapter=_packed_backward,
+)
+
+
+def _save_glu(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[0])
+    ctx.layouts = (matching_layout(inputs[0]),)
+    ctx.settings = inputs[1:3]
+
+
+def _differentiate_glu(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    (dx,) = _glu_backward(dy, (dy, *ctx.saved_tensors), ctx.layouts, ctx.settings)
+    return dx, None, None, None
+
+
+_glu.differentiate(_save_glu, _differentiate_glu)
+
+
+def gated(
+    gate: Tensor,
+    value: Tensor,
+    activation: Activation | None = "silu",
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Returns activation(gate) * value. For the halves of one tensor, `glu` is faster backward.
+
+    Args:
+        gate: Broadcasts against `value`. Each has its own floating dtype.
+        value: Any view.
+        activation: None multiplies the two as they are.
+        out_dtype: Default: that of gate * value.
+    """
+    require_tensor("gated", "gate", gate)
+    require_tensor("gated", "value", value)
+    if out_dtype is None:
+        out_dtype = value.dtype
+        if gate.dtype != out_dtype and bool(gate.dim()) == bool(value.dim()):
+            out_dtype = torch.promote_types(gate.dtype, out_dtype)
+        elif gate.dim():
+            out_dtype = gate.dtype
+    tensors = (gate, value)
+    y: Tensor = _gated(tensors, (activation, out_dtype), needs_gradient(tensors))
+    return y
+
+
+def glu(
+    input: Tensor,
+    dim: int = -1,
+    *,
+    activation: Activation | None = "sigmoid",
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """A drop-in for torch.nn.functional.glu: the first half along `dim`, gated by the second.
+
+    With activation="silu" it is SwiGLU. The result has the input's memory format and, unless
+    `out_dtype` is given, its dtype.
+    """
+    require_tensor("glu", "input", input)
+    settings = (checked_axis("glu", dim, input.shape), activation, out_dtype or input.dtype)
+    y: Tensor = _glu((input,), settings, needs_gradient((input,)))
+    return y
