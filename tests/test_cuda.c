@@ -33,7 +33,7 @@ static void *new_stream(void) {
 static void capture_and_replay(bool own_workspace) {
     trial *trials[COUNT(varied_calls)];
     for (int i = 0; i < COUNT(trials); i++) {
-        trials[i] = open_trial(varied_calls[is_implemented(varied_calls[i]) ? i : 0]);
+        trials[i] = open_trial(varied_calls[i]);
         trials[i]->exec.stream = target.stream;
         if (!own_workspace) plan_trial(trials[i]);
     }

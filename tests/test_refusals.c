@@ -296,7 +296,7 @@ static void bad_structs(const char *description) {
     args.bytes[size + 5] = 1;
     expect_message(t, call_entry_point(t->entry, &args, NULL), EF_INVALID_ARGUMENT, "size");
 
-    if (offset_of_reserved(t->entry, size) && (t->entry != SOFTMAX || has(t, MASK))) {
+    if (offset_of_reserved(t->entry, size)) {
         args.size = size;
         args.bytes[offset_of_reserved(t->entry, size)] = 1;
         expect_message(t, call_entry_point(t->entry, &args, NULL), EF_INVALID_ARGUMENT, "reserved");

@@ -336,6 +336,12 @@ static const rule rules[] = {
     {"1024 ones", sums_of_1024_ones,
      "linear_backward bf16 N=8 K=8 dweight dbias {M=1024,A=1024 x[AMK]:gap,A=32 B=32 x[ABMK]:gap}"
      " {,d0 d0_combine=multiply shrink}"},
+    /* Sums of many blocks, which must be rounded to 16 bits only at the end. */
+    {"many blocks", run_case,
+     "{glu_backward gate[N] dgate,softmax_backward bias[N] lse dy dbias} bf16 M=4000 N=40 shrink"},
+    {"many blocks", run_case,
+     "{linear_backward dweight dbias x[ABMK]:gap,linear_backward dx weight[ABNK]:gap} bf16 A=200 "
+     "B=2 M=3 N=8 K=8"},
     {"row weights", weights_of_rows_apply_inside_sums,
      "linear_softmax_backward {bf16,f32} M=8 N=300 K=16 lse dlse dx dweight dbias"},
     {"scaled upstream", scaled_upstream_survives_f16,

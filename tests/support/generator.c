@@ -61,6 +61,6 @@ void run_random_cases(entry_point entry, void (*describe)(generator *g, entry_po
         append(g.text, "%s ", entry_points[entry].name);
         choose(&g, wide ? "f64" : "bf16|f16|f32");
         describe(&g, entry);
-        if (is_implemented(g.text) && start_variant("random: %s", g.text)) run_case(g.text);
+        if (start_variant("random: %s", g.text)) run_case(g.text);
     }
 }

@@ -1,7 +1,6 @@
 #include "notation.h"
 
 #include <ctype.h>
-#include <dlfcn.h>
 #include <stdlib.h>
 
 const char *const activation_names[] = {"identity", "sigmoid",   "tanh", "relu",
@@ -311,27 +310,11 @@ static bool expand(const char *pattern, int number, char *description) {
     return number == 0;
 }
 
-bool is_implemented(const char *description) {
-    char name[TEXT_SIZE] = "";
-    append(name, "ef_%.*s", (int)strcspn(description, " "), description);
-    if (strncmp(description, "softmax", 7) != 0) return dlsym(RTLD_DEFAULT, name) != NULL;
-    const char *const words[] = {"axis", "scale", "bias", " mask", "given"};
-    bool is_plain = true;
-    for (int i = 0; i < COUNT(words); i++) is_plain &= !strstr(description, words[i]);
-    const ef_tensor x = EF_TENSOR(NULL, EF_F32, EF_CPU, 2, 3);
-    const ef_tensor lse = EF_TENSOR(NULL, EF_F32, EF_CPU, 3);
-    ef_query query = {.size = sizeof query};
-    return is_plain ||
-           ef_softmax(EF_ARGS(ef_softmax_args, .x = &x, .lse = &lse, .axis = EF_NUMBER(0)),
-                      EF_ARGS(ef_exec, .query = &query)) == EF_OK;
-}
-
 void for_each_case(const char *prefix, const char *pattern, void (*test)(const char *description)) {
     start_group();
     char description[TEXT_SIZE];
     for (int number = 0; expand(pattern, number, description); number++) {
         if (options.quick && number > 0 && hash_text(description) >> 60U != 0) continue;
-        if (is_implemented(description) && start_variant("%s: %s", prefix, description))
-            test(description);
+        if (start_variant("%s: %s", prefix, description)) test(description);
     }
 }

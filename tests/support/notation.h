@@ -49,9 +49,6 @@ void default_projection(trial *t, role weight, role bias);
 /* Makes the rows run along the family's option "axis". */
 void choose_row_axis(trial *t);
 
-/* Whether the library has what the case needs. */
-bool is_implemented(const char *description);
-
 /* Starts a group, and in it a test called "prefix: case" for each case of the pattern. With
  * --quick, only for the first and for one in sixteen of the rest. */
 void for_each_case(const char *prefix, const char *pattern, void (*test)(const char *description));
