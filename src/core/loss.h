@@ -116,7 +116,7 @@ typedef struct ef_row_move {
 } ef_row_move;
 
 #ifdef __CUDACC__
-#define EF_SHARED_FUNCTION static __device__ __forceinline__
+#define EF_SHARED_FUNCTION static __host__ __device__ __forceinline__
 #else
 #define EF_SHARED_FUNCTION static inline
 #endif

@@ -34,7 +34,7 @@ EF_SHARED_FUNCTION ef_real ef_real_at(const ef_matrix *matrix, int64_t index) {
     return ((const ef_real *)data)[index];
 }
 
-EF_SHARED_FUNCTION int64_t ef_integer_at(const ef_matrix *matrix, int64_t index) {
+EF_SHARED_FUNCTION int64_t ef_whole_at(const ef_matrix *matrix, int64_t index) {
     const void *data = matrix->data;
     return matrix->dtype == EF_I32 ? ((const int32_t *)data)[index]
                                    : ((const int64_t *)data)[index];
@@ -71,7 +71,7 @@ EF_SHARED_FUNCTION ef_token ef_token_at(const ef_tokens *tokens, int64_t batch, 
     ef_token token = {batch, row, -1, row >= 0, false};
     if (!token.exists) return token;
     const ef_matrix *target = &tokens->vectors[EF_TOKEN_TARGET];
-    token.label = ef_integer_at(target, ef_token_index(target, &token));
+    token.label = ef_whole_at(target, ef_token_index(target, &token));
     token.counted = !tokens->rule.ignores || token.label != tokens->rule.ignore_index;
     return token;
 }
@@ -108,7 +108,7 @@ EF_SHARED_FUNCTION ef_real ef_weight_sum(const ef_loss_rule *rule) {
 /* A divisor of 0 gives 0. */
 EF_SHARED_FUNCTION ef_real ef_divided(const ef_loss_rule *rule, ef_real value) {
     if (!rule->divisor.dtype) return value;
-    const ef_real divisor = rule->divisor.dtype > EF_F64 ? (ef_real)ef_integer_at(&rule->divisor, 0)
+    const ef_real divisor = rule->divisor.dtype > EF_F64 ? (ef_real)ef_whole_at(&rule->divisor, 0)
                                                          : ef_real_at(&rule->divisor, 0);
     return divisor == 0 ? value * 0 : value / divisor;
 }
