@@ -85,6 +85,7 @@ const ef_backend ef_cuda_backend = {
     .block_bytes = INT64_C(1) << 30,
     .needs_regular_operands = true,
     .fuses_sums = true,
+    .takes_spaces = true,
     .enter = ef_cuda_enter,
     .leave = ef_cuda_leave,
     .describe = describe,
@@ -103,4 +104,5 @@ const ef_backend ef_cuda_backend = {
     .softmax_gradient = ef_cuda_softmax_gradient,
     .attention_step = ef_cuda_attention_step,
     .merge_attention = ef_cuda_merge_attention,
+    .glu = ef_cuda_glu,
 };

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "core/space.h"
+
 bool ef_rows_are_aligned(ef_matrix matrix, ef_extents extents) {
     const uint64_t size = (uint64_t)ef_element_size(matrix.dtype);
     uint64_t bits = (uintptr_t)matrix.data;
@@ -54,6 +56,40 @@ void ef_exchange_axes(ef_map *map, int first, int second) {
     exchange(ef_extent(&map->extents, first), ef_extent(&map->extents, second));
     for (int i = 0; i < count; i++)
         exchange(ef_stride(operands[i], first), ef_stride(operands[i], second));
+}
+
+ef_divisor ef_divisor_of(int64_t value) {
+    __extension__ typedef unsigned __int128 wide;
+    const int shift = ef_bits_for(value);
+    const wide excess = (UINT64_C(1) << shift) - (uint64_t)value;
+    return (ef_divisor){value, excess ? (uint64_t)((excess << 64) / (uint64_t)value) + 1 : 0,
+                        shift};
+}
+
+void ef_finish_table(ef_operand_table *table, const ef_space *space, ef_extents *extents) {
+    for (int slot = 0; slot < EF_SOFTMAX_SLOTS; slot++)
+        for (int axis = 0; axis < EF_AXES; axis++)
+            if (*ef_extent(extents, axis) <= 1) *ef_stride(&table->at[slot], axis) = 0;
+
+    table->outer_axes = 0;
+    int64_t inner_extent = extents->batch;
+    for (int axis = EF_AXIS_BATCH + 1; space && axis < space->rank; axis++) {
+        if (space->extents[axis] == 1) continue;
+        const int outer = table->outer_axes++;
+        table->outer[outer].inner_extent = ef_divisor_of(inner_extent);
+        for (int slot = 0; slot < EF_SOFTMAX_SLOTS; slot++)
+            table->outer[outer].strides[slot] =
+                ef_present(table->at[slot]) ? space->views[slot].strides[axis] : 0;
+        inner_extent = space->extents[axis];
+        extents->batch *= inner_extent;
+    }
+}
+
+uint64_t ef_batch_stride_bits(const ef_operand_table *table, int slot) {
+    uint64_t bits = (uint64_t)table->at[slot].batch_stride;
+    for (int outer = 0; outer < table->outer_axes; outer++)
+        bits |= (uint64_t)table->outer[outer].strides[slot];
+    return bits;
 }
 
 void ef_widen_tile(ef_tiling *tiling, int axis, int64_t threads) {

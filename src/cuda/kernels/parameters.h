@@ -12,9 +12,7 @@ enum {
     EF_CHUNK = 8,       /* neighbouring columns that a thread handles at once */
     EF_THREAD_ROWS = 4, /* in a copy or a map, so that enough loads are in flight */
     EF_SUM_BLOCKS_PER_MULTIPROCESSOR = 3,
-    EF_SOFTMAX_MAX_THREADS = 512,
-    EF_SOFTMAX_HELD_CHUNKS = 2, /* that each thread keeps in registers between its two passes */
-    EF_PLAIN_TILE = 64,         /* rows and columns of a block of the plain product */
+    EF_PLAIN_TILE = 64, /* rows and columns of a block of the plain product */
 };
 
 /* A block's threads form a box with 2^bits[axis] of them along each axis, columns fastest. A tile
@@ -51,21 +49,36 @@ typedef struct ef_sum_parameters {
     int64_t chunks, chunk_tiles;
 } ef_sum_parameters;
 
-/* How the rows of a softmax are shared out: each goes to a team of 2^team_bits threads. */
-typedef struct ef_teams {
-    int32_t team_bits;
-    bool peels; /* as in a map */
-} ef_teams;
+/* x / value is (x + the upper half of x * multiplier) >> shift, for x under 2^63. */
+typedef struct ef_divisor {
+    int64_t value;
+    uint64_t multiplier;
+    int32_t shift;
+} ef_divisor;
 
-typedef struct ef_softmax_parameters {
-    ef_softmax_problem softmax;
-    ef_teams teams;
-} ef_softmax_parameters;
+enum { EF_MAX_OUTER_AXES = EF_MAX_RANK - EF_AXES };
 
-typedef struct ef_softmax_gradient_parameters {
-    ef_softmax_gradient gradient;
-    ef_teams teams;
-} ef_softmax_gradient_parameters;
+/* The matrices of a problem, by slot. A batch index counts through the problem's batch axis first,
+ * and then through the further axes of its space. */
+typedef struct ef_operand_table {
+    ef_matrix at[EF_SOFTMAX_SLOTS];
+    int32_t outer_axes;
+    struct {
+        ef_divisor inner_extent; /* of the axis before this one */
+        int64_t strides[EF_SOFTMAX_SLOTS];
+    } outer[EF_MAX_OUTER_AXES];
+} ef_operand_table;
+
+/* A thread takes one chunk of one row. */
+typedef struct ef_glu_parameters {
+    int64_t columns, chunks; /* of a row, and of all rows */
+    ef_divisor row_chunks, rows;
+    ef_activation activation;
+    int32_t leader; /* the slot of an output */
+    bool peels;     /* as in a map, for the leader */
+    bool add_dvalue, add_dgate;
+    ef_operand_table operands;
+} ef_glu_parameters;
 
 /* y = scale * a * b^T. */
 typedef struct ef_plain_product_parameters {

@@ -25,8 +25,7 @@ struct Cursor {
 };
 
 template <int Columns>
-__device__ __forceinline__ Cursor cursor_at(const ef_matrix &matrix, const Place &place) {
-    const int size = element_size(matrix.dtype);
+__device__ __forceinline__ Cursor cursor_at(const ef_matrix &matrix, const Place &place, int size) {
     Cursor cursor;
     cursor.first =
         matrix.data + (place.batch * matrix.batch_stride + place.row * matrix.row_stride +
@@ -38,6 +37,11 @@ __device__ __forceinline__ Cursor cursor_at(const ef_matrix &matrix, const Place
     cursor.vectors = matrix.column_stride == 1 && place.columns >= Columns && place.rows > 0 &&
                      ((uintptr_t(cursor.first) | cursor.row_bytes) & (alignment - 1)) == 0;
     return cursor;
+}
+
+template <int Columns>
+__device__ __forceinline__ Cursor cursor_at(const ef_matrix &matrix, const Place &place) {
+    return cursor_at<Columns>(matrix, place, element_size(matrix.dtype));
 }
 
 template <typename Element, int Count>

@@ -37,6 +37,15 @@ template <typename Element> __device__ __forceinline__ uint32_t pack(float low, 
     }
 }
 
+template <typename Element> __device__ __forceinline__ float unpack(uint32_t word, bool high) {
+    if constexpr (std::is_same_v<Element, __half>) {
+        const __half2 pair = reinterpret_cast<const __half2 &>(word);
+        return high ? __high2float(pair) : __low2float(pair);
+    } else {
+        return __uint_as_float(high ? word & 0xffff0000 : word << 16);
+    }
+}
+
 // Element `index` of `data`, which is f64 only where Real is double.
 template <typename Real>
 __device__ __forceinline__ Real load_element(const char *data, ef_dtype dtype, int64_t index) {
@@ -92,6 +101,10 @@ __device__ __forceinline__ double maximum_or_nan(double a, double b) {
 __device__ __forceinline__ float multiply_add_flushing(float a, float b, float c) {
     asm("fma.rn.ftz.f32 %0, %0, %1, %2;" : "+f"(a) : "f"(b), "f"(c));
     return a;
+}
+__device__ __forceinline__ double multiply_add_flushing(double a, double b, double c) {
+    const double result = fma(a, b, c);
+    return fabs(result) < 0x1p-1022 ? 0 : result;
 }
 
 template <typename Real> __device__ __forceinline__ Real subtract_lse(Real value, Real lse) {

@@ -8,6 +8,13 @@ __device__ __forceinline__ uint32_t shared_address(const void *pointer) {
     return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
+// Volatile, so that what is derived from it is not hoisted out of a loop and kept in registers.
+__device__ __forceinline__ int fresh_thread() {
+    int thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    return thread;
+}
+
 // Repeats `attempt` until it succeeds. A development build faults after two seconds, so that a
 // mistake costs an error and not a hung GPU. It does so by a store to address 0: a trap would join
 // the paths of both roles, and ptxas would then hold them to one register limit.
@@ -30,6 +37,70 @@ __device__ __forceinline__ void join_stream_order() {
     asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// ---- Copies from global to shared memory, both aligned to 16 bytes
+
+__device__ __forceinline__ void start_copy(uint32_t target, const void *source) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+}
+
+// Reads only the first `bytes`, and fills the rest of the 16 with zeros.
+__device__ __forceinline__ void start_copy(uint32_t target, const void *source, int bytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+                 "r"(bytes)
+                 : "memory");
+}
+
+// Those of this thread.
+__device__ __forceinline__ void wait_for_copies() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// ---- Meetings of blocks. Those of a cluster are never reached before sm_90.
+
+// With `Publishes`, whoever has waited sees what this thread wrote before.
+template <bool Publishes> __device__ __forceinline__ void arrive_in_cluster() {
+#if __CUDA_ARCH__ >= 900
+    if constexpr (Publishes)
+        asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+    else
+        asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void wait_in_cluster() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
+#endif
+}
+
+// The same place in the shared memory of block `rank` of the cluster.
+template <typename Type> __device__ __forceinline__ Type *in_block(Type *shared, int rank) {
+#if __CUDA_ARCH__ >= 900
+    asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+#endif
+    return shared;
+}
+
+// Counts this block in, and waits until the counter reaches `target`, modulo 2^32. Every block of
+// the meeting must be resident, and then sees what the others wrote before.
+__device__ __forceinline__ void meet_blocks(uint32_t *counter, uint32_t target) {
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+        spin_until([=] {
+            uint32_t count;
+            asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
+                         : "=r"(count)
+                         : "l"(counter)
+                         : "memory");
+            return int32_t(count - target) >= 0;
+        });
+    }
+    __syncthreads();
+}
+
+// ---- Hints
 
 __device__ __forceinline__ void prefetch_to_l2(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -1,0 +1,217 @@
+// The course of one block of a softmax or of its gradient. Both sum each row, derive a few terms
+// from that sum, and then compute each result from those. An `Operation` says how:
+//
+//     Terms prepare(p, row)         the terms that are known before the sum
+//     void summarize(p, share, terms, sums)   the sums of a team's lanes within one warp
+//     Sum merge(p, a, b)
+//     void settle(p, sum, terms)           completes the terms
+//     void record(p, sum, row)      writes the outputs that are per row
+//     void apply(p, share, terms)          replaces x by the result
+//     Sum finish(p, share, handful, terms) all of that but `record`, for a row in registers
+//
+// A block writes only what it has read itself, and only after every block of its rows has summed,
+// so the result may be any of the inputs.
+#ifndef EF_CUDA_KERNELS_SOFTMAX_BLOCK_CUH
+#define EF_CUDA_KERNELS_SOFTMAX_BLOCK_CUH
+
+#include "cuda/kernels/softmax_teams.cuh"
+
+__device__ __forceinline__ int rows_abreast(const Parameters &p) {
+    return p.teams.method == EF_SWEEP_ACROSS ? EF_SOFTMAX_ABREAST : 1;
+}
+
+__device__ __forceinline__ int count_rows(const Parameters &p) {
+    return p.teams.count * rows_abreast(p);
+}
+
+__device__ __forceinline__ Row find_row(const Parameters &p, int index) {
+    const int entry = entry_of(p.teams, index >> __ffs(rows_abreast(p)) - 1);
+    const int row = index - entry * p.teams.per_entry * rows_abreast(p);
+    return {entry, row, entry < tile.batch && row < (p.layout.across ? tile.length : tile.lines)};
+}
+
+template <typename Operation> struct Block {
+    using Element = typename Operation::Element;
+    using Real = RealOf<Element>;
+    using Sum = typename Operation::Sum;
+    using Terms = typename Operation::Terms;
+    static_assert(sizeof(Terms) <= EF_SOFTMAX_TERMS * sizeof(Real));
+    static_assert(sizeof(Sum) <= 2 * sizeof(Real));
+
+    const Parameters &p;
+
+    // Teams that have no row read the terms just past the last, for which there is room.
+    __device__ __forceinline__ Terms *terms() const { return shared_at<Terms>(p.terms_at); }
+    __device__ __forceinline__ Sum *warp_sums(int warp) const {
+        return shared_at<Sum>(p.warp_sums_at) + warp * count_rows(p);
+    }
+
+    __device__ __forceinline__ int warps_in_team() const {
+        return 1 << max(p.teams.first_bit + p.teams.rank_bits - 5, 0);
+    }
+
+    __device__ __forceinline__ bool leads_lanes(const Lanes &lanes) const {
+        return (fresh_thread() & lanes.end - lanes.first) == 0;
+    }
+
+    __device__ __forceinline__ void prepare() const {
+#pragma unroll 1
+        for (int index = fresh_thread(); index < count_rows(p); index += blockDim.x) {
+            const Row row = find_row(p, index);
+            if (row.exists) terms()[index] = Operation::prepare(p, row);
+        }
+    }
+
+    template <int Rows>
+    __device__ __forceinline__ void read_terms(int row, Terms (&own)[Rows]) const {
+#pragma unroll
+        for (int j = 0; j < Rows; j++) own[j] = terms()[row + j];
+    }
+
+    __device__ __forceinline__ void finish_held() const {
+        const auto visit = [&](const auto &share, const auto &handful) {
+            Terms own = {};
+            if (p.prepares) own = terms()[share.row];
+            const Sum sum = Operation::finish(p, share, handful, own);
+            if (p.records && share.count && leads_lanes(share.lanes)) warp_sums(0)[share.row] = sum;
+        };
+        constexpr int most = EF_SOFTMAX_HELD / Operation::inputs;
+        if (p.teams.method == EF_HOLD_SINGLES)
+            for_each_held<Element, 1, EF_SOFTMAX_HELD / 2, 0, 2, 4, 8, 12, 16>(p, visit);
+        else
+            for_each_held<Element, vector_width<Element>, most, 0, 8, 16, 24, 32>(p, visit);
+    }
+
+    __device__ __forceinline__ void summarize(bool resumes) const {
+        Sum *const sums = warp_sums(fresh_thread() / warp_threads & warps_in_team() - 1);
+        for_each_sweep<Element>(p, [&](const auto &share) {
+            constexpr int rows = std::decay_t<decltype(share)>::rows;
+            Terms own[rows] = {};
+            Sum found[rows];
+            if (p.prepares) read_terms(share.row, own);
+            Operation::summarize(p, share, own, found);
+            if (!leads_lanes(share.lanes) || share.row == count_rows(p)) return;
+#pragma unroll
+            for (int j = 0; j < rows; j++)
+                sums[share.row + j] =
+                    resumes ? Operation::merge(p, sums[share.row + j], found[j]) : found[j];
+        });
+    }
+
+    // Calls take(row, sum) in one thread for each row, with the sum of its `count` parts.
+    template <typename Fetch, typename Take>
+    __device__ __forceinline__ void merge_rows(int count, Fetch fetch, Take take) const {
+        const int bits = p.teams.merge_bits, lane = fresh_thread() & (1 << bits) - 1;
+        const int lead = fresh_thread() % warp_threads >> bits;
+#pragma unroll 1
+        for (int row = fresh_thread() >> bits; row - lead < count_rows(p);
+             row += blockDim.x >> bits) {
+            const int own = min(row, count_rows(p) - 1);
+            Sum sum = {};
+            if (lane < count) sum = fetch(own, lane);
+#pragma unroll 2
+            for (int part = lane + (1 << bits); part < count; part += 1 << bits)
+                sum = Operation::merge(p, sum, fetch(own, part));
+#pragma unroll 1
+            for (int distance = 1; distance < min(count, 1 << bits); distance *= 2)
+                sum = Operation::merge(p, sum, Operation::shuffle(sum, distance));
+            if (lane == 0 && row == own) take(row, sum);
+        }
+    }
+
+    // Merges the sums of the warps and of the other blocks, and derives all that depends on them.
+    __device__ __forceinline__ void settle() const {
+        const int part = tile.part, parts = p.parts.value;
+        const uint32_t meetings = tile.jobs_done;
+        const auto from_warps = [&](int row, int warp) { return warp_sums(warp)[row]; };
+        const auto conclude = [&](int index, Sum sum) {
+            const Row row = find_row(p, index);
+            if (p.records && part == 0 && row.exists) Operation::record(p, sum, row);
+            if (p.teams.method >= EF_HOLD_SINGLES) return;
+            Terms own = {};
+            if (p.prepares) own = terms()[index];
+            Operation::settle(p, sum, own);
+            terms()[index] = own;
+        };
+        if (p.meeting == EF_MEET_NEVER) return merge_rows(warps_in_team(), from_warps, conclude);
+
+        // Mailboxes take turns, since a block can be one meeting ahead of another but not two.
+        const bool in_cluster = p.meeting == EF_MEET_IN_CLUSTER;
+        Sum *const own = in_cluster ? shared_at<Sum>(p.block_sums_at)
+                                    : static_cast<Sum *>(p.mailboxes) +
+                                          (meetings % 2 * gridDim.x + blockIdx.x) * count_rows(p);
+        if (in_cluster && meetings > 0) wait_in_cluster(); // the last sums have been read
+        merge_rows(warps_in_team(), from_warps, [&](int row, Sum sum) { own[row] = sum; });
+        if (in_cluster) {
+            arrive_in_cluster<true>();
+            wait_in_cluster();
+        } else {
+            meet_blocks(p.counters + blockIdx.x / parts, (meetings + 1) * parts);
+        }
+        const auto from_blocks = [&](int row, int other) {
+            return in_cluster ? in_block(own, other)[row]
+                              : own[(other - part) * count_rows(p) + row];
+        };
+        merge_rows(parts, from_blocks, conclude);
+        if (in_cluster) arrive_in_cluster<false>();
+    }
+
+    __device__ __forceinline__ void apply() const {
+        for_each_sweep<Element>(p, [&](const auto &share) {
+            Terms own[std::decay_t<decltype(share)>::rows];
+            read_terms(share.row, own);
+            Operation::apply(p, share, own);
+        });
+    }
+
+    __device__ __forceinline__ void take_turn() const {
+        const bool holds = sizeof(Element) < 8 && p.teams.method >= EF_HOLD_SINGLES;
+        if (tile.lines > 0 && tile.length > 0) start_loading<Element, Operation::inputs>(p);
+        if (p.prepares && tile.starts_job) prepare();
+        wait_for_copies();
+        __syncthreads();
+
+        if constexpr (sizeof(Element) < 8) {
+            if (holds) finish_held();
+        }
+        if (!holds && p.sums && tile.ahead >= 0) summarize(!tile.starts_job);
+        if (tile.ahead > 0) return;
+        if (tile.ahead == 0 && (holds ? p.records : p.sums)) {
+            __syncthreads(); // the warps' sums are there
+            settle();
+            __syncthreads(); // and so are the terms
+        }
+        if (!has(p, EF_SOFTMAX_RESULT)) return;
+        if (!holds) apply();
+        __syncthreads(); // other threads store the results than computed them
+        if (tile.lines > 0 && tile.length > 0) store_result<Element>(p);
+    }
+};
+
+// The same parameters, but opaque. Otherwise the set-up of every method is hoisted out of the loop
+// over the tiles, which most blocks go through once, and is then spilled.
+__device__ __forceinline__ const Parameters &afresh(const Parameters &p) {
+    return (&p)[only_here(0)];
+}
+
+template <typename Operation> __device__ __forceinline__ void run_block(const Parameters &p) {
+    using Element = typename Operation::Element;
+    for (bool first = true;; first = false) {
+        if (fresh_thread() < warp_threads) find_tile<Element>(afresh(p), first);
+        join_stream_order();
+        __syncthreads();
+        Block<Operation>{afresh(p)}.take_turn();
+        if (tile.ends_block) break;
+        __syncthreads(); // the tile is done with
+    }
+    if (p.meeting == EF_MEET_IN_CLUSTER) wait_in_cluster(); // shared memory outlives its readers
+}
+
+#define SOFTMAX_KERNEL(name, Operation, Element)                                                   \
+    extern "C" __global__ void __launch_bounds__(                                                  \
+        EF_SOFTMAX_MAX_THREADS, EF_SOFTMAX_RESIDENT_THREADS / EF_SOFTMAX_MAX_THREADS)              \
+        name(const __grid_constant__ Parameters p) {                                               \
+        run_block<Operation<Element>>(p);                                                          \
+    }
+
+#endif

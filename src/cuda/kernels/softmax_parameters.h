@@ -1,0 +1,104 @@
+/* What the host passes to the kernels of a softmax and of its gradient.
+ *
+ * A block brings a tile of the problem into shared memory, works on it there, and writes it back.
+ * A tile is a batch of lines, and a line runs along the axis that is densest in memory: the
+ * columns, or the rows if the tile lies `across` them. The matrices are transposed to match, so
+ * that their rows are the lines. */
+#ifndef EF_CUDA_KERNELS_SOFTMAX_PARAMETERS_H
+#define EF_CUDA_KERNELS_SOFTMAX_PARAMETERS_H
+
+#include "cuda/kernels/parameters.h"
+
+enum {
+    EF_SOFTMAX_MAX_THREADS = 512,
+    EF_SOFTMAX_RESIDENT_THREADS = 1024, /* on a multiprocessor, as far as registers go */
+    EF_SOFTMAX_HELD =
+        32, /* elements in a thread's registers, over all the inputs; half if singles */
+    EF_SOFTMAX_ABREAST = 4, /* rows of a team in EF_SWEEP_ACROSS */
+    EF_SOFTMAX_TERMS = 3,   /* numbers per row that its results are computed from */
+};
+
+/* How a team of threads goes through its row. A sweep reads shared memory once per pass. Otherwise
+ * the team, which is then within a warp, holds the whole row in its registers. */
+typedef enum ef_softmax_method {
+    EF_SWEEP_SINGLES,
+    EF_SWEEP_VECTORS, /* aligned ones along the row, padded at its ends */
+    EF_SWEEP_ACROSS,  /* vectors of neighbouring rows */
+    EF_HOLD_SINGLES,
+    EF_HOLD_VECTORS,
+} ef_softmax_method;
+
+/* How the blocks that share a row, each with a part of it, learn each other's sums. */
+typedef enum ef_softmax_meeting {
+    EF_MEET_NEVER,
+    EF_MEET_IN_CLUSTER,
+    EF_MEET_IN_MEMORY,
+} ef_softmax_meeting;
+
+/* Of a thread's index, the lowest bits choose a place in a line, the next a line, and the rest a
+ * batch entry. */
+typedef struct ef_line_threads {
+    int32_t place_bits, line_bits;
+} ef_line_threads;
+
+typedef struct ef_softmax_layout {
+    int32_t batch, lines, length;    /* of a full tile */
+    int32_t batch_pitch, line_pitch; /* in elements of shared memory */
+    int32_t size;                    /* likewise: from the tile of x to that of dy */
+    int32_t joined; /* 1: a batch entry's lines follow each other; 2: so do the entries */
+
+    /* The slots in `copied` move as they are, 16 bytes at a time. For that, each element lies as
+     * far past 16 bytes in shared memory as it does in the leader. The others are converted. */
+    int32_t leader;
+    uint32_t copied;
+    ef_line_threads copiers, converters;
+    bool ragged; /* some line starts or ends within 16 bytes */
+    bool across;
+} ef_softmax_layout;
+
+/* Of a thread's index, `rank_bits` bits from `first_bit` on give its rank in a team, and the others
+ * the team. Teams take the tile's rows, or vectors of them, in turn. */
+typedef struct ef_softmax_teams {
+    ef_softmax_method method;
+    int32_t first_bit, rank_bits;
+    int32_t count, per_entry;      /* rows or vectors: in a full tile, and in a batch entry of it */
+    uint32_t per_entry_reciprocal; /* 2^31 / per_entry, rounded up */
+    int32_t held;                  /* the most elements of a row that a thread holds */
+    int32_t merge_bits;            /* 2^this lanes merge the sums of one row */
+} ef_softmax_teams;
+
+/* In both precisions, since a conversion from f64 is slow. */
+typedef struct ef_factor {
+    double f64;
+    float f32;
+} ef_factor;
+
+typedef struct ef_softmax_parameters {
+    ef_extents extents;
+    ef_softmax_layout layout;
+    ef_softmax_teams teams;
+
+    /* A job is a part of the columns, `turns` tiles long, of one tile's rows. */
+    int64_t jobs, turns;
+    ef_divisor parts, row_tiles;
+    ef_softmax_meeting meeting;
+    uint32_t *counters; /* for EF_MEET_IN_MEMORY: one for each `parts` blocks, starting at 0 */
+    void *mailboxes;    /* likewise: two for each block, with room for a sum of each row */
+
+    /* In bytes of shared memory: the starts of batch entries, if there are further axes; each
+     * row's terms; its sum in each warp; and that in the block. */
+    int32_t starts_at, terms_at, warp_sums_at, block_sums_at;
+
+    ef_factor scale;      /* applied as x is converted */
+    ef_factor late_scale; /* or else this one as the tile is read; it is positive */
+    ef_factor dx_scale;
+    bool prepares; /* the terms start from inputs */
+    bool sums;     /* they, or an output, depend on a sum over the row */
+    bool records;  /* there is an output per row */
+    bool log, zero_masked_rows, lse_is_given, add, add_dlse;
+    bool scores; /* the bias and the mask apply to x */
+    bool masks_result;
+    ef_operand_table operands;
+} ef_softmax_parameters;
+
+#endif
