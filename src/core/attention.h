@@ -178,9 +178,12 @@ EF_SHARED_FUNCTION uint32_t ef_dropout_fold(int64_t place) {
     return (uint32_t)(place >> 4 << 3 | (place & 7));
 }
 
+EF_SHARED_FUNCTION uint64_t ef_dropout_counter(uint64_t stream, int64_t query, int64_t key) {
+    return (ef_dropout_fold(query) ^ stream >> 32) << 32 | ef_dropout_fold(key);
+}
+
 EF_SHARED_FUNCTION uint64_t ef_dropout_draw(uint64_t stream, int64_t query, int64_t key) {
-    const uint64_t row = ef_dropout_fold(query) ^ stream >> 32;
-    return ef_philox(row << 32 | ef_dropout_fold(key), (uint32_t)stream);
+    return ef_philox(ef_dropout_counter(stream, query, key), (uint32_t)stream);
 }
 
 /* Only bit 3 of the query and of the key matters here. */

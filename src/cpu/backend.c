@@ -90,6 +90,15 @@ static void glu(ef_call *call, const ef_glu_problem *problem) {
         ->glu(call, problem);
 }
 
+static bool attention(ef_call *call, const ef_attention_problem *problem) {
+    return problem->q.dtype != EF_F64 && ef_best_kernels()->attention(call, problem);
+}
+
+static bool attention_gradient(ef_call *call, const ef_attention_gradient *gradient) {
+    return gradient->forward.q.dtype != EF_F64 &&
+           ef_best_kernels()->attention_gradient(call, gradient);
+}
+
 const ef_backend ef_cpu_backend = {
     .block_bytes = 64 << 20,
     .enter = enter,
@@ -108,4 +117,6 @@ const ef_backend ef_cpu_backend = {
     .glu = glu,
     .attention_step = ef_cpu_attention_step,
     .merge_attention = ef_cpu_merge_attention,
+    .attention = attention,
+    .attention_gradient = attention_gradient,
 };

@@ -2,6 +2,7 @@
 #ifndef EF_CPU_ISA_H
 #define EF_CPU_ISA_H
 
+#include "core/attention.h"
 #include "core/call.h"
 #include "core/loss.h"
 
@@ -15,6 +16,9 @@ typedef struct ef_cpu_kernels {
     void (*softmax_gradient)(ef_call *call, const ef_softmax_gradient *gradient);
     void (*glu)(ef_call *call, const ef_glu_problem *glu);
     void (*cross_entropy)(ef_call *call, const ef_loss_rows *rows);
+    /* Null for f64. */
+    bool (*attention)(ef_call *call, const ef_attention_problem *problem);
+    bool (*attention_gradient)(ef_call *call, const ef_attention_gradient *gradient);
 } ef_cpu_kernels;
 
 extern const ef_cpu_kernels ef_kernels_f64;

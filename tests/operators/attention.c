@@ -139,7 +139,7 @@ static bool suits_hopper(const trial *t) {
     return !(t->exec.deterministic && dbias.tensor && (!dbias.strides[2] || !dbias.strides[3]));
 }
 
-static const bool cpu_has_kernel = false, hopper_has_kernels = false;
+static const bool hopper_has_kernels = false;
 
 static ef_path promised_path(const trial *t) {
     const attention_sizes n = sizes_of(t);
@@ -147,7 +147,7 @@ static ef_path promised_path(const trial *t) {
     if (is_backward(t) && !has(t, DQ) && !has(t, DK) && !has(t, DV) && !has(t, DBIAS)) return 0;
     if (target.general || !target.tuned || t->arithmetic == EF_F64) return EF_PATH_GENERAL;
     if (t->shrink || t->exec.max_workspace || (is_backward(t) && !has(t, DY))) return 0;
-    if (!target.cuda) return cpu_has_kernel ? EF_PATH_TUNED : 0;
+    if (!target.cuda) return EF_PATH_TUNED;
     if (!is_16_bit(t->operands[Q].layout.dtype) || n.depth > 256 || n.value_depth > 256)
         return EF_PATH_GENERAL;
     return hopper_has_kernels && suits_hopper(t) ? EF_PATH_TUNED : 0;

@@ -11,4 +11,6 @@ const ef_cpu_kernels EF_ISA(ef_kernels) = {
     .softmax = ef_cpu_softmax,
     .softmax_gradient = ef_cpu_softmax_gradient,
     .glu = ef_cpu_glu,
+    .attention = ef_cpu_attention,
+    .attention_gradient = ef_cpu_attention_gradient,
 };

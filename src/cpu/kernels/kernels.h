@@ -4,6 +4,7 @@
 #define EF_CPU_KERNELS_KERNELS_H
 
 #include "core/loss.h"
+#include "core/attention.h"
 #include "cpu/parallel.h"
 #include "cpu/vector/vector.h"
 
@@ -14,6 +15,8 @@
 #define ef_cpu_softmax EF_ISA(ef_cpu_softmax)
 #define ef_cpu_softmax_gradient EF_ISA(ef_cpu_softmax_gradient)
 #define ef_cpu_glu EF_ISA(ef_cpu_glu)
+#define ef_cpu_attention EF_ISA(ef_cpu_attention)
+#define ef_cpu_attention_gradient EF_ISA(ef_cpu_attention_gradient)
 
 bool ef_cpu_product(ef_call *call, const ef_product *problem);
 void ef_cpu_cross_entropy(ef_call *call, const ef_loss_rows *rows);
@@ -22,5 +25,7 @@ void ef_cpu_sum(ef_call *call, const ef_sum *problem);
 void ef_cpu_softmax(ef_call *call, const ef_softmax_problem *problem);
 void ef_cpu_softmax_gradient(ef_call *call, const ef_softmax_gradient *problem);
 void ef_cpu_glu(ef_call *call, const ef_glu_problem *problem);
+bool ef_cpu_attention(ef_call *call, const ef_attention_problem *problem);
+bool ef_cpu_attention_gradient(ef_call *call, const ef_attention_gradient *gradient);
 
 #endif

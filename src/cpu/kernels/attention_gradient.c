@@ -1,0 +1,282 @@
+/* Attention's backward. See attention_tile.h.
+ *
+ * dq is summed over the keys in their order, and dk and dv over the rows in theirs. With units
+ * enough, a worker does a whole one. Otherwise the keys are cut into stages, and tiles of rows pass
+ * through those like a pipeline: in round r, stage s has tile r - s. The items of a round share no
+ * sum, so nobody waits, no partial results are kept, and the bits are those of one worker. */
+#include "cpu/kernels/attention_band.h"
+#include "cpu/kernels/epilogue.h"
+
+typedef struct job {
+    const ef_attention_gradient *gradient;
+    ef_tile_sizes sizes;
+    int64_t stages, round;
+    char *sums; /* the units' unit_sums, if there are several stages */
+    int64_t unit_bytes;
+} job;
+
+/* What outlasts a stage's visit to a tile of rows. dk and dv are transposed, tile after tile of
+ * keys, so that their products take the weights as they lie. */
+typedef struct unit_sums {
+    ef_floats dq; /* a tile for each stage */
+    ef_floats dk, dv;
+} unit_sums;
+
+static unit_sums carve_sums(const job *work, ef_arena *arena) {
+    const ef_attention_gradient *gradient = work->gradient;
+    const ef_attention_problem *problem = &gradient->forward;
+    const int64_t keys = work->sizes.keys, tiles = ef_divide_up(problem->max_keys, keys);
+    unit_sums sums;
+    sums.dq =
+        ef_carve(arena, gradient->dq.dtype ? work->stages * work->sizes.rows : 0, problem->depth);
+    sums.dk = ef_carve(arena, gradient->dk.dtype ? tiles * problem->depth : 0, keys);
+    sums.dv = ef_carve(arena, gradient->dv.dtype ? tiles * problem->value_depth : 0, keys);
+    return sums;
+}
+
+typedef struct scratch {
+    ef_band_scratch shared;
+    ef_floats q_columns, dy_columns; /* the transposes of each band, one below the other */
+    ef_floats k;
+} scratch;
+
+static scratch carve_scratch(const job *work, ef_arena *arena) {
+    const ef_attention_problem *problem = &work->gradient->forward;
+    const int64_t band = work->sizes.band, bands = work->sizes.rows / band;
+    scratch room;
+    room.shared = ef_carve_band_scratch(problem, work->sizes, arena);
+    room.q_columns = ef_carve(arena, bands * problem->depth, band);
+    room.dy_columns = ef_carve(arena, bands * problem->value_depth, band);
+    room.k = ef_carve(arena, work->sizes.keys, problem->depth);
+    return room;
+}
+
+/* ---- One tile of rows against one of keys ---------------------------------------------------- */
+
+static void transpose_bands(ef_floats rows, int64_t count, int64_t band, int64_t depth,
+                            ef_floats columns) {
+    const ef_matrix transposed = {(char *)rows.data, 0, 1, rows.stride, EF_F32};
+    for (int64_t first = 0; first < count; first += band)
+        ef_read_block(&transposed, &(ef_region){0, 0, first, depth, ef_min(band, count - first)},
+                      ef_block_at(columns, first / band * depth, 0));
+}
+
+/* sums [depth, keys] += a [depth, rows] times b [rows, keys]. */
+static void sum_rows(ef_floats sums, int64_t depth, int64_t keys, ef_floats a, ef_floats b,
+                     int64_t rows, ef_lookahead *ahead) {
+    ef_multiply_tiles(&(ef_strip){.rows = depth,
+                                  .columns = keys,
+                                  .depth = rows,
+                                  .a = a,
+                                  .sums = sums,
+                                  .b = (const char *)b.data,
+                                  .b_dtype = EF_F32,
+                                  .b_stride = b.stride * (int64_t)sizeof(float),
+                                  .continues = true,
+                                  .ahead = ahead},
+                      EF_TILE_COLUMNS * sizeof(float));
+}
+
+/* `sums` starts at the tile of rows, and at the unit's first keys. */
+static void differentiate(const job *work, scratch *room, const ef_query_tile *tile, ef_range keys,
+                          const unit_sums *sums) {
+    const ef_attention_gradient *gradient = work->gradient;
+    const int64_t depth = gradient->forward.depth, value_depth = gradient->forward.value_depth;
+    const int64_t key_tile = keys.first / work->sizes.keys;
+    ef_band_scratch *shared = &room->shared;
+    ef_start_keys(shared, tile, keys);
+    const ef_key_tile k = gradient->dq.dtype
+                              ? ef_stack_keys(tile, &gradient->forward.k, keys, depth, room->k)
+                              : (ef_key_tile){0};
+    ef_lookahead ahead;
+    ef_clear_lookahead(&ahead);
+    for (int64_t index = 0, first = 0; first < tile->rows; index++, first += work->sizes.band) {
+        const ef_query_tile band = ef_subtile(tile, first, work->sizes.band);
+        const ef_range seen = ef_keys_seen(&band, keys);
+        const int64_t column = seen.first - key_tile * work->sizes.keys, columns = ef_length(seen);
+        if (columns == 0) continue;
+        ef_differentiate_band(shared, &band, first, seen, true);
+        if (gradient->dq.dtype)
+            ef_sum_keys(band.rows, shared->dscores, &k, seen, ef_block_at(sums->dq, first, 0),
+                        &ahead);
+        if (gradient->dk.dtype)
+            sum_rows(ef_block_at(sums->dk, key_tile * depth, column), depth, columns,
+                     ef_block_at(room->q_columns, index * depth, 0), shared->dscores, band.rows,
+                     &ahead);
+        if (gradient->dv.dtype)
+            sum_rows(ef_block_at(sums->dv, key_tile * value_depth, column), value_depth, columns,
+                     ef_block_at(room->dy_columns, index * value_depth, 0), shared->weights,
+                     band.rows, &ahead);
+    }
+}
+
+/* ---- One stage's visit to one tile of rows --------------------------------------------------- */
+
+static void visit(const job *work, scratch *room, const ef_query_tile *tile, ef_range stage,
+                  const unit_sums *sums) {
+    const ef_attention_gradient *gradient = work->gradient;
+    const ef_range keys = ef_keys_seen(tile, stage);
+    if (ef_length(keys) == 0) return;
+    ef_start_rows(&room->shared, gradient, tile);
+    if (gradient->dk.dtype)
+        transpose_bands(room->shared.q, tile->rows, work->sizes.band, gradient->forward.depth,
+                        room->q_columns);
+    if (gradient->dv.dtype)
+        transpose_bands(room->shared.dy, tile->rows, work->sizes.band,
+                        gradient->forward.value_depth, room->dy_columns);
+    for (ef_range part = ef_key_tile_at(keys.first, keys.end, work->sizes.keys);
+         ef_length(part) > 0; part = ef_key_tile_at(part.end, keys.end, work->sizes.keys))
+        differentiate(work, room, tile, part, sums);
+}
+
+/* dk or dv, and its sums. */
+typedef struct key_gradient {
+    const ef_heads *tensor;
+    bool add;
+    int64_t depth;
+    ef_floats sums;
+} key_gradient;
+
+static ef_floats tile_of_sums(const job *work, const key_gradient *target, int64_t key) {
+    return ef_block_at(target->sums, key / work->sizes.keys * target->depth, 0);
+}
+
+static void clear_keys(const job *work, const key_gradient *target, ef_range keys) {
+    for (int64_t key = keys.first; key < keys.end; key += work->sizes.keys)
+        ef_clear_rows(tile_of_sums(work, target, key), target->depth);
+}
+
+static void deposit_keys(const job *work, const key_gradient *target, const ef_query_tile *unit,
+                         ef_range keys) {
+    const ef_matrix transposed = ef_transposed(ef_entry_of(target->tensor, unit->sequence.batch));
+    for (int64_t key = keys.first; key < keys.end; key += work->sizes.keys) {
+        const ef_region region = ef_transposed_region(
+            ef_key_region(unit, ef_key_tile_at(key, keys.end, work->sizes.keys), target->depth));
+        ef_deposit_block(&transposed, target->add, &region, tile_of_sums(work, target, key));
+    }
+}
+
+/* A unit without rows still has one tile, so that its dk and dv are written. */
+static int64_t count_tiles(const job *work, int64_t rows) {
+    return ef_count_parts(rows, work->sizes.rows);
+}
+
+static void run_stage(const job *work, scratch *room, const ef_query_tile *unit, unit_sums sums,
+                      int64_t index, int64_t stage) {
+    const ef_attention_gradient *gradient = work->gradient;
+    const ef_attention_problem *problem = &gradient->forward;
+    const ef_sequence *sequence = &unit->sequence;
+    const ef_query_tile tile = ef_subtile(unit, index * work->sizes.rows, work->sizes.rows);
+    const int64_t share = ef_round_up(ef_divide_up(sequence->keys, work->stages), work->sizes.keys);
+    const ef_range keys = {ef_min(stage * share, sequence->keys),
+                           ef_min((stage + 1) * share, sequence->keys)};
+    const key_gradient targets[] = {
+        {&gradient->dk, gradient->add_dk, problem->depth, sums.dk},
+        {&gradient->dv, gradient->add_dv, problem->value_depth, sums.dv}};
+    if (gradient->dq.dtype) {
+        sums.dq = ef_block_at(sums.dq, index % work->stages * work->sizes.rows, 0);
+        if (stage == 0) ef_clear_rows(sums.dq, tile.rows);
+    }
+    for (int i = 0; i < 2 && index == 0; i++)
+        if (targets[i].tensor->dtype) clear_keys(work, &targets[i], keys);
+
+    visit(work, room, &tile, keys, &sums);
+
+    if (gradient->dq.dtype && stage == work->stages - 1) {
+        ef_scale_rows(sums.dq, tile.rows, problem->depth, (float)problem->scale);
+        ef_deposit_rows(&tile, &gradient->dq, gradient->add_dq, problem->depth, sums.dq);
+    }
+    for (int i = 0; i < 2 && index == count_tiles(work, unit->rows) - 1; i++) {
+        if (!targets[i].tensor->dtype) continue;
+        deposit_keys(work, &targets[i], unit, keys);
+        const ef_range unused = {sequence->keys, sequence->key_room};
+        if (stage == 0 && !targets[i].add)
+            ef_fill_rows(targets[i].tensor, sequence->batch,
+                         ef_key_region(unit, unused, targets[i].depth), 0);
+    }
+}
+
+/* ---- Sharing the work ------------------------------------------------------------------------ */
+
+static void whole_units_work(const void *context, ef_worker *worker) {
+    const job *work = context;
+    ef_arena arena = {worker->scratch, 0};
+    scratch room = carve_scratch(work, &arena);
+    const unit_sums sums = carve_sums(work, &arena);
+    while (ef_next_item(worker)) {
+        const ef_query_tile unit = ef_unit_at(&work->gradient->forward, worker->item);
+        for (int64_t index = 0; index < count_tiles(work, unit.rows); index++)
+            run_stage(work, &room, &unit, sums, index, 0);
+    }
+}
+
+static void round_work(const void *context, ef_worker *worker) {
+    const job *work = context;
+    scratch room = carve_scratch(work, &(ef_arena){worker->scratch, 0});
+    while (ef_next_item(worker)) {
+        const int64_t number = worker->item / work->stages, stage = worker->item % work->stages;
+        const ef_query_tile unit = ef_unit_at(&work->gradient->forward, number);
+        const int64_t index = work->round - stage;
+        if (index < 0 || index >= count_tiles(work, unit.rows)) continue;
+        ef_arena arena = {work->sums + number * work->unit_bytes, 0};
+        run_stage(work, &room, &unit, carve_sums(work, &arena), index, stage);
+    }
+}
+
+/* Under a limit on the workspace, the number of threads must not change how much is taken. */
+static int64_t count_stages(const ef_call *call, const job *work, int64_t cycles) {
+    const ef_attention_problem *problem = &work->gradient->forward;
+    const int64_t threads = ef_count_threads(call, cycles);
+    const int64_t units = problem->sequences * problem->key_heads;
+    const bool balanced = units % threads == 0 && !problem->query_starts.dtype;
+    if (threads == 1 || call->exec.max_workspace || balanced || units >= 4 * threads ||
+        count_tiles(work, problem->max_queries * ef_group_size(problem)) == 1)
+        return 1;
+    return ef_min(ef_divide_up(8 * threads, units),
+                  ef_divide_up(problem->max_keys, work->sizes.keys));
+}
+
+static void clear_unowned_rows(const ef_attention_gradient *gradient) {
+    const ef_attention_problem *problem = &gradient->forward;
+    if (!gradient->add_dq) ef_fill_unowned_rows(problem, false, &gradient->dq, problem->depth, 0);
+    if (!gradient->add_dk) ef_fill_unowned_rows(problem, true, &gradient->dk, problem->depth, 0);
+    if (!gradient->add_dv)
+        ef_fill_unowned_rows(problem, true, &gradient->dv, problem->value_depth, 0);
+}
+
+static void run_job(ef_call *call, job *work, int64_t cycles, int64_t scratch_bytes) {
+    const ef_attention_problem *problem = &work->gradient->forward;
+    const int64_t units = problem->sequences * problem->key_heads, used = call->used;
+    ef_name_kernel(call, "attention_gradient_" EF_ISA_NAME);
+    if (ef_running(call)) clear_unowned_rows(work->gradient);
+    if (work->stages == 1) {
+        const ef_team team = ef_take_team(call, cycles, scratch_bytes + work->unit_bytes);
+        ef_run_team(call, team, units, whole_units_work, work);
+    } else {
+        work->sums = ef_take(call, ef_times(units, work->unit_bytes));
+        const ef_team team = ef_take_team(call, cycles, scratch_bytes);
+        const int64_t rounds =
+            ef_running(call) ? count_tiles(work, ef_count_longest_rows(problem)) + work->stages - 1
+                             : 0;
+        for (work->round = 0; work->round < rounds; work->round++)
+            ef_run_team(call, team, units * work->stages, round_work, work);
+    }
+    call->used = used;
+}
+
+bool ef_cpu_attention_gradient(ef_call *call, const ef_attention_gradient *gradient) {
+    const ef_attention_problem *problem = &gradient->forward;
+    const int64_t cycles = ef_times(ef_count_cycles(problem), 3);
+    job work = {.gradient = gradient, .sizes = ef_size_gradient_tiles(problem)};
+    work.stages = count_stages(call, &work, cycles);
+    ef_arena own = {ef_stand_in(0), 0}, sums = own;
+    carve_scratch(&work, &own);
+    carve_sums(&work, &sums);
+    work.unit_bytes = sums.used;
+    if (ef_declines_attention(call, problem, own.used + sums.used)) return false;
+
+    if (gradient->dq.dtype || gradient->dk.dtype || gradient->dv.dtype)
+        run_job(call, &work, cycles, own.used);
+    if (gradient->dbias.dtype) ef_sum_bias_gradient(call, gradient);
+    return true;
+}
