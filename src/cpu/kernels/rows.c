@@ -93,12 +93,8 @@ static void total_part(const row_plan *plan, range segments, ef_buffer *buffers,
         const ef_piece piece = piece_of(plan, index);
         const int64_t rows = ef_rows_in(&piece);
         kernels->summarize(plan->job->problem, &piece, buffers, &found);
-        ef_totals *target = index == segments.first ? totals : &more;
-        for (int64_t i = 0; i < rows; i++) {
-            target->maxima.of[i] = found.maxima.of[i];
-            target->sums[i] = found.sums.of[i];
-        }
-        if (target == &more) kernels->combine(totals, &more, rows);
+        ef_start_totals(index == segments.first ? totals : &more, &found, rows);
+        if (index > segments.first) kernels->combine(totals, &more, rows);
     }
 }
 
@@ -117,10 +113,7 @@ static void conclude_band(const row_plan *plan, int64_t band, bool reports, ef_b
         plan->job->kernels->combine(
             &totals, plan->totals ? &plan->totals[band * plan->parts + part] : &more, rows);
     }
-    for (int64_t i = 0; i < rows; i++) {
-        found->maxima.of[i] = totals.maxima.of[i];
-        found->sums.of[i] = (float)totals.sums[i];
-    }
+    ef_end_totals(&totals, found, rows);
     plan->job->kernels->conclude(plan->job->problem, &piece, reports, found);
 }
 

@@ -71,6 +71,20 @@ typedef struct ef_totals {
     double sums[EF_BAND_ROWS];
 } ef_totals;
 
+static inline void ef_start_totals(ef_totals *totals, const ef_findings *found, int64_t rows) {
+    for (int64_t i = 0; i < rows; i++) {
+        totals->maxima.of[i] = found->maxima.of[i];
+        totals->sums[i] = found->sums.of[i];
+    }
+}
+
+static inline void ef_end_totals(const ef_totals *totals, ef_findings *found, int64_t rows) {
+    for (int64_t i = 0; i < rows; i++) {
+        found->maxima.of[i] = totals->maxima.of[i];
+        found->sums.of[i] = (float)totals->sums[i];
+    }
+}
+
 /* `buffers` points to two. */
 typedef struct ef_row_operator {
     void (*whole)(const void *problem, const ef_piece *band, ef_buffer *buffers);

@@ -41,17 +41,19 @@ static void conclude(const void *context, const ef_piece *piece, bool reports, e
     }
 }
 
-/* How y comes from x, which holds logits, or for SCALED their exponentials. */
-typedef enum form { SCALED, EXPONENTIATED, LOGARITHMIC } form;
+/* How y comes from x, which holds logits or, for the first two, their exponentials. RESCALED ones
+ * were taken from a lower maximum, and those below the "shift" would have underflowed. */
+typedef enum form { SCALED, RESCALED, EXPONENTIATED, LOGARITHMIC } form;
 
 typedef struct writing {
     ef_floats x;
     ef_lines y;
-    ef_stream fetched[2]; /* behind the exponentials */
+    ef_stream fetched[2]; /* the next x and y, unless the reduction has fetched them */
 } writing;
 
 EF_INLINE ef_vector normalized(form how, ef_vector x, ef_vector shift, ef_vector constant) {
     if (how == LOGARITHMIC) return (x - shift) - constant;
+    if (how == RESCALED) return ef_choose(ef_less(x, shift), ef_zero(), x) * constant;
     return (how == SCALED ? x : ef_exp_nonpositive(x - shift)) * constant;
 }
 
@@ -63,10 +65,8 @@ EF_INLINE void write_directed(form how, bool across, ef_dtype dtype, writing wor
 
         int64_t j = 0;
         for (; j + EF_LANES <= columns; j += EF_LANES) {
-            if (how == EXPONENTIATED) {
-                ef_prefetch_at(work.fetched[0], i, j);
-                ef_prefetch_at(work.fetched[1], i, j);
-            }
+            if (how == EXPONENTIATED) ef_prefetch_at(work.fetched[0], i, j);
+            if (how == EXPONENTIATED || how == RESCALED) ef_prefetch_at(work.fetched[1], i, j);
             ef_store(ef_address(work.y, dtype, i, j), dtype,
                      normalized(how, ef_load(x + j, EF_F32),
                                 ef_numbers_at(across, &found->maxima, i, j),
@@ -83,7 +83,7 @@ EF_INLINE void write_directed(form how, bool across, ef_dtype dtype, writing wor
 
 EF_INLINE void write_as(form how, ef_dtype dtype, writing work, const ef_piece *piece,
                         const ef_findings *found) {
-    if (piece->across)
+    if (how != RESCALED && piece->across)
         write_directed(how, true, dtype, work, &piece->region, found);
     else
         write_directed(how, false, dtype, work, &piece->region, found);
@@ -96,7 +96,7 @@ EF_INLINE void write_y(form how, const ef_softmax_problem *problem, const ef_pie
     writing work = {.x = x,
                     .y = direct ? ef_lines_of_matrix(&problem->y, &piece->region)
                                 : ef_lines_of_floats(spare)};
-    if (how == EXPONENTIATED) {
+    if (how == EXPONENTIATED || how == RESCALED) {
         work.fetched[0] = ef_stream_of(&problem->x, &piece->next);
         work.fetched[1] = ef_stream_of(&problem->y, &piece->next);
     }
@@ -160,6 +160,68 @@ static void rewrite(const void *context, const ef_piece *segment, const ef_findi
         write_y(EXPONENTIATED, problem, segment, found, logits, spare);
 }
 
+/* Long rows whose exponentials can wait in the second-level cache, and so are taken only once. */
+enum { KEPT_SEGMENTS = 64, KEPT_LEAST_ROWS = 4 };
+
+static ef_piece segment_of(const ef_grid *grid, int64_t index) {
+    const int64_t next = ef_min(index + 1, ef_count_regions(grid) - 1);
+    return (ef_piece){ef_region_of(grid, index), ef_region_of(grid, next), false};
+}
+
+static void normalize_kept_row(const ef_softmax_problem *problem, const ef_grid *grid, int64_t row,
+                               ef_floats kept) {
+    float shifts[KEPT_SEGMENTS];
+    ef_totals totals, more;
+    ef_findings found;
+    for (int64_t i = 0; i < grid->across; i++) {
+        const ef_piece segment = segment_of(grid, row * grid->across + i);
+        const ef_floats terms = ef_block_at(kept, 0, segment.region.column);
+        const ef_exponentials work = {
+            .logits = ef_view_logits(&problem->x, &problem->scoring, &segment.region, terms),
+            .terms = terms,
+            .fetched = {ef_stream_of(&problem->x, &segment.next), ef_idle_stream(&found)}};
+        ef_sum_exponentials(&work, &segment, &found);
+        shifts[i] = ef_shift_of(ef_splat(found.maxima.of[0]))[0];
+        ef_start_totals(i == 0 ? &totals : &more, &found, 1);
+        if (i > 0) ef_combine_exponentials(&totals, &more, 1);
+    }
+    const ef_piece first = segment_of(grid, row * grid->across);
+    ef_end_totals(&totals, &found, 1);
+    conclude(problem, &first, true, &found);
+    const float shift = found.maxima.of[0], constant = found.sums.of[0];
+    for (int64_t i = 0; i < grid->across; i++) {
+        const ef_piece segment = segment_of(grid, row * grid->across + i);
+        const ef_floats terms = ef_block_at(kept, 0, segment.region.column);
+        const float weight = ef_exp_nonpositive(ef_splat(shifts[i] - shift))[0];
+        found.maxima.of[0] = FLT_MIN / weight;
+        found.sums.of[0] = weight * constant;
+        write_y(RESCALED, problem, &segment, &found, terms, terms);
+    }
+}
+
+static void kept_rows_work(const void *context, ef_worker *worker) {
+    const ef_softmax_problem *problem = context;
+    const ef_grid grid = ef_make_grid(problem->extents, 1, EF_BUFFER_FLOATS);
+    while (ef_next_item(worker))
+        normalize_kept_row(problem, &grid, worker->item, (ef_floats){worker->scratch, 0});
+}
+
+/* Returns false, having done nothing, unless the job is of that kind. */
+static bool run_kept_rows(ef_call *call, const ef_row_job *job, const ef_softmax_problem *problem) {
+    const int64_t rows = job->extents.batch * job->extents.rows, columns = job->extents.columns;
+    if (job->across || job->band_rows > 1 || !job->rewrites || problem->lse_is_given ||
+        problem->normalization.log || rows < KEPT_LEAST_ROWS || columns <= EF_BUFFER_FLOATS ||
+        columns > (int64_t)KEPT_SEGMENTS * EF_BUFFER_FLOATS)
+        return false;
+    const int64_t bytes = ef_padded(columns) * (int64_t)sizeof(float), used = call->used;
+    if (bytes > call->block_bytes / 8) return false;
+    ef_name_kernel(call, "softmax_kept_" EF_ISA_NAME);
+    ef_run_team(call, ef_take_team(call, ef_times(rows, columns), bytes), rows, kept_rows_work,
+                problem);
+    call->used = used;
+    return true;
+}
+
 static void apply_given_lse(const void *context, const ef_piece *piece, ef_buffer *buffers) {
     const ef_softmax_problem *problem = context;
     const ef_normalization *given = &problem->normalization;
@@ -188,6 +250,7 @@ void ef_cpu_softmax(ef_call *call, const ef_softmax_problem *problem) {
                       .problem = &oriented,
                       .rewrites = ef_present(oriented.y)};
     ef_orient_rows(&job, problem->extents, matrices, sizeof matrices / sizeof(ef_matrix *));
+    if (run_kept_rows(call, &job, &oriented)) return;
     ef_name_kernel(call, job.across ? "softmax_across_" EF_ISA_NAME : "softmax_along_" EF_ISA_NAME);
     ef_run_rows(call, &job);
 }
@@ -245,8 +308,7 @@ static void conclude_work(const void *context, ef_worker *worker) {
             gather_totals(summaries + segment, stride, rows, &more);
             ef_combine_exponentials(&totals, &more, rows);
         }
-        found.maxima = totals.maxima;
-        for (int64_t i = 0; i < rows; i++) found.sums.of[i] = (float)totals.sums[i];
+        ef_end_totals(&totals, &found, rows);
         conclude(plan->problem, &band, true, &found);
         for (int64_t i = 0; i < rows; i++)
             summaries[i * stride] = (ef_summary){found.sums.of[i], found.maxima.of[i]};

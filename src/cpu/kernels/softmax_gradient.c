@@ -12,12 +12,14 @@ typedef struct operands {
     ef_floats p, dy;
     int64_t rows, columns;
     ef_stream fetched[2];
+    bool bypasses_cache; /* of dx */
 } operands;
 
 static ef_floats view_probabilities(const ef_softmax_gradient *problem, const ef_region *region,
                                     ef_floats spare) {
     if (problem->log && problem->lse_is_given) return ef_view_block(&(ef_matrix){0}, region, spare);
-    if (!problem->log && !ef_present(problem->lse)) return ef_view_block(&problem->source, region, spare);
+    if (!problem->log && !ef_present(problem->lse))
+        return ef_view_block(&problem->source, region, spare);
     const ef_epilogue steps = ef_subtracting_lse(problem->lse, problem->lse_remainder, false);
     if (ef_present(problem->lse))
         ef_read_logits(&problem->source, &problem->scoring, region, spare);
@@ -25,6 +27,21 @@ static ef_floats view_probabilities(const ef_softmax_gradient *problem, const ef
         ef_read_block(&problem->source, region, spare);
     ef_apply_steps(&steps, region, spare);
     return spare;
+}
+
+static bool writes_directly(const ef_softmax_gradient *problem) {
+    return ef_is_block(&problem->dx) && !ef_present(problem->scoring.mask) && !problem->add;
+}
+
+/* A dx that no cache could hold is not read before it is written, which saves a quarter of the
+ * traffic. That takes whole cache lines, and is no gain in place. */
+static bool bypasses_cache(const ef_softmax_gradient *problem, const ef_region *region) {
+    enum { LEAST_ELEMENTS = 8 << 20, LINE = EF_CACHE_LINE / sizeof(float) };
+    const ef_matrix *dx = &problem->dx;
+    return ef_count_elements(problem->extents) >= LEAST_ELEMENTS && writes_directly(problem) &&
+           dx->data != problem->source.data && dx->data != problem->dy.data &&
+           (uintptr_t)ef_corner(dx, region) % EF_CACHE_LINE == 0 && region->columns % LINE == 0 &&
+           dx->row_stride % LINE == 0;
 }
 
 static operands view_operands(const ef_softmax_gradient *problem, const ef_region *region,
@@ -36,7 +53,8 @@ static operands view_operands(const ef_softmax_gradient *problem, const ef_regio
     return (operands){.p = needs_p ? view_probabilities(problem, region, first) : first,
                       .dy = ef_block_or(&problem->dy, region, second),
                       .rows = region->rows,
-                      .columns = region->columns};
+                      .columns = region->columns,
+                      .bypasses_cache = bypasses_cache(problem, region)};
 }
 
 EF_INLINE ef_vector term_at(bool log, const operands *in, int64_t i, int64_t j, int64_t count) {
@@ -86,7 +104,8 @@ static void sum_rows(bool log, bool across, const operands *in, ef_findings *fou
         sum_along(false, *in, found->sums.of);
 }
 
-static void report_dlse(const ef_softmax_gradient *problem, const ef_piece *piece, const float *sums) {
+static void report_dlse(const ef_softmax_gradient *problem, const ef_piece *piece,
+                        const float *sums) {
     ef_per_row dlse;
     ef_read_per_row(piece, problem->add_dlse ? problem->dlse : (ef_matrix){0}, &dlse);
     for (int64_t i = 0; i < ef_rows_in(piece); i++) dlse.of[i] -= sums[i];
@@ -125,16 +144,18 @@ EF_INLINE void write_dz(bool log, bool across, operands in, const ef_per_row *re
             const ef_vector p = ef_load_up_to(ef_row_of(in.p, i) + j, EF_F32, count);
             const ef_vector dy = ef_load_up_to(ef_row_of(in.dy, i) + j, EF_F32, count);
             const ef_vector shift = ef_numbers_at(across, shifts, i, j);
-            ef_store_up_to(ef_row_of(dz, i) + j, EF_F32, count,
-                           (log ? ef_fma(p, -shift, dy) : p * (dy - shift)) * scale);
+            const ef_vector result = (log ? ef_fma(p, -shift, dy) : p * (dy - shift)) * scale;
+            if (in.bypasses_cache)
+                ef_store_uncached(ef_row_of(dz, i) + j, result);
+            else
+                ef_store_up_to(ef_row_of(dz, i) + j, EF_F32, count, result);
         }
 }
 
 static void write_dx(const ef_softmax_gradient *problem, const ef_piece *piece, operands *in,
                      const ef_findings *found, ef_buffer *buffers) {
     const ef_region *region = &piece->region;
-    const bool masks = ef_present(problem->scoring.mask);
-    const bool direct = ef_is_block(&problem->dx) && !masks && !problem->add;
+    const bool direct = writes_directly(problem);
     const ef_floats spare = ef_block_in(buffers + 1, region->columns);
     const ef_floats dz = direct ? ef_block_or(&problem->dx, region, spare) : spare;
     in->fetched[0] = ef_stream_of(&problem->source, &piece->next);
@@ -143,8 +164,9 @@ static void write_dx(const ef_softmax_gradient *problem, const ef_piece *piece, 
         write_dz(problem->log, true, *in, &found->sums, (float)problem->dx_scale, dz);
     else
         write_dz(problem->log, false, *in, &found->sums, (float)problem->dx_scale, dz);
+    if (in->bypasses_cache) ef_drain();
     if (direct) return;
-    if (masks) ef_mask_block(&problem->scoring.mask, region, 0, dz);
+    if (ef_present(problem->scoring.mask)) ef_mask_block(&problem->scoring.mask, region, 0, dz);
     ef_deposit_block(&problem->dx, problem->add, region, dz);
 }
 
@@ -152,8 +174,8 @@ static void whole(const void *context, const ef_piece *band, ef_buffer *buffers)
     const ef_softmax_gradient *problem = context;
     operands in = view_operands(problem, &band->region, true, buffers);
     ef_findings found;
-    in.fetched[0] = ef_stream_of(&problem->dx, &band->region);
-    in.fetched[1] = ef_idle_stream(&found);
+    in.fetched[0] = in.fetched[1] = ef_idle_stream(&found);
+    if (!in.bypasses_cache) in.fetched[0] = ef_stream_of(&problem->dx, &band->region);
     sum_rows(problem->log, band->across, &in, &found);
     conclude(problem, band, true, &found);
     if (ef_present(problem->dx)) write_dx(problem, band, &in, &found, buffers);
@@ -163,7 +185,8 @@ static void summarize(const void *context, const ef_piece *segment, ef_buffer *b
                       ef_findings *found) {
     const ef_softmax_gradient *problem = context;
     operands in = view_operands(problem, &segment->region, !problem->log, buffers);
-    in.fetched[0] = problem->log ? ef_idle_stream(found) : ef_stream_of(&problem->source, &segment->next);
+    in.fetched[0] =
+        problem->log ? ef_idle_stream(found) : ef_stream_of(&problem->source, &segment->next);
     in.fetched[1] = ef_stream_of(&problem->dy, &segment->next);
     sum_rows(problem->log, segment->across, &in, found);
     for (int64_t i = 0; i < ef_rows_in(segment); i++) found->maxima.of[i] = 0;
@@ -183,10 +206,13 @@ void ef_cpu_softmax_gradient(ef_call *call, const ef_softmax_gradient *problem) 
     static const ef_row_operator kernels = {whole, summarize, combine, conclude, rewrite};
     ef_softmax_gradient oriented = *problem;
     oriented.lse.column_stride = oriented.lse_remainder.column_stride = 0;
-    ef_matrix *const matrices[] = {&oriented.source, &oriented.dy, &oriented.dx, &oriented.scoring.bias,
-                                   &oriented.scoring.mask, &oriented.lse, &oriented.lse_remainder, &oriented.dlse};
-    ef_row_job job = {.kernels = &kernels, .problem = &oriented, .rewrites = ef_present(problem->dx)};
+    ef_matrix *const matrices[] = {&oriented.source,        &oriented.dy,           &oriented.dx,
+                                   &oriented.scoring.bias,  &oriented.scoring.mask, &oriented.lse,
+                                   &oriented.lse_remainder, &oriented.dlse};
+    ef_row_job job = {
+        .kernels = &kernels, .problem = &oriented, .rewrites = ef_present(problem->dx)};
     ef_orient_rows(&job, problem->extents, matrices, sizeof matrices / sizeof(ef_matrix *));
-    ef_name_kernel(call, job.across ? "softmax_gradient_across_" EF_ISA_NAME : "softmax_gradient_along_" EF_ISA_NAME);
+    ef_name_kernel(call, job.across ? "softmax_gradient_across_" EF_ISA_NAME
+                                    : "softmax_gradient_along_" EF_ISA_NAME);
     ef_run_rows(call, &job);
 }

@@ -96,6 +96,9 @@ EF_INLINE void ef_store_part(void *data, ef_dtype dtype, int count, ef_vector x)
     if (bytes & 2) _mm_storeu_si16(next, rest);
 }
 
+EF_INLINE void ef_store_uncached(float *data, ef_vector x) { _mm256_stream_ps(data, x); }
+EF_INLINE void ef_drain(void) { _mm_sfence(); }
+
 EF_INLINE float ef_lane_sum(ef_vector x) {
     x += _mm256_permute2f128_ps(x, x, 1);
     x += _mm256_permute_ps(x, 0x4E);

@@ -74,6 +74,9 @@ EF_INLINE void ef_store_part(void *data, ef_dtype dtype, int count, ef_vector x)
         _mm256_mask_storeu_epi16(data, ef_first_lanes(count), ef_narrow(x, dtype));
 }
 
+EF_INLINE void ef_store_uncached(float *data, ef_vector x) { _mm512_stream_ps(data, x); }
+EF_INLINE void ef_drain(void) { _mm_sfence(); }
+
 EF_INLINE float ef_lane_sum(ef_vector x) { return _mm512_reduce_add_ps(x); }
 EF_INLINE float ef_lane_maximum(ef_vector x) { return _mm512_reduce_max_ps(x); }
 

@@ -94,6 +94,9 @@ EF_INLINE void ef_store(void *data, ef_dtype dtype, ef_vector x) {
         ef_store_part(data, dtype, EF_LANES, x);
 }
 
+EF_INLINE void ef_store_uncached(float *data, ef_vector x) { ef_store(data, EF_F32, x); }
+EF_INLINE void ef_drain(void) {}
+
 static inline float ef_lane_sum(ef_vector x) {
     for (int half = EF_LANES / 2; half > 0; half /= 2)
         for (int i = 0; i < half; i++) x[i] += x[i + half];

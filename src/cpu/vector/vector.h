@@ -12,6 +12,8 @@
  *   ef_scale_unless_below              x * 2^n, given both n and that power; but 0, at no cost in
  *                                      time, wherever a test value is below a limit
  *   ef_load, ef_store                  f32, bf16 or f16, at element alignment
+ *   ef_store_uncached, ef_drain        f32 at vector alignment, without reading the line first;
+ *                                      other threads see such stores only after a drain
  *   ef_load_part, ef_store_part        the first 0 < count < EF_LANES elements; other lanes load 0
  *   ef_lane_sum, ef_lane_maximum       in a fixed order
  *   ef_shuffle                         lane i is x[indices[i] % EF_LANES]
