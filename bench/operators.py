@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from .attention import Attention
 from .gated import GatedMlpStep, LinearGated
 from .linear import Linear, LinearBackward, LinearExp, LinearLogsumexp, LinearSoftmax
 from .problems import Problem
@@ -20,4 +21,5 @@ PROBLEMS: dict[str, Callable[[Row], Problem]] = {
     "glu_backward": Glu,
     "linear_gated": LinearGated,
     "gated_mlp_step": GatedMlpStep,
+    "attention": Attention,
 }

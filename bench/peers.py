@@ -12,6 +12,7 @@ import torch
 import torch._functorch.config
 from torch import Tensor
 
+from . import attention
 from .linear import Linear, LinearBackward, LinearSoftmax
 from .operators import PROBLEMS
 from .problems import Contender, Problem
@@ -187,4 +188,7 @@ PEERS: dict[str, Callable[[Problem], Contender | None]] = {
     "openblas": openblas,
     "own-f32": own_f32,
     "own-plain": own_plain,
+    "cudnn": attention.cudnn,
+    "flash": attention.flash,
+    "efficient": attention.efficient,
 }

@@ -45,6 +45,7 @@ class Row:
 # torch.compile takes seconds a row. It runs by default only where it can fuse or pad something.
 EAGER = ("eager", "bare")
 COMPILED = ("eager", "compile", "bare")
+SDPA_BACKENDS = ("cudnn", "flash", "efficient")
 LIBRARIES = ("eager", "onnxruntime", "onednn", "openblas")
 STREAMED = ("copy", "eager", "compile")
 
@@ -88,6 +89,21 @@ def both_ways(operator: str, shape: tuple[int, ...], *shares: float, **options: 
     marks = [Mark(share, "copy") for share in shares]
     names = (operator, f"{operator}_backward")
     return [gpu(name, shape, STREAMED, *marks, **options) for name in names]
+
+
+def gpu_attention(shape: tuple[int, ...], *marks: float, **options: Any) -> list[Row]:
+    """The forward pass and the step, with a mark for each or for neither."""
+    return [
+        gpu("attention", shape, SDPA_BACKENDS, *map(Mark, marks[:1]), **options),
+        gpu("attention", shape, SDPA_BACKENDS, *map(Mark, marks[1:]), **options, step=True),
+    ]
+
+
+def cpu_attention(shape: tuple[int, ...], forward: float, step: float, **options: Any) -> list[Row]:
+    return [
+        *marked_cpu("attention", shape, forward, peers=("eager",), **options),
+        *marked_cpu("attention", shape, step, peers=("eager",), **options, step=True),
+    ]
 
 
 MARKED = [
@@ -140,6 +156,17 @@ MARKED = [
     *cpu_rows("glu", (2048, 8192), 1.3),
     *cpu_rows("glu", (2048, 8192), 1.8, activation="silu"),
     *cpu_rows("glu_backward", (2048, 8192), 2.5, activation="silu"),
+    *gpu_attention((2, 16, 8192, 128), 0.95, 0.9),
+    *gpu_attention((2, 16, 8192, 128), 1.0, 0.95, causal=True),
+    *gpu_attention((16, 12, 1024, 64), 0.95, 0.9, causal=True),
+    *gpu_attention((2, 8, 8192, 256), 0.9, 0.85, causal=True),
+    *gpu_attention((8, 16, 2048, 64), 0.95, 2.0, bias=True),
+    *gpu_attention((2, 32, 4096, 128), causal=True, key_heads=8),
+    gpu("attention", (4, 32, 1, 128), SDPA_BACKENDS, key_heads=8, keys=32768),
+    *gpu_attention((16, 16, 1024, 128), causal=True, packed=True),
+    *cpu_attention((1, 12, 1024, 64), 1.05, 1.2),
+    *cpu_attention((1, 12, 1024, 64), 1.7, 1.8, causal=True),
+    *cpu_attention((1, 8, 2048, 128), 1.3, 1.4, causal=True),
 ]
 
 # Neighbouring and odd shapes, and other epilogues: kernels must not be good at the marks alone.
@@ -191,6 +218,14 @@ EXTRA = [
     cpu("linear_exp", (8, 1024, 1024, 64)),
     cpu("linear_gated", (512, 2048, 768), EAGER),
     cpu("gated_mlp_step", (512, 2048, 768), EAGER),
+    *gpu_attention((4, 16, 3000, 128), causal=True, dtype="f16"),
+    *gpu_attention((64, 16, 197, 80)),
+    *gpu_attention((4, 16, 4096, 96), causal=True),
+    gpu("attention", (1, 16, 4, 128), SDPA_BACKENDS, keys=50000),
+    cpu("attention", (1, 1, 4096, 64), ("eager",)),
+    cpu("attention", (4, 12, 197, 80), ("eager",), step=True),
+    cpu("attention", (1, 32, 1, 128), ("eager",), key_heads=8, keys=8192),
+    cpu("attention", (1, 12, 512, 64), ("eager", "own-plain"), masked=True),
 ]
 
 

@@ -9,6 +9,7 @@ exchange interface, and otherwise on the legacy default stream.
 """
 
 from . import _native
+from ._attention import attention, merge_attention
 from ._execution import Call, options, trace
 from ._gated import gated_mlp, linear_gated
 from ._glu import gated, glu
@@ -22,6 +23,7 @@ __all__ = [
     "Call",
     "Device",
     "Info",
+    "attention",
     "gated",
     "gated_mlp",
     "glu",
@@ -33,6 +35,7 @@ __all__ = [
     "linear_softmax",
     "log_softmax",
     "logsumexp",
+    "merge_attention",
     "options",
     "softmax",
     "trace",

@@ -4,6 +4,8 @@ NumPy and CuPy are never imported here. If an array is theirs, they already are.
 """
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, Protocol
 
 from . import _execution, _native
@@ -63,6 +65,16 @@ def new_lse(name: str, keyword: str, like: Any, shape: tuple[int, ...], *others:
     _require_known(name, keyword, like)
     wide = any(getattr(array, "dtype", None) == "float64" for array in (like, *others))
     return _empty(like, shape, "float64" if wide else "float32")
+
+
+@contextmanager
+def library_of(name: str, remedy: str, like: Any) -> Iterator[Any]:
+    """NumPy, or CuPy on the array's device."""
+    if not (_is_from("numpy", like) or _is_from("cupy", like)):
+        raise TypeError(f"{name}: pass {remedy}, which cannot be made for {type(like)}")
+    on_host = _is_from("numpy", like)
+    with nullcontext() if on_host else like.device:
+        yield sys.modules["numpy" if on_host else "cupy"]
 
 
 def _cupy_workspace(like: object, size: int) -> object:

@@ -21,6 +21,10 @@ linear_glu: Operator
 linear_glu_backward: Operator
 gated_mlp: Operator
 gated_mlp_backward: Operator
+attention: Operator
+attention_backward: Operator
+merge_attention: Operator
+merge_attention_backward: Operator
 
 version: str
 

@@ -117,8 +117,9 @@ static bool set_field(invocation *call, const ef_py_field *field, PyObject *valu
         valid = was_converted(call, field, "a number", value);
         break;
     case EF_PY_INTEGER:
+    case EF_PY_INT64:
         converted.integer = (ef_integer)EF_NUMBER(PyLong_AsLongLong(value));
-        size = sizeof converted.integer;
+        size = field->kind == EF_PY_INTEGER ? sizeof(ef_integer) : sizeof(int64_t);
         valid = was_converted(call, field, "an integer of 64 bits", value);
         break;
     case EF_PY_FLAG:

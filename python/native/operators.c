@@ -182,6 +182,54 @@ static const ef_py_field gated_mlp_backward_fields[] = {
 };
 #undef ARGS
 
+#define ATTENTION_FIELDS                                                                           \
+    FIELD(INPUT, q), FIELD(INPUT, k), FIELD(INPUT, v), FIELD(INPUT, bias), FIELD(INPUT, mask),     \
+    FIELD(INPUT, sinks), FIELD(INPUT, query_starts), FIELD(INPUT, key_starts),                     \
+    FIELD(INPUT, key_lengths), FIELD(INPUT, dropout_state),                                        \
+    FIELD(NUMBER, scale), FIELD(NUMBER, softcap), FIELD(DOUBLE, dropout),                          \
+    FIELD(INTEGER, causal_offset), FIELD(INTEGER, window), FIELD(FLAG, bottom_right),              \
+    FIELD(INT64, max_queries), FIELD(INT64, max_keys)
+
+#define ARGS ef_attention_args
+ADAPT(attention)
+static const ef_py_field attention_fields[] = {
+    ATTENTION_FIELDS,
+    FIELD(OUTPUT, y), FIELD(OUTPUT, lse), FIELD(OUTPUT, lse_remainder),
+    {0},
+};
+#undef ARGS
+
+#define ARGS ef_attention_backward_args
+ADAPT(attention_backward)
+static const ef_py_field attention_backward_fields[] = {
+    ATTENTION_FIELDS,
+    FIELD(INPUT, y), FIELD(INPUT, lse), FIELD(INPUT, lse_remainder), FIELD(INPUT, dy),
+    FIELD(INPUT, dlse),
+    FIELD(OUTPUT, dq), FIELD(OUTPUT, dk), FIELD(OUTPUT, dv), FIELD(OUTPUT, dbias),
+    FIELD(OUTPUT, dsinks),
+    {0},
+};
+#undef ARGS
+
+#define ARGS ef_merge_attention_args
+ADAPT(merge_attention)
+static const ef_py_field merge_attention_fields[] = {
+    FIELD(INPUT, part_y), FIELD(INPUT, part_lse), FIELD(INPUT, part_lse_remainder),
+    FIELD(OUTPUT, y), FIELD(OUTPUT, lse), FIELD(OUTPUT, lse_remainder),
+    {0},
+};
+#undef ARGS
+
+#define ARGS ef_merge_attention_backward_args
+ADAPT(merge_attention_backward)
+static const ef_py_field merge_attention_backward_fields[] = {
+    FIELD(INPUT, part_y), FIELD(INPUT, part_lse), FIELD(INPUT, part_lse_remainder),
+    FIELD(INPUT, dy), FIELD(INPUT, dlse),
+    FIELD(OUTPUT, dpart_y), FIELD(OUTPUT, dpart_lse),
+    {0},
+};
+#undef ARGS
+
 const ef_py_operator ef_py_operators[] = {
     OPERATOR(linear),
     OPERATOR(linear_backward),
@@ -197,6 +245,10 @@ const ef_py_operator ef_py_operators[] = {
     OPERATOR(linear_glu_backward),
     OPERATOR(gated_mlp),
     OPERATOR(gated_mlp_backward),
+    OPERATOR(attention),
+    OPERATOR(attention_backward),
+    OPERATOR(merge_attention),
+    OPERATOR(merge_attention_backward),
     {0},
 };
 /* clang-format on */

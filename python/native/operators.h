@@ -9,6 +9,7 @@ typedef enum ef_py_kind {
     EF_PY_OUTPUT,     /* const ef_tensor *, or an ef_gradient that is overwritten */
     EF_PY_NUMBER,     /* ef_number */
     EF_PY_INTEGER,    /* ef_integer */
+    EF_PY_INT64,      /* int64_t */
     EF_PY_DOUBLE,     /* double */
     EF_PY_FLAG,       /* int32_t */
     EF_PY_ACTIVATION, /* ef_activation, by name */

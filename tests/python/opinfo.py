@@ -28,10 +28,11 @@ def _exact(tensor):
     )
 
 
-def check_sample(ours, theirs, sample, dtype, ignored=()):
+def check_sample(ours, theirs, sample, dtype, ignored=(), floors=(1, 1)):
     """Shape and dtype are PyTorch's. Values and gradients are its own in f64, on the CPU.
 
-    Keywords in `ignored` are kept from the f64 call.
+    Keywords in `ignored` are kept from the f64 call. `floors` are those of `assert_near`, for the
+    result and for the gradients.
     """
     args, kwargs = (sample.input, *sample.args), sample.kwargs
     y = ours(*args, **kwargs)
@@ -42,11 +43,11 @@ def check_sample(ours, theirs, sample, dtype, ignored=()):
     kept = {key: value for key, value in kwargs.items() if key not in ignored}
     exact_args, exact_kwargs = tree_map_only(torch.Tensor, _exact, (args, kept))
     exact = theirs(*exact_args, **exact_kwargs)
-    assert_near(y, exact, dtype, floor=1)
+    assert_near(y, exact, dtype, floor=floors[0])
     if leaves := _leaves((args, kept)):
         dy = torch.randn(y.shape).to(y)
         gradients = torch.autograd.grad(y, leaves, dy)
         exact_leaves = _leaves((exact_args, exact_kwargs))
         exact_gradients = torch.autograd.grad(exact, exact_leaves, dy.cpu().double())
         for gradient, wanted in zip(gradients, exact_gradients, strict=True):
-            assert_near(gradient, wanted, dtype, floor=1)
+            assert_near(gradient, wanted, dtype, floor=floors[1])

@@ -12,14 +12,17 @@ from .. import _native
 if not _native.find_torch_threads():
     raise ImportError(f"epifuse.torch needs PyTorch 2.10 or later, not {torch.__version__}")
 
+from ._attention import attention, merge_attention
 from ._gated import gated_mlp, linear_gated
 from ._glu import gated, glu
 from ._linear import linear
 from ._linear_exp import linear_exp
 from ._linear_softmax import linear_logsumexp, linear_softmax
+from ._scaled_dot_product_attention import scaled_dot_product_attention
 from ._softmax import log_softmax, logsumexp, softmax
 
 __all__ = [
+    "attention",
     "gated",
     "gated_mlp",
     "glu",
@@ -30,5 +33,7 @@ __all__ = [
     "linear_softmax",
     "log_softmax",
     "logsumexp",
+    "merge_attention",
+    "scaled_dot_product_attention",
     "softmax",
 ]

@@ -1,0 +1,193 @@
+"""Attention as a problem, and PyTorch's three CUDA backends as its peers."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import epifuse.torch
+
+from .accuracy import Expected
+from .problems import Contender, Function, Problem, step
+from .rows import Row
+
+
+class Attention(Problem):
+    """The shape is (B, H, S, D). The options are
+
+    causal, step (with the backward pass), key_heads, keys (if not S), bias (trained, [1, H, S, S]),
+    masked (15 of 16 keys, by a bias of -1e30), and packed (B sequences of S tokens on average).
+    """
+
+    def __init__(self, row: Row) -> None:
+        super().__init__(row)
+        batch, heads, queries, size = row.shape
+        self.causal, self.step, self.packed = (
+            bool(row.options.get(name)) for name in ("causal", "step", "packed")
+        )
+        key_heads, keys = row.options.get("key_heads", heads), row.options.get("keys", queries)
+        self.grouped = key_heads != heads
+        self.lengths = [queries] * batch
+        if self.packed:
+            cuts = (torch.randperm(batch * queries - 1)[: batch - 1] + 1).sort().values.tolist()
+            starts = [0, *cuts, batch * queries]
+            self.lengths = [end - start for start, end in itertools.pairwise(starts)]
+            self.starts = torch.tensor(starts, dtype=torch.int32, device=row.device)
+
+        def operand(count: int, length: int) -> Tensor:
+            if self.packed:
+                return self.random(1, batch * length, count, size).transpose(1, 2)
+            return self.random(batch, count, length, size)
+
+        self.inputs = (operand(heads, queries), operand(key_heads, keys), operand(key_heads, keys))
+        if row.options.get("bias"):
+            self.inputs += (self.random(1, heads, queries, keys),)
+        if row.options.get("masked"):
+            huge = (torch.arange(keys, device=row.device) >= keys // 16) * -1e30
+            self.inputs += (huge.to(self.inputs[0]).expand(1, heads, queries, keys),)
+        self.dy = operand(heads, queries)
+        pairs = sum(
+            n * (n + 1) / 2 if self.causal else n * n * keys / queries for n in self.lengths
+        )
+        self.flops = 2.0 * heads * pairs * size * (7 if self.step else 2)
+
+    def timed(self, function: Function, inputs: Sequence[Tensor]) -> Contender:
+        if not self.step:
+            return super().timed(function, inputs)
+        return step(function, inputs, range(len(inputs)), self.dy.to(inputs[0].dtype))
+
+    def ours(self, *inputs: Tensor) -> Contender:
+        options: dict[str, Any] = {"causal_offset": 0 if self.causal else None}
+        if self.packed:
+            options |= {"query_starts": self.starts, "key_starts": self.starts}
+            options |= {"max_queries": max(self.lengths), "max_keys": max(self.lengths)}
+
+        def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> list[Tensor]:
+            return [epifuse.torch.attention(q, k, v, bias=bias, **options)]
+
+        return self.timed(forward, inputs)
+
+    def composed(self, *inputs: Tensor) -> Sequence[Tensor]:
+        q, k, v, *bias = inputs
+        y = functional.scaled_dot_product_attention(
+            q, k, v, bias[0] if bias else None, is_causal=self.causal, enable_gqa=self.grouped
+        )
+        return (y,)
+
+    def _pieces(self) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...]]]:
+        """For each sequence and key head, the index of its queries and that of its keys."""
+        heads, key_heads = self.inputs[0].shape[1], self.inputs[1].shape[1]
+        group = heads // key_heads
+        ends = itertools.accumulate(self.lengths)
+        for sequence, (end, length) in enumerate(zip(ends, self.lengths, strict=True)):
+            batch, rows = (0, slice(end - length, end)) if self.packed else (sequence, slice(None))
+            for head in range(key_heads):
+                yield (batch, slice(head * group, (head + 1) * group), rows), (batch, head, rows)
+
+    def expected(self) -> list[Expected]:
+        """Whole outputs: no row of dk can be had without every row of the probabilities."""
+        models = (self.dy, *self.inputs) if self.step else (self.dy,)
+        values = [torch.zeros_like(model, dtype=torch.float64) for model in models]
+        squares = [torch.zeros_like(model, dtype=torch.float32) for model in models]
+        for of_queries, of_keys in self._pieces():
+            places = (of_queries, of_queries, of_keys, of_keys, (0, of_queries[1]))
+            q, k, v, *bias = (
+                x[at].double() for x, at in zip(self.inputs, places[1:], strict=False)
+            )
+            dy = self.dy[of_queries].double() if self.step else None
+            results = _exact(q, k, v, bias[0] if bias else None, dy, self.causal)
+            for value, square, place, result in zip(values, squares, places, results, strict=False):
+                value[place] += result[0]
+                square[place] += result[1]
+        terms = max(self.lengths) if self.packed else self.inputs[1].shape[2]
+        return [
+            Expected(None, value, value.abs() + square.sqrt(), terms)
+            for value, square in zip(values, squares, strict=True)
+        ]
+
+
+def _exact(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dy: Tensor | None, causal: bool
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """y, dq, dk, dv and dbias for one key head, each with the summed squares of its terms."""
+
+    def square(x: Tensor) -> Tensor:
+        return x.float().square()
+
+    scale = 1 / math.sqrt(q.shape[-1])
+    scores = (scale * q) @ k.mT
+    if bias is not None:
+        scores += bias
+    if causal:
+        hidden = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu_(1)
+        scores.masked_fill_(hidden, -math.inf)
+    p = scores.softmax(-1)
+    p_square = square(p)
+    y, y_square = p @ v, p_square @ square(v)
+    yield y, y_square
+    if dy is None:
+        return
+
+    # The rounding of y moves delta, and with it a whole row of ds in one direction.
+    delta = (dy * y).sum(-1, keepdim=True)
+    delta_square = (square(dy) * (square(y) + y_square)).sum(-1, keepdim=True)
+    ds = (dy @ v.mT).sub_(delta).mul_(p)
+    ds_square = square(ds).addcmul_(p_square, delta_square)
+    yield scale * (ds @ k), scale**2 * (ds_square @ square(k) + delta_square * square(p @ k))
+    yield scale * (ds.mT @ q).sum(0), scale**2 * (ds_square.mT @ square(q)).sum(0)
+    yield (p.mT @ dy).sum(0), (p_square.mT @ square(dy)).sum(0)
+    yield ds, ds_square
+
+
+def _packed_forward(problem: Attention, backend: SDPBackend) -> Function:
+    """The operators behind PyTorch's nested tensors, which take [tokens, H, D]."""
+    aten, starts, longest = torch.ops.aten, problem.starts, max(problem.lengths)
+    packing = (starts, starts, longest, longest)
+
+    def forward(*inputs: Tensor) -> Sequence[Tensor]:
+        q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in inputs)
+        if backend == SDPBackend.FLASH_ATTENTION:
+            y = aten._flash_attention_forward(q, k, v, *packing, 0.0, problem.causal, False)[0]
+        elif backend == SDPBackend.CUDNN_ATTENTION:
+            y = aten._cudnn_attention_forward(q, k, v, None, *packing, True, 0.0, problem.causal)[0]
+        else:
+            y = aten._efficient_attention_forward(
+                q[None], k[None], v[None], None, *packing, 0.0, int(problem.causal), problem.step
+            )[0].squeeze(0)
+        return (y.transpose(0, 1)[None],)
+
+    return forward
+
+
+def _sdpa_peer(
+    backend: SDPBackend, accepts: Callable[[Any], bool]
+) -> Callable[[Problem], Contender | None]:
+    def peer(problem: Problem) -> Contender | None:
+        if not isinstance(problem, Attention) or problem.row.device != "cuda":
+            return None
+        q, k, v, *bias = (x.detach().requires_grad_(problem.step) for x in problem.inputs)
+        call = (q, k, v, bias[0] if bias else None, 0.0, problem.causal, problem.grouped)
+        if not accepts(torch.backends.cuda.SDPAParams(*call)):
+            return None
+        if problem.packed:
+            return problem.timed(_packed_forward(problem, backend), problem.inputs)
+
+        def forward(*inputs: Tensor) -> Sequence[Tensor]:
+            with sdpa_kernel(backend):
+                return problem.composed(*inputs)
+
+        return problem.timed(forward, problem.inputs)
+
+    return peer
+
+
+cudnn = _sdpa_peer(SDPBackend.CUDNN_ATTENTION, torch.backends.cuda.can_use_cudnn_attention)
+flash = _sdpa_peer(SDPBackend.FLASH_ATTENTION, torch.backends.cuda.can_use_flash_attention)
+efficient = _sdpa_peer(
+    SDPBackend.EFFICIENT_ATTENTION, torch.backends.cuda.can_use_efficient_attention
+)

@@ -1,0 +1,137 @@
+"""Attention for arrays."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+from . import _native
+from ._arguments import attention_shape
+from ._arrays import Array, library_of, new_lse, new_result, run, shape_of
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    scale: float | None = None,
+    causal_offset: int | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+    bottom_right: bool = False,
+    query_starts: Array | None = None,
+    key_starts: Array | None = None,
+    key_lengths: Array | None = None,
+    max_queries: int | None = None,
+    max_keys: int | None = None,
+    dropout_state: Array | None = None,
+    out: Array | None = None,
+    lse_out: Array | None = None,
+    lse_remainder_out: Array | None = None,
+) -> Any:
+    """Returns softmax(scale * q @ k.mT + bias) @ v, without storing the scores.
+
+    Args:
+        q: [B, H, Sq, D].
+        k: [B, Hk, Sk, D]. Query head h uses key head h // (H // Hk).
+        v: [B, Hk, Sk, Dv].
+        bias: Broadcasts to [B, H, Sq, Sk].
+        mask: Boolean, true to attend; broadcasts likewise.
+        scale: Default: 1 / sqrt(D).
+        causal_offset: Query i sees key j only if j <= i + causal_offset.
+        window: And only the last `window` of those keys.
+        softcap: Scores become softcap * tanh(score / softcap) before the bias is added.
+        sinks: [H]: one more score in each row of a head, whose value is 0.
+        dropout_p: The share of the probabilities that is dropped.
+        return_lse: Return (result, lse). The log-sum-exp is [B, H, Sq] in f32 (f64 for f64).
+        bottom_right: Be causal, and add each sequence's keys less its queries to the offset.
+        query_starts: [sequences + 1] integers, for sequences that are packed into a B of 1.
+        key_starts: The same for the keys. Give both or neither.
+        key_lengths: [sequences] integers: how many of its keys each sequence uses.
+        max_queries: A promise that no sequence has more, which spares the general path work.
+        max_keys: Likewise.
+        dropout_state: [2] in int64, a seed and an offset, which fix the mask. Default: random.
+        out: Receives the result, [B, H, Sq, Dv]. Default: a new array of q's dtype.
+        lse_out: Receives the lse.
+        lse_remainder_out: Receives what rounding took from it; see `merge_attention`.
+    """
+    name = "attention"
+    shape = attention_shape(shape_of(name, "q", q), shape_of(name, "v", v))
+    y = new_result(name, q, shape) if out is None else out
+    if lse_out is None and return_lse:
+        lse_out = new_lse(name, "lse_out", q, shape[:-1])
+    if dropout_p and dropout_state is None:
+        with library_of(name, "dropout_state=", q) as library:
+            dropout_state = library.array([secrets.randbits(63), 0], "int64")
+    run(
+        _native.attention,
+        q=q,
+        k=k,
+        v=v,
+        bias=bias,
+        mask=mask,
+        sinks=sinks,
+        query_starts=query_starts,
+        key_starts=key_starts,
+        key_lengths=key_lengths,
+        dropout_state=dropout_state,
+        y=y,
+        lse=lse_out,
+        lse_remainder=lse_remainder_out,
+        scale=scale,
+        softcap=softcap,
+        causal_offset=causal_offset,
+        window=window,
+        dropout=dropout_p,
+        max_queries=max_queries,
+        max_keys=max_keys,
+        bottom_right=bottom_right,
+    )
+    return (y, lse_out) if return_lse else y
+
+
+def _stacked(argument: str, parts: Array | Sequence[Array] | None) -> Any:
+    if not isinstance(parts, Sequence):
+        return parts
+    if not parts:
+        raise ValueError(f"merge_attention: {argument} is empty")
+    with library_of("merge_attention", f"{argument} as one array", parts[0]) as library:
+        return library.stack(parts)
+
+
+def merge_attention(
+    outputs: Array | Sequence[Array],
+    lses: Array | Sequence[Array],
+    *,
+    remainders: Array | Sequence[Array] | None = None,
+    out: Array | None = None,
+    lse_out: Array | None = None,
+) -> tuple[Any, Any]:
+    """Returns (result, lse) of attention over all the keys, from those over P disjoint parts.
+
+    Args:
+        outputs: [P, ..., Dv], or a sequence of P arrays, which is stacked first.
+        lses: [P, ...] likewise. A part is skipped in the rows where its lse is -inf.
+        remainders: Those of the lses, which keep the weights exact when the lses are large.
+        out: Receives the result. Default: a new array of the dtype of `outputs`.
+        lse_out: Receives the lse.
+    """
+    name = "merge_attention"
+    part_y, part_lse = _stacked("outputs", outputs), _stacked("lses", lses)
+    shape = shape_of(name, "outputs", part_y)[1:]
+    y = new_result(name, part_y, shape) if out is None else out
+    lse = new_lse(name, "lse_out", part_y, shape[:-1]) if lse_out is None else lse_out
+    run(
+        _native.merge_attention,
+        part_y=part_y,
+        part_lse=part_lse,
+        part_lse_remainder=_stacked("remainders", remainders),
+        y=y,
+        lse=lse,
+    )
+    return y, lse

@@ -1,0 +1,248 @@
+"""epifuse::attention and epifuse::merge_attention."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _execution, _native
+from .._arguments import attention_shape
+from ._gradients import Backward, matching_layout, row_major_layout
+from ._operators import (
+    Operator,
+    needs_gradient,
+    product_operands,
+    require_tensor,
+    runtime,
+    statistics_dtype,
+)
+
+_INPUTS = (
+    *("q", "k", "v", "bias", "mask", "sinks"),
+    *("query_starts", "key_starts", "key_lengths", "dropout_state"),
+)
+_SETTINGS = {
+    "scale": "float?",
+    "softcap": "float?",
+    "causal_offset": "SymInt?",
+    "window": "SymInt?",
+    "dropout": "float",
+    "max_queries": "SymInt?",
+    "max_keys": "SymInt?",
+    "bottom_right": "bool",
+}
+_FIELDS = (*_INPUTS, *_SETTINGS)
+
+Outputs = tuple[Tensor, Tensor | None, Tensor | None]
+
+
+def _new_statistics(y: Tensor) -> tuple[Tensor, Tensor]:
+    lse = y.new_empty(y.shape[:-1], dtype=statistics_dtype(y.dtype))
+    return lse, torch.empty_like(lse)
+
+
+def _outputs(q: Tensor, v: Tensor, keep_lse: bool) -> Outputs:
+    """If q is a view of [B, S, H, D], so is y: joining its heads then needs no copy."""
+    shape = _, heads, queries, size = attention_shape(q.shape, v.shape)
+    if 0 < q.stride(1) < q.stride(2):
+        y = q.new_empty_strided(shape, (queries * heads * size, size, heads * size, 1))
+    else:
+        y = q.new_empty(shape)
+    return (y, *_new_statistics(y)) if keep_lse else (y, None, None)
+
+
+def _kernel(*values: Any) -> Outputs:
+    q, _, v = values[:3]
+    y, lse, remainder = _outputs(q, v, keep_lse=values[-1])
+    fields = dict(zip(_FIELDS, values, strict=False))
+    _native.attention(
+        _execution.current, runtime(q), **fields, y=y, lse=lse, lse_remainder=remainder
+    )
+    return y, lse, remainder
+
+
+def _fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Outputs:
+    outputs = _outputs(q, v, keep_lse=rest[-1])
+    torch._check_value(
+        k.shape[-1] == q.shape[-1],
+        lambda: f"attention: q {list(q.shape)} and k {list(k.shape)} differ in D",
+    )
+    return outputs
+
+
+_parameters = [
+    *(f"Tensor {name}" for name in _INPUTS[:3]),
+    *(f"Tensor? {name}" for name in _INPUTS[3:]),
+    *(f"{kind} {name}" for name, kind in _SETTINGS.items()),
+]
+_attention = Operator(
+    f"attention({', '.join(_parameters)}, bool keep_lse) -> (Tensor, Tensor, Tensor)",
+    _kernel,
+    _fake,
+)
+_backward = Backward(
+    "attention",
+    inputs=(*_INPUTS, "y", "lse", "lse_remainder", "dy", "dlse"),
+    gradients=("dq", "dk", "dv", "dbias", "dsinks"),
+    settings=_SETTINGS,
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
+    q, k, v, bias, _, sinks = inputs[:6]
+    ctx.save_for_backward(*inputs[: len(_INPUTS)], *output)
+    ctx.layouts = (*map(matching_layout, (q, k, v)), *map(row_major_layout, (bias, sinks)))
+    ctx.settings = inputs[len(_INPUTS) : -1]
+    if output[2] is not None:
+        ctx.mark_non_differentiable(output[2])
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, dy: Tensor | None, dlse: Tensor | None, _: object) -> tuple[Any, ...]:
+    upstream = dlse if dy is None else dy
+    if upstream is None:
+        return (None,) * len(ctx.needs_input_grad)
+    *inputs, y, lse, remainder = ctx.saved_tensors
+    if lse is None:  # the forward call did not expect a backward one
+        _, lse, remainder = _attention(tuple(inputs), (*ctx.settings, True), recorded=False)
+    dq, dk, dv, dbias, dsinks = _backward(
+        upstream, (*inputs, y, lse, remainder, dy, dlse), ctx.layouts, ctx.settings
+    )
+    return (dq, dk, dv, dbias, None, dsinks, *(None,) * (len(ctx.needs_input_grad) - 6))
+
+
+_attention.differentiate(_save, _gradients)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    causal_offset: int | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+    bottom_right: bool = False,
+    query_starts: Tensor | None = None,
+    key_starts: Tensor | None = None,
+    key_lengths: Tensor | None = None,
+    max_queries: int | None = None,
+    max_keys: int | None = None,
+    dropout_state: Tensor | None = None,
+    return_remainder: bool = False,
+) -> Any:
+    """Returns softmax(scale * q @ k.mT + bias) @ v, without storing the scores.
+
+    q is [B, H, Sq, D], k is [B, Hk, Sk, D] and v is [B, Hk, Sk, Dv], with any strides. The keywords
+    are those of `epifuse.attention`. Gradients reach q, k, v, bias and sinks, from the result and
+    from the lse.
+
+    Args:
+        dropout_state: Default: drawn from PyTorch's generator for q's device.
+        return_remainder: Return (result, lse, what rounding took from the lse); see
+            `merge_attention`.
+    """
+    for name, tensor in ("q", q), ("k", k), ("v", v):
+        require_tensor("attention", name, tensor)
+    q, k = product_operands("attention", q, k)
+    _, v = product_operands("attention", q, v)
+    if dropout_p and dropout_state is None:
+        dropout_state = torch.randint(2**63 - 1, (2,), device=q.device)
+    tensors = (q, k, v, bias, mask, sinks, query_starts, key_starts, key_lengths, dropout_state)
+    recorded = needs_gradient(tensors)
+    settings = (scale, softcap, causal_offset, window, dropout_p, max_queries, max_keys)
+    keep_lse = return_lse or return_remainder or recorded
+    y, lse, remainder = _attention(tensors, (*settings, bottom_right, keep_lse), recorded)
+    if return_remainder:
+        return y, lse, remainder
+    return (y, lse) if return_lse else y
+
+
+def _merge_fake(part_y: Tensor, *rest: object) -> tuple[Tensor, Tensor, Tensor]:
+    y = part_y.new_empty(part_y.shape[1:])
+    return (y, *_new_statistics(y))
+
+
+def _merge_kernel(
+    part_y: Tensor, part_lse: Tensor, part_lse_remainder: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    y, lse, remainder = _merge_fake(part_y)
+    _native.merge_attention(
+        _execution.current,
+        runtime(part_y),
+        part_y=part_y,
+        part_lse=part_lse,
+        part_lse_remainder=part_lse_remainder,
+        y=y,
+        lse=lse,
+        lse_remainder=remainder,
+    )
+    return y, lse, remainder
+
+
+_merge = Operator(
+    "merge_attention(Tensor part_y, Tensor part_lse, Tensor? part_lse_remainder)"
+    " -> (Tensor, Tensor, Tensor)",
+    _merge_kernel,
+    _merge_fake,
+)
+_merge_backward = Backward(
+    "merge_attention",
+    inputs=("part_y", "part_lse", "part_lse_remainder", "dy", "dlse"),
+    gradients=("dpart_y", "dpart_lse"),
+    settings={},
+)
+
+
+def _save_merge(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs)
+    ctx.layouts = tuple(map(row_major_layout, inputs[:2]))
+    ctx.mark_non_differentiable(output[2])
+    ctx.set_materialize_grads(False)
+
+
+def _merge_gradients(
+    ctx: Any, dy: Tensor | None, dlse: Tensor | None, _: object
+) -> tuple[Tensor | None, ...]:
+    upstream = dlse if dy is None else dy
+    if upstream is None:
+        return None, None, None
+    return (*_merge_backward(upstream, (*ctx.saved_tensors, dy, dlse), ctx.layouts, ()), None)
+
+
+_merge.differentiate(_save_merge, _merge_gradients)
+
+
+def _stacked(parts: Tensor | Sequence[Tensor]) -> Tensor:
+    return parts if isinstance(parts, Tensor) else torch.stack(tuple(parts))
+
+
+def merge_attention(
+    outputs: Tensor | Sequence[Tensor],
+    lses: Tensor | Sequence[Tensor],
+    *,
+    remainders: Tensor | Sequence[Tensor] | None = None,
+    return_remainder: bool = False,
+) -> tuple[Tensor, ...]:
+    """Returns (result, lse) of attention over all the keys, from those over P disjoint parts.
+
+    Args:
+        outputs: [P, ..., Dv], or a sequence of P tensors, which is stacked first.
+        lses: [P, ...] likewise. A part is skipped in the rows where its lse is -inf.
+        remainders: Those of the lses, which keep the weights exact when the lses are large.
+        return_remainder: Also return that of the merged lse, for a further merge.
+    """
+    tensors = (
+        _stacked(outputs),
+        _stacked(lses),
+        None if remainders is None else _stacked(remainders),
+    )
+    y, lse, remainder = _merge(tensors, (), needs_gradient(tensors))
+    return (y, lse, remainder) if return_remainder else (y, lse)
