@@ -146,6 +146,8 @@ def _gradients(ctx: Any, dy: Tensor | None, dlse: Tensor | None) -> list[Tensor 
         lse, remainder = _logsumexp((x, weight, bias), (scale,), recorded=False)
     if y is not None and dy is None:  # a row of all -inf is NaN in y, but its lse's gradient is 0
         y = y.masked_fill(lse.isneginf()[..., None], -math.inf if log else 0)
+    if y is not None:  # with the lse, the product might be recomputed, and the bias was not saved
+        lse = remainder = None
     inputs = (x, weight, bias, y, lse, remainder, dy, dlse)
     return _backward(upstream, inputs, ctx.layouts, ctx.settings)
 
