@@ -5,6 +5,7 @@ from collections.abc import Callable
 from .attention import Attention
 from .gated import GatedMlpStep, LinearGated
 from .linear import Linear, LinearBackward, LinearExp, LinearLogsumexp, LinearSoftmax
+from .loss import LinearCrossEntropy, LinearLogprobsStep
 from .problems import Problem
 from .row_operators import Glu, Softmax
 from .rows import Row
@@ -21,5 +22,8 @@ PROBLEMS: dict[str, Callable[[Row], Problem]] = {
     "glu_backward": Glu,
     "linear_gated": LinearGated,
     "gated_mlp_step": GatedMlpStep,
+    "linear_cross_entropy": LinearCrossEntropy,
+    "linear_cross_entropy_step": LinearCrossEntropy,
+    "linear_logprobs_step": LinearLogprobsStep,
     "attention": Attention,
 }

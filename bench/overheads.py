@@ -75,11 +75,15 @@ def measure_overheads(device: str) -> Iterator[Overhead]:
         torch.randn(shape, device=device, dtype=dtype) for shape in ((M, K), (N, K), (N,), (M, N))
     )
     lse = torch.zeros(M, device=device)
-    calls: list[tuple[Callable[..., object], tuple[torch.Tensor, ...]]] = [
+    calls: list[tuple[Callable[..., object], tuple[object, ...]]] = [
         (epifuse.torch.linear, (x, weight, bias)),
         (epifuse.torch.linear_softmax, (x, weight, bias)),
         (epifuse.torch.linear_logsumexp, (x, weight, bias)),
         (epifuse.torch.linear_exp, (x, weight, lse, bias)),
+        (epifuse.torch.softmax, (x, -1)),
+        (epifuse.torch.gated, (x, x)),
+        (epifuse.torch.glu, (x,)),
+        (epifuse.torch.linear_gated, (x, weight, weight)),
     ]
     for function, arguments in calls:
         seconds = _through_python(device, function, *arguments)

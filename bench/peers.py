@@ -6,6 +6,7 @@ installed.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeGuard
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from . import attention
 from .linear import Linear, LinearBackward, LinearSoftmax
+from .loss import cut_cross_entropy, liger
 from .operators import PROBLEMS
 from .problems import Contender, Problem
 from .row_operators import Softmax
@@ -186,6 +188,9 @@ PEERS: dict[str, Callable[[Problem], Contender | None]] = {
     "onnxruntime": onnx_runtime,
     "onednn": onednn,
     "openblas": openblas,
+    "liger": liger,
+    "cce": cut_cross_entropy,
+    "cce-exact": partial(cut_cross_entropy, filter_eps=None),
     "own-f32": own_f32,
     "own-plain": own_plain,
     "cudnn": attention.cudnn,

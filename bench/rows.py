@@ -48,6 +48,7 @@ COMPILED = ("eager", "compile", "bare")
 SDPA_BACKENDS = ("cudnn", "flash", "efficient")
 LIBRARIES = ("eager", "onnxruntime", "onednn", "openblas")
 STREAMED = ("copy", "eager", "compile")
+HEADS = ("eager", "compile", "liger", "cce", "cce-exact", "bare")
 
 
 def gpu(
@@ -89,6 +90,25 @@ def both_ways(operator: str, shape: tuple[int, ...], *shares: float, **options: 
     marks = [Mark(share, "copy") for share in shares]
     names = (operator, f"{operator}_backward")
     return [gpu(name, shape, STREAMED, *marks, **options) for name in names]
+
+
+def head_rows(shape: tuple[int, int, int], over_best: float, alone_over_best: float) -> list[Row]:
+    """The training step and its variants, then the loss alone."""
+    step, own = "linear_cross_entropy_step", ("own-plain",)
+    return [
+        gpu(step, shape, HEADS, Mark(over_best), MemoryMark(1.1, "compile")),
+        gpu(step, shape, own, Mark(1 / 1.1, "own-plain"), everything=True),
+        gpu(step, shape, own, Mark(1 / 1.45, "own-plain"), limit=512),
+        gpu(step, shape, ("compile",), Mark(1 / 1.5, "compile"), general=True),
+        gpu(step, (10 * shape[0], *shape[1:]), (), MemoryMark(6 * 1024)),
+        gpu(
+            "linear_cross_entropy",
+            shape,
+            ("eager", "compile", "cce", "bare"),
+            Mark(alone_over_best),
+            MemoryMark(64),
+        ),
+    ]
 
 
 def gpu_attention(shape: tuple[int, ...], *marks: float, **options: Any) -> list[Row]:
@@ -138,6 +158,17 @@ MARKED = [
     gpu("linear_gated", (16384, 3072, 1024), COMPILED, Mark(1.15)),
     gpu("gated_mlp_step", (8192, 14336, 4096), COMPILED, Mark(1.0)),
     gpu("gated_mlp_step", (16384, 3072, 1024), COMPILED, Mark(1.05)),
+    *head_rows((16384, 50257, 768), 1.2, 1.3),
+    *head_rows((16384, 151936, 1024), 1.15, 1.3),
+    *head_rows((8192, 256000, 2304), 1.08, 1.08),
+    *head_rows((8192, 128256, 4096), 1.0, 1.0),
+    gpu(
+        "linear_logprobs_step",
+        (16384, 151936, 1024),
+        ("own-plain",),
+        Mark(1 / 0.4, "own-plain"),
+        ignored=0.75,
+    ),
     *marked_cpu("linear", (512, 3072, 768), 1.15),
     *marked_cpu("linear", (2048, 2048, 2048), 1.0),
     *marked_cpu("linear", (1, 4096, 4096), 1.4, narrow_time=0.7),
@@ -156,6 +187,7 @@ MARKED = [
     *cpu_rows("glu", (2048, 8192), 1.3),
     *cpu_rows("glu", (2048, 8192), 1.8, activation="silu"),
     *cpu_rows("glu_backward", (2048, 8192), 2.5, activation="silu"),
+    *marked_cpu("linear_cross_entropy_step", (1024, 50257, 768), 1.2, peers=COMPILED),
     *gpu_attention((2, 16, 8192, 128), 0.95, 0.9),
     *gpu_attention((2, 16, 8192, 128), 1.0, 0.95, causal=True),
     *gpu_attention((16, 12, 1024, 64), 0.95, 0.9, causal=True),
@@ -203,6 +235,9 @@ EXTRA = [
     gpu("linear_gated", (16, 14336, 4096), COMPILED),
     gpu("linear_gated", (5000, 2731, 1000), COMPILED),
     gpu("gated_mlp_step", (4100, 11008, 4096), COMPILED),
+    gpu("linear_cross_entropy_step", (4099, 32001, 2048), HEADS),
+    gpu("linear_cross_entropy_step", (512, 128256, 2048), HEADS),
+    gpu("linear_cross_entropy_step", (16384, 151936, 1024), ("own-plain",), ignored=0.9),
     cpu("linear", (511, 3071, 769)),
     cpu("linear", (128, 128, 128)),
     cpu("linear", (3, 4096, 4096)),

@@ -15,6 +15,7 @@ from ._gated import gated_mlp, linear_gated
 from ._glu import gated, glu
 from ._info import Device, Info, info
 from ._linear import linear, linear_exp, linear_logsumexp, linear_softmax
+from ._loss import cross_entropy, linear_cross_entropy, linear_logprobs
 from ._softmax import log_softmax, logsumexp, softmax
 
 __version__ = _native.version
@@ -24,13 +25,16 @@ __all__ = [
     "Device",
     "Info",
     "attention",
+    "cross_entropy",
     "gated",
     "gated_mlp",
     "glu",
     "info",
     "linear",
+    "linear_cross_entropy",
     "linear_exp",
     "linear_gated",
+    "linear_logprobs",
     "linear_logsumexp",
     "linear_softmax",
     "log_softmax",

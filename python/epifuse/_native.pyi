@@ -21,6 +21,10 @@ linear_glu: Operator
 linear_glu_backward: Operator
 gated_mlp: Operator
 gated_mlp_backward: Operator
+cross_entropy: Operator
+cross_entropy_backward: Operator
+linear_cross_entropy: Operator
+linear_cross_entropy_backward: Operator
 attention: Operator
 attention_backward: Operator
 merge_attention: Operator

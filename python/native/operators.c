@@ -182,6 +182,60 @@ static const ef_py_field gated_mlp_backward_fields[] = {
 };
 #undef ARGS
 
+#define LOSS_OPTIONS                                                                               \
+    FIELD(INTEGER, ignore_index), FIELD(REDUCTION, reduction), FIELD(NUMBER, softcap),             \
+    FIELD(NUMBER, temperature), FIELD(DOUBLE, label_smoothing), FIELD(DOUBLE, z_loss)
+
+#define ARGS ef_cross_entropy_args
+ADAPT(cross_entropy)
+static const ef_py_field cross_entropy_fields[] = {
+    FIELD(INPUT, logits), FIELD(INPUT, target), FIELD(INPUT, class_weights), FIELD(INPUT, divisor),
+    FIELD(OUTPUT, loss), FIELD(OUTPUT, lse), FIELD(OUTPUT, lse_remainder), FIELD(OUTPUT, dlogits),
+    FIELD(INTEGER, axis),
+    LOSS_OPTIONS,
+    {0},
+};
+#undef ARGS
+
+#define ARGS ef_cross_entropy_backward_args
+ADAPT(cross_entropy_backward)
+static const ef_py_field cross_entropy_backward_fields[] = {
+    FIELD(INPUT, logits), FIELD(INPUT, target), FIELD(INPUT, class_weights), FIELD(INPUT, divisor),
+    FIELD(INPUT, lse), FIELD(INPUT, lse_remainder), FIELD(INPUT, dloss), FIELD(INPUT, dlse),
+    FIELD(OUTPUT, dlogits),
+    FIELD(INTEGER, axis),
+    LOSS_OPTIONS,
+    {0},
+};
+#undef ARGS
+
+#define ARGS ef_linear_cross_entropy_args
+ADAPT(linear_cross_entropy)
+static const ef_py_field linear_cross_entropy_fields[] = {
+    FIELD(INPUT, x), FIELD(INPUT, weight), FIELD(INPUT, bias), FIELD(INPUT, target),
+    FIELD(INPUT, class_weights), FIELD(INPUT, divisor),
+    FIELD(OUTPUT, loss), FIELD(OUTPUT, lse), FIELD(OUTPUT, lse_remainder), FIELD(OUTPUT, entropy),
+    FIELD(OUTPUT, prediction), FIELD(OUTPUT, dx), FIELD(OUTPUT, dweight), FIELD(OUTPUT, dbias),
+    FIELD(FLAG, save), FIELD(SAVED, saved),
+    LOSS_OPTIONS,
+    {0},
+};
+#undef ARGS
+
+#define ARGS ef_linear_cross_entropy_backward_args
+ADAPT(linear_cross_entropy_backward)
+static const ef_py_field linear_cross_entropy_backward_fields[] = {
+    FIELD(INPUT, x), FIELD(INPUT, weight), FIELD(INPUT, bias), FIELD(INPUT, target),
+    FIELD(INPUT, class_weights), FIELD(INPUT, divisor), FIELD(INPUT, lse),
+    FIELD(INPUT, lse_remainder), FIELD(INPUT, entropy), FIELD(INPUT, dloss), FIELD(INPUT, dlse),
+    FIELD(INPUT, dentropy),
+    FIELD(OUTPUT, dx), FIELD(OUTPUT, dweight), FIELD(OUTPUT, dbias),
+    FIELD(SAVED, saved),
+    LOSS_OPTIONS,
+    {0},
+};
+#undef ARGS
+
 #define ATTENTION_FIELDS                                                                           \
     FIELD(INPUT, q), FIELD(INPUT, k), FIELD(INPUT, v), FIELD(INPUT, bias), FIELD(INPUT, mask),     \
     FIELD(INPUT, sinks), FIELD(INPUT, query_starts), FIELD(INPUT, key_starts),                     \
@@ -245,6 +299,10 @@ const ef_py_operator ef_py_operators[] = {
     OPERATOR(linear_glu_backward),
     OPERATOR(gated_mlp),
     OPERATOR(gated_mlp_backward),
+    OPERATOR(cross_entropy),
+    OPERATOR(cross_entropy_backward),
+    OPERATOR(linear_cross_entropy),
+    OPERATOR(linear_cross_entropy_backward),
     OPERATOR(attention),
     OPERATOR(attention_backward),
     OPERATOR(merge_attention),

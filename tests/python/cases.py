@@ -61,6 +61,40 @@ def hidden(x, gate_weight, value_weight, gate_bias=0, value_bias=0, activation=f
     return activation(z(x, gate_weight, gate_bias)) * z(x, value_weight, value_bias)
 
 
+def labels(tokens, classes, device):
+    """They depend on the shapes alone. Every fourth is ignored."""
+    index = torch.arange(math.prod(tokens), device=device).view(tokens)
+    return torch.where(index % 4 == 1, -100, index * 7 % classes)
+
+
+def head_labels(x, weight):
+    return labels(x.shape[:-1], len(weight), x.device)
+
+
+def class_weights(count, like):
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    return 0.5 + torch.arange(count, device=like.device).to(dtype) % 3
+
+
+EVERY_OPTION = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 2.5, "temperature": 0.8}
+
+
+def loss_with_every_option(logits, target, reduction):
+    """The loss and the lse, with the classes on axis 1."""
+    scores = 2.5 * torch.tanh(logits / 2.5) / 0.8
+    weights, counted = class_weights(logits.shape[1], logits), target >= 0
+    lse, token_weights = scores.logsumexp(1) * counted, weights[target * counted] * counted
+    loss = functional.cross_entropy(scores, target, weights, reduction="none", label_smoothing=0.1)
+    loss = loss + 0.01 * token_weights * lse.square()
+    return loss if reduction == "none" else loss.sum() / token_weights.sum(), lse
+
+
+def logprobs_and_entropy(logits, target):
+    logprobs, counted = logits.log_softmax(-1), target >= 0
+    picked = logprobs.gather(-1, (target * counted)[..., None])[..., 0]
+    return picked * counted, -(logprobs.exp() * logprobs).sum(-1) * counted
+
+
 CASES = [
     Case("linear", "MK NK N", ef.linear, z),
     Case("linear-no-bias", "BMK NK", ef.linear, z),
@@ -181,6 +215,53 @@ CASES = [
         ),
         lambda x, w, d, b, c: z(hidden(x, *w, *b), d, c),
     ),
+    Case(
+        "loss",
+        "MN",
+        lambda x: ef.cross_entropy(x, labels(x.shape[:1], x.shape[1], x.device)),
+        lambda x: functional.cross_entropy(x, labels(x.shape[:1], x.shape[1], x.device)),
+    ),
+    Case(
+        "loss-options",
+        "BNM",
+        lambda x: ef.cross_entropy(
+            x,
+            labels(x[:, 0].shape, x.shape[1], x.device),
+            class_weights(x.shape[1], x),
+            reduction="none",
+            return_lse=True,
+            **EVERY_OPTION,
+        ),
+        lambda x: loss_with_every_option(x, labels(x[:, 0].shape, x.shape[1], x.device), "none"),
+    ),
+    Case(
+        "head",
+        "MK NK",
+        lambda x, w: ef.linear_cross_entropy(x, w, head_labels(x, w)),
+        lambda x, w: functional.cross_entropy(z(x, w), head_labels(x, w)),
+    ),
+    Case(
+        "head-options",
+        "MK NK N",
+        lambda x, w, b: ef.linear_cross_entropy(
+            x,
+            w,
+            head_labels(x, w),
+            linear_bias=b,
+            weight=class_weights(len(w), x),
+            return_lse=True,
+            **EVERY_OPTION,
+        ),
+        lambda x, w, b: loss_with_every_option(z(x, w, b), head_labels(x, w), "mean"),
+    ),
+    Case(
+        "logprobs",
+        "BMK NK N",
+        lambda x, w, b: ef.linear_logprobs(
+            x, w, head_labels(x, w), b, temperature=2, return_entropy=True
+        ),
+        lambda x, w, b: logprobs_and_entropy(z(x, w, b) / 2, head_labels(x, w)),
+    ),
 ]
 
 BY_NAME = {case.name: case for case in CASES}
@@ -204,6 +285,8 @@ each_operator = each_case(
     "gated",
     "linear-gated",
     "mlp",
+    "loss-options",
+    "head-options",
 )
 
 

@@ -9,6 +9,7 @@ import epifuse
 random = numpy.random.default_rng(0).standard_normal
 X, WEIGHT, BIAS, SKIP = random((2, 7, 12)), random((19, 12)) / 4, random(19), random((2, 7, 19))
 Z = X @ WEIGHT.T + BIAS
+LABELS = numpy.arange(14).reshape(2, 7)
 
 each_dtype = pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
 
@@ -99,6 +100,37 @@ def test_gated_layers(index):
     assert_near(epifuse.linear_gated(x, WEIGHT, value_weight, BIAS), hidden, "float64")
     y = epifuse.gated_mlp(x, WEIGHT, value_weight, WEIGHT.T, gate_bias=BIAS, down_bias=X[1, 1])
     assert_near(y, hidden @ WEIGHT + X[1, 1], "float64")
+
+
+def test_cross_entropy_with_its_gradient_over_the_logits():
+    logits, one_hot, counted = Z.swapaxes(1, 2).copy(), numpy.eye(19)[LABELS], LABELS != 3
+    loss, lse = epifuse.cross_entropy(
+        logits, LABELS, axis=1, ignore_index=3, return_lse=True, gradient_out=logits
+    )
+    assert_near(loss, (lse_of(Z) - (Z * one_hot).sum(-1))[counted].mean(), "float64")
+    assert_near(lse, lse_of(Z) * counted, "float64")
+    gradient = (softmax_of(Z) - one_hot) * counted[..., None] / 13
+    assert_near(logits.swapaxes(1, 2), gradient, "float64")
+    assert epifuse.cross_entropy(Z, LABELS * 0, ignore_index=0) == 0
+
+
+def test_head():
+    x, z, labels = X[0], Z[0], LABELS[1]
+    p, one_hot = softmax_of(z), numpy.eye(19)[labels]
+    logprobs, entropy = epifuse.linear_logprobs(x, WEIGHT, labels, BIAS, return_entropy=True)
+    assert_near(logprobs, numpy.log((p * one_hot).sum(-1)), "float64")
+    assert_near(entropy, -(p * numpy.log(p)).sum(-1), "float64")
+
+    gradients, prediction = tuple(map(numpy.empty_like, (x, WEIGHT, BIAS))), numpy.empty(7, "int32")
+    outputs = {"gradients_out": gradients, "prediction_out": prediction}
+    loss = epifuse.linear_cross_entropy(
+        x, WEIGHT, labels, linear_bias=BIAS, reduction="sum", **outputs
+    )
+    assert_near(loss, -logprobs.sum(), "float64")
+    assert_array_equal(prediction, z.argmax(-1))
+    dz = p - one_hot
+    for gradient, exact in zip(gradients, (dz @ WEIGHT, dz.T @ x, dz.sum(0)), strict=True):
+        assert_near(gradient, exact, "float64")
 
 
 def test_whole_epilogue():
@@ -193,6 +225,10 @@ BAD_CALLS = [
     (lambda y: epifuse.glu(Z, out=y), ValueError, "odd extent"),
     (lambda y: epifuse.gated(Z, X, out=y), ValueError, "gate|value"),
     (lambda y: epifuse.linear_gated(X, WEIGHT, WEIGHT[1:], out=y), ValueError, "value_weight"),
+    (lambda y: epifuse.cross_entropy(Z, LABELS + 19, gradient_out=y), ValueError, "target"),
+    (lambda y: epifuse.cross_entropy(Z, LABELS, ignore_index=0.5), TypeError, "an integer"),
+    (lambda y: epifuse.cross_entropy(Z, LABELS, ignore_index=2**70), ValueError, "of 64 bits"),
+    (lambda y: epifuse.cross_entropy(Z, LABELS, reduction="max"), ValueError, "not 'max'"),
 ]
 
 

@@ -70,7 +70,9 @@ def test_graph_replays_with_new_values(cuda, case, dtype):
     assert all(map(torch.equal, captured, expected))
 
 
-@each_case("linear", "linear-residual", "softmax", "logsumexp", "exp-rows", "linear-gated", "mlp")
+@each_case(
+    "linear", "linear-residual", "softmax", "logsumexp", "exp-rows", "linear-gated", "mlp", "head"
+)
 def test_16_bits_take_the_devices_best_path(cuda, case):
     with epifuse.trace() as calls:
         case.ours(*case.inputs(cuda, torch.bfloat16, **SIZES))

@@ -13,6 +13,10 @@ DROP_INS = [
     ("log_softmax", "with_dtype"),
     ("logsumexp", ""),
     ("nn.functional.glu", ""),
+    ("nn.functional.cross_entropy", ""),
+    ("nn.functional.linear_cross_entropy", ""),
+    ("nn.functional.linear_cross_entropy", "chunked"),
+    ("nn.functional.linear_cross_entropy", "chunked_none"),
 ]
 
 
@@ -49,3 +53,11 @@ def test_samples_of_integers(device, name, variant, dtype):
         args = (sample.input, *sample.args)
         y, stock = (f(*args, **sample.kwargs) for f in (drop_in(name), info.op))
         torch.testing.assert_close(y, stock)
+
+
+def test_what_pytorch_refuses(device):
+    info = find("nn.functional.linear_cross_entropy")
+    for error in info.error_inputs(device):
+        sample = error.sample_input
+        with pytest.raises(ValueError, match=r"linear|cross_entropy"):
+            ef.linear_cross_entropy(sample.input, *sample.args, **sample.kwargs)

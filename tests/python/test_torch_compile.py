@@ -35,6 +35,8 @@ class OperatorCalls(TorchDispatchMode):
     "glu",
     "gated-broadcast",
     "mlp",
+    "loss-options",
+    "head-options",
 )
 def test_opcheck(device, case):
     inputs = case.inputs(device, torch.float32, requires_grad=True)
@@ -43,8 +45,8 @@ def test_opcheck(device, case):
     (forward, forward_args), (backward, backward_args) = mode.calls
     assert backward.name().endswith("_backward")
 
-    # opcheck would ask for a gradient through what is kept for the backward pass alone.
-    if forward._schema.arguments[-1].name in ("keep_z", "keep"):
+    # opcheck would compare, and differentiate, what is kept for the backward pass alone.
+    if forward._schema.arguments[-1].name in ("keep_z", "keep", "save"):
         forward_args = (*forward_args[:-1], False)
     torch.library.opcheck(forward, forward_args)
     # The gradients are zeroed so that opcheck can see them being written.
@@ -70,6 +72,9 @@ def compiled(case, **settings):
     "rows-lse",
     "glu",
     "mlp",
+    "loss-options",
+    "head-options",
+    "logprobs",
 )
 def test_compiles_whole(device, case):
     inputs = case.inputs(device, torch.float32)
@@ -79,7 +84,7 @@ def test_compiles_whole(device, case):
     check(case, [tensor.requires_grad_() for tensor in inputs], function)
 
 
-@each_case("linear-broadcast", "softmax-log-lse", "rows-log", "glu", "mlp")
+@each_case("linear-broadcast", "softmax-log-lse", "rows-log", "glu", "mlp", "head")
 def test_dynamic_shapes_compile_once(case):
     function = compiled(case, dynamic=True)
     check(case, case.inputs("cpu", torch.bfloat16, m=7, n=9, k=8, requires_grad=True), function)

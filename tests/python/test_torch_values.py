@@ -56,7 +56,7 @@ def test_views(device, case, dtype, view):
     check(case, [view(tensor).detach().requires_grad_() for tensor in inputs])
 
 
-@each_case("linear", "softmax-lse", "exp-rows", "rows", "glu", "mlp")
+@each_case("linear", "softmax-lse", "exp-rows", "rows", "glu", "mlp", "logprobs")
 @pytest.mark.parametrize("empty", ["m", "k"])
 def test_empty(device, case, empty):
     check(case, case.inputs(device, torch.float32, requires_grad=True, **{empty: 0}))

@@ -13,9 +13,11 @@ if not _native.find_torch_threads():
     raise ImportError(f"epifuse.torch needs PyTorch 2.10 or later, not {torch.__version__}")
 
 from ._attention import attention, merge_attention
+from ._cross_entropy import cross_entropy
 from ._gated import gated_mlp, linear_gated
 from ._glu import gated, glu
 from ._linear import linear
+from ._linear_cross_entropy import linear_cross_entropy, linear_logprobs
 from ._linear_exp import linear_exp
 from ._linear_softmax import linear_logsumexp, linear_softmax
 from ._scaled_dot_product_attention import scaled_dot_product_attention
@@ -23,12 +25,15 @@ from ._softmax import log_softmax, logsumexp, softmax
 
 __all__ = [
     "attention",
+    "cross_entropy",
     "gated",
     "gated_mlp",
     "glu",
     "linear",
+    "linear_cross_entropy",
     "linear_exp",
     "linear_gated",
+    "linear_logprobs",
     "linear_logsumexp",
     "linear_softmax",
     "log_softmax",

@@ -1,0 +1,184 @@
+"""Cross-entropy for arrays."""
+
+from typing import Any
+
+from . import _execution, _native
+from ._arguments import Reduction, checked_axis, without_axis
+from ._arrays import Array, new_lse, run, shape_of
+
+
+def cross_entropy(
+    logits: Array,
+    target: Array,
+    weight: Array | None = None,
+    *,
+    axis: int = -1,
+    ignore_index: int | None = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    divisor: Array | None = None,
+    return_lse: bool = False,
+    out: Array | None = None,
+    lse_out: Array | None = None,
+    gradient_out: Array | None = None,
+) -> Any:
+    """Returns the loss of the scores softcap * tanh(logits / softcap) / temperature.
+
+    Args:
+        logits: Any view, with the classes along `axis`.
+        target: i32 or i64 labels, of the logits' shape without `axis`.
+        weight: One for each class.
+        axis: That of the classes.
+        ignore_index: Tokens with this label are skipped: their loss, lse and gradient are 0.
+        reduction: "mean" divides the sum by the counted tokens' weights, and gives 0 for none.
+        label_smoothing: The share of each label that is spread over all classes.
+        z_loss: Adds this times the squared lse to each token's loss.
+        softcap: Default: the scores are not capped.
+        temperature: Divides the scores after the cap.
+        divisor: Of rank 0; what "mean" divides by instead.
+        return_lse: Return (loss, each token's lse).
+        out: Receives the loss, in f32 (f64 for f64): of rank 0, or per token for "none".
+        lse_out: Receives the lse.
+        gradient_out: Receives the logits' gradient, from the same pass; may be `logits`.
+    """
+    name = "cross_entropy"
+    shape = shape_of(name, "logits", logits)
+    tokens = without_axis(shape, checked_axis(name, axis, shape))
+    if out is None:
+        out = new_lse(name, "out", logits, tokens if reduction == "none" else ())
+    if return_lse and lse_out is None:
+        lse_out = new_lse(name, "lse_out", logits, tokens)
+    run(
+        _native.cross_entropy,
+        logits=logits,
+        target=target,
+        class_weights=weight,
+        divisor=divisor,
+        loss=out,
+        lse=lse_out,
+        dlogits=gradient_out,
+        axis=axis,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        softcap=softcap,
+        temperature=temperature,
+    )
+    return (out, lse_out) if return_lse else out
+
+
+def _token_shape(name: str, x: Array) -> tuple[int, ...]:
+    shape = shape_of(name, "x", x)
+    if len(shape) != 2:
+        raise ValueError(f"{name}: x must be [M, K], not {list(shape)}")
+    return shape[:1]
+
+
+def linear_cross_entropy(
+    x: Array,
+    linear_weight: Array,
+    target: Array,
+    *,
+    linear_bias: Array | None = None,
+    weight: Array | None = None,
+    ignore_index: int | None = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    divisor: Array | None = None,
+    return_lse: bool = False,
+    max_workspace: int | None = None,
+    out: Array | None = None,
+    lse_out: Array | None = None,
+    entropy_out: Array | None = None,
+    prediction_out: Array | None = None,
+    gradients_out: tuple[Array | None, Array | None, Array | None] = (None, None, None),
+) -> Any:
+    """Returns `cross_entropy` of x @ linear_weight.T + linear_bias, which is never stored.
+
+    Args:
+        x: [M, K].
+        linear_weight: [V, K].
+        target: [M].
+        linear_bias: [V].
+        max_workspace: Use at most this many bytes of scratch memory.
+        entropy_out: Receives each token's entropy.
+        prediction_out: Receives each token's likeliest class, in i32 or i64.
+        gradients_out: Receive the gradients of x, linear_weight and linear_bias, from this call.
+    """
+    name = "linear_cross_entropy"
+    tokens = _token_shape(name, x)
+    if out is None:
+        out = new_lse(name, "out", x, tokens if reduction == "none" else ())
+    if return_lse and lse_out is None:
+        lse_out = new_lse(name, "lse_out", x, tokens)
+    dx, dweight, dbias = gradients_out
+    run(
+        _native.linear_cross_entropy,
+        _execution.with_workspace_limit(name, max_workspace),
+        x=x,
+        weight=linear_weight,
+        bias=linear_bias,
+        target=target,
+        class_weights=weight,
+        divisor=divisor,
+        loss=out,
+        lse=lse_out,
+        entropy=entropy_out,
+        prediction=prediction_out,
+        dx=dx,
+        dweight=dweight,
+        dbias=dbias,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        softcap=softcap,
+        temperature=temperature,
+    )
+    return (out, lse_out) if return_lse else out
+
+
+def linear_logprobs(
+    x: Array,
+    weight: Array,
+    target: Array,
+    bias: Array | None = None,
+    *,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    return_entropy: bool = False,
+    ignore_index: int | None = -100,
+    max_workspace: int | None = None,
+    out: Array | None = None,
+    entropy_out: Array | None = None,
+) -> Any:
+    """Returns the log-probability of each token's label: minus its `linear_cross_entropy`.
+
+    With `return_entropy` the result is (log-probabilities, entropies), each [M].
+    """
+    name = "linear_logprobs"
+    tokens = _token_shape(name, x)
+    if return_entropy and entropy_out is None:
+        entropy_out = new_lse(name, "entropy_out", x, tokens)
+    logprobs = linear_cross_entropy(
+        x,
+        weight,
+        target,
+        linear_bias=bias,
+        ignore_index=ignore_index,
+        reduction="none",
+        softcap=softcap,
+        temperature=temperature,
+        max_workspace=max_workspace,
+        out=new_lse(name, "out", x, tokens) if out is None else out,
+        entropy_out=entropy_out,
+    )
+    logprobs *= -1
+    return (logprobs, entropy_out) if return_entropy else logprobs

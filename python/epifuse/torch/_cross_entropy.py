@@ -1,0 +1,232 @@
+"""epifuse::cross_entropy."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn._reduction import legacy_get_string
+
+from .. import _execution, _native
+from .._arguments import check_labels, checked_axis, without_axis
+from ._gradients import Backward, matching_layout
+from ._loss import (
+    FORMULA_SCHEMA,
+    FORMULA_TYPES,
+    Formula,
+    as_divisor,
+    as_labels,
+    loss_dtype,
+    mark_empty_mean,
+    refuse_gradients,
+)
+from ._operators import (
+    Operator,
+    needs_gradient,
+    new_per_row,
+    require_tensor,
+    runtime,
+    statistics_dtype,
+)
+from ._softmax import log_softmax
+
+
+def _outputs(logits: Tensor, axis: int, reduction: str) -> tuple[Tensor, Tensor, Tensor]:
+    lse = new_per_row(logits, axis, statistics_dtype(logits.dtype))
+    loss = torch.empty_like(lse) if reduction == "none" else lse.new_empty(())
+    return loss, lse, torch.empty_like(lse)
+
+
+def _kernel(
+    logits: Tensor,
+    target: Tensor,
+    class_weights: Tensor | None,
+    divisor: Tensor | None,
+    axis: int,
+    overwrite_logits: bool,
+    *settings: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    formula = Formula(*settings)
+    loss, lse, remainder = _outputs(logits, axis, formula.reduction)
+    _native.cross_entropy(
+        _execution.current,
+        runtime(logits),
+        logits=logits,
+        target=target,
+        class_weights=class_weights,
+        divisor=divisor,
+        loss=loss,
+        lse=lse,
+        lse_remainder=remainder,
+        axis=axis,
+        **formula._asdict(),
+    )
+    mark_empty_mean(loss, target, class_weights, divisor, formula)
+    return loss, lse, remainder
+
+
+_forward = Operator(
+    "cross_entropy(Tensor logits, Tensor target, Tensor? class_weights, Tensor? divisor, int axis,"
+    f" bool overwrite_logits, {FORMULA_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    _kernel,
+    lambda *inputs: _outputs(inputs[0], inputs[4], Formula(*inputs[6:]).reduction),
+)
+
+_backward = Backward(
+    "cross_entropy",
+    inputs=(
+        "logits",
+        "target",
+        "class_weights",
+        "divisor",
+        "lse",
+        "lse_remainder",
+        "dloss",
+        "dlse",
+    ),
+    gradients=("dlogits",),
+    settings={"axis": "int", **FORMULA_TYPES},
+)
+
+
+class _Overwritten(NamedTuple):
+    """Stands in for the layout of a gradient that goes where the logits are."""
+
+    logits: Tensor
+
+    def allocate(self, like: Tensor) -> Tensor:
+        # So that whatever else saved the logits fails, instead of reading a gradient.
+        torch.autograd.graph.increment_version(self.logits)
+        return self.logits.detach()
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:4], *output[1:])
+    ctx.layout = matching_layout(inputs[0])
+    ctx.overwrite_logits = inputs[5]
+    ctx.settings = (inputs[4], *inputs[6:])
+    ctx.mark_non_differentiable(output[2])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, dloss: Tensor | None, dlse: Tensor | None, _: Any) -> tuple[Any, ...]:
+    upstream = dlse if dloss is None else dloss
+    if upstream is None:
+        return (None,) * 12
+    inputs: tuple[Any, ...] = (*ctx.saved_tensors, dloss, dlse)
+    layout: Any = _Overwritten(inputs[0]) if ctx.layout and ctx.overwrite_logits else ctx.layout
+    return (*_backward(upstream, inputs, (layout,), ctx.settings), *(None,) * 11)
+
+
+_forward.differentiate(_save, _differentiate)
+
+
+def _check_composed(formula: Formula, divisor: Tensor | None) -> None:
+    """What the C library would refuse."""
+    rules = {
+        "reduction must be 'mean', 'sum' or 'none'": formula.reduction in ("mean", "sum", "none"),
+        "label_smoothing must be in [0, 1]": 0 <= formula.label_smoothing <= 1,
+        "softcap must be positive": formula.softcap is None or formula.softcap > 0,
+        "temperature must be positive": formula.temperature > 0,
+        "divisor needs the reduction 'mean'": divisor is None or formula.reduction == "mean",
+        "z_loss must not be NaN": not math.isnan(formula.z_loss),
+        "ignore_index needs labels, not probabilities": formula.ignore_index is None
+        or formula.ignore_index < 0,
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            raise ValueError(f"cross_entropy: {rule}")
+
+
+def _of_probabilities(
+    logits: Tensor,
+    target: Tensor,
+    class_weights: Tensor | None,
+    divisor: Tensor | None,
+    axis: int,
+    formula: Formula,
+) -> tuple[Tensor, Tensor]:
+    """The loss and the lse for a target that is a distribution, composed around log_softmax."""
+    _check_composed(formula, divisor)
+    check_labels("cross_entropy", target.shape, logits.shape)
+    if not logits.is_floating_point():
+        raise ValueError(f"cross_entropy: the logits must be floating, not {logits.dtype}")
+    dtype = statistics_dtype(torch.promote_types(logits.dtype, target.dtype))
+    classes = logits.shape[axis]
+    if formula.softcap is not None:
+        logits = formula.softcap * torch.tanh(logits.to(dtype) / formula.softcap)
+    scale = 1 / formula.temperature
+    logprobs, lse = log_softmax(logits, axis, dtype=dtype, scale=scale, return_lse=True)
+
+    weights = logprobs.new_ones(classes) if class_weights is None else class_weights.to(dtype)
+    if weights.shape != (classes,):
+        raise ValueError(f"cross_entropy: weight must be [{classes}], not {list(weights.shape)}")
+    weights = weights.view(classes, *(1,) * (logits.dim() - 1 - axis))
+    labelled = shares = target.to(dtype) * weights
+    if formula.label_smoothing:
+        shares = torch.lerp(labelled, weights / classes, formula.label_smoothing)
+    loss = -(shares * logprobs).sum(axis)
+    if formula.z_loss:
+        loss = loss + formula.z_loss * labelled.sum(axis) * lse.square()
+    if formula.reduction == "mean":
+        tokens = loss.numel() if classes else 0
+        return loss.sum() / (tokens if divisor is None else divisor), lse
+    return loss.sum() if formula.reduction == "sum" else loss, lse
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    *,
+    axis: int | None = None,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    divisor: Tensor | float | None = None,
+    return_lse: bool = False,
+    overwrite_logits: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Any:
+    """A drop-in for torch.nn.functional.cross_entropy.
+
+    Args:
+        axis: That of the classes. Default, as in PyTorch: 1, or 0 for a vector.
+        z_loss: Adds this times the squared lse to each token's loss.
+        softcap: Replaces the logits by softcap * tanh(input / softcap).
+        temperature: Divides them after that.
+        divisor: What "mean" divides the sum by, instead of the counted tokens' weights.
+        return_lse: Return (loss, each token's lse). The lse is f32 (f64 for f64) and has a
+            gradient. It is 0 for an ignored token.
+        overwrite_logits: Let the backward pass write the gradient over `input`, to save its
+            memory. It can then run only once. torch.compile plans memory itself, and ignores this.
+        out_dtype: Default: that of the input, or f32 under autocast. The loss is computed in f32
+            (f64 for f64).
+    """
+    name = "cross_entropy"
+    require_tensor(name, "input", input)
+    require_tensor(name, "target", target)
+    if size_average is not None or reduce is not None:
+        reduction = legacy_get_string(size_average, reduce)
+    axis = checked_axis(name, int(input.dim() > 1) if axis is None else axis, input.shape)
+    formula = Formula(ignore_index, reduction, label_smoothing, z_loss, softcap, temperature)
+    divisor = as_divisor(divisor, input)
+
+    if target.is_floating_point():
+        loss, lse = _of_probabilities(input, target, weight, divisor, axis, formula)
+    else:
+        if input.dim() == 1 and target.shape == (1,):
+            target = target[0]
+        check_labels(name, target.shape, without_axis(input.shape, axis))
+        refuse_gradients(name, weight, divisor)
+        tensors = (input, as_labels(target), weight, divisor)
+        overwrite_logits = overwrite_logits and not torch.compiler.is_compiling()
+        settings = (axis, overwrite_logits, *formula)
+        loss, lse, _ = _forward(tensors, settings, needs_gradient(tensors))
+    loss = loss.to(out_dtype or loss_dtype(input, target))
+    return (loss, lse) if return_lse else loss
