@@ -106,26 +106,23 @@ static void drop_weights(const scratch *room, const ef_query_tile *band, ef_rang
 }
 
 static void attend(const job *work, const scratch *room, const ef_query_tile *tile, ef_range keys,
-                   ef_range following) {
+                   ef_upcoming *upcoming) {
     const ef_attention_problem *problem = work->problem;
-    const int64_t depth = problem->depth, value_depth = problem->value_depth;
-    const ef_key_tile k = ef_transpose_keys(tile, &problem->k, keys, depth, room->k);
-    const ef_key_tile v = ef_stack_keys(tile, &problem->v, keys, value_depth, room->v);
+    const ef_key_tile k = ef_transpose_keys(tile, &problem->k, keys, problem->depth, room->k);
+    const ef_key_tile v = ef_stack_keys(tile, &problem->v, keys, problem->value_depth, room->v);
     ef_lookahead ahead;
-    ef_clear_lookahead(&ahead);
     for (int64_t first = 0; first < tile->rows; first += work->sizes.band) {
         const ef_query_tile band = ef_subtile(tile, first, work->sizes.band);
         const ef_range seen = ef_keys_seen(&band, keys);
         if (ef_length(seen) == 0) continue;
-        ef_multiply_keys(band.rows, ef_block_at(room->q, first, 0), &k, seen, room->scores, &ahead);
+        const int64_t halfway = k.transposed ? first + band.rows / 2 : 0; /* dots fetch nothing */
+        ef_multiply_keys(band.rows, ef_block_at(room->q, first, 0), &k, seen, room->scores,
+                         ef_expect_shares(&ahead, upcoming, halfway, tile->rows));
         ef_finish_scores(&band, seen, room->scores, (ef_floats){0});
-        weigh_scores(room, first, band.rows, ef_length(seen), value_depth);
+        weigh_scores(room, first, band.rows, ef_length(seen), problem->value_depth);
         if (problem->dropout_state.dtype) drop_weights(room, &band, seen);
-        if (first + band.rows == tile->rows && ef_length(following) > 0) {
-            ef_expect_keys(&ahead, tile, &problem->k, following, depth);
-            ef_expect_keys(&ahead, tile, &problem->v, following, value_depth);
-        }
-        ef_sum_keys(band.rows, room->scores, &v, seen, ef_block_at(room->sums, first, 0), &ahead);
+        ef_sum_keys(band.rows, room->scores, &v, seen, ef_block_at(room->sums, first, 0),
+                    ef_expect_shares(&ahead, upcoming, first + band.rows, tile->rows));
     }
 }
 
@@ -184,25 +181,45 @@ static outputs outputs_of(const job *work, int64_t part) {
                      part_at(work->merge.part_lse_remainder, part)};
 }
 
+/* Under a causal rule a unit's last rows take longest, so they go first. */
+static ef_query_tile rows_of_item(const job *work, int64_t item) {
+    const int64_t index = item / work->parts;
+    const ef_query_tile unit = ef_unit_at(work->problem, index / work->tiles);
+    return ef_subtile(&unit, (work->tiles - 1 - index % work->tiles) * work->tile_rows,
+                      work->tile_rows);
+}
+
+static ef_range keys_of_item(const job *work, int64_t item) {
+    const int64_t first = item % work->parts * work->part_keys;
+    return (ef_range){first, first + work->part_keys};
+}
+
+/* A few rows give too little arithmetic to hide a whole item's reading behind. */
+static ef_upcoming following_item(const job *work, ef_worker *worker) {
+    const int64_t item = work->tile_rows > EF_DOT_ROWS ? ef_following_item(worker) : -1;
+    if (item < 0) return (ef_upcoming){0};
+    const ef_query_tile tile = rows_of_item(work, item);
+    ef_upcoming upcoming = ef_upcoming_keys(&tile, keys_of_item(work, item), work->sizes.keys);
+    ef_add_upcoming_rows(&upcoming, &tile, &work->problem->q, work->problem->depth);
+    return upcoming;
+}
+
 static void forward_work(const void *context, ef_worker *worker) {
     const job *work = context;
-    const int64_t step = work->sizes.keys;
     const scratch room = carve_scratch(work, &(ef_arena){worker->scratch, 0});
     while (ef_next_item(worker)) {
-        /* Under a causal rule a unit's last rows take longest, so they go first. */
-        const int64_t part = worker->item % work->parts, index = worker->item / work->parts;
-        const ef_query_tile unit = ef_unit_at(work->problem, index / work->tiles);
-        const ef_query_tile tile = ef_subtile(
-            &unit, (work->tiles - 1 - index % work->tiles) * work->tile_rows, work->tile_rows);
+        const int64_t part = worker->item % work->parts;
+        const ef_query_tile tile = rows_of_item(work, worker->item);
         if (tile.rows == 0) continue;
-
         start_rows(&room, &tile, work->problem->sinks.dtype && part == 0);
-        const ef_range keys =
-            ef_keys_seen(&tile, (ef_range){part * work->part_keys, (part + 1) * work->part_keys});
-        for (ef_range some = ef_key_tile_at(keys.first, keys.end, step); ef_length(some) > 0;) {
-            const ef_range following = ef_key_tile_at(some.end, keys.end, step);
-            attend(work, &room, &tile, some, following);
-            some = following;
+        ef_range rest = ef_keys_seen(&tile, keys_of_item(work, worker->item));
+        while (ef_length(rest) > 0) {
+            const ef_range keys = ef_key_tile_at(rest.first, rest.end, work->sizes.keys);
+            rest.first = keys.end;
+            ef_upcoming upcoming = ef_length(rest) > 0
+                                       ? ef_upcoming_keys(&tile, rest, work->sizes.keys)
+                                       : following_item(work, worker);
+            attend(work, &room, &tile, keys, &upcoming);
         }
         const outputs out = outputs_of(work, part);
         finish_rows(&room, &tile, &out);

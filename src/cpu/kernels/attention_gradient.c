@@ -10,8 +10,9 @@
 typedef struct job {
     const ef_attention_gradient *gradient;
     ef_tile_sizes sizes;
+    bool in_rounds;
     int64_t stages, round;
-    char *sums; /* the units' unit_sums, if there are several stages */
+    char *sums; /* the units' unit_sums, if the work goes in rounds */
     int64_t unit_bytes;
 } job;
 
@@ -38,12 +39,13 @@ typedef struct scratch {
     ef_band_scratch shared;
     ef_floats q_columns, dy_columns; /* the transposes of each band, one below the other */
     ef_floats k;
+    ef_query_tile following; /* the tile of the next visit; it has no rows if that is unknown */
 } scratch;
 
 static scratch carve_scratch(const job *work, ef_arena *arena) {
     const ef_attention_problem *problem = &work->gradient->forward;
     const int64_t band = work->sizes.band, bands = work->sizes.rows / band;
-    scratch room;
+    scratch room = {0};
     room.shared = ef_carve_band_scratch(problem, work->sizes, arena);
     room.q_columns = ef_carve(arena, bands * problem->depth, band);
     room.dy_columns = ef_carve(arena, bands * problem->value_depth, band);
@@ -79,7 +81,7 @@ static void sum_rows(ef_floats sums, int64_t depth, int64_t keys, ef_floats a, e
 
 /* `sums` starts at the tile of rows, and at the unit's first keys. */
 static void differentiate(const job *work, scratch *room, const ef_query_tile *tile, ef_range keys,
-                          const unit_sums *sums) {
+                          const unit_sums *sums, ef_upcoming *upcoming) {
     const ef_attention_gradient *gradient = work->gradient;
     const int64_t depth = gradient->forward.depth, value_depth = gradient->forward.value_depth;
     const int64_t key_tile = keys.first / work->sizes.keys;
@@ -89,7 +91,6 @@ static void differentiate(const job *work, scratch *room, const ef_query_tile *t
                               ? ef_stack_keys(tile, &gradient->forward.k, keys, depth, room->k)
                               : (ef_key_tile){0};
     ef_lookahead ahead;
-    ef_clear_lookahead(&ahead);
     for (int64_t index = 0, first = 0; first < tile->rows; index++, first += work->sizes.band) {
         const ef_query_tile band = ef_subtile(tile, first, work->sizes.band);
         const ef_range seen = ef_keys_seen(&band, keys);
@@ -98,25 +99,34 @@ static void differentiate(const job *work, scratch *room, const ef_query_tile *t
         ef_differentiate_band(shared, &band, first, seen, true);
         if (gradient->dq.dtype)
             ef_sum_keys(band.rows, shared->dscores, &k, seen, ef_block_at(sums->dq, first, 0),
-                        &ahead);
+                        ef_expect_shares(&ahead, upcoming, first + band.rows / 3, tile->rows));
         if (gradient->dk.dtype)
             sum_rows(ef_block_at(sums->dk, key_tile * depth, column), depth, columns,
                      ef_block_at(room->q_columns, index * depth, 0), shared->dscores, band.rows,
-                     &ahead);
+                     ef_expect_shares(&ahead, upcoming, first + 2 * band.rows / 3, tile->rows));
         if (gradient->dv.dtype)
             sum_rows(ef_block_at(sums->dv, key_tile * value_depth, column), value_depth, columns,
                      ef_block_at(room->dy_columns, index * value_depth, 0), shared->weights,
-                     band.rows, &ahead);
+                     band.rows, ef_expect_shares(&ahead, upcoming, first + band.rows, tile->rows));
     }
 }
 
 /* ---- One stage's visit to one tile of rows --------------------------------------------------- */
 
+static ef_upcoming following_visit(const job *work, const ef_query_tile *tile) {
+    const ef_attention_problem *problem = &work->gradient->forward;
+    ef_upcoming upcoming = ef_upcoming_keys(tile, (ef_range){0, problem->keys}, work->sizes.keys);
+    ef_add_upcoming_rows(&upcoming, tile, &problem->q, problem->depth);
+    ef_add_upcoming_rows(&upcoming, tile, &problem->y, problem->value_depth);
+    ef_add_upcoming_rows(&upcoming, tile, &work->gradient->dy, problem->value_depth);
+    return upcoming;
+}
+
 static void visit(const job *work, scratch *room, const ef_query_tile *tile, ef_range stage,
                   const unit_sums *sums) {
     const ef_attention_gradient *gradient = work->gradient;
-    const ef_range keys = ef_keys_seen(tile, stage);
-    if (ef_length(keys) == 0) return;
+    ef_range rest = ef_keys_seen(tile, stage);
+    if (ef_length(rest) == 0) return;
     ef_start_rows(&room->shared, gradient, tile);
     if (gradient->dk.dtype)
         transpose_bands(room->shared.q, tile->rows, work->sizes.band, gradient->forward.depth,
@@ -124,9 +134,13 @@ static void visit(const job *work, scratch *room, const ef_query_tile *tile, ef_
     if (gradient->dv.dtype)
         transpose_bands(room->shared.dy, tile->rows, work->sizes.band,
                         gradient->forward.value_depth, room->dy_columns);
-    for (ef_range part = ef_key_tile_at(keys.first, keys.end, work->sizes.keys);
-         ef_length(part) > 0; part = ef_key_tile_at(part.end, keys.end, work->sizes.keys))
-        differentiate(work, room, tile, part, sums);
+    while (ef_length(rest) > 0) {
+        const ef_range keys = ef_key_tile_at(rest.first, rest.end, work->sizes.keys);
+        rest.first = keys.end;
+        ef_upcoming upcoming = ef_length(rest) > 0 ? ef_upcoming_keys(tile, rest, work->sizes.keys)
+                                                   : following_visit(work, &room->following);
+        differentiate(work, room, tile, keys, sums, &upcoming);
+    }
 }
 
 /* dk or dv, and its sums. */
@@ -198,6 +212,16 @@ static void run_stage(const job *work, scratch *room, const ef_query_tile *unit,
 
 /* ---- Sharing the work ------------------------------------------------------------------------ */
 
+static ef_query_tile following_tile(const job *work, ef_worker *worker, const ef_query_tile *unit,
+                                    int64_t index) {
+    const int64_t rows = work->sizes.rows;
+    if ((index + 1) * rows < unit->rows) return ef_subtile(unit, (index + 1) * rows, rows);
+    const int64_t item = ef_following_item(worker);
+    if (item < 0) return (ef_query_tile){0};
+    const ef_query_tile next = ef_unit_at(unit->problem, item);
+    return ef_subtile(&next, 0, rows);
+}
+
 static void whole_units_work(const void *context, ef_worker *worker) {
     const job *work = context;
     ef_arena arena = {worker->scratch, 0};
@@ -205,8 +229,10 @@ static void whole_units_work(const void *context, ef_worker *worker) {
     const unit_sums sums = carve_sums(work, &arena);
     while (ef_next_item(worker)) {
         const ef_query_tile unit = ef_unit_at(&work->gradient->forward, worker->item);
-        for (int64_t index = 0; index < count_tiles(work, unit.rows); index++)
+        for (int64_t index = 0; index < count_tiles(work, unit.rows); index++) {
+            room.following = following_tile(work, worker, &unit, index);
             run_stage(work, &room, &unit, sums, index, 0);
+        }
     }
 }
 
@@ -224,16 +250,21 @@ static void round_work(const void *context, ef_worker *worker) {
 }
 
 /* Under a limit on the workspace, the number of threads must not change how much is taken. */
-static int64_t count_stages(const ef_call *call, const job *work, int64_t cycles) {
+static void plan_rounds(const ef_call *call, job *work, int64_t cycles) {
     const ef_attention_problem *problem = &work->gradient->forward;
     const int64_t threads = ef_count_threads(call, cycles);
     const int64_t units = problem->sequences * problem->key_heads;
-    const bool balanced = units % threads == 0 && !problem->query_starts.dtype;
-    if (threads == 1 || call->exec.max_workspace || balanced || units >= 4 * threads ||
-        count_tiles(work, problem->max_queries * ef_group_size(problem)) == 1)
-        return 1;
-    return ef_min(ef_divide_up(8 * threads, units),
-                  ef_divide_up(problem->max_keys, work->sizes.keys));
+    const bool balanced = units % threads == 0 && (threads == 1 || !problem->query_starts.dtype);
+    if (call->exec.max_workspace || balanced || units >= 4 * threads) return;
+
+    /* Several items for each thread in a round, which takes as many tiles of rows as stages. */
+    const int64_t wanted = ef_divide_up(8 * threads, units), band = work->sizes.band;
+    const int64_t rows = problem->max_queries * ef_group_size(problem);
+    const int64_t key_tiles = ef_divide_up(problem->max_keys, work->sizes.keys);
+    work->in_rounds = units < threads || (key_tiles > 1 && rows > 2 * band);
+    if (key_tiles == 1 || rows <= 2 * band) return;
+    work->stages = ef_min(wanted, key_tiles);
+    work->sizes.rows = ef_min(work->sizes.rows, band * ef_max(rows / band / work->stages, 2));
 }
 
 static void clear_unowned_rows(const ef_attention_gradient *gradient) {
@@ -249,7 +280,7 @@ static void run_job(ef_call *call, job *work, int64_t cycles, int64_t scratch_by
     const int64_t units = problem->sequences * problem->key_heads, used = call->used;
     ef_name_kernel(call, "attention_gradient_" EF_ISA_NAME);
     if (ef_running(call)) clear_unowned_rows(work->gradient);
-    if (work->stages == 1) {
+    if (!work->in_rounds) {
         const ef_team team = ef_take_team(call, cycles, scratch_bytes + work->unit_bytes);
         ef_run_team(call, team, units, whole_units_work, work);
     } else {
@@ -267,8 +298,8 @@ static void run_job(ef_call *call, job *work, int64_t cycles, int64_t scratch_by
 bool ef_cpu_attention_gradient(ef_call *call, const ef_attention_gradient *gradient) {
     const ef_attention_problem *problem = &gradient->forward;
     const int64_t cycles = ef_times(ef_count_cycles(problem), 3);
-    job work = {.gradient = gradient, .sizes = ef_size_gradient_tiles(problem)};
-    work.stages = count_stages(call, &work, cycles);
+    job work = {.gradient = gradient, .sizes = ef_size_gradient_tiles(problem), .stages = 1};
+    plan_rounds(call, &work, cycles);
     ef_arena own = {ef_stand_in(0), 0}, sums = own;
     carve_scratch(&work, &own);
     carve_sums(&work, &sums);

@@ -175,6 +175,44 @@ void ef_sum_keys(int64_t rows, ef_floats weights, const ef_key_tile *b, ef_range
     ef_multiply_tiles(&strip, EF_TILE_COLUMNS * ef_element_size(b->dtype));
 }
 
+/* ---- Prefetching ----------------------------------------------------------------------------- */
+
+static void add_upcoming(ef_upcoming *upcoming, const ef_query_tile *tile, const ef_heads *tensor,
+                         ef_region region) {
+    const ef_matrix entry = ef_entry_of(tensor, tile->sequence.batch);
+    upcoming->spans[upcoming->count++] = ef_span_of(&entry, &region);
+}
+
+ef_upcoming ef_upcoming_keys(const ef_query_tile *tile, ef_range bounds, int64_t tile_keys) {
+    ef_upcoming upcoming = {0};
+    if (tile->rows == 0) return upcoming;
+    const ef_attention_problem *problem = tile->problem;
+    const ef_range seen = ef_keys_seen(tile, bounds);
+    const ef_range keys = ef_key_tile_at(seen.first, seen.end, tile_keys);
+    add_upcoming(&upcoming, tile, &problem->k, ef_key_region(tile, keys, problem->depth));
+    add_upcoming(&upcoming, tile, &problem->v, ef_key_region(tile, keys, problem->value_depth));
+    return upcoming;
+}
+
+/* Of the first head only: grouped heads have more work to hide their reading behind. */
+void ef_add_upcoming_rows(ef_upcoming *upcoming, const ef_query_tile *tile, const ef_heads *tensor,
+                          int64_t columns) {
+    if (tile->rows > 0)
+        add_upcoming(upcoming, tile, tensor, region_of(tile, ef_strand_at(tile, 0), 0, columns));
+}
+
+ef_lookahead *ef_expect_shares(ef_lookahead *ahead, ef_upcoming *upcoming, int64_t shares,
+                               int64_t all) {
+    ef_clear_lookahead(ahead);
+    for (int i = 0; i < upcoming->count; i++) {
+        const ef_span span = upcoming->spans[i];
+        ef_expect(ahead, ef_part_of_span(span, span.count * upcoming->done / all,
+                                         span.count * shares / all));
+    }
+    upcoming->done = shares;
+    return ahead;
+}
+
 /* ---- Scores ---------------------------------------------------------------------------------- */
 
 static void cap_scores(float softcap, int64_t rows, int64_t columns, ef_floats scores,

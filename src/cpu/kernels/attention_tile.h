@@ -21,6 +21,9 @@
 #define ef_stack_keys EF_ISA(ef_stack_keys)
 #define ef_multiply_keys EF_ISA(ef_multiply_keys)
 #define ef_sum_keys EF_ISA(ef_sum_keys)
+#define ef_upcoming_keys EF_ISA(ef_upcoming_keys)
+#define ef_add_upcoming_rows EF_ISA(ef_add_upcoming_rows)
+#define ef_expect_shares EF_ISA(ef_expect_shares)
 #define ef_finish_scores EF_ISA(ef_finish_scores)
 #define ef_draw_dropout EF_ISA(ef_draw_dropout)
 
@@ -205,12 +208,23 @@ void ef_multiply_keys(int64_t rows, ef_floats a, const ef_key_tile *b, ef_range 
 void ef_sum_keys(int64_t rows, ef_floats weights, const ef_key_tile *b, ef_range keys,
                  ef_floats sums, ef_lookahead *ahead);
 
-static inline void ef_expect_keys(ef_lookahead *ahead, const ef_query_tile *tile,
-                                  const ef_heads *tensor, ef_range keys, int64_t columns) {
-    const ef_matrix entry = ef_entry_of(tensor, tile->sequence.batch);
-    const ef_region region = ef_key_region(tile, keys, columns);
-    ef_expect(ahead, ef_span_of(&entry, &region));
-}
+/* ---- Prefetching ----------------------------------------------------------------------------- */
+
+/* What the next tile will read, to be fetched a share at a time during this one's products. */
+typedef struct ef_upcoming {
+    ef_span spans[5];
+    int count;
+    int64_t done;
+} ef_upcoming;
+
+/* The tile's keys and values, in the first tile of keys that it sees within `bounds`. */
+ef_upcoming ef_upcoming_keys(const ef_query_tile *tile, ef_range bounds, int64_t tile_keys);
+void ef_add_upcoming_rows(ef_upcoming *upcoming, const ef_query_tile *tile, const ef_heads *tensor,
+                          int64_t columns);
+
+/* Fills `ahead` with what is left of the first `shares` out of `all`, and returns it. */
+ef_lookahead *ef_expect_shares(ef_lookahead *ahead, ef_upcoming *upcoming, int64_t shares,
+                               int64_t all);
 
 /* ---- Scores ---------------------------------------------------------------------------------- */
 
