@@ -105,11 +105,11 @@ static void zero_strides_on_single_elements(const char *description) {
     close_trial(t);
 }
 
-/* Any weight at all on the masked values would show. */
+/* Even the least normal weight on the masked values would show, yet their plain sum is finite. */
 static void huge_mask_gives_exact_zeros(const char *description) {
     trial *t = open_trial(description);
     for (int64_t j = 0; j < t->n; j++) set_element(t, BIAS, j, j < 480 ? -1e30 : 0);
-    set_rows(t, V, (span){0, 480}, is_backward(t) ? 1 : 3e38);
+    set_rows(t, V, (span){0, 480}, is_backward(t) ? 1 : 1e35);
     run_trial(t);
     if (is_backward(t)) expect_rows(t, DV, (span){0, 480}, 0, 0);
     close_trial(t);
@@ -389,11 +389,12 @@ void test_attention_semantics(void) {
                        "{bf16,f32} B=2 H=4 {W=12,G=2 W=8} M=70 N=70 D=32"
                        " q[BWMD]:tokens dq:tokens causal_offset=0",
                        one_packed_projection);
-    for_each_direction("same bits",
-                       "{bf16,f32} deterministic sample=9 {M=300 N=700 D=64,"
-                       "B=2 H=4 G=4 M=150 N=300 D=16 bias[MN] dbias sinks dsinks,M=1 N=5000 D=16,"
-                       "S=5 H=2 M=400 N=400 D=8 causal_offset=0" PACKED "}",
-                       bits_repeat);
+    for_each_direction(
+        "same bits",
+        "{bf16,f32} deterministic sample=9 {M=300 N=700 D=64,M=1000 N=1000 D=8 causal_offset=0,"
+        "B=2 H=4 G=4 M=150 N=300 D=16 bias[MN] dbias sinks dsinks,M=1 N=5000 D=16,"
+        "S=5 H=2 M=400 N=400 D=8 causal_offset=0" PACKED "}",
+        bits_repeat);
     if (target.tuned && !target.general)
         for_each_direction("skipped",
                            "{bf16,f16} M={150,1} N=2304 D=16 causal_offset=1100 window=40",

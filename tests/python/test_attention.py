@@ -243,6 +243,20 @@ def test_arrays_draw_a_new_dropout_mask():
     assert not numpy.array_equal(first, second)
 
 
+def test_cupy_arrays(cuda):
+    cupy = pytest.importorskip("cupy")
+    inputs = BY_NAME["plain"].inputs("cpu", torch.float32)
+    q, k, v = (cupy.asarray(each.numpy()) for each in inputs)
+    parts = [
+        epifuse.attention(q, k[:, :, keys], v[:, :, keys], return_lse=True)
+        for keys in (slice(2), slice(2, None))
+    ]
+    y, _ = epifuse.merge_attention(*zip(*parts, strict=True))
+    exact = plain(*(each.double() for each in inputs))[0]
+    assert_near(torch.from_numpy(y.get()), exact, torch.float32)
+    assert not epifuse.attention(q, k, v, dropout_p=1.0).get().any()
+
+
 # ---- The drop-in
 
 
