@@ -8,6 +8,7 @@
 #include "cuda/cublas_library.h"
 #include "cuda/driver.h"
 #include "cuda/hopper.h"
+#include "cuda/hopper_attention.h"
 #include "cuda/loss.h"
 #include "cuda/rows.h"
 #include "cuda/tiling.h"
@@ -81,6 +82,14 @@ static int64_t loss_scratch(const ef_call *call, const ef_tokens *tokens, ef_dty
     return fuses ? ef_hopper_loss_scratch(tokens, columns) : 0;
 }
 
+static bool attention(ef_call *call, const ef_attention_problem *problem) {
+    return may_use_hopper(call) && ef_hopper_attention(call, problem);
+}
+
+static bool attention_gradient(ef_call *call, const ef_attention_gradient *gradient) {
+    return may_use_hopper(call) && ef_hopper_attention_gradient(call, gradient);
+}
+
 const ef_backend ef_cuda_backend = {
     .block_bytes = INT64_C(1) << 30,
     .needs_regular_operands = true,
@@ -105,4 +114,6 @@ const ef_backend ef_cuda_backend = {
     .attention_step = ef_cuda_attention_step,
     .merge_attention = ef_cuda_merge_attention,
     .glu = ef_cuda_glu,
+    .attention = attention,
+    .attention_gradient = attention_gradient,
 };

@@ -139,8 +139,6 @@ static bool suits_hopper(const trial *t) {
     return !(t->exec.deterministic && dbias.tensor && (!dbias.strides[2] || !dbias.strides[3]));
 }
 
-static const bool hopper_has_kernels = false;
-
 static ef_path promised_path(const trial *t) {
     const attention_sizes n = sizes_of(t);
     if (n.sequences * n.heads * n.queries * n.keys * n.depth * n.value_depth == 0) return 0;
@@ -150,7 +148,7 @@ static ef_path promised_path(const trial *t) {
     if (!target.cuda) return EF_PATH_TUNED;
     if (!is_16_bit(t->operands[Q].layout.dtype) || n.depth > 256 || n.value_depth > 256)
         return EF_PATH_GENERAL;
-    return hopper_has_kernels && suits_hopper(t) ? EF_PATH_TUNED : 0;
+    return suits_hopper(t) ? EF_PATH_TUNED : 0;
 }
 
 const family attention_family = {

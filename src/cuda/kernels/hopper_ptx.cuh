@@ -62,6 +62,10 @@ __device__ __forceinline__ void fence_barrier_initialization() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
+__device__ __forceinline__ void barrier_arrive(uint32_t barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 __device__ __forceinline__ void barrier_arrive_expecting(uint32_t barrier, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                  : "memory");
@@ -99,6 +103,24 @@ __device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap &map
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(target),
                  "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier)
+                 : "memory");
+}
+
+// From a map of four axes.
+__device__ __forceinline__ void load_box_of_heads(uint32_t target, const CUtensorMap &map, int4 at,
+                                                  uint32_t barrier) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(target),
+                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier)
+                 : "memory");
+}
+
+// Without a map. Both addresses and the size are multiples of 16.
+__device__ __forceinline__ void load_bytes(uint32_t target, const void *source, int bytes,
+                                           uint32_t barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1], %2, [%3];" ::"r"(target),
+                 "l"(source), "r"(bytes), "r"(barrier)
                  : "memory");
 }
 
@@ -140,6 +162,44 @@ __device__ __forceinline__ void store_matrices(uint32_t row, const uint32_t *wor
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                  "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                  : "memory");
+}
+
+// The reverse, which can also transpose each matrix.
+template <bool Transposed>
+__device__ __forceinline__ void load_matrices(uint32_t (&words)[4], uint32_t row) {
+    if constexpr (Transposed)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                     : "r"(row)
+                     : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                     : "r"(row)
+                     : "memory");
+}
+
+__device__ __forceinline__ void add_to_global_if(bool wanted, float *sum, float term) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.global.add.f32 [%1], %2; }" ::"r"(
+                     int(wanted)),
+                 "l"(sum), "f"(term));
+}
+
+__device__ __forceinline__ void add_four_to_global(float4 *sums, const float *terms) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(terms[0]),
+                 "f"(terms[1]), "f"(terms[2]), "f"(terms[3])
+                 : "memory");
+}
+
+// Whoever reads the new count with load_acquiring sees all that came before the increment.
+__device__ __forceinline__ void increment_releasing(uint32_t *count) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(count) : "memory");
+}
+
+__device__ __forceinline__ uint32_t load_acquiring(const uint32_t *count) {
+    uint32_t value;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(count) : "memory");
+    return value;
 }
 
 // Opaque, so that the compiler cannot merge stores of different registers into an indexed one.

@@ -1,0 +1,304 @@
+// Attention's forward. A job owns 64 queries for each of its warpgroups, and streams keys and
+// values past them with an online softmax. Scores and probabilities never leave the registers.
+#ifndef EF_CUDA_KERNELS_HOPPER_ATTENTION_FORWARD_CUH
+#define EF_CUDA_KERNELS_HOPPER_ATTENTION_FORWARD_CUH
+
+#include "cuda/kernels/hopper_attention_scores.cuh"
+
+// The online softmax of a thread's two rows. Each lane sums only its own columns.
+struct Softmax {
+    Statistic rows[2];
+    float factors[2];            // that bring earlier sums to the latest maxima
+    float slopes[2], offsets[2]; // the latest scores' exponents are slope * score - offset
+
+    // Takes in the maxima of scale * scores.
+    template <int Count>
+    __device__ __forceinline__ void observe(float (&scores)[Count], float scale) {
+        float peaks[4] = {scores[0], scores[1], scores[2], scores[3]};
+#pragma unroll
+        for (int i = 4; i < Count; i++) peaks[i % 4] = maximum_or_nan(peaks[i % 4], scores[i]);
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            float peak = maximum_or_nan(peaks[2 * half], peaks[2 * half + 1]);
+            peak = maximum_or_nan(peak, __shfl_xor_sync(~0u, peak, 1));
+            peak = maximum_or_nan(peak, __shfl_xor_sync(~0u, peak, 2));
+            peak = maximum_or_nan(rows[half].maximum, __fmul_rn(peak, scale));
+            factors[half] = rebase(rows[half].maximum, peak);
+            rows[half] = {peak, rows[half].sum * factors[half]};
+            slopes[half] = scale * log2_e;
+            offsets[half] = base_of(peak) * log2_e;
+        }
+        if (__any_sync(~0u, fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) > largest_folded_offset))
+            subtract_huge_maxima(scores, scale);
+    }
+
+    // Leaves other rows exactly as they are, so that no row's bits depend on its neighbours.
+    template <int Count>
+    __device__ __forceinline__ void subtract_huge_maxima(float (&scores)[Count], float scale) {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const bool huge = fabsf(offsets[half]) > largest_folded_offset;
+            const float factor = huge ? scale : 1, base = huge ? rows[half].maximum : 0;
+#pragma unroll
+            for (int i = 0; i < Count; i++)
+                if (i / 2 % 2 == half) scores[i] = __fmul_rn(scores[i], factor) - base;
+            if (huge) slopes[half] = log2_e, offsets[half] = 0;
+        }
+    }
+
+    template <int Count> __device__ __forceinline__ void exponentiate(float (&scores)[Count]) {
+#pragma unroll
+        for (int i = 0; i < Count; i++) {
+            const int half = i / 2 % 2;
+            scores[i] = power_of_two(fmaf(scores[i], slopes[half], -offsets[half]));
+            rows[half].sum += scores[i];
+        }
+    }
+
+    template <int Count> __device__ __forceinline__ void rescale(float (&sums)[Count]) const {
+        // The maxima soon stop rising, but for narrow heads the vote costs more than it saves.
+        if (Count > 32 && __all_sync(~0u, factors[0] == 1 && factors[1] == 1)) return;
+#pragma unroll
+        for (int i = 0; i < Count; i++) sums[i] *= factors[i / 2 % 2];
+    }
+
+    // What was summed under a huge finite mask counts for nothing, even if it has overflowed.
+    template <int Count> __device__ __forceinline__ void forget(float (&sums)[Count]) const {
+        if (!__any_sync(~0u, factors[0] == 0 || factors[1] == 0)) return;
+#pragma unroll
+        for (int i = 0; i < Count; i++) sums[i] = factors[i / 2 % 2] == 0 ? 0 : sums[i];
+    }
+};
+
+template <typename Element, int Width, bool Full> struct Forward {
+    static constexpr int step_keys = EF_ATTENTION_STEP_KEYS(Width, Full);
+    static constexpr int q_stages = Width < (Full ? 128 : 256) ? 2 : 1;
+    static constexpr int stages = Width == 64 ? 4 : 2, staged_stages = 2;
+    static constexpr int warpgroups = EF_ATTENTION_WARPGROUPS(Width, Full);
+    using Queries = Slabs<64 * warpgroups, Width>;
+    using Keys = Slabs<step_keys, Width>;
+    using Staged = Slabs<64 * warpgroups, Full ? step_keys : 64>;
+    using Place = Patch<false, step_keys>;
+    using Scores = float[step_keys / 2];
+    using Weights = uint32_t[step_keys / 4];
+
+    Queries q[q_stages];
+    Keys k[stages], v[stages];
+    std::conditional_t<Full, Staged, char> staged[staged_stages];
+    Channel<Staged, staged_stages> staged_channel;
+    Channel<Queries, q_stages> q_channel;
+    Channel<Keys, stages> k_channel, v_channel;
+    JobQueue queue;
+
+    __device__ __forceinline__ void initialize(const ef_attention_parameters &parameters) {
+        const int warps = 4 * parameters.forward.warpgroups;
+        if (Full) staged_channel.initialize(warps);
+        q_channel.initialize(warps);
+        k_channel.initialize(warps);
+        v_channel.initialize(warps);
+        queue.channel.initialize(warps);
+    }
+
+    // ---- The loading thread
+
+    static __device__ __forceinline__ bool plan(const ef_attention_parameters &parameters,
+                                                const Ticket &ticket, Job &job) {
+        const ef_attention_problem &problem = parameters.problem;
+        const ef_attention_schedule &schedule = parameters.schedule;
+        const int queries = parameters.forward.queries, heads = parameters.forward.heads;
+        Slot slot = find_slot(problem, problem.query_starts, int(problem.queries), queries,
+                              ticket.batch, schedule.slots - 1 - ticket.rank);
+        if (slot.first >= slot.length) return false;
+        // Under a causal rule, idle warpgroups cost least in the first tile.
+        if (queries == 192) slot.first -= (191 - (slot.length - 1) % 192) / 64 * 64;
+
+        const unsigned group_units = (parameters.group + heads - 1) / heads;
+        const int key_head = ticket.head_unit / group_units;
+        const int head = key_head * parameters.group + ticket.head_unit % group_units * heads;
+        job.key_head = key_head;
+        job.head = head;
+        job.head_end = (key_head + 1) * parameters.group;
+        job.part = ticket.part;
+
+        const ef_sequence sequence = enter_sequence(problem, slot, job);
+        job.queries = slot.length;
+        const int end = min(slot.first + queries, slot.length);
+        const ef_range keys = ef_visible_keys(&problem, &sequence, slot.first, end);
+        const int first_step = int(keys.first) / step_keys;
+        const int end_step = keys.first < keys.end ? (int(keys.end) - 1) / step_keys + 1 : 0;
+        const int share = (max(end_step - first_step, 0) + schedule.parts - 1) / schedule.parts;
+        const int own_step = first_step + ticket.part * share;
+        const int steps = min(share, end_step - own_step);
+        // With nothing to see, a job takes one step over no keys, and so writes an empty result.
+        if (steps <= 0) job.keys = 0;
+        job.first = steps > 0 ? own_step * step_keys : 0;
+        job.steps = max(steps, 1);
+        job.clear_first = end - 1 + job.lowest;
+        job.clear_end = min(slot.first + job.highest + 1, job.keys);
+        // Rows that do not exist may be computed, but have no bias or mask to read.
+        if (Full && (end - slot.first < queries || head + heads > job.head_end)) job.clear_end = 0;
+        return true;
+    }
+
+    __device__ __forceinline__ void produce(const ef_attention_parameters &parameters) {
+        uint32_t q_item = 0, item = 0;
+        const auto load = [&](const Job &job) {
+            const int rows = 64 * parameters.forward.warpgroups;
+            const Corner queries = job.queries_from(job.head, job.own);
+            load_tile(q[q_item % q_stages], parameters.q_map, queries,
+                      q_channel.reserve(q_item, rows * Width * sizeof(Element)));
+            q_item++;
+#pragma unroll 1
+            for (int step = 0; step < job.steps; step++, item++) {
+                const int key = job.first + step * step_keys;
+                const Corner keys = job.keys_from(key);
+                load_tile(k[item % stages], parameters.k_map, keys, k_channel.reserve(item));
+                if constexpr (Full)
+                    if (parameters.staged)
+                        load_staged(parameters, staged, staged_channel, item, queries, key, rows);
+                load_tile(v[item % stages], parameters.v_map, keys, v_channel.reserve(item));
+            }
+        };
+        queue.produce(
+            parameters,
+            [&](const Ticket &ticket, Job &job) { return plan(parameters, ticket, job); }, load);
+    }
+
+    // ---- The multiplying warps
+
+    // Waits for a step's product, which `Later` others follow, and shows its scores to the softmax.
+    template <int Later>
+    __device__ __forceinline__ void score(const ef_attention_parameters &parameters,
+                                          const Place &place, uint32_t item, Scores &scores,
+                                          Softmax &softmax) {
+        Flags<Place::words> in_range;
+        const bool hides = find_in_range(place, in_range);
+        wgmma_wait<Later>();
+        pin(scores);
+        k_channel.release(item);
+        float scale = parameters.scale;
+        if constexpr (Full) {
+            if (parameters.staged) staged_channel.receive(item);
+            scale = apply_features<Element>(parameters, staged[item % staged_stages], place,
+                                            in_range, scores, 0, step_keys / 2, [](int, float) {});
+            if (parameters.staged) staged_channel.release(item);
+        }
+        if (hides) keep_only(scores, in_range, -INFINITY);
+        softmax.observe(scores, scale);
+    }
+
+    // From a step's scores to the weights of its values.
+    static __device__ __forceinline__ void weigh(const ef_attention_problem &problem,
+                                                 const Place &place, Scores &scores,
+                                                 Softmax &softmax, Weights &weights) {
+        softmax.exponentiate(scores);
+        if (Full && problem.dropout_state.dtype) keep_only(scores, flags_kept(problem, place), 0);
+        pack_all<Element>(weights, scores);
+        pin(weights);
+    }
+
+    // Where a row of the result goes, and with what factor.
+    struct Ending {
+        int64_t offset;
+        int columns;
+        float factor;
+    };
+
+    // Adds the sink, and writes the row's lse or its statistic for the merge.
+    static __device__ __forceinline__ Ending end_row(const ef_attention_parameters &parameters,
+                                                     const Place &place, int half, Statistic row) {
+        const ef_attention_problem &problem = parameters.problem;
+        const ef_heads &sinks = problem.sinks, &statistics = parameters.forward.statistics;
+        const Job &job = place.job;
+        const int x = place.row(half), batch = job.part * int(problem.batch) + job.batch;
+        const int head = place.head_at(x), query = job.query_start + place.query_at(x);
+        const bool exists = place.has_query(x), writes = exists && place.lane % 4 == 0;
+        Ending ending = {offset_in(parameters.forward.y, batch, head, query),
+                         exists ? int(problem.value_depth) : 0, parameters.dropout_scale};
+
+        row.sum += __shfl_xor_sync(~0u, row.sum, 1);
+        row.sum += __shfl_xor_sync(~0u, row.sum, 2);
+        if (sinks.dtype && exists && job.part == 0 && !is_made_up(problem, job.sequence)) {
+            const float keys_maximum = row.maximum;
+            row = merge(
+                row, {load_element<float>(sinks.data, sinks.dtype, head * sinks.head_stride), 1});
+            ending.factor *= rebase(keys_maximum, row.maximum);
+        }
+        if (!statistics.dtype) {
+            ending.factor *= normalizer(row);
+            if (writes) write_lse_of(problem, batch, head, query, row);
+        } else if (writes) {
+            *reinterpret_cast<Statistic *>(statistics.data +
+                                           4 * offset_in(statistics, batch, head, query)) = row;
+        }
+        return ending;
+    }
+
+    // A step's maxima are found while the tensor cores sum the values of the step before. The
+    // warpgroups start their products in turn, so that one's run during another's exponentials.
+    __device__ __forceinline__ void consume(const ef_attention_parameters &parameters, int warp) {
+        const int group = warp / 4, groups = parameters.forward.warpgroups;
+        if (group >= groups) return;
+        const int next_turn = starting_barrier + (group + 1 < groups ? group + 1 : 0);
+        constexpr int pair = 2 * warpgroup_threads;
+        if (groups > 1 && group == groups - 1) named_barrier_arrive(next_turn, pair);
+
+        uint32_t q_item = 0, item = 0;
+        queue.consume([&](const Job &job, int steps) {
+            const auto place = [&](int step) -> Place {
+                return {job,
+                        warp,
+                        job.head,
+                        job.own,
+                        job.first + step * step_keys,
+                        parameters.forward.query_shift};
+            };
+            const Queries &queries = q[q_item % q_stages];
+            float y[Width / 2] = {};
+            Weights weights;
+            Softmax softmax;
+            {
+                Scores scores;
+                q_channel.receive(q_item);
+                k_channel.receive(item);
+                start_scores<Element>(scores, queries, group, k[item % stages]);
+                score<0>(parameters, place(0), item, scores, softmax);
+                weigh(parameters.problem, place(0), scores, softmax, weights);
+            }
+#pragma unroll 1
+            for (int step = 1; step < steps; step++, item++) {
+                Scores scores;
+                k_channel.receive(item + 1);
+                if (groups > 1) named_barrier_wait(starting_barrier + group, pair);
+                start_scores<Element>(scores, queries, group, k[(item + 1) % stages]);
+                v_channel.receive(item);
+                start_weighted_sum<Element>(y, weights, v[item % stages], 0);
+                if (groups > 1) named_barrier_arrive(next_turn, pair);
+                score<1>(parameters, place(step), item + 1, scores, softmax);
+                wgmma_wait<0>();
+                pin(y);
+                v_channel.release(item);
+                weigh(parameters.problem, place(step), scores, softmax, weights);
+                softmax.rescale(y);
+                if (Full) softmax.forget(y);
+            }
+            q_channel.release(q_item++);
+
+            const Place last = place(steps - 1);
+            v_channel.receive(item);
+            clear_rows(v[item % stages], job.keys - last.key, group);
+            start_weighted_sum<Element>(y, weights, v[item % stages], 0);
+            const Ending endings[] = {end_row(parameters, last, 0, softmax.rows[0]),
+                                      end_row(parameters, last, 1, softmax.rows[1])};
+            wgmma_wait<0>();
+            pin(y);
+            v_channel.release(item++);
+#pragma unroll
+            for (int half = 0; half < 2; half++)
+                store_row<Element>(parameters.forward.y, endings[half].offset,
+                                   endings[half].columns, y, half, endings[half].factor);
+        });
+    }
+};
+
+#endif

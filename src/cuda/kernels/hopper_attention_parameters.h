@@ -1,0 +1,98 @@
+/* What the host tells the Hopper attention kernels, and the shapes of their tiles. */
+#ifndef EF_CUDA_KERNELS_HOPPER_ATTENTION_PARAMETERS_H
+#define EF_CUDA_KERNELS_HOPPER_ATTENTION_PARAMETERS_H
+
+#include "core/attention.h"
+#include "cuda/kernels/hopper_parameters.h"
+
+/* The kernels are built for these widths, to which the TMA pads D and Dv with zeros. Each comes
+ * plain, with only the rules of ef_visible_keys and a positive scale, and full. */
+#define EF_ATTENTION_WIDTHS(X) X(64) X(128) X(256)
+
+enum {
+    EF_ATTENTION_JOB_KEYS = 128,       /* that a backward job owns */
+    EF_ATTENTION_JOB_WARPS = 8,        /* that multiply in it */
+    EF_ATTENTION_DQ_FLOATS = 8192,     /* that it adds to dq in each step */
+    EF_ATTENTION_MAX_LENGTH = 1 << 29, /* so that sums of three places fit in 32 bits */
+    EF_ATTENTION_HELPER_THREADS = 256,
+};
+
+/* The most warpgroups of a forward job, at 64 queries each, and the keys of its steps: what
+ * registers and shared memory have room for. */
+#define EF_ATTENTION_WARPGROUPS(width, full) ((width) == 64 && !(full) ? 3 : 2)
+#define EF_ATTENTION_STEP_KEYS(width, full) ((width) < 256 ? 128 : (full) ? 64 : 80)
+
+/* The queries of a backward step. Registers hold 128 columns of dk and dv at most, so two jobs
+ * share the widest tiles, each with its half of the columns of all three gradients. */
+#define EF_ATTENTION_STEP_QUERIES(width) ((width) == 64 ? 128 : 64)
+#define EF_ATTENTION_COLUMN_PARTS(width) ((width) == 256 ? 2 : 1)
+
+/* The floats that the backward's first kernel leaves for each tile of queries. */
+#define EF_ATTENTION_ROW_TERMS(queries) (3 * (queries) + 4)
+
+/* A job is one part of one tile of one unit, and a unit is a key head of a batch entry, or some of
+ * its query heads. Units go in sections whose streamed operands fit in L2. Within a section the
+ * tiles with the most work under a causal rule come first. */
+typedef struct ef_attention_schedule {
+    int32_t head_units, units; /* of a batch entry, and of all */
+    int32_t section;
+    int32_t slots, parts; /* see find_slot */
+    int32_t count;
+    bool batch_first;  /* neighbouring units differ in the batch entry, and so share a bias */
+    uint32_t *counter; /* hands out jobs, from 0; if null, blocks take them in rotation */
+} ef_attention_schedule;
+
+typedef struct ef_attention_forward_parameters {
+    /* A tile's rows are `queries` queries of one head after another. Row r belongs to head
+     * r >> query_shift. */
+    int32_t warpgroups, queries, heads, query_shift;
+    /* With statistics, jobs leave those and f32 sums as batch entry part * B + b, to be merged. */
+    ef_heads y, statistics;
+} ef_attention_forward_parameters;
+
+/* The arrays go by [B, H, query_slots]. */
+typedef struct ef_attention_backward_parameters {
+    ef_heads dy, dlse, dq;
+    ef_heads dk, dv; /* optional; aligned rows of the operands' dtype, or of f32 */
+    ef_heads dbias;  /* optional; f32, added to */
+    bool add_dq, dq_is_aligned;
+    int32_t step_queries, query_slots;
+    float *row_terms;
+    float *dq_sums;     /* optional; for each part, in the order of the registers */
+    uint32_t *dq_turns; /* optional; for each part and warp, how many jobs have added to those */
+    /* Optional; for each key slot of each matrix of dbias, how many warps have finished with it. */
+    uint32_t *dbias_turns;
+} ef_attention_backward_parameters;
+
+/* The TMA can bring one of a bias of the operands' dtype and a mask, if its rows are aligned.
+ * Threads read any other themselves. */
+typedef enum ef_attention_staged {
+    EF_STAGED_NOTHING,
+    EF_STAGED_BIAS,
+    EF_STAGED_MASK,
+} ef_attention_staged;
+
+typedef struct ef_attention_parameters {
+    CUtensorMap q_map, k_map, v_map, dy_map, staged_map;
+    ef_attention_problem problem;
+    ef_attention_schedule schedule;
+    int32_t group; /* query heads for each key head */
+    float scale, softcap, scale_over_softcap, dropout_scale;
+    bool scale_is_positive; /* and of ordinary size, so that it can be applied after the maximum */
+    ef_attention_staged staged;
+    ef_attention_forward_parameters forward;
+    ef_attention_backward_parameters backward;
+} ef_attention_parameters;
+
+typedef struct ef_attention_shape {
+    int64_t batch, heads, rows, columns;
+} ef_attention_shape;
+
+/* target = source, or their sum. */
+typedef struct ef_attention_copy {
+    ef_attention_shape shape;
+    ef_heads source, target;
+    bool add;
+} ef_attention_copy;
+
+#endif
