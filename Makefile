@@ -32,7 +32,7 @@ run:
 test:
 	@$(PROVIDE) test
 	@$(MAKE) CMAKE_FLAGS="$(CMAKE_FLAGS) $(WITH_PYTHON)"
-	@$(WITH_TOOLS) ctest --test-dir $(BUILD) --output-on-failure
+	@$(WITH_TOOLS) ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure
 	$(PYTHON) -m pytest tests/python
 
 bench:

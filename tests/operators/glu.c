@@ -154,10 +154,13 @@ static void put_output(const row_view *row) {
 static void forward(const trial *t) {
     const halves both = start_halves(t, has_products(t));
     for_each_row(t, both.hidden, gate_row, &both);
-    const matrix y =
-        has_down(t) ? times_transposed(t, both.hidden, DOWN_WEIGHT, extent(t, 'P')) : both.hidden;
-    for_each_row(t, y, put_output, NULL);
-    if (has_down(t)) free(y.elements);
+    if (has_down(t)) {
+        const matrix y = times_transposed(t, both.hidden, DOWN_WEIGHT, extent(t, 'P'));
+        for_each_row(t, y, put_output, NULL);
+        free(y.elements);
+    } else {
+        for_each_row(t, both.hidden, put_output, NULL);
+    }
     free_halves(both);
 }
 
