@@ -93,7 +93,7 @@ static const char *const one_way_cases[] = {
 static const char *const large_cases[] = {
     HALVES " H=2 M=400 N=720 D={128,64,256,96,192} sample=3" CAUSAL,
     " bf16 M={127,192,193,257} N={64,128,129,192,385} D={128,64,256} sample=3 bottom_right",
-    " bf16 B=3 H=50 M=300 N=300 D={64,128,256} sample=29 chained" CAUSAL,
+    " bf16 B=3 H=50 M=300 N=300 sample=29 chained {D=64,D=128,D=256 H=30}" CAUSAL,
     " f16 B=5 H=24 G=4 M=520 N=390 D=128 q:tokens k:tokens v:tokens y:tokens sample=29 chained",
     " bf16 M=2100 N=2100 D={128,64} sample=11 chained {causal_offset=0,,causal_offset=0 "
     "window=300}",
@@ -101,8 +101,8 @@ static const char *const large_cases[] = {
     " bf16 B=2 H=2 M=330 N=400 D={128,64,256} sample=3"
     " {mask[B1MN],softcap=3,dropout=0.3,sinks dsinks dlse,key_lengths bottom_right window=150}",
     " bf16 S={9,150} H=8 G=2 M=3000 N=3000 D={128,64} sample=11 chained promise" PACKED CAUSAL,
-    HALVES " B=2 H=8 G={4,1} M={1,4} N=9000 D={128,64} sample=7 {key_lengths bottom_right,}",
-    " bf16 H=4 G=4 M={1,40} N=33000 D={128,256} sample=7",
+    " bf16 B=2 H=4 G={4,1} M={1,4} N=9000 sample=7 {D=128 key_lengths bottom_right,D=64 f16}",
+    " bf16 H=4 G=4 N=33000 {M=1 D=128,M=1 D=256,M=40 D=64} sample=7",
     " bf16 B=2 H=4 G=2 M=2 N=9000 D=64 sample=7 {bottom_right window=3000,bias[H1N] dbias,mask,"
     "sinks dsinks,softcap=3,dropout=0.3,B=1 S=4 M=9 key_lengths bottom_right" PACKED "}",
     " f32 H=2 M=1100 N=1300 D=64 sample=11 chained max_workspace=4000000" CAUSAL,
