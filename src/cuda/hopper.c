@@ -31,15 +31,16 @@ static bool take_vector(step_reader *steps, ef_step_kind kind, bool per_column, 
 }
 
 static bool take_exp(step_reader steps, bool per_column, ef_hopper_parameters *parameters) {
-    ef_matrix vectors[EF_HOPPER_VECTORS] = {{0}};
-    if (!take_vector(&steps, EF_STEP_SUBTRACT_LSE, per_column, &vectors[EF_HOPPER_LSE]))
-        return false;
-    take_vector(&steps, EF_STEP_SUBTRACT, per_column, &vectors[EF_HOPPER_REMAINDER]);
+    ef_matrix lse, remainder = {0}, factor = {0};
+    if (!take_vector(&steps, EF_STEP_SUBTRACT_LSE, per_column, &lse)) return false;
+    take_vector(&steps, EF_STEP_SUBTRACT, per_column, &remainder);
     if (steps.next == steps.end || steps.next++->kind != EF_STEP_EXP) return false;
-    take_vector(&steps, EF_STEP_MULTIPLY, false, &vectors[EF_HOPPER_FACTOR]);
+    take_vector(&steps, EF_STEP_MULTIPLY, false, &factor);
     if (steps.next != steps.end) return false;
-    for (int i = EF_HOPPER_LSE; i < EF_HOPPER_VECTORS; i++) parameters->vectors[i] = vectors[i];
-    parameters->lse_per_column = per_column;
+    ef_matrix *columns = parameters->vectors, *rows = parameters->row_vectors;
+    *(per_column ? &columns[EF_HOPPER_LSE] : &rows[EF_HOPPER_ROW_LSE]) = lse;
+    *(per_column ? &columns[EF_HOPPER_REMAINDER] : &rows[EF_HOPPER_ROW_REMAINDER]) = remainder;
+    rows[EF_HOPPER_ROW_FACTOR] = factor;
     return true;
 }
 
@@ -85,11 +86,14 @@ static void encode_map(ef_call *call, CUtensorMap *map, ef_matrix matrix, ef_ext
     const cuuint64_t strides[] = {shape[1] > 1 ? (cuuint64_t)matrix.row_stride * 2 : 16,
                                   shape[2] > 1 ? (cuuint64_t)matrix.batch_stride * 2 : 16};
     const cuuint32_t box[] = {EF_HOPPER_SLAB, (cuuint32_t)box_rows, 1}, unit_steps[] = {1, 1, 1};
+    /* A box that straddles cache lines touches two already. */
+    const CUtensorMapL2promotion promotion = strides[0] % 128 == 0
+                                                 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                                 : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
     const CUresult result = ef_driver.cuTensorMapEncodeTiled(
         map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, matrix.data, shape, strides, box, unit_steps,
         CU_TENSOR_MAP_INTERLEAVE_NONE,
-        box_rows > 1 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-        ef_tuning("promotion", CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
+        box_rows > 1 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE, promotion,
         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     ef_cuda_check(call, result, "describing a matrix to the TMA");
 }
@@ -222,7 +226,11 @@ static void run_softmax(ef_call *call, const ef_product *product, const ef_hoppe
     const ef_matrix y = product->epilogue.y;
     ef_hopper_softmax *softmax = &parameters->softmax;
     if (plan->mode != EF_HOPPER_WHOLE) softmax->statistics = ef_take(call, bytes);
-    if (plan->mode == EF_HOPPER_EXCHANGE) ef_cuda_fill(call, softmax->statistics, 0xff, bytes);
+    /* Whoever reads the statistics gets neighbours in neighbouring lanes. */
+    const bool exchanges = plan->mode == EF_HOPPER_EXCHANGE;
+    softmax->row_stride = exchanges ? 1 : plan->schedule.column_tiles;
+    softmax->tile_stride = exchanges ? (int32_t)rows : 1;
+    if (exchanges) ef_cuda_fill(call, softmax->statistics, 0xff, bytes);
 
     const bool replays = plan->mode == EF_HOPPER_REPLAY;
     softmax->mode = replays ? EF_HOPPER_DEFER : plan->mode;
@@ -284,28 +292,58 @@ bool ef_hopper_product(ef_call *call, const ef_product *product) {
     return true;
 }
 
+/* A copy in the workspace, which has dense, aligned and padded rows. */
+static ef_matrix copy_of(ef_call *call, ef_matrix matrix, ef_extents extents, ef_dtype dtype) {
+    const ef_map copy = {extents, matrix, {.scale = 1, .y = ef_take_matrix(call, extents, dtype)}};
+    ef_cuda_map(call, &copy);
+    return copy.epilogue.y;
+}
+
+static void run_gate(ef_call *call, const ef_gated_product *gated, const ef_product *product,
+                     const ef_hopper_plan *plan) {
+    const ef_extents weights = {1, gated->extents.columns, gated->depth};
+    ef_matrix pair[] = {gated->b, gated->value_b};
+    /* One instruction multiplies by both, so they need the same layout. */
+    if (is_transposed(pair[0]) != is_transposed(pair[1])) {
+        ef_matrix *odd = &pair[is_transposed(pair[1])];
+        *odd = copy_of(call, *odd, weights, odd->dtype);
+    }
+    ef_hopper_parameters parameters = {.gating = gated->gating};
+    describe_loop(call, product, plan, &parameters);
+    encode_operand(call, &parameters.extra_map, pair[1], weights, EF_HOPPER_SLAB, 1);
+    parameters.b = encode_operand(call, &parameters.b_map, pair[0], weights, EF_HOPPER_SLAB, 1);
+    parameters.b.bytes *= 2;
+    launch(call, plan, &parameters);
+}
+
+/* The kernel moves its five matrices in aligned runs of 8. The outputs are in the workspace. */
+static void run_gate_gradient(ef_call *call, const ef_gated_product *gated,
+                              const ef_product *product, const ef_hopper_plan *plan) {
+    ef_hopper_parameters parameters = {.gating = gated->gating};
+    ef_matrix *const inputs[] = {&parameters.gating.gate, &parameters.gating.value};
+    for (int i = 0; i < 2; i++) {
+        const ef_matrix saved = *inputs[i];
+        if (saved.dtype != gated->a.dtype || saved.column_stride != 1 ||
+            saved.row_stride % 8 != 0 || gated->extents.columns % 8 != 0 ||
+            (uintptr_t)saved.data % 16 != 0)
+            *inputs[i] = copy_of(call, saved, gated->extents, gated->a.dtype);
+    }
+    launch_product(call, product, plan, &parameters);
+}
+
 bool ef_hopper_gated_product(ef_call *call, const ef_gated_product *gated) {
-    ef_product product = {
-        .extents = gated->extents, .depth = gated->depth, .a = gated->a, .b = gated->b};
     const bool forward = ef_present(gated->value_b);
-    if (forward) product.extents.columns = 2 * ef_round_up(gated->extents.columns, EF_HOPPER_SLAB);
-    if (!is_in_range(&product) ||
-        (forward && is_transposed(gated->b) != is_transposed(gated->value_b)))
+    const ef_product product = {
+        .extents = gated->extents, .depth = gated->depth, .a = gated->a, .b = gated->b};
+    ef_product tiled = product; /* whose columns are those of both weights */
+    if (forward) tiled.extents.columns = 2 * ef_round_up(gated->extents.columns, EF_HOPPER_SLAB);
+    if (!is_in_range(&tiled) || (!forward && gated->gating.dgate.dtype != gated->a.dtype))
         return false;
 
-    ef_hopper_parameters parameters = {.gating = gated->gating};
     const ef_hopper_plan plan =
-        ef_plan_hopper(call, &product, forward ? EF_EPILOGUE_gated : EF_EPILOGUE_gate_gradient);
-    product.extents = gated->extents;
-    if (!forward) {
-        launch_product(call, &product, &plan, &parameters);
-        return true;
-    }
-    const ef_extents weights = {1, gated->extents.columns, gated->depth};
-    describe_loop(call, &product, &plan, &parameters);
-    encode_operand(call, &parameters.extra_map, gated->value_b, weights, EF_HOPPER_SLAB, 1);
-    parameters.b = encode_operand(call, &parameters.b_map, gated->b, weights, EF_HOPPER_SLAB, 1);
-    parameters.b.bytes *= 2;
-    launch(call, &plan, &parameters);
+        ef_plan_hopper(call, &tiled, forward ? EF_EPILOGUE_gated : EF_EPILOGUE_gate_gradient);
+    const int64_t used = call->used;
+    (forward ? run_gate : run_gate_gradient)(call, gated, &product, &plan);
+    call->used = used;
     return true;
 }

@@ -45,7 +45,7 @@ static void multiply(ef_call *call, const ef_loss_product *product, const ef_hop
     const ef_loss_rule *rule = &rows->tokens.rule;
     const int64_t first = product->first_column;
     ef_hopper_parameters parameters = {.scale = 1,
-                                       .lse_per_column = true,
+
                                        .vectors = {ef_matrix_at(rows->bias, 0, 0, first)},
                                        .loss = *loss,
                                        .epilogue.y = ef_matrix_at(rows->dlogits, 0, 0, first)};

@@ -39,7 +39,7 @@ static variant variants[] = {
     EF_HOPPER_LOSS_GRADIENT_TILES(PAIR)
     EF_HOPPER_STEPS_TILES(SINGLE)
     EF_HOPPER_GATED_TILES(SINGLE)
-    EF_HOPPER_GATE_GRADIENT_TILES(SINGLE)
+    EF_HOPPER_GATE_GRADIENT_TILES(PAIR)
 };
 /* clang-format on */
 
@@ -54,59 +54,61 @@ int ef_tuning(const char *name, int otherwise) {
 /* A second product costs less than writing y, reading it and writing it again, up to this K. */
 enum { REPLAY_DEPTH = 192 };
 
-static ef_hopper_softmax_mode choose_mode(const ef_product *product,
-                                          const ef_hopper_schedule *schedule,
-                                          const ef_cuda_device *device) {
-    if (schedule->column_tiles == 1) return EF_HOPPER_WHOLE;
-    if (!ef_present(product->epilogue.y)) return EF_HOPPER_DEFER;
+/* The height of a band. Between 8 and 32 it hardly matters. */
+enum { BAND_TILES = 16 };
 
-    /* To exchange, the tiles of a row must run at once, so every wave reads all of B. That is cheap
-     * if B stays in L2, or if a wave holds several rows of tiles or is the only one. */
-    const int clusters = device->multiprocessors / schedule->cluster;
+/* To exchange statistics, the tiles of a row must run at once, so every wave reads all of B. That
+ * is cheap if B stays in L2, or if a wave holds several rows of tiles or is the only one. */
+static ef_hopper_softmax_mode choose_mode(const ef_product *product, int64_t row_tiles,
+                                          int64_t column_tiles, const ef_cuda_device *device) {
+    if (!product->normalizes || column_tiles == 1) return EF_HOPPER_WHOLE;
+    if (!ef_present(product->epilogue.y)) return EF_HOPPER_DEFER;
+    const int blocks = device->multiprocessors;
     const bool cheap = product->extents.columns * product->depth * 2 <= device->l2_bytes / 3 ||
-                       schedule->column_tiles <= clusters / 2 || schedule->count <= clusters;
-    if (schedule->column_tiles <= clusters && ef_tuning("exchange", cheap))
-        return EF_HOPPER_EXCHANGE;
+                       4 * column_tiles <= blocks ||
+                       product->extents.batch * row_tiles * column_tiles <= blocks;
+    if (column_tiles <= blocks && ef_tuning("exchange", cheap)) return EF_HOPPER_EXCHANGE;
     return ef_tuning("replay", product->depth <= REPLAY_DEPTH) ? EF_HOPPER_REPLAY : EF_HOPPER_DEFER;
 }
 
 static ef_hopper_plan lay_out(const ef_product *product, variant *kind, int splits,
                               const ef_cuda_device *device) {
-    const ef_extents extents = product->extents;
-    const int64_t row_tiles = ef_divide_up(extents.rows, kind->rows);
-    const int64_t column_tiles = ef_divide_up(extents.columns, kind->columns);
-    /* An odd count leaves the last cluster half idle, which only many rows make up for. */
-    const int cluster = ef_tuning("cluster", row_tiles % 2 == 0 || row_tiles > 16 ? 2 : 1);
+    const int64_t row_tiles = ef_divide_up(product->extents.rows, kind->rows);
+    const int64_t column_tiles = ef_divide_up(product->extents.columns, kind->columns);
+    const ef_hopper_softmax_mode mode = choose_mode(product, row_tiles, column_tiles, device);
+    const bool exchanges = mode == EF_HOPPER_EXCHANGE;
+    /* An odd count leaves the last cluster half idle, which only many rows make up for. A
+     * cooperative launch gets no clusters, because Nsight Compute cannot run the two together. */
+    const int cluster =
+        exchanges ? 1 : ef_tuning("cluster", row_tiles % 2 == 0 || row_tiles > 16 ? 2 : 1);
     const int64_t row_stacks = ef_divide_up(row_tiles, cluster);
-    const int64_t steps = ef_divide_up(product->depth, EF_HOPPER_SLAB);
-    const int64_t steps_per_split = ef_divide_up(steps, splits);
+    const int64_t total_steps = ef_divide_up(product->depth, EF_HOPPER_SLAB);
+    const int64_t steps = ef_divide_up(total_steps, splits);
+    const int64_t ranges = ef_divide_up(total_steps, steps);
+    const int64_t count = product->extents.batch * ranges * row_stacks * column_tiles;
 
-    ef_hopper_plan plan = {.kernel = product->a.dtype == EF_BF16 ? &kind->bf16 : &kind->f16,
-                           .tile_rows = kind->rows,
-                           .tile_columns = kind->columns};
-    splits = (int)ef_divide_up(steps, steps_per_split);
-    plan.schedule =
-        (ef_hopper_schedule){.cluster = cluster,
-                             .row_stacks = (int32_t)row_stacks,
-                             .column_tiles = (int32_t)column_tiles,
-                             .band = (int32_t)ef_min(ef_tuning("band", 16) / cluster, row_stacks),
-                             .count = (int32_t)(extents.batch * splits * row_stacks * column_tiles),
-                             .steps = (int32_t)steps_per_split,
-                             .splits = splits,
-                             .total_steps = (int32_t)steps,
-                             .live_rows = product->live_rows,
-                             .live_depth = product->live_depth};
-
-    int clusters = device->multiprocessors / cluster;
-    if (product->normalizes) plan.mode = choose_mode(product, &plan.schedule, device);
-    if (plan.mode == EF_HOPPER_EXCHANGE) {
-        plan.schedule.band = 1;
-        /* A row that is split between two waves stalls the first, so a few blocks may stay idle. */
-        const int idle = clusters % (int)column_tiles;
-        if (10 * idle <= clusters) clusters -= idle;
-    }
-    plan.blocks = (int32_t)ef_min(clusters, plan.schedule.count) * cluster;
-    return plan;
+    /* A row that is split between two waves stalls the first, so a few blocks may stay idle. */
+    int64_t clusters = device->multiprocessors / cluster;
+    if (exchanges && 10 * (clusters % column_tiles) <= clusters)
+        clusters -= clusters % column_tiles;
+    return (ef_hopper_plan){
+        .kernel = product->a.dtype == EF_BF16 ? &kind->bf16 : &kind->f16,
+        .tile_rows = kind->rows,
+        .tile_columns = kind->columns,
+        .blocks = (int32_t)ef_min(clusters, count) * cluster,
+        .mode = mode,
+        .schedule = {.cluster = cluster,
+                     .row_stacks = (int32_t)row_stacks,
+                     .column_tiles = (int32_t)column_tiles,
+                     .band = exchanges ? 1
+                                       : (int32_t)ef_min(ef_tuning("band", BAND_TILES) / cluster,
+                                                         row_stacks),
+                     .count = (int32_t)count,
+                     .steps = (int32_t)steps,
+                     .splits = (int32_t)ranges,
+                     .total_steps = (int32_t)total_steps,
+                     .live_rows = product->live_rows,
+                     .live_depth = product->live_depth}};
 }
 
 /* To bring `rows` of an operand for one step. Rows that start within a sector take twice as long.
@@ -125,7 +127,8 @@ static double estimate_cycles(const ef_product *product, const ef_hopper_plan *p
         load_cycles(product->b, (double)plan->tile_columns / schedule->cluster);
     /* The constant stands for the power that a small tile wastes on moving its operands. */
     const double loop = fmax(area / 32 + 110, loads) * schedule->steps;
-    const double finish = epilogue == EF_EPILOGUE_bias ? 1000 + 0.15 * area : 3000 + 0.4 * area;
+    const double finish = (epilogue == EF_EPILOGUE_bias ? 1000 + 0.15 * area : 3000 + 0.4 * area) +
+                          (plan->mode == EF_HOPPER_EXCHANGE ? 4000 : 0);
     const double waves = (double)ef_divide_up(schedule->count, plan->blocks / schedule->cluster);
 
     /* The warpgroups either finish half of each tile, or take turns and hide each other's finish.
@@ -137,7 +140,6 @@ static double estimate_cycles(const ef_product *product, const ef_hopper_plan *p
                             (double)product->extents.columns;
     if (schedule->splits > 1) cycles += 7000 + elements * schedule->splits * 4 / 1200;
     if (plan->mode == EF_HOPPER_REPLAY) cycles *= 2;
-    if (plan->mode == EF_HOPPER_EXCHANGE) cycles += 4000;
     if (plan->mode == EF_HOPPER_DEFER && ef_present(product->epilogue.y))
         cycles += 8000 + elements * 4 / 1800;
     return cycles;

@@ -3,51 +3,92 @@
 #include "cuda/kernels/hopper_loop.cuh"
 #include "cuda/kernels/hopper_pieces.cuh"
 
-template <typename Tile, typename> struct Epilogue : EpilogueDefaults {
+// With five matrices to move, addressing must be cheap. So the host has made them all regular, with
+// the operands' dtype and dense rows that may be touched up to a multiple of 8; there is no batch,
+// and the three outputs share their strides.
+template <typename Tile, typename Element> struct Epilogue : EpilogueDefaults {
+    // A warp works on half a piece at a time, in which a lane has 8 columns of two rows 4 apart.
+    using Half = Fragment<float, 2, 8>;
+    using Chunk = Packed<Element, 8>;
+    static constexpr int pieces_across = Tile::columns / piece_columns;
+    static constexpr int halves = 2 * Tile::blocks * pieces_across;
+    uint4 next_gate[2], next_value[2]; // loaded a half ahead
+
+    static __device__ __forceinline__ int2 corner_of(const Site &site, int half) {
+        const int piece = half / 2;
+        return {site.row + site.warp_row(piece / pieces_across) + 8 * (half % 2) + site.lane / 8,
+                site.column + piece % pieces_across * piece_columns + 8 * (site.lane % 8)};
+    }
+
+    // What does not exist is read from the matrix's last row or its first columns instead.
+    __device__ __forceinline__ void load(const ef_hopper_parameters &parameters, const Site &site,
+                                         int half) {
+        const int2 corner = corner_of(site, half);
+        const int column = corner.y < parameters.columns ? corner.y : 0;
+        const auto read = [column](const ef_matrix &matrix, int row) {
+            return *reinterpret_cast<const uint4 *>(matrix.data +
+                                                    (row * matrix.row_stride + column) * 2);
+        };
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            const int row = min(corner.x + 4 * i, parameters.rows - 1);
+            next_gate[i] = read(parameters.gating.gate, row);
+            next_value[i] = read(parameters.gating.value, row);
+        }
+    }
+
+    static __device__ __forceinline__ Half widened(const uint4 (&rows)[2]) {
+        Half values;
+#pragma unroll
+        for (int i = 0; i < 16; i++)
+            values.at[i / 8][i % 8] =
+                widen<float>(reinterpret_cast<const Chunk &>(rows[i / 8]).at[i % 8]);
+        return values;
+    }
+
     __device__ __forceinline__ void prepare(const ef_hopper_parameters &parameters,
                                             const Site &site) {
         prefetch_tile<Tile>(parameters, site, parameters.gating.gate);
         prefetch_tile<Tile>(parameters, site, parameters.gating.value);
-    }
-
-    // Half a piece at a time, since four whole ones would not fit beside the accumulators.
-    static __device__ __forceinline__ void finish_half(const ef_gating &gating, const Site &site,
-                                                       Place place, int half) {
-        using Half = Fragment<float, 4, 4>;
-        const auto times = [](float a, float b) { return a * b; };
-        place.row += 8 * half;
-        place.rows -= 4 * half;
-        Half slope, value, dhidden;
-        load_fragment(gating.gate, place, slope);
-        load_fragment(gating.value, place, value);
-        read_staged(site, 4 * half, dhidden);
-
-        Half active = slope;
-        if (gating.activation == EF_IDENTITY) {
-            update(slope, [](float) { return 1.0f; });
-        } else {
-            activate(active, gating.activation);
-            differentiate(slope, gating.activation);
-        }
-        update(slope, value, times);
-        update(slope, dhidden, times);
-        store_fragment(gating.dgate, place, slope);
-        update(dhidden, active, times);
-        store_fragment(gating.dvalue, place, dhidden);
-        update(value, active, times);
-        if (gating.hidden.dtype) store_fragment(gating.hidden, place, value);
+        load(parameters, site, 0);
     }
 
     __device__ __forceinline__ void finish(const ef_hopper_parameters &parameters, const Site &site,
-                                           typename Tile::Accumulators &accumulators) const {
-        for_each_piece<Tile, Tile::columns / piece_columns>(
-            parameters, site, site.column, [&](int block, int across, const Place &place) {
-                stage_piece<Tile>(site, accumulators, block, across);
+                                           typename Tile::Accumulators &accumulators) {
+        const ef_gating &gating = parameters.gating;
 #pragma unroll 1
-                for (int half = 0; half < 2; half++)
-                    finish_half(parameters.gating, site, place, half);
-            });
+        for (int half = 0; half < halves; half++) {
+            Half active = widened(next_gate), slope, dhidden;
+            const Half value = widened(next_value);
+            load(parameters, site, min(half + 1, halves - 1));
+            if (half % 2 == 0)
+                stage_piece<Tile>(site, accumulators, half / 2 / pieces_across,
+                                  half / 2 % pieces_across);
+            read_staged(site, 8 * (half % 2), dhidden);
+            activate_with_slope(active, slope, gating.activation);
+
+            const int2 corner = corner_of(site, half);
+#pragma unroll
+            for (int i = 0; i < 2; i++) {
+                Chunk dgate, dvalue, hidden;
+#pragma unroll
+                for (int j = 0; j < 8; j++) {
+                    dgate.at[j] =
+                        narrow<Element>(dhidden.at[i][j] * value.at[i][j] * slope.at[i][j]);
+                    dvalue.at[j] = narrow<Element>(dhidden.at[i][j] * active.at[i][j]);
+                    hidden.at[j] = narrow<Element>(value.at[i][j] * active.at[i][j]);
+                }
+                const int row = corner.x + 4 * i;
+                const int64_t offset = (row * gating.dgate.row_stride + corner.y) * 2;
+                if (row >= parameters.rows || corner.y >= parameters.columns) continue;
+                *reinterpret_cast<Chunk *>(gating.dgate.data + offset) = dgate;
+                *reinterpret_cast<Chunk *>(gating.dvalue.data + offset) = dvalue;
+                if (gating.hidden.dtype)
+                    *reinterpret_cast<Chunk *>(gating.hidden.data + offset) = hidden;
+            }
+            __syncwarp();
+        }
     }
 };
 
-EF_HOPPER_GATE_GRADIENT_TILES(EF_HOPPER_KERNEL_FOR_EITHER)
+EF_HOPPER_GATE_GRADIENT_TILES(EF_HOPPER_KERNEL_PAIR)

@@ -7,9 +7,9 @@
 #include "core/problem.h"
 #include "cuda/kernels/hopper_loss_parameters.h"
 
-/* X(epilogue, rows, columns) for each tile that an epilogue is built with. The first five are
- * built for bf16 and for f16. The others read the dtype at run time, and have no registers to spare
- * for the 192 accumulators of a 128 x 192 tile. */
+/* X(epilogue, rows, columns) for each tile that an epilogue is built with. Each is built for bf16
+ * and for f16, except that `steps` and `gated` read the dtype at run time. Epilogues that load
+ * whole matrices have no registers to spare for the 192 accumulators of a 128 x 192 tile. */
 #define EF_HOPPER_BIAS_TILES(X)                                                                    \
     X(bias, 64, 128) X(bias, 128, 128) X(bias, 128, 192) X(bias, 192, 128) X(bias, 128, 256)
 #define EF_HOPPER_EXP_TILES(X) X(exp, 128, 128) X(exp, 128, 192)
@@ -49,8 +49,9 @@ typedef struct ef_hopper_operand {
     int32_t bytes;   /* that one step brings: fewer than a stage holds if there are few rows */
 } ef_hopper_operand;
 
-/* The vectors that an epilogue finds in shared memory. */
-enum { EF_HOPPER_BIAS, EF_HOPPER_LSE, EF_HOPPER_REMAINDER, EF_HOPPER_FACTOR, EF_HOPPER_VECTORS };
+/* The vectors of an epilogue that run along the columns, and those that run along the rows. */
+enum { EF_HOPPER_BIAS, EF_HOPPER_LSE, EF_HOPPER_REMAINDER, EF_HOPPER_VECTORS };
+enum { EF_HOPPER_ROW_LSE, EF_HOPPER_ROW_REMAINDER, EF_HOPPER_ROW_FACTOR, EF_HOPPER_ROW_VECTORS };
 
 /* A softmax tile knows the maximum and the sum of its own columns only. */
 typedef enum ef_hopper_softmax_mode {
@@ -60,11 +61,12 @@ typedef enum ef_hopper_softmax_mode {
     EF_HOPPER_REPLAY,   /* a second product, after the statistics of a first have been merged */
 } ef_hopper_softmax_mode;
 
-/* For each [batch, row, column tile], two floats: first a maximum and a sum, and after the merge
- * the factor and the offset that finish that tile's values. */
+/* For each row of the batch and each column tile, two floats: first a maximum and a sum, and after
+ * the merge the factor and the offset that finish that tile's values. */
 typedef struct ef_hopper_softmax {
     ef_normalization normalization;
     void *statistics;
+    int32_t row_stride, tile_stride; /* in such pairs; a deferral needs a tile_stride of 1 */
     ef_hopper_softmax_mode mode;
 } ef_hopper_softmax;
 
@@ -84,12 +86,11 @@ typedef struct ef_hopper_parameters {
     ef_dtype dtype; /* of a and b */
     int32_t rows, columns;
     float scale;
-    bool has_y_map;      /* otherwise y's rows are not aligned, and threads store it */
-    bool lse_per_column; /* and its remainder; the bias is per column and the factor per row */
+    bool has_y_map; /* otherwise y's rows are not aligned, and threads store it */
     ef_hopper_sums sums;
     ef_gating gating;
     ef_hopper_loss loss;
-    ef_matrix vectors[EF_HOPPER_VECTORS];
+    ef_matrix vectors[EF_HOPPER_VECTORS], row_vectors[EF_HOPPER_ROW_VECTORS];
     ef_hopper_softmax softmax;
     ef_epilogue epilogue; /* y, and the steps after the bias that `steps` interprets */
 } ef_hopper_parameters;

@@ -45,18 +45,24 @@ __device__ __forceinline__ void stage_piece(const Site &site,
     __syncwarp();
 }
 
-// The thread's rows of the staged piece, from `first` on, which is a multiple of their count.
-template <int Rows>
+// The thread's part of the staged piece: `Rows` runs of `Columns`, from row `first` on. The lanes
+// lie along a row, and then down the rows.
+template <int Rows, int Columns>
 __device__ __forceinline__ void read_staged(const Site &site, int first,
-                                            Fragment<float, Rows, 4> &values) {
-    const unsigned lane = fresh_lane(), start = staged_quad(2 * first + lane / 16, lane % 16);
+                                            Fragment<float, Rows, Columns> &values) {
+    constexpr int lanes_across = piece_columns / Columns, row_step = 32 / lanes_across;
+    const unsigned lane = fresh_lane();
+    const unsigned start =
+        staged_quad(first + lane / lanes_across, lane % lanes_across * (Columns / 4));
 #pragma unroll
-    for (int i = 0; i < Rows; i++) {
-        const float4 four =
-            *reinterpret_cast<const float4 *>(site.staging + (start ^ staged_quad(2 * i, 0)));
-        values.at[i][0] = four.x, values.at[i][1] = four.y, values.at[i][2] = four.z,
-        values.at[i][3] = four.w;
-    }
+    for (int i = 0; i < Rows; i++)
+#pragma unroll
+        for (int j = 0; j < Columns; j += 4) {
+            const float4 four = *reinterpret_cast<const float4 *>(
+                site.staging + (start ^ staged_quad(row_step * i, j / 4)));
+            values.at[i][j] = four.x, values.at[i][j + 1] = four.y, values.at[i][j + 2] = four.z,
+            values.at[i][j + 3] = four.w;
+        }
 }
 
 template <typename Tile>

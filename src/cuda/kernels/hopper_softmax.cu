@@ -44,7 +44,7 @@ template <typename Tile, typename Element> struct Epilogue : Vectors<Tile, 1> {
     // Waits for the statistics of all the tiles of a row, and merges them. The host has set every
     // bit of the slots, a NaN that no arithmetic produces. The wait ends: all blocks are resident,
     // none has two tiles of one row, and every tile publishes before it waits.
-    static __device__ __forceinline__ Statistic gather(const float2 *slots, int count,
+    static __device__ __forceinline__ Statistic gather(const float2 *slots, int stride, int count,
                                                        bool exists) {
         constexpr int at_once = 8;
         Statistic whole;
@@ -56,14 +56,20 @@ template <typename Tile, typename Element> struct Epilogue : Vectors<Tile, 1> {
 #pragma unroll
                 for (int i = 0; i < at_once; i++) {
                     parts[i] = {-INFINITY, 0};
-                    if (exists && first + i < count) parts[i] = observe(slots + first + i);
+                    if (exists && first + i < count)
+                        parts[i] = observe(slots + (first + i) * stride);
                 }
 #pragma unroll
-                for (const float2 &part : parts) complete &= __float_as_uint(part.y) != ~0u;
+                for (int i = 0; i < at_once; i++) complete &= __float_as_uint(parts[i].y) != ~0u;
                 return __all_sync(~0u, complete);
             });
+            float maximum = whole.maximum;
 #pragma unroll
-            for (const float2 &part : parts) whole = merge(whole, {part.x, part.y});
+            for (int i = 0; i < at_once; i++) maximum = maximum_or_nan(maximum, parts[i].x);
+            whole = {maximum, whole.sum * exponential(whole.maximum - base_of(maximum))};
+#pragma unroll
+            for (int i = 0; i < at_once; i++)
+                whole.sum += parts[i].y * exponential(parts[i].x - base_of(maximum));
         }
         return whole;
     }
@@ -85,16 +91,18 @@ template <typename Tile, typename Element> struct Epilogue : Vectors<Tile, 1> {
                   tiles = parameters.schedule.column_tiles;
         const bool exists = site.lane % 4 < row_count && row < parameters.rows;
         float2 *const slots = static_cast<float2 *>(softmax.statistics) +
-                              unsigned((site.batch * parameters.rows + row) * tiles);
+                              unsigned((site.batch * parameters.rows + row) * softmax.row_stride);
+        float2 *const slot = slots + site.column_tile * softmax.tile_stride;
 
         if (exists && (softmax.mode == EF_HOPPER_EXCHANGE || softmax.mode == EF_HOPPER_DEFER))
-            publish(slots + site.column_tile, {part.maximum, part.sum});
+            publish(slot, {part.maximum, part.sum});
         if (softmax.mode != EF_HOPPER_DEFER) {
-            const Statistic whole =
-                softmax.mode == EF_HOPPER_EXCHANGE ? gather(slots, tiles, exists) : part;
+            const Statistic whole = softmax.mode == EF_HOPPER_EXCHANGE
+                                        ? gather(slots, softmax.tile_stride, tiles, exists)
+                                        : part;
             float2 own = finishing_terms(softmax.normalization, part.maximum, whole);
             if (exists && softmax.mode == EF_HOPPER_REPLAY)
-                own = slots[site.column_tile];
+                own = *slot;
             else if (exists && site.column_tile == 0)
                 write_lse(softmax.normalization, site.batch, row, whole);
 

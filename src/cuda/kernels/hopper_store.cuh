@@ -108,16 +108,23 @@ __device__ __forceinline__ void store_span(const ef_hopper_parameters &parameter
 }
 
 template <typename Tile, typename Element>
+__device__ __forceinline__ void
+store_block(const ef_hopper_parameters &parameters, const Site &site,
+            const typename Tile::Accumulators &accumulators, int block) {
+#pragma unroll
+    for (int column = 0; column < Tile::columns; column += Tile::span) {
+        store_span<Tile, Element>(parameters, site, accumulators[block] + column / 2,
+                                  site.row + site.warp_row(block), site.column + column);
+        __syncwarp();
+    }
+}
+
+template <typename Tile, typename Element>
 __device__ __forceinline__ void store_tile(const ef_hopper_parameters &parameters, const Site &site,
                                            const typename Tile::Accumulators &accumulators) {
 #pragma unroll
     for (int block = 0; block < Tile::blocks; block++)
-#pragma unroll
-        for (int column = 0; column < Tile::columns; column += Tile::span) {
-            store_span<Tile, Element>(parameters, site, accumulators[block] + column / 2,
-                                      site.row + site.warp_row(block), site.column + column);
-            __syncwarp();
-        }
+        store_block<Tile, Element>(parameters, site, accumulators, block);
 }
 
 #endif

@@ -191,6 +191,24 @@ __device__ __forceinline__ void differentiate(Fragment<Real, Rows, Columns> &val
     }
 }
 
+// Both at once. The activation may be the identity; SiLU, the usual gate, needs only one
+// exponential.
+template <typename Real, int Rows, int Columns>
+__device__ __forceinline__ void activate_with_slope(Fragment<Real, Rows, Columns> &values,
+                                                    Fragment<Real, Rows, Columns> &slopes,
+                                                    ef_activation activation) {
+    slopes = values;
+    if (activation == EF_SILU) {
+        update(values, [](Real z) { return z * logistic(z).value; });
+        differentiate(slopes, EF_SILU);
+    } else if (activation == EF_IDENTITY) {
+        update(slopes, [](Real) { return Real(1); });
+    } else {
+        activate(values, activation);
+        differentiate(slopes, activation);
+    }
+}
+
 // Runs the epilogue's steps on `values`, which have been scaled, and stores them to its y. The loop
 // is rolled, and the last store is one more turn of it, so each kind of step is compiled once.
 template <typename Real, int Rows, int Columns>
