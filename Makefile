@@ -25,9 +25,10 @@ all:
 	@$(CMAKE) -B $(BUILD) $(CMAKE_FLAGS)
 	@$(CMAKE) --build $(BUILD) -j $(JOBS) $(addprefix --target ,$(TARGETS))
 
+# The example runs on the CPU, and the CUDA kernels take minutes to compile.
 run:
-	@$(MAKE) TARGETS=byte_model
-	$(BUILD)/examples/byte_model $(TEXT)
+	@$(MAKE) BUILD=$(BUILD)/cpu-only CMAKE_FLAGS=-DEPIFUSE_CUDA=OFF TARGETS=byte_model
+	$(BUILD)/cpu-only/examples/byte_model $(TEXT)
 
 test:
 	@$(PROVIDE) test

@@ -56,7 +56,11 @@ static ef_dtype check_tensors(ef_call *call, const ef_operand *operands, int cou
     ef_dtype arithmetic = EF_F32;
     list->count = 0;
     for (const ef_operand *operand = operands; operand < operands + count; operand++) {
-        if (!operand->tensor && !(operand->flags & EF_REQUIRED)) continue;
+        if (!operand->tensor) {
+            if (!(operand->flags & EF_REQUIRED)) continue;
+            ef_fail(call, EF_INVALID_ARGUMENT, "%s is null", operand->name);
+            return 0;
+        }
         list->items[list->count++] = operand;
         if (!check_tensor(call, operand, list->items[0])) return 0;
         call->device = operand->tensor->device;

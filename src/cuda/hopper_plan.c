@@ -58,14 +58,14 @@ enum { REPLAY_DEPTH = 192 };
 enum { BAND_TILES = 16 };
 
 /* To exchange statistics, the tiles of a row must run at once, so every wave reads all of B. That
- * is cheap if B stays in L2, or if a wave holds several rows of tiles or is the only one. */
+ * is cheap if a wave holds a few rows of tiles, fewer where B stays in L2, or is the only one. */
 static ef_hopper_softmax_mode choose_mode(const ef_product *product, int64_t row_tiles,
                                           int64_t column_tiles, const ef_cuda_device *device) {
     if (!product->normalizes || column_tiles == 1) return EF_HOPPER_WHOLE;
     if (!ef_present(product->epilogue.y)) return EF_HOPPER_DEFER;
     const int blocks = device->multiprocessors;
-    const bool cheap = product->extents.columns * product->depth * 2 <= device->l2_bytes / 3 ||
-                       4 * column_tiles <= blocks ||
+    const bool in_l2 = product->extents.columns * product->depth * 2 <= device->l2_bytes / 3;
+    const bool cheap = (in_l2 ? 2 : 4) * column_tiles <= blocks ||
                        product->extents.batch * row_tiles * column_tiles <= blocks;
     if (column_tiles <= blocks && ef_tuning("exchange", cheap)) return EF_HOPPER_EXCHANGE;
     return ef_tuning("replay", product->depth <= REPLAY_DEPTH) ? EF_HOPPER_REPLAY : EF_HOPPER_DEFER;
@@ -136,6 +136,9 @@ static double estimate_cycles(const ef_product *product, const ef_hopper_plan *p
     double cycles = plan->tile_columns == 256
                         ? waves * (loop + finish / 2)
                         : (waves - 1) * fmax(loop, (loop + finish) / 2) + loop + finish;
+    /* However many blocks share the work, the operands come from memory once. */
+    cycles = fmax(cycles, finish + (double)(product->extents.rows + product->extents.columns) *
+                                       (double)product->depth * 2 / 2400);
     const double elements = (double)product->extents.batch * (double)product->extents.rows *
                             (double)product->extents.columns;
     if (schedule->splits > 1) cycles += 7000 + elements * schedule->splits * 4 / 1200;

@@ -6,20 +6,20 @@
 #include "cuda/kernels/hopper_loop.cuh"
 #include "cuda/kernels/pointwise_math.cuh"
 
-// An element as it was loaded. Widening it would wait for the load.
+// An element as it was loaded, or 0. Widening it would wait for the load, and so would sharing one
+// register between the two widths.
 struct RawElement {
-    uint32_t bits;
+    uint32_t wide, narrow;
 
     __device__ __forceinline__ void load(const ef_matrix &vector, int64_t offset, bool exists) {
-        bits = 0;
         if (exists && vector.dtype == EF_F32)
-            bits = reinterpret_cast<const uint32_t *>(vector.data)[offset];
+            wide = reinterpret_cast<const uint32_t *>(vector.data)[offset];
         if (exists && vector.dtype != EF_F32)
-            bits = reinterpret_cast<const uint16_t *>(vector.data)[offset];
+            narrow = reinterpret_cast<const uint16_t *>(vector.data)[offset];
     }
     __device__ __forceinline__ float widened(ef_dtype dtype) const {
-        return dtype == EF_F16 ? __half2float(__ushort_as_half(bits))
-                               : __uint_as_float(dtype == EF_BF16 ? bits << 16 : bits);
+        return dtype == EF_F16 ? __half2float(__ushort_as_half(narrow))
+                               : __uint_as_float(wide | narrow << 16);
     }
 };
 
