@@ -38,7 +38,6 @@ def _draw_sweep_panel(panel: Any, rows: Results) -> None:
             style = {"color": color, "marker": marker, "markersize": 3, "linewidth": 1}
             panel.plot(*zip(*points, strict=True), linestyle=line, label=label, **style)
     panel.set_xscale("log", base=2)
-    panel.set_ylim(bottom=0)
     panel.axhline(100, color="black", linewidth=0.5)
 
 
@@ -55,6 +54,7 @@ def draw_sweep(figure: Figure, rows: Results) -> None:
                 f"{operator.replace('_', ' ')}, {'last' if rank == 2 else 'middle'} axis"
             )
         panels[0].set_ylabel("% of a copy's speed")
+    grid[0][0].set_ylim(bottom=0)
     grid[1][0].set_xlabel("row length")
     grid[1][1].set_xlabel("inner extent")
 
@@ -83,7 +83,7 @@ def draw_memory(figure: Figure, rows: Results) -> None:
                 panel.plot(*zip(*points, strict=True), color=color, marker=marker, label=label)
         panel.set_xscale("log")
         panel.set_ylim(bottom=0)
-        panel.set_title("{:,} tokens, {:,} classes, hidden size {:,}".format(*shape))
+        panel.set_title("{:,} tokens, {:,} classes, K = {:,}".format(*shape))
         panel.set_xlabel("peak MiB beyond inputs and gradients")
         panel.set_ylabel("ms for a step")
 
