@@ -93,6 +93,15 @@ def test_dynamic_shapes_compile_once(case):
         check(case, inputs, function)
 
 
+def test_the_heads_saved_buffer_does_not_break_the_graph():
+    """fullgraph=True would allow sizes that are known only at run time; the default does not."""
+    case, graphs = BY_NAME["head"], []
+    function = torch.compile(case.ours, backend=lambda graph, _: graphs.append(graph) or graph)
+    check(case, case.inputs("cpu", torch.float32, requires_grad=True), function)
+    (graph,) = graphs
+    assert "epifuse.linear_cross_entropy" in graph.code
+
+
 def test_exported_without_gradients_and_run_with_them():
     case = BY_NAME["linear-residual"]
 

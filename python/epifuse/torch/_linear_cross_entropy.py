@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.fake_impl import allocate_size
 
 from .. import _execution, _native
 from .._arguments import check_labels, layer_shape
@@ -66,13 +67,19 @@ def _kernel(*inputs: Any) -> tuple[Tensor | None, ...]:
     return (*outputs, saved)
 
 
+def _unknown_size() -> Any:
+    """Only the plan that is chosen at run time knows how much it saves.
+
+    new_dynamic_size would break the graph by default, lest code branch on the size. None can here.
+    """
+    shapes = torch.library.get_ctx()._shape_env
+    return 0 if shapes is None else allocate_size(shapes)
+
+
 def _fake(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     check_inner_extents(_NAME, x, weight)
     entropy, prediction, save = rest[-3:]
-    saved = None
-    if save:  # only the plan that is chosen at run time knows how much
-        size: Any = 0 if x.is_meta else torch.library.get_ctx().new_dynamic_size()
-        saved = x.new_empty(size, dtype=torch.uint8)
+    saved = x.new_empty(0 if x.is_meta else _unknown_size(), dtype=torch.uint8) if save else None
     return (*_outputs(x, Formula(*rest[4:10]).reduction, entropy, prediction), saved)
 
 
