@@ -76,14 +76,15 @@ static bool is_in_place(const glu_plan *plan, int64_t slot) {
     return matrix->dtype == plan->dtype && matrix->column_stride == 1 && !plan->adds[slot];
 }
 
-static void gate_region(const glu_plan *plan, const ef_region *region, float *scratch) {
+static void gate_region(const glu_plan *plan, const ef_region *region,
+                        float (*scratch)[BLOCK_FLOATS]) {
     const ef_matrix *matrices = plan->matrices;
     glu_blocks blocks = {.rows = region->rows,
                          .columns = region->columns,
                          .writes_y = ef_present(matrices[EF_GLU_Y])};
     ef_floats spares[EF_GLU_SLOTS];
     for (int64_t slot = 0; slot < EF_GLU_SLOTS; slot++) {
-        spares[slot] = (ef_floats){scratch + slot * BLOCK_FLOATS, ef_padded(region->columns)};
+        spares[slot] = (ef_floats){scratch[slot], ef_padded(region->columns)};
         if (is_in_place(plan, slot))
             blocks.of[slot] = ef_lines_of_matrix(&matrices[slot], region);
         else if (slot < EF_GLU_Y && ef_present(matrices[slot]))

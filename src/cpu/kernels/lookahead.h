@@ -11,6 +11,11 @@ EF_INLINE void ef_prefetch(uintptr_t address) {
     __builtin_prefetch((const void *)address); // NOLINT(performance-no-int-to-ptr)
 }
 
+/* For data that can wait in the second-level cache. */
+EF_INLINE void ef_prefetch_far(uintptr_t address) {
+    __builtin_prefetch((const void *)address, 0, 2); // NOLINT(performance-no-int-to-ptr)
+}
+
 /* For loops that prefetch in step with their own columns: where each element of a region lies. */
 typedef struct ef_stream {
     uintptr_t start;
@@ -102,7 +107,10 @@ EF_INLINE void ef_beat(ef_lookahead *ahead) {
             span->start += (uintptr_t)span->stride;
             ahead->first += --span->count == 0;
         }
-        __builtin_prefetch((const void *)next, 0, 2); // NOLINT(performance-no-int-to-ptr)
+        ef_prefetch_far(next);
+        if (left >= 4 && next + 3 * (uintptr_t)EF_CACHE_LINE < end) {
+            EF_UNROLL for (int i = 0; i < 3; i++, left--) ef_prefetch_far(next += EF_CACHE_LINE);
+        }
     }
     ahead->next = next;
 }

@@ -214,6 +214,7 @@ static void loop_work(const void *context, ef_worker *worker) {
 }
 
 static bool is_worth_prefetching_b(const ef_loop *loop) {
+    if (loop->extents.rows >= FETCHING_ROWS) return true;
     const ef_extents b = {loop->b.batch_stride ? loop->extents.batch : 1, loop->extents.columns,
                           loop->depth};
     /* One row of f32 does little but load, and then the processor's own prefetcher is better. */

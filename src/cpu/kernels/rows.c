@@ -84,18 +84,22 @@ static range segments_of(const row_plan *plan, int64_t band, int64_t part) {
     return (range){start + first, start + ef_min(first + plan->part_segments, plan->grid.across)};
 }
 
+static void total_segment(const row_plan *plan, const ef_piece *segment, ef_buffer *buffers,
+                          ef_totals *totals) {
+    ef_findings found;
+    plan->job->kernels->summarize(plan->job->problem, segment, buffers, &found);
+    ef_start_totals(totals, &found, ef_rows_in(segment));
+}
+
 static void total_part(const row_plan *plan, range segments, ef_buffer *buffers,
                        ef_totals *totals) {
-    const ef_row_operator *kernels = plan->job->kernels;
-    ef_findings found;
     ef_totals more;
-    for (int64_t index = segments.first; index < segments.end; index++) {
+    int64_t index = segments.first;
+    do {
         const ef_piece piece = piece_of(plan, index);
-        const int64_t rows = ef_rows_in(&piece);
-        kernels->summarize(plan->job->problem, &piece, buffers, &found);
-        ef_start_totals(index == segments.first ? totals : &more, &found, rows);
-        if (index > segments.first) kernels->combine(totals, &more, rows);
-    }
+        total_segment(plan, &piece, buffers, index == segments.first ? totals : &more);
+        if (index > segments.first) plan->job->kernels->combine(totals, &more, ef_rows_in(&piece));
+    } while (++index < segments.end);
 }
 
 /* Combines the parts of a band from left to right, totalling them unless that has been done. */

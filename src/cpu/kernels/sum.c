@@ -54,7 +54,7 @@ static void add_region(const ef_sum *sum, ef_region region, double *totals, ef_b
 static void add_part(const sum_plan *plan, const ef_region *output, int64_t part, double *totals,
                      ef_buffer *buffer) {
     const int64_t count = ef_count_regions(&plan->terms), share = ef_divide_up(count, plan->parts);
-    for (int64_t j = 0; j < output->columns; j++) totals[j] = 0;
+    memset(totals, 0, (size_t)output->columns * sizeof *totals);
     for (int64_t index = part * share; index < ef_min(count, (part + 1) * share); index++) {
         ef_region region = ef_region_of(&plan->terms, index);
         region.batch += output->batch;
