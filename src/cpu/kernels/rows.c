@@ -107,7 +107,7 @@ static void conclude_band(const row_plan *plan, int64_t band, bool reports, ef_b
                           ef_findings *found) {
     const ef_piece piece = piece_of(plan, band * plan->grid.across);
     const int64_t rows = ef_rows_in(&piece);
-    ef_totals totals, more;
+    ef_totals totals = {0}, more;
     if (plan->totals)
         totals = plan->totals[band * plan->parts];
     else
