@@ -74,7 +74,7 @@ def measure_overheads(device: str) -> Iterator[Overhead]:
     x, weight, bias, y = (
         torch.randn(shape, device=device, dtype=dtype) for shape in ((M, K), (N, K), (N,), (M, N))
     )
-    lse = torch.zeros(M, device=device)
+    lse, target = torch.zeros(M, device=device), torch.arange(M, device=device)
     calls: list[tuple[Callable[..., object], tuple[object, ...]]] = [
         (epifuse.torch.linear, (x, weight, bias)),
         (epifuse.torch.linear_softmax, (x, weight, bias)),
@@ -84,6 +84,8 @@ def measure_overheads(device: str) -> Iterator[Overhead]:
         (epifuse.torch.gated, (x, x)),
         (epifuse.torch.glu, (x,)),
         (epifuse.torch.linear_gated, (x, weight, weight)),
+        (epifuse.torch.cross_entropy, (x, target)),
+        (epifuse.torch.linear_cross_entropy, (x, weight, target)),
     ]
     for function, arguments in calls:
         seconds = _through_python(device, function, *arguments)
