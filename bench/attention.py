@@ -153,8 +153,6 @@ def _packed_forward(problem: Attention, backend: SDPBackend) -> Function:
         q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in inputs)
         if backend == SDPBackend.FLASH_ATTENTION:
             y = aten._flash_attention_forward(q, k, v, *packing, 0.0, problem.causal, False)[0]
-        elif backend == SDPBackend.CUDNN_ATTENTION:
-            y = aten._cudnn_attention_forward(q, k, v, None, *packing, True, 0.0, problem.causal)[0]
         else:
             y = aten._efficient_attention_forward(
                 q[None], k[None], v[None], None, *packing, 0.0, int(problem.causal), problem.step
@@ -173,6 +171,9 @@ def _sdpa_peer(
         q, k, v, *bias = (x.detach().requires_grad_(problem.step) for x in problem.inputs)
         call = (q, k, v, bias[0] if bias else None, 0.0, problem.causal, problem.grouped)
         if not accepts(torch.backends.cuda.SDPAParams(*call)):
+            return None
+        # Called this way, cuDNN gives NaN gradients. PyTorch's own varlen_attn does not use it.
+        if problem.packed and backend == SDPBackend.CUDNN_ATTENTION:
             return None
         if problem.packed:
             return problem.timed(_packed_forward(problem, backend), problem.inputs)
