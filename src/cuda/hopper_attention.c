@@ -33,8 +33,9 @@ static kernels by_width[] = {EF_ATTENTION_WIDTHS(KERNELS)};
 #define HELPER(kernel)                                                                             \
     { .image = &ef_image_hopper_attention_helpers, .name = "attention_" #kernel }
 
-static ef_cuda_kernel copy_kernel = HELPER(copy), merge_kernel = HELPER(merge),
-                      prepare_kernel = HELPER(prepare), finish_dq_kernel = HELPER(finish_dq);
+static ef_cuda_kernel reset_kernel = HELPER(reset), copy_kernel = HELPER(copy),
+                      merge_kernel = HELPER(merge), prepare_kernel = HELPER(prepare),
+                      finish_dq_kernel = HELPER(finish_dq);
 
 /* The narrowest kernels that take the problem, or null. */
 static kernels *kernels_for(const ef_call *call, const ef_attention_problem *problem) {
@@ -139,7 +140,7 @@ static ef_heads addressable(ef_call *call, ef_heads operand, ef_attention_shape 
 static void encode_map(ef_call *call, CUtensorMap *map, ef_heads operand, ef_attention_shape shape,
                        int box_rows, int box_heads) {
     if (!ef_running(call)) return;
-    const cuuint32_t size = (cuuint32_t)ef_element_size(operand.dtype);
+    const cuuint32_t size = operand.dtype == EF_BOOL ? 1 : 2;
     const cuuint64_t extents[] = {(cuuint64_t)shape.columns, (cuuint64_t)shape.rows,
                                   (cuuint64_t)shape.heads, (cuuint64_t)shape.batch};
     const cuuint64_t strides[] = {size * (cuuint64_t)operand.row_stride,
@@ -244,9 +245,9 @@ static ef_attention_schedule schedule_jobs(const ef_call *call, const ef_attenti
 
 static ef_attention_forward_parameters shape_tile(const ef_attention_problem *problem,
                                                   int most_warpgroups) {
-    /* A step of three warpgroups takes about a fifth longer than one of two. */
+    /* A step of three warpgroups takes about a third longer than one of two. */
     const int64_t longest = problem->max_queries;
-    if (most_warpgroups == 3 && 6 * ef_divide_up(longest, 192) < 5 * ef_divide_up(longest, 128))
+    if (most_warpgroups == 3 && 4 * ef_divide_up(longest, 192) <= 3 * ef_divide_up(longest, 128))
         return (ef_attention_forward_parameters){
             .warpgroups = 3, .queries = 192, .heads = 1, .query_shift = 8};
 
@@ -316,7 +317,7 @@ bool ef_hopper_attention(ef_call *call, const ef_attention_problem *problem) {
                         problem->key_lengths.dtype || problem->key_starts.dtype;
     if (uneven && parameters.schedule.count > processors(call)) {
         parameters.schedule.counter = ef_take(call, sizeof(uint32_t));
-        ef_cuda_fill(call, parameters.schedule.counter, 0, sizeof(uint32_t));
+        launch_helper(call, &reset_kernel, 1, &parameters.schedule.counter);
     }
 
     /* The merge also writes any y that the jobs cannot. */
@@ -398,6 +399,7 @@ bool ef_hopper_attention_gradient(ef_call *call, const ef_attention_gradient *gr
         call, problem, problem->key_heads, parameters.group * problem->queries * query_bytes,
         count_slots(problem, problem->keys, EF_ATTENTION_JOB_KEYS), parts);
     parameters.schedule.counter = ef_take(call, sizeof(uint32_t));
+    parameters.schedule.waits = call->exec.deterministic;
 
     const ef_attention_shape dy = query_shape(problem, problem->value_depth);
     const ef_attention_shape dk = key_shape(problem, problem->depth);

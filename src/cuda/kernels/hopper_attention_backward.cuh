@@ -121,9 +121,6 @@ template <typename Element, int Width, bool Full> struct Backward {
         job.steps = slot.first < end && queries.first < queries.end
                         ? (last + 1 - int(queries.first) / step_queries) * parameters.group
                         : 0;
-        job.clear_first = end - 1 - job.highest;
-        job.clear_end =
-            end - slot.first == job_keys ? min(slot.first - job.lowest + 1, job.queries) : 0;
         return true;
     }
 
@@ -186,12 +183,13 @@ template <typename Element, int Width, bool Full> struct Backward {
 
     // Waits for the products k q^T and v dy^T, and makes them the weights of dy and of q.
     __device__ __forceinline__ void differentiate(const ef_attention_parameters &parameters,
-                                                  const Place &place, uint32_t item, Scores &p,
-                                                  Scores &dp, Weights &p_words, Weights &ds_words) {
+                                                  const Place &place, int2 clear, uint32_t item,
+                                                  Scores &p, Scores &dp, Weights &p_words,
+                                                  Weights &ds_words) {
         const ef_attention_problem &problem = parameters.problem;
         const Terms &terms = this->terms[item % stages];
         Flags<Place::words> in_range, kept;
-        const bool hides = find_in_range(place, in_range);
+        const bool hides = find_in_range(place, clear, in_range);
         const bool drops = Full && problem.dropout_state.dtype;
         if (drops) kept = flags_kept(problem, place);
         if (Full && parameters.staged) staged_channel.receive(item);
@@ -328,6 +326,7 @@ template <typename Element, int Width, bool Full> struct Backward {
         const int group = warp / 4;
         const int first_slab = columns < Width ? __shfl_sync(~0u, job.part, 0) * (columns / 64) : 0;
         Step step = {job.head, job.first};
+        const int2 clear = clear_span(Place{job, warp, step.head, step.query, job.own});
         // The steps whose queries run past the end of the sequence.
         int overhang = job.first + step_queries > job.queries ? parameters.group : 0;
         clear_rows(k, job.keys - job.own, group);
@@ -349,8 +348,8 @@ template <typename Element, int Width, bool Full> struct Backward {
             start_scores<Element>(p, k, group, q[stage]);
             dy_channel.receive(item);
             start_scores<Element>(dp, v, group, dy[stage]);
-            differentiate(parameters, {job, warp, step.head, step.query, job.own}, item, p, dp,
-                          p_words, ds_words);
+            differentiate(parameters, {job, warp, step.head, step.query, job.own}, clear, item, p,
+                          dp, p_words, ds_words);
             start_weighted_sum<Element>(dv, p_words, dy[stage], first_slab);
             share_ds(ds_words, warp, item);
 

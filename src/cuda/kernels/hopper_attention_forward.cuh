@@ -61,13 +61,6 @@ struct Softmax {
 #pragma unroll
         for (int i = 0; i < Count; i++) sums[i] *= factors[i / 2 % 2];
     }
-
-    // What was summed under a huge finite mask counts for nothing, even if it has overflowed.
-    template <int Count> __device__ __forceinline__ void forget(float (&sums)[Count]) const {
-        if (!__any_sync(~0u, factors[0] == 0 || factors[1] == 0)) return;
-#pragma unroll
-        for (int i = 0; i < Count; i++) sums[i] = factors[i / 2 % 2] == 0 ? 0 : sums[i];
-    }
 };
 
 template <typename Element, int Width, bool Full> struct Forward {
@@ -109,7 +102,8 @@ template <typename Element, int Width, bool Full> struct Forward {
         Slot slot = find_slot(problem, problem.query_starts, int(problem.queries), queries,
                               ticket.batch, schedule.slots - 1 - ticket.rank);
         if (slot.first >= slot.length) return false;
-        // Under a causal rule, idle warpgroups cost least in the first tile.
+        // Tiles of three warpgroups end with the sequence: under a causal rule, idle ones cost
+        // least in the first tile. That one then starts before query 0.
         if (queries == 192) slot.first -= (191 - (slot.length - 1) % 192) / 64 * 64;
 
         const unsigned group_units = (parameters.group + heads - 1) / heads;
@@ -133,10 +127,6 @@ template <typename Element, int Width, bool Full> struct Forward {
         if (steps <= 0) job.keys = 0;
         job.first = steps > 0 ? own_step * step_keys : 0;
         job.steps = max(steps, 1);
-        job.clear_first = end - 1 + job.lowest;
-        job.clear_end = min(slot.first + job.highest + 1, job.keys);
-        // Rows that do not exist may be computed, but have no bias or mask to read.
-        if (Full && (end - slot.first < queries || head + heads > job.head_end)) job.clear_end = 0;
         return true;
     }
 
@@ -169,10 +159,10 @@ template <typename Element, int Width, bool Full> struct Forward {
     // Waits for a step's product, which `Later` others follow, and shows its scores to the softmax.
     template <int Later>
     __device__ __forceinline__ void score(const ef_attention_parameters &parameters,
-                                          const Place &place, uint32_t item, Scores &scores,
-                                          Softmax &softmax) {
+                                          const Place &place, int2 clear, uint32_t item,
+                                          Scores &scores, Softmax &softmax) {
         Flags<Place::words> in_range;
-        const bool hides = find_in_range(place, in_range);
+        const bool hides = find_in_range(place, clear, in_range);
         wgmma_wait<Later>();
         pin(scores);
         k_channel.release(item);
@@ -204,19 +194,24 @@ template <typename Element, int Width, bool Full> struct Forward {
         float factor;
     };
 
-    // Adds the sink, and writes the row's lse or its statistic for the merge.
+    // Adds the sink, and writes the lse or the statistic for the merge. Of the four lanes that
+    // share two rows, the even ones do that for the upper row and the odd ones for the lower.
     static __device__ __forceinline__ Ending end_row(const ef_attention_parameters &parameters,
-                                                     const Place &place, int half, Statistic row) {
+                                                     const Place &place,
+                                                     const Statistic (&rows)[2]) {
+        const bool half = place.lane % 2;
         const ef_attention_problem &problem = parameters.problem;
         const ef_heads &sinks = problem.sinks, &statistics = parameters.forward.statistics;
         const Job &job = place.job;
         const int x = place.row(half), batch = job.part * int(problem.batch) + job.batch;
         const int head = place.head_at(x), query = job.query_start + place.query_at(x);
-        const bool exists = place.has_query(x), writes = exists && place.lane % 4 == 0;
+        const bool exists = place.has_query(x), writes = exists && place.lane % 4 < 2;
         Ending ending = {offset_in(parameters.forward.y, batch, head, query),
                          exists ? int(problem.value_depth) : 0, parameters.dropout_scale};
 
-        row.sum += __shfl_xor_sync(~0u, row.sum, 1);
+        Statistic row = {half ? rows[1].maximum : rows[0].maximum,
+                         half ? rows[1].sum : rows[0].sum};
+        row.sum += __shfl_xor_sync(~0u, half ? rows[0].sum : rows[1].sum, 1);
         row.sum += __shfl_xor_sync(~0u, row.sum, 2);
         if (sinks.dtype && exists && job.part == 0 && !is_made_up(problem, job.sequence)) {
             const float keys_maximum = row.maximum;
@@ -246,13 +241,10 @@ template <typename Element, int Width, bool Full> struct Forward {
         uint32_t q_item = 0, item = 0;
         queue.consume([&](const Job &job, int steps) {
             const auto place = [&](int step) -> Place {
-                return {job,
-                        warp,
-                        job.head,
-                        job.own,
-                        job.first + step * step_keys,
-                        parameters.forward.query_shift};
+                const int key = job.first + step * step_keys;
+                return {job, warp, job.head, job.own, key, parameters.forward.query_shift};
             };
+            const int2 clear = clear_span(place(0));
             const Queries &queries = q[q_item % q_stages];
             float y[Width / 2] = {};
             Weights weights;
@@ -262,7 +254,7 @@ template <typename Element, int Width, bool Full> struct Forward {
                 q_channel.receive(q_item);
                 k_channel.receive(item);
                 start_scores<Element>(scores, queries, group, k[item % stages]);
-                score<0>(parameters, place(0), item, scores, softmax);
+                score<0>(parameters, place(0), clear, item, scores, softmax);
                 weigh(parameters.problem, place(0), scores, softmax, weights);
             }
 #pragma unroll 1
@@ -274,13 +266,12 @@ template <typename Element, int Width, bool Full> struct Forward {
                 v_channel.receive(item);
                 start_weighted_sum<Element>(y, weights, v[item % stages], 0);
                 if (groups > 1) named_barrier_arrive(next_turn, pair);
-                score<1>(parameters, place(step), item + 1, scores, softmax);
+                score<1>(parameters, place(step), clear, item + 1, scores, softmax);
                 wgmma_wait<0>();
                 pin(y);
                 v_channel.release(item);
                 weigh(parameters.problem, place(step), scores, softmax, weights);
                 softmax.rescale(y);
-                if (Full) softmax.forget(y);
             }
             q_channel.release(q_item++);
 
@@ -288,15 +279,15 @@ template <typename Element, int Width, bool Full> struct Forward {
             v_channel.receive(item);
             clear_rows(v[item % stages], job.keys - last.key, group);
             start_weighted_sum<Element>(y, weights, v[item % stages], 0);
-            const Ending endings[] = {end_row(parameters, last, 0, softmax.rows[0]),
-                                      end_row(parameters, last, 1, softmax.rows[1])};
+            const Ending ending = end_row(parameters, last, softmax.rows);
             wgmma_wait<0>();
             pin(y);
             v_channel.release(item++);
 #pragma unroll
             for (int half = 0; half < 2; half++)
-                store_row<Element>(parameters.forward.y, endings[half].offset,
-                                   endings[half].columns, y, half, endings[half].factor);
+                store_row<Element>(parameters.forward.y, __shfl_sync(~0u, ending.offset, half, 2),
+                                   __shfl_sync(~0u, ending.columns, half, 2), y, half,
+                                   __shfl_sync(~0u, ending.factor, half, 2));
         });
     }
 };

@@ -4,6 +4,12 @@
 
 constexpr int helper_threads = EF_ATTENTION_HELPER_THREADS;
 
+// Unlike a memset, this lets the next kernel start meanwhile.
+extern "C" __global__ void attention_reset(uint32_t *counter) {
+    join_stream_order();
+    *counter = 0;
+}
+
 // A thread for each 8 columns of a row. An absent source is all zeros.
 extern "C" __global__ void __launch_bounds__(helper_threads)
     attention_copy(const __grid_constant__ ef_attention_copy copy) {
@@ -71,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(helper_threads)
             const Packed<float, 4> sums = *reinterpret_cast<const Packed<float, 4> *>(
                 row_of(parameters.forward.y, part) + 4 * column);
 #pragma unroll
-            for (int i = 0; i < 4; i++) y.at[0][i] += weight == 0 ? 0 : weight * sums.at[i];
+            for (int i = 0; i < 4; i++) y.at[0][i] = fmaf(weight, sums.at[i], y.at[0][i]);
         }
         store_fragment(entry_of(problem.y, batch),
                        {head, row, column, 0, 1, int(problem.value_depth) - column}, y);

@@ -63,11 +63,10 @@ struct Job {
     int sequence, batch, key_head, head, head_end, part;
     int query_start, key_start; // of the sequence, in the tensors
     int queries, keys, key_room;
-    int lowest, highest;        // query i sees key j only if lowest <= j - i <= highest
-    int own;                    // the first place of its own tile
-    int key_slot, query_slot;   // the backward's: of its own tile, and of the sequence's first
-    int first, steps;           // of the stream; negative steps end the block
-    int clear_first, clear_end; // the streamed places that need no masking
+    int lowest, highest;      // query i sees key j only if lowest <= j - i <= highest
+    int own;                  // the first place of its own tile
+    int key_slot, query_slot; // the backward's: of its own tile, and of the sequence's first
+    int first, steps;         // of the stream; negative steps end the block
 
     __device__ __forceinline__ Corner queries_from(int query_head, int query) const {
         return {batch, query_head, query_start + query};
@@ -145,8 +144,11 @@ struct JobQueue {
                                             Load load) {
         const ef_attention_schedule &schedule = parameters.schedule;
         uint32_t item = 0;
-        for (unsigned index = blockIdx.x;; index += gridDim.x) {
-            if (schedule.counter) index = atomicAdd(schedule.counter, 1);
+        const auto next = [&](unsigned index) {
+            if (!schedule.counter) return index + gridDim.x;
+            return atomicAdd(schedule.counter, 1) + (schedule.waits ? 0 : gridDim.x);
+        };
+        for (unsigned index = schedule.waits ? next(0) : blockIdx.x;; index = next(index)) {
             channel.wait_for_room(item);
             Job &job = jobs[item % 2];
             if (index >= schedule.count) break;

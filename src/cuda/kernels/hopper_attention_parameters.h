@@ -38,8 +38,9 @@ typedef struct ef_attention_schedule {
     int32_t section;
     int32_t slots, parts; /* see find_slot */
     int32_t count;
-    bool batch_first;  /* neighbouring units differ in the batch entry, and so share a bias */
-    uint32_t *counter; /* hands out jobs, from 0; if null, blocks take them in rotation */
+    bool batch_first; /* neighbouring units differ in the batch entry, and so share a bias */
+    bool waits; /* jobs wait for earlier ones, so none may be set aside for a block yet to start */
+    uint32_t *counter; /* of the jobs handed out; if null, blocks take them in rotation */
 } ef_attention_schedule;
 
 typedef struct ef_attention_forward_parameters {

@@ -104,13 +104,29 @@ __device__ __forceinline__ auto flags_in_range(const Patch<Transposed, Span> &pa
     return flags;
 }
 
+// The first and the last place in the stream at which the warp's patch would be wholly in range.
+template <bool Transposed, int Span>
+__device__ __forceinline__ int2 clear_span(const Patch<Transposed, Span> &patch) {
+    const Job &job = patch.job;
+    const int top = 16 * patch.warp, bottom = top + 15;
+    if constexpr (Transposed)
+        return {patch.key + bottom - job.highest,
+                patch.key + bottom < job.keys
+                    ? min(patch.key + top - job.lowest + 1, job.queries) - Span
+                    : -1};
+    else
+        return {patch.query_at(bottom) + job.lowest,
+                patch.has_query(bottom)
+                    ? min(patch.query_at(top) + job.highest + 1, job.keys) - Span
+                    : -1};
+}
+
 // Returns false if all of the patch is in range.
 template <bool Transposed, int Span, int Words>
-__device__ __forceinline__ bool find_in_range(const Patch<Transposed, Span> &patch,
+__device__ __forceinline__ bool find_in_range(const Patch<Transposed, Span> &patch, int2 span,
                                               Flags<Words> &in_range) {
     const int first = Transposed ? patch.query : patch.key;
-    const bool clear =
-        __all_sync(~0u, first >= patch.job.clear_first && first + Span <= patch.job.clear_end);
+    const bool clear = __all_sync(~0u, first >= span.x && first <= span.y);
 #pragma unroll
     for (uint32_t &word : in_range.words) word = ~0u;
     if (!clear) in_range = flags_in_range(patch);
