@@ -55,6 +55,14 @@ EF_INLINE void sum_along(int rows, const ef_exponentials *work, int64_t first, i
         ef_vector runs[BUNDLE];
         EF_UNROLL for (int i = 0; i < rows; i++) runs[i] = ef_zero();
         const int64_t end = ef_min(j + (int64_t)RUN * EF_LANES, columns);
+        for (; rows == 1 && j + (int64_t)BUNDLE * EF_LANES <= end;
+             j += (int64_t)BUNDLE * EF_LANES) {
+            ef_vector shifted[BUNDLE];
+            EF_UNROLL for (int64_t i = 0; i < BUNDLE; i++) shifted[i] =
+                ef_load(x.data + j + i * EF_LANES, EF_F32) - shifts[0];
+            EF_UNROLL for (int64_t i = 0; i < BUNDLE; i++) runs[0] +=
+                exponentiate(work, first, j + i * EF_LANES, shifted[i]);
+        }
         for (; j + EF_LANES <= end; j += EF_LANES) {
             EF_UNROLL for (int i = 0; i < rows; i++) {
                 runs[i] += exponentiate(work, first + i, j,

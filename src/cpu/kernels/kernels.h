@@ -3,8 +3,8 @@
 #ifndef EF_CPU_KERNELS_KERNELS_H
 #define EF_CPU_KERNELS_KERNELS_H
 
-#include "core/loss.h"
 #include "core/attention.h"
+#include "core/loss.h"
 #include "cpu/parallel.h"
 #include "cpu/vector/vector.h"
 

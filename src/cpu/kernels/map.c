@@ -5,7 +5,8 @@
 
 enum { BLOCK_FLOATS = 2048, TRANSPOSING_COLUMNS = 64 };
 
-ef_grid ef_tile_elementwise(ef_extents extents, ef_matrix *const *matrices, int count, int64_t floats) {
+ef_grid ef_tile_elementwise(ef_extents extents, ef_matrix *const *matrices, int count,
+                            int64_t floats) {
     int dense_rows = 0, dense_columns = 0;
     for (int i = 0; i < count; i++) {
         const ef_matrix *matrix = matrices[i];
@@ -18,7 +19,8 @@ ef_grid ef_tile_elementwise(ef_extents extents, ef_matrix *const *matrices, int 
         for (int i = 0; i < count; i++) *matrices[i] = ef_transposed(*matrices[i]);
     }
     const bool mixed = dense_rows > 0 && dense_columns > 0;
-    const int64_t columns = ef_min(ef_padded(extents.columns), mixed ? TRANSPOSING_COLUMNS : floats);
+    const int64_t columns =
+        ef_min(ef_padded(extents.columns), mixed ? TRANSPOSING_COLUMNS : floats);
     return ef_make_grid(extents, floats / columns, columns);
 }
 
@@ -44,6 +46,8 @@ void ef_cpu_map(ef_call *call, const ef_map *problem) {
     ef_epilogue *epilogue = &plan.map.epilogue;
     ef_matrix *matrices[2 + EF_MAX_STEPS] = {&plan.map.source, &epilogue->y};
     for (int i = 0; i < epilogue->step_count; i++) matrices[2 + i] = &epilogue->steps[i].operand;
-    plan.grid = ef_tile_elementwise(problem->extents, matrices, 2 + epilogue->step_count, BLOCK_FLOATS);
-    ef_run_items(call, ef_count_elements(problem->extents) / 2, ef_count_regions(&plan.grid), map_work, &plan);
+    plan.grid =
+        ef_tile_elementwise(problem->extents, matrices, 2 + epilogue->step_count, BLOCK_FLOATS);
+    ef_run_items(call, ef_count_elements(problem->extents) / 2, ef_count_regions(&plan.grid),
+                 map_work, &plan);
 }

@@ -168,18 +168,32 @@ static ef_piece segment_of(const ef_grid *grid, int64_t index) {
     return (ef_piece){ef_region_of(grid, index), ef_region_of(grid, next), false};
 }
 
+/* They wait in y if that is f32, except for a last segment that needs padding. */
+static bool is_kept_in_y(const ef_softmax_problem *problem, const ef_region *segment) {
+    return ef_is_block(&problem->y) && segment->columns % EF_LANES == 0;
+}
+
+static ef_floats kept_terms(const ef_softmax_problem *problem, const ef_region *segment,
+                            ef_floats scratch) {
+    if (is_kept_in_y(problem, segment)) return ef_block_or(&problem->y, segment, scratch);
+    return ef_block_at(scratch, 0, ef_is_block(&problem->y) ? 0 : segment->column);
+}
+
 static void normalize_kept_row(const ef_softmax_problem *problem, const ef_grid *grid, int64_t row,
-                               ef_floats kept) {
+                               ef_floats scratch) {
     float shifts[KEPT_SEGMENTS];
     ef_totals totals, more;
     ef_findings found;
     for (int64_t i = 0; i < grid->across; i++) {
         const ef_piece segment = segment_of(grid, row * grid->across + i);
-        const ef_floats terms = ef_block_at(kept, 0, segment.region.column);
+        const ef_floats terms = kept_terms(problem, &segment.region, scratch);
         const ef_exponentials work = {
             .logits = ef_view_logits(&problem->x, &problem->scoring, &segment.region, terms),
             .terms = terms,
-            .fetched = {ef_stream_of(&problem->x, &segment.next), ef_idle_stream(&found)}};
+            .fetched = {ef_stream_of(&problem->x, &segment.next),
+                        is_kept_in_y(problem, &segment.region)
+                            ? ef_stream_of(&problem->y, &segment.next)
+                            : ef_idle_stream(&found)}};
         ef_sum_exponentials(&work, &segment, &found);
         shifts[i] = ef_shift_of(ef_splat(found.maxima.of[0]))[0];
         ef_start_totals(i == 0 ? &totals : &more, &found, 1);
@@ -191,7 +205,7 @@ static void normalize_kept_row(const ef_softmax_problem *problem, const ef_grid 
     const float shift = found.maxima.of[0], constant = found.sums.of[0];
     for (int64_t i = 0; i < grid->across; i++) {
         const ef_piece segment = segment_of(grid, row * grid->across + i);
-        const ef_floats terms = ef_block_at(kept, 0, segment.region.column);
+        const ef_floats terms = kept_terms(problem, &segment.region, scratch);
         const float weight = ef_exp_nonpositive(ef_splat(shifts[i] - shift))[0];
         found.maxima.of[0] = FLT_MIN / weight;
         found.sums.of[0] = weight * constant;
@@ -213,8 +227,9 @@ static bool run_kept_rows(ef_call *call, const ef_row_job *job, const ef_softmax
         problem->normalization.log || rows < KEPT_LEAST_ROWS || columns <= EF_BUFFER_FLOATS ||
         columns > (int64_t)KEPT_SEGMENTS * EF_BUFFER_FLOATS)
         return false;
-    const int64_t bytes = ef_padded(columns) * (int64_t)sizeof(float), used = call->used;
-    if (bytes > call->block_bytes / 8) return false;
+    const int64_t floats = ef_is_block(&problem->y) ? EF_BUFFER_FLOATS : ef_padded(columns);
+    const int64_t bytes = floats * (int64_t)sizeof(float), used = call->used;
+    if (bytes > ef_max(EF_STACK_SCRATCH, call->block_bytes / 8)) return false;
     ef_name_kernel(call, "softmax_kept_" EF_ISA_NAME);
     ef_run_team(call, ef_take_team(call, ef_times(rows, columns), bytes), rows, kept_rows_work,
                 problem);
