@@ -61,7 +61,10 @@ static void choose_blocks(const ef_loop *loop, ef_blocking *blocks) {
         /* a is read again for each block of columns, so the dearer that is, the wider they are. */
         const int64_t width = ef_min(ef_is_block(&loop->a) ? 128 : 256,
                                      ef_round_up(loop->extents.columns, EF_TILE_COLUMNS));
-        depth = ef_min(PACKED_DEPTH, panel_floats / width);
+        depth = panel_floats / width;
+        /* Narrower blocks are a small price for sums that never leave the cache. */
+        if (loop->depth <= depth + depth / 3) depth = ef_max(depth, loop->depth);
+        depth = ef_min(depth, PACKED_DEPTH);
     }
     blocks->depth = ef_min(loop->depth, even_block(loop->depth, depth, LINE_FLOATS));
     if (blocks->method == EF_PACKED && columns * blocks->depth > panel_floats)
