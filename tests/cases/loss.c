@@ -76,6 +76,11 @@ const char *const loss_cases[] = {
                      "f32:mirror,target:i32:step,x:f16,weight:f16}" GRADIENTS,
     PLANS TUNED SMALL
     " {bias:f32:+200,bias:f32:-200,x:*20,temperature=0.05} lse lse_remainder" GRADIENTS,
+    /* A cap under which smoothing can still be had from 16-bit exponentials. */
+    PLANS TUNED SMALL
+    " softcap=30 label_smoothing=0.1 {,x:*10,class_weights z_loss=0.01}" GRADIENTS,
+    /* A weight that must be copied, and does not fit the limit. */
+    PLANS TUNED " M=20 N=4000 K=70 max_workspace=900000 {," ALL_OPTIONS "}" GRADIENTS,
     PLANS BOTH TINY_SIZE " {M=0,K=0} {,reduction=none}" GRADIENTS,
     PLANS BOTH
     " M=300 N=700 K=16 {," ALL_OPTIONS

@@ -50,7 +50,6 @@ template <typename Tile, typename Element> struct Epilogue : LossEpilogue<Tile> 
 #pragma unroll
         for (int row = 0; row < 2; row++)
             if (unsigned(offsets[row]) < Tile::columns && offsets[row] % 8 < 2 &&
-                targets[row] - parameters.loss.first_column < parameters.columns &&
                 exists(parameters, site, block, row))
                 Base::token_of(parameters, site, block, row).target_score = picked[row];
     }

@@ -1,0 +1,236 @@
+#include "ops/head_sweep.h"
+
+#include "ops/multiply.h"
+#include "ops/shares.h"
+
+/* Some rows, and some classes. */
+typedef struct tile {
+    int64_t row, rows, column, columns;
+} tile;
+
+static ef_matrix take_rows(const ef_head_pass *at, int64_t rows, int64_t columns, ef_dtype dtype) {
+    return ef_take_matrix(at->call, (ef_extents){1, rows, columns}, dtype);
+}
+
+/* ---- The logits of a tile -------------------------------------------------------------------- */
+
+static ef_row_move move_of(const ef_head_pass *at, tile part) {
+    return (ef_row_move){
+        .rows = part.rows, .columns = at->head->depth, .order = at->loss.order + part.row};
+}
+
+static ef_matrix gather_x(const ef_head_pass *at, tile part) {
+    ef_row_move move = move_of(at, part);
+    move.source = at->head->x;
+    move.destination = take_rows(at, part.rows, move.columns, at->dtype);
+    move.live = at->live;
+    move.all_live = at->loss.live;
+    move.first_row = part.row;
+    if (move.columns > 0) at->call->backend->move_rows(at->call, &move);
+    return move.destination;
+}
+
+int64_t ef_logit_bytes(const ef_head_pass *at, int64_t columns, bool has_d) {
+    if (at->fused)
+        return at->call->backend->loss_scratch(at->call, &at->tokens, at->dtype, columns);
+    const ef_dtype arithmetic = at->tokens.arithmetic;
+    return has_d && at->dtype == arithmetic ? 0 : columns * ef_element_size(arithmetic);
+}
+
+/* Completes and runs `rows`, of which the tokens and what concerns the gradient are set. */
+static void score(const ef_head_pass *at, tile part, ef_matrix x, ef_loss_rows *rows) {
+    ef_call *call = at->call;
+    const int64_t before = call->used, depth = at->head->depth;
+    const ef_dtype arithmetic = at->tokens.arithmetic;
+    rows->extents = (ef_extents){1, part.rows, part.columns};
+    rows->first_class = at->head->first_class + part.column;
+    rows->order = at->loss.order + part.row;
+    rows->bias = ef_matrix_at(at->bias, 0, 0, part.column);
+    ef_loss_product fused = {*rows, depth, x, ef_matrix_at(at->weight, 0, part.column, 0),
+                             .live = at->live};
+    if (at->fused)
+        fused.scratch = ef_take(
+            call, part.rows * ef_logit_bytes(at, rows->lse_is_given ? 0 : part.columns, true));
+    else
+        rows->logits = rows->dlogits.dtype == arithmetic
+                           ? rows->dlogits
+                           : take_rows(at, part.rows, part.columns, arithmetic);
+
+    const int64_t used = call->used;
+    for (int64_t done = 0; done < part.columns;
+         done = ef_next_start(call, done, at->piece, part.columns)) {
+        const int64_t columns = ef_min(at->piece, part.columns - done);
+        const ef_matrix piece = ef_matrix_at(fused.weight, 0, done, 0);
+        if (at->fused) {
+            fused.first_column = done;
+            fused.columns = columns;
+            fused.b = ef_usable_operand(call, piece, (ef_extents){1, columns, depth}, at->dtype);
+            call->backend->loss_product(call, &fused);
+        } else {
+            const ef_epilogue plain = {.scale = 1, .y = ef_matrix_at(rows->logits, 0, 0, done)};
+            ef_multiply(call,
+                        &(ef_product){{1, part.rows, columns}, depth, x, piece, .epilogue = plain});
+        }
+        call->used = used;
+    }
+    if (!at->fused) call->backend->cross_entropy(call, rows);
+    call->used = before;
+}
+
+void ef_run_blocks(const ef_head_pass *at, int64_t step) {
+    ef_call *call = at->call;
+    const int64_t used = call->used;
+    ef_loss_rows rows = {.tokens = at->tokens};
+    for (int which = EF_TOKEN_DLOSS; which < EF_TOKEN_VECTORS; which++)
+        rows.tokens.vectors[which] = (ef_matrix){0};
+    for (int64_t row = 0; row < at->rows; row = ef_next_start(call, row, step, at->rows)) {
+        const tile part = {row, ef_min(step, at->rows - row), 0, at->head->classes};
+        rows.dlogits = ef_matrix_at(at->saved, 0, row, 0);
+        rows.scales = ef_matrix_at(at->saved_scales, 0, row, 0);
+        score(at, part, gather_x(at, part), &rows);
+        call->used = used;
+    }
+}
+
+/* ---- Gradients ------------------------------------------------------------------------------- */
+
+/* What a sweep holds while it is in a block. */
+typedef struct block {
+    const ef_sweep *walk;
+    ef_matrix d;
+    ef_row_move scaling; /* a move of the block's rows that applies r */
+    const int32_t *live;
+    ef_matrix dx_total, dweight_total, dbias_total;
+} block;
+
+static ef_matrix gather_scaled(const ef_head_pass *at, const block *held, ef_matrix source,
+                               ef_matrix destination, int64_t columns) {
+    ef_row_move move = held->scaling;
+    move.source = source;
+    move.destination = destination;
+    move.columns = columns;
+    move.unit = at->unit;
+    if (columns > 0) at->call->backend->move_rows(at->call, &move);
+    return destination;
+}
+
+/* Blocks have units of their own, so each share is multiplied by its unit before it is added. */
+static ef_epilogue aim_at(const ef_head_pass *at, tile part, ef_matrix target, bool add,
+                          ef_matrix total) {
+    ef_epilogue share, epilogue;
+    ef_aim_share(&(ef_share){target, total, add, part.row == 0, part.row + part.rows == at->rows},
+                 1, NULL, &share);
+    epilogue = (ef_epilogue){.scale = 1, .y = share.y};
+    if (at->unit)
+        ef_add_step(&epilogue, EF_STEP_MULTIPLY,
+                    (ef_matrix){.data = (char *)at->unit, .dtype = EF_F32});
+    for (int i = 0; i < share.step_count; i++)
+        epilogue.steps[epilogue.step_count++] = share.steps[i];
+    return epilogue;
+}
+
+static void add_to_layer(const ef_head_pass *at, const block *held, tile part, ef_matrix x) {
+    const ef_head *head = at->head;
+    const int64_t used = at->call->used, in_sweep = part.column - held->walk->first_column;
+    ef_product product = {.extents = {1, part.columns, 0},
+                          .depth = part.rows,
+                          .a = ef_transposed(held->d),
+                          .live_depth = held->live};
+    if (ef_present(head->dweight.matrix)) {
+        if (ef_present(held->scaling.scales))
+            x = gather_scaled(at, held, head->x, take_rows(at, part.rows, head->depth, at->dtype),
+                              head->depth);
+        product.extents.columns = head->depth;
+        product.b = ef_transposed(x);
+        product.epilogue =
+            aim_at(at, part, ef_matrix_at(head->dweight.matrix, 0, part.column, 0),
+                   head->dweight.add, ef_matrix_at(held->dweight_total, 0, in_sweep, 0));
+    }
+    ef_epilogue sums;
+    if (ef_present(head->dbias.matrix)) {
+        sums = aim_at(at, part, ef_matrix_at(head->dbias.matrix, 0, 0, part.column),
+                      head->dbias.add, ef_matrix_at(held->dbias_total, 0, 0, in_sweep));
+        product.a_sums = &sums;
+        product.a_sum_weights = ef_transposed(gather_scaled(
+            at, held, (ef_matrix){0}, ef_take_vector(at->call, part.rows, at->dtype), 1));
+    }
+    ef_multiply(at->call, &product);
+    at->call->used = used;
+}
+
+static void add_to_dx(const ef_head_pass *at, block *held, tile part) {
+    const ef_head *head = at->head;
+    if (!ef_present(held->dx_total))
+        held->dx_total = take_rows(at, part.rows, head->depth, at->tokens.arithmetic);
+    for (int64_t done = 0; done < part.columns;
+         done = ef_next_start(at->call, done, at->piece, part.columns)) {
+        const int64_t column = part.column + done;
+        ef_product product = {.extents = {1, part.rows, head->depth},
+                              .depth = ef_min(at->piece, part.columns - done),
+                              .a = ef_matrix_at(held->d, 0, 0, done),
+                              .b = ef_transposed(ef_matrix_at(at->weight, 0, column, 0)),
+                              .epilogue = {.scale = 1, .y = held->dx_total},
+                              .live_rows = held->live};
+        if (column > 0) ef_add_step(&product.epilogue, EF_STEP_ADD, held->dx_total);
+        ef_multiply(at->call, &product);
+    }
+    if (part.column + part.columns < head->classes) return;
+
+    ef_row_move move = held->scaling;
+    move.source = held->dx_total;
+    move.destination = head->dx.matrix;
+    move.scatters = true;
+    move.add = head->dx.add;
+    at->call->backend->move_rows(at->call, &move);
+}
+
+static void run_block(const ef_head_pass *at, block held, tile part) {
+    const ef_sweep *walk = held.walk;
+    ef_matrix x = {0};
+    held.scaling = move_of(at, part);
+    if (walk->origin == EF_FROM_SAVED) {
+        held.d = at->saved;
+        held.scaling.scales = at->saved_scales;
+        held.scaling.token_scales = at->tokens.vectors[EF_TOKEN_DLOSS];
+        held.live = at->fused ? at->loss.live : NULL;
+    } else {
+        x = gather_x(at, part);
+        held.d = take_rows(at, part.rows, walk->column_step, at->dtype);
+        if (ef_has_scales(at, walk->origin))
+            held.scaling.scales = ef_take_vector(at->call, part.rows, at->tokens.arithmetic);
+        held.live = at->live;
+    }
+
+    for (int64_t done = 0; done < walk->columns;
+         done = ef_next_start(at->call, done, walk->column_step, walk->columns)) {
+        part.column = walk->first_column + done;
+        part.columns = ef_min(walk->column_step, walk->columns - done);
+        if (walk->origin != EF_FROM_SAVED)
+            score(at, part, x,
+                  &(ef_loss_rows){.tokens = at->tokens,
+                                  .dlogits = held.d,
+                                  .scales = held.scaling.scales,
+                                  .lse_is_given = walk->origin == EF_RECOMPUTED});
+        if (walk->for_layer) add_to_layer(at, &held, part, x);
+        if (walk->for_x) add_to_dx(at, &held, part);
+    }
+}
+
+void ef_run_sweep(const ef_head_pass *at, const ef_sweep *walk) {
+    const ef_head *head = at->head;
+    const int64_t before = at->call->used;
+    const bool sums_blocks = walk->for_layer && walk->row_step < at->rows;
+    block held = {.walk = walk};
+    if (sums_blocks && ef_needs_total(at, head->dweight))
+        held.dweight_total = take_rows(at, walk->columns, head->depth, at->tokens.arithmetic);
+    if (sums_blocks && ef_needs_total(at, head->dbias))
+        held.dbias_total = take_rows(at, 1, walk->columns, at->tokens.arithmetic);
+
+    const int64_t used = at->call->used;
+    for (int64_t row = 0; row < at->rows;
+         row = ef_next_start(at->call, row, walk->row_step, at->rows)) {
+        run_block(at, held, (tile){.row = row, .rows = ef_min(walk->row_step, at->rows - row)});
+        at->call->used = used;
+    }
+    at->call->used = before;
+}
