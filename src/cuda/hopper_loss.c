@@ -72,7 +72,13 @@ void ef_hopper_loss_product(ef_call *call, const ef_loss_product *product) {
                        ef_early_grid_for(ef_divide_up(extents.rows, warps), EF_HOPPER_LOSS_THREADS),
                        &parameters);
     multiply(call, product, &parameters.loss);
-    if (!product->rows.lse_is_given && product->first_column + product->columns == extents.columns)
-        ef_cuda_launch(call, &finish, ef_early_grid_for(extents.rows, EF_HOPPER_LOSS_THREADS),
-                       &parameters);
+    if (product->rows.lse_is_given || product->first_column + product->columns < extents.columns)
+        return;
+
+    /* Merging is mostly waiting, so blocks are small unless they will rewrite their rows. */
+    const ef_dtype stored = product->rows.dlogits.dtype;
+    const bool rewrites = stored == EF_F16 || (stored && product->rows.tokens.rule.smoothing > 0);
+    ef_cuda_launch(call, &finish,
+                   ef_early_grid_for(extents.rows, EF_HOPPER_LOSS_THREADS / (rewrites ? 1 : 4)),
+                   &parameters);
 }

@@ -10,7 +10,7 @@
 
 extern ef_cuda_image ef_image_hopper_bias, ef_image_hopper_exp, ef_image_hopper_softmax,
     ef_image_hopper_steps, ef_image_hopper_gated, ef_image_hopper_gate_gradient;
-extern ef_cuda_image ef_image_hopper_loss, ef_image_hopper_loss_gradient;
+extern ef_cuda_image ef_image_hopper_loss, ef_image_hopper_loss_gradient, ef_image_hopper_totals;
 
 typedef struct variant {
     ef_hopper_epilogue epilogue;
@@ -38,6 +38,7 @@ static variant variants[] = {
     EF_HOPPER_LOSS_TILES(PAIR)
     EF_HOPPER_LOSS_GRADIENT_TILES(PAIR)
     EF_HOPPER_STEPS_TILES(SINGLE)
+    EF_HOPPER_TOTALS_TILES(SINGLE)
     EF_HOPPER_GATED_TILES(SINGLE)
     EF_HOPPER_GATE_GRADIENT_TILES(PAIR)
 };
@@ -158,6 +159,19 @@ static int64_t most_splits(const ef_call *call, const ef_product *product,
                   call->block_bytes / (extents.rows * extents.columns * (int64_t)sizeof(float)));
 }
 
+/* Whether a deep product has dense rows of f32 for its result, and at most adds more of them. */
+static bool is_total(const ef_product *product) {
+    enum { LEAST_DEPTH = 4096 };
+    const ef_epilogue *epilogue = &product->epilogue;
+    const ef_step *step = epilogue->steps;
+    return product->depth >= LEAST_DEPTH && product->extents.rows > 1 && !product->a_sums &&
+           epilogue->y.dtype == EF_F32 && epilogue->y.column_stride == 1 &&
+           (epilogue->step_count == 0 ||
+            (epilogue->step_count == 1 && step->kind == EF_STEP_ADD &&
+             step->operand.dtype == EF_F32 && step->operand.column_stride == 1 &&
+             step->operand.row_stride != 0));
+}
+
 typedef struct contest {
     const ef_product *product;
     const ef_cuda_device *device;
@@ -183,6 +197,9 @@ ef_hopper_plan ef_plan_hopper(const ef_call *call, const ef_product *product,
     const int64_t most = most_splits(call, product, epilogue);
     for (variant *kind = variants; kind < variants + sizeof variants / sizeof *variants; kind++) {
         if (kind->epilogue == epilogue && ef_tuning("split", 0) == 0) enter(&plans, kind, 1);
+        if (kind->epilogue == EF_EPILOGUE_totals && epilogue == EF_EPILOGUE_steps &&
+            is_total(product))
+            enter(&plans, kind, 1);
         if (kind->epilogue != EF_EPILOGUE_steps || most < 2) continue;
         /* The splits worth trying are those that just fill a whole number of waves. */
         const int64_t tiles = ef_divide_up(product->extents.rows, kind->rows) *

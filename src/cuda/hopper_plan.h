@@ -11,6 +11,7 @@ typedef enum ef_hopper_epilogue {
     EF_EPILOGUE_exp,
     EF_EPILOGUE_softmax,
     EF_EPILOGUE_steps,
+    EF_EPILOGUE_totals, /* never asked for: it stands in for `steps` where it can */
     EF_EPILOGUE_gated,
     EF_EPILOGUE_gate_gradient,
     EF_EPILOGUE_loss,

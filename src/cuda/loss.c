@@ -63,7 +63,7 @@ static ef_cuda_kernel *choose_kernel(const ef_loss_rows *rows) {
 }
 
 void ef_cuda_cross_entropy(ef_call *call, const ef_loss_rows *rows) {
-    enum { LEAST_BLOCK_BITS = 7, TURNS = 4, THREADS_PER_MULTIPROCESSOR = 2048 };
+    enum { LEAST_BLOCK_BITS = 7, LINE_BITS = 2, TURNS = 16, THREADS_PER_MULTIPROCESSOR = 1024 };
     const ef_extents extents = rows->extents;
     const int64_t tokens = extents.batch * extents.rows;
     const int64_t enough =
@@ -76,7 +76,7 @@ void ef_cuda_cross_entropy(ef_call *call, const ef_loss_rows *rows) {
     const int one_turn =
         ef_bits_for(ef_divide_up(extents.columns, (int64_t)EF_LOSS_TURN_CHUNKS * EF_CHUNK));
     int64_t bits = ef_bits_for(ef_divide_up(enough, tokens));
-    if (!across) bits = ef_max(bits, ef_max(EF_WARP_BITS, one_turn - ef_bits_for(TURNS)));
+    if (!across) bits = ef_max(bits, ef_max(LINE_BITS, one_turn - ef_bits_for(TURNS)));
     const int64_t lane_bits = across ? ef_min(ef_bits_for(extents.rows), EF_WARP_BITS) : 0;
     bits = ef_min(ef_min(bits, one_turn), EF_LOSS_BLOCK_BITS - lane_bits);
 

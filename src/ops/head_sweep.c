@@ -12,6 +12,15 @@ static ef_matrix take_rows(const ef_head_pass *at, int64_t rows, int64_t columns
     return ef_take_matrix(at->call, (ef_extents){1, rows, columns}, dtype);
 }
 
+/* How many of the classes that are left go into the next product. cuBLASLt is several times slower
+ * on an extent that is no multiple of 8, so the last few get a product of their own. */
+static int64_t next_piece(const ef_head_pass *at, int64_t left) {
+    enum { WORTH_SPLITTING = 1024, WHOLE = 64 };
+    const bool splits = at->call->backend->needs_regular_operands && !at->fused &&
+                        left >= WORTH_SPLITTING && left % 8 != 0;
+    return ef_min(at->piece, splits ? left / WHOLE * WHOLE : left);
+}
+
 /* ---- The logits of a tile -------------------------------------------------------------------- */
 
 static ef_row_move move_of(const ef_head_pass *at, tile part) {
@@ -57,9 +66,8 @@ static void score(const ef_head_pass *at, tile part, ef_matrix x, ef_loss_rows *
                            : take_rows(at, part.rows, part.columns, arithmetic);
 
     const int64_t used = call->used;
-    for (int64_t done = 0; done < part.columns;
-         done = ef_next_start(call, done, at->piece, part.columns)) {
-        const int64_t columns = ef_min(at->piece, part.columns - done);
+    for (int64_t done = 0, columns; done < part.columns; done += columns) {
+        columns = next_piece(at, part.columns - done);
         const ef_matrix piece = ef_matrix_at(fused.weight, 0, done, 0);
         if (at->fused) {
             fused.first_column = done;
@@ -110,7 +118,7 @@ static ef_matrix gather_scaled(const ef_head_pass *at, const block *held, ef_mat
     move.destination = destination;
     move.columns = columns;
     move.unit = at->unit;
-    if (columns > 0) at->call->backend->move_rows(at->call, &move);
+    at->call->backend->move_rows(at->call, &move);
     return destination;
 }
 
@@ -131,30 +139,33 @@ static ef_epilogue aim_at(const ef_head_pass *at, tile part, ef_matrix target, b
 
 static void add_to_layer(const ef_head_pass *at, const block *held, tile part, ef_matrix x) {
     const ef_head *head = at->head;
-    const int64_t used = at->call->used, in_sweep = part.column - held->walk->first_column;
-    ef_product product = {.extents = {1, part.columns, 0},
-                          .depth = part.rows,
-                          .a = ef_transposed(held->d),
-                          .live_depth = held->live};
-    if (ef_present(head->dweight.matrix)) {
-        if (ef_present(held->scaling.scales))
-            x = gather_scaled(at, held, head->x, take_rows(at, part.rows, head->depth, at->dtype),
-                              head->depth);
-        product.extents.columns = head->depth;
-        product.b = ef_transposed(x);
-        product.epilogue =
-            aim_at(at, part, ef_matrix_at(head->dweight.matrix, 0, part.column, 0),
-                   head->dweight.add, ef_matrix_at(held->dweight_total, 0, in_sweep, 0));
+    const int64_t used = at->call->used;
+    const int64_t depth = ef_present(head->dweight.matrix) ? head->depth : 0;
+    ef_matrix ones = {0};
+    if (depth > 0 && ef_present(held->scaling.scales))
+        x = gather_scaled(at, held, head->x, take_rows(at, part.rows, depth, at->dtype), depth);
+    if (ef_present(head->dbias.matrix))
+        ones = gather_scaled(at, held, ones, ef_take_vector(at->call, part.rows, at->dtype), 1);
+
+    for (int64_t done = 0, columns; done < part.columns; done += columns) {
+        columns = next_piece(at, part.columns - done);
+        const int64_t column = part.column + done, in_sweep = column - held->walk->first_column;
+        const ef_epilogue sums =
+            aim_at(at, part, ef_matrix_at(head->dbias.matrix, 0, 0, column), head->dbias.add,
+                   ef_matrix_at(held->dbias_total, 0, 0, in_sweep));
+        ef_product product = {.extents = {1, columns, depth},
+                              .depth = part.rows,
+                              .a = ef_transposed(ef_matrix_at(held->d, 0, 0, done)),
+                              .b = ef_transposed(x),
+                              .epilogue =
+                                  aim_at(at, part, ef_matrix_at(head->dweight.matrix, 0, column, 0),
+                                         head->dweight.add,
+                                         ef_matrix_at(held->dweight_total, 0, in_sweep, 0)),
+                              .live_depth = held->live,
+                              .a_sums = ef_present(ones) ? &sums : NULL,
+                              .a_sum_weights = ef_transposed(ones)};
+        ef_multiply(at->call, &product);
     }
-    ef_epilogue sums;
-    if (ef_present(head->dbias.matrix)) {
-        sums = aim_at(at, part, ef_matrix_at(head->dbias.matrix, 0, 0, part.column),
-                      head->dbias.add, ef_matrix_at(held->dbias_total, 0, 0, in_sweep));
-        product.a_sums = &sums;
-        product.a_sum_weights = ef_transposed(gather_scaled(
-            at, held, (ef_matrix){0}, ef_take_vector(at->call, part.rows, at->dtype), 1));
-    }
-    ef_multiply(at->call, &product);
     at->call->used = used;
 }
 
@@ -162,11 +173,11 @@ static void add_to_dx(const ef_head_pass *at, block *held, tile part) {
     const ef_head *head = at->head;
     if (!ef_present(held->dx_total))
         held->dx_total = take_rows(at, part.rows, head->depth, at->tokens.arithmetic);
-    for (int64_t done = 0; done < part.columns;
-         done = ef_next_start(at->call, done, at->piece, part.columns)) {
+    for (int64_t done = 0, columns; done < part.columns; done += columns) {
+        columns = next_piece(at, part.columns - done);
         const int64_t column = part.column + done;
         ef_product product = {.extents = {1, part.rows, head->depth},
-                              .depth = ef_min(at->piece, part.columns - done),
+                              .depth = columns,
                               .a = ef_matrix_at(held->d, 0, 0, done),
                               .b = ef_transposed(ef_matrix_at(at->weight, 0, column, 0)),
                               .epilogue = {.scale = 1, .y = held->dx_total},

@@ -25,16 +25,21 @@ template <typename Tile, typename Element> struct Epilogue : LossEpilogue<Tile> 
         return site.row + site.thread_row(2 * block + row) < parameters.rows;
     }
 
-    // Calls write(row, index of its part) in one lane for each row.
-    template <typename Write>
-    static __device__ __forceinline__ void for_parts(const ef_hopper_parameters &parameters,
-                                                     const Site &site, int block, Write write) {
+    // Of the four lanes that hold two rows, the first speaks for one and the second for the other.
+    // This is the index of that row's part, or -1.
+    static __device__ __forceinline__ int64_t part_of(const ef_hopper_parameters &parameters,
+                                                      const Site &site, int block) {
         const ef_hopper_loss &loss = parameters.loss;
-#pragma unroll
-        for (int row = 0; row < 2; row++)
-            if (site.lane % 4 == row && exists(parameters, site, block, row))
-                write(row, int64_t(site.row + site.thread_row(2 * block + row)) * loss.tiles +
-                               loss.first_column / Tile::columns + site.column_tile);
+        const int row = site.lane % 4;
+        if (row >= 2 || !exists(parameters, site, block, row)) return -1;
+        return int64_t(site.row + site.thread_row(2 * block + row)) * loss.tiles +
+               loss.first_column / Tile::columns + site.column_tile;
+    }
+
+    template <typename Value>
+    static __device__ __forceinline__ Value spoken(const Site &site, const Value (&rows)[2]) {
+        const Value first = rows[0], second = rows[1];
+        return site.lane % 2 ? second : first;
     }
 
     static __device__ __forceinline__ void pick_targets(const ef_hopper_parameters &parameters,
@@ -43,15 +48,16 @@ template <typename Tile, typename Element> struct Epilogue : LossEpilogue<Tile> 
         const int offsets[] = {Base::offset_of(parameters, site, targets[0]),
                                Base::offset_of(parameters, site, targets[1])};
         if (!__any_sync(~0u, min(offsets[0], offsets[1]) < Tile::columns)) return;
-        float picked[2] = {};
+        float upper = 0, lower = 0;
         for_each(scores, [&](float &score, int row, int column) {
-            picked[row] = column == offsets[row] ? score : picked[row];
+            if (row == 0) upper = column == offsets[0] ? score : upper;
+            if (row == 1) lower = column == offsets[1] ? score : lower;
         });
 #pragma unroll
         for (int row = 0; row < 2; row++)
             if (unsigned(offsets[row]) < Tile::columns && offsets[row] % 8 < 2 &&
                 exists(parameters, site, block, row))
-                Base::token_of(parameters, site, block, row).target_score = picked[row];
+                Base::token_of(parameters, site, block, row).target_score = row ? lower : upper;
     }
 
     // `columns` is the first offset that lies past the matrix.
@@ -69,10 +75,13 @@ template <typename Tile, typename Element> struct Epilogue : LossEpilogue<Tile> 
             add_up(moments);
         }
         if (loss.wanted.score_sum) {
-            for_each(scores, [&](float &score, int row, int column) {
-                const float weight = Base::class_weight(parameters, site, column);
-                if (column < columns) score_sums[row] = fmaf(score, weight, score_sums[row]);
-            });
+            if (parameters.vectors[1].dtype || site.column + Tile::columns > parameters.columns)
+                for_each(scores, [&](float &score, int row, int column) {
+                    const float weight = Base::class_weight(parameters, site, column);
+                    if (column < columns) score_sums[row] = fmaf(score, weight, score_sums[row]);
+                });
+            else
+                for_each(scores, [&](float &score, int row, int) { score_sums[row] += score; });
             add_up(score_sums);
         }
         if (loss.wanted.best) {
@@ -82,10 +91,10 @@ template <typename Tile, typename Element> struct Epilogue : LossEpilogue<Tile> 
             for (int &column : best) column += site.thread_column();
             reduce(best, [](int a, int b) { return min(a, b); });
         }
-        for_parts(parameters, site, block, [&](int row, int64_t index) {
-            loss.details[index] = {moments[row], score_sums[row],
-                                   loss.first_column + site.column + best[row]};
-        });
+        const int64_t part = part_of(parameters, site, block);
+        if (part >= 0)
+            loss.details[part] = {spoken(site, moments), spoken(site, score_sums),
+                                  loss.first_column + site.column + spoken(site, best)};
     }
 
     static __device__ __forceinline__ void finish_block(const ef_hopper_parameters &parameters,
@@ -131,9 +140,10 @@ template <typename Tile, typename Element> struct Epilogue : LossEpilogue<Tile> 
         else
             for_each(values, [&](float &value, int row, int) { value = scaled_term(value, row); });
         add_up(sums);
-        for_parts(parameters, site, block, [&](int row, int64_t index) {
-            *reinterpret_cast<float2 *>(loss.parts + index) = {maxima[row], sums[row]};
-        });
+        const int64_t part = part_of(parameters, site, block);
+        if (part >= 0)
+            *reinterpret_cast<float2 *>(loss.parts + part) = {spoken(site, maxima),
+                                                              spoken(site, sums)};
         __syncwarp();
         if (parameters.epilogue.y.dtype)
             Base::template store<Element>(parameters, site, block, values);

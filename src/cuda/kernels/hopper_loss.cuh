@@ -7,10 +7,46 @@
 #include "cuda/kernels/hopper_vectors.cuh"
 #include "cuda/kernels/loss_scores.cuh"
 
+// The minimax fit of tanh(x) / x in x^2, for |x| <= 1. Its own error is 0.1 * 2^-24.
+__device__ __forceinline__ float tanh_up_to_one(float x) {
+    constexpr float coefficients[] = {
+        -0.000358451536f, 0.00230136304f, -0.00794610474f, 0.0214866567f,
+        -0.0538798012f,   0.133323446f,   -0.333332956f,   1};
+    const float square = x * x;
+    float polynomial = coefficients[0];
+#pragma unroll
+    for (int i = 1; i < 8; i++) polynomial = fmaf(polynomial, square, coefficients[i]);
+    return rounded_product(polynomial, x);
+}
+
 // The vector after the bias holds the class weights.
 template <typename Tile> struct LossEpilogue : Vectors<Tile, 2> {
-    static_assert(Tile::columns == EF_HOPPER_LOSS_COLUMNS && Tile::span == Tile::columns);
+    static_assert(Tile::columns == EF_HOPPER_LOSS_COLUMNS && Tile::span == Tile::columns &&
+                  Tile::blocks == 2);
     using Block = float[1][Tile::registers];
+
+    // Most logits lie below the cap. The others are put right in groups that are small enough for
+    // the registers.
+    static __device__ __forceinline__ void take_tanh(Block &values, float scale) {
+        constexpr int group = 8;
+#pragma unroll
+        for (int first = 0; first < Tile::registers; first += group) {
+            float *const results = values[0] + first;
+            float arguments[group], largest = 0;
+#pragma unroll
+            for (int i = 0; i < group; i++) {
+                arguments[i] = results[i] * scale;
+                largest = fmaxf(largest, fabsf(arguments[i]));
+                results[i] = tanh_up_to_one(arguments[i]);
+            }
+            if (__builtin_expect(__all_sync(~0u, largest <= 1), true)) continue;
+#pragma unroll
+            for (int i = 0; i < group; i++) {
+                const float tail = reciprocal(power_of_two(arguments[i] * (2 * log2_e)) + 1);
+                results[i] = fabsf(arguments[i]) <= 1 ? results[i] : fmaf(-2, tail, 1);
+            }
+        }
+    }
 
     // Calls finish(block, values) with the scores of each block.
     template <typename Finish>
@@ -20,16 +56,19 @@ template <typename Tile> struct LossEpilogue : Vectors<Tile, 2> {
         const ef_hopper_loss &loss = parameters.loss;
         if (parameters.vectors[0].dtype || parameters.vectors[1].dtype)
             this->form_logits(parameters, site, accumulators);
-        if (loss.capped)
-            for_each(accumulators,
-                     [&](float &value, int, int) { value = tanhf(value * loss.inner_scale); });
-        if (loss.outer_scale != 1)
-            for_each(accumulators, [&](float &value, int, int) {
-                value = rounded_product(value, loss.outer_scale);
-            });
+        // Rolled, because the options make this more code than the instruction cache holds twice.
+        Block &values = reinterpret_cast<Block &>(accumulators[0]);
+#pragma unroll 1
+        for (int block = 0; block < Tile::blocks; block++) {
+            if (loss.capped) take_tanh(values, loss.inner_scale);
+            if (loss.outer_scale != 1)
+                for_each(values, [&](float &value, int, int) {
+                    value = rounded_product(value, loss.outer_scale);
+                });
+            finish(block, values);
 #pragma unroll
-        for (int block = 0; block < Tile::blocks; block++)
-            finish(block, reinterpret_cast<Block &>(accumulators[block]));
+            for (int i = 0; i < Tile::registers; i++) values[0][i] = accumulators[1][i];
+        }
     }
 
     // Rows past the last get the last one's.

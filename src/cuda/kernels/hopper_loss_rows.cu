@@ -4,9 +4,6 @@
 #include "cuda/kernels/loss_scores.cuh"
 #include "cuda/kernels/loss_share.cuh"
 
-__device__ __forceinline__ ef_loss_teams one_block() { return {0, 8}; }
-static_assert(EF_HOPPER_LOSS_THREADS == 1 << 8);
-
 // The target's score, near enough for an offset; or -inf if it may be far from the product's.
 __device__ __forceinline__ float estimate_score(const ef_loss_product &product, int64_t row,
                                                 int64_t target) {
@@ -78,73 +75,81 @@ __device__ __forceinline__ ef_scores merge_tiles(const ef_hopper_loss &loss, int
         own.moment += more.moment;
         own.score_sum += more.score_sum;
     }
-    return merge_team(own, loss.wanted, one_block());
+    return merge_team(own, loss.wanted, {0, __ffs(blockDim.x) - 1});
 }
 
 // Turns a row of exponentials into the gradient that `terms` describe, but for the target's entry.
+// The row is padded to whole chunks.
+template <typename Element, bool Capped>
 __device__ __forceinline__ void rewrite(const ef_hopper_loss_rows &parameters, int64_t row,
-                                        const ef_matrix &line, const ef_coefficients &terms) {
+                                        uint4 *line, const ef_coefficients &terms) {
     const ef_loss_rows &rows = parameters.product.rows;
     const ef_hopper_loss &loss = parameters.loss;
     const ef_matrix &weights = rows.tokens.rule.class_weights;
+    const bool weighs = weights.dtype && rows.tokens.rule.smoothing > 0;
+    const ef_hopper_part *const parts = loss.parts + row * loss.tiles;
     const float row_offset = loss.tokens[row].lse;
-    const float factor = terms.probability / boost_for(line.dtype == EF_F16);
-    const Share share(line, rows.extents.columns, one_block());
+    const float factor = terms.probability / boost_for(std::is_same_v<Element, __half>);
+    const unsigned columns = rows.extents.columns, chunks = (columns + EF_CHUNK - 1) / EF_CHUNK;
 #pragma unroll 1
-    for (int64_t turn = 0; turn <= share.turns; turn++) {
-        const Place place = share.at(turn);
-        if (place.rows == 0) continue;
-        float offsets[turn_chunks];
+    for (unsigned first = threadIdx.x; first < chunks; first += turn_chunks * blockDim.x) {
+        uint4 stored[turn_chunks];
+        float maxima[turn_chunks];
 #pragma unroll
         for (int i = 0; i < turn_chunks; i++) {
-            const unsigned column = place.column + min(i, place.rows - 1) * place.row_step;
-            offsets[i] = loss.parts[row * loss.tiles + column / EF_HOPPER_LOSS_COLUMNS].maximum;
+            const unsigned chunk = first + i * blockDim.x < chunks ? first + i * blockDim.x : first;
+            stored[i] = line[chunk];
+            maxima[i] = parts[chunk / (EF_HOPPER_LOSS_COLUMNS / EF_CHUNK)].maximum;
         }
-        Turn values;
-        load_fragment(line, place, values);
-        for_chunks(values, place, [&](int i, float *chunk) {
-            const float offset = tile_offset(offsets[i], row_offset);
+#pragma unroll
+        for (int i = 0; i < turn_chunks; i++) {
+            const unsigned chunk = first + i * blockDim.x;
+            if (chunk >= chunks) break;
+            const float offset = tile_offset(maxima[i], row_offset);
             const float scale = factor * exponential((offset - terms.lse) - terms.remainder);
-            Chunk uniform;
-            update(uniform, [](float) { return 1; });
-            if (weights.dtype && rows.tokens.rule.smoothing > 0)
-                uniform = per_class(weights, rows.first_class, place, i);
+            uint32_t words[] = {stored[i].x, stored[i].y, stored[i].z, stored[i].w};
+            float values[EF_CHUNK];
+#pragma unroll
+            for (int j = 0; j < EF_CHUNK; j++) values[j] = terms.uniform;
+            if (weighs)
+#pragma unroll
+                for (int j = 0; j < EF_CHUNK; j++)
+                    values[j] *= ef_real_at(&weights, min(chunk * EF_CHUNK + j, columns - 1));
 #pragma unroll
             for (int j = 0; j < EF_CHUNK; j++) {
-                const float stored = chunk[j];
-                chunk[j] = stored * scale - terms.uniform * uniform.at[0][j];
-                if (loss.capped && !loss.stores_slope)
-                    chunk[j] *= ef_cap_slope(offset + __logf(stored), loss.inverse_cap);
+                const float term = unpack<Element>(words[j / 2], j % 2);
+                values[j] = fmaf(term, scale, -values[j]);
+                if (!Capped) continue;
+                const float capped = (offset + __logf(term)) * loss.inverse_cap;
+                values[j] *= fmaf(-capped, capped, 1);
             }
-        });
-        store_fragment(line, place, values);
+#pragma unroll
+            for (int j = 0; j < EF_CHUNK; j += 2)
+                words[j / 2] = pack<Element>(values[j], values[j + 1]);
+            line[chunk] = {words[0], words[1], words[2], words[3]};
+        }
     }
-}
-
-__device__ __forceinline__ void clear(const ef_matrix &line, int64_t columns) {
-    const Share share(line, columns, one_block());
-    for (int64_t turn = 0; turn <= share.turns; turn++)
-        store_fragment(line, share.at(turn), Turn{});
 }
 
 // A block for each row. It writes the outputs, and makes stored exponentials the gradient's D. Most
 // rows are that already, but for their target's entry.
-template <ef_dtype Dtype>
+template <typename Element>
 __device__ __forceinline__ void finish_row(const ef_hopper_loss_rows &parameters) {
     const ef_loss_rows &rows = parameters.product.rows;
     const ef_hopper_loss &loss = parameters.loss;
     const int64_t row = blockIdx.x;
-    const bool leads = threadIdx.x == 0;
+    const bool leads = threadIdx.x == 0, stores = rows.dlogits.dtype;
     join_stream_order();
     if (row >= *parameters.product.live) return;
 
     const ef_token token = ef_token_of_row(&rows, 0, row);
-    const bool stores = rows.dlogits.dtype;
-    const ef_matrix line =
-        unrolled({rows.dlogits.data, 0, rows.dlogits.row_stride, 1, Dtype}, 0, row);
+    Element *const line =
+        reinterpret_cast<Element *>(rows.dlogits.data) + row * rows.dlogits.row_stride;
+    uint4 *const chunks = reinterpret_cast<uint4 *>(line);
     float *const scale = reinterpret_cast<float *>(rows.scales.data) + row;
     if (!token.counted) {
-        if (stores) clear(line, rows.extents.columns);
+        for (int i = threadIdx.x; stores && i * EF_CHUNK < rows.extents.columns; i += blockDim.x)
+            chunks[i] = {};
         if (stores && leads) *scale = 0;
         return;
     }
@@ -156,30 +161,32 @@ __device__ __forceinline__ void finish_row(const ef_hopper_loss_rows &parameters
 
     ef_coefficients terms = ef_coefficients_of(&rows.tokens, &token, normalizer);
     float row_scale = ef_take_out_scale(&rows, &terms);
+    const float below = (known.target_score - terms.lse) - terms.remainder;
+    float entry = ef_gradient_of(&terms, below, exponential(below),
+                                 ef_label_weight(&rows.tokens.rule, &token), true) *
+                  ef_cap_slope(known.target_score, loss.inverse_cap);
     if (keeps_offset(scores.maximum, known.lse) && isfinite(terms.lse) &&
         rows.tokens.rule.smoothing == 0 && fabsf(terms.target) <= 256 * fabsf(terms.probability)) {
-        const float share = exponential((known.lse - terms.lse) - terms.remainder);
-        row_scale = terms.probability * share;
-        terms.target = terms.probability == 0 ? 0 : terms.target / terms.probability / share;
-        terms.probability = 1 / share;
+        row_scale = terms.probability * exponential((known.lse - terms.lse) - terms.remainder);
+        // The target's entry outweighs the others, so the scale makes up for its rounding.
+        const float exact = entry;
+        entry = row_scale == 0 ? 0 : widen<float>(narrow<Element>(exact / row_scale));
+        if (fabsf(entry) > 0x1p-14f) row_scale = exact / entry;
     } else {
-        rewrite(parameters, row, line, terms);
+        if (std::is_same_v<Element, __nv_bfloat16> && loss.capped && !loss.stores_slope)
+            rewrite<Element, true>(parameters, row, chunks, terms);
+        else
+            rewrite<Element, false>(parameters, row, chunks, terms);
         __syncthreads();
     }
-    if (!leads) return;
-    *scale = row_scale;
-    if (known.target < 0) return;
-    const float below = (known.target_score - terms.lse) - terms.remainder;
-    const float weight = ef_class_weight(&rows.tokens.rule, token.label);
-    store_element(line.data, line.dtype, known.target,
-                  ef_gradient_of(&terms, below, exponential(below), weight, true) *
-                      ef_cap_slope(known.target_score, loss.inverse_cap));
+    if (leads) *scale = row_scale;
+    if (leads && known.target >= 0) line[known.target] = narrow<Element>(entry);
 }
 
 extern "C" __global__ void __launch_bounds__(EF_HOPPER_LOSS_THREADS, 4)
     finish_loss(const __grid_constant__ ef_hopper_loss_rows parameters) {
     if (parameters.product.a.dtype == EF_BF16)
-        finish_row<EF_BF16>(parameters);
+        finish_row<__nv_bfloat16>(parameters);
     else
-        finish_row<EF_F16>(parameters);
+        finish_row<__half>(parameters);
 }

@@ -17,6 +17,7 @@
 #define EF_HOPPER_LOSS_TILES(X) X(loss, 128, 192)
 #define EF_HOPPER_LOSS_GRADIENT_TILES(X) X(loss_gradient, 128, 192)
 #define EF_HOPPER_STEPS_TILES(X) X(steps, 64, 128) X(steps, 128, 128)
+#define EF_HOPPER_TOTALS_TILES(X) X(totals, 128, 192) X(totals, 128, 256)
 #define EF_HOPPER_GATED_TILES(X) X(gated, 64, 128) X(gated, 128, 128)
 #define EF_HOPPER_GATE_GRADIENT_TILES(X) X(gate_gradient, 128, 128)
 

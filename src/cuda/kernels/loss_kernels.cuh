@@ -6,6 +6,8 @@
 #ifndef EF_CUDA_KERNELS_LOSS_KERNELS_CUH
 #define EF_CUDA_KERNELS_LOSS_KERNELS_CUH
 
+#include <type_traits>
+
 #include "cuda/kernels/loss_scores.cuh"
 #include "cuda/kernels/loss_share.cuh"
 
@@ -13,6 +15,7 @@
 // finds them. With 0 for both, the kernel takes any rows, and needs more registers for that.
 template <ef_dtype Logits, ef_dtype Gradient> struct Form {
     static constexpr bool any = Logits == 0;
+    static constexpr ef_dtype logits_dtype = Logits, gradient_dtype = Gradient;
 
     static __device__ __forceinline__ ef_matrix line(const ef_matrix &matrix, ef_dtype dtype,
                                                      int64_t batch, int64_t row) {
@@ -34,11 +37,74 @@ template <ef_dtype Logits, ef_dtype Gradient> struct Form {
     }
 };
 
+// Moves whole turns of a plain row, which need none of the tests that a Place brings.
+template <ef_dtype Dtype> struct Lane {
+    using Element = std::conditional_t<Dtype == EF_BF16, __nv_bfloat16,
+                                       std::conditional_t<Dtype == EF_F16, __half, float>>;
+    using Stored = Packed<Element, EF_CHUNK>;
+    Element *first;
+    int64_t stride, chunk_stride;
+    bool vectors;
+
+    __device__ __forceinline__ Lane(const ef_matrix &row, const Place &place) {
+        stride = row.column_stride;
+        chunk_stride = place.row_step * stride;
+        first = reinterpret_cast<Element *>(row.data) + place.column * stride;
+        vectors = stride == 1 && uintptr_t(first) % 16 == 0;
+    }
+
+    __device__ __forceinline__ void load(Turn &values) const {
+        __builtin_assume(__isGlobal(first));
+        if (!vectors) {
+#pragma unroll
+            for (int i = 0; i < turn_chunks; i++) {
+                const Element *element = first + i * chunk_stride;
+#pragma unroll
+                for (int j = 0; j < EF_CHUNK; j++, element += stride)
+                    values.at[i][j] = widen<ef_real>(*element);
+            }
+            return;
+        }
+        Packed<uint32_t, sizeof(Stored) / 4> words[turn_chunks];
+#pragma unroll
+        for (int i = 0; i < turn_chunks; i++)
+            words[i] = *reinterpret_cast<const std::remove_extent_t<decltype(words)> *>(
+                first + i * chunk_stride);
+#pragma unroll
+        for (int i = 0; i < turn_chunks; i++)
+#pragma unroll
+            for (int j = 0; j < EF_CHUNK; j++)
+                if constexpr (sizeof(Element) == 2)
+                    values.at[i][j] = unpack<Element>(words[i].at[j / 2], j % 2);
+                else
+                    values.at[i][j] = __uint_as_float(words[i].at[j]);
+    }
+
+    __device__ __forceinline__ void store(const Turn &values) const {
+        __builtin_assume(__isGlobal(first));
+#pragma unroll
+        for (int i = 0; i < turn_chunks; i++) {
+            Stored rounded;
+#pragma unroll
+            for (int j = 0; j < EF_CHUNK; j++) rounded.at[j] = narrow<Element>(values.at[i][j]);
+            Element *element = first + i * chunk_stride;
+            if (vectors)
+                *reinterpret_cast<Stored *>(element) = rounded;
+            else
+#pragma unroll
+                for (int j = 0; j < EF_CHUNK; j++, element += stride) *element = rounded.at[j];
+        }
+    }
+
+    __device__ __forceinline__ void advance(int turns) {
+        first += turns * turn_chunks * chunk_stride;
+    }
+};
+
 template <typename Form>
-__device__ __forceinline__ void read_scores(const ef_loss_rows &rows, const ef_matrix &row,
-                                            const Place &place, Turn &scores) {
+__device__ __forceinline__ void form_scores(const ef_loss_rows &rows, const Place &place,
+                                            Turn &scores) {
     const ef_loss_rule &rule = rows.tokens.rule;
-    load_fragment(row, place, scores);
     if (Form::any && rows.bias.dtype)
         for_chunks(scores, place, [&](int i, ef_real *chunk) {
             const Chunk bias = per_class(rows.bias, 0, place, i);
@@ -149,12 +215,26 @@ __device__ __forceinline__ ef_normalizer summarize(const ef_loss_parameters &par
     }
 
     ef_scores scores = no_scores();
+    const int64_t whole = Form::any || !token.counted ? 0 : share.whole_turns();
+    if constexpr (!Form::any) {
+        const Place place = share.whole_at(0);
+        Lane<Form::logits_dtype> lane(logits, place);
 #pragma unroll 1
-    for (int64_t turn = -(share.head > 0); token.counted && turn <= share.turns; turn++) {
+        for (int64_t turn = 0; turn < whole; turn++, lane.advance(1)) {
+            Turn values;
+            lane.load(values);
+            form_scores<Form>(rows, place, values);
+            absorb<Form>(rows, place, values, scores);
+        }
+    }
+#pragma unroll 1
+    for (int64_t turn = share.head > 0 ? -1 : whole; token.counted && turn <= share.turns;
+         turn = turn < 0 ? whole : turn + 1) {
         const Place place = share.at(turn);
         if (place.rows == 0) continue;
         Turn values;
-        read_scores<Form>(rows, logits, place, values);
+        load_fragment(logits, place, values);
+        form_scores<Form>(rows, place, values);
         absorb<Form>(rows, place, values, scores);
     }
     scores = merge_team(scores, Form::details(rows), parameters.teams);
@@ -201,17 +281,36 @@ __device__ __forceinline__ void cross_entropy(const ef_loss_parameters &paramete
             ef_start_gradient(&rows, row, &token, normalizer, share.rank == 0);
         const int64_t target = ef_target_column(&rows, &token);
         const ef_matrix dlogits = Form::dlogits(rows, batch, row);
+        const int64_t whole = Form::any || !token.counted ? 0 : share.whole_turns();
 #pragma unroll 1
-        for (int64_t turn = share.turns; turn >= -(share.head > 0); turn--) {
+        for (int64_t turn = share.turns; turn >= -(share.head > 0);
+             turn = turn == whole ? -1 : turn - 1) {
             const Place place = share.at(turn);
             if (place.rows == 0) continue;
             Turn values = {};
             if (token.counted) {
-                read_scores<Form>(rows, logits, place, values);
+                load_fragment(logits, place, values);
+                form_scores<Form>(rows, place, values);
                 differentiate<Form>(rows, place, terms, target, values);
             }
             if (Form::any && rows.add) add_contents(dlogits, place, values);
             store_fragment(dlogits, place, values);
+        }
+        if constexpr (!Form::any) {
+            Place place = share.whole_at(whole - 1);
+            Lane<Form::logits_dtype> source(logits, place);
+            Lane<Form::gradient_dtype> destination(dlogits, place);
+#pragma unroll 1
+            for (int64_t turn = 0; turn < whole; turn++) {
+                Turn values;
+                source.load(values);
+                form_scores<Form>(rows, place, values);
+                differentiate<Form>(rows, place, terms, target, values);
+                destination.store(values);
+                source.advance(-1);
+                destination.advance(-1);
+                place.column -= turn_chunks * place.row_step;
+            }
         }
     }
 }
