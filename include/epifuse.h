@@ -527,10 +527,11 @@ EF_API ef_status ef_gated_mlp_backward(const ef_gated_mlp_backward_args *args, c
  * prediction is -1. Any other label outside [0, V) is refused on the CPU; on CUDA that token's loss
  * is NaN. Losses, lse, entropy and their gradients are f32 (f64 for f64). */
 
+/* A mean divides by `divisor`, by default the sum of the counted tokens' w[t]. If that is 0, so are
+ * the loss and its gradients. Only a mean takes a divisor. */
 typedef int32_t ef_reduction;
 enum {
-    EF_REDUCE_MEAN =
-        0, /* the sum over `divisor`, by default the counted tokens' w[t]; 0 if that is */
+    EF_REDUCE_MEAN = 0,
     EF_REDUCE_SUM = 1,
     EF_REDUCE_NONE = 2,
 };
@@ -634,7 +635,7 @@ typedef struct ef_linear_cross_entropy_args {
     int64_t class_offset;
     int64_t class_count; /* default: weight has all the classes */
     ef_reduction reduction;
-    int32_t save; /* fill `saved`, unless a query gives a saved_size of 0 */
+    int32_t save; /* fill `saved`, unless saved_size is 0, as a query may say */
 } ef_linear_cross_entropy_args;
 
 EF_API ef_status ef_linear_cross_entropy(const ef_linear_cross_entropy_args *args,
@@ -658,7 +659,7 @@ typedef struct ef_linear_cross_entropy_backward_args {
     ef_gradient dx;
     ef_gradient dweight;
     ef_gradient dbias;
-    const void *saved; /* optional: as the forward left it */
+    const void *saved; /* optional: as the forward left it, and with the same saved_size */
     size_t saved_size;
     ef_integer ignore_index;
     ef_number softcap;

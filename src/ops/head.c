@@ -45,7 +45,7 @@ static int64_t fit_rows(const ef_head_pass *at, int64_t budget, int64_t row_byte
 enum { LEAST_COLUMNS = 32 };
 
 static int64_t fit_columns(int64_t columns, int64_t budget, int64_t column_bytes) {
-    return even_step(columns, budget / column_bytes, EF_LOSS_TILES, LEAST_COLUMNS);
+    return even_step(columns, budget / ef_max(column_bytes, 1), EF_LOSS_TILES, LEAST_COLUMNS);
 }
 
 static int64_t total_bytes(const ef_head_pass *at) {

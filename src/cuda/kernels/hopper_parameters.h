@@ -8,8 +8,9 @@
 #include "cuda/kernels/hopper_loss_parameters.h"
 
 /* X(epilogue, rows, columns) for each tile that an epilogue is built with. Each is built for bf16
- * and for f16, except that `steps` and `gated` read the dtype at run time. Epilogues that load
- * whole matrices have no registers to spare for the 192 accumulators of a 128 x 192 tile. */
+ * and for f16, except that `steps`, `totals` and `gated` read the dtype at run time. Epilogues that
+ * interpret steps or gates have no registers to spare for the 192 accumulators of a 128 x 192 tile.
+ */
 #define EF_HOPPER_BIAS_TILES(X)                                                                    \
     X(bias, 64, 128) X(bias, 128, 128) X(bias, 128, 192) X(bias, 192, 128) X(bias, 128, 256)
 #define EF_HOPPER_EXP_TILES(X) X(exp, 128, 128) X(exp, 128, 192)
