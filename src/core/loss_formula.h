@@ -262,6 +262,13 @@ EF_SHARED_FUNCTION ef_coefficients ef_coefficients_of(const ef_tokens *tokens,
     return terms;
 }
 
+EF_SHARED_FUNCTION void ef_scale_coefficients(ef_coefficients *terms, ef_real factor) {
+    terms->probability *= factor;
+    terms->surprise *= factor;
+    terms->uniform *= factor;
+    terms->target *= factor;
+}
+
 /* What to divide a row of the gradient by: for f16, a power of two that puts a bound on its entries
  * near 2^14. The coefficients are divided by it. */
 EF_SHARED_FUNCTION ef_real ef_take_out_scale(const ef_loss_rows *rows, ef_coefficients *terms) {
@@ -276,10 +283,7 @@ EF_SHARED_FUNCTION ef_real ef_take_out_scale(const ef_loss_rows *rows, ef_coeffi
     (void)EF_REAL(frexp)(bound, &exponent);
     exponent = exponent < -100 ? -100 : exponent;
     const ef_real inverse = EF_REAL(ldexp)((ef_real)1, 15 - exponent);
-    terms->probability *= inverse;
-    terms->surprise *= inverse;
-    terms->uniform *= inverse;
-    terms->target *= inverse;
+    ef_scale_coefficients(terms, inverse);
     return 1 / inverse;
 }
 

@@ -66,11 +66,13 @@ void ef_hopper_loss_product(ef_call *call, const ef_loss_product *product) {
     static ef_cuda_kernel finish = {.image = &ef_image_hopper_loss_rows, .name = "finish_loss"};
     const ef_hopper_loss_rows parameters = {*product, describe(product)};
     const ef_extents extents = product->rows.extents;
-    const int64_t warps = EF_HOPPER_LOSS_THREADS >> EF_WARP_BITS;
+    const int64_t per_block =
+        EF_HOPPER_LOSS_THREADS >> (ef_hopper_estimates_offsets(&product->rows) ? EF_WARP_BITS : 0);
     if (product->first_column == 0)
-        ef_cuda_launch(call, &start,
-                       ef_early_grid_for(ef_divide_up(extents.rows, warps), EF_HOPPER_LOSS_THREADS),
-                       &parameters);
+        ef_cuda_launch(
+            call, &start,
+            ef_early_grid_for(ef_divide_up(extents.rows, per_block), EF_HOPPER_LOSS_THREADS),
+            &parameters);
     multiply(call, product, &parameters.loss);
     if (product->rows.lse_is_given || product->first_column + product->columns < extents.columns)
         return;

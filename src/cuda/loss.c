@@ -63,7 +63,7 @@ static ef_cuda_kernel *choose_kernel(const ef_loss_rows *rows) {
 }
 
 void ef_cuda_cross_entropy(ef_call *call, const ef_loss_rows *rows) {
-    enum { LEAST_BLOCK_BITS = 7, LINE_BITS = 2, TURNS = 16, THREADS_PER_MULTIPROCESSOR = 1024 };
+    enum { LEAST_BLOCK_BITS = 7, LINE_BITS = 3, TURNS = 16, THREADS_PER_MULTIPROCESSOR = 1024 };
     const ef_extents extents = rows->extents;
     const int64_t tokens = extents.batch * extents.rows;
     const int64_t enough =

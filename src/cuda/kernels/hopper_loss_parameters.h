@@ -41,6 +41,10 @@ typedef struct ef_hopper_loss {
     bool is_plain;     /* a gradient has no softcap, class weights for smoothing, or dentropy */
 } ef_hopper_loss;
 
+EF_SHARED_FUNCTION bool ef_hopper_estimates_offsets(const ef_loss_rows *rows) {
+    return !rows->lse_is_given && rows->dlogits.dtype == EF_BF16;
+}
+
 /* For the kernels before and after the product. */
 typedef struct ef_hopper_loss_rows {
     ef_loss_product product;

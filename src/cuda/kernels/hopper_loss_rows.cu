@@ -36,13 +36,14 @@ __device__ __forceinline__ float estimate_score(const ef_loss_product &product, 
     return is_safe ? rounded_score(rows.tokens.rule, logit) : -INFINITY;
 }
 
-// A warp for each row.
+// A warp for each row if there are offsets to estimate, and otherwise a thread.
 extern "C" __global__ void __launch_bounds__(EF_HOPPER_LOSS_THREADS)
     start_loss(const __grid_constant__ ef_hopper_loss_rows parameters) {
     const ef_loss_product &product = parameters.product;
     const ef_loss_rows &rows = product.rows;
-    const int64_t row = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) / warp_threads;
-    const bool leads = threadIdx.x % warp_threads == 0;
+    const int bits = ef_hopper_estimates_offsets(&rows) ? one_warp().bits : 0;
+    const int64_t row = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) >> bits;
+    const bool leads = threadIdx.x % (1 << bits) == 0;
     join_stream_order();
     if (row >= *product.live) return;
 
@@ -51,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(EF_HOPPER_LOSS_THREADS)
     ef_coefficients terms = {-INFINITY};
     if (rows.lse_is_given)
         terms = ef_start_gradient(&rows, row, &token, ef_begin_token(&rows, &token, leads), leads);
-    else if (rows.dlogits.dtype == EF_BF16 && target >= 0)
+    else if (bits > 0 && target >= 0)
         terms.lse = estimate_score(product, row, target);
     if (leads)
         parameters.loss.tokens[row] = {
@@ -161,18 +162,18 @@ __device__ __forceinline__ void finish_row(const ef_hopper_loss_rows &parameters
 
     ef_coefficients terms = ef_coefficients_of(&rows.tokens, &token, normalizer);
     float row_scale = ef_take_out_scale(&rows, &terms);
-    const float below = (known.target_score - terms.lse) - terms.remainder;
-    float entry = ef_gradient_of(&terms, below, exponential(below),
-                                 ef_label_weight(&rows.tokens.rule, &token), true) *
-                  ef_cap_slope(known.target_score, loss.inverse_cap);
-    if (keeps_offset(scores.maximum, known.lse) && isfinite(terms.lse) &&
-        rows.tokens.rule.smoothing == 0 && fabsf(terms.target) <= 256 * fabsf(terms.probability)) {
+    float entry = target_entry(rows.tokens.rule, token, terms, known.target_score);
+    const bool keeps = keeps_offset(scores.maximum, known.lse) && isfinite(terms.lse) &&
+                       rows.tokens.rule.smoothing == 0 &&
+                       fabsf(terms.target) <= 256 * fabsf(terms.probability);
+    if (keeps) {
         row_scale = terms.probability * exponential((known.lse - terms.lse) - terms.remainder);
-        // The target's entry outweighs the others, so the scale makes up for its rounding.
-        const float exact = entry;
-        entry = row_scale == 0 ? 0 : widen<float>(narrow<Element>(exact / row_scale));
-        if (fabsf(entry) > 0x1p-14f) row_scale = exact / entry;
-    } else {
+        entry = row_scale == 0 ? 0 : entry / row_scale;
+    }
+    const float rounding = rounding_of(entry, rows.dlogits.dtype);
+    row_scale *= rounding;
+    if (!keeps) {
+        ef_scale_coefficients(&terms, 1 / rounding);
         if (std::is_same_v<Element, __nv_bfloat16> && loss.capped && !loss.stores_slope)
             rewrite<Element, true>(parameters, row, chunks, terms);
         else

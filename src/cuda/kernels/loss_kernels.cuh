@@ -204,11 +204,11 @@ __device__ __forceinline__ void differentiate(const ef_loss_rows &rows, const Pl
 template <typename Form>
 __device__ __forceinline__ ef_normalizer summarize(const ef_loss_parameters &parameters,
                                                    const ef_matrix &logits, const Share &share,
-                                                   const ef_token &token) {
+                                                   const ef_token &token, ef_real &target_score) {
     const ef_loss_rows &rows = parameters.rows;
     const int64_t target = ef_target_column(&rows, &token);
     ef_real target_logit = 0;
-    if (target >= 0 && share.rank == 0) {
+    if (target >= 0) {
         target_logit =
             load_element<ef_real>(logits.data, logits.dtype, target * logits.column_stride);
         if (rows.bias.dtype) target_logit += ef_real_at(&rows.bias, target);
@@ -239,9 +239,9 @@ __device__ __forceinline__ ef_normalizer summarize(const ef_loss_parameters &par
     }
     scores = merge_team(scores, Form::details(rows), parameters.teams);
     const ef_normalizer normalizer = ef_normalizer_of(&scores);
+    target_score = rounded_score(rows.tokens.rule, target_logit);
     if (token.counted && share.rank == 0)
-        ef_write_outputs(&rows, &token, &scores, normalizer,
-                         rounded_score(rows.tokens.rule, target_logit));
+        ef_write_outputs(&rows, &token, &scores, normalizer, target_score);
     return normalizer;
 }
 
@@ -274,11 +274,18 @@ __device__ __forceinline__ void cross_entropy(const ef_loss_parameters &paramete
         const ef_matrix logits = Form::logits(rows, batch, row);
         const Share share(logits, rows.extents.columns, teams);
         ef_normalizer normalizer = ef_begin_token(&rows, &token, share.rank == 0);
-        if (!rows.lse_is_given) normalizer = summarize<Form>(parameters, logits, share, token);
+        ef_real target_score = 0;
+        if (!rows.lse_is_given)
+            normalizer = summarize<Form>(parameters, logits, share, token, target_score);
         if (!rows.dlogits.dtype || !exists) continue;
 
-        const ef_coefficients terms =
-            ef_start_gradient(&rows, row, &token, normalizer, share.rank == 0);
+        ef_coefficients terms = ef_start_gradient(&rows, row, &token, normalizer, share.rank == 0);
+        if (rows.scales.dtype && !rows.lse_is_given && token.counted) {
+            const ef_real rounding = rounding_of(
+                target_entry(rows.tokens.rule, token, terms, target_score), rows.dlogits.dtype);
+            ef_scale_coefficients(&terms, 1 / rounding);
+            if (share.rank == 0) reinterpret_cast<ef_real *>(rows.scales.data)[row] *= rounding;
+        }
         const int64_t target = ef_target_column(&rows, &token);
         const ef_matrix dlogits = Form::dlogits(rows, batch, row);
         const int64_t whole = Form::any || !token.counted ? 0 : share.whole_turns();

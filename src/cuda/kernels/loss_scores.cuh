@@ -13,6 +13,24 @@ __device__ __forceinline__ ef_real rounded_score(const ef_loss_rule &rule, ef_re
                            ef_real(rule.outer_scale));
 }
 
+// The target's entry of a gradient outweighs the others, so where the row has a scale that makes up
+// for the entry's rounding. Gives the factor that moves from the entries to the scale.
+__device__ __forceinline__ ef_real rounding_of(ef_real entry, ef_dtype dtype) {
+    if (element_size(dtype) > 2) return 1;
+    const ef_real rounded = dtype == EF_BF16 ? widen<ef_real>(narrow<__nv_bfloat16>(entry))
+                                             : widen<ef_real>(narrow<__half>(entry));
+    return isfinite(rounded) && fabs(rounded) > (dtype == EF_BF16 ? 0x1p-126f : 0x1p-14f)
+               ? entry / rounded
+               : 1;
+}
+
+__device__ __forceinline__ ef_real target_entry(const ef_loss_rule &rule, const ef_token &token,
+                                                const ef_coefficients &terms, ef_real score) {
+    const ef_real below = (score - terms.lse) - terms.remainder;
+    return ef_gradient_of(&terms, below, exponential(below), ef_label_weight(&rule, &token), true) *
+           ef_cap_slope(score, rule.inverse_cap);
+}
+
 __device__ __forceinline__ ef_scores no_scores() { return {-INFINITY, 0, 0, 0, 0}; }
 
 // Makes the sums relative to a new maximum, which is no smaller.
