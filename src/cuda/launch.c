@@ -29,6 +29,9 @@ static CUfunction function_of(ef_call *call, ef_cuda_kernel *kernel) {
     if (result == CUDA_SUCCESS && kernel->shared_bytes > 0)
         result = ef_driver.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                                 kernel->shared_bytes, handle, device->handle);
+    if (result == CUDA_SUCCESS && kernel->wide_clusters && device->major == 9)
+        result = ef_driver.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED,
+                                                1, handle, device->handle);
     if (!ef_cuda_check(call, result, kernel->name)) return NULL;
 
     atomic_store(&kernel->handle, handle);

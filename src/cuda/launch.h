@@ -13,12 +13,13 @@ typedef struct ef_cuda_image {
     _Atomic(void *) library;
 } ef_cuda_image;
 
-/* An extern "C" kernel that takes one struct by value. Define it statically, with the first three
+/* An extern "C" kernel that takes one struct by value. Define it statically, with the first
  * fields; the rest is filled in on first use. */
 typedef struct ef_cuda_kernel {
     ef_cuda_image *image;
     const char *name;
     int32_t shared_bytes; /* the most dynamic shared memory that any launch asks for */
+    bool wide_clusters;   /* some launch on sm_90 has clusters of more than 8 blocks */
     _Atomic(void *) handle;
     _Atomic(uint64_t) prepared_devices; /* a bit per ordinal */
 } ef_cuda_kernel;

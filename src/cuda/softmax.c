@@ -1,22 +1,41 @@
 /* Launches a softmax, or its gradient. */
+
 #include "cuda/rows.h"
 #include "cuda/softmax_plan.h"
-#include "cuda/tiling.h"
 
 extern ef_cuda_image ef_image_softmax, ef_image_softmax_gradient;
 
-#define KERNEL(operation, element)                                                                 \
+#define TILE_KERNEL(operation, element)                                                            \
     {                                                                                              \
         .image = &ef_image_##operation, .name = "ef_" #operation "_" #element,                     \
-        .shared_bytes = EF_SOFTMAX_SHARED_BYTES                                                    \
+        .shared_bytes = EF_SOFTMAX_SHARED_BYTES, .wide_clusters = true                             \
     }
+#define ROW_KERNEL(operation, element)                                                             \
+    { .image = &ef_image_##operation, .name = "ef_" #operation "_rows_" #element }
 
 /* By the dtype of the tile, then forward and backward. */
-static ef_cuda_kernel kernels[][2] = {
-    [EF_F32] = {KERNEL(softmax, f32), KERNEL(softmax_gradient, f32)},
-    [EF_BF16] = {KERNEL(softmax, bf16), KERNEL(softmax_gradient, bf16)},
-    [EF_F16] = {KERNEL(softmax, f16), KERNEL(softmax_gradient, f16)},
-    [EF_F64] = {KERNEL(softmax, f64), KERNEL(softmax_gradient, f64)},
+static ef_cuda_kernel tile_kernels[][2] = {
+    [EF_F32] = {TILE_KERNEL(softmax, f32), TILE_KERNEL(softmax_gradient, f32)},
+    [EF_BF16] = {TILE_KERNEL(softmax, bf16), TILE_KERNEL(softmax_gradient, bf16)},
+    [EF_F16] = {TILE_KERNEL(softmax, f16), TILE_KERNEL(softmax_gradient, f16)},
+    [EF_F64] = {TILE_KERNEL(softmax, f64), TILE_KERNEL(softmax_gradient, f64)},
+};
+
+/* Those that hold rows in registers: first for any operands, then for plain ones by dtype. Then
+ * forward, backward, and forward for threads that hold more than they could backward. */
+static ef_cuda_kernel row_kernels[][3] = {
+    {ROW_KERNEL(softmax, any), ROW_KERNEL(softmax_gradient, any)},
+    [EF_F32] = {ROW_KERNEL(softmax, f32), ROW_KERNEL(softmax_gradient, f32),
+                ROW_KERNEL(softmax, long_f32)},
+    [EF_BF16] = {ROW_KERNEL(softmax, bf16), ROW_KERNEL(softmax_gradient, bf16),
+                 ROW_KERNEL(softmax, long_bf16)},
+    [EF_F16] = {ROW_KERNEL(softmax, f16), ROW_KERNEL(softmax_gradient, f16),
+                ROW_KERNEL(softmax, long_f16)},
+};
+
+enum {
+    ROW_BLOCK_THREADS = 128,
+    MIN_PLAIN_ROW = 2 * EF_CHUNK, /* shorter ones leave half of each share empty */
 };
 
 static ef_factor factor_of(double value) { return (ef_factor){value, (float)value}; }
@@ -46,30 +65,85 @@ static ef_dtype choose_element(const ef_softmax_parameters *parameters) {
     return exact ? own : EF_F32;
 }
 
-static void launch(ef_call *call, ef_softmax_parameters *parameters, const struct ef_space *space,
-                   bool backward) {
-    ef_finish_table(&parameters->operands, space, &parameters->extents);
-    const ef_matrix *operands = parameters->operands.at;
-    ef_softmax_plan plan = {.element = choose_element(parameters),
-                            .inputs = backward && ef_present(operands[EF_SOFTMAX_DY]) ? 2 : 1,
-                            .copyable = 1U << EF_SOFTMAX_DY};
-    parameters->scores = parameters->scores &&
-                         (parameters->scale.f64 != 1 || ef_present(operands[EF_SOFTMAX_BIAS]) ||
-                          ef_present(operands[EF_SOFTMAX_MASK]));
-    if (!parameters->scores) plan.copyable |= 1U << EF_SOFTMAX_X;
-    if (!parameters->masks_result && !parameters->add) plan.copyable |= 1U << EF_SOFTMAX_RESULT;
-    ef_plan_softmax(call, parameters, &plan);
+static bool is_plain(const ef_softmax_parameters *parameters, ef_dtype element, int slot) {
+    const ef_matrix matrix = parameters->operands.at[slot];
+    return !ef_present(matrix) ||
+           (matrix.dtype == element && ef_rows_are_aligned(matrix, parameters->extents));
+}
+
+/* Returns false, having done nothing, unless the rows are whole vectors and fit in registers. */
+static bool launch_rows(ef_call *call, ef_softmax_parameters *parameters, ef_dtype element,
+                        bool backward) {
+    const ef_extents extents = parameters->extents;
+    const ef_matrix x = parameters->operands.at[EF_SOFTMAX_X],
+                    result = parameters->operands.at[EF_SOFTMAX_RESULT];
+    const int64_t most = EF_SOFTMAX_HELD / (backward ? 2 : 1);
+    if (!parameters->sums || parameters->add || element == EF_F64 ||
+        parameters->operands.outer_axes || extents.columns % EF_CHUNK != 0 ||
+        extents.columns > most * EF_SOFTMAX_MAX_THREADS ||
+        extents.batch * extents.rows > INT32_MAX || x.column_stride != 1 ||
+        !is_plain(parameters, result.dtype, EF_SOFTMAX_RESULT))
+        return false;
+    const bool plain = extents.batch == 1 && !parameters->scores && !parameters->masks_result &&
+                       is_plain(parameters, element, EF_SOFTMAX_X) &&
+                       is_plain(parameters, element, EF_SOFTMAX_DY) &&
+                       is_plain(parameters, element, EF_SOFTMAX_RESULT);
+    if (plain && extents.columns < MIN_PLAIN_ROW) return false;
+
+    /* Four lanes at least, if there is work for them, so that together they cover two sectors. */
+    const int64_t chunks = extents.columns / EF_CHUNK;
+    const int bits = (int)ef_max(ef_bits_for(ef_divide_up(extents.columns, most)),
+                                 ef_min(ef_floor_bits(chunks / 2), 2));
+
+    const int64_t threads = ef_max(INT64_C(1) << bits, ROW_BLOCK_THREADS);
+    const int64_t blocks = ef_divide_up(extents.batch * extents.rows, threads >> bits);
+
+    parameters->layout.length = (int32_t)extents.columns;
+    parameters->teams.rank_bits = bits;
+    parameters->teams.count = (int32_t)(threads >> bits);
+    parameters->teams.held = (int32_t)(ef_divide_up(chunks, INT64_C(1) << bits) * EF_CHUNK);
+    parameters->jobs = extents.batch * extents.rows;
+    parameters->row_tiles = ef_divisor_of(extents.rows);
+    const int kind = plain && parameters->teams.held > EF_SOFTMAX_HELD / 2 ? 2 : backward;
+    ef_cuda_launch(call, &row_kernels[plain ? element : 0][kind],
+                   ef_early_grid_for(blocks, (int32_t)threads), parameters);
+    return true;
+}
+
+static void launch_tiles(ef_call *call, ef_softmax_parameters *parameters, ef_dtype element,
+                         bool backward) {
+    ef_softmax_planner planner = {.parameters = parameters,
+                                  .element = element,
+                                  .inputs =
+                                      ef_present(parameters->operands.at[EF_SOFTMAX_DY]) ? 2 : 1,
+                                  .copyable = 1U << EF_SOFTMAX_DY,
+                                  .size = ef_element_size(element),
+                                  .width = EF_VECTOR_BYTES / ef_element_size(element)};
+    if (!parameters->scores) planner.copyable |= 1U << EF_SOFTMAX_X;
+    if (!parameters->masks_result && !parameters->add) planner.copyable |= 1U << EF_SOFTMAX_RESULT;
+    const ef_softmax_plan plan = ef_plan_softmax(call, &planner);
 
     const int64_t used = call->used;
     if (parameters->meeting == EF_MEET_IN_MEMORY) {
-        const int64_t counter_bytes =
-            plan.grid.blocks / parameters->parts.value * (int64_t)sizeof(uint32_t);
+        const int64_t counter_bytes = plan.grid.blocks / planner.parts * (int64_t)sizeof(uint32_t);
         parameters->counters = ef_take(call, counter_bytes);
         parameters->mailboxes = ef_take(call, plan.mailbox_bytes);
         ef_cuda_fill(call, parameters->counters, 0, counter_bytes);
     }
-    ef_cuda_launch(call, &kernels[plan.element][backward], plan.grid, parameters);
+    ef_cuda_launch(call, &tile_kernels[element][backward], plan.grid, parameters);
     call->used = used;
+}
+
+static void launch(ef_call *call, ef_softmax_parameters *parameters, const struct ef_space *space,
+                   bool backward) {
+    ef_finish_table(&parameters->operands, space, &parameters->extents);
+    const ef_matrix *operands = parameters->operands.at;
+    parameters->scores = parameters->scores &&
+                         (parameters->scale.f64 != 1 || ef_present(operands[EF_SOFTMAX_BIAS]) ||
+                          ef_present(operands[EF_SOFTMAX_MASK]));
+    const ef_dtype element = choose_element(parameters);
+    if (!launch_rows(call, parameters, element, backward))
+        launch_tiles(call, parameters, element, backward);
 }
 
 void ef_cuda_softmax(ef_call *call, const ef_softmax_problem *softmax) {

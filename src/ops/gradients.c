@@ -155,7 +155,7 @@ static void sum_pieces(ef_call *call, const ef_space *space, int slot, bool add,
 
 void ef_sum_gradient(ef_call *call, const ef_space *space, int slot, bool add, ef_terms terms) {
     const ef_view *gradient = &space->views[slot];
-    int64_t steps[EF_MAX_AXES];
+    int64_t steps[EF_MAX_AXES] = {0};
     choose_steps(call, space, gradient, terms.whole_rows, steps);
     bool revisits = false;
     for (int axis = EF_AXIS_COLUMNS; axis < space->rank; axis++)

@@ -6,6 +6,7 @@ const char *const softmax_cases[] = {
     "softmax" EVERY " M=9 N={130,1,2,7,32,33,1000} {,log} {y,lse,y lse lse_remainder}",
     "softmax" BOTH " M=2 N={4096,1023,1025,2049,4097,8192,8193,16385,32769,65537,262145} y lse",
     "softmax" BOTH " M=70000 N=3 y lse",
+    "softmax{ y,_backward dy dx}" BOTH " M=9 N={16,72,520,768} lse {,scale=2 bias mask}",
     "softmax M=9 N={136,51} x:{bf16,f16,f32,f64} y:{bf16,f16,f32,f64} lse {,log}",
     "softmax" BOTH " M=9 N={136,2100} {x,y}" OUTPUT_LAYOUT " y lse:step",
     "softmax" BOTH

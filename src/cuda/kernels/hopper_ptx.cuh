@@ -21,6 +21,15 @@ __device__ __forceinline__ int fresh_lane() {
     return lane & 31; // so that the compiler knows its range
 }
 
+// The two halves of synchronize_cluster, which threads may reach separately.
+__device__ __forceinline__ void arrive_in_cluster() {
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+__device__ __forceinline__ void wait_in_cluster() {
+    asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
 // Orders no memory access by itself.
 __device__ __forceinline__ void synchronize_cluster() {
     asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
@@ -77,6 +86,18 @@ __device__ __forceinline__ void barrier_arrive_in(uint32_t barrier, int rank) {
                  "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier),
                  "r"(rank)
                  : "memory");
+}
+
+// Stores a word at this address in block `rank` of the cluster, and counts it at the barrier there.
+__device__ __forceinline__ void send_word(uint32_t address, uint32_t word, uint32_t barrier,
+                                          int rank) {
+    asm volatile(
+        "{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %3;"
+        "  mapa.shared::cluster.u32 done, %2, %3;"
+        "  st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %1, [done]; }" ::"r"(
+            address),
+        "r"(word), "r"(barrier), "r"(rank)
+        : "memory");
 }
 
 // Waits for the end of the phase with this parity.

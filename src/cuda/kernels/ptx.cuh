@@ -44,43 +44,12 @@ __device__ __forceinline__ void start_copy(uint32_t target, const void *source) 
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 }
 
-// Reads only the first `bytes`, and fills the rest of the 16 with zeros.
-__device__ __forceinline__ void start_copy(uint32_t target, const void *source, int bytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-                 "r"(bytes)
-                 : "memory");
-}
-
 // Those of this thread.
 __device__ __forceinline__ void wait_for_copies() {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-// ---- Meetings of blocks. Those of a cluster are never reached before sm_90.
-
-// With `Publishes`, whoever has waited sees what this thread wrote before.
-template <bool Publishes> __device__ __forceinline__ void arrive_in_cluster() {
-#if __CUDA_ARCH__ >= 900
-    if constexpr (Publishes)
-        asm volatile("barrier.cluster.arrive.release;" ::: "memory");
-    else
-        asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-#endif
-}
-
-__device__ __forceinline__ void wait_in_cluster() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
-#endif
-}
-
-// The same place in the shared memory of block `rank` of the cluster.
-template <typename Type> __device__ __forceinline__ Type *in_block(Type *shared, int rank) {
-#if __CUDA_ARCH__ >= 900
-    asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
-#endif
-    return shared;
-}
+// ---- Meetings of blocks
 
 // Counts this block in, and waits until the counter reaches `target`, modulo 2^32. Every block of
 // the meeting must be resident, and then sees what the others wrote before.

@@ -1,5 +1,6 @@
 // Softmax, log-softmax and log-sum-exp; core/problem.h has the formulas.
 #include "cuda/kernels/softmax_block.cuh"
+#include "cuda/kernels/softmax_registers.cuh"
 #include "cuda/kernels/statistics.cuh"
 
 // exp(scale * difference) is exp_at_rate(difference, rate_for(scale)).
@@ -23,10 +24,11 @@ template <typename TileElement> struct Softmax {
         Real shift, norm;
     };
 
+    template <typename Row>
     static __device__ __forceinline__ Terms prepare(const Parameters &p, Row row) {
-        const Real lse = *row.in<Real>(p, EF_SOFTMAX_LSE);
+        const Real lse = *row.template in<Real>(p, EF_SOFTMAX_LSE);
         if (isinf(lse) || !has(p, EF_SOFTMAX_LSE_REMAINDER)) return {lse, 0};
-        return {lse, -*row.in<Real>(p, EF_SOFTMAX_LSE_REMAINDER)};
+        return {lse, -*row.template in<Real>(p, EF_SOFTMAX_LSE_REMAINDER)};
     }
 
     template <typename Share, int Rows>
@@ -80,16 +82,18 @@ template <typename TileElement> struct Softmax {
         if (!zeros) terms.shift = NAN;
     }
 
+    template <typename Row>
     static __device__ __forceinline__ void record(const Parameters &p, Sum sum, Row row) {
         write_lse({rounded_product(sum.maximum, value_of<Real>(p.late_scale)), sum.sum},
-                  row.in<Real>(p, EF_SOFTMAX_LSE),
-                  has(p, EF_SOFTMAX_LSE_REMAINDER) ? row.in<Real>(p, EF_SOFTMAX_LSE_REMAINDER)
-                                                   : nullptr);
+                  row.template in<Real>(p, EF_SOFTMAX_LSE),
+                  has(p, EF_SOFTMAX_LSE_REMAINDER)
+                      ? row.template in<Real>(p, EF_SOFTMAX_LSE_REMAINDER)
+                      : nullptr);
     }
 
     template <typename Share, int Rows>
     static __device__ __forceinline__ void apply(const Parameters &p, const Share &share,
-                                                 const Terms (&terms)[Rows]) {
+                                                 Terms (&terms)[Rows]) {
         const Real scale = value_of<Real>(p.late_scale), rate = rate_for(scale);
         const auto replace = [&](auto function) {
             share.sweep([&](auto handful) {
@@ -101,10 +105,20 @@ template <typename TileElement> struct Softmax {
                 handful.store(values);
             });
         };
-        if (!p.log && !p.lse_is_given)
+        if constexpr (sizeof(Element) == 2) {
+            // Adding log2(norm) saves an instruction, and errs far less than the result is rounded.
+            if (!p.log && !p.lse_is_given) {
+#pragma unroll
+                for (Terms &row : terms) row.norm = __log2f(row.norm);
+                return replace([=](Real x, Terms row) {
+                    return power_of_two(fmaf(x - row.shift, rate, row.norm));
+                });
+            }
+        } else if (!p.log && !p.lse_is_given) {
             return replace([=](Real x, Terms row) {
                 return multiply_add_flushing(exp_at_rate(x - row.shift, rate), row.norm, Real(0));
             });
+        }
         replace([=, log = p.log](Real x, Terms row) {
             const Real logarithm = fma(subtract_lse(x, row.shift), scale, row.norm);
             return log ? logarithm : exponential(logarithm);
@@ -125,17 +139,18 @@ template <typename TileElement> struct Softmax {
         const Real base = base_of(maximum[0]), scale = value_of<Real>(p.late_scale),
                    rate = rate_for(scale);
 #pragma unroll
-        for (Real &value : values) {
-            const Real term = exp_at_rate(value - base, rate);
-            sum[0] += term;
-            value = p.log ? value - base : term;
+        for (int i = 0; i < Handful::size; i++) {
+            const Real below = values[i] - base, term = exp_at_rate(below, rate);
+            sum[0] = i == 0 ? term : sum[0] + term;
+            values[i] = p.log ? below : term;
         }
         share.lanes.add(sum);
 
         settle(p, {maximum[0], sum[0]}, terms);
         const Real factor = p.log ? scale : terms.norm, offset = p.log ? terms.norm : 0;
 #pragma unroll
-        for (Real &value : values) value = multiply_add_flushing(value, factor, offset);
+        for (int i = 0; i < Handful::size; i++)
+            values[i] = multiply_add_flushing(values[i], factor, offset);
         handful.store(values);
         return {maximum[0], sum[0]};
     }
@@ -145,3 +160,11 @@ SOFTMAX_KERNEL(ef_softmax_bf16, Softmax, __nv_bfloat16)
 SOFTMAX_KERNEL(ef_softmax_f16, Softmax, __half)
 SOFTMAX_KERNEL(ef_softmax_f32, Softmax, float)
 SOFTMAX_KERNEL(ef_softmax_f64, Softmax, double)
+
+SHORT_SHARES_KERNEL(ef_softmax_rows_bf16, Softmax, __nv_bfloat16, 6)
+SHORT_SHARES_KERNEL(ef_softmax_rows_f16, Softmax, __half, 6)
+SHORT_SHARES_KERNEL(ef_softmax_rows_f32, Softmax, float, 6)
+LONG_SHARES_KERNEL(ef_softmax_rows_long_bf16, Softmax, __nv_bfloat16)
+LONG_SHARES_KERNEL(ef_softmax_rows_long_f16, Softmax, __half)
+LONG_SHARES_KERNEL(ef_softmax_rows_long_f32, Softmax, float)
+ANY_ROWS_KERNEL(ef_softmax_rows_any, Softmax)

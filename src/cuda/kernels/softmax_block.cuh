@@ -1,19 +1,21 @@
 // The course of one block of a softmax or of its gradient. Both sum each row, derive a few terms
 // from that sum, and then compute each result from those. An `Operation` says how:
 //
-//     Terms prepare(p, row)         the terms that are known before the sum
-//     void summarize(p, share, terms, sums)   the sums of a team's lanes within one warp
-//     Sum merge(p, a, b)
-//     void settle(p, sum, terms)           completes the terms
-//     void record(p, sum, row)      writes the outputs that are per row
-//     void apply(p, share, terms)          replaces x by the result
-//     Sum finish(p, share, handful, terms) all of that but `record`, for a row in registers
+//     Terms prepare(p, row)                  the terms that are known before the sum
+//     void summarize(p, share, terms, sums)  the sums of a team's lanes within one warp
+//     Sum merge(p, a, b)                     that of two parts of a row
+//     Sum shuffle(sum, distance)             that of another lane
+//     void settle(p, sum, terms)             completes the terms
+//     void record(p, sum, row)               writes the outputs that are per row
+//     void apply(p, share, terms)            turns x into the result
+//     Sum finish(p, share, handful, terms)   summarize, settle and apply, for a row in registers
 //
 // A block writes only what it has read itself, and only after every block of its rows has summed,
 // so the result may be any of the inputs.
 #ifndef EF_CUDA_KERNELS_SOFTMAX_BLOCK_CUH
 #define EF_CUDA_KERNELS_SOFTMAX_BLOCK_CUH
 
+#include "cuda/kernels/softmax_meeting.cuh"
 #include "cuda/kernels/softmax_teams.cuh"
 
 __device__ __forceinline__ int rows_abreast(const Parameters &p) {
@@ -56,7 +58,7 @@ template <typename Operation> struct Block {
 
     __device__ __forceinline__ void prepare() const {
 #pragma unroll 1
-        for (int index = fresh_thread(); index < count_rows(p); index += blockDim.x) {
+        for (int index = fresh_thread(); index < count_rows(p); index += p.threads) {
             const Row row = find_row(p, index);
             if (row.exists) terms()[index] = Operation::prepare(p, row);
         }
@@ -68,18 +70,43 @@ template <typename Operation> struct Block {
         for (int j = 0; j < Rows; j++) own[j] = terms()[row + j];
     }
 
+    // The tile is one aligned run of rows. Those past its last are worked on too, and never stored.
+    template <int Length> __device__ __forceinline__ void finish_short_rows() const {
+        constexpr int size = vector_width<Element>;
+        const int end = tile.batch * tile.lines * Length, base = tile_address();
+#pragma unroll 1
+        for (int at = fresh_thread() * size; at < end; at += p.threads * size) {
+            const Handful<Element, size, 1> handful = {
+                shared_pointer<Element>(base + at * sizeof(Element)), 0, 1};
+            Real own[size], other[size] = {};
+            handful.load(own);
+            if constexpr (Operation::inputs == 2) handful.load(other, 0, p.layout.size);
+#pragma unroll
+            for (int i = 0; i < size; i += Length) {
+                const HeldRow<Real, Length> row = {own + i, other + i};
+                Operation::finish(p, row, row, Terms{});
+            }
+            handful.store(own);
+        }
+    }
+
     __device__ __forceinline__ void finish_held() const {
+        if constexpr (sizeof(Element) == 2) {
+            if (p.teams.method == EF_HOLD_ROWS)
+                return p.layout.length == 2 ? finish_short_rows<2>() : finish_short_rows<4>();
+        }
         const auto visit = [&](const auto &share, const auto &handful) {
             Terms own = {};
             if (p.prepares) own = terms()[share.row];
             const Sum sum = Operation::finish(p, share, handful, own);
             if (p.records && share.count && leads_lanes(share.lanes)) warp_sums(0)[share.row] = sum;
         };
-        constexpr int most = EF_SOFTMAX_HELD / Operation::inputs;
+
         if (p.teams.method == EF_HOLD_SINGLES)
-            for_each_held<Element, 1, EF_SOFTMAX_HELD / 2, 0, 2, 4, 8, 12, 16>(p, visit);
+            for_each_held<Element, 1, 0, 2, 4, 8, 12, EF_SOFTMAX_HELD_FROM_TILE>(p, visit);
         else
-            for_each_held<Element, vector_width<Element>, most, 0, 8, 16, 24, 32>(p, visit);
+            for_each_held<Element, vector_width<Element>, 0, 8, EF_SOFTMAX_HELD_FROM_TILE>(p,
+                                                                                           visit);
     }
 
     __device__ __forceinline__ void summarize(bool resumes) const {
@@ -105,7 +132,7 @@ template <typename Operation> struct Block {
         const int lead = fresh_thread() % warp_threads >> bits;
 #pragma unroll 1
         for (int row = fresh_thread() >> bits; row - lead < count_rows(p);
-             row += blockDim.x >> bits) {
+             row += p.threads >> bits) {
             const int own = min(row, count_rows(p) - 1);
             Sum sum = {};
             if (lane < count) sum = fetch(own, lane);
@@ -121,12 +148,10 @@ template <typename Operation> struct Block {
 
     // Merges the sums of the warps and of the other blocks, and derives all that depends on them.
     __device__ __forceinline__ void settle() const {
-        const int part = tile.part, parts = p.parts.value;
-        const uint32_t meetings = tile.jobs_done;
         const auto from_warps = [&](int row, int warp) { return warp_sums(warp)[row]; };
         const auto conclude = [&](int index, Sum sum) {
             const Row row = find_row(p, index);
-            if (p.records && part == 0 && row.exists) Operation::record(p, sum, row);
+            if (p.records && tile.part == 0 && row.exists) Operation::record(p, sum, row);
             if (p.teams.method >= EF_HOLD_SINGLES) return;
             Terms own = {};
             if (p.prepares) own = terms()[index];
@@ -135,25 +160,14 @@ template <typename Operation> struct Block {
         };
         if (p.meeting == EF_MEET_NEVER) return merge_rows(warps_in_team(), from_warps, conclude);
 
-        // Mailboxes take turns, since a block can be one meeting ahead of another but not two.
-        const bool in_cluster = p.meeting == EF_MEET_IN_CLUSTER;
-        Sum *const own = in_cluster ? shared_at<Sum>(p.block_sums_at)
-                                    : static_cast<Sum *>(p.mailboxes) +
-                                          (meetings % 2 * gridDim.x + blockIdx.x) * count_rows(p);
-        if (in_cluster && meetings > 0) wait_in_cluster(); // the last sums have been read
-        merge_rows(warps_in_team(), from_warps, [&](int row, Sum sum) { own[row] = sum; });
-        if (in_cluster) {
-            arrive_in_cluster<true>();
-            wait_in_cluster();
-        } else {
-            meet_blocks(p.counters + blockIdx.x / parts, (meetings + 1) * parts);
-        }
-        const auto from_blocks = [&](int row, int other) {
-            return in_cluster ? in_block(own, other)[row]
-                              : own[(other - part) * count_rows(p) + row];
-        };
-        merge_rows(parts, from_blocks, conclude);
-        if (in_cluster) arrive_in_cluster<false>();
+        const Meeting<Sum> meeting = {p, count_rows(p)};
+        meeting.begin();
+        merge_rows(warps_in_team(), from_warps, [&](int row, Sum sum) { meeting.post(row, sum); });
+        const Sum *const posted = meeting.sums();
+        meeting.wait();
+        merge_rows(
+            p.parts.value, [&](int row, int part) { return posted[part * count_rows(p) + row]; },
+            conclude);
     }
 
     __device__ __forceinline__ void apply() const {
@@ -161,6 +175,7 @@ template <typename Operation> struct Block {
             Terms own[std::decay_t<decltype(share)>::rows];
             read_terms(share.row, own);
             Operation::apply(p, share, own);
+            if (p.layout.direct) share.store_edges();
         });
     }
 
@@ -183,7 +198,8 @@ template <typename Operation> struct Block {
         }
         if (!has(p, EF_SOFTMAX_RESULT)) return;
         if (!holds) apply();
-        __syncthreads(); // other threads store the results than computed them
+        if (p.layout.direct) return;
+        __syncthreads(); // threads store results that others computed
         if (tile.lines > 0 && tile.length > 0) store_result<Element>(p);
     }
 };
@@ -196,6 +212,7 @@ __device__ __forceinline__ const Parameters &afresh(const Parameters &p) {
 
 template <typename Operation> __device__ __forceinline__ void run_block(const Parameters &p) {
     using Element = typename Operation::Element;
+    Meeting<typename Operation::Sum>{p, count_rows(p)}.open();
     for (bool first = true;; first = false) {
         if (fresh_thread() < warp_threads) find_tile<Element>(afresh(p), first);
         join_stream_order();
@@ -204,7 +221,6 @@ template <typename Operation> __device__ __forceinline__ void run_block(const Pa
         if (tile.ends_block) break;
         __syncthreads(); // the tile is done with
     }
-    if (p.meeting == EF_MEET_IN_CLUSTER) wait_in_cluster(); // shared memory outlives its readers
 }
 
 #define SOFTMAX_KERNEL(name, Operation, Element)                                                   \

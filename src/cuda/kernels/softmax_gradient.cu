@@ -1,5 +1,6 @@
 // The gradient of softmax, log-softmax and log-sum-exp; core/problem.h has the formulas.
 #include "cuda/kernels/softmax_block.cuh"
+#include "cuda/kernels/softmax_registers.cuh"
 #include "cuda/kernels/statistics.cuh"
 
 template <typename TileElement> struct Gradient {
@@ -22,8 +23,11 @@ template <typename TileElement> struct Gradient {
         return exponentiates(p) ? -INFINITY : 0;
     }
 
+    template <typename Row>
     static __device__ __forceinline__ Terms prepare(const Parameters &p, Row row) {
-        const auto read = [&](int slot) { return has(p, slot) ? *row.in<Real>(p, slot) : 0; };
+        const auto read = [&](int slot) {
+            return has(p, slot) ? *row.template in<Real>(p, slot) : 0;
+        };
         if (p.lse_is_given && p.log) return {-INFINITY, 0, 0};
         Terms terms = {read(EF_SOFTMAX_LSE), read(EF_SOFTMAX_LSE_REMAINDER), 0};
         if (isinf(terms.lse)) terms.remainder = 0;
@@ -100,8 +104,9 @@ template <typename TileElement> struct Gradient {
         if (!p.lse_is_given) terms.pull -= sum;
     }
 
+    template <typename Row>
     static __device__ __forceinline__ void record(const Parameters &p, Sum sum, Row row) {
-        Real *const dlse = row.in<Real>(p, EF_SOFTMAX_DLSE);
+        Real *const dlse = row.template in<Real>(p, EF_SOFTMAX_DLSE);
         *dlse = (p.add_dlse ? *dlse : 0) - sum;
     }
 
@@ -139,3 +144,8 @@ SOFTMAX_KERNEL(ef_softmax_gradient_bf16, Gradient, __nv_bfloat16)
 SOFTMAX_KERNEL(ef_softmax_gradient_f16, Gradient, __half)
 SOFTMAX_KERNEL(ef_softmax_gradient_f32, Gradient, float)
 SOFTMAX_KERNEL(ef_softmax_gradient_f64, Gradient, double)
+
+SHORT_SHARES_KERNEL(ef_softmax_gradient_rows_bf16, Gradient, __nv_bfloat16, 4)
+SHORT_SHARES_KERNEL(ef_softmax_gradient_rows_f16, Gradient, __half, 4)
+SHORT_SHARES_KERNEL(ef_softmax_gradient_rows_f32, Gradient, float, 4)
+ANY_ROWS_KERNEL(ef_softmax_gradient_rows_any, Gradient)

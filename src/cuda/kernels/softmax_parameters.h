@@ -3,19 +3,21 @@
  * A block brings a tile of the problem into shared memory, works on it there, and writes it back.
  * A tile is a batch of lines, and a line runs along the axis that is densest in memory: the
  * columns, or the rows if the tile lies `across` them. The matrices are transposed to match, so
- * that their rows are the lines. */
+ * that their rows are the lines.
+ *
+ * The kernels that hold rows in registers have no tile, and take each row as a job. */
 #ifndef EF_CUDA_KERNELS_SOFTMAX_PARAMETERS_H
 #define EF_CUDA_KERNELS_SOFTMAX_PARAMETERS_H
 
 #include "cuda/kernels/parameters.h"
 
 enum {
-    EF_SOFTMAX_MAX_THREADS = 512,
+    EF_SOFTMAX_MAX_THREADS = 256,
     EF_SOFTMAX_RESIDENT_THREADS = 1024, /* on a multiprocessor, as far as registers go */
-    EF_SOFTMAX_HELD =
-        32, /* elements in a thread's registers, over all the inputs; half if singles */
-    EF_SOFTMAX_ABREAST = 4, /* rows of a team in EF_SWEEP_ACROSS */
-    EF_SOFTMAX_TERMS = 3,   /* numbers per row that its results are computed from */
+    EF_SOFTMAX_HELD = 32,               /* elements in a thread's registers, over all the inputs */
+    EF_SOFTMAX_HELD_FROM_TILE = 16,     /* of each input, if they come from a tile */
+    EF_SOFTMAX_ABREAST = 4,             /* rows of a team in EF_SWEEP_ACROSS */
+    EF_SOFTMAX_TERMS = 3,               /* numbers per row that its results are computed from */
 };
 
 /* How a team of threads goes through its row. A sweep reads shared memory once per pass. Otherwise
@@ -26,6 +28,7 @@ typedef enum ef_softmax_method {
     EF_SWEEP_ACROSS,  /* vectors of neighbouring rows */
     EF_HOLD_SINGLES,
     EF_HOLD_VECTORS,
+    EF_HOLD_ROWS, /* of 2 or 4 16-bit elements: each thread takes a vector of them */
 } ef_softmax_method;
 
 /* How the blocks that share a row, each with a part of it, learn each other's sums. */
@@ -51,9 +54,12 @@ typedef struct ef_softmax_layout {
      * far past 16 bytes in shared memory as it does in the leader. The others are converted. */
     int32_t leader;
     uint32_t copied;
+
     ef_line_threads copiers, converters;
     bool ragged; /* some line starts or ends within 16 bytes */
     bool across;
+    bool
+        direct; /* threads store whole vectors of the result themselves, and not through the tile */
 } ef_softmax_layout;
 
 /* Of a thread's index, `rank_bits` bits from `first_bit` on give its rank in a team, and the others
@@ -80,10 +86,14 @@ typedef struct ef_softmax_parameters {
 
     /* A job is a part of the columns, `turns` tiles long, of one tile's rows. */
     int64_t jobs, turns;
+    int32_t blocks,
+        threads; /* ptxas would keep gridDim and blockDim in registers, and spill them */
     ef_divisor parts, row_tiles;
     ef_softmax_meeting meeting;
     uint32_t *counters; /* for EF_MEET_IN_MEMORY: one for each `parts` blocks, starting at 0 */
     void *mailboxes;    /* likewise: two for each block, with room for a sum of each row */
+
+    const char *ends[2]; /* past the highest element of x, and of dy */
 
     /* In bytes of shared memory: the starts of batch entries, if there are further axes; each
      * row's terms; its sum in each warp; and that in the block. */

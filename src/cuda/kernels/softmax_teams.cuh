@@ -4,6 +4,25 @@
 
 #include "cuda/kernels/softmax_tile.cuh"
 
+// Where results skip the tile: the vectors from `first` up to `end` go straight to global memory.
+struct Outlet {
+    char *address; // of vector 0
+    int step;      // in bytes
+    int first, end;
+
+    template <typename Element> __device__ __forceinline__ Element *at(int vector) const {
+        char *const found = address + int64_t(step) * vector;
+        __builtin_assume(__isGlobal(found));
+        return reinterpret_cast<Element *>(found);
+    }
+
+    __device__ __forceinline__ void advance(int vectors) {
+        address += int64_t(step) * vectors;
+        first -= vectors;
+        end -= vectors;
+    }
+};
+
 // `Count` vectors of the tile, `step` elements apart. Only the first `count` exist: none, or at
 // least `Sure`.
 template <typename Element, int Width, int Count, int Sure = Count> struct Handful {
@@ -12,6 +31,7 @@ template <typename Element, int Width, int Count, int Sure = Count> struct Handf
     static constexpr int items = Count, size = Count * Width;
     Element *first;
     int step, count;
+    Outlet outlet;
 
     __device__ __forceinline__ bool exists(int k) const { return (k < Sure ? 0 : k) < count; }
 
@@ -33,8 +53,13 @@ template <typename Element, int Width, int Count, int Sure = Count> struct Handf
 
     __device__ __forceinline__ void store(const Real (&values)[size]) const {
 #pragma unroll
-        for (int k = 0; k < Count; k++)
-            if (exists(k)) Item::rounding(values + k * Width).store(first + k * step);
+        for (int k = 0; k < Count; k++) {
+            const Item rounded = Item::rounding(values + k * Width);
+            if (Width > 1 && k < outlet.end && (k > 0 || outlet.first <= 0))
+                rounded.store(outlet.at<Element>(k));
+            else if (exists(k))
+                rounded.store(first + k * step);
+        }
     }
 };
 
@@ -49,6 +74,31 @@ __device__ __forceinline__ void add_up(const Real (&values)[Size], Real (&sums)[
         sums[j] += subtotal;
     }
 }
+
+// A whole row that is in registers already, in place of both a share and its handful.
+template <typename Real, int Size> struct HeldRow {
+    static constexpr int size = Size;
+    Real *own, *other; // its part of the tile of x, and of that of dy
+
+    struct {
+        template <typename Values> __device__ __forceinline__ void add(Values &) const {}
+        template <typename Values> __device__ __forceinline__ void maximize(Values &) const {}
+    } lanes;
+
+    __device__ __forceinline__ void pad(Real, int = 0) const {}
+
+    __device__ __forceinline__ void load(Real (&values)[Size], Real) const {
+        memcpy(values, own, sizeof values);
+    }
+
+    __device__ __forceinline__ void load(Real (&values)[Size], Real, int) const {
+        memcpy(values, other, sizeof values);
+    }
+
+    __device__ __forceinline__ void store(const Real (&values)[Size]) const {
+        memcpy(own, values, sizeof values);
+    }
+};
 
 // The lanes of a warp that are in one team differ in these bits.
 struct Lanes {
@@ -83,18 +133,35 @@ template <typename Element, int Width, bool Across> struct Share {
     int step, count;
     int row; // the first, among the tile's
     Lanes lanes;
+    Outlet outlet;
     int lacking[2]; // elements before the row in its first vector, and after it in its last
 
     // Calls visit(handful) on all of it, in order.
     template <typename Visit> __device__ __forceinline__ void sweep(Visit visit) const {
         constexpr int items = Width == 8 ? 2 : 4;
         Element *at = first;
+        Outlet out = outlet;
         int left = count;
 #pragma unroll 1
-        for (; left >= items; left -= items, at += items * step)
-            visit(Handful<Element, Width, items>{at, step, items});
+        for (; left >= items; left -= items, at += items * step, out.advance(items))
+            visit(Handful<Element, Width, items>{at, step, items, out});
 #pragma unroll 1
-        for (; left > 0; left--, at += step) visit(Handful<Element, Width, 1>{at, 0, 1});
+        for (; left > 0; left--, at += step, out.advance(1))
+            visit(Handful<Element, Width, 1>{at, 0, 1, out});
+    }
+
+    // After a sweep that had an outlet: the results in vectors that the row fills only in part.
+    __device__ __forceinline__ void store_edges() const {
+        if constexpr (Width > 1 && !Across) {
+            const bool single = count == 1;
+#pragma unroll 1
+            for (int j = lacking[0]; j > 0 && j < Width - (single ? lacking[1] : 0); j++)
+                outlet.at<Element>(0)[j] = first[j];
+            if (lacking[1] == 0 || (single && lacking[0] > 0)) return;
+            Element *const last = outlet.at<Element>(count - 1);
+#pragma unroll 1
+            for (int j = 0; j < Width - lacking[1]; j++) last[j] = first[(count - 1) * step + j];
+        }
     }
 
     // Sets what lies beyond the row in this thread's vectors, so that no pass needs to test for it.
@@ -137,7 +204,7 @@ __device__ __forceinline__ void for_each_share(const Parameters &p, Visit visit)
     const int lead = team_of(thread) - team_of(thread & -warp_threads);
 #pragma unroll 1
     for (int index = team_of(thread); index - lead < teams.count;
-         index += blockDim.x >> teams.rank_bits) {
+         index += p.threads >> teams.rank_bits) {
         const int entry = entry_of(teams, index), row = index - entry * teams.per_entry;
         const int start = origin + entry * p.layout.batch_pitch + row * row_pitch;
         const int head = across ? 0 : start % unsigned(Width);
@@ -156,6 +223,16 @@ __device__ __forceinline__ void for_each_share(const Parameters &p, Visit visit)
             if (rank == 0) share.lacking[0] = head;
             if (rank == (items - 1 & size - 1)) share.lacking[1] = items * Width - head - columns;
         }
+
+        share.outlet = {};
+        if (Width > 1 && p.layout.direct && share.count) {
+            const int line = Across ? rank : row, place = Across ? row * Width : rank * Width;
+            char *const address = address_of(p, EF_SOFTMAX_RESULT, sizeof(Element), entry, line);
+            const int stride = Across ? int(p.operands.at[EF_SOFTMAX_RESULT].row_stride) : Width;
+            share.outlet = {address + (place - head) * int(sizeof(Element)),
+                            stride * size * int(sizeof(Element)), share.lacking[0] > 0,
+                            share.count - (share.lacking[1] > 0)};
+        }
         visit(share);
     }
 }
@@ -173,13 +250,11 @@ __device__ __forceinline__ void for_each_sweep(const Parameters &p, Visit visit)
 }
 
 // Calls visit(share, handful), where the handful is all of the share. Its size is the first of
-// `Size, Larger...` that is enough, and `Limit` is always enough.
-template <typename Element, int Width, int Limit, int Smaller, int Size, int... Larger,
-          typename Visit>
+// `Size, Larger...` that is enough.
+template <typename Element, int Width, int Smaller, int Size, int... Larger, typename Visit>
 __device__ __forceinline__ void for_each_held(const Parameters &p, Visit visit) {
-    if constexpr (Size < Limit) {
-        if (p.teams.held > Size)
-            return for_each_held<Element, Width, Limit, Size, Larger...>(p, visit);
+    if constexpr (sizeof...(Larger) > 0) {
+        if (p.teams.held > Size) return for_each_held<Element, Width, Size, Larger...>(p, visit);
     }
     for_each_share<Element, Width, false>(p, [&](auto share) {
         visit(share, Handful<Element, Width, Size / Width, Smaller / Width>{share.first, share.step,

@@ -71,7 +71,7 @@ __device__ __forceinline__ void find_tile(const Parameters &p, bool first) {
     uint32_t jobs_done = 0;
     if (!first) {
         const bool done = tile.ahead == last_ahead;
-        job = tile.job + done * gridDim.x;
+        job = tile.job + done * p.blocks;
         jobs_done = tile.jobs_done + done;
         if (!done) ahead = tile.ahead - 1;
         __syncwarp(); // the last tile has been read
@@ -113,7 +113,7 @@ __device__ __forceinline__ void find_tile(const Parameters &p, bool first) {
     tile.jobs_done = jobs_done;
     tile.part = part;
     tile.starts_job = ahead == p.turns - 1;
-    tile.ends_block = ahead == last_ahead && job + gridDim.x >= p.jobs;
+    tile.ends_block = ahead == last_ahead && job + p.blocks >= p.jobs;
 }
 
 // An element of the tile in an operand whose elements have `size` bytes.
@@ -178,7 +178,7 @@ __device__ __forceinline__ void for_each_entry(const Parameters &p, int slot, in
     if (first >= lines) return;
     shared_offset += tile.origin + first * layout.line_pitch;
 #pragma unroll 1
-    for (int entry = thread >> bits; entry < batch; entry += blockDim.x >> bits)
+    for (int entry = thread >> bits; entry < batch; entry += p.threads >> bits)
         visit(Places{address_of(p, slot, sizeof(Element), entry, first),
                      p.operands.at[slot].row_stride * unsigned(step * sizeof(Element)),
                      tile_address() +
@@ -206,16 +206,21 @@ __device__ __forceinline__ int for_each_vector(const Parameters &p, Places runs,
     return next;
 }
 
-// Reads back to the 16-byte boundary before each run, which is never in another allocation.
+// Reads out to the 16-byte boundaries around each run. The one before is never in another
+// allocation, but the one after the operand's last element may be.
 template <typename Element>
 __device__ __forceinline__ void copy_in(const Parameters &p, int slot, int shared_offset) {
     for_each_entry<Element>(p, slot, shared_offset, [&](Places runs, int bytes) {
-        const int start = -(runs.shared & 15);
-        const int rest = for_each_vector(
-            p, runs, start, bytes, [](char *global, int shared) { start_copy(shared, global); });
-        if (rest < bytes)
-            runs.for_each<1>(
-                rest, [=](char *global, int shared) { start_copy(shared, global, bytes - rest); });
+        const int rest =
+            for_each_vector(p, runs, -(runs.shared & 15), bytes,
+                            [](char *global, int shared) { start_copy(shared, global); });
+        if (rest >= bytes) return;
+        runs.for_each<1>(rest, [&](char *global, int shared) {
+            if (global + 16 <= p.ends[slot == EF_SOFTMAX_DY]) return start_copy(shared, global);
+#pragma unroll 1
+            for (int at = 0; at < bytes - rest; at += sizeof(Element))
+                *shared_pointer<Element>(shared + at) = *reinterpret_cast<Element *>(global + at);
+        });
     });
 }
 
@@ -249,7 +254,7 @@ __device__ __forceinline__ void for_each_line(const Parameters &p, Visit visit) 
     const int thread = fresh_thread(), bits = threads.place_bits + threads.line_bits;
     const int step = 1 << threads.line_bits;
 #pragma unroll 1
-    for (int entry = thread >> bits; entry < tile.batch; entry += blockDim.x >> bits) {
+    for (int entry = thread >> bits; entry < tile.batch; entry += p.threads >> bits) {
 #pragma unroll 1
         for (int line = thread >> threads.place_bits & step - 1; line < tile.lines; line += step)
             visit(entry, line,
@@ -277,14 +282,12 @@ __device__ __forceinline__ void for_each_chunk(const Parameters &p, int offset, 
     }
 }
 
-template <typename Real>
+template <typename Real, int Rows>
 __device__ __forceinline__ void apply_mask(const ef_matrix &mask, const Place &place, Real hidden,
-                                           Fragment<Real, 1, EF_CHUNK> &values) {
-    Fragment<float, 1, EF_CHUNK> visible;
+                                           Fragment<Real, Rows, EF_CHUNK> &values) {
+    Fragment<Real, Rows, EF_CHUNK> visible;
     load_as<uint8_t>(cursor_at<EF_CHUNK>(mask, place, 1), place, visible);
-#pragma unroll
-    for (int j = 0; j < EF_CHUNK; j++)
-        if (visible.at[0][j] == 0) values.at[0][j] = hidden;
+    update(values, visible, [=](Real value, Real byte) { return byte == 0 ? hidden : value; });
 }
 
 // Conversions wait for each load, so all that they will read is first sent on its way to L2.
