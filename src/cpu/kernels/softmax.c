@@ -48,7 +48,7 @@ typedef enum form { SCALED, RESCALED, EXPONENTIATED, LOGARITHMIC } form;
 typedef struct writing {
     ef_floats x;
     ef_lines y;
-    ef_stream fetched[2]; /* the next x and y, unless the reduction has fetched them */
+    ef_stream fetched[2]; /* the next x and y, behind the exponentials */
 } writing;
 
 EF_INLINE ef_vector normalized(form how, ef_vector x, ef_vector shift, ef_vector constant) {
@@ -65,8 +65,10 @@ EF_INLINE void write_directed(form how, bool across, ef_dtype dtype, writing wor
 
         int64_t j = 0;
         for (; j + EF_LANES <= columns; j += EF_LANES) {
-            if (how == EXPONENTIATED) ef_prefetch_at(work.fetched[0], i, j);
-            if (how == EXPONENTIATED || how == RESCALED) ef_prefetch_at(work.fetched[1], i, j);
+            if (how == EXPONENTIATED) {
+                ef_prefetch_at(work.fetched[0], i, j);
+                ef_prefetch_at(work.fetched[1], i, j);
+            }
             ef_store(ef_address(work.y, dtype, i, j), dtype,
                      normalized(how, ef_load(x + j, EF_F32),
                                 ef_numbers_at(across, &found->maxima, i, j),
@@ -96,7 +98,7 @@ EF_INLINE void write_y(form how, const ef_softmax_problem *problem, const ef_pie
     writing work = {.x = x,
                     .y = direct ? ef_lines_of_matrix(&problem->y, &piece->region)
                                 : ef_lines_of_floats(spare)};
-    if (how == EXPONENTIATED || how == RESCALED) {
+    if (how == EXPONENTIATED) {
         work.fetched[0] = ef_stream_of(&problem->x, &piece->next);
         work.fetched[1] = ef_stream_of(&problem->y, &piece->next);
     }
