@@ -7,13 +7,8 @@
 
 #include <stdbool.h>
 
+#include "core/shared_function.h"
 #include "epifuse.h"
-
-#ifdef __CUDACC__
-#define EF_SHARED_FUNCTION static __host__ __device__ __forceinline__
-#else
-#define EF_SHARED_FUNCTION static inline
-#endif
 
 /* A [batch, heads, rows, columns] view. Strides are in elements, may be negative, and are 0 on
  * every axis that the tensor lacks, is broadcast along, or has with extent 1. */

@@ -3,6 +3,7 @@
 #define EF_CORE_LOSS_H
 
 #include "core/problem.h"
+#include "core/shared_function.h"
 
 /* What holds for all tokens. A score is outer_scale * z or, if capped, outer_scale * tanh(
  * inner_scale * z). */
@@ -114,12 +115,6 @@ typedef struct ef_row_move {
     int64_t first_row;
     bool scatters, add;
 } ef_row_move;
-
-#ifdef __CUDACC__
-#define EF_SHARED_FUNCTION static __host__ __device__ __forceinline__
-#else
-#define EF_SHARED_FUNCTION static inline
-#endif
 
 EF_SHARED_FUNCTION bool ef_has_vector(const ef_tokens *tokens, int which) {
     return tokens->vectors[which].dtype != 0;
