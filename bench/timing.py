@@ -52,10 +52,11 @@ class _DeviceTimer:
     """Times calls by events, from a cold L2, with all their launches enqueued before they start.
 
     That cannot be done for a call that reads a value back or fills the launch queue. If it is long,
-    its waits are taken to be part of its cost.
+    or no head start helps, its waits are taken to be part of its cost.
     """
 
     AMPLE_START = 3_000_000  # device cycles
+    LONGEST_START = 50_000_000
     LONG_CALL = 5.0  # milliseconds
 
     def __init__(self) -> None:
@@ -66,7 +67,7 @@ class _DeviceTimer:
 
     def enqueue(self, name: str, run: Callable[[], object]) -> tuple[Any, Any]:
         event: Any = torch.cuda.Event
-        while self.head_start < 1e9:
+        while True:
             start, stop = event(enable_timing=True), event(enable_timing=True)
             torch.cuda._sleep(self.AMPLE_START if name in self.waiting else self.head_start)
             self.flush.zero_()
@@ -77,11 +78,12 @@ class _DeviceTimer:
                 return start, stop
             # The device caught up, and may have waited for a launch.
             stop.synchronize()
-            if self.head_start >= self.AMPLE_START and start.elapsed_time(stop) > self.LONG_CALL:
+            is_long = start.elapsed_time(stop) > self.LONG_CALL
+            if self.head_start >= (self.AMPLE_START if is_long else self.LONGEST_START):
                 self.waiting.add(name)
+                self.head_start = self.AMPLE_START
             else:
                 self.head_start *= 4
-        raise RuntimeError(f"{name} waits for the device, so its launches cannot be hidden")
 
     def relax(self) -> None:
         """Keeps one stall of the host from slowing all later rounds."""

@@ -18,6 +18,7 @@ typedef struct ef_call {
     ef_device device;
     const ef_backend *backend;
     void *device_state;  /* the backend's, set by `enter` */
+    int multiprocessors; /* set by a GPU's `enter` */
     void *device_resume; /* the backend's: whatever `leave` must restore */
 
     bool measuring;

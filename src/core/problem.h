@@ -81,13 +81,18 @@ typedef struct ef_product {
      * terms are weighted by a_sum_weights [batch, 1, depth] if that is present. */
     const ef_epilogue *a_sums;
     ef_matrix a_sum_weights;
+
+    /* Optional, and only for a backend that has a gated product, which may decline it: b then
+     * covers the first half of the depth, and this the second. */
+    ef_matrix second_b;
 } ef_product;
 
 /* The elementwise part of a gated layer. All are [batch, rows, columns], and optional unless noted.
  *
  * Forward, gate = a * b^T + gate_bias and value = a * value_b^T + value_bias are outputs. Backward,
  * they are required inputs, a * b^T is the gradient of hidden, and dgate and dvalue are required
- * outputs. Either way hidden = activation(gate) * value is an output. */
+ * outputs in the workspace, with hidden's strides and rows padded to 8 columns. Either way hidden =
+ * activation(gate) * value is an output. */
 typedef struct ef_gating {
     ef_matrix gate_bias, value_bias;
     ef_matrix gate, value, hidden;

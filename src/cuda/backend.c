@@ -57,7 +57,7 @@ static bool may_use_hopper(const ef_call *call) {
 
 static bool product(ef_call *call, const ef_product *product) {
     if (may_use_hopper(call) && ef_hopper_product(call, product)) return true;
-    if (product->a_sums) return false;
+    if (product->a_sums || ef_present(product->second_b)) return false;
     call->general = true;
     if (product->normalizes) return false;
     if (ef_cublas_product(call, product)) return true;

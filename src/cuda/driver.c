@@ -222,7 +222,10 @@ bool ef_cuda_enter(ef_call *call) {
      * All we do of that kind is one-time set-up, ours or cuBLASLt's, which needs no repeating. */
     callers_capture_mode = CU_STREAM_CAPTURE_MODE_RELAXED;
     ef_driver.cuThreadExchangeStreamCaptureMode(&callers_capture_mode);
-    if (find_device(call) && switch_context(call)) return true;
+    if (find_device(call) && switch_context(call)) {
+        call->multiprocessors = ef_cuda_device_of(call)->multiprocessors;
+        return true;
+    }
     ef_driver.cuThreadExchangeStreamCaptureMode(&callers_capture_mode);
     return false;
 }

@@ -152,9 +152,16 @@ static void launch_product(ef_call *call, const ef_product *product, const ef_ho
     const ef_extents extents = product->extents;
     const ef_matrix y = parameters->epilogue.y;
     describe_loop(call, product, plan, parameters);
-    parameters->b = encode_operand(call, &parameters->b_map, product->b,
-                                   (ef_extents){extents.batch, extents.columns, product->depth},
-                                   plan->tile_columns, plan->schedule.cluster);
+    const bool joins = ef_present(product->second_b);
+    const ef_extents b = {extents.batch, extents.columns,
+                          joins ? product->depth / 2 : product->depth};
+    parameters->b = encode_operand(call, &parameters->b_map, product->b, b, plan->tile_columns,
+                                   plan->schedule.cluster);
+    if (joins) {
+        encode_operand(call, &parameters->extra_map, product->second_b, b, plan->tile_columns,
+                       plan->schedule.cluster);
+        parameters->b_depth = (int32_t)b.columns;
+    }
     parameters->has_y_map = y.dtype == product->a.dtype && y.column_stride == 1 &&
                             (uintptr_t)y.data % 16 == 0 && suits_tma(y.row_stride, extents.rows) &&
                             suits_tma(y.batch_stride, extents.batch);
@@ -167,6 +174,13 @@ void ef_hopper_launch(ef_call *call, const ef_product *product, ef_hopper_epilog
                       ef_hopper_parameters *parameters) {
     const ef_hopper_plan plan = ef_plan_hopper(call, product, epilogue);
     launch_product(call, product, &plan, parameters);
+}
+
+/* The loop changes from one B to the other between two steps. */
+static bool can_join(const ef_product *product, ef_hopper_epilogue epilogue) {
+    return (epilogue == EF_EPILOGUE_bias || epilogue == EF_EPILOGUE_steps) && !product->a_sums &&
+           product->depth / 2 % EF_HOPPER_SLAB == 0 &&
+           is_transposed(product->b) == is_transposed(product->second_b);
 }
 
 static bool can_sum(const ef_product *product, ef_hopper_epilogue epilogue) {
@@ -257,6 +271,7 @@ static bool run(ef_call *call, const ef_product *product) {
     ef_hopper_epilogue epilogue;
     if (!match_epilogue(product, &parameters, &epilogue)) return false;
     if (product->a_sums && !can_sum(product, epilogue)) return false;
+    if (ef_present(product->second_b) && !can_join(product, epilogue)) return false;
 
     const ef_hopper_plan plan = ef_plan_hopper(call, product, epilogue);
     const int64_t used = call->used;

@@ -165,7 +165,8 @@ static bool is_total(const ef_product *product) {
     const ef_epilogue *epilogue = &product->epilogue;
     const ef_step *step = epilogue->steps;
     return product->depth >= LEAST_DEPTH && product->extents.rows > 1 && !product->a_sums &&
-           epilogue->y.dtype == EF_F32 && epilogue->y.column_stride == 1 &&
+           !ef_present(product->second_b) && epilogue->y.dtype == EF_F32 &&
+           epilogue->y.column_stride == 1 &&
            (epilogue->step_count == 0 ||
             (epilogue->step_count == 1 && step->kind == EF_STEP_ADD &&
              step->operand.dtype == EF_F32 && step->operand.column_stride == 1 &&

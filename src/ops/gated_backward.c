@@ -36,9 +36,18 @@ static bool needs_hidden(const ef_gated *layer) {
     return ef_gated_has(layer, EF_GATED_DWEIGHTS + EF_DOWN);
 }
 
-static ef_matrix take_scratch(const pass *state, bool wanted) {
-    return wanted ? ef_take_matrix(state->call, state->block.extents, state->dtype)
-                  : (ef_matrix){0};
+/* dgate, dvalue and hidden, as far as they are needed, side by side in the rows of one matrix. */
+static void take_scratch(const pass *state, ef_gating *gating) {
+    const ef_gated *layer = state->layer;
+    const int64_t part = ef_round_up(layer->width, 8),
+                  gradients = passes_gate(layer) ? 2 * part : 0;
+    const ef_extents extents = {1, state->block.extents.rows,
+                                gradients + (needs_hidden(layer) ? part : 0)};
+    const ef_matrix all = ef_take_matrix(state->call, extents, state->dtype);
+    if (needs_hidden(layer)) gating->hidden = ef_matrix_at(all, 0, 0, gradients);
+    if (!passes_gate(layer)) return;
+    gating->dgate = all;
+    gating->dvalue = ef_matrix_at(all, 0, 0, part);
 }
 
 /* The gradients of one projection's weight and bias, from its input and that of its output. */
@@ -66,6 +75,17 @@ static void reach_x(const pass *state, const ef_gating *gating) {
     const ef_extents extents = {1, state->block.extents.rows, layer->inputs};
     ef_share share = {.target = ef_part(&state->block, EF_GATED_DX),
                       .add = state->shares[EF_GATED_DX].add};
+    /* One product over both weights, if dvalue follows dgate without a gap and the backend can. */
+    share.first = share.last = true;
+    ef_product joined = {.extents = extents,
+                         .depth = 2 * layer->width,
+                         .a = gating->dgate,
+                         .b = ef_transposed(ef_gated_parameter(layer, EF_GATED_WEIGHTS + EF_GATE)),
+                         .second_b =
+                             ef_transposed(ef_gated_parameter(layer, EF_GATED_WEIGHTS + EF_VALUE))};
+    ef_aim_share(&share, 1, NULL, &joined.epilogue);
+    if (layer->width % 8 == 0 && ef_try_joined_product(state->call, &joined)) return;
+
     if (share.target.dtype != layer->space.arithmetic)
         share.total = ef_take_matrix(state->call, extents, layer->space.arithmetic);
     for (int which = EF_GATE; which <= EF_VALUE; which++) {
@@ -127,11 +147,9 @@ static void run_block(const pass *state) {
     ef_gating gating = {.gate = ef_part(block, EF_GATED_GATE),
                         .value = ef_part(block, EF_GATED_VALUE),
                         .activation = layer->activation};
-    gating.dgate = take_scratch(state, passes_gate(layer));
-    gating.dvalue = take_scratch(state, passes_gate(layer));
+    take_scratch(state, &gating);
 
     const int64_t used_by_gradients = call->used;
-    gating.hidden = take_scratch(state, needs_hidden(layer));
     ef_matrix dy = ef_part(block, EF_GATED_Y);
     if (block->extents.rows > 0 && layer->width > 0 &&
         (passes_gate(layer) || needs_hidden(layer))) {
@@ -139,8 +157,8 @@ static void run_block(const pass *state) {
             dy = ef_usable_operand(call, dy, (ef_extents){1, block->extents.rows, layer->outputs},
                                    state->dtype);
         if (!ef_present(gating.gate)) {
-            gating.gate = take_scratch(state, true);
-            gating.value = take_scratch(state, true);
+            gating.gate = ef_take_matrix(call, block->extents, state->dtype);
+            gating.value = ef_take_matrix(call, block->extents, state->dtype);
             ef_gate_block(call, layer, block, gating.gate, gating.value, (ef_matrix){0});
         }
         pass_gate(state, dy, &gating);

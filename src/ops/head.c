@@ -104,6 +104,27 @@ static bool fits_one_block(const ef_head_pass *at, const ef_sweep *walk, int64_t
     return ef_times(at->rows, row_bytes(at, walk) + chunk_bytes) <= budget;
 }
 
+/* The time that chunks of this width take over dweight and over their passes through dx. The unit
+ * is a wave: 256 x 256 elements of dweight for each pair of multiprocessors. */
+static double count_waves(const ef_head_pass *at, int64_t columns, int64_t step) {
+    const int64_t across = ef_divide_up(at->head->depth, 256),
+                  pairs = ef_max(at->call->multiprocessors / 2, 1);
+    const int64_t full = ef_divide_up(ef_divide_up(step, 256) * across, pairs);
+    const int64_t last = ef_divide_up(ef_divide_up(columns % step, 256) * across, pairs);
+    const int64_t waves = columns / step * full + last;
+    return (double)waves + (double)(ef_divide_up(columns, step) * at->head->depth) / 6000;
+}
+
+/* A somewhat narrower chunk, if that leaves fewer waves partly empty. */
+static int64_t fill_waves(const ef_head_pass *at, const ef_sweep *walk) {
+    int64_t best = walk->column_step;
+    if (!at->fused || !walk->for_layer || best >= walk->columns) return best;
+    for (int64_t step = best - EF_LOSS_TILES; step > walk->column_step / 2; step -= EF_LOSS_TILES)
+        if (count_waves(at, walk->columns, step) < count_waves(at, walk->columns, best))
+            best = step;
+    return best;
+}
+
 /* Blocks get at most half of what the totals leave, and chunks the rest or as much as helps. */
 static void fit_and_run(const ef_head_pass *at, ef_sweep walk, int64_t budget) {
     const int64_t bytes = row_bytes(at, &walk);
@@ -115,6 +136,7 @@ static void fit_and_run(const ef_head_pass *at, ef_sweep walk, int64_t budget) {
     const int64_t ample = ef_max(at->call->backend->block_bytes, 8 * column_bytes * EF_LOSS_TILES);
     walk.column_step =
         fit_columns(walk.columns, ef_min(budget - walk.row_step * bytes, ample), column_bytes);
+    walk.column_step = fill_waves(at, &walk);
     ef_run_sweep(at, &walk);
 }
 

@@ -28,7 +28,7 @@ void ef_start_product(const ef_layer *layer, const ef_block *block, ef_product *
     product->normalizes = false;
     product->live_rows = product->live_depth = NULL;
     product->a_sums = NULL;
-    product->a_sum_weights = (ef_matrix){0};
+    product->a_sum_weights = product->second_b = (ef_matrix){0};
 }
 
 void ef_start_logits(const ef_layer *layer, const ef_block *block, ef_product *product) {

@@ -196,3 +196,22 @@ bool ef_try_gated_product(ef_call *call, const ef_gated_product *product) {
     call->used = used;
     return done;
 }
+
+bool ef_try_joined_product(ef_call *call, const ef_product *product) {
+    const ef_extents extents = product->extents;
+    const ef_dtype dtype = product->a.dtype;
+    if (!call->backend->gated_product || product->depth == 0 || extents.rows == 0 ||
+        extents.columns == 0 || product->b.dtype != dtype || product->second_b.dtype != dtype ||
+        is_column_major(product->epilogue.y, extents))
+        return false;
+    const int64_t used = call->used;
+    const ef_extents half = {1, extents.columns, product->depth / 2};
+    ef_product usable = *product;
+    usable.a =
+        ef_usable_operand(call, usable.a, (ef_extents){1, extents.rows, product->depth}, dtype);
+    usable.b = ef_usable_operand(call, usable.b, half, dtype);
+    usable.second_b = ef_usable_operand(call, usable.second_b, half, dtype);
+    const bool done = call->backend->product(call, &usable);
+    call->used = used;
+    return done;
+}

@@ -10,6 +10,9 @@ void ef_multiply(ef_call *call, ef_product *product);
 /* Whether the backend's fused kernel did it. If not, no output has been written. */
 bool ef_try_gated_product(ef_call *call, const ef_gated_product *product);
 
+/* Likewise, for a product with a second_b. */
+bool ef_try_joined_product(ef_call *call, const ef_product *product);
+
 /* Whether the backend's product can take these strides as they are. */
 bool ef_has_usable_strides(const ef_call *call, ef_matrix operand, ef_extents extents);
 

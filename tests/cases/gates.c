@@ -90,6 +90,9 @@ const char *const large_gate_cases[] = {
     "linear_glu bf16 M=1900 N={1544,1501} K=72 activation=silu {,gate_bias value_bias gate value}",
     "linear_glu f16 M=1100 N=1160 K=264 activation=gelu" WEIGHTS,
     "gated_mlp bf16 M=1900 N=1160 K=136 P=136 activation=silu gate value",
+    "gated_mlp_backward" HALVES
+    " M={1900,40} N={64,1152} K={72,520} P=72 activation=silu gate value dx{,:add}",
+    "linear_glu_backward bf16 M=300 N=192 K=136 activation=gelu dx{,:f32}" WEIGHTS,
     "gated_mlp_backward bf16 M=1900 N={1160,1001} K=72 P=72 activation=silu {gate value,} "
     "ddown_weight" LAYER_GRADIENTS,
     NULL,

@@ -89,6 +89,7 @@ const char *const linear_cases[] = {
     " M=150 N=600 K=16 bias {y lse,lse,y:t log} {shrink,max_workspace=150000}",
     "linear_softmax" BOTH " M=20 N=700 K=19 y lse {own_workspace,deterministic,allow_tf32}",
 
+    "linear_softmax_backward" BOTH " M=48 N=40 K=16 weight[nK] log lse dy dlse dx",
     "linear_softmax_backward" EVERY ODD_SIZE " {,log} {y lse,lse,lse lse_remainder}"
     " {dy,dlse,dy dlse}" GRADIENTS,
     "linear_softmax_backward" BOTH EVEN_SIZE
@@ -146,6 +147,7 @@ const char *const large_linear_cases[] = {
     "linear bf16 M=2100 N=2056 K=64 bias activation=silu d0 d1 d1_combine=multiply preactivation "
     "y:@d0",
     "linear" HALVES " M={130,16} N={260,257} K=16392 x{,:t} bias activation=relu",
+    "linear" HALVES " M={1900,2000} N={1500,2041} K=4104 y:f32 {,d0:f32}",
     "linear bf16 M={16,1,64} N=12296 K=520 bias",
     "linear bf16 A=37 M=300 N={264,263} K=72 x[AMK] weight{[ANK],[NK]} bias[A1N]",
     "linear_backward" HALVES " M=2950 N={776,777} K=264" GRADIENTS,

@@ -53,7 +53,12 @@ def lazily_negated(tensor):
 )
 def test_views(device, case, dtype, view):
     inputs = case.inputs(device, dtype, m=24, n=40, k=16)
-    check(case, [view(tensor).detach().requires_grad_() for tensor in inputs])
+    views = [view(tensor) for tensor in inputs]
+    if view is one_row_repeated and "softmax-log" in case.name:
+        # With equal rows of the weight, dx cancels to far below its terms, whose size assert_near
+        # takes from the result. The C tests, which know the terms, have that case.
+        views[1] = inputs[1]
+    check(case, [tensor.detach().requires_grad_() for tensor in views])
 
 
 @each_case("linear", "softmax-lse", "exp-rows", "rows", "glu", "mlp", "logprobs")

@@ -190,11 +190,11 @@ EF_INLINE void read_scores(bool across, const group *work, const piece *part) {
     }
 }
 
-/* Where the piece holds the token's target, or null. */
-EF_INLINE float *target_in(bool across, const group *work, const piece *part, int64_t token) {
+/* Where among its values the piece holds the token's target, or -1. */
+EF_INLINE int64_t target_in(bool across, const group *work, const piece *part, int64_t token) {
     const int64_t column = work->targets[token] - part->column;
-    if (column < 0 || column >= part->columns) return NULL;
-    return part->values.data + (across ? column * ACROSS_TOKENS + token : column);
+    if (column < 0 || column >= part->columns) return -1;
+    return across ? column * ACROSS_TOKENS + token : column;
 }
 
 EF_INLINE void summarize(bool across, group *work) {
@@ -210,8 +210,8 @@ EF_INLINE void summarize(bool across, group *work) {
         const piece part = piece_at(across, work, column);
         read_scores(across, work, &part);
         for (int64_t token = 0; token < work->count; token++) {
-            const float *target = target_in(across, work, &part, token);
-            if (target) target_scores[token] = *target;
+            const int64_t target = target_in(across, work, &part, token);
+            if (target >= 0) target_scores[token] = part.values.data[target];
         }
         for (int64_t token = 0; token < work->count; token += EF_LANES) {
             const strip scores = strip_of(across, work, &part, token, &work->logits);
@@ -292,16 +292,17 @@ EF_INLINE void differentiate(bool across, const group *work) {
         }
         read_scores(across, work, &part);
         for (int64_t token = 0; inverse_cap != 0 && token < work->count; token++) {
-            const float *target = target_in(across, work, &part, token);
-            if (target) target_terms[token] *= ef_cap_slope(*target, inverse_cap);
+            const int64_t target = target_in(across, work, &part, token);
+            if (target >= 0)
+                target_terms[token] *= ef_cap_slope(part.values.data[target], inverse_cap);
         }
         for (int64_t token = 0; token < work->count; token += EF_LANES) {
             const strip scores = strip_of(across, work, &part, token, next);
             differentiate_strip(across, &scores, lanes[token / EF_LANES], inverse_cap);
         }
         for (int64_t token = 0; token < work->count; token++) {
-            float *target = target_in(across, work, &part, token);
-            if (target) *target -= target_terms[token];
+            const int64_t target = target_in(across, work, &part, token);
+            if (target >= 0) part.values.data[target] -= target_terms[token];
         }
         ef_deposit_block(&work->dlogits, rows->add, &part.region, part.values);
     }

@@ -13,7 +13,7 @@
 // and adds finish(parameters, site, accumulators), which runs after the loop.
 struct EpilogueDefaults {
     static constexpr int vector_count = 1;       // for which it wants shared memory
-    static constexpr bool may_sum = false;       // the loop is built to give ef_hopper_sums
+    static constexpr bool is_linear = false;     // the loop is built for ef_hopper_sums and b_depth
     static constexpr bool pairs_weights = false; // the right half of B comes from extra_map
 
     // Runs before the loop, to start the epilogue's own loads.
@@ -98,7 +98,7 @@ __device__ __forceinline__ void produce(const ef_hopper_parameters &parameters,
                                         const ef_hopper_schedule &schedule, Storage &shared) {
     constexpr int past_any_depth = 1 << 30;
     const int rank = rank_in_cluster(), shift = schedule.cluster - 1;
-    const bool weighted = Epilogue::may_sum && parameters.sums.weighted;
+    const bool weighted = Epilogue::is_linear && parameters.sums.weighted;
     const int bytes =
         parameters.a.bytes + parameters.b.bytes + (weighted ? sizeof shared.sum_weights[0] : 0);
     Ring<Storage::stages> ring;
@@ -116,11 +116,14 @@ __device__ __forceinline__ void produce(const ef_hopper_parameters &parameters,
             barrier_arrive_expecting(full, bytes);
             load_operand<Tile::rows>(shared_address(shared.a[ring.stage]), parameters.a_map,
                                      parameters.a, work.batch, row, depth, false, 0, full);
+            const bool second =
+                Epilogue::is_linear && parameters.b_depth && depth >= parameters.b_depth;
             if constexpr (Epilogue::pairs_weights)
                 load_pair(b, parameters, column / 2, depth, shift, rank, full);
             else
-                load_operand<Tile::columns>(b, parameters.b_map, parameters.b, work.batch, column,
-                                            depth, shift, rank, full);
+                load_operand<Tile::columns>(
+                    b, second ? parameters.extra_map : parameters.b_map, parameters.b, work.batch,
+                    column, second ? depth - parameters.b_depth : depth, shift, rank, full);
             if (weighted)
                 load_box(shared_address(shared.sum_weights[ring.stage]), parameters.extra_map,
                          {depth, 0, 0}, full);
@@ -263,8 +266,8 @@ __device__ __forceinline__ void consume(const ef_hopper_parameters &parameters,
             named_barrier_wait(turn_barrier + site.group, 2 * warpgroup_threads);
         bool passes_turn = !Tile::shared && index + clusters < schedule.count;
         typename Tile::Accumulators accumulators;
-        multiply_any<Tile, Element, Epilogue::may_sum>(parameters, schedule, shared, site, ring,
-                                                       passes_turn, accumulators);
+        multiply_any<Tile, Element, Epilogue::is_linear>(parameters, schedule, shared, site, ring,
+                                                         passes_turn, accumulators);
         site.lane = fresh_lane();
         epilogue.finish(parameters, site, accumulators);
     }
@@ -291,7 +294,7 @@ __device__ __forceinline__ void run_product(const ef_hopper_parameters &paramete
         }
         fence_barrier_initialization();
     }
-    if (Epilogue::may_sum && parameters.sums.partials && !parameters.sums.weighted) {
+    if (Epilogue::is_linear && parameters.sums.partials && !parameters.sums.weighted) {
         const uint16_t one = parameters.dtype == EF_BF16 ? 0x3f80 : 0x3c00;
         if (threadIdx.x < EF_HOPPER_SLAB)
             for (auto &weights : shared.sum_weights) weights[threadIdx.x] = one;

@@ -82,11 +82,12 @@ typedef struct ef_hopper_sums {
 
 typedef struct ef_hopper_parameters {
     CUtensorMap a_map, b_map, y_map;
-    CUtensorMap extra_map; /* the second weight of a gated product, or the weights of the sums */
+    CUtensorMap extra_map; /* a second weight, or the weights of the sums */
     ef_hopper_schedule schedule;
     ef_hopper_operand a, b;
     ef_dtype dtype; /* of a and b */
     int32_t rows, columns;
+    int32_t b_depth; /* if not 0, the rest of B comes from extra_map */
     float scale;
     bool has_y_map; /* otherwise y's rows are not aligned, and threads store it */
     ef_hopper_sums sums;
