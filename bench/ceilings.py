@@ -14,7 +14,7 @@ from .timing import median_seconds
 @dataclass(frozen=True)
 class Ceilings:
     bytes_per_second: float  # of a large copy, reads and writes together
-    flops_per_second: float  # of the fastest peer on a large square product
+    flops_per_second: float  # of the fastest contender on a large square product
 
     def least_seconds(self, flops: float, moved_bytes: int) -> tuple[float, str]:
         """The time of a row at the ceiling that bounds it, and that ceiling's name."""
@@ -28,9 +28,9 @@ def measure_ceilings(device: str, seconds: float | None) -> Ceilings:
     target = torch.empty_like(source)
     copy = median_seconds(device, {"copy": lambda: target.copy_(source)}, seconds)["copy"]
 
-    row = gpu("linear", (8192,) * 3, ("bare",)) if device == "cuda" else cpu("linear", (1536,) * 3)
+    row = gpu("linear", (8192,) * 3, ("bare",)) if device == "cuda" else cpu("linear", (2048,) * 3)
     problem = Linear(row)
-    contenders = {}
+    contenders = {"epifuse": problem.ours(*problem.inputs)}
     for name in row.peers:
         with suppress(ImportError):
             if contender := PEERS[name](problem):

@@ -14,7 +14,7 @@ HEADER = (
 def format_ceilings(ceilings: Ceilings) -> str:
     return (
         f"ceilings: copy {ceilings.bytes_per_second / 1e9:,.0f} GB/s, "
-        f"the best peer's product {ceilings.flops_per_second / 1e9:,.0f} GFLOP/s"
+        f"the fastest product {ceilings.flops_per_second / 1e9:,.0f} GFLOP/s"
     )
 
 
