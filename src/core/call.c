@@ -69,7 +69,7 @@ ef_matrix ef_take_matrix(ef_call *call, ef_extents extents, ef_dtype dtype) {
 static size_t stated_size(ef_call *call, const char *name, const void *given) {
     if (!given) return ef_fail(call, EF_INVALID_ARGUMENT, "%s is null", name);
     const size_t size = *(const size_t *)given;
-    if (size < sizeof(size_t) || size > MAX_STRUCT_SIZE || size % sizeof(int32_t) != 0)
+    if (size < sizeof(size_t) || size > MAX_STRUCT_SIZE || size % sizeof(size_t) != 0)
         return ef_fail(call, EF_INVALID_ARGUMENT, "%s.size is %zu; set it to the struct's sizeof",
                        name, size);
     return size;

@@ -232,7 +232,7 @@ bool ef_bind(ef_call *call, const ef_operand *operands, int count, ef_space *spa
     return space->arithmetic && make_space(call, operands, count, &list, 0, space);
 }
 
-static bool check_given(ef_call *call, const char *name, bool given, bool has_value) {
+bool ef_check_given(ef_call *call, const char *name, bool given, bool has_value) {
     return given || !has_value ||
            ef_fail(call, EF_INVALID_ARGUMENT,
                    "%s has a value but is not marked as given; use EF_NUMBER", name);
@@ -242,7 +242,8 @@ bool ef_bind_along(ef_call *call, const ef_operand *operands, int count, ef_inte
                    ef_space *space) {
     operand_list list;
     space->arithmetic = check_tensors(call, operands, count, &list);
-    if (!space->arithmetic || !check_given(call, "axis", axis.given, axis.value != 0)) return false;
+    if (!space->arithmetic || !ef_check_given(call, "axis", axis.given, axis.value != 0))
+        return false;
 
     const ef_operand *shaper = operands;
     while (!shaper->tensor || !(shaper->flags & EF_DEFINES)) shaper++;
@@ -292,11 +293,30 @@ bool ef_check_same_shape(ef_call *call, const ef_operand *first, const ef_operan
                    second->name, shape_of(second).text, first->name, shape_of(first).text);
 }
 
+/* Products and quotients of two options then stay within the normal range of f32. */
+static const double option_limit = 0x1p60;
+
 bool ef_read_number(ef_call *call, const char *name, ef_number number, double fallback,
                     double *value) {
     *value = number.given ? number.value : fallback;
     if (isnan(*value)) return ef_fail(call, EF_INVALID_ARGUMENT, "%s is NaN", name);
-    return check_given(call, name, number.given, number.value != 0);
+    if (fabs(*value) > option_limit)
+        return ef_fail(call, EF_INVALID_ARGUMENT, "%s is %g; its magnitude must be at most 2^60",
+                       name, *value);
+    return ef_check_given(call, name, number.given, number.value != 0);
+}
+
+bool ef_read_positive(ef_call *call, const char *name, ef_number number, double fallback,
+                      double *value) {
+    if (!ef_read_number(call, name, number, fallback, value)) return false;
+    return !number.given || *value >= 1 / option_limit ||
+           ef_fail(call, EF_INVALID_ARGUMENT, "%s is %g; it must be positive, and at least 2^-60",
+                   name, *value);
+}
+
+bool ef_read_softcap(ef_call *call, ef_number number, double *value) {
+    if (number.given && number.value == INFINITY) number = (ef_number){0};
+    return ef_read_positive(call, "softcap", number, 0, value);
 }
 
 bool ef_check_activation(ef_call *call, const char *name, ef_activation activation) {

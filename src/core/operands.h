@@ -55,9 +55,17 @@ static inline char *ef_data_of(const ef_tensor *tensor) {
 /* Fails unless the two have one shape, or either is absent. They have been bound. */
 bool ef_check_same_shape(ef_call *call, const ef_operand *first, const ef_operand *second);
 
-/* Gives the number, or `fallback` if it is not given. Fails on NaN. */
+/* Fails on an ef_number or ef_integer whose value was set alone. */
+bool ef_check_given(ef_call *call, const char *name, bool given, bool has_value);
+
+/* Gives the number, or `fallback` if it is not given. Fails on NaN and beyond 2^60. */
 bool ef_read_number(ef_call *call, const char *name, ef_number number, double fallback,
                     double *value);
+/* Also fails below 2^-60. */
+bool ef_read_positive(ef_call *call, const char *name, ef_number number, double fallback,
+                      double *value);
+/* Gives 0 for none, which an infinite cap is too. */
+bool ef_read_softcap(ef_call *call, ef_number number, double *value);
 
 bool ef_check_activation(ef_call *call, const char *name, ef_activation activation);
 

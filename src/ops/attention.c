@@ -1,5 +1,4 @@
 /* ef_attention and its backward: the checks, and the choice between tuned and general. */
-#include <float.h>
 #include <inttypes.h>
 #include <math.h>
 
@@ -38,9 +37,9 @@ static void list_operands(const ef_attention_args *args, uint32_t results, ef_op
 
 static bool check_options(ef_call *call, const ef_attention_args *args) {
     return ef_require(call, args->reserved == 0, "reserved must be 0") &&
-           ef_require(call, !args->scale.given || !isnan(args->scale.value), "scale is NaN") &&
-           ef_require(call, !args->softcap.given || args->softcap.value > 0,
-                      "softcap must be above 0") &&
+           ef_check_given(call, "causal_offset", args->causal_offset.given,
+                          args->causal_offset.value != 0) &&
+           ef_check_given(call, "window", args->window.given, args->window.value != 0) &&
            ef_require(call, !args->window.given || args->window.value > 0,
                       "window must be above 0") &&
            ef_require(call, !args->window.given || args->causal_offset.given || args->bottom_right,
@@ -67,13 +66,12 @@ static void set_causal_rule(const ef_attention_args *args, ef_attention_problem 
     problem->window = ef_confine(args->window.value - excess, 1, 4 * limit);
 }
 
-static void set_options(const ef_attention_args *args, ef_attention_problem *problem) {
-    problem->scale =
-        args->scale.given ? args->scale.value : 1 / sqrt((double)ef_max(problem->depth, 1));
-    /* An infinite cap changes nothing, and one that rounds to 0 must not read as none. */
-    const bool is_f64 = ef_attention_arithmetic(problem) == EF_F64;
-    if (args->softcap.given && args->softcap.value <= (is_f64 ? DBL_MAX : FLT_MAX))
-        problem->softcap = fmax(args->softcap.value, is_f64 ? DBL_MIN : FLT_MIN);
+static bool set_options(ef_call *call, const ef_attention_args *args,
+                        ef_attention_problem *problem) {
+    const double usual_scale = 1 / sqrt((double)ef_max(problem->depth, 1));
+    if (!ef_read_number(call, "scale", args->scale, usual_scale, &problem->scale) ||
+        !ef_read_softcap(call, args->softcap, &problem->softcap))
+        return false;
     set_causal_rule(args, problem);
 
     problem->dropout_threshold = (uint32_t)(args->dropout * 65536 + 0.5);
@@ -81,6 +79,7 @@ static void set_options(const ef_attention_args *args, ef_attention_problem *pro
     problem->max_queries =
         args->max_queries ? ef_min(args->max_queries, problem->queries) : problem->queries;
     problem->max_keys = args->max_keys ? ef_min(args->max_keys, problem->keys) : problem->keys;
+    return true;
 }
 
 /* ---- Tensors --------------------------------------------------------------------------------- */
@@ -251,8 +250,7 @@ static bool bind_problem(ef_call *call, const ef_attention_args *args, const ef_
         !set_extents(call, operands, problem) || !check_shapes(call, operands, problem))
         return false;
     set_views(args, problem);
-    set_options(args, problem);
-    return check_lengths(call, problem);
+    return set_options(call, args, problem) && check_lengths(call, problem);
 }
 
 /* ---- Plans ----------------------------------------------------------------------------------- */

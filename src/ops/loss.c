@@ -2,36 +2,28 @@
 
 #include <math.h>
 
-static bool read_positive(ef_call *call, const char *name, ef_number number, double fallback,
-                          double *value) {
-    return ef_read_number(call, name, number, fallback, value) &&
-           (*value > 0 ||
-            ef_fail(call, EF_INVALID_ARGUMENT, "%s is %g; it must be positive", name, *value));
-}
-
 static bool read_rule(ef_call *call, const ef_loss_options *options, ef_loss_rule *rule) {
     const double smoothing = options->label_smoothing;
-    double softcap, temperature;
-    if (!read_positive(call, "softcap", options->softcap, INFINITY, &softcap) ||
-        !read_positive(call, "temperature", options->temperature, 1, &temperature) ||
-        !ef_require(call, isfinite(temperature), "temperature is infinite") ||
-        !ef_require(call, !isnan(options->z_loss), "z_loss is NaN") ||
-        !ef_require(call, options->ignore_index.given || options->ignore_index.value == 0,
-                    "ignore_index has a value but is not marked as given; use EF_NUMBER"))
+    const ef_integer ignored = options->ignore_index;
+    double softcap, temperature, z_loss;
+    if (!ef_read_softcap(call, options->softcap, &softcap) ||
+        !ef_read_positive(call, "temperature", options->temperature, 1, &temperature) ||
+        !ef_read_number(call, "z_loss", (ef_number)EF_NUMBER(options->z_loss), 0, &z_loss) ||
+        !ef_check_given(call, "ignore_index", ignored.given, ignored.value != 0))
         return false;
     if (!(smoothing >= 0 && smoothing <= 1))
         return ef_fail(call, EF_INVALID_ARGUMENT, "label_smoothing is %g; it must be in [0, 1]",
                        smoothing);
-    const bool capped = isfinite(softcap);
-    *rule = (ef_loss_rule){.inner_scale = 1 / softcap,
+    const bool capped = softcap > 0;
+    *rule = (ef_loss_rule){.inner_scale = capped ? 1 / softcap : 0,
                            .outer_scale = (capped ? softcap : 1) / temperature,
-                           .inverse_cap = temperature / softcap,
+                           .inverse_cap = capped ? temperature / softcap : 0,
                            .inverse_temperature = 1 / temperature,
                            .smoothing = smoothing,
-                           .z_loss = options->z_loss,
-                           .ignore_index = options->ignore_index.value,
+                           .z_loss = z_loss,
+                           .ignore_index = ignored.value,
                            .capped = capped,
-                           .ignores = options->ignore_index.given != 0};
+                           .ignores = ignored.given != 0};
     return true;
 }
 
