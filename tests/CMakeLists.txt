@@ -1,13 +1,15 @@
 # One program holds every test. CTest runs it once for each device, instruction set and path.
 
-file(GLOB test_sources CONFIGURE_DEPENDS *.c cases/*.c operators/*.c support/*.c)
+file(GLOB test_sources CONFIGURE_DEPENDS *.c cases/*.c operators/*.c fuzz/*.c support/*.c)
+list(FILTER test_sources EXCLUDE REGEX "/main\\.c$")
 add_library(test_objects OBJECT ${test_sources})
-target_include_directories(test_objects PRIVATE . ${PROJECT_SOURCE_DIR}/include)
-target_compile_definitions(test_objects PRIVATE _GNU_SOURCE
+target_include_directories(test_objects PUBLIC . ${PROJECT_SOURCE_DIR}/include)
+target_compile_definitions(test_objects PUBLIC _GNU_SOURCE
                            LIBRARY_HAS_CUDA=$<TARGET_EXISTS:epifuse_cuda>)
 
+# Any further arguments are sources, one of which has the entry point.
 function(add_test_program name library)
-  add_executable(${name})
+  add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE test_objects ${library} Threads::Threads m ${CMAKE_DL_LIBS})
   # The build folder may be copied to a machine that has a GPU.
   set_target_properties(${name} PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
@@ -19,7 +21,7 @@ function(add_run name program target)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT "${ARGN}")
 endfunction()
 
-add_test_program(epifuse_tests epifuse)
+add_test_program(epifuse_tests epifuse main.c)
 foreach(isa IN ITEMS portable avx2 avx512)
   add_run(cpu-${isa} epifuse_tests cpu EPIFUSE_ISA=${isa})
 endforeach()
@@ -29,5 +31,28 @@ add_run(cuda-general epifuse_tests cuda-general)
 add_run(cuda-without-cublaslt epifuse_tests cuda-general EPIFUSE_CUBLASLT=none)
 
 # The portable kernels again at 16 lanes, so that none assumes 8.
-add_test_program(epifuse_tests_portable16 epifuse_portable16)
+add_test_program(epifuse_tests_portable16 epifuse_portable16 main.c)
 add_run(cpu-portable16 epifuse_tests_portable16 cpu)
+
+# The library again, with its requests to the system and to the driver passing through faults/.
+add_library(epifuse_faulty SHARED faults/system.c)
+target_link_libraries(epifuse_faulty PRIVATE epifuse_internal ${epifuse_objects})
+set(wrapped malloc free fopen pthread_create pthread_atfork sched_getaffinity)
+if(TARGET epifuse_cuda)
+  target_sources(epifuse_faulty PRIVATE faults/gpu.c)
+  target_include_directories(epifuse_faulty SYSTEM PRIVATE ${EPIFUSE_CUDA_INCLUDE})
+  list(APPEND wrapped dlopen dlsym)
+endif()
+list(TRANSFORM wrapped PREPEND LINKER:--wrap=)
+target_link_options(epifuse_faulty PRIVATE ${wrapped})
+add_test_program(epifuse_fault_tests epifuse_faulty faults/main.c)
+add_run(faults epifuse_fault_tests cpu)
+
+# Coverage guides the fuzzer through checks and plans. In the kernels it would only cost time.
+option(EPIFUSE_FUZZER "Build the libFuzzer target, which needs clang" OFF)
+if(EPIFUSE_FUZZER)
+  target_compile_options(epifuse_common PRIVATE -fsanitize=fuzzer-no-link)
+  target_compile_options(epifuse_cpu PRIVATE -fsanitize=fuzzer-no-link)
+  add_test_program(epifuse_fuzzer epifuse fuzz/main.c)
+  target_link_options(epifuse_fuzzer PRIVATE -fsanitize=fuzzer)
+endif()

@@ -6,6 +6,7 @@
 
 static void run_suites(void) {
     if (target.cuda) test_cold_capture();
+    if (target.cuda && options.large) test_full_device();
     test_table();
     if (target.cuda || options.large) test_large_table();
     test_semantics();

@@ -4,6 +4,8 @@
 
 /* Must make the process's first CUDA call through the library. */
 void test_cold_capture(void);
+/* Takes all of the GPU's memory. Must come before the library has any to reuse. */
+void test_full_device(void);
 
 void test_table(void);
 void test_large_table(void);

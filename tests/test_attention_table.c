@@ -2,7 +2,7 @@
 #include "cases/cases.h"
 #include "operators/attention.h"
 #include "suites.h"
-#include "support/generator.h"
+#include "support/notation.h"
 
 #define TINY " B=2 H=2 M=19 N=35"
 #define SMALL " H=2 M=70 N=135 D=16" /* more than one tile each way */
@@ -135,52 +135,12 @@ static void every_head_size(const char *start) {
     }
 }
 
-static void describe(generator *g, entry_point entry) {
-    append(g->text, " B=2 M=%d", random_extent(g));
-    append(g->text, " N=%d", random_extent(g));
-    choose(g, "||| shrink| own_workspace");
-    choose(g, " H=1| H=2| H=4 G=2| H=3 G=3");
-    choose(g, "| B=1 S=5 query_starts key_starts| B=1 S=3 query_starts key_starts promise|");
-    /* Half of the cases keep the head sizes and layouts that tuned kernels like. */
-    if (one_in(g, 2)) {
-        g->mixes_dtypes = false;
-        choose(g, " D=8| D=32| D=64| D=72| D=128| D=192 value_size=64| D=256");
-        choose(g, "| q:tokens k:tokens v:tokens y:tokens dy:tokens| k:pad v:gap");
-    } else {
-        append(g->text, " D=%d value_size=%d", 1 + below(g, 40), 1 + below(g, 40));
-        const char *const names[] = {"q", "k", "v", "y", "dy"};
-        for (int i = 0; i < COUNT(names); i++) tensor(g, names[i]);
-    }
-    if (one_in(g, 2)) {
-        choose(g, " causal_offset=0| causal_offset=-5| bottom_right| bottom_right causal_offset=7");
-        choose(g, "|| window=5| window=70");
-    }
-    if (one_in(g, 3)) tensor(g, "bias|bias[HMN]|bias[B11N]|bias[MN]");
-    choose(g, "|||| mask| mask[B11N]:step| mask[MN]:t");
-    choose(g, "|| key_lengths");
-    choose(g, "||| sinks");
-    choose(g, "||| softcap=2.5");
-    choose(g, "|||| scale=-0.1");
-    choose(g, "||| dropout=0.2");
-    choose(g, "||| deterministic");
-    choose(g, "| lse:step| lse lse_remainder");
-    if (entry == ATTENTION) return;
-    choose(g, "|| dlse");
-    maybe_gradients(g, strstr(g->text, "bias") ? "dbias" : "dsinks");
-    if (one_in(g, 2))
-        choose(g, " dq dk dv| dq:tokens dk:tokens dv:tokens");
-    else
-        maybe_gradients(g, "dq dk dv");
-}
-
 void test_attention_table(void) {
     for (int i = 0; i < COUNT(cases); i++) for_each_direction("table", cases[i], run_case);
     for (int i = 0; i < COUNT(one_way_cases); i++)
         for_each_case("table", one_way_cases[i], run_case);
     every_head_size("attention lse");
     every_head_size("attention_backward dq dk dv");
-    run_random_cases(ATTENTION, describe);
-    run_random_cases(ATTENTION_BACKWARD, describe);
     for (int i = 0; (target.cuda || options.large) && i < COUNT(large_cases); i++)
         for_each_direction("large", large_cases[i], run_case);
 }

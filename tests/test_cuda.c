@@ -63,6 +63,23 @@ void test_cold_capture(void) {
     if (start_test("graph: the first calls of the process")) capture_and_replay(true);
 }
 
+void test_full_device(void) {
+    if (!start_test("out of memory")) return;
+    trial *t =
+        open_trial("linear_backward bf16 M=4096 N=2048 K=8 activation=gelu dx own_workspace");
+    load_trial(t);
+    void *hoard[256];
+    int count = 0;
+    for (size_t bytes = (size_t)1 << 40U; bytes >= 1U << 20U; bytes /= 2)
+        while (count < COUNT(hoard) && driver.allocate(&hoard[count], bytes) == 0) count++;
+    const ef_status status = invoke(t, &t->exec);
+    while (count > 0) require(driver.release(hoard[--count]), "freeing");
+    check(status == EF_OUT_OF_MEMORY, "status %d: %s", status, ef_last_error());
+    check_unwritten(t);
+    run_trial(t);
+    close_trial(t);
+}
+
 static void dawdle(void *unused) {
     (void)unused;
     nanosleep(&(struct timespec){.tv_nsec = 20000000}, NULL);

@@ -70,9 +70,7 @@ static trial *open_loaded(const char *description) {
 }
 
 static void close_unwritten(trial *t) {
-    fetch_trial(t);
-    for (role which = X; which < ROLES; which++)
-        if (has(t, which)) check_untouched(&t->operands[which], NULL, "a refused call");
+    check_unwritten(t);
     close_trial(t);
 }
 
@@ -169,7 +167,7 @@ static const struct {
     {"x_preactivation", "linear_backward x_activation=gelu x_preactivation:omit dx" SHAPE},
     {"d0", "linear_backward d0:omit d0_combine=multiply dd0" SHAPE},
     {"scale", "{linear,linear_backward dx,linear_softmax y,linear_softmax_backward y dy dx,"
-              "linear_exp,linear_exp_backward dx} scale=nan" SHAPE},
+              "linear_exp,linear_exp_backward dx} scale={nan,inf,-1e19}" SHAPE},
     {"weight", "linear {weight:f64,f64 weight:f32,A=2 B=3 x[AMK] weight[BNK]}" SHAPE},
     {"bias", "linear A=2 {bias[M],bias[AMN],bias:f64}" SHAPE},
     {"y", "linear A=2 {y[NM],y[N],y[1N],y[AMN],x[AMK] y[MN]}" SHAPE},
@@ -181,7 +179,7 @@ static const struct {
     {"threads", "linear threads=-1" SHAPE},
     {"axis", "{softmax y,softmax_backward y dy dx,cross_entropy,cross_entropy_backward dloss "
              "dlogits} axis={2,-3}" SHAPE},
-    {"scale", "{softmax y,softmax_backward y dy dx} scale=nan" SHAPE},
+    {"scale", "{softmax y,softmax_backward y dy dx} scale={nan,inf,-1e19}" SHAPE},
     {"lse", "softmax lse_is_given lse:omit y" SHAPE},
     {"dlse", "softmax_backward lse_is_given dy dlse dx" SHAPE},
     {"dgiven_lse", "softmax_backward dy dgiven_lse" SHAPE},
@@ -196,10 +194,10 @@ static const struct {
     {"down_weight",
      "{gated_mlp,gated_mlp_backward dx} P=3 {down_weight:omit,down_weight[PK]}" SHAPE},
     {"target", LOSSES " target:omit" SHAPE},
-    {"temperature", LOSSES " temperature={0,-1,nan}" SHAPE},
-    {"softcap", LOSSES " softcap={0,-1,nan}" SHAPE},
+    {"temperature", LOSSES " temperature={0,-1,nan,inf,1e-19}" SHAPE},
+    {"softcap", LOSSES " softcap={0,-1,nan,1e19,1e-19}" SHAPE},
     {"label_smoothing", LOSSES " label_smoothing={-0.1,1.1,nan}" SHAPE},
-    {"z_loss", LOSSES " z_loss=nan" SHAPE},
+    {"z_loss", LOSSES " z_loss={nan,inf}" SHAPE},
     {"divisor", LOSSES " divisor[M]" SHAPE},
     {"class_weights", LOSSES " class_weights[K]" SHAPE},
     {"loss", "{cross_entropy,linear_cross_entropy} {loss[M],reduction=none loss[]}" SHAPE},
@@ -223,8 +221,8 @@ static const struct {
     {"sinks", ATTENTIONS " {sinks[M],sinks[BH]}"},
     {"key_starts", ATTENTIONS " B=1 S=3 {query_starts,key_starts,query_starts key_starts[H]}"},
     {"key_lengths", ATTENTIONS " key_lengths[H]"},
-    {"scale", ATTENTIONS " scale=nan"},
-    {"softcap", ATTENTIONS " softcap={0,-1,nan}"},
+    {"scale", ATTENTIONS " scale={nan,inf,-1e19}"},
+    {"softcap", ATTENTIONS " softcap={0,-1,nan,1e19,1e-19}"},
     {"window", ATTENTIONS " {window=3,bottom_right window=0,causal_offset=0 window=-1}"},
     {"dropout", ATTENTIONS " dropout={-0.1,1.1,nan}"},
     {"dropout_state", ATTENTIONS " dropout=0.5 dropout_state{:omit,:i32,[M]}"},
@@ -236,8 +234,7 @@ static const char *current_culprit;
 
 static void bad_call(const char *description) {
     trial *t = open_trial(description);
-    for (role which = X; which < ROLES; which++)
-        if (has(t, which)) upload(&t->operands[which]);
+    upload_trial(t);
     expect_refusal(t, EF_INVALID_ARGUMENT, current_culprit);
     close_unwritten(t);
 }
@@ -292,6 +289,8 @@ static void bad_structs(const char *description) {
     const size_t size = args.size;
     args.size = 0;
     expect_message(t, call_entry_point(t->entry, &args, NULL), EF_INVALID_ARGUMENT, "size");
+    args.size = sizeof(size_t) + sizeof(void *) / 2;
+    expect_message(t, call_entry_point(t->entry, &args, NULL), EF_INVALID_ARGUMENT, "size");
     args.size = size + 8;
     args.bytes[size + 5] = 1;
     expect_message(t, call_entry_point(t->entry, &args, NULL), EF_INVALID_ARGUMENT, "size");
@@ -331,6 +330,7 @@ static void bad_workspaces(const char *description) {
         expect_refusal(t, EF_INVALID_ARGUMENT, "workspace");
         t->exec.workspace = t->operands[DX].view.data;
         expect_refusal(t, EF_INVALID_ARGUMENT, "workspace");
+        t->exec = good;
     }
     close_unwritten(t);
 }

@@ -356,7 +356,7 @@ static oracle open_oracle(const trial *t) {
         .n = n,
         .u = roundoff(t),
         .scale = number_or(t->scale, 1 / sqrt(fmax((double)n.depth, 1))),
-        .softcap = option(t, "softcap").value,
+        .softcap = softcap_of(t).value,
         .q = read_vectors(t, Q, Q),
         .k = read_vectors(t, K, K),
         .v = read_vectors(t, V, V),

@@ -39,7 +39,8 @@ static void complete(trial *t) {
 /* The first two labels that count are the last class and the first. */
 static void populate(trial *t) {
     const ef_number ignore_index = option(t, "ignore_index");
-    const double ignored = ignore_index.given ? number_or(option(t, "ignored"), 0.25) : 0;
+    const bool fits = fabs(ignore_index.value) <= formats[t->operands[TARGET].layout.dtype].largest;
+    const double ignored = ignore_index.given && fits ? number_or(option(t, "ignored"), 0.25) : 0;
     const uint64_t classes = class_count(t) ? (uint64_t)class_count(t) : 1;
     uint64_t counted = 0;
     for (int64_t i = 0; i < element_count(&t->operands[TARGET]); i++) {
@@ -186,7 +187,7 @@ static batch_facts gather_facts(const trial *t) {
     batch_facts facts = {.offset = integer_option(t, "class_offset").value,
                          .classes = class_count(t),
                          .ignore_index = option(t, "ignore_index"),
-                         .softcap = option(t, "softcap"),
+                         .softcap = softcap_of(t),
                          .temperature = number_or(option(t, "temperature"), 1),
                          .smoothing = option(t, "label_smoothing").value,
                          .z_loss = option(t, "z_loss").value,

@@ -18,7 +18,7 @@ static const char usage[] =
     "  TARGET     cpu, cpu-general, cuda or cuda-general\n"
     "  FILTER     run the tests whose names hold all of these words\n"
     "  --quick    a subset with no slack around tensors, for sanitizers\n"
-    "  --large    on the CPU, also the cases that are sized for a GPU\n"
+    "  --large    on the CPU, also the cases that are sized for a GPU; on CUDA, fill its memory\n"
     "  --verbose  print each test's name as it starts\n"
     "  --shard    part I of N, counted from 0, so that N processes can share the work\n"
     "  --case     run one case, in the notation of tests/support/notation.h\n";
@@ -52,13 +52,14 @@ int skip_target(const char *reason) {
 }
 
 void abandon(const char *format, ...) {
-    if (getpid() != harness_process) _exit(EXIT_FAILURE);
+    if (!options.aborts && getpid() != harness_process) _exit(EXIT_FAILURE);
     char reason[TEXT_SIZE];
     va_list values;
     va_start(values, format);
     vsnprintf(reason, sizeof reason, format, values);
     va_end(values);
     printf("FAIL %s | %s; leaving this group\n", test_name, reason);
+    if (options.aborts) abort();
     counters[LINES]++;
     outcome = FAILED;
     finish_test();
@@ -168,6 +169,15 @@ bool start_test(const char *name) {
     return start_variant("%s", name);
 }
 
+void annotate(const char *format, ...) {
+    const size_t length = strlen(test_name);
+    va_list values;
+    va_start(values, format);
+    vsnprintf(test_name + length, sizeof test_name - length, format, values);
+    va_end(values);
+    if (options.verbose) printf("%s\n", test_name + length);
+}
+
 bool check(bool condition, const char *format, ...) {
     if (condition || outcome == FAILED) return condition;
     outcome = FAILED;
@@ -179,6 +189,7 @@ bool check(bool condition, const char *format, ...) {
     vprintf(format, values);
     va_end(values);
     printf("\n");
+    if (options.aborts) abort();
     return false;
 }
 

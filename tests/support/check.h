@@ -21,6 +21,7 @@ typedef struct test_options {
     const char *only;   /* run this case instead of the suite */
     long shard, shards; /* run the groups whose number leaves this remainder */
     bool quick, large, verbose;
+    bool aborts; /* at the first failure, which is how a fuzzer learns of it */
 } test_options;
 
 extern test_options options;
@@ -37,6 +38,9 @@ void start_group(void);
 PRINTF_LIKE(1) bool start_variant(const char *format, ...);
 /* Starts a test that is a group of its own. */
 bool start_test(const char *name);
+
+/* Adds to the name under which the test will be reported. */
+PRINTF_LIKE(1) void annotate(const char *format, ...);
 
 /* Fails the test unless the condition holds, and returns the condition. */
 PRINTF_LIKE(2) bool check(bool condition, const char *format, ...);

@@ -1,10 +1,14 @@
 #include "generator.h"
 
-#include <stdlib.h>
+#include <ctype.h>
 
-enum { CASES = 100, QUICK_CASES = 8 };
+int below(generator *g, int limit) {
+    uint64_t bits = g->bytes == g->end ? scramble(g->counter++) : 0;
+    for (int rest = limit - 1; rest > 0 && g->bytes != g->end; rest /= 256)
+        bits = bits * 256 + *g->bytes++;
+    return (int)(bits % (unsigned)limit);
+}
 
-int below(generator *g, int limit) { return (int)(scramble(g->counter++) % (unsigned)limit); }
 bool one_in(generator *g, int count) { return below(g, count) == 0; }
 
 void choose(generator *g, const char *alternatives) {
@@ -21,16 +25,41 @@ int random_extent(generator *g) {
     return 1 + below(g, one_in(g, 8) ? 300 : 24);
 }
 
+void choose_leading_axes(generator *g) {
+    const bool many = one_in(g, 6);
+    const int count = many ? 2 + below(g, EF_MAX_RANK - 4) : 1;
+    append(g->text, " A=%d", many ? 2 : 1 + below(g, 3));
+    memset(g->leading_axes, '1', (size_t)count);
+    for (int i = 0; i < 3; i++) g->leading_axes[below(g, count)] = 'A';
+}
+
 void layout(generator *g) {
     if (one_in(g, 2)) return;
+    if (one_in(g, 5)) {
+        append(g->text, ":~%d", 1 + below(g, 65535));
+        return;
+    }
     choose(g, "|||:t|:outer|:last");
     choose(g, "||:pad|:odd|:gap|:step");
     choose(g, "|||:shift|:flip|:mirror|:reverse|:junk");
 }
 
+/* In the tensor that the text ends in. A small a gives axes of stride 0. */
+static void spell_leading_axes(generator *g) {
+    char *first = strchr(strrchr(g->text, ' '), '[');
+    if (!first || toupper(*++first) != 'A') return;
+    char axes[TEXT_SIZE] = "";
+    for (const char *axis = g->leading_axes; *axis; axis++)
+        append(axes, "%c", *axis == 'A' ? *first : *axis);
+    append(axes, "%s", first + 1);
+    *first = '\0';
+    append(g->text, "%s", axes);
+}
+
 void tensor(generator *g, const char *names) {
     append(g->text, " ");
     choose(g, names);
+    spell_leading_axes(g);
     layout(g);
     if (g->mixes_dtypes) choose(g, ":bf16|:f16|:f32");
 }
@@ -47,20 +76,5 @@ void maybe_gradients(generator *g, const char *names) {
         if (one_in(g, 3)) continue;
         tensor(g, name);
         choose(g, "|:add");
-    }
-}
-
-void run_random_cases(entry_point entry, void (*describe)(generator *g, entry_point entry)) {
-    const char *seed = getenv("EPIFUSE_TESTS_SEED");
-    generator g = {.counter = scramble(hash_text(seed ? seed : "") + entry)};
-    start_group();
-    for (int i = 0; i < (options.quick ? QUICK_CASES : CASES); i++) {
-        const bool wide = one_in(&g, 8);
-        g.mixes_dtypes = !wide && one_in(&g, 4);
-        g.text[0] = '\0';
-        append(g.text, "%s ", entry_points[entry].name);
-        choose(&g, wide ? "f64" : "bf16|f16|f32");
-        describe(&g, entry);
-        if (start_variant("random: %s", g.text)) run_case(g.text);
     }
 }

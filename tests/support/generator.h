@@ -1,13 +1,18 @@
-/* Writes seeded random cases in the notation of notation.h. EPIFUSE_TESTS_SEED chooses others. */
+/* Writes random cases in the notation of notation.h. */
 #ifndef TESTS_GENERATOR_H
 #define TESTS_GENERATOR_H
 
 #include "notation.h"
 
 typedef struct generator {
+    /* Choices are read from a fuzzer's bytes, if there are any, and otherwise made from a counter.
+     */
+    const uint8_t *bytes, *end;
     uint64_t counter;
+
     char text[TEXT_SIZE];
     bool mixes_dtypes;
+    char leading_axes[EF_MAX_RANK]; /* what the axis A of a tensor stands for */
 } generator;
 
 int below(generator *g, int limit);
@@ -17,6 +22,8 @@ int random_extent(generator *g);
 
 /* Appends one of the alternatives, which are separated by '|'. */
 void choose(generator *g, const char *alternatives);
+/* Appends the extent of A, and now and then makes it stand for up to 13 axes. */
+void choose_leading_axes(generator *g);
 /* Appends modifiers to the tensor that the text ends in. */
 void layout(generator *g);
 /* Appends one of the alternatives, with a layout and perhaps a dtype. */
@@ -24,9 +31,5 @@ void tensor(generator *g, const char *names);
 void maybe_tensor(generator *g, const char *names);
 /* Appends some of the gradients, which are separated by spaces. */
 void maybe_gradients(generator *g, const char *names);
-
-/* Runs a group of cases. `describe` appends to a text that starts with the entry point and a dtype.
- */
-void run_random_cases(entry_point entry, void (*describe)(generator *g, entry_point entry));
 
 #endif

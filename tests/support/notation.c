@@ -65,6 +65,8 @@ static void parse_modifier(trial *t, operand *tensor, const char *word) {
         tensor->amplitude = strtod(word + 1, NULL);
     else if (word[0] == '+' || word[0] == '-')
         tensor->center = strtod(word, NULL);
+    else if (word[0] == '~')
+        tensor->layout_seed = strtoul(word + 1, NULL, 10);
     else if (word[0] == '@')
         tensor->twin = find_tensor(t, word + 1);
     else if (word[0] == '^')

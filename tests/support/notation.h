@@ -26,6 +26,7 @@
  *     :^value  the other half of that tensor's buffer   :^0value  halved on axis 0, not the last
  *     :last    axis 1 innermost in memory, as channels are in a channels-last image
  *     :tokens  [B, H, S, D] stored as [B, S, H, D]
+ *     :~7      an order of axes, gaps and signs that are drawn from this seed
  *     :*4      random values within 4 of their center   :+50      that center
  *
  * In a pattern, {a,b} stands for each alternative in turn, as in a shell. */

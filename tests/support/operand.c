@@ -60,7 +60,30 @@ static int64_t axis_at_level(const operand *tensor, int64_t level) {
     return last - level;
 }
 
-static void choose_strides(operand *tensor) {
+static void draw_strides(operand *tensor) {
+    ef_tensor *layout = &tensor->layout;
+    uint64_t counter = scramble(tensor->layout_seed);
+    int64_t order[EF_MAX_RANK] = {0};
+    for (int64_t axis = 0; axis < layout->rank; axis++) {
+        const uint64_t place = scramble(counter++) % (uint64_t)(axis + 1);
+        order[axis] = order[place];
+        order[place] = axis;
+    }
+    const int64_t gaps[] = {0, 0, 0, 0, 1, 2, 3, 8};
+    int64_t stride = 1;
+    for (int64_t level = 0; level < layout->rank; level++) {
+        const int64_t axis = order[level];
+        const uint64_t bits = scramble(counter++);
+        if (islower((unsigned char)tensor->axes[axis])) continue;
+        if (buffer_extent(tensor, axis) > 1)
+            stride += gaps[bits / 4 % COUNT(gaps)] / (level ? 1 : 2);
+        if (tensor->tangled) stride = (int64_t)(bits / 32 % (uint64_t)(stride + 1));
+        layout->strides[axis] = bits % 4 ? stride : -stride;
+        stride *= buffer_extent(tensor, axis) ? buffer_extent(tensor, axis) : 1;
+    }
+}
+
+static void follow_flags(operand *tensor) {
     ef_tensor *layout = &tensor->layout;
     const unsigned flags = tensor->flags;
     int64_t stride = flags & STEPPED ? 2 : 1;
@@ -104,13 +127,28 @@ static void share_buffer(operand *tensor, const operand *twin) {
     if (moves) tensor->view.data = (char *)twin->view.data + offset * size_of(twin);
 }
 
+static void allocate_buffer(operand *tensor) {
+    const int64_t size = size_of(tensor);
+    tensor->before = allocate((size_t)tensor->length, (size_t)size);
+    tensor->after = allocate((size_t)tensor->length, (size_t)size);
+    memset(tensor->before, POISON, (size_t)(tensor->length * size));
+    tensor->memory = target_allocate(memory_bytes(tensor));
+    tensor->view = tensor->layout;
+    tensor->view.device = target.device;
+    tensor->view.data = element_count(tensor) ? tensor->memory + tensor->origin * size : NULL;
+    tensor->view.strides[0] += hidden_gap(tensor);
+}
+
 void create_operand(operand *tensor, bool tight) {
     if (tensor->twin) {
         share_buffer(tensor, tensor->twin);
         return;
     }
     const int64_t size = size_of(tensor);
-    choose_strides(tensor);
+    if (tensor->layout_seed)
+        draw_strides(tensor);
+    else
+        follow_flags(tensor);
     const bool empty = element_count(tensor) == 0;
     int64_t below = 0;
     int64_t above = 0;
@@ -127,14 +165,27 @@ void create_operand(operand *tensor, bool tight) {
     /* A whole number of guard bands, which keeps the start of a CPU allocation aligned. */
     if (!tight) tensor->length = (tensor->length / guard + 2) * guard;
 
-    tensor->before = allocate((size_t)tensor->length, (size_t)size);
-    tensor->after = allocate((size_t)tensor->length, (size_t)size);
-    memset(tensor->before, POISON, (size_t)(tensor->length * size));
-    tensor->memory = target_allocate(memory_bytes(tensor));
-    tensor->view = tensor->layout;
-    tensor->view.device = target.device;
-    tensor->view.data = empty ? NULL : tensor->memory + tensor->origin * size;
-    tensor->view.strides[0] += hidden_gap(tensor);
+    allocate_buffer(tensor);
+}
+
+void move_into(operand *host, operand *guest, int64_t distance) {
+    destroy_operand(host);
+    destroy_operand(guest);
+    const int64_t size = size_of(guest);
+    int64_t shift = (host->origin * size_of(host) + distance) / size - guest->origin;
+    if (shift < 0) shift = 0;
+    int64_t bytes = (guest->length + shift) * size;
+    if (bytes < host->length * size_of(host)) bytes = host->length * size_of(host);
+    bytes = (bytes + 7) / 8 * 8;
+
+    host->length = bytes / size_of(host);
+    allocate_buffer(host);
+    guest->twin = host;
+    guest->origin += shift;
+    guest->length = bytes / size;
+    guest->before = host->before;
+    guest->after = host->after;
+    if (guest->view.data) guest->view.data = host->memory + guest->origin * size;
 }
 
 void destroy_operand(operand *tensor) {

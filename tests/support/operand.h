@@ -38,6 +38,8 @@ typedef struct operand {
     const char *name; /* as in the header */
     bool present, output;
     unsigned flags;
+    uint64_t layout_seed; /* if not 0, it chooses the strides instead of the flags */
+    bool tangled;         /* and these may make elements coincide */
     form form;
     char axes[EF_MAX_RANK + 1];
     bool axes_given;
@@ -64,6 +66,9 @@ int64_t place_of(const operand *tensor, int64_t index);
 /* Chooses strides for the dtype and shape in `layout`, and allocates poisoned images and memory.
  * A tight tensor has no guard bands: its allocation ends with its last element. */
 void create_operand(operand *tensor, bool tight);
+/* Moves a tensor into the buffer of another, which grows if need be, so that its first element lies
+ * about `distance` bytes after the host's. Neither may share a buffer already, or hold values. */
+void move_into(operand *host, operand *guest, int64_t distance);
 void destroy_operand(operand *tensor);
 void randomize(operand *tensor, uint64_t seed);
 

@@ -15,6 +15,10 @@ static inline double number_or(ef_number number, double absent) {
     return number.given ? number.value : absent;
 }
 
+static inline ef_number softcap_of(const trial *t) {
+    return option(t, "softcap").value == INFINITY ? (ef_number){0} : option(t, "softcap");
+}
+
 static inline estimate staged(const trial *t, estimate a) {
     const double first = staging_error(t->staging[0], a);
     a.error +=

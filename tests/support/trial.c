@@ -10,21 +10,38 @@ enum { WORKSPACE_GUARD = 256 };
 /* Choices that no result may depend on. Each is made for half of the cases, by their hash. */
 enum { TIGHT = 1, ON_STREAM = 2, MISALIGNED_WORKSPACE = 4, SIZED_WITHOUT_DATA = 8 };
 
-trial *open_trial(const char *description) {
+trial *parse_trial(const char *description) {
     trial *t = allocate(1, sizeof *t);
     parse_case(description, t);
     t->hash = hash_text(description);
     t->exec.size = sizeof t->exec;
     t->exec.force_general = target.general;
     t->exec.stream = t->hash & ON_STREAM ? target.stream : NULL;
+    return t;
+}
+
+void create_operands(trial *t) {
     for (role which = X; which < ROLES; which++) {
         operand *tensor = &t->operands[which];
         if (!tensor->present) continue;
         /* Stray writes show in guard bands, and stray reads only at the end of an allocation. */
         create_operand(tensor, options.quick || ((t->hash & TIGHT) && !tensor->output));
-        if (!tensor->output || (tensor->flags & ADDED_TO)) randomize(tensor, which);
+    }
+}
+
+void populate_trial(trial *t) {
+    for (role which = X; which < ROLES; which++) {
+        operand *tensor = &t->operands[which];
+        if (tensor->present && (!tensor->output || (tensor->flags & ADDED_TO)))
+            randomize(tensor, which);
     }
     if (family_of(t)->populate) family_of(t)->populate(t);
+}
+
+trial *open_trial(const char *description) {
+    trial *t = parse_trial(description);
+    create_operands(t);
+    populate_trial(t);
     return t;
 }
 
@@ -50,11 +67,15 @@ double result_element(const trial *t, role which, int64_t index) {
     return load_number(tensor->layout.dtype, tensor->after, place_of(tensor, index));
 }
 
-void load_trial(trial *t) {
-    if (is_backward(t) && family_of(t)->compute_saved_inputs) family_of(t)->compute_saved_inputs(t);
+void upload_trial(const trial *t) {
     for (role which = X; which < ROLES; which++)
         if (has(t, which)) upload(&t->operands[which]);
     target_wait("uploading");
+}
+
+void load_trial(trial *t) {
+    if (is_backward(t) && family_of(t)->compute_saved_inputs) family_of(t)->compute_saved_inputs(t);
+    upload_trial(t);
     if (family_of(t)->after_load) family_of(t)->after_load(t);
 }
 
@@ -92,7 +113,7 @@ static void shrink_workspace(trial *t) {
         t->exec.max_workspace *= 2;
 }
 
-static void give_workspace(trial *t, size_t bytes) {
+void give_workspace(trial *t, size_t bytes) {
     const int64_t front = WORKSPACE_GUARD + (t->hash & MISALIGNED_WORKSPACE ? 1 : 0);
     target_release(t->scratch, t->scratch_bytes);
     t->scratch_bytes = front + (int64_t)bytes + (options.quick ? 0 : WORKSPACE_GUARD);
@@ -195,6 +216,14 @@ bool check_trial(trial *t) {
         if (is_predictable(t, which) && !check_elements(tensor, t->query.kernels)) return false;
         if (tensor->present && !tensor->twin && !check_buffer(t, tensor)) return false;
     }
+    return check_workspace_guards(t);
+}
+
+bool check_unwritten(trial *t) {
+    fetch_trial(t);
+    for (role which = X; which < ROLES; which++)
+        if (has(t, which) && !check_untouched(&t->operands[which], NULL, "a refused call"))
+            return false;
     return check_workspace_guards(t);
 }
 

@@ -147,6 +147,10 @@ ef_number option(const trial *t, const char *name);
 /* Creates the described tensors, with random inputs that depend only on their role and layout. */
 trial *open_trial(const char *description);
 void close_trial(trial *t);
+/* The three steps of open_trial, for tests that meddle between them. */
+trial *parse_trial(const char *description);
+void create_operands(trial *t);
+void populate_trial(trial *t);
 
 /* Elements by row-major index: of an input before the call, and of an output after it. */
 void set_element(trial *t, role which, int64_t index, double value);
@@ -155,16 +159,22 @@ double result_element(const trial *t, role which, int64_t index);
 
 /* The steps of a test. Those that return false have reported why. */
 
-/* Computes what a backward takes from its forward, and copies every tensor to the target. */
+/* Copies every tensor to the target. */
+void upload_trial(const trial *t);
+/* The same, after computing what a backward takes from its forward. */
 void load_trial(trial *t);
 /* Queries the call, checks its path, and gives t->exec a poisoned workspace of just that size. */
 bool plan_trial(trial *t);
+/* Replaces that workspace by one of another size. */
+void give_workspace(trial *t, size_t bytes);
 /* Calls the operator, and checks only its status. */
 bool call_trial(trial *t);
 /* Waits for the target and copies every tensor back. */
 void fetch_trial(trial *t);
 /* Fetches, then checks the outputs against the reference and all other bytes for changes. */
 bool check_trial(trial *t);
+/* Fetches, then checks that no tensor has changed. */
+bool check_unwritten(trial *t);
 /* Fetches, then checks that every output equals that of a model which has been fetched. */
 bool check_same_bits(trial *t, const trial *model);
 /* Loads, plans, calls and checks. */

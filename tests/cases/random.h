@@ -1,0 +1,9 @@
+#ifndef TESTS_RANDOM_H
+#define TESTS_RANDOM_H
+
+#include "support/generator.h"
+
+/* Writes a valid call of this entry point into the empty text of the generator. */
+void describe_random_case(generator *g, entry_point entry);
+
+#endif

@@ -1,0 +1,122 @@
+/* A driver for GPUs that do nothing, on a machine that has no cuBLASLt. */
+#include <cuda.h>
+#include <dlfcn.h>
+#include <string.h>
+
+#include "faults.h"
+
+static bool is_named(const char *name, const char *wanted) {
+    return name && strcmp(name, wanted) == 0;
+}
+
+static CUresult succeed(void) { return CUDA_SUCCESS; }
+static CUresult fail(void) { return (CUresult)machine.gpu.error; }
+
+static CUresult get_version(int *version) {
+    *version = machine.gpu.driver_version;
+    return CUDA_SUCCESS;
+}
+
+static CUresult get_count(int *count) {
+    *count = machine.gpu.count;
+    return CUDA_SUCCESS;
+}
+
+/* Apart from the capability, those of an H100. */
+static CUresult get_attribute(int *value, CUdevice_attribute which) {
+    switch (which) {
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = machine.gpu.major; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = machine.gpu.minor; break;
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = 132; break;
+    case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: *value = 50 << 20; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: *value = 228 << 10; break;
+    default: return CUDA_ERROR_INVALID_VALUE;
+    }
+    return CUDA_SUCCESS;
+}
+
+static CUresult give_handle(void **handle) {
+    *handle = &machine.gpu;
+    return CUDA_SUCCESS;
+}
+
+static CUresult get_context(void **context) {
+    *context = machine.gpu.context;
+    return CUDA_SUCCESS;
+}
+
+static CUresult set_context(void *context) {
+    machine.gpu.context = context;
+    return CUDA_SUCCESS;
+}
+
+static CUresult allocate(CUdeviceptr *address) {
+    *address = (CUdeviceptr)1 << 40U;
+    machine.gpu.live_allocations++;
+    return CUDA_SUCCESS;
+}
+
+static CUresult release(void) {
+    machine.gpu.live_allocations--;
+    return CUDA_SUCCESS;
+}
+
+static CUresult launch(void) {
+    machine.gpu.launches++;
+    return CUDA_SUCCESS;
+}
+
+/* Each function above takes only the leading arguments that it needs, as the ABIs allow. */
+typedef void (*function)(void);
+
+static function find_function(const char *name) {
+    const struct {
+        const char *name;
+        function address;
+    } functions[] = {
+        {"cuCtxGetCurrent", (function)get_context},
+        {"cuCtxSetCurrent", (function)set_context},
+        {"cuDeviceGetAttribute", (function)get_attribute},
+        {"cuDeviceGetCount", (function)get_count},
+        {"cuDevicePrimaryCtxRetain", (function)give_handle},
+        {"cuDriverGetVersion", (function)get_version},
+        {"cuLaunchKernelEx", (function)launch},
+        {"cuLibraryGetKernel", (function)give_handle},
+        {"cuLibraryLoadData", (function)give_handle},
+        {"cuMemAllocFromPoolAsync", (function)allocate},
+        {"cuMemFreeAsync", (function)release},
+        {"cuMemPoolCreate", (function)give_handle},
+        {"cuMemsetD8Async", (function)launch},
+    };
+    if (is_named(machine.gpu.missing, name)) return NULL;
+    if (is_named(machine.gpu.failing, name)) return (function)fail;
+    for (size_t i = 0; i < sizeof functions / sizeof *functions; i++)
+        if (is_named(functions[i].name, name)) return functions[i].address;
+    return (function)succeed;
+}
+
+static CUresult get_address(const char *name, void **address) {
+    const function found = find_function(name);
+    memcpy(address, &found, sizeof found);
+    return CUDA_SUCCESS;
+}
+
+/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+__typeof__(dlopen) __wrap_dlopen, __real_dlopen;
+__typeof__(dlsym) __wrap_dlsym, __real_dlsym;
+
+void *__wrap_dlopen(const char *name, int mode) {
+    if (is_named(name, "libcuda.so.1") && machine.gpu.installed) return &machine.gpu;
+    const bool hidden = strstr(name, "libcuda") || strstr(name, "libcublasLt");
+    return __real_dlopen(hidden ? "/absent/library.so" : name, mode);
+}
+
+void *__wrap_dlsym(void *library, const char *name) {
+    if (library != &machine.gpu) return __real_dlsym(library, name);
+    function found = find_function(name);
+    if (found && is_named(name, "cuGetProcAddress_v2")) found = (function)get_address;
+    void *address = NULL;
+    memcpy(&address, &found, sizeof found);
+    return address;
+}
+/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */

@@ -1,0 +1,219 @@
+/* What the library does on a machine that fails it. It remembers what it has found out, so each
+ * test runs in a child of a process that has never called it. */
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "cases/random.h"
+#include "faults.h"
+
+static void in_a_child(void (*test)(const void *), const void *facts) {
+    const pid_t child = fork();
+    if (child == 0) {
+        options.aborts = true;
+        alarm(60);
+        test(facts);
+        _exit(EXIT_SUCCESS);
+    }
+    int status = -1;
+    CHECK(child > 0 && waitpid(child, &status, 0) == child && status == 0);
+}
+
+static void expect_failure(ef_status got, ef_status want, const char *words) {
+    check(got == want && strstr(ef_last_error(), words), "status %d, want %d and \"%s\": %s", got,
+          want, words, got ? ef_last_error() : "");
+}
+
+static trial *open_random_trial(entry_point entry, uint64_t number) {
+    generator g = {.counter = scramble(number * ENTRY_POINTS + entry)};
+    describe_random_case(&g, entry);
+    start_variant("%s", g.text);
+    return open_trial(g.text);
+}
+
+/* ---- The CPU --------------------------------------------------------------------------------- */
+
+static void without_memory(const void *unused) {
+    (void)unused;
+    int refusals = 0;
+    for (uint64_t i = 0; i < (uint64_t)4 * ENTRY_POINTS; i++) {
+        trial *t = open_random_trial(i % ENTRY_POINTS, i);
+        t->shrink = t->own_workspace = false;
+        load_trial(t);
+        machine.malloc_fails = true;
+        const ef_status status = invoke(t, &t->exec);
+        if (status != EF_OK) {
+            refusals++;
+            expect_failure(status, EF_OUT_OF_MEMORY, "workspace");
+            check_unwritten(t);
+            /* Given its workspace, the call needs no memory; otherwise it returns what it takes. */
+            machine.malloc_fails = i / ENTRY_POINTS % 2;
+            if (machine.malloc_fails) plan_trial(t);
+            call_trial(t);
+        }
+        check_trial(t);
+        CHECK(machine.live_allocations == 0);
+        machine.malloc_fails = false;
+        close_trial(t);
+    }
+    CHECK(refusals > ENTRY_POINTS && machine.allocations > 0);
+}
+
+static const char threaded_call[] = "linear_softmax M=200 N=700 K=64 y lse";
+
+static void with_few_threads(const void *count) {
+    machine.processors = 8;
+    machine.files = (fake_file[]){{0}};
+    machine.threads_left = *(const int *)count;
+    run_case(threaded_call);
+    CHECK(machine.threads_started == *(const int *)count);
+    machine.threads_left = -1;
+    run_case(threaded_call);
+    CHECK(machine.threads_started == 7);
+}
+
+/* A child would wait for threads that it does not have, so none may be started. */
+static void without_fork_handlers(const void *unused) {
+    (void)unused;
+    machine.processors = 8;
+    machine.atfork_fails = true;
+    run_case(threaded_call);
+    CHECK(machine.threads_started == 0);
+}
+
+#define GROUPS "/proc/self/cgroup"
+#define ROOT "/sys/fs/cgroup"
+
+/* Each on a machine whose affinity mask has 6 CPUs. */
+static const struct quota {
+    const char *name;
+    int processors;
+    fake_file files[5];
+} quotas[] = {
+    {"nothing to read", 6, {{0}}},
+    {"no limit", 6, {{GROUPS, "0::/\n"}, {ROOT "/cpu.max", "max 100000\n"}}},
+    {"one CPU", 1, {{GROUPS, "0::/\n"}, {ROOT "/cpu.max", "100000 100000\n"}}},
+    {"half a CPU", 1, {{GROUPS, "0::/a\n"}, {ROOT "/a/cpu.max", "50000 100000\n"}}},
+    {"a fraction more", 2, {{GROUPS, "0::/a\n"}, {ROOT "/a/cpu.max", "25000 10000\n"}}},
+    {"more than the mask", 6, {{GROUPS, "0::/\n"}, {ROOT "/cpu.max", "6400000 100000\n"}}},
+    {"on an ancestor",
+     3,
+     {{GROUPS, "0::/a/b\n"}, {ROOT "/a/b/cpu.max", "5 1\n"}, {ROOT "/a/cpu.max", "3 1\n"}}},
+    {"version 1",
+     4,
+     {{GROUPS, "5:cpuset:/b\n4:cpu,cpuacct:/a\n"},
+      {ROOT "/cpu/a/cpu.cfs_quota_us", "400000\n"},
+      {ROOT "/cpu/a/cpu.cfs_period_us", "100000\n"}}},
+    {"version 1 without a limit",
+     6,
+     {{GROUPS, "4:cpu:/\n"},
+      {ROOT "/cpu/cpu.cfs_quota_us", "-1\n"},
+      {ROOT "/cpu/cpu.cfs_period_us", "100000\n"}}},
+    {"nonsense", 6, {{GROUPS, "nonsense\n0:\n0::/\n"}, {ROOT "/cpu.max", "5 0"}}},
+};
+
+static void under_a_quota(const void *facts) {
+    const struct quota *quota = facts;
+    machine.processors = 6;
+    machine.files = quota->files;
+    ef_device_info info = {.size = sizeof info};
+    CHECK(ef_describe_device(EF_CPU, &info) == EF_OK && info.processors == quota->processors);
+    run_case(threaded_call);
+    CHECK(machine.threads_started == quota->processors - 1);
+}
+
+/* ---- The GPU --------------------------------------------------------------------------------- */
+
+#define DRIVER .installed = true, .driver_version = 99000
+#define HOPPER DRIVER, .count = 1, .major = 9
+
+static const struct gpu_fault {
+    const char *words; /* of the message */
+    ef_status status;
+    fake_gpu gpu;
+    const char *cublaslt;
+} gpu_faults[] = {
+    {"no NVIDIA driver", EF_DEVICE_UNAVAILABLE, .gpu = {0}},
+    {"stub", EF_DEVICE_UNAVAILABLE, .gpu = {HOPPER, .failing = "cuDriverGetVersion", .error = 34}},
+    {"supports CUDA 11.8", EF_DEVICE_UNAVAILABLE,
+     .gpu = {.installed = true, .driver_version = 11080}},
+    {"too old", EF_DEVICE_UNAVAILABLE, .gpu = {HOPPER, .missing = "cuGetProcAddress_v2"}},
+    {"lacks cuLaunchKernelEx", EF_DEVICE_UNAVAILABLE,
+     .gpu = {HOPPER, .missing = "cuLaunchKernelEx"}},
+    {"did not start", EF_DEVICE_UNAVAILABLE, .gpu = {HOPPER, .failing = "cuInit", .error = 803}},
+    {"0 are visible", EF_DEVICE_UNAVAILABLE, .gpu = {DRIVER}},
+    {"sm_75", EF_DEVICE_UNAVAILABLE, .gpu = {DRIVER, .count = 1, .major = 7, .minor = 5}},
+    {"opening", EF_DEVICE_UNAVAILABLE,
+     .gpu = {HOPPER, .failing = "cuDevicePrimaryCtxRetain", .error = 2}},
+    {"give a workspace", EF_OUT_OF_MEMORY,
+     .gpu = {HOPPER, .failing = "cuMemPoolCreate", .error = 801}},
+    {"no room", EF_OUT_OF_MEMORY,
+     .gpu = {HOPPER, .failing = "cuMemAllocFromPoolAsync", .error = 2}},
+    {"loading the kernels", EF_DEVICE_FAILURE,
+     .gpu = {HOPPER, .failing = "cuLibraryLoadData", .error = 2}},
+    {"error 719", EF_DEVICE_FAILURE, .gpu = {HOPPER, .failing = "cuLaunchKernelEx", .error = 719}},
+    {"cannot load EPIFUSE_CUBLASLT", EF_DEVICE_UNAVAILABLE, {HOPPER}, "/absent/library.so"},
+    {"lacks cublasLtCreate", EF_DEVICE_UNAVAILABLE, {HOPPER}, "libm.so.6"},
+};
+
+/* The library never reads a GPU's memory, so the host's can stand in for it. */
+static void move_to_the_gpu(trial *t) {
+    for (role which = X; which < ROLES; which++) t->operands[which].view.device = EF_CUDA(0);
+}
+
+static void check_nothing_is_kept(void) {
+    CHECK(machine.gpu.live_allocations == 0 && machine.live_allocations == 0);
+    CHECK(machine.gpu.context == NULL);
+}
+
+static void with_a_faulty_gpu(const void *facts) {
+    const struct gpu_fault *fault = facts;
+    machine.gpu = fault->gpu;
+    setenv("EPIFUSE_CUBLASLT", fault->cublaslt ? fault->cublaslt : "", 1);
+    trial *t = open_trial("linear_backward M=40 N=40 K=40 activation=gelu dx dweight");
+    move_to_the_gpu(t);
+    for (int repeat = 0; repeat < 2; repeat++)
+        expect_failure(invoke(t, NULL), fault->status, fault->words);
+    CHECK(machine.gpu.launches == 0);
+    check_nothing_is_kept();
+    run_case("linear M=8 N=8 K=8");
+}
+
+/* Also the only test of the GPU's plans on a machine that has none. */
+static void without_cublaslt(const void *gpu) {
+    machine.gpu = *(const fake_gpu *)gpu;
+    unsetenv("EPIFUSE_CUBLASLT");
+    ef_device_info info = {.size = sizeof info};
+    CHECK(ef_describe_device(EF_CUDA(0), &info) == EF_OK && strstr(info.detail, "no cuBLASLt"));
+    CHECK(info.path == (machine.gpu.major == 9 ? EF_PATH_TUNED : EF_PATH_GENERAL));
+    for (uint64_t i = 0; i < (uint64_t)20 * ENTRY_POINTS; i++) {
+        trial *t = open_random_trial(i % ENTRY_POINTS, i);
+        move_to_the_gpu(t);
+        call_trial(t);
+        check_nothing_is_kept();
+        close_trial(t);
+    }
+    CHECK(machine.gpu.launches > 20 * ENTRY_POINTS);
+}
+
+static void test_gpu_faults(void) {
+    for (int i = 0; i < COUNT(gpu_faults); i++)
+        if (start_variant("GPU: %s", gpu_faults[i].words))
+            in_a_child(with_a_faulty_gpu, &gpu_faults[i]);
+    for (int major = 8; major <= 10; major++)
+        if (start_variant("no cuBLASLt on sm_%d0", major))
+            in_a_child(without_cublaslt, &(fake_gpu){DRIVER, .count = 1, .major = major});
+}
+
+int main(int count, char **words) {
+    start_harness(count, words);
+    target.tuned = true;
+    if (start_test("no memory")) in_a_child(without_memory, NULL);
+    for (int threads = 0; threads < 3; threads++)
+        if (start_variant("room for %d threads", threads)) in_a_child(with_few_threads, &threads);
+    if (start_variant("no fork handlers")) in_a_child(without_fork_handlers, NULL);
+    for (int i = 0; i < COUNT(quotas); i++)
+        if (start_variant("quota: %s", quotas[i].name)) in_a_child(under_a_quota, &quotas[i]);
+    if (LIBRARY_HAS_CUDA) test_gpu_faults();
+    return finish_harness();
+}
