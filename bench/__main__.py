@@ -10,7 +10,8 @@ import epifuse
 
 DESCRIPTION = """Times epifuse beside the peers that are installed. Each result is first checked
 against f64. A row shows our median time, the best peer's time over ours, our share of the ceiling
-that bounds the row, our largest error and that peer's (1 is about one rounding), and the mark."""
+that bounds the row, our largest error and that peer's (1 is about one rounding), and the mark.
+With "model" as the first argument, it times a whole model's training step instead."""
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -47,6 +48,10 @@ def prepare_process(threads: int) -> None:
 
 
 def main() -> int:
+    if sys.argv[1:2] == ["model"]:
+        from . import model
+
+        return model.main(sys.argv[2:])
     arguments = parse_arguments()
     processors = epifuse.info().devices["cpu"].processors
     arguments.threads = arguments.threads or processors

@@ -1,0 +1,238 @@
+"""A training step of a whole transformers model: stock, patched, and with Liger's patch.
+
+Each contender has a process of its own, since Liger patches classes and each needs its own peak of
+memory. They start and compile at once, and then take turns on the device.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import multiprocessing
+import resource
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+QWEN3_06B = {
+    "vocab_size": 151936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "tie_word_embeddings": True,
+}
+CONTENDERS = {
+    "stock": "transformers with SDPA",
+    "epifuse": "epifuse.transformers.patch",
+    "liger": "Liger's patch, which also covers norms and RoPE",
+    "epifuse+liger": "ours, with Liger's norms and RoPE",
+}
+COMPILATIONS = {"layers": "each layer, the last norm and the loss", "whole": "the whole model"}
+# contender: (its peer, least speed over it, largest share of its memory)
+CUDA_MARKS = {
+    "epifuse": ("stock", 1.25, 0.6),
+    "epifuse:layers": ("stock:layers", 1.0, None),
+    "epifuse:whole": ("stock:whole", 1.0, None),
+}
+CPU_MARKS = {"epifuse": ("stock", 1.0, None)}
+
+
+def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench model", description=__doc__)
+    add = parser.add_argument
+    add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--model", help="a hub name or a folder; default: Qwen3-0.6B's shape, with random weights")
+    add("--layers", type=int, help="of the default model; default: 28, or 2 on the CPU")
+    add("--batch", type=int, help="default: 8, or 2 on the CPU")
+    add("--tokens", type=int, help="in each sequence; default: 2048, or 128 on the CPU")
+    names = "; ".join(f"{name}: {text}" for name, text in CONTENDERS.items())
+    suffixes = " and ".join(f"NAME:{name} compiles {text}" for name, text in COMPILATIONS.items())
+    add("--contender", nargs="+", metavar="NAME", help=f"{names}. {suffixes}")
+    add("--rounds", type=int, default=3, help="turns of each contender")
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    arguments = parser.parse_args(words)
+
+    on_gpu = arguments.device == "cuda"
+    arguments.layers = arguments.layers or (28 if on_gpu else 2)
+    arguments.batch = arguments.batch or (8 if on_gpu else 2)
+    arguments.tokens = arguments.tokens or (2048 if on_gpu else 128)
+    if not arguments.contender:
+        has_liger = on_gpu and importlib.util.find_spec("liger_kernel")
+        arguments.contender = [name for name in CONTENDERS if has_liger or "liger" not in name]
+        arguments.contender += ["stock:layers", "epifuse:layers"] if on_gpu else []
+    for contender in arguments.contender:
+        name, _, compilation = contender.partition(":")
+        if name not in CONTENDERS or compilation not in ("", *COMPILATIONS):
+            parser.error(f"there is no contender {contender}")
+    return arguments
+
+
+def load(arguments: argparse.Namespace) -> Any:
+    """In bf16 on a GPU and in f32 on the CPU, without dropout so that results can be compared."""
+    from transformers import AutoModelForCausalLM, Qwen3Config, logging
+
+    logging.disable_progress_bar()
+    torch.manual_seed(0)
+    settings = {"dtype": torch.bfloat16 if arguments.device == "cuda" else torch.float32}
+    if arguments.model:
+        model = AutoModelForCausalLM.from_pretrained(arguments.model, **settings)
+    else:
+        config = Qwen3Config(**{**QWEN3_06B, "num_hidden_layers": arguments.layers})
+        with torch.device(arguments.device):
+            model = AutoModelForCausalLM.from_config(config, **settings)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    return model.to(arguments.device).train()
+
+
+def prepare(model: Any, contender: str) -> None:
+    name, _, compilation = contender.partition(":")
+    if "liger" in name:
+        from liger_kernel.transformers.monkey_patch import _apply_liger_kernel_to_instance
+
+        only_norms = {"swiglu": False, "geglu": False, "fused_linear_cross_entropy": False}
+        _apply_liger_kernel_to_instance(model, **(only_norms if "epifuse" in name else {}))
+    if "epifuse" in name:
+        from epifuse.transformers import patch
+
+        report = patch(model)
+        if report.left_alone:
+            print(report, flush=True)
+    if compilation == "whole":
+        model.compile()
+    elif compilation == "layers":
+        for child in model.base_model.children():
+            if isinstance(child, torch.nn.ModuleList):
+                for layer in child:
+                    layer.compile()
+            elif "Norm" in type(child).__name__:
+                child.compile()
+        if name == "stock":
+            model.loss_function = torch.compile(model.loss_function)
+
+
+def make_step(model: Any, arguments: argparse.Namespace) -> Callable[[], float]:
+    shape, seeded = (arguments.batch, arguments.tokens), torch.Generator().manual_seed(0)
+    tokens = torch.randint(model.config.vocab_size, shape, generator=seeded).to(arguments.device)
+
+    def step() -> float:
+        model.zero_grad()
+        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        return float(loss.detach())  # which waits for the device
+
+    return step
+
+
+def work(contender: str, arguments: argparse.Namespace, pipe: Connection) -> None:
+    on_gpu = arguments.device == "cuda"
+    model = load(arguments)
+    prepare(model, contender)
+    step = make_step(model, arguments)
+
+    def release() -> None:
+        model.zero_grad()
+        if on_gpu:
+            torch.cuda.empty_cache()
+
+    if ":" in contender:
+        step()
+        release()
+    pipe.send(None)
+    while pipe.recv():
+        loss = step()
+        # A sample from every parameter's gradient.
+        parts = [each.grad.flatten()[:: 1 + each.numel() // 1009] for each in model.parameters()]
+        gradient = torch.cat(parts).float().cpu().numpy()
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        seconds = []
+        for _ in range(3 if on_gpu else 1):
+            start = time.perf_counter()
+            step()
+            seconds.append(time.perf_counter() - start)
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        peak = torch.cuda.max_memory_allocated() if on_gpu else resident
+        release()
+        pipe.send({"seconds": seconds, "peak": peak, "loss": loss, "gradient": gradient})
+
+
+def take_turns(arguments: argparse.Namespace) -> dict[str, list[dict[str, Any]]]:
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    turns: dict[str, list[dict[str, Any]]] = {name: [] for name in arguments.contender}
+    with contextlib.ExitStack() as stack:
+        for name in turns:
+            pipes[name], theirs = context.Pipe()
+            process = context.Process(target=work, args=(name, arguments, theirs))
+            process.start()
+            theirs.close()
+            stack.callback(process.terminate)
+        try:
+            for name in turns:
+                pipes[name].recv()
+            for index in range(arguments.rounds):
+                for name in list(turns)[:: -1 if index % 2 else 1]:
+                    pipes[name].send(True)
+                    turns[name].append(pipes[name].recv())
+        except EOFError:
+            raise SystemExit(f"the process of {name} failed") from None
+    return turns
+
+
+def summarise(turns: dict[str, list[dict[str, Any]]]) -> dict[str, dict[str, float]]:
+    """The gradient's difference is from that of the first contender, relative to its norm."""
+    first = torch.from_numpy(next(iter(turns.values()))[0]["gradient"])
+    return {
+        name: {
+            "seconds": statistics.median(each for turn in taken for each in turn["seconds"]),
+            "peak": taken[-1]["peak"],
+            "loss": taken[0]["loss"],
+            "difference": float((torch.from_numpy(taken[0]["gradient"]) - first).norm())
+            / float(first.norm()),
+        }
+        for name, taken in turns.items()
+    }
+
+
+def main(words: Sequence[str]) -> int:
+    arguments = parse_arguments(words)
+    on_gpu = arguments.device == "cuda"
+    results = summarise(take_turns(arguments))
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=1))
+
+    model = arguments.model or f"Qwen3-0.6B's shape with {arguments.layers} layers"
+    print(f"{model}, {arguments.batch} x {arguments.tokens} tokens, forward and backward")
+    print(f"{'':16}{'ms':>9}{'tokens/s':>10}{'peak GiB':>10}{'loss':>10}{'gradient differs':>18}")
+    for name, result in results.items():
+        rate = arguments.batch * arguments.tokens / result["seconds"]
+        print(
+            f"{name:16}{result['seconds'] * 1e3:9.1f}{rate:10.0f}{result['peak'] / 2**30:10.2f}"
+            f"{result['loss']:10.4f}{result['difference']:18.1e}"
+        )
+    for name, (peer, least, most) in (CUDA_MARKS if on_gpu else CPU_MARKS).items():
+        if name in results and peer in results:
+            speed = results[peer]["seconds"] / results[name]["seconds"]
+            share = results[name]["peak"] / results[peer]["peak"]
+            mark = f"{least}" + (f" in {most:.0%}" if most else "")
+            verdict = "met" if speed >= least and (not most or share <= most) else "MISSED"
+            print(
+                f"{name}: {speed:.2f} over {peer} in {share:.0%} of its memory; {mark}, {verdict}"
+            )
+
+    # Stock's own roundings to bf16 add up to a few percent over the layers.
+    wrong = [
+        name for name in results if not results[name]["difference"] < (0.1 if on_gpu else 1e-3)
+    ]
+    if wrong:
+        print(f"the gradients of {', '.join(wrong)} differ by more than rounding")
+    return 1 if wrong else 0

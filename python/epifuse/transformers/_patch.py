@@ -1,0 +1,163 @@
+"""Deciding what to patch, saying so, and undoing it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from .._info import info
+from . import _attention, _head, _mlp
+from ._devices import path
+from ._modules import FAMILIES, is_overridden, override, stock_class, why_not_stock
+
+
+@dataclass(frozen=True)
+class Report:
+    """Each of "attention", "mlp" and "loss" is a key of one of the two dictionaries."""
+
+    model: str
+    patched: dict[str, str] = field(default_factory=dict)  # with what was done
+    left_alone: dict[str, str] = field(default_factory=dict)  # with the reason
+
+    def __str__(self) -> str:
+        lines = [f"epifuse in {self.model}"]
+        lines += [f"  {part}: {what}" for part, what in self.patched.items()]
+        lines += [f"  {part}: left alone, as {why}" for part, why in self.left_alone.items()]
+        return "\n".join(lines)
+
+
+class _LeftAlone(Exception):
+    pass
+
+
+def _leave_alone_if(reason: str | None) -> None:
+    if reason:
+        raise _LeftAlone(reason)
+
+
+def inner_model(model: object) -> Any:
+    """The transformers model inside any wrappers, such as PEFT's, DDP's and torch.compile's."""
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise TypeError(f"{type(model).__name__} is no transformers model and holds none")
+
+
+def why_unsupported(model: Any) -> str | None:
+    if model.config.model_type not in FAMILIES:
+        return f"the family {model.config.model_type} is not among {', '.join(FAMILIES)}"
+    if model.device.type != "meta" and path(model.device) is None:
+        detail = info().why_no_cuda if model.device.type == "cuda" else None
+        return f"epifuse does not run on {model.device}" + (f" ({detail})" if detail else "")
+    return None
+
+
+def why_no_head(model: Any) -> str | None:
+    if not hasattr(model, "lm_head") or hasattr(model, "multiple_choice_head"):
+        return f"{type(model).__name__} is no causal language model"
+    return why_not_stock(model, "the model") or _head.why_not_linear(model.lm_head)
+
+
+def _patch_attention(model: Any) -> str:
+    config, backbone = model.config, model.base_model
+    current = config._attn_implementation
+    if type(backbone).forward.__module__.partition(".")[0] != "transformers":
+        _leave_alone_if(why_not_stock(backbone, type(backbone).__name__))
+    if config.output_attentions:
+        raise _LeftAlone("config.output_attentions asks for the weights, which are never stored")
+    if getattr(config, "use_bidirectional_attention", False):
+        raise _LeftAlone("transformers' own implementations differ on use_bidirectional_attention")
+    on_gpu = model.device.type == "cuda"
+    if on_gpu and path(model.device) != "tuned" and not _attention.has_softcap(config):
+        raise _LeftAlone(f"only Hopper GPUs have a tuned kernel, and {current} is faster here")
+    if current not in ("sdpa", "eager", _attention.NAME):
+        raise _LeftAlone(f"{current} was chosen, which has rules of its own; load with sdpa")
+
+    if not is_overridden(backbone):
+        backbone._epifuse_stock_attention = current
+        override(backbone, _attention.backbone_methods)
+    config._attn_implementation = _attention.NAME
+    if on_gpu and model.dtype.itemsize > 2 and not _attention.has_softcap(config):
+        return "fused under autocast; SDPA is faster in this dtype, and runs otherwise"
+    return "fused"
+
+
+def _patch_mlp(model: Any) -> str:
+    is_gated = model.config.model_type != "gpt2"
+    mlps = [layer.mlp for layer in (model.base_model.layers if is_gated else model.base_model.h)]
+    projections = ("gate_proj", "up_proj", "down_proj") if is_gated else ("c_fc",)
+    for mlp in mlps:
+        _leave_alone_if(why_not_stock(mlp, type(mlp).__name__))
+        activation = mlp.act_fn if is_gated else mlp.act
+        if _mlp.activation_name(activation) is None:
+            raise _LeftAlone(f"its {type(activation).__name__} has no kernel, or has hooks")
+    whole = sum(all(_mlp.is_plain(getattr(mlp, name)) for name in projections) for mlp in mlps)
+
+    for mlp in mlps:
+        override(mlp, _mlp.gated_methods if is_gated else _mlp.ungated_methods)
+    summary = f"fused in {whole} of {len(mlps)} layers"
+    if whole == len(mlps):
+        return summary
+    others = "only the gate is" if is_gated else "nothing is"
+    return f"{summary}; {others} while projections are adapted, quantised, sharded or hooked"
+
+
+def patch_head(model: Any) -> None:
+    override(model, _head.model_methods)
+    override(model.lm_head, _head.head_methods)
+
+
+def _patch_loss(model: Any) -> str:
+    _leave_alone_if(why_no_head(model))
+    if not _head.has_stock_loss(model):
+        raise _LeftAlone("the model has a loss_function of its own")
+    patch_head(model)
+    return "fused with lm_head; in training mode, a call with labels returns no logits"
+
+
+def patch(
+    model: nn.Module, *, attention: bool = True, mlp: bool = True, loss: bool = True
+) -> Report:
+    """Makes `model` use epifuse's kernels, in place, and reports which parts now do.
+
+    Parameters, their names and checkpoints stay as they are. A call with `labels` in training mode
+    then returns None for the logits, unless it says `skip_logits=False`.
+
+    Args:
+        model: A transformers model, or a wrapper around one.
+        attention: Whether to patch attention and its masks.
+        mlp: Whether to patch the MLPs.
+        loss: Whether to compute the loss in the head, without storing the logits.
+    """
+    inner = inner_model(model)
+    report = Report(type(inner).__name__)
+    parts: dict[str, tuple[bool, Callable[[Any], str]]] = {
+        "attention": (attention, _patch_attention),
+        "mlp": (mlp, _patch_mlp),
+        "loss": (loss, _patch_loss),
+    }
+    for part, (wanted, apply) in parts.items():
+        try:
+            _leave_alone_if(why_unsupported(inner) if wanted else "it was not asked for")
+            report.patched[part] = apply(inner)
+        except _LeftAlone as reason:
+            report.left_alone[part] = str(reason)
+    return report
+
+
+def unpatch(model: nn.Module) -> None:
+    """Undoes `patch`, also on a copy of the patched model."""
+    inner = inner_model(model)
+    modules = {name: module for name, module in inner.named_modules() if is_overridden(module)}
+    for name, module in modules.items():
+        if stock_class(module) is None:
+            raise RuntimeError(
+                f"cannot unpatch {name or 'the model'}: it is now a {type(module).__name__}"
+            )
+    for module in modules.values():
+        module.__class__ = stock_class(module)
+    stock_attention = vars(inner.base_model).pop("_epifuse_stock_attention", None)
+    if stock_attention and inner.config._attn_implementation == _attention.NAME:
+        inner.config._attn_implementation = stock_attention

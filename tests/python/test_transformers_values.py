@@ -1,0 +1,293 @@
+"""A patched model against f64, beside stock: families, masks, caches and the loss's keywords."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+from epifuse.transformers import _attention
+from tiny_models import (
+    FAMILIES,
+    VOCABULARY,
+    WINDOW,
+    attention_is_ours,
+    batch,
+    check,
+    forward_operators,
+    gradients,
+    in_f64,
+    patched,
+    step,
+    step_operators,
+    tiny,
+)
+
+
+@pytest.fixture
+def attention_calls(monkeypatch):
+    """The keywords of each call of `attention` that are not None."""
+    calls, attention = [], _attention.attention
+
+    def spy(*tensors, **keywords):
+        calls.append({name: value for name, value in keywords.items() if value is not None})
+        return attention(*tensors, **keywords)
+
+    monkeypatch.setattr(_attention, "attention", spy)
+    return calls
+
+
+@pytest.mark.parametrize("form", ["plain", "full", "right", "left", "both", "holes", "packed"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_step(family, form, device):
+    assert check(step(batch(form, device)), tiny(family, device)) == step_operators(family, device)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_f64_step_is_exact(family, device):
+    run, stock = step(batch("both", device)), tiny(family, device)
+    torch.testing.assert_close(
+        in_f64(run, patched(stock)), in_f64(run, stock), rtol=1e-10, atol=1e-12
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("family", ["qwen2", "gemma2", "gpt2"])
+def test_dtypes(family, dtype, device):
+    used = check(step(batch("left", device)), tiny(family, device, dtype))
+    sdpa_is_faster = device == "cuda" and dtype is torch.float32 and family != "gemma2"
+    left_out = {"attention", "attention_backward"} if sdpa_is_faster else set()
+    assert used == step_operators(family, device) - left_out
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+def test_autocast(family, dtype, device):
+    def run(model):
+        with torch.autocast(device, dtype, enabled=model.dtype is torch.float32):
+            loss = model(**batch("right", device)).loss
+        assert loss.dtype is model.dtype
+        (loss * 256).backward()
+        return {"loss": loss.detach(), "gradients": gradients(model)}
+
+    used = check(run, tiny(family, device, torch.float32), dtype=dtype)
+    assert used == step_operators(family, device)
+
+
+@pytest.mark.parametrize(
+    ("form", "tensors"),
+    [
+        ("plain", set()),
+        ("full", set()),
+        ("right", {"key_lengths"}),
+        ("left", {"query_starts", "key_starts", "key_lengths"}),
+        ("both", {"query_starts", "key_starts", "key_lengths"}),
+        ("packed", {"query_starts", "key_starts"}),
+        ("holes", {"mask"}),
+    ],
+)
+def test_masks_are_compact(form, tensors, attention_calls, device):
+    patched(tiny("gemma2", device))(**batch(form, device))
+    assert [call.get("window") for call in attention_calls] == [WINDOW, None]
+    for call in attention_calls:
+        given = {name: value for name, value in call.items() if torch.is_tensor(value)}
+        assert given.keys() == tensors
+        assert all(tensor.numel() <= 3 * 19 for tensor in given.values())
+
+
+@pytest.mark.parametrize("form", ["right", "both", "holes"])
+def test_outputs_at_padding_are_those_of_sdpa(form):
+    inputs = batch(form)
+    del inputs["labels"]
+    check(lambda model: {"logits": model(**inputs).logits}, tiny("qwen2"))
+
+
+@pytest.mark.parametrize("how", ["positions", "cumulative lengths"])
+def test_packed_sequences_are_as_if_alone(how):
+    stock, lengths = tiny("mistral"), [7, 1, 11]
+    parts = batch("plain")["input_ids"][:1].split(lengths, 1)
+    inputs = {"position_ids": torch.cat([torch.arange(n) for n in lengths])[None]}
+    if how == "positions":
+        inputs["use_cache"] = False
+    else:  # with a cache, transformers does not look at the positions
+        starts = torch.tensor([0, 7, 8, 19], dtype=torch.int32)
+        inputs |= {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "use_cache": True}
+    torch.testing.assert_close(
+        patched(stock)(torch.cat(parts, 1), **inputs).logits,
+        torch.cat([stock(part).logits for part in parts], 1),
+    )
+
+
+@pytest.mark.parametrize("form", ["plain", "left", "packed"])
+def test_step_that_fills_a_cache(form, device):
+    inputs = {**batch(form, device), "use_cache": True}
+    assert check(step(inputs), tiny("qwen2", device)) == step_operators("qwen2", device)
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_callers_own_mask(additive, device):
+    seen = (torch.rand(3, 1, 19, 19) < 0.5).logical_or(torch.eye(19)).to(device)
+
+    def run(model):
+        mask = torch.where(seen, 0, -torch.inf).to(model.dtype) if additive else seen
+        return step({**batch("plain", device), "attention_mask": mask})(model)
+
+    assert check(run, tiny("llama", device)) == step_operators("llama", device)
+
+
+@pytest.mark.parametrize("form", ["plain", "right"])
+def test_bidirectional_call(form, device):
+    inputs = {**batch(form, device), "is_causal": False}
+    assert check(step(inputs), tiny("qwen2", device)) == step_operators("qwen2", device)
+
+
+def test_cross_attention(device):
+    encoded, real = (
+        torch.randn(3, 7, 64).bfloat16(),
+        torch.arange(7) < torch.tensor([[7], [3], [5]]),
+    )
+
+    def run(model):
+        states = {"encoder_hidden_states": encoded.to(device, model.dtype)}
+        mask = {"encoder_attention_mask": real.to(device)}
+        return step({**batch("left", device), **states, **mask})(model)
+
+    stock = tiny("gpt2", device, add_cross_attention=True)
+    assert check(run, stock) == step_operators("gpt2", device)
+
+
+def test_attention_dropout_applies_only_in_training(device):
+    model, inputs = patched(tiny("llama", device, attention_dropout=0.5)), batch("left", device)
+    assert model(**inputs).loss != model(**inputs).loss
+    assert model.eval()(**inputs).loss == model(**inputs).loss
+
+
+@pytest.mark.parametrize("form", ["full", "left"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("length", [3, 9], ids=["within the window", "beyond the window"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generate(family, length, cache, form, device, attention_calls):
+    """Every model is led along the same tokens, so that a near tie cannot part them."""
+    inputs, new = batch(form, device), 5
+    tokens, real = inputs["input_ids"][:, 6:], inputs["attention_mask"][:, 6:]
+
+    def run(model):
+        output = model.eval().generate(
+            tokens[:, :length],
+            attention_mask=real[:, :length],
+            max_new_tokens=new - 1,
+            prefix_allowed_tokens_fn=lambda row, so_far: [int(tokens[row, len(so_far)])],
+            cache_implementation=cache,
+            disable_compile=True,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        return {"logits": torch.stack(output.logits)}
+
+    assert check(run, tiny(family, device)) == forward_operators(family, device)
+    masks = [call["mask"] for call in attention_calls if "mask" in call]
+    assert all(mask.shape[1:3] == (1, 1) for mask in masks)
+    assert form == "left" or not masks
+
+
+@pytest.mark.parametrize("search", [{}, {"num_beams": 3}, {"prompt_lookup_num_tokens": 3}], ids=str)
+def test_generate_gives_the_same_tokens(search):
+    stock, prompt = tiny("mistral").eval(), batch("plain")["input_ids"][:1, :4].repeat(1, 3)
+    ours, theirs = (
+        model.generate(prompt, max_new_tokens=8, **search) for model in (patched(stock), stock)
+    )
+    assert ours.tolist() == theirs.tolist()
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_several_tokens_after_a_cache(static, device):
+    inputs = batch("holes", device)
+
+    def run(model):
+        cache = transformers.StaticCache(model.config, 24) if static else None
+        logits = []
+        for start, end in (0, 2), (2, 4), (4, 11), (11, 16):
+            output = model.eval()(
+                inputs["input_ids"][:, start:end],
+                attention_mask=inputs["attention_mask"][:, :end],
+                past_key_values=cache,
+            )
+            cache = output.past_key_values
+            logits.append(output.logits)
+        return {"logits": torch.cat(logits, 1)}
+
+    with torch.no_grad():
+        assert check(run, tiny("qwen2", device)) == forward_operators("qwen2", device)
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"num_items_in_batch": 100},
+        {"num_items_in_batch": torch.tensor(100)},
+        {"shift_labels": torch.arange(3 * 19).view(3, 19)},
+        {"ignore_index": 5, "labels": torch.arange(3 * 19).view(3, 19) % 7},
+        {"logits_to_keep": 4, "labels": torch.arange(12).view(3, 4)},
+    ],
+    ids=lambda keywords: next(iter(keywords)),
+)
+def test_keywords_of_the_loss(keywords, device):
+    inputs = {**batch("plain", device), **keywords}
+    assert check(step(inputs), tiny("gemma2", device)) == step_operators("gemma2", device)
+
+
+def test_no_label_counts(device):
+    inputs, stock = batch("plain", device), tiny("llama", device)
+    inputs["labels"].fill_(-100)
+    assert stock(**inputs).loss.isnan()
+    assert patched(stock)(**inputs).loss.isnan()
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+def test_embeddings_as_input(family, device):
+    inputs = batch("plain", device)
+    tokens = inputs.pop("input_ids")
+
+    def run(model):
+        return step({**inputs, "inputs_embeds": model.get_input_embeddings()(tokens)})(model)
+
+    assert check(run, tiny(family, device)) == step_operators(family, device)
+
+
+@pytest.mark.parametrize("name", ["gelu", "gelu_new", "swish", "relu", "tanh", "sigmoid"])
+def test_activations(name):
+    for family, key in ("llama", "hidden_act"), ("gpt2", "activation_function"):
+        stock = tiny(family, num_hidden_layers=1, **{key: name})
+        assert check(step(batch("plain")), stock) == step_operators(family, "cpu")
+
+
+def test_resized_vocabulary(device):
+    stock = tiny("llama", device)
+    ours = patched(stock)
+    for model in stock, ours:
+        torch.manual_seed(0)
+        model.resize_token_embeddings(VOCABULARY + 3, mean_resizing=False)
+    assert check(step(batch("plain", device)), stock, ours) == step_operators("llama", device)
+
+
+def test_classifier(device):
+    stock = tiny("qwen3", device, kind=transformers.AutoModelForSequenceClassification)
+    inputs = {**batch("right", device), "labels": torch.tensor([0, 1, 1], device=device)}
+    used = check(step(inputs), stock)
+    assert used == {name for name in step_operators("qwen3", device) if "entropy" not in name}
+
+
+def test_cuda_graph(cuda):
+    if not attention_is_ours(cuda):
+        pytest.skip("needs a Hopper GPU")
+    stock, inputs = tiny("qwen2", cuda), batch("right", cuda)
+    ours, static = patched(stock), copy.deepcopy(batch("full", cuda))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        step(static)(ours)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = step(static)(ours)
+    for name in "attention_mask", "labels":
+        static[name].copy_(inputs[name])
+    graph.replay()
+    check(lambda model: results if model is ours else step(inputs)(model), stock, ours)

@@ -1,0 +1,151 @@
+"""Tiny random transformers models, batches for them, and the comparison with f64 beside stock."""
+
+import copy
+
+import torch
+import transformers
+from torch.overrides import TorchFunctionMode
+
+import epifuse
+from epifuse.transformers import patch
+
+VOCABULARY, WINDOW = 97, 5
+FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "gemma2", "gpt2")
+_SHARED = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 64,
+    "initializer_range": 0.15,  # large enough for the softmaxes to be far from uniform
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+_GATED = {"intermediate_size": 88, "num_key_value_heads": 2}
+_ONE_WINDOW = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
+_SETTINGS = {
+    "llama": {**_GATED, "mlp_bias": True},
+    "qwen2": {**_GATED, **_ONE_WINDOW},
+    "qwen3": {**_GATED, "head_dim": 24, "tie_word_embeddings": True},
+    "mistral": {**_GATED, "sliding_window": WINDOW},
+    "gemma2": {
+        **_GATED,
+        "head_dim": 16,
+        "sliding_window": WINDOW,
+        "query_pre_attn_scalar": 9,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+    },
+    "gpt2": {
+        "scale_attn_by_inverse_layer_idx": True,
+        **dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0),
+    },
+}
+
+
+def tiny(family, device="cpu", dtype=None, kind=transformers.AutoModelForCausalLM, **settings):
+    """By default in a dtype in which the device runs all of our kernels."""
+    config = transformers.AutoConfig.for_model(
+        family, **{**_SHARED, **_SETTINGS.get(family, {}), **settings}
+    )
+    torch.manual_seed(0)
+    model = kind.from_config(config, attn_implementation="eager" if family == "gemma2" else "sdpa")
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.1)
+    return model.to(device, dtype or (torch.bfloat16 if device == "cuda" else None)).train()
+
+
+def patched(model):
+    model = copy.deepcopy(model)
+    patch(model)
+    return model
+
+
+def batch(form, device="cpu", length=19):
+    """Three rows. No label is predicted from padding, whose outputs are arbitrary in stock."""
+    tokens = torch.randint(2, VOCABULARY, (3, length), generator=torch.Generator().manual_seed(1))
+    inputs = {"input_ids": tokens, "labels": tokens.clone()}
+    if form == "packed":
+        rows = [(length - 9, 1, 8), (length,), (2, length - 2)]
+        positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in rows])
+        inputs["position_ids"] = positions
+        inputs["labels"][positions == 0] = -100
+    elif form != "plain":
+        real = inputs["attention_mask"] = torch.ones_like(tokens)
+        if form in ("right", "both"):
+            real[0, -3:] = real[1, -8:] = 0
+        if form in ("left", "both"):
+            real[0, :7] = real[2, :1] = 0
+        if form == "holes":
+            real[0, 4:6] = real[1, -3:] = 0
+        inputs["labels"][(real == 0) | (real.roll(1, 1) == 0)] = -100
+    return {**{name: tensor.to(device) for name, tensor in inputs.items()}, "use_cache": False}
+
+
+class _NothingInF32(TorchFunctionMode):
+    """transformers computes norms, softmaxes and the loss in f32, whatever the model's dtype."""
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        def widened(value):
+            return torch.float64 if value is torch.float32 else value
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        keywords = {name: widened(value) for name, value in (keywords or {}).items()}
+        return function(*map(widened, arguments), **keywords)
+
+
+def in_f64(run, model):
+    with _NothingInF32():
+        return run(copy.deepcopy(model).double())
+
+
+def gradients(model):
+    found = [each.grad.flatten() for each in model.parameters() if each.requires_grad]
+    model.zero_grad()
+    return torch.cat(found)
+
+
+def step(inputs):
+    def run(model):
+        loss = model(**inputs).loss
+        loss.backward()
+        return {"loss": loss.detach(), "gradients": gradients(model)}
+
+    return run
+
+
+def assert_as_exact(ours, stock, exact, dtype):
+    """Both errors are sums of chance roundings, so ours gets some slack."""
+    assert ours.keys() == exact.keys()
+    for name, value in exact.items():
+        assert ours[name].shape == value.shape, name
+        error, stocks = ((each[name] - value).norm() / value.norm() for each in (ours, stock))
+        rounding = torch.finfo(dtype).eps
+        assert stocks < 100 * rounding, f"{name}: stock is no yardstick"
+        assert error <= 1.5 * stocks + rounding, f"{name}: {error:.2e}, stock {stocks:.2e}"
+
+
+def check(run, stock, ours=None, dtype=None):
+    """Compares run(ours) and run(stock) with f64, and returns the operators that ours called."""
+    ours = patched(stock) if ours is None else ours
+    exact = in_f64(run, stock)
+    with epifuse.trace() as calls:
+        results = run(ours)
+    assert_as_exact(results, run(stock), exact, dtype or stock.dtype)
+    return {call.operator.removeprefix("ef_") for call in calls}
+
+
+def attention_is_ours(device):
+    return device == "cpu" or epifuse.info().devices["cuda:0"].path == "tuned"
+
+
+def forward_operators(family, device):
+    attention = {"attention"} if family == "gemma2" or attention_is_ours(device) else set()
+    return attention | {"linear" if family == "gpt2" else "gated_mlp"}
+
+
+def step_operators(family, device):
+    names = forward_operators(family, device) | {"linear_cross_entropy"}
+    return names | {f"{name}_backward" for name in names}
