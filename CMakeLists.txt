@@ -3,9 +3,11 @@ cmake_minimum_required(VERSION 3.22)
 file(STRINGS include/epifuse.h version_lines REGEX "^#define EF_VERSION_")
 string(REGEX MATCHALL "[0-9]+" version_parts "${version_lines}")
 list(JOIN version_parts "." version)
-project(epifuse VERSION ${version} LANGUAGES C)
+project(epifuse VERSION ${version} LANGUAGES C
+        DESCRIPTION "Fused transformer kernels, forward and backward, for CPUs and NVIDIA GPUs")
 
-option(EPIFUSE_CUDA "Build the CUDA backend if nvcc is found" ON)
+set(EPIFUSE_CUDA ON CACHE STRING "Build the CUDA backend: ON (if nvcc works), OFF or REQUIRED")
+option(EPIFUSE_INSTALL "Install the header, the libraries and their packages" ${PROJECT_IS_TOP_LEVEL})
 option(EPIFUSE_TESTS "Build the C tests and examples" ${PROJECT_IS_TOP_LEVEL})
 option(EPIFUSE_PYTHON "Build the Python extension" OFF)
 option(EPIFUSE_WERROR "Treat warnings as errors" OFF)
@@ -18,9 +20,18 @@ set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_EXTENSIONS OFF)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+endif()
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wvla -Wstrict-prototypes
                     -Wmissing-prototypes $<$<BOOL:${EPIFUSE_WERROR}>:-Werror>)
+
+# Neither the merged object of the static library nor the embedded GPU code survives link-time
+# optimisation, which distributions turn on for everything.
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
+if(CMAKE_C_FLAGS MATCHES "-flto")
+  add_compile_options(-fno-lto)
+endif()
 find_package(Threads REQUIRED)
 
 # What every object of the library is compiled and linked with.
@@ -28,7 +39,9 @@ add_library(epifuse_internal INTERFACE)
 target_include_directories(epifuse_internal INTERFACE include src)
 target_compile_definitions(epifuse_internal INTERFACE _GNU_SOURCE
                            $<$<BOOL:${EPIFUSE_DEVELOPMENT}>:EF_DEVELOPMENT>)
-target_link_libraries(epifuse_internal INTERFACE Threads::Threads m ${CMAKE_DL_LIBS})
+# The pool's threads outlive every call, so dlclose must not take their code away.
+set(epifuse_system_libraries Threads::Threads m ${CMAKE_DL_LIBS} -Wl,-z,nodelete)
+target_link_libraries(epifuse_internal INTERFACE ${epifuse_system_libraries})
 
 file(GLOB common_sources CONFIGURE_DEPENDS src/core/*.c src/ops/*.c)
 add_library(epifuse_common OBJECT ${common_sources})
@@ -37,16 +50,12 @@ target_link_libraries(epifuse_common PRIVATE epifuse_internal)
 # Each backend appends its object libraries to this list.
 set(epifuse_objects epifuse_common)
 include(cmake/cpu.cmake)
-if(EPIFUSE_CUDA)
-  include(cmake/cuda.cmake)
+include(cmake/cuda.cmake)
+include(cmake/libraries.cmake)
+
+if(EPIFUSE_INSTALL)
+  include(cmake/install.cmake)
 endif()
-
-add_library(epifuse SHARED)
-target_include_directories(epifuse PUBLIC include)
-target_link_libraries(epifuse PRIVATE epifuse_internal ${epifuse_objects})
-set_target_properties(epifuse PROPERTIES VERSION ${PROJECT_VERSION}
-                                         SOVERSION ${PROJECT_VERSION_MAJOR})
-
 if(EPIFUSE_PYTHON)
   add_subdirectory(python)
 endif()

@@ -1,39 +1,19 @@
 # The CUDA backend: each src/cuda/kernels/NAME.cu becomes a fatbin that is embedded as
 # `ef_image_NAME`. The toolkit supplies a compiler and headers; nothing of it is linked.
 
-find_program(EPIFUSE_NVCC nvcc PATHS $ENV{CUDA_HOME}/bin /usr/local/cuda/bin)
-if(NOT EPIFUSE_NVCC)
-  message(STATUS "epifuse: no nvcc found, so building for the CPU only")
+include(${CMAKE_CURRENT_LIST_DIR}/toolkit.cmake)
+epifuse_find_toolkit(why_no_cuda)
+if(why_no_cuda)
+  if(EPIFUSE_CUDA STREQUAL "REQUIRED")
+    message(FATAL_ERROR "epifuse: EPIFUSE_CUDA is REQUIRED, but ${why_no_cuda}")
+  endif()
+  message(STATUS "epifuse: building for the CPU only, as ${why_no_cuda}")
+  # pip shows none of this, so the library repeats the reason to whoever asks it for a GPU.
+  string(REGEX REPLACE "[^-A-Za-z0-9 _.,:/=+!']" "" why_no_cuda "${why_no_cuda}")
+  set_property(SOURCE src/core/call.c PROPERTY COMPILE_DEFINITIONS "EF_WHY_NO_CUDA=\"${why_no_cuda}\"")
   return()
 endif()
-
-execute_process(COMMAND ${EPIFUSE_NVCC} --version OUTPUT_VARIABLE nvcc_banner)
-string(REGEX MATCH "release ([0-9]+\\.[0-9]+)" nvcc_release "${nvcc_banner}")
-set(nvcc_version "${CMAKE_MATCH_1}")
-if(NOT nvcc_version VERSION_GREATER_EQUAL 12.5)
-  message(STATUS "epifuse: ${EPIFUSE_NVCC} is older than 12.5, so building for the CPU only")
-  return()
-endif()
-
-execute_process(COMMAND ${EPIFUSE_NVCC} -x cu -E /dev/null
-                RESULT_VARIABLE nvcc_failed OUTPUT_QUIET ERROR_VARIABLE nvcc_complaint)
-if(nvcc_failed)
-  message(STATUS "epifuse: nvcc does not work, so building for the CPU only:\n${nvcc_complaint}")
-  return()
-endif()
-
-file(REAL_PATH ${EPIFUSE_NVCC} nvcc_path)
-cmake_path(GET nvcc_path PARENT_PATH nvcc_directory)
-set(header_hints ${nvcc_directory}/../include
-                 ${nvcc_directory}/../targets/${CMAKE_SYSTEM_PROCESSOR}-linux/include
-                 $ENV{CUDA_HOME}/include)
-find_path(EPIFUSE_CUDA_INCLUDE cudaTypedefs.h HINTS ${header_hints})
-find_path(EPIFUSE_CUBLASLT_INCLUDE cublasLt.h HINTS ${header_hints})
-if(NOT EPIFUSE_CUDA_INCLUDE OR NOT EPIFUSE_CUBLASLT_INCLUDE)
-  message(STATUS "epifuse: nvcc came without cuda.h or cublasLt.h, so building for the CPU only")
-  return()
-endif()
-message(STATUS "epifuse: building the CUDA backend with nvcc ${nvcc_version}")
+message(STATUS "epifuse: building the CUDA backend with ${EPIFUSE_NVCC}")
 
 set(nvcc_flags -fatbin -std=c++17 -Xfatbin=-compress-all -Xptxas=-v
                -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include)

@@ -12,6 +12,9 @@ target_link_libraries(epifuse_native PRIVATE Python::Module epifuse_internal ${e
 target_link_options(epifuse_native PRIVATE LINKER:--version-script=${exports})
 set_target_properties(epifuse_native PROPERTIES OUTPUT_NAME _native PREFIX "" SUFFIX .abi3.so
                       LIBRARY_OUTPUT_DIRECTORY ${package} LINK_DEPENDS ${exports})
+# PyPI's cuBLASLt, which PyTorch brings, lies beside an installed package where no loader looks.
+set_target_properties(epifuse_native PROPERTIES
+                      INSTALL_RPATH "$ORIGIN/../nvidia/cu13/lib;$ORIGIN/../nvidia/cublas/lib")
 install(TARGETS epifuse_native LIBRARY DESTINATION epifuse COMPONENT python EXCLUDE_FROM_ALL)
 
 file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/epifuse

@@ -117,8 +117,9 @@ static bool enter_device(ef_call *call) {
 #ifdef EF_WITH_CUDA
         call->backend = &ef_cuda_backend;
 #else
-        return ef_fail(call, EF_DEVICE_UNAVAILABLE, "%s is unavailable: this build has no CUDA",
-                       ef_device_text(call->device).text);
+        return ef_fail(call, EF_DEVICE_UNAVAILABLE,
+                       "%s is unavailable: the library was built without CUDA, as %s",
+                       ef_device_text(call->device).text, EF_WHY_NO_CUDA);
 #endif
     }
     return call->backend->enter(call);

@@ -1,0 +1,56 @@
+"""Installs the library in every way that docs/install.md gives, and uses it from outside.
+
+    python -m pytest tests/packaging --build FOLDER [--full]
+
+FOLDER is a finished CMake build with CUDA. With ccache, the C is compiled only once more.
+"""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from commands import ROOT, run
+
+
+def pytest_addoption(parser):
+    parser.addoption("--build", type=Path, default=ROOT / "build", help="a finished CMake build")
+    parser.addoption(
+        "--full",
+        action="store_true",
+        help="take each route through pip with and without nvcc, and really compile the kernels",
+    )
+
+
+@pytest.fixture(scope="session")
+def build(request):
+    return request.config.getoption("build").resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _environment(tmp_path_factory):
+    """Each build is in build/ of a copy of the source, so ccache sees the same relative paths."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTHONPATH", raising=False)
+        patch.delenv("EPIFUSE_CUDA", raising=False)
+        patch.setenv("TMPDIR", str(tmp_path_factory.mktemp("temporary")))
+        patch.setenv("SKBUILD_BUILD_DIR", "build")
+        patch.setenv("CC", os.environ.get("CC", "cc"))  # pip would choose another name for it
+        patch.setenv("CMAKE_BUILD_PARALLEL_LEVEL", str(len(os.sched_getaffinity(0))))
+        if shutil.which("ccache"):
+            patch.setenv("CMAKE_C_COMPILER_LAUNCHER", "ccache")
+            patch.setenv("CCACHE_BASEDIR", str(tmp_path_factory.getbasetemp()))
+        yield
+
+
+@pytest.fixture(scope="session")
+def repository(tmp_path_factory):
+    """A repository whose one commit is the checkout as it stands, edits included."""
+    folder = tmp_path_factory.mktemp("repository")
+    run("git", "init", folder)
+    git = ["git", "--git-dir", folder / ".git", "--work-tree", ROOT]
+    run(*git, "add", "--all", cwd=ROOT)
+    run(*git, "-c", "user.name=test", "-c", "user.email=", "commit", "--no-verify", "-m", "Test")
+    run("git", "-C", folder, "reset", "--hard")
+    return folder

@@ -1,0 +1,89 @@
+"""A C program outside the tree, against the installed libraries and against the source."""
+
+import re
+import shutil
+
+import pytest
+
+from commands import HEADER, ROOT, VERSION, defined_symbols, needed_libraries, run, write_script
+
+CONSUMER = ROOT / "tests/packaging/consumer"
+SONAME = f"libepifuse.so.{VERSION.split('.')[0]}"
+
+
+@pytest.fixture(scope="module")
+def libraries(build, tmp_path_factory):
+    """The library folder of an installed tree, which has since been moved."""
+    folder = tmp_path_factory.mktemp("installed")
+    run("cmake", "--install", build, "--prefix", folder / "before")
+    (folder / "before").rename(folder / "after")
+    (archive,) = folder.rglob("libepifuse.a")
+    return archive.parent
+
+
+def check_program(program, shared, **variables):
+    assert run(program, **variables) == f"{VERSION}: 0.5 0.5\n"
+    assert (SONAME in needed_libraries(program)) == shared
+
+
+def check_cmake_project(folder, *options):
+    run("cmake", "-S", CONSUMER, "-B", folder, "-G", "Unix Makefiles", *options)
+    run("cmake", "--build", folder)
+    check_program(folder / "with_epifuse", shared=True)
+    check_program(folder / "with_static", shared=False)
+
+
+def test_only_the_interface_is_global(libraries):
+    interface = set(re.findall(r"^EF_API [^(]*\b(ef_\w+)\(", HEADER, re.MULTILINE))
+    assert defined_symbols(libraries / "libepifuse.a") == interface
+    assert defined_symbols(libraries / f"libepifuse.so.{VERSION}", "--dynamic") == interface
+
+
+def test_no_file_names_the_checkout(libraries):
+    for path in [*libraries.glob("cmake/epifuse/*"), libraries / "pkgconfig/epifuse.pc"]:
+        assert str(ROOT) not in path.read_text()
+
+
+def test_find_package(libraries, tmp_path):
+    (header,) = libraries.parents[1].rglob("epifuse.h")
+    check_cmake_project(tmp_path, f"-DCMAKE_PREFIX_PATH={header.parents[1]}")
+
+
+@pytest.mark.parametrize("shared", [True, False], ids=["shared", "static"])
+def test_pkg_config(libraries, tmp_path, shared):
+    def ask(*options):
+        return run("pkg-config", *options, "epifuse", PKG_CONFIG_PATH=libraries / "pkgconfig")
+
+    assert ask("--modversion").strip() == VERSION
+    flags = ask("--cflags", "--libs")
+    if not shared:
+        flags = ask("--cflags", "--libs", "--static").replace("-lepifuse", "-l:libepifuse.a")
+    run("cc", CONSUMER / "main.c", *flags.split(), "-o", tmp_path / "program")
+    check_program(tmp_path / "program", shared, LD_LIBRARY_PATH=libraries)
+
+
+def test_add_subdirectory(repository, tmp_path):
+    source = shutil.copytree(repository, tmp_path / "epifuse")
+    check_cmake_project(tmp_path / "consumer", f"-DSOURCE={source}", "-DEPIFUSE_CUDA=OFF")
+    # Nothing of ours joins the project's own installation.
+    run("cmake", "--install", tmp_path / "consumer", "--prefix", tmp_path / "installed")
+    assert not (tmp_path / "installed").exists()
+
+
+def test_a_bad_toolkit_is_explained(tmp_path):
+    version = 'case $1 in --version) echo "release 12.8, V12.8.93"; exit;; esac\n'
+    complaint = "echo '#$ gcc -E'; echo 'host.h:1:2: error: unsupported GNU version'; exit 1"
+    toolkits = {
+        "did not run": "exit 127",
+        "is release 12.4, and 12.5 is needed": 'echo "release 12.4, V12.4.131"',
+        "did not work: unsupported GNU version": version + complaint,
+        "came without the driver's headers": version,
+    }
+    for reason, script in toolkits.items():
+        nvcc = write_script(tmp_path / "nvcc", script)
+        configure = ["cmake", "-S", ROOT, "-B", tmp_path / "build", f"-DEPIFUSE_NVCC={nvcc}"]
+        configure += ["-DEPIFUSE_TESTS=OFF", "-DCMAKE_FIND_USE_CMAKE_SYSTEM_PATH=OFF"]
+        expected = f"{nvcc} {reason}"
+        assert f"CPU only, as {expected}" in run(*configure, "-DEPIFUSE_CUDA=ON", CUDA_HOME="")
+        refusal = run(*configure, "-DEPIFUSE_CUDA=REQUIRED", fails=True, CUDA_HOME="")
+        assert expected in " ".join(refusal.split())
