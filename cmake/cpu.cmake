@@ -30,12 +30,15 @@ if(EPIFUSE_X86_64)
   target_compile_definitions(epifuse_cpu PRIVATE EF_WITH_AVX)
   list(APPEND epifuse_cpu_objects epifuse_cpu_avx2 epifuse_cpu_avx512)
 endif()
-list(APPEND epifuse_objects ${epifuse_cpu_objects})
 
-# The pool's threads outlive every call, so dlclose must not take their code away.
-if(CMAKE_EXECUTABLE_FORMAT STREQUAL "ELF")
-  target_link_options(epifuse_internal INTERFACE LINKER:-z,nodelete)
+check_c_source_compiles("int main(void) { return !__AARCH64EL__; }" EPIFUSE_AARCH64)
+if(EPIFUSE_AARCH64)
+  # GCC's early scheduler lifts all of a step's loads above its multiplies, and so spills the tile.
+  epifuse_add_cpu_kernels(neon -DEF_ISA_NEON $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  target_compile_definitions(epifuse_cpu PRIVATE EF_WITH_NEON)
+  list(APPEND epifuse_cpu_objects epifuse_cpu_neon)
 endif()
+list(APPEND epifuse_objects ${epifuse_cpu_objects})
 
 # For tests: the library with portable vectors of 16 lanes, so that any machine can show that no
 # kernel assumes a width. It is defined last, when every backend has added its objects.

@@ -105,7 +105,8 @@ static void after_fork(const char *description) {
     close_trial(model);
 }
 
-static void floating_point_mode_is_kept(const char *description) {
+static void floating_point_mode_is_ignored_and_kept(const char *description) {
+    trial *model = run_model(description);
     trial *t = open_trial(description);
     load_trial(t);
     fesetround(FE_UPWARD);
@@ -115,12 +116,14 @@ static void floating_point_mode_is_kept(const char *description) {
     volatile bool rounds_upward = 1 + smallest > 1;
     fesetround(FE_TONEAREST);
     CHECK(keeps_subnormals && rounds_upward);
+    check_same_bits(t, model);
     close_trial(t);
+    close_trial(model);
 }
 
 void test_threads(void) {
     for_each_case("threads", splittable_calls, any_threads_give_the_same_bits);
     for_each_case("many callers", one_call, many_callers);
     for_each_case("fork", one_call, after_fork);
-    for_each_case("floating-point mode", one_call, floating_point_mode_is_kept);
+    for_each_case("floating-point mode", one_call, floating_point_mode_is_ignored_and_kept);
 }

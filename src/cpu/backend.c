@@ -22,6 +22,7 @@ static void describe(ef_call *call, ef_device_info *info) {
     info->path = EF_PATH_TUNED;
     (void)snprintf(info->isa, sizeof info->isa, "%s", ef_best_kernels()->name);
     ef_name_processor(info->name, sizeof info->name);
+    ef_explain_kernels(info->detail, sizeof info->detail);
 }
 
 static void *allocate(ef_call *call, size_t bytes) {

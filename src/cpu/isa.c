@@ -18,22 +18,21 @@ static unsigned saved_registers(void) {
     return low;
 }
 
-static bool is_limit(const ef_cpu_kernels *kernels) {
-    const char *limit = getenv("EPIFUSE_ISA");
-    return limit && strcmp(limit, kernels->name) == 0;
-}
+static const ef_cpu_kernels *const ladder[] = {&ef_kernels_portable, &ef_kernels_avx2,
+                                               &ef_kernels_avx512};
 
-static const ef_cpu_kernels *choose_kernels(void) {
+static const char *missing_for(const ef_cpu_kernels *kernels) {
     unsigned eax, ebx, ecx, edx;
-    if (is_limit(&ef_kernels_portable) || !__get_cpuid(1, &eax, &ebx, &ecx, &edx) ||
-        !has_all(ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C) ||
-        !has_all(saved_registers(), SAVES_YMM) ||
-        !__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) || !has_all(ebx, bit_AVX2))
-        return &ef_kernels_portable;
-    if (is_limit(&ef_kernels_avx2) || !has_all(saved_registers(), SAVES_ZMM) ||
-        !has_all(ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL))
-        return &ef_kernels_avx2;
-    return &ef_kernels_avx512;
+    if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || !has_all(ecx, bit_AVX | bit_FMA | bit_F16C))
+        return "a processor with AVX2, FMA and F16C";
+    const unsigned saved = has_all(ecx, bit_OSXSAVE) ? saved_registers() : 0;
+    if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) || !has_all(ebx, bit_AVX2))
+        return "a processor with AVX2, FMA and F16C";
+    if (!has_all(saved, SAVES_YMM)) return "a system that saves the AVX registers";
+    if (kernels == &ef_kernels_avx2) return NULL;
+    if (!has_all(ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL))
+        return "a processor with AVX-512 F, BW, DQ and VL";
+    return has_all(saved, SAVES_ZMM) ? NULL : "a system that saves the AVX-512 registers";
 }
 
 static int64_t reported_cache(void) {
@@ -56,13 +55,73 @@ void ef_name_processor(char *name, size_t size) {
     else
         (void)snprintf(name, size, "CPU");
 }
+#elif defined(EF_WITH_NEON)
+#include <sys/auxv.h>
+
+static const ef_cpu_kernels *const ladder[] = {&ef_kernels_portable, &ef_kernels_neon};
+
+static const char *missing_for(const ef_cpu_kernels *kernels) {
+    (void)kernels;
+    return getauxval(AT_HWCAP) & HWCAP_ASIMD ? NULL : "a processor with Advanced SIMD";
+}
+
+/* The registers that describe the caches are the kernel's alone. */
+static int64_t reported_cache(void) { return 0; }
+
+/* An Arm core has numbers for a name. Linux answers for this register if it sets HWCAP_CPUID. */
+void ef_name_processor(char *name, size_t size) {
+    if (!(getauxval(AT_HWCAP) & HWCAP_CPUID)) {
+        (void)snprintf(name, size, "AArch64");
+        return;
+    }
+    uint64_t identity;
+    __asm__ volatile("mrs %0, midr_el1" : "=r"(identity));
+    (void)snprintf(name, size, "AArch64 implementer 0x%02x part 0x%03x",
+                   (unsigned)(identity >> 24 & 0xFF), (unsigned)(identity >> 4 & 0xFFF));
+}
 #else
-static const ef_cpu_kernels *choose_kernels(void) { return &ef_kernels_portable; }
+static const ef_cpu_kernels *const ladder[] = {&ef_kernels_portable};
+
+static const char *missing_for(const ef_cpu_kernels *kernels) {
+    (void)kernels;
+    return NULL;
+}
 
 static int64_t reported_cache(void) { return 0; }
 
 void ef_name_processor(char *name, size_t size) { (void)snprintf(name, size, "CPU"); }
 #endif
+
+/* Each section above gives `ladder`, this build's kernels from the slowest up, and `missing_for`:
+ * what a rung above the first needs and lacks, or null. */
+enum { RUNGS = sizeof ladder / sizeof *ladder };
+
+static bool is_limit(const ef_cpu_kernels *kernels) {
+    const char *limit = getenv("EPIFUSE_ISA");
+    return limit && strcmp(limit, kernels->name) == 0;
+}
+
+static const ef_cpu_kernels *choose_kernels(void) {
+    int rung = 0;
+    while (rung + 1 < RUNGS && !is_limit(ladder[rung]) && !missing_for(ladder[rung + 1])) rung++;
+    return ladder[rung];
+}
+
+void ef_explain_kernels(char *text, size_t size) {
+    const char *limit = getenv("EPIFUSE_ISA");
+    const ef_cpu_kernels *better = NULL;
+    bool limit_is_known = !limit || !*limit;
+    for (int rung = 0; rung < RUNGS; rung++) {
+        if (rung > 0 && ladder[rung - 1] == ef_best_kernels()) better = ladder[rung];
+        limit_is_known |= is_limit(ladder[rung]);
+    }
+    if (!limit_is_known)
+        (void)snprintf(text, size, "EPIFUSE_ISA is ignored: this build has no '%.32s'", limit);
+    else if (better && missing_for(better))
+        (void)snprintf(text, size, "%s needs %s", better->name, missing_for(better));
+    else
+        (void)snprintf(text, size, "%s", better ? "limited by EPIFUSE_ISA" : "");
+}
 
 /* Caches above the limit are often shared, or differ among the cores of one processor. */
 int64_t ef_second_level_cache(void) {

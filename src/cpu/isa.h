@@ -25,9 +25,13 @@ extern const ef_cpu_kernels ef_kernels_f64;
 extern const ef_cpu_kernels ef_kernels_portable;
 extern const ef_cpu_kernels ef_kernels_avx2;   /* only if EF_WITH_AVX */
 extern const ef_cpu_kernels ef_kernels_avx512; /* only if EF_WITH_AVX */
+extern const ef_cpu_kernels ef_kernels_neon;   /* only if EF_WITH_NEON */
 
 /* The best f32 kernels that the processor, the system and EPIFUSE_ISA allow. */
 const ef_cpu_kernels *ef_best_kernels(void);
+
+/* Why those are not the best of this build, for people; empty if they are. */
+void ef_explain_kernels(char *text, size_t size);
 
 /* Bytes of second-level cache that one core can count on, from 256 KiB to 1 MiB. */
 int64_t ef_second_level_cache(void);

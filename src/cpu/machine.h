@@ -21,6 +21,30 @@ static inline void ef_restore_mode(ef_float_mode found) {
 }
 
 static inline void ef_pause(void) { _mm_pause(); }
+#elif defined(__aarch64__)
+#include <stdint.h>
+
+/* FPCR holds only controls: rounding, flushing, traps, and the forms of NaN and of f16. */
+typedef uint64_t ef_float_mode;
+enum { EF_FPCR_DEFAULT = 0 };
+
+static inline void ef_set_mode(ef_float_mode mode) {
+    __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory");
+}
+
+static inline ef_float_mode ef_enter_default_mode(void) {
+    ef_float_mode found;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(found));
+    if (found != EF_FPCR_DEFAULT) ef_set_mode(EF_FPCR_DEFAULT);
+    return found;
+}
+
+static inline void ef_restore_mode(ef_float_mode found) {
+    if (found != EF_FPCR_DEFAULT) ef_set_mode(found);
+}
+
+/* YIELD does nothing on a core with one thread; ISB waits about as long as x86's PAUSE. */
+static inline void ef_pause(void) { __asm__ volatile("isb"); }
 #else
 #include <fenv.h>
 

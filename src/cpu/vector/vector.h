@@ -37,6 +37,8 @@
 #include "cpu/vector/avx512.h"
 #elif defined(EF_ISA_AVX2)
 #include "cpu/vector/avx2.h"
+#elif defined(EF_ISA_NEON)
+#include "cpu/vector/neon.h"
 #else
 #include "cpu/vector/portable.h"
 #endif
