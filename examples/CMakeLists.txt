@@ -1,8 +1,30 @@
-add_executable(byte_model byte_model.c)
-target_link_libraries(byte_model PRIVATE epifuse m)
-target_compile_options(byte_model PRIVATE -fno-math-errno) # lets sqrtf be vectorised
-set_target_properties(byte_model PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+add_compile_options(-fno-math-errno) # lets sqrtf be vectorised
 
-# From 8 bits a byte, the loss must end below 3.
-add_test(NAME byte-model COMMAND byte_model --steps 150 ${PROJECT_SOURCE_DIR}/include/epifuse.h)
-set_tests_properties(byte-model PROPERTIES PASS_REGULAR_EXPRESSION "100% +[0-9]+ +[0-2]\\.")
+add_library(transformer OBJECT transformer.c)
+target_include_directories(transformer PUBLIC .)
+target_link_libraries(transformer PUBLIC epifuse m)
+
+add_executable(byte_model byte_model.c)
+target_link_libraries(byte_model PRIVATE transformer)
+
+add_executable(test_transformer ../tests/examples/test_transformer.c)
+target_link_libraries(test_transformer PRIVATE transformer)
+add_test(NAME transformer COMMAND test_transformer)
+
+# From 8 bits a byte, the loss must end below 2.5. The byte before alone can only bring it to 3.2.
+add_test(NAME byte-model COMMAND byte_model --steps 200 ${PROJECT_SOURCE_DIR}/LICENSE)
+set_tests_properties(byte-model PROPERTIES PASS_REGULAR_EXPRESSION "100% +200 +(1\\.|2\\.[0-4])")
+
+if(TARGET epifuse_cuda)
+  # PyPI's runtime has no name without a version.
+  find_library(EPIFUSE_CUDART NAMES cudart libcudart.so.13 libcudart.so.12 NAMES_PER_DIR
+               HINTS ${EPIFUSE_CUDA_INCLUDE}/.. PATH_SUFFIXES lib64 lib)
+endif()
+if(TARGET epifuse_cuda AND EPIFUSE_CUDART)
+  add_executable(cuda_loss cuda_loss.c)
+  target_include_directories(cuda_loss SYSTEM PRIVATE ${EPIFUSE_CUDA_INCLUDE})
+  target_link_libraries(cuda_loss PRIVATE epifuse m ${EPIFUSE_CUDART})
+  add_test(NAME cuda-loss COMMAND cuda_loss)
+  set_tests_properties(cuda-loss PROPERTIES SKIP_REGULAR_EXPRESSION "^no GPU: ")
+endif()
