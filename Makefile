@@ -1,8 +1,10 @@
 # Shorthand for CMake. Whatever else is needed is installed into $(VENV).
 #
-#   make                 the library, the C tests and the example
-#   make run [TEXT=...]  train a small language model on a text file
+#   make                 the library, the C tests and the examples
+#   make run [TEXT=...]  train a small transformer on a text file
 #   make test            the C and Python tests
+#   make test-packages   install with CMake and pip, and use the result; ARGS=--full for every way
+#   make test-emulated   the C tests on other processors, under qemu; ARGS=--full for all of them
 #   make bench [ARGS=]   the benchmark
 #   make lint            formatters, linters and type checks
 
@@ -18,7 +20,7 @@ CMAKE = $(WITH_TOOLS) cmake
 PYTHON = PYTHONPATH=$(BUILD)/python $(VENV)/bin/python
 WITH_PYTHON = -DEPIFUSE_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
 
-.PHONY: all run test bench lint clean
+.PHONY: all run test test-packages test-emulated bench lint clean
 
 all:
 	@$(PROVIDE) cmake
@@ -35,6 +37,13 @@ test:
 	@$(MAKE) CMAKE_FLAGS="$(CMAKE_FLAGS) $(WITH_PYTHON)"
 	@$(WITH_TOOLS) ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure
 	$(PYTHON) -m pytest tests/python
+
+test-packages: all
+	@$(PROVIDE) test
+	$(WITH_TOOLS) python -m pytest tests/packaging --build=$(BUILD) $(ARGS)
+
+test-emulated: all
+	$(WITH_TOOLS) tools/emulate $(ARGS) $(BUILD)
 
 bench:
 	@$(PROVIDE) bench
