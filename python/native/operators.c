@@ -215,8 +215,9 @@ static const ef_py_field linear_cross_entropy_fields[] = {
     FIELD(INPUT, x), FIELD(INPUT, weight), FIELD(INPUT, bias), FIELD(INPUT, target),
     FIELD(INPUT, class_weights), FIELD(INPUT, divisor),
     FIELD(OUTPUT, loss), FIELD(OUTPUT, lse), FIELD(OUTPUT, lse_remainder), FIELD(OUTPUT, entropy),
-    FIELD(OUTPUT, prediction), FIELD(OUTPUT, dx), FIELD(OUTPUT, dweight), FIELD(OUTPUT, dbias),
-    FIELD(FLAG, save), FIELD(SAVED, saved),
+    FIELD(OUTPUT, prediction), FIELD(OUTPUT, top_score), FIELD(OUTPUT, target_score),
+    FIELD(OUTPUT, score_sum), FIELD(OUTPUT, dx), FIELD(OUTPUT, dweight), FIELD(OUTPUT, dbias),
+    FIELD(FLAG, save), FIELD(SAVED, saved), FIELD(INT64, class_offset), FIELD(INT64, class_count),
     LOSS_OPTIONS,
     {0},
 };
@@ -230,7 +231,7 @@ static const ef_py_field linear_cross_entropy_backward_fields[] = {
     FIELD(INPUT, lse_remainder), FIELD(INPUT, entropy), FIELD(INPUT, dloss), FIELD(INPUT, dlse),
     FIELD(INPUT, dentropy),
     FIELD(OUTPUT, dx), FIELD(OUTPUT, dweight), FIELD(OUTPUT, dbias),
-    FIELD(SAVED, saved),
+    FIELD(SAVED, saved), FIELD(INT64, class_offset), FIELD(INT64, class_count),
     LOSS_OPTIONS,
     {0},
 };

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import epifuse
+from ranks import Ranks
 
 
 @functools.cache
@@ -23,6 +24,14 @@ def cuda():
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """ranks(function, *arguments) calls a module's function on each of two ranks."""
+    processes = Ranks()
+    yield processes
+    processes.stop()
 
 
 @pytest.fixture(autouse=True)

@@ -16,6 +16,7 @@ from ._attention import attention, merge_attention
 from ._cross_entropy import cross_entropy
 from ._gated import gated_mlp, linear_gated
 from ._glu import gated, glu
+from ._head_shards import VocabularyShard
 from ._linear import linear
 from ._linear_cross_entropy import linear_cross_entropy, linear_logprobs
 from ._linear_exp import linear_exp
@@ -24,6 +25,7 @@ from ._scaled_dot_product_attention import scaled_dot_product_attention
 from ._softmax import log_softmax, logsumexp, softmax
 
 __all__ = [
+    "VocabularyShard",
     "attention",
     "cross_entropy",
     "gated",
