@@ -40,7 +40,7 @@ class Runtime(NamedTuple):
 
     stream: int | None = None  # None: ask the first CUDA array
     allocate: Callable[[Any, int], object] | None = None  # (first array, bytes) -> a buffer
-    torch_threads: bool = False
+    is_torch: bool = False  # use its threads; none of its tensors is read-only
     deterministic: bool = False
     allow_tf32: bool = False
 
@@ -79,15 +79,21 @@ def _block(changes: dict[str, Any], calls: list[Call] | None) -> Iterator[None]:
             _rebuild()
 
 
-def _check_limit(caller: str, name: str, limit: int | None, bits: int) -> None:
-    if limit is not None and not 0 <= operator.index(limit) < 2**bits:
+def _checked_limit(caller: str, name: str, limit: int | None, bits: int) -> Any:
+    if limit is None:
+        return None
+    if not 0 <= operator.index(limit) < 2**bits:
         raise ValueError(f"{caller}: {name} must be in [0, 2**{bits}), not {limit}")
+    return operator.index(limit)
 
 
 def with_workspace_limit(caller: str, max_workspace: int | None) -> Options:
     """The current options, for a call that has a limit of its own."""
-    _check_limit(caller, "max_workspace", max_workspace, 63)
-    return current if max_workspace is None else current._replace(max_workspace=max_workspace)
+    if max_workspace is None:
+        return current
+    return current._replace(
+        max_workspace=_checked_limit(caller, "max_workspace", max_workspace, 63)
+    )
 
 
 def options(
@@ -110,11 +116,9 @@ def options(
         allow_tf32: Let f32 products on CUDA use TF32. `epifuse.torch` also does if PyTorch's
             switch is on.
     """
-    _check_limit("options", "threads", threads, 31)
-    _check_limit("options", "max_workspace", max_workspace, 63)
     given = {
-        "threads": threads,
-        "max_workspace": max_workspace,
+        "threads": _checked_limit("options", "threads", threads, 31),
+        "max_workspace": _checked_limit("options", "max_workspace", max_workspace, 63),
         "force_general": force_general,
         "deterministic": deterministic,
         "allow_tf32": allow_tf32,

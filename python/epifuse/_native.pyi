@@ -3,9 +3,14 @@ from typing import Any, Protocol
 from ._execution import Options, Path, Runtime
 
 class Operator(Protocol):
-    """The keywords are the fields of its C argument struct; None leaves one at its default."""
+    """The keywords are the fields of its C argument struct; None leaves one at its default.
 
-    def __call__(self, options: Options, runtime: Runtime, /, **fields: Any) -> Any: ...
+    Fields may also come first, as a tuple of names and then their values.
+    """
+
+    def __call__(
+        self, options: Options, runtime: Runtime, /, *named: Any, **fields: Any
+    ) -> Any: ...
 
 linear: Operator
 linear_backward: Operator

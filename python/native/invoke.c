@@ -145,8 +145,6 @@ static bool set_field(invocation *call, const ef_py_field *field, PyObject *valu
 /* None leaves a field at its default. */
 static bool set_fields(invocation *call, PyObject *indices, PyObject *names,
                        PyObject *const *values) {
-    memset(call->args, 0, call->entry->size);
-    memcpy(call->args, &call->entry->size, sizeof(size_t));
     const Py_ssize_t count = names ? PyTuple_Size(names) : 0;
     for (Py_ssize_t i = 0; i < count; i++) {
         PyObject *name = PyTuple_GetItem(names, i);
@@ -161,71 +159,113 @@ static bool set_fields(invocation *call, PyObject *indices, PyObject *names,
     return true;
 }
 
+/* The places in the tuples of _execution.py. */
+enum { THREADS, MAX_WORKSPACE, FORCE_GENERAL, DETERMINISTIC, ALLOW_TF32, OBSERVE, OPTIONS };
+enum { STREAM, ALLOCATE, IS_TORCH, ALSO_DETERMINISTIC, ALSO_TF32, RUNTIME };
+
+static bool is_set(PyObject *tuple, int place) {
+    return PyObject_IsTrue(PyTuple_GetItem(tuple, place)) > 0;
+}
+
 static bool set_execution(invocation *call, PyObject *options, PyObject *runtime) {
-    ef_exec *exec = &call->exec;
-    *exec = (ef_exec){.size = sizeof *exec};
-    Py_ssize_t max_workspace = 0;
-    int torch_threads = 0, deterministic = 0, allow_tf32 = 0;
-    PyObject *stream = NULL;
-    if (!PyArg_ParseTuple(options, "inpppO", &exec->threads, &max_workspace, &exec->force_general,
-                          &exec->deterministic, &exec->allow_tf32, &call->observe) ||
-        !PyArg_ParseTuple(runtime, "OOppp", &stream, &call->allocate, &torch_threads,
-                          &deterministic, &allow_tf32))
-        return false;
-    exec->max_workspace = (size_t)max_workspace;
-    exec->deterministic |= deterministic;
-    exec->allow_tf32 |= allow_tf32;
-    if (torch_threads) ef_py_use_torch_threads(exec);
-    return ef_py_begin_borrowing(&call->borrowed, call->entry->name, stream);
+    call->exec = (ef_exec){
+        .size = sizeof call->exec,
+        .max_workspace = PyLong_AsSize_t(PyTuple_GetItem(options, MAX_WORKSPACE)),
+        .threads = (int32_t)PyLong_AsLong(PyTuple_GetItem(options, THREADS)),
+        .deterministic = is_set(options, DETERMINISTIC) || is_set(runtime, ALSO_DETERMINISTIC),
+        .allow_tf32 = is_set(options, ALLOW_TF32) || is_set(runtime, ALSO_TF32),
+        .force_general = is_set(options, FORCE_GENERAL),
+    };
+    call->observe = PyTuple_GetItem(options, OBSERVE);
+    call->allocate = PyTuple_GetItem(runtime, ALLOCATE);
+    const bool is_torch = is_set(runtime, IS_TORCH);
+    if (is_torch) ef_py_use_torch_threads(&call->exec);
+    return ef_py_begin_borrowing(&call->borrowed, call->entry->name,
+                                 PyTuple_GetItem(runtime, STREAM), is_torch);
 }
 
 /* ---- Running --------------------------------------------------------------------------------- */
 
-static bool run(invocation *call, ef_query *query) {
+static ef_status try_to_run(invocation *call, ef_query *query) {
     call->exec.stream = call->borrowed.stream;
     call->exec.query = query;
     PyThreadState *thread = PyEval_SaveThread();
     const ef_status status = call->entry->run(call->args, &call->exec);
     PyEval_RestoreThread(thread);
     call->exec.query = NULL;
+    return status;
+}
+
+static bool succeeded(ef_status status) {
     if (status != EF_OK) ef_py_raise(status);
     return status == EF_OK;
 }
+
+static bool run(invocation *call, ef_query *query) { return succeeded(try_to_run(call, query)); }
 
 static bool allocate(invocation *call, const char *name, size_t size, PyObject **array,
                      ef_py_bytes *bytes) {
     *bytes = (ef_py_bytes){0};
     if (size == 0 || call->allocate == Py_None) return true;
+    Py_XDECREF(*array);
     *array = PyObject_CallFunction(call->allocate, "On", call->first_array, (Py_ssize_t)size);
     return *array && ef_py_borrow_bytes(&call->borrowed, name, *array, bytes);
 }
 
 /* The workspace is dropped as soon as the kernels are enqueued. That is safe because a framework
  * hands its memory out again only to later work on the same stream. */
-static bool allocate_buffers(invocation *call, const ef_query *query) {
+static bool lend_workspace(invocation *call, size_t size) {
     ef_py_bytes bytes;
-    if (call->wants_saved) {
-        if (!allocate(call, "saved", query->saved_size, &call->saved, &bytes)) return false;
-        memcpy(call->wants_saved, &bytes, sizeof bytes);
-    }
-    if (!allocate(call, "workspace", query->workspace_size, &call->workspace, &bytes)) return false;
+    if (!allocate(call, "workspace", size, &call->workspace, &bytes)) return false;
     call->exec.workspace = bytes.data;
     call->exec.workspace_size = bytes.size;
     return true;
 }
 
+static bool lend_saved(invocation *call, size_t size) {
+    ef_py_bytes bytes;
+    if (!call->wants_saved) return true;
+    if (!allocate(call, "saved", size, &call->saved, &bytes)) return false;
+    memcpy(call->wants_saved, &bytes, sizeof bytes);
+    return true;
+}
+
+/* A query takes as long as a small call. So if the operator last needed only a little workspace,
+ * the call is tried with that much; if it is refused, it has written nothing. Without a limit the
+ * plan does not depend on the workspace, so neither does the result. */
+enum { LITTLE_WORKSPACE = 1 << 16 };
+static size_t last_workspace[EF_PY_OPERATORS]; /* guarded by the GIL */
+
 static bool plan_and_run(invocation *call) {
     if (call->allocate == Py_None && call->observe == Py_None) return run(call, NULL);
 
+    size_t *last = &last_workspace[call->entry - ef_py_operators];
+    if (*last <= LITTLE_WORKSPACE && call->observe == Py_None && !call->wants_saved &&
+        !call->exec.max_workspace) {
+        if (!lend_workspace(call, *last)) return false;
+        if (!call->exec.workspace) call->exec.workspace = call; /* null would let it allocate */
+        const ef_status status = try_to_run(call, NULL);
+        if (status != EF_WORKSPACE_TOO_SMALL) return succeeded(status);
+    }
+
     ef_query query = {.size = sizeof query};
-    if (!run(call, &query) || !allocate_buffers(call, &query)) return false;
-    if (!run(call, NULL)) return false;
+    if (!run(call, &query)) return false;
+    *last = query.workspace_size;
+    if (!lend_saved(call, query.saved_size) || !lend_workspace(call, query.workspace_size) ||
+        !run(call, NULL))
+        return false;
     if (call->observe == Py_None) return true;
     PyObject *result = PyObject_CallFunction(
         call->observe, "sssnn", call->entry->name, ef_py_path_name(query.path), query.kernels,
         (Py_ssize_t)query.workspace_size, (Py_ssize_t)query.saved_size);
     Py_XDECREF(result);
     return result != NULL;
+}
+
+static bool are_well_formed(PyObject *const *arguments, Py_ssize_t count) {
+    return count >= 2 && PyTuple_Size(arguments[0]) == OPTIONS &&
+           PyTuple_Size(arguments[1]) == RUNTIME &&
+           (count == 2 || PyTuple_Size(arguments[2]) == count - 3);
 }
 
 PyObject *ef_py_invoke(PyObject *self, PyObject *const *arguments, Py_ssize_t count,
@@ -235,11 +275,15 @@ PyObject *ef_py_invoke(PyObject *self, PyObject *const *arguments, Py_ssize_t co
     call.first_array = NULL;
     call.workspace = call.saved = NULL;
     call.wants_saved = NULL;
-    if (count != 2)
-        return PyErr_Format(PyExc_TypeError, "%s takes options, a runtime and keywords",
+    if (!are_well_formed(arguments, count))
+        return PyErr_Format(PyExc_TypeError, "%s takes options, a runtime and fields",
                             call.entry->name);
     if (!set_execution(&call, arguments[0], arguments[1])) return NULL;
-    const bool done = set_fields(&call, PyTuple_GetItem(self, 1), keywords, arguments + count) &&
+    memset(call.args, 0, call.entry->size);
+    memcpy(call.args, &call.entry->size, sizeof(size_t));
+    PyObject *indices = PyTuple_GetItem(self, 1);
+    const bool done = (count == 2 || set_fields(&call, indices, arguments[2], arguments + 3)) &&
+                      set_fields(&call, indices, keywords, arguments + count) &&
                       plan_and_run(&call);
     ef_py_end_borrowing(&call.borrowed);
     Py_XDECREF(call.workspace);

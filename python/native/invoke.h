@@ -1,4 +1,5 @@
-/* One call of an operator from Python: name(options, runtime, /, **fields). */
+/* One call of an operator from Python: name(options, runtime, /, **fields). Fields may also come
+ * before the keywords, as a tuple of names and then their values, which spares a dict. */
 #ifndef EF_PYTHON_INVOKE_H
 #define EF_PYTHON_INVOKE_H
 

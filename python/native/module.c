@@ -24,16 +24,8 @@ static PyObject *find_torch_threads(PyObject *module, PyObject *unused) {
 }
 
 static bool add_operators(PyObject *module) {
-    size_t count = 0;
-    while (ef_py_operators[count].name) count++;
-    /* Never freed: the functions point into it. */
-    static PyMethodDef *methods;
-    methods = PyMem_Calloc(count, sizeof *methods);
-    if (!methods) {
-        PyErr_NoMemory();
-        return false;
-    }
-    for (size_t i = 0; i < count; i++) {
+    static PyMethodDef methods[EF_PY_OPERATORS]; /* the functions point into it */
+    for (size_t i = 0; i < EF_PY_OPERATORS; i++) {
         const ef_py_operator *entry = &ef_py_operators[i];
         methods[i] = (PyMethodDef){entry->name, (PyCFunction)(void (*)(void))ef_py_invoke,
                                    METH_FASTCALL | METH_KEYWORDS, NULL};

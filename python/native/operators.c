@@ -1,4 +1,4 @@
-/* To bind an operator, list its fields and add it to the table at the end, and to _native.pyi. */
+/* To bind an operator, list its fields and add it to the table at the end and to _native.pyi. */
 #include "operators.h"
 
 /* clang-format off */
@@ -285,7 +285,7 @@ static const ef_py_field merge_attention_backward_fields[] = {
 };
 #undef ARGS
 
-const ef_py_operator ef_py_operators[] = {
+const ef_py_operator ef_py_operators[EF_PY_OPERATORS] = {
     OPERATOR(linear),
     OPERATOR(linear_backward),
     OPERATOR(linear_softmax),
@@ -308,6 +308,5 @@ const ef_py_operator ef_py_operators[] = {
     OPERATOR(attention_backward),
     OPERATOR(merge_attention),
     OPERATOR(merge_attention_backward),
-    {0},
 };
 /* clang-format on */

@@ -33,8 +33,8 @@ typedef struct ef_py_operator {
     const ef_py_field *fields; /* ends with a null name */
 } ef_py_operator;
 
-enum { EF_PY_MAX_ARGS_SIZE = 512 };
+enum { EF_PY_OPERATORS = 22, EF_PY_MAX_ARGS_SIZE = 512 };
 
-extern const ef_py_operator ef_py_operators[]; /* ends with a null name */
+extern const ef_py_operator ef_py_operators[EF_PY_OPERATORS];
 
 #endif

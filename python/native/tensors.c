@@ -7,8 +7,11 @@ bool ef_py_prepare_tensors(void) {
     return exchange_attribute != NULL;
 }
 
-bool ef_py_begin_borrowing(ef_py_borrowed *borrowed, const char *operator_name, PyObject *stream) {
+bool ef_py_begin_borrowing(ef_py_borrowed *borrowed, const char *operator_name, PyObject *stream,
+                           bool all_writable) {
     borrowed->operator_name = operator_name;
+    borrowed->known_type = NULL;
+    borrowed->all_writable = all_writable;
     borrowed->count = 0;
     borrowed->has_stream = stream != Py_None;
     borrowed->stream = borrowed->has_stream ? PyLong_AsVoidPtr(stream) : NULL;
@@ -57,7 +60,7 @@ static const DLPackExchangeAPI *find_exchange(PyObject *array) {
 static bool export_by_exchange(ef_py_borrowed *borrowed, const DLPackExchangeAPI *exchange,
                                PyObject *array, bool written, exported *result) {
     /* The plain view is the cheaper, but only the managed form says whether it is read-only. */
-    if (!written && exchange->dltensor_from_py_object_no_sync)
+    if ((!written || borrowed->all_writable) && exchange->dltensor_from_py_object_no_sync)
         return exchange->dltensor_from_py_object_no_sync(array, &result->tensor) == 0;
     DLManagedTensorVersioned *managed = NULL;
     if (exchange->managed_tensor_from_py_object_no_sync(array, &managed) != 0) return false;
@@ -135,17 +138,25 @@ static bool export_array(ef_py_borrowed *borrowed, const char *name, PyObject *a
     borrowed->exports[borrowed->count++] = NULL;
     result->flags = 0;
 
-    const DLPackExchangeAPI *exchange = find_exchange(array);
+    if (Py_TYPE(array) != borrowed->known_type) {
+        borrowed->known_type = Py_TYPE(array);
+        borrowed->known_exchange = find_exchange(array);
+        borrowed->known_device = -1;
+    }
+    const DLPackExchangeAPI *exchange = borrowed->known_exchange;
     if (exchange) {
         if (!export_by_exchange(borrowed, exchange, array, written, result)) return false;
         const DLDevice device = result->tensor.device;
-        if (!is_cuda(device.device_type)) return true;
+        if (!is_cuda(device.device_type) || device.device_id == borrowed->known_device) return true;
         void *stream = NULL;
         if (exchange->current_work_stream(device.device_type, device.device_id, &stream) != 0)
             return false;
         if (!borrowed->has_stream) borrowed->stream = stream;
         borrowed->has_stream = true;
-        if (stream == borrowed->stream) return true;
+        if (stream == borrowed->stream) {
+            borrowed->known_device = device.device_id;
+            return true;
+        }
         /* The array is on another stream than the call, and only __dlpack__ orders the two. */
     }
     return export_by_capsule(borrowed, name, array, result);

@@ -19,6 +19,12 @@ typedef struct ef_py_borrowed {
     void *stream;
     bool has_stream;
 
+    /* What was learnt from the last array, and need not be asked of the next. */
+    PyTypeObject *known_type;
+    const DLPackExchangeAPI *known_exchange;
+    int32_t known_device; /* whose current stream is `stream`, or -1 */
+
+    bool all_writable; /* the arrays' library has no read-only ones */
     int count;
     ef_tensor tensors[EF_PY_MAX_TENSORS];
     /* What keeps each tensor's memory alive, if the array itself does not. */
@@ -30,7 +36,8 @@ typedef struct ef_py_borrowed {
 bool ef_py_prepare_tensors(void);
 
 /* `stream` is an int, or None. */
-bool ef_py_begin_borrowing(ef_py_borrowed *borrowed, const char *operator_name, PyObject *stream);
+bool ef_py_begin_borrowing(ef_py_borrowed *borrowed, const char *operator_name, PyObject *stream,
+                           bool all_writable);
 
 /* A view of `array`, with its earlier work ordered before the call's stream. A tuple of one uint16
  * array stands for bf16, which NumPy cannot export. */

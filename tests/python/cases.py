@@ -95,6 +95,27 @@ def logprobs_and_entropy(logits, target):
     return picked * counted, -(logprobs.exp() * logprobs).sum(-1) * counted
 
 
+def attended(q, k, v, bias=None, sinks=None, *, seen=True, scale=None, softcap=None):
+    """(result, lse) for a boolean matrix of the keys that each query sees."""
+    k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    scores = scores if bias is None else scores + bias
+    scores = scores.masked_fill(~torch.as_tensor(seen), -math.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+    return scores.softmax(-1)[..., : k.shape[2]] @ v, scores.logsumexp(-1)
+
+
+def ahead(q, k):
+    """j - i for query i and key j."""
+    return torch.arange(k.shape[2]) - torch.arange(q.shape[2])[:, None]
+
+
+def merged(parts, lses):
+    return (lses.softmax(0)[..., None] * parts).sum(0)
+
+
 CASES = [
     Case("linear", "MK NK N", ef.linear, z),
     Case("linear-no-bias", "BMK NK", ef.linear, z),
@@ -191,6 +212,7 @@ CASES = [
         lambda x, b: ef.logsumexp(x, (0, 2), keepdim=True, scale=-2, bias=b, mask=visible(x)),
         lambda x, b: (b - 2 * x).where(visible(x), -math.inf).logsumexp((0, 2), keepdim=True),
     ),
+    Case("rows-only-lse", "BMN", lambda x: ef.logsumexp(x, 1), lambda x: x.logsumexp(1)),
     Case("glu", "BDM", lambda x: ef.glu(x, 1), lambda x: functional.glu(x, 1)),
     Case("gated", "BMN BMN", ef.gated, lambda gate, value: functional.silu(gate) * value),
     Case(
@@ -262,6 +284,13 @@ CASES = [
         ),
         lambda x, w, b: logprobs_and_entropy(z(x, w, b) / 2, head_labels(x, w)),
     ),
+    Case(
+        "attention",
+        "BCMK B1NK B1NK CMN",
+        lambda q, k, v, bias: ef.attention(q, k, v, bias=bias, causal_offset=k.shape[2] // 2),
+        lambda q, k, *rest: attended(q, k, *rest, seen=ahead(q, k) <= k.shape[2] // 2)[0],
+    ),
+    Case("merge", "CMN CM*", lambda *t: ef.merge_attention(*t)[0], merged),
 ]
 
 BY_NAME = {case.name: case for case in CASES}
@@ -273,7 +302,7 @@ def each_case(*names):
 
 
 # One for each operator, and for each way in which a backward pass gets its probabilities.
-each_operator = each_case(
+OPERATORS = (
     "linear-residual",
     "softmax-lse",
     "softmax-log-lse",
@@ -281,13 +310,17 @@ each_operator = each_case(
     "exp-rows",
     "rows",
     "rows-scored",
+    "rows-only-lse",
     "glu",
     "gated",
     "linear-gated",
     "mlp",
     "loss-options",
     "head-options",
+    "attention",
+    "merge",
 )
+each_operator = each_case(*OPERATORS)
 
 
 def as_tuple(outputs):

@@ -1,7 +1,5 @@
 """Attention in both front ends. The C tests have the kernels' edge cases."""
 
-import math
-
 import numpy
 import pytest
 import torch
@@ -9,26 +7,9 @@ from torch.nn import functional
 
 import epifuse
 import epifuse.torch as ef
-from cases import Case, assert_near, check
+from cases import Case, ahead, assert_near, check
+from cases import attended as plain
 from opinfo import check_sample, find
-from test_torch_compile import OperatorCalls
-
-
-def plain(q, k, v, bias=None, sinks=None, *, seen=True, scale=None, softcap=None):
-    """(result, lse) for a boolean matrix of the keys that each query sees."""
-    k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
-    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-    scores = softcap * (scores / softcap).tanh() if softcap else scores
-    scores = scores if bias is None else scores + bias
-    scores = scores.masked_fill(~torch.as_tensor(seen), -math.inf)
-    if sinks is not None:
-        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], -1)
-    return scores.softmax(-1)[..., : k.shape[2]] @ v, scores.logsumexp(-1)
-
-
-def ahead(q, k):
-    """j - i for query i and key j."""
-    return torch.arange(k.shape[2]) - torch.arange(q.shape[2])[:, None]
 
 
 def integers(like, values):
@@ -127,18 +108,6 @@ def test_compiles_whole(device, case):
     check(case, case.inputs(device, torch.float32, requires_grad=True), function)
 
 
-def test_opcheck(device):
-    case = BY_NAME["merged"]
-    with OperatorCalls() as mode:
-        case.ours(*case.inputs(device, torch.float32, requires_grad=True))
-    for operator, arguments in mode.calls[1:]:
-        leaves = [
-            each.detach().requires_grad_(i < 2) if torch.is_tensor(each) else each
-            for i, each in enumerate(arguments)
-        ]
-        torch.library.opcheck(operator, leaves, test_utils=["test_schema", "test_faketensor"])
-
-
 def test_slices_of_one_projection_need_no_copy(device):
     projection = torch.randn(2, 7, 3, 4, 8, device=device, requires_grad=True)
     q, k, v = projection.permute(2, 0, 3, 1, 4)
@@ -166,15 +135,6 @@ def test_dropout_follows_the_generator_and_is_replayed(device):
     assert first.max().item() == pytest.approx(1 / 32 / 0.75)
     (dv,) = torch.autograd.grad(first, v, v.detach())
     torch.testing.assert_close(dv, first.mT)
-
-
-def test_autocast(device):
-    case = BY_NAME["plain"]
-    inputs = case.inputs(device, torch.float32, requires_grad=True)
-    with torch.autocast(device, torch.bfloat16):
-        y = case.ours(*inputs)
-    assert torch.equal(y, case.ours(*(each.bfloat16() for each in inputs)))
-    assert torch.autograd.grad(y.sum(), inputs)[2].dtype is torch.float32
 
 
 @pytest.mark.parametrize(

@@ -9,16 +9,17 @@ import torch
 
 import epifuse
 import epifuse.torch as ef
-from cases import BY_NAME, as_tuple, assert_near, each_case, each_operator
+from cases import BY_NAME, OPERATORS, as_tuple, assert_near, each_case, each_operator
 
 SIZES = {"m": 200, "n": 520, "k": 72}
 
 
-def step(case, inputs):
+def step(case, inputs, function=None):
     """The first output and every gradient."""
     inputs = [tensor.detach().requires_grad_() for tensor in inputs]
-    y = as_tuple(case.ours(*inputs))[0]
-    return y.detach(), *torch.autograd.grad(y, inputs, y.detach())
+    with epifuse.options(deterministic=True):
+        y = as_tuple((function or case.ours)(*inputs))[0]
+        return y.detach(), *torch.autograd.grad(y, inputs, y.detach())
 
 
 def arrives_late(tensor):
@@ -68,6 +69,19 @@ def test_graph_replays_with_new_values(cuda, case, dtype):
         tensor.copy_(values)
     graph.replay()
     assert all(map(torch.equal, captured, expected))
+
+
+@each_case(*OPERATORS, "head")
+def test_inductor_replays_its_graphs(cuda, case):
+    torch.compiler.reset()
+    function = torch.compile(lambda *t: case.ours(*t), fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):  # the first ones warm up and record
+        inputs = case.inputs(cuda, torch.bfloat16, **SIZES)
+        torch.compiler.cudagraph_mark_step_begin()
+        with epifuse.trace() as calls:
+            results = step(case, inputs, function)
+        torch.testing.assert_close(results, step(case, inputs), rtol=0, atol=0)
+    assert calls == []
 
 
 @each_case(

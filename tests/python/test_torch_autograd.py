@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 import epifuse
 import epifuse.torch as ef
-from cases import BY_NAME, as_tuple, assert_near, check, each_case, each_operator
+from cases import BY_NAME, OPERATORS, as_tuple, assert_near, check, each_case, each_operator
 
 
 @each_case()
@@ -127,15 +127,24 @@ def test_operator_called_without_its_lse_still_has_a_gradient(device):
     check(case, case.inputs(device, torch.bfloat16, requires_grad=True), without_lse)
 
 
-@each_case("linear", "softmax", "exp-rows")
+WITHOUT_WEIGHTS = ("rows", "rows-scored", "rows-only-lse", "glu", "gated", "loss-options", "merge")
+# How many of a case's first inputs autocast casts, if not two.
+CAST = {"linear-gated": 3, "attention": 3, "mlp": 4, **dict.fromkeys(WITHOUT_WEIGHTS, 0)}
+
+
+@each_case(*OPERATORS, "linear", "softmax")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast(device, case, dtype):
-    x, weight, *others = case.inputs(device, torch.float32, requires_grad=True)
+    inputs, count = case.inputs(device, torch.float32, requires_grad=True), CAST.get(case.name, 2)
     with torch.autocast(device, dtype):
-        y = case.ours(x, weight, *others)
-    assert y.dtype == dtype
-    assert torch.equal(y, case.ours(x.to(dtype), weight.to(dtype), *others))
-    assert torch.autograd.grad(y.flatten()[0], weight)[0].dtype == torch.float32
+        y = as_tuple(case.ours(*inputs))[0]
+        stays_wide = not count or case.name in ("linear-residual", "logsumexp", "head-options")
+        assert y.dtype == (torch.float32 if stays_wide else dtype)
+        dy = torch.randn(y.shape, device=device).to(dtype)
+        gradients = torch.autograd.grad(y, inputs, dy)
+    cast = as_tuple(case.ours(*(each.to(dtype) for each in inputs[:count]), *inputs[count:]))[0]
+    assert torch.equal(y.to(cast.dtype), cast)
+    torch.testing.assert_close(gradients, torch.autograd.grad(cast, inputs, dy), rtol=0, atol=0)
 
 
 def test_autocast_spares_f64_and_an_f32_residual(device):

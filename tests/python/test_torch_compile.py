@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import epifuse.torch as ef
-from cases import BY_NAME, as_tuple, check, each_case, each_operator
+from cases import BY_NAME, OPERATORS, as_tuple, check, each_case, each_operator
 
 
 @pytest.fixture(autouse=True)
@@ -25,28 +25,30 @@ class OperatorCalls(TorchDispatchMode):
         return result
 
 
-@each_case(
-    "linear-residual",
-    "softmax-lse",
-    "logsumexp",
-    "exp-rows",
-    "rows-scored",
-    "rows-lse",
-    "glu",
-    "gated-broadcast",
-    "mlp",
-    "loss-options",
-    "head-options",
-)
-def test_opcheck(device, case):
+def calls_of(case, device):
+    """The forward operator and the backward one, each with its arguments."""
     inputs = case.inputs(device, torch.float32, requires_grad=True)
     with OperatorCalls() as mode:
         as_tuple(case.ours(*inputs))[0].sum().backward()
-    (forward, forward_args), (backward, backward_args) = mode.calls
+    return mode.calls
+
+
+def test_each_operator_means_all_that_are_registered():
+    names = torch._C._dispatch_get_all_op_names()
+    registered = {name for name in names if name.startswith("epifuse::")}
+    called = {call[0].name() for name in OPERATORS for call in calls_of(BY_NAME[name], "cpu")}
+    # test_torch_shards.py has these two, since they need a process group.
+    assert registered - called == {"epifuse::shard_statistics", "epifuse::merge_shards"}
+
+
+@each_operator
+def test_opcheck(device, case):
+    (forward, forward_args), (backward, backward_args) = calls_of(case, device)
     assert backward.name().endswith("_backward")
 
-    # opcheck would compare, and differentiate, what is kept for the backward pass alone.
+    # The other checks would compare, and differentiate, what is kept for the backward pass alone.
     if forward._schema.arguments[-1].name in ("keep_z", "keep", "save"):
+        torch.library.opcheck(forward, forward_args, test_utils="test_faketensor")
         forward_args = (*forward_args[:-1], False)
     torch.library.opcheck(forward, forward_args)
     # The gradients are zeroed so that opcheck can see them being written.
@@ -84,12 +86,12 @@ def test_compiles_whole(device, case):
     check(case, [tensor.requires_grad_() for tensor in inputs], function)
 
 
-@each_case("linear-broadcast", "softmax-log-lse", "rows-log", "glu", "mlp", "head")
-def test_dynamic_shapes_compile_once(case):
+@each_case(*OPERATORS, "linear-broadcast", "rows-log", "head")
+def test_dynamic_shapes_compile_once(device, case):
     function = compiled(case, dynamic=True)
-    check(case, case.inputs("cpu", torch.bfloat16, m=7, n=9, k=8, requires_grad=True), function)
+    check(case, case.inputs(device, torch.bfloat16, m=7, n=9, k=8, requires_grad=True), function)
     with torch.compiler.set_stance("fail_on_recompile"):
-        inputs = case.inputs("cpu", torch.bfloat16, m=11, n=6, k=16, requires_grad=True)
+        inputs = case.inputs(device, torch.bfloat16, m=11, n=6, k=16, requires_grad=True)
         check(case, inputs, function)
 
 
@@ -102,15 +104,19 @@ def test_the_heads_saved_buffer_does_not_break_the_graph():
     assert "epifuse.linear_cross_entropy" in graph.code
 
 
-def test_exported_without_gradients_and_run_with_them():
-    case = BY_NAME["linear-residual"]
+@pytest.mark.parametrize(
+    ("name", "operator"),
+    [("linear-residual", "linear"), ("loss", "cross_entropy"), ("head", "linear_cross_entropy")],
+)
+def test_exported_without_gradients_and_run_with_them(name, operator):
+    case = BY_NAME[name]
 
     class Layer(torch.nn.Module):
         def forward(self, *inputs):
             return case.ours(*inputs)
 
     program = torch.export.export(Layer(), tuple(case.inputs("cpu", torch.float32)))
-    assert torch.ops.epifuse.linear.default in [node.target for node in program.graph.nodes]
+    assert f"torch.ops.epifuse.{operator}.default" in program.graph_module.code
     check(case, case.inputs("cpu", torch.float32, requires_grad=True), program.module())
 
 

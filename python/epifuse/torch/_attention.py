@@ -32,7 +32,7 @@ _SETTINGS = {
     "max_keys": "SymInt?",
     "bottom_right": "bool",
 }
-_FIELDS = (*_INPUTS, *_SETTINGS)
+_FIELDS = (*_INPUTS, *_SETTINGS, "y", "lse", "lse_remainder")
 
 Outputs = tuple[Tensor, Tensor | None, Tensor | None]
 
@@ -48,18 +48,14 @@ def _outputs(q: Tensor, v: Tensor, keep_lse: bool) -> Outputs:
     if 0 < q.stride(1) < q.stride(2):
         y = q.new_empty_strided(shape, (queries * heads * size, size, heads * size, 1))
     else:
-        y = q.new_empty(shape)
+        y = q.new_empty(*shape)
     return (y, *_new_statistics(y)) if keep_lse else (y, None, None)
 
 
 def _kernel(*values: Any) -> Outputs:
-    q, _, v = values[:3]
-    y, lse, remainder = _outputs(q, v, keep_lse=values[-1])
-    fields = dict(zip(_FIELDS, values, strict=False))
-    _native.attention(
-        _execution.current, runtime(q), **fields, y=y, lse=lse, lse_remainder=remainder
-    )
-    return y, lse, remainder
+    outputs = _outputs(values[0], values[2], keep_lse=values[-1])
+    _native.attention(_execution.current, runtime(values[0]), _FIELDS, *values[:-1], *outputs)
+    return outputs
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Outputs:
@@ -151,8 +147,7 @@ def attention(
     """
     for name, tensor in ("q", q), ("k", k), ("v", v):
         require_tensor("attention", name, tensor)
-    q, k = product_operands("attention", q, k)
-    _, v = product_operands("attention", q, v)
+    q, k, v = product_operands("attention", q, k, v)
     if dropout_p and dropout_state is None:
         dropout_state = torch.randint(2**63 - 1, (2,), device=q.device)
     tensors = (q, k, v, bias, mask, sinks, query_starts, key_starts, key_lengths, dropout_state)
@@ -203,7 +198,7 @@ _merge_backward = Backward(
 
 def _save_merge(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs)
-    ctx.layouts = tuple(map(row_major_layout, inputs[:2]))
+    ctx.layouts = tuple(map(matching_layout, inputs[:2]))
     ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
 

@@ -19,6 +19,7 @@ from ._loss import (
     loss_dtype,
     mark_empty_mean,
     refuse_gradients,
+    rounded,
 )
 from ._operators import (
     Operator,
@@ -30,10 +31,21 @@ from ._operators import (
 )
 from ._softmax import log_softmax
 
+_INPUTS = ("logits", "target", "class_weights", "divisor")
+_FIELDS = (*_INPUTS, "axis", "loss", "lse", "lse_remainder", *Formula._fields)
 
-def _outputs(logits: Tensor, axis: int, reduction: str) -> tuple[Tensor, Tensor, Tensor]:
-    lse = new_per_row(logits, axis, statistics_dtype(logits.dtype))
-    loss = torch.empty_like(lse) if reduction == "none" else lse.new_empty(())
+Outputs = tuple[Tensor, Tensor | None, Tensor | None]
+
+
+def _outputs(logits: Tensor, axis: int, reduction: str, keep_lse: bool) -> Outputs:
+    dtype = statistics_dtype(logits.dtype)
+    if reduction == "none":
+        loss = new_per_row(logits, axis, dtype)
+    else:
+        loss = logits.new_empty((), dtype=dtype)
+    if not keep_lse:
+        return loss, None, None
+    lse = new_per_row(logits, axis, dtype)
     return loss, lse, torch.empty_like(lse)
 
 
@@ -44,46 +56,28 @@ def _kernel(
     divisor: Tensor | None,
     axis: int,
     overwrite_logits: bool,
-    *settings: Any,
-) -> tuple[Tensor, Tensor, Tensor]:
-    formula = Formula(*settings)
-    loss, lse, remainder = _outputs(logits, axis, formula.reduction)
-    _native.cross_entropy(
-        _execution.current,
-        runtime(logits),
-        logits=logits,
-        target=target,
-        class_weights=class_weights,
-        divisor=divisor,
-        loss=loss,
-        lse=lse,
-        lse_remainder=remainder,
-        axis=axis,
-        **formula._asdict(),
-    )
-    mark_empty_mean(loss, target, class_weights, divisor, formula)
-    return loss, lse, remainder
+    keep_lse: bool,
+    *formula: Any,
+) -> Outputs:
+    ignore_index, reduction = formula[:2]
+    outputs = _outputs(logits, axis, reduction, keep_lse)
+    values = (logits, target, class_weights, divisor, axis, *outputs, *formula)
+    _native.cross_entropy(_execution.current, runtime(logits), _FIELDS, *values)
+    if reduction == "mean" and divisor is None:
+        mark_empty_mean(outputs[0], target, class_weights, ignore_index)
+    return outputs
 
 
 _forward = Operator(
     "cross_entropy(Tensor logits, Tensor target, Tensor? class_weights, Tensor? divisor, int axis,"
-    f" bool overwrite_logits, {FORMULA_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    f" bool overwrite_logits, bool keep_lse, {FORMULA_SCHEMA}) -> (Tensor, Tensor, Tensor)",
     _kernel,
-    lambda *inputs: _outputs(inputs[0], inputs[4], Formula(*inputs[6:]).reduction),
+    lambda *inputs: _outputs(inputs[0], inputs[4], Formula(*inputs[7:]).reduction, inputs[6]),
 )
 
 _backward = Backward(
     "cross_entropy",
-    inputs=(
-        "logits",
-        "target",
-        "class_weights",
-        "divisor",
-        "lse",
-        "lse_remainder",
-        "dloss",
-        "dlse",
-    ),
+    inputs=(*_INPUTS, "lse", "lse_remainder", "dloss", "dlse"),
     gradients=("dlogits",),
     settings={"axis": "int", **FORMULA_TYPES},
 )
@@ -100,22 +94,27 @@ class _Overwritten(NamedTuple):
         return self.logits.detach()
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
     ctx.save_for_backward(*inputs[:4], *output[1:])
     ctx.layout = matching_layout(inputs[0])
     ctx.overwrite_logits = inputs[5]
-    ctx.settings = (inputs[4], *inputs[6:])
-    ctx.mark_non_differentiable(output[2])
+    ctx.settings = (inputs[4], *inputs[7:])
+    if output[2] is not None:
+        ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, dloss: Tensor | None, dlse: Tensor | None, _: Any) -> tuple[Any, ...]:
     upstream = dlse if dloss is None else dloss
     if upstream is None:
-        return (None,) * 12
-    inputs: tuple[Any, ...] = (*ctx.saved_tensors, dloss, dlse)
+        return (None,) * 13
+    *tensors, lse, remainder = ctx.saved_tensors
+    if lse is None:  # the forward call did not expect a backward one
+        axis, *formula = ctx.settings
+        _, lse, remainder = _forward(tuple(tensors), (axis, False, True, *formula), recorded=False)
+    inputs: tuple[Any, ...] = (*tensors, lse, remainder, dloss, dlse)
     layout: Any = _Overwritten(inputs[0]) if ctx.layout and ctx.overwrite_logits else ctx.layout
-    return (*_backward(upstream, inputs, (layout,), ctx.settings), *(None,) * 11)
+    return (*_backward(upstream, inputs, (layout,), ctx.settings), *(None,) * 12)
 
 
 _forward.differentiate(_save, _differentiate)
@@ -226,7 +225,8 @@ def cross_entropy(
         refuse_gradients(name, weight, divisor)
         tensors = (input, as_labels(target), weight, divisor)
         overwrite_logits = overwrite_logits and not torch.compiler.is_compiling()
-        settings = (axis, overwrite_logits, *formula)
-        loss, lse, _ = _forward(tensors, settings, needs_gradient(tensors))
-    loss = loss.to(out_dtype or loss_dtype(input, target))
+        recorded = needs_gradient(tensors)
+        settings = (axis, overwrite_logits, return_lse or recorded, *formula)
+        loss, lse, _ = _forward(tensors, settings, recorded)
+    loss = rounded(loss, out_dtype or loss_dtype(input, target))
     return (loss, lse) if return_lse else loss

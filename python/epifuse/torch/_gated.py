@@ -14,6 +14,7 @@ from ._operators import (
     Tensors,
     check_inner_extents,
     needs_gradient,
+    new_dense,
     product_operands,
     runtime,
 )
@@ -31,6 +32,7 @@ class _Layer:
         self._name = name
         self._native: _native.Operator = getattr(_native, function)
         self._fields = ("x", *weights, *biases)
+        self._names = (*self._fields, "activation", "y", "gate", "value")
         self._weights = slice(1, 1 + len(weights))
         self._needed = slice(3 + len(weights))  # by the backward pass: all but down_bias
 
@@ -47,13 +49,13 @@ class _Layer:
             inputs=("dy", *self._fields[self._needed], "gate", "value"),
             gradients=[f"d{field}" for field in self._fields],
             settings={"activation": "str?"},
-            adapter=getattr(_native, f"{function}_backward"),
+            function=function,
         )
         self._forward.differentiate(self._save, self._differentiate)
 
     def _outputs(self, inputs: tuple[Any, ...]) -> tuple[Tensor, Tensor | None, Tensor | None]:
         x, weights, (dtype, keep) = inputs[0], inputs[self._weights], inputs[-2:]
-        y = x.new_empty(layer_shape(self._name, x.shape, weights[-1].shape), dtype=dtype)
+        y = new_dense(x, layer_shape(self._name, x.shape, weights[-1].shape), dtype)
         if not keep:
             return y, None, None
         gate = x.new_empty(layer_shape(self._name, x.shape, weights[0].shape))
@@ -61,15 +63,8 @@ class _Layer:
 
     def _kernel(self, *inputs: Any) -> tuple[Tensor | None, ...]:
         y, gate, value = self._outputs(inputs)
-        self._native(
-            _execution.current,
-            runtime(inputs[0]),
-            **dict(zip(self._fields, inputs[:-3], strict=True)),
-            y=y,
-            gate=gate,
-            value=value,
-            activation=inputs[-3],
-        )
+        lent = runtime(inputs[0])
+        self._native(_execution.current, lent, self._names, *inputs[:-2], y, gate, value)
         return y, gate, value
 
     def _fake(self, *inputs: Any) -> tuple[Tensor | None, ...]:
@@ -103,10 +98,7 @@ class _Layer:
         recompute: bool,
         dtype: torch.dtype | None,
     ) -> Tensor:
-        operands = []
-        for weight in weights:
-            x, weight = product_operands(self._name, x, weight)
-            operands.append(weight)
+        x, *operands = product_operands(self._name, x, *weights)
         vector = x.dim() == 1
         tensors = (one_row(x) if vector else x, *operands, *biases)
         recorded = needs_gradient(tensors)

@@ -37,7 +37,7 @@ _gated_backward = Backward(
     inputs=("dy", "gate", "value"),
     gradients=("dgate", "dvalue"),
     settings={"activation": "str?"},
-    adapter=_native.glu_backward,
+    function="glu",
 )
 
 

@@ -56,7 +56,8 @@ class Backward:
     """The operator epifuse::NAME_backward(inputs..., gradients..., settings...).
 
     Each argument is named after its field in the C struct. `settings` gives their schema types.
-    `adapter` stands in for the C function where the operator's arguments are not quite its fields.
+    `function` names the C operator, if that differs. `adapter` stands in for it where the arguments
+    are not quite its fields.
     """
 
     def __init__(
@@ -65,14 +66,18 @@ class Backward:
         inputs: Sequence[str],
         gradients: Sequence[str],
         settings: dict[str, str],
+        function: str | None = None,
         adapter: Callable[..., None] | None = None,
     ) -> None:
-        native = adapter or getattr(_native, f"{name}_backward")
+        native = getattr(_native, f"{function or name}_backward")
         fields = (*inputs, *gradients, *settings)
 
         def kernel(*values: Any) -> None:
-            first = next(value for value in values if value is not None)
-            native(_execution.current, runtime(first), **dict(zip(fields, values, strict=True)))
+            lent = runtime(next(value for value in values if value is not None))
+            if adapter is None:
+                native(_execution.current, lent, fields, *values)
+            else:
+                adapter(_execution.current, lent, **dict(zip(fields, values, strict=True)))
 
         parameters = [
             *(f"Tensor? {field}" for field in inputs),

@@ -14,35 +14,33 @@ from ._operators import Operator, check_inner_extents, runtime, statistics_dtype
 NAME = "linear_cross_entropy"
 INPUTS = ("x", "weight", "bias", "target", "class_weights", "divisor")
 _OUTPUTS = ("loss", "lse", "lse_remainder", "entropy", "prediction")
+_FIELDS = (*INPUTS, *Formula._fields, *_OUTPUTS, "save", "saved")
 
 
-def new_outputs(x: Tensor, reduction: str, entropy: bool, prediction: bool) -> tuple[Any, ...]:
-    lse = x.new_empty(x.shape[0], dtype=statistics_dtype(x.dtype))
+def new_outputs(
+    x: Tensor, reduction: str, entropy: bool, prediction: bool, keep_lse: bool
+) -> tuple[Any, ...]:
+    tokens, dtype = x.shape[0], statistics_dtype(x.dtype)
     return (
-        torch.empty_like(lse) if reduction == "none" else lse.new_empty(()),
-        lse,
-        torch.empty_like(lse),
-        torch.empty_like(lse) if entropy else None,
-        torch.empty_like(lse, dtype=torch.int64) if prediction else None,
+        x.new_empty(tokens if reduction == "none" else (), dtype=dtype),
+        x.new_empty(tokens, dtype=dtype) if keep_lse else None,
+        x.new_empty(tokens, dtype=dtype) if keep_lse else None,
+        x.new_empty(tokens, dtype=dtype) if entropy else None,
+        x.new_empty(tokens, dtype=torch.int64) if prediction else None,
     )
 
 
 def _kernel(*inputs: Any) -> tuple[Tensor | None, ...]:
-    tensors, formula = inputs[:6], Formula(*inputs[6:12])
-    max_workspace, entropy, prediction, save = inputs[12:]
-    outputs = new_outputs(inputs[0], formula.reduction, entropy, prediction)
-    saved = _native.linear_cross_entropy(
-        _execution.with_workspace_limit(NAME, max_workspace),
-        runtime(inputs[0]),
-        **dict(zip(INPUTS + _OUTPUTS, tensors + outputs, strict=True)),
-        **formula._asdict(),
-        save=save,
-        saved=save or None,
-    )
-    target, class_weights, divisor = tensors[3:]
-    mark_empty_mean(outputs[0], target, class_weights, divisor, formula)
+    x, _, _, target, class_weights, divisor, ignore_index, reduction = inputs[:8]
+    max_workspace, entropy, prediction, keep_lse, save = inputs[12:]
+    outputs = new_outputs(x, reduction, entropy, prediction, keep_lse)
+    options = _execution.with_workspace_limit(NAME, max_workspace)
+    values = (*inputs[:12], *outputs, save, save or None)
+    saved = _native.linear_cross_entropy(options, runtime(x), _FIELDS, *values)
+    if reduction == "mean" and divisor is None:
+        mark_empty_mean(outputs[0], target, class_weights, ignore_index)
     if save and saved is None:
-        saved = inputs[0].new_empty(0, dtype=torch.uint8)
+        saved = x.new_empty(0, dtype=torch.uint8)
     return (*outputs, saved)
 
 
@@ -57,15 +55,15 @@ def _unknown_size() -> Any:
 
 def _fake(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     check_inner_extents(NAME, x, weight)
-    entropy, prediction, save = rest[-3:]
+    *wanted, save = rest[-4:]
     saved = x.new_empty(0 if x.is_meta else _unknown_size(), dtype=torch.uint8) if save else None
-    return (*new_outputs(x, Formula(*rest[4:10]).reduction, entropy, prediction), saved)
+    return (*new_outputs(x, Formula(*rest[4:10]).reduction, *wanted), saved)
 
 
 whole_head = Operator(
     f"{NAME}(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weights,"
     f" Tensor? divisor, {FORMULA_SCHEMA}, int? max_workspace, bool entropy, bool prediction,"
-    " bool save) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    " bool keep_lse, bool save) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _kernel,
     _fake,
 )
@@ -99,16 +97,21 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     ctx.save_for_backward(*inputs[:6], lse, remainder, entropy, saved)
     ctx.layouts = (row_major_layout(x), matching_layout(weight), row_major_layout(bias))
     ctx.settings = (*inputs[6:13], 0, 0)
-    ctx.mark_non_differentiable(remainder)
+    if remainder is not None:
+        ctx.mark_non_differentiable(remainder)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
     dloss, dlse, _, dentropy = upstream[:4]
     if dloss is None and dlse is None and dentropy is None:
-        return (None,) * 16
-    inputs: tuple[Any, ...] = (*ctx.saved_tensors, dloss, dlse, dentropy)
-    return (*head_backward(inputs[0], inputs, ctx.layouts, ctx.settings), *(None,) * 13)
+        return (None,) * 17
+    *tensors, lse, remainder, entropy, saved = ctx.saved_tensors
+    if lse is None:  # the forward call did not expect a backward one
+        settings = (*ctx.settings[:-2], False, False, True, False)
+        lse, remainder = whole_head(tuple(tensors), settings, recorded=False)[1:3]
+    inputs: tuple[Any, ...] = (*tensors, lse, remainder, entropy, saved, dloss, dlse, dentropy)
+    return (*head_backward(inputs[0], inputs, ctx.layouts, ctx.settings), *(None,) * 14)
 
 
 whole_head.differentiate(_save, _differentiate)

@@ -65,7 +65,7 @@ class VocabularyShard:
         return f"<VocabularyShard: classes {self.start} up to {self.stop} of {self.classes}>"
 
 
-# Both operators start with the arguments of the whole head's, but for `save`.
+# Both operators start with the arguments of the whole head's, up to `prediction`.
 _TENSORS = (
     "Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weights, Tensor? divisor"
 )
@@ -205,7 +205,9 @@ def _merge_kernel(*inputs: Any) -> tuple[Tensor | None, ...]:
 
 def _merge_fake(*inputs: Any) -> tuple[Tensor | None, ...]:
     settings = _Settings.of(inputs[7:])
-    return new_outputs(inputs[0], settings.formula.reduction, settings.entropy, settings.prediction)
+    return new_outputs(
+        inputs[0], settings.formula.reduction, settings.entropy, settings.prediction, keep_lse=True
+    )
 
 
 _merge = Operator(

@@ -14,6 +14,7 @@ from ._operators import (
     Tensors,
     check_inner_extents,
     needs_gradient,
+    new_dense,
     product_operands,
     runtime,
 )
@@ -22,7 +23,7 @@ from ._operators import (
 def _outputs(
     x: Tensor, weight: Tensor, dtype: torch.dtype, keep_z: bool
 ) -> tuple[Tensor, Tensor | None]:
-    y = x.new_empty(product_shape("linear", x.shape, weight.shape), dtype=dtype)
+    y = new_dense(x, product_shape("linear", x.shape, weight.shape), dtype)
     return y, torch.empty_like(y) if keep_z else None
 
 

@@ -11,7 +11,7 @@ from ._cross_entropy import cross_entropy
 from ._head import NAME, whole_head
 from ._head_shards import VocabularyShard, sharded_head
 from ._linear import linear
-from ._loss import Formula, as_divisor, as_labels, loss_dtype, refuse_gradients
+from ._loss import Formula, as_divisor, as_labels, loss_dtype, refuse_gradients, rounded
 from ._operators import needs_gradient, product_operands, require_tensor, statistics_dtype
 
 
@@ -20,6 +20,7 @@ def _fused(
     tensors: tuple[Any, ...],
     formula: Formula,
     max_workspace: int | None,
+    lse: bool,
     entropy: bool,
     prediction: bool,
     shard: VocabularyShard | None,
@@ -35,10 +36,10 @@ def _fused(
     recorded = needs_gradient(tensors)
     settings = (*formula, max_workspace, entropy, prediction)
     if shard is None:
-        outputs = whole_head(tensors, (*settings, recorded), recorded)
+        outputs = whole_head(tensors, (*settings, lse or recorded, recorded), recorded)
     else:
         outputs = sharded_head(name, tensors, settings, recorded, shard)
-    results = [*outputs[:2], *outputs[3:5]]
+    results = [outputs[0], outputs[1], outputs[3], outputs[4]]
     if len(tokens) == 1:
         return results
     return [each if each is None or not each.dim() else each.view(tokens) for each in results]
@@ -108,7 +109,7 @@ def linear_cross_entropy(
             target = target[0]
         tensors = (x, linear_weight, linear_bias, target, weight, as_divisor(divisor, x))
         loss, lse, _, prediction = _fused(
-            NAME, tensors, formula, max_workspace, False, return_prediction, shard
+            NAME, tensors, formula, max_workspace, return_lse, False, return_prediction, shard
         )
     elif shard is not None:
         raise ValueError(f"{NAME}: a shard needs labels and a linear_weight of rank 2")
@@ -119,9 +120,10 @@ def linear_cross_entropy(
         prediction = logits.argmax(axis) if return_prediction else None
         if prediction is not None and not target.is_floating_point():
             prediction = prediction.masked_fill(target == ignored, -1)
-    loss = loss.to(out_dtype or loss_dtype(x, target))
-    results = (loss, *(lse,) * return_lse, *(prediction,) * return_prediction)
-    return results if len(results) > 1 else loss
+    loss = rounded(loss, out_dtype or loss_dtype(x, target))
+    if return_prediction:
+        return (loss, lse, prediction) if return_lse else (loss, prediction)
+    return (loss, lse) if return_lse else loss
 
 
 def linear_logprobs(
@@ -157,6 +159,6 @@ def linear_logprobs(
     formula = Formula(ignore_index, "none", 0.0, 0.0, softcap, temperature)
     tensors = (x, weight, bias, target, None, None)
     loss, _, entropy, _ = _fused(
-        name, tensors, formula, max_workspace, return_entropy, False, shard
+        name, tensors, formula, max_workspace, False, return_entropy, False, shard
     )
     return (-loss, entropy) if return_entropy else -loss

@@ -8,11 +8,18 @@ from torch import Tensor
 from .. import _execution, _native
 from .._arguments import is_per_column, one_entry, one_row, product_shape
 from ._gradients import Backward, matching_layout, row_major_layout
-from ._operators import Operator, check_inner_extents, needs_gradient, product_operands, runtime
+from ._operators import (
+    Operator,
+    check_inner_extents,
+    needs_gradient,
+    new_dense,
+    product_operands,
+    runtime,
+)
 
 
 def _output(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.new_empty(product_shape("linear_exp", x.shape, weight.shape), dtype=dtype)
+    return new_dense(x, product_shape("linear_exp", x.shape, weight.shape), dtype)
 
 
 def _kernel(

@@ -13,6 +13,7 @@ from ._operators import (
     Operator,
     check_inner_extents,
     needs_gradient,
+    new_dense,
     product_operands,
     runtime,
     statistics_dtype,
@@ -21,7 +22,7 @@ from ._operators import (
 
 def _new_statistics(x: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """The lse of a product of this shape, and its remainder."""
-    lse = x.new_empty(shape[:-1], dtype=statistics_dtype(x.dtype))
+    lse = new_dense(x, shape[:-1], statistics_dtype(x.dtype))
     return lse, torch.empty_like(lse)
 
 
@@ -30,7 +31,7 @@ def _softmax_outputs(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     shape = product_shape("linear_softmax", x.shape, weight.shape)
     lse, remainder = _new_statistics(x, shape) if keep_lse else (None, None)
-    return x.new_empty(shape, dtype=dtype), lse, remainder
+    return new_dense(x, shape, dtype), lse, remainder
 
 
 def _softmax_kernel(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._operators import is_autocast, statistics_dtype
+from ._operators import is_autocast, needs_gradient, statistics_dtype
 
 
 class Formula(NamedTuple):
@@ -28,7 +28,9 @@ FORMULA_SCHEMA = ", ".join(f"{kind} {field}" for field, kind in FORMULA_TYPES.it
 
 def loss_dtype(operand: Tensor, target: Tensor) -> torch.dtype:
     """That of PyTorch's cross_entropy of such logits."""
-    dtype = torch.promote_types(operand.dtype, target.dtype)
+    dtype = operand.dtype
+    if target.is_floating_point():
+        dtype = torch.promote_types(dtype, target.dtype)
     return statistics_dtype(dtype) if is_autocast(operand) else dtype
 
 
@@ -44,24 +46,24 @@ def as_divisor(divisor: Tensor | float | None, operand: Tensor) -> Tensor | None
 
 def refuse_gradients(name: str, class_weights: Tensor | None, divisor: Tensor | None) -> None:
     for argument, tensor in ("weight", class_weights), ("divisor", divisor):
-        if torch.is_grad_enabled() and getattr(tensor, "requires_grad", False):
+        if tensor is not None and needs_gradient((tensor,)):
             raise NotImplementedError(f"{name} has no gradient for {argument}; detach it")
 
 
+def rounded(loss: Tensor, dtype: torch.dtype) -> Tensor:
+    return loss if loss.dtype is dtype else loss.to(dtype)
+
+
 def mark_empty_mean(
-    loss: Tensor,
-    target: Tensor,
-    class_weights: Tensor | None,
-    divisor: Tensor | None,
-    formula: Formula,
+    loss: Tensor, target: Tensor, class_weights: Tensor | None, ignore_index: int | None
 ) -> None:
     """A mean over no weight is 0 in the C library and NaN in PyTorch. Nothing waits here."""
-    if formula.reduction != "mean" or divisor is not None:
+    if loss.is_cpu and loss.item() != 0:
         return
-    if formula.ignore_index is None:
+    if ignore_index is None:
         nothing = torch.zeros_like(target, dtype=torch.bool)
     else:
-        nothing = target == formula.ignore_index
+        nothing = target.eq(ignore_index)
     if class_weights is not None and class_weights.numel():
         weights = class_weights[target.clamp(0, len(class_weights) - 1)]
         nothing = torch.where(nothing, 0, weights).sum(dtype=loss.dtype) == 0

@@ -17,23 +17,31 @@ _library = torch.library.Library("epifuse", "FRAGMENT")
 Tensors = tuple[Tensor | None, ...]
 
 
+_is_compiling = torch.compiler.is_compiling
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_function_mode = torch._C._is_torch_function_mode_enabled
+_has_transform = torch._C._are_functorch_transforms_active
+_is_tracing = torch._C._is_tracing
+_is_profiling = torch._C._autograd._profiler_enabled
+
+
 def _is_plain(tensors: Tensors) -> bool:
     """Whether the dispatcher would do nothing with a call but hand it to autograd and the kernel.
 
     A round trip through it takes longer than all the rest of a small call, so such calls skip it.
     """
     if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch._C._autograd._profiler_enabled()
+        _is_compiling()
+        or _dispatch_modes()
+        or _has_function_mode()
+        or _has_transform()
+        or _is_tracing()
+        or _is_profiling()
     ):
         return False
     for tensor in tensors:
         if tensor is not None and (
-            type(tensor) not in (Tensor, Parameter)
+            (type(tensor) is not Tensor and type(tensor) is not Parameter)
             or tensor.is_meta
             or tensor.is_neg()  # DLPack would drop the sign
             or tensor._is_zerotensor()  # it has no data
@@ -122,18 +130,25 @@ def is_autocast(operand: Tensor) -> bool:
     return torch.is_autocast_enabled("cuda" if operand.is_cuda else "cpu")
 
 
-def product_operands(name: str, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """x and weight as autocast wants them. The epilogue reads its operands in any dtype."""
-    if not (isinstance(x, Tensor) and isinstance(weight, Tensor)):
-        raise TypeError(f"{name}: x and weight must be tensors, not {type(x)} and {type(weight)}")
-    if not is_autocast(x):
-        return x, weight
-    dtype = torch.get_autocast_dtype("cuda" if x.is_cuda else "cpu")
-    x, weight = (
+def product_operands(name: str, *operands: Tensor) -> tuple[Tensor, ...]:
+    """x and weights as autocast wants them. The epilogue reads its operands in any dtype."""
+    for operand in operands:
+        if not isinstance(operand, Tensor):
+            raise TypeError(
+                f"{name}: the operands of a product must be tensors, not {type(operand)}"
+            )
+    if not is_autocast(operands[0]):
+        return operands
+    dtype = torch.get_autocast_dtype("cuda" if operands[0].is_cuda else "cpu")
+    return tuple(
         operand.to(dtype) if operand.is_floating_point() and operand.itemsize < 8 else operand
-        for operand in (x, weight)
+        for operand in operands
     )
-    return x, weight
+
+
+def new_dense(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """PyTorch parses separate extents faster than a tuple."""
+    return like.new_empty(*shape, dtype=dtype) if shape else like.new_empty((), dtype=dtype)
 
 
 def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -145,7 +160,7 @@ def new_per_row(x: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
     """Of x's shape without `axis`, with the other axes in the order that they have in memory."""
     shape = without_axis(x.shape, axis)
     if x.is_contiguous():
-        return x.new_empty(shape, dtype=dtype)
+        return new_dense(x, shape, dtype)
     strides = torch.empty_like(x.select(axis, 0), device="meta").stride()
     return x.new_empty_strided(shape, strides, dtype=dtype)
 
