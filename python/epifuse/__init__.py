@@ -9,6 +9,8 @@ exchange interface, and otherwise on the legacy default stream.
 """
 
 from . import _native
+from ._arguments import Activation
+from ._arrays import Array
 from ._attention import attention, merge_attention
 from ._execution import Call, options, trace
 from ._gated import gated_mlp, linear_gated
@@ -21,6 +23,8 @@ from ._softmax import log_softmax, logsumexp, softmax
 __version__ = _native.version
 
 __all__ = [
+    "Activation",
+    "Array",
     "Call",
     "Device",
     "Info",

@@ -32,7 +32,7 @@ def attention(
     dropout_state: Array | None = None,
     out: Array | None = None,
     lse_out: Array | None = None,
-    lse_remainder_out: Array | None = None,
+    remainder_out: Array | None = None,
 ) -> Any:
     """Returns softmax(scale * q @ k.mT + bias) @ v, without storing the scores.
 
@@ -58,7 +58,7 @@ def attention(
         dropout_state: [2] in int64, a seed and an offset, which fix the mask. Default: random.
         out: Receives the result, [B, H, Sq, Dv]. Default: a new array of q's dtype.
         lse_out: Receives the lse.
-        lse_remainder_out: Receives what rounding took from it; see `merge_attention`.
+        remainder_out: Receives what rounding took from it; see `merge_attention`.
     """
     name = "attention"
     shape = attention_shape(shape_of(name, "q", q), shape_of(name, "v", v))
@@ -82,7 +82,7 @@ def attention(
         dropout_state=dropout_state,
         y=y,
         lse=lse_out,
-        lse_remainder=lse_remainder_out,
+        lse_remainder=remainder_out,
         scale=scale,
         softcap=softcap,
         causal_offset=causal_offset,
@@ -108,18 +108,20 @@ def merge_attention(
     outputs: Array | Sequence[Array],
     lses: Array | Sequence[Array],
     *,
-    remainders: Array | Sequence[Array] | None = None,
+    lse_remainders: Array | Sequence[Array] | None = None,
     out: Array | None = None,
     lse_out: Array | None = None,
+    remainder_out: Array | None = None,
 ) -> tuple[Any, Any]:
     """Returns (result, lse) of attention over all the keys, from those over P disjoint parts.
 
     Args:
         outputs: [P, ..., Dv], or a sequence of P arrays, which is stacked first.
         lses: [P, ...] likewise. A part is skipped in the rows where its lse is -inf.
-        remainders: Those of the lses, which keep the weights exact when the lses are large.
+        lse_remainders: Those of the lses, which keep the weights exact when the lses are large.
         out: Receives the result. Default: a new array of the dtype of `outputs`.
         lse_out: Receives the lse.
+        remainder_out: Receives what rounding took from it, for a further merge.
     """
     name = "merge_attention"
     part_y, part_lse = _stacked("outputs", outputs), _stacked("lses", lses)
@@ -130,8 +132,9 @@ def merge_attention(
         _native.merge_attention,
         part_y=part_y,
         part_lse=part_lse,
-        part_lse_remainder=_stacked("remainders", remainders),
+        part_lse_remainder=_stacked("lse_remainders", lse_remainders),
         y=y,
         lse=lse,
+        lse_remainder=remainder_out,
     )
     return y, lse

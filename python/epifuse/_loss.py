@@ -1,10 +1,18 @@
 """Cross-entropy for arrays."""
 
+from numbers import Real
 from typing import Any
 
 from . import _execution, _native
 from ._arguments import Reduction, checked_axis, without_axis
-from ._arrays import Array, new_lse, run, shape_of
+from ._arrays import Array, library_of, new_lse, run, shape_of
+
+
+def _as_divisor(name: str, divisor: Array | float | None, like: Array) -> Any:
+    if not isinstance(divisor, Real):
+        return divisor
+    with library_of(name, "divisor as an array", like) as library:
+        return library.full((), divisor, "float64")
 
 
 def cross_entropy(
@@ -19,7 +27,7 @@ def cross_entropy(
     z_loss: float = 0.0,
     softcap: float | None = None,
     temperature: float = 1.0,
-    divisor: Array | None = None,
+    divisor: Array | float | None = None,
     return_lse: bool = False,
     out: Array | None = None,
     lse_out: Array | None = None,
@@ -38,7 +46,7 @@ def cross_entropy(
         z_loss: Adds this times the squared lse to each token's loss.
         softcap: Default: the scores are not capped.
         temperature: Divides the scores after the cap.
-        divisor: Of rank 0; what "mean" divides by instead.
+        divisor: A number, or an array of rank 0; what "mean" divides by instead.
         return_lse: Return (loss, each token's lse).
         out: Receives the loss, in f32 (f64 for f64): of rank 0, or per token for "none".
         lse_out: Receives the lse.
@@ -56,7 +64,7 @@ def cross_entropy(
         logits=logits,
         target=target,
         class_weights=weight,
-        divisor=divisor,
+        divisor=_as_divisor(name, divisor, logits),
         loss=out,
         lse=lse_out,
         dlogits=gradient_out,
@@ -91,7 +99,7 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     softcap: float | None = None,
     temperature: float = 1.0,
-    divisor: Array | None = None,
+    divisor: Array | float | None = None,
     return_lse: bool = False,
     max_workspace: int | None = None,
     out: Array | None = None,
@@ -127,7 +135,7 @@ def linear_cross_entropy(
         bias=linear_bias,
         target=target,
         class_weights=weight,
-        divisor=divisor,
+        divisor=_as_divisor(name, divisor, x),
         loss=out,
         lse=lse_out,
         entropy=entropy_out,

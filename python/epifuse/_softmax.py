@@ -74,9 +74,37 @@ def softmax(
     return (y, lse_out) if return_lse else y
 
 
-def log_softmax(x: Array, axis: int = -1, **keywords: Any) -> Any:
+def log_softmax(
+    x: Array,
+    axis: int = -1,
+    *,
+    scale: float = 1.0,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    zero_masked_rows: bool = False,
+    lse: Array | None = None,
+    lse_remainder: Array | None = None,
+    return_lse: bool = False,
+    out: Array | None = None,
+    lse_out: Array | None = None,
+    remainder_out: Array | None = None,
+) -> Any:
     """Returns z - log(sum(exp(z))) along `axis`. The keywords are those of `softmax`."""
-    return softmax(x, axis, log=True, **keywords)
+    return softmax(
+        x,
+        axis,
+        log=True,
+        scale=scale,
+        bias=bias,
+        mask=mask,
+        zero_masked_rows=zero_masked_rows,
+        lse=lse,
+        lse_remainder=lse_remainder,
+        return_lse=return_lse,
+        out=out,
+        lse_out=lse_out,
+        remainder_out=remainder_out,
+    )
 
 
 def logsumexp(

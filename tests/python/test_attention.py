@@ -31,7 +31,7 @@ def halves(q, k, v):
         for pair in zip(k.split(3, 2), v.split(3, 2), strict=True)
     ]
     outputs, lses, remainders = zip(*parts, strict=True)
-    return ef.merge_attention(outputs, lses, remainders=remainders)
+    return ef.merge_attention(outputs, lses, lse_remainders=remainders)
 
 
 QKV = "BCMK BCNK BCNK"
@@ -190,10 +190,10 @@ def test_arrays_merge_large_scores_by_their_remainders():
     v = numpy.arange(1, 5, dtype="f4").reshape(k.shape)
     remainders = numpy.empty((2, 1, 1, 1), "f4")
     parts = [
-        epifuse.attention(q, k[:, :, keys], v[:, :, keys], return_lse=True, lse_remainder_out=out)
+        epifuse.attention(q, k[:, :, keys], v[:, :, keys], return_lse=True, remainder_out=out)
         for keys, out in zip((slice(1), slice(1, 4)), remainders, strict=True)
     ]
-    y, lse = epifuse.merge_attention(*zip(*parts, strict=True), remainders=remainders)
+    y, lse = epifuse.merge_attention(*zip(*parts, strict=True), lse_remainders=remainders)
     assert (y.item(), lse.item()) == pytest.approx((2.5, 1e8))
 
 

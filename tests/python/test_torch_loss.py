@@ -106,7 +106,7 @@ def test_legacy_reductions(legacy):
 def test_classes_on_the_last_axis(device):
     logits, target = torch.randn(2, 3, 5, device=device), torch.randint(5, (2, 3), device=device)
     stock = functional.cross_entropy(logits.mT, target, reduction="none")
-    torch.testing.assert_close(ef.cross_entropy(logits, target, axis=-1, reduction="none"), stock)
+    torch.testing.assert_close(ef.cross_entropy(logits, target, dim=-1, reduction="none"), stock)
 
 
 def test_gradient_over_the_logits(device):

@@ -223,7 +223,7 @@ def merge_attention(
     outputs: Tensor | Sequence[Tensor],
     lses: Tensor | Sequence[Tensor],
     *,
-    remainders: Tensor | Sequence[Tensor] | None = None,
+    lse_remainders: Tensor | Sequence[Tensor] | None = None,
     return_remainder: bool = False,
 ) -> tuple[Tensor, ...]:
     """Returns (result, lse) of attention over all the keys, from those over P disjoint parts.
@@ -231,13 +231,13 @@ def merge_attention(
     Args:
         outputs: [P, ..., Dv], or a sequence of P tensors, which is stacked first.
         lses: [P, ...] likewise. A part is skipped in the rows where its lse is -inf.
-        remainders: Those of the lses, which keep the weights exact when the lses are large.
+        lse_remainders: Those of the lses, which keep the weights exact when the lses are large.
         return_remainder: Also return that of the merged lse, for a further merge.
     """
     tensors = (
         _stacked(outputs),
         _stacked(lses),
-        None if remainders is None else _stacked(remainders),
+        None if lse_remainders is None else _stacked(lse_remainders),
     )
     y, lse, remainder = _merge(tensors, (), needs_gradient(tensors))
     return (y, lse, remainder) if return_remainder else (y, lse)

@@ -19,13 +19,13 @@ from ._loss import (
     loss_dtype,
     mark_empty_mean,
     refuse_gradients,
-    rounded,
 )
 from ._operators import (
     Operator,
     needs_gradient,
     new_per_row,
     require_tensor,
+    rounded,
     runtime,
     statistics_dtype,
 )
@@ -183,7 +183,7 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     *,
-    axis: int | None = None,
+    dim: int | None = None,
     z_loss: float = 0.0,
     softcap: float | None = None,
     temperature: float = 1.0,
@@ -195,7 +195,7 @@ def cross_entropy(
     """A drop-in for torch.nn.functional.cross_entropy.
 
     Args:
-        axis: That of the classes. Default, as in PyTorch: 1, or 0 for a vector.
+        dim: That of the classes. Default, as in PyTorch: 1, or 0 for a vector.
         z_loss: Adds this times the squared lse to each token's loss.
         softcap: Replaces the logits by softcap * tanh(input / softcap).
         temperature: Divides them after that.
@@ -212,7 +212,7 @@ def cross_entropy(
     require_tensor(name, "target", target)
     if size_average is not None or reduce is not None:
         reduction = legacy_get_string(size_average, reduce)
-    axis = checked_axis(name, int(input.dim() > 1) if axis is None else axis, input.shape)
+    axis = checked_axis(name, int(input.dim() > 1) if dim is None else dim, input.shape)
     formula = Formula(ignore_index, reduction, label_smoothing, z_loss, softcap, temperature)
     divisor = as_divisor(divisor, input)
 

@@ -189,7 +189,7 @@ def _merge_kernel(*inputs: Any) -> tuple[Tensor | None, ...]:
     # Shards merge as the parts of an attention do, with their entropies for values.
     values = rows.get("entropy", lses)[..., None]
     mean, lse, remainder = merge_attention(
-        values, lses, remainders=remainders, return_remainder=True
+        values, lses, lse_remainders=remainders, return_remainder=True
     )
     entropy = prediction = None
     if settings.entropy:

@@ -11,8 +11,8 @@ from ._cross_entropy import cross_entropy
 from ._head import NAME, whole_head
 from ._head_shards import VocabularyShard, sharded_head
 from ._linear import linear
-from ._loss import Formula, as_divisor, as_labels, loss_dtype, refuse_gradients, rounded
-from ._operators import needs_gradient, product_operands, require_tensor, statistics_dtype
+from ._loss import Formula, as_divisor, as_labels, loss_dtype, refuse_gradients
+from ._operators import needs_gradient, product_operands, require_tensor, rounded, statistics_dtype
 
 
 def _fused(
@@ -115,7 +115,7 @@ def linear_cross_entropy(
         raise ValueError(f"{NAME}: a shard needs labels and a linear_weight of rank 2")
     else:
         logits, axis = _logits(x, linear_weight, linear_bias), x.dim() - 1
-        keywords: dict[str, Any] = {"axis": axis, "divisor": divisor, **formula._asdict()}
+        keywords: dict[str, Any] = {"dim": axis, "divisor": divisor, **formula._asdict()}
         loss, lse = cross_entropy(logits, target, weight, return_lse=True, **keywords)
         prediction = logits.argmax(axis) if return_prediction else None
         if prediction is not None and not target.is_floating_point():

@@ -179,6 +179,7 @@ def linear_softmax(
     scale: float = ...,
     log: bool = ...,
     return_lse: Literal[False] = ...,
+    return_remainder: Literal[False] = ...,
     zero_masked_rows: bool = ...,
     out_dtype: torch.dtype | None = ...,
 ) -> Tensor: ...
@@ -191,9 +192,23 @@ def linear_softmax(
     scale: float = ...,
     log: bool = ...,
     return_lse: Literal[True],
+    return_remainder: Literal[False] = ...,
     zero_masked_rows: bool = ...,
     out_dtype: torch.dtype | None = ...,
 ) -> tuple[Tensor, Tensor]: ...
+@overload
+def linear_softmax(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = ...,
+    *,
+    scale: float = ...,
+    log: bool = ...,
+    return_lse: bool = ...,
+    return_remainder: Literal[True],
+    zero_masked_rows: bool = ...,
+    out_dtype: torch.dtype | None = ...,
+) -> tuple[Tensor, Tensor, Tensor]: ...
 def linear_softmax(
     x: Tensor,
     weight: Tensor,
@@ -202,9 +217,10 @@ def linear_softmax(
     scale: float = 1.0,
     log: bool = False,
     return_lse: bool = False,
+    return_remainder: bool = False,
     zero_masked_rows: bool = False,
     out_dtype: torch.dtype | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | tuple[Tensor, ...]:
     """Returns the softmax of scale * x @ weight.mT + bias along its last axis.
 
     Args:
@@ -215,6 +231,7 @@ def linear_softmax(
         log: Give the log-softmax.
         return_lse: Return (result, lse). The log-sum-exp is [..., M] in f32 (f64 for f64), and
             gradients flow through it.
+        return_remainder: Return (result, lse, what rounding took from the lse); see `linear_exp`.
         zero_masked_rows: A row of all -inf gets probabilities of 0 instead of NaN.
         out_dtype: Default: that of x.
     """
@@ -224,12 +241,13 @@ def linear_softmax(
         x, bias = one_row(x), one_row(bias)
     tensors = (x, weight, bias)
     recorded = needs_gradient(tensors)
-    settings = (scale, log, zero_masked_rows, out_dtype or x.dtype, return_lse or recorded)
-    y, lse, _ = _softmax(tensors, settings, recorded)
+    statistics = 2 if return_remainder else int(return_lse)
+    settings = (scale, log, zero_masked_rows, out_dtype or x.dtype, statistics > 0 or recorded)
+    y, *others = _softmax(tensors, settings, recorded)
     result: Tensor = y.squeeze(-2) if vector else y
-    if return_lse:
-        return result, lse.squeeze(-1) if vector else lse
-    return result
+    if not statistics:
+        return result
+    return result, *(each.squeeze(-1) if vector else each for each in others[:statistics])
 
 
 @overload

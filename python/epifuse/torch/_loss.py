@@ -50,10 +50,6 @@ def refuse_gradients(name: str, class_weights: Tensor | None, divisor: Tensor | 
             raise NotImplementedError(f"{name} has no gradient for {argument}; detach it")
 
 
-def rounded(loss: Tensor, dtype: torch.dtype) -> Tensor:
-    return loss if loss.dtype is dtype else loss.to(dtype)
-
-
 def mark_empty_mean(
     loss: Tensor, target: Tensor, class_weights: Tensor | None, ignore_index: int | None
 ) -> None:

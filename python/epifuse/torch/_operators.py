@@ -156,6 +156,10 @@ def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype is torch.float64 else torch.float32
 
 
+def rounded(statistic: Tensor, dtype: torch.dtype) -> Tensor:
+    return statistic if statistic.dtype is dtype else statistic.to(dtype)
+
+
 def new_per_row(x: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
     """Of x's shape without `axis`, with the other axes in the order that they have in memory."""
     shape = without_axis(x.shape, axis)

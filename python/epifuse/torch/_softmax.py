@@ -15,6 +15,7 @@ from ._operators import (
     needs_gradient,
     new_per_row,
     require_tensor,
+    rounded,
     runtime,
     statistics_dtype,
 )
@@ -167,6 +168,7 @@ def softmax(
     lse: Tensor | None = None,
     lse_remainder: Tensor | None = None,
     return_lse: bool = False,
+    return_remainder: bool = False,
 ) -> Any:
     """A drop-in for torch.softmax and torch.nn.functional.softmax, of z = scale * input + bias.
 
@@ -184,6 +186,7 @@ def softmax(
             exp(z - lse), and 0 where the lse is infinite.
         lse_remainder: What rounding took from that lse. It gets no gradient.
         return_lse: Return (result, lse). The lse is f32 (f64 for f64), and has a gradient.
+        return_remainder: Return (result, lse, what rounding took from the lse).
     """
     name = "log_softmax" if log else "softmax"
     require_tensor(name, "input", input)
@@ -200,10 +203,13 @@ def softmax(
     tensors = (x, bias, mask, lse, lse_remainder)
     recorded = needs_gradient(tensors)
     # A 16-bit log-softmax is too coarse to rebuild the probabilities from.
-    keep_lse = return_lse or (recorded and log and dtype.itemsize == 2 and lse is None)
+    too_coarse = recorded and log and dtype.itemsize == 2 and lse is None
+    keep_lse = return_lse or return_remainder or too_coarse
     settings = (axis, scale, log, zero_masked_rows, dtype, keep_lse)
-    y, own_lse, _ = _softmax(tensors, settings, recorded)
+    y, own_lse, remainder = _softmax(tensors, settings, recorded)
     y = y if rank else y[0]
+    if return_remainder:
+        return y, own_lse, remainder
     return (y, own_lse) if return_lse else y
 
 
@@ -212,10 +218,32 @@ def log_softmax(
     dim: int | None = None,
     _stacklevel: int | torch.dtype | None = 3,
     dtype: torch.dtype | None = None,
-    **keywords: Any,
+    *,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    zero_masked_rows: bool = False,
+    lse: Tensor | None = None,
+    lse_remainder: Tensor | None = None,
+    return_lse: bool = False,
+    return_remainder: bool = False,
 ) -> Any:
     """A drop-in for PyTorch's two functions of this name. The keywords are those of `softmax`."""
-    return softmax(input, dim, _stacklevel, dtype, log=True, **keywords)
+    return softmax(
+        input,
+        dim,
+        _stacklevel,
+        dtype,
+        log=True,
+        scale=scale,
+        bias=bias,
+        mask=mask,
+        zero_masked_rows=zero_masked_rows,
+        lse=lse,
+        lse_remainder=lse_remainder,
+        return_lse=return_lse,
+        return_remainder=return_remainder,
+    )
 
 
 def _folded(tensor: Tensor, shape: torch.Size, axes: list[int]) -> Tensor:
@@ -247,7 +275,7 @@ def logsumexp(
     if not (input.is_floating_point() or input.is_complex()):
         input = input.to(torch.get_default_dtype())
     x = input if input.dim() else input[None]
-    listed = dim if isinstance(dim, Sequence) else (dim,)
+    listed = (dim,) if isinstance(dim, int) or not isinstance(dim, Sequence) else dim
     axes = sorted({checked_axis("logsumexp", axis, x.shape) for axis in listed})
     if len(axes) < len(listed) or (not axes and input.dim()):
         raise ValueError(f"logsumexp: dim must name one or more different axes, not {dim}")
@@ -270,5 +298,5 @@ def logsumexp(
             raise ValueError(f"logsumexp: out must have a floating dtype, not {out.dtype}")
         lse = out.resize_(lse.shape).copy_(lse)
     elif out_dtype is not None or not return_remainder:
-        lse = lse.to(out_dtype or _default_dtype(input))
+        lse = rounded(lse, out_dtype or _default_dtype(input))
     return (lse, remainder) if return_remainder else lse
