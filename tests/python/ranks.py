@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import datetime
+import faulthandler
 import multiprocessing
 import os
 import tempfile
@@ -15,6 +16,7 @@ PATIENCE = 300  # seconds
 
 def _join(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    faulthandler.enable()
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=PATIENCE)
     distributed.init_process_group("gloo", f"file://{store}", timeout, world_size=RANKS, rank=rank)

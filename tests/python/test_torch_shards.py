@@ -178,7 +178,7 @@ class Calls(TorchDispatchMode):
 def _collectives():
     x, weight, bias, target = head("cpu", torch.bfloat16)
     shard = ef.VocabularyShard(CLASSES)
-    gather = ("all_gather_into_tensor", torch.int32, (3, TOKENS))
+    gather = ("all_reduce", torch.int32, (2, 3, TOKENS))
     with Calls() as calls:
         sharded_step(loss, shard, x, weight, bias, target)
     assert calls.collectives == [gather, ("all_reduce", torch.float32, (TOKENS, DEPTH))]

@@ -4,12 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.fake_impl import allocate_size
 
 from .. import _execution, _native
 from ._gradients import Backward, matching_layout, row_major_layout
 from ._loss import FORMULA_SCHEMA, FORMULA_TYPES, Formula, mark_empty_mean
-from ._operators import Operator, check_inner_extents, runtime, statistics_dtype
+from ._operators import Operator, check_inner_extents, runtime, statistics_dtype, unknown_size
 
 NAME = "linear_cross_entropy"
 INPUTS = ("x", "weight", "bias", "target", "class_weights", "divisor")
@@ -44,19 +43,10 @@ def _kernel(*inputs: Any) -> tuple[Tensor | None, ...]:
     return (*outputs, saved)
 
 
-def _unknown_size() -> Any:
-    """Only the plan that is chosen at run time knows how much it saves.
-
-    new_dynamic_size would break the graph by default, lest code branch on the size. None can here.
-    """
-    shapes = torch.library.get_ctx()._shape_env
-    return 0 if shapes is None else allocate_size(shapes)
-
-
 def _fake(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     check_inner_extents(NAME, x, weight)
     *wanted, save = rest[-4:]
-    saved = x.new_empty(0 if x.is_meta else _unknown_size(), dtype=torch.uint8) if save else None
+    saved = x.new_empty(0 if x.is_meta else unknown_size(), dtype=torch.uint8) if save else None
     return (*new_outputs(x, Formula(*rest[4:10]).reduction, *wanted), saved)
 
 

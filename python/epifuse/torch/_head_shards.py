@@ -1,9 +1,9 @@
 """linear_cross_entropy with the classes divided among the ranks of a process group.
 
-epifuse::shard_statistics gives a few numbers for each token, one all-gather shares them, and
+epifuse::shard_statistics gives a few numbers for each token, one collective shares them, and
 epifuse::merge_shards makes the results of them. Its backward pass is that of the whole head, given
-the merged lse, and one all-reduce of dx. The collectives are PyTorch's functional ones and stay
-outside the operators, where torch.compile sees them.
+the merged lse, and one more collective for dx. The collectives are PyTorch's functional ones and
+stay outside the operators, where torch.compile sees them.
 """
 
 import importlib
@@ -22,7 +22,10 @@ from ._head import INPUTS, NAME, head_backward, new_outputs
 from ._loss import FORMULA_SCHEMA, Formula
 from ._operators import Operator, check_inner_extents, runtime, statistics_dtype
 
-_collectives = torch.ops._c10d_functional
+
+def _sum_over(group: str, tensor: Tensor) -> Any:
+    collectives = torch.ops._c10d_functional
+    return collectives.wait_tensor(collectives.all_reduce(tensor, "sum", group))
 
 
 class VocabularyShard:
@@ -56,7 +59,7 @@ class VocabularyShard:
         if len(counts) != ranks:
             raise ValueError(f"VocabularyShard: {len(counts)} counts of classes for {ranks} ranks")
         self.start, self.stop = sum(counts[:rank]), sum(counts[: rank + 1])
-        self._ranks = ranks
+        self._other_ranks = (rank, ranks - 1 - rank)  # before and after this one
         self._group: str = (group or distributed.group.WORLD).group_name  # type: ignore[union-attr]
         self._sum_input_gradient = sum_input_gradient
         importlib.import_module("torch.distributed._functional_collectives")  # their fake kernels
@@ -244,7 +247,7 @@ def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, .
     inputs: tuple[Any, ...] = (*ctx.saved_tensors, None, dloss, dlse, dentropy)
     dx, dweight, dbias = head_backward(inputs[0], inputs, ctx.layouts, ctx.settings)
     if dx is not None and ctx.dx_group is not None:
-        dx = _collectives.wait_tensor(_collectives.all_reduce(dx, "sum", ctx.dx_group))
+        dx = _sum_over(ctx.dx_group, dx)
     return (dx, dweight, dbias, *(None,) * 16)
 
 
@@ -269,7 +272,8 @@ def sharded_head(
     settings = (*settings, shard.start, shard.classes)
     detached = tuple(None if tensor is None else tensor.detach() for tensor in tensors)
     own = _statistics(detached, settings, recorded=False)
-    gathered = _collectives.all_gather_into_tensor(own, shard._ranks, shard._group)
-    statistics = _collectives.wait_tensor(gathered).view(shard._ranks, *own.shape)
+    # A sum of integers among zeros is an all-gather, which gloo's own cannot do on CUDA tensors.
+    among_zeros = torch.nn.functional.pad(own[None], (0, 0, 0, 0, *shard._other_ranks))
+    statistics = _sum_over(shard._group, among_zeros)
     dx_group = shard._group if shard._sum_input_gradient else None
     return _merge((*tensors, statistics), (*settings, dx_group), recorded)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.fake_impl import allocate_size
 from torch.autograd import forward_ad
 from torch.nn import Parameter
 
@@ -183,3 +184,12 @@ def check_inner_extents(name: str, x: Tensor, weight: Tensor) -> None:
         x.shape[-1] == weight.shape[-1],
         lambda: f"{name}: x {list(x.shape)} and weight {list(weight.shape)} differ in K",
     )
+
+
+def unknown_size() -> Any:
+    """For fake kernels: an extent that is chosen at run time, such as that of a saved buffer.
+
+    new_dynamic_size would break the graph by default, lest code branch on the size. None does.
+    """
+    shapes = torch.library.get_ctx()._shape_env
+    return 0 if shapes is None else allocate_size(shapes)

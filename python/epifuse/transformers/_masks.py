@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.utils.import_utils import is_tracing
 
-from ..torch._linear_cross_entropy import _unknown_size
+from ..torch._operators import unknown_size
 
 
 class Visibility(NamedTuple):
@@ -52,7 +52,7 @@ def _sequence_starts(is_first: Tensor) -> Tensor:
 
 @_sequence_starts.register_fake
 def _(is_first: Tensor) -> Tensor:
-    return is_first.new_empty(_unknown_size(), dtype=torch.int64)
+    return is_first.new_empty(unknown_size(), dtype=torch.int64)
 
 
 def packed(
