@@ -113,7 +113,8 @@ def ahead(q, k):
 
 
 def merged(parts, lses):
-    return (lses.softmax(0)[..., None] * parts).sum(0)
+    lse = lses.logsumexp(0) + 0 * parts.sum((0, -1))  # so that the parts have a gradient from it
+    return (lses.softmax(0)[..., None] * parts).sum(0), lse
 
 
 CASES = [
@@ -290,7 +291,7 @@ CASES = [
         lambda q, k, v, bias: ef.attention(q, k, v, bias=bias, causal_offset=k.shape[2] // 2),
         lambda q, k, *rest: attended(q, k, *rest, seen=ahead(q, k) <= k.shape[2] // 2)[0],
     ),
-    Case("merge", "CMN CM*", lambda *t: ef.merge_attention(*t)[0], merged),
+    Case("merge", "CMN CM*", ef.merge_attention, merged),
 ]
 
 BY_NAME = {case.name: case for case in CASES}
