@@ -199,6 +199,7 @@ def test_generate_gives_the_same_tokens(search):
     assert ours.tolist() == theirs.tolist()
 
 
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 @pytest.mark.parametrize("static", [False, True])
 def test_several_tokens_after_a_cache(static, device):
     inputs = batch("holes", device)

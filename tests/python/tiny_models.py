@@ -134,7 +134,7 @@ def check(run, stock, ours=None, dtype=None):
     with epifuse.trace() as calls:
         results = run(ours)
     assert_as_exact(results, run(stock), exact, dtype or stock.dtype)
-    return {call.operator.removeprefix("ef_") for call in calls}
+    return {call.operator for call in calls}
 
 
 def attention_is_ours(device):

@@ -26,11 +26,17 @@ def softcap(config: Any) -> float | None:
     return config.final_logit_softcapping if config.model_type == "gemma2" else None
 
 
+def _head_forward(self: nn.Linear, input: Tensor, score: Score | None = None) -> Tensor:
+    return nn.Linear.forward(self, input) if score is None else score(input, self.weight, self.bias)
+
+
+def head_methods(stock: Any) -> Methods:
+    return {"forward": _head_forward}
+
+
 def why_not_linear(head: Any) -> str | None:
     """Why the head may compute more than a product, or has someone waiting for its logits."""
-    if not isinstance(head, nn.Linear) or not (
-        is_overridden(head) or type(head).forward is nn.Linear.forward
-    ):
+    if type(head).forward not in (nn.Linear.forward, _head_forward) or head._modules:
         return "lm_head is adapted, wrapped or quantised"
     is_sharded = isinstance(head, FSDPModule)  # then one hook is FSDP's, and gathers the weight
     if (
@@ -99,13 +105,6 @@ class _Headless:
     def lm_head(self, hidden: Tensor) -> Tensor:
         self.hidden = hidden
         return hidden.new_empty(0)
-
-
-def head_methods(stock: Any) -> Methods:
-    def forward(self: nn.Linear, input: Tensor, score: Score | None = None) -> Any:
-        return stock.forward(self, input) if score is None else score(input, self.weight, self.bias)
-
-    return {"forward": forward}
 
 
 def model_methods(stock: Any) -> Methods:

@@ -47,13 +47,18 @@ def stock_class(module: nn.Module) -> Any:
     return vars(type(module)).get("_epifuse_stock")
 
 
-def why_not_stock(module: nn.Module, name: str) -> str | None:
-    """We know what a module computes only if its forward is that of a supported family."""
+def why_foreign(module: nn.Module) -> str | None:
+    """We know what a module computes only if its forward is a supported family's, or ours."""
+    source = type(module).forward.__module__
+    if source in _SOURCES or source.startswith(f"{__package__}."):
+        return None
+    return f"the forward of {type(module).__name__} comes from {source}"
+
+
+def why_not_overridable(module: nn.Module) -> str | None:
     if "forward" in vars(module) and not is_overridden(module):
-        return f"the forward of {name} was replaced on the instance; patch before that is done"
-    if type(module).forward.__module__ not in _SOURCES:
-        return f"the forward of {name} comes from {type(module).forward.__module__}"
-    return None
+        return f"the forward of {type(module).__name__} was replaced on the instance; patch first"
+    return why_foreign(module)
 
 
 def is_unobserved(module: nn.Module) -> bool:

@@ -10,7 +10,14 @@ from transformers import PreTrainedModel
 from .._info import info
 from . import _attention, _head, _mlp
 from ._devices import path
-from ._modules import FAMILIES, is_overridden, override, stock_class, why_not_stock
+from ._modules import (
+    FAMILIES,
+    is_overridden,
+    override,
+    stock_class,
+    why_foreign,
+    why_not_overridable,
+)
 
 
 @dataclass(frozen=True)
@@ -57,14 +64,20 @@ def why_unsupported(model: Any) -> str | None:
 def why_no_head(model: Any) -> str | None:
     if not hasattr(model, "lm_head") or hasattr(model, "multiple_choice_head"):
         return f"{type(model).__name__} is no causal language model"
-    return why_not_stock(model, "the model") or _head.why_not_linear(model.lm_head)
+    return why_not_overridable(model) or _head.why_not_linear(model.lm_head)
+
+
+def _of_each_layer(model: Any, name: str, name_in_gpt2: str) -> list[Any]:
+    if model.config.model_type == "gpt2":
+        return [getattr(layer, name_in_gpt2) for layer in model.base_model.h]
+    return [getattr(layer, name) for layer in model.base_model.layers]
 
 
 def _patch_attention(model: Any) -> str:
     config, backbone = model.config, model.base_model
     current = config._attn_implementation
-    if type(backbone).forward.__module__.partition(".")[0] != "transformers":
-        _leave_alone_if(why_not_stock(backbone, type(backbone).__name__))
+    for module in backbone, *_of_each_layer(model, "self_attn", "attn"):
+        _leave_alone_if(why_foreign(module))
     if config.output_attentions:
         raise _LeftAlone("config.output_attentions asks for the weights, which are never stored")
     if getattr(config, "use_bidirectional_attention", False):
@@ -86,10 +99,10 @@ def _patch_attention(model: Any) -> str:
 
 def _patch_mlp(model: Any) -> str:
     is_gated = model.config.model_type != "gpt2"
-    mlps = [layer.mlp for layer in (model.base_model.layers if is_gated else model.base_model.h)]
+    mlps = _of_each_layer(model, "mlp", "mlp")
     projections = ("gate_proj", "up_proj", "down_proj") if is_gated else ("c_fc",)
     for mlp in mlps:
-        _leave_alone_if(why_not_stock(mlp, type(mlp).__name__))
+        _leave_alone_if(why_not_overridable(mlp))
         activation = mlp.act_fn if is_gated else mlp.act
         if _mlp.activation_name(activation) is None:
             raise _LeftAlone(f"its {type(activation).__name__} has no kernel, or has hooks")
