@@ -91,6 +91,8 @@ def load(arguments: argparse.Namespace) -> Any:
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
+    for parameter in model.parameters():  # off the file's mapping, which may be unaligned
+        parameter.data = parameter.data.clone()
     return model.to(arguments.device).train()
 
 

@@ -87,9 +87,10 @@ def plot(runs: dict[str, Run], title: str, file: Path) -> None:
 
     canvas = figure.Figure(figsize=(7, 3.2), layout="constrained")
     axes = canvas.subplots()
-    styles = {"stock": {"color": "0.75", "linewidth": 4}, "patched": {"color": "C0"}}
+    styles = {"stock": ("0.75", 4.0), "patched": ("C0", 1.5)}
     for name, run in runs.items():
-        axes.plot(range(1, len(run.losses) + 1), run.losses, label=f"{name}: {run}", **styles[name])
+        steps, (color, width) = range(1, len(run.losses) + 1), styles[name]
+        axes.plot(steps, run.losses, color=color, linewidth=width, label=f"{name}: {run}")
     axes.set(title=title, xlabel="step", ylabel="loss")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)

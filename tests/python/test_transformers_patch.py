@@ -12,7 +12,7 @@ import transformers
 from torch import nn
 
 import epifuse
-from epifuse.transformers import patch, unpatch
+from epifuse.transformers import logprobs, patch, unpatch
 from tiny_models import (
     FAMILIES,
     assert_as_exact,
@@ -115,6 +115,18 @@ def test_checkpoints_are_those_of_stock(family, tmp_path):
     fresh = patched(tiny(family, initializer_range=0.5))
     fresh.load_state_dict(torch.load(saved))
     check(step(batch("plain")), stock, fresh)
+
+
+def test_weights_at_odd_addresses():
+    """As from_pretrained maps them from a file whose header has an odd length."""
+    stock, ours = tiny("gpt2"), tiny("gpt2")
+    for parameter in ours.parameters():
+        data = bytearray(b"\0" + parameter.detach().numpy().tobytes())
+        parameter.data = torch.frombuffer(data, dtype=torch.float32, offset=1).view_as(parameter)
+    with torch.inference_mode():
+        logprobs(ours, batch("plain")["input_ids"])
+    patch(ours)
+    assert check(step(batch("plain")), stock, ours) == step_operators("gpt2", "cpu")
 
 
 @pytest.mark.parametrize(

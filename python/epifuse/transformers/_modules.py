@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 Methods = dict[str, Callable[..., Any]]
@@ -75,3 +76,11 @@ def is_unobserved(module: nn.Module) -> bool:
 def is_dense(weight: object) -> bool:
     """False for quantised and distributed tensors, which are subclasses."""
     return type(weight) in (nn.Parameter, Tensor)
+
+
+@torch.inference_mode(False)
+def align_parameters(module: nn.Module) -> None:
+    """Weights mapped from a file may start at any byte, as GPT-2's do. The kernels refuse that."""
+    for parameter in module.parameters():
+        if is_dense(parameter) and parameter.data_ptr() % parameter.itemsize:
+            parameter.data = parameter.data.clone()

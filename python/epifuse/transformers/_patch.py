@@ -12,6 +12,7 @@ from . import _attention, _head, _mlp
 from ._devices import path
 from ._modules import (
     FAMILIES,
+    align_parameters,
     is_overridden,
     override,
     stock_class,
@@ -109,6 +110,7 @@ def _patch_mlp(model: Any) -> str:
     whole = sum(all(_mlp.is_plain(getattr(mlp, name)) for name in projections) for mlp in mlps)
 
     for mlp in mlps:
+        align_parameters(mlp)
         override(mlp, _mlp.gated_methods if is_gated else _mlp.ungated_methods)
     summary = f"fused in {whole} of {len(mlps)} layers"
     if whole == len(mlps):
@@ -118,6 +120,7 @@ def _patch_mlp(model: Any) -> str:
 
 
 def patch_head(model: Any) -> None:
+    align_parameters(model.lm_head)
     override(model, _head.model_methods)
     override(model.lm_head, _head.head_methods)
 
