@@ -1,6 +1,7 @@
 #include "cases.h"
 
 const char *const linear_cases[] = {
+    "linear_softmax bf16 M=75 N={300,9000} K=16 x:t:pad y{,:t} lse {shrink,max_workspace=1300000}",
     "linear" EVERY SIZES " {bias,} x{,:t} weight{,:t} y{,:t}",
     "linear" BOTH " M={129,1,2,3,4,5,7,8,9,16,17,65} N={264,1,7,33} K={72,1,13} bias",
     "linear" BOTH " M={16,1,6} N={130,515} K={1100,257} weight{,:t} bias",

@@ -61,9 +61,29 @@ static CUresult release(void) {
     return CUDA_SUCCESS;
 }
 
-static CUresult launch(void) {
+static CUresult fill(void) {
     machine.gpu.launches++;
     return CUDA_SUCCESS;
+}
+
+static CUresult launch(const CUlaunchConfig *grid) {
+    machine.gpu.launches++;
+    const bool valid = grid->gridDimX >= 1 && grid->gridDimX <= INT32_MAX && grid->blockDimX >= 1 &&
+                       grid->blockDimX <= 1024 && grid->sharedMemBytes <= 227 << 10;
+    return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+/* The documented limits of a tensor map. */
+static CUresult encode_map(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *data,
+                           const cuuint64_t *shape, const cuuint64_t *strides,
+                           const cuuint32_t *box) {
+    (void)type;
+    bool valid = (uintptr_t)map % 64 == 0 && (uintptr_t)data % 16 == 0 && rank >= 1 && rank <= 5;
+    for (cuuint32_t axis = 0; valid && axis < rank; axis++)
+        valid = shape[axis] >= 1 && shape[axis] <= (cuuint64_t)1 << 32U && box[axis] >= 1 &&
+                box[axis] <= 256 &&
+                (axis == 0 || (strides[axis - 1] % 16 == 0 && strides[axis - 1] >> 40U == 0));
+    return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 /* Each function above takes only the leading arguments that it needs, as the ABIs allow. */
@@ -86,7 +106,8 @@ static function find_function(const char *name) {
         {"cuMemAllocFromPoolAsync", (function)allocate},
         {"cuMemFreeAsync", (function)release},
         {"cuMemPoolCreate", (function)give_handle},
-        {"cuMemsetD8Async", (function)launch},
+        {"cuMemsetD8Async", (function)fill},
+        {"cuTensorMapEncodeTiled", (function)encode_map},
     };
     if (is_named(machine.gpu.missing, name)) return NULL;
     if (is_named(machine.gpu.failing, name)) return (function)fail;

@@ -1,5 +1,6 @@
 /* What the library does on a machine that fails it. It remembers what it has found out, so each
  * test runs in a child of a process that has never called it. */
+#include <signal.h>
 #include <stdlib.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -11,6 +12,7 @@ static void in_a_child(void (*test)(const void *), const void *facts) {
     const pid_t child = fork();
     if (child == 0) {
         options.aborts = true;
+        (void)signal(SIGABRT, SIG_DFL);
         alarm(60);
         test(facts);
         _exit(EXIT_SUCCESS);
@@ -179,6 +181,8 @@ static void with_a_faulty_gpu(const void *facts) {
     run_case("linear M=8 N=8 K=8");
 }
 
+enum { PLANS = 40 * ENTRY_POINTS };
+
 /* Also the only test of the GPU's plans on a machine that has none. */
 static void without_cublaslt(const void *gpu) {
     machine.gpu = *(const fake_gpu *)gpu;
@@ -186,14 +190,20 @@ static void without_cublaslt(const void *gpu) {
     ef_device_info info = {.size = sizeof info};
     CHECK(ef_describe_device(EF_CUDA(0), &info) == EF_OK && strstr(info.detail, "no cuBLASLt"));
     CHECK(info.path == (machine.gpu.major == 9 ? EF_PATH_TUNED : EF_PATH_GENERAL));
-    for (uint64_t i = 0; i < (uint64_t)20 * ENTRY_POINTS; i++) {
+    for (uint64_t i = 0; i < PLANS; i++) {
         trial *t = open_random_trial(i % ENTRY_POINTS, i);
         move_to_the_gpu(t);
         call_trial(t);
+        for (size_t limit = 500 + i % 500; limit < 1U << 20U; limit += 2 * limit) {
+            t->exec.max_workspace = limit;
+            const ef_status status = invoke(t, &t->exec);
+            check(status == EF_OK || status == EF_WORKSPACE_TOO_SMALL, "max_workspace=%zu: %s",
+                  limit, ef_last_error());
+        }
         check_nothing_is_kept();
         close_trial(t);
     }
-    CHECK(machine.gpu.launches > 20 * ENTRY_POINTS);
+    CHECK(machine.gpu.launches > PLANS);
 }
 
 static void test_gpu_faults(void) {

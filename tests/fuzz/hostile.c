@@ -35,7 +35,10 @@ static bool is_accepted(trial *t, bool with_data) {
         asked.operands[which].view.data = NULL;
     arguments args;
     fill_arguments(&asked, &args);
-    if (ask(t, &args) == EF_OK) return true;
+    const ef_status status = ask(t, &args);
+    if (status == EF_OK) return true;
+    /* Without data, the limit has to hold for the worst alignment, which the call may not have. */
+    if (status == EF_WORKSPACE_TOO_SMALL && !with_data) return false;
     upload_trial(t);
     check_refusal(t, invoke(t, &t->exec));
     return false;

@@ -1,5 +1,6 @@
 /* The libFuzzer target. Its bytes make every choice of a random case and of the damage to it. */
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "cases/random.h"
 #include "hostile.h"
@@ -13,11 +14,12 @@ int LLVMFuzzerInitialize(int *count, char ***words) { // NOLINT(readability-non-
     setvbuf(stdout, NULL, _IOLBF, 0);
     options.target = "cpu";
     options.quick = options.aborts = true;
+    options.verbose = getenv("EPIFUSE_FUZZER_VERBOSE") != NULL;
     return open_target(options.target) != NULL;
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
-    generator g = {.bytes = bytes, .end = bytes + size, .counter = scramble(size)};
+    generator g = {.bytes = bytes, .end = bytes + size, .counter = scramble(size), .room = 40000};
     const entry_point entry = (entry_point)below(&g, ENTRY_POINTS);
     target.general = one_in(&g, 4);
     describe_random_case(&g, entry);

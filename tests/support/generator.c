@@ -19,10 +19,19 @@ void choose(generator *g, const char *alternatives) {
     append(g->text, "%.*s", (int)strcspn(alternatives, "|"), alternatives);
 }
 
-int random_extent(generator *g) {
+static int any_extent(generator *g) {
+    if (g->room && one_in(g, 16)) return below(g, 20000);
     if (one_in(g, 60)) return 0;
     if (one_in(g, 3)) return 16 * (1 + below(g, 9)) + below(g, 3) - 1;
     return 1 + below(g, one_in(g, 8) ? 300 : 24);
+}
+
+int random_extent(generator *g) {
+    const int extent = any_extent(g);
+    if (!g->room) return extent;
+    const int fitting = (int)(extent % (g->room + 1));
+    g->room = g->room / (fitting + 1) + 1;
+    return fitting;
 }
 
 void choose_leading_axes(generator *g) {

@@ -11,6 +11,7 @@ typedef struct generator {
     uint64_t counter;
 
     char text[TEXT_SIZE];
+    int64_t room; /* if not 0, about the most that the further extents may multiply to */
     bool mixes_dtypes;
     char leading_axes[EF_MAX_RANK]; /* what the axis A of a tensor stands for */
 } generator;

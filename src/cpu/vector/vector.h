@@ -25,11 +25,16 @@
 
 #include "core/matrix.h"
 
-/* For functions whose constant arguments must fold away, and loops over registers. */
+/* For functions whose constant arguments must fold away, and loops over registers. Under a
+ * sanitizer all those copies take minutes to compile, so EF_COMPACT leaves them out. */
+#if defined(EF_COMPACT)
+#define EF_INLINE static inline
+#define EF_UNROLL
+#elif defined(__clang__)
 #define EF_INLINE static inline __attribute__((always_inline))
-#ifdef __clang__
 #define EF_UNROLL _Pragma("clang loop unroll(full)")
 #else
+#define EF_INLINE static inline __attribute__((always_inline))
 #define EF_UNROLL _Pragma("GCC unroll 16")
 #endif
 
