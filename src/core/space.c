@@ -105,14 +105,17 @@ void ef_fold_by_strides(ef_space *space, int leader, bool widen) {
     choose_batch(space);
 }
 
+/* A block of a transposed 16-bit operand is then as aligned as the whole, which the TMA needs. */
+enum { ALIGNED_ROWS = 8 };
+
 ef_extents ef_fitting_block(ef_extents whole, int64_t element_bytes, int64_t budget) {
     const int64_t row_bytes = ef_max(ef_times(whole.columns, element_bytes), 1);
-    const int64_t rows = ef_max(budget / row_bytes, 1);
+    const int64_t rows = ef_max(budget / row_bytes, ALIGNED_ROWS);
     if (rows >= whole.rows)
         return (ef_extents){ef_min(whole.batch, rows / whole.rows), whole.rows, whole.columns};
 
     /* Blocks of nearly equal height, in whole tiles of any backend where they are tall enough. */
-    const int64_t tile = rows >= 1024 ? 256 : 1;
+    const int64_t tile = rows >= 1024 ? 256 : ALIGNED_ROWS;
     const int64_t count = ef_divide_up(whole.rows, rows / tile * tile);
     return (ef_extents){1, ef_round_up(ef_divide_up(whole.rows, count), tile), whole.columns};
 }

@@ -61,7 +61,7 @@ static inline ef_extents ef_space_extents(const ef_space *space) {
                         space->extents[EF_AXIS_COLUMNS]};
 }
 
-/* The extents of the largest blocks of whole rows that fit in `budget` bytes: one row at least. */
+/* The extents of the largest blocks of whole rows that fit in `budget` bytes: 8 rows at least. */
 ef_extents ef_fitting_block(ef_extents whole, int64_t element_bytes, int64_t budget);
 
 /* A batch of whole rows, at one index of every further axis. Visit them all with
