@@ -5,6 +5,9 @@ string(REGEX MATCHALL "[0-9]+" version_parts "${version_lines}")
 list(JOIN version_parts "." version)
 project(epifuse VERSION ${version} LANGUAGES C
         DESCRIPTION "Fused transformer kernels, forward and backward, for CPUs and NVIDIA GPUs")
+if(NOT CMAKE_SYSTEM_NAME MATCHES "Linux")
+  message(FATAL_ERROR "epifuse: only Linux is supported, and this is ${CMAKE_SYSTEM_NAME}")
+endif()
 
 set(EPIFUSE_CUDA ON CACHE STRING "Build the CUDA backend: ON (if nvcc works), OFF or REQUIRED")
 option(EPIFUSE_INSTALL "Install the header, the libraries and their packages" ${PROJECT_IS_TOP_LEVEL})
@@ -26,12 +29,11 @@ endif()
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wvla -Wstrict-prototypes
                     -Wmissing-prototypes $<$<BOOL:${EPIFUSE_WERROR}>:-Werror>)
 
-# Neither the merged object of the static library nor the embedded GPU code survives link-time
-# optimisation, which distributions turn on for everything.
+# Whatever a distribution or a parent project asks for: the kernels rely on infinities and on the
+# order of their sums, and link-time optimisation would undo the merging of the static library.
+add_compile_options(-fno-fast-math -fno-lto)
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
-if(CMAKE_C_FLAGS MATCHES "-flto")
-  add_compile_options(-fno-lto)
-endif()
+
 find_package(Threads REQUIRED)
 
 # What every object of the library is compiled and linked with.

@@ -1,7 +1,8 @@
 /* Trains the transformer of transformer.c on the bytes of some text files, then lets it write.
  *
  *     byte_model [--steps COUNT] FILE...
- */
+ *
+ * Without --steps, it stops after 15 seconds at the latest. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
