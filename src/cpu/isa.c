@@ -94,7 +94,7 @@ void ef_name_processor(char *name, size_t size) { (void)snprintf(name, size, "CP
 
 /* Each section above gives `ladder`, this build's kernels from the slowest up, and `missing_for`:
  * what a rung above the first needs and lacks, or null. */
-enum { RUNGS = sizeof ladder / sizeof *ladder };
+enum { RUNGS = sizeof ladder / sizeof(const ef_cpu_kernels *) };
 
 static bool is_limit(const ef_cpu_kernels *kernels) {
     const char *limit = getenv("EPIFUSE_ISA");
