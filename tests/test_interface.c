@@ -76,6 +76,21 @@ static void lse_alone_stores_no_logits(void) {
     check(bytes <= logits / (target.tuned && !target.general ? 64 : 4), "%zu bytes", bytes);
 }
 
+/* A query that visited every block of this call would not end before the test's alarm. */
+static void huge_calls_are_planned_at_once(const char *description) {
+    trial *t = open_trial(description);
+    for (role which = X; which < ROLES; which++) {
+        t->operands[which].view.data = NULL;
+        if (t->operands[which].axes[0] == 'M') t->operands[which].view.shape[0] = INT64_C(1) << 40U;
+    }
+    ef_query query = {.size = sizeof query};
+    t->exec.query = &query;
+    check(invoke(t, &t->exec) == EF_OK, "%s", ef_last_error());
+    t->exec.max_workspace = 1;
+    CHECK(invoke(t, &t->exec) == EF_WORKSPACE_TOO_SMALL);
+    close_trial(t);
+}
+
 static void same_bits_twice(const char *description) {
     trial *first = open_trial(description);
     trial *second = open_trial(description);
@@ -141,6 +156,11 @@ void test_interface(void) {
         "linear_cross_entropy M=600 N=900 K=24 ignore_index=-1 loss dx dweight dbias,"
         "linear_backward M=4000 N=72 K=40 dx dweight dbias} {bf16,f32} deterministic",
         same_bits_twice);
+    for_each_case(
+        "huge",
+        "{linear_backward activation=gelu dx,linear_softmax_backward lse dy dx,gated_mlp P=8,"
+        "glu_backward gate[N] dgate} M=4 N=8 K=8",
+        huge_calls_are_planned_at_once);
     if (start_test("max_workspace shrinks the plan")) limits_shrink_the_workspace();
     if (start_test("an lse alone stores no logits")) lse_alone_stores_no_logits();
     if (start_test("error messages")) messages();

@@ -75,7 +75,7 @@ static inline void ef_next_problem(const ef_call *call, ef_block *block) {
     if (call->backend->takes_spaces)
         block->valid = false;
     else
-        ef_next_block(block);
+        ef_next_block(call, block);
 }
 
 extern const ef_backend ef_cpu_backend;

@@ -38,6 +38,15 @@ static inline bool ef_running(const ef_call *call) {
     return !call->measuring && call->status == EF_OK;
 }
 
+/* The start of the step after this one, on the way to `end`. Steps differ only by their alignment,
+ * which repeats within 64, and by being the last. So measuring leaves out the others, and takes no
+ * longer for a huge call than for a large one. */
+static inline int64_t ef_step_on(const ef_call *call, int64_t start, int64_t step, int64_t end) {
+    const int64_t next = start + step;
+    if (ef_running(call) || next >= end || next / 64 < step) return next;
+    return (end - 1) / step * step;
+}
+
 /* A pointer for the measuring pass, `misalignment` bytes past a well-aligned address. */
 static inline char *ef_stand_in(int64_t misalignment) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)

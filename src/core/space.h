@@ -6,7 +6,7 @@
 #ifndef EF_CORE_SPACE_H
 #define EF_CORE_SPACE_H
 
-#include "core/matrix.h"
+#include "core/call.h"
 
 /* K, N and M of a product, then the leading axes from the innermost outwards. */
 enum { EF_AXIS_DEPTH, EF_AXIS_COLUMNS, EF_AXIS_ROWS, EF_AXIS_BATCH, EF_MAX_AXES = EF_MAX_RANK + 2 };
@@ -65,7 +65,8 @@ static inline ef_extents ef_space_extents(const ef_space *space) {
 ef_extents ef_fitting_block(ef_extents whole, int64_t element_bytes, int64_t budget);
 
 /* A batch of whole rows, at one index of every further axis. Visit them all with
- *     for (ef_block block = ef_first_block(space, step); block.valid; ef_next_block(&block)) */
+ *     for (ef_block block = ef_first_block(space, step); block.valid; ef_next_block(call, &block))
+ */
 typedef struct ef_block {
     const ef_space *space;
     ef_extents step;    /* the extents of a full block */
@@ -75,7 +76,7 @@ typedef struct ef_block {
 } ef_block;
 
 ef_block ef_first_block(const ef_space *space, ef_extents step);
-void ef_next_block(ef_block *block);
+void ef_next_block(const ef_call *call, ef_block *block);
 
 /* The block's part of a view: [batch, M, K], [batch, N, K] or [batch, M, N], by its form. */
 ef_matrix ef_part_of(const ef_block *block, const ef_view *view);

@@ -215,7 +215,7 @@ static void plan_backward(ef_call *call, const void *problem) {
             !ef_is_last_visit(&pass.block, view))
             pass.totals[slot] = ef_take_total(call, space, view);
     }
-    for (; pass.block.valid; ef_next_block(&pass.block)) run_block(&pass);
+    for (; pass.block.valid; ef_next_block(call, &pass.block)) run_block(&pass);
 }
 
 ef_status ef_run_backward(ef_call *call, const ef_backward *backward) {

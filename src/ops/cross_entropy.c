@@ -17,7 +17,7 @@ static void plan(ef_call *call, const void *untyped) {
 
     int64_t before = 0;
     for (ef_block block = ef_first_block(space, ef_space_extents(space)); block.valid;
-         ef_next_block(&block)) {
+         ef_next_block(call, &block)) {
         const ef_loss_rows rows = {.tokens = ef_tokens_of(&pass, &block, before),
                                    .extents = block.extents,
                                    .logits = ef_part(&block, LOGITS),

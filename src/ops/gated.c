@@ -130,7 +130,8 @@ static void gate_in_two(ef_call *call, const ef_gated_product *whole, ef_dtype a
         ef_add_activation(&second.epilogue, EF_STEP_ACTIVATE, gating->activation, (ef_matrix){0});
     }
 
-    for (int64_t row = 0; row < whole->extents.rows; row += step.rows) {
+    for (int64_t row = 0; row < whole->extents.rows;
+         row = ef_step_on(call, row, step.rows, whole->extents.rows)) {
         ef_product block = ef_product_rows(&first, 0, row, step);
         block.epilogue.y = value;
         ef_multiply(call, &block);
@@ -167,7 +168,7 @@ static void plan_forward(ef_call *call, const void *problem) {
     ef_block block = ef_first_gated_block(call, layer, projects ? ef_element_size(dtype) : 0);
     const ef_matrix scratch =
         projects && block.valid ? ef_take_matrix(call, block.step, dtype) : (ef_matrix){0};
-    for (; block.valid; ef_next_block(&block)) {
+    for (; block.valid; ef_next_block(call, &block)) {
         const ef_matrix y = ef_part(&block, EF_GATED_Y);
         ef_gate_block(call, layer, &block, ef_part(&block, EF_GATED_GATE),
                       ef_part(&block, EF_GATED_VALUE), projects ? scratch : y);

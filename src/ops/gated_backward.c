@@ -210,7 +210,7 @@ static void plan_backward(ef_call *call, const void *untyped) {
             state.shares[slot].last = alone || ef_is_last_visit(&state.block, &still);
         }
         run_block(&state);
-        ef_next_block(&state.block);
+        ef_next_block(call, &state.block);
     } while (!alone && state.block.valid);
 }
 

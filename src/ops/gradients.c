@@ -9,7 +9,7 @@ void ef_clear_gradient(ef_call *call, const ef_operand *gradient) {
     if (!ef_bind(call, &alone, 1, &space)) return;
     ef_fold_by_strides(&space, 0, true);
     for (ef_block block = ef_first_block(&space, ef_space_extents(&space)); block.valid;
-         ef_next_block(&block))
+         ef_next_block(call, &block))
         call->backend->map(call, &(ef_map){.extents = block.extents,
                                            .epilogue = {.scale = 1, .y = ef_part(&block, 0)}});
 }
@@ -79,7 +79,7 @@ static void deposit(ef_call *call, const ef_space *shape, const ef_view *source,
 
     const ef_view *folded = &space.views[TARGET];
     for (ef_block block = ef_first_block(&space, ef_space_extents(&space)); block.valid;
-         ef_next_block(&block)) {
+         ef_next_block(call, &block)) {
         ef_sum sum = {.map = {.extents = block.extents,
                               .source = ef_part(&block, SOURCE),
                               .epilogue = {.scale = 1, .y = ef_part(&block, TARGET)}},
@@ -125,9 +125,10 @@ static void cut(const ef_space *whole, const int64_t *start, const int64_t *step
 }
 
 /* Returns false after the last piece. */
-static bool advance(const ef_space *space, const int64_t *steps, int64_t *start) {
+static bool advance(const ef_call *call, const ef_space *space, const int64_t *steps,
+                    int64_t *start) {
     for (int axis = EF_AXIS_COLUMNS; axis < space->rank; axis++) {
-        start[axis] += steps[axis];
+        start[axis] = ef_step_on(call, start[axis], steps[axis], space->extents[axis]);
         if (start[axis] < space->extents[axis]) return true;
         start[axis] = 0;
     }
@@ -150,7 +151,7 @@ static void sum_pieces(ef_call *call, const ef_space *space, int slot, bool add,
         terms.write(call, &piece, slot, terms.options);
         deposit(call, &piece, &piece.views[slot], &target, adds);
         call->used = used;
-    } while (advance(space, steps, start));
+    } while (advance(call, space, steps, start));
 }
 
 void ef_sum_gradient(ef_call *call, const ef_space *space, int slot, bool add, ef_terms terms) {

@@ -60,7 +60,7 @@ static void plan_forward(ef_call *call, const void *problem) {
     const forward *pass = problem;
     const ef_space *space = &pass->layer->space;
     for (ef_block block = ef_first_block(space, ef_space_extents(space)); block.valid;
-         ef_next_block(&block)) {
+         ef_next_block(call, &block)) {
         ef_product product;
         pass->describe(pass->layer, &block, &product);
         product.epilogue.y = ef_part(&block, EF_Y);

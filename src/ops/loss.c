@@ -113,7 +113,7 @@ static void survey_labels(const ef_loss_pass *pass, bool weighs) {
     const ef_space *space = &pass->loss->space;
     int64_t before = 0;
     for (ef_block block = ef_first_block(space, ef_space_extents(space)); block.valid;
-         ef_next_block(&block)) {
+         ef_next_block(pass->call, &block)) {
         ef_label_survey survey = {.tokens = ef_tokens_of(pass, &block, before),
                                   .batch = block.extents.batch,
                                   .rows = block.extents.rows,

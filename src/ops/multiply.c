@@ -112,8 +112,10 @@ static void compose(ef_call *call, const ef_product *product) {
     const ef_dtype dtype = product->a.dtype == EF_F64 ? EF_F64 : EF_F32;
     const ef_extents step = ef_fitting_block(whole, ef_element_size(dtype), call->block_bytes);
     const ef_matrix scratch = ef_take_matrix(call, step, dtype);
-    for (int64_t batch = 0; batch < whole.batch; batch += step.batch)
-        for (int64_t row = 0; row < whole.rows; row += step.rows) {
+    for (int64_t batch = 0; batch < whole.batch;
+         batch = ef_step_on(call, batch, step.batch, whole.batch))
+        for (int64_t row = 0; row < whole.rows;
+             row = ef_step_on(call, row, step.rows, whole.rows)) {
             const ef_product block = ef_product_rows(product, batch, row, step);
             compose_block(call, &block, scratch);
         }

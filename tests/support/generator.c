@@ -20,7 +20,8 @@ void choose(generator *g, const char *alternatives) {
 }
 
 static int any_extent(generator *g) {
-    if (g->room && one_in(g, 16)) return below(g, 20000);
+    /* Over long sums, the reference would be less exact than the f64 kernels. */
+    if (g->room && !strstr(g->text, "f64") && one_in(g, 16)) return below(g, 20000);
     if (one_in(g, 60)) return 0;
     if (one_in(g, 3)) return 16 * (1 + below(g, 9)) + below(g, 3) - 1;
     return 1 + below(g, one_in(g, 8) ? 300 : 24);
