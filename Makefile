@@ -5,6 +5,7 @@
 #   make test            the C and Python tests
 #   make test-packages   install with CMake and pip, and use the result; ARGS=--full for every way
 #   make test-emulated   the C tests on other processors, under qemu; ARGS=--full for all of them
+#   make test-sanitized  the C tests under sanitizers, and the fuzzer; ARGS=--full for longer
 #   make bench [ARGS=]   the benchmark
 #   make lint            formatters, linters and type checks
 
@@ -20,7 +21,7 @@ CMAKE = $(WITH_TOOLS) cmake
 PYTHON = PYTHONPATH=$(BUILD)/python $(VENV)/bin/python
 WITH_PYTHON = -DEPIFUSE_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
 
-.PHONY: all run test test-packages test-emulated bench lint clean
+.PHONY: all run test test-packages test-emulated test-sanitized bench lint clean
 
 all:
 	@$(PROVIDE) cmake
@@ -45,6 +46,10 @@ test-packages: all
 test-emulated: all
 	$(WITH_TOOLS) tools/emulate $(ARGS) $(BUILD)
 
+test-sanitized:
+	@$(PROVIDE) cmake
+	$(WITH_TOOLS) tools/sanitize $(ARGS) $(BUILD)
+
 bench:
 	@$(PROVIDE) bench
 	@$(MAKE) CMAKE_FLAGS="$(CMAKE_FLAGS) $(WITH_PYTHON)"
@@ -52,8 +57,8 @@ bench:
 
 lint:
 	@$(PROVIDE) cmake lint
-	@$(CMAKE) -B $(BUILD) $(CMAKE_FLAGS) $(WITH_PYTHON)
-	@$(WITH_TOOLS) tools/lint $(BUILD)
+	@$(CMAKE) -B $(BUILD)/lint $(CMAKE_FLAGS) $(WITH_PYTHON) -DEPIFUSE_FUZZER=ON
+	@$(WITH_TOOLS) tools/lint $(BUILD)/lint
 
 clean:
 	rm -rf $(BUILD)
