@@ -32,6 +32,8 @@ QWEN3_06B = {
 CONTENDERS = {
     "stock": "transformers with SDPA",
     "epifuse": "epifuse.transformers.patch",
+    "kernels": "the same, but with stock norms",
+    "norms": "only the patch's norms, which are PyTorch's",
     "liger": "Liger's patch, which also covers norms and RoPE",
     "epifuse+liger": "ours, with Liger's norms and RoPE",
 }
@@ -39,6 +41,7 @@ COMPILATIONS = {"layers": "each layer, the last norm and the loss", "whole": "th
 # contender: (its peer, least speed over it, largest share of its memory)
 CUDA_MARKS = {
     "epifuse": ("stock", 1.25, 0.6),
+    "kernels": ("stock", 1.25, 0.6),
     "epifuse:layers": ("stock:layers", 1.0, None),
     "epifuse:whole": ("stock:whole", 1.0, None),
 }
@@ -65,9 +68,11 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     arguments.batch = arguments.batch or (8 if on_gpu else 2)
     arguments.tokens = arguments.tokens or (2048 if on_gpu else 128)
     if not arguments.contender:
-        has_liger = on_gpu and importlib.util.find_spec("liger_kernel")
+        has_liger = importlib.util.find_spec("liger_kernel")
         arguments.contender = [name for name in CONTENDERS if has_liger or "liger" not in name]
-        arguments.contender += ["stock:layers", "epifuse:layers"] if on_gpu else []
+        arguments.contender += ["stock:layers", "epifuse:layers"]
+        if not on_gpu:
+            arguments.contender = ["stock", "epifuse"]
     for contender in arguments.contender:
         name, _, compilation = contender.partition(":")
         if name not in CONTENDERS or compilation not in ("", *COMPILATIONS):
@@ -103,11 +108,12 @@ def prepare(model: Any, contender: str) -> None:
 
         only_norms = {"swiglu": False, "geglu": False, "fused_linear_cross_entropy": False}
         _apply_liger_kernel_to_instance(model, **(only_norms if "epifuse" in name else {}))
-    if "epifuse" in name:
+    if name not in ("stock", "liger"):
         from epifuse.transformers import patch
 
-        report = patch(model)
-        if report.left_alone:
+        kernels = dict.fromkeys(["attention", "mlp", "loss"], name != "norms")
+        report = patch(model, **kernels, norm=name in ("epifuse", "norms"))
+        if any(wanted and part in report.left_alone for part, wanted in kernels.items()):
             print(report, flush=True)
     if compilation == "whole":
         model.compile()

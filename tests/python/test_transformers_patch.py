@@ -28,7 +28,7 @@ from tiny_models import (
 # The older names work in every supported version.
 pytestmark = pytest.mark.filterwarnings("ignore:.*is deprecated:FutureWarning")
 
-PARTS = {"attention", "mlp", "loss"}
+PARTS = {"attention", "mlp", "loss", "norm"}
 LOSS = {"linear_cross_entropy", "linear_cross_entropy_backward"}
 MLP = {"gated_mlp", "gated_mlp_backward"}
 GATE = {"glu", "glu_backward"}
@@ -50,7 +50,8 @@ def test_patch_and_undo(family):
 
     for _ in range(2):
         report = patch(model)
-        assert (report.patched.keys(), report.left_alone) == (PARTS, {})
+        assert report.left_alone.keys() == ({"norm"} if family == "gpt2" else set())
+        assert report.patched.keys() == PARTS - report.left_alone.keys()
     assert operators(model) == step_operators(family, "cpu")
     assert inspect.signature(model.forward) == signature
     assert [(name, id(each)) for name, each in model.named_parameters()] == [
@@ -198,6 +199,7 @@ def _subclass(module):
         (lambda model: _replace_forward(model.model.layers[1].mlp), "mlp", "on the instance"),
         (lambda model: _subclass(model.model.layers[1].mlp), "mlp", f"comes from {__name__}"),
         (lambda model: setattr(model.model.layers[1].mlp, "act_fn", nn.Mish()), "mlp", "Mish"),
+        (lambda model: _subclass(model.model.norm), "norm", "comes from"),
         (lambda model: _subclass(model.model.layers[1].self_attn), "attention", "comes from"),
         (lambda model: model.set_attn_implementation("flex_attention"), "attention", "chosen"),
         (lambda model: vars(model.config).update(_output_attentions=True), "attention", "weights"),
@@ -258,6 +260,18 @@ def test_patched_before_it_moves(device):
     ours = patched(stock).to(device)
     used = check(step(batch("left", device)), stock.to(device), ours)
     assert used == step_operators("qwen2", device)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_norms_are_fused_on_a_gpu(family, device):
+    def fused_calls(**parts):
+        patch(model := tiny(family, device), **parts)
+        with torch.profiler.profile() as profile:
+            model(**batch("plain", device))
+        return sum(event.name == "aten::_fused_rms_norm" for event in profile.events())
+
+    assert fused_calls() == (2 * 4 + 1 if device == "cuda" else 0)
+    assert fused_calls(norm=False) == 0
 
 
 def test_gpus_without_tuned_attention(cuda, monkeypatch):

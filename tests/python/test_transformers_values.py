@@ -274,7 +274,7 @@ def test_resized_vocabulary(device):
 def test_classifier(device):
     stock = tiny("qwen3", device, kind=transformers.AutoModelForSequenceClassification)
     inputs = {**batch("right", device), "labels": torch.tensor([0, 1, 1], device=device)}
-    used = check(step(inputs), stock)
+    used = check(lambda model: {"gradients": step(inputs)(model)["gradients"]}, stock)
     assert used == {name for name in step_operators("qwen3", device) if "entropy" not in name}
 
 

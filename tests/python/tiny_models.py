@@ -51,9 +51,9 @@ def tiny(family, device="cpu", dtype=None, kind=transformers.AutoModelForCausalL
     )
     torch.manual_seed(0)
     model = kind.from_config(config, attn_implementation="eager" if family == "gemma2" else "sdpa")
-    for name, parameter in model.named_parameters():
-        if name.endswith("bias"):
-            torch.nn.init.normal_(parameter, std=0.1)
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # biases and norms start as 0 or 1
+            parameter.data += 0.1 * torch.randn_like(parameter)
     return model.to(device, dtype or (torch.bfloat16 if device == "cuda" else None)).train()
 
 

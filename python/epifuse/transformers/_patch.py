@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .._info import info
-from . import _attention, _head, _mlp
+from . import _attention, _head, _mlp, _norm
 from ._devices import path
 from ._modules import (
     FAMILIES,
@@ -23,7 +23,7 @@ from ._modules import (
 
 @dataclass(frozen=True)
 class Report:
-    """Each of "attention", "mlp" and "loss" is a key of one of the two dictionaries."""
+    """Each of "attention", "mlp", "loss" and "norm" is a key of one of the two dictionaries."""
 
     model: str
     patched: dict[str, str] = field(default_factory=dict)  # with what was done
@@ -133,8 +133,25 @@ def _patch_loss(model: Any) -> str:
     return "fused with lm_head; in training mode, a call with labels returns no logits"
 
 
+def _patch_norm(model: Any) -> str:
+    norms = [module for name, module in model.named_modules() if name.endswith("norm")]
+    if not norms:
+        raise _LeftAlone("PyTorch's LayerNorm is fused already")
+    for norm in norms:
+        _leave_alone_if(why_not_overridable(norm))
+    is_gemma = model.config.model_type == "gemma2"
+    for norm in norms:
+        override(norm, _norm.gemma_norm_methods if is_gemma else _norm.norm_methods)
+    return "PyTorch's fused rms_norm, on a GPU and unless compiled"
+
+
 def patch(
-    model: nn.Module, *, attention: bool = True, mlp: bool = True, loss: bool = True
+    model: nn.Module,
+    *,
+    attention: bool = True,
+    mlp: bool = True,
+    loss: bool = True,
+    norm: bool = True,
 ) -> Report:
     """Makes `model` use epifuse's kernels, in place, and reports which parts now do.
 
@@ -146,6 +163,7 @@ def patch(
         attention: Whether to patch attention and its masks.
         mlp: Whether to patch the MLPs.
         loss: Whether to compute the loss in the head, without storing the logits.
+        norm: Whether to compute RMSNorm with PyTorch's fused kernel on a GPU.
     """
     inner = inner_model(model)
     report = Report(type(inner).__name__)
@@ -153,6 +171,7 @@ def patch(
         "attention": (attention, _patch_attention),
         "mlp": (mlp, _patch_mlp),
         "loss": (loss, _patch_loss),
+        "norm": (norm, _patch_norm),
     }
     for part, (wanted, apply) in parts.items():
         try:
