@@ -13,13 +13,22 @@ against f64. A row shows our median time, the best peer's time over ours, our sh
 that bounds the row, our largest error and that peer's (1 is about one rounding), and the mark.
 With "model" as the first argument, it times a whole model's training step instead."""
 
+SETS = {
+    "marked": "the rows with marks, and the overheads",
+    "extra": "odd shapes and other options",
+    "all": "those two",
+    "drawn": "random layers of published models",
+    "tenfold": "time and memory at ten times the size",
+    "sweep": "softmax over many shapes, for bench.plot",
+}
+
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=DESCRIPTION)
     add = parser.add_argument
     add("--device", choices=["cpu", "cuda"], help="default: all that are present")
-    sets = "extra has no marks, all is both, and sweep is softmax over many shapes, for bench.plot"
-    add("--set", choices=["marked", "extra", "all", "sweep"], default="marked", help=sets)
+    add("--set", choices=SETS, default="marked", help="; ".join(map(": ".join, SETS.items())))
+    add("--seed", type=int, default=0, help="of the drawn rows")
     add("--row", nargs="+", metavar="REGEX", help='as in "softmax.*30522" or "overheads"')
     add("--skip-row", nargs="+", default=[], metavar="REGEX")
     add("--peer", nargs="+", default=[], help="run these instead of each row's own")

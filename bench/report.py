@@ -55,6 +55,16 @@ def format_result(result: Result) -> str:
     return "\n    ".join([line.rstrip(), *details])
 
 
+def format_growth(small: Result, large: Result, work: int) -> str:
+    if OURS not in small.seconds or OURS not in large.seconds:
+        return "    growth: not judged"
+    before, after = ((each.workspace_size + each.saved_size) / 2**20 for each in (small, large))
+    time = large.seconds[OURS] / small.seconds[OURS]
+    return (
+        f"    {work} times the work: {time:.1f} times the time, {before:,.1f} to {after:,.1f} MiB"
+    )
+
+
 def format_overhead(overhead: Overhead) -> str:
     line = f"{overhead.name:<48}{overhead.seconds * 1e6:>9.2f} us"
     if overhead.limit is None:

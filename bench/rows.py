@@ -32,6 +32,7 @@ class Row:
     peers: tuple[str, ...]  # keys of peers.PEERS
     marks: tuple[Mark | MemoryMark, ...] = ()
     options: dict[str, Any] = field(default_factory=dict)
+    growth: int | None = None  # its work over that of the row before, if it is that row enlarged
 
     @property
     def name(self) -> str:
@@ -261,6 +262,33 @@ EXTRA = [
     cpu("attention", (4, 12, 197, 80), ("eager",), step=True),
     cpu("attention", (1, 32, 1, 128), ("eager",), key_heads=8, keys=8192),
     cpu("attention", (1, 12, 512, 64), ("eager", "own-plain"), masked=True),
+]
+
+
+def _tenfold(row: Row, axis: int, work: int = 10) -> list[Row]:
+    """The row, and the same with ten times one extent, which is `work` times the work."""
+    shape = tuple(extent * (10 if i == axis else 1) for i, extent in enumerate(row.shape))
+    return [row, replace(row, shape=shape, growth=work)]
+
+
+# Each larger row is judged against the one before it.
+TENFOLD = [
+    *_tenfold(gpu("linear", (8192, 4096, 4096), ()), 0),
+    *_tenfold(gpu("linear_backward", (8192, 4096, 4096), ()), 0),
+    *_tenfold(gpu("linear_softmax", (4096, 30522, 768), ()), 1),
+    *_tenfold(gpu("softmax", (32768, 4096), ()), 0),
+    *_tenfold(gpu("softmax", (4096, 50257), ()), 1),
+    *_tenfold(gpu("glu", (4096, 28672), (), activation="silu"), 0),
+    *_tenfold(gpu("gated_mlp_step", (16384, 3072, 1024), ()), 0),
+    *_tenfold(gpu("linear_cross_entropy_step", (16384, 50257, 768), ()), 1),
+    *_tenfold(gpu("attention", (1, 16, 4096, 128), (), causal=True, step=True), 2, work=100),
+    *_tenfold(cpu("linear", (512, 3072, 768), ()), 0),
+    *_tenfold(cpu("linear_backward", (512, 3072, 768), ()), 0),
+    *_tenfold(cpu("linear_softmax", (256, 30522, 768), ()), 0),
+    *_tenfold(cpu("softmax", (4096, 4096), ()), 1),
+    *_tenfold(cpu("gated_mlp_step", (512, 2048, 768), ()), 0),
+    *_tenfold(cpu("linear_cross_entropy_step", (512, 50257, 256), ()), 0),
+    *_tenfold(cpu("attention", (1, 4, 1024, 64), (), causal=True, step=True), 2, work=100),
 ]
 
 

@@ -12,10 +12,11 @@ import epifuse
 
 from . import report
 from .ceilings import Ceilings, measure_ceilings
+from .drawn import draw_rows
 from .measure import OURS, Result, describe_failure, measure
 from .overheads import Overhead, measure_overheads
 from .peers import COMPILING, PEERS
-from .rows import EXTRA, MARKED, SWEEP, Row
+from .rows import EXTRA, MARKED, SWEEP, TENFOLD, Row
 from .warm import warm_caches
 
 
@@ -57,6 +58,7 @@ class Run:
 
     def run_rows(self, device: str) -> None:
         sets = {"marked": MARKED, "extra": EXTRA, "all": MARKED + EXTRA, "sweep": SWEEP}
+        sets |= {"drawn": draw_rows(self.arguments.seed), "tenfold": TENFOLD}
         rows = [row for row in sets[self.arguments.set] if row.device == device]
         rows = [row for row in rows if self.is_chosen(row.name)]
         if not rows:
@@ -69,11 +71,13 @@ class Run:
             self.ceilings[device] = measure_ceilings(device, seconds)
             print(report.format_ceilings(self.ceilings[device]))
         print(report.HEADER, flush=True)
-        for row in rows:
+        for before, row in zip([None, *rows], rows, strict=False):
             self.record(measure(row, self.peers_of(row), self.ceilings.get(device), seconds))
+            if row.growth and before and before.operator == row.operator and not before.growth:
+                print(report.format_growth(self.results[-2], self.results[-1], row.growth))
 
     def run_overheads(self, device: str) -> None:
-        if self.arguments.set in ("extra", "sweep") or not self.is_chosen("overheads"):
+        if self.arguments.set not in ("marked", "all") or not self.is_chosen("overheads"):
             return
         try:
             for overhead in measure_overheads(device):
