@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch.nn import functional
 
 import epifuse
 import epifuse.torch
@@ -75,6 +76,7 @@ def measure_overheads(device: str) -> Iterator[Overhead]:
         torch.randn(shape, device=device, dtype=dtype) for shape in ((M, K), (N, K), (N,), (M, N))
     )
     lse, target = torch.zeros(M, device=device), torch.arange(M, device=device)
+    heads = torch.randn(1, 1, M, 64, device=device, dtype=dtype)
     calls: list[tuple[Callable[..., object], tuple[object, ...]]] = [
         (epifuse.torch.linear, (x, weight, bias)),
         (epifuse.torch.linear_softmax, (x, weight, bias)),
@@ -84,12 +86,18 @@ def measure_overheads(device: str) -> Iterator[Overhead]:
         (epifuse.torch.gated, (x, x)),
         (epifuse.torch.glu, (x,)),
         (epifuse.torch.linear_gated, (x, weight, weight)),
+        (epifuse.torch.attention, (heads, heads, heads)),
         (epifuse.torch.cross_entropy, (x, target)),
         (epifuse.torch.linear_cross_entropy, (x, weight, target)),
     ]
     for function, arguments in calls:
         seconds = _through_python(device, function, *arguments)
         yield Overhead(device, f"epifuse.torch.{function.__name__}", seconds, 15e-6)
-    seconds = _through_python(device, torch.nn.functional.linear, x, weight, bias)
-    yield Overhead(device, "torch.nn.functional.linear", seconds, None)
+    peers: dict[str, Callable[[], object]] = {
+        "torch.nn.functional.linear": lambda: functional.linear(x, weight, bias),
+        "torch.nn.functional.cross_entropy": lambda: functional.cross_entropy(x, target),
+        "torch.add, one allocation and one launch": lambda: torch.add(x, x),
+    }
+    for name, peer in peers.items():
+        yield Overhead(device, name, _through_python(device, peer), None)
     yield from _from_c(device, x, weight, bias, y)

@@ -71,10 +71,15 @@ def test_graph_replays_with_new_values(cuda, case, dtype):
     assert all(map(torch.equal, captured, expected))
 
 
-@each_case(*OPERATORS, "head")
-def test_inductor_replays_its_graphs(cuda, case):
+@pytest.mark.parametrize(
+    ("name", "dynamic"), [*((name, False) for name in OPERATORS), ("head", False), ("head", True)]
+)
+def test_inductor_replays_its_graphs(cuda, name, dynamic):
+    case = BY_NAME[name]
     torch.compiler.reset()
-    function = torch.compile(lambda *t: case.ours(*t), fullgraph=True, mode="reduce-overhead")
+    function = torch.compile(
+        lambda *t: case.ours(*t), fullgraph=True, dynamic=dynamic, mode="reduce-overhead"
+    )
     for _ in range(4):  # the first ones warm up and record
         inputs = case.inputs(cuda, torch.bfloat16, **SIZES)
         torch.compiler.cudagraph_mark_step_begin()

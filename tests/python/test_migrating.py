@@ -39,18 +39,23 @@ def large_on_cuda(device, shapes):
     return shapes if device == "cuda" else []
 
 
+def assert_sums_near(actual, exact, dtype):
+    """In f32 a long sum's own roundings show, and those go with its largest partial sums."""
+    assert_near(actual, exact, dtype, exact.abs().max().item() if dtype is F32 else 0)
+
+
 def compare(ours, plain, inputs, gradients=False):
     """With f64 on the same device."""
     inputs = [each.requires_grad_(gradients) for each in inputs]
     wide = [each.detach().double().requires_grad_(gradients) for each in inputs]
     y, exact = ours(*inputs), plain(*wide)
-    assert_near(y, exact, inputs[0].dtype)
+    assert_sums_near(y, exact, inputs[0].dtype)
     if gradients:
         dy = torch.randn_like(y)
         expected = torch.autograd.grad(exact, wide, dy.double())
         for gradient, exact in zip(torch.autograd.grad(y, inputs, dy), expected, strict=True):
-            # Terms cancel in attention's gradients, so the largest entry stands for their size.
-            assert_near(gradient, exact, inputs[0].dtype, floor=exact.abs().max().item())
+            # Terms cancel in attention's gradients, so an input or the largest entry is their size.
+            assert_near(gradient, exact, inputs[0].dtype, floor=max(1, exact.abs().max().item()))
 
 
 # ---- ApplyLogSumExp
@@ -220,8 +225,8 @@ def test_attn_matmul(device, dtype):
         y, biased = x.new_empty(2, *shape[:2])
         stored = x.mT.contiguous() if transpose_x else x, w if transpose_w else w.mT.contiguous()
         guide.attn_matmul(*stored, bias, y, biased, transpose_x, transpose_w)
-        assert_near(y, z(x.double(), w.double()), dtype)
-        assert_near(biased, z(x.double(), w.double(), bias), dtype)
+        assert_sums_near(y, z(x.double(), w.double()), dtype)
+        assert_sums_near(biased, z(x.double(), w.double(), bias), dtype)
 
 
 @pytest.mark.parametrize(("length", "past"), [(128, 0), (1, 128)], ids=["training", "decoding"])

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import epifuse
 import epifuse.torch as ef
-from cases import BY_NAME, OPERATORS, as_tuple, check, each_case, each_operator
+from cases import BY_NAME, OPERATORS, as_tuple, check, each_case, each_operator, head_labels
 
 
 @pytest.fixture(autouse=True)
@@ -37,8 +38,15 @@ def test_each_operator_means_all_that_are_registered():
     names = torch._C._dispatch_get_all_op_names()
     registered = {name for name in names if name.startswith("epifuse::")}
     called = {call[0].name() for name in OPERATORS for call in calls_of(BY_NAME[name], "cpu")}
-    # test_torch_shards.py has these two, since they need a process group.
-    assert registered - called == {"epifuse::shard_statistics", "epifuse::merge_shards"}
+    # test_torch_shards.py has the first two, and the last is there once transformers' patch is.
+    others = {"epifuse::shard_statistics", "epifuse::merge_shards", "epifuse::sequence_starts"}
+    assert registered - others == called
+
+
+def test_opcheck_of_the_patchs_operator(device):
+    pytest.importorskip("epifuse.transformers")
+    is_first = torch.arange(12, device=device).view(2, 6) % 3 == 0
+    torch.library.opcheck(torch.ops.epifuse.sequence_starts.default, (is_first,))
 
 
 @each_operator
@@ -95,13 +103,39 @@ def test_dynamic_shapes_compile_once(device, case):
         check(case, inputs, function)
 
 
-def test_the_heads_saved_buffer_does_not_break_the_graph():
-    """fullgraph=True would allow sizes that are known only at run time; the default does not."""
+def test_the_heads_saved_buffer_has_a_known_size():
+    """Inductor could not put it in a CUDA graph otherwise."""
     case, graphs = BY_NAME["head"], []
     function = torch.compile(case.ours, backend=lambda graph, _: graphs.append(graph) or graph)
     check(case, case.inputs("cpu", torch.float32, requires_grad=True), function)
     (graph,) = graphs
-    assert "epifuse.linear_cross_entropy" in graph.code
+    (call,) = (node for node in graph.graph.nodes if "linear_cross_entropy" in str(node.target))
+    assert type(call.meta["example_value"][-1].numel()) is int
+
+
+@pytest.mark.parametrize(("limit", "saves"), [(None, True), (2**30, True), (2**21, False)], ids=str)
+def test_the_compiled_head_saves_what_fits(device, limit, saves):
+    def ours(x, w):
+        return ef.linear_cross_entropy(x, w, head_labels(x, w), max_workspace=limit)
+
+    case = BY_NAME["head"]
+    function = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
+    for m, n in (1024, 4099), (2, 513), (3, 5):
+        with epifuse.trace() as calls:
+            check(
+                case,
+                case.inputs(device, torch.bfloat16, m=m, n=n, k=16, requires_grad=True),
+                function,
+            )
+        assert [call.saved_size > 0 for call in calls] == [saves, saves]
+
+    def then_general(*inputs):
+        with epifuse.options(force_general=False):
+            return function(*inputs)
+
+    inputs = case.inputs(device, torch.bfloat16, m=600, n=99, k=16, requires_grad=True)
+    with epifuse.options(force_general=True):
+        check(case, inputs, then_general)
 
 
 @pytest.mark.parametrize(
@@ -118,6 +152,19 @@ def test_exported_without_gradients_and_run_with_them(name, operator):
     program = torch.export.export(Layer(), tuple(case.inputs("cpu", torch.float32)))
     assert f"torch.ops.epifuse.{operator}.default" in program.graph_module.code
     check(case, case.inputs("cpu", torch.float32, requires_grad=True), program.module())
+
+
+def test_head_is_exported_for_any_number_of_tokens():
+    class Head(torch.nn.Module):
+        def forward(self, x, weight, target):
+            return ef.linear_cross_entropy(x, weight, target)
+
+    case, tokens = BY_NAME["head"], {0: torch.export.Dim("tokens")}
+    x, weight = case.inputs("cpu", torch.float32, requires_grad=True)
+    example = (x, weight, head_labels(x, weight))
+    head = torch.export.export(Head(), example, dynamic_shapes=(tokens, None, tokens)).module()
+    inputs = case.inputs("cpu", torch.float32, m=17, requires_grad=True)
+    check(case, inputs, lambda x, weight: head(x, weight, head_labels(x, weight)))
 
 
 @each_case()

@@ -42,6 +42,16 @@ def by_logits(model, inputs):
     return -((chosen - 0.1 * (every.exp() * every).sum(-1)) * counted).mean()
 
 
+def whole(gradient):
+    """By a sum, since full_tensor() crashes gloo on CUDA."""
+    if not isinstance(gradient, DTensor):
+        return gradient
+    total = gradient.to_local().new_zeros(gradient.shape)
+    total.chunk(RANKS)[distributed.get_rank()].copy_(gradient.to_local())
+    distributed.all_reduce(total)
+    return total
+
+
 def train(model, loss_of, batches):
     """The second step's losses and gradients, which also show whether the first was applied."""
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -49,11 +59,8 @@ def train(model, loss_of, batches):
         optimizer.zero_grad()
         losses = torch.stack([loss_of(model, inputs) for inputs in batches])
         losses.mean().backward()
-        gradients = [each.grad for each in model.parameters()]
-        gradients = [
-            each.full_tensor() if isinstance(each, DTensor) else each for each in gradients
-        ]
-        results = {"loss": losses.detach(), "gradients": torch.cat([*map(torch.ravel, gradients)])}
+        gradients = torch.cat([whole(each.grad).flatten() for each in model.parameters()])
+        results = {"loss": losses.detach(), "gradients": gradients}
         optimizer.step()
     return results
 

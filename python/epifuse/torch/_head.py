@@ -15,6 +15,12 @@ INPUTS = ("x", "weight", "bias", "target", "class_weights", "divisor")
 _OUTPUTS = ("loss", "lse", "lse_remainder", "entropy", "prediction")
 _FIELDS = (*INPUTS, *Formula._fields, *_OUTPUTS, "save", "saved")
 
+# The C library's bounds on its memory where there is no max_workspace; see docs/loss.md.
+_CUDA_BOUND, _CPU_BOUND = 5632 * 2**20, 2**31
+_LEAST_SCRATCH = 2**27
+_ROW_PADDING = 136  # at most: a cache line, and the row's scale
+_NO_ROOM = 2  # a size that might be 0 or 1 would have the compiler guard on it
+
 
 def new_outputs(
     x: Tensor, reduction: str, entropy: bool, prediction: bool, keep_lse: bool
@@ -29,42 +35,73 @@ def new_outputs(
     )
 
 
+def room_to_save(x: Tensor, weight: Tensor, max_workspace: int | None) -> int | None:
+    """Bytes enough for what the forward saves, or _NO_ROOM; None leaves it to a query.
+
+    A compiled graph needs the size as a formula of the shapes. With one that is known only at run
+    time, Inductor could not put the operator in a CUDA graph.
+    """
+    if not torch.compiler.is_compiling():
+        return None
+    if _execution.current.force_general:
+        return _NO_ROOM
+    limit = _execution.current.max_workspace if max_workspace is None else max_workspace
+    if limit:
+        limit = max(limit - max(limit // 8, _LEAST_SCRATCH), 0)
+    else:
+        limit = _CUDA_BOUND if x.is_cuda else _CPU_BOUND
+    (tokens, depth), wide = x.shape, statistics_dtype(x.dtype).itemsize
+    size = x.itemsize if x.is_cuda and x.dtype is weight.dtype else wide
+    room = tokens * (weight.shape[0] * size + _ROW_PADDING) + 2 * _ROW_PADDING
+    fits = min(limit // (room + tokens * (depth + 2) * wide), 1)  # beside dx's total
+    return _NO_ROOM + fits * room
+
+
+def _if_usable(saved: Tensor | None) -> Tensor | None:
+    return saved if saved is not None and saved.numel() > _NO_ROOM else None
+
+
 def _kernel(*inputs: Any) -> tuple[Tensor | None, ...]:
     x, _, _, target, class_weights, divisor, ignore_index, reduction = inputs[:8]
-    max_workspace, entropy, prediction, keep_lse, save = inputs[12:]
+    max_workspace, entropy, prediction, keep_lse, room, save = inputs[12:]
     outputs = new_outputs(x, reduction, entropy, prediction, keep_lse)
     options = _execution.with_workspace_limit(NAME, max_workspace)
-    values = (*inputs[:12], *outputs, save, save or None)
-    saved = _native.linear_cross_entropy(options, runtime(x), _FIELDS, *values)
+    saved = x.new_empty(room, dtype=torch.uint8) if save and room is not None else None
+    buffer = True if save and room is None else _if_usable(saved)  # True has the call make one
+    values = (*inputs[:12], *outputs, buffer is not None, buffer)
+    made = _native.linear_cross_entropy(options, runtime(x), _FIELDS, *values)
     if reduction == "mean" and divisor is None:
         mark_empty_mean(outputs[0], target, class_weights, ignore_index)
     if save and saved is None:
-        saved = x.new_empty(0, dtype=torch.uint8)
+        saved = x.new_empty(0, dtype=torch.uint8) if made is None else made
     return (*outputs, saved)
 
 
 def _fake(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     check_inner_extents(NAME, x, weight)
-    *wanted, save = rest[-4:]
-    saved = x.new_empty(0 if x.is_meta else unknown_size(), dtype=torch.uint8) if save else None
+    *wanted, room, save = rest[-5:]
+    if save and room is None:
+        room = 0 if x.is_meta else unknown_size()
+    saved = x.new_empty(room, dtype=torch.uint8) if save else None
     return (*new_outputs(x, Formula(*rest[4:10]).reduction, *wanted), saved)
 
 
 whole_head = Operator(
     f"{NAME}(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weights,"
     f" Tensor? divisor, {FORMULA_SCHEMA}, int? max_workspace, bool entropy, bool prediction,"
-    " bool keep_lse, bool save) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    " bool keep_lse, SymInt? room, bool save) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _kernel,
     _fake,
 )
 
 
 def _run_backward(
-    _: object, lent: Any, /, max_workspace: int | None, saved: Tensor | None, **fields: Any
+    _: object, lent: Any, /, max_workspace: int | None, is_roomy: bool, **fields: Any
 ) -> None:
     options = _execution.with_workspace_limit(NAME, max_workspace)
-    saved = saved if saved is not None and saved.numel() else None
-    _native.linear_cross_entropy_backward(options, lent, saved=saved, **fields)
+    # Only its exact size tells the general path that the tuned one filled a buffer.
+    fields["saved"] = None if is_roomy and options.force_general else _if_usable(fields["saved"])
+    _native.linear_cross_entropy_backward(options, lent, **fields)
 
 
 head_backward = Backward(
@@ -76,6 +113,7 @@ head_backward = Backward(
         "max_workspace": "int?",
         "class_offset": "int",
         "class_count": "int",
+        "is_roomy": "bool",
     },
     adapter=_run_backward,
 )
@@ -86,7 +124,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     _, lse, remainder, entropy, _, saved = output
     ctx.save_for_backward(*inputs[:6], lse, remainder, entropy, saved)
     ctx.layouts = (row_major_layout(x), matching_layout(weight), row_major_layout(bias))
-    ctx.settings = (*inputs[6:13], 0, 0)
+    ctx.settings = (*inputs[6:13], 0, 0, inputs[-2] is not None)
     if remainder is not None:
         ctx.mark_non_differentiable(remainder)
     ctx.set_materialize_grads(False)
@@ -95,13 +133,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
 def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
     dloss, dlse, _, dentropy = upstream[:4]
     if dloss is None and dlse is None and dentropy is None:
-        return (None,) * 17
+        return (None,) * 18
     *tensors, lse, remainder, entropy, saved = ctx.saved_tensors
     if lse is None:  # the forward call did not expect a backward one
-        settings = (*ctx.settings[:-2], False, False, True, False)
+        settings = (*ctx.settings[:7], False, False, True, None, False)
         lse, remainder = whole_head(tuple(tensors), settings, recorded=False)[1:3]
     inputs: tuple[Any, ...] = (*tensors, lse, remainder, entropy, saved, dloss, dlse, dentropy)
-    return (*head_backward(inputs[0], inputs, ctx.layouts, ctx.settings), *(None,) * 14)
+    return (*head_backward(inputs[0], inputs, ctx.layouts, ctx.settings), *(None,) * 15)
 
 
 whole_head.differentiate(_save, _differentiate)

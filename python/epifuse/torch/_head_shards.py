@@ -235,6 +235,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
         settings.max_workspace,
         settings.class_offset,
         settings.class_count,
+        False,
     )
     ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._arguments import check_labels, layer_shape
 from ._cross_entropy import cross_entropy
-from ._head import NAME, whole_head
+from ._head import NAME, room_to_save, whole_head
 from ._head_shards import VocabularyShard, sharded_head
 from ._linear import linear
 from ._loss import Formula, as_divisor, as_labels, loss_dtype, refuse_gradients
@@ -36,7 +36,8 @@ def _fused(
     recorded = needs_gradient(tensors)
     settings = (*formula, max_workspace, entropy, prediction)
     if shard is None:
-        outputs = whole_head(tensors, (*settings, lse or recorded, recorded), recorded)
+        room = room_to_save(x, weight, max_workspace) if recorded else None
+        outputs = whole_head(tensors, (*settings, lse or recorded, room, recorded), recorded)
     else:
         outputs = sharded_head(name, tensors, settings, recorded, shard)
     results = [outputs[0], outputs[1], outputs[3], outputs[4]]
