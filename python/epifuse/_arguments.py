@@ -45,19 +45,20 @@ def layer_shape(name: str, x: tuple[int, ...], weight: tuple[int, ...]) -> tuple
         raise ValueError(
             f"{name}: x must be [..., K] and a weight [N, K], not {list(x)} and {list(weight)}"
         )
-    return product_shape(name, x, weight)
+    *rows, _ = x  # slicing a torch.Size is slower
+    return (*rows, weight[0])
 
 
 def check_labels(name: str, target: tuple[int, ...], tokens: tuple[int, ...]) -> None:
     """Once tokens are flattened, the C library could only compare their counts."""
-    if tuple(target) != tuple(tokens):
+    if target != tokens:
         raise ValueError(f"{name}: target must have the shape {list(tokens)}, not {list(target)}")
 
 
 def product_shape(name: str, x: tuple[int, ...], weight: tuple[int, ...]) -> tuple[int, ...]:
     """[..., M, N] from [..., M, K] and [..., N, K], or [..., N] from [K]."""
     if len(weight) == 2 and x:
-        *rows, _ = x  # slicing a torch.Size is slower
+        *rows, _ = x
         return (*rows, weight[0])
     if len(weight) < 2 or not x:
         raise ValueError(

@@ -14,6 +14,7 @@ typedef struct invocation {
     PyObject *saved;       /* owned */
     char *wants_saved;     /* the field in `args` for a saved buffer of the call's making */
     ef_py_borrowed borrowed;
+    char nearby[1 << 13]; /* the workspace of a small call on the CPU */
 } invocation;
 
 PyObject *ef_py_raise(ef_status status) {
@@ -242,8 +243,11 @@ static bool plan_and_run(invocation *call) {
     size_t *last = &last_workspace[call->entry - ef_py_operators];
     if (*last <= LITTLE_WORKSPACE && call->observe == Py_None && !call->wants_saved &&
         !call->exec.max_workspace) {
-        if (!lend_workspace(call, *last)) return false;
-        if (!call->exec.workspace) call->exec.workspace = call; /* null would let it allocate */
+        const bool on_host = call->borrowed.count > 0 && call->borrowed.tensors[0].device == EF_CPU;
+        const size_t room = on_host ? sizeof call->nearby : 0;
+        call->exec.workspace = call->nearby; /* even with no room, or the library would allocate */
+        call->exec.workspace_size = room;
+        if (*last > room && !lend_workspace(call, *last)) return false;
         const ef_status status = try_to_run(call, NULL);
         if (status != EF_WORKSPACE_TOO_SMALL) return succeeded(status);
     }

@@ -80,6 +80,17 @@ def test_options_reach_the_backward_pass(device):
     assert max(call.workspace_size for call in limited) <= limit < unlimited[1].workspace_size
 
 
+def test_a_call_may_need_more_workspace_than_the_last(device):
+    """Only a traced call is sure to ask how much it needs."""
+    case, sizes = BY_NAME["head"], (3, 30, 3000, 3, 100, 30)
+    problems = [case.inputs(device, torch.float32, m=m, n=40, k=16) for m in sizes]
+    tried = [case.ours(*inputs) for inputs in problems]
+    with epifuse.trace() as calls:
+        assert tried == [case.ours(*inputs) for inputs in problems]
+    assert calls[0].workspace_size < 2**13 < calls[4].workspace_size < 2**16
+    assert calls[2].workspace_size > 2**16
+
+
 def test_too_small_a_workspace_limit(device):
     x = torch.ones(64, 64, device=device)
     limited = epifuse.options(force_general=True, max_workspace=1)

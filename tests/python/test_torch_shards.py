@@ -17,6 +17,7 @@ import epifuse
 import epifuse.torch as ef
 from cases import EVERY_OPTION, as_tuple, assert_near, class_weights, labels
 
+ROOT = Path(__file__).parents[2]
 TOKENS, CLASSES, DEPTH = 22, 37, 16
 
 
@@ -301,8 +302,21 @@ def test_nccl_never_waits_and_can_be_captured(ranks, cuda):
     ranks(_nccl)
 
 
+def _documented():
+    page = (ROOT / "docs" / "distributed.md").read_text()
+    x, weight, _, target = head("cpu", torch.float32)
+    names = {"torch": torch, "ef": ef, "hidden": x, "weight": weight, "labels": target}
+    exec(page.partition("```python")[2].partition("```")[0], names)
+    torch.testing.assert_close(names["loss"], ef.linear_cross_entropy(x, weight, target))
+    assert names["own_weight"].grad.any()
+
+
+def test_the_documented_call(ranks):
+    ranks(_documented)
+
+
 def _example(device):
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sharded_head.py"))
+    example = runpy.run_path(str(ROOT / "examples" / "sharded_head.py"))
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         example["train"](torch.device(device), steps=21)
     return [float(line.split()[3]) for line in printed.getvalue().splitlines()]

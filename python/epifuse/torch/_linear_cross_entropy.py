@@ -27,8 +27,8 @@ def _fused(
 ) -> list[Any]:
     """The loss, lse, entropy and prediction for x [..., K]. `tensors` are the operator's."""
     x, weight, bias, target, class_weights, divisor = tensors
-    *tokens, _ = layer_shape(name, x.shape, weight.shape)
-    check_labels(name, target.shape, tuple(tokens))
+    tokens = layer_shape(name, x.shape, weight.shape)[:-1]
+    check_labels(name, target.shape, tokens)
     refuse_gradients(name, class_weights, divisor)
     if len(tokens) != 1:
         x, target = x.reshape(target.numel(), x.shape[-1]), target.flatten()

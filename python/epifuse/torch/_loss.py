@@ -45,9 +45,9 @@ def as_divisor(divisor: Tensor | float | None, operand: Tensor) -> Tensor | None
 
 
 def refuse_gradients(name: str, class_weights: Tensor | None, divisor: Tensor | None) -> None:
-    for argument, tensor in ("weight", class_weights), ("divisor", divisor):
-        if tensor is not None and needs_gradient((tensor,)):
-            raise NotImplementedError(f"{name} has no gradient for {argument}; detach it")
+    if needs_gradient((class_weights, divisor)):
+        argument = "weight" if needs_gradient((class_weights,)) else "divisor"
+        raise NotImplementedError(f"{name} has no gradient for {argument}; detach it")
 
 
 def mark_empty_mean(

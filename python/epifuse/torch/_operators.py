@@ -18,11 +18,12 @@ _library = torch.library.Library("epifuse", "FRAGMENT")
 Tensors = tuple[Tensor | None, ...]
 
 
-_is_compiling = torch.compiler.is_compiling
+_is_compiling = torch.compiler.is_dynamo_compiling  # every other tracer has a mode
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 _has_transform = torch._C._are_functorch_transforms_active
 _is_tracing = torch._C._is_tracing
+_is_deterministic = torch._C._get_deterministic_algorithms
 _is_profiling = torch._C._autograd._profiler_enabled
 
 
@@ -115,11 +116,11 @@ _runtimes = {
 def runtime(operand: Tensor) -> Runtime:
     """PyTorch's settings at this moment, for a call on the device and dtype of `operand`."""
     allow_tf32 = (
-        operand.is_cuda
-        and operand.dtype is torch.float32
+        operand.dtype is torch.float32
+        and operand.is_cuda
         and torch.backends.cuda.matmul.fp32_precision == "tf32"
     )
-    return _runtimes[torch.are_deterministic_algorithms_enabled(), allow_tf32]
+    return _runtimes[_is_deterministic(), allow_tf32]
 
 
 def require_tensor(name: str, argument: str, value: object) -> None:
