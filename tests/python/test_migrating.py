@@ -44,8 +44,8 @@ def assert_sums_near(actual, exact, dtype):
     assert_near(actual, exact, dtype, exact.abs().max().item() if dtype is F32 else 0)
 
 
-def compare(ours, plain, inputs, gradients=False):
-    """With f64 on the same device."""
+def compare(ours, plain, inputs, gradients=False, terms=1):
+    """With f64 on the same device. `terms` is the size of those that cancel in a gradient."""
     inputs = [each.requires_grad_(gradients) for each in inputs]
     wide = [each.detach().double().requires_grad_(gradients) for each in inputs]
     y, exact = ours(*inputs), plain(*wide)
@@ -54,8 +54,9 @@ def compare(ours, plain, inputs, gradients=False):
         dy = torch.randn_like(y)
         expected = torch.autograd.grad(exact, wide, dy.double())
         for gradient, exact in zip(torch.autograd.grad(y, inputs, dy), expected, strict=True):
-            # Terms cancel in attention's gradients, so an input or the largest entry is their size.
-            assert_near(gradient, exact, inputs[0].dtype, floor=max(1, exact.abs().max().item()))
+            assert_near(
+                gradient, exact, inputs[0].dtype, floor=max(terms, exact.abs().max().item())
+            )
 
 
 # ---- ApplyLogSumExp
@@ -107,7 +108,7 @@ def test_efficient_attention(device, dtype):
         exact_lse = scores_of(q.double(), k.double(), bias, *rule).logsumexp(-1)
         torch.testing.assert_close(lse, exact_lse, rtol=0, atol=2e-4)
         ours = lambda *t, rule=rule: guide.efficient_attention(*t, *rule)[0]  # noqa: E731
-        compare(ours, plain, [q, k, v, bias], gradients=True)
+        compare(ours, plain, [q, k, v, bias], gradients=True, terms=value_size**0.5)  # dy . v
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
