@@ -2,8 +2,6 @@
 
 import itertools
 import math
-import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,18 +9,12 @@ import torch
 from torch.nn import functional
 
 from cases import ACTIVATIONS, assert_near, z
+from manual import run_python
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 TYPES = [F32, F16, BF16]
 
-
-def load_guide():
-    text, names = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text(), {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
-    return SimpleNamespace(**names)
-
-
-guide = load_guide()
+guide = SimpleNamespace(**run_python("migrating.md"))
 
 
 def randn(device, dtype, *shapes, scale=1):
