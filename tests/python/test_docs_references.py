@@ -25,12 +25,14 @@ def files():
     return {
         str(path.relative_to(ROOT)): path.read_text()
         for path in paths
-        if path.is_file() and "__pycache__" not in path.parts and "test_docs" not in path.name
+        if path.is_file() and "__pycache__" not in path.parts
     }
 
 
 def text_under(prefix):
-    return "\n".join(text for path, text in files().items() if path.startswith(prefix))
+    """The tests of the docs repeat names from them, which proves nothing."""
+    chosen = [path for path in files() if path.startswith(prefix) and "test_docs" not in path]
+    return "\n".join(files()[path] for path in chosen)
 
 
 # ---- Commands
