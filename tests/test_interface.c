@@ -91,6 +91,18 @@ static void huge_calls_are_planned_at_once(const char *description) {
     close_trial(t);
 }
 
+/* Its leading axes do not fold, and the backend takes only three at once. */
+static void huge_merge_is_planned_at_once(void) {
+    const int64_t shape[] = {2, INT64_C(1) << 40U, 2, 2, 2, 8};
+    const ef_tensor part_y = ef_dense(NULL, EF_F32, target.device, 6, shape);
+    const ef_tensor part_lse = ef_dense(NULL, EF_F32, target.device, 5, shape);
+    const ef_tensor y = ef_dense(NULL, EF_F32, target.device, 5, shape + 1);
+    ef_query query = {.size = sizeof query};
+    CHECK(ef_merge_attention(
+              EF_ARGS(ef_merge_attention_args, .part_y = &part_y, .part_lse = &part_lse, .y = &y),
+              EF_ARGS(ef_exec, .query = &query)) == EF_OK);
+}
+
 static void same_bits_twice(const char *description) {
     trial *first = open_trial(description);
     trial *second = open_trial(description);
@@ -161,6 +173,7 @@ void test_interface(void) {
         "{linear_backward activation=gelu dx,linear_softmax_backward lse dy dx,gated_mlp P=8,"
         "glu_backward gate[N] dgate} M=4 N=8 K=8",
         huge_calls_are_planned_at_once);
+    if (start_test("huge: merge_attention")) huge_merge_is_planned_at_once();
     if (start_test("max_workspace shrinks the plan")) limits_shrink_the_workspace();
     if (start_test("an lse alone stores no logits")) lse_alone_stores_no_logits();
     if (start_test("error messages")) messages();
