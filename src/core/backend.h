@@ -78,6 +78,14 @@ static inline void ef_next_problem(const ef_call *call, ef_block *block) {
         ef_next_block(call, block);
 }
 
+/* A sum over no axis is a map, and backends do not take it as a sum. */
+static inline void ef_sum_or_map(ef_call *call, const ef_sum *sum) {
+    if (sum->over_batch || sum->over_rows || sum->over_columns)
+        call->backend->sum(call, sum);
+    else
+        call->backend->map(call, &sum->map);
+}
+
 extern const ef_backend ef_cpu_backend;
 extern const ef_backend ef_cuda_backend; /* only if EF_WITH_CUDA */
 

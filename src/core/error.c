@@ -30,6 +30,8 @@ ef_text ef_shape_text(int64_t rank, const int64_t *shape) {
     return result;
 }
 
+ef_text ef_shape_of(const ef_tensor *tensor) { return ef_shape_text(tensor->rank, tensor->shape); }
+
 ef_text ef_device_text(ef_device device) {
     ef_text result = {"the CPU"};
     if (device != EF_CPU)

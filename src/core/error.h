@@ -19,6 +19,7 @@ typedef struct ef_text {
     char text[EF_MAX_RANK * 22 + 4];
 } ef_text;
 ef_text ef_shape_text(int64_t rank, const int64_t *shape);
+ef_text ef_shape_of(const ef_tensor *tensor);
 
 ef_text ef_device_text(ef_device device);
 const char *ef_dtype_name(ef_dtype dtype);

@@ -12,10 +12,6 @@ typedef struct operand_list {
     int count;
 } operand_list;
 
-static ef_text shape_of(const ef_operand *operand) {
-    return ef_shape_text(operand->tensor->rank, operand->tensor->shape);
-}
-
 /* Null if the operand's dtype is among them. */
 static const char *wanted_dtypes(const ef_operand *operand) {
     const ef_dtype dtype = operand->tensor->dtype;
@@ -40,13 +36,13 @@ static bool check_tensor(ef_call *call, const ef_operand *operand, const ef_oper
                        ef_device_text(first->tensor->device).text);
     if (!tensor->data && !call->exec.query && !ef_is_empty(tensor))
         return ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but null data", operand->name,
-                       shape_of(operand).text);
+                       ef_shape_of(operand->tensor).text);
     if ((uintptr_t)tensor->data & (uintptr_t)(ef_element_size(tensor->dtype) - 1))
         return ef_fail(call, EF_INVALID_ARGUMENT, "%s has data that is not aligned for %s",
                        operand->name, ef_dtype_name(tensor->dtype));
     if (operand->flags & EF_BATCH_BROADCASTS && tensor->rank < 2)
         return ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but needs a rank of 2 or more",
-                       operand->name, shape_of(operand).text);
+                       operand->name, ef_shape_of(operand->tensor).text);
     return true;
 }
 
@@ -124,7 +120,8 @@ __attribute__((cold)) static bool refuse_shape(ef_call *call, const ef_operand *
                                                const ef_operand *source) {
     if (source && operand->flags & EF_BATCH_BROADCASTS)
         return ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, which does not fit %s's %s",
-                       operand->name, shape_of(operand).text, source->name, shape_of(source).text);
+                       operand->name, ef_shape_of(operand->tensor).text, source->name,
+                       ef_shape_of(source->tensor).text);
 
     int64_t wanted[EF_MAX_AXES], *first = wanted + EF_MAX_AXES;
     for (int axis = next_axis(sources, operand->form, -1); axis < sources->axis_count;
@@ -132,7 +129,7 @@ __attribute__((cold)) static bool refuse_shape(ef_call *call, const ef_operand *
         *--first = space->extents[axis];
     const bool stretches = operand->flags & (EF_BROADCASTS | EF_BATCH_BROADCASTS);
     return ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but must %s %s", operand->name,
-                   shape_of(operand).text, stretches ? "broadcast to" : "be",
+                   ef_shape_of(operand->tensor).text, stretches ? "broadcast to" : "be",
                    ef_shape_text(wanted + EF_MAX_AXES - first, first).text);
 }
 
@@ -185,7 +182,7 @@ static bool check_overlaps(ef_call *call, const operand_list *list) {
         if (operand->flags & EF_OUTPUT && ef_may_overlap_itself(operand->tensor))
             return ef_fail(call, EF_INVALID_ARGUMENT,
                            "%s is an output, but its elements overlap: shape %s, strides %s",
-                           operand->name, shape_of(operand).text,
+                           operand->name, ef_shape_of(operand->tensor).text,
                            ef_shape_text(operand->tensor->rank, operand->tensor->strides).text);
         if (operand->tensor->data) held[count++] = operand;
     }
@@ -282,15 +279,17 @@ bool ef_check_shape(ef_call *call, const ef_operand *operand, int64_t rank, cons
     bool same = operand->tensor->rank == rank;
     for (int64_t axis = 0; same && axis < rank; axis++)
         same = operand->tensor->shape[axis] == shape[axis];
-    return same || ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but must be %s",
-                           operand->name, shape_of(operand).text, ef_shape_text(rank, shape).text);
+    return same ||
+           ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but must be %s", operand->name,
+                   ef_shape_of(operand->tensor).text, ef_shape_text(rank, shape).text);
 }
 
 bool ef_check_same_shape(ef_call *call, const ef_operand *first, const ef_operand *second) {
     if (!first->tensor || !second->tensor || ef_same_shape(first->tensor, second->tensor))
         return true;
     return ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but must have %s's, %s",
-                   second->name, shape_of(second).text, first->name, shape_of(first).text);
+                   second->name, ef_shape_of(second->tensor).text, first->name,
+                   ef_shape_of(first->tensor).text);
 }
 
 /* Products and quotients of two options then stay within the normal range of f32. */

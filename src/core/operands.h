@@ -74,4 +74,13 @@ static inline bool ef_require(ef_call *call, bool condition, const char *message
     return condition || ef_fail(call, EF_INVALID_ARGUMENT, "%s", message);
 }
 
+static inline bool ef_check_reserved(ef_call *call, int32_t reserved) {
+    return ef_require(call, reserved == 0, "reserved must be 0");
+}
+
+static inline bool ef_check_remainder(ef_call *call, const ef_tensor *lse,
+                                      const ef_tensor *remainder) {
+    return ef_require(call, lse || !remainder, "lse_remainder needs lse");
+}
+
 #endif

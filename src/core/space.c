@@ -88,7 +88,8 @@ void ef_fold(ef_space *space, bool widen) {
     choose_batch(space);
 }
 
-int64_t ef_distance(const ef_space *space, const ef_view *view, int axis) {
+/* How far the view moves along an axis: very far if it stands still, and further on extent 1. */
+static int64_t distance(const ef_space *space, const ef_view *view, int axis) {
     if (space->extents[axis] == 1) return INT64_MAX;
     return view->strides[axis] ? ef_magnitude(view->strides[axis]) : INT64_MAX - 1;
 }
@@ -100,7 +101,7 @@ void ef_fold_by_strides(ef_space *space, int leader, bool widen) {
     const ef_view *view = &space->views[leader];
     for (int place = first; place <= EF_AXIS_ROWS; place++)
         for (int axis = place + 1; axis < space->rank; axis++)
-            if (ef_distance(space, view, axis) < ef_distance(space, view, place))
+            if (distance(space, view, axis) < distance(space, view, place))
                 ef_swap_axes(space, place, axis);
     choose_batch(space);
 }

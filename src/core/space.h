@@ -50,11 +50,13 @@ void ef_fold_by_strides(ef_space *space, int leader, bool widen);
 
 void ef_swap_axes(ef_space *space, int first, int second);
 
-/* How far the view moves along an axis: very far if it stands still, and further on extent 1. */
-int64_t ef_distance(const ef_space *space, const ef_view *view, int axis);
-
 /* Whether any axis but the depth and the columns is empty. */
 bool ef_has_no_rows(const ef_space *space);
+
+/* Whether any axis but the depth is empty. */
+static inline bool ef_has_no_elements(const ef_space *space) {
+    return ef_has_no_rows(space) || space->extents[EF_AXIS_COLUMNS] == 0;
+}
 
 static inline ef_extents ef_space_extents(const ef_space *space) {
     return (ef_extents){space->extents[EF_AXIS_BATCH], space->extents[EF_AXIS_ROWS],

@@ -36,7 +36,7 @@ static ef_status check_axis(const char *function, const ef_tensor *tensor, const
     if (status != EF_OK) return status;
     if (*axis < -tensor->rank || *axis >= tensor->rank)
         return ef_refuse(function, "axis %" PRId64 " is out of range for shape %s", *axis,
-                         ef_shape_text(tensor->rank, tensor->shape).text);
+                         ef_shape_of(tensor).text);
     if (*axis < 0) *axis += tensor->rank;
     return EF_OK;
 }
@@ -87,7 +87,7 @@ ef_status ef_select(const ef_tensor *tensor, int64_t axis, int64_t index, ef_ten
     if (index < 0 || index >= tensor->shape[axis])
         return ef_refuse(__func__,
                          "index %" PRId64 " is out of range for axis %" PRId64 " of shape %s",
-                         index, axis, ef_shape_text(tensor->rank, tensor->shape).text);
+                         index, axis, ef_shape_of(tensor).text);
     *view = sliced(*tensor, axis, index, 1, 1);
     for (view->rank--; axis < view->rank; axis++) {
         view->shape[axis] = view->shape[axis + 1];
@@ -102,7 +102,7 @@ ef_status ef_chunk(const ef_tensor *tensor, int64_t axis, int64_t count, ef_tens
     const ef_tensor whole = *tensor;
     if (count < 1 || whole.shape[axis] % count != 0)
         return ef_refuse(__func__, "count %" PRId64 " does not divide axis %" PRId64 " of shape %s",
-                         count, axis, ef_shape_text(whole.rank, whole.shape).text);
+                         count, axis, ef_shape_of(&whole).text);
     const int64_t length = whole.shape[axis] / count;
     for (int64_t i = 0; i < count; i++) views[i] = sliced(whole, axis, i * length, length, 1);
     return EF_OK;
@@ -155,8 +155,7 @@ ef_status ef_broadcast(const ef_tensor *tensor, int64_t rank, const int64_t *sha
         result.strides[axis] = stretched ? 0 : tensor->strides[old_axis];
     }
     if (!fits)
-        return ef_refuse(__func__, "shape %s does not broadcast to %s",
-                         ef_shape_text(tensor->rank, tensor->shape).text,
+        return ef_refuse(__func__, "shape %s does not broadcast to %s", ef_shape_of(tensor).text,
                          ef_shape_text(rank, shape).text);
     *view = result;
     return EF_OK;
@@ -211,8 +210,7 @@ ef_status ef_reshape(const ef_tensor *tensor, int64_t rank, const int64_t *shape
     else if (count > 0 && !restride(tensor, &result))
         fault = "its strides would need a copy";
     if (fault)
-        return ef_refuse(__func__, "shape %s cannot become %s: %s",
-                         ef_shape_text(tensor->rank, tensor->shape).text,
+        return ef_refuse(__func__, "shape %s cannot become %s: %s", ef_shape_of(tensor).text,
                          ef_shape_text(rank, shape).text, fault);
     *view = result;
     return EF_OK;

@@ -36,7 +36,7 @@ static void list_operands(const ef_attention_args *args, uint32_t results, ef_op
 /* ---- Options --------------------------------------------------------------------------------- */
 
 static bool check_options(ef_call *call, const ef_attention_args *args) {
-    return ef_require(call, args->reserved == 0, "reserved must be 0") &&
+    return ef_check_reserved(call, args->reserved) &&
            ef_check_given(call, "causal_offset", args->causal_offset.given,
                           args->causal_offset.value != 0) &&
            ef_check_given(call, "window", args->window.given, args->window.value != 0) &&
@@ -52,7 +52,7 @@ static bool check_options(ef_call *call, const ef_attention_args *args) {
            ef_require(call, args->max_keys >= 0, "max_keys is negative") &&
            ef_require(call, !args->query_starts == !args->key_starts,
                       "query_starts and key_starts need each other") &&
-           ef_require(call, args->lse || !args->lse_remainder, "lse_remainder needs lse");
+           ef_check_remainder(call, args->lse, args->lse_remainder);
 }
 
 /* Brings the offset and the window into a range that cannot overflow, hiding the same keys. */
@@ -84,10 +84,6 @@ static bool set_options(ef_call *call, const ef_attention_args *args,
 
 /* ---- Tensors --------------------------------------------------------------------------------- */
 
-static ef_text shape_of(const ef_operand *operand) {
-    return ef_shape_text(operand->tensor->rank, operand->tensor->shape);
-}
-
 static bool check_dtypes(ef_call *call, const ef_operand *operands, int count) {
     const ef_tensor *state = operands[DROPOUT_STATE].tensor;
     return ef_check_operands(call, operands, count) &&
@@ -99,7 +95,7 @@ static bool check_dtypes(ef_call *call, const ef_operand *operands, int count) {
 static bool check_rank(ef_call *call, const ef_operand *operand, int64_t rank, const char *axes) {
     return operand->tensor->rank == rank ||
            ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but must be %s", operand->name,
-                   shape_of(operand).text, axes);
+                   ef_shape_of(operand->tensor).text, axes);
 }
 
 static bool check_broadcast(ef_call *call, const ef_operand *operand, const int64_t *shape) {
@@ -109,7 +105,8 @@ static bool check_broadcast(ef_call *call, const ef_operand *operand, const int6
     for (int64_t axis = 0; fits && axis < tensor->rank; axis++)
         fits = tensor->shape[axis] == 1 || tensor->shape[axis] == shape[RANK - tensor->rank + axis];
     return fits || ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but must broadcast to %s",
-                           operand->name, shape_of(operand).text, ef_shape_text(RANK, shape).text);
+                           operand->name, ef_shape_of(operand->tensor).text,
+                           ef_shape_text(RANK, shape).text);
 }
 
 static bool set_extents(ef_call *call, const ef_operand *operands, ef_attention_problem *problem) {
@@ -129,14 +126,14 @@ static bool set_extents(ef_call *call, const ef_operand *operands, ef_attention_
     if (k[1] == 0 ? q[1] != 0 : q[1] % k[1] != 0)
         return ef_fail(call, EF_INVALID_ARGUMENT,
                        "k has shape %s, whose heads do not divide those of q's %s",
-                       shape_of(&operands[K]).text, shape_of(&operands[Q]).text);
+                       ef_shape_of(operands[K].tensor).text, ef_shape_of(operands[Q].tensor).text);
 
     const ef_operand *starts = &operands[QUERY_STARTS];
     if (!starts->tensor) return true;
     if (q[0] != 1)
         return ef_fail(call, EF_INVALID_ARGUMENT,
                        "q has shape %s, but with query_starts its batch must be 1",
-                       shape_of(&operands[Q]).text);
+                       ef_shape_of(operands[Q].tensor).text);
     if (!check_rank(call, starts, 1, "[sequences + 1]")) return false;
     problem->sequences = starts->tensor->shape[0] - 1;
     return ef_require(call, problem->sequences >= 0,

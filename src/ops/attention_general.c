@@ -388,9 +388,6 @@ void ef_compose_sink_gradient(ef_call *call, const ef_attention_gradient *gradie
         sum.over_batch = problem->batch > 1;
         sum.over_rows = problem->queries > 1;
     }
-    if (sum.over_batch || sum.over_rows)
-        call->backend->sum(call, &sum);
-    else
-        call->backend->map(call, &sum.map);
+    ef_sum_or_map(call, &sum);
     call->used = used;
 }

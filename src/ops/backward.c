@@ -109,10 +109,7 @@ void ef_deposit(ef_pass *pass, int slot, ef_matrix source, double scale) {
     sum.over_batch = extents.batch > 1 && y.batch_stride == 0;
     sum.over_rows = extents.rows > 1 && y.row_stride == 0;
     sum.over_columns = extents.columns > 1 && y.column_stride == 0;
-    if (sum.over_batch || sum.over_rows || sum.over_columns)
-        pass->call->backend->sum(pass->call, &sum);
-    else
-        pass->call->backend->map(pass->call, &sum.map);
+    ef_sum_or_map(pass->call, &sum);
 }
 
 /* The gradient [batch, rows, K] in `slot`, from dz [batch, rows, depth] and the other input of the
@@ -198,7 +195,7 @@ static void clear_gradients(ef_call *call, const ef_backward *backward) {
 static void plan_backward(ef_call *call, const void *problem) {
     const ef_backward *backward = problem;
     const ef_space *space = &backward->layer.space;
-    if (ef_has_no_rows(space) || space->extents[EF_AXIS_COLUMNS] == 0) {
+    if (ef_has_no_elements(space)) {
         clear_gradients(call, backward);
         return;
     }

@@ -52,7 +52,7 @@ ef_status ef_cross_entropy(const ef_cross_entropy_args *given, const ef_exec *ex
 
     ef_operand operands[SLOTS] = {0};
     problem asked;
-    if (!ef_require(&call, args.reserved == 0, "reserved must be 0") ||
+    if (!ef_check_reserved(&call, args.reserved) ||
         !ef_require(&call, args.dlogits.tensor || !args.dloss, "dloss needs dlogits") ||
         !ef_start_loss(&call, &asked.loss, operands, EF_LOSS_OPTIONS(args), args.loss, false))
         return call.status;
@@ -69,7 +69,7 @@ ef_status ef_cross_entropy_backward(const ef_cross_entropy_backward_args *given,
 
     ef_operand operands[SLOTS] = {[EF_TOKEN_DLSE] = {"dlse", args.dlse, EF_FORM_M, EF_STATISTIC}};
     problem asked;
-    if (!ef_require(&call, args.reserved == 0, "reserved must be 0") ||
+    if (!ef_check_reserved(&call, args.reserved) ||
         !ef_require(&call, args.dloss || args.dlse, "dloss and dlse are both null") ||
         !ef_start_loss(&call, &asked.loss, operands, EF_LOSS_OPTIONS(args), NULL, true))
         return call.status;

@@ -70,7 +70,7 @@ static bool make_space(ef_call *call, ef_gated *layer) {
 }
 
 bool ef_bind_gated(ef_call *call, ef_gated *layer, int32_t reserved) {
-    if (!ef_require(call, reserved == 0, "reserved must be 0") ||
+    if (!ef_check_reserved(call, reserved) ||
         !ef_check_activation(call, "activation", layer->activation) ||
         !ef_require(call, ef_gated_has(layer, EF_GATED_GATE) == ef_gated_has(layer, EF_GATED_VALUE),
                     "give both gate and value, or neither"))

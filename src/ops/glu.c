@@ -11,10 +11,6 @@ typedef struct gating {
     ef_space space;
 } gating;
 
-static bool is_empty(const ef_space *space) {
-    return ef_has_no_rows(space) || space->extents[EF_AXIS_COLUMNS] == 0;
-}
-
 /* Writes every output that the space has. */
 static void apply(ef_call *call, const ef_space *space, ef_activation activation, uint32_t adding) {
     for (ef_block block = ef_first_block(space, ef_space_extents(space)); block.valid;
@@ -44,14 +40,14 @@ static void start(gating *problem, const ef_tensor *value, const ef_tensor *gate
 }
 
 static bool bind(ef_call *call, gating *problem, int32_t reserved) {
-    return ef_require(call, reserved == 0, "reserved must be 0") &&
+    return ef_check_reserved(call, reserved) &&
            ef_check_activation(call, "activation", problem->activation) &&
            ef_bind(call, problem->operands, EF_GLU_SLOTS, &problem->space);
 }
 
 static void plan_forward(ef_call *call, const void *untyped) {
     const gating *problem = untyped;
-    if (!is_empty(&problem->space)) apply(call, &problem->space, problem->activation, 0);
+    if (!ef_has_no_elements(&problem->space)) apply(call, &problem->space, problem->activation, 0);
 }
 
 ef_status ef_glu(const ef_glu_args *given, const ef_exec *exec) {
@@ -83,7 +79,7 @@ static void plan_backward(ef_call *call, const void *untyped) {
     ef_space rest = *space;
     for (int slot = EF_GLU_DVALUE; slot <= EF_GLU_DGATE; slot++) {
         const bool add = problem->adding >> slot & 1;
-        if (is_empty(space)) {
+        if (ef_has_no_elements(space)) {
             if (!add) ef_clear_gradient(call, &problem->operands[slot]);
         } else if (ef_is_broadcast(space, &space->views[slot])) {
             ef_sum_gradient(call, space, slot, add, (ef_terms){write_terms, problem, false});

@@ -87,10 +87,7 @@ static void deposit(ef_call *call, const ef_space *shape, const ef_view *source,
                       .over_rows = is_summed(&space, folded, EF_AXIS_ROWS),
                       .over_columns = is_summed(&space, folded, EF_AXIS_COLUMNS)};
         if (add) ef_add_step(&sum.map.epilogue, EF_STEP_ADD, sum.map.epilogue.y);
-        if (sum.over_batch || sum.over_rows || sum.over_columns)
-            call->backend->sum(call, &sum);
-        else
-            call->backend->map(call, &sum.map);
+        ef_sum_or_map(call, &sum);
     }
 }
 

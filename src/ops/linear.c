@@ -146,7 +146,7 @@ static bool check_backward_inputs(ef_call *call, const ef_linear_backward_args *
     const bool needs_d0 = has_final || args->d0_combine == EF_MULTIPLY ||
                           (args->dd1.tensor && args->d1_combine == EF_MULTIPLY);
     const bool needs_d1 = has_final || args->d1_combine == EF_MULTIPLY;
-    return ef_require(call, args->reserved == 0, "reserved must be 0") &&
+    return ef_check_reserved(call, args->reserved) &&
            ef_check_activation(call, "x_activation", args->x_activation) &&
            ef_require(call, args->x_activation == EF_IDENTITY || args->x_preactivation,
                       "x_preactivation is null, but x_activation needs it") &&

@@ -62,7 +62,7 @@ static bool read_extents(ef_call *call, ef_head *head, const ef_operand *operand
         const ef_tensor *tensor = operands[slot].tensor;
         if (tensor->rank != 2 || tensor->shape[0] > limit || tensor->shape[1] > limit)
             return ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but needs %s",
-                           operands[slot].name, ef_shape_text(tensor->rank, tensor->shape).text,
+                           operands[slot].name, ef_shape_of(tensor).text,
                            tensor->rank != 2 ? "a rank of 2" : "extents of at most 2^30");
     }
     if (options->x->shape[1] != options->weight->shape[1])
@@ -184,7 +184,7 @@ ef_status ef_linear_cross_entropy_backward(const ef_linear_cross_entropy_backwar
 
     ef_operand operands[SLOTS] = {0};
     ef_head head;
-    if (!ef_require(&call, args.reserved == 0, "reserved must be 0") ||
+    if (!ef_check_reserved(&call, args.reserved) ||
         !ef_require(&call, args.dloss || args.dlse || args.dentropy,
                     "dloss, dlse and dentropy are all null") ||
         !ef_require(&call, args.entropy || !args.dentropy, "dentropy needs entropy") ||

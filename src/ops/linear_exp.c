@@ -27,7 +27,7 @@ ef_status ef_linear_exp(const ef_linear_exp_args *given, const ef_exec *exec) {
     add_lse(operands, args.lse, args.lse_remainder, args.lse_per_column, EF_REQUIRED);
 
     ef_layer layer;
-    if (!ef_require(&call, args.reserved == 0, "reserved must be 0") ||
+    if (!ef_check_reserved(&call, args.reserved) ||
         !ef_bind_layer(&call, &layer, operands, EF_FORWARD_SLOTS, args.scale))
         return call.status;
     ef_fold(&layer.space, true);
@@ -60,9 +60,9 @@ ef_status ef_linear_exp_backward(const ef_linear_exp_backward_args *given, const
     ef_add_gradient(&backward, EF_DLSE, "dlse", args.dlse, EF_LSE);
     backward.derive = derive_exp;
 
-    if (!ef_require(&call, args.reserved == 0, "reserved must be 0") ||
+    if (!ef_check_reserved(&call, args.reserved) ||
         !ef_require(&call, args.y || args.lse, "y and lse are both null") ||
-        !ef_require(&call, args.lse || !args.lse_remainder, "lse_remainder needs lse") ||
+        !ef_check_remainder(&call, args.lse, args.lse_remainder) ||
         !ef_bind_backward(&call, &backward, args.scale))
         return call.status;
     ef_fold(&backward.layer.space, true);

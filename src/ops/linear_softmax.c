@@ -28,7 +28,7 @@ ef_status ef_linear_softmax(const ef_linear_softmax_args *given, const ef_exec *
     ef_layer layer;
     layer.options = &args;
     if (!ef_require(&call, args.y || args.lse, "y and lse are both null") ||
-        !ef_require(&call, args.lse || !args.lse_remainder, "lse_remainder needs lse") ||
+        !ef_check_remainder(&call, args.lse, args.lse_remainder) ||
         !ef_bind_layer(&call, &layer, operands, EF_FORWARD_SLOTS, args.scale))
         return call.status;
     ef_fold(&layer.space, false);
@@ -99,10 +99,10 @@ ef_status ef_linear_softmax_backward(const ef_linear_softmax_backward_args *give
     ef_linear_softmax_backward_args args;
     if (!ef_begin(&call, __func__, exec) || !ef_import(&call, "args", given, &args, sizeof args))
         return call.status;
-    if (!ef_require(&call, args.reserved == 0, "reserved must be 0") ||
+    if (!ef_check_reserved(&call, args.reserved) ||
         !ef_require(&call, args.dy || args.dlse, "dy and dlse are both null") ||
         !ef_require(&call, args.y || args.lse, "y and lse are both null") ||
-        !ef_require(&call, args.lse || !args.lse_remainder, "lse_remainder needs lse") ||
+        !ef_check_remainder(&call, args.lse, args.lse_remainder) ||
         !ef_require(&call, args.lse || reads_y(&args),
                     "lse is null, but the gradient of a 16-bit log-softmax needs it"))
         return call.status;

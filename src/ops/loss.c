@@ -51,7 +51,7 @@ bool ef_start_loss(ef_call *call, ef_loss *loss, ef_operand *operands,
                        reduction);
     return ef_require(call, !options->divisor || reduction == EF_REDUCE_MEAN,
                       "divisor needs a reduction of EF_REDUCE_MEAN") &&
-           ef_require(call, options->lse || !options->lse_remainder, "lse_remainder needs lse") &&
+           ef_check_remainder(call, options->lse, options->lse_remainder) &&
            read_rule(call, options, &loss->rule);
 }
 

@@ -103,7 +103,7 @@ static ef_status run_merge(ef_call *call, merge *whole, const ef_tensor *part_y,
     if (!ef_check_operands(call, operands, SLOTS)) return call->status;
     if (part_y->rank < 2) {
         ef_fail(call, EF_INVALID_ARGUMENT, "part_y has shape %s, but must be [P, ..., Dv]",
-                ef_shape_text(part_y->rank, part_y->shape).text);
+                ef_shape_of(part_y).text);
         return call->status;
     }
     for (int slot = 0; slot < SLOTS; slot++) {
@@ -125,7 +125,7 @@ ef_status ef_merge_attention(const ef_merge_attention_args *given, const ef_exec
     ef_call call;
     ef_merge_attention_args args;
     if (!ef_begin(&call, __func__, exec) || !ef_import(&call, "args", given, &args, sizeof args) ||
-        !ef_require(&call, args.lse || !args.lse_remainder, "lse_remainder needs lse"))
+        !ef_check_remainder(&call, args.lse, args.lse_remainder))
         return call.status;
     merge whole = {.operands = {
                        [Y] = {"y", args.y, .flags = EF_OUTPUT | EF_REQUIRED},

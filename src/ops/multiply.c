@@ -154,13 +154,11 @@ static void sum_alone(ef_call *call, const ef_product *product) {
                                            .live_depth = product->live_depth});
         return;
     }
-    ef_sum sum = {.map = {.extents = results, .epilogue = *product->a_sums}, .over_rows = true};
+    ef_sum sum = {.map = {.extents = results, .epilogue = *product->a_sums},
+                  .over_rows = product->depth > 1};
     sum.map.extents.rows = ef_max(product->depth, 1);
     if (product->depth > 0) sum.map.source = ef_transposed(product->a);
-    if (product->depth > 1)
-        call->backend->sum(call, &sum);
-    else
-        call->backend->map(call, &sum.map);
+    ef_sum_or_map(call, &sum);
 }
 
 void ef_multiply(ef_call *call, ef_product *product) {

@@ -6,9 +6,8 @@
 
 typedef struct ef_share {
     ef_matrix target; /* the caller's */
-    ef_matrix
-        total; /* the shares so far, in the arithmetic's dtype; if absent, target holds them */
-    bool add;  /* to the target's contents */
+    ef_matrix total;  /* the shares so far, in the arithmetic's dtype; if absent, in target */
+    bool add;         /* to the target's contents */
     bool first, last;
 } ef_share;
 

@@ -67,9 +67,9 @@ ef_status ef_softmax(const ef_softmax_args *given, const ef_exec *exec) {
     };
     forward problem;
     problem.args = &args;
-    if (!ef_require(&call, args.reserved == 0, "reserved must be 0") ||
+    if (!ef_check_reserved(&call, args.reserved) ||
         !ef_require(&call, args.y || args.lse, "y and lse are both null") ||
-        !ef_require(&call, args.lse || !args.lse_remainder, "lse_remainder needs lse") ||
+        !ef_check_remainder(&call, args.lse, args.lse_remainder) ||
         !ef_require(&call, !args.lse_is_given || (args.y && args.lse),
                     "lse_is_given needs both lse and y") ||
         !ef_read_number(&call, "scale", args.scale, 1, &problem.scale) ||
@@ -130,7 +130,7 @@ static void plan_backward(ef_call *call, const void *untyped) {
     const backward *problem = untyped;
     const ef_softmax_backward_args *args = problem->args;
     const ef_space *space = &problem->space;
-    if (ef_has_no_rows(space) || space->extents[EF_AXIS_COLUMNS] == 0) {
+    if (ef_has_no_elements(space)) {
         if (!args->dbias.add) ef_clear_gradient(call, &problem->operands[DBIAS]);
         if (args->lse_is_given && !args->dgiven_lse.add)
             ef_clear_gradient(call, &problem->operands[DLSE]);
@@ -151,7 +151,7 @@ static bool check_backward(ef_call *call, const ef_softmax_backward_args *args) 
     return ef_require(call, args->dy || args->dlse, "dy and dlse are both null") &&
            ef_require(call, args->y || (args->x && args->lse),
                       "y is null, so x and lse are needed") &&
-           ef_require(call, args->lse || !args->lse_remainder, "lse_remainder needs lse") &&
+           ef_check_remainder(call, args->lse, args->lse_remainder) &&
            ef_require(call, !args->lse_is_given || !args->dlse,
                       "dlse cannot be given with lse_is_given") &&
            ef_require(call, args->lse_is_given || !args->dgiven_lse.tensor,
