@@ -119,6 +119,19 @@ def test_slices_of_one_projection_need_no_copy(device):
     assert_near(y, exact, torch.float32)
 
 
+def test_contiguous_dq_dk(device):
+    inputs = [
+        torch.randn(2, 9, 3, 8, device=device).transpose(1, 2).requires_grad_() for _ in "qkv"
+    ]
+    matching, contiguous = (
+        torch.autograd.grad(ef.attention(*inputs, contiguous_dq_dk=each).square().sum(), inputs)
+        for each in (False, True)
+    )
+    assert [each.is_contiguous() for each in matching] == [False, False, False]
+    assert [each.is_contiguous() for each in contiguous] == [True, True, False]
+    torch.testing.assert_close(contiguous, matching)
+
+
 def test_dropout_follows_the_generator_and_is_replayed(device):
     q = torch.zeros(1, 2, 32, 8, device=device)
     v = torch.eye(32, device=device).repeat(1, 2, 1, 1).requires_grad_()

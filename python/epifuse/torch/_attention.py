@@ -53,13 +53,13 @@ def _outputs(q: Tensor, v: Tensor, keep_lse: bool) -> Outputs:
 
 
 def _kernel(*values: Any) -> Outputs:
-    outputs = _outputs(values[0], values[2], keep_lse=values[-1])
-    _native.attention(_execution.current, runtime(values[0]), _FIELDS, *values[:-1], *outputs)
+    outputs = _outputs(values[0], values[2], keep_lse=values[-2])
+    _native.attention(_execution.current, runtime(values[0]), _FIELDS, *values[:-2], *outputs)
     return outputs
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Outputs:
-    outputs = _outputs(q, v, keep_lse=rest[-1])
+    outputs = _outputs(q, v, keep_lse=rest[-2])
     torch._check_value(
         k.shape[-1] == q.shape[-1],
         lambda: f"attention: q {list(q.shape)} and k {list(k.shape)} differ in D",
@@ -73,7 +73,8 @@ _parameters = [
     *(f"{kind} {name}" for name, kind in _SETTINGS.items()),
 ]
 _attention = Operator(
-    f"attention({', '.join(_parameters)}, bool keep_lse) -> (Tensor, Tensor, Tensor)",
+    f"attention({', '.join(_parameters)}, bool keep_lse, bool contiguous_dq_dk)"
+    " -> (Tensor, Tensor, Tensor)",
     _kernel,
     _fake,
 )
@@ -88,8 +89,9 @@ _backward = Backward(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
     q, k, v, bias, _, sinks = inputs[:6]
     ctx.save_for_backward(*inputs[: len(_INPUTS)], *output)
-    ctx.layouts = (*map(matching_layout, (q, k, v)), *map(row_major_layout, (bias, sinks)))
-    ctx.settings = inputs[len(_INPUTS) : -1]
+    dq, dk = map(row_major_layout if inputs[-1] else matching_layout, (q, k))
+    ctx.layouts = (dq, dk, matching_layout(v), *map(row_major_layout, (bias, sinks)))
+    ctx.settings = inputs[len(_INPUTS) : -2]
     if output[2] is not None:
         ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
@@ -101,7 +103,7 @@ def _gradients(ctx: Any, dy: Tensor | None, dlse: Tensor | None, _: object) -> t
         return (None,) * len(ctx.needs_input_grad)
     *inputs, y, lse, remainder = ctx.saved_tensors
     if lse is None:  # the forward call did not expect a backward one
-        _, lse, remainder = _attention(tuple(inputs), (*ctx.settings, True), recorded=False)
+        _, lse, remainder = _attention(tuple(inputs), (*ctx.settings, True, False), recorded=False)
     dq, dk, dv, dbias, dsinks = _backward(
         upstream, (*inputs, y, lse, remainder, dy, dlse), ctx.layouts, ctx.settings
     )
@@ -133,6 +135,7 @@ def attention(
     max_keys: int | None = None,
     dropout_state: Tensor | None = None,
     return_remainder: bool = False,
+    contiguous_dq_dk: bool = False,
 ) -> Any:
     """Returns softmax(scale * q @ k.mT + bias) @ v, without storing the scores.
 
@@ -144,6 +147,8 @@ def attention(
         dropout_state: Default: drawn from PyTorch's generator for q's device.
         return_remainder: Return (result, lse, what rounding took from the lse); see
             `merge_attention`.
+        contiguous_dq_dk: Lay out the gradients of q and k as [B, H, S, D], whatever their own
+            order of axes. The backward pass of an eager RoPE is faster on those.
     """
     for name, tensor in ("q", q), ("k", k), ("v", v):
         require_tensor("attention", name, tensor)
@@ -154,7 +159,8 @@ def attention(
     recorded = needs_gradient(tensors)
     settings = (scale, softcap, causal_offset, window, dropout_p, max_queries, max_keys)
     keep_lse = return_lse or return_remainder or recorded
-    y, lse, remainder = _attention(tensors, (*settings, bottom_right, keep_lse), recorded)
+    switches = (bottom_right, keep_lse, contiguous_dq_dk)
+    y, lse, remainder = _attention(tensors, (*settings, *switches), recorded)
     if return_remainder:
         return y, lse, remainder
     return (y, lse) if return_lse else y

@@ -123,7 +123,15 @@ def _attention(
     if keywords.get("output_attentions"):
         warnings.warn("epifuse never stores attention weights; unpatch the model", stacklevel=2)
 
-    attend = functools.partial(attention, scale=scaling, softcap=softcap, dropout_p=dropout)
+    # Eager RoPE's backward pass adds dq and dk to tensors that are [B, H, S, D] in memory.
+    has_eager_rope = module.config.model_type != "gpt2" and not torch.compiler.is_compiling()
+    attend = functools.partial(
+        attention,
+        scale=scaling,
+        softcap=softcap,
+        dropout_p=dropout,
+        contiguous_dq_dk=has_eager_rope,
+    )
     if isinstance(mask, Visibility):
         if keywords.get("cu_seq_lens_q") is not None and mask.is_only_causal:
             mask = mask._replace(starts=keywords["cu_seq_lens_q"], longest=q.shape[2])
