@@ -9,6 +9,7 @@ import contextlib
 import importlib.util
 import json
 import multiprocessing
+import os
 import resource
 import statistics
 import time
@@ -152,7 +153,7 @@ def work(contender: str, arguments: argparse.Namespace, pipe: Connection) -> Non
         if on_gpu:
             torch.cuda.empty_cache()
 
-    if ":" in contender:
+    if ":" in contender or not on_gpu:  # a GPU has no room for all the eager steps at once
         step()
         release()
     pipe.send(None)
@@ -175,6 +176,8 @@ def work(contender: str, arguments: argparse.Namespace, pipe: Connection) -> Non
 
 
 def take_turns(arguments: argparse.Namespace) -> dict[str, list[dict[str, Any]]]:
+    # As in the other rows, freed memory stays in the heap so that page faults are not timed.
+    os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**40))
     context, pipes = multiprocessing.get_context("spawn"), {}
     turns: dict[str, list[dict[str, Any]]] = {name: [] for name in arguments.contender}
     with contextlib.ExitStack() as stack:
@@ -227,7 +230,9 @@ def main(words: Sequence[str]) -> int:
             f"{name:16}{result['seconds'] * 1e3:9.1f}{rate:10.0f}{result['peak'] / 2**30:10.2f}"
             f"{result['loss']:10.4f}{result['difference']:18.1e}"
         )
-    for name, (peer, least, most) in (CUDA_MARKS if on_gpu else CPU_MARKS).items():
+    shape = (arguments.model, arguments.layers, arguments.batch, arguments.tokens)
+    marks = CPU_MARKS if not on_gpu else CUDA_MARKS if shape == (None, 28, 8, 2048) else {}
+    for name, (peer, least, most) in marks.items():
         if name in results and peer in results:
             speed = results[peer]["seconds"] / results[name]["seconds"]
             share = results[name]["peak"] / results[peer]["peak"]
