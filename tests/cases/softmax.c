@@ -43,6 +43,17 @@ const char *const softmax_cases[] = {
     "softmax" BOTH " N={2,100} M=40 x[NM]:mask axis=0 y lse {,log} {,zero_masked_rows}",
     "softmax" BOTH " {M=0 N=5,M=5 N=0} x[NM] axis=0 y lse lse_remainder bias mask",
 
+    /* Batches of small matrices, which the CPU gathers, on both sides of its limits. */
+    "softmax{ y lse,_backward y dy dx}" BOTH
+    " A=147 N={3,1,16,21,33} M={2,3,7,8,9,16,17,42,43} x[ANM] axis=1",
+    "softmax" BOTH " A=70 N=5 M={3,9} x[ANM] axis=1 {x:odd,x:t,y:step,y:@x,bias[N1] mask,bias "
+                   "mask[AN1],lse_is_given,log} y lse lse_remainder",
+    "softmax_backward" BOTH " A=70 N=5 M={3,9} x[ANM] axis=1 lse dy {dx:add dlse,dx:@dy,mask "
+                            "dx,bias dbias dx,lse_is_given dgiven_lse:add}",
+    "softmax{ y lse,_backward y dy dx}" BOTH " A=40 M={2,5} N={3,19,48,49} x[AMN]:gap",
+    /* Rows whose exponentials wait in cache. */
+    "softmax" TUNED " M=4 N={4097,6144,10001} x{,:mask,:*200,:step} y{,:@x} lse",
+
     /* Scale, bias, mask and a given lse, along and across the rows of memory. */
     "softmax" EVERY AXES " {scale=0.125,scale=-2,scale=0,} {bias,} {mask,} y lse",
     "softmax" BOTH AXES " {bias,mask}{[N],[M1],[A1N],[A11],[],[amn],:t,:odd,:shift,:mirror} y lse",

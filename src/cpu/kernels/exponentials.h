@@ -11,6 +11,7 @@
 #include "cpu/vector/functions.h"
 
 #define ef_sum_exponentials EF_ISA(ef_sum_exponentials)
+#define ef_sum_segments EF_ISA(ef_sum_segments)
 #define ef_combine_exponentials EF_ISA(ef_combine_exponentials)
 
 typedef struct ef_exponentials {
@@ -23,6 +24,13 @@ EF_INLINE ef_vector ef_shift_of(ef_vector maximum) { return ef_clamp(maximum, -F
 
 /* A row's bits do not depend on its neighbours. */
 void ef_sum_exponentials(const ef_exponentials *work, const ef_piece *piece, ef_findings *found);
+
+/* The same, and faster, for a dense row of `count` > 0 segments, each of which is reduced by
+ * itself. The terms may replace the row. Stops at a segment that holds +inf, and returns how many
+ * it did. */
+enum { EF_SEGMENT = 2048 };
+int64_t ef_sum_segments(ef_lines x, ef_dtype dtype, int64_t count, float *terms,
+                        ef_findings *found);
 
 void ef_combine_exponentials(ef_totals *totals, const ef_totals *more, int64_t rows);
 

@@ -2,13 +2,14 @@
 
 #include <stdlib.h>
 
+#include "cpu/kernels/rows_gathered.h"
+
 _Static_assert(2 * sizeof(ef_buffer) <= EF_STACK_SCRATCH, "a worker's scratch holds two buffers");
 
 enum {
     BAND_FLOATS = 2048, /* short rows are banded up to this size */
     LEAST_RUN = 64,     /* adjacent elements that are worth a visit to their page */
     ENOUGH_ITEMS = 128, /* bands times parts, to keep the threads busy */
-    SMALL_MATRIX = 96,  /* elements */
     PART_SEGMENTS = 4,  /* at least */
 };
 
@@ -17,28 +18,19 @@ static bool is_denser_down(const ef_matrix *matrix, ef_extents extents) {
            llabs(matrix->row_stride) < llabs(matrix->column_stride);
 }
 
-void ef_orient_rows(ef_row_job *job, ef_extents extents, ef_matrix *const *matrices, int count) {
-    const int64_t columns = ef_max(1, extents.columns);
-    /* Matrices too small to repay a visit each are better seen down the batch. */
-    job->interleaves = extents.batch > EF_LANES && extents.rows < EF_LANES &&
-                       columns <= EF_BUFFER_FLOATS / LEAST_RUN &&
-                       extents.rows * columns <= SMALL_MATRIX;
-    if (job->interleaves) {
-        extents = (ef_extents){extents.rows, extents.batch, extents.columns};
-        for (int i = 0; i < count; i++) ef_exchange_batch_and_rows(matrices[i]);
-    }
-    const bool down = is_denser_down(matrices[0], extents);
-    const int64_t rows = extents.rows;
+void ef_orient_rows(ef_row_job *job, ef_extents extents) {
+    const int64_t columns = ef_max(1, extents.columns), rows = extents.rows;
+    const bool down = is_denser_down(job->operands[0].matrix, extents);
     job->extents = extents;
-    job->across =
-        job->interleaves || (columns < EF_LANES ? rows > columns : down && rows > EF_LANES / 2);
+    job->across = ef_plan_gathering(job) ||
+                  (columns < EF_LANES ? rows > columns : down && rows > EF_LANES / 2);
     if (job->across) {
-        const int64_t fitting =
-            (down || job->interleaves ? EF_BUFFER_FLOATS : BAND_FLOATS) / columns & -EF_LANES;
+        const int64_t fitting = (down ? EF_BUFFER_FLOATS : BAND_FLOATS) / columns & -EF_LANES;
         const bool whole = fitting >= ef_min(LEAST_RUN, rows);
         job->band_rows = ef_min(ef_min(ef_padded(rows), EF_BAND_ROWS), whole ? fitting : INT64_MAX);
         job->segment_columns = EF_BUFFER_FLOATS / job->band_rows;
-        for (int i = 0; i < count; i++) *matrices[i] = ef_transposed(*matrices[i]);
+        for (int i = 0; i < EF_ROW_OPERANDS && job->operands[i].matrix; i++)
+            *job->operands[i].matrix = ef_transposed(*job->operands[i].matrix);
     } else {
         /* Rows that are interleaved in memory stay together. */
         job->band_rows = down ? rows : ef_max(1, BAND_FLOATS / ef_padded(columns));
@@ -55,15 +47,14 @@ typedef struct row_plan {
 } row_plan;
 
 static ef_region oriented_region(const row_plan *plan, int64_t index) {
-    const int64_t batch = plan->grid.extents.batch;
-    if (plan->job->interleaves) index = index % batch * plan->grid.down + index / batch;
     const ef_region region = ef_region_of(&plan->grid, index);
     return plan->job->across ? ef_transposed_region(region) : region;
 }
 
 static ef_piece piece_of(const row_plan *plan, int64_t index) {
     const int64_t next = ef_min(index + 1, ef_count_regions(&plan->grid) - 1);
-    return (ef_piece){oriented_region(plan, index), oriented_region(plan, next), plan->job->across};
+    return (ef_piece){oriented_region(plan, index), oriented_region(plan, next), plan->job->across,
+                      NULL};
 }
 
 static void whole_work(const void *context, ef_worker *worker) {
@@ -161,6 +152,10 @@ static void rewrite_parts_work(const void *context, ef_worker *worker) {
 void ef_run_rows(ef_call *call, const ef_row_job *job) {
     const ef_extents extents = job->extents;
     const int64_t cycles = ef_times(extents.batch * extents.rows, extents.columns + 4);
+    if (job->gathering) {
+        ef_run_gathered(call, job, cycles);
+        return;
+    }
     row_plan plan = {job, ef_make_grid(extents, job->band_rows, job->segment_columns), 1, 0, NULL};
     if (plan.grid.across == 1 || !job->kernels->summarize) {
         ef_run_items(call, cycles, ef_count_regions(&plan.grid), whole_work, &plan);

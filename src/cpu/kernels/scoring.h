@@ -15,10 +15,13 @@ void ef_mask_block(const ef_matrix *mask, const ef_region *region, float filler,
 void ef_read_logits(const ef_matrix *x, const ef_scoring *scoring, const ef_region *region,
                     ef_floats logits);
 
+static inline bool ef_changes_logits(const ef_scoring *scoring) {
+    return scoring->scale != 1 || ef_present(scoring->bias) || ef_present(scoring->mask);
+}
+
 static inline ef_floats ef_view_logits(const ef_matrix *x, const ef_scoring *scoring,
                                        const ef_region *region, ef_floats spare) {
-    if (scoring->scale == 1 && !ef_present(scoring->bias) && !ef_present(scoring->mask))
-        return ef_view_block(x, region, spare);
+    if (!ef_changes_logits(scoring)) return ef_view_block(x, region, spare);
     ef_read_logits(x, scoring, region, spare);
     return spare;
 }

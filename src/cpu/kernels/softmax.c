@@ -116,8 +116,8 @@ static void normalize(const ef_softmax_problem *problem, const ef_piece *band, e
     const bool writes = ef_present(problem->y), log = problem->normalization.log;
     const ef_exponentials work = {.logits = logits,
                                   .terms = writes && !log ? spare : (ef_floats){0},
-                                  .fetched = {ef_stream_of(&problem->x, &band->next),
-                                              ef_stream_of(&problem->y, &band->region)}};
+                                  .fetched = {ef_stream_for(band, 0, &problem->x, &band->next),
+                                              ef_stream_for(band, 1, &problem->y, &band->region)}};
     ef_findings found;
     ef_sum_exponentials(&work, band, &found);
     conclude(problem, band, true, &found);
@@ -163,11 +163,12 @@ static void rewrite(const void *context, const ef_piece *segment, const ef_findi
 }
 
 /* Long rows whose exponentials can wait in the second-level cache, and so are taken only once. */
-enum { KEPT_SEGMENTS = 64, KEPT_LEAST_ROWS = 4 };
+enum { KEPT_SEGMENTS = 128, KEPT_LEAST_ROWS = 4 };
+_Static_assert((int)KEPT_SEGMENTS <= (int)EF_BAND_ROWS, "findings hold a row's segments");
 
 static ef_piece segment_of(const ef_grid *grid, int64_t index) {
     const int64_t next = ef_min(index + 1, ef_count_regions(grid) - 1);
-    return (ef_piece){ef_region_of(grid, index), ef_region_of(grid, next), false};
+    return (ef_piece){ef_region_of(grid, index), ef_region_of(grid, next), false, NULL};
 }
 
 /* They wait in y if that is f32, except for a last segment that needs padding. */
@@ -181,43 +182,66 @@ static ef_floats kept_terms(const ef_softmax_problem *problem, const ef_region *
     return ef_block_at(scratch, 0, ef_is_block(&problem->y) ? 0 : segment->column);
 }
 
-static void normalize_kept_row(const ef_softmax_problem *problem, const ef_grid *grid, int64_t row,
-                               ef_floats scratch) {
-    float shifts[KEPT_SEGMENTS];
-    ef_totals totals, more;
-    ef_findings found;
-    for (int64_t i = 0; i < grid->across; i++) {
+/* Leaves the row's exponentials where they wait, and the findings of each segment. */
+static void exponentiate_kept_row(const ef_softmax_problem *problem, const ef_grid *grid,
+                                  int64_t row, ef_floats scratch, ef_findings *segments) {
+    const ef_region first = ef_region_of(grid, row * grid->across);
+    int64_t i = 0;
+    if (problem->x.column_stride == 1 && !ef_changes_logits(&problem->scoring))
+        i = ef_sum_segments(ef_lines_of_matrix(&problem->x, &first), problem->x.dtype,
+                            problem->extents.columns / EF_SEGMENT,
+                            kept_terms(problem, &first, scratch).data, segments);
+    for (ef_findings found; i < grid->across; i++) {
         const ef_piece segment = segment_of(grid, row * grid->across + i);
         const ef_floats terms = kept_terms(problem, &segment.region, scratch);
         const ef_exponentials work = {
             .logits = ef_view_logits(&problem->x, &problem->scoring, &segment.region, terms),
             .terms = terms,
-            .fetched = {ef_stream_of(&problem->x, &segment.next),
-                        is_kept_in_y(problem, &segment.region)
-                            ? ef_stream_of(&problem->y, &segment.next)
-                            : ef_idle_stream(&found)}};
+            .fetched = {ef_stream_of(&problem->x, &segment.next), ef_idle_stream(&found)}};
         ef_sum_exponentials(&work, &segment, &found);
-        shifts[i] = ef_shift_of(ef_splat(found.maxima.of[0]))[0];
-        ef_start_totals(i == 0 ? &totals : &more, &found, 1);
-        if (i > 0) ef_combine_exponentials(&totals, &more, 1);
+        segments->maxima.of[i] = found.maxima.of[0];
+        segments->sums.of[i] = found.sums.of[0];
     }
-    const ef_piece first = segment_of(grid, row * grid->across);
-    ef_end_totals(&totals, &found, 1);
+}
+
+static void normalize_kept_row(const ef_softmax_problem *problem, const ef_grid *grid, int64_t row,
+                               ef_floats scratch) {
+    const int64_t count = grid->across;
+    ef_findings segments, found;
+    exponentiate_kept_row(problem, grid, row, scratch, &segments);
+
+    float maximum = -INFINITY;
+    for (int64_t i = 0; i < count; i++)
+        if (segments.maxima.of[i] > maximum) maximum = segments.maxima.of[i];
+    ef_per_row weights;
+    for (int64_t i = 0; i < count; i += EF_LANES) {
+        const ef_vector maxima = ef_load_up_to(segments.maxima.of + i, EF_F32, count - i);
+        const ef_vector drop = ef_shift_of(maxima) - ef_shift_of(ef_splat(maximum));
+        ef_store(weights.of + i, EF_F32, ef_exp_nonpositive(ef_lesser(ef_zero(), drop)));
+    }
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++) sum += (double)weights.of[i] * segments.sums.of[i];
+    found.maxima.of[0] = maximum;
+    found.sums.of[0] = (float)sum;
+    const ef_piece first = segment_of(grid, row * count);
     conclude(problem, &first, true, &found);
-    const float shift = found.maxima.of[0], constant = found.sums.of[0];
-    for (int64_t i = 0; i < grid->across; i++) {
-        const ef_piece segment = segment_of(grid, row * grid->across + i);
+
+    /* Backwards, so as to start with what is surely still in cache. */
+    const float constant = found.sums.of[0];
+    for (int64_t i = count - 1; i >= 0; i--) {
+        ef_piece segment = first;
+        segment.region.column = i * EF_SEGMENT;
+        segment.region.columns = ef_min(EF_SEGMENT, grid->extents.columns - i * EF_SEGMENT);
         const ef_floats terms = kept_terms(problem, &segment.region, scratch);
-        const float weight = ef_exp_nonpositive(ef_splat(shifts[i] - shift))[0];
-        found.maxima.of[0] = FLT_MIN / weight;
-        found.sums.of[0] = weight * constant;
+        found.maxima.of[0] = FLT_MIN / weights.of[i];
+        found.sums.of[0] = weights.of[i] * constant;
         write_y(RESCALED, problem, &segment, &found, terms, terms);
     }
 }
 
 static void kept_rows_work(const void *context, ef_worker *worker) {
     const ef_softmax_problem *problem = context;
-    const ef_grid grid = ef_make_grid(problem->extents, 1, EF_BUFFER_FLOATS);
+    const ef_grid grid = ef_make_grid(problem->extents, 1, EF_SEGMENT);
     while (ef_next_item(worker))
         normalize_kept_row(problem, &grid, worker->item, (ef_floats){worker->scratch, 0});
 }
@@ -227,9 +251,9 @@ static bool run_kept_rows(ef_call *call, const ef_row_job *job, const ef_softmax
     const int64_t rows = job->extents.batch * job->extents.rows, columns = job->extents.columns;
     if (job->across || job->band_rows > 1 || !job->rewrites || problem->lse_is_given ||
         problem->normalization.log || rows < KEPT_LEAST_ROWS || columns <= EF_BUFFER_FLOATS ||
-        columns > (int64_t)KEPT_SEGMENTS * EF_BUFFER_FLOATS)
+        columns > (int64_t)KEPT_SEGMENTS * EF_SEGMENT)
         return false;
-    const int64_t floats = ef_is_block(&problem->y) ? EF_BUFFER_FLOATS : ef_padded(columns);
+    const int64_t floats = ef_is_block(&problem->y) ? EF_SEGMENT : ef_padded(columns);
     const int64_t bytes = floats * (int64_t)sizeof(float), used = call->used;
     if (bytes > ef_max(EF_STACK_SCRATCH, call->block_bytes / 8)) return false;
     ef_name_kernel(call, "softmax_kept_" EF_ISA_NAME);
@@ -257,16 +281,18 @@ void ef_cpu_softmax(ef_call *call, const ef_softmax_problem *problem) {
     ef_normalization *statistics = &oriented.normalization;
     statistics->lse.column_stride = statistics->lse_remainder.column_stride = 0;
     if (problem->extents.columns == 0) oriented.x = oriented.y = (ef_matrix){0};
-    ef_matrix *const matrices[] = {&oriented.x,
-                                   &oriented.y,
-                                   &oriented.scoring.bias,
-                                   &oriented.scoring.mask,
-                                   &statistics->lse,
-                                   &statistics->lse_remainder};
+    const int statistic = EF_PER_ROW | (problem->lse_is_given ? EF_READ : EF_WRITTEN);
     ef_row_job job = {.kernels = problem->lse_is_given ? &applying : &reducing,
                       .problem = &oriented,
+                      .problem_bytes = sizeof oriented,
+                      .operands = {{&oriented.x, EF_READ},
+                                   {&oriented.y, EF_WRITTEN},
+                                   {&oriented.scoring.bias, EF_READ},
+                                   {&oriented.scoring.mask, EF_READ},
+                                   {&statistics->lse, statistic},
+                                   {&statistics->lse_remainder, statistic}},
                       .rewrites = ef_present(oriented.y)};
-    ef_orient_rows(&job, problem->extents, matrices, sizeof matrices / sizeof(ef_matrix *));
+    ef_orient_rows(&job, problem->extents);
     if (run_kept_rows(call, &job, &oriented)) return;
     ef_name_kernel(call, job.across ? "softmax_across_" EF_ISA_NAME : "softmax_along_" EF_ISA_NAME);
     ef_run_rows(call, &job);
@@ -274,7 +300,7 @@ void ef_cpu_softmax(ef_call *call, const ef_softmax_problem *problem) {
 
 void ef_normalize_block(const ef_softmax_problem *problem, const ef_region *region,
                         ef_floats logits, ef_floats spare) {
-    normalize(problem, &(ef_piece){*region, *region, false}, logits, spare);
+    normalize(problem, &(ef_piece){*region, *region, false, NULL}, logits, spare);
 }
 
 void ef_summarize_block(const ef_region *region, ef_floats logits, ef_summary *summaries,
@@ -338,7 +364,7 @@ static void rewrite_work(const void *context, ef_worker *worker) {
     while (ef_next_item(worker)) {
         const int64_t next = ef_min(worker->item + 1, worker->end - 1);
         const ef_piece piece = {ef_region_of(&plan->grid, worker->item),
-                                ef_region_of(&plan->grid, next), false};
+                                ef_region_of(&plan->grid, next), false, NULL};
         const ef_summary *conclusions = summaries_of(plan, &piece.region);
         for (int64_t i = 0; i < piece.region.rows; i++) {
             found.maxima.of[i] = conclusions[i * plan->segments].maximum;

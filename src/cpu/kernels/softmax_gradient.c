@@ -64,18 +64,29 @@ EF_INLINE ef_vector term_at(bool log, const operands *in, int64_t i, int64_t j, 
     return log ? dy : dy * ef_load_up_to(ef_row_of(in->p, i) + j, EF_F32, count);
 }
 
+/* Lane by lane. */
+EF_INLINE ef_vector sums_along(bool log, const operands *in, int64_t i) {
+    ef_vector total = ef_zero();
+    int64_t j = 0;
+    while (j + EF_LANES <= in->columns) {
+        ef_vector run = ef_zero();
+        const int64_t end = ef_min(j + (int64_t)RUN * EF_LANES, in->columns);
+        for (; j + EF_LANES <= end; j += EF_LANES) run += term_at(log, in, i, j, EF_LANES);
+        total += run;
+    }
+    return j < in->columns ? total + term_at(log, in, i, j, in->columns % EF_LANES) : total;
+}
+
 EF_INLINE void sum_along(bool log, operands in, float *sums) {
-    for (int64_t i = 0; i < in.rows; i++) {
-        ef_vector total = ef_zero();
-        int64_t j = 0;
-        while (j + EF_LANES <= in.columns) {
-            ef_vector run = ef_zero();
-            const int64_t end = ef_min(j + (int64_t)RUN * EF_LANES, in.columns);
-            for (; j + EF_LANES <= end; j += EF_LANES) run += term_at(log, &in, i, j, EF_LANES);
-            total += run;
-        }
-        if (j < in.columns) total += term_at(log, &in, i, j, in.columns - j);
-        sums[i] = ef_lane_sum(total);
+    if (in.columns > EF_SHORT_ROW) {
+        for (int64_t i = 0; i < in.rows; i++) sums[i] = ef_lane_sum(sums_along(log, &in, i));
+        return;
+    }
+    ef_vector square[EF_LANES];
+    for (int64_t first = 0; first < in.rows; first += EF_LANES) {
+        const int64_t count = ef_min(EF_LANES, in.rows - first);
+        for (int64_t i = 0; i < count; i++) square[i] = sums_along(log, &in, first + i);
+        ef_reduce_each(false, square, count, sums + first);
     }
 }
 
@@ -158,8 +169,8 @@ static void write_dx(const ef_softmax_gradient *problem, const ef_piece *piece, 
     const bool direct = writes_directly(problem);
     const ef_floats spare = ef_block_in(buffers + 1, region->columns);
     const ef_floats dz = direct ? ef_block_or(&problem->dx, region, spare) : spare;
-    in->fetched[0] = ef_stream_of(&problem->source, &piece->next);
-    in->fetched[1] = ef_stream_of(&problem->dy, &piece->next);
+    in->fetched[0] = ef_stream_for(piece, 0, &problem->source, &piece->next);
+    in->fetched[1] = ef_stream_for(piece, 1, &problem->dy, &piece->next);
     if (piece->across)
         write_dz(problem->log, true, *in, &found->sums, (float)problem->dx_scale, dz);
     else
@@ -175,7 +186,7 @@ static void whole(const void *context, const ef_piece *band, ef_buffer *buffers)
     operands in = view_operands(problem, &band->region, true, buffers);
     ef_findings found;
     in.fetched[0] = in.fetched[1] = ef_idle_stream(&found);
-    if (!in.bypasses_cache) in.fetched[0] = ef_stream_of(&problem->dx, &band->region);
+    if (!in.bypasses_cache) in.fetched[0] = ef_stream_for(band, 2, &problem->dx, &band->region);
     sum_rows(problem->log, band->across, &in, &found);
     conclude(problem, band, true, &found);
     if (ef_present(problem->dx)) write_dx(problem, band, &in, &found, buffers);
@@ -206,12 +217,23 @@ void ef_cpu_softmax_gradient(ef_call *call, const ef_softmax_gradient *problem) 
     static const ef_row_operator kernels = {whole, summarize, combine, conclude, rewrite};
     ef_softmax_gradient oriented = *problem;
     oriented.lse.column_stride = oriented.lse_remainder.column_stride = 0;
-    ef_matrix *const matrices[] = {&oriented.source,        &oriented.dy,           &oriented.dx,
-                                   &oriented.scoring.bias,  &oriented.scoring.mask, &oriented.lse,
-                                   &oriented.lse_remainder, &oriented.dlse};
-    ef_row_job job = {
-        .kernels = &kernels, .problem = &oriented, .rewrites = ef_present(problem->dx)};
-    ef_orient_rows(&job, problem->extents, matrices, sizeof matrices / sizeof(ef_matrix *));
+    const int dlse_use = !problem->lse_is_given ? EF_READ
+                         : problem->add_dlse    ? EF_READ | EF_WRITTEN
+                                                : EF_WRITTEN;
+    ef_row_job job = {.kernels = &kernels,
+                      .problem = &oriented,
+                      .problem_bytes = sizeof oriented,
+                      .operands = {{&oriented.source, EF_READ},
+                                   {&oriented.dy, EF_READ},
+                                   {&oriented.dx, problem->add ? EF_READ | EF_WRITTEN : EF_WRITTEN},
+                                   {&oriented.scoring.bias, EF_READ},
+                                   {&oriented.scoring.mask, EF_READ},
+                                   {&oriented.lse, EF_PER_ROW | EF_READ},
+                                   {&oriented.lse_remainder, EF_PER_ROW | EF_READ},
+                                   {&oriented.dlse, EF_PER_ROW | dlse_use}},
+                      .rewrites = ef_present(problem->dx)};
+    ef_orient_rows(&job, problem->extents);
+    if (job.gathering) oriented.extents.batch = 1; /* its dx is in the scratch, and stays cached */
     ef_name_kernel(call, job.across ? "softmax_gradient_across_" EF_ISA_NAME
                                     : "softmax_gradient_along_" EF_ISA_NAME);
     ef_run_rows(call, &job);
