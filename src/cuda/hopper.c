@@ -4,6 +4,7 @@
 #include "cuda/driver.h"
 #include "cuda/hopper_plan.h"
 #include "cuda/rows.h"
+#include "cuda/tensor_map.h"
 
 extern ef_cuda_image ef_image_hopper_finish;
 
@@ -79,23 +80,16 @@ static bool match_epilogue(const ef_product *product, ef_hopper_parameters *para
  * row is a vector, and is not swizzled. */
 static void encode_map(ef_call *call, CUtensorMap *map, ef_matrix matrix, ef_extents extents,
                        int box_rows) {
-    if (!ef_running(call)) return;
-    const cuuint64_t shape[] = {(cuuint64_t)extents.columns, (cuuint64_t)extents.rows,
-                                matrix.batch_stride ? (cuuint64_t)extents.batch : 1};
-    /* An axis of extent 1 needs a valid stride all the same. */
-    const cuuint64_t strides[] = {shape[1] > 1 ? (cuuint64_t)matrix.row_stride * 2 : 16,
-                                  shape[2] > 1 ? (cuuint64_t)matrix.batch_stride * 2 : 16};
-    const cuuint32_t box[] = {EF_HOPPER_SLAB, (cuuint32_t)box_rows, 1}, unit_steps[] = {1, 1, 1};
-    /* A box that straddles cache lines touches two already. */
-    const CUtensorMapL2promotion promotion = strides[0] % 128 == 0
-                                                 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-                                                 : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
-    const CUresult result = ef_driver.cuTensorMapEncodeTiled(
-        map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, matrix.data, shape, strides, box, unit_steps,
-        CU_TENSOR_MAP_INTERLEAVE_NONE,
-        box_rows > 1 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE, promotion,
-        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    ef_cuda_check(call, result, "describing a matrix to the TMA");
+    const ef_mapped_tensor tensor = {
+        matrix.data,
+        matrix.dtype,
+        extents.columns,
+        {{extents.rows, matrix.row_stride, box_rows},
+         {matrix.batch_stride ? extents.batch : 1, matrix.batch_stride, 1}},
+        .is_vector = box_rows == 1,
+        /* A box that straddles cache lines touches two already. */
+        .reads_ahead = extents.rows > 1 && matrix.row_stride % EF_HOPPER_SLAB == 0};
+    ef_encode_tensor_map(call, map, &tensor);
 }
 
 static bool is_transposed(ef_matrix operand) { return operand.column_stride != 1; }

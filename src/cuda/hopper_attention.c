@@ -4,6 +4,7 @@
 
 #include "cuda/driver.h"
 #include "cuda/kernels/hopper_attention_parameters.h"
+#include "cuda/tensor_map.h"
 
 /* ---- Kernels --------------------------------------------------------------------------------- */
 
@@ -139,21 +140,13 @@ static ef_heads addressable(ef_call *call, ef_heads operand, ef_attention_shape 
 /* Boxes are one slab wide. */
 static void encode_map(ef_call *call, CUtensorMap *map, ef_heads operand, ef_attention_shape shape,
                        int box_rows, int box_heads) {
-    if (!ef_running(call)) return;
-    const cuuint32_t size = operand.dtype == EF_BOOL ? 1 : 2;
-    const cuuint64_t extents[] = {(cuuint64_t)shape.columns, (cuuint64_t)shape.rows,
-                                  (cuuint64_t)shape.heads, (cuuint64_t)shape.batch};
-    const cuuint64_t strides[] = {size * (cuuint64_t)operand.row_stride,
-                                  size * (cuuint64_t)operand.head_stride,
-                                  size * (cuuint64_t)operand.batch_stride};
-    const cuuint32_t box[] = {128 / size, (cuuint32_t)box_rows, (cuuint32_t)box_heads, 1};
-    const cuuint32_t unit_steps[] = {1, 1, 1, 1};
-    const CUresult result = ef_driver.cuTensorMapEncodeTiled(
-        map, size == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
-        operand.data, extents, strides, box, unit_steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    ef_cuda_check(call, result, "describing attention's operands to the TMA");
+    const ef_mapped_tensor tensor = {.data = operand.data,
+                                     .dtype = operand.dtype,
+                                     .columns = shape.columns,
+                                     .outer = {{shape.rows, operand.row_stride, box_rows},
+                                               {shape.heads, operand.head_stride, box_heads},
+                                               {shape.batch, operand.batch_stride, 1}}};
+    ef_encode_tensor_map(call, map, &tensor);
 }
 
 /* The extents of a bias or a mask, which are 1 where it is broadcast. */
