@@ -45,6 +45,15 @@ static bool take_exp(step_reader steps, bool per_column, ef_hopper_parameters *p
     return true;
 }
 
+static bool take_number(step_reader steps, ef_hopper_parameters *parameters) {
+    ef_matrix factor;
+    if (!take_vector(&steps, EF_STEP_MULTIPLY, true, &factor) || steps.next != steps.end ||
+        factor.dtype != EF_F32 || factor.batch_stride != 0 || !is_per_row(factor, steps.extents))
+        return false;
+    parameters->row_vectors[EF_HOPPER_ROW_FACTOR] = factor;
+    return true;
+}
+
 /* Picks the most specialised epilogue that does the product's steps, and fills in its parameters.
  * Only a normalisation can leave none. */
 static bool match_epilogue(const ef_product *product, ef_hopper_parameters *parameters,
@@ -63,7 +72,7 @@ static bool match_epilogue(const ef_product *product, ef_hopper_parameters *para
         *epilogue = EF_EPILOGUE_softmax;
         return only_bias && (plain_y || !ef_present(wanted->y));
     }
-    if (plain_y && only_bias) {
+    if (plain_y && (only_bias || take_number(steps, parameters))) {
         *epilogue = EF_EPILOGUE_bias;
     } else if (plain_y &&
                (take_exp(steps, false, parameters) || take_exp(steps, true, parameters))) {
