@@ -65,6 +65,21 @@ static void cross_entropy(ef_call *call, const ef_loss_rows *rows) {
     kernels_for(rows->tokens.arithmetic == EF_F64)->cross_entropy(call, rows);
 }
 
+static void move_rows(ef_call *call, const ef_row_move *move) {
+    kernels_for(is_f64(move->source) || is_f64(move->destination))->move_rows(call, move);
+}
+
+static int64_t loss_scratch(const ef_call *call, const ef_tokens *tokens, ef_dtype dtype,
+                            int64_t columns) {
+    (void)tokens;
+    (void)columns;
+    return dtype == EF_F32 && !call->exec.force_general ? EF_CPU_LOSS_SCRATCH : 0;
+}
+
+static void loss_product(ef_call *call, const ef_loss_product *product) {
+    ef_best_kernels()->loss_product(call, product);
+}
+
 static void map(ef_call *call, const ef_map *problem) {
     kernels_for(has_f64(problem))->map(call, problem);
 }
@@ -110,7 +125,9 @@ const ef_backend ef_cpu_backend = {
     .product = product,
     .survey_labels = ef_cpu_survey_labels,
     .cross_entropy = cross_entropy,
-    .move_rows = ef_cpu_move_rows,
+    .move_rows = move_rows,
+    .loss_scratch = loss_scratch,
+    .loss_product = loss_product,
     .map = map,
     .sum = sum,
     .softmax = softmax,

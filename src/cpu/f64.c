@@ -298,4 +298,5 @@ const ef_cpu_kernels ef_kernels_f64 = {
     .softmax_gradient = softmax_gradient,
     .glu = glu,
     .cross_entropy = ef_cpu_cross_entropy_f64,
+    .move_rows = ef_cpu_move_rows_f64,
 };

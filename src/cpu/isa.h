@@ -6,6 +6,9 @@
 #include "core/call.h"
 #include "core/loss.h"
 
+/* The bytes of ef_loss_product.scratch for each row. */
+enum { EF_CPU_LOSS_SCRATCH = 40 };
+
 /* The primitives of core/backend.h in one arithmetic. */
 typedef struct ef_cpu_kernels {
     const char *name;
@@ -16,7 +19,9 @@ typedef struct ef_cpu_kernels {
     void (*softmax_gradient)(ef_call *call, const ef_softmax_gradient *gradient);
     void (*glu)(ef_call *call, const ef_glu_problem *glu);
     void (*cross_entropy)(ef_call *call, const ef_loss_rows *rows);
+    void (*move_rows)(ef_call *call, const ef_row_move *move);
     /* Null for f64. */
+    void (*loss_product)(ef_call *call, const ef_loss_product *product);
     bool (*attention)(ef_call *call, const ef_attention_problem *problem);
     bool (*attention_gradient)(ef_call *call, const ef_attention_gradient *gradient);
 } ef_cpu_kernels;

@@ -1,4 +1,4 @@
-/* The parts of the losses that are the same for every instruction set: labels, moves, and f64. */
+/* The parts of the losses that are the same for every instruction set: labels, and f64. */
 #define EF_LOSS_F64
 #include "cpu/loss.h"
 
@@ -38,22 +38,18 @@ void ef_cpu_survey_labels(ef_call *call, const ef_label_survey *survey) {
     *survey->live = count;
 }
 
-/* A map for each row. They are little work beside the products that follow. */
-void ef_cpu_move_rows(ef_call *call, const ef_row_move *move) {
-    float one = 1;
+void ef_cpu_move_rows_f64(ef_call *call, const ef_row_move *move) {
     for (int64_t i = 0; ef_running(call) && i < move->rows; i++) {
         const int64_t token = move->order[i];
         if (token < 0 && move->scatters) continue;
-        ef_map row = {.extents = {1, 1, move->columns}, .epilogue.scale = 1};
-        row.epilogue.y = ef_matrix_at(move->destination, 0, move->scatters ? token : i, 0);
-        if (token >= 0) {
-            row.source = ef_present(move->source)
-                             ? ef_matrix_at(move->source, 0, move->scatters ? i : token, 0)
-                             : (ef_matrix){.data = (char *)&one, .dtype = EF_F32};
-            row.epilogue.scale = ef_move_factor(move, i);
+        const double factor = token >= 0 ? ef_move_factor(move, i) : 0;
+        const bool reads = token >= 0 && ef_present(move->source);
+        for (int64_t column = 0; column < move->columns; column++) {
+            const position from = {0, move->scatters ? i : token, column},
+                           to = {0, move->scatters ? token : i, column};
+            deposit(move->destination, move->add, to,
+                    reads ? get(move->source, from) * factor : factor);
         }
-        if (move->add) ef_add_step(&row.epilogue, EF_STEP_ADD, row.epilogue.y);
-        call->backend->map(call, &row);
     }
 }
 

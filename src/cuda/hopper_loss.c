@@ -1,5 +1,6 @@
 /* The products of the loss, each between a kernel that describes its rows and, in a forward, one
  * that merges its tiles. */
+#include "core/loss_offset.h"
 #include "cuda/hopper.h"
 #include "cuda/kernels/hopper_loss_parameters.h"
 #include "cuda/tiling.h"
@@ -18,6 +19,17 @@ int64_t ef_hopper_loss_scratch(const ef_tokens *tokens, int64_t columns) {
            ef_divide_up(columns, EF_HOPPER_LOSS_COLUMNS) * (int64_t)tile_bytes;
 }
 
+/* A tile of fewer rows than it holds has stale ones, which must not choose its arithmetic. */
+static bool is_bounded(const ef_loss_product *product, const ef_hopper_loss *loss) {
+    enum { TILE_ROWS = 128 };
+    const ef_tokens *tokens = &product->rows.tokens;
+    const bool has_plain_sums =
+        !loss->wanted.score_sum || !(loss->stores_slope || ef_present(tokens->rule.class_weights));
+    return product->rows.extents.rows >= TILE_ROWS && loss->capped &&
+           ef_keeps_offset(loss->outer_scale, 0) && product->a.dtype == EF_BF16 && has_plain_sums &&
+           !loss->wanted.moment && !loss->wanted.best && !ef_has_vector(tokens, EF_TOKEN_TOP_SCORE);
+}
+
 static ef_hopper_loss describe(const ef_loss_product *product) {
     const ef_loss_rows *rows = &product->rows;
     const ef_loss_rule *rule = &rows->tokens.rule;
@@ -26,7 +38,6 @@ static ef_hopper_loss describe(const ef_loss_product *product) {
                            .tiles =
                                (int32_t)ef_divide_up(rows->extents.columns, EF_HOPPER_LOSS_COLUMNS),
                            .first_column = (int32_t)product->first_column,
-                           .inner_scale = (float)rule->inner_scale,
                            .outer_scale = (float)rule->outer_scale,
                            .inverse_cap = (float)rule->inverse_cap,
                            .wanted = ef_details_of(&rows->tokens),
@@ -34,6 +45,9 @@ static ef_hopper_loss describe(const ef_loss_product *product) {
                            .stores_slope = rule->capped && !smooths && ef_present(rows->dlogits),
                            .is_plain = ef_has_plain_gradient(&rows->tokens)};
     if (rows->lse_is_given) return loss;
+    loss.is_bounded = is_bounded(product, &loss);
+    loss.splits_uniform =
+        ef_splits_uniform(rule, rows->dlogits.dtype, rows->extents.rows, product->depth);
     loss.parts = (void *)(loss.tokens + rows->extents.rows);
     if (wants_details(&rows->tokens))
         loss.details = (void *)(loss.parts + rows->extents.rows * loss.tiles);
@@ -44,8 +58,7 @@ static void multiply(ef_call *call, const ef_loss_product *product, const ef_hop
     const ef_loss_rows *rows = &product->rows;
     const ef_loss_rule *rule = &rows->tokens.rule;
     const int64_t first = product->first_column;
-    ef_hopper_parameters parameters = {.scale = 1,
-
+    ef_hopper_parameters parameters = {.scale = rule->capped ? (float)(2 * rule->inner_scale) : 1,
                                        .vectors = {ef_matrix_at(rows->bias, 0, 0, first)},
                                        .loss = *loss,
                                        .epilogue.y = ef_matrix_at(rows->dlogits, 0, 0, first)};
@@ -67,7 +80,7 @@ void ef_hopper_loss_product(ef_call *call, const ef_loss_product *product) {
     const ef_hopper_loss_rows parameters = {*product, describe(product)};
     const ef_extents extents = product->rows.extents;
     const int64_t per_block =
-        EF_HOPPER_LOSS_THREADS >> (ef_hopper_estimates_offsets(&product->rows) ? EF_WARP_BITS : 0);
+        EF_HOPPER_LOSS_THREADS >> (ef_hopper_estimates_offsets(&parameters) ? EF_WARP_BITS : 0);
     if (product->first_column == 0)
         ef_cuda_launch(
             call, &start,
@@ -79,8 +92,8 @@ void ef_hopper_loss_product(ef_call *call, const ef_loss_product *product) {
 
     /* Merging is mostly waiting, so blocks are small unless they will rewrite their rows. */
     const ef_dtype stored = product->rows.dlogits.dtype;
-    const bool rewrites = stored == EF_F16 || (stored && product->rows.tokens.rule.smoothing > 0);
-    ef_cuda_launch(call, &finish,
-                   ef_early_grid_for(extents.rows, EF_HOPPER_LOSS_THREADS / (rewrites ? 1 : 4)),
-                   &parameters);
+    const bool rewrites = stored == EF_F16 || (stored && product->rows.tokens.rule.smoothing > 0 &&
+                                               !parameters.loss.splits_uniform);
+    const int threads = rewrites ? EF_HOPPER_LOSS_THREADS : 1 << EF_WARP_BITS;
+    ef_cuda_launch(call, &finish, ef_early_grid_for(extents.rows, threads), &parameters);
 }

@@ -83,11 +83,12 @@ static int64_t class_bytes(const ef_head_pass *at) {
 static bool try_with_loss(const ef_head_pass *at) {
     const int64_t classes = at->head->classes, budget = find_budget(at);
     const int64_t least_rows = at->call->device == EF_CPU ? 64 : 1024;
-    if (at->fused && (ef_has_vector(&at->tokens, EF_TOKEN_DENTROPY) ||
-                      !ef_keeps_exponentials(&at->tokens.rule, at->dtype)))
+    if (ef_is_fused_on_gpu(at) && (ef_has_vector(&at->tokens, EF_TOKEN_DENTROPY) ||
+                                   !ef_keeps_exponentials(&at->tokens.rule, at->dtype)))
         return false;
     ef_sweep walk = whole_sweep(at, EF_WITH_LOSS);
-    const int64_t bytes = row_bytes(at, &walk) + classes * ef_element_size(at->dtype) +
+    const int64_t bytes = row_bytes(at, &walk) +
+                          ef_stored_columns(at) * ef_element_size(at->dtype) +
                           ef_logit_bytes(at, classes, true);
     if (ef_times(at->rows, bytes) > budget) {
         const int64_t left = budget - classes * class_bytes(at);
@@ -118,7 +119,7 @@ static double count_waves(const ef_head_pass *at, int64_t columns, int64_t step)
 /* A somewhat narrower chunk, if that leaves fewer waves partly empty. */
 static int64_t fill_waves(const ef_head_pass *at, const ef_sweep *walk) {
     int64_t best = walk->column_step;
-    if (!at->fused || !walk->for_layer || best >= walk->columns) return best;
+    if (!ef_is_fused_on_gpu(at) || !walk->for_layer || best >= walk->columns) return best;
     for (int64_t step = best - EF_LOSS_TILES; step > walk->column_step / 2; step -= EF_LOSS_TILES)
         if (count_waves(at, walk->columns, step) < count_waves(at, walk->columns, best))
             best = step;
@@ -190,15 +191,17 @@ static void place_saved(ef_head_pass *at) {
                             !ef_has_vector(&at->tokens, EF_TOKEN_DENTROPY);
     if (!head->save || head->classes == 0 || (head->loss.backward && !only_dloss)) return;
     /* This holds on the general path too, since a backward may take another than its forward. */
-    if (call->backend->loss_product && !ef_keeps_exponentials(&at->tokens.rule, at->dtype)) return;
+    if (!ef_keeps_exponentials(&at->tokens.rule, at->dtype)) return;
 
     const int64_t size = ef_element_size(at->dtype);
-    const int64_t stride = ef_round_up(head->classes, (head->classes >= 512 ? LINE : 16) / size);
+    const int64_t stride =
+        ef_round_up(ef_stored_columns(at), (head->classes >= 512 ? LINE : 16) / size);
     const int64_t scale_bytes = ef_round_up(head->tokens * ef_element_size(arithmetic), LINE);
     const int64_t fused_bytes =
         scale_bytes + ef_min(ef_times(head->tokens, stride * size), EF_MAX_BYTES);
-    /* A fused forward leaves rows unwritten that other products would read. The size tells. */
-    const int64_t bytes = fused_bytes + (at->fused || !call->backend->loss_product ? 0 : LINE);
+    /* A GPU's fused forward leaves rows unwritten that other products would read. The size tells.
+     */
+    const int64_t bytes = fused_bytes + (at->fused || call->device == EF_CPU ? 0 : LINE);
     if (head->loss.backward || call->exec.query) {
         if (!has_room_beside(at, head->loss.backward && !call->exec.max_workspace ? 0 : bytes))
             return;
@@ -294,7 +297,7 @@ static void prepare_layer(ef_head_pass *at) {
     at->weight = head->weight;
     at->piece = ef_max(head->classes, 1);
     if (has_terms) prepare_weight(at);
-    if (at->fused) at->live = ef_take(call, sizeof *at->live);
+    if (ef_is_fused_on_gpu(at)) at->live = ef_take(call, sizeof *at->live);
     if (at->dtype == EF_F16) at->unit = ef_take(call, sizeof *at->unit);
 }
 

@@ -86,6 +86,10 @@ static void score(const ef_head_pass *at, tile part, ef_matrix x, ef_loss_rows *
     call->used = before;
 }
 
+static ef_matrix uniform_column_of(const ef_head_pass *at, ef_matrix d) {
+    return ef_matrix_at(d, 0, 0, ef_uniform_column(at->head->classes));
+}
+
 void ef_run_blocks(const ef_head_pass *at, int64_t step) {
     ef_call *call = at->call;
     const int64_t used = call->used;
@@ -97,6 +101,11 @@ void ef_run_blocks(const ef_head_pass *at, int64_t step) {
         rows.dlogits = ef_matrix_at(at->saved, 0, row, 0);
         rows.scales = ef_matrix_at(at->saved_scales, 0, row, 0);
         score(at, part, gather_x(at, part), &rows);
+        if (!at->fused && ef_has_uniform_column(&at->tokens.rule, rows.dlogits.dtype))
+            call->backend->map(
+                call,
+                &(ef_map){{1, part.rows, 1},
+                          .epilogue = {.scale = 1, .y = uniform_column_of(at, rows.dlogits)}});
         call->used = used;
     }
 }
@@ -107,6 +116,7 @@ void ef_run_blocks(const ef_head_pass *at, int64_t step) {
 typedef struct block {
     const ef_sweep *walk;
     ef_matrix d;
+    ef_matrix uniform;   /* D's uniform column, if it may not be all 0 */
     ef_row_move scaling; /* a move of the block's rows that applies r */
     const int32_t *live;
     ef_matrix dx_total, dweight_total, dbias_total;
@@ -123,19 +133,35 @@ static ef_matrix gather_scaled(const ef_head_pass *at, const block *held, ef_mat
     return destination;
 }
 
-/* Blocks have units of their own, so each share is multiplied by its unit before it is added. */
+/* Blocks have units of their own, so each share is multiplied by its unit before it is added.
+ * `common` is an optional term of each of the share's classes. */
 static ef_epilogue aim_at(const ef_head_pass *at, tile part, ef_matrix target, bool add,
-                          ef_matrix total) {
+                          ef_matrix total, ef_matrix common) {
     ef_epilogue share, epilogue;
     ef_aim_share(&(ef_share){target, total, add, part.row == 0, part.row + part.rows == at->rows},
                  1, NULL, &share);
     epilogue = (ef_epilogue){.scale = 1, .y = share.y};
+    if (ef_present(common)) ef_add_step(&epilogue, EF_STEP_ADD, common);
     if (at->unit)
         ef_add_step(&epilogue, EF_STEP_MULTIPLY,
                     (ef_matrix){.data = (char *)at->unit, .dtype = EF_F32});
     for (int i = 0; i < share.step_count; i++)
         epilogue.steps[epilogue.step_count++] = share.steps[i];
     return epilogue;
+}
+
+/* uniform^T factors, which every class gets, as a broadcast row. Absent if either is. */
+static ef_matrix uniform_share(const ef_head_pass *at, const block *held, tile part,
+                               ef_matrix factors, int64_t columns) {
+    if (!ef_present(held->uniform) || !ef_present(factors)) return (ef_matrix){0};
+    const ef_matrix share = take_rows(at, 1, columns, at->tokens.arithmetic);
+    ef_multiply(at->call, &(ef_product){{1, 1, columns},
+                                        part.rows,
+                                        ef_transposed(held->uniform),
+                                        ef_transposed(factors),
+                                        .epilogue = {.scale = 1, .y = share},
+                                        .live_depth = held->live});
+    return (ef_matrix){.data = share.data, .column_stride = columns > 1, .dtype = share.dtype};
 }
 
 static void add_to_layer(const ef_head_pass *at, const block *held, tile part, ef_matrix x) {
@@ -147,24 +173,27 @@ static void add_to_layer(const ef_head_pass *at, const block *held, tile part, e
         x = gather_scaled(at, held, head->x, take_rows(at, part.rows, depth, at->dtype), depth);
     if (ef_present(head->dbias.matrix))
         ones = gather_scaled(at, held, ones, ef_take_vector(at->call, part.rows, at->dtype), 1);
+    const ef_matrix common_dweight =
+        depth > 0 ? uniform_share(at, held, part, x, depth) : (ef_matrix){0};
+    const ef_matrix common_dbias = uniform_share(at, held, part, ones, 1);
 
     for (int64_t done = 0, columns; done < part.columns; done += columns) {
         columns = next_piece(at, part.columns - done);
         const int64_t column = part.column + done, in_sweep = column - held->walk->first_column;
         const ef_epilogue sums =
             aim_at(at, part, ef_matrix_at(head->dbias.matrix, 0, 0, column), head->dbias.add,
-                   ef_matrix_at(held->dbias_total, 0, 0, in_sweep));
-        ef_product product = {.extents = {1, columns, depth},
-                              .depth = part.rows,
-                              .a = ef_transposed(ef_matrix_at(held->d, 0, 0, done)),
-                              .b = ef_transposed(x),
-                              .epilogue =
-                                  aim_at(at, part, ef_matrix_at(head->dweight.matrix, 0, column, 0),
-                                         head->dweight.add,
-                                         ef_matrix_at(held->dweight_total, 0, in_sweep, 0)),
-                              .live_depth = held->live,
-                              .a_sums = ef_present(ones) ? &sums : NULL,
-                              .a_sum_weights = ef_transposed(ones)};
+                   ef_matrix_at(held->dbias_total, 0, 0, in_sweep), common_dbias);
+        ef_product product = {
+            .extents = {1, columns, depth},
+            .depth = part.rows,
+            .a = ef_transposed(ef_matrix_at(held->d, 0, 0, done)),
+            .b = ef_transposed(x),
+            .epilogue = aim_at(at, part, ef_matrix_at(head->dweight.matrix, 0, column, 0),
+                               head->dweight.add, ef_matrix_at(held->dweight_total, 0, in_sweep, 0),
+                               common_dweight),
+            .live_depth = held->live,
+            .a_sums = ef_present(ones) ? &sums : NULL,
+            .a_sum_weights = ef_transposed(ones)};
         if (done > 0 && columns < WHOLE_PIECE && !at->fused) {
             /* cuBLASLt is slow on the last few classes, unless they are dense along the tokens. */
             const ef_matrix copy = take_rows(at, columns, part.rows, at->dtype);
@@ -177,10 +206,28 @@ static void add_to_layer(const ef_head_pass *at, const block *held, tile part, e
     at->call->used = used;
 }
 
+/* Starts the total with the uniform column times the sum of the weight's rows. */
+static void start_with_uniform(const ef_head_pass *at, const block *held, tile part) {
+    ef_call *call = at->call;
+    const int64_t used = call->used, classes = at->head->classes, depth = at->head->depth;
+    ef_matrix sum = take_rows(at, 1, depth, at->tokens.arithmetic), uniform = held->uniform;
+    const ef_map rows = {{1, classes, depth}, at->weight, {.scale = 1, .y = sum}};
+    if (classes > 1)
+        call->backend->sum(call, &(ef_sum){rows, .over_rows = true});
+    else
+        call->backend->map(call, &rows);
+    sum.row_stride = uniform.column_stride = 0;
+    ef_map outer = {{1, part.rows, depth}, sum, {.scale = 1, .y = held->dx_total}};
+    ef_add_step(&outer.epilogue, EF_STEP_MULTIPLY, uniform);
+    call->backend->map(call, &outer);
+    call->used = used;
+}
+
 static void add_to_dx(const ef_head_pass *at, block *held, tile part) {
     const ef_head *head = at->head;
     if (!ef_present(held->dx_total))
         held->dx_total = take_rows(at, part.rows, head->depth, at->tokens.arithmetic);
+    if (ef_present(held->uniform)) start_with_uniform(at, held, part);
     for (int64_t done = 0, columns; done < part.columns; done += columns) {
         columns = next_piece(at, part.columns - done);
         const int64_t column = part.column + done;
@@ -190,7 +237,8 @@ static void add_to_dx(const ef_head_pass *at, block *held, tile part) {
                               .b = ef_transposed(ef_matrix_at(at->weight, 0, column, 0)),
                               .epilogue = {.scale = 1, .y = held->dx_total},
                               .live_rows = held->live};
-        if (column > 0) ef_add_step(&product.epilogue, EF_STEP_ADD, held->dx_total);
+        if (column > 0 || ef_present(held->uniform))
+            ef_add_step(&product.epilogue, EF_STEP_ADD, held->dx_total);
         ef_multiply(at->call, &product);
     }
     if (part.column + part.columns < head->classes) return;
@@ -211,14 +259,20 @@ static void run_block(const ef_head_pass *at, block held, tile part) {
         held.d = at->saved;
         held.scaling.scales = at->saved_scales;
         held.scaling.token_scales = at->tokens.vectors[EF_TOKEN_DLOSS];
-        held.live = at->fused ? at->loss.live : NULL;
+        held.live = at->live ? at->loss.live : NULL;
     } else {
         x = gather_x(at, part);
-        held.d = take_rows(at, part.rows, walk->column_step, at->dtype);
+        held.d = take_rows(at, part.rows,
+                           walk->origin == EF_WITH_LOSS ? ef_stored_columns(at) : walk->column_step,
+                           at->dtype);
         if (ef_has_scales(at, walk->origin))
             held.scaling.scales = ef_take_vector(at->call, part.rows, at->tokens.arithmetic);
         held.live = at->live;
     }
+    const bool may_be_split =
+        walk->origin == EF_FROM_SAVED || (walk->origin == EF_WITH_LOSS && at->fused);
+    if (may_be_split && ef_splits_uniform(&at->tokens.rule, at->dtype, part.rows, at->head->depth))
+        held.uniform = uniform_column_of(at, held.d);
 
     for (int64_t done = 0; done < walk->columns;
          done = ef_next_start(at->call, done, walk->column_step, walk->columns)) {

@@ -7,6 +7,7 @@
 #ifndef EF_OPS_HEAD_SWEEP_H
 #define EF_OPS_HEAD_SWEEP_H
 
+#include "core/loss_offset.h"
 #include "ops/head.h"
 
 /* Where a plan stands. */
@@ -18,9 +19,9 @@ typedef struct ef_head_pass {
     ef_matrix weight, bias;
     int64_t piece;  /* the classes in one product: all, unless it has to copy their weights */
     ef_dtype dtype; /* of the gathered rows and of D */
-    bool fused;     /* the logits stay in the product's registers */
+    bool fused;     /* the logits never reach memory */
     int64_t rows;   /* those of the order that need looking at */
-    int32_t *live;  /* if fused: how many of the current block do */
+    int32_t *live;  /* if fused on a GPU: how many of the current block do */
     float *unit;    /* for f16: what r * x has been divided by */
     ef_matrix saved, saved_scales;
 } ef_head_pass;
@@ -41,8 +42,19 @@ static inline int64_t ef_next_start(const ef_call *call, int64_t start, int64_t 
     return ef_max(start + step, (end - 1) / step * step);
 }
 
+static inline bool ef_is_fused_on_gpu(const ef_head_pass *at) {
+    return at->fused && at->call->device != EF_CPU;
+}
+
 static inline bool ef_has_scales(const ef_head_pass *at, ef_origin from) {
     return from == EF_FROM_SAVED || at->dtype == EF_F16 || (at->fused && from == EF_WITH_LOSS);
+}
+
+/* The columns of a D that comes from a forward. */
+static inline int64_t ef_stored_columns(const ef_head_pass *at) {
+    const int64_t classes = at->head->classes;
+    return ef_has_uniform_column(&at->tokens.rule, at->dtype) ? ef_uniform_column(classes) + 1
+                                                              : classes;
 }
 
 static inline bool ef_needs_total(const ef_head_pass *at, ef_head_gradient gradient) {

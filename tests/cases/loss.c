@@ -79,6 +79,14 @@ const char *const loss_cases[] = {
     /* A cap under which smoothing can still be had from 16-bit exponentials. */
     PLANS TUNED SMALL
     " softcap=30 label_smoothing=0.1 {,x:*10,class_weights z_loss=0.01}" GRADIENTS,
+    /* Whole tiles below the cap, beside some above it, and scores that are all far from 0. */
+    PLANS " bf16 M=130 N=400 K=8 softcap={30,4} {,label_smoothing=0.1} bias:f32{,:+20,:-20,:*16} "
+          "lse lse_remainder dx dweight dbias",
+    "linear_cross_entropy" TUNED
+    " M=130 N=400 K=8 softcap=30 {,x:*0,bias:f32:-25} {loss lse,score_sum target_score,top_score}",
+    /* Enough tokens for smoothing to stay out of D, in rows that are rewritten too. */
+    PLANS " bf16 M=40 N={200,51,1} K=24 label_smoothing={0.1,1} {,x:*20,ignore_index=-100 "
+          "z_loss=0.01 reduction=none} {bias dx dweight dbias,dx:add,dweight:f32:add,bias dbias}",
     /* A weight that must be copied, and does not fit the limit. */
     PLANS TUNED " M=20 N=4000 K=70 max_workspace=900000 {," ALL_OPTIONS "}" GRADIENTS,
     PLANS BOTH TINY_SIZE " {M=0,K=0} {,reduction=none}" GRADIENTS,
@@ -100,6 +108,8 @@ const char *const large_loss_cases[] = {
     "linear_cross_entropy bf16 {M=1900 N=3001,M=17 N=262145,M=40000 N=130} K=40 {loss,loss "
     "bias " ALL_OPTIONS STATISTICS "}",
     PLANS " bf16 M=1100 N={4096,3001} K=72 {," ALL_OPTIONS "}" GRADIENTS,
+    PLANS " bf16 M=2500 N=1500 K=16 label_smoothing=0.3 ignore_index=-100 "
+          "{,max_workspace=6000000}" GRADIENTS,
     PLANS " f16 M=260 N=30522 K=24 reduction=sum {,max_workspace=6000000}" GRADIENTS,
     PLANS " bf16 M=9000 N=520 K=40 ignore_index=-100 ignored=0.75 reduction=none dloss dx",
     NULL,

@@ -100,10 +100,8 @@ static void fill(const trial *t, arguments *args) {
     }
 }
 
-/* On the CPU, the loss is a pass over the product's result. */
 static ef_path promised_path(const trial *t) {
-    const ef_path path = is_linear(t) ? product_path(t, (role[]){X, WEIGHT, ROLES}) : 0;
-    return path && !target.cuda ? EF_PATH_GENERAL : path;
+    return is_linear(t) ? product_path(t, (role[]){X, WEIGHT, ROLES}) : 0;
 }
 
 /* The forward that goes before this backward. It has no gradients, and writes the lse and the

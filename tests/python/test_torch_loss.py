@@ -207,3 +207,53 @@ def test_bad_tensors(loss_of):
         loss_of(x, w, target, weight=torch.ones(5, requires_grad=True))
     with pytest.raises(TypeError, match="target must be a tensor"):
         loss_of(x, w, target.tolist())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "depth", "keywords"),
+    [
+        (torch.float16, 512, {}),
+        (torch.bfloat16, 512, {"label_smoothing": 0.5}),
+        (torch.bfloat16, 512, {"label_smoothing": 0.5, "softcap": 30.0}),
+        (torch.bfloat16, 512, {"softcap": 8.0}),
+        (torch.bfloat16, 512, {"max_workspace": 2**27}),
+        (torch.bfloat16, 511, {"max_workspace": 2**27}),
+    ],
+)
+def test_a_large_head_is_right_in_every_row_and_repeats(cuda, dtype, depth, keywords):
+    """Only at this size are the largest tiles used, and chunks added up in memory."""
+    x = torch.randn(9000, depth, device=cuda).to(dtype).requires_grad_()
+    w = (torch.randn(20001, depth, device=cuda) / 16).to(dtype).requires_grad_()
+    target = torch.randint(len(w), (len(x),), device=cuda)
+    target[::7] = -100
+
+    def step(losses):
+        return losses, *torch.autograd.grad(losses.sum(), (x, w))
+
+    def ours():
+        options = {"reduction": "none", "out_dtype": torch.float32, **keywords}
+        return step(ef.linear_cross_entropy(x, w, target, **options))
+
+    scores = x.double() @ w.double().T
+    if cap := keywords.get("softcap"):
+        scores = cap * torch.tanh(scores / cap)
+    smoothing = keywords.get("label_smoothing", 0.0)
+    exact = step(
+        functional.cross_entropy(scores, target, reduction="none", label_smoothing=smoothing)
+    )
+    first = ours()
+    torch.testing.assert_close(first[0].double(), exact[0], rtol=1e-5, atol=0)
+    for got, wanted in zip(first[1:], exact[1:], strict=True):
+        error, size = (got.double() - wanted).norm(dim=1), wanted.double().norm(dim=1)
+        assert (error <= 2 * torch.finfo(dtype).eps * size).all()
+    for _ in range(3):
+        assert all(map(torch.equal, first, ours()))
+
+
+def test_a_sure_token_under_a_softcap_has_no_negative_loss(device):
+    w = functional.normalize(torch.randn(400, 256, device=device)).bfloat16()
+    target = torch.arange(384, device=device)
+    x = w[target] * torch.linspace(24, 29, len(target), device=device).bfloat16()[:, None]
+    options = {"reduction": "none", "out_dtype": torch.float32}
+    loss = ef.linear_cross_entropy(x, w, target, softcap=30.0, **options)
+    assert 0 <= loss.min() <= 1e-5

@@ -10,6 +10,8 @@
 
 #define ef_cpu_product EF_ISA(ef_cpu_product)
 #define ef_cpu_cross_entropy EF_ISA(ef_cpu_cross_entropy)
+#define ef_cpu_loss_product EF_ISA(ef_cpu_loss_product)
+#define ef_cpu_move_rows EF_ISA(ef_cpu_move_rows)
 #define ef_cpu_map EF_ISA(ef_cpu_map)
 #define ef_cpu_sum EF_ISA(ef_cpu_sum)
 #define ef_cpu_softmax EF_ISA(ef_cpu_softmax)
@@ -20,6 +22,8 @@
 
 bool ef_cpu_product(ef_call *call, const ef_product *problem);
 void ef_cpu_cross_entropy(ef_call *call, const ef_loss_rows *rows);
+void ef_cpu_loss_product(ef_call *call, const ef_loss_product *product);
+void ef_cpu_move_rows(ef_call *call, const ef_row_move *move);
 void ef_cpu_map(ef_call *call, const ef_map *problem);
 void ef_cpu_sum(ef_call *call, const ef_sum *problem);
 void ef_cpu_softmax(ef_call *call, const ef_softmax_problem *problem);

@@ -7,16 +7,27 @@
 #include "cuda/kernels/hopper_vectors.cuh"
 #include "cuda/kernels/loss_scores.cuh"
 
-// The minimax fit of tanh(x) / x in x^2, for |x| <= 1. Its own error is 0.1 * 2^-24.
-__device__ __forceinline__ float tanh_up_to_one(float x) {
-    constexpr float coefficients[] = {
-        -0.000358451536f, 0.00230136304f, -0.00794610474f, 0.0214866567f,
-        -0.0538798012f,   0.133323446f,   -0.333332956f,   1};
-    const float square = x * x;
-    float polynomial = coefficients[0];
+// Under a softcap the accumulators become y = 2 z / cap. For |y| <= 2, tanh(y / 2) / y is a line
+// in y^2 plus the term of its nearest pole, to within 2.6 * 2^-24. Each instruction here costs the
+// product beside it about 2%, and a polynomial would take three more.
+struct TanhBelowCap {
+    float scale = 1, pole = 9.89309597f;
+
+    __device__ __forceinline__ float operator()(float y) const {
+        const float distance = fmaf(y, y, pole);
+        const float line = fmaf(distance, -0.000454639317f * scale, 0.0967897549f * scale);
+        return rounded_product(fmaf(reciprocal(distance), 4.033494f * scale, line), y);
+    }
+};
+
+// Whether that holds for all of the warp's values. The top bit of a float's exponent is set from 2
+// on, and one instruction gathers the bits of two values. A cast would copy the accumulators.
+template <int Count> __device__ __forceinline__ bool are_below_cap(const float (&y)[Count]) {
+    uint32_t bits[4] = {};
 #pragma unroll
-    for (int i = 1; i < 8; i++) polynomial = fmaf(polynomial, square, coefficients[i]);
-    return rounded_product(polynomial, x);
+    for (int i = 0; i < Count; i += 2)
+        asm("lop3.b32 %0, %0, %1, %2, 0xfe;" : "+r"(bits[i / 2 % 4]) : "f"(y[i]), "f"(y[i + 1]));
+    return !__any_sync(~0u, (bits[0] | bits[1] | bits[2] | bits[3]) & 1 << 30);
 }
 
 // The vector after the bias holds the class weights.
@@ -25,47 +36,35 @@ template <typename Tile> struct LossEpilogue : Vectors<Tile, 2> {
                   Tile::blocks == 2);
     using Block = float[1][Tile::registers];
 
-    // Most logits lie below the cap. The others are put right in groups that are small enough for
-    // the registers.
-    static __device__ __forceinline__ void take_tanh(Block &values, float scale) {
-        constexpr int group = 8;
-#pragma unroll
-        for (int first = 0; first < Tile::registers; first += group) {
-            float *const results = values[0] + first;
-            float arguments[group], largest = 0;
-#pragma unroll
-            for (int i = 0; i < group; i++) {
-                arguments[i] = results[i] * scale;
-                largest = fmaxf(largest, fabsf(arguments[i]));
-                results[i] = tanh_up_to_one(arguments[i]);
-            }
-            if (__builtin_expect(__all_sync(~0u, largest <= 1), true)) continue;
-#pragma unroll
-            for (int i = 0; i < group; i++) {
-                const float tail = reciprocal(power_of_two(arguments[i] * (2 * log2_e)) + 1);
-                results[i] = fabsf(arguments[i]) <= 1 ? results[i] : fmaf(-2, tail, 1);
-            }
-        }
+    // Few blocks hold a logit above the cap. A tanh has the same bits whether its block does or
+    // not.
+    static __device__ __forceinline__ void take_tanh(Block &values) {
+        if (__builtin_expect(are_below_cap(values[0]), true))
+            for_each(values, [](float &y, int, int) { y = TanhBelowCap()(y); });
+        else
+            for_each(values, [](float &y, int, int) {
+                const float tail = reciprocal(power_of_two(y * log2_e) + 1);
+                const float below = TanhBelowCap()(y), above = fmaf(-2, tail, 1);
+                y = fabsf(y) < 2 ? below : above;
+            });
     }
 
-    // Calls finish(block, values) with the scores of each block.
+    // Calls finish(block, values) with the scores of each block, from what form_logits has left.
     template <typename Finish>
-    __device__ __forceinline__ void
-    for_blocks(const ef_hopper_parameters &parameters, const Site &site,
-               typename Tile::Accumulators &accumulators, Finish finish) const {
-        const ef_hopper_loss &loss = parameters.loss;
-        if (parameters.vectors[0].dtype || parameters.vectors[1].dtype)
-            this->form_logits(parameters, site, accumulators);
+    static __device__ __forceinline__ void for_blocks(const ef_hopper_loss &loss,
+                                                      typename Tile::Accumulators &accumulators,
+                                                      Finish finish) {
         // Rolled, because the options make this more code than the instruction cache holds twice.
         Block &values = reinterpret_cast<Block &>(accumulators[0]);
 #pragma unroll 1
-        for (int block = 0; block < Tile::blocks; block++) {
-            if (loss.capped) take_tanh(values, loss.inner_scale);
+        for (int block = 0;; block++) {
+            if (loss.capped) take_tanh(values);
             if (loss.outer_scale != 1)
                 for_each(values, [&](float &value, int, int) {
                     value = rounded_product(value, loss.outer_scale);
                 });
             finish(block, values);
+            if (block == 1) break;
 #pragma unroll
             for (int i = 0; i < Tile::registers; i++) values[0][i] = accumulators[1][i];
         }
@@ -97,8 +96,9 @@ template <typename Tile> struct LossEpilogue : Vectors<Tile, 2> {
     }
 
     template <typename Element>
-    static __device__ __forceinline__ void store(const ef_hopper_parameters &parameters,
-                                                 const Site &site, int block, const Block &values) {
+    static __device__ __forceinline__ void store(const ef_hopper_parameters &parameters, Site site,
+                                                 int block, const Block &values) {
+        site.lane = fresh_lane(); // or the addresses are computed early, and spilled
         store_span<Tile, Element>(parameters, site, values[0], site.row + site.warp_row(block),
                                   site.column);
         __syncwarp();

@@ -44,7 +44,8 @@ template <typename Tile, typename Element> struct Epilogue : LossEpilogue<Tile> 
 
     __device__ __forceinline__ void finish(const ef_hopper_parameters &parameters, const Site &site,
                                            typename Tile::Accumulators &accumulators) const {
-        this->for_blocks(parameters, site, accumulators, [&](int block, Block &scores) {
+        this->form_logits(parameters, site, accumulators, parameters.scale);
+        Base::for_blocks(parameters.loss, accumulators, [&](int block, Block &scores) {
             finish_block(parameters, site, block, scores);
         });
     }

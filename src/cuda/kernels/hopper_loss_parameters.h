@@ -9,7 +9,7 @@ enum { EF_HOPPER_LOSS_COLUMNS = 192, EF_HOPPER_LOSS_THREADS = 256 };
 /* What the tiles of a row need to know of its token. */
 typedef struct ef_hopper_token {
     int32_t target; /* its column; -1 if it has none, and EF_HOPPER_NO_TOKEN for a row of padding */
-    /* In a forward, what the stored exponentials are relative to; see tile_offset. Otherwise this
+    /* In a forward, what the stored exponentials are relative to; see loss_offset.h. Otherwise this
      * and the rest are the ef_coefficients. */
     float lse;
     float remainder, probability, surprise, uniform, target_term;
@@ -34,21 +34,24 @@ typedef struct ef_hopper_loss {
     ef_hopper_details *details; /* likewise; null if none is wanted */
     int32_t tiles;              /* of a whole row */
     int32_t first_column;       /* the product's, in a whole row */
-    float inner_scale, outer_scale, inverse_cap;
+    float outer_scale, inverse_cap;
     ef_details wanted;
     bool capped;
-    bool stores_slope; /* a forward's exponentials are multiplied by the softcap's slope */
-    bool is_plain;     /* a gradient has no softcap, class weights for smoothing, or dentropy */
+    bool is_bounded; /* every row of a forward has the offset 0, and nothing needs its maximum */
+    bool splits_uniform; /* its rows may leave out smoothing's term; see ef_has_uniform_column */
+    bool stores_slope;   /* a forward's exponentials are multiplied by the softcap's slope */
+    bool is_plain;       /* a gradient has no softcap, class weights for smoothing, or dentropy */
 } ef_hopper_loss;
-
-EF_SHARED_FUNCTION bool ef_hopper_estimates_offsets(const ef_loss_rows *rows) {
-    return !rows->lse_is_given && rows->dlogits.dtype == EF_BF16;
-}
 
 /* For the kernels before and after the product. */
 typedef struct ef_hopper_loss_rows {
     ef_loss_product product;
     ef_hopper_loss loss;
 } ef_hopper_loss_rows;
+
+EF_SHARED_FUNCTION bool ef_hopper_estimates_offsets(const ef_hopper_loss_rows *parameters) {
+    const ef_loss_rows *rows = &parameters->product.rows;
+    return !rows->lse_is_given && rows->dlogits.dtype == EF_BF16 && !parameters->loss.is_bounded;
+}
 
 #endif

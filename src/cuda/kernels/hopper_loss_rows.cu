@@ -32,8 +32,9 @@ __device__ __forceinline__ float estimate_score(const ef_loss_product &product, 
     const float bias = rows.bias.dtype ? ef_real_at(&rows.bias, target) : 0;
     logit = reduce_team(logit, one_warp(), add) + bias;
     magnitude = reduce_team(magnitude, one_warp(), add) + fabsf(bias);
-    const bool is_safe = magnitude * float(rows.tokens.rule.inverse_temperature) < 0x1p14f;
-    return is_safe ? rounded_score(rows.tokens.rule, logit) : -INFINITY;
+    return ef_can_estimate_score(&rows.tokens.rule, magnitude)
+               ? rounded_score(rows.tokens.rule, logit)
+               : -INFINITY;
 }
 
 // A warp for each row if there are offsets to estimate, and otherwise a thread.
@@ -41,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(EF_HOPPER_LOSS_THREADS)
     start_loss(const __grid_constant__ ef_hopper_loss_rows parameters) {
     const ef_loss_product &product = parameters.product;
     const ef_loss_rows &rows = product.rows;
-    const int bits = ef_hopper_estimates_offsets(&rows) ? one_warp().bits : 0;
+    const int bits = ef_hopper_estimates_offsets(&parameters) ? one_warp().bits : 0;
     const int64_t row = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) >> bits;
     const bool leads = threadIdx.x % (1 << bits) == 0;
     join_stream_order();
@@ -49,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(EF_HOPPER_LOSS_THREADS)
 
     const ef_token token = ef_token_of_row(&rows, 0, row);
     const int target = token.counted ? ef_target_column(&rows, &token) : EF_HOPPER_NO_TOKEN;
-    ef_coefficients terms = {-INFINITY};
+    ef_coefficients terms = {parameters.loss.is_bounded ? 0 : -INFINITY};
     if (rows.lse_is_given)
         terms = ef_start_gradient(&rows, row, &token, ef_begin_token(&rows, &token, leads), leads);
     else if (bits > 0 && target >= 0)
@@ -148,24 +149,32 @@ __device__ __forceinline__ void finish_row(const ef_hopper_loss_rows &parameters
         reinterpret_cast<Element *>(rows.dlogits.data) + row * rows.dlogits.row_stride;
     uint4 *const chunks = reinterpret_cast<uint4 *>(line);
     float *const scale = reinterpret_cast<float *>(rows.scales.data) + row;
+    const bool has_uniform_column = ef_has_uniform_column(&rows.tokens.rule, rows.dlogits.dtype);
+    const int64_t uniform_column = ef_uniform_column(rows.extents.columns);
     if (!token.counted) {
         for (int i = threadIdx.x; stores && i * EF_CHUNK < rows.extents.columns; i += blockDim.x)
             chunks[i] = {};
         if (stores && leads) *scale = 0;
+        if (leads && has_uniform_column) line[uniform_column] = narrow<Element>(0.0f);
         return;
     }
     const ef_hopper_token known = loss.tokens[row];
     const ef_scores scores = merge_tiles(loss, row);
-    const ef_normalizer normalizer = ef_normalizer_of(&scores);
+    ef_normalizer normalizer = ef_normalizer_of(&scores);
+    // Without the true maximum, rounding could make a probability more than 1.
+    if (loss.is_bounded && known.target >= 0 &&
+        (normalizer.lse - known.target_score) + normalizer.remainder < 0)
+        normalizer = {known.target_score};
     if (leads) ef_write_outputs(&rows, &token, &scores, normalizer, known.target_score);
     if (!stores) return;
 
     ef_coefficients terms = ef_coefficients_of(&rows.tokens, &token, normalizer);
     float row_scale = ef_take_out_scale(&rows, &terms);
+    const bool keeps = ef_keeps_row(&terms, scores.maximum, known.lse) &&
+                       (rows.tokens.rule.smoothing == 0 || loss.splits_uniform);
+    const float uniform = keeps ? terms.uniform : 0;
+    terms.uniform -= uniform;
     float entry = target_entry(rows.tokens.rule, token, terms, known.target_score);
-    const bool keeps = keeps_offset(scores.maximum, known.lse) && isfinite(terms.lse) &&
-                       rows.tokens.rule.smoothing == 0 &&
-                       fabsf(terms.target) <= 256 * fabsf(terms.probability);
     if (keeps) {
         row_scale = terms.probability * exponential((known.lse - terms.lse) - terms.remainder);
         entry = row_scale == 0 ? 0 : entry / row_scale;
@@ -181,6 +190,8 @@ __device__ __forceinline__ void finish_row(const ef_hopper_loss_rows &parameters
         __syncthreads();
     }
     if (leads) *scale = row_scale;
+    if (leads && has_uniform_column)
+        line[uniform_column] = narrow<Element>(row_scale == 0 ? 0 : -uniform / row_scale);
     if (leads && known.target >= 0) line[known.target] = narrow<Element>(entry);
 }
 

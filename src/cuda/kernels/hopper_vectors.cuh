@@ -49,10 +49,11 @@ template <typename Tile, int Count> struct Vectors : EpilogueDefaults {
         }
     }
 
-    // Shares the vectors, and turns the accumulators into z = scale * accumulator + bias.
+    // Shares the vectors, and turns the accumulators into scale * accumulator + bias_scale * bias.
     __device__ __forceinline__ void form_logits(const ef_hopper_parameters &parameters,
                                                 const Site &site,
-                                                typename Tile::Accumulators &accumulators) const {
+                                                typename Tile::Accumulators &accumulators,
+                                                float bias_scale = 1) const {
         const float scale = parameters.scale;
         bool any = scale != 1;
 #pragma unroll
@@ -67,7 +68,8 @@ template <typename Tile, int Count> struct Vectors : EpilogueDefaults {
             for (int i = 0; i < per_thread; i++)
                 if (place(site, i) < Tile::columns)
                     site.vectors[which * Tile::columns + place(site, i)] =
-                        elements[which][i].widened(parameters.vectors[which].dtype);
+                        elements[which][i].widened(parameters.vectors[which].dtype) *
+                        (which == EF_HOPPER_BIAS ? bias_scale : 1);
         named_barrier_wait(group_barrier + site.group, warpgroup_threads);
 
         for_each(accumulators, [&](float &value, int, int column) {
