@@ -95,6 +95,12 @@ def test_masks_are_compact(form, tensors, attention_calls, device):
         assert all(tensor.numel() <= 3 * 19 for tensor in given.values())
 
 
+@pytest.mark.parametrize(("family", "has_rope"), [("llama", True), ("gpt2", False)])
+def test_gradients_are_laid_out_for_rope(family, has_rope, attention_calls):
+    patched(tiny(family))(**batch("plain"))
+    assert [call["contiguous_dq_dk"] for call in attention_calls] == [has_rope] * 2
+
+
 @pytest.mark.parametrize("form", ["right", "both", "holes"])
 def test_outputs_at_padding_are_those_of_sdpa(form):
     inputs = batch(form)
