@@ -254,11 +254,11 @@ static void unknown_enumerators(const char *description) {
     if (has(t, TARGET))
         expect_enumerator(t, "reduction", &t->reduction, EF_REDUCE_NONE);
     else
-        expect_enumerator(t, "activation", &t->activation, EF_GELU_TANH);
+        expect_enumerator(t, "activation", &t->activation, LAST_ACTIVATION);
     if (has(t, X_PREACTIVATION))
-        expect_enumerator(t, "x_activation", &t->x_activation, EF_GELU_TANH);
+        expect_enumerator(t, "x_activation", &t->x_activation, LAST_ACTIVATION);
     if (has(t, D0)) {
-        expect_enumerator(t, "final_activation", &t->final_activation, EF_GELU_TANH);
+        expect_enumerator(t, "final_activation", &t->final_activation, LAST_ACTIVATION);
         expect_enumerator(t, "d0_combine", &t->d0_combine, EF_MULTIPLY);
         expect_enumerator(t, "d1_combine", &t->d1_combine, EF_MULTIPLY);
     }

@@ -3,7 +3,7 @@
 
 static void maybe_activation(generator *g, const char *field) {
     if (one_in(g, 3))
-        append(g->text, " %s=%s", field, activation_names[1 + below(g, EF_GELU_TANH)]);
+        append(g->text, " %s=%s", field, activation_names[1 + below(g, LAST_ACTIVATION)]);
 }
 
 static void linear_options(generator *g, bool backward) {
@@ -72,7 +72,7 @@ static void softmax_case(generator *g, bool backward) {
 }
 
 static void gate_case(generator *g, entry_point entry, bool backward) {
-    append(g->text, " activation=%s", activation_names[below(g, EF_GELU_TANH + 1)]);
+    append(g->text, " activation=%s", activation_names[below(g, LAST_ACTIVATION + 1)]);
     if (!backward) tensor(g, "y");
     if (entry <= GLU_BACKWARD) {
         tensor(g, "value|value[AMN]|value[ABMN]|value[M1]");

@@ -123,7 +123,7 @@ static void change_setting(generator *g, trial *t) {
     const int index = below(g, COUNT(fields));
     const int32_t value = (int32_t)extreme(g);
     /* The small values of an enumerator are valid cases, with other tensors. */
-    if (value >= 0 && value <= EF_GELU_TANH) return;
+    if (value >= 0 && value <= LAST_ACTIVATION) return;
     if (fields[index] == &t->exec.force_general && !target.general) return;
     *fields[index] = value;
     annotate(" + setting %d = %" PRId32, index, value);

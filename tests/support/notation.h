@@ -35,7 +35,8 @@
 
 #include "trial.h"
 
-extern const char *const activation_names[EF_GELU_TANH + 1];
+enum { LAST_ACTIVATION = EF_GELU_TANH };
+extern const char *const activation_names[LAST_ACTIVATION + 1];
 
 /* Fills in a zeroed trial's options, and each operand's dtype, shape and flags. */
 void parse_case(const char *description, trial *t);
