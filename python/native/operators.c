@@ -1,4 +1,5 @@
-/* To bind an operator, list its fields and add it to the table at the end and to _native.pyi. */
+/* To bind an operator, list its fields and add it to the table at the end and to _native.pyi;
+ * EF_PY_OPERATORS counts them. */
 #include "operators.h"
 
 /* clang-format off */
