@@ -19,6 +19,8 @@ static const char splittable_calls[] =
     "gated_mlp_backward M=200 N=300 K=64 P=64 activation=silu dx dgate_weight ddown_weight,"
     "cross_entropy M=3000 N=100 class_weights dlogits,cross_entropy M=1 N=200000 dlogits,"
     "linear_cross_entropy M=200 N=900 K=32 ignore_index=-1 loss entropy dx dweight dbias,"
+    "linear_cross_entropy M=100 N=2500 K=16 softcap=5 loss prediction dx,"
+    "linear_cross_entropy_backward M=100 N=2500 K=16 label_smoothing=0.1 dloss dx,"
     "softmax M=1 N=200000 y lse,softmax_backward M=300 N=500 y dy dx} own_workspace";
 
 static const char one_call[] = "linear_softmax M=200 N=700 K=64 y lse own_workspace";
