@@ -11,7 +11,14 @@ import epifuse.torch as ef
 
 SHARED = sorted(set(epifuse.__all__) & set(ef.__all__))
 DROP_INS = ("softmax", "log_softmax", "logsumexp", "glu", "cross_entropy", "linear_cross_entropy")
-ONLY_FOR_TENSORS = {"out_dtype", "return_remainder", "return_prediction", "recompute", "shard"}
+ONLY_FOR_TENSORS = {
+    "out_dtype",
+    "return_remainder",
+    "return_prediction",
+    "recompute",
+    "shard",
+    "contiguous_dq_dk",
+}
 
 
 def parameters(module, name):
