@@ -1,25 +1,36 @@
 /* Launches a softmax, or its gradient. */
 
+#include "cuda/driver.h"
 #include "cuda/rows.h"
 #include "cuda/softmax_plan.h"
 
 extern ef_cuda_image ef_image_softmax, ef_image_softmax_gradient;
 
-#define TILE_KERNEL(operation, element)                                                            \
+/* Forward and backward. */
+#define TILE_KERNELS(suffix)                                                                       \
+    { TILE_KERNEL(softmax, suffix), TILE_KERNEL(softmax_gradient, suffix) }
+#define TILE_KERNEL(operation, suffix)                                                             \
     {                                                                                              \
-        .image = &ef_image_##operation, .name = "ef_" #operation "_" #element,                     \
+        .image = &ef_image_##operation, .name = "ef_" #operation "_" #suffix,                      \
         .shared_bytes = EF_SOFTMAX_SHARED_BYTES, .wide_clusters = true                             \
     }
 #define ROW_KERNEL(operation, element)                                                             \
     { .image = &ef_image_##operation, .name = "ef_" #operation "_rows_" #element }
 
-/* By the dtype of the tile, then forward and backward. */
-static ef_cuda_kernel tile_kernels[][2] = {
-    [EF_F32] = {TILE_KERNEL(softmax, f32), TILE_KERNEL(softmax_gradient, f32)},
-    [EF_BF16] = {TILE_KERNEL(softmax, bf16), TILE_KERNEL(softmax_gradient, bf16)},
-    [EF_F16] = {TILE_KERNEL(softmax, f16), TILE_KERNEL(softmax_gradient, f16)},
-    [EF_F64] = {TILE_KERNEL(softmax, f64), TILE_KERNEL(softmax_gradient, f64)},
+typedef enum tile_kind { ANY_TILE, PLAIN_ALONG, PLAIN_ACROSS, STAGED_ROWS, TILE_KINDS } tile_kind;
+
+/* By the dtype of the tile. */
+static ef_cuda_kernel tile_kernels[][TILE_KINDS][2] = {
+    [EF_F32] = {TILE_KERNELS(f32), TILE_KERNELS(along_f32), TILE_KERNELS(across_f32),
+                TILE_KERNELS(staged_f32)},
+    [EF_BF16] = {TILE_KERNELS(bf16), TILE_KERNELS(along_bf16), TILE_KERNELS(across_bf16),
+                 TILE_KERNELS(staged_bf16)},
+    [EF_F16] = {TILE_KERNELS(f16), TILE_KERNELS(along_f16), TILE_KERNELS(across_f16),
+                TILE_KERNELS(staged_f16)},
+    [EF_F64] = {TILE_KERNELS(f64)},
 };
+
+static ef_cuda_kernel merge_kernels[] = TILE_KERNELS(merge);
 
 /* Those that hold rows in registers: first for any operands, then for plain ones by dtype. Then
  * forward, backward, and forward for threads that hold more than they could backward. */
@@ -34,8 +45,9 @@ static ef_cuda_kernel row_kernels[][3] = {
 };
 
 enum {
-    ROW_BLOCK_THREADS = 128,
-    MIN_PLAIN_ROW = 2 * EF_CHUNK, /* shorter ones leave half of each share empty */
+    MIN_PLAIN_ROW = 3 * EF_CHUNK, /* shorter ones are faster staged, */
+    MAX_PLAIN_ROW = 4096,         /* and longer ones as tiles */
+    STAGED_BYTES = 27 << 10,      /* of a block, over all inputs */
 };
 
 static ef_factor factor_of(double value) { return (ef_factor){value, (float)value}; }
@@ -88,14 +100,14 @@ static bool launch_rows(ef_call *call, ef_softmax_parameters *parameters, ef_dty
                        is_plain(parameters, element, EF_SOFTMAX_X) &&
                        is_plain(parameters, element, EF_SOFTMAX_DY) &&
                        is_plain(parameters, element, EF_SOFTMAX_RESULT);
-    if (plain && extents.columns < MIN_PLAIN_ROW) return false;
+    if (plain && (extents.columns < MIN_PLAIN_ROW || extents.columns > MAX_PLAIN_ROW)) return false;
 
     /* Four lanes at least, if there is work for them, so that together they cover two sectors. */
     const int64_t chunks = extents.columns / EF_CHUNK;
     const int bits = (int)ef_max(ef_bits_for(ef_divide_up(extents.columns, most)),
                                  ef_min(ef_floor_bits(chunks / 2), 2));
 
-    const int64_t threads = ef_max(INT64_C(1) << bits, ROW_BLOCK_THREADS);
+    const int64_t threads = ef_max(INT64_C(1) << bits, EF_SOFTMAX_ROW_THREADS);
     const int64_t blocks = ef_divide_up(extents.batch * extents.rows, threads >> bits);
 
     parameters->layout.length = (int32_t)extents.columns;
@@ -108,6 +120,85 @@ static bool launch_rows(ef_call *call, ef_softmax_parameters *parameters, ef_dty
     ef_cuda_launch(call, &row_kernels[plain ? element : 0][kind],
                    ef_early_grid_for(blocks, (int32_t)threads), parameters);
     return true;
+}
+
+/* Whether the slot is absent, or its rows follow each other, from as far past a vector as those of
+ * x. */
+static bool is_one_run(const ef_softmax_parameters *parameters, ef_dtype element, int slot) {
+    const ef_matrix matrix = parameters->operands.at[slot];
+    const uintptr_t x = (uintptr_t)parameters->operands.at[EF_SOFTMAX_X].data;
+    if (!ef_present(matrix)) return true;
+    return matrix.dtype == element && matrix.column_stride == 1 &&
+           matrix.row_stride == parameters->extents.columns &&
+           ((uintptr_t)matrix.data ^ x) % EF_VECTOR_BYTES == 0;
+}
+
+/* Whether the rows are one run of words, but for an odd element each, and fit in registers. */
+static bool may_stage(const ef_softmax_parameters *parameters, ef_dtype element, int64_t inputs) {
+    const ef_extents extents = parameters->extents;
+    const ef_matrix *operands = parameters->operands.at;
+    if (!parameters->sums || parameters->add || parameters->scores || parameters->masks_result ||
+        element == EF_F64 || extents.batch != 1 || extents.rows > INT32_MAX || extents.columns < 2)
+        return false;
+    const int64_t odd = ef_element_size(element) == 2 && extents.columns % 2;
+    return extents.columns - odd <= EF_SOFTMAX_HELD / inputs * EF_SOFTMAX_ROW_THREADS &&
+           (odd || (uintptr_t)operands[EF_SOFTMAX_X].data % 4 == 0) &&
+           is_one_run(parameters, element, EF_SOFTMAX_X) &&
+           is_one_run(parameters, element, EF_SOFTMAX_DY) &&
+           is_one_run(parameters, element, EF_SOFTMAX_RESULT);
+}
+
+static void form_staged_teams(ef_softmax_parameters *parameters, int64_t size, int64_t inputs) {
+    ef_softmax_teams *teams = &parameters->teams;
+    const int64_t columns = parameters->extents.columns, width = size == 2 ? 2 : 1,
+                  words = columns / width;
+    const int bits = ef_bits_for(ef_divide_up(words * width, EF_SOFTMAX_HELD / inputs));
+    const bool tiny = size == 2 && (columns <= 5 || columns == 16) && !parameters->prepares &&
+                      !parameters->records &&
+                      (uintptr_t)parameters->operands.at[EF_SOFTMAX_X].data % EF_VECTOR_BYTES == 0;
+    teams->method = tiny ? EF_HOLD_ROWS : EF_HOLD_VECTORS;
+    teams->rank_bits = bits;
+    teams->count = EF_SOFTMAX_ROW_THREADS >> bits;
+    teams->held = (int32_t)(ef_divide_up(words, INT64_C(1) << bits) * width);
+    if (bits >= EF_WARP_BITS) return;
+
+    /* At best, the teams of a warp start an odd multiple of their own words apart. */
+    const int64_t spacing = (INT64_C(4) << bits) / ef_alignment(columns * size, INT64_C(4) << bits);
+    teams->spacing_bits = ef_bits_for(ef_min(spacing, EF_SOFTMAX_ROW_THREADS >> EF_WARP_BITS));
+}
+
+static void launch_staged(ef_call *call, ef_softmax_parameters *parameters, ef_dtype element,
+                          bool backward) {
+    const ef_extents extents = parameters->extents;
+    const int64_t inputs = backward ? 2 : 1, size = ef_element_size(element);
+    form_staged_teams(parameters, size, inputs);
+
+    /* A small problem gets short runs, so that every multiprocessor has some. */
+    const int64_t teams = parameters->teams.count, bytes = extents.columns * size;
+    const int64_t fair_turns = extents.rows / teams / ef_cuda_device_of(call)->multiprocessors / 2;
+    const int64_t rows =
+        teams * ef_max(ef_min(STAGED_BYTES / (inputs * teams * bytes), fair_turns), 1);
+    const int64_t room = ef_round_up(rows * bytes + EF_VECTOR_BYTES, EF_BANK_BYTES);
+    parameters->jobs = extents.rows;
+    parameters->layout.length = (int32_t)extents.columns;
+    parameters->layout.lines = (int32_t)rows;
+    parameters->layout.size = (int32_t)(room / size);
+    for (int input = 0; input < inputs; input++)
+        parameters->ends[input] =
+            parameters->operands.at[input ? EF_SOFTMAX_DY : EF_SOFTMAX_X].data +
+            extents.rows * bytes;
+
+    ef_cuda_grid grid = ef_early_grid_for(ef_divide_up(extents.rows, rows), EF_SOFTMAX_ROW_THREADS);
+    grid.shared_bytes = (int32_t)(inputs * room);
+    ef_cuda_launch(call, &tile_kernels[element][STAGED_ROWS][backward], grid, parameters);
+}
+
+/* Between the two launches of EF_MEET_LATER. */
+static void launch_merge(ef_call *call, ef_softmax_parameters parameters, bool backward) {
+    ef_set_softmax_threads(&parameters, EF_SOFTMAX_MERGING_THREADS);
+    const int64_t bands = parameters.jobs / parameters.parts.value;
+    ef_cuda_launch(call, &merge_kernels[backward], ef_early_grid_for(bands, parameters.threads),
+                   &parameters);
 }
 
 static void launch_tiles(ef_call *call, ef_softmax_parameters *parameters, ef_dtype element,
@@ -123,14 +214,24 @@ static void launch_tiles(ef_call *call, ef_softmax_parameters *parameters, ef_dt
     if (!parameters->masks_result && !parameters->add) planner.copyable |= 1U << EF_SOFTMAX_RESULT;
     const ef_softmax_plan plan = ef_plan_softmax(call, &planner);
 
+    const tile_kind kind = !planner.plain              ? ANY_TILE
+                           : parameters->layout.across ? PLAIN_ACROSS
+                                                       : PLAIN_ALONG;
+    ef_cuda_kernel *kernel = &tile_kernels[element][kind][backward];
+
     const int64_t used = call->used;
+    if (plan.mailbox_bytes) parameters->mailboxes = ef_take(call, plan.mailbox_bytes);
     if (parameters->meeting == EF_MEET_IN_MEMORY) {
         const int64_t counter_bytes = plan.grid.blocks / planner.parts * (int64_t)sizeof(uint32_t);
         parameters->counters = ef_take(call, counter_bytes);
-        parameters->mailboxes = ef_take(call, plan.mailbox_bytes);
         ef_cuda_fill(call, parameters->counters, 0, counter_bytes);
     }
-    ef_cuda_launch(call, &tile_kernels[element][backward], plan.grid, parameters);
+    if (parameters->meeting == EF_MEET_LATER) {
+        ef_cuda_launch(call, kernel, plan.grid, parameters);
+        launch_merge(call, *parameters, backward);
+        parameters->meeting = EF_MET_EARLIER;
+    }
+    ef_cuda_launch(call, kernel, plan.grid, parameters);
     call->used = used;
 }
 
@@ -142,7 +243,10 @@ static void launch(ef_call *call, ef_softmax_parameters *parameters, const struc
                          (parameters->scale.f64 != 1 || ef_present(operands[EF_SOFTMAX_BIAS]) ||
                           ef_present(operands[EF_SOFTMAX_MASK]));
     const ef_dtype element = choose_element(parameters);
-    if (!launch_rows(call, parameters, element, backward))
+    if (launch_rows(call, parameters, element, backward)) return;
+    if (may_stage(parameters, element, backward ? 2 : 1))
+        launch_staged(call, parameters, element, backward);
+    else
         launch_tiles(call, parameters, element, backward);
 }
 

@@ -5,13 +5,13 @@
 enum {
     MAX_FLAT_ROW = 64, /* up to here, rows that end within a vector are not worth padding */
     MIN_DIRECT_RAGGED_ROW = 1024,
-    CONVERTED_CHUNKS = 4, /* of a thread in each line, whose address it must work out */
+    CONVERTED_PIECES = 4, /* of a thread in each line, whose address it must work out */
+    MAX_LANES = 320,      /* and so threads, in a plain tile of whole lines */
 };
 
-/* The least number from `least` on that is congruent to `like`, modulo a power of two. */
-static int64_t congruent(int64_t least, int64_t like, int64_t modulus) {
-    return least + ((like - least) & (modulus - 1));
-}
+/* The operands that pass through the tile. The first is the best to align it like. */
+enum { TILED_SLOTS = 3 };
+static const int tiled_slots[TILED_SLOTS] = {EF_SOFTMAX_RESULT, EF_SOFTMAX_X, EF_SOFTMAX_DY};
 
 /* ---- The direction of lines, and what is copied ---------------------------------------------- */
 
@@ -35,14 +35,27 @@ static bool is_copyable(const ef_softmax_planner *it, int slot) {
            table->at[slot].column_stride == 1;
 }
 
+/* An operand that is copied makes the best leader. Along the rows any dense one will do, since it
+ * can then be converted in vectors. */
+static int merit_as_leader(const ef_softmax_planner *it, int slot) {
+    const ef_matrix matrix = it->parameters->operands.at[slot];
+    if (is_copyable(it, slot)) return 2;
+    return !it->parameters->layout.across && ef_present(matrix) && matrix.column_stride == 1;
+}
+
 void ef_orient_tiles(ef_softmax_planner *it) {
+    ef_softmax_parameters *parameters = it->parameters;
     orient(it);
-    static const int slots[] = {EF_SOFTMAX_RESULT, EF_SOFTMAX_X, EF_SOFTMAX_DY};
-    for (int i = 2; i >= 0; i--)
-        if (is_copyable(it, slots[i])) {
-            it->parameters->layout.leader = slots[i];
-            it->leader = it->parameters->operands.at[slots[i]];
-        }
+    it->plain = parameters->sums && it->size < 8 && !parameters->operands.outer_axes &&
+                parameters->extents.columns > 0;
+    for (int i = 0, best = 0; i < TILED_SLOTS; i++) {
+        const int slot = tiled_slots[i], merit = merit_as_leader(it, slot);
+        if (ef_present(parameters->operands.at[slot]) && !is_copyable(it, slot)) it->plain = false;
+        if (merit <= best) continue;
+        best = merit;
+        parameters->layout.leader = slot;
+        it->leader = parameters->operands.at[slot];
+    }
 }
 
 /* Whether each element lies as far past 16 bytes in both, and the runs that are joined are so in
@@ -65,9 +78,9 @@ static bool follows_leader(const ef_softmax_planner *it, int slot) {
 static int64_t entry_bits(const ef_softmax_planner *it) {
     if (!ef_present(it->leader)) return 0;
     const ef_softmax_parameters *parameters = it->parameters;
-    return (int64_t)(((uintptr_t)it->leader.data / (uintptr_t)it->size |
+    return (int64_t)(((uintptr_t)it->leader.data / (uintptr_t)ef_element_size(it->leader.dtype) |
                       ef_batch_stride_bits(&parameters->operands, parameters->layout.leader)) %
-                     EF_VECTOR_BYTES);
+                     EF_SECTOR_BYTES);
 }
 
 /* ---- Teams ----------------------------------------------------------------------------------- */
@@ -81,7 +94,10 @@ static bool has_whole_rows(const ef_softmax_parameters *parameters) {
 static bool hold(ef_softmax_planner *it, int64_t items, int64_t width, ef_softmax_method method) {
     ef_softmax_teams *teams = &it->parameters->teams;
     const int bits = ef_bits_for(ef_divide_up(items, EF_SOFTMAX_HELD_FROM_TILE / width));
-    const int limit = it->parameters->layout.across ? 1 : EF_WARP_BITS;
+    /* Across the rows, members meet in the banks unless the lines are short and uneven. */
+    const ef_softmax_layout *layout = &it->parameters->layout;
+    const bool narrow = layout->joined && layout->ragged && layout->length < 32;
+    const int limit = layout->across ? 1 + narrow : EF_WARP_BITS;
     if (!has_whole_rows(it->parameters) || it->size == 8 || bits > limit) return false;
     teams->method = method;
     teams->rank_bits = bits;
@@ -89,74 +105,84 @@ static bool hold(ef_softmax_planner *it, int64_t items, int64_t width, ef_softma
     return true;
 }
 
-/* Lanes that lie side by side across the rows meet in no bank, but are idle if rows run out. */
-static int choose_first_bit(const ef_softmax_planner *it) {
-    const ef_softmax_layout *layout = &it->parameters->layout;
-    const ef_softmax_teams *teams = &it->parameters->teams;
-    if (!layout->across) return 0;
-    if (teams->method == EF_SWEEP_ACROSS)
-        return (int)ef_min(
-            __builtin_ctz((unsigned)layout->line_pitch / EF_SOFTMAX_ABREAST),
-            ef_floor_bits(ef_min(EF_BANK_BYTES / (EF_SOFTMAX_ABREAST * it->size), teams->count)));
-    if (layout->joined && teams->per_entry < 3 * (1 << EF_WARP_BITS) / 4)
-        return __builtin_ctz((unsigned)teams->per_entry);
-    int bit = EF_WARP_BITS;
-    while (3 * ef_round_up(teams->count, 1 << bit) > 4 * (int64_t)teams->count) bit--;
-    return bit;
-}
-
-/* Whether the tile is one aligned run of rows, of which each vector holds several. */
-static bool packs_rows(const ef_softmax_planner *it) {
-    const ef_softmax_parameters *parameters = it->parameters;
-    const ef_softmax_layout *layout = &parameters->layout;
-    return it->size == 2 && (layout->length == 2 || layout->length == 4) &&
-           has_whole_rows(parameters) && !parameters->prepares && !parameters->records &&
-           (layout->joined == 2 || layout->batch == 1) &&
-           (entry_bits(it) | (int64_t)layout->lines * layout->length) % it->width == 0;
-}
-
-/* All but the first bit, which depends on the pitch. */
 static void choose_method(ef_softmax_planner *it) {
     const ef_softmax_layout *layout = &it->parameters->layout;
     ef_softmax_teams *teams = &it->parameters->teams;
     const int64_t columns = ef_tile_columns(layout);
-    const int64_t starts = entry_bits(it) | it->leader.row_stride;
-    *teams = (ef_softmax_teams){.method = EF_SWEEP_SINGLES};
-    if (it->size == 8) return;
-    if (layout->across) {
-        if (!hold(it, columns, 1, EF_HOLD_SINGLES) && starts % EF_SOFTMAX_ABREAST == 0 &&
-            (!layout->joined || layout->length % EF_SOFTMAX_ABREAST == 0))
-            teams->method = EF_SWEEP_ACROSS;
-    } else if (layout->joined && layout->ragged) {
+    const int64_t head = (entry_bits(it) | it->leader.row_stride) % it->width ? it->width - 1 : 0;
+    const bool singles = it->size == 8 || (layout->joined && layout->ragged);
+    *teams = (ef_softmax_teams){.method = layout->across ? EF_SWEEP_ACROSS
+                                          : singles      ? EF_SWEEP_SINGLES
+                                                         : EF_SWEEP_ALONG};
+    if (teams->method != EF_SWEEP_ALONG)
         hold(it, columns, 1, EF_HOLD_SINGLES);
-        if (packs_rows(it)) teams->method = EF_HOLD_ROWS;
-    } else {
-        const int64_t head = starts % it->width ? it->width - 1 : 0;
-        /* Members that hold so few elements would spend more time on padding than on them. */
-        if ((layout->ragged && columns > MAX_FLAT_ROW) ||
-            !hold(it, ef_divide_up(head + columns, it->width), it->width, EF_HOLD_VECTORS))
-            teams->method = EF_SWEEP_VECTORS;
+    else if (!layout->ragged || columns <= MAX_FLAT_ROW) /* or padding would take most time */
+        hold(it, ef_divide_up(head + columns, it->width), it->width, EF_HOLD_VECTORS);
+}
+
+static ef_small_divisor small_divisor_of(int64_t value) {
+    return (ef_small_divisor){(int32_t)value, (uint32_t)ef_divide_up(INT64_C(1) << 31, value)};
+}
+
+/* Of a sweep's vectors. */
+static int64_t swept_width(const ef_softmax_planner *it) {
+    const ef_softmax_method method = it->parameters->teams.method;
+    if (method == EF_SWEEP_ALONG) return it->width;
+    return method == EF_SWEEP_ACROSS && it->size < 8 ? EF_SOFTMAX_ABREAST : 1;
+}
+
+/* The fewest lines that, with their gaps, are a whole number of `unit` elements. */
+static int64_t count_period(const ef_softmax_layout *layout, int64_t unit) {
+    return unit / ef_alignment(layout->line_pitch, unit);
+}
+
+/* How many lines the lanes span: enough to occupy the threads, but leaving each a few vectors. */
+static int64_t choose_spanned_lines(ef_softmax_planner *it) {
+    const ef_softmax_layout *layout = &it->parameters->layout;
+    const int64_t width = swept_width(it), period = count_period(layout, width);
+    const int64_t threads = INT64_C(1) << it->thread_bits;
+    if (it->plain && !layout->joined && layout->batch == 1) {
+        const int64_t head = (entry_bits(it) | layout->line_pitch) % width ? width - 1 : 0;
+        const int bits = (int)ef_max(ef_bits_for(ef_divide_up(head + layout->length, width)), 2);
+        it->parameters->teams.rank_bits = bits;
+        if (period << bits <= threads) return threads >> bits;
     }
+
+    const int64_t line = (int64_t)layout->batch * layout->line_pitch;
+    const int64_t lines = ef_min(width * threads / line, layout->lines / 4);
+    /* Whole sectors, which can be stored directly, are worth a few threads. */
+    const int64_t sectors = lines - lines % count_period(layout, EF_SECTOR_BYTES / it->size);
+    if (layout->joined && 4 * sectors > 3 * lines) return sectors;
+    /* A plain block gets a thread for each lane, and forward has the registers for a few more. */
+    const bool barely = lines < 2 * period && 2 * period * line <= width * threads * 9 / 8;
+    if (it->plain && layout->joined && it->inputs == 1 && barely) return 2 * period;
+    return ef_max(lines - lines % period, period);
+}
+
+static void form_lanes(ef_softmax_planner *it) {
+    ef_softmax_teams *teams = &it->parameters->teams;
+    const int64_t pitch = it->parameters->layout.line_pitch;
+    teams->partial_sums = (int32_t)choose_spanned_lines(it);
+    teams->lanes = small_divisor_of(teams->partial_sums * pitch / swept_width(it));
+    teams->line_pitch = small_divisor_of(pitch);
 }
 
 static void form_teams(ef_softmax_planner *it) {
     const ef_softmax_layout *layout = &it->parameters->layout;
     ef_softmax_teams *teams = &it->parameters->teams;
-    const int64_t abreast = teams->method == EF_SWEEP_ACROSS ? EF_SOFTMAX_ABREAST : 1;
-    teams->per_entry = (int32_t)ef_divide_up(ef_tile_rows(layout), abreast);
-    teams->per_entry_reciprocal = (uint32_t)ef_divide_up(INT64_C(1) << 31, teams->per_entry);
-    teams->count = teams->per_entry * layout->batch;
-    teams->merge_bits = (int32_t)ef_min(
-        ef_max(it->thread_bits - ef_bits_for(teams->count * abreast), 0), EF_WARP_BITS);
-    if (teams->method >= EF_HOLD_SINGLES) return;
-
-    /* As small as keeps the threads busy, since members cost shuffles. */
-    const int64_t items =
-        ef_tile_columns(layout) / (teams->method == EF_SWEEP_VECTORS ? it->width : 1);
-    teams->first_bit = choose_first_bit(it);
-    const int spare =
-        it->thread_bits - (int)ef_max(ef_floor_bits(teams->count * 4 / 3), teams->first_bit);
-    teams->rank_bits = (int32_t)ef_max(ef_min(spare, ef_floor_bits(items / 2)), 0);
+    teams->per_entry = small_divisor_of(ef_tile_rows(layout));
+    teams->count = teams->per_entry.value * layout->batch;
+    if (teams->method == EF_SWEEP_ACROSS) {
+        form_lanes(it);
+        return;
+    }
+    if (teams->method < EF_HOLD_SINGLES) {
+        /* As small as keeps the threads busy, since members cost shuffles. */
+        const int spare = it->thread_bits - ef_floor_bits(teams->count * 4 / 3);
+        const int64_t items = layout->length / swept_width(it);
+        teams->rank_bits = (int32_t)ef_max(ef_min(spare, ef_floor_bits(items / 2)), 0);
+    }
+    teams->partial_sums = 1 << ef_max(teams->rank_bits - EF_WARP_BITS, 0);
 }
 
 /* ---- Shared memory --------------------------------------------------------------------------- */
@@ -167,17 +193,17 @@ static int64_t spread_over_banks(const ef_softmax_planner *it, int64_t pitch, in
     const int64_t read = INT64_C(1) << ef_bits_for(ef_divide_up(span, it->width));
     if (read >= EF_BANK_BYTES / EF_VECTOR_BYTES) return pitch;
     const int64_t vectors = (pitch + it->width / 2) / it->width;
-    return pitch + (congruent(vectors, read, 2 * read) - vectors) * it->width;
+    return pitch + (ef_congruent(vectors, read, 2 * read) - vectors) * it->width;
 }
 
 /* Copies move whole vectors, so no two runs may share one. */
 static void choose_line_pitch(ef_softmax_planner *it) {
     ef_softmax_layout *layout = &it->parameters->layout;
     const int64_t width = it->width, stride = it->leader.row_stride;
-    const int64_t slack = stride % width ? 2 * (width - 1) : entry_bits(it) % width ? width - 1 : 0;
+    const int64_t slack = (stride | entry_bits(it)) % width ? width - 1 : 0;
     layout->line_pitch =
         (int32_t)(layout->joined ? layout->length
-                                 : congruent(layout->length + slack, stride, width));
+                                 : ef_congruent(layout->length + slack, stride, width));
 }
 
 /* Once the teams are formed. */
@@ -185,8 +211,7 @@ static void finish_pitches(ef_softmax_planner *it) {
     ef_softmax_layout *layout = &it->parameters->layout;
     const ef_softmax_teams *teams = &it->parameters->teams;
     /* Rows that are held are read once, which is not worth giving up one long run for. */
-    if (teams->method == EF_SWEEP_VECTORS ||
-        (teams->method == EF_HOLD_VECTORS && !layout->joined)) {
+    if (teams->method == EF_SWEEP_ALONG || (teams->method == EF_HOLD_VECTORS && !layout->joined)) {
         layout->line_pitch =
             (int32_t)spread_over_banks(it, layout->line_pitch, it->width << teams->rank_bits);
         if (layout->line_pitch != layout->length) layout->joined = 0;
@@ -194,11 +219,20 @@ static void finish_pitches(ef_softmax_planner *it) {
 
     const int64_t dense = (int64_t)layout->lines * layout->line_pitch,
                   margin = layout->ragged ? 2 * it->width : 0;
-    int64_t pitch = congruent(dense + margin, it->leader.batch_stride, it->width);
-    const int64_t span = (int64_t)layout->line_pitch << teams->rank_bits;
-    const bool spreads = layout->across && dense * it->size >= 2 * (int64_t)EF_BANK_BYTES;
+    int64_t pitch = ef_congruent(dense + margin, it->leader.batch_stride, it->width);
+    const int64_t span =
+        (int64_t)layout->line_pitch *
+        (teams->method == EF_SWEEP_ACROSS ? teams->partial_sums : 1 << teams->rank_bits);
+    /* Lanes that cover half of the banks are not worth giving up a plain tile for. */
+    const bool tolerable =
+        it->plain && teams->method == EF_SWEEP_ACROSS && 2 * span * it->size >= EF_BANK_BYTES;
+    const bool spreads =
+        layout->across && !tolerable && dense * it->size >= 2 * (int64_t)EF_BANK_BYTES;
     if (spreads) pitch = spread_over_banks(it, pitch, span);
-    if (layout->joined == 2 && (!spreads || spread_over_banks(it, dense, span) == dense))
+    /* No vector of a sweep may reach into the next entry. */
+    const bool apart =
+        teams->method == EF_SWEEP_ACROSS && (entry_bits(it) | dense) % swept_width(it) != 0;
+    if (layout->joined == 2 && !apart && (!spreads || spread_over_banks(it, dense, span) == dense))
         pitch = dense;
     else if (layout->joined == 2)
         layout->joined = 1;
@@ -242,22 +276,20 @@ int64_t ef_lay_out_tile(ef_softmax_planner *it, int64_t batch, int64_t rows, int
 
     const ef_softmax_teams *teams = &parameters->teams;
     const bool held = teams->method >= EF_HOLD_SINGLES;
-    const int64_t real = it->size == 8 ? 8 : 4;
-    const int64_t places =
-        (int64_t)teams->count * (teams->method == EF_SWEEP_ACROSS ? EF_SOFTMAX_ABREAST : 1);
-    const int64_t terms = real * EF_SOFTMAX_TERMS, sum = real * 2;
-    const int64_t warps = INT64_C(1)
-                          << ef_max(teams->first_bit + teams->rank_bits - EF_WARP_BITS, 0);
+    const int64_t real = it->size == 8 ? 8 : 4, places = teams->count;
+    const int64_t terms = real * (it->inputs == 2 || parameters->prepares ? EF_SOFTMAX_TERMS : 2);
+    const int64_t sum = real * 2 / it->inputs, warps = teams->partial_sums;
+    /* Where a tile is part of one row, each warp may post a sum of its own. */
+    const int64_t posted = !layout->across && places == 1 ? it->parts * warps : it->parts * places;
+    const int64_t kept = parameters->meeting == EF_MEET_IN_CLUSTER ? posted : warps;
     int64_t used = it->inputs * it->size * layout->size;
     parameters->starts_at = reserve(&used, parameters->operands.outer_axes
                                                ? batch * EF_SOFTMAX_SLOTS * (int64_t)sizeof(char *)
                                                : 0);
-    parameters->terms_at =
-        reserve(&used, held && !parameters->prepares ? 0 : (places + EF_SOFTMAX_ABREAST) * terms);
+    parameters->terms_at = reserve(&used, held && !parameters->prepares ? 0 : (places + 1) * terms);
     parameters->warp_sums_at =
         reserve(&used, (held ? parameters->records : parameters->sums) ? places * warps * sum : 0);
-    parameters->block_sums_at =
-        reserve(&used, parameters->meeting == EF_MEET_IN_CLUSTER ? it->parts * places * sum : 0);
+    parameters->block_sums_at = reserve(&used, kept * sum);
     return used;
 }
 
@@ -278,11 +310,48 @@ static bool stores_directly(const ef_softmax_planner *it) {
     const ef_softmax_layout *layout = &it->parameters->layout;
     const ef_softmax_teams *teams = &it->parameters->teams;
     if (!(layout->copied >> EF_SOFTMAX_RESULT & 1)) return false;
-    if (teams->method == EF_SWEEP_VECTORS)
+    if (teams->method == EF_SWEEP_ALONG)
         return layout->ragged ? layout->length >= MIN_DIRECT_RAGGED_ROW : teams->rank_bits >= 2;
-    return teams->method == EF_SWEEP_ACROSS && it->whole.columns % EF_SOFTMAX_ABREAST == 0 &&
-           (layout->joined || teams->first_bit >= 2) &&
-           llabs(it->leader.row_stride) < INT32_MAX / EF_VECTOR_BYTES / EF_SOFTMAX_MAX_THREADS;
+    if (!it->plain) return false;
+    const int64_t length = layout->length;
+    const int64_t ends = layout->joined ? (length * teams->partial_sums) |
+                                              (length * layout->lines) | (length * it->whole.rows)
+                                        : length | it->leader.row_stride | it->whole.columns;
+    return (entry_bits(it) | ends) * it->size % EF_SECTOR_BYTES == 0;
+}
+
+static bool stays_plain(const ef_softmax_planner *it) {
+    const ef_softmax_parameters *parameters = it->parameters;
+    const ef_softmax_layout *layout = &parameters->layout;
+    const ef_softmax_teams *teams = &parameters->teams;
+    for (int i = 0; i < TILED_SLOTS; i++)
+        if (is_copyable(it, tiled_slots[i]) && !(layout->copied >> tiled_slots[i] & 1))
+            return false;
+    if (teams->method == EF_SWEEP_ALONG)
+        return teams->count == 1 && teams->rank_bits == it->thread_bits;
+    if (teams->method != EF_SWEEP_ACROSS || parameters->turns > 1 ||
+        parameters->meeting == EF_MEET_IN_MEMORY || (layout->batch > 1 && layout->joined < 2))
+        return false;
+    if (layout->joined) return teams->lanes.value * layout->batch <= MAX_LANES;
+    /* The step between a lane's results must fit in 32 bits. */
+    const int64_t stride = parameters->operands.at[EF_SOFTMAX_RESULT].row_stride;
+    return teams->partial_sums << teams->rank_bits == 1 << it->thread_bits &&
+           llabs(stride) < INT32_MAX / EF_VECTOR_BYTES / EF_SOFTMAX_MAX_THREADS;
+}
+
+/* Tiles cannot overlap if one would overwrite what the next reads. */
+static int64_t choose_overlap(const ef_softmax_planner *it) {
+    const ef_softmax_layout *layout = &it->parameters->layout;
+    const ef_matrix *operands = it->parameters->operands.at;
+    if (!it->plain || !layout->across || layout->length >= it->whole.columns ||
+        !(layout->copied >> EF_SOFTMAX_RESULT & 1) ||
+        layout->length * it->size < 2 * (int64_t)EF_SECTOR_BYTES)
+        return 0;
+    for (int slot = 0; slot < EF_SOFTMAX_SLOTS; slot++)
+        if (slot != EF_SOFTMAX_RESULT && operands[slot].data == operands[EF_SOFTMAX_RESULT].data)
+            return 0;
+    const int64_t sector = EF_SECTOR_BYTES / it->size;
+    return sector - ef_alignment(entry_bits(it) | it->leader.row_stride | layout->length, sector);
 }
 
 /* Past the slot's highest element. */
@@ -307,14 +376,19 @@ void ef_plan_transfers(ef_softmax_planner *it) {
             layout->copied |= 1U << slot;
     if (layout->copied >> EF_SOFTMAX_X & 1) it->parameters->ends[0] = end_of(it, EF_SOFTMAX_X);
     if (layout->copied >> EF_SOFTMAX_DY & 1) it->parameters->ends[1] = end_of(it, EF_SOFTMAX_DY);
+    it->plain = it->plain && stays_plain(it);
+    layout->led = ef_present(it->leader);
     layout->direct = stores_directly(it);
+    layout->overlap = (int32_t)choose_overlap(it);
 
     const int64_t batch = layout->joined == 2 ? 1 : layout->batch;
     const int64_t runs = layout->joined ? 1 : layout->lines;
     const int64_t run = (int64_t)layout->length * (layout->lines / runs) * (layout->batch / batch);
-    /* A thread's runs are 8 apart at least, and so equally aligned. */
-    layout->copiers = spread_threads(it, batch, runs, ef_divide_up(run, it->width), 3);
-    layout->converters =
-        spread_threads(it, layout->batch, layout->lines,
-                       ef_divide_up(layout->length, (int64_t)CONVERTED_CHUNKS * EF_CHUNK), 0);
+    /* A thread's runs are so far apart that all start equally far into a sector. */
+    layout->copiers = spread_threads(it, batch, runs, ef_divide_up(run, it->width),
+                                     it->leader.row_stride % 2 ? 4 : 3);
+    const int64_t converters =
+        ef_max(ef_divide_up(layout->length, (int64_t)CONVERTED_PIECES * EF_SOFTMAX_CONVERTED),
+               ef_min(layout->length / it->width, 4));
+    layout->converters = spread_threads(it, layout->batch, layout->lines, converters, 0);
 }

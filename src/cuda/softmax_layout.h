@@ -15,11 +15,12 @@ typedef struct ef_softmax_planner {
     int64_t size, width; /* bytes in an element of the tile, and elements in a vector */
 
     ef_extents whole; /* the problem's, as [batch, lines, length] */
-    ef_matrix leader; /* absent if nothing is copied */
+    ef_matrix leader; /* what the tile is aligned like, if anything */
 
     int64_t tile_bytes; /* to aim for, over all inputs */
     int64_t parts;      /* into which the columns are cut */
     int thread_bits;
+    bool plain; /* so is the tile, as far as is known yet */
 } ef_softmax_planner;
 
 static inline int64_t ef_tile_rows(const ef_softmax_layout *layout) {
@@ -33,6 +34,16 @@ static inline int64_t ef_tile_columns(const ef_softmax_layout *layout) {
 /* The greatest b for which 2^b is at most `count`, or 0. */
 static inline int ef_floor_bits(int64_t count) {
     return 63 - __builtin_clzll((uint64_t)ef_max(count, 1));
+}
+
+/* The greatest power of two, up to `most`, that divides `count`. */
+static inline int64_t ef_alignment(int64_t count, int64_t most) {
+    return INT64_C(1) << __builtin_ctzll((uint64_t)(count | most));
+}
+
+/* The least number from `least` on that is congruent to `like`, modulo a power of two. */
+static inline int64_t ef_congruent(int64_t least, int64_t like, int64_t modulus) {
+    return least + ((like - least) & (modulus - 1));
 }
 
 /* First: chooses the direction of the lines, and the leader. */

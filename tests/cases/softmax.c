@@ -1,5 +1,6 @@
 #include "cases.h"
 
+#define BOTH_WAYS "softmax{ y lse,_backward y dy dx}"
 #define AXES " A=2 {M=9 N=136,M=37 N=51} x[AMN] axis={-1,1}"
 
 const char *const softmax_cases[] = {
@@ -81,6 +82,21 @@ const char *const softmax_cases[] = {
     "softmax_backward" BOTH AXES " lse_is_given {,x:omit y} {,log} {,scale=0.5 mask dbias} dy "
     "{dx,dgiven_lse,dx:add dgiven_lse:add}",
     "softmax_backward" BOTH " {M=0 N=5,M=5 N=0} x[NM] axis=0 bias[N1] lse dy dx dbias",
+
+    /* Dense rows that end within a vector: every size of a thread's share, and of a team. */
+    BOTH_WAYS BOTH " M=67 N={17,18,19,25,26,27,34,35,49,51,65,67,129,257,515,1027,2049,2051}",
+    BOTH_WAYS BOTH " M=5 N={4095,4097,4099,4104}",
+    "softmax" EVERY " M=1031 N={2,3,4,5,6,16} {y,y log,x:shift y:shift,y:@x}",
+    "softmax_backward" EVERY
+    " M=1031 N={2,3,4,5,6,16} {y dx,y dx:@dy log,x:omit y:shift dy:shift dx:shift} dy",
+    "softmax" BOTH " M=67 N={33,34,1025} {x:shift y:shift,x:mask y zero_masked_rows,} lse",
+
+    /* Lines that start anywhere in a sector: whole, in tiles that overlap, and in place. */
+    BOTH_WAYS BOTH " A=2 N={33,65,130} M={5,33,127,255,257,258,260,264,391} x[ANM] axis=1",
+    "softmax" BOTH
+    " A=2 N={40,700} M={257,264} x[ANM]{ y:@x,:shift y:shift,:mask y,:flip y:flip} axis=1 lse",
+    "softmax_backward" BOTH " A=2 N={40,700} M={257,264} x[ANM] axis=1 {y dx:@dy,lse dlse dx "
+                            "log,lse_is_given dx dgiven_lse:add} dy",
     NULL,
 };
 
@@ -94,5 +110,10 @@ const char *const large_softmax_cases[] = {
     "mask}",
     "softmax_backward bf16 {A=1 N=2100 M=2056,A=130 N=4096 M=8,A=3 N=21 M=65536,A=33 N=131072 M=1} "
     "x[ANM] axis=1 {y,lse} dy dx",
+    BOTH_WAYS " bf16 {A=9 N=1100 M=1025,A=160 N=256 M=257,A=600 N=256 M=65} x[ANM] axis=1",
+    BOTH_WAYS BOTH " N={2500,5200} M=1027 x[NM] axis=0",
+    "softmax{ y:@x, y bias[M],_backward lse dy dlse dx:@dy} bf16 N=5200 M=1027 x[NM] axis=0 lse",
+    BOTH_WAYS " bf16 {M=13 N=1048577,M=2000 N=5001}",
+    BOTH_WAYS " f32 N=7500001",
     NULL,
 };

@@ -1,6 +1,8 @@
 // Softmax, log-softmax and log-sum-exp; core/problem.h has the formulas.
+#include "cuda/kernels/softmax_across.cuh"
+#include "cuda/kernels/softmax_along.cuh"
 #include "cuda/kernels/softmax_block.cuh"
-#include "cuda/kernels/softmax_registers.cuh"
+#include "cuda/kernels/softmax_staged.cuh"
 #include "cuda/kernels/statistics.cuh"
 
 // exp(scale * difference) is exp_at_rate(difference, rate_for(scale)).
@@ -68,9 +70,13 @@ template <typename TileElement> struct Softmax {
         return ::merge(a, b, value_of<Real>(p.late_scale));
     }
 
-    static __device__ __forceinline__ Sum shuffle(Sum sum, int distance) {
-        return {__shfl_xor_sync(~0u, sum.maximum, distance),
-                __shfl_xor_sync(~0u, sum.sum, distance)};
+    static __device__ __forceinline__ Sum merge_lanes(const Parameters &p, Sum own, Lanes lanes) {
+        Real maximum[] = {own.maximum};
+        lanes.maximize(maximum);
+        Real sum[] = {own.sum * exponential((own.maximum - base_of(maximum[0])) *
+                                            value_of<Real>(p.late_scale))};
+        lanes.add(sum);
+        return {maximum[0], sum[0]};
     }
 
     static __device__ __forceinline__ void settle(const Parameters &p, Sum sum, Terms &terms) {
@@ -168,3 +174,17 @@ LONG_SHARES_KERNEL(ef_softmax_rows_long_bf16, Softmax, __nv_bfloat16)
 LONG_SHARES_KERNEL(ef_softmax_rows_long_f16, Softmax, __half)
 LONG_SHARES_KERNEL(ef_softmax_rows_long_f32, Softmax, float)
 ANY_ROWS_KERNEL(ef_softmax_rows_any, Softmax)
+
+STAGED_KERNEL(ef_softmax_staged_bf16, Softmax, __nv_bfloat16)
+STAGED_KERNEL(ef_softmax_staged_f16, Softmax, __half)
+STAGED_KERNEL(ef_softmax_staged_f32, Softmax, float)
+
+ALONG_KERNEL(ef_softmax_along_bf16, Softmax, __nv_bfloat16)
+ALONG_KERNEL(ef_softmax_along_f16, Softmax, __half)
+ALONG_KERNEL(ef_softmax_along_f32, Softmax, float)
+
+ACROSS_KERNEL(ef_softmax_across_bf16, Softmax, __nv_bfloat16)
+ACROSS_KERNEL(ef_softmax_across_f16, Softmax, __half)
+ACROSS_KERNEL(ef_softmax_across_f32, Softmax, float)
+
+MERGE_KERNEL(ef_softmax_merge, Softmax)

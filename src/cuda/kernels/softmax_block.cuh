@@ -4,7 +4,7 @@
 //     Terms prepare(p, row)                  the terms that are known before the sum
 //     void summarize(p, share, terms, sums)  the sums of a team's lanes within one warp
 //     Sum merge(p, a, b)                     that of two parts of a row
-//     Sum shuffle(sum, distance)             that of another lane
+//     Sum merge_lanes(p, sum, lanes)         that of the parts in neighbouring lanes
 //     void settle(p, sum, terms)             completes the terms
 //     void record(p, sum, row)               writes the outputs that are per row
 //     void apply(p, share, terms)            turns x into the result
@@ -15,20 +15,13 @@
 #ifndef EF_CUDA_KERNELS_SOFTMAX_BLOCK_CUH
 #define EF_CUDA_KERNELS_SOFTMAX_BLOCK_CUH
 
+#include "cuda/kernels/softmax_conversions.cuh"
 #include "cuda/kernels/softmax_meeting.cuh"
-#include "cuda/kernels/softmax_teams.cuh"
 
-__device__ __forceinline__ int rows_abreast(const Parameters &p) {
-    return p.teams.method == EF_SWEEP_ACROSS ? EF_SOFTMAX_ABREAST : 1;
-}
-
-__device__ __forceinline__ int count_rows(const Parameters &p) {
-    return p.teams.count * rows_abreast(p);
-}
+__device__ __forceinline__ int count_rows(const Parameters &p) { return p.teams.count; }
 
 __device__ __forceinline__ Row find_row(const Parameters &p, int index) {
-    const int entry = entry_of(p.teams, index >> __ffs(rows_abreast(p)) - 1);
-    const int row = index - entry * p.teams.per_entry * rows_abreast(p);
+    const int entry = index / p.teams.per_entry, row = index - entry * p.teams.per_entry.value;
     return {entry, row, entry < tile.batch && row < (p.layout.across ? tile.length : tile.lines)};
 }
 
@@ -48,12 +41,8 @@ template <typename Operation> struct Block {
         return shared_at<Sum>(p.warp_sums_at) + warp * count_rows(p);
     }
 
-    __device__ __forceinline__ int warps_in_team() const {
-        return 1 << max(p.teams.first_bit + p.teams.rank_bits - 5, 0);
-    }
-
     __device__ __forceinline__ bool leads_lanes(const Lanes &lanes) const {
-        return (fresh_thread() & lanes.end - lanes.first) == 0;
+        return (fresh_thread() & lanes.count - 1) == 0;
     }
 
     __device__ __forceinline__ void prepare() const {
@@ -65,41 +54,18 @@ template <typename Operation> struct Block {
     }
 
     template <int Rows>
-    __device__ __forceinline__ void read_terms(int row, Terms (&own)[Rows]) const {
+    __device__ __forceinline__ void read_terms(const int (&row)[Rows], Terms (&own)[Rows]) const {
 #pragma unroll
-        for (int j = 0; j < Rows; j++) own[j] = terms()[row + j];
-    }
-
-    // The tile is one aligned run of rows. Those past its last are worked on too, and never stored.
-    template <int Length> __device__ __forceinline__ void finish_short_rows() const {
-        constexpr int size = vector_width<Element>;
-        const int end = tile.batch * tile.lines * Length, base = tile_address();
-#pragma unroll 1
-        for (int at = fresh_thread() * size; at < end; at += p.threads * size) {
-            const Handful<Element, size, 1> handful = {
-                shared_pointer<Element>(base + at * sizeof(Element)), 0, 1};
-            Real own[size], other[size] = {};
-            handful.load(own);
-            if constexpr (Operation::inputs == 2) handful.load(other, 0, p.layout.size);
-#pragma unroll
-            for (int i = 0; i < size; i += Length) {
-                const HeldRow<Real, Length> row = {own + i, other + i};
-                Operation::finish(p, row, row, Terms{});
-            }
-            handful.store(own);
-        }
+        for (int j = 0; j < Rows; j++) own[j] = terms()[row[j]];
     }
 
     __device__ __forceinline__ void finish_held() const {
-        if constexpr (sizeof(Element) == 2) {
-            if (p.teams.method == EF_HOLD_ROWS)
-                return p.layout.length == 2 ? finish_short_rows<2>() : finish_short_rows<4>();
-        }
         const auto visit = [&](const auto &share, const auto &handful) {
             Terms own = {};
-            if (p.prepares) own = terms()[share.row];
+            if (p.prepares) own = terms()[share.row[0]];
             const Sum sum = Operation::finish(p, share, handful, own);
-            if (p.records && share.count && leads_lanes(share.lanes)) warp_sums(0)[share.row] = sum;
+            if (p.records && share.count && leads_lanes(share.lanes))
+                warp_sums(0)[share.row[0]] = sum;
         };
 
         if (p.teams.method == EF_HOLD_SINGLES)
@@ -110,45 +76,24 @@ template <typename Operation> struct Block {
     }
 
     __device__ __forceinline__ void summarize(bool resumes) const {
-        Sum *const sums = warp_sums(fresh_thread() / warp_threads & warps_in_team() - 1);
         for_each_sweep<Element>(p, [&](const auto &share) {
             constexpr int rows = std::decay_t<decltype(share)>::rows;
             Terms own[rows] = {};
             Sum found[rows];
             if (p.prepares) read_terms(share.row, own);
             Operation::summarize(p, share, own, found);
-            if (!leads_lanes(share.lanes) || share.row == count_rows(p)) return;
+            if (!leads_lanes(share.lanes)) return;
 #pragma unroll
-            for (int j = 0; j < rows; j++)
-                sums[share.row + j] =
-                    resumes ? Operation::merge(p, sums[share.row + j], found[j]) : found[j];
+            for (int j = 0; j < rows; j++) {
+                if (share.row[j] == count_rows(p)) continue;
+                Sum &sum = warp_sums(share.partial_sum[j])[share.row[j]];
+                sum = resumes ? Operation::merge(p, sum, found[j]) : found[j];
+            }
         });
-    }
-
-    // Calls take(row, sum) in one thread for each row, with the sum of its `count` parts.
-    template <typename Fetch, typename Take>
-    __device__ __forceinline__ void merge_rows(int count, Fetch fetch, Take take) const {
-        const int bits = p.teams.merge_bits, lane = fresh_thread() & (1 << bits) - 1;
-        const int lead = fresh_thread() % warp_threads >> bits;
-#pragma unroll 1
-        for (int row = fresh_thread() >> bits; row - lead < count_rows(p);
-             row += p.threads >> bits) {
-            const int own = min(row, count_rows(p) - 1);
-            Sum sum = {};
-            if (lane < count) sum = fetch(own, lane);
-#pragma unroll 2
-            for (int part = lane + (1 << bits); part < count; part += 1 << bits)
-                sum = Operation::merge(p, sum, fetch(own, part));
-#pragma unroll 1
-            for (int distance = 1; distance < min(count, 1 << bits); distance *= 2)
-                sum = Operation::merge(p, sum, Operation::shuffle(sum, distance));
-            if (lane == 0 && row == own) take(row, sum);
-        }
     }
 
     // Merges the sums of the warps and of the other blocks, and derives all that depends on them.
     __device__ __forceinline__ void settle() const {
-        const auto from_warps = [&](int row, int warp) { return warp_sums(warp)[row]; };
         const auto conclude = [&](int index, Sum sum) {
             const Row row = find_row(p, index);
             if (p.records && tile.part == 0 && row.exists) Operation::record(p, sum, row);
@@ -158,16 +103,8 @@ template <typename Operation> struct Block {
             Operation::settle(p, sum, own);
             terms()[index] = own;
         };
-        if (p.meeting == EF_MEET_NEVER) return merge_rows(warps_in_team(), from_warps, conclude);
-
-        const Meeting<Sum> meeting = {p, count_rows(p)};
-        meeting.begin();
-        merge_rows(warps_in_team(), from_warps, [&](int row, Sum sum) { meeting.post(row, sum); });
-        const Sum *const posted = meeting.sums();
-        meeting.wait();
-        merge_rows(
-            p.parts.value, [&](int row, int part) { return posted[part * count_rows(p) + row]; },
-            conclude);
+        merge_band<Operation>(p, Meeting<Sum>{p, count_rows(p), tile.part, tile.jobs_done},
+                              conclude);
     }
 
     __device__ __forceinline__ void apply() const {
@@ -189,18 +126,19 @@ template <typename Operation> struct Block {
         if constexpr (sizeof(Element) < 8) {
             if (holds) finish_held();
         }
-        if (!holds && p.sums && tile.ahead >= 0) summarize(!tile.starts_job);
+        if (!holds && p.sums && tile.ahead >= 0 && p.meeting != EF_MET_EARLIER)
+            summarize(!tile.starts_job);
         if (tile.ahead > 0) return;
         if (tile.ahead == 0 && (holds ? p.records : p.sums)) {
             __syncthreads(); // the warps' sums are there
             settle();
             __syncthreads(); // and so are the terms
         }
-        if (!has(p, EF_SOFTMAX_RESULT)) return;
+        if (!has(p, EF_SOFTMAX_RESULT) || p.meeting == EF_MEET_LATER) return;
         if (!holds) apply();
         if (p.layout.direct) return;
         __syncthreads(); // threads store results that others computed
-        if (tile.lines > 0 && tile.length > 0) store_result<Element>(p);
+        if (tile.lines > 0 && tile.length > 0) store_result<Element, Operation::inputs>(p);
     }
 };
 

@@ -1,6 +1,8 @@
 // The gradient of softmax, log-softmax and log-sum-exp; core/problem.h has the formulas.
+#include "cuda/kernels/softmax_across.cuh"
+#include "cuda/kernels/softmax_along.cuh"
 #include "cuda/kernels/softmax_block.cuh"
-#include "cuda/kernels/softmax_registers.cuh"
+#include "cuda/kernels/softmax_staged.cuh"
 #include "cuda/kernels/statistics.cuh"
 
 template <typename TileElement> struct Gradient {
@@ -96,8 +98,10 @@ template <typename TileElement> struct Gradient {
 
     static __device__ __forceinline__ Sum merge(const Parameters &, Sum a, Sum b) { return a + b; }
 
-    static __device__ __forceinline__ Sum shuffle(Sum sum, int distance) {
-        return __shfl_xor_sync(~0u, sum, distance);
+    static __device__ __forceinline__ Sum merge_lanes(const Parameters &, Sum own, Lanes lanes) {
+        Real sum[] = {own};
+        lanes.add(sum);
+        return sum[0];
     }
 
     static __device__ __forceinline__ void settle(const Parameters &p, Sum sum, Terms &terms) {
@@ -149,3 +153,17 @@ SHORT_SHARES_KERNEL(ef_softmax_gradient_rows_bf16, Gradient, __nv_bfloat16, 4)
 SHORT_SHARES_KERNEL(ef_softmax_gradient_rows_f16, Gradient, __half, 4)
 SHORT_SHARES_KERNEL(ef_softmax_gradient_rows_f32, Gradient, float, 4)
 ANY_ROWS_KERNEL(ef_softmax_gradient_rows_any, Gradient)
+
+STAGED_KERNEL(ef_softmax_gradient_staged_bf16, Gradient, __nv_bfloat16)
+STAGED_KERNEL(ef_softmax_gradient_staged_f16, Gradient, __half)
+STAGED_KERNEL(ef_softmax_gradient_staged_f32, Gradient, float)
+
+ALONG_KERNEL(ef_softmax_gradient_along_bf16, Gradient, __nv_bfloat16)
+ALONG_KERNEL(ef_softmax_gradient_along_f16, Gradient, __half)
+ALONG_KERNEL(ef_softmax_gradient_along_f32, Gradient, float)
+
+ACROSS_KERNEL(ef_softmax_gradient_across_bf16, Gradient, __nv_bfloat16)
+ACROSS_KERNEL(ef_softmax_gradient_across_f16, Gradient, __half)
+ACROSS_KERNEL(ef_softmax_gradient_across_f32, Gradient, float)
+
+MERGE_KERNEL(ef_softmax_gradient_merge, Gradient)

@@ -4,14 +4,30 @@
 #define EF_CUDA_KERNELS_SOFTMAX_MEETING_CUH
 
 #include "cuda/kernels/hopper_ptx.cuh"
-#include "cuda/kernels/softmax_tile.cuh"
+#include "cuda/kernels/softmax_teams.cuh"
 
 // A cluster has one job, so this is used once.
 __shared__ uint64_t sums_arrived;
 
+#if __CUDA_ARCH__ >= 900
+// As send_word, for two.
+__device__ __forceinline__ void send_words(uint32_t address, uint64_t words, uint32_t barrier,
+                                           int rank) {
+    asm volatile(
+        "{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %3;"
+        "  mapa.shared::cluster.u32 done, %2, %3;"
+        "  st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [to], %1, [done]; }" ::"r"(
+            address),
+        "l"(words), "r"(barrier), "r"(rank)
+        : "memory");
+}
+#endif
+
 template <typename Sum> struct Meeting {
     const Parameters &p;
-    int rows;
+    int rows, part;
+    uint32_t jobs_done;          // by this block
+    uint32_t block = blockIdx.x; // its place among the mailboxes
 
     // At the start of the kernel, with the whole block.
     __device__ __forceinline__ void open() const {
@@ -39,34 +55,105 @@ template <typename Sum> struct Meeting {
     __device__ __forceinline__ Sum *sums() const {
         if (p.meeting == EF_MEET_IN_CLUSTER) return shared_at<Sum>(p.block_sums_at);
         return static_cast<Sum *>(p.mailboxes) +
-               (tile.jobs_done % 2 * p.blocks + blockIdx.x - tile.part) * rows;
+               size_t(jobs_done % 2 * p.blocks + block - part) * rows;
     }
 
-    __device__ __forceinline__ void post(int row, Sum sum) const {
-        const int index = tile.part * rows + row;
+    // To one block of the cluster.
+    __device__ __forceinline__ void send(int row, Sum sum, int rank) const {
 #if __CUDA_ARCH__ >= 900
-        if (p.meeting == EF_MEET_IN_CLUSTER) {
-            const uint32_t place = shared_address(shared_at<Sum>(p.block_sums_at) + index);
-            uint32_t words[sizeof(Sum) / 4];
-            memcpy(words, &sum, sizeof sum);
-#pragma unroll 1
-            for (int rank = 0; rank < int(p.parts.value); rank++)
+        const uint32_t place = shared_address(shared_at<Sum>(p.block_sums_at) + part * rows + row);
+        uint64_t words[(sizeof(Sum) + 7) / 8] = {};
+        memcpy(words, &sum, sizeof sum);
+        if (sizeof(Sum) == 4) send_word(place, words[0], shared_address(&sums_arrived), rank);
 #pragma unroll
-                for (int i = 0; i < sizeof(Sum) / 4; i++)
-                    send_word(place + 4 * i, words[i], shared_address(&sums_arrived), rank);
+        for (int i = 0; i < int(sizeof(Sum) / 8); i++)
+            send_words(place + 8 * i, words[i], shared_address(&sums_arrived), rank);
+#endif
+    }
+
+    __device__ __forceinline__ void wait_for_cluster() const {
+#if __CUDA_ARCH__ >= 900
+        barrier_wait(shared_address(&sums_arrived), 0);
+#endif
+    }
+
+    // With each of 2^bits neighbouring threads that have the sum.
+    __device__ __forceinline__ void post(int row, Sum sum, int bits) const {
+        const int lane = fresh_thread() & (1 << bits) - 1;
+        if (p.meeting != EF_MEET_IN_CLUSTER) {
+            if (lane == 0) sums()[part * rows + row] = sum;
             return;
         }
-#endif
-        sums()[index] = sum;
+#pragma unroll 1
+        for (int rank = lane; rank < int(p.parts.value); rank += 1 << bits) send(row, sum, rank);
     }
 
     __device__ __forceinline__ void wait() const {
-#if __CUDA_ARCH__ >= 900
-        if (p.meeting == EF_MEET_IN_CLUSTER) return barrier_wait(shared_address(&sums_arrived), 0);
-#endif
+        if (p.meeting == EF_MEET_IN_CLUSTER) return wait_for_cluster();
         const uint32_t parts = p.parts.value;
-        meet_blocks(p.counters + blockIdx.x / parts, (tile.jobs_done + 1) * parts);
+        meet_blocks(p.counters + blockIdx.x / parts, (jobs_done + 1) * parts);
     }
 };
+
+// Calls take(row, sum, leads) in 2^merge_bits threads for each of the tile's rows. `sums` is
+// [count][row].
+template <typename Operation, typename Sum, typename Take>
+__device__ __forceinline__ void merge_rows(const Parameters &p, const Sum *sums, int count,
+                                           Take take) {
+    const int rows = p.teams.count, bits = p.teams.merge_bits,
+              lane = fresh_thread() & (1 << bits) - 1;
+    const int lead = fresh_thread() % warp_threads >> bits;
+#pragma unroll 1
+    for (int row = fresh_thread() >> bits; row - lead < rows; row += p.threads >> bits) {
+        const int own = min(row, rows - 1);
+        Sum sum = {};
+        if (lane < count) sum = sums[lane * rows + own];
+#pragma unroll 2
+        for (int part = lane + (1 << bits); part < count; part += 1 << bits)
+            sum = Operation::merge(p, sum, sums[part * rows + own]);
+        if (bits > 0) sum = Operation::merge_lanes(p, sum, Lanes{1 << bits});
+        if (row == own) take(row, sum, lane == 0);
+    }
+}
+
+// From the block's partial sums to those of whole rows. Calls conclude(row, sum) in one thread for
+// each, unless that is left to another launch.
+template <typename Operation, typename Sum, typename Conclude>
+__device__ __forceinline__ void merge_band(const Parameters &p, const Meeting<Sum> &meeting,
+                                           Conclude conclude) {
+    const Sum *sums = shared_at<Sum>(p.warp_sums_at);
+    int count = p.teams.partial_sums;
+    if (p.meeting != EF_MEET_NEVER) {
+        meeting.begin();
+        if (p.meeting != EF_MET_EARLIER) {
+            merge_rows<Operation>(p, sums, count, [&](int row, Sum sum, bool) {
+                meeting.post(row, sum, p.teams.merge_bits);
+            });
+            if (p.meeting == EF_MEET_LATER) return;
+            meeting.wait();
+        }
+        sums = meeting.sums();
+        count = p.meeting == EF_MET_EARLIER ? 1 : p.parts.value;
+    }
+    merge_rows<Operation>(p, sums, count, [&](int row, Sum sum, bool leads) {
+        if (leads) conclude(row, sum);
+    });
+}
+
+// Between EF_MEET_LATER and EF_MET_EARLIER. A block leaves a band's sums in its first mailbox.
+template <typename Operation> __device__ __forceinline__ void merge_mailboxes(const Parameters &p) {
+    using Sum = typename Operation::Sum;
+    Sum *const sums = static_cast<Sum *>(p.mailboxes) + blockIdx.x * p.parts.value * p.teams.count;
+    join_stream_order();
+    merge_rows<Operation>(p, sums, p.parts.value, [&](int row, Sum sum, bool leads) {
+        if (leads) sums[row] = sum;
+    });
+}
+
+#define MERGE_KERNEL(name, Operation)                                                              \
+    extern "C" __global__ void __launch_bounds__(EF_SOFTMAX_MERGING_THREADS)                       \
+        name(const __grid_constant__ Parameters p) {                                               \
+        merge_mailboxes<Operation<float>>(p);                                                      \
+    }
 
 #endif

@@ -5,7 +5,8 @@
  * columns, or the rows if the tile lies `across` them. The matrices are transposed to match, so
  * that their rows are the lines.
  *
- * The kernels that hold rows in registers have no tile, and take each row as a job. */
+ * A tile is plain if every operand is copied and no thread has more than one share of it. The
+ * kernels for rows in registers, staged or not, need little of this, and take each row as a job. */
 #ifndef EF_CUDA_KERNELS_SOFTMAX_PARAMETERS_H
 #define EF_CUDA_KERNELS_SOFTMAX_PARAMETERS_H
 
@@ -13,22 +14,28 @@
 
 enum {
     EF_SOFTMAX_MAX_THREADS = 256,
-    EF_SOFTMAX_RESIDENT_THREADS = 1024, /* on a multiprocessor, as far as registers go */
-    EF_SOFTMAX_HELD = 32,               /* elements in a thread's registers, over all the inputs */
-    EF_SOFTMAX_HELD_FROM_TILE = 16,     /* of each input, if they come from a tile */
-    EF_SOFTMAX_ABREAST = 4,             /* rows of a team in EF_SWEEP_ACROSS */
-    EF_SOFTMAX_TERMS = 3,               /* numbers per row that its results are computed from */
+    EF_SOFTMAX_ROW_THREADS = 128, /* in a block of whole rows, unless a team needs more */
+    EF_SOFTMAX_MERGING_THREADS = 1024,
+    EF_SOFTMAX_RESIDENT_THREADS = 768, /* on a multiprocessor, as far as registers go */
+    EF_SOFTMAX_HELD = 32,              /* elements in a thread's registers, over all the inputs */
+    EF_SOFTMAX_HELD_FROM_TILE = 16,    /* of each input, if they come from a tile */
+    EF_SOFTMAX_ABREAST = 4,            /* rows of a lane in EF_SWEEP_ACROSS */
+    EF_SOFTMAX_CONVERTED = 16, /* elements that a thread converts at once, over all inputs */
+    EF_SOFTMAX_TERMS = 3,      /* numbers per row that its results are computed from */
 };
+
+/* A store that fills a sector in part costs as much as several whole ones. */
+enum { EF_SECTOR_BYTES = 32 };
 
 /* How a team of threads goes through its row. A sweep reads shared memory once per pass. Otherwise
  * the team, which is then within a warp, holds the whole row in its registers. */
 typedef enum ef_softmax_method {
-    EF_SWEEP_SINGLES,
-    EF_SWEEP_VECTORS, /* aligned ones along the row, padded at its ends */
+    EF_SWEEP_SINGLES, /* along the row */
+    EF_SWEEP_ALONG,   /* aligned vectors of the row, padded at its ends */
     EF_SWEEP_ACROSS,  /* vectors of neighbouring rows */
     EF_HOLD_SINGLES,
     EF_HOLD_VECTORS,
-    EF_HOLD_ROWS, /* of 2 or 4 16-bit elements: each thread takes a vector of them */
+    EF_HOLD_ROWS, /* staged ones of a few 16-bit elements: each thread takes several */
 } ef_softmax_method;
 
 /* How the blocks that share a row, each with a part of it, learn each other's sums. */
@@ -36,6 +43,10 @@ typedef enum ef_softmax_meeting {
     EF_MEET_NEVER,
     EF_MEET_IN_CLUSTER,
     EF_MEET_IN_MEMORY,
+    /* In three launches: the first only posts, the second merges, and the third reads the tiles
+     * again. */
+    EF_MEET_LATER,
+    EF_MET_EARLIER,
 } ef_softmax_meeting;
 
 /* Of a thread's index, the lowest bits choose a place in a line, the next a line, and the rest a
@@ -51,26 +62,43 @@ typedef struct ef_softmax_layout {
     int32_t joined; /* 1: a batch entry's lines follow each other; 2: so do the entries */
 
     /* The slots in `copied` move as they are, 16 bytes at a time. For that, each element lies as
-     * far past 16 bytes in shared memory as it does in the leader. The others are converted. */
+     * far into a vector in shared memory as it does in the leader. The others are converted. */
     int32_t leader;
     uint32_t copied;
 
+    /* Neighbouring tiles across the rows both compute this many of them. Each can then store whole
+     * sectors only, wherever a line starts. */
+    int32_t overlap;
+
     ef_line_threads copiers, converters;
     bool ragged; /* some line starts or ends within 16 bytes */
+    bool led;    /* there is a leader */
     bool across;
-    bool
-        direct; /* threads store whole vectors of the result themselves, and not through the tile */
+    bool direct; /* whole vectors of the result are stored from registers, not through the tile */
 } ef_softmax_layout;
 
-/* Of a thread's index, `rank_bits` bits from `first_bit` on give its rank in a team, and the others
- * the team. Teams take the tile's rows, or vectors of them, in turn. */
+/* For dividends whose product with the value is under 2^31. */
+typedef struct ef_small_divisor {
+    int32_t value;
+    uint32_t reciprocal; /* 2^31 / value, rounded up */
+} ef_small_divisor;
+
+/* A team is 2^rank_bits neighbouring threads. Teams take the tile's rows in turn.
+ *
+ * EF_SWEEP_ACROSS has no teams. The first `partial_sums` lines of a batch entry, with the gaps
+ * between them, are a whole number of vectors, called lanes. A thread takes one of those and all
+ * that are that many lines further on. They lie across the same rows, wherever the lines start.
+ * In a plain tile whose lines lie apart, each of those lines has 2^rank_bits threads. */
 typedef struct ef_softmax_teams {
     ef_softmax_method method;
-    int32_t first_bit, rank_bits;
-    int32_t count, per_entry;      /* rows or vectors: in a full tile, and in a batch entry of it */
-    uint32_t per_entry_reciprocal; /* 2^31 / per_entry, rounded up */
-    int32_t held;                  /* the most elements of a row that a thread holds */
-    int32_t merge_bits;            /* 2^this lanes merge the sums of one row */
+    int32_t rank_bits;
+    int32_t count;              /* of rows in a full tile */
+    ef_small_divisor per_entry; /* and in a batch entry of it */
+    ef_small_divisor lanes, line_pitch;
+    int32_t held;         /* the most elements of a row that a thread holds */
+    int32_t spacing_bits; /* between the staged rows of a warp */
+    int32_t partial_sums; /* of each row, within the block */
+    int32_t merge_bits;   /* 2^this threads merge them */
 } ef_softmax_teams;
 
 /* In both precisions, since a conversion from f64 is slow. */
@@ -91,12 +119,12 @@ typedef struct ef_softmax_parameters {
     ef_divisor parts, row_tiles;
     ef_softmax_meeting meeting;
     uint32_t *counters; /* for EF_MEET_IN_MEMORY: one for each `parts` blocks, starting at 0 */
-    void *mailboxes;    /* likewise: two for each block, with room for a sum of each row */
+    void *mailboxes;    /* a sum of each row: two for each block, or one for EF_MEET_LATER */
 
     const char *ends[2]; /* past the highest element of x, and of dy */
 
     /* In bytes of shared memory: the starts of batch entries, if there are further axes; each
-     * row's terms; its sum in each warp; and that in the block. */
+     * row's terms; its partial sums; and those of the blocks of a cluster. */
     int32_t starts_at, terms_at, warp_sums_at, block_sums_at;
 
     ef_factor scale;      /* applied as x is converted */

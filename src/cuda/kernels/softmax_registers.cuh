@@ -3,6 +3,7 @@
 #ifndef EF_CUDA_KERNELS_SOFTMAX_REGISTERS_CUH
 #define EF_CUDA_KERNELS_SOFTMAX_REGISTERS_CUH
 
+#include "cuda/kernels/softmax_conversions.cuh"
 #include "cuda/kernels/softmax_teams.cuh"
 #include "cuda/kernels/statistics.cuh"
 
@@ -13,13 +14,13 @@ struct Team {
     template <typename Reduce>
     __device__ __forceinline__ void reduce(float (&value)[1], float *of_warps,
                                            Reduce within) const {
-        within(Lanes{1, min(1 << bits, warp_threads)});
+        within(Lanes{min(1 << bits, warp_threads)});
         if (1 << bits <= warp_threads) return;
         const int warps = (1u << bits) / warp_threads, warp = threadIdx.x / warp_threads;
         if (threadIdx.x % warp_threads == 0) of_warps[warp] = value[0];
         __syncthreads();
         value[0] = of_warps[warp & -warps | threadIdx.x & warps - 1];
-        within(Lanes{1, warps});
+        within(Lanes{warps});
     }
 
     __device__ __forceinline__ void add(float (&value)[1]) const {
@@ -143,6 +144,15 @@ template <bool Backward, int Size = EF_SOFTMAX_HELD / (Backward ? 2 : 1)> struct
     }
 };
 
+template <typename Operation, typename Elements>
+__device__ __forceinline__ void finish_share(const Parameters &p, const Member &me,
+                                             const Elements &elements) {
+    typename Operation::Terms terms = {};
+    if (Operation::inputs == 2 && p.prepares && me.exists) terms = Operation::prepare(p, me);
+    const auto sum = Operation::finish(p, me, elements, terms);
+    if (p.records && me.exists && me.rank == 0) Operation::record(p, sum, me);
+}
+
 template <typename Operation, typename Vectors>
 __device__ __forceinline__ void finish_row(const Parameters &p) {
     Member me;
@@ -157,11 +167,7 @@ __device__ __forceinline__ void finish_row(const Parameters &p) {
         me.batch = batch;
     }
     join_stream_order();
-
-    typename Operation::Terms terms = {};
-    if (Operation::inputs == 2 && p.prepares && me.exists) terms = Operation::prepare(p, me);
-    const auto sum = Operation::finish(p, me, Vectors{p, me}, terms);
-    if (p.records && me.exists && me.rank == 0) Operation::record(p, sum, me);
+    finish_share<Operation>(p, me, Vectors{p, me});
 }
 
 // Short shares have a kernel of their own, since they need more threads to keep as many bytes in

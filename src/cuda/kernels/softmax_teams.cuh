@@ -4,11 +4,17 @@
 
 #include "cuda/kernels/softmax_tile.cuh"
 
-// Where results skip the tile: the vectors from `first` up to `end` go straight to global memory.
+// Where results skip the tile: vector k goes straight to global memory if it is from `first` up to
+// `end`, and bit k % 4 of `wanted` is set.
 struct Outlet {
     char *address; // of vector 0
     int step;      // in bytes
     int first, end;
+    uint32_t wanted; // its four bits repeat
+
+    __device__ __forceinline__ bool takes(int k) const {
+        return k < end && (k > 0 || first <= 0) && wanted >> k & 1;
+    }
 
     template <typename Element> __device__ __forceinline__ Element *at(int vector) const {
         char *const found = address + int64_t(step) * vector;
@@ -20,6 +26,7 @@ struct Outlet {
         address += int64_t(step) * vectors;
         first -= vectors;
         end -= vectors;
+        if (vectors % 4) wanted = __funnelshift_r(wanted, wanted, vectors);
     }
 };
 
@@ -55,7 +62,7 @@ template <typename Element, int Width, int Count, int Sure = Count> struct Handf
 #pragma unroll
         for (int k = 0; k < Count; k++) {
             const Item rounded = Item::rounding(values + k * Width);
-            if (Width > 1 && k < outlet.end && (k > 0 || outlet.first <= 0))
+            if (Width > 1 && outlet.takes(k))
                 rounded.store(outlet.at<Element>(k));
             else if (exists(k))
                 rounded.store(first + k * step);
@@ -100,15 +107,15 @@ template <typename Real, int Size> struct HeldRow {
     }
 };
 
-// The lanes of a warp that are in one team differ in these bits.
+// The neighbouring lanes of a warp that are in one team.
 struct Lanes {
-    int first, end; // as distances
+    int count;
 
     // Gives each of them the same results. The whole warp must call it.
     template <typename Real, int Count, typename Combine>
     __device__ __forceinline__ void reduce(Real (&values)[Count], Combine combine) const {
 #pragma unroll 1
-        for (int distance = first; distance < end; distance *= 2) {
+        for (int distance = 1; distance < count; distance *= 2) {
 #pragma unroll
             for (Real &value : values)
                 value = combine(value, __shfl_xor_sync(~0u, value, distance));
@@ -131,23 +138,45 @@ template <typename Element, int Width, bool Across> struct Share {
     static constexpr int width = Width, rows = Across ? Width : 1;
     Element *first;
     int step, count;
-    int row; // the first, among the tile's
+    int place;             // of its first vector, within its line
+    int row[rows];         // among the tile's, or the number of those if there is none
+    int partial_sum[rows]; // which of each row's it contributes to
     Lanes lanes;
     Outlet outlet;
     int lacking[2]; // elements before the row in its first vector, and after it in its last
 
+    bool early; // its first vector is taken before those of the other members
+
+    // Has its whole vectors of results stored straight into the row that starts at `row_start`. If
+    // that is in the second vector of a sector, ranks are `skewed` by one: the last thread takes
+    // that vector early, and the others then store whole sectors together.
+    __device__ __forceinline__ void let_out(Element *row_start, bool skewed) {
+        outlet = {reinterpret_cast<char *>(row_start + place), step * int(sizeof(Element)),
+                  lacking[0] > 0, count - (lacking[1] > 0), ~0u};
+        early = skewed && place <= 0 && count > 0;
+    }
+
     // Calls visit(handful) on all of it, in order.
     template <typename Visit> __device__ __forceinline__ void sweep(Visit visit) const {
-        constexpr int items = Width == 8 ? 2 : 4;
+        constexpr int items = Width == 1 ? 4 : 16 / Width;
         Element *at = first;
         Outlet out = outlet;
+        // Each direction needs only one of the outlet's tests.
+        const auto simplified = [&] {
+            return Across ? Outlet{out.address, out.step, 0, items, out.wanted}
+                          : Outlet{out.address, out.step, out.first, out.end, ~0u};
+        };
         int left = count;
+        if (early) {
+            visit(Handful<Element, Width, 1>{at, 0, 1, simplified()});
+            left--, at += step, out.advance(1);
+        }
 #pragma unroll 1
         for (; left >= items; left -= items, at += items * step, out.advance(items))
-            visit(Handful<Element, Width, items>{at, step, items, out});
+            visit(Handful<Element, Width, items>{at, step, items, simplified()});
 #pragma unroll 1
         for (; left > 0; left--, at += step, out.advance(1))
-            visit(Handful<Element, Width, 1>{at, 0, 1, out});
+            visit(Handful<Element, Width, 1>{at, 0, 1, simplified()});
     }
 
     // After a sweep that had an outlet: the results in vectors that the row fills only in part.
@@ -166,7 +195,7 @@ template <typename Element, int Width, bool Across> struct Share {
 
     // Sets what lies beyond the row in this thread's vectors, so that no pass needs to test for it.
     __device__ __forceinline__ void pad(RealOf<Element> value, int offset = 0) const {
-        if constexpr (Width > 1 && !Across) {
+        if constexpr (Width > 1) {
             if ((lacking[0] | lacking[1]) == 0) return;
             Element *const start = first + offset, *const end = start + (count - 1) * step + Width;
 #pragma unroll
@@ -178,75 +207,114 @@ template <typename Element, int Width, bool Across> struct Share {
     }
 };
 
-// Which batch entry of the tile a team's row, or vector of rows, is in.
-__device__ __forceinline__ int entry_of(const ef_softmax_teams &teams, int index) {
-    return __umulhi(2 * index, teams.per_entry_reciprocal);
+__device__ __forceinline__ int operator/(int dividend, ef_small_divisor divisor) {
+    return __umulhi(2 * dividend, divisor.reciprocal);
+}
+
+// One of 2^bits shares of the row that starts at element `start` of the tile.
+template <typename Element, int Width>
+__device__ __forceinline__ Share<Element, Width, false>
+share_along(int start, int columns, int item_pitch, int rank, int bits, bool exists, bool ragged) {
+    const int size = 1 << bits, head = start % unsigned(Width);
+    const int items = (head + columns + Width - 1) / unsigned(Width);
+    Share<Element, Width, false> share = {};
+    share.first = shared_pointer<Element>(
+        only_here(tile_address() + (start - head + rank * item_pitch) * sizeof(Element)));
+    share.step = item_pitch << bits;
+    share.count = exists ? (items - rank + size - 1) >> bits : 0;
+    share.place = rank * Width - head;
+    share.partial_sum[0] = rank / unsigned(warp_threads);
+    share.lanes = {min(size, warp_threads)};
+    if (Width > 1 && ragged && share.count) {
+        if (rank == 0) share.lacking[0] = head;
+        if (rank == (items - 1 & size - 1)) share.lacking[1] = items * Width - head - columns;
+    }
+    return share;
+}
+
+// The lane with this index, in a tile of these extents.
+template <typename Element, int Width>
+__device__ __forceinline__ Share<Element, Width, true>
+share_across(const Parameters &p, int index, int origin, int batch, int lines, int length) {
+    const ef_softmax_teams &teams = p.teams;
+    const int lanes = teams.lanes.value, pitch = p.layout.line_pitch;
+    const int entry = index / teams.lanes, lane = index - entry * lanes;
+    const int start = origin + entry * p.layout.batch_pitch, head = start % unsigned(Width);
+    const int end = head + (lines - 1) * pitch + length,
+              items = (end + Width - 1) / unsigned(Width);
+
+    Share<Element, Width, true> share = {};
+    share.first = shared_pointer<Element>(
+        only_here(tile_address() + (start - head + lane * Width) * sizeof(Element)));
+    share.step = lanes * Width;
+    if (entry < batch && lines > 0) share.count = (items - lane + lanes - 1) / teams.lanes;
+    share.lanes = {1};
+    if (share.count && lane == 0) share.lacking[0] = head;
+    if (share.count && lane + (share.count - 1) * lanes == items - 1)
+        share.lacking[1] = items * Width - end;
+#pragma unroll
+    for (int j = 0; j < Width; j++) {
+        // What comes before the first line belongs with the end of the last.
+        int place = lane * Width + j - head;
+        if (place < 0) place += share.step;
+        share.partial_sum[j] = place / teams.line_pitch;
+        const int row = place - share.partial_sum[j] * pitch;
+        share.row[j] =
+            row < p.layout.length ? min(entry * p.layout.length + row, teams.count) : teams.count;
+    }
+    return share;
 }
 
 // Calls visit(share) for each row of this thread's team, with the whole warp. For a row that the
 // tile lacks, the share is empty.
-template <typename Element, int Width, bool Across, typename Visit>
+template <typename Element, int Width, typename Visit>
 __device__ __forceinline__ void for_each_share(const Parameters &p, Visit visit) {
-    using Own = Share<Element, Width, Across>;
     const ef_softmax_teams &teams = p.teams;
-    const bool across = Across || (Width == 1 && p.layout.across);
+    const bool across = Width == 1 && p.layout.across;
     const int rows = across ? tile.length : tile.lines, columns = across ? tile.lines : tile.length;
-    const int row_pitch = across ? Own::rows : p.layout.line_pitch;
-    const int batch = tile.batch, origin = tile.origin, base = tile_address();
+    const int row_pitch = across ? 1 : p.layout.line_pitch;
     const int item_pitch = across ? p.layout.line_pitch : Width;
+    const int batch = tile.batch, origin = tile.origin;
 
-    const int end_bit = teams.first_bit + teams.rank_bits, size = 1 << teams.rank_bits;
-    const auto team_of = [&](int index) {
-        return index >> end_bit << teams.first_bit | index & (1 << teams.first_bit) - 1;
-    };
-    const int thread = fresh_thread();
-    const int rank = thread >> teams.first_bit & size - 1;
-    const int lead = team_of(thread) - team_of(thread & -warp_threads);
+    const int thread = fresh_thread(), bits = teams.rank_bits;
+    const int lead = thread % unsigned(warp_threads) >> bits;
 #pragma unroll 1
-    for (int index = team_of(thread); index - lead < teams.count;
-         index += p.threads >> teams.rank_bits) {
-        const int entry = entry_of(teams, index), row = index - entry * teams.per_entry;
-        const int start = origin + entry * p.layout.batch_pitch + row * row_pitch;
-        const int head = across ? 0 : start % unsigned(Width);
-        const int items = across ? columns : (head + columns + Width - 1) / unsigned(Width);
-
-        Own share;
-        share.first = shared_pointer<Element>(
-            only_here(base + (start - head + rank * item_pitch) * sizeof(Element)));
-        share.step = item_pitch << teams.rank_bits;
-        share.count = (items - rank + size - 1) >> teams.rank_bits;
-        if (entry >= batch || row * Own::rows >= rows) share.count = 0;
-        share.row = min(index, teams.count) * Own::rows;
-        share.lanes = {1 << teams.first_bit, min(1 << end_bit, warp_threads)};
-        share.lacking[0] = share.lacking[1] = 0;
-        if (Width > 1 && !Across && p.layout.ragged && share.count) {
-            if (rank == 0) share.lacking[0] = head;
-            if (rank == (items - 1 & size - 1)) share.lacking[1] = items * Width - head - columns;
-        }
-
-        share.outlet = {};
-        if (Width > 1 && p.layout.direct && share.count) {
-            const int line = Across ? rank : row, place = Across ? row * Width : rank * Width;
-            char *const address = address_of(p, EF_SOFTMAX_RESULT, sizeof(Element), entry, line);
-            const int stride = Across ? int(p.operands.at[EF_SOFTMAX_RESULT].row_stride) : Width;
-            share.outlet = {address + (place - head) * int(sizeof(Element)),
-                            stride * size * int(sizeof(Element)), share.lacking[0] > 0,
-                            share.count - (share.lacking[1] > 0)};
-        }
+    for (int index = thread >> bits; index - lead < teams.count; index += p.threads >> bits) {
+        const int entry = index / teams.per_entry, row = index - entry * teams.per_entry.value;
+        const bool exists = entry < batch && row < rows;
+        const bool direct = p.layout.direct && exists;
+        char *const result =
+            direct ? address_of(p, EF_SOFTMAX_RESULT, sizeof(Element), entry, row) : nullptr;
+        auto share = share_along<Element, Width>(
+            origin + entry * p.layout.batch_pitch + row * row_pitch, columns, item_pitch,
+            thread & (1 << bits) - 1, bits, exists, p.layout.ragged);
+        share.row[0] = min(index, teams.count);
+        if (direct) share.let_out(reinterpret_cast<Element *>(result), false);
         visit(share);
     }
 }
 
-// Calls visit(share) for the sweep that the host chose. f64 has only the simplest.
+// Calls visit(share) for each of this thread's lanes.
+template <typename Element, int Width, typename Visit>
+__device__ __forceinline__ void for_each_lane(const Parameters &p, Visit visit) {
+#pragma unroll 1
+    for (int index = fresh_thread(); index < p.teams.lanes.value * p.layout.batch;
+         index += p.threads)
+        visit(share_across<Element, Width>(p, index, tile.origin, tile.batch, tile.lines,
+                                           tile.length));
+}
+
+// Calls visit(share) for the sweep that the host chose. f64 goes by single elements.
 template <typename Element, typename Visit>
 __device__ __forceinline__ void for_each_sweep(const Parameters &p, Visit visit) {
-    if constexpr (sizeof(Element) < 8) {
-        if (p.teams.method == EF_SWEEP_VECTORS)
-            return for_each_share<Element, vector_width<Element>, false>(p, visit);
-        if (p.teams.method == EF_SWEEP_ACROSS)
-            return for_each_share<Element, EF_SOFTMAX_ABREAST, true>(p, visit);
+    constexpr bool vectors = sizeof(Element) < 8;
+    if (p.teams.method == EF_SWEEP_ACROSS)
+        return for_each_lane < Element, vectors ? EF_SOFTMAX_ABREAST : 1 > (p, visit);
+    if constexpr (vectors) {
+        if (p.teams.method == EF_SWEEP_ALONG)
+            return for_each_share<Element, vector_width<Element>>(p, visit);
     }
-    for_each_share<Element, 1, false>(p, visit);
+    for_each_share<Element, 1>(p, visit);
 }
 
 // Calls visit(share, handful), where the handful is all of the share. Its size is the first of
@@ -256,7 +324,7 @@ __device__ __forceinline__ void for_each_held(const Parameters &p, Visit visit) 
     if constexpr (sizeof...(Larger) > 0) {
         if (p.teams.held > Size) return for_each_held<Element, Width, Size, Larger...>(p, visit);
     }
-    for_each_share<Element, Width, false>(p, [&](auto share) {
+    for_each_share<Element, Width>(p, [&](auto share) {
         visit(share, Handful<Element, Width, Size / Width, Smaller / Width>{share.first, share.step,
                                                                             share.count});
     });

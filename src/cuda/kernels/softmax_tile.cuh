@@ -1,5 +1,4 @@
-// Moves the tile of a softmax between global and shared memory. Strides, dtypes, the bias and the
-// mask all end here: the arithmetic sees only a tile of `Element`.
+// Finds the tile of a softmax, and copies operands between it and global memory.
 #ifndef EF_CUDA_KERNELS_SOFTMAX_TILE_CUH
 #define EF_CUDA_KERNELS_SOFTMAX_TILE_CUH
 
@@ -99,7 +98,9 @@ __device__ __forceinline__ void find_tile(const Parameters &p, bool first) {
         if (own > 0) continue;
         tile.starts[slot] = start;
         if (slot == layout.leader)
-            tile.origin = layout.copied ? uintptr_t(start) % 16 / sizeof(Element) : 0;
+            tile.origin = layout.led ? (uintptr_t(start) >> __ffs(element_size(p, slot)) - 1) %
+                                           vector_width<Element>
+                                     : 0;
     }
     if (lane > 0) return;
 
@@ -146,6 +147,32 @@ struct Row {
 
 // ---- Operands that are copied
 
+// L2 fetches all of the 128 bytes around it, which a neighbouring block wants if this one does not.
+__device__ __forceinline__ void start_vector_copy(uint32_t target, const void *source) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(target), "l"(source)
+                 : "memory");
+}
+
+// Copies read out to the 16-byte boundaries around what they need. The one before is never in
+// another allocation, but the one after the operand's last element may be.
+__device__ __forceinline__ bool passes_end(const Parameters &p, int slot, const char *vector) {
+    return vector + 16 > p.ends[slot == EF_SOFTMAX_DY];
+}
+
+template <typename Element>
+__device__ __forceinline__ void start_last_copy(const Parameters &p, int slot, int target,
+                                                const char *source) {
+    if (!passes_end(p, slot, source)) return start_vector_copy(target, source);
+#pragma unroll 1
+    for (int at = 0; source + at < p.ends[slot == EF_SOFTMAX_DY]; at += sizeof(Element))
+        *shared_pointer<Element>(target + at) = *reinterpret_cast<const Element *>(source + at);
+}
+
+// The bytes from here to the start of a sector.
+__device__ __forceinline__ int to_sector(const void *address) {
+    return -uintptr_t(address) % EF_SECTOR_BYTES;
+}
+
 // Evenly spaced places in global and in shared memory. In bytes.
 struct Places {
     char *global;
@@ -163,7 +190,7 @@ struct Places {
 };
 
 // Calls visit(starts, bytes) for the thread's runs in each batch entry. A run is a line, or lines
-// that follow each other. Those of a thread all start equally far past 16 bytes.
+// that follow each other. Those of a thread all start equally far into a sector.
 template <typename Element, typename Visit>
 __device__ __forceinline__ void for_each_entry(const Parameters &p, int slot, int shared_offset,
                                                Visit visit) {
@@ -206,182 +233,45 @@ __device__ __forceinline__ int for_each_vector(const Parameters &p, Places runs,
     return next;
 }
 
-// Reads out to the 16-byte boundaries around each run. The one before is never in another
-// allocation, but the one after the operand's last element may be.
 template <typename Element>
 __device__ __forceinline__ void copy_in(const Parameters &p, int slot, int shared_offset) {
     for_each_entry<Element>(p, slot, shared_offset, [&](Places runs, int bytes) {
         const int rest =
             for_each_vector(p, runs, -(runs.shared & 15), bytes,
-                            [](char *global, int shared) { start_copy(shared, global); });
+                            [](char *global, int shared) { start_vector_copy(shared, global); });
         if (rest >= bytes) return;
         runs.for_each<1>(rest, [&](char *global, int shared) {
-            if (global + 16 <= p.ends[slot == EF_SOFTMAX_DY]) return start_copy(shared, global);
-#pragma unroll 1
-            for (int at = 0; at < bytes - rest; at += sizeof(Element))
-                *shared_pointer<Element>(shared + at) = *reinterpret_cast<Element *>(global + at);
+            start_last_copy<Element>(p, slot, shared, global);
         });
     });
 }
 
 template <typename Element> __device__ __forceinline__ void copy_out(const Parameters &p) {
     for_each_entry<Element>(p, EF_SOFTMAX_RESULT, 0, [&](Places runs, int bytes) {
-        const int head = min(-runs.shared & 15, bytes);
-        for_each_vector(p, runs, head, bytes, [](char *global, int shared) {
+        const auto store_vector = [](char *global, int shared) {
             *reinterpret_cast<uint4 *>(global) = *shared_pointer<uint4>(shared);
-        });
+        };
+        // The lanes that fill a sector must do so in one instruction.
+        const int whole = min(to_sector(runs.global), bytes);
+        for_each_vector(p, runs, whole, bytes, store_vector);
+
+        const int lane = fresh_thread() & (1 << p.layout.copiers.place_bits) - 1;
+        int head = whole;
+        if (head == 16 && runs.shared % 16 == 0) {
+            if (lane == 0) runs.for_each<1>(0, store_vector);
+            head = 0;
+        }
 
         // The elements before the first vector, and then those after the last.
-        const int edges = head + ((bytes - head) & 15);
-        const int step = sizeof(Element) << p.layout.copiers.place_bits;
+        const int edges = head + ((bytes - whole) & 15);
 #pragma unroll 1
-        for (int edge = sizeof(Element) * fresh_thread() & step - 1; edge < edges; edge += step)
+        for (int edge = lane * sizeof(Element); edge < edges;
+             edge += sizeof(Element) << p.layout.copiers.place_bits)
             runs.for_each<2>(
                 edge < head ? edge : edge + bytes - edges, [](char *global, int shared) {
                     *reinterpret_cast<Element *>(global) = *shared_pointer<Element>(shared);
                 });
     });
-}
-
-// ---- Operands that are converted
-
-template <typename Element> using Chunk = Fragment<RealOf<Element>, 1, EF_CHUNK>;
-
-// Calls visit(entry, line, offset) for the thread's lines, with their offsets in shared memory.
-template <typename Visit>
-__device__ __forceinline__ void for_each_line(const Parameters &p, Visit visit) {
-    const ef_line_threads threads = p.layout.converters;
-    const int thread = fresh_thread(), bits = threads.place_bits + threads.line_bits;
-    const int step = 1 << threads.line_bits;
-#pragma unroll 1
-    for (int entry = thread >> bits; entry < tile.batch; entry += p.threads >> bits) {
-#pragma unroll 1
-        for (int line = thread >> threads.place_bits & step - 1; line < tile.lines; line += step)
-            visit(entry, line,
-                  tile.origin + entry * p.layout.batch_pitch + line * p.layout.line_pitch);
-    }
-}
-
-__device__ __forceinline__ ef_matrix line_of(const Parameters &p, int slot, int entry, int line) {
-    const ef_matrix &matrix = p.operands.at[slot];
-    return {address_of(p, slot, element_size(p, slot), entry, line), 0, 0, matrix.column_stride,
-            matrix.dtype};
-}
-
-// Calls visit(place, cursor) for the thread's chunks of the line at `offset` in shared memory.
-template <typename Element, typename Visit>
-__device__ __forceinline__ void for_each_chunk(const Parameters &p, int offset, Visit visit) {
-    const int threads = 1 << p.layout.converters.place_bits;
-#pragma unroll 1
-    for (int start = (fresh_thread() & threads - 1) * EF_CHUNK - offset % vector_width<Element>;
-         start < tile.length; start += threads * EF_CHUNK) {
-        const int first = max(start, 0), count = min(start + EF_CHUNK, tile.length) - first;
-        visit(Place{0, 0, first, 0, 1, count},
-              Cursor{shared_at<char>((offset + first) * sizeof(Element)), 0, sizeof(Element),
-                     count == EF_CHUNK});
-    }
-}
-
-template <typename Real, int Rows>
-__device__ __forceinline__ void apply_mask(const ef_matrix &mask, const Place &place, Real hidden,
-                                           Fragment<Real, Rows, EF_CHUNK> &values) {
-    Fragment<Real, Rows, EF_CHUNK> visible;
-    load_as<uint8_t>(cursor_at<EF_CHUNK>(mask, place, 1), place, visible);
-    update(values, visible, [=](Real value, Real byte) { return byte == 0 ? hidden : value; });
-}
-
-// Conversions wait for each load, so all that they will read is first sent on its way to L2.
-__device__ __forceinline__ void prefetch(const Parameters &p, int slot) {
-    if (p.operands.at[slot].column_stride != 1) return;
-    const int threads = 1 << p.layout.converters.place_bits;
-    const int size = element_size(p, slot);
-    for_each_line(p, [&](int entry, int line, int) {
-        const char *start = line_of(p, slot, entry, line).data;
-#pragma unroll 1
-        for (int at = (fresh_thread() & threads - 1) * 64; at < tile.length * size;
-             at += threads * 64)
-            prefetch_to_l2(start + at);
-    });
-}
-
-template <typename Element>
-__device__ __forceinline__ void convert_in(const Parameters &p, int slot, int shared_offset) {
-    using Real = RealOf<Element>;
-    const bool scores = slot == EF_SOFTMAX_X && p.scores;
-    const bool biases = scores && has(p, EF_SOFTMAX_BIAS),
-               masks = scores && has(p, EF_SOFTMAX_MASK);
-    const Real scale = scores ? value_of<Real>(p.scale) : 1;
-    for_each_line(p, [&](int entry, int line, int offset) {
-        const ef_matrix source = line_of(p, slot, entry, line);
-        ef_matrix bias = {}, mask = {};
-        if (biases) bias = line_of(p, EF_SOFTMAX_BIAS, entry, line);
-        if (masks) mask = line_of(p, EF_SOFTMAX_MASK, entry, line);
-        for_each_chunk<Element>(p, shared_offset + offset, [&](Place place, Cursor shared) {
-            Chunk<Element> values, added = {};
-            load_fragment(source, place, values);
-            if (biases) load_fragment(bias, place, added);
-            update(values, added, [=](Real x, Real b) { return fma(x, scale, b); });
-            if (masks) apply_mask(mask, place, Real(-INFINITY), values);
-            store_as<Element>(shared, place, values);
-        });
-    });
-}
-
-template <typename Element> __device__ __forceinline__ void convert_out(const Parameters &p) {
-    using Real = RealOf<Element>;
-    for_each_line(p, [&](int entry, int line, int offset) {
-        const ef_matrix result = line_of(p, EF_SOFTMAX_RESULT, entry, line);
-        ef_matrix mask = {};
-        if (p.masks_result) mask = line_of(p, EF_SOFTMAX_MASK, entry, line);
-        for_each_chunk<Element>(p, offset, [&](Place place, Cursor shared) {
-            Chunk<Element> values, old;
-            load_as<Element>(shared, place, values);
-            if (p.masks_result) apply_mask(mask, place, Real(0), values);
-            if (p.add) {
-                load_fragment(result, place, old);
-                update(values, old, [](Real v, Real o) { return v + o; });
-            }
-            store_fragment(result, place, values);
-        });
-    });
-}
-
-// ---- Whole tiles
-
-// Starts to fill the tile of x, and that of dy if there can be two `Inputs`.
-template <typename Element, int Inputs>
-__device__ __forceinline__ void start_loading(const Parameters &p) {
-    bool converts = false;
-#pragma unroll
-    for (int input = 0; input < Inputs; input++) {
-        const int slot = input ? EF_SOFTMAX_DY : EF_SOFTMAX_X;
-        if (is_copied(p, slot))
-            copy_in<Element>(p, slot, input * p.layout.size);
-        else
-            converts |= has(p, slot);
-    }
-    if (!converts) return;
-
-    static_assert(EF_SOFTMAX_X == 0 && EF_SOFTMAX_BIAS == 1 && EF_SOFTMAX_MASK == 2);
-#pragma unroll 1
-    for (int input = 0; input < 2 + Inputs; input++) {
-        const int slot = input <= EF_SOFTMAX_MASK ? input : EF_SOFTMAX_DY;
-        if (has(p, slot) && !is_copied(p, slot)) prefetch(p, slot);
-    }
-#pragma unroll 1
-    for (int input = 0; input < Inputs; input++) {
-        const int slot = input ? EF_SOFTMAX_DY : EF_SOFTMAX_X;
-        if (has(p, slot) && !is_copied(p, slot))
-            convert_in<Element>(p, slot, input * p.layout.size);
-    }
-}
-
-// The result has taken the place of x.
-template <typename Element> __device__ __forceinline__ void store_result(const Parameters &p) {
-    if (is_copied(p, EF_SOFTMAX_RESULT))
-        copy_out<Element>(p);
-    else
-        convert_out<Element>(p);
 }
 
 #endif

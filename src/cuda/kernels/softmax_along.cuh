@@ -1,0 +1,113 @@
+// A plain tile that is one row, or a part of one.
+#ifndef EF_CUDA_KERNELS_SOFTMAX_ALONG_CUH
+#define EF_CUDA_KERNELS_SOFTMAX_ALONG_CUH
+
+#include "cuda/kernels/softmax_meeting.cuh"
+#include "cuda/kernels/softmax_plain.cuh"
+
+// The sum of `count` parts, in every lane of a warp. Its lanes start at `first`, and go on by
+// `step`.
+template <typename Operation, typename Sum>
+__device__ __forceinline__ Sum merge_in_warp(const Parameters &p, const Sum *sums, int count,
+                                             int first, int step) {
+    Sum sum = {};
+    if (first < count) sum = sums[first];
+#pragma unroll 1
+    for (int i = first + step; i < count; i += step) sum = Operation::merge(p, sum, sums[i]);
+    return Operation::merge_lanes(p, sum, Lanes{warp_threads});
+}
+
+// From the sum of each warp to that of the whole row, in every thread.
+template <typename Operation, typename Sum>
+__device__ __forceinline__ Sum merge_row(const Parameters &p, Meeting<Sum> meeting, Sum sum) {
+    const int warp = threadIdx.x / warp_threads, lane = threadIdx.x % warp_threads;
+    constexpr int lane_bits = 5;
+    const int warps = p.threads / warp_threads, parts = p.parts.value;
+    Sum *const sums = shared_at<Sum>(p.block_sums_at);
+    if (p.meeting == EF_MEET_IN_CLUSTER) {
+        meeting.begin();
+        meeting.post(warp, sum, lane_bits);
+        meeting.wait_for_cluster();
+        return merge_in_warp<Operation>(p, sums, parts * warps, lane, warp_threads);
+    }
+    const auto merge_in_block = [&](Sum own) {
+        if (lane == 0) sums[warp] = own;
+        __syncthreads();
+        return merge_in_warp<Operation>(p, sums, warps, lane, warp_threads);
+    };
+    sum = merge_in_block(sum);
+    if (p.meeting == EF_MEET_NEVER) return sum;
+    meeting.rows = 1;
+    if (warp == 0) meeting.post(0, sum, lane_bits);
+    meeting.wait();
+    return merge_in_block(
+        merge_in_warp<Operation>(p, meeting.sums(), parts, threadIdx.x, p.threads));
+}
+
+// Each thread copies the vectors that it will work on, so it waits for no other until the meeting.
+template <typename Operation>
+__device__ __forceinline__ void finish_part(const Parameters &p, int64_t job, uint32_t jobs_done) {
+    using Element = typename Operation::Element;
+    using Sum = typename Operation::Sum;
+    constexpr int width = vector_width<Element>;
+    const int part = take_remainder(job, p.parts), turns = p.turns;
+    const int64_t row = take_remainder(job, p.row_tiles);
+    const Spot whole = {job, row, 0};
+    typename Operation::Terms terms[1] = {};
+    Sum sum = {};
+
+    // The turns go up as they are summed, and back down as they are written.
+#pragma unroll 1
+    for (int ahead = turns - 1; ahead > -turns; ahead--) {
+        const Spot spot = {job, row,
+                           (int64_t(part + 1) * turns - 1 - abs(ahead)) * p.layout.length};
+        const int length = clamp_count(p.extents.columns - spot.place, p.layout.length);
+        const Run<Element> run(spot.in<Element>(p, EF_SOFTMAX_X), length);
+        Element *const result = spot.in<Element>(p, EF_SOFTMAX_RESULT);
+        const bool writes = has(p, EF_SOFTMAX_RESULT), skewed = writes && uintptr_t(result) & 16;
+        const int rank = threadIdx.x + skewed & p.threads - 1;
+        join_stream_order();
+        run.copy_in(p, EF_SOFTMAX_X, spot.in<Element>(p, EF_SOFTMAX_X), rank);
+        if (Operation::inputs == 2)
+            run.copy_in(p, EF_SOFTMAX_DY, spot.in<Element>(p, EF_SOFTMAX_DY), rank);
+        auto share = share_along<Element, width>(run.head / sizeof(Element), length, width, rank,
+                                                 p.teams.rank_bits, length > 0, true);
+        if (Operation::inputs == 2 && p.prepares && ahead == turns - 1)
+            terms[0] = Operation::prepare(p, whole);
+        wait_for_copies();
+
+        if (ahead >= 0) {
+            Sum found[1];
+            Operation::summarize(p, share, terms, found);
+            sum = ahead == turns - 1 ? found[0] : Operation::merge(p, sum, found[0]);
+            if (ahead > 0) continue;
+            sum = merge_row<Operation>(p, {p, p.threads / warp_threads, part, jobs_done}, sum);
+            if (p.records && part == 0 && threadIdx.x == 0) Operation::record(p, sum, whole);
+            if (!writes) return;
+            Operation::settle(p, sum, terms[0]);
+        }
+        share.let_out(result, skewed);
+        typename Operation::Terms spent[] = {terms[0]}; // which apply may change
+        Operation::apply(p, share, spent);
+        share.store_edges();
+    }
+}
+
+template <typename Operation> __device__ __forceinline__ void run_along(const Parameters &p) {
+    Meeting<typename Operation::Sum>{p, p.threads / warp_threads}.open();
+#pragma unroll 1
+    for (uint32_t jobs_done = 0;; jobs_done++) {
+        const int64_t job = blockIdx.x + int64_t(jobs_done) * p.blocks;
+        finish_part<Operation>(p, job, jobs_done);
+        if (job + p.blocks >= p.jobs) break;
+        __syncthreads(); // in the next row, vectors may belong to other threads
+    }
+}
+
+#define ALONG_KERNEL(name, Operation, Element)                                                     \
+    extern "C" __global__ void __launch_bounds__(EF_SOFTMAX_MAX_THREADS, 4)                        \
+        name(const __grid_constant__ Parameters p) {                                               \
+        run_along<Operation<Element>>(p);                                                          \
+    }
+
+#endif
