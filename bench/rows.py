@@ -305,8 +305,8 @@ def _sweep(device: str, dtype: str, elements: int) -> Iterator[Row]:
                 2**power + (power % 4 == 3) for power in range(21) if power % 4 != 1
             }
             peers = STREAMED if sampled and device == "cuda" else ("copy", "eager")
-            yield Row(device, "softmax", shape, dtype, peers, (), {"axis": 1})
-            yield Row(device, "softmax_backward", shape, dtype, ("copy", "eager"), (), {"axis": 1})
+            for operator in "softmax", "softmax_backward":
+                yield Row(device, operator, shape, dtype, peers, (), {"axis": 1})
 
 
 SWEEP = [*_sweep("cuda", "bf16", 2**26), *_sweep("cpu", "f32", 2**22)]
