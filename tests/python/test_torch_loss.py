@@ -257,3 +257,15 @@ def test_a_sure_token_under_a_softcap_has_no_negative_loss(device):
     options = {"reduction": "none", "out_dtype": torch.float32}
     loss = ef.linear_cross_entropy(x, w, target, softcap=30.0, **options)
     assert 0 <= loss.min() <= 1e-5
+
+
+@pytest.mark.parametrize("classes", [569, 576, 505])
+def test_a_compiled_head_has_room_to_save_with_smoothing(device, classes):
+    x, w, target = head(device, torch.bfloat16, m=300, n=classes, k=16)
+
+    def loss(x, w):
+        return ef.linear_cross_entropy(x, w, target, label_smoothing=0.1)
+
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    got, wanted = (torch.autograd.grad(each(x, w), (x, w)) for each in (compiled, loss))
+    assert all(map(torch.equal, got, wanted))

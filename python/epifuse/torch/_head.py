@@ -18,7 +18,7 @@ _FIELDS = (*INPUTS, *Formula._fields, *_OUTPUTS, "save", "saved")
 # The C library's bounds on its memory where there is no max_workspace; see docs/loss.md.
 _CUDA_BOUND, _CPU_BOUND = 5632 * 2**20, 2**31
 _LEAST_SCRATCH = 2**27
-_ROW_PADDING = 136  # at most: a cache line, and the row's scale
+_ROW_PADDING = 152  # its scale, up to 16 bytes for smoothing's column, and the rest of a line
 _NO_ROOM = 2  # a size that might be 0 or 1 would have the compiler guard on it
 
 
