@@ -48,9 +48,9 @@ const char *const softmax_cases[] = {
     "softmax{ y lse,_backward y dy dx}" BOTH
     " A=147 N={3,1,16,21,33} M={2,3,7,8,9,16,17,42,43} x[ANM] axis=1",
     "softmax" BOTH " A=70 N=5 M={3,9} x[ANM] axis=1 {x:odd,x:t,y:step,y:@x,bias[N1] mask,bias "
-                   "mask[AN1],lse_is_given,log} y lse lse_remainder",
+    "mask[AN1],lse_is_given,log} y lse lse_remainder",
     "softmax_backward" BOTH " A=70 N=5 M={3,9} x[ANM] axis=1 lse dy {dx:add dlse,dx:@dy,mask "
-                            "dx,bias dbias dx,lse_is_given dgiven_lse:add}",
+    "dx,bias dbias dx,lse_is_given dgiven_lse:add}",
     "softmax{ y lse,_backward y dy dx}" BOTH " A=40 M={2,5} N={3,19,48,49} x[AMN]:gap",
     /* Rows whose exponentials wait in cache. */
     "softmax" TUNED " M=4 N={4097,6144,10001} x{,:mask,:*200,:step} y{,:@x} lse",
@@ -96,7 +96,7 @@ const char *const softmax_cases[] = {
     "softmax" BOTH
     " A=2 N={40,700} M={257,264} x[ANM]{ y:@x,:shift y:shift,:mask y,:flip y:flip} axis=1 lse",
     "softmax_backward" BOTH " A=2 N={40,700} M={257,264} x[ANM] axis=1 {y dx:@dy,lse dlse dx "
-                            "log,lse_is_given dx dgiven_lse:add} dy",
+    "log,lse_is_given dx dgiven_lse:add} dy",
     NULL,
 };
 
