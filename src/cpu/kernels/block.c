@@ -20,6 +20,8 @@ static runs columns_of(const ef_matrix *matrix, const ef_region *region) {
 
 EF_INLINE void read_rows(runs from, ef_dtype dtype, ef_floats to) {
     const int64_t size = ef_element_size(dtype);
+    if (from.stride == from.length * size && to.stride == from.length)
+        from = (runs){from.data, 0, 1, from.lines * from.length}; /* no gaps on either side */
     for (int64_t i = 0; i < from.lines; i++) {
         const char *source = from.data + i * from.stride;
         float *row = ef_row_of(to, i);
