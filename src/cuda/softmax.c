@@ -46,7 +46,8 @@ static ef_cuda_kernel row_kernels[][3] = {
 
 enum {
     MIN_PLAIN_ROW = 3 * EF_CHUNK, /* shorter ones are faster staged, */
-    MAX_PLAIN_ROW = 4096,         /* and longer ones as tiles */
+    MAX_PLAIN_ROW = 4096,         /* and longer ones as tiles, */
+    RESIDENT_LONG_ROWS = 4,       /* unless there are at most this many for each multiprocessor */
     STAGED_BYTES = 27 << 10,      /* of a block, over all inputs */
 };
 
@@ -100,7 +101,10 @@ static bool launch_rows(ef_call *call, ef_softmax_parameters *parameters, ef_dty
                        is_plain(parameters, element, EF_SOFTMAX_X) &&
                        is_plain(parameters, element, EF_SOFTMAX_DY) &&
                        is_plain(parameters, element, EF_SOFTMAX_RESULT);
-    if (plain && (extents.columns < MIN_PLAIN_ROW || extents.columns > MAX_PLAIN_ROW)) return false;
+    const bool many =
+        extents.rows > (int64_t)RESIDENT_LONG_ROWS * ef_cuda_device_of(call)->multiprocessors;
+    if (plain && (extents.columns < MIN_PLAIN_ROW || (extents.columns > MAX_PLAIN_ROW && many)))
+        return false;
 
     /* Four lanes at least, if there is work for them, so that together they cover two sectors. */
     const int64_t chunks = extents.columns / EF_CHUNK;

@@ -113,7 +113,7 @@ const char *const large_softmax_cases[] = {
     BOTH_WAYS " bf16 {A=9 N=1100 M=1025,A=160 N=256 M=257,A=600 N=256 M=65} x[ANM] axis=1",
     BOTH_WAYS BOTH " N={2500,5200} M=1027 x[NM] axis=0",
     "softmax{ y:@x, y bias[M],_backward lse dy dlse dx:@dy} bf16 N=5200 M=1027 x[NM] axis=0 lse",
-    BOTH_WAYS " bf16 {M=13 N=1048577,M=2000 N=5001}",
+    BOTH_WAYS " bf16 {M=13 N=1048577,M=2000 N=5001,M=600 N=4104}",
     BOTH_WAYS " f32 N=7500001",
     NULL,
 };
