@@ -162,6 +162,7 @@ def work(contender: str, arguments: argparse.Namespace, pipe: Connection) -> Non
         # A sample from every parameter's gradient.
         parts = [each.grad.flatten()[:: 1 + each.numel() // 1009] for each in model.parameters()]
         gradient = torch.cat(parts).float().cpu().numpy()
+        del parts  # views, which would keep these gradients in the peak
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
         seconds = []
