@@ -1,6 +1,7 @@
 #include "cases.h"
 
 #define BROADCASTS " {gate[N],gate[M1],gate[],gate[mn],value[N] gate[MN],value[M1] gate[A1N]}"
+#define HALVED "{glu,glu_backward dgate:^dvalue} gate:^value activation=silu"
 #define LAYER "{linear_glu,gated_mlp}"
 #define LAYER_BACKWARD "{linear_glu_backward,gated_mlp_backward}"
 #define LAYER_GRADIENTS " dx dgate_weight dvalue_weight dgate_bias dvalue_bias"
@@ -22,6 +23,13 @@ const char *const gate_cases[] = {
     "glu" BOTH " A=2 M=9 N=136" BROADCASTS " activation=silu",
     "glu" EVERY " M=9 N={136,51} {,gate:^value} y:{@value,@gate} activation=silu",
     "glu" EVERY " {M=0 N=5,M=5 N=0,value[]} activation=silu",
+
+    /* Rows that are not whole vectors, in tiles that are full or not and that span rows or not. */
+    HALVED TUNED " M=1100 N={1,2,3,4,6}",
+    HALVED TUNED " M=3 N={2047,2049,2050,4100}",
+    HALVED TUNED " A=2 M={9,50} N={50,51} value[AMN]:gap",
+    "{glu y:@value,glu_backward dvalue:@gate dgate:@dy}" TUNED
+    " M=90 N={50,51} value{:odd,:flip,:shift} activation=gelu",
 
     "glu_backward" EVERY " M=9 N={136,51} activation=" ACTIVATION " dvalue dgate",
     "glu_backward" BOTH
