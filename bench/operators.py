@@ -7,7 +7,7 @@ from .gated import GatedMlpStep, LinearGated
 from .linear import Linear, LinearBackward, LinearExp, LinearLogsumexp, LinearSoftmax
 from .loss import LinearCrossEntropy, LinearLogprobsStep
 from .problems import Problem
-from .row_operators import Glu, Softmax
+from .row_operators import CrossEntropy, Glu, Softmax
 from .rows import Row
 
 PROBLEMS: dict[str, Callable[[Row], Problem]] = {
@@ -20,6 +20,9 @@ PROBLEMS: dict[str, Callable[[Row], Problem]] = {
     "softmax_backward": Softmax,
     "glu": Glu,
     "glu_backward": Glu,
+    "cross_entropy": CrossEntropy,
+    "cross_entropy_backward": CrossEntropy,
+    "cross_entropy_step": CrossEntropy,
     "linear_gated": LinearGated,
     "gated_mlp_step": GatedMlpStep,
     "linear_cross_entropy": LinearCrossEntropy,

@@ -1,4 +1,4 @@
-"""Softmax and the gates, whose speed is that of memory. Whole outputs are checked."""
+"""Softmax, the gates and the loss, whose speed is that of memory. Whole outputs are checked."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from torch.nn import functional
 import epifuse.torch
 
 from .accuracy import Expected
-from .problems import Contender, Function, Problem
+from .problems import Contender, Function, Problem, step
 from .rows import Row
 
 # In f32, an exponential's error is that of a sum of so many terms.
@@ -99,3 +99,59 @@ class Glu(RowOperator):
         slope = (dy * value).abs() * gate.sigmoid() * (1 + gate.abs())
         magnitude = torch.cat([dx.chunk(2, self.axis)[0].abs(), slope], self.axis)
         return [Expected(None, dx, magnitude, EXPONENTIAL_TERMS)]
+
+
+class CrossEntropy(Problem):
+    """The mean loss of logits whose classes are on axis 1.
+
+    For *_backward only the backward pass is timed, and for *_step both, which is one call of ours.
+    """
+
+    def __init__(self, row: Row) -> None:
+        super().__init__(row)
+        self.retains_graph = row.operator.endswith("_backward")
+        self.is_step = row.operator.endswith("_step")
+        batch, self.classes, *inner = row.shape
+        target = torch.randint(self.classes, (batch, *inner), device=row.device)
+        self.inputs = (self.random(*row.shape), target)
+
+    def timed(self, function: Function, inputs: Sequence[Tensor]) -> Contender:
+        if self.is_step:
+            return step(function, inputs, (0,))
+        if not self.retains_graph:
+            return lambda: function(*inputs)
+        logits = inputs[0].detach().requires_grad_()
+        (loss,) = function(logits, inputs[1])
+        dloss = torch.ones_like(loss)
+        return lambda: torch.autograd.grad(loss, logits, dloss, retain_graph=True)
+
+    def ours(self, *inputs: Tensor) -> Contender:
+        if not self.is_step:
+            return self.timed(lambda *both: (epifuse.torch.cross_entropy(*both),), inputs)
+        logits, target = inputs
+
+        def run() -> Sequence[Tensor]:
+            loss, gradient = logits.new_empty((), dtype=torch.float32), torch.empty_like(logits)
+            epifuse.cross_entropy(logits, target, axis=1, out=loss, gradient_out=gradient)
+            return loss, gradient
+
+        return run
+
+    def composed(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return (functional.cross_entropy(inputs[0], inputs[1]),)
+
+    def expected(self) -> list[Expected]:
+        logits, target = self.inputs
+        terms = self.classes + EXPONENTIAL_TERMS
+        labels = target.unsqueeze(1)
+        p = logits.double()
+        p = p.exp_().div_(p.sum(1, keepdim=True))
+        chosen = p.gather(1, labels)
+        mean = -chosen.log().mean()
+        loss = Expected(None, mean, mean, target.numel() + terms)
+        if not (self.is_step or self.retains_graph):
+            return [loss]
+        # A probability is the exponential of a logarithm, which a peer may have rounded.
+        magnitude = (p * (1 - p.log())).scatter_(1, labels, 1).div_(target.numel())
+        gradient = p.scatter_(1, labels, chosen - 1).div_(target.numel())
+        return [loss] * self.is_step + [Expected(None, gradient, magnitude, terms)]

@@ -93,6 +93,12 @@ def both_ways(operator: str, shape: tuple[int, ...], *shares: float, **options: 
     return [gpu(name, shape, STREAMED, *marks, **options) for name in names]
 
 
+def loss_rows(shape: tuple[int, ...], **options: Any) -> list[Row]:
+    """The loss of logits on CUDA, its backward, and both in one call."""
+    both = gpu("cross_entropy_step", shape, STREAMED, **options)
+    return [*both_ways("cross_entropy", shape, **options), both]
+
+
 def head_rows(shape: tuple[int, int, int], over_best: float, alone_over_best: float) -> list[Row]:
     """The training step and its variants, then the loss alone."""
     step, own = "linear_cross_entropy_step", ("own-plain",)
@@ -233,6 +239,15 @@ EXTRA = [
     *both_ways("softmax", (16384, 4099), dtype="f32"),
     *both_ways("glu", (8192, 2 * 11007), activation="silu"),
     *both_ways("glu", (256, 512, 1000), axis=1),
+    *both_ways("glu", (2**24, 8)),
+    *loss_rows((8192, 32000)),
+    *loss_rows((4096, 50257)),
+    *loss_rows((2048, 128256)),
+    *loss_rows((131072, 1000)),
+    *loss_rows((2**20, 100), dtype="f32"),
+    *loss_rows((2**22, 10), dtype="f32"),
+    *loss_rows((16, 21, 512, 512)),
+    *loss_rows((16, 21, 512, 512), dtype="f32"),
     gpu("linear_gated", (16, 14336, 4096), COMPILED),
     gpu("linear_gated", (5000, 2731, 1000), COMPILED),
     gpu("gated_mlp_step", (4100, 11008, 4096), COMPILED),
@@ -252,6 +267,8 @@ EXTRA = [
     cpu("linear_softmax", (4096, 1000, 512), log=True),
     cpu("linear_logsumexp", (256, 30522, 768)),
     cpu("linear_exp", (8, 1024, 1024, 64)),
+    cpu("softmax", (65536, 3, 7), ("eager", "onnxruntime", "copy"), axis=1),
+    cpu("softmax", (16384, 21, 4), ("eager", "onnxruntime", "copy"), axis=1),
     cpu("linear_gated", (512, 2048, 768), EAGER),
     cpu("gated_mlp_step", (512, 2048, 768), EAGER),
     *gpu_attention((4, 16, 3000, 128), causal=True, dtype="f16"),

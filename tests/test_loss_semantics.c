@@ -219,12 +219,16 @@ static const rule rules[] = {
     {"unlikely label", label_far_below_the_rest, EVERY_PLAN " {bf16,f16,f32} N=600 K=8"},
     {"ignored NaN", ignored_tokens_are_skipped_whole,
      EVERY_PLAN " {bf16,f32} M=9 N=300 K=16 ignore_index=-100 reduction=none dloss"},
+    {"ignored NaN", ignored_tokens_are_skipped_whole,
+     "{" ON_LOGITS
+     "} {bf16,f32} M=9 N={21,1001,5000,40001} ignore_index=-100 reduction=none dloss"},
     {"mean of nothing", mean_of_nothing_is_zero,
      EVERY_PLAN " {bf16,f32} N=300 K=16 {M=9 ignore_index=-100 ignored=1,M=0}"},
     {"bad label", label_out_of_range,
      "{linear_cross_entropy loss,linear_cross_entropy lse V=60000 class_offset=7," LINEAR_PLANS
      "," ON_LOGITS "}"
      " bf16 M=2 N=50257 K=2 reduction=none class_weights"},
+    {"bad label", label_out_of_range, "{" ON_LOGITS "} bf16 M=2 N=21 reduction=none class_weights"},
     {"token weights", weights_of_tokens_apply_inside_sums,
      "{" LINEAR_PLANS "} {bf16,f32} M=8 N=300 K=8 weight:*0 reduction=none dloss"},
     {"1024 ones", sums_of_1024_ones,

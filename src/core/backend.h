@@ -56,6 +56,9 @@ struct ef_backend {
 
     void (*survey_labels)(ef_call *call, const ef_label_survey *survey);
     void (*cross_entropy)(ef_call *call, const ef_loss_rows *rows);
+    /* Optional, and may decline anything. The same for all the tokens of a call, without a survey:
+     * their loss, if they have one, is a single sum. If it `averages`, it finds the divisor too. */
+    bool (*reduced_cross_entropy)(ef_call *call, const ef_loss_rows *rows, bool averages);
     void (*move_rows)(ef_call *call, const ef_row_move *move);
     /* Optional. The first gives the scratch for each row of so many columns, which are 0 if the lse
      * is given; or 0 if the second does not take operands of this dtype. */

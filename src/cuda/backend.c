@@ -104,6 +104,7 @@ const ef_backend ef_cuda_backend = {
     .gated_product = gated_product,
     .survey_labels = ef_cuda_survey_labels,
     .cross_entropy = ef_cuda_cross_entropy,
+    .reduced_cross_entropy = ef_cuda_reduced_cross_entropy,
     .move_rows = ef_cuda_move_rows,
     .loss_scratch = loss_scratch,
     .loss_product = ef_hopper_loss_product,

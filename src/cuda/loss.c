@@ -38,32 +38,10 @@ void ef_cuda_move_rows(ef_call *call, const ef_row_move *move) {
                    ef_early_grid_for(blocks, EF_LOSS_THREADS), move);
 }
 
-/* Those whose every logit is treated alike, but for the target's. */
-static bool are_plain(const ef_loss_rows *rows) {
-    const ef_details details = ef_details_of(&rows->tokens);
-    return rows->tokens.arithmetic == EF_F32 && ef_has_plain_gradient(&rows->tokens) &&
-           !ef_present(rows->bias) && !rows->add && !details.moment && !details.best &&
-           !(details.score_sum && ef_present(rows->tokens.rule.class_weights));
-}
-
-static ef_cuda_kernel *choose_kernel(const ef_loss_rows *rows) {
-#define PLAIN(suffix, logits, gradient)                                                            \
-    {logits, gradient, {.image = &ef_image_loss, .name = "ef_cross_entropy_" #suffix}},
-    static struct {
-        ef_dtype logits, gradient;
-        ef_cuda_kernel kernel;
-    } plain[] = {EF_PLAIN_LOSS_KERNELS(PLAIN)};
-    static ef_cuda_kernel others[] = BOTH("ef_cross_entropy");
-    const ef_dtype logits = rows->logits.dtype;
-    const ef_dtype gradient = ef_present(rows->dlogits) ? rows->dlogits.dtype : logits;
-    for (size_t i = 0; i < sizeof plain / sizeof *plain; i++)
-        if (plain[i].logits == logits && plain[i].gradient == gradient && are_plain(rows))
-            return &plain[i].kernel;
-    return &others[rows->tokens.arithmetic == EF_F64];
-}
-
 void ef_cuda_cross_entropy(ef_call *call, const ef_loss_rows *rows) {
     enum { LEAST_BLOCK_BITS = 7, LINE_BITS = 3, TURNS = 16, THREADS_PER_MULTIPROCESSOR = 1024 };
+    static ef_cuda_kernel kernels[] = BOTH("ef_cross_entropy");
+    if (ef_cuda_plain_cross_entropy(call, rows)) return;
     const ef_extents extents = rows->extents;
     const int64_t tokens = extents.batch * extents.rows;
     const int64_t enough =
@@ -84,6 +62,6 @@ void ef_cuda_cross_entropy(ef_call *call, const ef_loss_rows *rows) {
     const ef_loss_parameters parameters = {
         *rows, {.first_bit = across ? (int32_t)(block_bits - bits) : 0, .bits = (int32_t)bits}};
     const int64_t blocks = ef_divide_up(tokens, INT64_C(1) << (block_bits - bits));
-    ef_cuda_launch(call, choose_kernel(rows), ef_early_grid_for(blocks, 1 << block_bits),
-                   &parameters);
+    ef_cuda_launch(call, &kernels[rows->tokens.arithmetic == EF_F64],
+                   ef_early_grid_for(blocks, 1 << block_bits), &parameters);
 }

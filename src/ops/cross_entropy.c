@@ -8,22 +8,39 @@ typedef struct problem {
     bool add;
 } problem;
 
+static ef_loss_rows rows_of(const problem *asked, const ef_loss_pass *pass, const ef_block *block,
+                            int64_t before) {
+    return (ef_loss_rows){.tokens = ef_tokens_of(pass, block, before),
+                          .extents = block->extents,
+                          .logits = ef_part(block, LOGITS),
+                          .dlogits = ef_part(block, DLOGITS),
+                          .lse_is_given = asked->loss.backward,
+                          .add = asked->add};
+}
+
+/* Where one block holds all the tokens, a backend may sum over them without a term for each. */
+static bool try_reducing(ef_call *call, const problem *asked, const ef_loss_pass *pass,
+                         const ef_block *block) {
+    if (!call->backend->reduced_cross_entropy || asked->loss.reduction == EF_REDUCE_NONE ||
+        !block->valid || block->extents.batch * block->extents.rows < pass->token_count)
+        return false;
+    const ef_loss_rows rows = rows_of(asked, pass, block, 0);
+    return call->backend->reduced_cross_entropy(call, &rows, ef_lacks_divisor(pass));
+}
+
 static void plan(ef_call *call, const void *untyped) {
     const problem *asked = untyped;
     const ef_space *space = &asked->loss.space;
+    const bool has_output = !asked->loss.backward || space->views[DLOGITS].dtype;
+    ef_block block = ef_first_block(space, ef_space_extents(space));
     ef_loss_pass pass;
-    ef_begin_loss(&pass, call, &asked->loss, false);
-    if (asked->loss.backward && !space->views[DLOGITS].dtype) return;
+    ef_prepare_loss(&pass, call, &asked->loss);
+    if (has_output && try_reducing(call, asked, &pass, &block)) return;
+    ef_survey_loss(&pass, false);
+    if (!has_output) return;
 
-    int64_t before = 0;
-    for (ef_block block = ef_first_block(space, ef_space_extents(space)); block.valid;
-         ef_next_block(call, &block)) {
-        const ef_loss_rows rows = {.tokens = ef_tokens_of(&pass, &block, before),
-                                   .extents = block.extents,
-                                   .logits = ef_part(&block, LOGITS),
-                                   .dlogits = ef_part(&block, DLOGITS),
-                                   .lse_is_given = asked->loss.backward,
-                                   .add = asked->add};
+    for (int64_t before = 0; block.valid; ef_next_block(call, &block)) {
+        const ef_loss_rows rows = rows_of(asked, &pass, &block, before);
         call->backend->cross_entropy(call, &rows);
         before += block.extents.batch * block.extents.rows;
     }

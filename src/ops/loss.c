@@ -105,7 +105,8 @@ ef_tokens ef_tokens_of(const ef_loss_pass *pass, const ef_block *block, int64_t 
     tokens.arithmetic = block->space->arithmetic;
     for (int which = 0; which < EF_TOKEN_VECTORS; which++)
         tokens.vectors[which] = ef_part(block, which);
-    if (reduces(pass->loss)) tokens.vectors[EF_TOKEN_LOSS] = terms_of(pass, block, before);
+    if (reduces(pass->loss) && ef_present(pass->terms))
+        tokens.vectors[EF_TOKEN_LOSS] = terms_of(pass, block, before);
     return tokens;
 }
 
@@ -127,7 +128,7 @@ static void survey_labels(const ef_loss_pass *pass, bool weighs) {
     }
 }
 
-void ef_begin_loss(ef_loss_pass *pass, ef_call *call, const ef_loss *loss, bool orders) {
+void ef_prepare_loss(ef_loss_pass *pass, ef_call *call, const ef_loss *loss) {
     const ef_space *space = &loss->space;
     const ef_dtype arithmetic = space->arithmetic;
     *pass = (ef_loss_pass){.call = call, .loss = loss, .rule = loss->rule, .token_count = 1};
@@ -135,28 +136,37 @@ void ef_begin_loss(ef_loss_pass *pass, ef_call *call, const ef_loss *loss, bool 
         pass->token_count *= space->extents[axis];
 
     ef_loss_rule *rule = &pass->rule;
-    const ef_matrix divisor = shared_by_tokens(space, EF_LOSS_DIVISOR);
-    const bool weighs = loss->reduction == EF_REDUCE_MEAN && !ef_present(divisor);
-    if (weighs || reduces(loss)) pass->terms = ef_take_vector(call, pass->token_count, arithmetic);
-    if (orders) {
-        pass->order = ef_take(call, pass->token_count * (int64_t)sizeof(int32_t));
-        pass->live = ef_take(call, sizeof(int32_t));
-    }
     rule->class_weights = ef_dense_vector(call, shared_by_tokens(space, EF_LOSS_CLASS_WEIGHTS),
                                           rule->class_count, arithmetic);
-    survey_labels(pass, weighs);
-
     if (ef_present(rule->class_weights) && rule->smoothing > 0) {
         rule->weight_sum = ef_take_vector(call, 1, arithmetic);
         add_up(call, rule->class_weights, rule->class_count, rule->weight_sum);
     }
-    if (weighs) {
-        rule->divisor = ef_take_vector(call, 1, arithmetic);
-        add_up(call, ef_transposed(pass->terms), pass->token_count, rule->divisor);
-    } else {
-        const bool is_floating = divisor.dtype <= EF_F64;
-        rule->divisor = is_floating ? ef_dense_vector(call, divisor, 1, arithmetic) : divisor;
+    const ef_matrix divisor = shared_by_tokens(space, EF_LOSS_DIVISOR);
+    const bool is_floating = divisor.dtype <= EF_F64;
+    rule->divisor = is_floating ? ef_dense_vector(call, divisor, 1, arithmetic) : divisor;
+}
+
+void ef_survey_loss(ef_loss_pass *pass, bool orders) {
+    ef_call *call = pass->call;
+    const ef_dtype arithmetic = pass->loss->space.arithmetic;
+    const bool weighs = ef_lacks_divisor(pass);
+    if (weighs || reduces(pass->loss))
+        pass->terms = ef_take_vector(call, pass->token_count, arithmetic);
+    if (orders) {
+        pass->order = ef_take(call, pass->token_count * (int64_t)sizeof(int32_t));
+        pass->live = ef_take(call, sizeof(int32_t));
     }
+    survey_labels(pass, weighs);
+    if (weighs) {
+        pass->rule.divisor = ef_take_vector(call, 1, arithmetic);
+        add_up(call, ef_transposed(pass->terms), pass->token_count, pass->rule.divisor);
+    }
+}
+
+void ef_begin_loss(ef_loss_pass *pass, ef_call *call, const ef_loss *loss, bool orders) {
+    ef_prepare_loss(pass, call, loss);
+    ef_survey_loss(pass, orders);
 }
 
 void ef_end_loss(const ef_loss_pass *pass) {

@@ -53,6 +53,14 @@ typedef struct ef_loss_pass {
 /* Looks at the labels, and completes the rule. With `orders` it lists the tokens that count. */
 void ef_begin_loss(ef_loss_pass *pass, ef_call *call, const ef_loss *loss, bool orders);
 
+/* Its two steps. The first completes the rule but for the divisor that the labels determine. */
+void ef_prepare_loss(ef_loss_pass *pass, ef_call *call, const ef_loss *loss);
+void ef_survey_loss(ef_loss_pass *pass, bool orders);
+
+static inline bool ef_lacks_divisor(const ef_loss_pass *pass) {
+    return pass->loss->reduction == EF_REDUCE_MEAN && !ef_present(pass->rule.divisor);
+}
+
 /* The tokens of a block, which come after `before` others. */
 ef_tokens ef_tokens_of(const ef_loss_pass *pass, const ef_block *block, int64_t before);
 

@@ -8,6 +8,8 @@
     "ignore_index=-100 class_weights label_smoothing=0.1 z_loss=0.01 softcap=3 temperature=0.7"
 #define REDUCTIONS " {reduction=mean,reduction=sum,reduction=none,divisor,divisor:i32,divisor:i64}"
 #define STATISTICS " lse lse_remainder entropy prediction top_score target_score score_sum"
+/* The loss alone, with its gradient, and the gradient alone. */
+#define CALLS "{cross_entropy lse,cross_entropy lse dlogits,cross_entropy_backward dloss dlogits}"
 /* In one call, from a saved buffer, and by recomputing. */
 #define PLANS                                                                                      \
     "{linear_cross_entropy loss,linear_cross_entropy_backward save "                               \
@@ -33,6 +35,24 @@ const char *const loss_cases[] = {
     "cross_entropy" BOTH " M=9 N=40 {label_smoothing=1,ignore_index=3 "
     "ignored=1,ignore_index=0,divisor:*0:+0,class_weights:*0:+0} dlogits",
     "cross_entropy" BOTH " M=0 N=5" REDUCTIONS " lse dlogits",
+
+    /* Without the options that need the general kernel, on both sides of where CUDA's plans change.
+     * First rows in tiles, as one run or one run each, and then teams, blocks and clusters. */
+    CALLS TUNED " M=300 N={10,1,2,3,15,16,21,100} logits{,:shift}",
+    CALLS TUNED " M=21 N={63,64,127,128,129,256,257,1001} logits{,:odd,:pad}",
+    CALLS TUNED " M=3 N={2055,4104,8192,16391,32776}",
+    "cross_entropy" TUNED
+    " {M=300 N=21,M=300 N=32,M=9 N=1001,M=21 N=301 axis=0} logits{,:odd,:shift} dlogits:@logits",
+    /* Tiles across the rows: whole matrices, or a run for each class, up to the most that fit. */
+    CALLS TUNED " A=3 N={21,2,150} M={64,67,3} logits[ANM]{,:gap} axis=1",
+    CALLS TUNED " A=700 N=3 M={2,9} logits[ANM] axis=1 {,target:gap}",
+    CALLS TUNED " N={1000,1030,1600,1900} M=19 logits[NM] axis=0",
+    CALLS TUNED " {M=300 N=21,M=20 N=999,M=3 N=20001,A=2 N=21 M=100 logits[ANM] axis=1} "
+                "ignore_index=-100 {class_weights "
+                "z_loss=0.01,label_smoothing=0.1,temperature=0.7,reduction=none "
+                "lse_remainder,reduction=sum target:i32,divisor}",
+    CALLS TUNED " N=3 M={36000,70000} logits[NM] axis=0 ignore_index=1 class_weights",
+    CALLS " bf16 M={16384,16385} N=3 ignore_index=1",
 
     "cross_entropy_backward {bf16,f32} M=9 N=136" EACH_OPTION " dloss dlogits",
     "cross_entropy_backward" EVERY " M=37 N=51 {," ALL_OPTIONS "}" REDUCTIONS
@@ -105,6 +125,11 @@ const char *const loss_cases[] = {
 const char *const large_loss_cases[] = {
     "cross_entropy bf16 {M=1100 N=4096,M=90 N=50257,A=3 N=21 M=65536 logits[ANM] axis=1} "
     "{," ALL_OPTIONS "} dlogits:@logits",
+    /* Enough tokens for tiles of full size and for rings that wrap around. */
+    CALLS TUNED " {M=140001 N=10,M=140001 N=16,M=17001 N=100,N=21 M=132096 logits[NM] axis=0,A=2 "
+                "N=21 M=66049 logits[ANM] axis=1,"
+                "A=3000 N=21 M=49 logits[ANM] axis=1,M=17000 N=700,M=2 N=131075,M=2 N=700001} "
+                "ignore_index=-100",
     "linear_cross_entropy bf16 {M=1900 N=3001,M=17 N=262145,M=40000 N=130} K=40 {loss,loss "
     "bias " ALL_OPTIONS STATISTICS "}",
     PLANS " bf16 M=1100 N={4096,3001} K=72 {," ALL_OPTIONS "}" GRADIENTS,

@@ -3,15 +3,8 @@
 
 extern "C" __global__ void __launch_bounds__(1 << EF_LOSS_BLOCK_BITS)
     ef_cross_entropy_f32(const __grid_constant__ ef_loss_parameters parameters) {
-    cross_entropy<Form<0, 0>>(parameters);
+    cross_entropy(parameters);
 }
-
-#define PLAIN_KERNEL(suffix, logits, gradient)                                                     \
-    extern "C" __global__ void __launch_bounds__(1 << EF_LOSS_BLOCK_BITS, 2)                       \
-        ef_cross_entropy_##suffix(const __grid_constant__ ef_loss_parameters parameters) {         \
-        cross_entropy<Form<logits, gradient>>(parameters);                                         \
-    }
-EF_PLAIN_LOSS_KERNELS(PLAIN_KERNEL)
 
 extern "C" __global__ void ef_weigh_labels_f32(const __grid_constant__ ef_label_survey survey) {
     weigh_labels(survey);

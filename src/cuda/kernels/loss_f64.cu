@@ -4,7 +4,7 @@
 
 extern "C" __global__ void __launch_bounds__(1 << EF_LOSS_BLOCK_BITS)
     ef_cross_entropy_f64(const __grid_constant__ ef_loss_parameters parameters) {
-    cross_entropy<Form<0, 0>>(parameters);
+    cross_entropy(parameters);
 }
 
 extern "C" __global__ void ef_weigh_labels_f64(const __grid_constant__ ef_label_survey survey) {

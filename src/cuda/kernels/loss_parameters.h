@@ -4,11 +4,6 @@
 
 #include "core/loss.h"
 
-/* X(suffix, the logits' dtype, their gradient's) for each kernel of plain rows. */
-#define EF_PLAIN_LOSS_KERNELS(X)                                                                   \
-    X(plain_bf16, EF_BF16, EF_BF16)                                                                \
-    X(plain_f16, EF_F16, EF_F16) X(plain_f32, EF_F32, EF_F32) X(plain_f32_to_bf16, EF_F32, EF_BF16)
-
 enum {
     EF_LOSS_BLOCK_BITS = 9,      /* of the most threads in a block of the row kernel */
     EF_LOSS_TURN_CHUNKS = 4,     /* that each of them loads at once */

@@ -31,6 +31,17 @@ __device__ __forceinline__ ef_real target_entry(const ef_loss_rule &rule, const 
            ef_cap_slope(score, rule.inverse_cap);
 }
 
+// Where the row has a scale, moves the rounding of the target's entry into it; see rounding_of.
+__device__ __forceinline__ void make_target_exact(const ef_loss_rows &rows, int64_t row,
+                                                  const ef_token &token, ef_real target_score,
+                                                  bool leads, ef_coefficients &terms) {
+    if (!rows.scales.dtype || rows.lse_is_given || !token.counted) return;
+    const ef_real rounding =
+        rounding_of(target_entry(rows.tokens.rule, token, terms, target_score), rows.dlogits.dtype);
+    ef_scale_coefficients(&terms, 1 / rounding);
+    if (leads) reinterpret_cast<ef_real *>(rows.scales.data)[row] *= rounding;
+}
+
 __device__ __forceinline__ ef_scores no_scores() { return {-INFINITY, 0, 0, 0, 0}; }
 
 // Makes the sums relative to a new maximum, which is no smaller.

@@ -37,29 +37,14 @@ struct Share {
         turns = (((chunks + (1 << bits) - 1) >> bits) + turn_chunks - 1) / turn_chunks;
     }
 
-    // The first turns, in which every thread has all its chunks.
-    __device__ __forceinline__ int64_t whole_turns() const {
-        return (chunks >> bits) / turn_chunks;
-    }
-
-    __device__ __forceinline__ Place whole_at(int64_t turn) const {
-        return {0,
-                0,
-                head + ((turn * turn_chunks << bits) + rank) * EF_CHUNK,
-                EF_CHUNK << bits,
-                turn_chunks,
-                EF_CHUNK};
-    }
-
     // It has no rows if the thread has nothing to do.
     __device__ __forceinline__ Place at(int64_t turn) const {
         if (turn < 0) return {0, 0, 0, 0, rank == 0 && head > 0, head};
         if (turn == turns)
             return {0, 0, head + chunks * EF_CHUNK, 0, rank == (1 << bits) - 1 && tail > 0, tail};
         const int64_t first = (turn * turn_chunks << bits) + rank;
-        Place place = whole_at(turn);
-        place.rows = clamp_count((chunks - first + (1 << bits) - 1) >> bits, turn_chunks);
-        return place;
+        const int rows = clamp_count((chunks - first + (1 << bits) - 1) >> bits, turn_chunks);
+        return {0, 0, head + first * EF_CHUNK, EF_CHUNK << bits, rows, EF_CHUNK};
     }
 };
 

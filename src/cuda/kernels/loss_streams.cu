@@ -1,0 +1,287 @@
+// The cross-entropy of plain, dense rows.
+//
+// Each thread streams its share of a row through a ring of its own in shared memory, a turn of a
+// few vectors at a time. The pass for the gradient runs backwards, so it starts with what the ring
+// still holds, which is usually all. A thread writes only the logits that it read itself, which
+// lets the gradient replace them.
+#include "cuda/kernels/loss_plain.cuh"
+
+constexpr int turn_vectors = EF_LOSS_TURN_VECTORS;
+
+constexpr int vector_pitch = warp_threads * sizeof(uint4); // in a ring, in bytes
+
+// A thread's share of a row: every team's-worth of the aligned vectors in its part. In the first
+// part it also has one of the elements before the first vector, and one of those after the last.
+template <typename Element> struct Stream {
+    static constexpr int width = vector_width<Element>;
+    using Turn = Fragment<float, turn_vectors, width>;
+    const Element *row;
+    int first;       // the column of its first vector
+    int count, step; // of its vectors, and the columns from one to the next
+    int edges[2];    // their columns, or -1
+    int ring_vectors;
+    uint32_t ring, ring_end; // a slot for each turn
+
+    __device__ __forceinline__ Stream(const ef_loss_streams &streams, const Element *row,
+                                      int columns, int part, int rank)
+        : row(kept(row)), step(width << streams.team_bits),
+          ring_vectors(streams.ring_turns * turn_vectors) {
+        extern __shared__ uint4 rings[];
+        const int head = min(columns, -misalignment(row) & (width - 1));
+        const int vectors = unsigned(columns - head) / width, end = head + vectors * width;
+        const int before = part * streams.part_vectors;
+        const int own = max(min(vectors - before, streams.part_vectors), 0);
+        // The ranks are rotated, so that every eight lanes take one line of memory.
+        const int lead = uintptr_t(row + head) / sizeof(uint4) % 8;
+        const int place = (rank - lead) & ((1 << streams.team_bits) - 1);
+        first = head + (before + place) * width;
+        count = (own - place + (1 << streams.team_bits) - 1) >> streams.team_bits;
+        edges[0] = part == 0 && rank < head ? rank : -1;
+        edges[1] = part == 0 && end + rank < columns ? end + rank : -1;
+        const int lane = threadIdx.x % warp_threads;
+        ring = only_here(shared_address(rings + (threadIdx.x - lane) * ring_vectors + lane));
+        ring_end = ring + ring_vectors * vector_pitch;
+    }
+
+    __device__ __forceinline__ bool has_edge() const { return (edges[0] & edges[1]) >= 0; }
+
+    __device__ __forceinline__ bool owns(int column) const {
+        const unsigned offset = column - first;
+        return column == edges[0] || column == edges[1] ||
+               (offset < count * step && (offset & (step - 1)) < width);
+    }
+
+    // The turn that starts at that vector, as one group of copies, which is empty if there is none.
+    __device__ __forceinline__ void fetch(int vector, uint32_t slot) const {
+        if (unsigned(vector) < count) {
+            const Element *source = row + (first + vector * step);
+#pragma unroll
+            for (int i = 0; i < turn_vectors; i++)
+                if (i == 0 || i < count - vector)
+                    start_copy(slot + i * vector_pitch,
+                               advanced(source, step, i * sizeof(Element)));
+        }
+        __pipeline_commit();
+    }
+
+    __device__ __forceinline__ void fill_ring() const {
+#pragma unroll 1
+        for (int vector = 0; vector < ring_vectors; vector += turn_vectors)
+            fetch(vector, ring + vector * vector_pitch);
+    }
+
+    // The scores in a slot. Where the turn has no vector they are anything.
+    __device__ __forceinline__ Turn take(uint32_t slot, float scale) const {
+        __pipeline_wait_prior(1);
+        Turn scores;
+#pragma unroll
+        for (int i = 0; i < turn_vectors; i++) {
+            const auto vector =
+                Vector<Element, width>::load(in_shared<Element>(slot + i * vector_pitch));
+#pragma unroll
+            for (int j = 0; j < width; j++) scores.at[i][j] = vector[j];
+        }
+        if (scale != 1) update(scores, [scale](float z) { return rounded_product(z, scale); });
+        return scores;
+    }
+
+    __device__ __forceinline__ Element logit_at(int column) const {
+        return column < 0 ? Element() : row[column];
+    }
+};
+
+template <typename Element>
+__device__ __forceinline__ ef_scores summarize(const Stream<Element> &stream, float scale,
+                                               bool sums_scores) {
+    const Element edges[] = {stream.logit_at(stream.edges[0]), stream.logit_at(stream.edges[1])};
+    ef_scores scores = no_scores();
+    uint32_t slot = stream.ring;
+#pragma unroll 1
+    for (int vector = 0; vector < stream.count; vector += turn_vectors) {
+        const auto values = stream.take(slot, scale);
+        stream.fetch(vector + stream.ring_vectors, slot);
+        slot += turn_vectors * vector_pitch;
+        if (slot == stream.ring_end) slot = stream.ring;
+
+        // Combines `total` with what `fold` gives for each vector that exists.
+        const auto reduce = [&](float total, auto combine, auto fold) {
+#pragma unroll
+            for (int i = 0; i < turn_vectors; i++) {
+                const float folded = fold(values.at[i]);
+                if (i == 0 || i < stream.count - vector) total = combine(total, folded);
+            }
+            return total;
+        };
+        const auto plainly = [&](float total, auto combine) {
+            return reduce(total, combine, [&](const auto &run) {
+                float folded = run[0];
+#pragma unroll
+                for (int j = 1; j < stream.width; j++) folded = combine(folded, run[j]);
+                return folded;
+            });
+        };
+        const auto add = [](float a, float b) { return a + b; };
+        if (sums_scores) scores.score_sum += plainly(0, add);
+        raise_maximum(scores,
+                      plainly(scores.maximum, [](float a, float b) { return fmaxf(a, b); }));
+        const float shift = ef_shift_for(scores.maximum);
+        scores.sum += reduce(0, add, [&](const auto &run) { return sum_exponentials(run, shift); });
+    }
+    if (stream.has_edge()) {
+        float values[2];
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            values[i] = stream.edges[i] < 0 ? -INFINITY : score_of(edges[i], scale);
+            if (stream.edges[i] >= 0) scores.score_sum += values[i];
+        }
+        absorb(values, scores);
+    }
+    return scores;
+}
+
+// Each warp that shares a row sends its scores to all the blocks that do, which must have arrived
+// at their cluster's barrier once. This also orders their earlier reads before their later writes.
+__device__ __forceinline__ ef_scores merge_warps(ef_scores own, const ef_loss_streams &streams,
+                                                 int part) {
+    __shared__ float4 of_warp[EF_LOSS_MOST_WARPS];
+    const int lane = threadIdx.x % warp_threads, warp = threadIdx.x / warp_threads;
+    const int warps = (1 << streams.team_bits) / warp_threads, parts = streams.parts.value;
+    const float4 sent = {own.maximum, own.sum, own.score_sum};
+    float4 *place = of_warp + part * warps + warp;
+    if (parts == 1) {
+        if (lane == 0) *place = sent;
+        __syncthreads();
+    } else {
+#if __CUDA_ARCH__ >= 900
+        __cluster_barrier_wait();
+        if (lane < parts) *static_cast<float4 *>(__cluster_map_shared_rank(place, lane)) = sent;
+        __cluster_barrier_arrive();
+        __cluster_barrier_wait();
+#endif
+    }
+    own = no_scores();
+    if (lane < parts * warps) {
+        const float4 received = of_warp[lane];
+        own = {received.x, received.y, 0, received.z};
+    }
+    return merge_lanes(own, 5, streams.plain.sums_scores);
+}
+
+template <typename Element, typename Gradient>
+__device__ __forceinline__ void write_gradient(const Stream<Element> &stream, float scale,
+                                               const ef_coefficients &terms, bool counted,
+                                               Gradient *row) {
+    constexpr int width = vector_width<Element>;
+    using Stored = Vector<Gradient, width>;
+    const bool aligned = uintptr_t(row + stream.first) % sizeof(Stored) == 0;
+    const Element edges[] = {stream.logit_at(stream.edges[0]), stream.logit_at(stream.edges[1])};
+    int vector = (stream.count - 1) & -turn_vectors, in_ring = vector;
+    if (vector >= stream.ring_vectors) in_ring = unsigned(vector) % stream.ring_vectors;
+    uint32_t slot = stream.ring + in_ring * vector_pitch;
+    wait_for_copies();
+#pragma unroll 1
+    for (; vector >= 0; vector -= turn_vectors) {
+        Gradient *target = row + (stream.first + vector * stream.step);
+        const auto store = [&](const typename Stream<Element>::Turn &values) {
+#pragma unroll
+            for (int i = 0; i < turn_vectors; i++) {
+                const Stored rounded = Stored::rounding(values.at[i]);
+                if (i > 0 && i >= stream.count - vector) continue;
+                Gradient *address = advanced(target, stream.step, i * sizeof(Gradient));
+                if (aligned)
+                    store_whole(rounded, address);
+                else
+                    store_singly(rounded, address);
+            }
+        };
+        if (!counted) {
+            store({});
+            continue;
+        }
+        auto values = stream.take(slot, scale);
+        stream.fetch(vector - stream.ring_vectors, slot);
+        slot = (slot == stream.ring ? stream.ring_end : slot) - turn_vectors * vector_pitch;
+        update(values, [&](float score) { return plain_gradient(terms, score); });
+        store(values);
+    }
+    if (!stream.has_edge()) return;
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+        if (stream.edges[i] >= 0)
+            row[stream.edges[i]] =
+                narrow<Gradient>(counted ? plain_gradient(terms, score_of(edges[i], scale)) : 0);
+}
+
+template <typename Element, typename Gradient>
+__device__ __forceinline__ void cross_entropy(const ef_loss_streams &streams) {
+    const ef_loss_rows &rows = streams.plain.rows;
+    const ef_loss_rule &rule = rows.tokens.rule;
+    const float scale = rule.outer_scale;
+    const int bits = streams.team_bits, rank = threadIdx.x & ((1 << bits) - 1);
+    uint32_t batch = blockIdx.x;
+    const int part = take_remainder(batch, streams.parts);
+    batch = batch * (blockDim.x >> bits) + (threadIdx.x >> bits);
+    const uint32_t row = take_remainder(batch, streams.rows);
+    // Teams past the last row only attend the barriers.
+    const bool exists = batch < uint32_t(rows.extents.batch);
+    const bool leads = exists && part == 0 && rank == 0;
+    const Stream<Element> stream(streams, row_of<Element>(rows.logits, batch, row),
+                                 exists ? int(rows.extents.columns) : 0, part, rank);
+    const bool is_long = 1 << bits > warp_threads;
+#if __CUDA_ARCH__ >= 900
+    if (int(streams.parts.value) > 1 && !rows.lse_is_given) __cluster_barrier_arrive_relaxed();
+#endif
+    join_stream_order();
+
+    // Only a long row is worth waiting for its label, which may say to skip it.
+    if (!is_long) stream.fill_ring();
+    const ef_token token =
+        exists ? ef_token_of_row(&rows, batch, row) : ef_token_at(&rows.tokens, 0, -1);
+    if (is_long && token.counted) stream.fill_ring();
+    const int target = ef_target_column(&rows, &token);
+    const Element target_logit = stream.logit_at(target);
+
+    ef_normalizer normalizer = ef_begin_token(&rows, &token, leads);
+    if (!rows.lse_is_given) {
+        const bool sums_scores = streams.plain.sums_scores;
+        ef_scores scores = token.counted ? summarize(stream, scale, sums_scores) : no_scores();
+        scores = merge_lanes(scores, bits, sums_scores);
+        __syncwarp(); // the target's logit has been read
+        if (is_long) scores = merge_warps(scores, streams, part);
+        normalizer = ef_normalizer_of(&scores);
+        ef_loss_tally tally = {};
+        if (leads && token.counted) {
+            const float target_score = score_of(target_logit, scale);
+            ef_write_outputs(&rows, &token, &scores, normalizer, target_score);
+            if (streams.plain.tallies)
+                tally = {ef_loss_of(&rule, &token, &scores, normalizer, target_score),
+                         counted_weight(rule, token)};
+        }
+        if (streams.plain.tallies) {
+            if (!is_long) tally = add_over_block(tally);
+            if (threadIdx.x == 0) streams.plain.tallies[blockIdx.x] = tally;
+        }
+    }
+    if (rows.dlogits.dtype && exists) {
+        const float target_score = score_of(target_logit, scale);
+        ef_coefficients terms = ef_start_gradient(&rows, row, &token, normalizer, leads);
+        make_target_exact(rows, row, token, target_score, leads, terms);
+        const Gradient entry = narrow<Gradient>(plain_gradient(terms, target_score) - terms.target);
+        Gradient *gradient = kept(row_of<Gradient>(rows.dlogits, batch, row));
+        const int own_target = target >= 0 && stream.owns(target) ? target : -1;
+        write_gradient(stream, scale, terms, token.counted, gradient);
+        if (own_target >= 0) gradient[own_target] = entry;
+    }
+    wait_for_copies();
+}
+
+#define STREAM_KERNEL(suffix, Element, Gradient)                                                   \
+    extern "C" __global__ void __launch_bounds__(1 << EF_LOSS_STREAM_BITS, 3)                      \
+        ef_cross_entropy_streams_##suffix(const __grid_constant__ ef_loss_streams streams) {       \
+        cross_entropy<Element, Gradient>(streams);                                                 \
+    }
+
+STREAM_KERNEL(f32, float, float)
+STREAM_KERNEL(bf16, __nv_bfloat16, __nv_bfloat16)
+STREAM_KERNEL(f16, __half, __half)
+STREAM_KERNEL(f32_to_bf16, float, __nv_bfloat16)
