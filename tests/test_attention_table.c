@@ -105,6 +105,13 @@ static const char *const large_cases[] = {
     " bf16 H=4 G=4 N=33000 {M=1 D=128,M=1 D=256,M=40 D=64} sample=7",
     " bf16 B=2 H=4 G=2 M=2 N=9000 D=64 sample=7 {bottom_right window=3000,bias[H1N] dbias,mask,"
     "sinks dsinks,softcap=3,dropout=0.3,B=1 S=4 M=9 key_lengths bottom_right" PACKED "}",
+    /* Slim blocks with several jobs each, and the other kernel at their width */
+    HALVES " B=67 H=16 G=2 M=2 N=170 D={64,96} sample=29 chained {,key_lengths bottom_right}",
+    " bf16 B=2 H=75 M=1 N=3000 D=64 sample=29 chained",
+    " bf16 M={127,192,193,257} N=2100 D=64 sample=7 bottom_right",
+    /* Groups of heads that the backward keeps whole, splits in part, and splits into single heads
+     */
+    " bf16 B={33,16,1} H=16 G=4 M=200 N=120 D={40,80} sample=29 chained",
     " f32 H=2 M=1100 N=1300 D=64 sample=11 chained max_workspace=4000000" CAUSAL,
 };
 

@@ -3,40 +3,43 @@
 #include <float.h>
 
 #include "cuda/driver.h"
-#include "cuda/kernels/hopper_attention_parameters.h"
+#include "cuda/hopper_attention_plan.h"
 #include "cuda/tensor_map.h"
 
 /* ---- Kernels --------------------------------------------------------------------------------- */
 
 extern ef_cuda_image ef_image_hopper_attention_forward, ef_image_hopper_attention_full_forward,
     ef_image_hopper_attention_backward, ef_image_hopper_attention_full_backward,
-    ef_image_hopper_attention_helpers;
+    ef_image_hopper_attention_slim_forward, ef_image_hopper_attention_helpers;
 
 typedef struct kernels {
     int32_t width;
     ef_cuda_kernel forward[2][2], backward[2][2]; /* [full][f16] */
 } kernels;
 
-#define KERNEL(kind, width, suffix)                                                                \
+#define KERNEL(kind, width, suffix, blocks)                                                        \
     {                                                                                              \
         .image = &ef_image_hopper_attention_##kind,                                                \
-        .name = "wgmma_attention_" #kind "_" #width suffix, .shared_bytes = EF_HOPPER_SHARED_BYTES \
+        .name = "wgmma_attention_" #kind "_" #width suffix,                                        \
+        .shared_bytes = EF_ATTENTION_SHARED_BYTES(blocks)                                          \
     }
-#define PAIR(kind, width)                                                                          \
-    { KERNEL(kind, width, "_bf16"), KERNEL(kind, width, "_f16") }
+#define PAIR(kind, width, blocks)                                                                  \
+    { KERNEL(kind, width, "_bf16", blocks), KERNEL(kind, width, "_f16", blocks) }
 #define KERNELS(width)                                                                             \
     {width,                                                                                        \
-     {PAIR(forward, width), PAIR(full_forward, width)},                                            \
-     {PAIR(backward, width), PAIR(full_backward, width)}},
+     {PAIR(forward, width, 1), PAIR(full_forward, width, 1)},                                      \
+     {PAIR(backward, width, 1), PAIR(full_backward, width, 1)}},
+#define SLIM_KERNELS(width) PAIR(slim_forward, width, EF_ATTENTION_SLIM_BLOCKS(width)),
 
 static kernels by_width[] = {EF_ATTENTION_WIDTHS(KERNELS)};
+static ef_cuda_kernel slim_by_width[][2] = {EF_ATTENTION_SLIM_WIDTHS(SLIM_KERNELS)};
 
 #define HELPER(kernel)                                                                             \
     { .image = &ef_image_hopper_attention_helpers, .name = "attention_" #kernel }
 
 static ef_cuda_kernel reset_kernel = HELPER(reset), copy_kernel = HELPER(copy),
                       merge_kernel = HELPER(merge), prepare_kernel = HELPER(prepare),
-                      finish_dq_kernel = HELPER(finish_dq);
+                      finish_kernel = HELPER(finish);
 
 /* The narrowest kernels that take the problem, or null. */
 static kernels *kernels_for(const ef_call *call, const ef_attention_problem *problem) {
@@ -63,13 +66,11 @@ static bool needs_full(const ef_attention_problem *problem) {
            problem->softcap != 0 || !is_ordinary(problem->scale);
 }
 
-static int64_t processors(const ef_call *call) { return ef_cuda_device_of(call)->multiprocessors; }
-
-static void launch_jobs(ef_call *call, ef_cuda_kernel *kernel, int warpgroups,
+static void launch_jobs(ef_call *call, ef_cuda_kernel *kernel, int warpgroups, int64_t blocks,
                         const ef_attention_parameters *parameters) {
-    const ef_cuda_grid grid = {.blocks = ef_min(parameters->schedule.count, processors(call)),
+    const ef_cuda_grid grid = {.blocks = ef_min(parameters->schedule.count, blocks),
                                .threads = 128 * (1 + warpgroups),
-                               .shared_bytes = EF_HOPPER_SHARED_BYTES,
+                               .shared_bytes = kernel->shared_bytes,
                                .early = true};
     ef_cuda_launch(call, kernel, grid, parameters);
 }
@@ -104,10 +105,13 @@ static ef_heads take_heads(ef_call *call, ef_attention_shape shape, ef_dtype dty
                       dtype};
 }
 
-static void copy(ef_call *call, ef_attention_shape shape, ef_heads source, ef_heads target,
-                 bool add) {
-    const int64_t pieces = shape.batch * shape.heads * shape.rows * ef_divide_up(shape.columns, 8);
-    launch_helper(call, &copy_kernel, pieces, &(ef_attention_copy){shape, source, target, add});
+static int64_t count_pieces(ef_attention_shape shape) {
+    return shape.batch * shape.heads * shape.rows * ef_divide_up(shape.columns, 8);
+}
+
+static void copy(ef_call *call, ef_attention_shape shape, ef_heads source, ef_heads target) {
+    launch_helper(call, &copy_kernel, count_pieces(shape),
+                  &(ef_attention_copy){shape, source, target, 1, false});
 }
 
 /* Whether every row is dense, of this dtype, and starts on 16 bytes. */
@@ -123,7 +127,7 @@ static bool suits_tma(ef_heads tensor, int64_t columns, ef_dtype dtype) {
            (uint64_t)(tensor.batch_stride | tensor.head_stride | tensor.row_stride) >> 39 == 0;
 }
 
-/* Whether store_row can write it. */
+/* Whether it can be moved 16 bytes at a time, as store_row does. */
 static bool takes_rows(ef_heads output, int64_t columns, ef_dtype dtype, bool add) {
     return !add && columns % 8 == 0 && is_aligned(output, columns, dtype);
 }
@@ -133,7 +137,7 @@ static ef_heads addressable(ef_call *call, ef_heads operand, ef_attention_shape 
                             ef_dtype dtype) {
     if (suits_tma(operand, shape.columns, dtype)) return operand;
     const ef_heads packed = take_heads(call, shape, dtype, dtype == EF_BOOL ? 16 : 8);
-    copy(call, shape, operand, packed, false);
+    copy(call, shape, operand, packed);
     return packed;
 }
 
@@ -196,6 +200,7 @@ static void describe(ef_call *call, const ef_attention_problem *problem, int que
     }
     parameters->scale_is_positive =
         is_ordinary(problem->softcap != 0 ? problem->softcap : problem->scale);
+    parameters->has_lengths = ef_has_lengths(problem);
     /* A box must start on 16 bytes, which the keys of a packed sequence need not. */
     if (problem->key_starts.dtype) return;
     if (stage(call, problem, problem->bias, dtype, queries, heads, &parameters->staged_map))
@@ -204,92 +209,7 @@ static void describe(ef_call *call, const ef_attention_problem *problem, int que
         parameters->staged = EF_STAGED_MASK;
 }
 
-/* ---- Schedules ------------------------------------------------------------------------------- */
-
-/* See find_slot. */
-static int64_t count_slots(const ef_attention_problem *problem, int64_t extent, int64_t rows) {
-    return problem->query_starts.dtype ? extent / rows + problem->sequences + 2
-                                       : ef_divide_up(extent, rows);
-}
-
-static bool is_shared_by_batch(ef_heads tensor) {
-    return tensor.dtype && tensor.batch_stride == 0 && tensor.head_stride != 0;
-}
-
-/* For units that each stream `unit_bytes`. */
-static ef_attention_schedule schedule_jobs(const ef_call *call, const ef_attention_problem *problem,
-                                           int64_t head_units, int64_t unit_bytes, int64_t slots,
-                                           int64_t parts) {
-    const int64_t units = problem->batch * head_units;
-    const int64_t room = ef_cuda_device_of(call)->l2_bytes / 2;
-    const int64_t sections = ef_divide_up(units, ef_max(room / unit_bytes, 1));
-    return (ef_attention_schedule){
-        .head_units = (int32_t)head_units,
-        .units = (int32_t)units,
-        .section = (int32_t)ef_divide_up(units, sections),
-        .slots = (int32_t)slots,
-        .parts = (int32_t)parts,
-        .count = (int32_t)(units * slots * parts),
-        .batch_first = is_shared_by_batch(problem->bias) || is_shared_by_batch(problem->mask),
-    };
-}
-
 /* ---- The forward ----------------------------------------------------------------------------- */
-
-static ef_attention_forward_parameters shape_tile(const ef_attention_problem *problem,
-                                                  int most_warpgroups) {
-    /* A step of three warpgroups takes about a third longer than one of two. */
-    const int64_t longest = problem->max_queries;
-    if (most_warpgroups == 3 && 4 * ef_divide_up(longest, 192) <= 3 * ef_divide_up(longest, 128))
-        return (ef_attention_forward_parameters){
-            .warpgroups = 3, .queries = 192, .heads = 1, .query_shift = 8};
-
-    /* Few queries leave room for other heads of their group, which then share the keys' loads. */
-    const int64_t group = ef_group_size(problem);
-    int shift = problem->dropout_state.dtype ? 4 : 0; /* a draw spans 16 queries */
-    while (1 << shift < ef_min(longest, 128) || group << (shift + 1) <= 64) shift++;
-    const int rows = group << shift > 64 ? 128 : 64;
-    return (ef_attention_forward_parameters){.warpgroups = rows / 64,
-                                             .queries = 1 << shift,
-                                             .heads = rows >> shift,
-                                             .query_shift = shift};
-}
-
-/* Into how many parts to split the keys, so that `jobs` of `steps` each fill the device. */
-static int64_t count_parts(const ef_call *call, int64_t jobs, int64_t steps, int64_t part_bytes) {
-    /* In steps: what a job costs beyond its own, and the merge. */
-    enum { JOB_COST = 2, MERGE_COST = 3, MAX_WAVES = 8 };
-    const int64_t blocks = processors(call);
-    const int64_t most = ef_min(ef_min(steps, blocks), call->block_bytes / part_bytes);
-    int64_t best = 1, best_cost = ef_divide_up(jobs, blocks) * (steps + JOB_COST);
-    for (int64_t waves = 1; waves <= MAX_WAVES; waves++) {
-        const int64_t parts = ef_min(waves * blocks / jobs, most);
-        if (parts < 2) continue;
-        const int64_t cost = waves * (ef_divide_up(steps, parts) + JOB_COST) + MERGE_COST;
-        if (cost < best_cost) best = parts, best_cost = cost;
-    }
-    return best;
-}
-
-static ef_attention_schedule schedule_forward(const ef_call *call,
-                                              const ef_attention_problem *problem, int queries,
-                                              int heads, int step_keys) {
-    const int64_t group_units = ef_divide_up(ef_group_size(problem), heads);
-    const int64_t head_units = problem->key_heads * group_units;
-    const int64_t tiles =
-        ef_max(problem->batch * ef_divide_up(problem->queries, queries), problem->sequences);
-    const int64_t keys =
-        problem->window ? ef_min(problem->window + queries, problem->max_keys) : problem->max_keys;
-    const int64_t rows = problem->batch * problem->heads * problem->queries;
-    /* Many queries would spend more on their partial sums than a split can gain. */
-    const int64_t parts = problem->max_queries > 512
-                              ? 1
-                              : count_parts(call, head_units * tiles, ef_divide_up(keys, step_keys),
-                                            rows * problem->value_depth * (int64_t)sizeof(float));
-    const int64_t key_bytes = 2 * problem->keys * (problem->depth + problem->value_depth);
-    return schedule_jobs(call, problem, head_units, ef_divide_up(key_bytes, group_units),
-                         count_slots(problem, problem->queries, queries), parts);
-}
 
 bool ef_hopper_attention(ef_call *call, const ef_attention_problem *problem) {
     kernels *const choice = kernels_for(call, problem);
@@ -298,17 +218,12 @@ bool ef_hopper_attention(ef_call *call, const ef_attention_problem *problem) {
     const bool full = needs_full(problem);
     const ef_dtype dtype = problem->q.dtype;
 
-    const int warpgroups = EF_ATTENTION_WARPGROUPS(choice->width, full);
-    ef_attention_parameters parameters = {.forward = shape_tile(problem, warpgroups)};
+    const ef_attention_forward_plan plan =
+        ef_plan_attention_forward(call, problem, choice->width, full);
+    ef_attention_parameters parameters = {.schedule = plan.schedule, .forward = plan.tile};
     ef_attention_forward_parameters *const forward = &parameters.forward;
-    const int queries = forward->queries, heads = forward->heads;
-    const int step_keys = EF_ATTENTION_STEP_KEYS(choice->width, full);
-    describe(call, problem, queries, heads, step_keys, &parameters);
-    parameters.schedule = schedule_forward(call, problem, queries, heads, step_keys);
-
-    const bool uneven = (problem->causal && parameters.schedule.slots > 1) ||
-                        problem->key_lengths.dtype || problem->key_starts.dtype;
-    if (uneven && parameters.schedule.count > processors(call)) {
+    describe(call, problem, forward->queries, forward->heads, plan.step_keys, &parameters);
+    if (plan.needs_counter) {
         parameters.schedule.counter = ef_take(call, sizeof(uint32_t));
         launch_helper(call, &reset_kernel, 1, &parameters.schedule.counter);
     }
@@ -324,22 +239,26 @@ bool ef_hopper_attention(ef_call *call, const ef_attention_problem *problem) {
         parts.columns = 2;
         forward->statistics = take_heads(call, parts, EF_F32, 1);
     }
-    launch_jobs(call, &choice->forward[full][dtype == EF_F16], warpgroups, &parameters);
-    if (merges)
-        launch_helper(call, &merge_kernel, 32 * problem->batch * problem->heads * problem->queries,
-                      &parameters);
+    ef_cuda_kernel *const pair =
+        plan.slim ? slim_by_width[choice - by_width] : choice->forward[full];
+    launch_jobs(call, &pair[dtype == EF_F16], plan.warpgroups, plan.blocks, &parameters);
+    const int64_t warps = problem->batch * problem->heads * problem->queries *
+                          ef_divide_up(problem->value_depth, EF_ATTENTION_MERGE_COLUMNS);
+    if (merges) launch_helper(call, &merge_kernel, 32 * warps, &parameters);
     call->used = used;
     return true;
 }
 
 /* ---- The backward ---------------------------------------------------------------------------- */
 
-/* Where the jobs store dk or dv: in place, or in f32 for a copy to follow. */
-static ef_heads key_target(ef_call *call, ef_heads gradient, ef_attention_shape shape,
-                           ef_dtype dtype, bool add) {
-    return !gradient.dtype || takes_rows(gradient, shape.columns, dtype, add)
-               ? gradient
-               : take_heads(call, shape, EF_F32, 8);
+/* The jobs store dk or dv in its source: the gradient itself, or else f32 workspace. */
+static ef_attention_copy key_copy(ef_call *call, ef_heads gradient, ef_attention_shape shape,
+                                  ef_dtype dtype, int terms, bool add) {
+    ef_attention_copy copy = {shape, gradient, gradient, terms, add};
+    shape.heads *= terms;
+    if (gradient.dtype && (terms > 1 || !takes_rows(gradient, shape.columns, dtype, add)))
+        copy.source = take_heads(call, shape, EF_F32, 8);
+    return copy;
 }
 
 /* A 16-bit dbias is summed in an f32 copy, which has to be of bounded size. Turns order the sums
@@ -357,7 +276,7 @@ static void prepare_dbias(ef_call *call, const ef_attention_gradient *gradient,
     const ef_attention_shape shape = own_shape(&gradient->forward, gradient->dbias);
     const bool in_place = gradient->dbias.dtype == EF_F32;
     backward->dbias = in_place ? gradient->dbias : take_heads(call, shape, EF_F32, 8);
-    if (!in_place || !gradient->add_dbias) copy(call, shape, (ef_heads){0}, backward->dbias, false);
+    if (!in_place || !gradient->add_dbias) copy(call, shape, (ef_heads){0}, backward->dbias);
     if (!call->exec.deterministic) return;
 
     ef_attention_schedule *const schedule = &parameters->schedule;
@@ -369,10 +288,16 @@ static void prepare_dbias(ef_call *call, const ef_attention_gradient *gradient,
     schedule->section = shape.heads > 1 ? schedule->head_units : 1;
 }
 
-static void copy_unless_in_place(ef_call *call, ef_attention_shape shape, ef_heads sums,
-                                 ef_heads gradient, bool add) {
-    if (sums.data != gradient.data || sums.dtype != gradient.dtype)
-        copy(call, shape, sums, gradient, add);
+/* Brings every gradient that is in the workspace to its place. */
+static void launch_finish(ef_call *call, ef_attention_finish *finish, int64_t dq_tiles) {
+    int64_t blocks = dq_tiles;
+    for (int i = 0; i < 3; i++) {
+        const ef_attention_copy *const copy = &finish->copies[i];
+        finish->first_blocks[i] = (uint32_t)blocks;
+        if (copy->source.data != copy->target.data || copy->source.dtype != copy->target.dtype)
+            blocks += ef_divide_up(count_pieces(copy->shape), EF_ATTENTION_HELPER_THREADS);
+    }
+    if (blocks) launch_helper(call, &finish_kernel, blocks * EF_ATTENTION_HELPER_THREADS, finish);
 }
 
 bool ef_hopper_attention_gradient(ef_call *call, const ef_attention_gradient *gradient) {
@@ -387,29 +312,33 @@ bool ef_hopper_attention_gradient(ef_call *call, const ef_attention_gradient *gr
 
     ef_attention_parameters parameters = {0};
     describe(call, problem, step_queries, 1, EF_ATTENTION_JOB_KEYS, &parameters);
-    const int64_t query_bytes = 2 * (problem->depth + problem->value_depth) + 4 * problem->depth;
-    parameters.schedule = schedule_jobs(
-        call, problem, problem->key_heads, parameters.group * problem->queries * query_bytes,
-        count_slots(problem, problem->keys, EF_ATTENTION_JOB_KEYS), parts);
+    parameters.schedule = ef_plan_attention_backward(call, problem, choice->width);
+    const int units = (int)(parameters.schedule.head_units / problem->key_heads); /* of a group */
     parameters.schedule.counter = ef_take(call, sizeof(uint32_t));
     parameters.schedule.waits = call->exec.deterministic;
 
     const ef_attention_shape dy = query_shape(problem, problem->value_depth);
-    const ef_attention_shape dk = key_shape(problem, problem->depth);
-    const ef_attention_shape dv = key_shape(problem, problem->value_depth);
     ef_attention_backward_parameters *const backward = &parameters.backward;
     backward->dy = addressable(call, gradient->dy, dy, dtype);
     encode_map(call, &parameters.dy_map, backward->dy, dy, step_queries, 1);
+    backward->y_is_aligned = takes_rows(problem->y, problem->value_depth, dtype, false);
     backward->dlse = gradient->dlse;
     backward->dq = gradient->dq;
     backward->add_dq = gradient->add_dq;
     backward->dq_is_aligned = takes_rows(gradient->dq, problem->depth, dtype, gradient->add_dq);
-    backward->dk = key_target(call, gradient->dk, dk, dtype, gradient->add_dk);
-    backward->dv = key_target(call, gradient->dv, dv, dtype, gradient->add_dv);
+    const ef_attention_copy dk = key_copy(call, gradient->dk, key_shape(problem, problem->depth),
+                                          dtype, units, gradient->add_dk);
+    const ef_attention_copy dv =
+        key_copy(call, gradient->dv, key_shape(problem, problem->value_depth), dtype, units,
+                 gradient->add_dv);
+    backward->dk = dk.source;
+    backward->dv = dv.source;
+    backward->unit_heads = parameters.group / units;
     if (gradient->dbias.dtype) prepare_dbias(call, gradient, &parameters);
 
     backward->step_queries = step_queries;
-    backward->query_slots = (int32_t)count_slots(problem, problem->queries, step_queries);
+    backward->query_slots =
+        (int32_t)ef_count_attention_slots(problem, problem->queries, step_queries);
     const int64_t tiles = problem->batch * problem->heads * backward->query_slots;
     const int64_t word_a_tile = tiles * (int64_t)sizeof(float);
     backward->row_terms = ef_take(call, word_a_tile * EF_ATTENTION_ROW_TERMS(step_queries));
@@ -421,13 +350,11 @@ bool ef_hopper_attention_gradient(ef_call *call, const ef_attention_gradient *gr
 
     launch_helper(call, &prepare_kernel, tiles * EF_ATTENTION_HELPER_THREADS, &parameters);
     launch_jobs(call, &choice->backward[needs_full(problem)][dtype == EF_F16],
-                EF_ATTENTION_JOB_WARPS / 4, &parameters);
-    if (gradient->dq.dtype)
-        launch_helper(call, &finish_dq_kernel, tiles * EF_ATTENTION_HELPER_THREADS, &parameters);
-    copy_unless_in_place(call, dk, backward->dk, gradient->dk, gradient->add_dk);
-    copy_unless_in_place(call, dv, backward->dv, gradient->dv, gradient->add_dv);
-    copy_unless_in_place(call, own_shape(problem, gradient->dbias), backward->dbias,
-                         gradient->dbias, gradient->add_dbias);
+                EF_ATTENTION_JOB_WARPS / 4, ef_cuda_device_of(call)->multiprocessors, &parameters);
+    const ef_attention_copy dbias = {own_shape(problem, gradient->dbias), backward->dbias,
+                                     gradient->dbias, 1, gradient->add_dbias};
+    launch_finish(call, &(ef_attention_finish){parameters, {dk, dv, dbias}, {0}},
+                  gradient->dq.dtype ? tiles : 0);
     call->used = used;
     return true;
 }

@@ -1,5 +1,5 @@
 // Attention's backward. A job owns 128 keys, 64 for each warpgroup, keeps their dk and dv in
-// registers, and streams past them the queries of all the heads that share them. It forms the
+// registers, and streams past them the queries of its unit's heads. It forms the
 // scores transposed, so that p and ds feed dv and dk from registers. Only ds goes through shared
 // memory, for the step's share of dq, which is added to f32 sums in global memory.
 #ifndef EF_CUDA_KERNELS_HOPPER_ATTENTION_BACKWARD_CUH
@@ -16,12 +16,21 @@ template <int Queries> struct alignas(16) RowTerms {
     int subtracts_lse;
 };
 
-// Where a thread's share of a step's dq lies among the sums: its float4 i is 32 i further on.
-__device__ __forceinline__ float4 *dq_share(const ef_attention_parameters &parameters, int64_t tile,
-                                            int part, int warp, int lane) {
-    return reinterpret_cast<float4 *>(parameters.backward.dq_sums) +
-           (tile * parameters.schedule.parts + part) * (EF_ATTENTION_DQ_FLOATS / 4) + 256 * warp +
-           lane;
+// Where a thread's share of a step's dq lies among the sums, which have a block for each part of
+// each tile. Its float4 i is 32 i further on.
+__device__ __forceinline__ float4 *dq_share(const ef_attention_parameters &parameters,
+                                            unsigned block, int warp, int lane) {
+    return reinterpret_cast<float4 *>(parameters.backward.dq_sums) + unsigned(256 * warp + lane) +
+           uint64_t(block) * (EF_ATTENTION_DQ_FLOATS / 4);
+}
+
+// How many of a thread's eight float4 hold any of dq, in a tile with `rows` queries left. A
+// warpgroup has half of the queries if there are 128, and otherwise half of the part's columns.
+__device__ __forceinline__ int dq_pieces(const ef_attention_parameters &parameters, int queries,
+                                         int rows, int part, int warp) {
+    const int row = 16 * (queries == 128 ? warp : warp % 4);
+    const int column = queries == 128 ? 0 : 128 * part + warp / 4 * 64;
+    return row < rows ? (int(parameters.problem.depth) - column + 7) >> 3 : 0;
 }
 
 // Sums repeat exactly if warps add to them in a fixed order. A warp only ever waits for jobs that
@@ -37,11 +46,11 @@ __device__ __forceinline__ void pass_turn(uint32_t *finished) {
 
 template <typename Element, int Width, bool Full> struct Backward {
     static constexpr int step_queries = EF_ATTENTION_STEP_QUERIES(Width);
-    static constexpr int columns = Width / EF_ATTENTION_COLUMN_PARTS(Width);
+    static constexpr int parts = EF_ATTENTION_COLUMN_PARTS(Width), columns = Width / parts;
     static constexpr int stages = Width < 256 ? 2 : 1;
     // One warpgroup may write a step's ds while the other still reads the previous step's.
     static constexpr int ds_stages = Full && Width == 256 ? 1 : 2;
-    static constexpr int warpgroups = job_warps / 4;
+    static constexpr int warpgroups = job_warps / 4, blocks = 1;
     using Keys = Slabs<job_keys, Width>;
     using Queries = Slabs<step_queries, Width>;
     using Staged = Slabs<step_queries, job_keys>;
@@ -80,11 +89,10 @@ template <typename Element, int Width, bool Full> struct Backward {
             return head + 1 < job.head_end ? Step{head + 1, query}
                                            : Step{job.head, query - step_queries};
         }
-        __device__ __forceinline__ int64_t tile(const ef_attention_parameters &parameters,
-                                                const Job &job) const {
-            return (job.batch * int(parameters.problem.heads) + head) *
-                       parameters.backward.query_slots +
-                   job.query_slot + unsigned(query) / step_queries;
+        __device__ __forceinline__ unsigned tile(const ef_attention_parameters &parameters,
+                                                 const Job &job) const {
+            return job.query_slot + head * parameters.backward.query_slots +
+                   unsigned(query) / step_queries;
         }
     };
 
@@ -97,9 +105,11 @@ template <typename Element, int Width, bool Full> struct Backward {
             return find_slot(problem, problem.key_starts, int(problem.keys), job_keys, ticket.batch,
                              slot);
         };
-        job.key_head = ticket.head_unit;
-        job.head = ticket.head_unit * parameters.group;
-        job.head_end = job.head + parameters.group;
+        const int heads = parameters.backward.unit_heads;
+        job.head_unit = ticket.head_unit;
+        job.head = ticket.head_unit * heads;
+        job.head_end = job.head + heads;
+        job.key_head = unsigned(job.head) / parameters.group;
         job.part = ticket.part;
         const Slot slot = find(ticket.rank);
         if (slot.first >= slot.length) return false;
@@ -111,15 +121,15 @@ template <typename Element, int Width, bool Full> struct Backward {
         const ef_sequence sequence = enter_sequence(problem, slot, job);
         job.key_room = slot.length;
         job.key_slot = ticket.rank;
-        job.query_slot = problem.query_starts.dtype
-                             ? first_slot(slot.sequence, job.query_start, step_queries)
-                             : 0;
+        job.query_slot = job.batch * int(problem.heads) * parameters.backward.query_slots;
+        if (problem.query_starts.dtype)
+            job.query_slot += first_slot(slot.sequence, job.query_start, step_queries);
         const int end = min(slot.first + job_keys, job.keys);
         const ef_range queries = ef_seeing_queries(&problem, &sequence, slot.first, end);
         const int last = (int(queries.end) - 1) / step_queries;
         job.first = last * step_queries;
         job.steps = slot.first < end && queries.first < queries.end
-                        ? (last + 1 - int(queries.first) / step_queries) * parameters.group
+                        ? (last + 1 - int(queries.first) / step_queries) * heads
                         : 0;
         return true;
     }
@@ -269,21 +279,43 @@ template <typename Element, int Width, bool Full> struct Backward {
         wgmma_commit();
     }
 
+    struct Share {
+        unsigned block;
+        float4 *sums;
+        int pieces;
+    };
+
+    // This is worked out while products run, because the next step waits for the additions.
+    static __device__ __forceinline__ Share find_share(const ef_attention_parameters &parameters,
+                                                       const Job &job, int warp, Step step) {
+        const int part = parts > 1 ? job.part : 0;
+        const unsigned block = step.tile(parameters, job) * parts + part;
+        Share share = {block, dq_share(parameters, block, warp, fresh_lane()),
+                       dq_pieces(parameters, step_queries, job.queries - step.query, part, warp)};
+        asm volatile("" : "+l"(share.sums), "+r"(share.pieces));
+        return share;
+    }
+
     static __device__ __forceinline__ void add_dq(const ef_attention_parameters &parameters,
-                                                  const Job &job, int warp, Step step,
+                                                  const Job &job, int warp, Step step, Share share,
                                                   const float (&dq)[32]) {
         const ef_attention_backward_parameters &backward = parameters.backward;
         if (!backward.dq_sums) return;
-        const int64_t tile = step.tile(parameters, job);
-        uint32_t *const finished =
-            backward.dq_turns + (tile * parameters.schedule.parts + job.part) * job_warps + warp;
+        const auto finished = [&] {
+            return backward.dq_turns + uint64_t(share.block) * job_warps + warp;
+        };
         if (backward.dq_turns)
-            wait_for_turn(finished,
+            wait_for_turn(finished(),
                           job.own / job_keys - max(step.query + job.lowest, 0) / job_keys);
-        float4 *const sums = dq_share(parameters, tile, job.part, warp, fresh_lane());
+        if (share.pieces >= 8) { // each condition below is a branch, which a whole share is spared
 #pragma unroll
-        for (int i = 0; i < 8; i++) add_four_to_global(sums + 32 * i, dq + 4 * i);
-        if (backward.dq_turns) pass_turn(finished);
+            for (int i = 0; i < 8; i++) add_four_to_global(share.sums + 32 * i, dq + 4 * i);
+        } else {
+#pragma unroll
+            for (int i = 0; i < 7; i++)
+                if (i < share.pieces) add_four_to_global(share.sums + 32 * i, dq + 4 * i);
+        }
+        if (backward.dq_turns) pass_turn(finished());
     }
 
     // Stores the job's columns of dk or dv, with zeros for the keys from `used` on.
@@ -301,7 +333,7 @@ template <typename Element, int Width, bool Full> struct Backward {
                     if (i / 2 % 2 == half && key >= used) sums[i] = 0;
             }
             store_row<Element>(
-                target, offset_in(target, job.batch, job.key_head, job.key_start + key) + first,
+                target, offset_in(target, job.batch, job.head_unit, job.key_start + key) + first,
                 key < job.key_room ? depth - first : 0, sums, half, factor);
         }
     }
@@ -311,13 +343,13 @@ template <typename Element, int Width, bool Full> struct Backward {
     static __device__ __forceinline__ uint32_t *
     dbias_turn(const ef_attention_parameters &parameters, const Job &job, uint32_t &turn) {
         const ef_heads &dbias = parameters.backward.dbias;
-        const int key_heads = int(parameters.problem.key_heads);
+        const int units = parameters.schedule.head_units;
         const int batch = dbias.batch_stride ? job.batch : 0;
-        const int head = dbias.head_stride ? job.key_head : 0;
-        turn = ((job.batch - batch) * (dbias.head_stride ? 1 : key_heads) + job.key_head - head) *
+        const int head = dbias.head_stride ? job.head_unit : 0;
+        turn = ((job.batch - batch) * (dbias.head_stride ? 1 : units) + job.head_unit - head) *
                job_warps;
         return parameters.backward.dbias_turns +
-               (batch * key_heads + head) * parameters.schedule.slots + job.key_slot;
+               (batch * units + head) * parameters.schedule.slots + job.key_slot;
     }
 
     __device__ __forceinline__ void accumulate(const ef_attention_parameters &parameters,
@@ -328,9 +360,12 @@ template <typename Element, int Width, bool Full> struct Backward {
         Step step = {job.head, job.first};
         const int2 clear = clear_span(Place{job, warp, step.head, step.query, job.own});
         // The steps whose queries run past the end of the sequence.
-        int overhang = job.first + step_queries > job.queries ? parameters.group : 0;
-        clear_rows(k, job.keys - job.own, group);
-        clear_rows(v, job.keys - job.own, group);
+        int overhang = 0;
+        if (parameters.has_lengths) {
+            if (job.first + step_queries > job.queries) overhang = parameters.backward.unit_heads;
+            clear_rows(k, job.keys - job.own, group);
+            clear_rows(v, job.keys - job.own, group);
+        }
 #pragma unroll 1
         do {
             const uint32_t stage = item % stages;
@@ -355,6 +390,7 @@ template <typename Element, int Width, bool Full> struct Backward {
 
             // dq leaves while dk runs; but a single stage must be freed early, to load the next.
             if (stages > 1) start_dq(dq, group, first_slab, item);
+            const Share share = find_share(parameters, job, warp, step);
             start_weighted_sum<Element>(dk, ds_words, q[stage], first_slab);
             if (stages == 1) start_dq(dq, group, first_slab, item);
             wgmma_wait<2>();
@@ -365,7 +401,7 @@ template <typename Element, int Width, bool Full> struct Backward {
                 wgmma_wait<0>();
             }
             pin(dq);
-            add_dq(parameters, job, warp, step, dq);
+            add_dq(parameters, job, warp, step, share, dq);
             if (stages > 1) {
                 wgmma_wait<0>();
                 q_channel.release(item);

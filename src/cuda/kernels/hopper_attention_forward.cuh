@@ -63,11 +63,13 @@ struct Softmax {
     }
 };
 
-template <typename Element, int Width, bool Full> struct Forward {
-    static constexpr int step_keys = EF_ATTENTION_STEP_KEYS(Width, Full);
-    static constexpr int q_stages = Width < (Full ? 128 : 256) ? 2 : 1;
-    static constexpr int stages = Width == 64 ? 4 : 2, staged_stages = 2;
-    static constexpr int warpgroups = EF_ATTENTION_WARPGROUPS(Width, Full);
+template <typename Element, int Width, bool Full, bool Slim = false> struct Forward {
+    static constexpr int blocks = Slim ? EF_ATTENTION_SLIM_BLOCKS(Width) : 1;
+    static constexpr int step_keys =
+        Slim ? EF_ATTENTION_SLIM_STEP_KEYS : EF_ATTENTION_STEP_KEYS(Width, Full);
+    static constexpr int q_stages = Width < (Full || Slim ? 128 : 256) ? 2 : 1;
+    static constexpr int stages = Slim ? 3 : Width == 64 ? 4 : 2, staged_stages = 2;
+    static constexpr int warpgroups = Slim ? 1 : EF_ATTENTION_WARPGROUPS(Width, Full);
     using Queries = Slabs<64 * warpgroups, Width>;
     using Keys = Slabs<step_keys, Width>;
     using Staged = Slabs<64 * warpgroups, Full ? step_keys : 64>;
@@ -232,7 +234,7 @@ template <typename Element, int Width, bool Full> struct Forward {
     // A step's maxima are found while the tensor cores sum the values of the step before. The
     // warpgroups start their products in turn, so that one's run during another's exponentials.
     __device__ __forceinline__ void consume(const ef_attention_parameters &parameters, int warp) {
-        const int group = warp / 4, groups = parameters.forward.warpgroups;
+        const int group = Slim ? 0 : warp / 4, groups = Slim ? 1 : parameters.forward.warpgroups;
         if (group >= groups) return;
         const int next_turn = starting_barrier + (group + 1 < groups ? group + 1 : 0);
         constexpr int pair = 2 * warpgroup_threads;
@@ -277,7 +279,8 @@ template <typename Element, int Width, bool Full> struct Forward {
 
             const Place last = place(steps - 1);
             v_channel.receive(item);
-            clear_rows(v[item % stages], job.keys - last.key, group);
+            if (parameters.has_lengths || job.keys == 0)
+                clear_rows(v[item % stages], job.keys - last.key, group);
             start_weighted_sum<Element>(y, weights, v[item % stages], 0);
             const Ending ending = end_row(parameters, last, softmax.rows);
             wgmma_wait<0>();

@@ -65,7 +65,8 @@ struct Job {
     int queries, keys, key_room;
     int lowest, highest;      // query i sees key j only if lowest <= j - i <= highest
     int own;                  // the first place of its own tile
-    int key_slot, query_slot; // the backward's: of its own tile, and of the sequence's first
+    int head_unit;            // this and the next two are the backward's
+    int key_slot, query_slot; // of its own tile, and of the sequence's first
     int first, steps;         // of the stream; negative steps end the block
 
     __device__ __forceinline__ Corner queries_from(int query_head, int query) const {
@@ -145,7 +146,7 @@ struct JobQueue {
         const ef_attention_schedule &schedule = parameters.schedule;
         uint32_t item = 0;
         const auto next = [&](unsigned index) {
-            if (!schedule.counter) return index + gridDim.x;
+            if (!schedule.counter) return 2 * (index / gridDim.x + 1) * gridDim.x - 1 - index;
             return atomicAdd(schedule.counter, 1) + (schedule.waits ? 0 : gridDim.x);
         };
         for (unsigned index = schedule.waits ? next(0) : blockIdx.x;; index = next(index)) {
@@ -173,10 +174,15 @@ struct JobQueue {
     }
 };
 
-// `Kernel` is the contents of shared memory, with warpgroups, initialize, produce and consume.
+// `Kernel` is the contents of shared memory, with warpgroups, blocks (of a multiprocessor),
+// initialize, produce and consume.
 template <typename Kernel>
 __device__ __forceinline__ void run_attention(const ef_attention_parameters &parameters) {
-    static_assert(sizeof(Kernel) <= EF_HOPPER_SHARED_BYTES);
+    static_assert(sizeof(Kernel) <= EF_ATTENTION_SHARED_BYTES(Kernel::blocks));
+    // What a thread starts with, and what it has once the loading warpgroup has given up its own.
+    constexpr int registers = 512 / (Kernel::blocks * (1 + Kernel::warpgroups)) / 8 * 8;
+    constexpr int loading = registers == 128 ? 32 : 24;
+    constexpr int multiplying = registers + (registers - loading) / Kernel::warpgroups;
     extern __shared__ __align__(1024) char dynamic_shared[];
     Kernel &kernel = *reinterpret_cast<Kernel *>(dynamic_shared);
 
@@ -192,24 +198,25 @@ __device__ __forceinline__ void run_attention(const ef_attention_parameters &par
     join_stream_order();
 
     if (warp < 4) {
-        lower_registers_to<Kernel::warpgroups == 2 ? 24 : 32>();
+        lower_registers_to<loading>();
         if (warp == 0 && elect_one()) kernel.produce(parameters);
     } else {
-        raise_registers_to<Kernel::warpgroups == 2 ? 240 : 160>();
+        raise_registers_to<multiplying>();
         kernel.consume(parameters, warp - 4);
     }
 }
 
 // The host finds a kernel by the name wgmma_attention_KIND_WIDTH, and then _bf16 or _f16.
 #define EF_ATTENTION_KERNEL(name, ...)                                                             \
-    extern "C" __global__ void __launch_bounds__(128 + 128 * __VA_ARGS__::warpgroups, 1)           \
+    extern "C" __global__ void __launch_bounds__(128 + 128 * __VA_ARGS__::warpgroups,              \
+                                                 __VA_ARGS__::blocks)                              \
         name(const __grid_constant__ ef_attention_parameters parameters) {                         \
         run_attention<__VA_ARGS__>(parameters);                                                    \
     }
 
-#define EF_ATTENTION_KERNEL_PAIR(kind, Kernel, width, full)                                        \
+#define EF_ATTENTION_KERNEL_PAIR(kind, Kernel, width, ...)                                         \
     EF_ATTENTION_KERNEL(wgmma_attention_##kind##_##width##_bf16,                                   \
-                        Kernel<__nv_bfloat16, width, full>)                                        \
-    EF_ATTENTION_KERNEL(wgmma_attention_##kind##_##width##_f16, Kernel<__half, width, full>)
+                        Kernel<__nv_bfloat16, width, __VA_ARGS__>)                                 \
+    EF_ATTENTION_KERNEL(wgmma_attention_##kind##_##width##_f16, Kernel<__half, width, __VA_ARGS__>)
 
 #endif

@@ -14,13 +14,21 @@ enum {
     EF_ATTENTION_JOB_WARPS = 8,        /* that multiply in it */
     EF_ATTENTION_DQ_FLOATS = 8192,     /* that it adds to dq in each step */
     EF_ATTENTION_MAX_LENGTH = 1 << 29, /* so that sums of three places fit in 32 bits */
+    EF_ATTENTION_SLIM_STEP_KEYS = 64,
     EF_ATTENTION_HELPER_THREADS = 256,
+    EF_ATTENTION_MERGE_COLUMNS = 128, /* of a warp */
 };
 
 /* The most warpgroups of a forward job, at 64 queries each, and the keys of its steps: what
  * registers and shared memory have room for. */
 #define EF_ATTENTION_WARPGROUPS(width, full) ((width) == 64 && !(full) ? 3 : 2)
 #define EF_ATTENTION_STEP_KEYS(width, full) ((width) < 256 ? 128 : (full) ? 64 : 80)
+
+/* A slim forward is a plain one with one warpgroup and shorter steps, so that several blocks share
+ * a multiprocessor and hide each other's latency. The system takes 1 KiB for each. */
+#define EF_ATTENTION_SLIM_WIDTHS(X) X(64) X(128)
+#define EF_ATTENTION_SLIM_BLOCKS(width) ((width) == 64 ? 3 : 2)
+#define EF_ATTENTION_SHARED_BYTES(blocks) ((EF_HOPPER_SHARED_BYTES + 1024) / (blocks)-1024)
 
 /* The queries of a backward step. Registers hold 128 columns of dk and dv at most, so two jobs
  * share the widest tiles, each with its half of the columns of all three gradients. */
@@ -40,7 +48,7 @@ typedef struct ef_attention_schedule {
     int32_t count;
     bool batch_first; /* neighbouring units differ in the batch entry, and so share a bias */
     bool waits; /* jobs wait for earlier ones, so none may be set aside for a block yet to start */
-    uint32_t *counter; /* of the jobs handed out; if null, blocks take them in rotation */
+    uint32_t *counter; /* of the jobs handed out; if null, blocks take them to and fro */
 } ef_attention_schedule;
 
 typedef struct ef_attention_forward_parameters {
@@ -51,13 +59,25 @@ typedef struct ef_attention_forward_parameters {
     ef_heads y, statistics;
 } ef_attention_forward_parameters;
 
+typedef struct ef_attention_shape {
+    int64_t batch, heads, rows, columns;
+} ef_attention_shape;
+
+/* target = source, or their sum. Each head of the target takes `terms` of the source, in order. */
+typedef struct ef_attention_copy {
+    ef_attention_shape shape;
+    ef_heads source, target;
+    int32_t terms;
+    bool add;
+} ef_attention_copy;
+
 /* The arrays go by [B, H, query_slots]. */
 typedef struct ef_attention_backward_parameters {
     ef_heads dy, dlse, dq;
-    ef_heads dk, dv; /* optional; aligned rows of the operands' dtype, or of f32 */
+    ef_heads dk, dv; /* optional; a head for each unit, with aligned rows of q's dtype or of f32 */
     ef_heads dbias;  /* optional; f32, added to */
-    bool add_dq, dq_is_aligned;
-    int32_t step_queries, query_slots;
+    bool add_dq, dq_is_aligned, y_is_aligned;
+    int32_t unit_heads, step_queries, query_slots;
     float *row_terms;
     float *dq_sums;     /* optional; for each part, in the order of the registers */
     uint32_t *dq_turns; /* optional; for each part and warp, how many jobs have added to those */
@@ -80,20 +100,17 @@ typedef struct ef_attention_parameters {
     int32_t group; /* query heads for each key head */
     float scale, softcap, scale_over_softcap, dropout_scale;
     bool scale_is_positive; /* and of ordinary size, so that it can be applied after the maximum */
+    bool has_lengths;       /* so that what follows a sequence need not be the TMA's zeros */
     ef_attention_staged staged;
     ef_attention_forward_parameters forward;
     ef_attention_backward_parameters backward;
 } ef_attention_parameters;
 
-typedef struct ef_attention_shape {
-    int64_t batch, heads, rows, columns;
-} ef_attention_shape;
-
-/* target = source, or their sum. */
-typedef struct ef_attention_copy {
-    ef_attention_shape shape;
-    ef_heads source, target;
-    bool add;
-} ef_attention_copy;
+/* The backward's last kernel has blocks for dq, and then for each copy. */
+typedef struct ef_attention_finish {
+    ef_attention_parameters parameters;
+    ef_attention_copy copies[3];
+    uint32_t first_blocks[3];
+} ef_attention_finish;
 
 #endif

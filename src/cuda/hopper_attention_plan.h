@@ -1,0 +1,33 @@
+/* How attention on Hopper is cut into jobs. Plans depend on shapes, never on addresses. */
+#ifndef EF_CUDA_HOPPER_ATTENTION_PLAN_H
+#define EF_CUDA_HOPPER_ATTENTION_PLAN_H
+
+#include "cuda/kernels/hopper_attention_parameters.h"
+#include "cuda/launch.h"
+
+typedef struct ef_attention_forward_plan {
+    bool slim;
+    int32_t warpgroups, step_keys; /* that the kernel is built for */
+    int64_t blocks;                /* that the device holds at once */
+    ef_attention_forward_parameters tile;
+    ef_attention_schedule schedule;
+    bool needs_counter;
+} ef_attention_forward_plan;
+
+ef_attention_forward_plan ef_plan_attention_forward(const ef_call *call,
+                                                    const ef_attention_problem *problem, int width,
+                                                    bool full);
+
+/* If there are more units than key heads, each leaves a dk and a dv of its own, to be summed. */
+ef_attention_schedule ef_plan_attention_backward(const ef_call *call,
+                                                 const ef_attention_problem *problem, int width);
+
+/* For tiles of `rows` of the queries or the keys. See find_slot. */
+int64_t ef_count_attention_slots(const ef_attention_problem *problem, int64_t extent, int64_t rows);
+
+/* Whether only the device knows how long the sequences are. */
+static inline bool ef_has_lengths(const ef_attention_problem *problem) {
+    return problem->key_lengths.dtype || problem->key_starts.dtype;
+}
+
+#endif
