@@ -15,6 +15,12 @@ struct ef_backend {
     /* The default for ef_call.block_bytes. */
     int64_t block_bytes;
 
+    /* The rows that a product needs to repay a pass over an f32 total of its other operand's size.
+     */
+    int64_t repaying_rows;
+    /* If set, a plan can read what a primitive has written, so no kernel needs a live count. */
+    bool is_synchronous;
+
     /* If set, `product` sees only an a and b that share a dtype and are regular: the base is
      * aligned to 16 bytes; the rows or the columns have stride 1; the other stride is a multiple of
      * 16 bytes and at least the extent of the first; and the batch stride is 0 or a positive

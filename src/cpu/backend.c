@@ -117,6 +117,8 @@ static bool attention_gradient(ef_call *call, const ef_attention_gradient *gradi
 
 const ef_backend ef_cpu_backend = {
     .block_bytes = 64 << 20,
+    .repaying_rows = 64,
+    .is_synchronous = true,
     .enter = enter,
     .leave = leave,
     .describe = describe,

@@ -92,6 +92,7 @@ static bool attention_gradient(ef_call *call, const ef_attention_gradient *gradi
 
 const ef_backend ef_cuda_backend = {
     .block_bytes = INT64_C(1) << 30,
+    .repaying_rows = 1024,
     .needs_regular_operands = true,
     .fuses_sums = true,
     .takes_spaces = true,

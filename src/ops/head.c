@@ -82,9 +82,10 @@ static int64_t class_bytes(const ef_head_pass *at) {
 /* Whether blocks of whole rows fit that are tall enough to repay their passes over dweight. */
 static bool try_with_loss(const ef_head_pass *at) {
     const int64_t classes = at->head->classes, budget = find_budget(at);
-    const int64_t least_rows = at->call->device == EF_CPU ? 64 : 1024;
-    if (ef_is_fused_on_gpu(at) && (ef_has_vector(&at->tokens, EF_TOKEN_DENTROPY) ||
-                                   !ef_keeps_exponentials(&at->tokens.rule, at->dtype)))
+    /* A fused D of 16 bits holds exponentials, where a wider one can hold the scores. */
+    if (at->fused && at->dtype != at->tokens.arithmetic &&
+        (ef_has_vector(&at->tokens, EF_TOKEN_DENTROPY) ||
+         !ef_keeps_exponentials(&at->tokens.rule, at->dtype)))
         return false;
     ef_sweep walk = whole_sweep(at, EF_WITH_LOSS);
     const int64_t bytes = row_bytes(at, &walk) +
@@ -92,7 +93,7 @@ static bool try_with_loss(const ef_head_pass *at) {
                           ef_logit_bytes(at, classes, true);
     if (ef_times(at->rows, bytes) > budget) {
         const int64_t left = budget - classes * class_bytes(at);
-        if (left / bytes < least_rows) return false;
+        if (left / bytes < at->call->backend->repaying_rows) return false;
         walk.row_step = fit_rows(at, left, bytes);
     }
     ef_run_sweep(at, &walk);
@@ -119,7 +120,8 @@ static double count_waves(const ef_head_pass *at, int64_t columns, int64_t step)
 /* A somewhat narrower chunk, if that leaves fewer waves partly empty. */
 static int64_t fill_waves(const ef_head_pass *at, const ef_sweep *walk) {
     int64_t best = walk->column_step;
-    if (!ef_is_fused_on_gpu(at) || !walk->for_layer || best >= walk->columns) return best;
+    if (!at->fused || !at->call->multiprocessors || !walk->for_layer || best >= walk->columns)
+        return best;
     for (int64_t step = best - EF_LOSS_TILES; step > walk->column_step / 2; step -= EF_LOSS_TILES)
         if (count_waves(at, walk->columns, step) < count_waves(at, walk->columns, best))
             best = step;
@@ -201,7 +203,7 @@ static void place_saved(ef_head_pass *at) {
         scale_bytes + ef_min(ef_times(head->tokens, stride * size), EF_MAX_BYTES);
     /* A GPU's fused forward leaves rows unwritten that other products would read. The size tells.
      */
-    const int64_t bytes = fused_bytes + (at->fused || call->device == EF_CPU ? 0 : LINE);
+    const int64_t bytes = fused_bytes + (at->fused || call->backend->is_synchronous ? 0 : LINE);
     if (head->loss.backward || call->exec.query) {
         if (!has_room_beside(at, head->loss.backward && !call->exec.max_workspace ? 0 : bytes))
             return;
@@ -297,7 +299,7 @@ static void prepare_layer(ef_head_pass *at) {
     at->weight = head->weight;
     at->piece = ef_max(head->classes, 1);
     if (has_terms) prepare_weight(at);
-    if (ef_is_fused_on_gpu(at)) at->live = ef_take(call, sizeof *at->live);
+    if (at->fused && !call->backend->is_synchronous) at->live = ef_take(call, sizeof *at->live);
     if (at->dtype == EF_F16) at->unit = ef_take(call, sizeof *at->unit);
 }
 
@@ -316,7 +318,7 @@ void ef_plan_head(ef_call *call, const void *problem) {
             clear(call, head->dx, head->tokens, head->depth);
         prepare_layer(&at);
         place_saved(&at);
-        (call->device == EF_CPU ? run_counted_rows : run_rows)(at);
+        (call->backend->is_synchronous ? run_counted_rows : run_rows)(at);
     }
     ef_end_loss(&at.loss);
 }

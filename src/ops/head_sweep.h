@@ -42,10 +42,6 @@ static inline int64_t ef_next_start(const ef_call *call, int64_t start, int64_t 
     return ef_max(start + step, (end - 1) / step * step);
 }
 
-static inline bool ef_is_fused_on_gpu(const ef_head_pass *at) {
-    return at->fused && at->call->device != EF_CPU;
-}
-
 static inline bool ef_has_scales(const ef_head_pass *at, ef_origin from) {
     return from == EF_FROM_SAVED || at->dtype == EF_F16 || (at->fused && from == EF_WITH_LOSS);
 }
