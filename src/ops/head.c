@@ -201,8 +201,7 @@ static void place_saved(ef_head_pass *at) {
     const int64_t scale_bytes = ef_round_up(head->tokens * ef_element_size(arithmetic), LINE);
     const int64_t fused_bytes =
         scale_bytes + ef_min(ef_times(head->tokens, stride * size), EF_MAX_BYTES);
-    /* A GPU's fused forward leaves rows unwritten that other products would read. The size tells.
-     */
+    /* A GPU's fused forward skips rows that other products would read. The size tells which. */
     const int64_t bytes = fused_bytes + (at->fused || call->backend->is_synchronous ? 0 : LINE);
     if (head->loss.backward || call->exec.query) {
         if (!has_room_beside(at, head->loss.backward && !call->exec.max_workspace ? 0 : bytes))
@@ -210,7 +209,11 @@ static void place_saved(ef_head_pass *at) {
     } else if (head->saved_bytes == 0) {
         return;
     }
-    if (head->loss.backward && head->saved_bytes == fused_bytes && bytes > fused_bytes) return;
+    /* A buffer with room to spare does not, but then only force_general can have changed the path.
+     */
+    const bool may_be_fused =
+        head->saved_bytes == fused_bytes || (call->exec.force_general && head->saved_bytes > bytes);
+    if (head->loss.backward && may_be_fused && bytes > fused_bytes) return;
     if (head->saved_bytes > 0 && head->saved_bytes < bytes) {
         ef_fail(call, EF_INVALID_ARGUMENT, "saved_size is %" PRId64 ", but the call needs %" PRId64,
                 head->saved_bytes, bytes);

@@ -269,3 +269,18 @@ def test_a_compiled_head_has_room_to_save_with_smoothing(device, classes):
     compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
     got, wanted = (torch.autograd.grad(each(x, w), (x, w)) for each in (compiled, loss))
     assert all(map(torch.equal, got, wanted))
+
+
+def test_a_general_backward_does_not_read_rows_that_a_compiled_forward_skipped(cuda):
+    x, w, target = head(cuda, torch.bfloat16, m=1024, n=600, k=16)
+    target[100:] = -100
+    wanted = torch.autograd.grad(ef.linear_cross_entropy(x, w, target), (x, w))
+    compiled = torch.compile(ef.linear_cross_entropy, fullgraph=True, backend="aot_eager")
+    compiled(x, w, target)
+    torch.cuda.empty_cache()
+    torch.full((2**22,), math.nan, device=cuda)  # freed, for the saved buffer to reuse
+    loss = compiled(x, w, target)
+    with epifuse.options(force_general=True):
+        got = torch.autograd.grad(loss, (x, w))
+    for each, exact in zip(got, wanted, strict=True):
+        assert (each - exact).norm() <= 0.02 * exact.norm()
