@@ -161,8 +161,8 @@ static void attention_forward(const layer_weights *w, const layer_activations *a
         EF_ARGS(ef_linear_args, .x = &a->attention_input.rows, .weight = &w->qkv, .y = &a->qkv),
         NULL));
     require(ef_attention(EF_ARGS(ef_attention_args, .q = &qkv[0], .k = &qkv[1], .v = &qkv[2],
-                                 .bias = &b->recency, .causal_offset = EF_NUMBER(0), .y = &attended,
-                                 .lse = &a->lse),
+                                 .bias = &b->recency, .causal_offset = EF_INTEGER(0),
+                                 .y = &attended, .lse = &a->lse),
                          NULL));
     /* The residual is added in the product's epilogue, in place. */
     require(ef_linear(EF_ARGS(ef_linear_args, .x = &a->attended, .weight = &w->mix,
@@ -185,7 +185,7 @@ static void attention_backward(const layer_weights *w, const layer_activations *
     /* The probabilities are rebuilt from the lse, a tile at a time. */
     require(ef_attention_backward(
         EF_ARGS(ef_attention_backward_args, .q = &qkv[0], .k = &qkv[1], .v = &qkv[2],
-                .bias = &b->recency, .causal_offset = EF_NUMBER(0), .y = &attended, .lse = &a->lse,
+                .bias = &b->recency, .causal_offset = EF_INTEGER(0), .y = &attended, .lse = &a->lse,
                 .dy = &dattended, .dq = EF_OVERWRITE(&dqkv[0]), .dk = EF_OVERWRITE(&dqkv[1]),
                 .dv = EF_OVERWRITE(&dqkv[2])),
         NULL));

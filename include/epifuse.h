@@ -10,6 +10,8 @@
  * once. A refused call has written nothing. CUDA calls only enqueue work on the given stream, so
  * they can be captured in a graph.
  *
+ * A tensor that is marked "broadcasts" is stretched to its stated shape by NumPy's rule.
+ *
  * A struct whose first field is `size` only ever grows at its end, and zero means "the default" in
  * every field: zero the struct, set `size` to its sizeof, and fill in what you need. */
 #ifndef EPIFUSE_H
@@ -133,7 +135,8 @@ typedef struct ef_exec {
     /* Scratch memory on the operands' device. Default: the library gets its own. */
     void *workspace;
     size_t workspace_size;
-    /* Plan to use at most this many bytes, in smaller blocks if need be. Default: no limit. */
+    /* Plan to use at most this many bytes for the workspace and a `saved` buffer together, in
+     * smaller blocks if need be. Default: each operator's own choice of blocks. */
     size_t max_workspace;
 
     /* If set, the call is checked and planned but not run, and this is filled in. Tensors may then
@@ -159,7 +162,7 @@ typedef struct ef_device_info {
     size_t size;
     int32_t processors; /* usable CPUs, or multiprocessors */
     ef_path path;       /* that of a bf16 product */
-    char isa[16];       /* "portable", "avx2", "sm_90", ... */
+    char isa[16];       /* "portable", "avx2", "neon", "sm_90", ... */
     char name[96];
     char detail[128]; /* for people: what the general path uses, or why something is missing */
 } ef_device_info;
@@ -175,7 +178,7 @@ typedef struct ef_number {
     int64_t given;
 } ef_number;
 
-/* Likewise: `.axis = EF_NUMBER(0)`. */
+/* Likewise: `.axis = EF_INTEGER(0)`. */
 typedef struct ef_integer {
     int64_t value;
     int64_t given;
@@ -190,6 +193,7 @@ typedef struct ef_gradient {
 
 /* clang-format off */
 #define EF_NUMBER(value) {(value), 1}
+#define EF_INTEGER(value) {(value), 1}
 #define EF_OVERWRITE(tensor) {(tensor), 0}
 #define EF_ADD_TO(tensor) {(tensor), 1}
 /* clang-format on */
@@ -207,14 +211,13 @@ enum {
 };
 
 typedef int32_t ef_combine;
-enum { EF_ADD = 0, EF_MULTIPLY = 1 };
+enum { EF_COMBINE_ADD = 0, EF_COMBINE_MULTIPLY = 1 };
 
 /* ---- Linear layers ---------------------------------------------------------------------------
  *
  * All share z = scale * x * weight^T + bias, with x [..., M, K], weight [..., N, K] and z
- * [..., M, N]. The leading axes of x and weight broadcast against each other. Whatever is marked
- * "broadcasts" is stretched to its stated shape by NumPy's rule, so a bias may be [N], [M, 1] or a
- * whole matrix.
+ * [..., M, N]. The leading axes of x and weight broadcast against each other. A bias may be [N],
+ * [M, 1] or a whole matrix.
  *
  * Each tensor has its own dtype among f32, bf16 and f16, or all are f64. A log-sum-exp (lse), its
  * remainder and its gradient are f32 (f64 for f64). The remainder is what rounding took from the
@@ -341,7 +344,7 @@ typedef struct ef_linear_exp_backward_args {
     ef_gradient dx;
     ef_gradient dweight;
     ef_gradient dbias;
-    ef_gradient dlse;
+    ef_gradient dgiven_lse;
     ef_number scale;
     int32_t lse_per_column;
     int32_t reserved; /* must be 0 */
@@ -377,8 +380,9 @@ typedef struct ef_softmax_args {
 EF_API ef_status ef_softmax(const ef_softmax_args *args, const ef_exec *exec);
 
 /* Give dy, dlse or both. Probabilities are rebuilt from x, bias, mask and lse if x and lse are
- * given, and otherwise read from y. Gradients are 0 wherever `mask` is false. An overwritten dx may
- * be the very same view as x, y or dy. */
+ * given, and otherwise read from y. Gradients are 0 wherever `mask` is false, though with `log` the
+ * dy there still counts in its row's sum. An overwritten dx may be the very same view as x, y or
+ * dy. */
 typedef struct ef_softmax_backward_args {
     size_t size;
     const ef_tensor *x;
@@ -519,7 +523,8 @@ EF_API ef_status ef_gated_mlp_backward(const ef_gated_mlp_backward_args *args, c
 /* ---- Cross-entropy --------------------------------------------------------------------------
  *
  * A token's logits z give scores s = softcap * tanh(z / softcap) / temperature, or z / temperature
- * without a softcap. With V classes of weights w, a label t and label_smoothing e, its loss is
+ * without a softcap. With V classes of weights w, a label t from `target`, and label_smoothing e,
+ * its loss is
  *
  *     (1 - e) w[t] (lse - s[t])  +  e / V * sum(w[j] (lse - s[j]))  +  z_loss * w[t] * lse^2.
  *
@@ -593,9 +598,9 @@ EF_API ef_status ef_cross_entropy_backward(const ef_cross_entropy_backward_args 
  *   - give the backward only the lse, and it spends a fourth product on recomputing z.
  *
  * `weight` may be a shard: the classes from class_offset on, out of class_count. Labels,
- * class_weights and predictions then count among all classes, there is no loss or gradient, and
- * every output covers this shard's classes alone. Merge the shards' outputs, and give each one's
- * backward the merged lse and entropy; dx is the sum of theirs. */
+ * class_weights and predictions then count among all classes, there is no loss, gradient or saving,
+ * and every output covers this shard's classes alone. Merge the shards' outputs, and give each
+ * one's backward the merged lse and entropy; dx is the sum of theirs. */
 typedef struct ef_linear_cross_entropy_args {
     size_t size;
     const ef_tensor *x;             /* [M, K] */

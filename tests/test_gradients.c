@@ -15,7 +15,8 @@ static const char *const patterns[] = {
     "linear_backward" SHAPES GRADIENTS " activation=silu final_activation=tanh d0[M1] dd0 dd1"
     " d0_combine={add,multiply} d1_combine={add,multiply} {,preactivation x[A1MK] weight[BNK]}",
     "linear_softmax_backward" SHAPES GRADIENTS " {,log} {y,lse} {dy,dlse,dy dlse} x[AMK]",
-    "linear_exp_backward" SHAPES GRADIENTS " dlse {,y} {,lse_per_column} {,weight[ANK] lse[1]}",
+    "linear_exp_backward" SHAPES GRADIENTS
+    " dgiven_lse {,y} {,lse_per_column} {,weight[ANK] lse[1]}",
     "softmax_backward f64 M=3 N=5 dx {,log} {y,lse} {dy,dlse,dy dlse}",
     "softmax_backward" SHAPES
     " x[AMN] axis={1,2} bias[N] {,mask zero_masked_rows} {y,lse} dy dx dbias",
@@ -90,7 +91,7 @@ static double loss(const char *description, const trial *backward, role input, d
 static void compare_with_differences(const char *description) {
     trial *t = open_trial(description);
     const bool ran = run_trial(t);
-    for (role which = DLSE; ran && which < ROLES; which++) {
+    for (role which = DX; ran && which < ROLES; which++) {
         const operand *gradient = &t->operands[which];
         if (!gradient->present || !gradient->output) continue;
         double slope = 0;

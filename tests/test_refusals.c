@@ -17,7 +17,7 @@ static const char full_calls[] =
     "linear_softmax bias y lse lse_remainder,"
     "linear_softmax_backward y lse lse_remainder dy dlse dx dweight dbias,"
     "linear_exp bias lse_remainder,"
-    "linear_exp_backward y lse_remainder dx dweight dbias dlse,"
+    "linear_exp_backward y lse_remainder dx dweight dbias dgiven_lse,"
     "softmax y lse lse_remainder,"
     "softmax_backward y lse lse_remainder dy dlse dx,"
     "softmax bias mask y,softmax_backward lse_is_given mask dy dx dbias dgiven_lse,"
@@ -259,8 +259,8 @@ static void unknown_enumerators(const char *description) {
         expect_enumerator(t, "x_activation", &t->x_activation, LAST_ACTIVATION);
     if (has(t, D0)) {
         expect_enumerator(t, "final_activation", &t->final_activation, LAST_ACTIVATION);
-        expect_enumerator(t, "d0_combine", &t->d0_combine, EF_MULTIPLY);
-        expect_enumerator(t, "d1_combine", &t->d1_combine, EF_MULTIPLY);
+        expect_enumerator(t, "d0_combine", &t->d0_combine, EF_COMBINE_MULTIPLY);
+        expect_enumerator(t, "d1_combine", &t->d1_combine, EF_COMBINE_MULTIPLY);
     }
     close_unwritten(t);
 }

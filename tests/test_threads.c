@@ -13,7 +13,7 @@ static const char splittable_calls[] =
     "linear M=8 N=8 K=60000,linear_backward M=3000 N=40 K=40 activation=silu dx dweight dbias,"
     "linear_softmax M=200 N=700 K=64 y lse,linear_softmax M=2 N=50000 K=16 y lse,"
     "linear_softmax_backward M=100 N=900 K=32 lse dy dx dweight dbias,"
-    "linear_exp_backward bf16 A=6 M=90 N=200 K=32 x[AMK] dx dweight dlse,"
+    "linear_exp_backward bf16 A=6 M=90 N=200 K=32 x[AMK] dx dweight dgiven_lse,"
     "softmax M=20000 N=16 axis=0 y lse,glu_backward M=300 N=500 gate[N] activation=silu dvalue "
     "dgate,"
     "gated_mlp_backward M=200 N=300 K=64 P=64 activation=silu dx dgate_weight ddown_weight,"

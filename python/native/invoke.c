@@ -60,7 +60,7 @@ static const choices activations = {
 
 static const choices combinations = {
     "'add' or 'multiply'",
-    {[EF_ADD] = "add", [EF_MULTIPLY] = "multiply"},
+    {[EF_COMBINE_ADD] = "add", [EF_COMBINE_MULTIPLY] = "multiply"},
 };
 
 static const choices reductions = {

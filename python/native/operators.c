@@ -81,7 +81,7 @@ ADAPT(linear_exp_backward)
 static const ef_py_field linear_exp_backward_fields[] = {
     FIELD(INPUT, x), FIELD(INPUT, weight), FIELD(INPUT, bias), FIELD(INPUT, lse),
     FIELD(INPUT, lse_remainder), FIELD(INPUT, y), FIELD(INPUT, dy),
-    FIELD(OUTPUT, dx), FIELD(OUTPUT, dweight), FIELD(OUTPUT, dbias), FIELD(OUTPUT, dlse),
+    FIELD(OUTPUT, dx), FIELD(OUTPUT, dweight), FIELD(OUTPUT, dbias), FIELD(OUTPUT, dgiven_lse),
     FIELD(NUMBER, scale),
     FIELD(FLAG, lse_per_column),
     {0},

@@ -79,8 +79,8 @@ typedef struct ef_loss_rows {
 } ef_loss_rows;
 
 /* The same with logits = a * weight^T and a batch of 1, where a is as from ef_take_matrix. So is
- * any dlogits, in a's dtype; unless the lse is given it needs `scales`, no dentropy, and
- * ef_keeps_exponentials. Rows from *live on are skipped.
+ * any dlogits, in a's dtype; unless the lse is given it needs `scales` and is as in loss_offset.h.
+ * A GPU then needs no dentropy, and ef_keeps_exponentials; it skips rows from *live on.
  *
  * The weight need not be regular. It comes in consecutive pieces that are, one for each call, and
  * all but the last have a multiple of EF_LOSS_TILES columns. */

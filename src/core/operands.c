@@ -232,7 +232,7 @@ bool ef_bind(ef_call *call, const ef_operand *operands, int count, ef_space *spa
 bool ef_check_given(ef_call *call, const char *name, bool given, bool has_value) {
     return given || !has_value ||
            ef_fail(call, EF_INVALID_ARGUMENT,
-                   "%s has a value but is not marked as given; use EF_NUMBER", name);
+                   "%s has a value but is not marked as given; use EF_NUMBER or EF_INTEGER", name);
 }
 
 bool ef_bind_along(ef_call *call, const ef_operand *operands, int count, ef_integer axis,

@@ -9,9 +9,9 @@ typedef struct formula {
 } formula;
 
 static bool check_combine(ef_call *call, const char *name, ef_combine combine) {
-    return combine == EF_ADD || combine == EF_MULTIPLY ||
-           ef_fail(call, EF_INVALID_ARGUMENT, "%s is %d; it must be EF_ADD or EF_MULTIPLY", name,
-                   combine);
+    return combine == EF_COMBINE_ADD || combine == EF_COMBINE_MULTIPLY ||
+           ef_fail(call, EF_INVALID_ARGUMENT,
+                   "%s is %d; it must be EF_COMBINE_ADD or EF_COMBINE_MULTIPLY", name, combine);
 }
 
 static bool check_formula(ef_call *call, const formula *options) {
@@ -28,10 +28,12 @@ static void add_stages(ef_epilogue *epilogue, const formula *options, const ef_b
                        stage last) {
     ef_add_activation(epilogue, EF_STEP_ACTIVATE, options->activation, (ef_matrix){0});
     if (last >= STAGE_U)
-        ef_add_step(epilogue, options->d0_combine == EF_ADD ? EF_STEP_ADD : EF_STEP_MULTIPLY,
+        ef_add_step(epilogue,
+                    options->d0_combine == EF_COMBINE_ADD ? EF_STEP_ADD : EF_STEP_MULTIPLY,
                     ef_part(block, EF_D0));
     if (last >= STAGE_V)
-        ef_add_step(epilogue, options->d1_combine == EF_ADD ? EF_STEP_ADD : EF_STEP_MULTIPLY,
+        ef_add_step(epilogue,
+                    options->d1_combine == EF_COMBINE_ADD ? EF_STEP_ADD : EF_STEP_MULTIPLY,
                     ef_part(block, EF_D1));
 }
 
@@ -76,13 +78,13 @@ ef_status ef_linear(const ef_linear_args *given, const ef_exec *exec) {
 static bool needs_z(const formula *options, bool wants_dz, bool wants_dd0, bool wants_dd1) {
     return options->final_activation != EF_IDENTITY ||
            (wants_dz && options->activation != EF_IDENTITY) ||
-           (wants_dd0 && options->d0_combine == EF_MULTIPLY) ||
-           (wants_dd1 && options->d1_combine == EF_MULTIPLY);
+           (wants_dd0 && options->d0_combine == EF_COMBINE_MULTIPLY) ||
+           (wants_dd1 && options->d1_combine == EF_COMBINE_MULTIPLY);
 }
 
 /* What d0 or d1 multiplies the gradient that passes it by: nothing if it was added. */
 static ef_matrix factor(const ef_block *block, int slot, ef_combine combine) {
-    return combine == EF_MULTIPLY ? ef_part(block, slot) : (ef_matrix){0};
+    return combine == EF_COMBINE_MULTIPLY ? ef_part(block, slot) : (ef_matrix){0};
 }
 
 /* The gradient of d0 or d1: dv, times `partner` (the stage it was multiplied by, if it was), times
@@ -92,7 +94,7 @@ static void deposit_operand(ef_pass *pass, int slot, ef_combine combine, stage p
     const ef_layer *layer = &pass->backward->layer;
     if (!ef_has(layer, slot)) return;
     ef_map map = {.source = dv};
-    if (combine == EF_MULTIPLY) {
+    if (combine == EF_COMBINE_MULTIPLY) {
         map.source = z;
         add_stages(&map.epilogue, layer->options, &pass->block, partner);
         ef_add_step(&map.epilogue, EF_STEP_MULTIPLY, dv);
@@ -143,9 +145,9 @@ static ef_matrix derive_linear(ef_pass *pass) {
 /* An operand that was only added can be left out, unless what came after it needs the sum. */
 static bool check_backward_inputs(ef_call *call, const ef_linear_backward_args *args) {
     const bool has_final = args->final_activation != EF_IDENTITY;
-    const bool needs_d0 = has_final || args->d0_combine == EF_MULTIPLY ||
-                          (args->dd1.tensor && args->d1_combine == EF_MULTIPLY);
-    const bool needs_d1 = has_final || args->d1_combine == EF_MULTIPLY;
+    const bool needs_d0 = has_final || args->d0_combine == EF_COMBINE_MULTIPLY ||
+                          (args->dd1.tensor && args->d1_combine == EF_COMBINE_MULTIPLY);
+    const bool needs_d1 = has_final || args->d1_combine == EF_COMBINE_MULTIPLY;
     return ef_check_reserved(call, args->reserved) &&
            ef_check_activation(call, "x_activation", args->x_activation) &&
            ef_require(call, args->x_activation == EF_IDENTITY || args->x_preactivation,
@@ -168,8 +170,8 @@ ef_status ef_linear_backward(const ef_linear_backward_args *given, const ef_exec
     const bool wants_dz = args.dx.tensor || args.dweight.tensor || args.dbias.tensor;
     const bool recomputes =
         !args.preactivation && needs_z(&options, wants_dz, args.dd0.tensor, args.dd1.tensor);
-    const bool has_factor =
-        (args.d0 && args.d0_combine == EF_MULTIPLY) || (args.d1 && args.d1_combine == EF_MULTIPLY);
+    const bool has_factor = (args.d0 && args.d0_combine == EF_COMBINE_MULTIPLY) ||
+                            (args.d1 && args.d1_combine == EF_COMBINE_MULTIPLY);
     const bool has_final = args.final_activation != EF_IDENTITY;
 
     ef_backward backward;

@@ -57,7 +57,7 @@ ef_status ef_linear_exp_backward(const ef_linear_exp_backward_args *given, const
     backward.operands[EF_Y] = (ef_operand){"y", args.y, EF_FORM_MN, 0};
     backward.operands[EF_DY] = (ef_operand){"dy", args.dy, EF_FORM_MN, EF_REQUIRED};
     ef_add_gradients(&backward, args.dx, args.dweight, args.dbias);
-    ef_add_gradient(&backward, EF_DLSE, "dlse", args.dlse, EF_LSE);
+    ef_add_gradient(&backward, EF_DLSE, "dgiven_lse", args.dgiven_lse, EF_LSE);
     backward.derive = derive_exp;
 
     if (!ef_check_reserved(&call, args.reserved) ||

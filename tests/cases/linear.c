@@ -124,16 +124,18 @@ const char *const linear_cases[] = {
     "linear_exp" EVERY " A=2" TINY_SIZE " {K=0,M=0,N=0,A=0} x[AMK] bias",
     "linear_exp" BOTH " M=300 N=200 K=40 x:odd {shrink,own_workspace}",
 
-    "linear_exp_backward" EVERY ODD_SIZE " {y,,lse_remainder} {,lse_per_column} dlse" GRADIENTS,
+    "linear_exp_backward" EVERY ODD_SIZE
+    " {y,,lse_remainder} {,lse_per_column} dgiven_lse" GRADIENTS,
     "linear_exp_backward" BOTH EVEN_SIZE
-    " bias {y,} {dx,} {dweight:f32:add,} {dbias,} {dlse,dlse:add,}",
+    " bias {y,} {dx,} {dweight:f32:add,} {dbias,} {dgiven_lse,dgiven_lse:add,}",
     "linear_exp_backward" BOTH ODD_SIZE
-    " y lse:omit bias:omit {x:omit dx,weight:omit dweight,dlse}",
+    " y lse:omit bias:omit {x:omit dx,weight:omit dweight,dgiven_lse}",
     "linear_exp_backward" BOTH ODD_SIZE " {y,} {dy[mn],dy:t,x:t weight:odd,lse[],lse:mask,"
-    "bias[MN]:mask,scale=-0.5} dlse" GRADIENTS,
-    "linear_exp_backward" BOTH TINY_SIZE BATCHES " {,lse_per_column} dlse" GRADIENTS,
-    "linear_exp_backward" BOTH " A=2" TINY_SIZE " {K=0,M=0,N=0,A=0} x[AMK] {y,} dlse" GRADIENTS,
-    "linear_exp_backward" BOTH " M=300 N=200 K=16 {,lse_per_column} dlse" GRADIENTS
+    "bias[MN]:mask,scale=-0.5} dgiven_lse" GRADIENTS,
+    "linear_exp_backward" BOTH TINY_SIZE BATCHES " {,lse_per_column} dgiven_lse" GRADIENTS,
+    "linear_exp_backward" BOTH " A=2" TINY_SIZE
+    " {K=0,M=0,N=0,A=0} x[AMK] {y,} dgiven_lse" GRADIENTS,
+    "linear_exp_backward" BOTH " M=300 N=200 K=16 {,lse_per_column} dgiven_lse" GRADIENTS
     " {shrink,max_workspace=150000}",
     NULL,
 };
@@ -168,6 +170,6 @@ const char *const large_linear_cases[] = {
     "linear_softmax f32 M=1900 N=3001 K=40 bias y lse",
     "linear_softmax_backward bf16 M=1100 N=3001 K=40 {y dy,lse dy dlse,lse dlse}" GRADIENTS,
     "linear_exp bf16 A=5 M=1100 N={1160,1161} K=64 x[AMK] weight[ANK] {,lse_per_column bias[MN]}",
-    "linear_exp_backward bf16 A=3 M=1100 N=776 K=64 x[AMK] weight[ANK] {y,} dlse" GRADIENTS,
+    "linear_exp_backward bf16 A=3 M=1100 N=776 K=64 x[AMK] weight[ANK] {y,} dgiven_lse" GRADIENTS,
     NULL,
 };

@@ -39,7 +39,7 @@ static void exp_options(generator *g, bool backward) {
     choose(g, " lse:+6| lse:+6:step| lse:+6 lse_remainder");
     choose(g, "| lse_per_column");
     if (!backward || one_in(g, 2)) tensor(g, "y");
-    if (backward) choose(g, "| dlse| dlse:add");
+    if (backward) choose(g, "| dgiven_lse| dgiven_lse:add");
 }
 
 static void linear_case(generator *g, entry_point entry, bool backward) {

@@ -222,7 +222,7 @@ bool damage_views(generator *g, trial *t) {
     const int axis = below(g, one_in(g, 4) ? EF_MAX_RANK : (int)view->rank + (view->rank == 0));
     const int field = below(g, 9);
     if (field >= 6) {
-        stretch(g, t, axis < view->rank ? tensor->axes[axis] : 'M');
+        stretch(g, t, (char)(axis < view->rank ? tensor->axes[axis] : 'M'));
         if (field == 8) stretch(g, t, "MNKDE"[below(g, 5)]);
         return false;
     }

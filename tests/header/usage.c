@@ -21,5 +21,7 @@ int main(void) {
                                    .dx = EF_OVERWRITE(&dx), .dweight = EF_ADD_TO(&dweight)),
                            NULL) != EF_OK)
         return 1;
-    return !(y_data[0] == 22 && dx_data[1] == 88 && dweight_data[1] == 45 && EF_CUDA(0) != EF_CPU);
+    const ef_integer axis = EF_INTEGER(0);
+    return !(axis.given && y_data[0] == 22 && dx_data[1] == 88 && dweight_data[1] == 45 &&
+             EF_CUDA(0) != EF_CPU);
 }

@@ -19,7 +19,6 @@ static void complete(trial *t) {
     operands[Y].output = operands[PRODUCT].output = operands[PREACTIVATION].output =
         !is_backward(t);
     operands[LSE].output = operands[LSE_REMAINDER].output = t->entry == LINEAR_SOFTMAX;
-    operands[DLSE].output = takes_lse(t);
     if (t->lse_per_column) operands[LSE].form = PER_COLUMN;
 
     default_projection(t, WEIGHT, BIAS);
@@ -80,7 +79,7 @@ static void fill(const trial *t, arguments *args) {
                               .lse = view_of(t, LSE), .lse_remainder = view_of(t, LSE_REMAINDER),
                               .y = view_of(t, Y), .dy = view_of(t, DY), .dx = gradient_of(t, DX),
                               .dweight = gradient_of(t, DWEIGHT), .dbias = gradient_of(t, DBIAS),
-                              .dlse = gradient_of(t, DLSE), .scale = t->scale,
+                              .dgiven_lse = gradient_of(t, DGIVEN_LSE), .scale = t->scale,
                               .lse_per_column = t->lse_per_column));
         break;
     }
@@ -115,7 +114,7 @@ static estimate combine(const row_view *row, role which, estimate value, int64_t
     if (!has(row->t, which)) return value;
     const ef_combine how = which == D0 ? row->t->d0_combine : row->t->d1_combine;
     const estimate other = get(row->lines[which], column);
-    return how == EF_MULTIPLY ? multiply(row->u, value, other) : add(row->u, value, other);
+    return how == EF_COMBINE_MULTIPLY ? multiply(row->u, value, other) : add(row->u, value, other);
 }
 
 static void linear_row(const row_view *row) {
@@ -137,8 +136,8 @@ static void linear_backward_row(const row_view *row) {
     const factor_terms *terms = row->context;
     const trial *t = row->t;
     const double u = row->u;
-    const bool d0_multiplies = has(t, D0) && t->d0_combine == EF_MULTIPLY;
-    const bool d1_multiplies = has(t, D1) && t->d1_combine == EF_MULTIPLY;
+    const bool d0_multiplies = has(t, D0) && t->d0_combine == EF_COMBINE_MULTIPLY;
+    const bool d1_multiplies = has(t, D1) && t->d1_combine == EF_COMBINE_MULTIPLY;
     for (int64_t j = 0; j < t->n; j++) {
         const estimate z = has(t, PREACTIVATION) ? get(row->lines[PREACTIVATION], j) : row->z[j];
         const estimate activated = activate(u, t->activation, z);
@@ -210,7 +209,7 @@ static void backward(const trial *t) {
     for_each_row(t, dz, backward_row, &terms);
     expect_gradient(t, DD0, terms.dd0);
     expect_gradient(t, DD1, terms.dd1);
-    expect_negated_gradient(t, DLSE, dz);
+    expect_negated_gradient(t, DGIVEN_LSE, dz);
 
     const matrix dx = expect_projection_gradients(t, dz, DWEIGHT, DBIAS);
     if (has(t, DX) && t->x_activation) for_each_row(t, dx, through_x_activation, NULL);

@@ -216,7 +216,7 @@ static void measure_space(trial *t) {
 
 static void choose_shape(trial *t, role which) {
     operand *tensor = &t->operands[which];
-    if (is_gradient(t, which) || which == LSE_REMAINDER) {
+    if (which >= DX || which == LSE_REMAINDER) {
         const operand *model = &t->operands[which == LSE_REMAINDER ? LSE : roles[which].input];
         tensor->form = model->form;
         default_axes(t, which, model->axes);

@@ -79,7 +79,7 @@ const role_facts roles[] = {
     [SCORE_SUM] = {.name = "score_sum", .form = PER_ROW, .statistic = true},
     [DLOSS] = {.name = "dloss", .form = PER_ROW, .statistic = true, .center = 0.5},
     [DENTROPY] = {.name = "dentropy", .form = PER_ROW, .statistic = true},
-    [DLSE] = {.name = "dlse", .input = LSE, .form = PER_ROW, .statistic = true},
+    [DLSE] = {.name = "dlse", .form = PER_ROW, .statistic = true},
     [DX] = {.name = "dx", .input = X},
     [DWEIGHT] = {.name = "dweight", .input = WEIGHT},
     [DBIAS] = {.name = "dbias", .input = BIAS},

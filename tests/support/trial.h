@@ -135,10 +135,6 @@ static inline bool is_passed(const trial *t, role which) {
 static inline bool is_output(const trial *t, role which) {
     return has(t, which) && t->operands[which].output;
 }
-/* dlse is upstream in most calls, but an output of ef_linear_exp_backward. */
-static inline bool is_gradient(const trial *t, role which) {
-    return which >= DX || (which == DLSE && t->operands[DLSE].output);
-}
 static inline int64_t extent(const trial *t, char letter) { return t->extents[letter - 'A']; }
 
 /* One of the family's own options; not `given` if the case does not name it. */

@@ -64,7 +64,7 @@ _forward = Operator(
 _backward = Backward(
     "linear_exp",
     inputs=("dy", "x", "weight", "y"),
-    gradients=("dx", "dweight", "dbias", "dlse"),
+    gradients=("dx", "dweight", "dbias", "dgiven_lse"),
     settings={"scale": "float", "lse_per_column": "bool"},
 )
 
