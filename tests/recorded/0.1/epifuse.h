@@ -1,0 +1,834 @@
+/* epifuse: fused transformer kernels, forward and backward, for CPUs and NVIDIA GPUs.
+ *
+ *     ef_tensor x = EF_TENSOR(x_data, EF_BF16, EF_CUDA(0), tokens, hidden);
+ *     ef_tensor w = EF_TENSOR(w_data, EF_BF16, EF_CUDA(0), words, hidden);
+ *     ef_tensor y = EF_TENSOR(y_data, EF_BF16, EF_CUDA(0), tokens, words);
+ *     if (ef_linear_softmax(EF_ARGS(ef_linear_softmax_args, .x = &x, .weight = &w, .y = &y), NULL))
+ *         fprintf(stderr, "%s\n", ef_last_error());
+ *
+ * The library needs no initialising, never prints or aborts, and may be called from many threads at
+ * once. A refused call has written nothing. CUDA calls only enqueue work on the given stream, so
+ * they can be captured in a graph.
+ *
+ * A tensor that is marked "broadcasts" is stretched to its stated shape by NumPy's rule.
+ *
+ * A struct whose first field is `size` only ever grows at its end, and zero means "the default" in
+ * every field: zero the struct, set `size` to its sizeof, and fill in what you need. */
+#ifndef EPIFUSE_H
+#define EPIFUSE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define EF_VERSION_MAJOR 0
+#define EF_VERSION_MINOR 1
+#define EF_VERSION_PATCH 0
+
+#if defined(__GNUC__)
+#define EF_API __attribute__((visibility("default")))
+#else
+#define EF_API
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Status ---------------------------------------------------------------------------------- */
+
+typedef int32_t ef_status;
+enum {
+    EF_OK = 0,
+    EF_INVALID_ARGUMENT = 1,    /* a shape, dtype, device, pointer, option or overlap is wrong */
+    EF_WORKSPACE_TOO_SMALL = 2, /* for the given workspace, or for max_workspace */
+    EF_OUT_OF_MEMORY = 3,       /* the library could not get a workspace of its own */
+    EF_DEVICE_UNAVAILABLE = 4,  /* no such device, no driver, or a build without CUDA */
+    EF_DEVICE_FAILURE = 5,      /* the only status after which outputs may be partly written */
+};
+
+/* The message of this thread's last failure, valid until its next one. Never null. */
+EF_API const char *ef_last_error(void);
+
+/* The version of the library that is running, as "major.minor.patch". */
+EF_API const char *ef_version(void);
+
+/* ---- Tensors --------------------------------------------------------------------------------- */
+
+typedef int32_t ef_dtype; /* 0 is invalid */
+enum { EF_F32 = 1, EF_BF16 = 2, EF_F16 = 3, EF_F64 = 4, EF_BOOL = 5, EF_I32 = 6, EF_I64 = 7 };
+
+/* Bytes in one element; 0 for an invalid dtype. */
+EF_API size_t ef_dtype_size(ef_dtype dtype);
+
+typedef int32_t ef_device; /* the kind in the upper 16 bits, the ordinal in the lower 16 */
+#define EF_CPU 0
+#define EF_CUDA(ordinal) (0x10000 + (ordinal))
+
+#define EF_MAX_RANK 16
+
+/* A view of the caller's memory. Element alignment suffices. Inputs take any strides, zero and
+ * negative included; the elements of an output must be distinct. This struct never grows. */
+typedef struct ef_tensor {
+    void *data; /* element [0, ..., 0]; may be null if there are no elements */
+    ef_dtype dtype;
+    ef_device device;
+    int64_t rank;
+    int64_t shape[EF_MAX_RANK];
+    int64_t strides[EF_MAX_RANK]; /* in elements */
+} ef_tensor;
+
+/* A row-major view. A bad rank or shape gives a tensor that every other function refuses.
+ * EF_TENSOR(data, dtype, device, extents...) is the short form. */
+EF_API ef_tensor ef_dense(void *data, ef_dtype dtype, ef_device device, int64_t rank,
+                          const int64_t *shape);
+
+/* Views of views. None touches the data, negative axes count from the end, and `view` may be
+ * `tensor` itself. */
+
+/* `count` elements along `axis`, from `start`, `step` apart. A negative step walks backwards. */
+EF_API ef_status ef_slice(const ef_tensor *tensor, int64_t axis, int64_t start, int64_t count,
+                          int64_t step, ef_tensor *view);
+/* One index of `axis`, which is dropped. */
+EF_API ef_status ef_select(const ef_tensor *tensor, int64_t axis, int64_t index, ef_tensor *view);
+/* `count` equal parts of `axis`, whose extent must be a multiple of it. */
+EF_API ef_status ef_chunk(const ef_tensor *tensor, int64_t axis, int64_t count, ef_tensor *views);
+/* Two axes exchanged. */
+EF_API ef_status ef_transpose(const ef_tensor *tensor, int64_t first_axis, int64_t second_axis,
+                              ef_tensor *view);
+/* Axis i of the view is axis axes[i] of the tensor. */
+EF_API ef_status ef_permute(const ef_tensor *tensor, const int64_t *axes, ef_tensor *view);
+/* Stretched to `shape` by NumPy's rule, with zero strides. */
+EF_API ef_status ef_broadcast(const ef_tensor *tensor, int64_t rank, const int64_t *shape,
+                              ef_tensor *view);
+/* The same elements in row-major order under another shape, in which one extent may be -1.
+ * Refused if that would need a copy. */
+EF_API ef_status ef_reshape(const ef_tensor *tensor, int64_t rank, const int64_t *shape,
+                            ef_tensor *view);
+
+/* ---- How a call runs ------------------------------------------------------------------------- */
+
+typedef int32_t ef_path;
+enum {
+    EF_PATH_TUNED = 1,   /* our tuned kernels, with every epilogue fused into its product */
+    EF_PATH_GENERAL = 2, /* composed from plain products and row kernels */
+};
+
+/* What a call would do; see ef_exec.query. Set `size`, and the library fills in the rest. */
+typedef struct ef_query {
+    size_t size;
+    size_t workspace_size; /* given this many bytes, at any alignment, the call allocates nothing */
+    size_t saved_size;     /* for the call's `saved` buffer; 0 if it would save nothing */
+    ef_path path;
+    char kernels[244]; /* their names, separated by spaces; for people, and free to change */
+} ef_query;
+
+/* Must call task(argument, index) once for each index in [0, count), in any order and on any
+ * threads, and return when all have returned. Tasks never wait for each other. */
+typedef void (*ef_task)(void *argument, int64_t index);
+typedef void (*ef_parallel_for)(void *context, int64_t count, ef_task task, void *argument);
+
+/* The second argument of every operator. Null means all defaults. */
+typedef struct ef_exec {
+    size_t size;
+    void *stream; /* a CUstream or cudaStream_t; default: the legacy default stream */
+
+    /* Scratch memory on the operands' device. Default: the library gets its own. */
+    void *workspace;
+    size_t workspace_size;
+    /* Plan to use at most this many bytes for the workspace and a `saved` buffer together, in
+     * smaller blocks if need be. Default: each operator's own choice of blocks. */
+    size_t max_workspace;
+
+    /* If set, the call is checked and planned but not run, and this is filled in. Tensors may then
+     * have null data, and the answer holds for every alignment of theirs. */
+    ef_query *query;
+
+    /* The caller's threads, used instead of the library's pool. */
+    ef_parallel_for parallel_for;
+    void *parallel_context;
+
+    /* Also receives the message of a failure, for callers that move between threads. */
+    char *error;
+    size_t error_size;
+
+    int32_t threads;       /* at most this many; default: the CPUs the process may use */
+    int32_t deterministic; /* give up speed wherever that is needed to repeat every bit */
+    int32_t allow_tf32;    /* let f32 products on CUDA round their inputs to TF32 */
+    int32_t force_general; /* take EF_PATH_GENERAL, as a device without tuned kernels would */
+} ef_exec;
+
+/* Set `size`, and ef_describe_device fills in the rest. */
+typedef struct ef_device_info {
+    size_t size;
+    int32_t processors; /* usable CPUs, or multiprocessors */
+    ef_path path;       /* that of a bf16 product */
+    char isa[16];       /* "portable", "avx2", "neon", "sm_90", ... */
+    char name[96];
+    char detail[128]; /* for people: what the general path uses, or why something is missing */
+} ef_device_info;
+
+/* Fails with EF_DEVICE_UNAVAILABLE, and a message that says why, if the device cannot be used. */
+EF_API ef_status ef_describe_device(ef_device device, ef_device_info *info);
+
+/* ---- Pieces of argument structs -------------------------------------------------------------- */
+
+/* A number for which 0 is not the default: `.scale = EF_NUMBER(0.125)`. */
+typedef struct ef_number {
+    double value;
+    int64_t given;
+} ef_number;
+
+/* Likewise: `.axis = EF_INTEGER(0)`. */
+typedef struct ef_integer {
+    int64_t value;
+    int64_t given;
+} ef_integer;
+
+/* A gradient to compute: `.dx = EF_OVERWRITE(&dx), .dweight = EF_ADD_TO(&dw)`. It has the shape of
+ * its input, and is summed over the axes along which that input was broadcast. */
+typedef struct ef_gradient {
+    const ef_tensor *tensor; /* null: not wanted */
+    int64_t add;             /* add to the tensor's contents; otherwise they are never read */
+} ef_gradient;
+
+/* clang-format off */
+#define EF_NUMBER(value) {(value), 1}
+#define EF_INTEGER(value) {(value), 1}
+#define EF_OVERWRITE(tensor) {(tensor), 0}
+#define EF_ADD_TO(tensor) {(tensor), 1}
+/* clang-format on */
+
+typedef int32_t ef_activation;
+enum {
+    EF_IDENTITY = 0,
+    EF_SIGMOID = 1,
+    EF_TANH = 2,
+    EF_RELU = 3,
+    EF_SILU = 4,
+    EF_HARDSWISH = 5,
+    EF_GELU = 6,      /* exact: z * Phi(z) */
+    EF_GELU_TANH = 7, /* its tanh approximation */
+};
+
+typedef int32_t ef_combine;
+enum { EF_COMBINE_ADD = 0, EF_COMBINE_MULTIPLY = 1 };
+
+/* ---- Linear layers ---------------------------------------------------------------------------
+ *
+ * All share z = scale * x * weight^T + bias, with x [..., M, K], weight [..., N, K] and z
+ * [..., M, N]. The leading axes of x and weight broadcast against each other. A bias may be [N],
+ * [M, 1] or a whole matrix.
+ *
+ * Each tensor has its own dtype among f32, bf16 and f16, or all are f64. A log-sum-exp (lse), its
+ * remainder and its gradient are f32 (f64 for f64). The remainder is what rounding took from the
+ * lse; without it, probabilities rebuilt from a large lse lose accuracy. */
+
+/* y = final_activation((activation(z) op d0) op d1). y may be the very same view as d0 or d1. */
+typedef struct ef_linear_args {
+    size_t size;
+    const ef_tensor *x;
+    const ef_tensor *weight;
+    const ef_tensor *bias;          /* optional; broadcasts to [..., M, N] */
+    const ef_tensor *d0;            /* optional; broadcasts to [..., M, N] */
+    const ef_tensor *d1;            /* optional; broadcasts to [..., M, N] */
+    const ef_tensor *y;             /* output [..., M, N] */
+    const ef_tensor *product;       /* optional output [..., M, N]: z before the bias */
+    const ef_tensor *preactivation; /* optional output [..., M, N]: z */
+    ef_number scale;                /* default 1 */
+    ef_activation activation;
+    ef_combine d0_combine;
+    ef_combine d1_combine;
+    ef_activation final_activation;
+} ef_linear_args;
+
+EF_API ef_status ef_linear(const ef_linear_args *args, const ef_exec *exec);
+
+/* Repeat the forward call's inputs and options. x is needed only for dweight and weight only for
+ * dx, unless z is needed (by an activation, or by the gradient of a factor) and `preactivation` is
+ * absent: z is then recomputed from x, weight and bias. */
+typedef struct ef_linear_backward_args {
+    size_t size;
+    const ef_tensor *x;
+    const ef_tensor *weight;
+    const ef_tensor *bias;
+    const ef_tensor *d0;
+    const ef_tensor *d1;
+    const ef_tensor *preactivation; /* optional: the forward's output */
+    const ef_tensor *dy;            /* [..., M, N] */
+    /* If x = x_activation(x_preactivation) came from an earlier layer, give these two, and dx is
+     * the gradient of x_preactivation. */
+    const ef_tensor *x_preactivation;
+    ef_gradient dx;
+    ef_gradient dweight;
+    ef_gradient dbias;
+    ef_gradient dd0;
+    ef_gradient dd1;
+    ef_number scale;
+    ef_activation activation;
+    ef_combine d0_combine;
+    ef_combine d1_combine;
+    ef_activation final_activation;
+    ef_activation x_activation;
+    int32_t reserved; /* must be 0 */
+} ef_linear_backward_args;
+
+EF_API ef_status ef_linear_backward(const ef_linear_backward_args *args, const ef_exec *exec);
+
+/* y = softmax(z) or log-softmax(z) along N, and lse = log(sum(exp(z))). Give y, lse or both; z is
+ * never rounded to 16 bits, and with the lse alone it is never stored. */
+typedef struct ef_linear_softmax_args {
+    size_t size;
+    const ef_tensor *x;
+    const ef_tensor *weight;
+    const ef_tensor *bias;          /* optional; broadcasts to [..., M, N] */
+    const ef_tensor *y;             /* optional output [..., M, N] */
+    const ef_tensor *lse;           /* optional output [..., M] */
+    const ef_tensor *lse_remainder; /* optional output [..., M]; needs lse */
+    ef_number scale;                /* default 1 */
+    int32_t log;                    /* y is the log-softmax */
+    int32_t zero_masked_rows;       /* a row of all -inf gets probabilities of 0, not NaN */
+} ef_linear_softmax_args;
+
+EF_API ef_status ef_linear_softmax(const ef_linear_softmax_args *args, const ef_exec *exec);
+
+/* Give dy, dlse or both, and y, lse or both. Probabilities are read from y if there is a dy, and
+ * otherwise rebuilt from x, weight, bias and lse; either stands in if the other is missing. A
+ * 16-bit log-softmax is too coarse to read, so it needs the lse. */
+typedef struct ef_linear_softmax_backward_args {
+    size_t size;
+    const ef_tensor *x;
+    const ef_tensor *weight;
+    const ef_tensor *bias;
+    const ef_tensor *y;
+    const ef_tensor *lse;
+    const ef_tensor *lse_remainder;
+    const ef_tensor *dy;   /* [..., M, N] */
+    const ef_tensor *dlse; /* [..., M] */
+    ef_gradient dx;
+    ef_gradient dweight;
+    ef_gradient dbias;
+    ef_number scale;
+    int32_t log;
+    int32_t reserved; /* must be 0 */
+} ef_linear_softmax_backward_args;
+
+EF_API ef_status ef_linear_softmax_backward(const ef_linear_softmax_backward_args *args,
+                                            const ef_exec *exec);
+
+/* y = exp(z - lse), from an lse saved earlier. Where the lse is -inf or +inf, y is 0. */
+typedef struct ef_linear_exp_args {
+    size_t size;
+    const ef_tensor *x;
+    const ef_tensor *weight;
+    const ef_tensor *bias;          /* optional; broadcasts to [..., M, N] */
+    const ef_tensor *lse;           /* broadcasts to [..., M], or to [..., N] if per column */
+    const ef_tensor *lse_remainder; /* optional; like lse */
+    const ef_tensor *y;             /* output [..., M, N] */
+    ef_number scale;                /* default 1 */
+    int32_t lse_per_column;
+    int32_t reserved; /* must be 0 */
+} ef_linear_exp_args;
+
+EF_API ef_status ef_linear_exp(const ef_linear_exp_args *args, const ef_exec *exec);
+
+/* Give y, or lse to have y recomputed. */
+typedef struct ef_linear_exp_backward_args {
+    size_t size;
+    const ef_tensor *x;
+    const ef_tensor *weight;
+    const ef_tensor *bias;
+    const ef_tensor *lse;
+    const ef_tensor *lse_remainder;
+    const ef_tensor *y;
+    const ef_tensor *dy; /* [..., M, N] */
+    ef_gradient dx;
+    ef_gradient dweight;
+    ef_gradient dbias;
+    ef_gradient dgiven_lse;
+    ef_number scale;
+    int32_t lse_per_column;
+    int32_t reserved; /* must be 0 */
+} ef_linear_exp_backward_args;
+
+EF_API ef_status ef_linear_exp_backward(const ef_linear_exp_backward_args *args,
+                                        const ef_exec *exec);
+
+/* ---- Softmax --------------------------------------------------------------------------------
+ *
+ * Of z = scale * x + bias along any axis, with z = -inf wherever `mask` is false. "Per row" means
+ * x's shape without that axis. Each tensor has its own floating dtype. The arithmetic, and with it
+ * every lse, remainder and gradient of an lse, is f64 if another tensor is, and otherwise f32. */
+
+/* Give y, lse or both. y may be the very same view as x. */
+typedef struct ef_softmax_args {
+    size_t size;
+    const ef_tensor *x;
+    const ef_tensor *bias;          /* optional; broadcasts to x's shape */
+    const ef_tensor *mask;          /* optional, bool; broadcasts to x's shape */
+    const ef_tensor *y;             /* optional output of x's shape */
+    const ef_tensor *lse;           /* optional output, per row */
+    const ef_tensor *lse_remainder; /* optional output, per row; needs lse */
+    ef_integer axis;                /* default -1 */
+    ef_number scale;                /* default 1 */
+    int32_t log;                    /* y is the log-softmax */
+    int32_t zero_masked_rows;       /* a row of all -inf gets probabilities of 0, not NaN */
+    /* lse and lse_remainder are inputs: y = exp(z - lse), and 0 where the lse is -inf or +inf. */
+    int32_t lse_is_given;
+    int32_t reserved; /* must be 0 */
+} ef_softmax_args;
+
+EF_API ef_status ef_softmax(const ef_softmax_args *args, const ef_exec *exec);
+
+/* Give dy, dlse or both. Probabilities are rebuilt from x, bias, mask and lse if x and lse are
+ * given, and otherwise read from y. Gradients are 0 wherever `mask` is false, though with `log` the
+ * dy there still counts in its row's sum. An overwritten dx may be the very same view as x, y or
+ * dy. */
+typedef struct ef_softmax_backward_args {
+    size_t size;
+    const ef_tensor *x;
+    const ef_tensor *bias;
+    const ef_tensor *mask;
+    const ef_tensor *y;
+    const ef_tensor *lse;
+    const ef_tensor *lse_remainder;
+    const ef_tensor *dy;
+    const ef_tensor *dlse; /* per row; not with lse_is_given */
+    ef_gradient dx;
+    ef_gradient dbias;
+    ef_gradient dgiven_lse; /* per row; only with lse_is_given */
+    ef_integer axis;
+    ef_number scale;
+    int32_t log;
+    int32_t lse_is_given;
+} ef_softmax_backward_args;
+
+EF_API ef_status ef_softmax_backward(const ef_softmax_backward_args *args, const ef_exec *exec);
+
+/* ---- Gates ---------------------------------------------------------------------------------- */
+
+/* y = activation(gate) * value, on two views that broadcast against each other; ef_chunk gives the
+ * halves of a packed tensor. Each has its own floating dtype. y may be the very same view as either
+ * input. */
+typedef struct ef_glu_args {
+    size_t size;
+    const ef_tensor *value;
+    const ef_tensor *gate;
+    ef_activation activation;
+    int32_t reserved;   /* must be 0 */
+    const ef_tensor *y; /* output */
+} ef_glu_args;
+
+EF_API ef_status ef_glu(const ef_glu_args *args, const ef_exec *exec);
+
+/* An overwritten gradient of dy's shape may be the very same view as value, gate or dy. */
+typedef struct ef_glu_backward_args {
+    size_t size;
+    const ef_tensor *value;
+    const ef_tensor *gate;
+    ef_activation activation;
+    int32_t reserved; /* must be 0 */
+    const ef_tensor *dy;
+    ef_gradient dvalue;
+    ef_gradient dgate;
+} ef_glu_backward_args;
+
+EF_API ef_status ef_glu_backward(const ef_glu_backward_args *args, const ef_exec *exec);
+
+/* y = activation(gate) * value, with gate = x * gate_weight^T + gate_bias and value likewise. The
+ * weights are [N, K], and may be the halves of one tensor. Dtypes are as for linear layers. */
+typedef struct ef_linear_glu_args {
+    size_t size;
+    const ef_tensor *x; /* [..., M, K] */
+    const ef_tensor *gate_weight;
+    const ef_tensor *value_weight;
+    const ef_tensor *gate_bias;  /* optional [N] */
+    const ef_tensor *value_bias; /* optional [N] */
+    const ef_tensor *y;          /* output [..., M, N] */
+    const ef_tensor *gate;       /* optional output [..., M, N], for the backward */
+    const ef_tensor *value;      /* likewise; give both or neither */
+    ef_activation activation;
+    int32_t reserved; /* must be 0 */
+} ef_linear_glu_args;
+
+EF_API ef_status ef_linear_glu(const ef_linear_glu_args *args, const ef_exec *exec);
+
+/* Repeat the forward call's inputs. Without `gate` and `value`, they are recomputed. */
+typedef struct ef_linear_glu_backward_args {
+    size_t size;
+    const ef_tensor *x;
+    const ef_tensor *gate_weight;
+    const ef_tensor *value_weight;
+    const ef_tensor *gate_bias;
+    const ef_tensor *value_bias;
+    const ef_tensor *gate;
+    const ef_tensor *value;
+    const ef_tensor *dy; /* [..., M, N] */
+    ef_gradient dx;
+    ef_gradient dgate_weight;
+    ef_gradient dvalue_weight;
+    ef_gradient dgate_bias;
+    ef_gradient dvalue_bias;
+    ef_activation activation;
+    int32_t reserved; /* must be 0 */
+} ef_linear_glu_backward_args;
+
+EF_API ef_status ef_linear_glu_backward(const ef_linear_glu_backward_args *args,
+                                        const ef_exec *exec);
+
+/* y = hidden * down_weight^T + down_bias, where hidden is the result of ef_linear_glu. That lives
+ * only in the workspace, and may be rounded to x's dtype. */
+typedef struct ef_gated_mlp_args {
+    size_t size;
+    const ef_tensor *x; /* [..., M, K] */
+    const ef_tensor *gate_weight;
+    const ef_tensor *value_weight;
+    const ef_tensor *down_weight; /* [P, N] */
+    const ef_tensor *gate_bias;
+    const ef_tensor *value_bias;
+    const ef_tensor *down_bias; /* optional [P] */
+    const ef_tensor *y;         /* output [..., M, P] */
+    const ef_tensor *gate;      /* optional output [..., M, N], for the backward */
+    const ef_tensor *value;     /* likewise; give both or neither */
+    ef_activation activation;
+    int32_t reserved; /* must be 0 */
+} ef_gated_mlp_args;
+
+EF_API ef_status ef_gated_mlp(const ef_gated_mlp_args *args, const ef_exec *exec);
+
+/* Repeat the forward call's inputs. Without `gate` and `value`, they are recomputed. */
+typedef struct ef_gated_mlp_backward_args {
+    size_t size;
+    const ef_tensor *x;
+    const ef_tensor *gate_weight;
+    const ef_tensor *value_weight;
+    const ef_tensor *down_weight;
+    const ef_tensor *gate_bias;
+    const ef_tensor *value_bias;
+    const ef_tensor *gate;
+    const ef_tensor *value;
+    const ef_tensor *dy; /* [..., M, P] */
+    ef_gradient dx;
+    ef_gradient dgate_weight;
+    ef_gradient dvalue_weight;
+    ef_gradient ddown_weight;
+    ef_gradient dgate_bias;
+    ef_gradient dvalue_bias;
+    ef_gradient ddown_bias;
+    ef_activation activation;
+    int32_t reserved; /* must be 0 */
+} ef_gated_mlp_backward_args;
+
+EF_API ef_status ef_gated_mlp_backward(const ef_gated_mlp_backward_args *args, const ef_exec *exec);
+
+/* ---- Cross-entropy --------------------------------------------------------------------------
+ *
+ * A token's logits z give scores s = softcap * tanh(z / softcap) / temperature, or z / temperature
+ * without a softcap. With V classes of weights w, a label t from `target`, and label_smoothing e,
+ * its loss is
+ *
+ *     (1 - e) w[t] (lse - s[t])  +  e / V * sum(w[j] (lse - s[j]))  +  z_loss * w[t] * lse^2.
+ *
+ * A token whose label is ignore_index is skipped whole: its outputs and gradients are 0, and its
+ * prediction is -1. Any other label outside [0, V) is refused on the CPU; on CUDA that token's loss
+ * is NaN. Losses, lse, entropy and their gradients are f32 (f64 for f64). */
+
+/* A mean divides by `divisor`, by default the sum of the counted tokens' w[t]. If that is 0, so are
+ * the loss and its gradients. Only a mean takes a divisor. */
+typedef int32_t ef_reduction;
+enum {
+    EF_REDUCE_MEAN = 0,
+    EF_REDUCE_SUM = 1,
+    EF_REDUCE_NONE = 2,
+};
+
+/* "Per token" means the logits' shape without the class axis. Given dlogits, the same pass also
+ * does the backward. */
+typedef struct ef_cross_entropy_args {
+    size_t size;
+    const ef_tensor *logits;
+    const ef_tensor *target;        /* i32 or i64, per token */
+    const ef_tensor *class_weights; /* optional [V] */
+    const ef_tensor *divisor;       /* optional, of rank 0: floating, i32 or i64 */
+    const ef_tensor *loss;          /* output of rank 0, or per token with EF_REDUCE_NONE */
+    const ef_tensor *lse;           /* optional output, per token */
+    const ef_tensor *lse_remainder; /* optional output, per token; needs lse */
+    const ef_tensor *dloss;         /* optional, for dlogits: of loss's shape; default 1 */
+    ef_gradient dlogits;            /* if overwritten, may be the very same view as logits */
+    ef_integer axis;                /* of the classes; default -1 */
+    ef_integer ignore_index;        /* default: no label is ignored */
+    ef_number softcap;              /* default: none */
+    ef_number temperature;          /* default 1 */
+    double label_smoothing;
+    double z_loss;
+    ef_reduction reduction;
+    int32_t reserved; /* must be 0 */
+} ef_cross_entropy_args;
+
+EF_API ef_status ef_cross_entropy(const ef_cross_entropy_args *args, const ef_exec *exec);
+
+/* Repeat the forward call's inputs and options, and give dloss, dlse or both. */
+typedef struct ef_cross_entropy_backward_args {
+    size_t size;
+    const ef_tensor *logits;
+    const ef_tensor *target;
+    const ef_tensor *class_weights;
+    const ef_tensor *divisor;
+    const ef_tensor *lse;
+    const ef_tensor *lse_remainder; /* optional */
+    const ef_tensor *dloss;
+    const ef_tensor *dlse;
+    ef_gradient dlogits; /* if overwritten, may be the very same view as logits */
+    ef_integer axis;
+    ef_integer ignore_index;
+    ef_number softcap;
+    ef_number temperature;
+    double label_smoothing;
+    double z_loss;
+    ef_reduction reduction;
+    int32_t reserved; /* must be 0 */
+} ef_cross_entropy_backward_args;
+
+EF_API ef_status ef_cross_entropy_backward(const ef_cross_entropy_backward_args *args,
+                                           const ef_exec *exec);
+
+/* The same for z = x * weight^T + bias, which is never stored. Dtypes are as for linear layers.
+ * There are three ways to get gradients:
+ *   - ask this call for them, if the upstream gradients are known already;
+ *   - set `save`, query for saved_size, and hand such a buffer to this call and to the backward;
+ *   - give the backward only the lse, and it spends a fourth product on recomputing z.
+ *
+ * `weight` may be a shard: the classes from class_offset on, out of class_count. Labels,
+ * class_weights and predictions then count among all classes, there is no loss, gradient or saving,
+ * and every output covers this shard's classes alone. Merge the shards' outputs, and give each
+ * one's backward the merged lse and entropy; dx is the sum of theirs. */
+typedef struct ef_linear_cross_entropy_args {
+    size_t size;
+    const ef_tensor *x;             /* [M, K] */
+    const ef_tensor *weight;        /* [V, K] */
+    const ef_tensor *bias;          /* optional [V] */
+    const ef_tensor *target;        /* [M], i32 or i64 */
+    const ef_tensor *class_weights; /* optional [V] */
+    const ef_tensor *divisor;       /* optional, of rank 0: floating, i32 or i64 */
+
+    /* Optional outputs, each [M], except that a reduced loss has rank 0. */
+    const ef_tensor *loss;
+    const ef_tensor *lse;
+    const ef_tensor *lse_remainder; /* needs lse */
+    const ef_tensor *entropy;
+    const ef_tensor *prediction;   /* i32 or i64: the first class with the highest score */
+    const ef_tensor *top_score;    /* that score */
+    const ef_tensor *target_score; /* s[t]; 0 if t is in another shard */
+    const ef_tensor *score_sum;    /* sum(w[j] s[j]) */
+
+    /* For gradients from this call: upstream gradients, each of its output's shape. With none of
+     * the three, dloss is 1. */
+    const ef_tensor *dloss;
+    const ef_tensor *dlse;
+    const ef_tensor *dentropy;
+    ef_gradient dx;
+    ef_gradient dweight;
+    ef_gradient dbias;
+
+    void *saved; /* on the operands' device, aligned to 16 bytes; opaque */
+    size_t saved_size;
+
+    ef_integer ignore_index; /* default: no label is ignored */
+    ef_number softcap;       /* default: none */
+    ef_number temperature;   /* default 1 */
+    double label_smoothing;
+    double z_loss;
+    int64_t class_offset;
+    int64_t class_count; /* default: weight has all the classes */
+    ef_reduction reduction;
+    int32_t save; /* fill `saved`, unless saved_size is 0, as a query may say */
+} ef_linear_cross_entropy_args;
+
+EF_API ef_status ef_linear_cross_entropy(const ef_linear_cross_entropy_args *args,
+                                         const ef_exec *exec);
+
+/* Repeat the forward call's inputs and options, and give at least one upstream gradient. */
+typedef struct ef_linear_cross_entropy_backward_args {
+    size_t size;
+    const ef_tensor *x;
+    const ef_tensor *weight;
+    const ef_tensor *bias;
+    const ef_tensor *target;
+    const ef_tensor *class_weights;
+    const ef_tensor *divisor;
+    const ef_tensor *lse;
+    const ef_tensor *lse_remainder; /* optional */
+    const ef_tensor *entropy;       /* needed with dentropy */
+    const ef_tensor *dloss;
+    const ef_tensor *dlse;
+    const ef_tensor *dentropy;
+    ef_gradient dx;
+    ef_gradient dweight;
+    ef_gradient dbias;
+    const void *saved; /* optional: as the forward left it, and with the same saved_size */
+    size_t saved_size;
+    ef_integer ignore_index;
+    ef_number softcap;
+    ef_number temperature;
+    double label_smoothing;
+    double z_loss;
+    int64_t class_offset;
+    int64_t class_count;
+    ef_reduction reduction;
+    int32_t reserved; /* must be 0 */
+} ef_linear_cross_entropy_backward_args;
+
+EF_API ef_status ef_linear_cross_entropy_backward(const ef_linear_cross_entropy_backward_args *args,
+                                                  const ef_exec *exec);
+
+/* ---- Attention ------------------------------------------------------------------------------
+ *
+ * y = dropout(softmax(s)) * v, where the scores s are scale * q * k^T, then softcap * tanh(s /
+ * softcap), then plus the bias, and last -inf for every key that the query does not see. Dtypes are
+ * as for linear layers. Query head h uses key head h / (H / Hk).
+ *
+ * Each of the B entries is one sequence, unless the batch is packed: then B is 1, and sequence n
+ * has the queries from query_starts[n] up to query_starts[n + 1], and likewise the keys. A sequence
+ * uses only its first key_lengths[n] keys. Negative, decreasing or excessive starts and lengths are
+ * refused on the CPU and clamped on CUDA. Whatever lies in no sequence is never used, and gets an
+ * output of 0, an lse of -inf and gradients of 0. bias and mask go by place in the tensors,
+ * while i and j below count queries and keys from the start of their sequence.
+ *
+ * With causal_offset or bottom_right, query i sees key j if j <= i + offset, and with a window only
+ * if also j > i + offset - window. The offset is causal_offset, to which bottom_right adds the
+ * sequence's keys less its queries. A sink is one more score in every row of its head, with a value
+ * of 0. A query that sees no key gets an output of 0, and its sink or else -inf as its lse.
+ *
+ * Dropout keeps a probability, and divides it by 1 - dropout, if its 16 random bits are at least
+ * round(dropout * 65536). Let philox(counter, key) be Philox2x32-10, with its first word in the low
+ * half of 64 bits, and fold(i) = i / 16 * 8 + i % 8. For sequence n and query head h,
+ *
+ *     stream = philox(philox(seed, h) ^ offset, n)
+ *     bits   = philox((fold(i) ^ high(stream)) << 32 | fold(j), low(stream))
+ *
+ * and those of (i, j) start at bit 32 * (i / 8 % 2) + 16 * (j / 8 % 2). The state is only read. */
+
+typedef struct ef_attention_args {
+    size_t size;
+    const ef_tensor *q;             /* [B, H, Sq, D] */
+    const ef_tensor *k;             /* [B, Hk, Sk, D]; Hk divides H */
+    const ef_tensor *v;             /* [B, Hk, Sk, Dv] */
+    const ef_tensor *bias;          /* optional; broadcasts to [B, H, Sq, Sk] */
+    const ef_tensor *mask;          /* optional, bool, true to attend; broadcasts like bias */
+    const ef_tensor *sinks;         /* optional [H] */
+    const ef_tensor *query_starts;  /* optional [sequences + 1], i32 or i64; needs key_starts */
+    const ef_tensor *key_starts;    /* optional [sequences + 1], i32 or i64; needs query_starts */
+    const ef_tensor *key_lengths;   /* optional [sequences], i32 or i64 */
+    const ef_tensor *dropout_state; /* i64 [2], the seed and the offset; needed with dropout */
+    const ef_tensor *y;             /* output [B, H, Sq, Dv] */
+    const ef_tensor *lse;           /* optional output [B, H, Sq]; dropout does not change it */
+    const ef_tensor *lse_remainder; /* optional output [B, H, Sq]; needs lse */
+    ef_number scale;                /* default 1 / sqrt(D) */
+    ef_number softcap;              /* default: none */
+    ef_integer causal_offset;       /* default: 0 with bottom_right, and otherwise no causal rule */
+    ef_integer window;              /* default: none; needs a causal rule */
+    double dropout;
+    /* A promise that no sequence has more, which spares the general path much work on a packed
+     * batch. A longer one is refused on the CPU and gets unspecified values on CUDA. */
+    int64_t max_queries; /* default Sq */
+    int64_t max_keys;    /* default Sk */
+    int32_t bottom_right;
+    int32_t reserved; /* must be 0 */
+} ef_attention_args;
+
+EF_API ef_status ef_attention(const ef_attention_args *args, const ef_exec *exec);
+
+/* Repeat the forward call's inputs, options and outputs, and give dy, dlse or both. */
+typedef struct ef_attention_backward_args {
+    size_t size;
+    const ef_tensor *q;
+    const ef_tensor *k;
+    const ef_tensor *v;
+    const ef_tensor *bias;
+    const ef_tensor *mask;
+    const ef_tensor *sinks;
+    const ef_tensor *query_starts;
+    const ef_tensor *key_starts;
+    const ef_tensor *key_lengths;
+    const ef_tensor *dropout_state;
+    const ef_tensor *y;
+    const ef_tensor *lse;
+    const ef_tensor *lse_remainder; /* optional */
+    const ef_tensor *dy;            /* [B, H, Sq, Dv] */
+    const ef_tensor *dlse;          /* [B, H, Sq] */
+    ef_gradient dq;
+    ef_gradient dk;
+    ef_gradient dv;
+    ef_gradient dbias;
+    ef_gradient dsinks;
+    ef_number scale;
+    ef_number softcap;
+    ef_integer causal_offset;
+    ef_integer window;
+    double dropout;
+    int64_t max_queries;
+    int64_t max_keys;
+    int32_t bottom_right;
+    int32_t reserved; /* must be 0 */
+} ef_attention_backward_args;
+
+EF_API ef_status ef_attention_backward(const ef_attention_backward_args *args, const ef_exec *exec);
+
+/* Attention over all the keys, from P results over disjoint parts of them:
+ * lse = log(sum(exp(part_lse))) and y = sum(exp(part_lse - lse) * part_y). A part whose lse is -inf
+ * is skipped, whatever it holds. Give sinks to only one of the parts. */
+typedef struct ef_merge_attention_args {
+    size_t size;
+    const ef_tensor *part_y;             /* [P, ..., Dv] */
+    const ef_tensor *part_lse;           /* [P, ...] */
+    const ef_tensor *part_lse_remainder; /* optional [P, ...] */
+    const ef_tensor *y;                  /* output [..., Dv] */
+    const ef_tensor *lse;                /* optional output [...] */
+    const ef_tensor *lse_remainder;      /* optional output [...]; needs lse */
+} ef_merge_attention_args;
+
+EF_API ef_status ef_merge_attention(const ef_merge_attention_args *args, const ef_exec *exec);
+
+/* Repeat the forward call's inputs, and give dy, dlse or both. */
+typedef struct ef_merge_attention_backward_args {
+    size_t size;
+    const ef_tensor *part_y;
+    const ef_tensor *part_lse;
+    const ef_tensor *part_lse_remainder;
+    const ef_tensor *dy;   /* [..., Dv] */
+    const ef_tensor *dlse; /* [...] */
+    ef_gradient dpart_y;
+    ef_gradient dpart_lse;
+} ef_merge_attention_backward_args;
+
+EF_API ef_status ef_merge_attention_backward(const ef_merge_attention_backward_args *args,
+                                             const ef_exec *exec);
+
+/* ---- Shorthand -------------------------------------------------------------------------------
+ *
+ * EF_TENSOR(data, dtype, device, extents...) calls ef_dense. EF_ARGS(type, .field = value, ...)
+ * points to a struct with its size filled in, which lives at least until the call that it is an
+ * argument of returns. C++ needs C++20, and the fields in their order of declaration. */
+
+#ifdef __cplusplus
+} /* extern "C" */
+
+template <typename... Extents>
+inline ef_tensor ef_dense_of(void *data, ef_dtype dtype, ef_device device, Extents... extents) {
+    const int64_t shape[] = {static_cast<int64_t>(extents)...};
+    return ef_dense(data, dtype, device, sizeof...(extents), shape);
+}
+
+template <typename Struct> inline const Struct *ef_address_of(const Struct &temporary) {
+    return &temporary;
+}
+
+#define EF_TENSOR(data, dtype, device, ...) ef_dense_of(data, dtype, device, __VA_ARGS__)
+#define EF_ARGS(type, ...) ef_address_of(type{.size = sizeof(type), __VA_ARGS__})
+#else
+#define EF_TENSOR(data, dtype, device, ...)                                                        \
+    ef_dense(data, dtype, device, (int64_t)(sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t)),   \
+             (int64_t[]){__VA_ARGS__})
+#define EF_ARGS(type, ...) (&(type){.size = sizeof(type), __VA_ARGS__})
+#endif
+
+#endif
