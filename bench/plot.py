@@ -2,6 +2,7 @@
 
 python -m bench.plot sweep FILE sweep.svg     from a run with --set sweep
 python -m bench.plot memory FILE memory.svg   from a run with the loss's rows, on CUDA
+python -m bench.plot ratios FILE... ratios.svg   from any runs
 """
 
 import argparse
@@ -88,18 +89,54 @@ def draw_memory(figure: Figure, rows: Results) -> None:
         panel.set_ylabel("ms for a step")
 
 
+FAMILIES = {
+    "linear, and its backward": ("linear", "linear_backward"),
+    "linear + softmax": ("linear_softmax", "linear_exp"),
+    "softmax and GLU": ("softmax", "softmax_backward", "glu", "glu_backward"),
+    "gated layers": ("linear_gated", "gated_mlp_step"),
+    "linear + cross-entropy": ("linear_cross_entropy", "linear_cross_entropy_step"),
+    "attention": ("attention",),
+}
+
+
+def draw_ratios(figure: Figure, rows: Results) -> None:
+    """A dot for each row that a peer ran, on the line of its family."""
+    figure.set_size_inches(8, 2.8)
+    panel = figure.add_subplot()
+    kinds = {True: ("main shapes", "#0072b2", -0.14), False: ("other shapes", "#e69f00", 0.14)}
+    for marked, (label, color, offset) in kinds.items():
+        points = [
+            (row["ratio"], line + offset)
+            for line, operators in enumerate(FAMILIES.values())
+            for row in rows
+            if row["operator"] in operators and row["ratio"] and not row["options"].get("general")
+            if bool(row["verdicts"]) == marked
+        ]
+        if points:
+            panel.plot(*zip(*points, strict=True), "o", color=color, alpha=0.6, ms=5, label=label)
+    panel.axvline(1, color="black", linewidth=0.7)
+    panel.set_xscale("log")
+    panel.minorticks_off()
+    ticks = [0.7, 1, 1.5, 2, 3]
+    panel.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    panel.set_yticks(range(len(FAMILIES)), list(FAMILIES))
+    panel.invert_yaxis()
+    panel.set_xlabel("speed over the fastest peer")
+
+
 def main() -> None:
-    plots = {"sweep": draw_sweep, "memory": draw_memory}
+    plots = {"sweep": draw_sweep, "memory": draw_memory, "ratios": draw_ratios}
     parser = argparse.ArgumentParser(
         prog="python -m bench.plot",
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("plot", choices=plots)
-    parser.add_argument("results", type=Path)
+    parser.add_argument("results", type=Path, nargs="+")
     parser.add_argument("picture", type=Path, help="its suffix gives the format")
     arguments = parser.parse_args()
-    document = json.loads(arguments.results.read_text())
+    document, *others = (json.loads(path.read_text()) for path in arguments.results)
+    document["rows"] += [row for other in others for row in other["rows"]]
     device = "cuda" if any(row["device"] == "cuda" for row in document["rows"]) else "cpu"
 
     matplotlib.rcParams.update({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "epifuse"})
