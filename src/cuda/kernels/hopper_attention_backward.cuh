@@ -389,10 +389,16 @@ template <typename Element, int Width, bool Full> struct Backward {
             share_ds(ds_words, warp, item);
 
             // dq leaves while dk runs; but a single stage must be freed early, to load the next.
-            if (stages > 1) start_dq(dq, group, first_slab, item);
-            const Share share = find_share(parameters, job, warp, step);
+            Share share;
+            if (stages > 1) {
+                start_dq(dq, group, first_slab, item);
+                share = find_share(parameters, job, warp, step);
+            }
             start_weighted_sum<Element>(dk, ds_words, q[stage], first_slab);
-            if (stages == 1) start_dq(dq, group, first_slab, item);
+            if (stages == 1) {
+                start_dq(dq, group, first_slab, item);
+                share = find_share(parameters, job, warp, step);
+            }
             wgmma_wait<2>();
             dy_channel.release(item);
             wgmma_wait<1>();
