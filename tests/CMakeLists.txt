@@ -48,11 +48,11 @@ target_link_options(epifuse_faulty PRIVATE ${wrapped})
 add_test_program(epifuse_fault_tests epifuse_faulty faults/main.c)
 add_run(faults epifuse_fault_tests cpu)
 
-# Coverage guides the fuzzer through checks and plans. In the kernels it would only cost time.
+# Coverage guides the fuzzer through checks and plans. In the backend it would cost time, and vary
+# with the threads.
 option(EPIFUSE_FUZZER "Build the libFuzzer target, which needs clang" OFF)
 if(EPIFUSE_FUZZER)
   target_compile_options(epifuse_common PRIVATE -fsanitize=fuzzer-no-link)
-  target_compile_options(epifuse_cpu PRIVATE -fsanitize=fuzzer-no-link)
   add_test_program(epifuse_fuzzer epifuse fuzz/main.c)
   target_link_options(epifuse_fuzzer PRIVATE -fsanitize=fuzzer)
 endif()

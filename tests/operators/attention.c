@@ -118,7 +118,6 @@ static void compute_saved_inputs(trial *t) {
 
 static void after_load(trial *t) {
     poison_unused(t);
-    target_wait("uploading");
     if (!is_chained(t)) return;
     check(ef_attention(EF_ARGS(ef_attention_args, SHARED_FIELDS),
                        EF_ARGS(ef_exec, .force_general = target.general)) == EF_OK,

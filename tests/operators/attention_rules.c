@@ -134,6 +134,6 @@ void poison_unused(trial *t) {
                 keep_sequence(t, which, &s, h);
         }
         memcpy(tensor->before, tensor->after, bytes);
-        upload(tensor);
     }
+    upload_trial(t);
 }
