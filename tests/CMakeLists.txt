@@ -48,8 +48,7 @@ target_link_options(epifuse_faulty PRIVATE ${wrapped})
 add_test_program(epifuse_fault_tests epifuse_faulty faults/main.c)
 add_run(faults epifuse_fault_tests cpu)
 
-# Coverage guides the fuzzer through checks and plans. In the backend it would cost time, and vary
-# with the threads.
+# Coverage guides the fuzzer through checks and plans. In the backend it would only cost time.
 option(EPIFUSE_FUZZER "Build the libFuzzer target, which needs clang" OFF)
 if(EPIFUSE_FUZZER)
   target_compile_options(epifuse_common PRIVATE -fsanitize=fuzzer-no-link)

@@ -142,6 +142,7 @@ void damage_operands(generator *g, trial *t) {
         break;
     case 2: change_rank(g, tensor); break;
     case 3:
+        if (t->arithmetic == EF_F64) break; /* this may be the one tensor that makes it so */
         tensor->present = false;
         annotate(" + no %s", tensor->name);
         break;
