@@ -1,11 +1,10 @@
-"""What `patch` changes and leaves alone, and how it lives with the tools around a model."""
+"""What `patch` changes and leaves alone."""
 
 import copy
 import inspect
 import io
 import pickle
 
-import peft
 import pytest
 import torch
 import transformers
@@ -15,10 +14,10 @@ import epifuse
 from epifuse.transformers import logprobs, patch, unpatch
 from tiny_models import (
     FAMILIES,
-    assert_as_exact,
+    LOSS,
+    MLP,
     batch,
     check,
-    in_f64,
     patched,
     step,
     step_operators,
@@ -29,9 +28,6 @@ from tiny_models import (
 pytestmark = pytest.mark.filterwarnings("ignore:.*is deprecated:FutureWarning")
 
 PARTS = {"attention", "mlp", "loss", "norm"}
-LOSS = {"linear_cross_entropy", "linear_cross_entropy_backward"}
-MLP = {"gated_mlp", "gated_mlp_backward"}
-GATE = {"glu", "glu_backward"}
 ALL = step_operators("llama", "cpu")
 
 
@@ -282,179 +278,3 @@ def test_gpus_without_tuned_attention(cuda, monkeypatch):
     ours = patched(stock).to(cuda)
     with epifuse.options(force_general=True):
         assert check(step(batch("packed", cuda)), stock.to(cuda), ours) == MLP | LOSS
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("family", ["gemma2", "gpt2"])
-def test_gradient_checkpointing(family, reentrant, device):
-    stock, run = tiny(family, device), step(batch("packed", device))
-    ours = patched(stock)
-    for model in stock, ours:
-        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    exact = in_f64(run, tiny(family, device))
-    with epifuse.trace() as calls:
-        assert_as_exact(run(ours), run(stock), exact, stock.dtype)
-    forward = "linear" if family == "gpt2" else "gated_mlp"
-    assert sum(call.operator == forward for call in calls) == 2 * 2
-
-
-def test_checkpointing_repeats_dropout(device):
-    model, results = patched(tiny("gpt2", device, attn_pdrop=0.3, resid_pdrop=0.3)), []
-    for _ in range(2):
-        torch.manual_seed(3)
-        with epifuse.options(deterministic=True):
-            results.append(step(batch("left", device))(model))
-        model.gradient_checkpointing_enable()
-    torch.testing.assert_close(*results)
-
-
-def with_lora(model, **settings):
-    torch.manual_seed(1)
-    is_gpt2 = model.config.model_type == "gpt2"
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM", r=4, init_lora_weights=False, fan_in_fan_out=is_gpt2, **settings
-    )
-    return peft.get_peft_model(model, config).train()
-
-
-@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|tied)")
-@pytest.mark.parametrize("lora_first", [True, False])
-@pytest.mark.parametrize(
-    ("family", "settings", "gone", "added"),
-    [
-        ("qwen3", {"target_modules": ["q_proj", "v_proj"]}, set(), set()),
-        ("gemma2", {"target_modules": "all-linear"}, MLP, GATE),
-        ("gpt2", {"target_modules": "all-linear"}, {"linear", "linear_backward"}, set()),
-        ("llama", {"target_modules": ["q_proj", "lm_head"]}, LOSS, set()),
-        ("llama", {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}, LOSS, set()),
-    ],
-    ids=["attention", "all", "conv1d", "head", "saved head"],
-)
-def test_lora(family, settings, gone, added, lora_first, device):
-    stock = with_lora(tiny(family, device), **settings)
-    if lora_first:
-        report = patch(ours := copy.deepcopy(stock))
-        assert ("loss" in report.left_alone) == (gone == LOSS)
-        assert ("0 of 2" in report.patched["mlp"]) == (settings["target_modules"] == "all-linear")
-    else:
-        ours = with_lora(patched(tiny(family, device)), **settings)
-    used = check(step(batch("left", device)), stock, ours)
-    assert used == step_operators(family, device) - gone | added
-
-
-def test_merged_lora_is_fused_whole():
-    stock = with_lora(tiny("llama"), target_modules="all-linear")
-    stock, ours = (each.merge_and_unload().requires_grad_() for each in (stock, patched(stock)))
-    assert check(step(batch("plain")), stock, ours) == ALL
-
-
-@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
-def test_virtual_tokens(kind):
-    stock = peft.get_peft_model(tiny("llama"), kind(task_type="CAUSAL_LM", num_virtual_tokens=3))
-    assert check(step(batch("right")), stock.train()) == ALL
-
-
-def trainer(model, folder, device, **settings):
-    inputs = batch("both")
-    rows = [{name: inputs[name][row] for name in inputs if name != "use_cache"} for row in range(3)]
-    arguments = transformers.TrainingArguments(
-        folder,
-        use_cpu=device == "cpu",
-        per_device_train_batch_size=1,
-        gradient_accumulation_steps=3,
-        max_steps=1,
-        optim="sgd",
-        learning_rate=1.0,
-        max_grad_norm=0,
-        save_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
-        **settings,
-    )
-    return transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
-
-
-@pytest.mark.parametrize("bf16", [False, True])
-def test_trainer_accumulates_over_uneven_batches(bf16, device, tmp_path):
-    """Three batches of a row each, with different counts of labels, against one batch in f64."""
-
-    def run(model):
-        if model.dtype is torch.float64:
-            return step(batch("both", device))(model)
-        before = nn.utils.parameters_to_vector(model.parameters()).detach()
-        loss = trainer(model, tmp_path, device, bf16=bf16).train().training_loss
-        after = nn.utils.parameters_to_vector(model.parameters()).detach()
-        return {"loss": torch.tensor(loss), "gradients": before - after}
-
-    stock = tiny("gemma2", device, torch.float32)
-    ours = patched(stock)
-    used = check(run, stock, ours, torch.bfloat16 if bf16 else torch.float32)
-    assert used == step_operators("gemma2", device)
-
-    unpatch(ours)  # with bf16, Trainer has left a wrapper around our forward
-    with epifuse.trace() as calls:
-        assert ours(**batch("plain", device)).logits is not None
-    assert not calls
-
-
-def test_trainer_evaluates_with_logits(tmp_path):
-    stock = tiny("llama")
-    ours, theirs = (trainer(model, tmp_path, "cpu") for model in (patched(stock), stock))
-    ours, theirs = (each.predict(each.eval_dataset) for each in (ours, theirs))
-    torch.testing.assert_close(ours.predictions, theirs.predictions)
-    assert ours.metrics["test_loss"] == pytest.approx(theirs.metrics["test_loss"])
-
-
-@pytest.fixture
-def graphs():
-    """Makes room for each test's own graphs, and gives a count of them."""
-    torch.compiler.reset()
-    torch._dynamo.utils.counters.clear()
-    return lambda: torch._dynamo.utils.counters["stats"]["unique_graphs"]
-
-
-@pytest.mark.parametrize(
-    ("family", "form"), [("gemma2", "packed"), ("gpt2", "left"), ("qwen3", "plain")]
-)
-def test_compiles_to_one_graph(family, form, device, graphs):
-    """Without fullgraph, which would also turn on the capture of sizes that depend on data."""
-    stock = tiny(family, device, num_hidden_layers=1)
-    ours = patched(stock)
-    ours.compile(backend="inductor" if device == "cuda" else "aot_eager")
-    assert check(step(batch(form, device)), stock, ours) == step_operators(family, device)
-    assert graphs() == 1
-    assert not torch._dynamo.utils.counters["graph_break"]
-
-
-def test_compiled_layers_share_a_graph_for_any_padding(device, graphs):
-    stock = tiny("llama", device)
-    ours = patched(stock)
-    for layer in ours.model.layers:
-        layer.compile(backend="eager", fullgraph=True, dynamic=True)
-    for length in 19, 23:
-        check(step(batch("left", device, length)), stock, ours)
-    assert graphs() == 1
-
-
-def test_compiled_decoding(device, graphs):
-    stock, inputs = tiny("llama", device, num_hidden_layers=1).eval(), batch("left", device)
-    settings = {"backend": "inductor"} if device == "cuda" else {"backend": "eager", "mode": None}
-    config = transformers.CompileConfig(fullgraph=True, **settings)
-    config._compile_all_devices = True
-    tokens, ours = inputs["input_ids"], patched(stock)
-
-    def run(model):
-        output = model.generate(
-            tokens[:, :9],
-            attention_mask=inputs["attention_mask"][:, :9],
-            max_new_tokens=6,
-            prefix_allowed_tokens_fn=lambda row, so_far: [int(tokens[row, len(so_far)])],
-            cache_implementation="static",
-            **({"compile_config": config} if model is ours else {"disable_compile": True}),
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-        return {"logits": torch.stack(output.logits)}
-
-    check(run, stock, ours)
-    assert graphs() == 1

@@ -11,6 +11,8 @@ from epifuse.transformers import patch
 
 VOCABULARY, WINDOW = 97, 5
 FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "gemma2", "gpt2")
+LOSS = {"linear_cross_entropy", "linear_cross_entropy_backward"}
+MLP = {"gated_mlp", "gated_mlp_backward"}
 _SHARED = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,

@@ -1,0 +1,65 @@
+"""A patched model under torch.compile."""
+
+import pytest
+import torch
+import transformers
+
+from tiny_models import batch, check, patched, step, step_operators, tiny
+
+# The older names work in every supported version.
+pytestmark = pytest.mark.filterwarnings("ignore:.*is deprecated:FutureWarning")
+
+
+@pytest.fixture
+def graphs():
+    """Makes room for each test's own graphs, and gives a count of them."""
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    return lambda: torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.parametrize(
+    ("family", "form"), [("gemma2", "packed"), ("gpt2", "left"), ("qwen3", "plain")]
+)
+def test_compiles_to_one_graph(family, form, device, graphs):
+    """Without fullgraph, which would also turn on the capture of sizes that depend on data."""
+    stock = tiny(family, device, num_hidden_layers=1)
+    ours = patched(stock)
+    ours.compile(backend="inductor" if device == "cuda" else "aot_eager")
+    assert check(step(batch(form, device)), stock, ours) == step_operators(family, device)
+    assert graphs() == 1
+    assert not torch._dynamo.utils.counters["graph_break"]
+
+
+def test_compiled_layers_share_a_graph_for_any_padding(device, graphs):
+    stock = tiny("llama", device)
+    ours = patched(stock)
+    for layer in ours.model.layers:
+        layer.compile(backend="eager", fullgraph=True, dynamic=True)
+    for length in 19, 23:
+        check(step(batch("left", device, length)), stock, ours)
+    assert graphs() == 1
+
+
+def test_compiled_decoding(device, graphs):
+    stock, inputs = tiny("llama", device, num_hidden_layers=1).eval(), batch("left", device)
+    settings = {"backend": "inductor"} if device == "cuda" else {"backend": "eager", "mode": None}
+    config = transformers.CompileConfig(fullgraph=True, **settings)
+    config._compile_all_devices = True
+    tokens, ours = inputs["input_ids"], patched(stock)
+
+    def run(model):
+        output = model.generate(
+            tokens[:, :9],
+            attention_mask=inputs["attention_mask"][:, :9],
+            max_new_tokens=6,
+            prefix_allowed_tokens_fn=lambda row, so_far: [int(tokens[row, len(so_far)])],
+            cache_implementation="static",
+            **({"compile_config": config} if model is ours else {"disable_compile": True}),
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        return {"logits": torch.stack(output.logits)}
+
+    check(run, stock, ours)
+    assert graphs() == 1
