@@ -29,6 +29,10 @@ struct ef_backend {
     bool needs_regular_operands;
     /* If not set, `product` is never asked for ef_product.a_sums. */
     bool fuses_sums;
+    /* If not set, `product` is never given an ef_product.second_b. */
+    bool takes_second_b;
+    /* If set, any steps cost less in a product's epilogue than in a pass after it. */
+    bool favors_epilogues;
 
     /* If set, a softmax, its gradient or a GLU comes once, with its `space`. Otherwise it comes
      * once for each block, with none. */

@@ -38,12 +38,16 @@ static inline bool ef_running(const ef_call *call) {
     return !call->measuring && call->status == EF_OK;
 }
 
-/* The start of the step after this one, on the way to `end`. Steps differ only by their alignment,
- * which repeats within 64, and by being the last. So measuring leaves out the others, and takes no
- * longer for a huge call than for a large one. */
-static inline int64_t ef_step_on(const ef_call *call, int64_t start, int64_t step, int64_t end) {
+/* The steps of a loop differ only by their alignment, which repeats within so many, and by being
+ * the last. */
+enum { EF_ALIGNMENT_PERIOD = 64 };
+
+/* The start of the step after this one, on the way from 0 to `end`. Measuring visits only the first
+ * `measured` steps and the last, so it takes no longer for a huge call than for a large one. */
+static inline int64_t ef_step_on(const ef_call *call, int64_t start, int64_t step, int64_t end,
+                                 int64_t measured) {
     const int64_t next = start + step;
-    if (ef_running(call) || next >= end || next / 64 < step) return next;
+    if (ef_running(call) || next >= end || next / measured < step) return next;
     return (end - 1) / step * step;
 }
 

@@ -119,6 +119,7 @@ const ef_backend ef_cpu_backend = {
     .block_bytes = 64 << 20,
     .repaying_rows = 64,
     .is_synchronous = true,
+    .favors_epilogues = true,
     .enter = enter,
     .leave = leave,
     .describe = describe,

@@ -95,6 +95,7 @@ const ef_backend ef_cuda_backend = {
     .repaying_rows = 1024,
     .needs_regular_operands = true,
     .fuses_sums = true,
+    .takes_second_b = true,
     .takes_spaces = true,
     .enter = ef_cuda_enter,
     .leave = ef_cuda_leave,

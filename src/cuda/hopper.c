@@ -303,9 +303,9 @@ bool ef_hopper_product(ef_call *call, const ef_product *product) {
     const ef_extents step = ef_fitting_block((ef_extents){whole.batch, whole.rows, column_tiles},
                                              2 * sizeof(float), call->block_bytes);
     for (int64_t batch = 0; batch < whole.batch;
-         batch = ef_step_on(call, batch, step.batch, whole.batch))
+         batch = ef_step_on(call, batch, step.batch, whole.batch, EF_ALIGNMENT_PERIOD))
         for (int64_t row = 0; row < whole.rows;
-             row = ef_step_on(call, row, step.rows, whole.rows)) {
+             row = ef_step_on(call, row, step.rows, whole.rows, EF_ALIGNMENT_PERIOD)) {
             const ef_product block = ef_product_rows(product, batch, row, step);
             if (!run(call, &block)) return false;
         }

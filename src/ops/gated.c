@@ -131,7 +131,7 @@ static void gate_in_two(ef_call *call, const ef_gated_product *whole, ef_dtype a
     }
 
     for (int64_t row = 0; row < whole->extents.rows;
-         row = ef_step_on(call, row, step.rows, whole->extents.rows)) {
+         row = ef_step_on(call, row, step.rows, whole->extents.rows, EF_ALIGNMENT_PERIOD)) {
         ef_product block = ef_product_rows(&first, 0, row, step);
         block.epilogue.y = value;
         ef_multiply(call, &block);

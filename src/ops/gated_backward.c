@@ -122,12 +122,12 @@ static void pass_gate(const pass *state, ef_matrix dy, const ef_gating *gating) 
             .gating = *gating};
         if (ef_try_gated_product(call, &fused)) return;
 
-        /* The gradient of the hidden layer waits in dvalue. The CPU fuses any steps, so it makes
-         * dgate on the way; on a GPU one pass that makes everything is cheaper. */
+        /* The gradient of the hidden layer waits in dvalue. Either the product makes dgate on the
+         * way, or the pass after it makes everything. */
         ef_product product = {fused.extents, fused.depth, fused.a, fused.b,
                               .epilogue = {.scale = 1, .y = glu.dvalue}};
         glu.dy = glu.dvalue;
-        if (!call->backend->gated_product) {
+        if (call->backend->favors_epilogues) {
             ef_add_step(&product.epilogue, EF_STEP_STORE, glu.dvalue);
             ef_add_step(&product.epilogue, EF_STEP_MULTIPLY, glu.value);
             ef_add_activation(&product.epilogue, EF_STEP_SLOPE, glu.activation, glu.gate);

@@ -125,7 +125,8 @@ static void cut(const ef_space *whole, const int64_t *start, const int64_t *step
 static bool advance(const ef_call *call, const ef_space *space, const int64_t *steps,
                     int64_t *start) {
     for (int axis = EF_AXIS_COLUMNS; axis < space->rank; axis++) {
-        start[axis] = ef_step_on(call, start[axis], steps[axis], space->extents[axis]);
+        start[axis] =
+            ef_step_on(call, start[axis], steps[axis], space->extents[axis], EF_ALIGNMENT_PERIOD);
         if (start[axis] < space->extents[axis]) return true;
         start[axis] = 0;
     }

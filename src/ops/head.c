@@ -158,7 +158,8 @@ static void recompute(const ef_head_pass *at) {
     walk.for_layer = true;
     const int64_t range = fit_columns(classes, budget / 2, class_bytes(at));
     for (; walk.first_column < classes;
-         walk.first_column = ef_next_start(at->call, walk.first_column, range, classes)) {
+         walk.first_column =
+             ef_step_on(at->call, walk.first_column, range, classes, EF_MEASURED_HEAD_STEPS)) {
         walk.columns = ef_min(range, classes - walk.first_column);
         fit_and_run(at, walk, budget);
     }

@@ -96,7 +96,8 @@ void ef_run_blocks(const ef_head_pass *at, int64_t step) {
     ef_loss_rows rows = {.tokens = at->tokens};
     for (int which = EF_TOKEN_DLOSS; which < EF_TOKEN_VECTORS; which++)
         rows.tokens.vectors[which] = (ef_matrix){0};
-    for (int64_t row = 0; row < at->rows; row = ef_next_start(call, row, step, at->rows)) {
+    for (int64_t row = 0; row < at->rows;
+         row = ef_step_on(call, row, step, at->rows, EF_MEASURED_HEAD_STEPS)) {
         const tile part = {row, ef_min(step, at->rows - row), 0, at->head->classes};
         rows.dlogits = ef_matrix_at(at->saved, 0, row, 0);
         rows.scales = ef_matrix_at(at->saved_scales, 0, row, 0);
@@ -275,7 +276,8 @@ static void run_block(const ef_head_pass *at, block held, tile part) {
         held.uniform = uniform_column_of(at, held.d);
 
     for (int64_t done = 0; done < walk->columns;
-         done = ef_next_start(at->call, done, walk->column_step, walk->columns)) {
+         done =
+             ef_step_on(at->call, done, walk->column_step, walk->columns, EF_MEASURED_HEAD_STEPS)) {
         part.column = walk->first_column + done;
         part.columns = ef_min(walk->column_step, walk->columns - done);
         if (walk->origin != EF_FROM_SAVED)
@@ -301,7 +303,7 @@ void ef_run_sweep(const ef_head_pass *at, const ef_sweep *walk) {
 
     const int64_t used = at->call->used;
     for (int64_t row = 0; row < at->rows;
-         row = ef_next_start(at->call, row, walk->row_step, at->rows)) {
+         row = ef_step_on(at->call, row, walk->row_step, at->rows, EF_MEASURED_HEAD_STEPS)) {
         run_block(at, held, (tile){.row = row, .rows = ef_min(walk->row_step, at->rows - row)});
         at->call->used = used;
     }

@@ -36,11 +36,8 @@ typedef struct ef_sweep {
     bool for_x, for_layer; /* dx; dweight and dbias */
 } ef_sweep;
 
-/* Measuring needs only a first, a middle and a last step. */
-static inline int64_t ef_next_start(const ef_call *call, int64_t start, int64_t step, int64_t end) {
-    if (ef_running(call) || start == 0) return start + step;
-    return ef_max(start + step, (end - 1) / step * step);
-}
+/* The head's loops nest three deep, and measuring needs only a first, a middle and a last step. */
+enum { EF_MEASURED_HEAD_STEPS = 2 };
 
 static inline bool ef_has_scales(const ef_head_pass *at, ef_origin from) {
     return from == EF_FROM_SAVED || at->dtype == EF_F16 || (at->fused && from == EF_WITH_LOSS);

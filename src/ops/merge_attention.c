@@ -69,7 +69,8 @@ static void plan_merge(ef_call *call, const void *untyped) {
     const int64_t rows = whole->extents[0] * whole->extents[1] * whole->extents[2];
     int64_t count = rows > 0;
     for (int i = INNER_AXES; i < whole->axis_count; i++) count *= whole->extents[i];
-    for (int64_t outer = 0; outer < count; outer = ef_step_on(call, outer, 1, count)) {
+    for (int64_t outer = 0; outer < count;
+         outer = ef_step_on(call, outer, 1, count, EF_ALIGNMENT_PERIOD)) {
         const ef_merge_problem problem = {
             .rows = rows,
             .parts = part_y->shape[0],

@@ -113,9 +113,9 @@ static void compose(ef_call *call, const ef_product *product) {
     const ef_extents step = ef_fitting_block(whole, ef_element_size(dtype), call->block_bytes);
     const ef_matrix scratch = ef_take_matrix(call, step, dtype);
     for (int64_t batch = 0; batch < whole.batch;
-         batch = ef_step_on(call, batch, step.batch, whole.batch))
+         batch = ef_step_on(call, batch, step.batch, whole.batch, EF_ALIGNMENT_PERIOD))
         for (int64_t row = 0; row < whole.rows;
-             row = ef_step_on(call, row, step.rows, whole.rows)) {
+             row = ef_step_on(call, row, step.rows, whole.rows, EF_ALIGNMENT_PERIOD)) {
             const ef_product block = ef_product_rows(product, batch, row, step);
             compose_block(call, &block, scratch);
         }
@@ -200,7 +200,7 @@ bool ef_try_gated_product(ef_call *call, const ef_gated_product *product) {
 bool ef_try_joined_product(ef_call *call, const ef_product *product) {
     const ef_extents extents = product->extents;
     const ef_dtype dtype = product->a.dtype;
-    if (!call->backend->gated_product || product->depth == 0 || extents.rows == 0 ||
+    if (!call->backend->takes_second_b || product->depth == 0 || extents.rows == 0 ||
         extents.columns == 0 || product->b.dtype != dtype || product->second_b.dtype != dtype ||
         is_column_major(product->epilogue.y, extents))
         return false;

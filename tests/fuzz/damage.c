@@ -159,8 +159,6 @@ void damage_operands(generator *g, trial *t) {
 
 /* ---- Addresses ------------------------------------------------------------------------------- */
 
-static int64_t size_of(const operand *tensor) { return formats[tensor->layout.dtype].size; }
-
 static bool is_same_view(const operand *a, const operand *b) {
     if (a->layout.dtype != b->layout.dtype || element_count(a) != element_count(b)) return false;
     for (int64_t i = 0; i < element_count(a); i++)

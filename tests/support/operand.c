@@ -11,8 +11,6 @@
 
 enum { GUARD_BYTES = 256, JUNK_STRIDE = 1000003, FAR_STRIDE = (1 << 30) + 8 };
 
-static int64_t size_of(const operand *tensor) { return formats[tensor->layout.dtype].size; }
-
 int64_t element_count(const operand *tensor) {
     int64_t count = 1;
     for (int axis = 0; axis < tensor->layout.rank; axis++) count *= tensor->layout.shape[axis];

@@ -59,6 +59,9 @@ typedef struct operand {
     ef_tensor view; /* what the library is given */
 } operand;
 
+/* The bytes of one element. */
+static inline int64_t size_of(const operand *tensor) { return formats[tensor->layout.dtype].size; }
+
 int64_t element_count(const operand *tensor);
 /* Where the element with this row-major index is in the images. */
 int64_t place_of(const operand *tensor, int64_t index);
