@@ -17,6 +17,7 @@ typedef struct ef_loss_rule {
     ef_matrix weight_sum;    /* theirs, if there is smoothing */
     ef_matrix divisor;       /* of every token's loss */
     bool capped, ignores;
+    bool marks_empty; /* a mean over no weight is NaN; only the sum of all losses shows it */
 } ef_loss_rule;
 
 enum {
@@ -56,8 +57,17 @@ typedef struct ef_label_survey {
     /* Optional, for a batch of 1: the tokens that count, in order, and then -1 up to `rows`. Any
      * outputs of the others are written here, since no later kernel will see them. */
     int32_t *order;
-    int32_t *live; /* with `order`: at least their number, which on the CPU it is */
+    int32_t *live;          /* with `order`: at least their number, which on the CPU it is */
+    ef_matrix total_weight; /* optional output with `order`, which has no `weights`: their sum */
 } ef_label_survey;
+
+/* The sum of the tokens' losses. All but the result have the arithmetic's dtype. */
+typedef struct ef_loss_sum {
+    int64_t count;
+    ef_matrix terms;  /* dense, [1, count] */
+    ef_matrix weight; /* optional: if it is 0, the result is NaN */
+    ef_matrix loss;
+} ef_loss_sum;
 
 /* The loss of rows of logits, their gradient, or both. Columns may be 0.
  *

@@ -530,15 +530,17 @@ EF_API ef_status ef_gated_mlp_backward(const ef_gated_mlp_backward_args *args, c
  *
  * A token whose label is ignore_index is skipped whole: its outputs and gradients are 0, and its
  * prediction is -1. Any other label outside [0, V) is refused on the CPU; on CUDA that token's loss
- * is NaN. Losses, lse, entropy and their gradients are f32 (f64 for f64). */
+ * is NaN. Losses, lse, entropy and their gradients are f32 (f64 for f64). In place of f32, a mean
+ * or a sum and its dloss may each be bf16 or f16; the loss is then rounded once, at the end. */
 
 /* A mean divides by `divisor`, by default the sum of the counted tokens' w[t]. If that is 0, so are
- * the loss and its gradients. Only a mean takes a divisor. */
+ * the loss and its gradients. Only EF_REDUCE_MEAN takes a divisor. */
 typedef int32_t ef_reduction;
 enum {
     EF_REDUCE_MEAN = 0,
     EF_REDUCE_SUM = 1,
     EF_REDUCE_NONE = 2,
+    EF_REDUCE_MEAN_OR_NAN = 3, /* a mean over no weight is NaN, as in PyTorch; gradients stay 0 */
 };
 
 /* "Per token" means the logits' shape without the class axis. Given dlogits, the same pass also
