@@ -14,6 +14,18 @@ __device__ __forceinline__ int rank_in_cluster() {
     return rank;
 }
 
+__device__ __forceinline__ int cluster_index() {
+    int index;
+    asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+    return index;
+}
+
+__device__ __forceinline__ int cluster_count() {
+    int count;
+    asm("mov.u32 %0, %%nclusterid.x;" : "=r"(count));
+    return count;
+}
+
 // Volatile, so that what is derived from it is not hoisted out of a loop and kept in registers.
 __device__ __forceinline__ int fresh_lane() {
     int lane;
@@ -100,6 +112,30 @@ __device__ __forceinline__ void send_word(uint32_t address, uint32_t word, uint3
         : "memory");
 }
 
+// The same for two words.
+__device__ __forceinline__ void send_words(uint32_t address, uint64_t words, uint32_t barrier,
+                                           int rank) {
+    asm volatile(
+        "{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %3;"
+        "  mapa.shared::cluster.u32 done, %2, %3;"
+        "  st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [to], %1, [done]; }" ::"r"(
+            address),
+        "l"(words), "r"(barrier), "r"(rank)
+        : "memory");
+}
+
+// The same for four floats.
+__device__ __forceinline__ void send_four(uint32_t address, const float *values, uint32_t barrier,
+                                          int rank) {
+    asm volatile("{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2;"
+                 "  mapa.shared::cluster.u32 done, %1, %2;"
+                 "  st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+                 "  [to], {%3, %4, %5, %6}, [done]; }" ::"r"(address),
+                 "r"(barrier), "r"(rank), "f"(values[0]), "f"(values[1]), "f"(values[2]),
+                 "f"(values[3])
+                 : "memory");
+}
+
 // Waits for the end of the phase with this parity.
 __device__ __forceinline__ void barrier_wait(uint32_t barrier, uint32_t parity) {
     spin_until([=] {
@@ -123,6 +159,16 @@ __device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap &map
                                          uint32_t barrier) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(target),
+                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier)
+                 : "memory");
+}
+
+// For data that is read once: it is the first to leave L2 again.
+__device__ __forceinline__ void stream_box(uint32_t target, const CUtensorMap &map, int3 at,
+                                           uint32_t barrier) {
+    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+                 "  cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], policy; }" ::"r"(target),
                  "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier)
                  : "memory");
 }

@@ -58,47 +58,53 @@ template <> struct Spelling<__half> { static constexpr const char types[] = ".f3
 #define EF_D8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
                  "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
 #define EF_D32(i) EF_D8(i), EF_D8(i + 8), EF_D8(i + 16), EF_D8(i + 24)
-#define EF_TEN(t) "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, " \
-                  "%" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
-#define EF_THIRTY EF_TEN() EF_TEN(1) EF_TEN(2)
-#define EF_SIXTY EF_THIRTY EF_TEN(3) EF_TEN(4) EF_TEN(5)
-#define EF_NINETY EF_SIXTY EF_TEN(6) EF_TEN(7) EF_TEN(8)
-#define EF_INPUTS "l"(a), "l"(b), "r"(int(add)), "n"(int(TransposedA)), "n"(int(TransposedB)), \
-                  "C"(Spelling<Element>::types)
+#define EF_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define EF_NAMES_32 EF_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define EF_NAMES_48 EF_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define EF_NAMES_64 EF_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define EF_NAMES_80 EF_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define EF_NAMES_96 EF_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define EF_NAMES_112 EF_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define EF_NAMES_128 EF_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define EF_NAMES_144 EF_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define EF_NAMES_160 EF_NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define EF_NAMES_176 EF_NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define EF_NAMES_192 EF_NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define EF_NAMES_208 EF_NAMES_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define EF_NAMES_224 EF_NAMES_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define EF_NAMES_240 EF_NAMES_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define EF_NAMES_256 EF_NAMES_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
+
+// One width, the numbers of its six inputs, and its accumulators.
+#define EF_WGMMA(width, A, B, ADD, TRANSPOSED_A, TRANSPOSED_B, TYPES, ...)                         \
+    if constexpr (Count == width / 2)                                                              \
+        asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #ADD ", 0;"                            \
+                     "  wgmma.mma_async.sync.aligned.m64n" #width "k16%" #TYPES                    \
+                     "  {" EF_NAMES_##width "}, %" #A ", %" #B ", add, 1, 1,"                      \
+                     "  %" #TRANSPOSED_A ", %" #TRANSPOSED_B "; }"                                 \
+                     : __VA_ARGS__                                                                 \
+                     : "l"(a), "l"(b), "r"(int(add)), "n"(int(TransposedA)),                       \
+                       "n"(int(TransposedB)), "C"(Spelling<Element>::types));
 
 template <typename Element, bool TransposedA, bool TransposedB, int Count>
 __device__ __forceinline__ void wgmma(float (&d)[Count], uint64_t a, uint64_t b, bool add) {
-    if constexpr (Count == 32) {
-        asm volatile("{ .reg .pred add; setp.ne.b32 add, %34, 0;"
-                     "  wgmma.mma_async.sync.aligned.m64n64k16%37"
-                     "  {" EF_THIRTY "%30, %31}, %32, %33, add, 1, 1, %35, %36; }"
-                     : EF_D32(0) : EF_INPUTS);
-    } else if constexpr (Count == 40) {
-        asm volatile("{ .reg .pred add; setp.ne.b32 add, %42, 0;"
-                     "  wgmma.mma_async.sync.aligned.m64n80k16%45"
-                     "  {" EF_THIRTY "%30, %31, %32, %33, %34, %35, %36, %37, %38, %39},"
-                     "  %40, %41, add, 1, 1, %43, %44; }"
-                     : EF_D32(0), EF_D8(32) : EF_INPUTS);
-    } else if constexpr (Count == 64) {
-        asm volatile("{ .reg .pred add; setp.ne.b32 add, %66, 0;"
-                     "  wgmma.mma_async.sync.aligned.m64n128k16%69"
-                     "  {" EF_SIXTY "%60, %61, %62, %63}, %64, %65, add, 1, 1, %67, %68; }"
-                     : EF_D32(0), EF_D32(32) : EF_INPUTS);
-    } else if constexpr (Count == 96) {
-        asm volatile("{ .reg .pred add; setp.ne.b32 add, %98, 0;"
-                     "  wgmma.mma_async.sync.aligned.m64n192k16%101"
-                     "  {" EF_NINETY "%90, %91, %92, %93, %94, %95},"
-                     "  %96, %97, add, 1, 1, %99, %100; }"
-                     : EF_D32(0), EF_D32(32), EF_D32(64) : EF_INPUTS);
-    } else {
-        static_assert(Count == 128, "tiles are 64, 80, 128, 192 or 256 wide");
-        asm volatile("{ .reg .pred add; setp.ne.b32 add, %130, 0;"
-                     "  wgmma.mma_async.sync.aligned.m64n256k16%133"
-                     "  {" EF_NINETY EF_TEN(9) EF_TEN(10) EF_TEN(11)
-                     "   %120, %121, %122, %123, %124, %125, %126, %127},"
-                     "  %128, %129, add, 1, 1, %131, %132; }"
-                     : EF_D32(0), EF_D32(32), EF_D32(64), EF_D32(96) : EF_INPUTS);
-    }
+    static_assert(Count % 8 == 0 && Count <= 128, "widths are multiples of 16, up to 256");
+    EF_WGMMA(16, 8, 9, 10, 11, 12, 13, EF_D8(0))
+    EF_WGMMA(32, 16, 17, 18, 19, 20, 21, EF_D8(0), EF_D8(8))
+    EF_WGMMA(48, 24, 25, 26, 27, 28, 29, EF_D8(0), EF_D8(8), EF_D8(16))
+    EF_WGMMA(64, 32, 33, 34, 35, 36, 37, EF_D32(0))
+    EF_WGMMA(80, 40, 41, 42, 43, 44, 45, EF_D32(0), EF_D8(32))
+    EF_WGMMA(96, 48, 49, 50, 51, 52, 53, EF_D32(0), EF_D8(32), EF_D8(40))
+    EF_WGMMA(112, 56, 57, 58, 59, 60, 61, EF_D32(0), EF_D8(32), EF_D8(40), EF_D8(48))
+    EF_WGMMA(128, 64, 65, 66, 67, 68, 69, EF_D32(0), EF_D32(32))
+    EF_WGMMA(144, 72, 73, 74, 75, 76, 77, EF_D32(0), EF_D32(32), EF_D8(64))
+    EF_WGMMA(160, 80, 81, 82, 83, 84, 85, EF_D32(0), EF_D32(32), EF_D8(64), EF_D8(72))
+    EF_WGMMA(176, 88, 89, 90, 91, 92, 93, EF_D32(0), EF_D32(32), EF_D8(64), EF_D8(72), EF_D8(80))
+    EF_WGMMA(192, 96, 97, 98, 99, 100, 101, EF_D32(0), EF_D32(32), EF_D32(64))
+    EF_WGMMA(208, 104, 105, 106, 107, 108, 109, EF_D32(0), EF_D32(32), EF_D32(64), EF_D8(96))
+    EF_WGMMA(224, 112, 113, 114, 115, 116, 117, EF_D32(0), EF_D32(32), EF_D32(64), EF_D8(96), EF_D8(104))
+    EF_WGMMA(240, 120, 121, 122, 123, 124, 125, EF_D32(0), EF_D32(32), EF_D32(64), EF_D8(96), EF_D8(104), EF_D8(112))
+    EF_WGMMA(256, 128, 129, 130, 131, 132, 133, EF_D32(0), EF_D32(32), EF_D32(64), EF_D32(96))
 }
 
 #define EF_REGISTER_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), \
@@ -109,18 +115,16 @@ template <typename Element, int Count>
 __device__ __forceinline__ void wgmma_from_registers(float (&d)[Count], const uint32_t *a,
                                                      uint64_t b) {
     if constexpr (Count == 32) {
-        asm volatile("wgmma.mma_async.sync.aligned.m64n64k16%37 {" EF_THIRTY "%30, %31},"
+        asm volatile("wgmma.mma_async.sync.aligned.m64n64k16%37 {" EF_NAMES_64 "},"
                      "  {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
                      : EF_D32(0) : EF_REGISTER_INPUTS);
     } else if constexpr (Count == 64) {
-        asm volatile("wgmma.mma_async.sync.aligned.m64n128k16%69 {" EF_SIXTY "%60, %61, %62, %63},"
+        asm volatile("wgmma.mma_async.sync.aligned.m64n128k16%69 {" EF_NAMES_128 "},"
                      "  {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
                      : EF_D32(0), EF_D32(32) : EF_REGISTER_INPUTS);
     } else {
         static_assert(Count == 128, "heads are 64, 128 or 256 wide");
-        asm volatile("wgmma.mma_async.sync.aligned.m64n256k16%133"
-                     "  {" EF_NINETY EF_TEN(9) EF_TEN(10) EF_TEN(11)
-                     "   %120, %121, %122, %123, %124, %125, %126, %127},"
+        asm volatile("wgmma.mma_async.sync.aligned.m64n256k16%133 {" EF_NAMES_256 "},"
                      "  {%128, %129, %130, %131}, %132, 1, 1, 1, 1;"
                      : EF_D32(0), EF_D32(32), EF_D32(64), EF_D32(96) : EF_REGISTER_INPUTS);
     }

@@ -9,20 +9,6 @@
 // A cluster has one job, so this is used once.
 __shared__ uint64_t sums_arrived;
 
-#if __CUDA_ARCH__ >= 900
-// As send_word, for two.
-__device__ __forceinline__ void send_words(uint32_t address, uint64_t words, uint32_t barrier,
-                                           int rank) {
-    asm volatile(
-        "{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %3;"
-        "  mapa.shared::cluster.u32 done, %2, %3;"
-        "  st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [to], %1, [done]; }" ::"r"(
-            address),
-        "l"(words), "r"(barrier), "r"(rank)
-        : "memory");
-}
-#endif
-
 template <typename Sum> struct Meeting {
     const Parameters &p;
     int rows, part;
