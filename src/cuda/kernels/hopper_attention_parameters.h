@@ -2,8 +2,10 @@
 #ifndef EF_CUDA_KERNELS_HOPPER_ATTENTION_PARAMETERS_H
 #define EF_CUDA_KERNELS_HOPPER_ATTENTION_PARAMETERS_H
 
+#include <cuda.h>
+
 #include "core/attention.h"
-#include "cuda/kernels/hopper_parameters.h"
+#include "cuda/kernels/hopper_limits.h"
 
 /* The kernels are built for these widths, to which the TMA pads D and Dv with zeros. Each comes
  * plain, with only the rules of ef_visible_keys and a positive scale, and full. */

@@ -3,8 +3,8 @@
 #define EF_CUDA_KERNELS_HOPPER_ATTENTION_TILES_CUH
 
 #include "cuda/kernels/hopper_attention_parameters.h"
+#include "cuda/kernels/hopper_ptx.cuh"
 #include "cuda/kernels/hopper_statistics.cuh"
-#include "cuda/kernels/hopper_store.cuh"
 #include "cuda/kernels/hopper_wgmma.cuh"
 
 // Rows x Width 16-bit elements, in swizzled slabs of 64 columns.

@@ -5,6 +5,7 @@
 #include <cuda.h>
 
 #include "core/problem.h"
+#include "cuda/kernels/hopper_limits.h"
 #include "cuda/kernels/hopper_loss_parameters.h"
 
 /* X(epilogue, rows, columns) for each tile that an epilogue is built with. Each is built for bf16
@@ -23,10 +24,9 @@
 #define EF_HOPPER_GATE_GRADIENT_TILES(X) X(gate_gradient, 128, 128)
 
 enum {
-    EF_HOPPER_THREADS = 384,         /* a warpgroup that loads, and two that multiply */
-    EF_HOPPER_SHARED_BYTES = 232448, /* all that a block can have */
-    EF_HOPPER_SLAB = 64,             /* 16-bit elements in one row of the 128-byte swizzle */
-    EF_HOPPER_STORE_ROWS = 16,       /* each warp stores its own rows */
+    EF_HOPPER_THREADS = 384,   /* a warpgroup that loads, and two that multiply */
+    EF_HOPPER_SLAB = 64,       /* 16-bit elements in one row of the 128-byte swizzle */
+    EF_HOPPER_STORE_ROWS = 16, /* each warp stores its own rows */
     EF_HOPPER_FINISH_THREADS = 256,
     EF_HOPPER_RESCALE_SPAN = 8192, /* elements of a row that one block rescales */
 };

@@ -3,8 +3,7 @@
 #define EF_CUDA_KERNELS_HOPPER_TILE_CUH
 
 #include "cuda/kernels/hopper_parameters.h"
-
-constexpr int warpgroup_threads = 128;
+#include "cuda/kernels/hopper_wgmma.cuh"
 
 // The two multiplying warpgroups share a 256-wide tile, which moves the fewest operand bytes but
 // leaves the tensor cores idle during its epilogue. Narrower tiles they take in turns, so that one

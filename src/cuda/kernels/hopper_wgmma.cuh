@@ -9,6 +9,8 @@
 #include <cuda_fp16.h>
 #include <stdint.h>
 
+constexpr int warpgroup_threads = 128;
+
 // An operand lies in slabs of 64 x 64 elements with the 128-byte swizzle, aligned to 1024 bytes.
 // Rows of a slab run along K, or along M or N if the operand is transposed.
 constexpr int slab_bytes = 64 * 128;
