@@ -19,15 +19,25 @@ def run(*command, cwd=None, fails=False, **variables):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        errors="replace",
     )
     assert (result.returncode != 0) == fails, f"{command}\n{result.stdout}"
     return result.stdout
+
+
+def run_lines(*lines, cwd, **variables):
+    """Runs lines of the docs in one shell. test_docs_commands.py looks for them in these files."""
+    return run("bash", "-euo", "pipefail", "-c", "\n".join(lines), cwd=cwd, **variables)
 
 
 def write_script(path, body):
     path.write_text(f"#!/bin/sh\n{body}\n")
     path.chmod(0o755)
     return path
+
+
+def nvcc_of(build):
+    return Path(re.search(r"EPIFUSE_NVCC:\w+=(.*)", (build / "CMakeCache.txt").read_text())[1])
 
 
 def needed_libraries(binary):

@@ -11,7 +11,18 @@ from pathlib import Path
 
 import pytest
 
-from commands import ROOT, run
+from commands import ROOT, nvcc_of, run, write_script
+
+# Stands in for nvcc, and hands back the kernels of a finished build instead of compiling them.
+REPLAY = """
+case "$*" in *" -MF "*) ;; *) exec "{nvcc}" "$@";; esac
+while [ $# -gt 1 ]; do
+    case $1 in -o) output=$2;; -MF) dependencies=$2;; esac
+    shift
+done
+echo "$output: $1" > "$dependencies"
+cp "{build}/kernels/${{output##*/}}" "$output"
+"""
 
 
 def pytest_addoption(parser):
@@ -19,7 +30,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--full",
         action="store_true",
-        help="take each route through pip with and without nvcc, and really compile the kernels",
+        help="take each route with and without nvcc, compile the kernels, and fetch PyPI's toolkit",
     )
 
 
@@ -40,6 +51,7 @@ def _environment(tmp_path_factory):
         patch.setenv("CMAKE_BUILD_PARALLEL_LEVEL", str(len(os.sched_getaffinity(0))))
         if shutil.which("ccache"):
             patch.setenv("CMAKE_C_COMPILER_LAUNCHER", "ccache")
+            patch.setenv("CCACHE_DIR", run("ccache", "--get-config", "cache_dir").strip())
             patch.setenv("CCACHE_BASEDIR", str(tmp_path_factory.getbasetemp()))
         yield
 
@@ -54,3 +66,17 @@ def repository(tmp_path_factory):
     run(*git, "-c", "user.name=test", "-c", "user.email=", "commit", "--no-verify", "-m", "Test")
     run("git", "-C", folder, "reset", "--hard")
     return folder
+
+
+@pytest.fixture
+def checkout(repository, tmp_path):
+    return shutil.copytree(repository, tmp_path / "epifuse")
+
+
+@pytest.fixture(scope="session")
+def with_nvcc(build, tmp_path_factory, request):
+    """The environment of a machine with a good toolkit."""
+    if request.config.getoption("full"):
+        return {}
+    replay = REPLAY.format(nvcc=nvcc_of(build), build=build)
+    return {"CUDACXX": write_script(tmp_path_factory.mktemp("replay") / "nvcc", replay)}

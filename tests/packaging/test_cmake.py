@@ -5,19 +5,37 @@ import shutil
 
 import pytest
 
-from commands import HEADER, ROOT, VERSION, defined_symbols, needed_libraries, run, write_script
+from commands import (
+    HEADER,
+    ROOT,
+    VERSION,
+    defined_symbols,
+    needed_libraries,
+    run,
+    run_lines,
+    write_script,
+)
 
 CONSUMER = ROOT / "tests/packaging/consumer"
 SONAME = f"libepifuse.so.{VERSION.split('.')[0]}"
 
 
 @pytest.fixture(scope="module")
-def libraries(build, tmp_path_factory):
-    """The library folder of an installed tree, which has since been moved."""
+def libraries(repository, with_nvcc, tmp_path_factory):
+    """The library folder of a tree that was installed in a home folder, which has since moved."""
     folder = tmp_path_factory.mktemp("installed")
-    run("cmake", "--install", build, "--prefix", folder / "before")
-    (folder / "before").rename(folder / "after")
-    (archive,) = folder.rglob("libepifuse.a")
+    source = shutil.copytree(repository, folder / "epifuse")
+    run_lines(
+        "cmake -B build -DEPIFUSE_TESTS=OFF",
+        'cmake --build build -j "$(nproc)"',
+        "cmake --install build --prefix ~/.local",
+        cwd=source,
+        HOME=folder / "before",
+        **with_nvcc,
+    )
+    assert any(source.glob("build/kernels/*.fatbin"))
+    shutil.rmtree(source)
+    (archive,) = (folder / "before").rename(folder / "after").rglob("libepifuse.a")
     return archive.parent
 
 
@@ -40,8 +58,9 @@ def test_only_the_interface_is_global(libraries):
 
 
 def test_no_file_names_the_checkout(libraries):
+    source = libraries.parents[2] / "epifuse"
     for path in [*libraries.glob("cmake/epifuse/*"), libraries / "pkgconfig/epifuse.pc"]:
-        assert str(ROOT) not in path.read_text()
+        assert str(source) not in path.read_text()
 
 
 def test_find_package(libraries, tmp_path):
@@ -49,25 +68,51 @@ def test_find_package(libraries, tmp_path):
     check_cmake_project(tmp_path, f"-DCMAKE_PREFIX_PATH={header.parents[1]}")
 
 
-@pytest.mark.parametrize("shared", [True, False], ids=["shared", "static"])
-def test_pkg_config(libraries, tmp_path, shared):
-    def ask(*options):
-        return run("pkg-config", *options, "epifuse", PKG_CONFIG_PATH=libraries / "pkgconfig")
+@pytest.mark.parametrize(
+    "line",
+    [
+        "cc main.c $(pkg-config --cflags --libs epifuse) -Wl,-rpath,$HOME/.local/lib",
+        "cc main.c $(pkg-config --cflags --libs --static epifuse"
+        " | sed s/-lepifuse/-l:libepifuse.a/)",
+    ],
+    ids=["shared", "static"],
+)
+def test_pkg_config(libraries, tmp_path, line):
+    shutil.copy(CONSUMER / "main.c", tmp_path)
+    version = run_lines(
+        "export PKG_CONFIG_PATH=~/.local/lib/pkgconfig",
+        line,
+        "pkg-config --modversion epifuse",
+        cwd=tmp_path,
+        HOME=libraries.parents[1],
+    )
+    assert version == f"{VERSION}\n"
+    check_program(tmp_path / "a.out", shared="--static" not in line)
 
-    assert ask("--modversion").strip() == VERSION
-    flags = ask("--cflags", "--libs")
-    if not shared:
-        flags = ask("--cflags", "--libs", "--static").replace("-lepifuse", "-l:libepifuse.a")
-    run("cc", CONSUMER / "main.c", *flags.split(), "-o", tmp_path / "program")
-    check_program(tmp_path / "program", shared, LD_LIBRARY_PATH=libraries)
 
-
-def test_add_subdirectory(repository, tmp_path):
-    source = shutil.copytree(repository, tmp_path / "epifuse")
-    check_cmake_project(tmp_path / "consumer", f"-DSOURCE={source}", "-DEPIFUSE_CUDA=OFF")
+def test_add_subdirectory(checkout, tmp_path):
+    check_cmake_project(tmp_path / "consumer", f"-DSOURCE={checkout}", "-DEPIFUSE_CUDA=OFF")
     # Nothing of ours joins the project's own installation.
     run("cmake", "--install", tmp_path / "consumer", "--prefix", tmp_path / "installed")
     assert not (tmp_path / "installed").exists()
+
+
+def test_make_run(checkout):
+    """With this BUILD, ccache knows the paths."""
+    report = run_lines("make run", cwd=checkout, BUILD=".", TEXT="--steps 10 LICENSE")
+    assert re.search(r"100% +10 ", report)
+
+
+def test_quick_build_for_extending(checkout):
+    """tools/sanitize compiles with the same definition."""
+    run_lines(
+        "cmake -B build -DEPIFUSE_CUDA=OFF -DCMAKE_BUILD_TYPE=None"
+        ' -DCMAKE_C_FLAGS="-O1 -DEF_COMPACT"',
+        cwd=checkout,
+    )
+    commands = (checkout / "build/compile_commands.json").read_text()
+    assert " -DEF_COMPACT " in commands
+    assert set(re.findall(r" -O\w", commands)) == {" -O1"}
 
 
 def test_a_bad_toolkit_is_explained(tmp_path):

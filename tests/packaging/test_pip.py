@@ -1,8 +1,9 @@
-"""A wheel, an sdist and a git URL, each into an empty environment."""
+"""A checkout, a wheel, an sdist and a git URL, each into an empty environment."""
 
 import os
 import platform
 import re
+import shutil
 import sys
 import venv
 import zipfile
@@ -11,24 +12,31 @@ from pathlib import Path
 import numpy
 import pytest
 
-from commands import VERSION, defined_symbols, needed_libraries, run, write_script
+from commands import (
+    VERSION,
+    defined_symbols,
+    needed_libraries,
+    nvcc_of,
+    run,
+    run_lines,
+    write_script,
+)
 
-# Without --full, each route and each kind of toolkit is taken once.
+ROUTES = {
+    "checkout": "pip install .",
+    "again": "EPIFUSE_CUDA=REQUIRED pip install --force-reinstall --no-deps --no-cache-dir .",
+    "git": "pip install git+file:///path/to/epifuse",
+    "sdist": "pip install epifuse-0.1.0.tar.gz",
+    "wheel": "pip wheel epifuse-0.1.0.tar.gz && pip install *.whl",
+}
+
+# Without --full, each route and each kind of toolkit is taken once at least.
 QUICK = [("wheel", "nvcc"), ("sdist", "no nvcc"), ("git", "old nvcc")]
+QUICK += [("checkout", "no nvcc"), ("again", "nvcc")]
 REST = [("wheel", "no nvcc"), ("sdist", "nvcc"), ("git", "nvcc"), ("git", "no nvcc")]
+REST += [("checkout", "nvcc")]
 
 REASONS = {"no nvcc": "no nvcc was found", "old nvcc": "is release 11.8, and 12.5 is needed"}
-
-# Stands in for nvcc, and hands back the kernels of a finished build instead of compiling them.
-REPLAY = """
-case "$*" in *" -MF "*) ;; *) exec "{nvcc}" "$@";; esac
-while [ $# -gt 1 ]; do
-    case $1 in -o) output=$2;; -MF) dependencies=$2;; esac
-    shift
-done
-echo "$output: $1" > "$dependencies"
-cp "{build}/kernels/${{output##*/}}" "$output"
-"""
 
 PROGRAM = """
 import epifuse, numpy
@@ -38,8 +46,9 @@ print(epifuse.linear_softmax(x, weight)[1].tolist())
 
 
 def pytest_generate_tests(metafunc):
-    cases = QUICK + REST if metafunc.config.getoption("full") else QUICK
-    metafunc.parametrize(("route", "toolkit"), cases)
+    if "route" in metafunc.fixturenames:
+        cases = QUICK + REST if metafunc.config.getoption("full") else QUICK
+        metafunc.parametrize(("route", "toolkit"), cases)
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +59,7 @@ def sdist(repository, tmp_path_factory):
 
 
 @pytest.fixture
-def variables(toolkit, build, tmp_path, request):
+def variables(toolkit, with_nvcc, tmp_path):
     """The environment of a machine with that toolkit."""
     if toolkit == "old nvcc":
         return {"CUDACXX": write_script(tmp_path / "nvcc", 'echo "release 11.8, V11.8.89"')}
@@ -58,11 +67,18 @@ def variables(toolkit, build, tmp_path, request):
         places = [*os.get_exec_path(), "/usr/local/bin", "/usr/local/cuda/bin"]
         hidden = ";".join(place for place in places if Path(place, "nvcc").exists())
         return {"CUDACXX": "", "CUDA_HOME": "", "CMAKE_ARGS": f"-DCMAKE_IGNORE_PATH={hidden}"}
-    if request.config.getoption("full"):
-        return {"EPIFUSE_CUDA": "REQUIRED"}
-    nvcc = re.search(r"EPIFUSE_NVCC:\w+=(.*)", (build / "CMakeCache.txt").read_text())[1]
-    replay = write_script(tmp_path / "nvcc", REPLAY.format(nvcc=nvcc, build=build))
-    return {"EPIFUSE_CUDA": "REQUIRED", "CUDACXX": replay}
+    return with_nvcc | {"EPIFUSE_CUDA": "REQUIRED"}
+
+
+@pytest.fixture
+def python(tmp_path, monkeypatch):
+    """That of an empty environment, which is activated. Its pip is ours, which saves a copy."""
+    venv.create(tmp_path / "environment", symlinks=True)
+    python = tmp_path / "environment/bin/python"
+    write_script(python.with_name("pip"), f'exec {sys.executable} -m pip --python {python} "$@"')
+    monkeypatch.setenv("PATH", str(python.parent), prepend=os.pathsep)
+    monkeypatch.setenv("PIP_NO_CACHE_DIR", "1")
+    return python
 
 
 def check_wheel(wheel, repository):
@@ -87,17 +103,12 @@ def check_extension(extension):
     assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", run("objdump", "-p", extension)))) <= limit
 
 
-def test_installs_and_runs(route, toolkit, variables, sdist, repository, tmp_path):
-    venv.create(tmp_path / "environment", symlinks=True)
-    python = tmp_path / "environment/bin/python"
-    pip = [sys.executable, "-m", "pip", "--python", python, "--no-cache-dir"]
-
-    package = f"git+file://{repository}" if route == "git" else sdist
+def test_installs_and_runs(route, toolkit, variables, python, sdist, checkout, tmp_path):
+    shutil.copy(sdist, tmp_path)
+    line = ROUTES[route].replace("/path/to/epifuse", str(checkout))
+    run_lines(line, cwd=checkout if line.endswith(" .") else tmp_path, **variables)
     if route == "wheel":
-        run(*pip, "wheel", "--wheel-dir", tmp_path, sdist, **variables)
-        (package,) = tmp_path.glob("*.whl")
-        check_wheel(package, repository)
-    run(*pip, "install", package, **variables)
+        check_wheel(*tmp_path.glob("*.whl"), checkout)
     (extension,) = (tmp_path / "environment").glob("lib/*/site-packages/epifuse/*.so")
     check_extension(extension)
 
@@ -112,3 +123,17 @@ def test_installs_and_runs(route, toolkit, variables, sdist, repository, tmp_pat
     for folder in Path(numpy.__file__).parents[1].glob("numpy*"):
         (extension.parents[1] / folder.name).symlink_to(folder)
     assert run(python, "-c", PROGRAM, cwd=tmp_path) == "[0.25, 0.25, 0.25, 0.25]\n"
+
+
+def test_toolkit_from_pypi(python, checkout, request):
+    """CMake accepts a toolkit only if it compiles a file and has the headers."""
+    if not request.config.getoption("full"):
+        pytest.skip("a large download, so only with --full")
+    run_lines(
+        "pip install 'cuda-toolkit[nvcc,crt,nvvm,cccl,cudart,cublas]==13.0.*'",
+        "export CUDA_HOME=$(python -c 'import nvidia.cu13 as folder; print(folder.__path__[0])')",
+        "cmake -B build -DEPIFUSE_CUDA=REQUIRED",
+        cwd=checkout,
+        CUDACXX="",
+    )
+    assert nvcc_of(checkout / "build").is_relative_to(python.parents[1])

@@ -57,6 +57,12 @@ def blocks(*kinds):
     return [each for page in PAGES for each in blocks_of(page) if not kinds or each.kind in kinds]
 
 
+def lines_of(block):
+    """Without their comments."""
+    lines = block.code.replace("\\\n", " ").splitlines()
+    return list(filter(None, (re.sub(r"(^|\s)#.*", "", line).strip() for line in lines)))
+
+
 def prose(path):
     return _BLOCK.sub("", path.read_text())
 

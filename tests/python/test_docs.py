@@ -1,4 +1,4 @@
-"""Runs the Python and C blocks of the README and docs/. test_docs_references.py has the others."""
+"""Runs the Python and C blocks of the README and docs/. test_docs_*.py have the others."""
 
 import ast
 import concurrent.futures

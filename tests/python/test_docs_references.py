@@ -1,16 +1,12 @@
 """What the README and docs/ refer to must exist: commands, options, links, files and names."""
 
 import functools
-import itertools
 import re
 import shlex
-import subprocess
-from pathlib import Path
 
 import pytest
 
-import epifuse
-from manual import PAGES, ROOT, blocks, prose
+from manual import PAGES, ROOT, blocks, lines_of, prose
 
 pytestmark = pytest.mark.skipif(not (ROOT / "src").exists(), reason="needs the whole checkout")
 
@@ -35,25 +31,12 @@ def text_under(prefix):
     return "\n".join(files()[path] for path in chosen)
 
 
-# ---- Commands
-
-# Those that install or build take minutes, so other tests run them, with paths of their own.
-RUN_BY = {
-    r"pip install (--[\w-]+ )*(\.|git\+file:\S+|epifuse-\S+\.tar\.gz)$": "test_installs_and_runs",
-    r"cmake (-B|--build|--install) build": "test_find_package",
-    r"export PKG_CONFIG_PATH=|cc main\.c .*pkg-config": "test_pkg_config",
-    r"pip install cuda-toolkit\[|export CUDA_HOME=": "install_nvcc",  # a step of .ci/run
-}
-
-
-def commands(code):
-    lines = code.replace("\\\n", " ").splitlines()
-    return filter(None, (re.sub(r"(^|\s)#.*", "", line).strip() for line in lines))
+# ---- Commands. test_docs_commands.py runs those in blocks.
 
 
 def check_options(words, source):
     for option in re.findall(r"(?<!\S)--[\w-]+", " ".join(words)):
-        assert f'"{option}"' in source, f"there is no {option}"
+        assert option == "--help" or f'"{option}"' in source, f"there is no {option}"
 
 
 def check_make(words):
@@ -73,41 +56,13 @@ def check_python(words):
     check_options(options, source)
 
 
-def check_c_tests(words):
-    """One case on the CPU is quick enough to run."""
-    check_options(words, text_under("tests/support/"))
-    if words[0] == "cpu" and "--case" in words:
-        program = Path(epifuse.__file__).parents[2] / "tests/epifuse_tests"
-        subprocess.run([program, *words], check=True)
-
-
-def check_command(line):
-    words = list(itertools.dropwhile(re.compile(r"[A-Z_]+=").match, shlex.split(line)))
-    for pattern, runner in RUN_BY.items():
-        if re.match(pattern, " ".join(words)):
-            assert re.search(rf"\b{runner}\(", text_under("tests/packaging") + text_under(".ci"))
-            return
-    program, *rest = words
-    if program == "make":
-        check_make(rest)
-    elif program == "python":
-        check_python(rest)
-    elif program == "torchrun":
-        check_python(list(itertools.dropwhile(lambda word: not word.endswith(".py"), rest)))
-    elif program == "compute-sanitizer":
-        check_command(shlex.join(rest[2:]))
-    elif program == "build/tests/epifuse_tests":
-        check_c_tests(rest)
-    elif program == "build/address/tests/epifuse_fuzzer":
-        assert "tests/epifuse_fuzzer" in files()["tools/sanitize"]
-    else:
-        pytest.fail(f"no rule covers: {line}")
-
-
-@pytest.mark.parametrize("block", blocks("sh"), ids=str)
-def test_commands(block):
-    for line in commands(block.code):
-        check_command(line)
+def test_options_of_commands_for_a_gpu():
+    """Without one they are not run."""
+    lines = "\n".join(line for block in blocks("sh") for line in lines_of(block) if " cuda" in line)
+    for options in re.findall(r"epifuse_tests (.*)", lines):
+        check_options(options.split(), text_under("tests/support/"))
+    for example in re.findall(r"examples/.*", lines):
+        check_python(example.split())
 
 
 @pytest.mark.parametrize("block", blocks("cmake"), ids=str)
@@ -115,7 +70,7 @@ def test_cmake(block):
     """test_find_package builds this project."""
     project = files()["tests/packaging/consumer/CMakeLists.txt"]
     project = project.replace("with_${library}", "program").replace("${library}", "epifuse")
-    assert [line for line in commands(block.code) if line not in project] == []
+    assert [line for line in lines_of(block) if line not in project] == []
 
 
 # ---- Other blocks
@@ -166,7 +121,8 @@ def test_names():
     assert {page: names for page, names in unknown.items() if names} == {}
 
 
-def test_make_in_the_prose():
+def test_commands_in_the_prose():
     for path in PAGES.values():
-        for line in re.findall(r"`(make(?: [^`]*)?)`", prose(path)):
-            check_command(line)
+        for line in re.findall(r"`(make(?: [^`]*)?|python (?!-m build)[^`]*)`", prose(path)):
+            program, *words = shlex.split(line)
+            (check_make if program == "make" else check_python)(words)
