@@ -72,8 +72,9 @@ def test_other_models_stay_stock():
     ("part", "gone"),
     [("attention", {"attention", "attention_backward"}), ("mlp", MLP), ("loss", LOSS)],
 )
-def test_parts_are_optional(part, gone):
-    model = tiny("llama")
+@pytest.mark.parametrize("again", [False, True])
+def test_parts_are_optional(part, gone, again):
+    model = patched(tiny("llama")) if again else tiny("llama")
     assert patch(model, **{part: False}).left_alone == {part: "it was not asked for"}
     assert operators(model) == ALL - gone
 
@@ -244,6 +245,13 @@ def test_other_families_are_left_alone():
         operators(model)
     with pytest.raises(TypeError, match="Linear is no transformers model"):
         patch(nn.Linear(1, 1))
+
+
+@pytest.mark.parametrize("form", ["left", "right", "holes"])
+def test_a_mask_for_too_few_rows_is_refused(form):
+    inputs = batch(form)
+    with pytest.raises(ValueError, match=r"attention_mask is \[1, 19\], but the batch has 3 rows"):
+        patched(tiny("llama"))(inputs["input_ids"], attention_mask=inputs["attention_mask"][:1])
 
 
 def test_attention_weights_are_not_dropped_in_silence():

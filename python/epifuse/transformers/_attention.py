@@ -54,6 +54,8 @@ def _mask(
         return attention_mask
     real = None if isinstance(attention_mask, OneSequenceEach) else attention_mask
     batch, queries, keys = arguments["batch_size"], arguments["q_length"], arguments["kv_length"]
+    if real is not None and real.shape[0] != batch:
+        raise ValueError(f"attention_mask is {list(real.shape)}, but the batch has {batch} rows")
     device, window = arguments["device"], arguments.get("local_size")
     first_key = arguments["kv_offset"]
     filled = arguments["q_offset"] - first_key + queries

@@ -6,6 +6,7 @@ that follows the module into copies, pickles and DataParallel's replicas.
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -29,12 +30,17 @@ def _subclass(stock: Any, overrides: Overrides) -> type:
 
     # transformers looks a model's class up by these names, and writes it into checkpoints.
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
-    members = {**overrides(stock), **names, "__reduce_ex__": reduce, "_epifuse_stock": stock}
+    origin = {"_epifuse_stock": stock, "_epifuse_source": overrides.__module__}
+    members = {**overrides(stock), **names, **origin, "__reduce_ex__": reduce}
     return type(stock.__name__, (stock,), members)
 
 
 def is_overridden(module: object) -> bool:
     return hasattr(type(module), "_epifuse_stock")
+
+
+def is_overridden_from(module: object, source: ModuleType) -> bool:
+    return getattr(type(module), "_epifuse_source", None) == source.__name__
 
 
 def override(module: nn.Module, overrides: Overrides) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -14,6 +15,7 @@ from ._modules import (
     FAMILIES,
     align_parameters,
     is_overridden,
+    is_overridden_from,
     override,
     stock_class,
     why_foreign,
@@ -145,6 +147,26 @@ def _patch_norm(model: Any) -> str:
     return "PyTorch's fused rms_norm, on a GPU and unless compiled"
 
 
+def _undo(model: Any, *sources: ModuleType) -> None:
+    """Undoes the parts whose methods are in these modules, or raises having undone nothing."""
+    modules = {
+        name: module
+        for name, module in model.named_modules()
+        if any(is_overridden_from(module, source) for source in sources)
+    }
+    for name, module in modules.items():
+        if stock_class(module) is None:
+            raise RuntimeError(
+                f"cannot unpatch {name or 'the model'}: it is now a {type(module).__name__}"
+            )
+    for module in modules.values():
+        module.__class__ = stock_class(module)
+    if _attention in sources:
+        stock_attention = vars(model.base_model).pop("_epifuse_stock_attention", None)
+        if stock_attention and model.config._attn_implementation == _attention.NAME:
+            model.config._attn_implementation = stock_attention
+
+
 def patch(
     model: nn.Module,
     *,
@@ -156,7 +178,8 @@ def patch(
     """Makes `model` use epifuse's kernels, in place, and reports which parts now do.
 
     Parameters, their names and checkpoints stay as they are. A call with `labels` in training mode
-    then returns None for the logits, unless it says `skip_logits=False`.
+    then returns None for the logits, unless it says `skip_logits=False`. A part that is switched
+    off here is undone, if an earlier call patched it.
 
     Args:
         model: A transformers model, or a wrapper around one.
@@ -167,13 +190,14 @@ def patch(
     """
     inner = inner_model(model)
     report = Report(type(inner).__name__)
-    parts: dict[str, tuple[bool, Callable[[Any], str]]] = {
-        "attention": (attention, _patch_attention),
-        "mlp": (mlp, _patch_mlp),
-        "loss": (loss, _patch_loss),
-        "norm": (norm, _patch_norm),
+    parts: dict[str, tuple[bool, Callable[[Any], str], ModuleType]] = {
+        "attention": (attention, _patch_attention, _attention),
+        "mlp": (mlp, _patch_mlp, _mlp),
+        "loss": (loss, _patch_loss, _head),
+        "norm": (norm, _patch_norm, _norm),
     }
-    for part, (wanted, apply) in parts.items():
+    _undo(inner, *(source for wanted, _, source in parts.values() if not wanted))
+    for part, (wanted, apply, _) in parts.items():
         try:
             _leave_alone_if(why_unsupported(inner) if wanted else "it was not asked for")
             report.patched[part] = apply(inner)
@@ -184,15 +208,4 @@ def patch(
 
 def unpatch(model: nn.Module) -> None:
     """Undoes `patch`, also on a copy of the patched model."""
-    inner = inner_model(model)
-    modules = {name: module for name, module in inner.named_modules() if is_overridden(module)}
-    for name, module in modules.items():
-        if stock_class(module) is None:
-            raise RuntimeError(
-                f"cannot unpatch {name or 'the model'}: it is now a {type(module).__name__}"
-            )
-    for module in modules.values():
-        module.__class__ = stock_class(module)
-    stock_attention = vars(inner.base_model).pop("_epifuse_stock_attention", None)
-    if stock_attention and inner.config._attn_implementation == _attention.NAME:
-        inner.config._attn_implementation = stock_attention
+    _undo(inner_model(model), _attention, _mlp, _head, _norm)
