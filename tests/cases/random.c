@@ -127,8 +127,10 @@ static void loss_case(generator *g, entry_point entry, bool backward) {
 }
 
 static void attention_case(generator *g, entry_point entry) {
-    append(g->text, " M=%d", random_extent(g));
-    append(g->text, " N=%d", random_extent(g));
+    /* Every query and key brings thousands of elements, over the batch and the heads. */
+    enum { LONGEST = 1200 };
+    append(g->text, " M=%d", random_extent(g) % LONGEST);
+    append(g->text, " N=%d", random_extent(g) % LONGEST);
     choose(g, " H=1| H=2| H=4 G=2| H=3 G=3");
     choose(g, "| B=1 S=5 query_starts key_starts| B=1 S=3 query_starts key_starts promise|");
     /* Half of the cases keep the head sizes and layouts that tuned kernels like. */
