@@ -17,6 +17,7 @@ enum {
     EF_BOOLEAN = 1 << 7,          /* is bool, and not floating */
     EF_INDICES = 1 << 8,          /* is i32 or i64, and not floating */
     EF_NUMERIC = 1 << 9,          /* may be i32 or i64 too, and has no say in the arithmetic */
+    EF_ADDS = 1 << 10,            /* a gradient that is added to its contents */
 };
 
 typedef struct ef_operand {
@@ -25,6 +26,15 @@ typedef struct ef_operand {
     ef_form form;
     uint32_t flags;
 } ef_operand;
+
+/* A gradient as an output. One that adds reads its contents, so it is never in place. */
+static inline ef_operand ef_gradient_operand(const char *name, ef_gradient gradient, ef_form form,
+                                             uint32_t flags) {
+    if (gradient.add) flags = (flags & ~(uint32_t)EF_IN_PLACE) | EF_ADDS;
+    return (ef_operand){name, gradient.tensor, form, flags | EF_OUTPUT};
+}
+
+static inline bool ef_adds(const ef_operand *gradient) { return gradient->flags & EF_ADDS; }
 
 /* Checks each tensor, their shapes, devices and overlaps, and sets call->device. Operand i becomes
  * view i of the space, which is not yet folded. */

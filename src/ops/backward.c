@@ -8,7 +8,6 @@
 void ef_start_backward(ef_backward *backward, const ef_tensor *x, const ef_tensor *weight,
                        const ef_tensor *bias, bool recomputes) {
     memset(backward->operands, 0, sizeof backward->operands);
-    backward->adding = 0;
     backward->x_activation = EF_IDENTITY;
     backward->stores_dz = true;
     backward->scratch_matrices = 0;
@@ -19,8 +18,7 @@ void ef_add_gradient(ef_backward *backward, int slot, const char *name, ef_gradi
                      int input) {
     const ef_operand *like = &backward->operands[input];
     backward->operands[slot] =
-        (ef_operand){name, gradient.tensor, like->form, (like->flags & ~EF_REQUIRED) | EF_OUTPUT};
-    if (gradient.add) backward->adding |= 1U << slot;
+        ef_gradient_operand(name, gradient, like->form, like->flags & ~EF_REQUIRED);
 }
 
 void ef_add_gradients(ef_backward *backward, ef_gradient dx, ef_gradient dweight,
@@ -91,7 +89,7 @@ static void aim_at_gradient(const ef_pass *pass, int slot, double scale, ef_epil
     const ef_view *view = &block->space->views[slot], *total = &pass->totals[slot];
     const ef_share share = {.target = ef_part_of(block, view),
                             .total = total->dtype ? ef_part_of(block, total) : (ef_matrix){0},
-                            .add = backward->adding >> slot & 1,
+                            .add = ef_adds(&backward->operands[slot]),
                             .first = ef_is_first_visit(block, view),
                             .last = ef_is_last_visit(block, view)};
     const ef_step slope = {ef_part(block, EF_X_PREACTIVATION), EF_STEP_SLOPE,
@@ -185,11 +183,9 @@ static ef_extents choose_step(const ef_pass *pass) {
 
 /* With no z at all, every gradient is a sum of nothing. */
 static void clear_gradients(ef_call *call, const ef_backward *backward) {
-    for (int slot = 0; slot < EF_BACKWARD_SLOTS; slot++) {
-        const ef_operand *gradient = &backward->operands[slot];
-        if (gradient->flags & EF_OUTPUT && !(backward->adding >> slot & 1))
-            ef_clear_gradient(call, gradient);
-    }
+    for (int slot = 0; slot < EF_BACKWARD_SLOTS; slot++)
+        if (backward->operands[slot].flags & EF_OUTPUT)
+            ef_clear_gradient(call, &backward->operands[slot]);
 }
 
 static void plan_backward(ef_call *call, const void *problem) {

@@ -20,7 +20,6 @@ typedef struct ef_pass {
 struct ef_backward {
     ef_layer layer;
     ef_operand operands[EF_BACKWARD_SLOTS];
-    uint32_t adding;            /* a bit for each slot whose gradient adds to its contents */
     ef_activation x_activation; /* whose slope at EF_X_PREACTIVATION multiplies dx */
     /* The block's dz. It may take workspace, and deposit further gradients. */
     ef_matrix (*derive)(ef_pass *pass);

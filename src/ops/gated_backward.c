@@ -3,18 +3,13 @@
 #include "ops/gated.h"
 #include "ops/shares.h"
 
-typedef struct backward {
-    ef_gated layer;
-    uint32_t adding; /* a bit for each slot whose gradient adds to its contents */
-} backward;
-
 /* Where a running backward stands. */
 typedef struct pass {
     ef_call *call;
     const ef_gated *layer;
     ef_block block;
     ef_dtype dtype;                  /* of its scratch */
-    ef_share shares[EF_GATED_SLOTS]; /* of this block in each gradient */
+    ef_share shares[EF_GATED_SLOTS]; /* of this block in each parameter's gradient */
 } pass;
 
 static bool projects(const ef_gated *layer) {
@@ -74,7 +69,7 @@ static void reach_x(const pass *state, const ef_gating *gating) {
     if (!ef_gated_has(layer, EF_GATED_DX)) return;
     const ef_extents extents = {1, state->block.extents.rows, layer->inputs};
     ef_share share = {.target = ef_part(&state->block, EF_GATED_DX),
-                      .add = state->shares[EF_GATED_DX].add};
+                      .add = ef_adds(&layer->operands[EF_GATED_DX])};
     /* One product over both weights, if dvalue follows dgate without a gap and the backend can. */
     share.first = share.last = true;
     ef_product joined = {.extents = extents,
@@ -183,9 +178,8 @@ static ef_matrix take_total(ef_call *call, const ef_gated *layer, int slot) {
     return ef_take_matrix(call, (ef_extents){1, rows, columns}, layer->space.arithmetic);
 }
 
-static void plan_backward(ef_call *call, const void *untyped) {
-    const backward *problem = untyped;
-    const ef_gated *layer = &problem->layer;
+static void plan_backward(ef_call *call, const void *problem) {
+    const ef_gated *layer = problem;
     pass state = {call, layer, .dtype = ef_gated_scratch_dtype(call, layer)};
     const int matrices =
         2 * passes_gate(layer) + needs_hidden(layer) + 2 * !ef_gated_has(layer, EF_GATED_GATE);
@@ -196,11 +190,10 @@ static void plan_backward(ef_call *call, const void *untyped) {
     const ef_view still = {0};
     const bool empty = !state.block.valid, alone = empty || ef_is_last_visit(&state.block, &still);
     if (empty) state.block.extents = (ef_extents){1, 0, layer->width};
-    state.shares[EF_GATED_DX].add = problem->adding >> EF_GATED_DX & 1;
     for (int slot = EF_GATED_DWEIGHTS; slot < EF_GATED_SLOTS; slot++) {
         ef_share *share = &state.shares[slot];
         share->target = ef_gated_parameter(layer, slot);
-        share->add = problem->adding >> slot & 1;
+        share->add = ef_adds(&layer->operands[slot]);
         if (!alone && ef_present(share->target) && share->target.dtype != layer->space.arithmetic)
             share->total = take_total(call, layer, slot);
     }
@@ -214,35 +207,34 @@ static void plan_backward(ef_call *call, const void *untyped) {
     } while (!alone && state.block.valid);
 }
 
-static void add_gradient(backward *problem, int slot, const char *name, ef_gradient gradient) {
-    problem->layer.operands[slot] = (ef_operand){name, gradient.tensor, .flags = EF_OUTPUT};
-    if (gradient.add) problem->adding |= 1U << slot;
+static ef_operand gradient(const char *name, ef_gradient wanted) {
+    return ef_gradient_operand(name, wanted, EF_FORM_MN, 0);
 }
 
 static ef_status run_backward(ef_call *call, const ef_gated_mlp_backward_args *args,
                               uint32_t down_flags) {
-    backward problem = {
-        .layer = {.activation = args->activation,
-                  .operands = {
-                      [EF_GATED_X] = {"x", args->x, .flags = EF_REQUIRED},
-                      [EF_GATED_GATE] = {"gate", args->gate, .flags = 0},
-                      [EF_GATED_VALUE] = {"value", args->value, .flags = 0},
-                      [EF_GATED_Y] = {"dy", args->dy, .flags = EF_REQUIRED},
-                      [EF_GATED_WEIGHTS] = {"gate_weight", args->gate_weight, .flags = EF_REQUIRED},
-                      {"value_weight", args->value_weight, .flags = EF_REQUIRED},
-                      {"down_weight", args->down_weight, .flags = down_flags},
-                      [EF_GATED_BIASES] = {"gate_bias", args->gate_bias, .flags = 0},
-                      {"value_bias", args->value_bias, .flags = 0},
-                  }}};
-    add_gradient(&problem, EF_GATED_DX, "dx", args->dx);
-    add_gradient(&problem, EF_GATED_DWEIGHTS + EF_GATE, "dgate_weight", args->dgate_weight);
-    add_gradient(&problem, EF_GATED_DWEIGHTS + EF_VALUE, "dvalue_weight", args->dvalue_weight);
-    add_gradient(&problem, EF_GATED_DWEIGHTS + EF_DOWN, "ddown_weight", args->ddown_weight);
-    add_gradient(&problem, EF_GATED_DBIASES + EF_GATE, "dgate_bias", args->dgate_bias);
-    add_gradient(&problem, EF_GATED_DBIASES + EF_VALUE, "dvalue_bias", args->dvalue_bias);
-    add_gradient(&problem, EF_GATED_DBIASES + EF_DOWN, "ddown_bias", args->ddown_bias);
-    if (!ef_bind_gated(call, &problem.layer, args->reserved)) return call->status;
-    return ef_run(call, plan_backward, &problem);
+    ef_gated layer = {
+        .activation = args->activation,
+        .operands = {
+            [EF_GATED_X] = {"x", args->x, .flags = EF_REQUIRED},
+            [EF_GATED_GATE] = {"gate", args->gate, .flags = 0},
+            [EF_GATED_VALUE] = {"value", args->value, .flags = 0},
+            [EF_GATED_Y] = {"dy", args->dy, .flags = EF_REQUIRED},
+            [EF_GATED_WEIGHTS] = {"gate_weight", args->gate_weight, .flags = EF_REQUIRED},
+            {"value_weight", args->value_weight, .flags = EF_REQUIRED},
+            {"down_weight", args->down_weight, .flags = down_flags},
+            [EF_GATED_BIASES] = {"gate_bias", args->gate_bias, .flags = 0},
+            {"value_bias", args->value_bias, .flags = 0},
+            [EF_GATED_DX] = gradient("dx", args->dx),
+            [EF_GATED_DWEIGHTS] = gradient("dgate_weight", args->dgate_weight),
+            gradient("dvalue_weight", args->dvalue_weight),
+            gradient("ddown_weight", args->ddown_weight),
+            [EF_GATED_DBIASES] = gradient("dgate_bias", args->dgate_bias),
+            gradient("dvalue_bias", args->dvalue_bias),
+            gradient("ddown_bias", args->ddown_bias),
+        }};
+    if (!ef_bind_gated(call, &layer, args->reserved)) return call->status;
+    return ef_run(call, plan_backward, &layer);
 }
 
 ef_status ef_gated_mlp_backward(const ef_gated_mlp_backward_args *given, const ef_exec *exec) {

@@ -6,13 +6,14 @@ enum { INPUT = EF_REQUIRED | EF_DEFINES | EF_BROADCASTS | EF_IN_PLACE };
 
 typedef struct gating {
     ef_activation activation;
-    uint32_t adding; /* a bit for each slot whose gradient adds to its contents */
     ef_operand operands[EF_GLU_SLOTS];
     ef_space space;
 } gating;
 
-/* Writes every output that the space has. */
-static void apply(ef_call *call, const ef_space *space, ef_activation activation, uint32_t adding) {
+/* Writes every output that the space has. The terms of a sum never add to the workspace. */
+static void apply(ef_call *call, const gating *problem, const ef_space *space, bool may_add) {
+    const bool add_dvalue = may_add && ef_adds(&problem->operands[EF_GLU_DVALUE]);
+    const bool add_dgate = may_add && ef_adds(&problem->operands[EF_GLU_DGATE]);
     for (ef_block block = ef_first_block(space, ef_space_extents(space)); block.valid;
          ef_next_problem(call, &block)) {
         const ef_glu_problem glu = {.extents = block.extents,
@@ -22,9 +23,9 @@ static void apply(ef_call *call, const ef_space *space, ef_activation activation
                                     .y = ef_part(&block, EF_GLU_Y),
                                     .dvalue = ef_part(&block, EF_GLU_DVALUE),
                                     .dgate = ef_part(&block, EF_GLU_DGATE),
-                                    .activation = activation,
-                                    .add_dvalue = adding >> EF_GLU_DVALUE & 1,
-                                    .add_dgate = adding >> EF_GLU_DGATE & 1,
+                                    .activation = problem->activation,
+                                    .add_dvalue = add_dvalue,
+                                    .add_dgate = add_dgate,
                                     .space = call->backend->takes_spaces ? space : NULL};
         call->backend->glu(call, &glu);
     }
@@ -33,7 +34,6 @@ static void apply(ef_call *call, const ef_space *space, ef_activation activation
 static void start(gating *problem, const ef_tensor *value, const ef_tensor *gate,
                   ef_activation activation) {
     problem->activation = activation;
-    problem->adding = 0;
     for (int slot = 0; slot < EF_GLU_SLOTS; slot++) problem->operands[slot] = (ef_operand){0};
     problem->operands[EF_GLU_VALUE] = (ef_operand){"value", value, EF_FORM_MN, INPUT};
     problem->operands[EF_GLU_GATE] = (ef_operand){"gate", gate, EF_FORM_MN, INPUT};
@@ -47,7 +47,7 @@ static bool bind(ef_call *call, gating *problem, int32_t reserved) {
 
 static void plan_forward(ef_call *call, const void *untyped) {
     const gating *problem = untyped;
-    if (!ef_has_no_elements(&problem->space)) apply(call, &problem->space, problem->activation, 0);
+    if (!ef_has_no_elements(&problem->space)) apply(call, problem, &problem->space, false);
 }
 
 ef_status ef_glu(const ef_glu_args *given, const ef_exec *exec) {
@@ -65,11 +65,10 @@ ef_status ef_glu(const ef_glu_args *given, const ef_exec *exec) {
     return ef_run(&call, plan_forward, &problem);
 }
 
-static void write_terms(ef_call *call, const ef_space *space, int slot, const void *untyped) {
-    const gating *problem = untyped;
+static void write_terms(ef_call *call, const ef_space *space, int slot, const void *problem) {
     ef_space alone = *space;
     alone.views[slot == EF_GLU_DVALUE ? EF_GLU_DGATE : EF_GLU_DVALUE].dtype = 0;
-    apply(call, &alone, problem->activation, 0);
+    apply(call, problem, &alone, false);
 }
 
 static void plan_backward(ef_call *call, const void *untyped) {
@@ -78,28 +77,27 @@ static void plan_backward(ef_call *call, const void *untyped) {
     /* Sums come first, because the other gradient may overwrite an input. */
     ef_space rest = *space;
     for (int slot = EF_GLU_DVALUE; slot <= EF_GLU_DGATE; slot++) {
-        const bool add = problem->adding >> slot & 1;
+        const ef_operand *gradient = &problem->operands[slot];
         if (ef_has_no_elements(space)) {
-            if (!add) ef_clear_gradient(call, &problem->operands[slot]);
+            ef_clear_gradient(call, gradient);
         } else if (ef_is_broadcast(space, &space->views[slot])) {
-            ef_sum_gradient(call, space, slot, add, (ef_terms){write_terms, problem, false});
+            ef_sum_gradient(call, space, slot, ef_adds(gradient),
+                            (ef_terms){write_terms, problem, false});
         } else {
             continue;
         }
         rest.views[slot].dtype = 0;
     }
     if (rest.views[EF_GLU_DVALUE].dtype || rest.views[EF_GLU_DGATE].dtype)
-        apply(call, &rest, problem->activation, problem->adding);
+        apply(call, problem, &rest, true);
 }
 
 static void add_gradient(gating *problem, int slot, const char *name, ef_gradient gradient) {
     const ef_tensor *dy = problem->operands[EF_GLU_DY].tensor;
-    const bool in_place = gradient.tensor && !gradient.add && !ef_tensor_fault(gradient.tensor) &&
+    const bool in_place = gradient.tensor && !ef_tensor_fault(gradient.tensor) &&
                           !ef_tensor_fault(dy) && ef_same_shape(gradient.tensor, dy);
-    problem->operands[slot] =
-        (ef_operand){name, gradient.tensor, EF_FORM_MN,
-                     EF_OUTPUT | EF_BROADCASTS | (in_place ? EF_IN_PLACE : 0)};
-    if (gradient.add) problem->adding |= 1U << slot;
+    problem->operands[slot] = ef_gradient_operand(name, gradient, EF_FORM_MN,
+                                                  EF_BROADCASTS | (in_place ? EF_IN_PLACE : 0));
 }
 
 ef_status ef_glu_backward(const ef_glu_backward_args *given, const ef_exec *exec) {

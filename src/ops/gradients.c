@@ -3,7 +3,7 @@
 #include "core/tensor.h"
 
 void ef_clear_gradient(ef_call *call, const ef_operand *gradient) {
-    if (!gradient->tensor || ef_is_empty(gradient->tensor)) return;
+    if (!gradient->tensor || ef_adds(gradient) || ef_is_empty(gradient->tensor)) return;
     ef_space space;
     const ef_operand alone = {gradient->name, gradient->tensor, EF_FORM_MN, EF_DEFINES};
     if (!ef_bind(call, &alone, 1, &space)) return;

@@ -5,7 +5,7 @@
 #include "core/backend.h"
 #include "core/operands.h"
 
-/* Writes the sum of nothing, if the operand is present. It has been bound. */
+/* Writes the sum of nothing, unless the operand is absent or adds. It has been bound. */
 void ef_clear_gradient(ef_call *call, const ef_operand *gradient);
 
 /* A dense view in the workspace and in the arithmetic's dtype, with the same axes as `view` and in

@@ -131,9 +131,8 @@ static void plan_backward(ef_call *call, const void *untyped) {
     const ef_softmax_backward_args *args = problem->args;
     const ef_space *space = &problem->space;
     if (ef_has_no_elements(space)) {
-        if (!args->dbias.add) ef_clear_gradient(call, &problem->operands[DBIAS]);
-        if (args->lse_is_given && !args->dgiven_lse.add)
-            ef_clear_gradient(call, &problem->operands[DLSE]);
+        ef_clear_gradient(call, &problem->operands[DBIAS]);
+        if (args->lse_is_given) ef_clear_gradient(call, &problem->operands[DLSE]);
         return;
     }
 
@@ -167,16 +166,16 @@ ef_status ef_softmax_backward(const ef_softmax_backward_args *given, const ef_ex
     ef_operand operands[BACKWARD_SLOTS] = {
         [BIAS] = {"bias", args.bias, EF_FORM_MN, EF_BROADCASTS},
         [MASK] = {"mask", args.mask, EF_FORM_MN, EF_BROADCASTS | EF_BOOLEAN},
-        [RESULT] = {"dx", args.dx.tensor, EF_FORM_MN, EF_OUTPUT | (args.dx.add ? 0 : EF_IN_PLACE)},
+        [RESULT] = ef_gradient_operand("dx", args.dx, EF_FORM_MN, EF_IN_PLACE),
         [LSE] = {"lse", args.lse, EF_FORM_M, EF_STATISTIC},
         [LSE_REMAINDER] = {"lse_remainder", args.lse_remainder, EF_FORM_M, EF_STATISTIC},
         [DY] = {"dy", args.dy, EF_FORM_MN, EF_IN_PLACE},
         [DLSE] = {"dlse", args.dlse, EF_FORM_M, EF_STATISTIC},
-        [DBIAS] = {"dbias", args.dbias.tensor, EF_FORM_MN, EF_OUTPUT | EF_BROADCASTS},
+        [DBIAS] = ef_gradient_operand("dbias", args.dbias, EF_FORM_MN, EF_BROADCASTS),
     };
     if (args.lse_is_given)
         operands[DLSE] =
-            (ef_operand){"dgiven_lse", args.dgiven_lse.tensor, EF_FORM_M, EF_OUTPUT | EF_STATISTIC};
+            ef_gradient_operand("dgiven_lse", args.dgiven_lse, EF_FORM_M, EF_STATISTIC);
 
     backward problem;
     problem.args = &args;

@@ -256,7 +256,8 @@ void softmax_row(const row_view *row) {
     }
 }
 
-estimate shifted_by_lse(const row_view *row, int64_t column) {
+/* z - lse - remainder with the lse of the call, and -inf if that is infinite. */
+static estimate shifted_by_lse(const row_view *row, int64_t column) {
     const double lse = get(row->lines[LSE], column).value;
     if (isinf(lse)) return exact(-INFINITY);
     const double remainder = get(row->lines[LSE_REMAINDER], column).value;

@@ -109,8 +109,6 @@ normalizer normalizer_of(const row_view *row);
 void put_lse(const row_view *row, normalizer sums);
 /* y and the lse, from z. */
 void softmax_row(const row_view *row);
-/* z - lse - remainder with the lse of the call, and -inf if that is infinite. */
-estimate shifted_by_lse(const row_view *row, int64_t column);
 /* y = exp(z - lse), or its logarithm. */
 void exp_row(const row_view *row);
 /* The gradients of z for those two, with probabilities that are read from y or else rebuilt. */
