@@ -48,6 +48,8 @@ void *ef_take(ef_call *call, int64_t bytes) {
         return call->workspace;
     }
     call->used += ef_round_up(bytes, EF_WORKSPACE_ALIGNMENT);
+    if (call->used > call->peak && !call->measuring)
+        ef_fail(call, EF_DEVICE_FAILURE, "a fault in epifuse: the plan outgrew its workspace");
     call->peak = ef_max(call->peak, call->used);
     return call->workspace + start;
 }

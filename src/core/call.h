@@ -66,7 +66,8 @@ void ef_name_kernel(ef_call *call, const char *name);
 
 enum { EF_WORKSPACE_ALIGNMENT = 256 };
 
-/* Uninitialised workspace, aligned to EF_WORKSPACE_ALIGNMENT. Never fails. */
+/* Uninitialised workspace, aligned to EF_WORKSPACE_ALIGNMENT. A run that takes more than was
+ * measured fails the call, so test ef_running afterwards. */
 void *ef_take(ef_call *call, int64_t bytes);
 
 /* An uninitialised row-major matrix in the workspace, each row starting on 16 bytes at least. */
