@@ -5,6 +5,15 @@ const char *const linear_cases[] = {
     "linear" EVERY SIZES " {bias,} x{,:t} weight{,:t} y{,:t}",
     "linear" BOTH " M={129,1,2,3,4,5,7,8,9,16,17,65} N={264,1,7,33} K={72,1,13} bias",
     "linear" BOTH " M={16,1,6} N={130,515} K={1100,257} weight{,:t} bias",
+    /* The CPU's methods for a short side: each size of tile, and both sides of each limit. */
+    "linear" TUNED " M={7,3,4,5,6,12,13,17,24,25} N=101 K={147,144} bias",
+    "linear f32 M={16,8,20,40,48,49} N=200 K={577,63,64,66,99,100,399,400,575,576} bias",
+    "linear {f32,bf16} M=101 N={10,1,4,5,6,7,16,24,25,48,49} K={577,63,64} x{,:odd} bias",
+    "linear" TUNED " {M=10 N=1100,M=1100 N=10,M=48 N=100,M=5 N=200} K=4101 {,shrink}",
+    "linear f32 M=12 N=100 K=70 {x:t,x:step,x[mK],weight[nK],weight:flip,y:t,A=3 weight[ANK]} d0",
+    "linear_softmax {f32,bf16} M={9,40} N={96,97,1100} K=400 bias y lse {,shrink}",
+    /* Its tiles store plain sums themselves, also after several blocks of the depth. */
+    "linear f32 M=200 N={208,207} K={40,1024,1025} x{,:t} {,bias,bias:bf16,bias scale=2,d0 y:@d0}",
     "linear" TUNED " M=150 N=270 K={520,67} x{,:t} weight{,:t} bias",
     "linear" TUNED " M={20,1,70} N={24,1} K=9000 bias {,activation=relu d0 y:@d0}",
     "linear" BOTH " M=520 N=1100 K=24 bias",

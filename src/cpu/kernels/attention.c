@@ -196,7 +196,7 @@ static ef_range keys_of_item(const job *work, int64_t item) {
 
 /* A few rows give too little arithmetic to hide a whole item's reading behind. */
 static ef_upcoming following_item(const job *work, ef_worker *worker) {
-    const int64_t item = work->tile_rows > EF_DOT_ROWS ? ef_following_item(worker) : -1;
+    const int64_t item = work->tile_rows > EF_MAX_DOTTED_ROWS ? ef_following_item(worker) : -1;
     if (item < 0) return (ef_upcoming){0};
     const ef_query_tile tile = rows_of_item(work, item);
     ef_upcoming upcoming = ef_upcoming_keys(&tile, keys_of_item(work, item), work->sizes.keys);

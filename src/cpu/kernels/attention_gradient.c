@@ -37,33 +37,21 @@ static unit_sums carve_sums(const job *work, ef_arena *arena) {
 
 typedef struct scratch {
     ef_band_scratch shared;
-    ef_floats q_columns, dy_columns; /* the transposes of each band, one below the other */
     ef_floats k;
     ef_query_tile following; /* the tile of the next visit; it has no rows if that is unknown */
 } scratch;
 
 static scratch carve_scratch(const job *work, ef_arena *arena) {
     const ef_attention_problem *problem = &work->gradient->forward;
-    const int64_t band = work->sizes.band, bands = work->sizes.rows / band;
     scratch room = {0};
     room.shared = ef_carve_band_scratch(problem, work->sizes, arena);
-    room.q_columns = ef_carve(arena, bands * problem->depth, band);
-    room.dy_columns = ef_carve(arena, bands * problem->value_depth, band);
     room.k = ef_carve(arena, work->sizes.keys, problem->depth);
     return room;
 }
 
 /* ---- One tile of rows against one of keys ---------------------------------------------------- */
 
-static void transpose_bands(ef_floats rows, int64_t count, int64_t band, int64_t depth,
-                            ef_floats columns) {
-    const ef_matrix transposed = {(char *)rows.data, 0, 1, rows.stride, EF_F32};
-    for (int64_t first = 0; first < count; first += band)
-        ef_read_block(&transposed, &(ef_region){0, 0, first, depth, ef_min(band, count - first)},
-                      ef_block_at(columns, first / band * depth, 0));
-}
-
-/* sums [depth, keys] += a [depth, rows] times b [rows, keys]. */
+/* sums [depth, keys] += the transpose of a [rows, depth] times b [rows, keys]. */
 static void sum_rows(ef_floats sums, int64_t depth, int64_t keys, ef_floats a, ef_floats b,
                      int64_t rows, ef_lookahead *ahead) {
     ef_multiply_tiles(&(ef_strip){.rows = depth,
@@ -71,6 +59,7 @@ static void sum_rows(ef_floats sums, int64_t depth, int64_t keys, ef_floats a, e
                                   .depth = rows,
                                   .a = a,
                                   .sums = sums,
+                                  .a_is_transposed = true,
                                   .b = (const char *)b.data,
                                   .b_dtype = EF_F32,
                                   .b_stride = b.stride * (int64_t)sizeof(float),
@@ -91,7 +80,7 @@ static void differentiate(const job *work, scratch *room, const ef_query_tile *t
                               ? ef_stack_keys(tile, &gradient->forward.k, keys, depth, room->k)
                               : (ef_key_tile){0};
     ef_lookahead ahead;
-    for (int64_t index = 0, first = 0; first < tile->rows; index++, first += work->sizes.band) {
+    for (int64_t first = 0; first < tile->rows; first += work->sizes.band) {
         const ef_query_tile band = ef_subtile(tile, first, work->sizes.band);
         const ef_range seen = ef_keys_seen(&band, keys);
         const int64_t column = seen.first - key_tile * work->sizes.keys, columns = ef_length(seen);
@@ -102,12 +91,12 @@ static void differentiate(const job *work, scratch *room, const ef_query_tile *t
                         ef_expect_shares(&ahead, upcoming, first + band.rows / 3, tile->rows));
         if (gradient->dk.dtype)
             sum_rows(ef_block_at(sums->dk, key_tile * depth, column), depth, columns,
-                     ef_block_at(room->q_columns, index * depth, 0), shared->dscores, band.rows,
+                     ef_block_at(shared->q, first, 0), shared->dscores, band.rows,
                      ef_expect_shares(&ahead, upcoming, first + 2 * band.rows / 3, tile->rows));
         if (gradient->dv.dtype)
             sum_rows(ef_block_at(sums->dv, key_tile * value_depth, column), value_depth, columns,
-                     ef_block_at(room->dy_columns, index * value_depth, 0), shared->weights,
-                     band.rows, ef_expect_shares(&ahead, upcoming, first + band.rows, tile->rows));
+                     ef_block_at(shared->dy, first, 0), shared->weights, band.rows,
+                     ef_expect_shares(&ahead, upcoming, first + band.rows, tile->rows));
     }
 }
 
@@ -128,12 +117,6 @@ static void visit(const job *work, scratch *room, const ef_query_tile *tile, ef_
     ef_range rest = ef_keys_seen(tile, stage);
     if (ef_length(rest) == 0) return;
     ef_start_rows(&room->shared, gradient, tile);
-    if (gradient->dk.dtype)
-        transpose_bands(room->shared.q, tile->rows, work->sizes.band, gradient->forward.depth,
-                        room->q_columns);
-    if (gradient->dv.dtype)
-        transpose_bands(room->shared.dy, tile->rows, work->sizes.band,
-                        gradient->forward.value_depth, room->dy_columns);
     while (ef_length(rest) > 0) {
         const ef_range keys = ef_key_tile_at(rest.first, rest.end, work->sizes.keys);
         rest.first = keys.end;

@@ -1,5 +1,6 @@
 #include "cpu/kernels/attention_tile.h"
 
+#include "cpu/kernels/dots.h"
 #include "cpu/kernels/epilogue.h"
 #include "cpu/kernels/scoring.h"
 #include "cpu/vector/functions.h"
@@ -7,10 +8,9 @@
 enum {
     MAX_TILE_ROWS = 768,
     MAX_TILE_KEYS = 512,
-    /* Up to these many rows in a unit, copying k or v would cost more than it saves. */
-    MAX_DOTTED_ROWS = 4,
-    MAX_STREAMED_ROWS = 2 * EF_TILE_ROWS,
 };
+
+_Static_assert((int)EF_MAX_DOTTED_ROWS <= (int)EF_DOT_ROWS, "a band of dots is one tile");
 
 /* ---- Planning -------------------------------------------------------------------------------- */
 
@@ -130,7 +130,7 @@ static int64_t count_unit_rows(const ef_query_tile *tile) {
 
 ef_key_tile ef_transpose_keys(const ef_query_tile *tile, const ef_heads *tensor, ef_range keys,
                               int64_t columns, ef_floats spare) {
-    return load_keys(tile, tensor, keys, columns, count_unit_rows(tile) <= MAX_DOTTED_ROWS, true,
+    return load_keys(tile, tensor, keys, columns, count_unit_rows(tile) <= EF_MAX_DOTTED_ROWS, true,
                      spare);
 }
 
@@ -138,7 +138,7 @@ ef_key_tile ef_stack_keys(const ef_query_tile *tile, const ef_heads *tensor, ef_
                           int64_t columns, ef_floats spare) {
     const bool whole_panels = columns % (tensor->dtype == EF_F32 ? EF_LANES : EF_TILE_COLUMNS) == 0;
     return load_keys(tile, tensor, keys, columns,
-                     whole_panels && count_unit_rows(tile) <= MAX_STREAMED_ROWS, false, spare);
+                     whole_panels && count_unit_rows(tile) <= EF_MAX_STREAMED_ROWS, false, spare);
 }
 
 static ef_strip strip_at(const ef_key_tile *b, ef_range keys) {
@@ -150,16 +150,23 @@ static ef_strip strip_at(const ef_key_tile *b, ef_range keys) {
 void ef_multiply_keys(int64_t rows, ef_floats a, const ef_key_tile *b, ef_range keys,
                       ef_floats products, ef_lookahead *ahead) {
     ef_strip strip = strip_at(b, keys);
+    if (!b->transposed) {
+        ef_multiply_dots(&(ef_dots){.streamed = {(char *)strip.b, b->stride},
+                                    .dtype = b->dtype,
+                                    .streamed_rows = ef_length(keys),
+                                    .held_rows = rows,
+                                    .depth = b->columns,
+                                    .sums = products},
+                         a);
+        return;
+    }
     strip.rows = rows;
     strip.columns = ef_length(keys);
     strip.depth = b->columns;
     strip.a = a;
     strip.sums = products;
     strip.ahead = ahead;
-    if (b->transposed)
-        ef_multiply_tiles(&strip, EF_TILE_COLUMNS * sizeof(float));
-    else
-        ef_multiply_dots(&strip, true);
+    ef_multiply_tiles(&strip, EF_TILE_COLUMNS * sizeof(float));
 }
 
 void ef_sum_keys(int64_t rows, ef_floats weights, const ef_key_tile *b, ef_range keys,

@@ -30,6 +30,9 @@
 /* Ranges of keys start on multiples of this, which is whole vectors and whole blocks of dropout. */
 enum { EF_KEY_STEP = 16 };
 
+/* Up to these many rows in a unit, copying k or v would cost more than it saves. */
+enum { EF_MAX_DOTTED_ROWS = 4, EF_MAX_STREAMED_ROWS = 2 * EF_TILE_ROWS };
+
 /* ---- Planning -------------------------------------------------------------------------------- */
 
 typedef struct ef_tile_sizes {

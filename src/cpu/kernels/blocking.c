@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "cpu/isa.h"
+#include "cpu/kernels/dots.h"
 #include "cpu/kernels/main_loop.h"
 #include "cpu/kernels/tile.h"
 
@@ -10,38 +11,52 @@ enum {
     MODERATE_ROWS = 192,  /* up to here, transposing b costs more than transposing the result */
     MOST_ROWS = 1056,     /* enough to hide the packing of b */
     MOST_COLUMNS = 1024,  /* enough to hide the reading of a */
-    PACKED_DEPTH = 768,   /* enough to hide the sums' trips through the scratch */
+    PACKED_DEPTH = 1024,  /* enough to hide the sums' trips through the scratch */
     STREAMED_DEPTH = 32,  /* rows of b that are in flight at once */
-    DOTTED_DEPTH = 4096,  /* enough to hide the sums over lanes */
+    LONG_DOT = 64,        /* enough to repay the sums over lanes */
+    DOTTED_DEPTH = 4096,  /* enough to hide them */
     DOTTED_COLUMNS = 192, /* whole tiles of either kind */
     GROUP_FLOATS = 3072,  /* sums that reach the sink in the first-level cache */
     SQUARE_ROWS = 48,     /* whole tiles, and whole squares for a transposition */
+    QUAD_ROWS = 96,       /* whole squares, and a long run for each stream */
+    /* Up to here, quads are faster than outer products. */
+    QUAD_COLUMNS = EF_LANES > 8 ? 48 : 24,
     LINE_FLOATS = EF_CACHE_LINE / sizeof(float),
 };
 
 _Static_assert(SQUARE_ROWS % EF_TILE_ROWS == 0 && SQUARE_ROWS % EF_LANES == 0 &&
-                   MOST_ROWS % SQUARE_ROWS == 0 && FEW_ROWS <= SQUARE_ROWS,
+                   MOST_ROWS % QUAD_ROWS == 0 && FEW_ROWS <= SQUARE_ROWS,
                "groups are made of whole tiles and squares");
 
-static ef_method method_for(int64_t rows, int64_t depth, const ef_matrix *b) {
-    if (rows > FEW_ROWS) return EF_PACKED;
-    /* A dot product ends in a sum over lanes, which a short one cannot repay. */
-    if (b->column_stride == 1 && depth >= rows * rows) return EF_DOTTED;
-    return b->row_stride == 1 ? EF_STREAMED : EF_PACKED;
+/* For a * b^T. A dot product ends in a sum over lanes, which a short one cannot repay. */
+static ef_method method_for(int64_t rows, int64_t columns, int64_t depth, const ef_matrix *a,
+                            const ef_matrix *b) {
+    if (rows <= EF_DOT_ROWS && b->column_stride == 1 && depth >= rows * rows) return EF_DOTTED;
+    if (rows <= FEW_ROWS && b->row_stride == 1) return EF_STREAMED;
+    if (columns <= QUAD_COLUMNS && a->column_stride == 1 &&
+        depth >= ef_max(LONG_DOT, columns * columns / 4))
+        return EF_QUADS;
+    return EF_PACKED;
 }
 
 static bool gains_by_exchange(const ef_loop *loop) {
     const int64_t rows = loop->extents.rows, columns = loop->extents.columns, depth = loop->depth;
+    const ef_method method = method_for(rows, columns, depth, &loop->a, &loop->b);
+    if (method == EF_DOTTED || method == EF_STREAMED) return false;
+    const ef_method instead = method_for(columns, rows, depth, &loop->b, &loop->a);
+    if (instead == EF_QUADS && rows < columns) return true;
     if (rows <= FEW_ROWS) return false;
-    if (columns <= FEW_ROWS) {
-        /* Narrow tiles read a in place too, but waste lanes, and need a dense along the depth. */
-        const ef_method method = method_for(columns, depth, &loop->a);
+    /* Narrow tiles read a in place too, but waste lanes, and need a dense along the depth. */
+    if (columns <= FEW_ROWS)
         return !loop->fixed_segments &&
-               (method == EF_STREAMED ||
-                (method == EF_DOTTED && columns < EF_LANES && depth >= 32 * columns));
-    }
+               (instead == EF_STREAMED || (instead == EF_DOTTED && depth >= LONG_DOT));
     return loop->b.column_stride == 1 && rows <= MODERATE_ROWS && columns >= 2 * rows &&
            depth >= 4 * rows && ef_padded(rows) - rows < 12;
+}
+
+/* Regions are cut at multiples of this, which is also the largest group. */
+static int64_t row_unit(const ef_blocking *blocks) {
+    return blocks->method == EF_QUADS ? QUAD_ROWS : SQUARE_ROWS;
 }
 
 /* The multiple of `unit` that cuts `extent` most evenly into blocks of about `limit` at most. */
@@ -57,6 +72,8 @@ static void choose_blocks(const ef_loop *loop, ef_blocking *blocks) {
     if (blocks->method == EF_DOTTED) {
         depth = DOTTED_DEPTH;
         columns = DOTTED_COLUMNS;
+    } else if (blocks->method == EF_QUADS) {
+        depth = ef_min(DOTTED_DEPTH, panel_floats / loop->extents.columns);
     } else if (blocks->method == EF_PACKED) {
         /* a is read again for each block of columns, so the dearer that is, the wider they are. */
         const int64_t width = ef_min(ef_is_block(&loop->a) ? 128 : 256,
@@ -69,27 +86,30 @@ static void choose_blocks(const ef_loop *loop, ef_blocking *blocks) {
     blocks->depth = ef_min(loop->depth, even_block(loop->depth, depth, LINE_FLOATS));
     if (blocks->method == EF_PACKED && columns * blocks->depth > panel_floats)
         columns = ef_max(1, panel_floats / blocks->depth / EF_TILE_COLUMNS) * EF_TILE_COLUMNS;
-    blocks->columns = even_block(loop->extents.columns, columns, EF_TILE_COLUMNS);
+    blocks->columns = blocks->method == EF_QUADS
+                          ? ef_padded(loop->extents.columns)
+                          : even_block(loop->extents.columns, columns, EF_TILE_COLUMNS);
     blocks->rows =
-        ef_min(loop->extents.rows, even_block(loop->extents.rows, MOST_ROWS, SQUARE_ROWS));
+        ef_min(loop->extents.rows, even_block(loop->extents.rows, MOST_ROWS, row_unit(blocks)));
 }
 
 /* An odd number of cache lines, so that rows fall into different sets. */
 static int64_t spread(int64_t floats) { return ef_round_up(floats, LINE_FLOATS) | LINE_FLOATS; }
 
 static void lay_out(const ef_loop *loop, ef_blocking *blocks) {
-    blocks->group = ef_min(blocks->rows, SQUARE_ROWS);
+    blocks->group = ef_min(blocks->rows, row_unit(blocks));
     if (blocks->method == EF_PACKED && !blocks->exchanged && loop->a.column_stride == 1)
         while (blocks->group > EF_TILE_ROWS && blocks->group * blocks->columns > GROUP_FLOATS)
             blocks->group = ef_round_up(blocks->group / 2, EF_TILE_ROWS);
 
     int64_t panel_columns = blocks->columns;
-    if (blocks->method != EF_PACKED)
+    if (blocks->method == EF_STREAMED || blocks->method == EF_DOTTED)
         panel_columns = blocks->method == EF_STREAMED ? EF_TILE_COLUMNS : 0;
-    blocks->a_start = ef_round_up(blocks->depth * panel_columns, LINE_FLOATS);
-    blocks->a_stride = spread(blocks->depth);
-    blocks->sums_start =
-        blocks->a_start + (ef_is_block(&loop->a) ? 0 : blocks->group * blocks->a_stride);
+    blocks->a_start = ef_round_up(ef_round_up(blocks->depth, EF_QUAD) * panel_columns, LINE_FLOATS);
+    blocks->a_stride = blocks->turns_a ? ef_padded(blocks->group) : spread(blocks->depth);
+    int64_t a_rows = blocks->turns_a ? blocks->depth : blocks->group;
+    if (ef_is_block(&loop->a) || blocks->method == EF_QUADS) a_rows = 0;
+    blocks->sums_start = blocks->a_start + ef_round_up(a_rows * blocks->a_stride, LINE_FLOATS);
     blocks->sums_stride = spread(blocks->columns);
     blocks->scratch =
         blocks->sums_start +
@@ -98,8 +118,8 @@ static void lay_out(const ef_loop *loop, ef_blocking *blocks) {
 
 /* Under a tight limit the blocks shrink, in the end until they fit the stack. */
 static void shrink(ef_blocking *blocks) {
-    if (blocks->rows > ef_max(SQUARE_ROWS, blocks->columns))
-        blocks->rows = ef_round_up(blocks->rows / 2, SQUARE_ROWS);
+    if (blocks->rows > ef_max(row_unit(blocks), blocks->columns))
+        blocks->rows = ef_round_up(blocks->rows / 2, row_unit(blocks));
     else if (blocks->columns > ef_max(EF_TILE_COLUMNS, blocks->depth / 2))
         blocks->columns = ef_round_up(blocks->columns / 2, EF_TILE_COLUMNS);
     else
@@ -113,7 +133,10 @@ ef_blocking ef_plan_loop(const ef_call *call, const ef_loop *loop) {
         exchanged = ef_exchanged(*loop);
         loop = &exchanged;
     }
-    blocks.method = method_for(loop->extents.rows, loop->depth, &loop->b);
+    blocks.method =
+        method_for(loop->extents.rows, loop->extents.columns, loop->depth, &loop->a, &loop->b);
+    blocks.turns_a =
+        blocks.method == EF_PACKED && loop->a.row_stride == 1 && loop->a.column_stride != 1;
     choose_blocks(loop, &blocks);
     const int64_t budget = ef_max(EF_STACK_SCRATCH, call->block_bytes / 8) / (int64_t)sizeof(float);
     for (lay_out(loop, &blocks); blocks.scratch > budget; lay_out(loop, &blocks)) shrink(&blocks);

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "cpu/kernels/dots.h"
 #include "cpu/kernels/tile.h"
 
 enum {
@@ -46,13 +47,25 @@ static ef_region group_of_a(const schedule *plan, const stage *at, int64_t first
                        ef_min(plan->blocks->group, at->region.rows - first), at->depth};
 }
 
+static ef_region result_of(const stage *at, const ef_region *group) {
+    return (ef_region){group->batch, group->row, at->region.column, group->rows,
+                       at->region.columns};
+}
+
+/* Stores from the tiles hide behind their arithmetic. The bits are those that the sink would give.
+ */
+static bool skips_sink(const schedule *plan, const stage *at) {
+    return plan->loop->sink_only_adds && plan->blocks->method == EF_PACKED &&
+           !plan->blocks->exchanged && is_last(plan, at) && at->region.columns % EF_LANES == 0;
+}
+
 static bool is_same(ef_region left, ef_region right) {
     return memcmp(&left, &right, sizeof left) == 0;
 }
 
 /* The leading columns whose b is not packed. */
 static int64_t columns_in_place(ef_method method, int64_t columns) {
-    if (method == EF_PACKED) return 0;
+    if (method == EF_PACKED || method == EF_QUADS) return 0;
     return method == EF_DOTTED ? columns : columns - columns % EF_TILE_COLUMNS;
 }
 
@@ -71,17 +84,11 @@ static void pack(const ef_matrix *b, const ef_region *block, float *panels) {
 }
 
 /* The strip arrives with b in place, and is consumed. */
-static void multiply(const schedule *plan, ef_strip *strip, const float *panels) {
-    const ef_matrix *b = &plan->loop->b;
-    const int64_t size = ef_element_size(b->dtype), columns = strip->columns;
+static void multiply_tiles(const schedule *plan, ef_strip *strip, const float *panels) {
+    const int64_t size = ef_element_size(strip->b_dtype), columns = strip->columns;
     strip->columns = columns_in_place(plan->blocks->method, columns);
-    if (plan->blocks->method == EF_DOTTED) {
-        strip->b_stride = b->row_stride * size;
-        ef_multiply_dots(strip, plan->prefetches_b);
-    } else if (strip->columns > 0) {
-        strip->b_stride = b->column_stride * size;
-        ef_multiply_tiles(strip, EF_TILE_COLUMNS * size);
-    }
+    strip->b_stride = plan->loop->b.column_stride * size;
+    if (strip->columns > 0) ef_multiply_tiles(strip, EF_TILE_COLUMNS * size);
     if (strip->columns == columns) return;
     strip->sums.data += strip->columns;
     strip->columns = columns - strip->columns;
@@ -89,6 +96,62 @@ static void multiply(const schedule *plan, ef_strip *strip, const float *panels)
     strip->b_dtype = EF_F32;
     strip->b_stride = EF_TILE_COLUMNS * (int64_t)sizeof(float);
     ef_multiply_tiles(strip, strip->depth * strip->b_stride);
+}
+
+static ef_dots dots_of(const ef_matrix *streamed, const ef_region *block, int64_t held_rows,
+                       ef_floats sums) {
+    return (ef_dots){.streamed = ef_lines_of_matrix(streamed, block),
+                     .dtype = streamed->dtype,
+                     .streamed_rows = block->rows,
+                     .held_rows = held_rows,
+                     .depth = block->columns,
+                     .sums = sums,
+                     .continues = block->column > 0};
+}
+
+static ef_floats view_a(const schedule *plan, const ef_region *group, float *scratch) {
+    const ef_floats spare = {scratch + plan->blocks->a_start, plan->blocks->a_stride};
+    if (!plan->blocks->turns_a) return ef_view_block(&plan->loop->a, group, spare);
+    const ef_matrix turned = ef_transposed(plan->loop->a);
+    const ef_region region = ef_transposed_region(*group);
+    ef_read_block(&turned, &region, spare);
+    return spare;
+}
+
+/* A group of a times the stage's block of b. */
+static void multiply(const schedule *plan, const stage *at, const ef_region *group, ef_floats sums,
+                     ef_lookahead *ahead, float *scratch) {
+    const ef_loop *loop = plan->loop;
+    const ef_blocking *blocks = plan->blocks;
+    const ef_region b = block_of_b(plan, at);
+    if (blocks->method == EF_QUADS) {
+        const ef_dots dots = dots_of(&loop->a, group, b.rows, sums);
+        ef_multiply_quads(&dots, scratch);
+        return;
+    }
+    const ef_floats a = view_a(plan, group, scratch);
+    if (blocks->method == EF_DOTTED) {
+        const ef_dots dots = dots_of(&loop->b, &b, group->rows, sums);
+        ef_multiply_dots(&dots, a);
+        return;
+    }
+    ef_strip strip = {.rows = group->rows,
+                      .columns = b.rows,
+                      .depth = at->depth,
+                      .a = a,
+                      .sums = sums,
+                      .b = ef_corner(&loop->b, &b),
+                      .b_dtype = loop->b.dtype,
+                      .continues = at->k > 0,
+                      .a_is_transposed = blocks->turns_a,
+                      .ahead = ahead};
+    if (skips_sink(plan, at)) {
+        const ef_region result = result_of(at, group);
+        strip.results = ef_block_or(&loop->touched->y, &result, sums);
+        if (loop->touched->step_count)
+            strip.addend = ef_block_or(&loop->touched->steps[0].operand, &result, sums);
+    }
+    multiply_tiles(plan, &strip, scratch);
 }
 
 /* Undoes the exchange on the way to the sink. */
@@ -105,11 +168,6 @@ static void deliver_transposed(const ef_loop *loop, const ef_region *done, ef_fl
             &(ef_region){done->batch, done->column + row, done->row, part.rows, part.columns},
             block);
     }
-}
-
-static ef_region result_of(const stage *at, const ef_region *group) {
-    return (ef_region){group->batch, group->row, at->region.column, group->rows,
-                       at->region.columns};
 }
 
 /* While the group at row `first` is multiplied: its sink's operands, the next group's a and sums,
@@ -153,8 +211,6 @@ static void look_ahead(const schedule *plan, const stage *now, const stage *next
 static void run_stage(const schedule *plan, const stage *now, const stage *next, float *scratch) {
     const ef_loop *loop = plan->loop;
     const ef_blocking *blocks = plan->blocks;
-    const ef_region b = block_of_b(plan, now);
-    const ef_floats converted = {scratch + blocks->a_start, blocks->a_stride};
     for (int64_t first = 0; first < now->region.rows; first += blocks->group) {
         /* Sums that are complete in one stage all use the same few rows. */
         const ef_floats sums =
@@ -165,19 +221,9 @@ static void run_stage(const schedule *plan, const stage *now, const stage *next,
         if (plan->prefetches) look_ahead(plan, now, next, first, sums, &ahead);
 
         const ef_region group = group_of_a(plan, now, first);
+        multiply(plan, now, &group, sums, &ahead, scratch);
 
-        ef_strip strip = {.rows = group.rows,
-                          .columns = now->region.columns,
-                          .depth = now->depth,
-                          .a = ef_view_block(&loop->a, &group, converted),
-                          .sums = sums,
-                          .b = ef_corner(&loop->b, &b),
-                          .b_dtype = loop->b.dtype,
-                          .continues = now->k > 0,
-                          .ahead = &ahead};
-        multiply(plan, &strip, scratch);
-
-        if (!is_last(plan, now)) continue;
+        if (!is_last(plan, now) || skips_sink(plan, now)) continue;
         const ef_region result = result_of(now, &group);
         if (blocks->exchanged)
             deliver_transposed(loop, &result, sums);
@@ -204,7 +250,10 @@ static void loop_work(const void *context, ef_worker *worker) {
             wanted.row += in_place;
             wanted.rows -= in_place;
             if (wanted.rows > 0 && !is_same(wanted, packed)) {
-                pack(&plan->loop->b, &wanted, worker->scratch);
+                if (plan->blocks->method == EF_QUADS)
+                    ef_pack_quads(&plan->loop->b, &wanted, worker->scratch);
+                else
+                    pack(&plan->loop->b, &wanted, worker->scratch);
                 packed = wanted;
             }
             run_stage(plan, &now, &next, worker->scratch);
@@ -225,7 +274,8 @@ static bool is_worth_prefetching_b(const ef_loop *loop) {
 void ef_run_loop(ef_call *call, const ef_loop *loop, const ef_blocking *blocking) {
     static const char *const names[] = {[EF_PACKED] = "product_packed_" EF_ISA_NAME,
                                         [EF_STREAMED] = "product_streamed_" EF_ISA_NAME,
-                                        [EF_DOTTED] = "product_dotted_" EF_ISA_NAME};
+                                        [EF_DOTTED] = "product_dotted_" EF_ISA_NAME,
+                                        [EF_QUADS] = "product_quads_" EF_ISA_NAME};
     ef_name_kernel(call, names[blocking->method]);
     ef_loop exchanged;
     if (blocking->exchanged) {
@@ -244,7 +294,9 @@ void ef_run_loop(ef_call *call, const ef_loop *loop, const ef_blocking *blocking
         const schedule plan = {.loop = loop,
                                .blocks = blocking,
                                .grid = ef_share_loop(loop, blocking, team.threads),
-                               .prefetches = cycles > SMALL_CYCLES && blocking->method != EF_DOTTED,
+                               .prefetches = cycles > SMALL_CYCLES &&
+                                             blocking->method != EF_DOTTED &&
+                                             blocking->method != EF_QUADS,
                                .prefetches_b = is_worth_prefetching_b(loop)};
         ef_run_team(call, team, ef_count_regions(&plan.grid), loop_work, &plan);
     }

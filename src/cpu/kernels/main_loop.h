@@ -19,6 +19,7 @@ typedef enum ef_method {
     EF_PACKED,   /* copied to f32 panels */
     EF_STREAMED, /* in place, if it is dense along the result's columns */
     EF_DOTTED,   /* in place, if it is dense along the depth */
+    EF_QUADS,    /* copied to f32 quads, if it is narrow and a is dense along the depth */
 } ef_method;
 
 /* Chosen from the shape, the layout and call->block_bytes; never from the thread count. */
@@ -27,6 +28,7 @@ typedef struct ef_blocking {
      * side where it is cheap. The rest of this struct describes the product after the exchange. */
     bool exchanged;
     ef_method method;
+    bool turns_a; /* a's columns are dense, so a group is copied as [depth, group] */
     int64_t rows, columns, depth; /* of the largest region, and of a block */
     int64_t group;                /* rows that are multiplied together */
 
@@ -44,7 +46,8 @@ typedef struct ef_loop {
     ef_sink *sink;
     const void *context;
     const ef_epilogue *touched; /* what the sink will read or write, to prefetch */
-    bool fixed_segments;        /* the sink needs its rows cut at ef_segment_columns exactly */
+    bool sink_only_adds; /* it does just `touched`: adds at most one block, and stores a block */
+    bool fixed_segments; /* the sink needs its rows cut at ef_segment_columns exactly */
 } ef_loop;
 
 static inline int64_t ef_segment_columns(const ef_blocking *blocking) {

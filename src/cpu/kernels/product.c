@@ -111,8 +111,16 @@ static ef_loop loop_of(const ef_product *problem) {
                      .touched = &problem->epilogue};
 }
 
+static bool only_adds(const ef_epilogue *epilogue) {
+    const ef_step *step = epilogue->steps;
+    return epilogue->scale == 1 && ef_is_block(&epilogue->y) &&
+           (epilogue->step_count == 0 || (epilogue->step_count == 1 && step->kind == EF_STEP_ADD &&
+                                          ef_is_block(&step->operand)));
+}
+
 static void multiply(ef_call *call, const ef_product *problem) {
-    const ef_loop loop = loop_of(problem);
+    ef_loop loop = loop_of(problem);
+    loop.sink_only_adds = only_adds(&problem->epilogue);
     const ef_blocking blocking = ef_plan_loop(call, &loop);
     ef_run_loop(call, &loop, &blocking);
 }

@@ -61,14 +61,12 @@ EF_INLINE ef_vector ef_join(bool maximum, ef_vector a, ef_vector b) {
  * bits. */
 EF_INLINE void ef_reduce_each(bool maximum, const ef_vector *vectors, int64_t count,
                               float *results) {
-    static const uint32_t lanes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     if (count < EF_LANES) {
-        const ef_bits numbers = (ef_bits)ef_load(lanes, EF_F32);
         ef_store(results, EF_F32, ef_zero());
         for (int64_t i = 0; i < count; i++) {
             ef_vector x = vectors[i];
             EF_UNROLL for (uint32_t half = EF_LANES / 2; half > 0; half /= 2) {
-                x = ef_join(maximum, x, ef_shuffle(x, numbers ^ half));
+                x = ef_join(maximum, x, ef_shuffle(x, ef_lane_indices() ^ half));
             }
             results[i] = x[0];
         }

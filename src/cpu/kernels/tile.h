@@ -1,11 +1,10 @@
-/* The innermost loops of a product: tiles of sums that live in registers. */
+/* The innermost loops of a product: tiles of outer products that live in registers. */
 #ifndef EF_CPU_KERNELS_TILE_H
 #define EF_CPU_KERNELS_TILE_H
 
 #include "cpu/kernels/lookahead.h"
 
 #define ef_multiply_tiles EF_ISA(ef_multiply_tiles)
-#define ef_multiply_dots EF_ISA(ef_multiply_dots)
 
 enum { EF_TILE_COLUMNS = EF_TILE_VECTORS * EF_LANES };
 
@@ -14,19 +13,18 @@ enum { EF_TILE_COLUMNS = EF_TILE_VECTORS * EF_LANES };
  * blocks, not with their product. */
 typedef struct ef_strip {
     int64_t rows, columns, depth;
-    ef_floats a, sums; /* `sums` is padded */
+    ef_floats a, sums;         /* `sums` is padded */
+    bool a_is_transposed;      /* then it is [depth, rows] */
+    ef_floats addend, results; /* optional and padded: a last term, and where to store instead */
     const char *b;
     ef_dtype b_dtype;
     int64_t b_stride; /* in bytes */
     bool continues;
-    ef_lookahead *ahead; /* fetched during tiles, but not during dots */
+    ef_lookahead *ahead;
 } ef_strip;
 
-/* As outer products. b is panels [depth, EF_TILE_COLUMNS] with rows b_stride apart, and
- * starts panel_stride bytes apart. A last, narrower panel must be f32 and padded. */
+/* b is panels [depth, EF_TILE_COLUMNS] with rows b_stride apart, and starts panel_stride bytes
+ * apart. A last, narrower panel must be f32 and padded. */
 void ef_multiply_tiles(const ef_strip *strip, int64_t panel_stride);
-
-/* As dot products. b is [columns, depth], with rows b_stride apart. */
-void ef_multiply_dots(const ef_strip *strip, bool prefetches_b);
 
 #endif

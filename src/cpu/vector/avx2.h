@@ -7,7 +7,7 @@
 #define EF_ISA(name) name##_avx2
 #define EF_ISA_NAME "avx2"
 
-enum { EF_LANES = 8, EF_TILE_ROWS = 6, EF_TILE_VECTORS = 2, EF_DOT_ROWS = 4, EF_DOT_COLUMNS = 3 };
+enum { EF_LANES = 8, EF_TILE_ROWS = 6, EF_TILE_VECTORS = 2, EF_DOT_VECTORS = 12 };
 
 typedef float ef_vector __attribute__((vector_size(32)));
 typedef uint32_t ef_bits __attribute__((vector_size(32)));
@@ -109,6 +109,17 @@ EF_INLINE float ef_lane_maximum(ef_vector x) {
     x = ef_greater(x, _mm256_permute2f128_ps(x, x, 1));
     x = ef_greater(x, _mm256_permute_ps(x, 0x4E));
     return _mm256_cvtss_f32(ef_greater(x, _mm256_permute_ps(x, 0xB1)));
+}
+
+EF_INLINE ef_vector ef_repeat_quad(const void *data, ef_dtype dtype) {
+    if (dtype == EF_F32) return _mm256_broadcast_ps(data);
+    return ef_widen(_mm_broadcastq_epi64(_mm_loadl_epi64(data)), dtype);
+}
+
+EF_INLINE ef_vector ef_sum_quads(const ef_vector x[EF_QUAD]) {
+    const ef_vector low = _mm256_unpacklo_ps(x[0], x[1]) + _mm256_unpackhi_ps(x[0], x[1]);
+    const ef_vector high = _mm256_unpacklo_ps(x[2], x[3]) + _mm256_unpackhi_ps(x[2], x[3]);
+    return _mm256_shuffle_ps(low, high, 0x44) + _mm256_shuffle_ps(low, high, 0xEE);
 }
 
 EF_INLINE ef_vector ef_shuffle(ef_vector x, ef_bits indices) {

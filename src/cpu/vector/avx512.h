@@ -7,7 +7,7 @@
 #define EF_ISA(name) name##_avx512
 #define EF_ISA_NAME "avx512"
 
-enum { EF_LANES = 16, EF_TILE_ROWS = 6, EF_TILE_VECTORS = 4, EF_DOT_ROWS = 4, EF_DOT_COLUMNS = 6 };
+enum { EF_LANES = 16, EF_TILE_ROWS = 6, EF_TILE_VECTORS = 4, EF_DOT_VECTORS = 24 };
 
 typedef float ef_vector __attribute__((vector_size(64)));
 typedef uint32_t ef_bits __attribute__((vector_size(64)));
@@ -79,6 +79,20 @@ EF_INLINE void ef_drain(void) { _mm_sfence(); }
 
 EF_INLINE float ef_lane_sum(ef_vector x) { return _mm512_reduce_add_ps(x); }
 EF_INLINE float ef_lane_maximum(ef_vector x) { return _mm512_reduce_max_ps(x); }
+
+EF_INLINE ef_vector ef_repeat_quad(const void *data, ef_dtype dtype) {
+    if (dtype == EF_F32) return _mm512_broadcast_f32x4(_mm_loadu_ps(data));
+    const __m128i halves = _mm_loadl_epi64(data);
+    if (dtype == EF_F16) return _mm512_cvtph_ps(_mm256_broadcastq_epi64(halves));
+    return (ef_vector)_mm512_unpacklo_epi16(_mm512_setzero_si512(),
+                                            _mm512_broadcastq_epi64(halves));
+}
+
+EF_INLINE ef_vector ef_sum_quads(const ef_vector x[EF_QUAD]) {
+    const ef_vector low = _mm512_unpacklo_ps(x[0], x[1]) + _mm512_unpackhi_ps(x[0], x[1]);
+    const ef_vector high = _mm512_unpacklo_ps(x[2], x[3]) + _mm512_unpackhi_ps(x[2], x[3]);
+    return _mm512_shuffle_ps(low, high, 0x44) + _mm512_shuffle_ps(low, high, 0xEE);
+}
 
 EF_INLINE ef_vector ef_shuffle(ef_vector x, ef_bits indices) {
     return _mm512_permutexvar_ps((__m512i)indices, x);

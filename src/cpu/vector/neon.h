@@ -9,7 +9,7 @@
 
 /* Of the 32 registers, either tile keeps 24 for sums: enough for four pipes with a latency of four.
  * The rest hold one step's operands. */
-enum { EF_LANES = 4, EF_TILE_ROWS = 6, EF_TILE_VECTORS = 4, EF_DOT_ROWS = 4, EF_DOT_COLUMNS = 6 };
+enum { EF_LANES = 4, EF_TILE_ROWS = 6, EF_TILE_VECTORS = 4, EF_DOT_VECTORS = 24 };
 
 typedef float32x4_t ef_vector;
 typedef uint32x4_t ef_bits;
@@ -95,6 +95,14 @@ EF_INLINE void ef_drain(void) {}
 
 EF_INLINE float ef_lane_sum(ef_vector x) { return vaddvq_f32(x); }
 EF_INLINE float ef_lane_maximum(ef_vector x) { return vmaxvq_f32(x); }
+
+EF_INLINE ef_vector ef_repeat_quad(const void *data, ef_dtype dtype) {
+    return ef_load(data, dtype);
+}
+
+EF_INLINE ef_vector ef_sum_quads(const ef_vector x[EF_QUAD]) {
+    return vpaddq_f32(vpaddq_f32(x[0], x[1]), vpaddq_f32(x[2], x[3]));
+}
 
 /* The table lookup counts in bytes. */
 EF_INLINE ef_vector ef_shuffle(ef_vector x, ef_bits indices) {

@@ -14,7 +14,7 @@ enum { EF_LANES = 4 };
 #endif
 
 /* For 16 registers, with room for a product that is not fused with its addition. */
-enum { EF_TILE_ROWS = 6, EF_TILE_VECTORS = 2, EF_DOT_ROWS = 2, EF_DOT_COLUMNS = 4 };
+enum { EF_TILE_ROWS = 6, EF_TILE_VECTORS = 2, EF_DOT_VECTORS = 8 };
 
 typedef float ef_vector __attribute__((vector_size(4 * EF_LANES)));
 typedef uint32_t ef_bits __attribute__((vector_size(4 * EF_LANES)));
@@ -107,6 +107,23 @@ static inline float ef_lane_maximum(ef_vector x) {
     float maximum = x[0];
     for (int i = 1; i < EF_LANES; i++) maximum = x[i] > maximum ? x[i] : maximum;
     return maximum;
+}
+
+EF_INLINE ef_vector ef_repeat_quad(const void *data, ef_dtype dtype) {
+    if ((int)EF_LANES == (int)EF_QUAD) return ef_load(data, dtype);
+    ef_vector x = ef_load_part(data, dtype, EF_QUAD);
+    for (int i = EF_QUAD; i < EF_LANES; i++) x[i] = x[i - EF_QUAD];
+    return x;
+}
+
+static inline ef_vector ef_sum_quads(const ef_vector x[EF_QUAD]) {
+    ef_vector sums = {0};
+    for (int i = 0; i < EF_LANES; i++) {
+        const ef_vector terms = x[i % EF_QUAD];
+        const int first = i - i % EF_QUAD;
+        sums[i] = (terms[first] + terms[first + 2]) + (terms[first + 1] + terms[first + 3]);
+    }
+    return sums;
 }
 
 static inline ef_vector ef_shuffle(ef_vector x, ef_bits indices) {

@@ -5,7 +5,7 @@
  *
  *   EF_ISA(name), EF_ISA_NAME          this copy's name for a symbol, and for people
  *   EF_TILE_ROWS, EF_TILE_VECTORS      the tile of a product that fits the registers
- *   EF_DOT_ROWS, EF_DOT_COLUMNS        the same for a tile of dot products
+ *   EF_DOT_VECTORS                     the sums that fit them in a tile of dot products
  *   ef_splat, ef_fma                   a * b + c is rounded once where the hardware can
  *   ef_lesser, ef_greater              the second argument, if either is NaN
  *   ef_less, ef_choose, ef_first_lanes masks; a comparison with NaN is false
@@ -16,6 +16,8 @@
  *                                      other threads see such stores only after a drain
  *   ef_load_part, ef_store_part        the first 0 < count < EF_LANES elements; other lanes load 0
  *   ef_lane_sum, ef_lane_maximum       in a fixed order
+ *   ef_repeat_quad                     loads EF_QUAD elements into every quad of lanes
+ *   ef_sum_quads                       lane i of each quad is the sum of that quad of x[i]
  *   ef_shuffle                         lane i is x[indices[i] % EF_LANES]
  *   ef_transpose_square                a square of EF_LANES vectors, in place
  *
@@ -38,6 +40,8 @@
 #define EF_UNROLL _Pragma("GCC unroll 16")
 #endif
 
+enum { EF_QUAD = 4 }; /* the lanes of 128 bits */
+
 #if defined(EF_ISA_AVX512)
 #include "cpu/vector/avx512.h"
 #elif defined(EF_ISA_AVX2)
@@ -50,6 +54,11 @@
 
 EF_INLINE ef_vector ef_zero(void) { return ef_splat(0); }
 EF_INLINE ef_vector ef_abs(ef_vector x) { return (ef_vector)((ef_bits)x & 0x7FFFFFFF); }
+
+EF_INLINE ef_bits ef_lane_indices(void) {
+    static const uint32_t indices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (ef_bits)ef_load(indices, EF_F32);
+}
 
 /* The vector at the start of `count` remaining elements, which may be fewer than a whole one. */
 EF_INLINE ef_vector ef_load_up_to(const void *data, ef_dtype dtype, int64_t count) {
