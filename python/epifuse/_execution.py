@@ -40,9 +40,7 @@ class Runtime(NamedTuple):
 
     stream: int | None = None  # None: ask the first CUDA array
     allocate: Callable[[Any, int], object] | None = None  # (first array, bytes) -> a buffer
-    is_torch: bool = False  # use its threads; none of its tensors is read-only
-    deterministic: bool = False
-    allow_tf32: bool = False
+    is_torch: bool = False  # follow its threads and switches; none of its tensors is read-only
 
 
 current = Options()

@@ -1,6 +1,8 @@
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from ._execution import Options, Path, Runtime
+
+_Tensor = TypeVar("_Tensor")
 
 class Operator(Protocol):
     """The keywords are the fields of its C argument struct; None leaves one at its default.
@@ -39,3 +41,14 @@ version: str
 
 def describe_device(cuda_ordinal: int | None, /) -> tuple[str, str, int, Path, str]: ...
 def find_torch_threads() -> bool: ...
+
+# For PyTorch. The first must be called before the others; see torch/_eager.py.
+def use_torch(hooks: tuple[object, ...], /) -> None: ...
+def find_route(tensors: tuple[object, ...], /) -> int:
+    """0 if a call may go straight to its kernel, 1 if only autograd must see it, and else 2."""
+
+def new_dense(like: _Tensor, shape: tuple[int, ...], dtype: object, /) -> _Tensor:
+    """like.new_empty(shape, dtype=dtype)"""
+
+def new_like(like: _Tensor, dtype: object, /) -> _Tensor:
+    """torch.empty_like(like, dtype=dtype)"""

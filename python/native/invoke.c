@@ -1,7 +1,7 @@
 #include "invoke.h"
 
 #include "tensors.h"
-#include "torch_threads.h"
+#include "torch_eager.h"
 
 typedef struct invocation {
     const ef_py_operator *entry;
@@ -13,6 +13,7 @@ typedef struct invocation {
     PyObject *workspace;   /* owned */
     PyObject *saved;       /* owned */
     char *wants_saved;     /* the field in `args` for a saved buffer of the call's making */
+    bool is_torch;
     ef_py_borrowed borrowed;
     char nearby[1 << 13]; /* the workspace of a small call on the CPU */
 } invocation;
@@ -148,6 +149,7 @@ static bool set_fields(invocation *call, PyObject *indices, PyObject *names,
                        PyObject *const *values) {
     const Py_ssize_t count = names ? PyTuple_Size(names) : 0;
     for (Py_ssize_t i = 0; i < count; i++) {
+        if (values[i] == Py_None) continue;
         PyObject *name = PyTuple_GetItem(names, i);
         PyObject *index = PyDict_GetItem(indices, name);
         if (!index) {
@@ -155,14 +157,14 @@ static bool set_fields(invocation *call, PyObject *indices, PyObject *names,
             return false;
         }
         const ef_py_field *field = &call->entry->fields[PyLong_AsLong(index)];
-        if (values[i] != Py_None && !set_field(call, field, values[i])) return false;
+        if (!set_field(call, field, values[i])) return false;
     }
     return true;
 }
 
 /* The places in the tuples of _execution.py. */
 enum { THREADS, MAX_WORKSPACE, FORCE_GENERAL, DETERMINISTIC, ALLOW_TF32, OBSERVE, OPTIONS };
-enum { STREAM, ALLOCATE, IS_TORCH, ALSO_DETERMINISTIC, ALSO_TF32, RUNTIME };
+enum { STREAM, ALLOCATE, IS_TORCH, RUNTIME };
 
 static bool is_set(PyObject *tuple, int place) {
     return PyObject_IsTrue(PyTuple_GetItem(tuple, place)) > 0;
@@ -173,16 +175,15 @@ static bool set_execution(invocation *call, PyObject *options, PyObject *runtime
         .size = sizeof call->exec,
         .max_workspace = PyLong_AsSize_t(PyTuple_GetItem(options, MAX_WORKSPACE)),
         .threads = (int32_t)PyLong_AsLong(PyTuple_GetItem(options, THREADS)),
-        .deterministic = is_set(options, DETERMINISTIC) || is_set(runtime, ALSO_DETERMINISTIC),
-        .allow_tf32 = is_set(options, ALLOW_TF32) || is_set(runtime, ALSO_TF32),
+        .deterministic = is_set(options, DETERMINISTIC),
+        .allow_tf32 = is_set(options, ALLOW_TF32),
         .force_general = is_set(options, FORCE_GENERAL),
     };
     call->observe = PyTuple_GetItem(options, OBSERVE);
     call->allocate = PyTuple_GetItem(runtime, ALLOCATE);
-    const bool is_torch = is_set(runtime, IS_TORCH);
-    if (is_torch) ef_py_use_torch_threads(&call->exec);
+    call->is_torch = is_set(runtime, IS_TORCH);
     return ef_py_begin_borrowing(&call->borrowed, call->entry->name,
-                                 PyTuple_GetItem(runtime, STREAM), is_torch);
+                                 PyTuple_GetItem(runtime, STREAM), call->is_torch);
 }
 
 /* ---- Running --------------------------------------------------------------------------------- */
@@ -238,6 +239,9 @@ enum { LITTLE_WORKSPACE = 1 << 16 };
 static size_t last_workspace[EF_PY_OPERATORS]; /* guarded by the GIL */
 
 static bool plan_and_run(invocation *call) {
+    if (call->is_torch && call->borrowed.count > 0 &&
+        !ef_py_follow_torch(&call->exec, &call->borrowed.tensors[0]))
+        return false;
     if (call->allocate == Py_None && call->observe == Py_None) return run(call, NULL);
 
     size_t *last = &last_workspace[call->entry - ef_py_operators];

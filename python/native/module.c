@@ -1,6 +1,7 @@
 /* epifuse._native: a function for each row of the operator table, and a few questions. */
 #include "invoke.h"
 #include "tensors.h"
+#include "torch_eager.h"
 #include "torch_threads.h"
 
 static PyObject *describe_device(PyObject *module, PyObject *argument) {
@@ -45,6 +46,10 @@ PyMODINIT_FUNC PyInit__native(void) {
     static PyMethodDef functions[] = {
         {"describe_device", describe_device, METH_O, NULL},
         {"find_torch_threads", find_torch_threads, METH_NOARGS, NULL},
+        {"use_torch", ef_py_use_torch, METH_O, NULL},
+        {"find_route", ef_py_find_route, METH_O, NULL},
+        {"new_dense", (PyCFunction)(void (*)(void))ef_py_new_dense, METH_FASTCALL, NULL},
+        {"new_like", (PyCFunction)(void (*)(void))ef_py_new_like, METH_FASTCALL, NULL},
         {0},
     };
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "epifuse._native",

@@ -47,8 +47,8 @@ typedef struct exported {
     uint64_t flags;
 } exported;
 
-static const DLPackExchangeAPI *find_exchange(PyObject *array) {
-    PyObject *capsule = PyObject_GetAttr((PyObject *)Py_TYPE(array), exchange_attribute);
+const DLPackExchangeAPI *ef_py_find_exchange(PyObject *type) {
+    PyObject *capsule = PyObject_GetAttr(type, exchange_attribute);
     const DLPackExchangeAPIHeader *header =
         capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
     Py_XDECREF(capsule); /* the table lives as long as the process */
@@ -140,7 +140,7 @@ static bool export_array(ef_py_borrowed *borrowed, const char *name, PyObject *a
 
     if (Py_TYPE(array) != borrowed->known_type) {
         borrowed->known_type = Py_TYPE(array);
-        borrowed->known_exchange = find_exchange(array);
+        borrowed->known_exchange = ef_py_find_exchange((PyObject *)Py_TYPE(array));
         borrowed->known_device = -1;
     }
     const DLPackExchangeAPI *exchange = borrowed->known_exchange;

@@ -35,6 +35,9 @@ typedef struct ef_py_borrowed {
 /* Once, on import. Like all that follow, it sets a Python exception if it fails. */
 bool ef_py_prepare_tensors(void);
 
+/* The table of an array type's C functions, or null, without an exception, if it has none. */
+const DLPackExchangeAPI *ef_py_find_exchange(PyObject *type);
+
 /* `stream` is an int, or None. */
 bool ef_py_begin_borrowing(ef_py_borrowed *borrowed, const char *operator_name, PyObject *stream,
                            bool all_writable);

@@ -8,15 +8,9 @@ from torch import Tensor
 
 from .. import _execution, _native
 from .._arguments import attention_shape
+from ._eager import RUNTIME, new_dense, new_like
 from ._gradients import Backward, matching_layout, row_major_layout
-from ._operators import (
-    Operator,
-    needs_gradient,
-    product_operands,
-    require_tensor,
-    runtime,
-    statistics_dtype,
-)
+from ._operators import Operator, product_operands, require_tensor, statistics_dtype
 
 _INPUTS = (
     *("q", "k", "v", "bias", "mask", "sinks"),
@@ -38,23 +32,25 @@ Outputs = tuple[Tensor, Tensor | None, Tensor | None]
 
 
 def _new_statistics(y: Tensor) -> tuple[Tensor, Tensor]:
-    lse = y.new_empty(y.shape[:-1], dtype=statistics_dtype(y.dtype))
-    return lse, torch.empty_like(lse)
+    *rows, _ = y.shape
+    lse = new_dense(y, tuple(rows), statistics_dtype(y.dtype))
+    return lse, new_like(lse, lse.dtype)
 
 
 def _outputs(q: Tensor, v: Tensor, keep_lse: bool) -> Outputs:
     """If q is a view of [B, S, H, D], so is y: joining its heads then needs no copy."""
     shape = _, heads, queries, size = attention_shape(q.shape, v.shape)
-    if 0 < q.stride(1) < q.stride(2):
+    strides = q.stride()
+    if 0 < strides[1] < strides[2]:
         y = q.new_empty_strided(shape, (queries * heads * size, size, heads * size, 1))
     else:
-        y = q.new_empty(*shape)
+        y = new_dense(q, shape, q.dtype)
     return (y, *_new_statistics(y)) if keep_lse else (y, None, None)
 
 
 def _kernel(*values: Any) -> Outputs:
     outputs = _outputs(values[0], values[2], keep_lse=values[-2])
-    _native.attention(_execution.current, runtime(values[0]), _FIELDS, *values[:-2], *outputs)
+    _native.attention(_execution.current, RUNTIME, _FIELDS, *values[:-2], *outputs)
     return outputs
 
 
@@ -103,7 +99,7 @@ def _gradients(ctx: Any, dy: Tensor | None, dlse: Tensor | None, _: object) -> t
         return (None,) * len(ctx.needs_input_grad)
     *inputs, y, lse, remainder = ctx.saved_tensors
     if lse is None:  # the forward call did not expect a backward one
-        _, lse, remainder = _attention(tuple(inputs), (*ctx.settings, True, False), recorded=False)
+        _, lse, remainder = _attention(tuple(inputs), (*ctx.settings, True, False))
     dq, dk, dv, dbias, dsinks = _backward(
         upstream, (*inputs, y, lse, remainder, dy, dlse), ctx.layouts, ctx.settings
     )
@@ -150,17 +146,18 @@ def attention(
         contiguous_dq_dk: Lay out the gradients of q and k as [B, H, S, D], whatever their own
             order of axes. The backward pass of an eager RoPE is faster on those.
     """
-    for name, tensor in ("q", q), ("k", k), ("v", v):
-        require_tensor("attention", name, tensor)
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        for name, tensor in ("q", q), ("k", k), ("v", v):
+            require_tensor("attention", name, tensor)
     q, k, v = product_operands("attention", q, k, v)
     if dropout_p and dropout_state is None:
         dropout_state = torch.randint(2**63 - 1, (2,), device=q.device)
     tensors = (q, k, v, bias, mask, sinks, query_starts, key_starts, key_lengths, dropout_state)
-    recorded = needs_gradient(tensors)
+    call, recorded = _attention.route(tensors)
     settings = (scale, softcap, causal_offset, window, dropout_p, max_queries, max_keys)
     keep_lse = return_lse or return_remainder or recorded
     switches = (bottom_right, keep_lse, contiguous_dq_dk)
-    y, lse, remainder = _attention(tensors, (*settings, *switches), recorded)
+    y, lse, remainder = call(*tensors, *settings, *switches)
     if return_remainder:
         return y, lse, remainder
     return (y, lse) if return_lse else y
@@ -177,7 +174,7 @@ def _merge_kernel(
     y, lse, remainder = _merge_fake(part_y)
     _native.merge_attention(
         _execution.current,
-        runtime(part_y),
+        RUNTIME,
         part_y=part_y,
         part_lse=part_lse,
         part_lse_remainder=part_lse_remainder,
@@ -245,5 +242,5 @@ def merge_attention(
         _stacked(lses),
         None if lse_remainders is None else _stacked(lse_remainders),
     )
-    y, lse, remainder = _merge(tensors, (), needs_gradient(tensors))
+    y, lse, remainder = _merge(tensors, ())
     return (y, lse, remainder) if return_remainder else (y, lse)

@@ -9,6 +9,7 @@ from torch.nn._reduction import legacy_get_string
 
 from .. import _execution, _native
 from .._arguments import check_labels, checked_axis, without_axis
+from ._eager import RUNTIME
 from ._gradients import Backward, matching_layout
 from ._loss import (
     FORMULA_SCHEMA,
@@ -20,15 +21,7 @@ from ._loss import (
     mark_empty_mean,
     refuse_gradients,
 )
-from ._operators import (
-    Operator,
-    needs_gradient,
-    new_per_row,
-    require_tensor,
-    rounded,
-    runtime,
-    statistics_dtype,
-)
+from ._operators import Operator, new_per_row, require_tensor, rounded, statistics_dtype
 from ._softmax import log_softmax
 
 _INPUTS = ("logits", "target", "class_weights", "divisor")
@@ -62,7 +55,7 @@ def _kernel(
     ignore_index, reduction = formula[:2]
     outputs = _outputs(logits, axis, reduction, keep_lse)
     values = (logits, target, class_weights, divisor, axis, *outputs, *formula)
-    _native.cross_entropy(_execution.current, runtime(logits), _FIELDS, *values)
+    _native.cross_entropy(_execution.current, RUNTIME, _FIELDS, *values)
     if reduction == "mean" and divisor is None:
         mark_empty_mean(outputs[0], target, class_weights, ignore_index)
     return outputs
@@ -111,7 +104,7 @@ def _differentiate(ctx: Any, dloss: Tensor | None, dlse: Tensor | None, _: Any) 
     *tensors, lse, remainder = ctx.saved_tensors
     if lse is None:  # the forward call did not expect a backward one
         axis, *formula = ctx.settings
-        _, lse, remainder = _forward(tuple(tensors), (axis, False, True, *formula), recorded=False)
+        _, lse, remainder = _forward(tuple(tensors), (axis, False, True, *formula))
     inputs: tuple[Any, ...] = (*tensors, lse, remainder, dloss, dlse)
     layout: Any = _Overwritten(inputs[0]) if ctx.layout and ctx.overwrite_logits else ctx.layout
     return (*_backward(upstream, inputs, (layout,), ctx.settings), *(None,) * 12)
@@ -225,8 +218,8 @@ def cross_entropy(
         refuse_gradients(name, weight, divisor)
         tensors = (input, as_labels(target), weight, divisor)
         overwrite_logits = overwrite_logits and not torch.compiler.is_compiling()
-        recorded = needs_gradient(tensors)
+        call, recorded = _forward.route(tensors)
         settings = (axis, overwrite_logits, return_lse or recorded, *formula)
-        loss, lse, _ = _forward(tensors, settings, recorded)
+        loss, lse, _ = call(*tensors, *settings)
     loss = rounded(loss, out_dtype or loss_dtype(input, target))
     return (loss, lse) if return_lse else loss

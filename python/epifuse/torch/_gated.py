@@ -8,16 +8,9 @@ from torch import Tensor
 
 from .. import _execution, _native
 from .._arguments import Activation, layer_shape, one_row
+from ._eager import RUNTIME, new_dense, new_like
 from ._gradients import Backward, matching_layout, row_major_layout
-from ._operators import (
-    Operator,
-    Tensors,
-    check_inner_extents,
-    needs_gradient,
-    new_dense,
-    product_operands,
-    runtime,
-)
+from ._operators import Operator, Tensors, check_inner_extents, product_operands
 
 
 class _Layer:
@@ -58,13 +51,12 @@ class _Layer:
         y = new_dense(x, layer_shape(self._name, x.shape, weights[-1].shape), dtype)
         if not keep:
             return y, None, None
-        gate = x.new_empty(layer_shape(self._name, x.shape, weights[0].shape))
-        return y, gate, torch.empty_like(gate)
+        gate = new_dense(x, layer_shape(self._name, x.shape, weights[0].shape), x.dtype)
+        return y, gate, new_like(gate, x.dtype)
 
     def _kernel(self, *inputs: Any) -> tuple[Tensor | None, ...]:
         y, gate, value = self._outputs(inputs)
-        lent = runtime(inputs[0])
-        self._native(_execution.current, lent, self._names, *inputs[:-2], y, gate, value)
+        self._native(_execution.current, RUNTIME, self._names, *inputs[:-2], y, gate, value)
         return y, gate, value
 
     def _fake(self, *inputs: Any) -> tuple[Tensor | None, ...]:
@@ -101,9 +93,9 @@ class _Layer:
         x, *operands = product_operands(self._name, x, *weights)
         vector = x.dim() == 1
         tensors = (one_row(x) if vector else x, *operands, *biases)
-        recorded = needs_gradient(tensors)
+        call, recorded = self._forward.route(tensors)
         settings = (activation, dtype or x.dtype, recorded and not recompute)
-        y: Tensor = self._forward(tensors, settings, recorded)[0]
+        y: Tensor = call(*tensors, *settings)[0]
         return y.squeeze(0) if vector else y
 
 

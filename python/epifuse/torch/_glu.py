@@ -7,8 +7,9 @@ from torch import Tensor
 
 from .. import _execution, _native
 from .._arguments import Activation, broadcast_shape, checked_axis, half_extent
+from ._eager import RUNTIME, new_like
 from ._gradients import Backward, matching_layout
-from ._operators import Operator, needs_gradient, require_tensor, runtime
+from ._operators import Operator, require_tensor
 
 
 def _output(gate: Tensor, value: Tensor, activation: str | None, dtype: torch.dtype) -> Tensor:
@@ -16,13 +17,13 @@ def _output(gate: Tensor, value: Tensor, activation: str | None, dtype: torch.dt
     shape = value.shape if gate.shape == value.shape else broadcast_shape(gate.shape, value.shape)
     for operand in value, gate:
         if operand.shape == shape:
-            return torch.empty_like(operand, dtype=dtype)
+            return new_like(operand, dtype)
     return value.new_empty(shape, dtype=dtype)
 
 
 def _kernel(gate: Tensor, value: Tensor, activation: str | None, dtype: torch.dtype) -> Tensor:
     y = _output(gate, value, activation, dtype)
-    _native.glu(_execution.current, runtime(y), gate=gate, value=value, y=y, activation=activation)
+    _native.glu(_execution.current, RUNTIME, gate=gate, value=value, y=y, activation=activation)
     return y
 
 
@@ -120,7 +121,7 @@ def gated(
         elif gate.dim():
             out_dtype = gate.dtype
     tensors = (gate, value)
-    y: Tensor = _gated(tensors, (activation, out_dtype), needs_gradient(tensors))
+    y: Tensor = _gated(tensors, (activation, out_dtype))
     return y
 
 
@@ -138,5 +139,5 @@ def glu(
     """
     require_tensor("glu", "input", input)
     settings = (checked_axis("glu", dim, input.shape), activation, out_dtype or input.dtype)
-    y: Tensor = _glu((input,), settings, needs_gradient((input,)))
+    y: Tensor = _glu((input,), settings)
     return y

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from .. import _execution, _native
-from ._operators import Operator, runtime
+from ._eager import RUNTIME
+from ._operators import Operator
 
 
 class Layout(NamedTuple):
@@ -73,11 +74,10 @@ class Backward:
         fields = (*inputs, *gradients, *settings)
 
         def kernel(*values: Any) -> None:
-            lent = runtime(next(value for value in values if value is not None))
             if adapter is None:
-                native(_execution.current, lent, fields, *values)
+                native(_execution.current, RUNTIME, fields, *values)
             else:
-                adapter(_execution.current, lent, **dict(zip(fields, values, strict=True)))
+                adapter(_execution.current, RUNTIME, **dict(zip(fields, values, strict=True)))
 
         parameters = [
             *(f"Tensor? {field}" for field in inputs),
@@ -100,9 +100,9 @@ class Backward:
         if not any(layouts):
             return gradients
         if not torch.is_grad_enabled():
-            self._operator((*inputs, *gradients), settings, recorded=False)
+            self._operator((*inputs, *gradients), settings)
             return gradients
         with torch.no_grad():  # create_graph=True
-            self._operator((*inputs, *gradients), settings, recorded=False)
+            self._operator((*inputs, *gradients), settings)
         tie: Any = _Undifferentiable.apply
         return [None if each is None else tie(self._name, each, *inputs) for each in gradients]

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .. import _execution, _native
+from ._eager import RUNTIME
 from ._gradients import Backward, matching_layout, row_major_layout
 from ._loss import FORMULA_SCHEMA, FORMULA_TYPES, Formula, mark_empty_mean
-from ._operators import Operator, check_inner_extents, runtime, statistics_dtype, unknown_size
+from ._operators import Operator, check_inner_extents, statistics_dtype, unknown_size
 
 NAME = "linear_cross_entropy"
 INPUTS = ("x", "weight", "bias", "target", "class_weights", "divisor")
@@ -69,7 +70,7 @@ def _kernel(*inputs: Any) -> tuple[Tensor | None, ...]:
     saved = x.new_empty(room, dtype=torch.uint8) if save and room is not None else None
     buffer = True if save and room is None else _if_usable(saved)  # True has the call make one
     values = (*inputs[:12], *outputs, buffer is not None, buffer)
-    made = _native.linear_cross_entropy(options, runtime(x), _FIELDS, *values)
+    made = _native.linear_cross_entropy(options, RUNTIME, _FIELDS, *values)
     if reduction == "mean" and divisor is None:
         mark_empty_mean(outputs[0], target, class_weights, ignore_index)
     if save and saved is None:
@@ -137,7 +138,7 @@ def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, .
     *tensors, lse, remainder, entropy, saved = ctx.saved_tensors
     if lse is None:  # the forward call did not expect a backward one
         settings = (*ctx.settings[:7], False, False, True, None, False)
-        lse, remainder = whole_head(tuple(tensors), settings, recorded=False)[1:3]
+        lse, remainder = whole_head(tuple(tensors), settings)[1:3]
     inputs: tuple[Any, ...] = (*tensors, lse, remainder, entropy, saved, dloss, dlse, dentropy)
     return (*head_backward(inputs[0], inputs, ctx.layouts, ctx.settings), *(None,) * 15)
 

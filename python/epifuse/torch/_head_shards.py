@@ -17,10 +17,11 @@ from torch import Tensor, distributed
 
 from .. import _execution, _native
 from ._attention import merge_attention
+from ._eager import RUNTIME
 from ._gradients import matching_layout, row_major_layout
 from ._head import INPUTS, NAME, head_backward, new_outputs
 from ._loss import FORMULA_SCHEMA, Formula
-from ._operators import Operator, check_inner_extents, runtime, statistics_dtype
+from ._operators import Operator, check_inner_extents, statistics_dtype
 
 
 def _sum_over(group: str, tensor: Tensor) -> Any:
@@ -123,7 +124,7 @@ def _statistics_kernel(*inputs: Any) -> Tensor:
     statistics = _new_statistics(inputs[0], names)
     _native.linear_cross_entropy(
         _execution.with_workspace_limit(NAME, settings.max_workspace),
-        runtime(inputs[0]),
+        RUNTIME,
         **dict(zip(INPUTS, inputs, strict=False)),
         **_rows(statistics, names),
         **settings.formula._asdict(),
@@ -259,7 +260,6 @@ def sharded_head(
     name: str,
     tensors: tuple[Any, ...],
     settings: tuple[object, ...],
-    recorded: bool,
     shard: VocabularyShard,
 ) -> Any:
     """What the whole head's operator gives, but for the saved buffer."""
@@ -272,9 +272,9 @@ def sharded_head(
         )
     settings = (*settings, shard.start, shard.classes)
     detached = tuple(None if tensor is None else tensor.detach() for tensor in tensors)
-    own = _statistics(detached, settings, recorded=False)
+    own = _statistics(detached, settings)
     # A sum of integers among zeros is an all-gather, which gloo's own cannot do on CUDA tensors.
     among_zeros = torch.nn.functional.pad(own[None], (0, 0, 0, 0, *shard._other_ranks))
     statistics = _sum_over(shard._group, among_zeros)
     dx_group = shard._group if shard._sum_input_gradient else None
-    return _merge((*tensors, statistics), (*settings, dx_group), recorded)
+    return _merge((*tensors, statistics), (*settings, dx_group))

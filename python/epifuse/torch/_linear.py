@@ -8,23 +8,16 @@ from torch import Tensor
 
 from .. import _execution, _native
 from .._arguments import Activation, Combine, epilogue_operands, one_row, product_shape
+from ._eager import RUNTIME, new_dense, new_like
 from ._gradients import Backward, matching_layout, row_major_layout
-from ._operators import (
-    Operator,
-    Tensors,
-    check_inner_extents,
-    needs_gradient,
-    new_dense,
-    product_operands,
-    runtime,
-)
+from ._operators import Operator, Tensors, check_inner_extents, product_operands
 
 
 def _outputs(
     x: Tensor, weight: Tensor, dtype: torch.dtype, keep_z: bool
 ) -> tuple[Tensor, Tensor | None]:
     y = new_dense(x, product_shape("linear", x.shape, weight.shape), dtype)
-    return y, torch.empty_like(y) if keep_z else None
+    return y, new_like(y, dtype) if keep_z else None
 
 
 def _kernel(
@@ -44,7 +37,7 @@ def _kernel(
     y, z = _outputs(x, weight, dtype, keep_z)
     _native.linear(
         _execution.current,
-        runtime(x),
+        RUNTIME,
         x=x,
         weight=weight,
         bias=bias,
@@ -186,8 +179,8 @@ def linear(
         x, bias, d0, d1 = map(one_row, (x, bias, d0, d1))
 
     tensors = (x, weight, bias, d0, d1)
-    formula = (scale, activation, d0_combine, d1_combine, final_activation)
-    recorded = needs_gradient(tensors)
-    keep_z = recorded and _backward_needs_z(tensors, *formula[1:])
-    y: Tensor = _forward(tensors, (*formula, out_dtype, keep_z), recorded)[0]
+    formula = (activation, d0_combine, d1_combine, final_activation)
+    call, recorded = _forward.route(tensors)
+    keep_z = recorded and _backward_needs_z(tensors, *formula)
+    y: Tensor = call(*tensors, scale, *formula, out_dtype, keep_z)[0]
     return y.squeeze(-2) if vector else y

@@ -12,7 +12,7 @@ from ._head import NAME, room_to_save, whole_head
 from ._head_shards import VocabularyShard, sharded_head
 from ._linear import linear
 from ._loss import Formula, as_divisor, as_labels, loss_dtype, refuse_gradients
-from ._operators import needs_gradient, product_operands, require_tensor, rounded, statistics_dtype
+from ._operators import product_operands, require_tensor, rounded, statistics_dtype
 
 
 def _fused(
@@ -33,13 +33,13 @@ def _fused(
     if len(tokens) != 1:
         x, target = x.reshape(target.numel(), x.shape[-1]), target.flatten()
     tensors = (x, weight, bias, as_labels(target), class_weights, divisor)
-    recorded = needs_gradient(tensors)
     settings = (*formula, max_workspace, entropy, prediction)
     if shard is None:
+        call, recorded = whole_head.route(tensors)
         room = room_to_save(x, weight, max_workspace) if recorded else None
-        outputs = whole_head(tensors, (*settings, lse or recorded, room, recorded), recorded)
+        outputs = call(*tensors, *settings, lse or recorded, room, recorded)
     else:
-        outputs = sharded_head(name, tensors, settings, recorded, shard)
+        outputs = sharded_head(name, tensors, settings, shard)
     results = [outputs[0], outputs[1], outputs[3], outputs[4]]
     if len(tokens) == 1:
         return results

@@ -7,15 +7,9 @@ from torch import Tensor
 
 from .. import _execution, _native
 from .._arguments import is_per_column, one_entry, one_row, product_shape
+from ._eager import RUNTIME, new_dense
 from ._gradients import Backward, matching_layout, row_major_layout
-from ._operators import (
-    Operator,
-    check_inner_extents,
-    needs_gradient,
-    new_dense,
-    product_operands,
-    runtime,
-)
+from ._operators import Operator, check_inner_extents, product_operands
 
 
 def _output(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -35,7 +29,7 @@ def _kernel(
     y = _output(x, weight, dtype)
     _native.linear_exp(
         _execution.current,
-        runtime(x),
+        RUNTIME,
         x=x,
         weight=weight,
         bias=bias,
@@ -117,5 +111,5 @@ def linear_exp(
         lse, lse_remainder = one_entry(lse), one_entry(lse_remainder)
     tensors = (x, weight, bias, lse, lse_remainder)
     settings = (scale, per_column, out_dtype or x.dtype)
-    y: Tensor = _forward(tensors, settings, needs_gradient(tensors))
+    y: Tensor = _forward(tensors, settings)
     return y.squeeze(-2) if vector else y

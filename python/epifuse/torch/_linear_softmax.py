@@ -8,22 +8,15 @@ from torch import Tensor
 
 from .. import _execution, _native
 from .._arguments import one_row, product_shape
+from ._eager import RUNTIME, new_dense, new_like
 from ._gradients import Backward, matching_layout, row_major_layout
-from ._operators import (
-    Operator,
-    check_inner_extents,
-    needs_gradient,
-    new_dense,
-    product_operands,
-    runtime,
-    statistics_dtype,
-)
+from ._operators import Operator, check_inner_extents, product_operands, statistics_dtype
 
 
 def _new_statistics(x: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """The lse of a product of this shape, and its remainder."""
     lse = new_dense(x, shape[:-1], statistics_dtype(x.dtype))
-    return lse, torch.empty_like(lse)
+    return lse, new_like(lse, lse.dtype)
 
 
 def _softmax_outputs(
@@ -47,7 +40,7 @@ def _softmax_kernel(
     y, lse, remainder = _softmax_outputs(x, weight, dtype, keep_lse)
     _native.linear_softmax(
         _execution.current,
-        runtime(x),
+        RUNTIME,
         x=x,
         weight=weight,
         bias=bias,
@@ -73,7 +66,7 @@ def _logsumexp_kernel(
     lse, remainder = _new_statistics(x, product_shape("linear_logsumexp", x.shape, weight.shape))
     _native.linear_softmax(
         _execution.current,
-        runtime(x),
+        RUNTIME,
         x=x,
         weight=weight,
         bias=bias,
@@ -144,7 +137,7 @@ def _gradients(ctx: Any, dy: Tensor | None, dlse: Tensor | None) -> list[Tensor 
     x, weight, bias, y, lse, remainder = ctx.saved_tensors
     scale, log = ctx.settings
     if y is None and lse is None:  # the forward call did not expect a backward one
-        lse, remainder = _logsumexp((x, weight, bias), (scale,), recorded=False)
+        lse, remainder = _logsumexp((x, weight, bias), (scale,))
     if y is not None and dy is None:  # a row of all -inf is NaN in y, but its lse's gradient is 0
         y = y.masked_fill(lse.isneginf()[..., None], -math.inf if log else 0)
     if y is not None:  # with the lse, the product might be recomputed, and the bias was not saved
@@ -240,10 +233,10 @@ def linear_softmax(
     if vector:
         x, bias = one_row(x), one_row(bias)
     tensors = (x, weight, bias)
-    recorded = needs_gradient(tensors)
+    call, recorded = _softmax.route(tensors)
     statistics = 2 if return_remainder else int(return_lse)
     settings = (scale, log, zero_masked_rows, out_dtype or x.dtype, statistics > 0 or recorded)
-    y, *others = _softmax(tensors, settings, recorded)
+    y, *others = call(*tensors, *settings)
     result: Tensor = y.squeeze(-2) if vector else y
     if not statistics:
         return result
@@ -286,7 +279,7 @@ def linear_logsumexp(
         x, bias = one_row(x), one_row(bias)
     tensors = (x, weight, bias)
     lse: Tensor
-    lse, remainder = _logsumexp(tensors, (scale,), needs_gradient(tensors))
+    lse, remainder = _logsumexp(tensors, (scale,))
     if vector:
         lse, remainder = lse.squeeze(-1), remainder.squeeze(-1)
     return (lse, remainder) if return_remainder else lse

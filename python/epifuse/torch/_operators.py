@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch._library.fake_impl import allocate_size
 from torch.autograd import forward_ad
-from torch.nn import Parameter
 
 from .._arguments import without_axis
-from .._execution import Runtime
+from .._native import find_route
+from ._eager import new_dense
 
 _library = torch.library.Library("epifuse", "FRAGMENT")
 
@@ -19,37 +19,7 @@ Tensors = tuple[Tensor | None, ...]
 
 
 _is_compiling = torch.compiler.is_dynamo_compiling  # every other tracer has a mode
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_has_function_mode = torch._C._is_torch_function_mode_enabled
-_has_transform = torch._C._are_functorch_transforms_active
-_is_tracing = torch._C._is_tracing
-_is_deterministic = torch._C._get_deterministic_algorithms
-_is_profiling = torch._C._autograd._profiler_enabled
-
-
-def _is_plain(tensors: Tensors) -> bool:
-    """Whether the dispatcher would do nothing with a call but hand it to autograd and the kernel.
-
-    A round trip through it takes longer than all the rest of a small call, so such calls skip it.
-    """
-    if (
-        _is_compiling()
-        or _dispatch_modes()
-        or _has_function_mode()
-        or _has_transform()
-        or _is_tracing()
-        or _is_profiling()
-    ):
-        return False
-    for tensor in tensors:
-        if tensor is not None and (
-            (type(tensor) is not Tensor and type(tensor) is not Parameter)
-            or tensor.is_meta
-            or tensor.is_neg()  # DLPack would drop the sign
-            or tensor._is_zerotensor()  # it has no data
-        ):
-            return False
-    return True
+_is_any_autocast = torch._C._is_any_autocast_enabled
 
 
 class Operator:
@@ -72,7 +42,7 @@ class Operator:
         self._name = name
         self._registered = getattr(torch.ops.epifuse, name).default
         self._kernel = kernel
-        self._record: Callable[..., Any] = self._registered
+        self._plain_routes = [(kernel, False), (self._registered, True)]
 
     def differentiate(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
         """Takes the two functions of torch.library.register_autograd."""
@@ -87,40 +57,27 @@ class Operator:
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function: Any = type(f"epifuse_{self._name}", (torch.autograd.Function,), methods)
-        self._record = function.apply
+        # Function.apply itself only sees to functorch, whose tensors are not plain.
+        self._plain_routes[1] = (super(torch.autograd.Function, function).apply, True)
 
-    def __call__(self, tensors: Tensors, settings: Sequence[object], recorded: bool) -> Any:
-        """`recorded` says whether autograd must know of the call."""
-        # PyTorch would drop the tangents of a registered operator without a word.
-        if forward_ad._current_level >= 0 and any(
-            tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
-            for tensor in tensors
-        ):
-            raise NotImplementedError(f"epifuse::{self._name} has no forward-mode derivative")
-        if not _is_plain(tensors):
-            return self._registered(*tensors, *settings)
-        return (self._record if recorded else self._kernel)(*tensors, *settings)
+    def route(self, tensors: Tensors) -> tuple[Callable[..., Any], bool]:
+        """What to call with these tensors and the settings, and whether autograd will record it.
 
+        The dispatcher is skipped if it would only hand the call to autograd and the kernel.
+        """
+        if forward_ad._current_level >= 0:
+            # PyTorch would drop the tangents of a registered operator without a word.
+            for tensor in tensors:
+                if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
+                    raise NotImplementedError(
+                        f"epifuse::{self._name} has no forward-mode derivative"
+                    )
+        if not _is_compiling() and (route := find_route(tensors)) < 2:
+            return self._plain_routes[route]
+        return self._registered, needs_gradient(tensors)
 
-def _workspace(like: Tensor, size: int) -> Tensor:
-    return like.new_empty(size, dtype=torch.uint8)
-
-
-_runtimes = {
-    (deterministic, allow_tf32): Runtime(None, _workspace, True, deterministic, allow_tf32)
-    for deterministic in (False, True)
-    for allow_tf32 in (False, True)
-}
-
-
-def runtime(operand: Tensor) -> Runtime:
-    """PyTorch's settings at this moment, for a call on the device and dtype of `operand`."""
-    allow_tf32 = (
-        operand.dtype is torch.float32
-        and operand.is_cuda
-        and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    )
-    return _runtimes[_is_deterministic(), allow_tf32]
+    def __call__(self, tensors: Tensors, settings: Sequence[object]) -> Any:
+        return self.route(tensors)[0](*tensors, *settings)
 
 
 def require_tensor(name: str, argument: str, value: object) -> None:
@@ -129,6 +86,8 @@ def require_tensor(name: str, argument: str, value: object) -> None:
 
 
 def is_autocast(operand: Tensor) -> bool:
+    if not _is_compiling() and not _is_any_autocast():  # which is the quicker question
+        return False
     return torch.is_autocast_enabled("cuda" if operand.is_cuda else "cpu")
 
 
@@ -146,11 +105,6 @@ def product_operands(name: str, *operands: Tensor) -> tuple[Tensor, ...]:
         operand.to(dtype) if operand.is_floating_point() and operand.itemsize < 8 else operand
         for operand in operands
     )
-
-
-def new_dense(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """PyTorch parses separate extents faster than a tuple."""
-    return like.new_empty(*shape, dtype=dtype) if shape else like.new_empty((), dtype=dtype)
 
 
 def statistics_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from .. import _execution, _native
 from .._arguments import checked_axis
+from ._eager import RUNTIME, new_like
 from ._gradients import Backward, matching_layout
 from ._operators import (
     Operator,
-    needs_gradient,
+    is_autocast,
     new_per_row,
     require_tensor,
     rounded,
-    runtime,
     statistics_dtype,
 )
 
@@ -25,14 +25,14 @@ def _new_statistics(x: Tensor, bias: Tensor | None, axis: int) -> tuple[Tensor, 
     """The lse and its remainder."""
     widest = bias if bias is not None and bias.dtype is torch.float64 else x
     lse = new_per_row(x, axis, statistics_dtype(widest.dtype))
-    return lse, torch.empty_like(lse)
+    return lse, new_like(lse, lse.dtype)
 
 
 def _softmax_outputs(
     x: Tensor, bias: Tensor | None, axis: int, dtype: torch.dtype, keep_lse: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     lse, remainder = _new_statistics(x, bias, axis) if keep_lse else (None, None)
-    return torch.empty_like(x, dtype=dtype), lse, remainder
+    return new_like(x, dtype), lse, remainder
 
 
 def _softmax_kernel(
@@ -54,7 +54,7 @@ def _softmax_kernel(
     y, lse, remainder = _softmax_outputs(x, bias, axis, dtype, keep_lse)
     _native.softmax(
         _execution.current,
-        runtime(x),
+        RUNTIME,
         x=x,
         bias=bias,
         mask=mask,
@@ -78,7 +78,7 @@ def _logsumexp_kernel(
     lse, remainder = _new_statistics(x, bias, axis)
     _native.softmax(
         _execution.current,
-        runtime(x),
+        RUNTIME,
         x=x,
         bias=bias,
         mask=mask,
@@ -149,7 +149,7 @@ _logsumexp.differentiate(_save_logsumexp, lambda ctx, dlse, _: (*_gradients(ctx,
 
 def _default_dtype(input: Tensor) -> torch.dtype:
     """Autocast has PyTorch's softmax, log_softmax and logsumexp give f32, on CUDA only."""
-    if input.is_cuda and torch.is_autocast_enabled("cuda") and input.is_floating_point():
+    if is_autocast(input) and input.is_cuda and input.is_floating_point():
         return statistics_dtype(input.dtype)
     return input.dtype
 
@@ -201,12 +201,12 @@ def softmax(
     axis = int(rank not in (0, 1, 3)) if dim is None else checked_axis(name, dim, x.shape)
 
     tensors = (x, bias, mask, lse, lse_remainder)
-    recorded = needs_gradient(tensors)
+    call, recorded = _softmax.route(tensors)
     # A 16-bit log-softmax is too coarse to rebuild the probabilities from.
     too_coarse = recorded and log and dtype.itemsize == 2 and lse is None
     keep_lse = return_lse or return_remainder or too_coarse
     settings = (axis, scale, log, zero_masked_rows, dtype, keep_lse)
-    y, own_lse, remainder = _softmax(tensors, settings, recorded)
+    y, own_lse, remainder = call(*tensors, *settings)
     y = y if rank else y[0]
     if return_remainder:
         return y, own_lse, remainder
@@ -286,7 +286,7 @@ def logsumexp(
             None if each is None else _folded(each, x.shape, axes) for each in tensors[1:]
         )
         tensors, axis = (_folded(x, x.shape, axes), bias, mask), x.dim() - len(axes)
-    lse, remainder = _logsumexp(tensors, (axis, scale), needs_gradient(tensors))
+    lse, remainder = _logsumexp(tensors, (axis, scale))
     if keepdim and input.dim():
         for axis in axes:
             lse, remainder = lse.unsqueeze(axis), remainder.unsqueeze(axis)
