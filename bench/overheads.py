@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -15,6 +16,7 @@ import epifuse.torch
 
 M, N, K = 4, 16, 16
 CALLS = 200  # in a burst: too few to fill CUDA's launch queue
+STEPS = 20
 EF_F32, EF_BF16, EF_CPU, EF_CUDA_0 = 1, 2, 0, 0x10000
 
 
@@ -31,23 +33,40 @@ def _drain(device: str) -> None:
         torch.cuda.synchronize()
 
 
-def _seconds_per_call(device: str, burst: Callable[[], object]) -> float:
+def _seconds_per_call(device: str, burst: Callable[[], object], calls: int = CALLS) -> float:
     samples = []
     for _ in range(25):
         _drain(device)
         start = time.perf_counter()
         burst()
-        samples.append((time.perf_counter() - start) / CALLS)
+        samples.append((time.perf_counter() - start) / calls)
     _drain(device)
     return statistics.median(samples)
 
 
-def _through_python(device: str, function: Callable[..., object], *arguments: object) -> float:
+def _through_python(
+    device: str, function: Callable[..., object], *arguments: object, calls: int = CALLS
+) -> float:
     def burst() -> None:
-        for _ in range(CALLS):
+        for _ in range(calls):
             function(*arguments)
 
-    return _seconds_per_call(device, burst)
+    return _seconds_per_call(device, burst, calls)
+
+
+def _of_a_step(device: str, function: Callable[..., torch.Tensor], *arguments: object) -> float:
+    """Forward and backward, for every floating argument."""
+    arguments = tuple(
+        each.detach().requires_grad_(each.is_floating_point())
+        if isinstance(each, torch.Tensor)
+        else each
+        for each in arguments
+    )
+    inputs = [each for each in arguments if isinstance(each, torch.Tensor) and each.requires_grad]
+    upstream = torch.ones_like(function(*arguments))
+    return _through_python(
+        device, lambda: torch.autograd.grad(function(*arguments), inputs, upstream), calls=STEPS
+    )
 
 
 def _from_c(device: str, *tensors: torch.Tensor) -> Iterator[Overhead]:
@@ -100,4 +119,19 @@ def measure_overheads(device: str) -> Iterator[Overhead]:
     }
     for name, peer in peers.items():
         yield Overhead(device, name, _through_python(device, peer), None)
+    steps: dict[str, tuple[Any, ...]] = {
+        "epifuse.torch.linear": (epifuse.torch.linear, x, weight, bias),
+        "epifuse.torch.attention": (epifuse.torch.attention, heads, heads, heads),
+        "epifuse.torch.cross_entropy": (epifuse.torch.cross_entropy, x, target),
+        "epifuse.torch.linear_cross_entropy": (
+            epifuse.torch.linear_cross_entropy,
+            x,
+            weight,
+            target,
+        ),
+        "torch.nn.functional.linear": (functional.linear, x, weight, bias),
+        "torch.nn.functional.cross_entropy": (functional.cross_entropy, x, target),
+    }
+    for name, step in steps.items():
+        yield Overhead(device, f"{name}, with its backward", _of_a_step(device, *step), None)
     yield from _from_c(device, x, weight, bias, y)

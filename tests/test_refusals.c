@@ -199,6 +199,8 @@ static const struct {
     {"label_smoothing", LOSSES " label_smoothing={-0.1,1.1,nan}" SHAPE},
     {"z_loss", LOSSES " z_loss={nan,inf}" SHAPE},
     {"divisor", LOSSES " divisor[M]" SHAPE},
+    {"divisor", LOSSES " divisor reduction={sum,mean_or_nan}" SHAPE},
+    {"loss", "{cross_entropy,linear_cross_entropy} {f64 loss:bf16,f32 loss:f64}" SHAPE},
     {"class_weights", LOSSES " class_weights[K]" SHAPE},
     {"loss", "{cross_entropy,linear_cross_entropy} {loss[M],reduction=none loss[]}" SHAPE},
     {"dloss", "{cross_entropy_backward dlogits,linear_cross_entropy_backward dx}" SHAPE},
@@ -252,7 +254,7 @@ static void expect_enumerator(trial *t, const char *name, int32_t *field, int32_
 static void unknown_enumerators(const char *description) {
     trial *t = open_loaded(description);
     if (has(t, TARGET))
-        expect_enumerator(t, "reduction", &t->reduction, EF_REDUCE_NONE);
+        expect_enumerator(t, "reduction", &t->reduction, EF_REDUCE_MEAN_OR_NAN);
     else
         expect_enumerator(t, "activation", &t->activation, LAST_ACTIVATION);
     if (has(t, X_PREACTIVATION))

@@ -93,6 +93,19 @@ static bool was_converted(const invocation *call, const ef_py_field *field, cons
     return false;
 }
 
+/* A tensor would convert too, and silently get no gradient. */
+static bool is_constant(const invocation *call, const ef_py_field *field, PyObject *value) {
+    if (PyFloat_CheckExact(value) || PyLong_CheckExact(value)) return true;
+    PyObject *answer = PyObject_GetAttrString(value, "requires_grad");
+    if (!answer) PyErr_Clear();
+    const bool is_learnt = answer == Py_True;
+    Py_XDECREF(answer);
+    if (is_learnt)
+        PyErr_Format(PyExc_TypeError, "%s: %s must be a number, not a tensor that needs a gradient",
+                     call->entry->name, field->name);
+    return !is_learnt;
+}
+
 static bool set_field(invocation *call, const ef_py_field *field, PyObject *value) {
     union {
         const ef_tensor *tensor;
@@ -114,6 +127,7 @@ static bool set_field(invocation *call, const ef_py_field *field, PyObject *valu
         break;
     case EF_PY_NUMBER:
     case EF_PY_DOUBLE:
+        if (!is_constant(call, field, value)) return false;
         converted.number = (ef_number)EF_NUMBER(PyFloat_AsDouble(value));
         size = field->kind == EF_PY_NUMBER ? sizeof(ef_number) : sizeof(double);
         valid = was_converted(call, field, "a number", value);
@@ -131,6 +145,12 @@ static bool set_field(invocation *call, const ef_py_field *field, PyObject *valu
     case EF_PY_ACTIVATION: valid = choose(call, field, &activations, value, &converted.code); break;
     case EF_PY_COMBINE: valid = choose(call, field, &combinations, value, &converted.code); break;
     case EF_PY_REDUCTION: valid = choose(call, field, &reductions, value, &converted.code); break;
+    case EF_PY_OR_NAN:
+        memcpy(&converted.code, call->args + field->offset, size);
+        if (value == Py_True && converted.code == EF_REDUCE_MEAN)
+            converted.code = EF_REDUCE_MEAN_OR_NAN;
+        valid = true;
+        break;
     case EF_PY_SAVED:
         if (value == Py_True) {
             call->wants_saved = call->args + field->offset;

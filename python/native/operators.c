@@ -185,7 +185,8 @@ static const ef_py_field gated_mlp_backward_fields[] = {
 
 #define LOSS_OPTIONS                                                                               \
     FIELD(INTEGER, ignore_index), FIELD(REDUCTION, reduction), FIELD(NUMBER, softcap),             \
-    FIELD(NUMBER, temperature), FIELD(DOUBLE, label_smoothing), FIELD(DOUBLE, z_loss)
+    FIELD(NUMBER, temperature), FIELD(DOUBLE, label_smoothing), FIELD(DOUBLE, z_loss),             \
+    {"nan_if_empty", EF_PY_OR_NAN, offsetof(ARGS, reduction)}
 
 #define ARGS ef_cross_entropy_args
 ADAPT(cross_entropy)

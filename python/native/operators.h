@@ -15,6 +15,7 @@ typedef enum ef_py_kind {
     EF_PY_ACTIVATION, /* ef_activation, by name */
     EF_PY_COMBINE,    /* ef_combine, by name */
     EF_PY_REDUCTION,  /* ef_reduction, by name */
+    EF_PY_OR_NAN,     /* a flag after it, which turns a mean into EF_REDUCE_MEAN_OR_NAN */
     /* A pointer and the size after it, from an array of bytes. Given True instead, the call makes
      * that array as it does a workspace, and returns it; or None, if there is nothing to save. */
     EF_PY_SAVED,

@@ -214,20 +214,36 @@ static bool convert(const ef_py_borrowed *borrowed, const char *name, const DLTe
     return data || empty || refuse(borrowed, PyExc_ValueError, name, "has elements but no data");
 }
 
+static bool take_half(const ef_py_borrowed *borrowed, const char *name, PyObject *tuple,
+                      ef_tensor *tensor) {
+    const long axis = PyLong_AsLong(PyTuple_GetItem(tuple, 1));
+    const long half = PyLong_AsLong(PyTuple_GetItem(tuple, 2));
+    ef_tensor halves[2];
+    if (PyErr_Occurred()) return false;
+    if (ef_chunk(tensor, axis, 2, halves) != EF_OK)
+        return refuse(borrowed, PyExc_ValueError, name, ef_last_error());
+    *tensor = halves[half != 0];
+    return true;
+}
+
 const ef_tensor *ef_py_borrow(ef_py_borrowed *borrowed, const char *name, PyObject *array,
                               bool written) {
-    const bool wrapped = PyTuple_Check(array) && PyTuple_Size(array) == 1;
+    enum { AS_BFLOAT16 = 1, AS_HALF = 3 };
+    const Py_ssize_t wrapping = PyTuple_CheckExact(array) ? PyTuple_Size(array) : 0;
+    const bool wrapped = wrapping == AS_BFLOAT16 || wrapping == AS_HALF;
     exported source;
     if (!export_array(borrowed, name, wrapped ? PyTuple_GetItem(array, 0) : array, written,
                       &source))
         return NULL;
-    if (wrapped && source.tensor.dtype.code == kDLUInt) source.tensor.dtype.code = kDLBfloat;
+    if (wrapping == AS_BFLOAT16 && source.tensor.dtype.code == kDLUInt)
+        source.tensor.dtype.code = kDLBfloat;
     if (written && source.flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED)) {
         refuse(borrowed, PyExc_ValueError, name, "is an output, but is read-only");
         return NULL;
     }
     ef_tensor *tensor = &borrowed->tensors[borrowed->count - 1];
-    return convert(borrowed, name, &source.tensor, tensor) ? tensor : NULL;
+    if (!convert(borrowed, name, &source.tensor, tensor)) return NULL;
+    return wrapping != AS_HALF || take_half(borrowed, name, array, tensor) ? tensor : NULL;
 }
 
 bool ef_py_borrow_bytes(ef_py_borrowed *borrowed, const char *name, PyObject *array,

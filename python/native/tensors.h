@@ -43,7 +43,7 @@ bool ef_py_begin_borrowing(ef_py_borrowed *borrowed, const char *operator_name, 
                            bool all_writable);
 
 /* A view of `array`, with its earlier work ordered before the call's stream. A tuple of one uint16
- * array stands for bf16, which NumPy cannot export. */
+ * array stands for bf16, which NumPy cannot export, and (array, axis, 0 or 1) for that half. */
 const ef_tensor *ef_py_borrow(ef_py_borrowed *borrowed, const char *name, PyObject *array,
                               bool written);
 

@@ -18,6 +18,8 @@ struct ef_backend {
     /* The rows that a product needs to repay a pass over an f32 total of its other operand's size.
      */
     int64_t repaying_rows;
+    /* The most that `sum_losses` takes. More are for `sum`, which can divide its work. */
+    int64_t most_loss_terms;
     /* If set, a plan can read what a primitive has written, so no kernel needs a live count. */
     bool is_synchronous;
 
@@ -69,6 +71,7 @@ struct ef_backend {
     /* Optional, and may decline anything. The same for all the tokens of a call, without a survey:
      * their loss, if they have one, is a single sum. If it `averages`, it finds the divisor too. */
     bool (*reduced_cross_entropy)(ef_call *call, const ef_loss_rows *rows, bool averages);
+    void (*sum_losses)(ef_call *call, const ef_loss_sum *sum);
     void (*move_rows)(ef_call *call, const ef_row_move *move);
     /* Optional. The first gives the scratch for each row of so many columns, which are 0 if the lse
      * is given; or 0 if the second does not take operands of this dtype. */

@@ -65,7 +65,9 @@ static ef_dtype check_tensors(ef_call *call, const ef_operand *operands, int cou
     }
     for (int i = 0; i < list->count; i++) {
         const ef_operand *operand = list->items[i];
-        if (operand->flags & EF_STATISTIC && operand->tensor->dtype != arithmetic)
+        if (operand->flags & EF_STATISTIC && operand->tensor->dtype != arithmetic &&
+            !(operand->flags & EF_MAY_NARROW && arithmetic == EF_F32 &&
+              operand->tensor->dtype != EF_F64))
             return ef_fail(call, EF_INVALID_ARGUMENT, "%s has dtype %s, but must be %s here",
                            operand->name, ef_dtype_name(operand->tensor->dtype),
                            ef_dtype_name(arithmetic));

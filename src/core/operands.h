@@ -18,6 +18,7 @@ enum {
     EF_INDICES = 1 << 8,          /* is i32 or i64, and not floating */
     EF_NUMERIC = 1 << 9,          /* may be i32 or i64 too, and has no say in the arithmetic */
     EF_ADDS = 1 << 10,            /* a gradient that is added to its contents */
+    EF_MAY_NARROW = 1 << 11,      /* a statistic that may have 16 bits in place of f32 */
 };
 
 typedef struct ef_operand {

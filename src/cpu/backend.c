@@ -118,6 +118,7 @@ static bool attention_gradient(ef_call *call, const ef_attention_gradient *gradi
 const ef_backend ef_cpu_backend = {
     .block_bytes = 64 << 20,
     .repaying_rows = 64,
+    .most_loss_terms = 256,
     .is_synchronous = true,
     .favors_epilogues = true,
     .enter = enter,
@@ -128,6 +129,7 @@ const ef_backend ef_cpu_backend = {
     .product = product,
     .survey_labels = ef_cpu_survey_labels,
     .cross_entropy = cross_entropy,
+    .sum_losses = ef_cpu_sum_losses,
     .move_rows = move_rows,
     .loss_scratch = loss_scratch,
     .loss_product = loss_product,

@@ -27,15 +27,29 @@ void ef_cpu_survey_labels(ef_call *call, const ef_label_survey *survey) {
     if (!survey->order) return;
 
     int32_t count = 0;
+    accumulator weight = {0};
     for (int32_t row = 0; row < survey->rows; row++) {
         const ef_token token = ef_token_at(tokens, 0, row);
         survey->order[row] = -1;
-        if (token.counted)
+        if (token.counted) {
             survey->order[count++] = row;
-        else
+            accumulate(&weight, ef_class_weight(&tokens->rule, token.label));
+        } else {
             ef_write_ignored(tokens, &token);
+        }
     }
     *survey->live = count;
+    put(survey->total_weight, (position){0}, result_of(weight));
+}
+
+void ef_cpu_sum_losses(ef_call *call, const ef_loss_sum *sum) {
+    if (!ef_running(call)) return;
+    const position first = {0};
+    accumulator total = {0};
+    for (position at = first; at.column < sum->count; at.column++)
+        accumulate(&total, get(sum->terms, at));
+    const bool is_empty = ef_present(sum->weight) && get(sum->weight, first) == 0;
+    put(sum->loss, first, is_empty ? NAN : result_of(total));
 }
 
 void ef_cpu_move_rows_f64(ef_call *call, const ef_row_move *move) {

@@ -6,6 +6,7 @@
 #include "core/loss.h"
 
 void ef_cpu_survey_labels(ef_call *call, const ef_label_survey *survey);
+void ef_cpu_sum_losses(ef_call *call, const ef_loss_sum *sum);
 void ef_cpu_move_rows_f64(ef_call *call, const ef_row_move *move);
 void ef_cpu_cross_entropy_f64(ef_call *call, const ef_loss_rows *rows);
 

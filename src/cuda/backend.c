@@ -93,6 +93,7 @@ static bool attention_gradient(ef_call *call, const ef_attention_gradient *gradi
 const ef_backend ef_cuda_backend = {
     .block_bytes = INT64_C(1) << 30,
     .repaying_rows = 1024,
+    .most_loss_terms = 1 << 15,
     .needs_regular_operands = true,
     .fuses_sums = true,
     .takes_second_b = true,
@@ -107,6 +108,7 @@ const ef_backend ef_cuda_backend = {
     .survey_labels = ef_cuda_survey_labels,
     .cross_entropy = ef_cuda_cross_entropy,
     .reduced_cross_entropy = ef_cuda_reduced_cross_entropy,
+    .sum_losses = ef_cuda_sum_losses,
     .move_rows = ef_cuda_move_rows,
     .loss_scratch = loss_scratch,
     .loss_product = ef_hopper_loss_product,

@@ -21,12 +21,18 @@ static const ef_cuda_grid lone_block = {
 
 void ef_cuda_survey_labels(ef_call *call, const ef_label_survey *survey) {
     static ef_cuda_kernel weigh[] = BOTH("ef_weigh_labels");
-    static ef_cuda_kernel order = {.image = &ef_image_loss, .name = "ef_order_tokens"};
+    static ef_cuda_kernel order[] = BOTH("ef_order_tokens");
+    const bool is_f64 = survey->tokens.arithmetic == EF_F64;
     const int64_t blocks = ef_divide_up(survey->batch * survey->rows, EF_LOSS_THREADS);
-    if (ef_present(survey->weights) || survey->order)
-        ef_cuda_launch(call, &weigh[survey->tokens.arithmetic == EF_F64],
-                       ef_early_grid_for(blocks, EF_LOSS_THREADS), survey);
-    if (survey->order) ef_cuda_launch(call, &order, lone_block, survey);
+    if (survey->order)
+        ef_cuda_launch(call, &order[is_f64], lone_block, survey);
+    else if (ef_present(survey->weights))
+        ef_cuda_launch(call, &weigh[is_f64], ef_early_grid_for(blocks, EF_LOSS_THREADS), survey);
+}
+
+void ef_cuda_sum_losses(ef_call *call, const ef_loss_sum *sum) {
+    static ef_cuda_kernel kernels[] = BOTH("ef_sum_losses");
+    ef_cuda_launch(call, &kernels[sum->terms.dtype == EF_F64], lone_block, sum);
 }
 
 void ef_cuda_move_rows(ef_call *call, const ef_row_move *move) {

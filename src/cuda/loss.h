@@ -6,6 +6,7 @@
 #include "core/loss.h"
 
 void ef_cuda_survey_labels(ef_call *call, const ef_label_survey *survey);
+void ef_cuda_sum_losses(ef_call *call, const ef_loss_sum *sum);
 void ef_cuda_move_rows(ef_call *call, const ef_row_move *move);
 void ef_cuda_cross_entropy(ef_call *call, const ef_loss_rows *rows);
 bool ef_cuda_reduced_cross_entropy(ef_call *call, const ef_loss_rows *rows, bool averages);

@@ -320,11 +320,13 @@ bool ef_cuda_reduced_cross_entropy(ef_call *call, const ef_loss_rows *rows, bool
 
     const ef_matrix loss = rows->tokens.vectors[EF_TOKEN_LOSS];
     plain->rows.tokens.vectors[EF_TOKEN_LOSS] = (ef_matrix){0};
-    if (ef_present(loss)) plain->tallies = take_tallies(call, chosen.grid.blocks);
+    plain->result = (ef_loss_result){loss.data, loss.dtype, .divides = averages && !counts_first,
+                                     .marks_empty = rows->tokens.rule.marks_empty};
+    const bool needs_total = ef_present(loss) && chosen.grid.blocks > 1;
+    if (needs_total) plain->tallies = take_tallies(call, chosen.grid.blocks);
     ef_cuda_launch(call, chosen.kernel, chosen.grid, &chosen.parameters);
-    if (ef_present(loss))
-        add_up(call, &(ef_loss_total){plain->tallies, chosen.grid.blocks, (float *)loss.data,
-                                      .divides = averages && !counts_first});
+    if (needs_total)
+        add_up(call, &(ef_loss_total){plain->tallies, chosen.grid.blocks, .result = plain->result});
     call->used = used;
     return true;
 }

@@ -23,30 +23,33 @@ static bool read_rule(ef_call *call, const ef_loss_options *options, ef_loss_rul
                            .z_loss = z_loss,
                            .ignore_index = ignored.value,
                            .capped = capped,
-                           .ignores = ignored.given != 0};
+                           .ignores = ignored.given != 0,
+                           .marks_empty = options->reduction == EF_REDUCE_MEAN_OR_NAN};
     return true;
 }
 
 bool ef_start_loss(ef_call *call, ef_loss *loss, ef_operand *operands,
                    const ef_loss_options *options, const ef_tensor *output, bool backward) {
-    const ef_reduction reduction = loss->reduction = options->reduction;
+    const ef_reduction reduction = options->reduction;
+    loss->reduction = reduction == EF_REDUCE_MEAN_OR_NAN ? EF_REDUCE_MEAN : reduction;
     loss->backward = backward;
     const ef_form form = reduction == EF_REDUCE_NONE ? EF_FORM_M : EF_FORM_SCALAR;
+    const uint32_t narrows = reduction == EF_REDUCE_NONE ? 0 : EF_MAY_NARROW;
     const uint32_t statistic = EF_STATISTIC | (backward ? 0 : EF_OUTPUT);
     operands[EF_TOKEN_TARGET] =
         (ef_operand){"target", options->target, EF_FORM_M, EF_REQUIRED | EF_INDICES};
-    operands[EF_TOKEN_LOSS] = (ef_operand){"loss", output, form, statistic};
+    operands[EF_TOKEN_LOSS] = (ef_operand){"loss", output, form, statistic | narrows};
     operands[EF_TOKEN_LSE] =
         (ef_operand){"lse", options->lse, EF_FORM_M, statistic | (backward ? EF_REQUIRED : 0)};
     operands[EF_TOKEN_LSE_REMAINDER] =
         (ef_operand){"lse_remainder", options->lse_remainder, EF_FORM_M, statistic};
-    operands[EF_TOKEN_DLOSS] = (ef_operand){"dloss", options->dloss, form, EF_STATISTIC};
+    operands[EF_TOKEN_DLOSS] = (ef_operand){"dloss", options->dloss, form, EF_STATISTIC | narrows};
     operands[EF_LOSS_CLASS_WEIGHTS] =
         (ef_operand){"class_weights", options->class_weights, EF_FORM_N, 0};
     operands[EF_LOSS_DIVISOR] =
         (ef_operand){"divisor", options->divisor, EF_FORM_SCALAR, EF_NUMERIC};
 
-    if (reduction < EF_REDUCE_MEAN || reduction > EF_REDUCE_NONE)
+    if (reduction < EF_REDUCE_MEAN || reduction > EF_REDUCE_MEAN_OR_NAN)
         return ef_fail(call, EF_INVALID_ARGUMENT, "reduction is %d, which is no reduction",
                        reduction);
     return ef_require(call, !options->divisor || reduction == EF_REDUCE_MEAN,
@@ -107,10 +110,11 @@ ef_tokens ef_tokens_of(const ef_loss_pass *pass, const ef_block *block, int64_t 
         tokens.vectors[which] = ef_part(block, which);
     if (reduces(pass->loss) && ef_present(pass->terms))
         tokens.vectors[EF_TOKEN_LOSS] = terms_of(pass, block, before);
+    if (ef_present(pass->dloss)) tokens.vectors[EF_TOKEN_DLOSS] = pass->dloss;
     return tokens;
 }
 
-static void survey_labels(const ef_loss_pass *pass, bool weighs) {
+static void survey_labels(const ef_loss_pass *pass, bool weighs, ef_matrix total_weight) {
     const ef_space *space = &pass->loss->space;
     int64_t before = 0;
     for (ef_block block = ef_first_block(space, ef_space_extents(space)); block.valid;
@@ -119,7 +123,8 @@ static void survey_labels(const ef_loss_pass *pass, bool weighs) {
                                   .batch = block.extents.batch,
                                   .rows = block.extents.rows,
                                   .order = pass->order,
-                                  .live = pass->live};
+                                  .live = pass->live,
+                                  .total_weight = total_weight};
         for (int which = EF_TOKEN_LSE; pass->loss->backward && which <= EF_TOKEN_ENTROPY; which++)
             survey.tokens.vectors[which] = (ef_matrix){0}; /* they are inputs */
         if (weighs) survey.weights = terms_of(pass, &block, before);
@@ -145,23 +150,30 @@ void ef_prepare_loss(ef_loss_pass *pass, ef_call *call, const ef_loss *loss) {
     const ef_matrix divisor = shared_by_tokens(space, EF_LOSS_DIVISOR);
     const bool is_floating = divisor.dtype <= EF_F64;
     rule->divisor = is_floating ? ef_dense_vector(call, divisor, 1, arithmetic) : divisor;
+
+    const ef_matrix dloss = shared_by_tokens(space, EF_TOKEN_DLOSS);
+    if (ef_present(dloss) && dloss.dtype != arithmetic) {
+        pass->dloss = ef_dense_vector(call, dloss, 1, arithmetic);
+        pass->dloss.column_stride = 0;
+    }
 }
 
 void ef_survey_loss(ef_loss_pass *pass, bool orders) {
     ef_call *call = pass->call;
     const ef_dtype arithmetic = pass->loss->space.arithmetic;
-    const bool weighs = ef_lacks_divisor(pass);
+    /* Whoever orders the tokens sees them all, and needs no terms to sum their weights. */
+    const bool averages = ef_lacks_divisor(pass);
+    const bool weighs = averages && !(orders && pass->token_count > 0);
     if (weighs || reduces(pass->loss))
         pass->terms = ef_take_vector(call, pass->token_count, arithmetic);
     if (orders) {
         pass->order = ef_take(call, pass->token_count * (int64_t)sizeof(int32_t));
         pass->live = ef_take(call, sizeof(int32_t));
     }
-    survey_labels(pass, weighs);
-    if (weighs) {
-        pass->rule.divisor = ef_take_vector(call, 1, arithmetic);
-        add_up(call, ef_transposed(pass->terms), pass->token_count, pass->rule.divisor);
-    }
+    const ef_matrix divisor = averages ? ef_take_vector(call, 1, arithmetic) : (ef_matrix){0};
+    survey_labels(pass, weighs, weighs ? (ef_matrix){0} : divisor);
+    if (weighs) add_up(call, ef_transposed(pass->terms), pass->token_count, divisor);
+    if (averages) pass->rule.divisor = divisor;
 }
 
 void ef_begin_loss(ef_loss_pass *pass, ef_call *call, const ef_loss *loss, bool orders) {
@@ -170,7 +182,17 @@ void ef_begin_loss(ef_loss_pass *pass, ef_call *call, const ef_loss *loss, bool 
 }
 
 void ef_end_loss(const ef_loss_pass *pass) {
-    if (reduces(pass->loss))
-        add_up(pass->call, ef_transposed(pass->terms), pass->token_count,
-               shared_by_tokens(&pass->loss->space, EF_TOKEN_LOSS));
+    if (!reduces(pass->loss)) return;
+    ef_call *call = pass->call;
+    ef_loss_sum sum = {.count = pass->token_count,
+                       .terms = ef_transposed(pass->terms),
+                       .weight = pass->rule.marks_empty ? pass->rule.divisor : (ef_matrix){0},
+                       .loss = shared_by_tokens(&pass->loss->space, EF_TOKEN_LOSS)};
+    if (sum.count > call->backend->most_loss_terms) {
+        const ef_matrix total = ef_take_vector(call, 1, sum.terms.dtype);
+        add_up(call, sum.terms, sum.count, total);
+        sum.terms = total;
+        sum.count = 1;
+    }
+    call->backend->sum_losses(call, &sum);
 }

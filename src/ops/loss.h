@@ -29,7 +29,7 @@ typedef struct ef_loss_options {
 typedef struct ef_loss {
     ef_space space; /* its rows and further axes are the tokens */
     ef_loss_rule rule;
-    ef_reduction reduction;
+    ef_reduction reduction; /* EF_REDUCE_MEAN for either mean */
     bool backward;
 } ef_loss;
 
@@ -47,6 +47,7 @@ typedef struct ef_loss_pass {
     /* In the workspace, one for each token: first the labels' weights and then the losses, each
      * only if it has to be summed. */
     ef_matrix terms;
+    ef_matrix dloss;       /* a wide copy, if the caller's has 16 bits */
     int32_t *order, *live; /* as in ef_label_survey */
 } ef_loss_pass;
 

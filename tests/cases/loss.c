@@ -6,7 +6,11 @@
     "{temperature=0.7,}"
 #define ALL_OPTIONS                                                                                \
     "ignore_index=-100 class_weights label_smoothing=0.1 z_loss=0.01 softcap=3 temperature=0.7"
-#define REDUCTIONS " {reduction=mean,reduction=sum,reduction=none,divisor,divisor:i32,divisor:i64}"
+#define REDUCTIONS                                                                                 \
+    " {reduction=mean,reduction=sum,reduction=none,reduction=mean_or_nan,divisor,divisor:i32,"     \
+    "divisor:i64}"
+#define EMPTY_OR_NOT                                                                               \
+    " reduction=mean_or_nan {ignore_index=-100,ignore_index=-100 ignored=1,class_weights:*0:+0}"
 #define STATISTICS " lse lse_remainder entropy prediction top_score target_score score_sum"
 /* The loss alone, with its gradient, and the gradient alone. */
 #define CALLS "{cross_entropy lse,cross_entropy lse dlogits,cross_entropy_backward dloss dlogits}"
@@ -53,6 +57,17 @@ const char *const loss_cases[] = {
                 "lse_remainder,reduction=sum target:i32,divisor}",
     CALLS TUNED " N=3 M={36000,70000} logits[NM] axis=0 ignore_index=1 class_weights",
     CALLS " bf16 M={16384,16385} N=3 ignore_index=1",
+
+    /* The sum of the losses: by one block or several, and on both sides of most_loss_terms. */
+    "cross_entropy" TUNED " {M=3 N=21,M=300 N=21,M=1 N=1001,M=40 N=1001} {,softcap=3}" EMPTY_OR_NOT
+    " loss{,:bf16} {,dlogits}",
+    "cross_entropy {f32,f64} M={256,257,32768,32769} N=2 softcap=3" EMPTY_OR_NOT,
+    "cross_entropy {bf16,f32} M={3,300} N=21 {,softcap=3} {,reduction=sum,divisor} "
+    "{loss:f16,loss:bf16 dloss:f16 dlogits}",
+    "cross_entropy_backward" TUNED " M={3,300} N={21,1001} {,softcap=3} dloss:{bf16,f16} dlogits",
+    PLANS EVERY SMALL EMPTY_OR_NOT " dx dweight",
+    PLANS TUNED SMALL " {,reduction=sum} dloss:{bf16,f16} dx dweight",
+    "linear_cross_entropy" TUNED " M={0,20,1100} N=40 K=8" EMPTY_OR_NOT " loss:{bf16,f16}",
 
     "cross_entropy_backward {bf16,f32} M=9 N=136" EACH_OPTION " dloss dlogits",
     "cross_entropy_backward" EVERY " M=37 N=51 {," ALL_OPTIONS "}" REDUCTIONS

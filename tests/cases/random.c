@@ -110,7 +110,7 @@ static void loss_case(generator *g, entry_point entry, bool backward) {
     choose(g, "| z_loss=0.003");
     choose(g, "| softcap=2.5");
     choose(g, "| temperature=1.5");
-    choose(g, "| divisor| reduction=sum| reduction=none");
+    choose(g, "| divisor| reduction=sum| reduction=none| reduction=mean_or_nan");
     choose(g, backward ? " dloss| dlse| dloss dlse lse_remainder" : " loss| loss lse");
     if (entry <= CROSS_ENTROPY_BACKWARD) {
         tensor(g, "logits|logits[AMN]|logits[ABMN]");

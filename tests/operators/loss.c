@@ -166,8 +166,7 @@ static bool counts(const batch_facts *facts, double label) {
     return !facts->ignore_index.given || label != facts->ignore_index.value;
 }
 
-static estimate share_of_a_token(const trial *t, const batch_facts *facts) {
-    if (t->reduction != EF_REDUCE_MEAN) return exact(1);
+static estimate divisor_of(const trial *t, const batch_facts *facts) {
     const int64_t tokens = element_count(&t->operands[TARGET]);
     estimate divisor = exact(has(t, DIVISOR) ? input_element(t, DIVISOR, 0) : 0);
     for (int64_t i = 0; !has(t, DIVISOR) && i < tokens; i++) {
@@ -176,6 +175,12 @@ static estimate share_of_a_token(const trial *t, const batch_facts *facts) {
             accumulate(&divisor, exact(class_weight(t, (int64_t)label)),
                        sum_tolerance(roundoff(t), tokens));
     }
+    return divisor;
+}
+
+static estimate share_of_a_token(const trial *t, const batch_facts *facts) {
+    if (t->reduction == EF_REDUCE_SUM || t->reduction == EF_REDUCE_NONE) return exact(1);
+    const estimate divisor = divisor_of(t, facts);
     if (divisor.value == 0) return exact(0);
     const double share = 1 / divisor.value;
     return (estimate){share, fabs(share) * (divisor.error * fabs(share) + 2 * roundoff(t))};
@@ -392,6 +397,9 @@ static void evaluate(const trial *t, void (*formula)(const row_view *), bool exp
     for_each_row(t, dz, formula, &facts);
     if (expects) {
         expect_gradient(t, LOSS, facts.losses); /* a reduced loss is a sum of the same kind */
+        if (t->reduction == EF_REDUCE_MEAN_OR_NAN && is_output(t, LOSS) &&
+            divisor_of(t, &facts).value == 0)
+            put(line_of(t, LOSS, 0, 0), 0, exact(NAN));
         expect_gradient(t, DLOGITS, dz);
         const matrix dx = expect_projection_gradients(t, dz, DWEIGHT, DBIAS);
         expect_gradient(t, DX, dx);

@@ -6,7 +6,7 @@
 const char *const activation_names[] = {"identity", "sigmoid",   "tanh", "relu",
                                         "silu",     "hardswish", "gelu", "gelu_tanh"};
 static const char *const combine_names[] = {"add", "multiply"};
-static const char *const reduction_names[] = {"mean", "sum", "none"};
+static const char *const reduction_names[] = {"mean", "sum", "none", "mean_or_nan"};
 /* In the order of their bits. */
 static const char *const flag_names[] = {"t",     "outer", "pad",    "odd",     "gap",   "step",
                                          "shift", "flip",  "mirror", "reverse", "junk",  "far",

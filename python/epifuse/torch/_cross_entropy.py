@@ -9,7 +9,7 @@ from torch.nn._reduction import legacy_get_string
 
 from .. import _execution, _native
 from .._arguments import check_labels, checked_axis, without_axis
-from ._eager import RUNTIME
+from ._eager import RUNTIME, new_dense, new_like
 from ._gradients import Backward, matching_layout
 from ._loss import (
     FORMULA_SCHEMA,
@@ -18,28 +18,26 @@ from ._loss import (
     as_divisor,
     as_labels,
     loss_dtype,
-    mark_empty_mean,
     refuse_gradients,
+    written_dtype,
 )
 from ._operators import Operator, new_per_row, require_tensor, rounded, statistics_dtype
 from ._softmax import log_softmax
 
 _INPUTS = ("logits", "target", "class_weights", "divisor")
-_FIELDS = (*_INPUTS, "axis", "loss", "lse", "lse_remainder", *Formula._fields)
+_FIELDS = (*_INPUTS, "axis", "loss", "lse", "lse_remainder", *Formula._fields, "nan_if_empty")
 
 Outputs = tuple[Tensor, Tensor | None, Tensor | None]
 
 
-def _outputs(logits: Tensor, axis: int, reduction: str, keep_lse: bool) -> Outputs:
-    dtype = statistics_dtype(logits.dtype)
-    if reduction == "none":
-        loss = new_per_row(logits, axis, dtype)
-    else:
-        loss = logits.new_empty((), dtype=dtype)
+def _outputs(
+    logits: Tensor, axis: int, keep_lse: bool, dtype: torch.dtype, reduction: str
+) -> Outputs:
+    loss = new_per_row(logits, axis, dtype) if reduction == "none" else new_dense(logits, (), dtype)
     if not keep_lse:
         return loss, None, None
-    lse = new_per_row(logits, axis, dtype)
-    return loss, lse, torch.empty_like(lse)
+    lse = new_per_row(logits, axis, statistics_dtype(logits.dtype))
+    return loss, lse, new_like(lse, lse.dtype)
 
 
 def _kernel(
@@ -50,22 +48,27 @@ def _kernel(
     axis: int,
     overwrite_logits: bool,
     keep_lse: bool,
+    dtype: torch.dtype,
     *formula: Any,
 ) -> Outputs:
-    ignore_index, reduction = formula[:2]
-    outputs = _outputs(logits, axis, reduction, keep_lse)
-    values = (logits, target, class_weights, divisor, axis, *outputs, *formula)
+    outputs = _outputs(logits, axis, keep_lse, dtype, reduction=formula[1])
+    values = (logits, target, class_weights, divisor, axis, *outputs, *formula, divisor is None)
     _native.cross_entropy(_execution.current, RUNTIME, _FIELDS, *values)
-    if reduction == "mean" and divisor is None:
-        mark_empty_mean(outputs[0], target, class_weights, ignore_index)
     return outputs
+
+
+def _fake(logits: Tensor, target: Tensor, *rest: Any) -> Outputs:
+    _, _, axis, _, keep_lse, dtype, *formula = rest
+    check_labels("cross_entropy", target.shape, without_axis(logits.shape, axis))
+    return _outputs(logits, axis, keep_lse, dtype, Formula(*formula).reduction)
 
 
 _forward = Operator(
     "cross_entropy(Tensor logits, Tensor target, Tensor? class_weights, Tensor? divisor, int axis,"
-    f" bool overwrite_logits, bool keep_lse, {FORMULA_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    f" bool overwrite_logits, bool keep_lse, ScalarType dtype, {FORMULA_SCHEMA})"
+    " -> (Tensor, Tensor, Tensor)",
     _kernel,
-    lambda *inputs: _outputs(inputs[0], inputs[4], Formula(*inputs[7:]).reduction, inputs[6]),
+    _fake,
 )
 
 _backward = Backward(
@@ -81,7 +84,7 @@ class _Overwritten(NamedTuple):
 
     logits: Tensor
 
-    def allocate(self, like: Tensor) -> Tensor:
+    def allocate(self, like: Tensor, is_plain: bool) -> Tensor:
         # So that whatever else saved the logits fails, instead of reading a gradient.
         torch.autograd.graph.increment_version(self.logits)
         return self.logits.detach()
@@ -91,7 +94,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
     ctx.save_for_backward(*inputs[:4], *output[1:])
     ctx.layout = matching_layout(inputs[0])
     ctx.overwrite_logits = inputs[5]
-    ctx.settings = (inputs[4], *inputs[7:])
+    ctx.settings = (inputs[4], *inputs[8:])
     if output[2] is not None:
         ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
@@ -100,14 +103,15 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
 def _differentiate(ctx: Any, dloss: Tensor | None, dlse: Tensor | None, _: Any) -> tuple[Any, ...]:
     upstream = dlse if dloss is None else dloss
     if upstream is None:
-        return (None,) * 13
+        return (None,) * 14
     *tensors, lse, remainder = ctx.saved_tensors
     if lse is None:  # the forward call did not expect a backward one
         axis, *formula = ctx.settings
-        _, lse, remainder = _forward(tuple(tensors), (axis, False, True, *formula))
+        settings = (axis, False, True, upstream.dtype, *formula)
+        _, lse, remainder = _forward(tuple(tensors), settings)
     inputs: tuple[Any, ...] = (*tensors, lse, remainder, dloss, dlse)
     layout: Any = _Overwritten(inputs[0]) if ctx.layout and ctx.overwrite_logits else ctx.layout
-    return (*_backward(upstream, inputs, (layout,), ctx.settings), *(None,) * 12)
+    return (*_backward(upstream, inputs, (layout,), ctx.settings), *(None,) * 13)
 
 
 _forward.differentiate(_save, _differentiate)
@@ -205,21 +209,28 @@ def cross_entropy(
     require_tensor(name, "target", target)
     if size_average is not None or reduce is not None:
         reduction = legacy_get_string(size_average, reduce)
-    axis = checked_axis(name, int(input.dim() > 1) if dim is None else dim, input.shape)
-    formula = Formula(ignore_index, reduction, label_smoothing, z_loss, softcap, temperature)
+    shape = input.shape
+    axis = (
+        1
+        if dim is None and len(shape) > 1
+        else checked_axis(name, 0 if dim is None else dim, shape)
+    )
+    formula = (ignore_index, reduction, label_smoothing, z_loss, softcap, temperature)
     divisor = as_divisor(divisor, input)
 
     if target.is_floating_point():
-        loss, lse = _of_probabilities(input, target, weight, divisor, axis, formula)
+        loss, lse = _of_probabilities(input, target, weight, divisor, axis, Formula(*formula))
+        dtype = out_dtype or loss_dtype(input, target, weight)
     else:
-        if input.dim() == 1 and target.shape == (1,):
+        if len(shape) == 1 and target.shape == (1,):
             target = target[0]
-        check_labels(name, target.shape, without_axis(input.shape, axis))
         refuse_gradients(name, weight, divisor)
         tensors = (input, as_labels(target), weight, divisor)
         overwrite_logits = overwrite_logits and not torch.compiler.is_compiling()
+        dtype = out_dtype or loss_dtype(input)
+        written = written_dtype(input, reduction, dtype)
         call, recorded = _forward.route(tensors)
-        settings = (axis, overwrite_logits, return_lse or recorded, *formula)
+        settings = (axis, overwrite_logits, return_lse or recorded, written, *formula)
         loss, lse, _ = call(*tensors, *settings)
-    loss = rounded(loss, out_dtype or loss_dtype(input, target))
+    loss = rounded(loss, dtype)
     return (loss, lse) if return_lse else loss

@@ -7,18 +7,20 @@ from torch import Tensor
 
 from .. import _execution, _native
 from .._arguments import Activation, broadcast_shape, checked_axis, half_extent
-from ._eager import RUNTIME, new_like
+from ._eager import RUNTIME, new_dense, new_like
 from ._gradients import Backward, matching_layout
 from ._operators import Operator, require_tensor
 
 
 def _output(gate: Tensor, value: Tensor, activation: str | None, dtype: torch.dtype) -> Tensor:
     """In the memory format of an input that is not broadcast, if there is one."""
-    shape = value.shape if gate.shape == value.shape else broadcast_shape(gate.shape, value.shape)
+    if gate.shape == value.shape:
+        return new_like(value, dtype)
+    shape = broadcast_shape(gate.shape, value.shape)
     for operand in value, gate:
         if operand.shape == shape:
             return new_like(operand, dtype)
-    return value.new_empty(shape, dtype=dtype)
+    return new_dense(value, shape, dtype)
 
 
 def _kernel(gate: Tensor, value: Tensor, activation: str | None, dtype: torch.dtype) -> Tensor:
@@ -56,22 +58,31 @@ def _differentiate_gated(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 _gated.differentiate(_save_gated, _differentiate_gated)
 
 
-def _gate_and_value(packed: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    half = half_extent(packed.shape, axis)
-    value, gate = packed.split_with_sizes((half, half), axis)
-    return gate, value
+def _packed_output(x: Tensor, axis: int, activation: str | None, dtype: torch.dtype) -> Tensor:
+    (*shape,) = x.shape
+    shape[axis] = half_extent(shape, axis)
+    if x.is_contiguous():
+        return new_dense(x, tuple(shape), dtype)
+    return new_like(x.narrow(axis, 0, shape[axis]), dtype)
+
+
+def _packed_kernel(x: Tensor, axis: int, activation: str | None, dtype: torch.dtype) -> Tensor:
+    y = _packed_output(x, axis, activation, dtype)
+    value, gate = (x, axis, 0), (x, axis, 1)  # the extension takes these for halves
+    _native.glu(_execution.current, RUNTIME, gate=gate, value=value, y=y, activation=activation)
+    return y
 
 
 def _packed_backward(*execution: Any, x: Tensor, dx: Tensor, axis: int, **fields: Any) -> None:
-    (gate, value), (dgate, dvalue) = _gate_and_value(x, axis), _gate_and_value(dx, axis)
+    value, gate, dvalue, dgate = (x, axis, 0), (x, axis, 1), (dx, axis, 0), (dx, axis, 1)
     _native.glu_backward(*execution, gate=gate, value=value, dgate=dgate, dvalue=dvalue, **fields)
 
 
 # An operator of its own, because autograd would join the gradients of two views with a copy.
 _glu = Operator(
     "glu(Tensor x, int axis, str? activation, ScalarType dtype) -> Tensor",
-    lambda x, axis, activation, dtype: _kernel(*_gate_and_value(x, axis), activation, dtype),
-    lambda x, axis, activation, dtype: _output(*_gate_and_value(x, axis), activation, dtype),
+    _packed_kernel,
+    _packed_output,
 )
 
 _glu_backward = Backward(

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from .. import _execution, _native
-from ._eager import RUNTIME
-from ._operators import Operator
+from ._eager import RUNTIME, new_dense
+from ._operators import Operator, Tensors
 
 
 class Layout(NamedTuple):
@@ -20,10 +20,11 @@ class Layout(NamedTuple):
     strides: tuple[int, ...] | None  # None: row-major
     dtype: torch.dtype
 
-    def allocate(self, like: Tensor) -> Tensor:
-        if self.strides is None:
-            return like.new_empty(self.shape, dtype=self.dtype)
-        return like.new_empty_strided(self.shape, self.strides, dtype=self.dtype)
+    def allocate(self, like: Tensor, is_plain: bool) -> Tensor:
+        shape, strides, dtype = self
+        if strides is not None:
+            return like.new_empty_strided(shape, strides, dtype=dtype)
+        return new_dense(like, shape, dtype) if is_plain else like.new_empty(shape, dtype=dtype)
 
 
 def row_major_layout(tensor: Tensor | None) -> Layout | None:
@@ -86,23 +87,26 @@ class Backward:
         ]
         schema = f"{name}_backward({', '.join(parameters)}) -> ()"
         self._name = name
+        self._kernel = kernel
         self._operator = Operator(schema, kernel, lambda *values: None)
 
     def __call__(
         self,
         upstream: Tensor,
-        inputs: Sequence[Tensor | None],
+        inputs: Tensors,
         layouts: Sequence[Layout | None],
         settings: Sequence[object],
     ) -> list[Tensor | None]:
         """Returns a gradient for each layout, on the device of `upstream`."""
-        gradients = [layout.allocate(upstream) if layout else None for layout in layouts]
+        call, _ = self._operator.route(inputs)
+        is_plain = call is self._kernel
+        gradients = [layout.allocate(upstream, is_plain) if layout else None for layout in layouts]
         if not any(layouts):
             return gradients
         if not torch.is_grad_enabled():
-            self._operator((*inputs, *gradients), settings)
+            call(*inputs, *gradients, *settings)
             return gradients
         with torch.no_grad():  # create_graph=True
-            self._operator((*inputs, *gradients), settings)
+            call(*inputs, *gradients, *settings)
         tie: Any = _Undifferentiable.apply
         return [None if each is None else tie(self._name, each, *inputs) for each in gradients]

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from .. import _execution, _native
-from ._eager import RUNTIME
+from ._eager import RUNTIME, new_bytes, new_dense
 from ._gradients import Backward, matching_layout, row_major_layout
-from ._loss import FORMULA_SCHEMA, FORMULA_TYPES, Formula, mark_empty_mean
+from ._loss import FORMULA_SCHEMA, FORMULA_TYPES, Formula
 from ._operators import Operator, check_inner_extents, statistics_dtype, unknown_size
 
 NAME = "linear_cross_entropy"
 INPUTS = ("x", "weight", "bias", "target", "class_weights", "divisor")
 _OUTPUTS = ("loss", "lse", "lse_remainder", "entropy", "prediction")
-_FIELDS = (*INPUTS, *Formula._fields, *_OUTPUTS, "save", "saved")
+_FIELDS = (*INPUTS, *Formula._fields, *_OUTPUTS, "save", "saved", "nan_if_empty")
 
 # The C library's bounds on its memory where there is no max_workspace; see docs/loss.md.
 _CUDA_BOUND, _CPU_BOUND = 5632 * 2**20, 2**31
@@ -24,15 +24,20 @@ _NO_ROOM = 2  # a size that might be 0 or 1 would have the compiler guard on it
 
 
 def new_outputs(
-    x: Tensor, reduction: str, entropy: bool, prediction: bool, keep_lse: bool
+    x: Tensor,
+    reduction: str,
+    entropy: bool,
+    prediction: bool,
+    keep_lse: bool,
+    loss_dtype: torch.dtype,
 ) -> tuple[Any, ...]:
-    tokens, dtype = x.shape[0], statistics_dtype(x.dtype)
+    tokens, dtype = (x.shape[0],), statistics_dtype(x.dtype)
     return (
-        x.new_empty(tokens if reduction == "none" else (), dtype=dtype),
-        x.new_empty(tokens, dtype=dtype) if keep_lse else None,
-        x.new_empty(tokens, dtype=dtype) if keep_lse else None,
-        x.new_empty(tokens, dtype=dtype) if entropy else None,
-        x.new_empty(tokens, dtype=torch.int64) if prediction else None,
+        new_dense(x, tokens if reduction == "none" else (), loss_dtype),
+        new_dense(x, tokens, dtype) if keep_lse else None,
+        new_dense(x, tokens, dtype) if keep_lse else None,
+        new_dense(x, tokens, dtype) if entropy else None,
+        new_dense(x, tokens, torch.int64) if prediction else None,
     )
 
 
@@ -63,34 +68,33 @@ def _if_usable(saved: Tensor | None) -> Tensor | None:
 
 
 def _kernel(*inputs: Any) -> tuple[Tensor | None, ...]:
-    x, _, _, target, class_weights, divisor, ignore_index, reduction = inputs[:8]
-    max_workspace, entropy, prediction, keep_lse, room, save = inputs[12:]
-    outputs = new_outputs(x, reduction, entropy, prediction, keep_lse)
+    x, _, _, _, _, divisor, _, reduction = inputs[:8]
+    max_workspace, *wanted, room, save = inputs[12:]
+    outputs = new_outputs(x, reduction, *wanted)
     options = _execution.with_workspace_limit(NAME, max_workspace)
-    saved = x.new_empty(room, dtype=torch.uint8) if save and room is not None else None
+    saved = new_bytes(x, room) if save and room is not None else None
     buffer = True if save and room is None else _if_usable(saved)  # True has the call make one
-    values = (*inputs[:12], *outputs, buffer is not None, buffer)
+    values = (*inputs[:12], *outputs, buffer is not None, buffer, divisor is None)
     made = _native.linear_cross_entropy(options, RUNTIME, _FIELDS, *values)
-    if reduction == "mean" and divisor is None:
-        mark_empty_mean(outputs[0], target, class_weights, ignore_index)
     if save and saved is None:
-        saved = x.new_empty(0, dtype=torch.uint8) if made is None else made
+        saved = new_bytes(x, 0) if made is None else made
     return (*outputs, saved)
 
 
 def _fake(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     check_inner_extents(NAME, x, weight)
-    *wanted, room, save = rest[-5:]
+    *wanted, room, save = rest[-6:]
     if save and room is None:
         room = 0 if x.is_meta else unknown_size()
-    saved = x.new_empty(room, dtype=torch.uint8) if save else None
+    saved = new_bytes(x, room) if save else None
     return (*new_outputs(x, Formula(*rest[4:10]).reduction, *wanted), saved)
 
 
 whole_head = Operator(
     f"{NAME}(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weights,"
     f" Tensor? divisor, {FORMULA_SCHEMA}, int? max_workspace, bool entropy, bool prediction,"
-    " bool keep_lse, SymInt? room, bool save) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    " bool keep_lse, ScalarType dtype, SymInt? room, bool save)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _kernel,
     _fake,
 )
@@ -134,13 +138,21 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
 def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
     dloss, dlse, _, dentropy = upstream[:4]
     if dloss is None and dlse is None and dentropy is None:
-        return (None,) * 18
+        return (None,) * 19
     *tensors, lse, remainder, entropy, saved = ctx.saved_tensors
     if lse is None:  # the forward call did not expect a backward one
-        settings = (*ctx.settings[:7], False, False, True, None, False)
+        settings = (
+            *ctx.settings[:7],
+            False,
+            False,
+            True,
+            statistics_dtype(tensors[0].dtype),
+            None,
+            False,
+        )
         lse, remainder = whole_head(tuple(tensors), settings)[1:3]
     inputs: tuple[Any, ...] = (*tensors, lse, remainder, entropy, saved, dloss, dlse, dentropy)
-    return (*head_backward(inputs[0], inputs, ctx.layouts, ctx.settings), *(None,) * 15)
+    return (*head_backward(inputs[0], inputs, ctx.layouts, ctx.settings), *(None,) * 16)
 
 
 whole_head.differentiate(_save, _differentiate)

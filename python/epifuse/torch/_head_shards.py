@@ -209,9 +209,8 @@ def _merge_kernel(*inputs: Any) -> tuple[Tensor | None, ...]:
 
 def _merge_fake(*inputs: Any) -> tuple[Tensor | None, ...]:
     settings = _Settings.of(inputs[7:])
-    return new_outputs(
-        inputs[0], settings.formula.reduction, settings.entropy, settings.prediction, keep_lse=True
-    )
+    wanted = (settings.entropy, settings.prediction, True, statistics_dtype(inputs[0].dtype))
+    return new_outputs(inputs[0], settings.formula.reduction, *wanted)
 
 
 _merge = Operator(

@@ -11,7 +11,7 @@ from ._cross_entropy import cross_entropy
 from ._head import NAME, room_to_save, whole_head
 from ._head_shards import VocabularyShard, sharded_head
 from ._linear import linear
-from ._loss import Formula, as_divisor, as_labels, loss_dtype, refuse_gradients
+from ._loss import Formula, as_divisor, as_labels, loss_dtype, refuse_gradients, written_dtype
 from ._operators import product_operands, require_tensor, rounded, statistics_dtype
 
 
@@ -19,13 +19,17 @@ def _fused(
     name: str,
     tensors: tuple[Any, ...],
     formula: Formula,
+    dtype: torch.dtype,
     max_workspace: int | None,
     lse: bool,
     entropy: bool,
     prediction: bool,
     shard: VocabularyShard | None,
 ) -> list[Any]:
-    """The loss, lse, entropy and prediction for x [..., K]. `tensors` are the operator's."""
+    """The loss, lse, entropy and prediction for x [..., K]. `tensors` are the operator's.
+
+    The loss has the given dtype, or is still to be rounded to it.
+    """
     x, weight, bias, target, class_weights, divisor = tensors
     tokens = layer_shape(name, x.shape, weight.shape)[:-1]
     check_labels(name, target.shape, tokens)
@@ -37,7 +41,8 @@ def _fused(
     if shard is None:
         call, recorded = whole_head.route(tensors)
         room = room_to_save(x, weight, max_workspace) if recorded else None
-        outputs = call(*tensors, *settings, lse or recorded, room, recorded)
+        written = written_dtype(x, formula.reduction, dtype)
+        outputs = call(*tensors, *settings, lse or recorded, written, room, recorded)
     else:
         outputs = sharded_head(name, tensors, settings, shard)
     results = [outputs[0], outputs[1], outputs[3], outputs[4]]
@@ -109,8 +114,17 @@ def linear_cross_entropy(
         if x.dim() == 1 and target.shape == (1,):
             target = target[0]
         tensors = (x, linear_weight, linear_bias, target, weight, as_divisor(divisor, x))
+        dtype = out_dtype or loss_dtype(x)
         loss, lse, _, prediction = _fused(
-            NAME, tensors, formula, max_workspace, return_lse, False, return_prediction, shard
+            NAME,
+            tensors,
+            formula,
+            dtype,
+            max_workspace,
+            return_lse,
+            False,
+            return_prediction,
+            shard,
         )
     elif shard is not None:
         raise ValueError(f"{NAME}: a shard needs labels and a linear_weight of rank 2")
@@ -121,7 +135,9 @@ def linear_cross_entropy(
         prediction = logits.argmax(axis) if return_prediction else None
         if prediction is not None and not target.is_floating_point():
             prediction = prediction.masked_fill(target == ignored, -1)
-    loss = rounded(loss, out_dtype or loss_dtype(x, target))
+        factors = (target, weight) if target.is_floating_point() else ()
+        dtype = out_dtype or loss_dtype(x, *factors)
+    loss = rounded(loss, dtype)
     if return_prediction:
         return (loss, lse, prediction) if return_lse else (loss, prediction)
     return (loss, lse) if return_lse else loss
@@ -160,6 +176,6 @@ def linear_logprobs(
     formula = Formula(ignore_index, "none", 0.0, 0.0, softcap, temperature)
     tensors = (x, weight, bias, target, None, None)
     loss, _, entropy, _ = _fused(
-        name, tensors, formula, max_workspace, False, return_entropy, False, shard
+        name, tensors, formula, x.dtype, max_workspace, False, return_entropy, False, shard
     )
     return (-loss, entropy) if return_entropy else -loss

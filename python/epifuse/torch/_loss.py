@@ -1,6 +1,5 @@
 """What the two cross-entropy operators share."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -26,12 +25,23 @@ FORMULA_TYPES = dict(
 FORMULA_SCHEMA = ", ".join(f"{kind} {field}" for field, kind in FORMULA_TYPES.items())
 
 
-def loss_dtype(operand: Tensor, target: Tensor) -> torch.dtype:
-    """That of PyTorch's cross_entropy of such logits."""
+_NARROW = (torch.bfloat16, torch.float16)
+
+
+def loss_dtype(operand: Tensor, *factors: Tensor | None) -> torch.dtype:
+    """That of PyTorch's cross_entropy of such logits. Probabilities bring two more factors."""
     dtype = operand.dtype
-    if target.is_floating_point():
-        dtype = torch.promote_types(dtype, target.dtype)
+    for factor in factors:
+        if factor is not None:
+            dtype = torch.promote_types(dtype, factor.dtype)
     return statistics_dtype(dtype) if is_autocast(operand) else dtype
+
+
+def written_dtype(operand: Tensor, reduction: str, wanted: torch.dtype) -> torch.dtype:
+    """That in which the C library writes a loss: the wanted one if it can, which spares a cast."""
+    dtype = statistics_dtype(operand.dtype)
+    narrows = wanted in _NARROW and dtype is torch.float32 and reduction != "none"
+    return wanted if narrows else dtype
 
 
 def as_labels(target: Tensor) -> Tensor:
@@ -45,22 +55,8 @@ def as_divisor(divisor: Tensor | float | None, operand: Tensor) -> Tensor | None
 
 
 def refuse_gradients(name: str, class_weights: Tensor | None, divisor: Tensor | None) -> None:
-    if needs_gradient((class_weights, divisor)):
+    if (class_weights is not None or divisor is not None) and needs_gradient(
+        (class_weights, divisor)
+    ):
         argument = "weight" if needs_gradient((class_weights,)) else "divisor"
         raise NotImplementedError(f"{name} has no gradient for {argument}; detach it")
-
-
-def mark_empty_mean(
-    loss: Tensor, target: Tensor, class_weights: Tensor | None, ignore_index: int | None
-) -> None:
-    """A mean over no weight is 0 in the C library and NaN in PyTorch. Nothing waits here."""
-    if loss.is_cpu and loss.item() != 0:
-        return
-    if ignore_index is None:
-        nothing = torch.zeros_like(target, dtype=torch.bool)
-    else:
-        nothing = target.eq(ignore_index)
-    if class_weights is not None and class_weights.numel():
-        weights = class_weights[target.clamp(0, len(class_weights) - 1)]
-        nothing = torch.where(nothing, 0, weights).sum(dtype=loss.dtype) == 0
-    loss.masked_fill_(nothing.all(), math.nan)

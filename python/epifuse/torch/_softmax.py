@@ -196,6 +196,7 @@ def softmax(
         dtype = _default_dtype(input)
     elif dtype is not torch.float32 or input.itemsize != 2 or not input.is_floating_point():
         input = input.to(dtype)
+        dtype = input.dtype  # it may have been a type of Python's
     rank = input.dim()
     x = input if rank else input[None]
     axis = int(rank not in (0, 1, 3)) if dim is None else checked_axis(name, dim, x.shape)

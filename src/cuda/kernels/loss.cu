@@ -1,5 +1,6 @@
 // The losses in f32, and what needs no arithmetic of its own.
 #include "cuda/kernels/loss_kernels.cuh"
+#include "cuda/kernels/loss_tokens.cuh"
 
 extern "C" __global__ void __launch_bounds__(1 << EF_LOSS_BLOCK_BITS)
     ef_cross_entropy_f32(const __grid_constant__ ef_loss_parameters parameters) {
@@ -14,37 +15,14 @@ extern "C" __global__ void ef_move_rows_f32(const __grid_constant__ ef_row_move 
     move_rows(move);
 }
 
-// One block. Each warp counts a range of the tokens, and then lists them after those of the warps
-// before it.
 extern "C" __global__ void __launch_bounds__(EF_LOSS_LONE_THREADS)
-    ef_order_tokens(const __grid_constant__ ef_label_survey survey) {
-    constexpr int warps = EF_LOSS_LONE_THREADS / warp_threads;
-    const int warp = threadIdx.x / warp_threads, lane = threadIdx.x % warp_threads;
-    const int64_t range = (survey.rows + blockDim.x - 1) / blockDim.x * warp_threads;
-    const int64_t start = warp * range + lane, end = (warp + 1) * range;
-    const auto counts = [&](int64_t row) {
-        return ef_token_at(&survey.tokens, 0, row < survey.rows ? row : -1).counted;
-    };
+    ef_order_tokens_f32(const __grid_constant__ ef_label_survey survey) {
+    order_tokens(survey);
+}
 
-    join_stream_order();
-    __shared__ int of_warp[warps];
-    int own = 0;
-#pragma unroll 4
-    for (int64_t row = start; row < end; row += warp_threads) own += counts(row);
-    own = __reduce_add_sync(~0u, own);
-    if (lane == 0) of_warp[warp] = own;
-    __syncthreads();
-    const int64_t total = __reduce_add_sync(~0u, of_warp[lane]);
-    int next = __reduce_add_sync(~0u, lane < warp ? of_warp[lane] : 0);
-
-    for (int64_t row = start; row < end; row += warp_threads) {
-        const unsigned counted = __ballot_sync(~0u, counts(row));
-        if (counted >> lane & 1) survey.order[next + __popc(counted & ((1u << lane) - 1))] = row;
-        if (row >= total && row < survey.rows) survey.order[row] = -1;
-        next += __popc(counted);
-    }
-    const int64_t groups = max((total + EF_LIVE_ROWS - 1) / EF_LIVE_ROWS, int64_t(1));
-    if (threadIdx.x == 0) *survey.live = min(groups * EF_LIVE_ROWS, survey.rows);
+extern "C" __global__ void __launch_bounds__(EF_LOSS_LONE_THREADS)
+    ef_sum_losses_f32(const __grid_constant__ ef_loss_sum sum) {
+    sum_losses(sum);
 }
 
 // One block. Factors that are not finite have no say, since nothing can save their rows.

@@ -1,6 +1,7 @@
 // The losses in f64.
 #define EF_LOSS_F64
 #include "cuda/kernels/loss_kernels.cuh"
+#include "cuda/kernels/loss_tokens.cuh"
 
 extern "C" __global__ void __launch_bounds__(1 << EF_LOSS_BLOCK_BITS)
     ef_cross_entropy_f64(const __grid_constant__ ef_loss_parameters parameters) {
@@ -13,4 +14,14 @@ extern "C" __global__ void ef_weigh_labels_f64(const __grid_constant__ ef_label_
 
 extern "C" __global__ void ef_move_rows_f64(const __grid_constant__ ef_row_move move) {
     move_rows(move);
+}
+
+extern "C" __global__ void __launch_bounds__(EF_LOSS_LONE_THREADS)
+    ef_order_tokens_f64(const __grid_constant__ ef_label_survey survey) {
+    order_tokens(survey);
+}
+
+extern "C" __global__ void __launch_bounds__(EF_LOSS_LONE_THREADS)
+    ef_sum_losses_f64(const __grid_constant__ ef_loss_sum sum) {
+    sum_losses(sum);
 }

@@ -182,17 +182,6 @@ __device__ __forceinline__ void cross_entropy(const ef_loss_parameters &paramete
     }
 }
 
-// A thread for each token.
-__device__ __forceinline__ void weigh_labels(const ef_label_survey &survey) {
-    join_stream_order();
-    for (int64_t line = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
-         line < survey.batch * survey.rows; line += int64_t(gridDim.x) * blockDim.x) {
-        const ef_token token = ef_token_at(&survey.tokens, line / survey.rows, line % survey.rows);
-        ef_weigh_token(&survey, &token);
-        if (survey.order && !token.counted) ef_write_ignored(&survey.tokens, &token);
-    }
-}
-
 // A warp for each row.
 __device__ __forceinline__ void move_rows(const ef_row_move &move) {
     join_stream_order();

@@ -8,7 +8,7 @@ enum {
     EF_LOSS_BLOCK_BITS = 9,      /* of the most threads in a block of the row kernel */
     EF_LOSS_TURN_CHUNKS = 4,     /* that each of them loads at once */
     EF_LOSS_THREADS = 256,       /* in a block that weighs labels or moves rows */
-    EF_LOSS_LONE_THREADS = 1024, /* in the one block that orders tokens or finds a unit */
+    EF_LOSS_LONE_THREADS = 1024, /* in the one block that orders, sums or finds a unit */
 };
 
 /* A row goes to the threads whose indices differ only in `bits` bits, from `first_bit` on. Those

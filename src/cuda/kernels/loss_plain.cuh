@@ -102,11 +102,19 @@ __device__ __forceinline__ ef_loss_tally add_over_block(ef_loss_tally own) {
                                                                  : ef_loss_tally{});
 }
 
-// Likewise.
-__device__ __forceinline__ void record_tally(ef_loss_tally *tallies, ef_loss_tally own) {
-    if (!tallies) return;
-    own = add_over_block(own);
-    if (threadIdx.x == 0) tallies[blockIdx.x] = own;
+__device__ __forceinline__ void write_result(const ef_loss_result &result, ef_loss_tally sum) {
+    if (result.divides) sum.loss = sum.weight == 0 ? sum.loss * 0 : sum.loss / sum.weight;
+    if (result.marks_empty && sum.weight == 0) sum.loss = NAN;
+    store_element(result.loss, result.dtype, 0, sum.loss);
+}
+
+// Takes the tally of a whole block from its first thread.
+__device__ __forceinline__ void record_tally(const ef_plain_rows &plain, ef_loss_tally tally) {
+    if (threadIdx.x != 0) return;
+    if (gridDim.x == 1)
+        write_result(plain.result, tally);
+    else
+        plain.tallies[blockIdx.x] = tally;
 }
 
 #endif

@@ -23,9 +23,18 @@ typedef struct ef_loss_tally {
     float weight; /* of their labels */
 } ef_loss_tally;
 
+/* What becomes of the tally of all tokens. */
+typedef struct ef_loss_result {
+    char *loss;
+    ef_dtype dtype;   /* 0 if there is no loss */
+    bool divides;     /* it by the weight */
+    bool marks_empty; /* as in ef_loss_rule */
+} ef_loss_result;
+
 typedef struct ef_plain_rows {
     ef_loss_rows rows;
-    ef_loss_tally *tallies; /* optional output, one for each block */
+    ef_loss_result result;  /* a lone block writes it, and others only their tallies */
+    ef_loss_tally *tallies; /* one for each block */
     bool sums_scores;       /* as in ef_details */
 } ef_plain_rows;
 
@@ -73,8 +82,8 @@ typedef struct ef_label_count {
 typedef struct ef_loss_total {
     const ef_loss_tally *tallies;
     int64_t count;
-    float *loss, *weight;
-    bool divides; /* the loss by the weight */
+    ef_loss_result result;
+    float *weight;
 } ef_loss_total;
 
 #endif

@@ -253,14 +253,12 @@ __device__ __forceinline__ void cross_entropy(const ef_loss_streams &streams) {
         if (leads && token.counted) {
             const float target_score = score_of(target_logit, scale);
             ef_write_outputs(&rows, &token, &scores, normalizer, target_score);
-            if (streams.plain.tallies)
+            if (streams.plain.result.dtype)
                 tally = {ef_loss_of(&rule, &token, &scores, normalizer, target_score),
                          counted_weight(rule, token)};
         }
-        if (streams.plain.tallies) {
-            if (!is_long) tally = add_over_block(tally);
-            if (threadIdx.x == 0) streams.plain.tallies[blockIdx.x] = tally;
-        }
+        if (streams.plain.result.dtype)
+            record_tally(streams.plain, is_long ? tally : add_over_block(tally));
     }
     if (rows.dlogits.dtype && exists) {
         const float target_score = score_of(target_logit, scale);

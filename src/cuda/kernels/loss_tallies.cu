@@ -27,7 +27,8 @@ extern "C" __global__ void __launch_bounds__(EF_LOSS_LONE_THREADS)
             tally.weight += counted_weight(rule, tokens[i]);
         }
     }
-    record_tally(count.tallies, tally);
+    tally = add_over_block(tally);
+    if (threadIdx.x == 0) count.tallies[blockIdx.x] = tally;
 }
 
 extern "C" __global__ void __launch_bounds__(EF_LOSS_LONE_THREADS)
@@ -42,7 +43,6 @@ extern "C" __global__ void __launch_bounds__(EF_LOSS_LONE_THREADS)
     }
     sum = add_over_block(sum);
     if (threadIdx.x != 0) return;
-    if (total.divides) sum.loss = sum.weight == 0 ? sum.loss * 0 : sum.loss / sum.weight;
-    if (total.loss) *total.loss = sum.loss;
+    if (total.result.dtype) write_result(total.result, sum);
     if (total.weight) *total.weight = sum.weight;
 }

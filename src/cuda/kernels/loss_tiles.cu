@@ -339,7 +339,7 @@ __device__ __forceinline__ void cross_entropy(const ef_loss_tiles &tiles) {
         __syncthreads();
         tile.store(rows.dlogits);
     }
-    if constexpr (!Given) record_tally(tiles.plain.tallies, tally);
+    if (!Given && tiles.plain.result.dtype) record_tally(tiles.plain, add_over_block(tally));
 }
 
 #define TILE_KERNEL(suffix, Element, Width, blocks)                                                \
