@@ -26,7 +26,7 @@ def without_axis(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return tuple(extents)
 
 
-def half_extent(shape: Sequence[int], axis: int) -> int:
+def half_extent(shape: tuple[int, ...], axis: int) -> int:
     if shape[axis] % 2:
         raise ValueError(f"glu: axis {axis} of {list(shape)} has an odd extent, so no halves")
     return shape[axis] // 2

@@ -1,4 +1,5 @@
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Any, Literal, Protocol, TypeVar
 
 from ._execution import Options, Path, Runtime
 
@@ -52,3 +53,18 @@ def new_dense(like: _Tensor, shape: tuple[int, ...], dtype: object, /) -> _Tenso
 
 def new_like(like: _Tensor, dtype: object, /) -> _Tensor:
     """torch.empty_like(like, dtype=dtype)"""
+
+def shortcut(
+    operator: str,
+    layout: Literal["elements", "layer", "layer_rows", "attention", "reduction"],
+    fields: tuple[str, ...],
+    /,
+    *,
+    result: str = "y",
+    promotes: str = ...,
+) -> Callable[..., Any]:
+    """A function of the values of `fields` that returns a new `result`, or None to decline.
+
+    The result's layout and dtype follow from the first two tensors. So it declines if the input
+    that `promotes` has another dtype than the first. See native/shortcut.h for the other reasons.
+    """

@@ -1,22 +1,6 @@
 #include "invoke.h"
 
-#include "tensors.h"
 #include "torch_eager.h"
-
-typedef struct invocation {
-    const ef_py_operator *entry;
-    _Alignas(max_align_t) char args[EF_PY_MAX_ARGS_SIZE];
-    ef_exec exec;
-    PyObject *observe;     /* observe(name, path, kernels, workspace_size, saved_size), or None */
-    PyObject *allocate;    /* allocate(first_array, bytes) gives a buffer, or None */
-    PyObject *first_array; /* borrowed, like the two above */
-    PyObject *workspace;   /* owned */
-    PyObject *saved;       /* owned */
-    char *wants_saved;     /* the field in `args` for a saved buffer of the call's making */
-    bool is_torch;
-    ef_py_borrowed borrowed;
-    char nearby[1 << 13]; /* the workspace of a small call on the CPU */
-} invocation;
 
 PyObject *ef_py_raise(ef_status status) {
     PyObject *exception = PyExc_RuntimeError;
@@ -69,7 +53,7 @@ static const choices reductions = {
     {[EF_REDUCE_MEAN] = "mean", [EF_REDUCE_SUM] = "sum", [EF_REDUCE_NONE] = "none"},
 };
 
-static bool choose(const invocation *call, const ef_py_field *field, const choices *among,
+static bool choose(const ef_py_call *call, const ef_py_field *field, const choices *among,
                    PyObject *value, int32_t *choice) {
     const int32_t count = sizeof among->names / sizeof *among->names;
     for (*choice = 0; *choice < count && PyUnicode_Check(value); ++*choice) {
@@ -82,7 +66,7 @@ static bool choose(const invocation *call, const ef_py_field *field, const choic
 }
 
 /* Whether `value` was just converted. If not, the error is made to name the field. */
-static bool was_converted(const invocation *call, const ef_py_field *field, const char *wanted,
+static bool was_converted(const ef_py_call *call, const ef_py_field *field, const char *wanted,
                           PyObject *value) {
     if (!PyErr_Occurred()) return true;
     const bool overflowed = PyErr_ExceptionMatches(PyExc_OverflowError);
@@ -94,7 +78,7 @@ static bool was_converted(const invocation *call, const ef_py_field *field, cons
 }
 
 /* A tensor would convert too, and silently get no gradient. */
-static bool is_constant(const invocation *call, const ef_py_field *field, PyObject *value) {
+static bool is_constant(const ef_py_call *call, const ef_py_field *field, PyObject *value) {
     if (PyFloat_CheckExact(value) || PyLong_CheckExact(value)) return true;
     PyObject *answer = PyObject_GetAttrString(value, "requires_grad");
     if (!answer) PyErr_Clear();
@@ -106,7 +90,7 @@ static bool is_constant(const invocation *call, const ef_py_field *field, PyObje
     return !is_learnt;
 }
 
-static bool set_field(invocation *call, const ef_py_field *field, PyObject *value) {
+bool ef_py_set_field(ef_py_call *call, const ef_py_field *field, PyObject *value) {
     union {
         const ef_tensor *tensor;
         ef_number number;
@@ -119,7 +103,6 @@ static bool set_field(invocation *call, const ef_py_field *field, PyObject *valu
     switch (field->kind) {
     case EF_PY_INPUT:
     case EF_PY_OUTPUT:
-        if (!call->first_array) call->first_array = value;
         converted.tensor =
             ef_py_borrow(&call->borrowed, field->name, value, field->kind == EF_PY_OUTPUT);
         size = sizeof(const ef_tensor *);
@@ -165,7 +148,7 @@ static bool set_field(invocation *call, const ef_py_field *field, PyObject *valu
 }
 
 /* None leaves a field at its default. */
-static bool set_fields(invocation *call, PyObject *indices, PyObject *names,
+static bool set_fields(ef_py_call *call, PyObject *indices, PyObject *names,
                        PyObject *const *values) {
     const Py_ssize_t count = names ? PyTuple_Size(names) : 0;
     for (Py_ssize_t i = 0; i < count; i++) {
@@ -177,7 +160,7 @@ static bool set_fields(invocation *call, PyObject *indices, PyObject *names,
             return false;
         }
         const ef_py_field *field = &call->entry->fields[PyLong_AsLong(index)];
-        if (!set_field(call, field, values[i])) return false;
+        if (!ef_py_set_field(call, field, values[i])) return false;
     }
     return true;
 }
@@ -187,10 +170,17 @@ enum { THREADS, MAX_WORKSPACE, FORCE_GENERAL, DETERMINISTIC, ALLOW_TF32, OBSERVE
 enum { STREAM, ALLOCATE, IS_TORCH, RUNTIME };
 
 static bool is_set(PyObject *tuple, int place) {
-    return PyObject_IsTrue(PyTuple_GetItem(tuple, place)) > 0;
+    PyObject *value = PyTuple_GetItem(tuple, place);
+    return value != Py_False && PyObject_IsTrue(value) > 0;
 }
 
-static bool set_execution(invocation *call, PyObject *options, PyObject *runtime) {
+bool ef_py_begin_call(ef_py_call *call, const ef_py_operator *entry, PyObject *options,
+                      PyObject *runtime) {
+    call->entry = entry;
+    call->workspace = call->saved = NULL;
+    call->wants_saved = NULL;
+    memset(call->args, 0, entry->size);
+    memcpy(call->args, &entry->size, sizeof entry->size);
     call->exec = (ef_exec){
         .size = sizeof call->exec,
         .max_workspace = PyLong_AsSize_t(PyTuple_GetItem(options, MAX_WORKSPACE)),
@@ -208,7 +198,7 @@ static bool set_execution(invocation *call, PyObject *options, PyObject *runtime
 
 /* ---- Running --------------------------------------------------------------------------------- */
 
-static ef_status try_to_run(invocation *call, ef_query *query) {
+static ef_status try_to_run(ef_py_call *call, ef_query *query) {
     call->exec.stream = call->borrowed.stream;
     call->exec.query = query;
     PyThreadState *thread = PyEval_SaveThread();
@@ -223,20 +213,20 @@ static bool succeeded(ef_status status) {
     return status == EF_OK;
 }
 
-static bool run(invocation *call, ef_query *query) { return succeeded(try_to_run(call, query)); }
+static bool run(ef_py_call *call, ef_query *query) { return succeeded(try_to_run(call, query)); }
 
-static bool allocate(invocation *call, const char *name, size_t size, PyObject **array,
+static bool allocate(ef_py_call *call, const char *name, size_t size, PyObject **array,
                      ef_py_bytes *bytes) {
     *bytes = (ef_py_bytes){0};
     if (size == 0 || call->allocate == Py_None) return true;
     Py_XDECREF(*array);
-    *array = PyObject_CallFunction(call->allocate, "On", call->first_array, (Py_ssize_t)size);
+    *array = PyObject_CallFunction(call->allocate, "On", call->borrowed.first, (Py_ssize_t)size);
     return *array && ef_py_borrow_bytes(&call->borrowed, name, *array, bytes);
 }
 
 /* The workspace is dropped as soon as the kernels are enqueued. That is safe because a framework
  * hands its memory out again only to later work on the same stream. */
-static bool lend_workspace(invocation *call, size_t size) {
+static bool lend_workspace(ef_py_call *call, size_t size) {
     ef_py_bytes bytes;
     if (!allocate(call, "workspace", size, &call->workspace, &bytes)) return false;
     call->exec.workspace = bytes.data;
@@ -244,7 +234,7 @@ static bool lend_workspace(invocation *call, size_t size) {
     return true;
 }
 
-static bool lend_saved(invocation *call, size_t size) {
+static bool lend_saved(ef_py_call *call, size_t size) {
     ef_py_bytes bytes;
     if (!call->wants_saved) return true;
     if (!allocate(call, "saved", size, &call->saved, &bytes)) return false;
@@ -258,7 +248,7 @@ static bool lend_saved(invocation *call, size_t size) {
 enum { LITTLE_WORKSPACE = 1 << 16 };
 static size_t last_workspace[EF_PY_OPERATORS]; /* guarded by the GIL */
 
-static bool plan_and_run(invocation *call) {
+bool ef_py_run_call(ef_py_call *call) {
     if (call->is_torch && call->borrowed.count > 0 &&
         !ef_py_follow_torch(&call->exec, &call->borrowed.tensors[0]))
         return false;
@@ -290,6 +280,12 @@ static bool plan_and_run(invocation *call) {
     return result != NULL;
 }
 
+void ef_py_end_call(ef_py_call *call) {
+    ef_py_end_borrowing(&call->borrowed);
+    Py_XDECREF(call->workspace);
+    Py_XDECREF(call->saved);
+}
+
 static bool are_well_formed(PyObject *const *arguments, Py_ssize_t count) {
     return count >= 2 && PyTuple_Size(arguments[0]) == OPTIONS &&
            PyTuple_Size(arguments[1]) == RUNTIME &&
@@ -298,24 +294,16 @@ static bool are_well_formed(PyObject *const *arguments, Py_ssize_t count) {
 
 PyObject *ef_py_invoke(PyObject *self, PyObject *const *arguments, Py_ssize_t count,
                        PyObject *keywords) {
-    invocation call; /* several kilobytes, so it is not zeroed as a whole */
-    call.entry = &ef_py_operators[PyLong_AsLong(PyTuple_GetItem(self, 0))];
-    call.first_array = NULL;
-    call.workspace = call.saved = NULL;
-    call.wants_saved = NULL;
+    const ef_py_operator *entry = &ef_py_operators[PyLong_AsLong(PyTuple_GetItem(self, 0))];
     if (!are_well_formed(arguments, count))
-        return PyErr_Format(PyExc_TypeError, "%s takes options, a runtime and fields",
-                            call.entry->name);
-    if (!set_execution(&call, arguments[0], arguments[1])) return NULL;
-    memset(call.args, 0, call.entry->size);
-    memcpy(call.args, &call.entry->size, sizeof(size_t));
+        return PyErr_Format(PyExc_TypeError, "%s takes options, a runtime and fields", entry->name);
+    ef_py_call call;
+    if (!ef_py_begin_call(&call, entry, arguments[0], arguments[1])) return NULL;
     PyObject *indices = PyTuple_GetItem(self, 1);
     const bool done = (count == 2 || set_fields(&call, indices, arguments[2], arguments + 3)) &&
                       set_fields(&call, indices, keywords, arguments + count) &&
-                      plan_and_run(&call);
-    ef_py_end_borrowing(&call.borrowed);
-    Py_XDECREF(call.workspace);
-    if (done) return call.saved ? call.saved : Py_NewRef(Py_None);
-    Py_XDECREF(call.saved);
-    return NULL;
+                      ef_py_run_call(&call);
+    PyObject *result = done ? Py_NewRef(call.saved ? call.saved : Py_None) : NULL;
+    ef_py_end_call(&call);
+    return result;
 }

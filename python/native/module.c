@@ -1,7 +1,8 @@
 /* epifuse._native: a function for each row of the operator table, and a few questions. */
 #include "invoke.h"
-#include "tensors.h"
+#include "shortcut.h"
 #include "torch_eager.h"
+#include "torch_results.h"
 #include "torch_threads.h"
 
 static PyObject *describe_device(PyObject *module, PyObject *argument) {
@@ -50,6 +51,8 @@ PyMODINIT_FUNC PyInit__native(void) {
         {"find_route", ef_py_find_route, METH_O, NULL},
         {"new_dense", (PyCFunction)(void (*)(void))ef_py_new_dense, METH_FASTCALL, NULL},
         {"new_like", (PyCFunction)(void (*)(void))ef_py_new_like, METH_FASTCALL, NULL},
+        {"shortcut", (PyCFunction)(void (*)(void))ef_py_make_shortcut, METH_VARARGS | METH_KEYWORDS,
+         NULL},
         {0},
     };
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "epifuse._native",

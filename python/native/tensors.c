@@ -12,6 +12,7 @@ bool ef_py_begin_borrowing(ef_py_borrowed *borrowed, const char *operator_name, 
     borrowed->operator_name = operator_name;
     borrowed->known_type = NULL;
     borrowed->all_writable = all_writable;
+    borrowed->first = Py_None;
     borrowed->count = 0;
     borrowed->has_stream = stream != Py_None;
     borrowed->stream = borrowed->has_stream ? PyLong_AsVoidPtr(stream) : NULL;
@@ -134,6 +135,7 @@ static bool export_array(ef_py_borrowed *borrowed, const char *name, PyObject *a
                          exported *result) {
     if (borrowed->count == EF_PY_MAX_TENSORS)
         return refuse(borrowed, PyExc_SystemError, name, "is one tensor too many");
+    if (borrowed->count == 0) borrowed->first = array;
     borrowed->capsules[borrowed->count] = NULL;
     borrowed->exports[borrowed->count++] = NULL;
     result->flags = 0;
@@ -204,14 +206,30 @@ static bool convert(const ef_py_borrowed *borrowed, const char *name, const DLTe
 
     const ef_device device = is_cuda(device_type) ? EF_CUDA(source->device.device_id) : EF_CPU;
     void *data = source->data ? (char *)source->data + source->byte_offset : NULL;
-    *tensor = ef_dense(data, dtype, device, source->ndim, source->shape);
+    if (source->strides) { /* axes beyond the rank are never read */
+        tensor->data = data;
+        tensor->dtype = dtype;
+        tensor->device = device;
+        tensor->rank = source->ndim;
+    } else {
+        *tensor = ef_dense(data, dtype, device, source->ndim, source->shape);
+    }
     bool empty = false;
     for (int32_t axis = 0; axis < source->ndim; axis++) {
+        tensor->shape[axis] = source->shape[axis];
         if (source->strides) tensor->strides[axis] = source->strides[axis];
         empty |= source->shape[axis] == 0;
     }
     /* Fake tensors and wrapper subclasses export without complaint. */
     return data || empty || refuse(borrowed, PyExc_ValueError, name, "has elements but no data");
+}
+
+static bool is_tuple_of(PyObject *array, Py_ssize_t size) {
+    return PyTuple_CheckExact(array) && PyTuple_Size(array) == size;
+}
+
+PyObject *ef_py_whole_of(PyObject *array) {
+    return is_tuple_of(array, 3) ? PyTuple_GetItem(array, 0) : array;
 }
 
 static bool take_half(const ef_py_borrowed *borrowed, const char *name, PyObject *tuple,
@@ -228,22 +246,19 @@ static bool take_half(const ef_py_borrowed *borrowed, const char *name, PyObject
 
 const ef_tensor *ef_py_borrow(ef_py_borrowed *borrowed, const char *name, PyObject *array,
                               bool written) {
-    enum { AS_BFLOAT16 = 1, AS_HALF = 3 };
-    const Py_ssize_t wrapping = PyTuple_CheckExact(array) ? PyTuple_Size(array) : 0;
-    const bool wrapped = wrapping == AS_BFLOAT16 || wrapping == AS_HALF;
+    const bool is_bfloat16 = is_tuple_of(array, 1), is_half = is_tuple_of(array, 3);
     exported source;
-    if (!export_array(borrowed, name, wrapped ? PyTuple_GetItem(array, 0) : array, written,
-                      &source))
+    if (!export_array(borrowed, name, is_bfloat16 || is_half ? PyTuple_GetItem(array, 0) : array,
+                      written, &source))
         return NULL;
-    if (wrapping == AS_BFLOAT16 && source.tensor.dtype.code == kDLUInt)
-        source.tensor.dtype.code = kDLBfloat;
+    if (is_bfloat16 && source.tensor.dtype.code == kDLUInt) source.tensor.dtype.code = kDLBfloat;
     if (written && source.flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED)) {
         refuse(borrowed, PyExc_ValueError, name, "is an output, but is read-only");
         return NULL;
     }
     ef_tensor *tensor = &borrowed->tensors[borrowed->count - 1];
     if (!convert(borrowed, name, &source.tensor, tensor)) return NULL;
-    return wrapping != AS_HALF || take_half(borrowed, name, array, tensor) ? tensor : NULL;
+    return !is_half || take_half(borrowed, name, array, tensor) ? tensor : NULL;
 }
 
 bool ef_py_borrow_bytes(ef_py_borrowed *borrowed, const char *name, PyObject *array,

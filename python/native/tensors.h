@@ -25,6 +25,7 @@ typedef struct ef_py_borrowed {
     int32_t known_device; /* whose current stream is `stream`, or -1 */
 
     bool all_writable; /* the arrays' library has no read-only ones */
+    PyObject *first;   /* the first array */
     int count;
     ef_tensor tensors[EF_PY_MAX_TENSORS];
     /* What keeps each tensor's memory alive, if the array itself does not. */
@@ -46,6 +47,9 @@ bool ef_py_begin_borrowing(ef_py_borrowed *borrowed, const char *operator_name, 
  * array stands for bf16, which NumPy cannot export, and (array, axis, 0 or 1) for that half. */
 const ef_tensor *ef_py_borrow(ef_py_borrowed *borrowed, const char *name, PyObject *array,
                               bool written);
+
+/* The array that a half is of, and otherwise the argument. */
+PyObject *ef_py_whole_of(PyObject *array);
 
 typedef struct ef_py_bytes {
     void *data;

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _execution, _native
 from .._arguments import attention_shape
-from ._eager import RUNTIME, new_dense, new_like
+from ._eager import RUNTIME, is_compiling, new_dense, new_like
 from ._gradients import Backward, matching_layout, row_major_layout
 from ._operators import Operator, product_operands, require_tensor, statistics_dtype
 
@@ -109,6 +109,9 @@ def _gradients(ctx: Any, dy: Tensor | None, dlse: Tensor | None, _: object) -> t
 _attention.differentiate(_save, _gradients)
 
 
+_shortcut = _native.shortcut("attention", "attention", ("q", "v", "k", *_INPUTS[3:], *_SETTINGS))
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -146,18 +149,22 @@ def attention(
         contiguous_dq_dk: Lay out the gradients of q and k as [B, H, S, D], whatever their own
             order of axes. The backward pass of an eager RoPE is faster on those.
     """
-    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
-        for name, tensor in ("q", q), ("k", k), ("v", v):
-            require_tensor("attention", name, tensor)
+    optional = (bias, mask, sinks, query_starts, key_starts, key_lengths)
+    settings = (scale, softcap, causal_offset, window, dropout_p, max_queries, max_keys)
+    if not (is_compiling() or return_lse or return_remainder or dropout_p):
+        direct = _shortcut(q, v, k, *optional, dropout_state, *settings, bottom_right)
+        if direct is not None:
+            return direct
+
+    for name, tensor in ("q", q), ("k", k), ("v", v):
+        require_tensor("attention", name, tensor)
     q, k, v = product_operands("attention", q, k, v)
     if dropout_p and dropout_state is None:
         dropout_state = torch.randint(2**63 - 1, (2,), device=q.device)
-    tensors = (q, k, v, bias, mask, sinks, query_starts, key_starts, key_lengths, dropout_state)
+    tensors = (q, k, v, *optional, dropout_state)
     call, recorded = _attention.route(tensors)
-    settings = (scale, softcap, causal_offset, window, dropout_p, max_queries, max_keys)
     keep_lse = return_lse or return_remainder or recorded
-    switches = (bottom_right, keep_lse, contiguous_dq_dk)
-    y, lse, remainder = call(*tensors, *settings, *switches)
+    y, lse, remainder = call(*tensors, *settings, bottom_right, keep_lse, contiguous_dq_dk)
     if return_remainder:
         return y, lse, remainder
     return (y, lse) if return_lse else y

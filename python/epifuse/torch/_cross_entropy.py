@@ -9,7 +9,7 @@ from torch.nn._reduction import legacy_get_string
 
 from .. import _execution, _native
 from .._arguments import check_labels, checked_axis, without_axis
-from ._eager import RUNTIME, new_dense, new_like
+from ._eager import RUNTIME, is_compiling, new_dense, new_like
 from ._gradients import Backward, matching_layout
 from ._loss import (
     FORMULA_SCHEMA,
@@ -57,9 +57,8 @@ def _kernel(
     return outputs
 
 
-def _fake(logits: Tensor, target: Tensor, *rest: Any) -> Outputs:
-    _, _, axis, _, keep_lse, dtype, *formula = rest
-    check_labels("cross_entropy", target.shape, without_axis(logits.shape, axis))
+def _fake(logits: Tensor, *rest: Any) -> Outputs:
+    _, _, _, axis, _, keep_lse, dtype, *formula = rest
     return _outputs(logits, axis, keep_lse, dtype, Formula(*formula).reduction)
 
 
@@ -170,6 +169,14 @@ def _of_probabilities(
     return loss.sum() if formula.reduction == "sum" else loss, lse
 
 
+_shortcut = _native.shortcut(
+    "cross_entropy",
+    "reduction",
+    (*_INPUTS, "axis", *Formula._fields, "nan_if_empty"),
+    result="loss",
+)
+
+
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -204,26 +211,28 @@ def cross_entropy(
         out_dtype: Default: that of the input, or f32 under autocast. The loss is computed in f32
             (f64 for f64).
     """
+    if size_average is not None or reduce is not None:
+        reduction = legacy_get_string(size_average, reduce)
+    formula = (ignore_index, reduction, label_smoothing, z_loss, softcap, temperature)
+    if not (is_compiling() or return_lse or out_dtype or reduction == "none"):
+        axis = 1 if dim is None else dim
+        direct = _shortcut(input, target, weight, divisor, axis, *formula, divisor is None)
+        if direct is not None:
+            return direct
+
     name = "cross_entropy"
     require_tensor(name, "input", input)
     require_tensor(name, "target", target)
-    if size_average is not None or reduce is not None:
-        reduction = legacy_get_string(size_average, reduce)
-    shape = input.shape
-    axis = (
-        1
-        if dim is None and len(shape) > 1
-        else checked_axis(name, 0 if dim is None else dim, shape)
-    )
-    formula = (ignore_index, reduction, label_smoothing, z_loss, softcap, temperature)
+    axis = checked_axis(name, int(input.dim() > 1) if dim is None else dim, input.shape)
     divisor = as_divisor(divisor, input)
 
     if target.is_floating_point():
         loss, lse = _of_probabilities(input, target, weight, divisor, axis, Formula(*formula))
         dtype = out_dtype or loss_dtype(input, target, weight)
     else:
-        if len(shape) == 1 and target.shape == (1,):
+        if input.dim() == 1 and target.shape == (1,):
             target = target[0]
+        check_labels(name, target.shape, without_axis(input.shape, axis))
         refuse_gradients(name, weight, divisor)
         tensors = (input, as_labels(target), weight, divisor)
         overwrite_logits = overwrite_logits and not torch.compiler.is_compiling()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _execution, _native
 from .._arguments import Activation, layer_shape, one_row
-from ._eager import RUNTIME, new_dense, new_like
+from ._eager import RUNTIME, is_compiling, new_dense, new_like
 from ._gradients import Backward, matching_layout, row_major_layout
 from ._operators import Operator, Tensors, check_inner_extents, product_operands
 
@@ -102,6 +102,12 @@ class _Layer:
 _linear_gated = _Layer("linear_gated", "linear_glu", ("gate", "value"))
 _gated_mlp = _Layer("gated_mlp", "gated_mlp", ("gate", "value", "down"))
 
+_GATING = ("gate_weight", "value_weight", "gate_bias", "value_bias", "activation")
+_linear_gated_shortcut = _native.shortcut("linear_glu", "layer", ("x", *_GATING))
+_gated_mlp_shortcut = _native.shortcut(
+    "gated_mlp", "layer", ("x", "down_weight", "down_bias", *_GATING)
+)
+
 
 def linear_gated(
     x: Tensor,
@@ -127,6 +133,10 @@ def linear_gated(
         out_dtype: Default: that of x.
     """
     weights, biases = (gate_weight, value_weight), (gate_bias, value_bias)
+    if not (is_compiling() or out_dtype):
+        direct: Tensor | None = _linear_gated_shortcut(x, *weights, *biases, activation)
+        if direct is not None:
+            return direct
     return _linear_gated(x, weights, biases, activation, recompute, out_dtype)
 
 
@@ -147,5 +157,10 @@ def gated_mlp(
 
     Beside its inputs it saves only the two pre-activations, and with `recompute` not even those.
     """
+    if not (is_compiling() or out_dtype):
+        gating = (gate_weight, value_weight, gate_bias, value_bias, activation)
+        direct: Tensor | None = _gated_mlp_shortcut(x, down_weight, down_bias, *gating)
+        if direct is not None:
+            return direct
     weights, biases = (gate_weight, value_weight, down_weight), (gate_bias, value_bias, down_bias)
     return _gated_mlp(x, weights, biases, activation, recompute, out_dtype)

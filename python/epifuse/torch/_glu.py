@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _execution, _native
 from .._arguments import Activation, broadcast_shape, checked_axis, half_extent
-from ._eager import RUNTIME, new_dense, new_like
+from ._eager import RUNTIME, is_compiling, new_dense, new_like
 from ._gradients import Backward, matching_layout
 from ._operators import Operator, require_tensor
 
@@ -59,11 +59,7 @@ _gated.differentiate(_save_gated, _differentiate_gated)
 
 
 def _packed_output(x: Tensor, axis: int, activation: str | None, dtype: torch.dtype) -> Tensor:
-    (*shape,) = x.shape
-    shape[axis] = half_extent(shape, axis)
-    if x.is_contiguous():
-        return new_dense(x, tuple(shape), dtype)
-    return new_like(x.narrow(axis, 0, shape[axis]), dtype)
+    return new_like(x.narrow(axis, 0, half_extent(x.shape, axis)), dtype)
 
 
 def _packed_kernel(x: Tensor, axis: int, activation: str | None, dtype: torch.dtype) -> Tensor:
@@ -108,6 +104,9 @@ def _differentiate_glu(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 _glu.differentiate(_save_glu, _differentiate_glu)
 
 
+_shortcut = _native.shortcut("glu", "elements", ("value", "gate", "activation"), promotes="gate")
+
+
 def gated(
     gate: Tensor,
     value: Tensor,
@@ -123,6 +122,11 @@ def gated(
         activation: None multiplies the two as they are.
         out_dtype: Default: that of gate * value.
     """
+    if not (is_compiling() or out_dtype):
+        direct: Tensor | None = _shortcut(value, gate, activation)
+        if direct is not None:
+            return direct
+
     require_tensor("gated", "gate", gate)
     require_tensor("gated", "value", value)
     if out_dtype is None:
@@ -148,6 +152,11 @@ def glu(
     With activation="silu" it is SwiGLU. The result has the input's memory format and, unless
     `out_dtype` is given, its dtype.
     """
+    if not (is_compiling() or out_dtype):
+        direct: Tensor | None = _shortcut((input, dim, 0), (input, dim, 1), activation)
+        if direct is not None:
+            return direct
+
     require_tensor("glu", "input", input)
     settings = (checked_axis("glu", dim, input.shape), activation, out_dtype or input.dtype)
     y: Tensor = _glu((input,), settings)

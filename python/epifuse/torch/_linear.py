@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _execution, _native
 from .._arguments import Activation, Combine, epilogue_operands, one_row, product_shape
-from ._eager import RUNTIME, new_dense, new_like
+from ._eager import RUNTIME, is_compiling, new_dense, new_like
 from ._gradients import Backward, matching_layout, row_major_layout
 from ._operators import Operator, Tensors, check_inner_extents, product_operands
 
@@ -140,6 +140,14 @@ def _differentiate(ctx: Any, dy: Tensor | None, dz: Tensor | None) -> tuple[Tens
 _forward.differentiate(_save, _differentiate)
 
 
+_shortcut = _native.shortcut(
+    "linear",
+    "layer",
+    ("x", "weight", "bias", "d0", "scale", "activation", "final_activation"),
+    promotes="d0",
+)
+
+
 def linear(
     x: Tensor,
     weight: Tensor,
@@ -167,6 +175,13 @@ def linear(
         out_dtype: Default: that of x, promoted with those two operands'. So an f32 residual
             stream stays f32 under autocast.
     """
+    if not (is_compiling() or then or out_dtype):
+        direct: Tensor | None = _shortcut(
+            x, weight, bias, residual, scale, activation, final_activation
+        )
+        if direct is not None:
+            return direct
+
     x, weight = product_operands("linear", x, weight)
     d0_combine, d0, d1_combine, d1 = epilogue_operands(then, residual)
     if out_dtype is None:

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _native
 from .._arguments import check_labels, layer_shape
 from ._cross_entropy import cross_entropy
-from ._head import NAME, room_to_save, whole_head
+from ._eager import is_compiling
+from ._head import INPUTS, NAME, room_to_save, whole_head
 from ._head_shards import VocabularyShard, sharded_head
 from ._linear import linear
 from ._loss import Formula, as_divisor, as_labels, loss_dtype, refuse_gradients, written_dtype
@@ -67,6 +69,11 @@ def _logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return logits.view(*x.shape[:-1], *classes)
 
 
+_shortcut = _native.shortcut(
+    NAME, "reduction", (*INPUTS, *Formula._fields, "nan_if_empty"), result="loss"
+)
+
+
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -103,13 +110,20 @@ def linear_cross_entropy(
         shard: `linear_weight` and `linear_bias` have only this rank's classes. Every rank of its
             group makes the call, with the same other arguments, and gets the same results.
     """
+    ignored = -100 if ignore_index is None else ignore_index
+    formula = Formula(ignored, reduction, label_smoothing, z_loss, softcap, temperature)
+    is_simple = max_workspace is None and shard is None and reduction != "none"
+    if is_simple and not (is_compiling() or return_lse or return_prediction or out_dtype):
+        direct = _shortcut(
+            input, linear_weight, linear_bias, target, weight, divisor, *formula, divisor is None
+        )
+        if direct is not None:
+            return direct
+
     x, linear_weight = product_operands(NAME, input, linear_weight)
     require_tensor(NAME, "target", target)
     if ignore_index is not None and target.is_floating_point():
         raise ValueError(f"{NAME}: ignore_index needs labels, not probabilities")
-    ignored = -100 if ignore_index is None else ignore_index
-    formula = Formula(ignored, reduction, label_smoothing, z_loss, softcap, temperature)
-
     if linear_weight.dim() == 2 and not target.is_floating_point():
         if x.dim() == 1 and target.shape == (1,):
             target = target[0]

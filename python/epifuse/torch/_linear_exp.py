@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _execution, _native
 from .._arguments import is_per_column, one_entry, one_row, product_shape
-from ._eager import RUNTIME, new_dense
+from ._eager import RUNTIME, is_compiling, new_dense
 from ._gradients import Backward, matching_layout, row_major_layout
 from ._operators import Operator, check_inner_extents, product_operands
 
@@ -79,6 +79,11 @@ def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 _forward.differentiate(_save, _differentiate)
 
 
+_shortcut = _native.shortcut(
+    "linear_exp", "layer", ("x", "weight", "lse", "bias", "scale", "lse_remainder")
+)
+
+
 def linear_exp(
     x: Tensor,
     weight: Tensor,
@@ -103,6 +108,11 @@ def linear_exp(
             the result accurate when the lse is large, and gets no gradient.
         out_dtype: Default: that of x.
     """
+    if not (is_compiling() or axis != -1 or out_dtype):
+        direct: Tensor | None = _shortcut(x, weight, lse, bias, scale, lse_remainder)
+        if direct is not None:
+            return direct
+
     x, weight = product_operands("linear_exp", x, weight)
     per_column = is_per_column(axis, x.shape, weight.shape)
     vector = x.dim() == 1

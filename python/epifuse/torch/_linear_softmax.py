@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _execution, _native
 from .._arguments import one_row, product_shape
-from ._eager import RUNTIME, new_dense, new_like
+from ._eager import RUNTIME, is_compiling, new_dense, new_like
 from ._gradients import Backward, matching_layout, row_major_layout
 from ._operators import Operator, check_inner_extents, product_operands, statistics_dtype
 
@@ -163,6 +163,13 @@ _logsumexp.differentiate(
 )
 
 
+_LAYER = ("x", "weight", "bias", "scale")
+_softmax_shortcut = _native.shortcut(
+    "linear_softmax", "layer", (*_LAYER, "log", "zero_masked_rows")
+)
+_logsumexp_shortcut = _native.shortcut("linear_softmax", "layer_rows", _LAYER, result="lse")
+
+
 @overload
 def linear_softmax(
     x: Tensor,
@@ -228,6 +235,11 @@ def linear_softmax(
         zero_masked_rows: A row of all -inf gets probabilities of 0 instead of NaN.
         out_dtype: Default: that of x.
     """
+    if not (is_compiling() or return_lse or return_remainder or out_dtype):
+        direct: Tensor | None = _softmax_shortcut(x, weight, bias, scale, log, zero_masked_rows)
+        if direct is not None:
+            return direct
+
     x, weight = product_operands("linear_softmax", x, weight)
     vector = x.dim() == 1
     if vector:
@@ -273,6 +285,11 @@ def linear_logsumexp(
 
     With `return_remainder` the result is (lse, what rounding took from it); see `linear_exp`.
     """
+    if not (is_compiling() or return_remainder):
+        direct: Tensor | None = _logsumexp_shortcut(x, weight, bias, scale)
+        if direct is not None:
+            return direct
+
     x, weight = product_operands("linear_logsumexp", x, weight)
     vector = x.dim() == 1
     if vector:

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from .._arguments import without_axis
 from .._native import find_route
-from ._eager import new_dense
+from ._eager import is_compiling, new_dense
 
 _library = torch.library.Library("epifuse", "FRAGMENT")
 
@@ -18,7 +18,6 @@ _library = torch.library.Library("epifuse", "FRAGMENT")
 Tensors = tuple[Tensor | None, ...]
 
 
-_is_compiling = torch.compiler.is_dynamo_compiling  # every other tracer has a mode
 _is_any_autocast = torch._C._is_any_autocast_enabled
 
 
@@ -65,6 +64,8 @@ class Operator:
 
         The dispatcher is skipped if it would only hand the call to autograd and the kernel.
         """
+        if not is_compiling() and (route := find_route(tensors)) < 2:
+            return self._plain_routes[route]
         if forward_ad._current_level >= 0:
             # PyTorch would drop the tangents of a registered operator without a word.
             for tensor in tensors:
@@ -72,8 +73,6 @@ class Operator:
                     raise NotImplementedError(
                         f"epifuse::{self._name} has no forward-mode derivative"
                     )
-        if not _is_compiling() and (route := find_route(tensors)) < 2:
-            return self._plain_routes[route]
         return self._registered, needs_gradient(tensors)
 
     def __call__(self, tensors: Tensors, settings: Sequence[object]) -> Any:
@@ -86,7 +85,7 @@ def require_tensor(name: str, argument: str, value: object) -> None:
 
 
 def is_autocast(operand: Tensor) -> bool:
-    if not _is_compiling() and not _is_any_autocast():  # which is the quicker question
+    if not is_compiling() and not _is_any_autocast():  # which is the quicker question
         return False
     return torch.is_autocast_enabled("cuda" if operand.is_cuda else "cpu")
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import _execution, _native
 from .._arguments import checked_axis
-from ._eager import RUNTIME, new_like
+from ._eager import RUNTIME, is_compiling, new_like
 from ._gradients import Backward, matching_layout
 from ._operators import (
     Operator,
@@ -147,6 +147,11 @@ _softmax.differentiate(
 _logsumexp.differentiate(_save_logsumexp, lambda ctx, dlse, _: (*_gradients(ctx, None, dlse), None))
 
 
+_shortcut = _native.shortcut(
+    "softmax", "elements", ("x", "axis", "scale", "bias", "mask", "log", "zero_masked_rows")
+)
+
+
 def _default_dtype(input: Tensor) -> torch.dtype:
     """Autocast has PyTorch's softmax, log_softmax and logsumexp give f32, on CUDA only."""
     if is_autocast(input) and input.is_cuda and input.is_floating_point():
@@ -188,10 +193,16 @@ def softmax(
         return_lse: Return (result, lse). The lse is f32 (f64 for f64), and has a gradient.
         return_remainder: Return (result, lse, what rounding took from the lse).
     """
-    name = "log_softmax" if log else "softmax"
-    require_tensor(name, "input", input)
     if isinstance(_stacklevel, torch.dtype):
         dtype = _stacklevel
+    has_lse = return_lse or return_remainder or lse is not None or lse_remainder is not None
+    if not (is_compiling() or has_lse or dim is None or dtype):
+        direct = _shortcut(input, dim, scale, bias, mask, log, zero_masked_rows)
+        if direct is not None:
+            return direct
+
+    name = "log_softmax" if log else "softmax"
+    require_tensor(name, "input", input)
     if dtype is None:
         dtype = _default_dtype(input)
     elif dtype is not torch.float32 or input.itemsize != 2 or not input.is_floating_point():
