@@ -39,6 +39,9 @@ merge_attention: Operator
 merge_attention_backward: Operator
 
 version: str
+head_memory: tuple[
+    int, int, int
+]  # from ops/head.h: the bounds on the CPU and CUDA, and the padding
 
 def describe_device(cuda_ordinal: int | None, /) -> tuple[str, str, int, Path, str]: ...
 def find_torch_threads() -> bool: ...

@@ -1,5 +1,6 @@
 /* epifuse._native: a function for each row of the operator table, and a few questions. */
 #include "invoke.h"
+#include "ops/head.h"
 #include "shortcut.h"
 #include "torch_eager.h"
 #include "torch_results.h"
@@ -41,6 +42,14 @@ static bool add_operators(PyObject *module) {
     return true;
 }
 
+static bool add_head_memory(PyObject *module) {
+    PyObject *sizes = Py_BuildValue("(LLi)", (long long)ef_head_bound(EF_CPU),
+                                    (long long)ef_head_bound(EF_CUDA(0)), EF_SAVED_PADDING);
+    const int failed = PyModule_AddObjectRef(module, "head_memory", sizes);
+    Py_XDECREF(sizes);
+    return !failed;
+}
+
 PyMODINIT_FUNC PyInit__native(void);
 
 PyMODINIT_FUNC PyInit__native(void) {
@@ -58,7 +67,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "epifuse._native",
                                      .m_size = -1, .m_methods = functions};
     PyObject *module = PyModule_Create(&definition);
-    if (module && (!ef_py_prepare_tensors() || !add_operators(module) ||
+    if (module && (!ef_py_prepare_tensors() || !add_operators(module) || !add_head_memory(module) ||
                    PyModule_AddStringConstant(module, "version", ef_version()) != 0))
         Py_CLEAR(module);
     return module;

@@ -18,7 +18,7 @@ static int64_t x_bytes(const ef_head_pass *at) {
 static int64_t find_budget(const ef_head_pass *at) {
     const ef_call *call = at->call;
     const int64_t usual = call->backend->block_bytes;
-    if (!call->exec.max_workspace) return ef_min(32 * usual, 5632 * MEBIBYTE);
+    if (!call->exec.max_workspace) return ef_head_bound(call->device);
     const size_t limit = call->exec.max_workspace;
     const int64_t left = (limit < (size_t)EF_MAX_BYTES ? (int64_t)limit : EF_MAX_BYTES) -
                          call->used - call->saved_bytes -
@@ -186,7 +186,6 @@ static bool has_room_beside(const ef_head_pass *at, int64_t saved_bytes) {
 /* Decides whether this call uses `saved`, which holds the scales and then D. A query decides for
  * the forward, which then follows the buffer that it is given. */
 static void place_saved(ef_head_pass *at) {
-    enum { LINE = 128 };
     ef_call *call = at->call;
     const ef_head *head = at->head;
     const ef_dtype arithmetic = at->tokens.arithmetic;
@@ -198,12 +197,14 @@ static void place_saved(ef_head_pass *at) {
 
     const int64_t size = ef_element_size(at->dtype);
     const int64_t stride =
-        ef_round_up(ef_stored_columns(at), (head->classes >= 512 ? LINE : 16) / size);
-    const int64_t scale_bytes = ef_round_up(head->tokens * ef_element_size(arithmetic), LINE);
+        ef_round_up(ef_stored_columns(at), (head->classes >= 512 ? EF_SAVED_LINE : 16) / size);
+    const int64_t scale_bytes =
+        ef_round_up(head->tokens * ef_element_size(arithmetic), EF_SAVED_LINE);
     const int64_t fused_bytes =
         scale_bytes + ef_min(ef_times(head->tokens, stride * size), EF_MAX_BYTES);
     /* A GPU's fused forward skips rows that other products would read. The size tells which. */
-    const int64_t bytes = fused_bytes + (at->fused || call->backend->is_synchronous ? 0 : LINE);
+    const int64_t bytes =
+        fused_bytes + (at->fused || call->backend->is_synchronous ? 0 : EF_SAVED_LINE);
     if (head->loss.backward || call->exec.query) {
         if (!has_room_beside(at, head->loss.backward && !call->exec.max_workspace ? 0 : bytes))
             return;

@@ -25,6 +25,17 @@ static inline bool ef_head_has_gradients(const ef_head *head) {
            ef_present(head->dbias.matrix);
 }
 
+/* These two also let a binding size `saved` by a formula of the shapes, where it cannot query. */
+
+/* What the plans' matrices and `saved` may take together if there is no max_workspace. */
+static inline int64_t ef_head_bound(ef_device device) {
+    return (int64_t)(device == EF_CPU ? 2048 : 5632) << 20;
+}
+
+/* `saved` needs no more than this beside each row of D, and twice as much beside them all: a scale,
+ * up to 16 bytes for smoothing's column, and the rest of a line. */
+enum { EF_SAVED_LINE = 128, EF_SAVED_PADDING = sizeof(double) + 16 + EF_SAVED_LINE };
+
 /* An ef_plan for an ef_head. */
 void ef_plan_head(ef_call *call, const void *problem);
 

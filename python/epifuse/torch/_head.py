@@ -16,10 +16,8 @@ INPUTS = ("x", "weight", "bias", "target", "class_weights", "divisor")
 _OUTPUTS = ("loss", "lse", "lse_remainder", "entropy", "prediction")
 _FIELDS = (*INPUTS, *Formula._fields, *_OUTPUTS, "save", "saved", "nan_if_empty")
 
-# The C library's bounds on its memory where there is no max_workspace; see docs/loss.md.
-_CUDA_BOUND, _CPU_BOUND = 5632 * 2**20, 2**31
+_CPU_BOUND, _CUDA_BOUND, _ROW_PADDING = _native.head_memory
 _LEAST_SCRATCH = 2**27
-_ROW_PADDING = 152  # its scale, up to 16 bytes for smoothing's column, and the rest of a line
 _NO_ROOM = 2  # a size that might be 0 or 1 would have the compiler guard on it
 
 
