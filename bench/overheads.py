@@ -16,7 +16,7 @@ import epifuse.torch
 
 M, N, K = 4, 16, 16
 CALLS = 200  # in a burst: too few to fill CUDA's launch queue
-STEPS = 20
+STEPS = 20  # likewise, with their backward passes
 EF_F32, EF_BF16, EF_CPU, EF_CUDA_0 = 1, 2, 0, 0x10000
 
 
@@ -44,18 +44,16 @@ def _seconds_per_call(device: str, burst: Callable[[], object], calls: int = CAL
     return statistics.median(samples)
 
 
-def _through_python(
-    device: str, function: Callable[..., object], *arguments: object, calls: int = CALLS
-) -> float:
+def _through_python(device: str, function: Callable[..., object], *arguments: object) -> float:
     def burst() -> None:
-        for _ in range(calls):
+        for _ in range(CALLS):
             function(*arguments)
 
-    return _seconds_per_call(device, burst, calls)
+    return _seconds_per_call(device, burst)
 
 
 def _of_a_step(device: str, function: Callable[..., torch.Tensor], *arguments: object) -> float:
-    """Forward and backward, for every floating argument."""
+    """Forward and backward. As in a model, many calls share the start of one backward pass."""
     arguments = tuple(
         each.detach().requires_grad_(each.is_floating_point())
         if isinstance(each, torch.Tensor)
@@ -63,10 +61,12 @@ def _of_a_step(device: str, function: Callable[..., torch.Tensor], *arguments: o
         for each in arguments
     )
     inputs = [each for each in arguments if isinstance(each, torch.Tensor) and each.requires_grad]
-    upstream = torch.ones_like(function(*arguments))
-    return _through_python(
-        device, lambda: torch.autograd.grad(function(*arguments), inputs, upstream), calls=STEPS
-    )
+    upstream = [torch.ones_like(function(*arguments))] * STEPS
+
+    def burst() -> None:
+        torch.autograd.grad([function(*arguments) for _ in range(STEPS)], inputs, upstream)
+
+    return _seconds_per_call(device, burst, STEPS)
 
 
 def _from_c(device: str, *tensors: torch.Tensor) -> Iterator[Overhead]:
@@ -106,6 +106,7 @@ def measure_overheads(device: str) -> Iterator[Overhead]:
         (epifuse.torch.glu, (x,)),
         (epifuse.torch.linear_gated, (x, weight, weight)),
         (epifuse.torch.attention, (heads, heads, heads)),
+        (epifuse.torch.scaled_dot_product_attention, (heads, heads, heads)),
         (epifuse.torch.cross_entropy, (x, target)),
         (epifuse.torch.linear_cross_entropy, (x, weight, target)),
     ]

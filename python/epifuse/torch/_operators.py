@@ -57,7 +57,8 @@ class Operator:
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function: Any = type(f"epifuse_{self._name}", (torch.autograd.Function,), methods)
         # Function.apply itself only sees to functorch, whose tensors are not plain.
-        self._plain_routes[1] = (super(torch.autograd.Function, function).apply, True)
+        record = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+        self._plain_routes[1] = (record, True)
 
     def route(self, tensors: Tensors) -> tuple[Callable[..., Any], bool]:
         """What to call with these tensors and the settings, and whether autograd will record it.

@@ -48,6 +48,12 @@ def _match_heads(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[Tensor
     return _with_heads(q, heads), _with_heads(k, shared), _with_heads(v, shared)
 
 
+def _fit_as_they_are(q: torch.Size, k: torch.Size, v: torch.Size, grouped: bool) -> bool:
+    if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]):
+        return False
+    return q[1] == k[1] or (grouped and k[1] > 0 and q[1] % k[1] == 0)
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -70,11 +76,16 @@ def scaled_dot_product_attention(
             raise NotImplementedError(f"{_NAME}: {name} is nested; see attention's query_starts")
         if tensor.dim() < 2:
             raise ValueError(f"{_NAME}: {name} must be [..., S, D], not {list(tensor.shape)}")
-    rank = max(query.dim(), key.dim(), value.dim())
-    batch: tuple[int, ...] = query.shape[:-3]
-    if not batch == key.shape[:-3] == value.shape[:-3]:
-        batch = torch.broadcast_shapes(batch, key.shape[:-3], value.shape[:-3])
-    q, k, v = (_with_batch(each, batch) for each in _match_heads(query, key, value, enable_gqa))
+    q, k, v, shape = query, key, value, query.shape
+    batch: tuple[int, ...]
+    if _fit_as_they_are(shape, key.shape, value.shape, enable_gqa):
+        rank, batch = 4, (shape[0],)
+    else:
+        rank = max(query.dim(), key.dim(), value.dim())
+        batch = shape[:-3]
+        if not batch == key.shape[:-3] == value.shape[:-3]:
+            batch = torch.broadcast_shapes(batch, key.shape[:-3], value.shape[:-3])
+        q, k, v = (_with_batch(each, batch) for each in _match_heads(q, k, v, enable_gqa))
 
     bias = mask = None
     bottom_right = False
