@@ -46,18 +46,32 @@ def _require_known(name: str, keyword: str, like: object) -> None:
         )
 
 
-def new_result(name: str, like: Any, shape: tuple[int, ...]) -> Any:
+def _promoted(like: Any, others: tuple[Any, ...]) -> object:
+    """By PyTorch's rule for floating dtypes, in which an array of rank 0 yields to any larger."""
+    if not others:
+        return like.dtype
+    arrays = [each for each in (like, *others) if hasattr(each, "dtype")]
+    voters = [each for each in arrays if getattr(each, "shape", None)] or arrays
+    names = {str(each.dtype).removeprefix("torch.") for each in voters}
+    if len(names) > 1:
+        return "float64" if "float64" in names else "float32"
+    return like.dtype if voters[0] is like else names.pop()
+
+
+def new_result(name: str, like: Any, shape: tuple[int, ...], *others: Any) -> Any:
+    """In the dtype of `like`, promoted with those of the others."""
     _require_known(name, "out", like)
-    return _empty(like, shape, like.dtype)
+    return _empty(like, shape, _promoted(like, others))
 
 
-def new_elementwise_result(name: str, like: Any, shape: tuple[int, ...]) -> Any:
+def new_elementwise_result(name: str, like: Any, shape: tuple[int, ...], *others: Any) -> Any:
     """The same, with its axes in the order that those of `like` have in memory."""
     _require_known(name, "out", like)
+    dtype = _promoted(like, others)
     if _is_from("numpy", like):
-        return sys.modules["numpy"].empty_like(like, shape=shape, subok=False)
+        return sys.modules["numpy"].empty_like(like, dtype, shape=shape, subok=False)
     with like.device:
-        return sys.modules["cupy"].empty_like(like, shape=shape)
+        return sys.modules["cupy"].empty_like(like, dtype, shape=shape)
 
 
 def new_lse(name: str, keyword: str, like: Any, shape: tuple[int, ...], *others: Any) -> Any:
@@ -91,6 +105,8 @@ def _runtime(x: Any) -> _execution.Runtime:
 
 def _exportable(name: str, value: Any) -> object:
     if _is_from("numpy", value):
+        if hasattr(value, "mask"):
+            raise TypeError(f"{name} is a masked array, whose mask DLPack would lose")
         # NumPy cannot export the bfloat16 of ml_dtypes; the extension relabels a wrapped uint16.
         is_bfloat16 = value.dtype.type.__name__ == "bfloat16"
         return (value.view("uint16"),) if is_bfloat16 else value

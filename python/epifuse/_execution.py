@@ -8,12 +8,14 @@ import operator
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 Path = Literal["tuned", "general"]
 
 
-class Call(NamedTuple):
+@dataclass(frozen=True)
+class Call:
     """One call of the C library, as `trace` records it."""
 
     operator: str

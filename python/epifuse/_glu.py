@@ -9,7 +9,7 @@ from ._arrays import Array, new_elementwise_result, run, shape_of
 
 def _gate(name: str, gate: Array, value: Array, activation: object, out: Array | None) -> Any:
     shape = broadcast_shape(shape_of(name, "gate", gate), shape_of(name, "value", value))
-    y = new_elementwise_result(name, value, shape) if out is None else out
+    y = new_elementwise_result(name, value, shape, gate) if out is None else out
     run(_native.glu, value=value, gate=gate, y=y, activation=activation)
     return y
 
@@ -24,7 +24,7 @@ def gated(
         value: Any view.
         activation: None multiplies the two as they are.
         out: Receives the result, in any floating dtype; may be either input. Default: a new array
-            with the dtype and order of axes of `value`.
+            with the order of axes of `value`, and the two dtypes promoted.
     """
     return _gate("gated", gate, value, activation, out)
 

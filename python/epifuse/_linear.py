@@ -57,13 +57,14 @@ def linear(
             activation. With `residual` there may be two operands in all.
         final_activation: Applied last.
         out: Receives the result, in any floating dtype. It may be one of those two operands.
-            Default: a new array of x's dtype.
+            Default: a new array of x's dtype, promoted with theirs.
         product_out: Receives z before the bias.
         preactivation_out: Receives z.
     """
     shape = _result_shape("linear", x, weight)
     d0_combine, d0, d1_combine, d1 = epilogue_operands(then, residual)
-    y = new_result("linear", x, shape) if out is None else out
+    operands = [each for each in (d0, d1) if each is not None]
+    y = new_result("linear", x, shape, *operands) if out is None else out
     _run(
         _native.linear,
         x,

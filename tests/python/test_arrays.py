@@ -238,3 +238,29 @@ def test_bad_input_writes_nothing(call, exception, message):
     with pytest.raises(exception, match=message):
         call(y)
     assert (y == 5).all()
+
+
+@pytest.mark.parametrize(
+    ("gate", "value", "expected"),
+    [
+        ((3, "f4"), (3, "f2"), "f4"),
+        ((3, "f2"), (3, "f8"), "f8"),
+        ((3, "f2"), (3, "f2"), "f2"),
+        (((), "f4"), (3, "f2"), "f2"),
+        ((3, "f2"), ((), "f4"), "f2"),
+        (((), "f4"), ((), "f2"), "f4"),
+    ],
+)
+def test_gated_promotes_as_pytorch_does(gate, value, expected):
+    assert epifuse.gated(numpy.ones(*gate), numpy.ones(*value)).dtype == expected
+
+
+def test_a_wide_residual_stream_stays_wide():
+    x = numpy.ones((2, 2), "f2")
+    assert epifuse.linear(x, x, residual=x.astype("f4")).dtype == "f4"
+    assert epifuse.linear(x, x, x.astype("f4"), residual=numpy.ones((), "f4")).dtype == "f2"
+
+
+def test_a_masked_array_is_refused():
+    with pytest.raises(TypeError, match="x is a masked array"):
+        epifuse.softmax(numpy.ma.masked_less(numpy.arange(4.0), 2))

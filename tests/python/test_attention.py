@@ -124,7 +124,7 @@ def test_contiguous_dq_dk(device):
         torch.randn(2, 9, 3, 8, device=device).transpose(1, 2).requires_grad_() for _ in "qkv"
     ]
     matching, contiguous = (
-        torch.autograd.grad(ef.attention(*inputs, contiguous_dq_dk=each).square().sum(), inputs)
+        torch.autograd.grad(ef.attention(*inputs, _contiguous_dq_dk=each).square().sum(), inputs)
         for each in (False, True)
     )
     assert [each.is_contiguous() for each in matching] == [False, False, False]

@@ -90,7 +90,12 @@ def test_program(record, header, tmp_path):
 
 
 def bare_signature(function):
-    parameters = inspect.signature(function).parameters.values()
+    """Without types, and without private keywords."""
+    parameters = [
+        each
+        for each in inspect.signature(function).parameters.values()
+        if not (each.kind is each.KEYWORD_ONLY and each.name.startswith("_"))
+    ]
     return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
 
 

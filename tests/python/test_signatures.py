@@ -17,7 +17,7 @@ ONLY_FOR_TENSORS = {
     "return_prediction",
     "recompute",
     "shard",
-    "contiguous_dq_dk",
+    "_contiguous_dq_dk",
 }
 
 

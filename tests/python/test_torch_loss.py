@@ -284,3 +284,12 @@ def test_a_general_backward_does_not_read_rows_that_a_compiled_forward_skipped(c
         got = torch.autograd.grad(loss, (x, w))
     for each, exact in zip(got, wanted, strict=True):
         assert (each - exact).norm() <= 0.02 * exact.norm()
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.view(6, 10)])
+def test_a_leaf_is_not_overwritten(view):
+    logits = torch.randn(6, 10, requires_grad=True)
+    before = logits.detach().clone()
+    ef.cross_entropy(view(logits), torch.arange(6), overwrite_logits=True).backward()
+    assert torch.equal(logits, before)
+    assert logits.grad.data_ptr() != logits.data_ptr()

@@ -98,7 +98,7 @@ def test_masks_are_compact(form, tensors, attention_calls, device):
 @pytest.mark.parametrize(("family", "has_rope"), [("llama", True), ("gpt2", False)])
 def test_gradients_are_laid_out_for_rope(family, has_rope, attention_calls):
     patched(tiny(family))(**batch("plain"))
-    assert [call["contiguous_dq_dk"] for call in attention_calls] == [has_rope] * 2
+    assert [call["_contiguous_dq_dk"] for call in attention_calls] == [has_rope] * 2
 
 
 @pytest.mark.parametrize("form", ["right", "both", "holes"])

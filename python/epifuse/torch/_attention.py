@@ -134,7 +134,7 @@ def attention(
     max_keys: int | None = None,
     dropout_state: Tensor | None = None,
     return_remainder: bool = False,
-    contiguous_dq_dk: bool = False,
+    _contiguous_dq_dk: bool = False,
 ) -> Any:
     """Returns softmax(scale * q @ k.mT + bias) @ v, without storing the scores.
 
@@ -146,8 +146,8 @@ def attention(
         dropout_state: Default: drawn from PyTorch's generator for q's device.
         return_remainder: Return (result, lse, what rounding took from the lse); see
             `merge_attention`.
-        contiguous_dq_dk: Lay out the gradients of q and k as [B, H, S, D], whatever their own
-            order of axes. The backward pass of an eager RoPE is faster on those.
+        _contiguous_dq_dk: Private. Lay out the gradients of q and k as [B, H, S, D], whatever
+            their own order of axes. The backward pass of an eager RoPE is faster on those.
     """
     optional = (bias, mask, sinks, query_starts, key_starts, key_lengths)
     settings = (scale, softcap, causal_offset, window, dropout_p, max_queries, max_keys)
@@ -164,7 +164,7 @@ def attention(
     tensors = (q, k, v, *optional, dropout_state)
     call, recorded = _attention.route(tensors)
     keep_lse = return_lse or return_remainder or recorded
-    y, lse, remainder = call(*tensors, *settings, bottom_right, keep_lse, contiguous_dq_dk)
+    y, lse, remainder = call(*tensors, *settings, bottom_right, keep_lse, _contiguous_dq_dk)
     if return_remainder:
         return y, lse, remainder
     return (y, lse) if return_lse else y

@@ -89,6 +89,13 @@ class _Overwritten(NamedTuple):
         return self.logits.detach()
 
 
+def _may_overwrite(logits: Tensor) -> bool:
+    """A leaf would come to share its memory with its own gradient."""
+    if torch.compiler.is_compiling():
+        return False
+    return not (logits if logits._base is None else logits._base).is_leaf
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
     ctx.save_for_backward(*inputs[:4], *output[1:])
     ctx.layout = matching_layout(inputs[0])
@@ -207,7 +214,8 @@ def cross_entropy(
         return_lse: Return (loss, each token's lse). The lse is f32 (f64 for f64) and has a
             gradient. It is 0 for an ignored token.
         overwrite_logits: Let the backward pass write the gradient over `input`, to save its
-            memory. It can then run only once. torch.compile plans memory itself, and ignores this.
+            memory. It can then run only once. Ignored for a leaf or a view of one, and by
+            torch.compile, which plans memory itself.
         out_dtype: Default: that of the input, or f32 under autocast. The loss is computed in f32
             (f64 for f64).
     """
@@ -235,7 +243,7 @@ def cross_entropy(
         check_labels(name, target.shape, without_axis(input.shape, axis))
         refuse_gradients(name, weight, divisor)
         tensors = (input, as_labels(target), weight, divisor)
-        overwrite_logits = overwrite_logits and not torch.compiler.is_compiling()
+        overwrite_logits = overwrite_logits and _may_overwrite(input)
         dtype = out_dtype or loss_dtype(input)
         written = written_dtype(input, reduction, dtype)
         call, recorded = _forward.route(tensors)

@@ -132,7 +132,7 @@ def _attention(
         scale=scaling,
         softcap=softcap,
         dropout_p=dropout,
-        contiguous_dq_dk=has_eager_rope,
+        _contiguous_dq_dk=has_eager_rope,
     )
     if isinstance(mask, Visibility):
         if keywords.get("cu_seq_lens_q") is not None and mask.is_only_causal:
