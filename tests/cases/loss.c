@@ -103,6 +103,11 @@ const char *const loss_cases[] = {
     "{linear_cross_entropy,linear_cross_entropy_backward,linear_cross_entropy_backward save}" BOTH
         SMALL " {dlse,dentropy}" GRADIENTS,
     PLANS BOTH " M={130,1} N={1000,1,257} K={72,1} ignore_index=-100" GRADIENTS,
+    /* So few classes that the CPU stores their logits, in one chunk of tokens or in several. */
+    PLANS BOTH " M=150 N={10,16,17,32,33,64,65} K=72 {,bias " ALL_OPTIONS "}" GRADIENTS,
+    PLANS " f32 M=17000 N=10 K=4 ignore_index=-100 {,max_workspace=400000}" GRADIENTS,
+    "linear_cross_entropy f32 M={17000,150} N=10 K=4 ignore_index=-100 reduction=none "
+    "loss" STATISTICS,
     PLANS BOTH " M=3 N=50257 K=8" GRADIENTS,
     PLANS BOTH
     " M=300 N=136 K=16 ignore_index=-100 ignored={0,0.75,0.99,1} reduction=none dloss" GRADIENTS,

@@ -9,7 +9,6 @@ enum {
     ALONG_CLASSES = 2048,
     ACROSS_TOKENS = 128,
     ACROSS_CLASSES = EF_BUFFER_FLOATS / ACROSS_TOKENS,
-    SHORT_ROW = 4 * EF_LANES,
 };
 
 /* One item of work: a token, or up to ACROSS_TOKENS of them. */

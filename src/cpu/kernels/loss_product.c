@@ -313,14 +313,14 @@ static void finish_rows(const void *context, ef_worker *worker) {
 
 /* ---- The whole product ----------------------------------------------------------------------- */
 
-static chunk rows_of(chunk work, int64_t first, int64_t count) {
-    ef_loss_rows *rows = &work.product.rows;
-    work.product.a = ef_matrix_at(work.product.a, 0, first, 0);
+static ef_loss_product rows_of(ef_loss_product product, int64_t first, int64_t count) {
+    ef_loss_rows *rows = &product.rows;
+    product.a = ef_matrix_at(product.a, 0, first, 0);
     rows->extents.rows = count;
     rows->order += first;
     rows->dlogits = ef_matrix_at(rows->dlogits, 0, first, 0);
     rows->scales = ef_matrix_at(rows->scales, 0, first, 0);
-    return work;
+    return product;
 }
 
 static void run_chunk(ef_call *call, const chunk *work, ef_loop loop, const ef_blocking *blocking) {
@@ -339,9 +339,36 @@ static void run_chunk(ef_call *call, const chunk *work, ef_loop loop, const ef_b
                      finish_rows, work);
 }
 
+/* A sink's work for each row would outweigh so few classes. Their logits are stored instead, in D
+ * if there is one, for the kernel that has a token in each lane. */
+static void run_short_rows(ef_call *call, const ef_loss_product *product) {
+    enum { CACHED_FLOATS = 1 << 18 };
+    const ef_extents extents = product->rows.extents;
+    const int64_t floats = ef_min(CACHED_FLOATS, call->block_bytes / 2 / (int64_t)sizeof(float));
+    const int64_t step = ef_min(extents.rows, ef_max(1, floats / ef_padded(extents.columns)));
+    const int64_t used = call->used;
+    const bool has_d = ef_present(product->rows.dlogits);
+    const ef_matrix spare =
+        has_d ? (ef_matrix){0}
+              : ef_take_matrix(call, (ef_extents){1, step, extents.columns}, EF_F32);
+    for (int64_t first = 0; first < extents.rows;
+         first = ef_step_on(call, first, step, extents.rows, 1)) {
+        ef_loss_product part = rows_of(*product, first, ef_min(step, extents.rows - first));
+        part.rows.logits = has_d ? part.rows.dlogits : spare;
+        ef_cpu_product(call, &(ef_product){part.rows.extents, part.depth, part.a, part.b,
+                                           .epilogue = {.scale = 1, .y = part.rows.logits}});
+        ef_cpu_cross_entropy(call, &part.rows);
+    }
+    call->used = used;
+}
+
 /* The weight is all in one piece. Rows go in chunks so that their segments' scores are bounded. */
 void ef_cpu_loss_product(ef_call *call, const ef_loss_product *product) {
     const ef_extents extents = product->rows.extents;
+    if (extents.columns <= SHORT_ROW) {
+        run_short_rows(call, product);
+        return;
+    }
     const bool summarizes = !product->rows.lse_is_given;
     const ef_loop loop = {.extents = extents,
                           .depth = product->depth,
@@ -349,17 +376,17 @@ void ef_cpu_loss_product(ef_call *call, const ef_loss_product *product) {
                           .b = product->b,
                           .fixed_segments = summarizes};
     const ef_blocking blocking = ef_plan_loop(call, &loop);
-    chunk all = {*product, ef_details_of(&product->rows.tokens), product->scratch,
-                 .segment_columns = ef_segment_columns(&blocking)};
-    all.segments = summarizes ? ef_divide_up(extents.columns, all.segment_columns) : 0;
+    chunk work = {*product, ef_details_of(&product->rows.tokens), product->scratch,
+                  .segment_columns = ef_segment_columns(&blocking)};
+    work.segments = summarizes ? ef_divide_up(extents.columns, work.segment_columns) : 0;
 
-    const int64_t row_bytes = all.segments * (int64_t)sizeof(segment_scores), used = call->used;
+    const int64_t row_bytes = work.segments * (int64_t)sizeof(segment_scores), used = call->used;
     const int64_t fitting =
         summarizes ? ef_max(1, call->block_bytes / 2 / row_bytes) : extents.rows;
     const int64_t step = ef_divide_up(extents.rows, ef_divide_up(extents.rows, fitting));
-    all.parts = ef_take(call, step * row_bytes);
+    work.parts = ef_take(call, step * row_bytes);
     for (int64_t first = 0; first < extents.rows; first += step) {
-        const chunk work = rows_of(all, first, ef_min(step, extents.rows - first));
+        work.product = rows_of(*product, first, ef_min(step, extents.rows - first));
         run_chunk(call, &work, loop, &blocking);
         if (!ef_running(call)) break; /* the first chunk is the largest */
     }

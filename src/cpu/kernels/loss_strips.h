@@ -8,6 +8,8 @@
 #include "core/loss_formula.h"
 #include "cpu/kernels/exponentials.h"
 
+enum { SHORT_ROW = 4 * EF_LANES }; /* up to so many classes, strips lie across tokens */
+
 typedef struct strip {
     float *data;
     int64_t vectors, stride;

@@ -2,33 +2,56 @@
 #include "core/loss_formula.h"
 #include "cpu/kernels/epilogue.h"
 
-static void move_piece(const ef_row_move *move, int64_t i, ef_region piece, ef_floats values) {
-    const int64_t token = move->order[i];
-    const bool reads = token >= 0 && ef_present(move->source);
-    const float factor = token >= 0 ? ef_move_factor(move, i) : 0;
-    piece.row = move->scatters ? i : token;
-    if (reads) ef_read_block(&move->source, &piece, values);
-    for (int64_t j = 0; j < piece.columns && (!reads || factor != 1); j += EF_LANES)
-        ef_store(values.data + j, EF_F32,
-                 reads ? ef_load(values.data + j, EF_F32) * factor : ef_splat(factor));
-    piece.row = move->scatters ? token : i;
-    ef_deposit_block(&move->destination, move->add, &piece, values);
+/* Of the rows from `first` on, as many as have consecutive tokens, or none of which has one. */
+static int64_t count_run(const ef_row_move *move, int64_t first, int64_t end) {
+    const int64_t token = move->order[first];
+    int64_t i = first + 1;
+    while (i < end && (token < 0 ? move->order[i] < 0 : move->order[i] == token + (i - first))) i++;
+    return i - first;
 }
 
+/* `piece` is such a run. */
+static void move_piece(const ef_row_move *move, ef_region piece, ef_floats spare) {
+    const int64_t first = piece.row, token = move->order[first];
+    const bool reads = token >= 0 && ef_present(move->source);
+    ef_region from = piece, to = piece;
+    (move->scatters ? &to : &from)->row = token;
+    const ef_floats values = reads ? ef_view_block(&move->source, &from, spare) : spare;
+    const ef_floats results = move->add ? spare : ef_block_or(&move->destination, &to, spare);
+    for (int64_t i = piece.rows - 1; i >= 0; i--) { /* a broadcast source is in the first row */
+        const ef_vector factor = ef_splat(token >= 0 ? ef_move_factor(move, first + i) : 0);
+        for (int64_t j = 0, left = piece.columns; left > 0; j += EF_LANES, left -= EF_LANES)
+            ef_store_up_to(ef_row_of(results, i) + j, EF_F32, left,
+                           reads ? ef_load_up_to(ef_row_of(values, i) + j, EF_F32, left) * factor
+                                 : factor);
+    }
+    if (results.data == spare.data) ef_deposit_block(&move->destination, move->add, &to, spare);
+}
+
+typedef struct move_plan {
+    const ef_row_move *move;
+    ef_grid grid;
+} move_plan;
+
 static void work(const void *context, ef_worker *worker) {
-    const ef_row_move *move = context;
+    const move_plan *plan = context;
+    const ef_row_move *move = plan->move;
     while (ef_next_item(worker)) {
-        if (move->scatters && move->order[worker->item] < 0) continue;
-        for (int64_t column = 0; column < move->columns; column += EF_BUFFER_FLOATS) {
-            const ef_region piece = {.column = column,
-                                     .rows = 1,
-                                     .columns = ef_min(EF_BUFFER_FLOATS, move->columns - column)};
-            move_piece(move, worker->item, piece, ef_block_in(worker->scratch, piece.columns));
+        ef_region piece = ef_region_of(&plan->grid, worker->item);
+        for (const int64_t end = piece.row + piece.rows; piece.row < end; piece.row += piece.rows) {
+            piece.rows = count_run(move, piece.row, end);
+            if (!move->scatters || move->order[piece.row] >= 0)
+                move_piece(move, piece, ef_block_in(worker->scratch, piece.columns));
         }
     }
 }
 
 void ef_cpu_move_rows(ef_call *call, const ef_row_move *move) {
-    enum { CYCLES_PER_ROW = 64 };
-    ef_run_items(call, move->rows * (CYCLES_PER_ROW + move->columns / 4), move->rows, work, move);
+    enum { CYCLES_PER_ROW = 16 };
+    if (move->rows == 0 || move->columns == 0) return;
+    const int64_t columns = ef_min(ef_padded(move->columns), EF_BUFFER_FLOATS);
+    const move_plan plan = {move, ef_make_grid((ef_extents){1, move->rows, move->columns},
+                                               EF_BUFFER_FLOATS / columns, columns)};
+    ef_run_items(call, move->rows * (CYCLES_PER_ROW + move->columns / 4),
+                 ef_count_regions(&plan.grid), work, &plan);
 }
