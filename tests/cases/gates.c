@@ -26,6 +26,9 @@ const char *const gate_cases[] = {
 
     /* Rows that are not whole vectors, in tiles that are full or not and that span rows or not. */
     HALVED TUNED " M=1100 N={1,2,3,4,6}",
+    HALVED BOTH " M={150,15,16} N={17,9,12,13,24,25,33}",
+    "{glu y:@value,glu y:pad,glu_backward dvalue:@dy dgate:add}" BOTH
+    " M=300 N={5,3,17} gate{,:pad,:t,[N]}",
     HALVED TUNED " M=3 N={2047,2049,2050,4100}",
     HALVED TUNED " A=2 M={9,50} N={50,51} value[AMN]:gap",
     "{glu y:@value,glu_backward dvalue:@gate dgate:@dy}" TUNED

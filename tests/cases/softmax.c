@@ -35,6 +35,7 @@ const char *const softmax_cases[] = {
     "softmax" EVERY
     " A=2 B=3 M=5 N=40 x[ABMN] axis={0,1,2,3,-4,-2} {y,lse,y log lse lse_remainder}",
     "softmax" BOTH " M=3000 N={1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16} y lse",
+    "softmax" BOTH " M={300,63,64} N={17,4,5,6,8,10,11,16,20,21} {y lse,y log bias mask}",
     "softmax" BOTH " N=1048577 {x[N],x[N1] axis=0,x[N]:shift} y lse",
     "softmax" BOTH " A=2 N=40 M=72 x[ANM] axis=1 {x,y}" OUTPUT_LAYOUT " y lse{,:t}",
     "softmax" BOTH " A=2 B=3 N=21 M=40 x[ANBM] axis=1 x{:last,:outer,:gap} y{:last,:outer,} lse",

@@ -13,7 +13,8 @@ typedef struct glu_plan {
     ef_matrix matrices[EF_GLU_SLOTS];
     bool adds[EF_GLU_SLOTS];
     ef_activation activation;
-    ef_dtype dtype; /* in which the loop loads and stores */
+    ef_dtype dtype;  /* in which the loop loads and stores */
+    bool joins_rows; /* lays short rows end to end, so that they fill the vectors */
     ef_grid grid;
 } glu_plan;
 
@@ -73,6 +74,7 @@ EF_INLINE void sweep_activation(ef_activation activation, bool differentiates, e
 
 static bool is_in_place(const glu_plan *plan, int64_t slot) {
     const ef_matrix *matrix = &plan->matrices[slot];
+    if (plan->joins_rows && matrix->row_stride != plan->grid.extents.columns) return false;
     return matrix->dtype == plan->dtype && matrix->column_stride == 1 && !plan->adds[slot];
 }
 
@@ -82,16 +84,22 @@ static void gate_region(const glu_plan *plan, const ef_region *region,
     glu_blocks blocks = {.rows = region->rows,
                          .columns = region->columns,
                          .writes_y = ef_present(matrices[EF_GLU_Y])};
+    if (plan->joins_rows) {
+        blocks.columns *= blocks.rows;
+        blocks.rows = 1;
+    }
+    const int64_t stride = plan->joins_rows ? region->columns : ef_padded(region->columns);
     ef_floats spares[EF_GLU_SLOTS];
     for (int64_t slot = 0; slot < EF_GLU_SLOTS; slot++) {
-        spares[slot] = (ef_floats){scratch[slot], ef_padded(region->columns)};
+        spares[slot] = (ef_floats){scratch[slot], stride};
+        blocks.of[slot] = ef_lines_of_floats(spares[slot]);
         if (is_in_place(plan, slot))
             blocks.of[slot] = ef_lines_of_matrix(&matrices[slot], region);
+        else if (slot < EF_GLU_Y && ef_present(matrices[slot]) && plan->joins_rows)
+            ef_read_block(&matrices[slot], region, spares[slot]);
         else if (slot < EF_GLU_Y && ef_present(matrices[slot]))
             blocks.of[slot] =
                 ef_lines_of_floats(ef_view_block(&matrices[slot], region, spares[slot]));
-        else
-            blocks.of[slot] = ef_lines_of_floats(spares[slot]);
     }
     if (ef_present(matrices[EF_GLU_DY]))
         sweep_activation(plan->activation, true, plan->dtype, &blocks);
@@ -111,6 +119,15 @@ static void glu_work(const void *context, ef_worker *worker) {
     }
 }
 
+static bool gains_by_joining(const glu_plan *plan) {
+    const ef_extents extents = plan->grid.extents;
+    for (int slot = 0; slot < EF_GLU_SLOTS; slot++)
+        if (ef_present(plan->matrices[slot]) && plan->matrices[slot].column_stride != 1)
+            return false;
+    return extents.rows >= EF_LANES && extents.columns < 2 * (int64_t)EF_LANES &&
+           4 * extents.columns <= 3 * ef_padded(extents.columns);
+}
+
 void ef_cpu_glu(ef_call *call, const ef_glu_problem *problem) {
     ef_name_kernel(call, "glu_" EF_ISA_NAME);
     if (!ef_running(call)) return;
@@ -126,6 +143,11 @@ void ef_cpu_glu(ef_call *call, const ef_glu_problem *problem) {
     ef_matrix *matrices[EF_GLU_SLOTS];
     for (int slot = 0; slot < EF_GLU_SLOTS; slot++) matrices[slot] = &plan.matrices[slot];
     plan.grid = ef_tile_elementwise(problem->extents, matrices, EF_GLU_SLOTS, BLOCK_FLOATS);
+    const ef_extents extents = plan.grid.extents;
+    plan.joins_rows = gains_by_joining(&plan);
+    if (plan.joins_rows) /* the last row is stored as whole vectors */
+        plan.grid =
+            ef_make_grid(extents, (BLOCK_FLOATS - EF_LANES) / extents.columns, extents.columns);
     plan.dtype = problem->gate.dtype;
     for (int slot = 0; slot < EF_GLU_SLOTS; slot++)
         if (ef_present(plan.matrices[slot]) && !is_in_place(&plan, slot)) plan.dtype = EF_F32;

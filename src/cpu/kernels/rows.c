@@ -11,6 +11,8 @@ enum {
     LEAST_RUN = 64,     /* adjacent elements that are worth a visit to their page */
     ENOUGH_ITEMS = 128, /* bands times parts, to keep the threads busy */
     PART_SEGMENTS = 4,  /* at least */
+    /* Along rows up to this length, exponentials waste more than two transposes cost. */
+    WASTEFUL_ROW = EF_LANES + EF_LANES / 4,
 };
 
 static bool is_denser_down(const ef_matrix *matrix, ef_extents extents) {
@@ -22,7 +24,8 @@ void ef_orient_rows(ef_row_job *job, ef_extents extents) {
     const int64_t columns = ef_max(1, extents.columns), rows = extents.rows;
     const bool down = is_denser_down(job->operands[0].matrix, extents);
     job->extents = extents;
-    job->across = ef_plan_gathering(job) ||
+    const bool is_short = job->exponentiates && columns <= WASTEFUL_ROW && rows >= LEAST_RUN;
+    job->across = ef_plan_gathering(job) || is_short ||
                   (columns < EF_LANES ? rows > columns : down && rows > EF_LANES / 2);
     if (job->across) {
         const int64_t fitting = (down ? EF_BUFFER_FLOATS : BAND_FLOATS) / columns & -EF_LANES;

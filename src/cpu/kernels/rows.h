@@ -161,7 +161,8 @@ typedef struct ef_row_job {
     const void *problem; /* an ef_softmax_problem or an ef_softmax_gradient */
     size_t problem_bytes;
     ef_row_operand operands[EF_ROW_OPERANDS];
-    bool rewrites; /* false if all outputs are per row */
+    bool rewrites;      /* false if all outputs are per row */
+    bool exponentiates; /* and finds maxima first */
 
     /* Set by ef_orient_rows. */
     ef_extents extents; /* never transposed */

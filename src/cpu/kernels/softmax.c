@@ -48,7 +48,7 @@ typedef enum form { SCALED, RESCALED, EXPONENTIATED, LOGARITHMIC } form;
 typedef struct writing {
     ef_floats x;
     ef_lines y;
-    ef_stream fetched[2]; /* the next x and y, behind the exponentials */
+    ef_stream fetched[2]; /* the next x and y, behind exponentials or narrowing */
 } writing;
 
 EF_INLINE ef_vector normalized(form how, ef_vector x, ef_vector shift, ef_vector constant) {
@@ -65,10 +65,9 @@ EF_INLINE void write_directed(form how, bool across, ef_dtype dtype, writing wor
 
         int64_t j = 0;
         for (; j + EF_LANES <= columns; j += EF_LANES) {
-            if (how == EXPONENTIATED) {
-                ef_prefetch_at(work.fetched[0], i, j);
+            if (how == EXPONENTIATED) ef_prefetch_at(work.fetched[0], i, j);
+            if (how == EXPONENTIATED || (how == RESCALED && dtype != EF_F32))
                 ef_prefetch_at(work.fetched[1], i, j);
-            }
             ef_store(ef_address(work.y, dtype, i, j), dtype,
                      normalized(how, ef_load(x + j, EF_F32),
                                 ef_numbers_at(across, &found->maxima, i, j),
@@ -98,7 +97,7 @@ EF_INLINE void write_y(form how, const ef_softmax_problem *problem, const ef_pie
     writing work = {.x = x,
                     .y = direct ? ef_lines_of_matrix(&problem->y, &piece->region)
                                 : ef_lines_of_floats(spare)};
-    if (how == EXPONENTIATED) {
+    if (how == EXPONENTIATED || how == RESCALED) {
         work.fetched[0] = ef_stream_of(&problem->x, &piece->next);
         work.fetched[1] = ef_stream_of(&problem->y, &piece->next);
     }
@@ -232,6 +231,7 @@ static void normalize_kept_row(const ef_softmax_problem *problem, const ef_grid 
         ef_piece segment = first;
         segment.region.column = i * EF_SEGMENT;
         segment.region.columns = ef_min(EF_SEGMENT, grid->extents.columns - i * EF_SEGMENT);
+        segment.next.column = ef_max(0, i - 1) * EF_SEGMENT;
         const ef_floats terms = kept_terms(problem, &segment.region, scratch);
         found.maxima.of[0] = FLT_MIN / weights.of[i];
         found.sums.of[0] = weights.of[i] * constant;
@@ -291,7 +291,8 @@ void ef_cpu_softmax(ef_call *call, const ef_softmax_problem *problem) {
                                    {&oriented.scoring.mask, EF_READ},
                                    {&statistics->lse, statistic},
                                    {&statistics->lse_remainder, statistic}},
-                      .rewrites = ef_present(oriented.y)};
+                      .rewrites = ef_present(oriented.y),
+                      .exponentiates = !problem->lse_is_given};
     ef_orient_rows(&job, problem->extents);
     if (run_kept_rows(call, &job, &oriented)) return;
     ef_name_kernel(call, job.across ? "softmax_across_" EF_ISA_NAME : "softmax_along_" EF_ISA_NAME);

@@ -39,11 +39,10 @@ EF_INLINE ef_vector ef_widen(__m256i halves, ef_dtype dtype) {
 
 EF_INLINE __m256i ef_narrow(ef_vector x, ef_dtype dtype) {
     if (dtype == EF_F16) return _mm512_maskz_cvtps_ph(0xFFFF, x, _MM_FROUND_TO_NEAREST_INT);
-    const __m512i bits = (__m512i)x, below_half = (__m512i)((ef_bits)x + 0x7FFF);
-    const __mmask16 odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000));
-    const __m512i rounded = _mm512_mask_add_epi32(below_half, odd, bits, _mm512_set1_epi32(0x8000));
-    const __m512i kept = _mm512_mask_or_epi32(rounded, _mm512_cmp_ps_mask(x, x, _CMP_UNORD_Q), bits,
-                                              _mm512_set1_epi32(0x400000));
+    const ef_bits bits = (ef_bits)x, rounded = bits + 0x7FFF + (bits >> 16 & 1);
+    /* This table answers either kind of NaN in x with its quiet form, and leaves the rest. */
+    const __m512i kept =
+        (__m512i)_mm512_fixupimm_ps((ef_vector)rounded, x, _mm512_set1_epi32(0x22), 0);
     const __m256i upper_halves =
         _mm256_setr_epi16(1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31);
     return _mm512_castsi512_si256(
