@@ -14,6 +14,7 @@ const char *const linear_cases[] = {
     "linear_softmax {f32,bf16} M={9,40} N={96,97,1100} K=400 bias y lse {,shrink}",
     /* Its tiles store plain sums themselves, also after several blocks of the depth. */
     "linear f32 M=200 N={208,207} K={40,1024,1025} x{,:t} {,bias,bias:bf16,bias scale=2,d0 y:@d0}",
+    "linear_softmax {f32,bf16} M=200 N={1104,1100} K={40,1025} {,bias:f32,bias scale=2} y lse",
     "linear" TUNED " M=150 N=270 K={520,67} x{,:t} weight{,:t} bias",
     "linear" TUNED " M={20,1,70} N={24,1} K=9000 bias {,activation=relu d0 y:@d0}",
     "linear" BOTH " M=520 N=1100 K=24 bias",

@@ -86,7 +86,7 @@ EF_INLINE void step_tile(tile *sums, ef_floats held, int64_t k, int count) {
 
 EF_INLINE void finish_dots(const tile *sums, const ef_dots *dots, int64_t row, int64_t run) {
     const int vectors = sums->shape.vectors, count = vectors * sums->shape.streams;
-    float totals[EF_DOT_VECTORS];
+    float totals[EF_DOT_VECTORS] = {0};
     EF_UNROLL for (int first = 0; first < count; first += EF_QUAD) {
         ef_vector four[EF_QUAD];
         EF_UNROLL for (int i = 0; i < EF_QUAD; i++) {

@@ -55,8 +55,8 @@ static ef_region result_of(const stage *at, const ef_region *group) {
 /* Stores from the tiles hide behind their arithmetic. The bits are those that the sink would give.
  */
 static bool skips_sink(const schedule *plan, const stage *at) {
-    return plan->loop->sink_only_adds && plan->blocks->method == EF_PACKED &&
-           !plan->blocks->exchanged && is_last(plan, at) && at->region.columns % EF_LANES == 0;
+    return plan->loop->only_adds && plan->blocks->method == EF_PACKED && !plan->blocks->exchanged &&
+           is_last(plan, at) && at->region.columns % EF_LANES == 0;
 }
 
 static bool is_same(ef_region left, ef_region right) {
@@ -223,12 +223,14 @@ static void run_stage(const schedule *plan, const stage *now, const stage *next,
         const ef_region group = group_of_a(plan, now, first);
         multiply(plan, now, &group, sums, &ahead, scratch);
 
-        if (!is_last(plan, now) || skips_sink(plan, now)) continue;
+        if (!is_last(plan, now)) continue;
         const ef_region result = result_of(now, &group);
         if (blocks->exchanged)
             deliver_transposed(loop, &result, sums);
-        else
+        else if (!skips_sink(plan, now))
             loop->sink(loop->context, &result, sums);
+        else if (loop->reader)
+            loop->reader(loop->context, &result, ef_block_or(&loop->touched->y, &result, sums));
     }
 }
 

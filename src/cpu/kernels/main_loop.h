@@ -46,7 +46,10 @@ typedef struct ef_loop {
     ef_sink *sink;
     const void *context;
     const ef_epilogue *touched; /* what the sink will read or write, to prefetch */
-    bool sink_only_adds; /* it does just `touched`: adds at most one block, and stores a block */
+    /* If `touched` only adds a block and stores a block, tiles may do that in place of the sink.
+     * The optional `reader` then gets the block that they stored. */
+    bool only_adds;
+    ef_sink *reader;
     bool fixed_segments; /* the sink needs its rows cut at ef_segment_columns exactly */
 } ef_loop;
 

@@ -7,6 +7,13 @@ static void finish_sink(const void *epilogue, const ef_region *region, ef_floats
     ef_finish_block(epilogue, region, sums);
 }
 
+static bool only_adds(const ef_epilogue *epilogue) {
+    const ef_step *step = epilogue->steps;
+    return epilogue->scale == 1 && ef_is_block(&epilogue->y) &&
+           (epilogue->step_count == 0 || (epilogue->step_count == 1 && step->kind == EF_STEP_ADD &&
+                                          ef_is_block(&step->operand)));
+}
+
 /* A normalising product, or some of its rows. */
 typedef struct normalizer {
     ef_epilogue epilogue;
@@ -21,13 +28,18 @@ static void whole_rows_sink(const void *context, const ef_region *region, ef_flo
     ef_normalize_block(&rows->softmax, region, sums, sums);
 }
 
+static void summarize(const void *context, const ef_region *region, ef_floats logits) {
+    const normalizer *rows = context;
+    const int64_t row = region->batch * rows->softmax.extents.rows + region->row;
+    ef_summary *summaries = rows->summaries + region->column / rows->segment_columns;
+    ef_summarize_block(region, logits, summaries + row * rows->segments, rows->segments);
+}
+
 static void segments_sink(const void *context, const ef_region *region, ef_floats sums) {
     const normalizer *rows = context;
     ef_apply_steps(&rows->epilogue, region, sums);
     if (ef_present(rows->softmax.x)) ef_write_block(&rows->softmax.x, region, sums);
-    const int64_t row = region->batch * rows->softmax.extents.rows + region->row;
-    ef_summary *summaries = rows->summaries + region->column / rows->segment_columns;
-    ef_summarize_block(region, sums, summaries + row * rows->segments, rows->segments);
+    summarize(context, region, sums);
 }
 
 static void shift_normalizer(normalizer *rows, int64_t batch, int64_t row) {
@@ -74,6 +86,8 @@ static void normalize_long_rows(ef_call *call, const ef_loop *whole, const ef_bl
             loop.sink = segments_sink;
             loop.context = &rows;
             loop.touched = &rows.epilogue;
+            loop.only_adds = only_adds(&rows.epilogue);
+            loop.reader = summarize;
             ef_run_loop(call, &loop, blocking);
             ef_finish_summaries(call, &rows.softmax, rows.summaries, rows.segments);
             if (!ef_running(call)) { /* the first chunk is the largest */
@@ -111,16 +125,9 @@ static ef_loop loop_of(const ef_product *problem) {
                      .touched = &problem->epilogue};
 }
 
-static bool only_adds(const ef_epilogue *epilogue) {
-    const ef_step *step = epilogue->steps;
-    return epilogue->scale == 1 && ef_is_block(&epilogue->y) &&
-           (epilogue->step_count == 0 || (epilogue->step_count == 1 && step->kind == EF_STEP_ADD &&
-                                          ef_is_block(&step->operand)));
-}
-
 static void multiply(ef_call *call, const ef_product *problem) {
     ef_loop loop = loop_of(problem);
-    loop.sink_only_adds = only_adds(&problem->epilogue);
+    loop.only_adds = only_adds(&problem->epilogue);
     const ef_blocking blocking = ef_plan_loop(call, &loop);
     ef_run_loop(call, &loop, &blocking);
 }
