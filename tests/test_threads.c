@@ -12,6 +12,8 @@ static const char splittable_calls[] =
     "{linear M=200 N=300 K=300 bias activation=gelu,linear M=2 N=1500 K=700,"
     "linear M=8 N=8 K=60000,linear_backward M=3000 N=40 K=40 activation=silu dx dweight dbias,"
     "linear_softmax M=200 N=700 K=64 y lse,linear_softmax M=2 N=50000 K=16 y lse,"
+    "linear M=20 N=700 K=300 bias,linear M=300 N=200 K=300 bias,linear_softmax M=9 N=3000 K=64 y,"
+    "linear_cross_entropy M=3000 N=10 K=64 loss dx dweight,"
     "linear_softmax_backward M=100 N=900 K=32 lse dy dx dweight dbias,"
     "linear_exp_backward bf16 A=6 M=90 N=200 K=32 x[AMK] dx dweight dgiven_lse,"
     "softmax M=20000 N=16 axis=0 y lse,glu_backward M=300 N=500 gate[N] activation=silu dvalue "
