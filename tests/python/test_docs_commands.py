@@ -4,6 +4,7 @@ import ast
 import functools
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -50,6 +51,8 @@ def check_c_tests(line):
     """The whole suite is CTest's to run, so this is a share of it."""
     if not (BUILD / "tests/epifuse_tests").exists():
         pytest.skip("needs the C tests, which a wheel does not have")
+    if line.startswith("compute-sanitizer") and not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer")
     if "TARGET" in line:
         program, synopsis = line.split(maxsplit=1)
         assert run(program).stdout.splitlines()[0].endswith(synopsis)

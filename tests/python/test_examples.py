@@ -1,0 +1,63 @@
+"""The examples that load a pretrained model, on tiny random ones in a folder."""
+
+import json
+import re
+import runpy
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from manual import ROOT
+from tiny_models import VOCABULARY, tiny
+
+pytestmark = pytest.mark.skipif(not (ROOT / "examples").exists(), reason="needs the examples")
+
+
+def save(model, folder):
+    """With a tokenizer that makes a token of each printable character."""
+    characters = ["[UNK]", "[MASK]", *map(chr, range(32, 32 + VOCABULARY - 2))]
+    vocabulary = {character: index for index, character in enumerate(characters)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="[UNK]"))
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, mask_token="[MASK]"
+    ).save_pretrained(folder)
+    model.save_pretrained(folder)
+    return folder
+
+
+def main_of(example, monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", [example, *map(str, arguments)])
+    return runpy.run_path(str(ROOT / "examples" / example))["main"]
+
+
+def test_fill_mask(device, tmp_path, monkeypatch, capsys):
+    model = tiny("bert", kind=transformers.AutoModelForMaskedLM, intermediate_size=32)
+    options = ["--model", save(model, tmp_path), "--device", device, "--dtype", "f32"]
+    main_of("fill_mask.py", monkeypatch, "The capital of France is [MASK].", *options)()
+    report = capsys.readouterr().out
+    assert "The top word is PyTorch's at 27 of 27 tokens." in report
+    assert float(re.search(r"against f64: epifuse (\S+),", report)[1]) < 1e-5
+
+
+def test_training_head(device, tmp_path, monkeypatch, capsys):
+    options = ["--model", save(tiny("qwen2"), tmp_path), "--device", device, "--tokens", 40]
+    assert main_of("training_head.py", monkeypatch, *options)() == 0
+    assert "The last gated MLP" in capsys.readouterr().out
+
+
+def test_finetune(device, tmp_path, monkeypatch):
+    """In this process and without the plot, which saves starting PyTorch twice more."""
+    options = ["--model", save(tiny("llama"), tmp_path), "--device", device, "--tokens", 32]
+    options += ["--steps", 12, "--learning-rate", 3e-3, "--json", tmp_path / "runs.json"]
+    main = main_of("finetune.py", monkeypatch, *options)
+    main.__globals__["ProcessPoolExecutor"] = lambda count, _: ThreadPoolExecutor(count)
+    main.__globals__["plot"] = lambda *_: None
+    main()
+    runs = json.loads((tmp_path / "runs.json").read_text())
+    stock, patched = (torch.tensor(runs[name]["losses"]) for name in ("stock", "patched"))
+    assert patched[-1] < 0.8 * patched[0]
+    torch.testing.assert_close(patched, stock, rtol=0.02 if device == "cuda" else 1e-4, atol=0)
