@@ -23,15 +23,13 @@ typedef struct tile_shape {
 /* The streamed rows are cut into runs, and a tile takes one row from each. Neighbouring rows would
  * end after a page or so, just as the processor's prefetcher had found them. */
 typedef struct tile {
-    tile_shape shape;
     const char *streamed[MOST_STREAMS];
     ef_vector sums[MOST_STREAMS][EF_DOT_ROWS];
 } tile;
 
 /* Streams that have run off the end repeat the last row. */
-EF_INLINE void start_tile(tile *sums, tile_shape shape, const ef_dots *dots, int64_t row,
+EF_INLINE void start_tile(tile_shape shape, tile *sums, const ef_dots *dots, int64_t row,
                           int64_t run) {
-    sums->shape = shape;
     EF_UNROLL for (int j = 0; j < shape.streams; j++) {
         sums->streamed[j] = dots->streamed.data +
                             ef_min(row + j * run, dots->streamed_rows - 1) * dots->streamed.stride;
@@ -45,36 +43,37 @@ static int64_t bytes_ahead(const ef_dots *dots) {
     return row_bytes > AHEAD_BYTES ? AHEAD_BYTES : AHEAD_BYTES / row_bytes * dots->streamed.stride;
 }
 
-EF_INLINE void prefetch_streams(const tile *sums, int64_t bytes) {
-    EF_UNROLL for (int j = 0; j < sums->shape.streams; j++) {
+EF_INLINE void prefetch_streams(tile_shape shape, const tile *sums, int64_t bytes) {
+    EF_UNROLL for (int j = 0; j < shape.streams; j++) {
         ef_prefetch((uintptr_t)sums->streamed[j] + (uintptr_t)bytes);
     }
 }
 
 /* The `count` elements from k on, at most a vector or a quad of them. */
-EF_INLINE ef_vector load_streamed(const tile *sums, int j, int64_t k, int count) {
-    const char *data = sums->streamed[j] + k * ef_element_size(sums->shape.dtype);
-    if (!sums->shape.quads) return ef_load_up_to(data, sums->shape.dtype, count);
-    if (count == EF_QUAD) return ef_repeat_quad(data, sums->shape.dtype);
-    return ef_shuffle(ef_load_part(data, sums->shape.dtype, count), ef_lane_indices() % EF_QUAD);
+EF_INLINE ef_vector load_streamed(tile_shape shape, const tile *sums, int j, int64_t k, int count) {
+    const char *data = sums->streamed[j] + k * ef_element_size(shape.dtype);
+    if (!shape.quads) return ef_load_up_to(data, shape.dtype, count);
+    if (count == EF_QUAD) return ef_repeat_quad(data, shape.dtype);
+    return ef_shuffle(ef_load_part(data, shape.dtype, count), ef_lane_indices() % EF_QUAD);
 }
 
-EF_INLINE ef_vector load_held(const tile *sums, ef_floats held, int i, int count) {
-    return ef_load_up_to(ef_row_of(held, i), EF_F32, sums->shape.quads ? EF_LANES : count);
+EF_INLINE ef_vector load_held(tile_shape shape, ef_floats held, int i, int count) {
+    return ef_load_up_to(ef_row_of(held, i), EF_F32, shape.quads ? EF_LANES : count);
 }
 
 /* `held` has a row for each vector. The registers suffice to load the shorter side ahead. */
-EF_INLINE void step_tile(tile *sums, ef_floats held, int64_t k, int count) {
-    const int vectors = sums->shape.vectors, streams = sums->shape.streams;
+EF_INLINE void step_tile(tile_shape shape, tile *sums, ef_floats held, int64_t k, int count) {
+    const int vectors = shape.vectors, streams = shape.streams;
     const bool keeps_held = vectors <= streams;
     const int shorter = keeps_held ? vectors : streams, longer = keeps_held ? streams : vectors;
     ef_vector kept[EF_QUAD];
     EF_UNROLL for (int i = 0; i < shorter; i++) {
-        kept[i] = keeps_held ? load_held(sums, held, i, count) : load_streamed(sums, i, k, count);
+        kept[i] =
+            keeps_held ? load_held(shape, held, i, count) : load_streamed(shape, sums, i, k, count);
     }
     EF_UNROLL for (int j = 0; j < longer; j++) {
         const ef_vector other =
-            keeps_held ? load_streamed(sums, j, k, count) : load_held(sums, held, j, count);
+            keeps_held ? load_streamed(shape, sums, j, k, count) : load_held(shape, held, j, count);
         EF_UNROLL for (int i = 0; i < shorter; i++) {
             ef_vector *sum = keeps_held ? &sums->sums[j][i] : &sums->sums[i][j];
             *sum = ef_fma(kept[i], other, *sum);
@@ -84,8 +83,9 @@ EF_INLINE void step_tile(tile *sums, ef_floats held, int64_t k, int count) {
 
 /* ---- Dots ------------------------------------------------------------------------------------ */
 
-EF_INLINE void finish_dots(const tile *sums, const ef_dots *dots, int64_t row, int64_t run) {
-    const int vectors = sums->shape.vectors, count = vectors * sums->shape.streams;
+EF_INLINE void finish_dots(tile_shape shape, const tile *sums, const ef_dots *dots, int64_t row,
+                           int64_t run) {
+    const int vectors = shape.vectors, count = vectors * shape.streams;
     float totals[EF_DOT_VECTORS] = {0};
     EF_UNROLL for (int first = 0; first < count; first += EF_QUAD) {
         ef_vector four[EF_QUAD];
@@ -98,7 +98,7 @@ EF_INLINE void finish_dots(const tile *sums, const ef_dots *dots, int64_t row, i
         }
         memcpy(totals + first, &total, sizeof(float[EF_QUAD]));
     }
-    for (int j = 0; j < sums->shape.streams && row < dots->streamed_rows; j++, row += run) {
+    for (int j = 0; j < shape.streams && row < dots->streamed_rows; j++, row += run) {
         EF_UNROLL for (int i = 0; i < vectors; i++) {
             ef_row_of(dots->sums, i)[row] += totals[j * vectors + i];
         }
@@ -107,21 +107,21 @@ EF_INLINE void finish_dots(const tile *sums, const ef_dots *dots, int64_t row, i
 
 EF_INLINE void multiply_dots(int rows, ef_dtype dtype, const ef_dots *dots, ef_floats held) {
     if (rows > EF_DOT_ROWS) return;
-    const int streams = (int)ef_min(MOST_STREAMS, EF_DOT_VECTORS / rows);
-    const int64_t run = ef_divide_up(dots->streamed_rows, streams), depth = dots->depth;
+    const tile_shape shape = {false, dtype, rows, (int)ef_min(MOST_STREAMS, EF_DOT_VECTORS / rows)};
+    const int64_t run = ef_divide_up(dots->streamed_rows, shape.streams), depth = dots->depth;
     /* One row of f32 does little but load, and then the processor's own prefetcher is better. */
     const bool prefetches = rows > 1 || dtype != EF_F32;
     const int64_t ahead = bytes_ahead(dots);
     for (int64_t row = 0; row < run; row++) {
         tile sums;
-        start_tile(&sums, (tile_shape){false, dtype, rows, streams}, dots, row, run);
+        start_tile(shape, &sums, dots, row, run);
         int64_t k = 0;
         for (; k + EF_LANES <= depth; k += EF_LANES) {
-            if (prefetches) prefetch_streams(&sums, k * ef_element_size(dtype) + ahead);
-            step_tile(&sums, ef_block_at(held, 0, k), k, EF_LANES);
+            if (prefetches) prefetch_streams(shape, &sums, k * ef_element_size(dtype) + ahead);
+            step_tile(shape, &sums, ef_block_at(held, 0, k), k, EF_LANES);
         }
-        if (k < depth) step_tile(&sums, ef_block_at(held, 0, k), k, (int)(depth % EF_LANES));
-        finish_dots(&sums, dots, row, run);
+        if (k < depth) step_tile(shape, &sums, ef_block_at(held, 0, k), k, (int)(depth % EF_LANES));
+        finish_dots(shape, &sums, dots, row, run);
     }
 }
 
@@ -187,18 +187,19 @@ typedef struct cursor {
 
 EF_INLINE void multiply_panel(int vectors, ef_dtype dtype, const ef_dots *dots, float *panels,
                               int64_t row, int64_t run, int64_t column, cursor ahead) {
+    const tile_shape shape = {true, dtype, vectors, QUAD_STREAMS};
     const int64_t depth = dots->depth, whole = depth & -EF_QUAD;
     const ef_floats panel = {panels + column * ef_round_up(depth, EF_QUAD), EF_LANES};
     tile sums;
-    start_tile(&sums, (tile_shape){true, dtype, vectors, QUAD_STREAMS}, dots, row, run);
+    start_tile(shape, &sums, dots, row, run);
     for (int64_t k = 0; k < whole; ahead.bytes += ahead.pace) {
-        prefetch_streams(&sums, ahead.bytes);
+        prefetch_streams(shape, &sums, ahead.bytes);
         const int64_t end = ef_min(k + EF_CACHE_LINE / ef_element_size(dtype), whole);
-        do step_tile(&sums, ef_block_at(panel, 0, k * vectors * QUADS), k, EF_QUAD);
+        do step_tile(shape, &sums, ef_block_at(panel, 0, k * vectors * QUADS), k, EF_QUAD);
         while ((k += EF_QUAD) < end);
     }
     if (whole < depth)
-        step_tile(&sums, ef_block_at(panel, 0, whole * vectors * QUADS), whole,
+        step_tile(shape, &sums, ef_block_at(panel, 0, whole * vectors * QUADS), whole,
                   (int)(depth - whole));
 
     const ef_bits order = ef_lane_indices() % QUADS * EF_QUAD + ef_lane_indices() / QUADS;
