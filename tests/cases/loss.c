@@ -26,6 +26,7 @@ const char *const loss_cases[] = {
     "cross_entropy" BOTH " M={9,1} N={1000,1,2,7,33,4097,50257} {," ALL_OPTIONS
     "} dlogits{,:@logits}",
     "cross_entropy" BOTH " M=70000 N=3 ignore_index=1 class_weights dlogits",
+    "cross_entropy f64 M=114 N=22 A=2 logits[AMN] axis=0 class_weights dlogits",
     "cross_entropy" BOTH " A=3 N={21,300} M={72,2,5} logits[ANM]{,:last} axis=1 {," ALL_OPTIONS
     "} {reduction=none lse,dlogits}",
     "cross_entropy" BOTH " A=2 B=3 M=5 N=7 logits[ABMN] axis={0,1,-2} class_weights dlogits",

@@ -166,16 +166,20 @@ static bool counts(const batch_facts *facts, double label) {
     return !facts->ignore_index.given || label != facts->ignore_index.value;
 }
 
+/* A few weights come again and again, so their roundings do not cancel, and a sum in f64 would be
+ * less exact than the f64 kernels. */
 static estimate divisor_of(const trial *t, const batch_facts *facts) {
+    if (has(t, DIVISOR)) return exact(input_element(t, DIVISOR, 0));
     const int64_t tokens = element_count(&t->operands[TARGET]);
-    estimate divisor = exact(has(t, DIVISOR) ? input_element(t, DIVISOR, 0) : 0);
-    for (int64_t i = 0; !has(t, DIVISOR) && i < tokens; i++) {
+    long double sum = 0;
+    double magnitude = 0;
+    for (int64_t i = 0; i < tokens; i++) {
         const double label = input_element(t, TARGET, i);
-        if (counts(facts, label))
-            accumulate(&divisor, exact(class_weight(t, (int64_t)label)),
-                       sum_tolerance(roundoff(t), tokens));
+        const double weight = counts(facts, label) ? class_weight(t, (int64_t)label) : 0;
+        sum += weight;
+        magnitude += fabs(weight);
     }
-    return divisor;
+    return (estimate){(double)sum, sum_tolerance(roundoff(t), tokens) * magnitude};
 }
 
 static estimate share_of_a_token(const trial *t, const batch_facts *facts) {
