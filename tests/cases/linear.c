@@ -10,6 +10,7 @@ const char *const linear_cases[] = {
     "linear f32 M={16,8,20,40,48,49} N=200 K={577,63,64,66,99,100,399,400,575,576} bias",
     "linear {f32,bf16} M=101 N={10,1,4,5,6,7,16,24,25,48,49} K={577,63,64} x{,:odd} bias",
     "linear" TUNED " {M=10 N=1100,M=1100 N=10,M=48 N=100,M=5 N=200} K=4101 {,shrink}",
+    "linear f32 M={3,2,6} N=50 K={1025,384,385,1024} bias",
     "linear f32 M=12 N=100 K=70 {x:t,x:step,x[mK],weight[nK],weight:flip,y:t,A=3 weight[ANK]} d0",
     "linear_softmax {f32,bf16} M={9,40} N={96,97,1100} K=400 bias y lse {,shrink}",
     /* Its tiles store plain sums themselves, also after several blocks of the depth. */
@@ -161,6 +162,7 @@ const char *const large_linear_cases[] = {
     "y:@d0",
     "linear" HALVES " M={130,16} N={260,257} K=16392 x{,:t} bias activation=relu",
     "linear" HALVES " M={1900,2000} N={1500,2041} K=4104 y:f32 {,d0:f32}",
+    "linear f32 M=3 N={3072,3073} K=2048 bias",
     "linear bf16 M={16,1,64} N=12296 K=520 bias",
     "linear bf16 A=37 M=300 N={264,263} K=72 x[AMK] weight{[ANK],[NK]} bias[A1N]",
     "linear_backward" HALVES " M=2950 N={776,777} K=264" GRADIENTS,

@@ -15,12 +15,14 @@ enum {
     STREAMED_DEPTH = 32,  /* rows of b that are in flight at once */
     LONG_DOT = 64,        /* enough to repay the sums over lanes */
     DOTTED_DEPTH = 4096,  /* enough to hide them */
+    NEAR_DEPTH = 1024,    /* a few rows of this fit the first-level cache */
     DOTTED_COLUMNS = 192, /* whole tiles of either kind */
     GROUP_FLOATS = 3072,  /* sums that reach the sink in the first-level cache */
     SQUARE_ROWS = 48,     /* whole tiles, and whole squares for a transposition */
     QUAD_ROWS = 96,       /* whole squares, and a long run for each stream */
     /* Up to here, quads are faster than outer products. */
     QUAD_COLUMNS = EF_LANES > 8 ? 48 : 24,
+    CACHED_FLOATS = 6 << 20, /* a larger b is unlikely to be in any cache */
     LINE_FLOATS = EF_CACHE_LINE / sizeof(float),
 };
 
@@ -65,12 +67,19 @@ EF_INLINE int64_t even_block(int64_t extent, int64_t limit, int64_t unit) {
     return ef_round_up(extent, unit);
 }
 
+/* If b arrives as fast as a cache can send it, several rows of a must stay in the first level to
+ * keep up. From memory, b comes faster in longer runs. */
+static bool needs_near_rows(const ef_loop *loop) {
+    return loop->extents.rows > 2 && loop->b.dtype == EF_F32 &&
+           ef_times(loop->extents.columns, loop->depth) <= CACHED_FLOATS;
+}
+
 static void choose_blocks(const ef_loop *loop, ef_blocking *blocks) {
     /* The panels leave room for the next block of b, which arrives while they are in use. */
     const int64_t panel_floats = ef_second_level_cache() * 3 / 8 / (int64_t)sizeof(float);
     int64_t depth = STREAMED_DEPTH / (loop->extents.rows == 1 ? 2 : 1), columns = MOST_COLUMNS;
     if (blocks->method == EF_DOTTED) {
-        depth = DOTTED_DEPTH;
+        depth = needs_near_rows(loop) ? NEAR_DEPTH : DOTTED_DEPTH;
         columns = DOTTED_COLUMNS;
     } else if (blocks->method == EF_QUADS) {
         depth = ef_min(DOTTED_DEPTH, panel_floats / loop->extents.columns);

@@ -111,13 +111,18 @@ EF_INLINE void multiply_dots(int rows, ef_dtype dtype, const ef_dots *dots, ef_f
     const int64_t run = ef_divide_up(dots->streamed_rows, shape.streams), depth = dots->depth;
     /* One row of f32 does little but load, and then the processor's own prefetcher is better. */
     const bool prefetches = rows > 1 || dtype != EF_F32;
-    const int64_t ahead = bytes_ahead(dots);
+    const int64_t size = ef_element_size(dtype), ahead = bytes_ahead(dots);
+    /* Rows of f32 may come in pieces. Near the end of one, what is ahead lies in the next row. */
+    const bool wraps = dtype == EF_F32 && depth * size > AHEAD_BYTES;
+    const int64_t turn = wraps ? depth * size - AHEAD_BYTES : INT64_MAX;
+    const int64_t wrapped = ahead + dots->streamed.stride - depth * size;
     for (int64_t row = 0; row < run; row++) {
         tile sums;
         start_tile(shape, &sums, dots, row, run);
         int64_t k = 0;
         for (; k + EF_LANES <= depth; k += EF_LANES) {
-            if (prefetches) prefetch_streams(shape, &sums, k * ef_element_size(dtype) + ahead);
+            if (prefetches)
+                prefetch_streams(shape, &sums, k * size + (k * size < turn ? ahead : wrapped));
             step_tile(shape, &sums, ef_block_at(held, 0, k), k, EF_LANES);
         }
         if (k < depth) step_tile(shape, &sums, ef_block_at(held, 0, k), k, (int)(depth % EF_LANES));
