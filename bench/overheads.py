@@ -15,7 +15,7 @@ import epifuse
 import epifuse.torch
 
 M, N, K = 4, 16, 16
-CALLS = 200  # in a burst: too few to fill CUDA's launch queue
+CALLS = 100  # in a burst: too few to fill CUDA's launch queue
 STEPS = 20  # likewise, with their backward passes
 EF_F32, EF_BF16, EF_CPU, EF_CUDA_0 = 1, 2, 0, 0x10000
 

@@ -112,6 +112,8 @@ static void loss_case(generator *g, entry_point entry, bool backward) {
     choose(g, "| temperature=1.5");
     choose(g, "| divisor| reduction=sum| reduction=none| reduction=mean_or_nan");
     choose(g, backward ? " dloss| dlse| dloss dlse lse_remainder" : " loss| loss lse");
+    if (!strstr(g->text, "f64") && !strstr(g->text, "reduction=none"))
+        choose(g, backward ? "|| dloss:bf16" : "|| loss:bf16");
     if (entry <= CROSS_ENTROPY_BACKWARD) {
         tensor(g, "logits|logits[AMN]|logits[ABMN]");
         choose(g, "|| axis=0| axis=1");
