@@ -23,11 +23,12 @@ void ef_cuda_survey_labels(ef_call *call, const ef_label_survey *survey) {
     static ef_cuda_kernel weigh[] = BOTH("ef_weigh_labels");
     static ef_cuda_kernel order[] = BOTH("ef_order_tokens");
     const bool is_f64 = survey->tokens.arithmetic == EF_F64;
-    const int64_t blocks = ef_divide_up(survey->batch * survey->rows, EF_LOSS_THREADS);
+    const int threads = survey->order ? EF_LOSS_LONE_THREADS : EF_LOSS_THREADS;
+    const int64_t blocks = ef_divide_up(survey->batch * survey->rows, threads);
     if (survey->order)
-        ef_cuda_launch(call, &order[is_f64], lone_block, survey);
+        ef_cuda_launch(call, &order[is_f64], ef_early_grid_for(1 + blocks, threads), survey);
     else if (ef_present(survey->weights))
-        ef_cuda_launch(call, &weigh[is_f64], ef_early_grid_for(blocks, EF_LOSS_THREADS), survey);
+        ef_cuda_launch(call, &weigh[is_f64], ef_early_grid_for(blocks, threads), survey);
 }
 
 void ef_cuda_sum_losses(ef_call *call, const ef_loss_sum *sum) {

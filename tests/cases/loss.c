@@ -66,6 +66,8 @@ const char *const loss_cases[] = {
     "cross_entropy {bf16,f32} M={3,300} N=21 {,softcap=3} {,reduction=sum,divisor} "
     "{loss:f16,loss:bf16 dloss:f16 dlogits}",
     "cross_entropy_backward" TUNED " M={3,300} N={21,1001} {,softcap=3} dloss:{bf16,f16} dlogits",
+    "linear_cross_entropy bf16 M={1024,1025,2100} N=9 K=8 ignore_index=-100 ignored=0.75 "
+    "loss" STATISTICS,
     PLANS EVERY SMALL EMPTY_OR_NOT " dx dweight",
     PLANS TUNED SMALL " {,reduction=sum} dloss:{bf16,f16} dx dweight",
     "linear_cross_entropy" TUNED " M={0,20,1100} N=40 K=8" EMPTY_OR_NOT " loss:{bf16,f16}",

@@ -139,15 +139,8 @@ def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, .
         return (None,) * 19
     *tensors, lse, remainder, entropy, saved = ctx.saved_tensors
     if lse is None:  # the forward call did not expect a backward one
-        settings = (
-            *ctx.settings[:7],
-            False,
-            False,
-            True,
-            statistics_dtype(tensors[0].dtype),
-            None,
-            False,
-        )
+        wanted = (False, False, True, statistics_dtype(tensors[0].dtype))  # only the lse
+        settings = (*ctx.settings[:7], *wanted, None, False)
         lse, remainder = whole_head(tuple(tensors), settings)[1:3]
     inputs: tuple[Any, ...] = (*tensors, lse, remainder, entropy, saved, dloss, dlse, dentropy)
     return (*head_backward(inputs[0], inputs, ctx.layouts, ctx.settings), *(None,) * 16)

@@ -129,16 +129,9 @@ def linear_cross_entropy(
             target = target[0]
         tensors = (x, linear_weight, linear_bias, target, weight, as_divisor(divisor, x))
         dtype = out_dtype or loss_dtype(x)
+        wanted = (return_lse, False, return_prediction)
         loss, lse, _, prediction = _fused(
-            NAME,
-            tensors,
-            formula,
-            dtype,
-            max_workspace,
-            return_lse,
-            False,
-            return_prediction,
-            shard,
+            NAME, tensors, formula, dtype, max_workspace, *wanted, shard
         )
     elif shard is not None:
         raise ValueError(f"{NAME}: a shard needs labels and a linear_weight of rank 2")

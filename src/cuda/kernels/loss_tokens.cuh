@@ -30,8 +30,9 @@ __device__ __forceinline__ ef_real add_over_lone_block(ef_real own) {
     return add_over_warp(of_warp[threadIdx.x % warp_threads]);
 }
 
-// One block. Each warp counts a range of the tokens, and then lists them after those of the warps
-// before it.
+// In the first block, each warp counts a range of the tokens, and then lists them after those of
+// the warps before it. The other blocks have a thread for each token, to write its outputs if
+// ignored.
 __device__ __forceinline__ void order_tokens(const ef_label_survey &survey) {
     const ef_loss_rule &rule = survey.tokens.rule;
     const int warp = threadIdx.x / warp_threads, lane = threadIdx.x % warp_threads;
@@ -42,6 +43,12 @@ __device__ __forceinline__ void order_tokens(const ef_label_survey &survey) {
     };
 
     join_stream_order();
+    if (blockIdx.x > 0) {
+        const ef_token token = token_at(int64_t(blockIdx.x - 1) * blockDim.x + threadIdx.x);
+        if (token.exists && !token.counted) ef_write_ignored(&survey.tokens, &token);
+        return;
+    }
+
     __shared__ int of_warp[warp_threads];
     int own = 0;
     ef_real weight = 0;
@@ -60,10 +67,7 @@ __device__ __forceinline__ void order_tokens(const ef_label_survey &survey) {
     for (int64_t row = start; row < end; row += warp_threads) {
         const ef_token token = token_at(row);
         const unsigned counted = __ballot_sync(~0u, token.counted);
-        if (token.counted)
-            survey.order[next + __popc(counted & ((1u << lane) - 1))] = row;
-        else if (token.exists)
-            ef_write_ignored(&survey.tokens, &token);
+        if (token.counted) survey.order[next + __popc(counted & ((1u << lane) - 1))] = row;
         if (row >= total && token.exists) survey.order[row] = -1;
         next += __popc(counted);
     }
