@@ -29,10 +29,24 @@ static ef_row_move move_of(const ef_head_pass *at, tile part) {
         .rows = part.rows, .columns = at->head->depth, .order = at->loss.order + part.row};
 }
 
+/* Whether the host sees that every token counts, and x is laid out as its copy would be. The plan
+ * then takes the same workspace with either. */
+static bool is_as_gathered(const ef_head_pass *at, ef_matrix copy) {
+    const ef_matrix x = at->head->x;
+    return at->call->backend->is_synchronous && ef_running(at->call) &&
+           *at->loss.live == at->head->tokens && x.dtype == copy.dtype && x.column_stride == 1 &&
+           x.row_stride == at->head->depth && x.row_stride == copy.row_stride &&
+           (uintptr_t)x.data % 16 == 0;
+}
+
 static ef_matrix gather_x(const ef_head_pass *at, tile part) {
     ef_row_move move = move_of(at, part);
     move.source = at->head->x;
     move.destination = take_rows(at, part.rows, move.columns, at->dtype);
+    if (is_as_gathered(at, move.destination)) {
+        move.destination.data = ef_matrix_at(move.source, 0, part.row, 0).data;
+        return move.destination;
+    }
     move.live = at->live;
     move.all_live = at->loss.live;
     move.first_row = part.row;
