@@ -79,23 +79,25 @@ static bool match_epilogue(const ef_product *product, ef_hopper_parameters *para
         *epilogue = EF_EPILOGUE_exp;
     } else {
         *epilogue = EF_EPILOGUE_steps;
+        if (plain_y && steps.next + 1 == steps.end && steps.next->kind == EF_STEP_ACTIVATE)
+            parameters->activation = steps.next++->activation;
         while (steps.next != steps.end)
             parameters->epilogue.steps[parameters->epilogue.step_count++] = *steps.next++;
     }
     return true;
 }
 
-/* A map of a matrix with dense rows, whose boxes are one slab wide and `box_rows` high. A single
- * row is a vector, and is not swizzled. */
+/* A map of a matrix with dense rows, whose boxes are `box_rows` high and one swizzled slab wide
+ * unless there is a `plain_width`. */
 static void encode_map(ef_call *call, CUtensorMap *map, ef_matrix matrix, ef_extents extents,
-                       int box_rows) {
+                       int box_rows, int plain_width) {
     const ef_mapped_tensor tensor = {
         matrix.data,
         matrix.dtype,
         extents.columns,
         {{extents.rows, matrix.row_stride, box_rows},
          {matrix.batch_stride ? extents.batch : 1, matrix.batch_stride, 1}},
-        .is_vector = box_rows == 1,
+        .plain_width = plain_width,
         /* A box that straddles cache lines touches two already. */
         .reads_ahead = extents.rows > 1 && matrix.row_stride % EF_HOPPER_SLAB == 0};
     ef_encode_tensor_map(call, map, &tensor);
@@ -103,22 +105,36 @@ static void encode_map(ef_call *call, CUtensorMap *map, ef_matrix matrix, ef_ext
 
 static bool is_transposed(ef_matrix operand) { return operand.column_stride != 1; }
 
-/* A regular operand [batch, extent, depth], whose tile arrives in `parts` parts. */
-static ef_hopper_operand encode_operand(ef_call *call, CUtensorMap *map, ef_matrix operand,
-                                        ef_extents extents, int tile_extent, int parts) {
-    if (is_transposed(operand)) {
+/* A regular operand [batch, extent, depth], whose tile arrives in `parts` boxes. Without an
+ * `edge_map`, the last of several boxes is filled with zeros. */
+static ef_hopper_operand encode_operand(ef_call *call, CUtensorMap *map, CUtensorMap *edge_map,
+                                        ef_matrix operand, ef_extents extents, int tile_extent,
+                                        int parts) {
+    ef_hopper_operand result = {.batched = extents.batch > 1 && operand.batch_stride != 0,
+                                .transposed = is_transposed(operand),
+                                .edge = INT32_MAX};
+    if (result.transposed) {
         encode_map(call, map, ef_transposed(operand),
                    (ef_extents){extents.batch, extents.columns, extents.rows},
-                   EF_HOPPER_SLAB / parts);
+                   EF_HOPPER_SLAB / parts, 0);
     } else {
-        /* Filling a stage with zeros takes as long as loading it. Rows that are left stale instead
-         * spoil only results that do not exist. */
-        if (parts == 1) tile_extent = (int)ef_min(tile_extent, ef_round_up(extents.rows, 8));
-        encode_map(call, map, operand, extents, tile_extent / parts);
+        const int64_t rows = ef_round_up(extents.rows, 8);
+        if (parts == 1) tile_extent = (int)ef_min(tile_extent, rows);
+        const int box_rows = tile_extent / parts, edge_rows = (int)(rows % box_rows);
+        encode_map(call, map, operand, extents, box_rows, 0);
+        if (edge_map) {
+            result.edge = (int32_t)rows - edge_rows;
+            result.edge_bytes = edge_rows * EF_HOPPER_SLAB * 2;
+            if (edge_rows > 0) encode_map(call, edge_map, operand, extents, edge_rows, 0);
+        }
     }
-    return (ef_hopper_operand){.batched = extents.batch > 1 && operand.batch_stride != 0,
-                               .transposed = is_transposed(operand),
-                               .bytes = tile_extent * EF_HOPPER_SLAB * 2};
+    result.bytes = tile_extent * EF_HOPPER_SLAB * 2;
+    return result;
+}
+
+/* The warps of a capped loss vote on their arithmetic, which stale rows must not sway. */
+static bool allows_stale_rows(const ef_hopper_parameters *parameters) {
+    return !parameters->loss.capped;
 }
 
 static bool suits_tma(int64_t stride, int64_t extent) {
@@ -133,9 +149,9 @@ static void describe_loop(ef_call *call, const ef_product *product, const ef_hop
     parameters->dtype = product->a.dtype;
     parameters->rows = (int32_t)extents.rows;
     parameters->columns = (int32_t)extents.columns;
-    parameters->a = encode_operand(call, &parameters->a_map, product->a,
-                                   (ef_extents){extents.batch, extents.rows, product->depth},
-                                   plan->tile_rows, 1);
+    parameters->a = encode_operand(
+        call, &parameters->a_map, allows_stale_rows(parameters) ? &parameters->a_edge_map : NULL,
+        product->a, (ef_extents){extents.batch, extents.rows, product->depth}, plan->tile_rows, 1);
 }
 
 static void launch(ef_call *call, const ef_hopper_plan *plan,
@@ -144,7 +160,7 @@ static void launch(ef_call *call, const ef_hopper_plan *plan,
     const ef_cuda_grid grid = {.blocks = plan->blocks,
                                .threads = EF_HOPPER_THREADS,
                                .shared_bytes = EF_HOPPER_SHARED_BYTES,
-                               .cluster = plan->schedule.cluster,
+                               .cluster = plan->schedule.cluster * plan->schedule.team,
                                .cooperative = exchanges,
                                .early = !exchanges};
     ef_cuda_launch(call, plan->kernel, grid, parameters);
@@ -158,18 +174,26 @@ static void launch_product(ef_call *call, const ef_product *product, const ef_ho
     const bool joins = ef_present(product->second_b);
     const ef_extents b = {extents.batch, extents.columns,
                           joins ? product->depth / 2 : product->depth};
-    parameters->b = encode_operand(call, &parameters->b_map, product->b, b, plan->tile_columns,
-                                   plan->schedule.cluster);
+    parameters->b =
+        encode_operand(call, &parameters->b_map,
+                       allows_stale_rows(parameters) && !joins ? &parameters->b_edge_map : NULL,
+                       product->b, b, plan->schedule.width, plan->schedule.cluster);
+    parameters->b.streams = plan->streams;
+    parameters->stages = (int32_t)ef_min(
+        plan->ring_bytes / (parameters->a.bytes + parameters->b.bytes), EF_HOPPER_MOST_STAGES);
     if (joins) {
-        encode_operand(call, &parameters->extra_map, product->second_b, b, plan->tile_columns,
-                       plan->schedule.cluster);
+        encode_operand(call, &parameters->extra_map, NULL, product->second_b, b,
+                       plan->schedule.width, plan->schedule.cluster);
         parameters->b_depth = (int32_t)b.columns;
     }
     parameters->has_y_map = y.dtype == product->a.dtype && y.column_stride == 1 &&
                             (uintptr_t)y.data % 16 == 0 && suits_tma(y.row_stride, extents.rows) &&
                             suits_tma(y.batch_stride, extents.batch);
     if (parameters->has_y_map)
-        encode_map(call, &parameters->y_map, y, extents, EF_HOPPER_STORE_ROWS);
+        encode_map(call, &parameters->y_map, y, extents, EF_HOPPER_STORE_ROWS, 0);
+    const int tail = plan->schedule.width % EF_HOPPER_SLAB;
+    if (parameters->has_y_map && tail > 0)
+        encode_map(call, &parameters->y_tail_map, y, extents, EF_HOPPER_STORE_ROWS, tail);
     launch(call, plan, parameters);
 }
 
@@ -218,7 +242,7 @@ static void run_pointwise(ef_call *call, const ef_product *product, const ef_hop
                              ef_present(product->a_sum_weights)};
         if (parameters->sums.weighted)
             encode_map(call, &parameters->extra_map, product->a_sum_weights,
-                       (ef_extents){1, 1, product->depth}, 1);
+                       (ef_extents){1, 1, product->depth}, 1, EF_HOPPER_SLAB);
     }
 
     launch_product(call, product, plan, parameters);
@@ -255,7 +279,7 @@ static void run_softmax(ef_call *call, const ef_product *product, const ef_hoppe
     launch_product(call, product, plan, parameters);
     if (softmax->mode != EF_HOPPER_DEFER) return;
 
-    const ef_hopper_finish finish = {product->extents, plan->tile_columns,
+    const ef_hopper_finish finish = {product->extents, plan->schedule.width,
                                      plan->schedule.column_tiles, *softmax, y};
     launch_finish(call, &merge, ef_divide_up(rows, EF_HOPPER_FINISH_THREADS / 32), &finish);
     if (replays) {
@@ -330,8 +354,9 @@ static void run_gate(ef_call *call, const ef_gated_product *gated, const ef_prod
     }
     ef_hopper_parameters parameters = {.gating = gated->gating};
     describe_loop(call, product, plan, &parameters);
-    encode_operand(call, &parameters.extra_map, pair[1], weights, EF_HOPPER_SLAB, 1);
-    parameters.b = encode_operand(call, &parameters.b_map, pair[0], weights, EF_HOPPER_SLAB, 1);
+    encode_operand(call, &parameters.extra_map, NULL, pair[1], weights, EF_HOPPER_SLAB, 1);
+    parameters.b =
+        encode_operand(call, &parameters.b_map, NULL, pair[0], weights, EF_HOPPER_SLAB, 1);
     parameters.b.bytes *= 2;
     launch(call, plan, &parameters);
 }

@@ -1,5 +1,5 @@
 /* Every kernel that fits is costed in SM cycles, and the cheapest wins. The constants come from
- * sweeps on an H100; only their ratios matter. */
+ * sweeps on an H100 and an H200; only their ratios matter. */
 #include "cuda/hopper_plan.h"
 
 #include <math.h>
@@ -37,8 +37,8 @@ static variant variants[] = {
     EF_HOPPER_SOFTMAX_TILES(PAIR)
     EF_HOPPER_LOSS_TILES(PAIR)
     EF_HOPPER_LOSS_GRADIENT_TILES(PAIR)
-    EF_HOPPER_STEPS_TILES(SINGLE)
     EF_HOPPER_TOTALS_TILES(SINGLE)
+    EF_HOPPER_STEPS_TILES(SINGLE)
     EF_HOPPER_GATED_TILES(SINGLE)
     EF_HOPPER_GATE_GRADIENT_TILES(PAIR)
 };
@@ -46,9 +46,13 @@ static variant variants[] = {
 
 #ifdef EF_DEVELOPMENT
 int ef_tuning(const char *name, int otherwise) {
-    const char *settings = getenv("EPIFUSE_TUNE");
-    const char *at = settings ? strstr(settings, name) : NULL;
-    return at ? (int)strtol(at + strlen(name) + 1, NULL, 10) : otherwise;
+    const size_t length = strlen(name);
+    for (const char *at = getenv("EPIFUSE_TUNE"); at && *at; at += strcspn(at, ", ")) {
+        at += strspn(at, ", ");
+        if (strncmp(at, name, length) == 0 && at[length] == '=')
+            return (int)strtol(at + length + 1, NULL, 10);
+    }
+    return otherwise;
 }
 #endif
 
@@ -57,6 +61,9 @@ enum { REPLAY_DEPTH = 192 };
 
 /* The height of a band. Between 8 and 32 it hardly matters. */
 enum { BAND_TILES = 16 };
+
+/* Fewer do not cover the latency of L2. */
+enum { LEAST_STAGES = 4 };
 
 /* To exchange statistics, the tiles of a row must run at once, so every wave reads all of B. That
  * is cheap if a wave holds a few rows of tiles, fewer where B stays in L2, or is the only one. */
@@ -72,38 +79,70 @@ static ef_hopper_softmax_mode choose_mode(const ef_product *product, int64_t row
     return ef_tuning("replay", product->depth <= REPLAY_DEPTH) ? EF_HOPPER_REPLAY : EF_HOPPER_DEFER;
 }
 
-static ef_hopper_plan lay_out(const ef_product *product, variant *kind, int splits,
-                              const ef_cuda_device *device) {
-    const int64_t row_tiles = ef_divide_up(product->extents.rows, kind->rows);
-    const int64_t column_tiles = ef_divide_up(product->extents.columns, kind->columns);
+/* One way to cut up a product. At most one of `team` and `splits` is above 1. */
+typedef struct cut {
+    variant *kind;
+    int width, team, splits;
+} cut;
+
+/* Pairs of blocks that share their B move fewer bytes, but must not cost a short product a wave.
+ * One wave of one or two rows of tiles does better to stream its B. A cooperative launch gets no
+ * clusters, because Nsight Compute cannot run the two together. */
+static int choose_cluster(int64_t row_tiles, int64_t other_tiles, int blocks) {
+    enum { MANY_WAVES = 8 };
+    const int64_t waves = ef_divide_up(row_tiles * other_tiles, blocks);
+    if (row_tiles <= (waves == 1 ? 2 : 1)) return 1;
+    const bool fits = ef_round_up(row_tiles, 2) * other_tiles <= waves * blocks;
+    return ef_tuning("cluster", fits || (waves > MANY_WAVES && row_tiles > 16) ? 2 : 1);
+}
+
+/* The rows that a stage has of A. */
+static int64_t loaded_rows(const ef_product *product, int tile_rows) {
+    return product->a.column_stride == 1 ? ef_min(tile_rows, ef_round_up(product->extents.rows, 8))
+                                         : tile_rows;
+}
+
+/* What one block of a team receives from the rest: 16 rows of f32 from each, for each of its warps.
+ */
+static int64_t letter_bytes(const ef_product *product, cut way) {
+    if (way.team == 1) return 0;
+    const int64_t warps = ef_divide_up(ef_min(way.kind->rows, product->extents.rows), 16);
+    return ef_divide_up(warps, way.team) * (way.team - 1) * 16 * way.width * (int64_t)sizeof(float);
+}
+
+static ef_hopper_plan lay_out(const ef_product *product, cut way, const ef_cuda_device *device) {
+    const int64_t row_tiles = ef_divide_up(product->extents.rows, way.kind->rows);
+    const int64_t column_tiles = ef_divide_up(product->extents.columns, way.width);
     const ef_hopper_softmax_mode mode = choose_mode(product, row_tiles, column_tiles, device);
     const bool exchanges = mode == EF_HOPPER_EXCHANGE;
-    /* An odd count leaves the last cluster half idle, which only many rows make up for. A
-     * cooperative launch gets no clusters, because Nsight Compute cannot run the two together. */
-    const int cluster =
-        exchanges ? 1 : ef_tuning("cluster", row_tiles % 2 == 0 || row_tiles > 16 ? 2 : 1);
-    const int64_t row_stacks = ef_divide_up(row_tiles, cluster);
     const int64_t total_steps = ef_divide_up(product->depth, EF_HOPPER_SLAB);
-    const int64_t steps = ef_divide_up(total_steps, splits);
-    const int64_t ranges = ef_divide_up(total_steps, steps);
-    const int64_t count = product->extents.batch * ranges * row_stacks * column_tiles;
+    const int64_t steps = ef_divide_up(total_steps, (int64_t)way.splits * way.team);
+    const int64_t ranges = way.splits > 1 ? ef_divide_up(total_steps, steps) : 1;
+    const int64_t other_tiles = product->extents.batch * ranges * column_tiles;
+    const int cluster = exchanges || way.team > 1
+                            ? 1
+                            : choose_cluster(row_tiles, other_tiles, device->multiprocessors);
+    const int shift = cluster - 1;
+    const int64_t row_stacks = (row_tiles + shift) >> shift, count = row_stacks * other_tiles;
 
     /* A row that is split between two waves stalls the first, so a few blocks may stay idle. */
-    int64_t clusters = device->multiprocessors / cluster;
+    int64_t clusters = device->multiprocessors >> shift;
     if (exchanges && 10 * (clusters % column_tiles) <= clusters)
         clusters -= clusters % column_tiles;
+    const int64_t band = exchanges ? 1 : ef_min(ef_tuning("band", BAND_TILES) >> shift, row_stacks);
     return (ef_hopper_plan){
-        .kernel = product->a.dtype == EF_BF16 ? &kind->bf16 : &kind->f16,
-        .tile_rows = kind->rows,
-        .tile_columns = kind->columns,
-        .blocks = (int32_t)ef_min(clusters, count) * cluster,
+        .kernel = product->a.dtype == EF_BF16 ? &way.kind->bf16 : &way.kind->f16,
+        .tile_rows = way.kind->rows,
+        .blocks = (int32_t)ef_min(clusters, count) * cluster * way.team,
+        .ring_bytes = EF_HOPPER_RING_BYTES(way.kind->columns) - (int32_t)letter_bytes(product, way),
+        .streams = ef_tuning("stream", row_tiles <= 2 && product->extents.batch == 1),
         .mode = mode,
         .schedule = {.cluster = cluster,
+                     .team = way.team,
+                     .width = way.width,
                      .row_stacks = (int32_t)row_stacks,
                      .column_tiles = (int32_t)column_tiles,
-                     .band = exchanges ? 1
-                                       : (int32_t)ef_min(ef_tuning("band", BAND_TILES) / cluster,
-                                                         row_stacks),
+                     .band = (int32_t)band,
                      .count = (int32_t)count,
                      .steps = (int32_t)steps,
                      .splits = (int32_t)ranges,
@@ -112,40 +151,48 @@ static ef_hopper_plan lay_out(const ef_product *product, variant *kind, int spli
                      .live_depth = product->live_depth}};
 }
 
+static double larger(double a, double b) { return a > b ? a : b; }
+
 /* To bring `rows` of an operand for one step. Rows that start within a sector take twice as long.
  */
-static double load_cycles(ef_matrix operand, double rows) {
+static double load_cycles(ef_matrix operand, int64_t rows) {
     const int64_t stride = operand.column_stride == 1 ? operand.row_stride : operand.column_stride;
-    return rows * (stride % 16 == 0 ? 2.3 : 4.6);
+    return (double)rows * (stride % 16 == 0 ? 1.9 : 3.8);
 }
 
-static double estimate_cycles(const ef_product *product, const ef_hopper_plan *plan,
-                              ef_hopper_epilogue epilogue) {
+static double estimate_cycles(const ef_product *product, cut way, const ef_hopper_plan *plan) {
     const ef_hopper_schedule *schedule = &plan->schedule;
-    const double area = plan->tile_rows * plan->tile_columns;
-    const double loads =
-        load_cycles(product->a, (double)ef_min(plan->tile_rows, product->extents.rows)) +
-        load_cycles(product->b, (double)plan->tile_columns / schedule->cluster);
-    /* The constant stands for the power that a small tile wastes on moving its operands. */
-    const double loop = fmax(area / 32 + 110, loads) * schedule->steps;
-    const double finish = (epilogue == EF_EPILOGUE_bias ? 1000 + 0.15 * area : 3000 + 0.4 * area) +
-                          (plan->mode == EF_HOPPER_EXCHANGE ? 4000 : 0);
-    const double waves = (double)ef_divide_up(schedule->count, plan->blocks / schedule->cluster);
+    const ef_extents extents = product->extents;
+    const int shift = schedule->cluster - 1;
+    const double area = way.kind->rows * way.width;
+    const double loads = load_cycles(product->a, ef_min(way.kind->rows, extents.rows)) +
+                         load_cycles(product->b, way.width >> shift);
+    /* The 110 stand for the power that a small tile wastes on moving its operands, and the 200 for
+     * the latency of a step. */
+    const double loop = larger(larger(area / 32 + 110, 200), loads) * schedule->steps;
+    const bool is_light = way.kind->epilogue == EF_EPILOGUE_bias;
+    const double latency = (is_light ? 1000 : 3000) + (plan->mode == EF_HOPPER_EXCHANGE ? 4000 : 0);
+    const double finish = latency + (is_light ? 0.15 : 0.4) * area;
+    const double waves = (double)ef_divide_up(schedule->count, plan->blocks >> shift);
 
     /* The warpgroups either finish half of each tile, or take turns and hide each other's finish.
      */
-    double cycles = plan->tile_columns == 256
-                        ? waves * (loop + finish / 2)
-                        : (waves - 1) * fmax(loop, (loop + finish) / 2) + loop + finish;
-    /* However many blocks share the work, the operands come from memory once. */
-    cycles = fmax(cycles, finish + (double)(product->extents.rows + product->extents.columns) *
-                                       (double)product->depth * 2 / 2400);
-    const double elements = (double)product->extents.batch * (double)product->extents.rows *
-                            (double)product->extents.columns;
-    if (schedule->splits > 1) cycles += 7000 + elements * schedule->splits * 4 / 1200;
+    const bool shared = way.kind->columns == 256;
+    const double last_finish = shared ? (latency + finish) / 2 : finish;
+    const double work =
+        (waves - 1) * (shared ? loop + finish / 2 : larger(loop, (loop + finish) / 2)) + loop;
+    /* However many blocks share the work, the operands come from memory once. The two overlap, but
+     * not wholly. */
+    const double memory = (double)(extents.rows + extents.columns) * (double)product->depth / 1000;
+    double cycles = larger(work + 0.28 * memory, memory + 0.28 * work) + last_finish + 400 * shift;
+
+    const double elements = (double)extents.batch * (double)extents.rows * (double)extents.columns;
+    if (way.team > 1)
+        cycles += 1200 + 0.1 * (EF_HOPPER_RING_BYTES(way.kind->columns) - plan->ring_bytes);
+    if (schedule->splits > 1) cycles += 12000 + elements * schedule->splits * (4.0 / 1200);
     if (plan->mode == EF_HOPPER_REPLAY) cycles *= 2;
     if (plan->mode == EF_HOPPER_DEFER && ef_present(product->epilogue.y))
-        cycles += 8000 + elements * 4 / 1800;
+        cycles += 8000 + elements * (4.0 / 1800);
     return cycles;
 }
 
@@ -153,8 +200,7 @@ static double estimate_cycles(const ef_product *product, const ef_hopper_plan *p
 static int64_t most_splits(const ef_call *call, const ef_product *product,
                            ef_hopper_epilogue epilogue) {
     const ef_extents extents = product->extents;
-    if (extents.batch > 1 || (epilogue != EF_EPILOGUE_bias && epilogue != EF_EPILOGUE_steps))
-        return 1;
+    if (extents.batch > 1 || !EF_HOPPER_IS_ELASTIC(epilogue)) return 1;
     return ef_min(product->depth / EF_HOPPER_SLAB / 4,
                   call->block_bytes / (extents.rows * extents.columns * (int64_t)sizeof(float)));
 }
@@ -180,11 +226,14 @@ typedef struct contest {
     double best_cycles;
 } contest;
 
-static void enter(contest *plans, variant *kind, int splits) {
-    const ef_hopper_plan plan = lay_out(plans->product, kind, splits, plans->device);
-    double cycles = estimate_cycles(plans->product, &plan, kind->epilogue);
-    if (ef_tuning("rows", kind->rows) != kind->rows ||
-        ef_tuning("columns", kind->columns) != kind->columns)
+static void enter(contest *plans, cut way) {
+    const ef_hopper_plan plan = lay_out(plans->product, way, plans->device);
+    const int64_t stage_bytes = (loaded_rows(plans->product, way.kind->rows) + way.width) * 128;
+    if (plan.ring_bytes < LEAST_STAGES * stage_bytes) return;
+    double cycles = estimate_cycles(plans->product, way, &plan);
+    if (ef_tuning("rows", way.kind->rows) != way.kind->rows ||
+        ef_tuning("columns", way.kind->columns) != way.kind->columns ||
+        ef_tuning("team", way.team) != way.team || ef_tuning("split", way.splits) != way.splits)
         cycles *= 1e6;
     if (cycles < plans->best_cycles) {
         plans->best = plan;
@@ -192,24 +241,71 @@ static void enter(contest *plans, variant *kind, int splits) {
     }
 }
 
+/* The narrowest of the kind's tiles of which a row has at most `count`. */
+static int width_for(const ef_product *product, const variant *kind, int64_t count) {
+    if (product->a.column_stride != 1 || product->b.column_stride != 1) return kind->columns;
+    const int64_t width = ef_tuning("width", (int)ef_divide_up(product->extents.columns, count));
+    return (int)ef_min(ef_max(ef_round_up(width, EF_HOPPER_WIDTH_STEP),
+                              EF_HOPPER_LEAST_WIDTH(kind->rows, kind->columns)),
+                       kind->columns);
+}
+
+/* The tiles worth trying are those that just fill the fewest waves, in pairs or singly, or one
+ * more; and those whose teams just fill one. */
+static void enter_elastic(contest *plans, variant *kind) {
+    enum { LARGEST_TEAM = 4 };
+    const ef_product *product = plans->product;
+    /* Half of a higher tile's multiplications would be wasted. */
+    if (product->extents.rows <= 64 && kind->rows > 64) return;
+    const int blocks = plans->device->multiprocessors;
+    const int64_t row_tiles =
+        product->extents.batch * ef_divide_up(product->extents.rows, kind->rows);
+    const int64_t tiles = row_tiles * ef_divide_up(product->extents.columns, kind->columns);
+    const int64_t waves = ef_divide_up(tiles, blocks);
+    const int64_t paired_tiles = row_tiles > 2 ? ef_round_up(row_tiles, 2) : row_tiles;
+    const int widths[] = {waves > 1 ? kind->columns : 0,
+                          width_for(product, kind, ef_max(waves * blocks / paired_tiles, 1)),
+                          width_for(product, kind, waves * blocks / row_tiles),
+                          width_for(product, kind, (waves + 1) * blocks / row_tiles)};
+    for (int i = 0; i < 4; i++)
+        if (widths[i] != (i > 0 ? widths[i - 1] : 0)) enter(plans, (cut){kind, widths[i], 1, 1});
+
+    /* A warp of a team has one block of rows. Clusters of over two leave multiprocessors unused. */
+    if (product->a_sums || (kind->rows > 64 && kind->columns < 256)) return;
+    for (int team = 2; team <= LARGEST_TEAM; team++) {
+        const int teams = (team == 2 ? blocks : blocks * 8 / 9) / team;
+        if (tiles > teams || product->depth / EF_HOPPER_SLAB / team < 2) return;
+        enter(plans, (cut){kind, width_for(product, kind, teams / row_tiles), team, 1});
+    }
+}
+
+/* The splits worth trying are those that just fill a whole number of waves. */
+static void enter_splits(contest *plans, variant *kind, int64_t most) {
+    const ef_extents extents = plans->product->extents;
+    const int64_t tiles =
+        ef_divide_up(extents.rows, kind->rows) * ef_divide_up(extents.columns, kind->columns);
+    for (int64_t waves = 1, splits = 0; waves <= 4 && splits < most; waves++) {
+        splits =
+            ef_min(ef_tuning("split", (int)(waves * plans->device->multiprocessors / tiles)), most);
+        if (splits > 1) enter(plans, (cut){kind, kind->columns, 1, (int)splits});
+    }
+}
+
 ef_hopper_plan ef_plan_hopper(const ef_call *call, const ef_product *product,
                               ef_hopper_epilogue epilogue) {
     contest plans = {product, ef_cuda_device_of(call), .best_cycles = INFINITY};
+    const bool has_totals = epilogue == EF_EPILOGUE_steps && is_total(product);
     const int64_t most = most_splits(call, product, epilogue);
     for (variant *kind = variants; kind < variants + sizeof variants / sizeof *variants; kind++) {
-        if (kind->epilogue == epilogue && ef_tuning("split", 0) == 0) enter(&plans, kind, 1);
-        if (kind->epilogue == EF_EPILOGUE_totals && epilogue == EF_EPILOGUE_steps &&
-            is_total(product))
-            enter(&plans, kind, 1);
-        if (kind->epilogue != EF_EPILOGUE_steps || most < 2) continue;
-        /* The splits worth trying are those that just fill a whole number of waves. */
-        const int64_t tiles = ef_divide_up(product->extents.rows, kind->rows) *
-                              ef_divide_up(product->extents.columns, kind->columns);
-        for (int64_t waves = 1; waves <= 4; waves++) {
-            const int64_t splits = ef_tuning(
-                "split", (int)ef_min(waves * plans.device->multiprocessors / tiles, most));
-            if (splits > 1) enter(&plans, kind, (int)splits);
-        }
+        const bool serves =
+            kind->epilogue == epilogue || (kind->epilogue == EF_EPILOGUE_totals && has_totals);
+        /* A softmax finishes three blocks in two rounds, which only a single row of tiles repays.
+         */
+        if (serves && EF_HOPPER_IS_ELASTIC(kind->epilogue))
+            enter_elastic(&plans, kind);
+        else if (serves && (kind->rows < 192 || product->extents.rows <= kind->rows))
+            enter(&plans, (cut){kind, kind->columns, 1, 1});
+        if (kind->epilogue == EF_EPILOGUE_steps && most > 1) enter_splits(&plans, kind, most);
     }
     return plans.best;
 }

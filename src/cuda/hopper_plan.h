@@ -5,23 +5,12 @@
 #include "cuda/kernels/hopper_parameters.h"
 #include "cuda/launch.h"
 
-/* Named as in the kernels' names. */
-typedef enum ef_hopper_epilogue {
-    EF_EPILOGUE_bias,
-    EF_EPILOGUE_exp,
-    EF_EPILOGUE_softmax,
-    EF_EPILOGUE_steps,
-    EF_EPILOGUE_totals, /* never asked for: it stands in for `steps` where it can */
-    EF_EPILOGUE_gated,
-    EF_EPILOGUE_gate_gradient,
-    EF_EPILOGUE_loss,
-    EF_EPILOGUE_loss_gradient,
-} ef_hopper_epilogue;
-
 typedef struct ef_hopper_plan {
     ef_cuda_kernel *kernel;
-    int32_t tile_rows, tile_columns;
+    int32_t tile_rows; /* the schedule has its width */
     int32_t blocks;
+    int32_t ring_bytes;          /* for the stages of an elastic kernel */
+    bool streams;                /* as in ef_hopper_operand, for B */
     ef_hopper_schedule schedule; /* if it splits K, the kernel is `steps`, for f32 partial sums */
     ef_hopper_softmax_mode mode; /* EF_HOPPER_REPLAY stands for both of its products */
 } ef_hopper_plan;

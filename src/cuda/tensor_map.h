@@ -1,4 +1,5 @@
-/* Descriptions of tensors for the TMA, which moves them in boxes that are 128 bytes wide. */
+/* Descriptions of tensors for the TMA, which moves them in swizzled boxes that are 128 bytes wide.
+ */
 #ifndef EF_CUDA_TENSOR_MAP_H
 #define EF_CUDA_TENSOR_MAP_H
 
@@ -16,8 +17,8 @@ typedef struct ef_mapped_tensor {
     ef_dtype dtype;                       /* 16-bit, or bool */
     int64_t columns;                      /* the dense axis */
     ef_map_axis outer[EF_MAP_OUTER_AXES]; /* from the innermost; a box of 0 ends them */
-    bool is_vector;                       /* its boxes are not swizzled */
-    bool reads_ahead;                     /* a miss in L2 fetches 256 bytes, not 128 */
+    int32_t plain_width; /* if not 0, its boxes have this many columns and are not swizzled */
+    bool reads_ahead;    /* a miss in L2 fetches 256 bytes, not 128 */
 } ef_mapped_tensor;
 
 /* Does nothing unless the call is running. */

@@ -19,6 +19,9 @@ const char *const linear_cases[] = {
     "linear" TUNED " M=150 N=270 K={520,67} x{,:t} weight{,:t} bias",
     "linear" TUNED " M={20,1,70} N={24,1} K=9000 bias {,activation=relu d0 y:@d0}",
     "linear" BOTH " M=520 N=1100 K=24 bias",
+    /* Teams of blocks that split K, with one warp's rows and with several warps' */
+    "linear" HALVES " M={3,40,100} N={200,131} K={1544,3000} bias {,activation=silu,d0 y:@d0}",
+    "linear bf16 A=2 M=20 N=136 K=2056 x[AMK]{,:t} weight[ANK]{,:t} bias",
     "linear" BOTH SIZES " {x,weight,y}" OUTPUT_LAYOUT " bias",
     "linear" BOTH SIZES " {x[mK],x[Mk],x[mk],weight[nK],weight[Nk]} bias",
     "linear" BOTH " {M=1 N=40 K=24,M=40 N=1 K=24,M=40 N=24 K=1} x:junk weight:junk y:junk{,:t}",
@@ -164,6 +167,14 @@ const char *const large_linear_cases[] = {
     "linear" HALVES " M={1900,2000} N={1500,2041} K=4104 y:f32 {,d0:f32}",
     "linear f32 M=3 N={3072,3073} K=2048 bias",
     "linear bf16 M={16,1,64} N=12296 K=520 bias",
+    /* Each width of each tile, with last tiles that are nearly empty; and teams of wide tiles */
+    "linear" HALVES " M=9 N={2168,4280,6392,8504,10616,12728} K=1096 bias {,activation=relu}",
+    "linear bf16 M=1409 N={872,1048,1224,1400,1576,1752,1928,2104,2280,2456,2632,2808} K=200 bias"
+    " {,activation=gelu,d0 y:@d0}",
+    "linear f16 M=1409 N={1047,1752} K=200 bias y{,:pad,:odd} {,activation=silu}",
+    "linear" HALVES " M=4400 N={840,928,1016} K=328 bias",
+    "linear" HALVES " M=330 N={11312,11664,12720} K=328 bias",
+    "linear" HALVES " M=100 N={1104,1632,2160,3216,6384} K=1096 bias {,activation=relu,d0}",
     "linear bf16 A=37 M=300 N={264,263} K=72 x[AMK] weight{[ANK],[NK]} bias[A1N]",
     "linear_backward" HALVES " M=2950 N={776,777} K=264" GRADIENTS,
     "linear_backward" BOTH " M=40000 N=130 K=72 dx dweight:f32:add dbias",
@@ -177,6 +188,7 @@ const char *const large_linear_cases[] = {
     "linear_softmax" HALVES " M=1900 N={4096,3001} K=40 bias y lse lse_remainder",
     "linear_softmax bf16 M=650 N={2048,2049,8192,8200} K=24 bias:mask y lse",
     "linear_softmax bf16 M=260 N=30522 K=72 bias {y lse,y log,lse}",
+    "linear_softmax" HALVES " M={163,190} N={16000,30522} K=328 bias {y lse,y log}",
     "linear_softmax" HALVES " M=17 N={262145,262144} K=16 bias y lse",
     "linear_softmax bf16 A=19 M=300 N={200,1000} K=40 x[AMK] weight[ANK] bias[A1N] y lse",
     "linear_softmax f32 M=1900 N=3001 K=40 bias y lse",

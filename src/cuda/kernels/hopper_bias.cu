@@ -3,8 +3,6 @@
 #include "cuda/kernels/hopper_vectors.cuh"
 
 template <typename Tile, typename Element> struct Epilogue : Vectors<Tile, 1> {
-    static constexpr bool is_linear = true;
-
     __device__ __forceinline__ void finish(const ef_hopper_parameters &parameters, const Site &site,
                                            typename Tile::Accumulators &accumulators) const {
         this->form_logits(parameters, site, accumulators);

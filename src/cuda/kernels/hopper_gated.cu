@@ -12,6 +12,7 @@ template <typename Tile, typename> struct Epilogue : EpilogueDefaults {
         const ef_gating &gating = parameters.gating;
         for_each_piece<Tile, 1>(
             parameters, site, site.column / 2, [&](int block, int, const Place &place) {
+                const bool exists = has_elements(place);
                 Piece hidden;
                 update(hidden, [](float) { return 1.0f; });
 #pragma unroll 1
@@ -19,18 +20,18 @@ template <typename Tile, typename> struct Epilogue : EpilogueDefaults {
                     Piece values = take_piece<Tile>(site, accumulators, block, is_value);
                     const ef_matrix &bias = is_value ? gating.value_bias : gating.gate_bias;
                     const ef_matrix &saved = is_value ? gating.value : gating.gate;
-                    if (bias.dtype) {
+                    if (bias.dtype && exists) {
                         Fragment<float, 1, 4> row;
                         load_fragment(bias, place, row);
 #pragma unroll
                         for (int i = 0; i < 32; i++) values.at[i / 4][i % 4] += row.at[0][i % 4];
                     }
-                    if (saved.dtype) store_fragment(saved, place, values);
+                    if (saved.dtype && exists) store_fragment(saved, place, values);
                     if (!is_value && gating.activation != EF_IDENTITY)
                         activate(values, gating.activation);
                     update(hidden, values, [](float h, float v) { return h * v; });
                 }
-                if (gating.hidden.dtype) store_fragment(gating.hidden, place, hidden);
+                if (gating.hidden.dtype && exists) store_fragment(gating.hidden, place, hidden);
             });
     }
 };

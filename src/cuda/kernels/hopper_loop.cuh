@@ -13,7 +13,6 @@
 // and adds finish(parameters, site, accumulators), which runs after the loop.
 struct EpilogueDefaults {
     static constexpr int vector_count = 1;       // for which it wants shared memory
-    static constexpr bool is_linear = false;     // the loop is built for ef_hopper_sums and b_depth
     static constexpr bool pairs_weights = false; // the right half of B comes from extra_map
 
     // Runs before the loop, to start the epilogue's own loads.
@@ -24,48 +23,73 @@ struct EpilogueDefaults {
 enum { turn_barrier = 1, group_barrier = 3 };
 
 // The ring gets whatever the epilogue leaves.
-template <typename Tile, int VectorCount> struct Shared {
-    static constexpr int a_bytes = Tile::rows * 128, b_bytes = Tile::columns * 128;
+template <typename Tile, typename Epilogue> struct Shared {
+    static constexpr bool elastic = Tile::elastic;
+    // One thread takes longer to ask for a narrow stage than the memory takes to bring it.
+    static constexpr int producers = elastic ? 4 : 1;
+    static constexpr int a_bytes = Tile::rows * 128, stage_bytes = a_bytes + Tile::columns * 128;
     using Staging = char[8][EF_HOPPER_STORE_ROWS * Tile::span * 2];
-    using Vectors = float[2][VectorCount * Tile::columns];
-    using SumWeights = uint16_t[EF_HOPPER_SLAB];
-    static constexpr int stages =
-        (EF_HOPPER_SHARED_BYTES - sizeof(Staging) - sizeof(Vectors) - sizeof(SumWeights)) /
-        (a_bytes + b_bytes + sizeof(SumWeights) + 2 * sizeof(uint64_t));
+    using Vectors = float[2][Epilogue::vector_count * Tile::columns];
+    static constexpr int ring_bytes =
+        elastic ? EF_HOPPER_RING_BYTES(Tile::columns)
+                : (EF_HOPPER_SHARED_BYTES - sizeof(Staging) - sizeof(Vectors) - 512) / 1024 * 1024;
+    static constexpr int stages = ring_bytes / stage_bytes; // of whole tiles
     static_assert(stages >= 4, "fewer stages do not cover the latency of L2");
 
-    char a[stages][a_bytes];
-    char b[stages][b_bytes];
+    char ring[ring_bytes];
     Staging staging;
-    SumWeights sum_weights[stages + 1]; // wgmma_with_vector reads past the last
+    uint16_t sum_weights[elastic ? stages + 1 : 1][EF_HOPPER_SLAB]; // wgmma_with_vector reads on
     Vectors vectors;
-    uint64_t full[stages];  // the stage's bytes have arrived
-    uint64_t empty[stages]; // every warp that reads it, in the whole cluster, has finished
+    uint64_t full[EF_HOPPER_MOST_STAGES];  // the stage's bytes have arrived
+    uint64_t empty[EF_HOPPER_MOST_STAGES]; // every warp that reads it, in any block, has finished
+    uint64_t delivered[8];                 // a warp has the sums of the rest of its team
 };
 
 // A position in the ring. It runs on from tile to tile, so loads overlap the previous epilogue.
-template <int Stages> struct Ring {
+// An elastic kernel packs its stages. The rows that a short operand lacks are then read from
+// whatever follows it, which spoils only results that do not exist.
+template <typename Storage> struct Ring {
+    const ef_hopper_parameters &parameters;
+    Storage &shared;
     uint32_t stage = 0, parity = 0;
 
+    __device__ __forceinline__ uint32_t stages() const {
+        return Storage::elastic ? parameters.stages : Storage::stages;
+    }
+    __device__ __forceinline__ uint32_t stage_bytes() const {
+        return Storage::elastic ? parameters.a.bytes + parameters.b.bytes : Storage::stage_bytes;
+    }
+    __device__ __forceinline__ uint32_t a() const {
+        return shared_address(shared.ring) + stage * stage_bytes();
+    }
+    __device__ __forceinline__ uint32_t b() const {
+        return a() + (Storage::elastic ? parameters.a.bytes : Storage::a_bytes);
+    }
+    __device__ __forceinline__ uint32_t full() const { return shared_address(&shared.full[stage]); }
+    __device__ __forceinline__ uint32_t empty() const {
+        return shared_address(&shared.empty[stage]);
+    }
     __device__ __forceinline__ void advance() {
-        if (++stage == Stages) stage = 0, parity ^= 1;
+        if (++stage == stages()) stage = 0, parity ^= 1;
     }
     __device__ __forceinline__ void skip(uint32_t steps) {
         stage += steps;
-        parity ^= stage / Stages & 1;
-        stage %= Stages;
+        parity ^= stage / stages() & 1;
+        stage %= stages();
     }
 };
 
 // Loads 64 of K for `Extent` rows of A or B. In a cluster, each block sends half of B to both.
-template <int Extent>
-__device__ __forceinline__ void load_operand(uint32_t target, const CUtensorMap &map,
-                                             ef_hopper_operand operand, int batch, int first,
-                                             int depth, bool halves, int rank, uint32_t barrier) {
+template <int Extent, bool MayStream>
+__device__ __forceinline__ void
+load_operand(uint32_t target, const CUtensorMap &map, ef_hopper_operand operand, int batch,
+             int first, int extent, int depth, bool halves, int rank, uint32_t barrier) {
     const auto load = [&](uint32_t offset, int dense, int other) {
         const int3 at = {dense, other, operand.batched ? batch : 0};
         if (halves)
             load_box_for_both(target + offset, map, at, barrier);
+        else if (MayStream && operand.streams)
+            stream_box(target + offset, map, at, barrier);
         else
             load_box(target + offset, map, at, barrier);
     };
@@ -75,7 +99,7 @@ __device__ __forceinline__ void load_operand(uint32_t target, const CUtensorMap 
             load(slab * slab_bytes + rank * (slab_bytes / 2), first + slab * EF_HOPPER_SLAB,
                  depth + rank * (EF_HOPPER_SLAB / 2));
     } else {
-        load(rank * (Extent / 2 * 128), depth, first + rank * (Extent / 2));
+        load(rank * extent * 64, depth, first + rank * (extent >> 1));
     }
 }
 
@@ -93,45 +117,63 @@ __device__ __forceinline__ void load_pair(uint32_t target, const ef_hopper_param
     }
 }
 
+// What the box of an operand at row `first` brings, if a whole one brings `bytes`.
+__device__ __forceinline__ int box_bytes(const ef_hopper_operand &operand, int first, int bytes) {
+    return first < operand.edge ? bytes : first == operand.edge ? operand.edge_bytes : 0;
+}
+
 template <typename Tile, typename Epilogue, typename Storage>
 __device__ __forceinline__ void produce(const ef_hopper_parameters &parameters,
-                                        const ef_hopper_schedule &schedule, Storage &shared) {
+                                        const ef_hopper_schedule &schedule, Storage &shared,
+                                        int warp) {
     constexpr int past_any_depth = 1 << 30;
-    const int rank = rank_in_cluster(), shift = schedule.cluster - 1;
-    const bool weighted = Epilogue::is_linear && parameters.sums.weighted;
-    const int bytes =
-        parameters.a.bytes + parameters.b.bytes + (weighted ? sizeof shared.sum_weights[0] : 0);
-    Ring<Storage::stages> ring;
-    for (int index = blockIdx.x >> shift; index < schedule.count; index += gridDim.x >> shift) {
+    const int shift = schedule.cluster - 1, rank = rank_in_cluster() & shift;
+    const int width = Tile::width(parameters);
+    const bool weighted = Tile::elastic && parameters.sums.weighted;
+    Ring<Storage> ring{parameters, shared};
+    for (int index = cluster_index(); index < schedule.count; index += cluster_count()) {
         const Work work = locate(schedule, index);
         const int row = ((work.row_stack << shift) + rank) * Tile::rows;
-        const int column = work.column_tile * Tile::columns;
-        const int first_step = schedule.splits > 1 ? work.batch * schedule.steps : 0;
+        const int column = work.column_tile * width;
+        const int own_column = column + (rank ? width / 2 : 0);
+        const int a_bytes = box_bytes(parameters.a, row, parameters.a.bytes);
+        const int bytes =
+            a_bytes + box_bytes(parameters.b, column, parameters.b.bytes >> shift) +
+            (shift ? box_bytes(parameters.b, column + width / 2, parameters.b.bytes / 2) : 0) +
+            (weighted ? sizeof shared.sum_weights[0] : 0);
+        const CUtensorMap &a_map =
+            row < parameters.a.edge ? parameters.a_map : parameters.a_edge_map;
+        const CUtensorMap &b_map =
+            own_column < parameters.b.edge ? parameters.b_map : parameters.b_edge_map;
+        const bool loads_b = box_bytes(parameters.b, own_column, 1) > 0;
+        const int range = schedule.splits > 1 ? work.batch : rank_in_cluster() >> shift;
+        const int first_step = Storage::elastic ? range * schedule.steps : 0;
 #pragma unroll 1
         for (int step = first_step; step < first_step + schedule.steps; step++, ring.advance()) {
+            if (ring.stage % Storage::producers != warp) continue;
             const int depth = step < schedule.total_steps ? step * EF_HOPPER_SLAB : past_any_depth;
-            const uint32_t full = shared_address(&shared.full[ring.stage]);
-            const uint32_t b = shared_address(shared.b[ring.stage]);
-            barrier_wait(shared_address(&shared.empty[ring.stage]), ring.parity ^ 1);
+            const uint32_t full = ring.full(), b = ring.b();
+            barrier_wait(ring.empty(), ring.parity ^ 1);
             barrier_arrive_expecting(full, bytes);
-            load_operand<Tile::rows>(shared_address(shared.a[ring.stage]), parameters.a_map,
-                                     parameters.a, work.batch, row, depth, false, 0, full);
-            const bool second =
-                Epilogue::is_linear && parameters.b_depth && depth >= parameters.b_depth;
+            if (a_bytes > 0)
+                load_operand<Tile::rows, false>(ring.a(), a_map, parameters.a, work.batch, row,
+                                                Tile::rows, depth, false, 0, full);
+            const bool second = Tile::elastic && parameters.b_depth && depth >= parameters.b_depth;
             if constexpr (Epilogue::pairs_weights)
                 load_pair(b, parameters, column / 2, depth, shift, rank, full);
-            else
-                load_operand<Tile::columns>(
-                    b, second ? parameters.extra_map : parameters.b_map, parameters.b, work.batch,
-                    column, second ? depth - parameters.b_depth : depth, shift, rank, full);
+            else if (loads_b)
+                load_operand<Tile::columns, true>(
+                    b, second ? parameters.extra_map : b_map, parameters.b, work.batch, column,
+                    width, second ? depth - parameters.b_depth : depth, shift, rank, full);
             if (weighted)
                 load_box(shared_address(shared.sum_weights[ring.stage]), parameters.extra_map,
                          {depth, 0, 0}, full);
         }
     }
     // The block must outlive the last arrivals of its partner's warps at its barriers.
-    for (int i = 0; i < Storage::stages; i++, ring.advance())
-        barrier_wait(shared_address(&shared.empty[ring.stage]), ring.parity ^ 1);
+#pragma unroll 1
+    for (int i = 0; i < shift * ring.stages(); i++, ring.advance())
+        if (ring.stage % Storage::producers == warp) barrier_wait(ring.empty(), ring.parity ^ 1);
 }
 
 template <int Blocks>
@@ -150,14 +192,13 @@ __device__ __forceinline__ void store_sums(const ef_hopper_parameters &parameter
 
 // One tile. A stage is released a step late, so that the tensor cores always have work queued.
 template <typename Tile, typename Element, bool TransposedA, bool TransposedB, bool Sums,
-          typename Storage>
-__device__ __forceinline__ void
-multiply(const ef_hopper_parameters &parameters, const ef_hopper_schedule &schedule,
-         Storage &shared, const Site &site, Ring<Storage::stages> ring, bool passes_turn,
-         typename Tile::Accumulators &accumulators) {
-    const auto release = [&](uint32_t stage) {
-        if (site.lane < schedule.cluster)
-            barrier_arrive_in(shared_address(&shared.empty[stage]), site.lane);
+          int Width = Tile::columns, typename Storage>
+__device__ __forceinline__ void multiply(const ef_hopper_parameters &parameters,
+                                         const ef_hopper_schedule &schedule, Storage &shared,
+                                         const Site &site, Ring<Storage> ring, bool passes_turn,
+                                         typename Tile::Accumulators &accumulators) {
+    const auto release = [&](uint32_t empty) {
+        if (site.lane < schedule.cluster) barrier_arrive_in(empty, rank_in_cluster() ^ site.lane);
     };
     const uint32_t first_slab = Tile::shared ? site.group * slab_bytes : 0;
     uint32_t previous = 0;
@@ -168,9 +209,9 @@ multiply(const ef_hopper_parameters &parameters, const ef_hopper_schedule &sched
             // Were there a way around the loop, ptxas would serialise the products in it.
 #pragma unroll 1
     do {
-        barrier_wait(shared_address(&shared.full[ring.stage]), ring.parity);
-        const uint64_t a = describe<TransposedA>(shared_address(shared.a[ring.stage]) + first_slab);
-        const uint64_t b = describe<TransposedB>(shared_address(shared.b[ring.stage]));
+        const uint64_t a = describe<TransposedA>(ring.a() + first_slab);
+        const uint64_t b = describe<TransposedB>(ring.b());
+        barrier_wait(ring.full(), ring.parity);
         if (Sums && step == next_summed_step) {
             wgmma_fence();
             next_summed_step += schedule.column_tiles;
@@ -188,21 +229,35 @@ multiply(const ef_hopper_parameters &parameters, const ef_hopper_schedule &sched
 #pragma unroll
             for (int block = 0; block < Tile::blocks; block++)
                 wgmma<Element, TransposedA, TransposedB>(
-                    accumulators[block],
+                    reinterpret_cast<float(&)[Width / 2]>(accumulators[block]),
                     a + (block * slab_bytes + k * depth_bytes<TransposedA>) / 16,
                     b + k * depth_bytes<TransposedB> / 16, step > 0 || k > 0);
         wgmma_commit();
         wgmma_wait<1>();
         if (step > 0) release(previous);
-        previous = ring.stage;
+        previous = ring.empty();
         ring.advance();
     } while (++step < schedule.steps);
     if (passes_turn) named_barrier_arrive(turn_barrier + 1 - site.group, 2 * warpgroup_threads);
     wgmma_wait<0>();
     release(previous);
 #pragma unroll
-    for (int block = 0; block < Tile::blocks; block++) pin(accumulators[block]);
+    for (int block = 0; block < Tile::blocks; block++)
+        pin(reinterpret_cast<float(&)[Width / 2]>(accumulators[block]));
     if constexpr (Sums) store_sums(parameters, site, sums);
+}
+
+// The copy of the loop for the tile's width, which is between Least and Most.
+template <typename Tile, typename Element, int Least, int Most, typename... Arguments>
+__device__ __forceinline__ void multiply_narrow(const ef_hopper_parameters &parameters,
+                                                Arguments &...arguments) {
+    constexpr int step = EF_HOPPER_WIDTH_STEP, middle = (Least + Most) / 2 / step * step;
+    if constexpr (Least == Most)
+        multiply<Tile, Element, false, false, false, Least>(parameters, arguments...);
+    else if (parameters.schedule.width <= middle)
+        multiply_narrow<Tile, Element, Least, middle>(parameters, arguments...);
+    else
+        multiply_narrow<Tile, Element, middle + step, Most>(parameters, arguments...);
 }
 
 // An Element that stands for "whichever the parameters say".
@@ -210,16 +265,16 @@ struct EitherElement;
 
 // Layouts are immediates of the instruction, but the loop is so small beside an epilogue that
 // choosing among its copies at run time is far cheaper than a kernel for each.
-template <typename Tile, typename Element, bool MaySum, typename... Arguments>
+template <typename Tile, typename Element, typename... Arguments>
 __device__ __forceinline__ void multiply_any(const ef_hopper_parameters &parameters,
                                              Arguments &...arguments) {
     if constexpr (std::is_same_v<Element, EitherElement>) {
         if (parameters.dtype == EF_BF16)
-            multiply_any<Tile, __nv_bfloat16, MaySum>(parameters, arguments...);
+            multiply_any<Tile, __nv_bfloat16>(parameters, arguments...);
         else
-            multiply_any<Tile, __half, MaySum>(parameters, arguments...);
-    } else if (MaySum && parameters.sums.partials) {
-        multiply<Tile, Element, true, true, MaySum>(parameters, arguments...);
+            multiply_any<Tile, __half>(parameters, arguments...);
+    } else if (Tile::elastic && parameters.sums.partials) {
+        multiply<Tile, Element, true, true, Tile::elastic>(parameters, arguments...);
     } else if (parameters.a.transposed) {
         if (parameters.b.transposed)
             multiply<Tile, Element, true, true, false>(parameters, arguments...);
@@ -228,15 +283,50 @@ __device__ __forceinline__ void multiply_any(const ef_hopper_parameters &paramet
     } else if (parameters.b.transposed) {
         multiply<Tile, Element, false, true, false>(parameters, arguments...);
     } else {
-        multiply<Tile, Element, false, false, false>(parameters, arguments...);
+        multiply_narrow<Tile, Element, Tile::least_width, Tile::columns>(parameters, arguments...);
     }
+}
+
+// The blocks of a team have each multiplied a range of K. The rows of warp w belong to the block of
+// rank w % team, which adds the others' sums to its own in the order of their ranks. Those arrive
+// behind the last stage of its ring. Returns whether the warp now has rows to finish.
+template <int Registers, typename Storage>
+__device__ __forceinline__ bool add_up_team(const ef_hopper_parameters &parameters, Storage &shared,
+                                            const Site &site, int warp, float (&sums)[Registers]) {
+    if (site.row + site.warp_row(0) >= parameters.rows) return false;
+    const int team = parameters.schedule.team, rank = rank_in_cluster(), owner = warp % team;
+    const int registers = parameters.schedule.width / 2, letter_bytes = registers * 128;
+    const uint32_t delivered = shared_address(&shared.delivered[warp]);
+    const char *letter = shared.ring +
+                         parameters.stages * (parameters.a.bytes + parameters.b.bytes) +
+                         warp / team * (team - 1) * letter_bytes + 16 * site.lane;
+    if (rank != owner) {
+        const uint32_t target = shared_address(letter) + (rank - (rank > owner)) * letter_bytes;
+#pragma unroll
+        for (int i = 0; i < Registers; i += 4) {
+            if (i % 8 == 0 && i >= registers) break;
+            send_four(target + i * 128, sums + i, delivered, owner);
+        }
+        return false;
+    }
+    if (site.lane == 0) barrier_arrive_expecting(delivered, (team - 1) * letter_bytes);
+    barrier_wait(delivered, 0);
+#pragma unroll 1
+    for (int other = 1; other < team; other++, letter += letter_bytes)
+#pragma unroll
+        for (int i = 0; i < Registers; i += 4) {
+            if (i % 16 == 0 && i >= registers) break;
+            const float4 four = *reinterpret_cast<const float4 *>(letter + i * 128);
+            sums[i] += four.x, sums[i + 1] += four.y, sums[i + 2] += four.z, sums[i + 3] += four.w;
+        }
+    return true;
 }
 
 template <typename Tile, typename Element, typename Epilogue, typename Storage>
 __device__ __forceinline__ void consume(const ef_hopper_parameters &parameters,
                                         const ef_hopper_schedule &schedule, Storage &shared,
                                         int warp) {
-    const int shift = schedule.cluster - 1, clusters = gridDim.x >> shift;
+    const int shift = schedule.cluster - 1, clusters = cluster_count();
     Site site;
     site.group = warp / 4;
     site.warp = warp % 4;
@@ -246,16 +336,16 @@ __device__ __forceinline__ void consume(const ef_hopper_parameters &parameters,
     // Warpgroups that take turns each skip the other's tiles, and its stages in the ring.
     constexpr int stride = Tile::shared ? 1 : 2;
     const int first = Tile::shared ? 0 : site.group;
-    Ring<Storage::stages> ring;
-    ring.skip(first * schedule.steps);
-    for (int index = (blockIdx.x >> shift) + first * clusters; index < schedule.count;
+    Ring<Storage> ring{parameters, shared};
+    if (first) ring.skip(schedule.steps);
+    for (int index = cluster_index() + first * clusters; index < schedule.count;
          index += stride * clusters, ring.skip(stride * schedule.steps)) {
         const Work work = locate(schedule, index);
         site.batch = work.batch;
-        site.row = ((work.row_stack << shift) + rank_in_cluster()) * Tile::rows +
+        site.row = ((work.row_stack << shift) + (rank_in_cluster() & shift)) * Tile::rows +
                    (Tile::shared ? 64 * site.group : 0);
         site.column_tile = work.column_tile;
-        site.column = work.column_tile * Tile::columns;
+        site.column = work.column_tile * Tile::width(parameters);
 
         site.lane = fresh_lane();
 
@@ -266,68 +356,95 @@ __device__ __forceinline__ void consume(const ef_hopper_parameters &parameters,
             named_barrier_wait(turn_barrier + site.group, 2 * warpgroup_threads);
         bool passes_turn = !Tile::shared && index + clusters < schedule.count;
         typename Tile::Accumulators accumulators;
-        multiply_any<Tile, Element, Epilogue::is_linear>(parameters, schedule, shared, site, ring,
-                                                         passes_turn, accumulators);
+        multiply_any<Tile, Element>(parameters, schedule, shared, site, ring, passes_turn,
+                                    accumulators);
         site.lane = fresh_lane();
+        if constexpr (Storage::elastic && Tile::blocks == 1)
+            if (schedule.team > 1 && !add_up_team(parameters, shared, site, warp, accumulators[0]))
+                site.row = parameters.rows;
         epilogue.finish(parameters, site, accumulators);
     }
     wait_for_stores();
 }
 
+// Each warp of the first warpgroup opens the barriers that it will use.
+template <typename Tile, typename Storage>
+__device__ __forceinline__ void open_barriers(const ef_hopper_parameters &parameters,
+                                              Storage &shared, int warp) {
+    constexpr int stages = Storage::elastic ? EF_HOPPER_MOST_STAGES : Storage::stages;
+    if (warp >= Storage::producers) return;
+#pragma unroll
+    for (int first = 0; first < stages; first += Storage::producers) {
+        barrier_initialize(shared_address(&shared.full[first + warp]), 1);
+        barrier_initialize(shared_address(&shared.empty[first + warp]),
+                           (Tile::shared ? 8 : 4) * parameters.schedule.cluster);
+        if (Storage::elastic && first < 8)
+            barrier_initialize(shared_address(&shared.delivered[first + warp]), 1);
+    }
+    fence_barrier_initialization();
+}
+
 template <typename Tile, typename Element, typename Epilogue>
 __device__ __forceinline__ void run_product(const ef_hopper_parameters &parameters) {
-    using Storage = Shared<Tile, Epilogue::vector_count>;
+    using Storage = Shared<Tile, Epilogue>;
     static_assert(sizeof(Storage) <= EF_HOPPER_SHARED_BYTES);
     extern __shared__ __align__(1024) char dynamic_shared[];
     Storage &shared = *reinterpret_cast<Storage *>(dynamic_shared);
 
     // The shuffle tells the compiler that all that follows from the warp's index is uniform.
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-    if (warp == 0 && elect_one()) {
-        prefetch_map(parameters.a_map);
-        prefetch_map(parameters.b_map);
-        if (parameters.has_y_map) prefetch_map(parameters.y_map);
-        for (int stage = 0; stage < Storage::stages; stage++) {
-            barrier_initialize(shared_address(&shared.full[stage]), 1);
-            barrier_initialize(shared_address(&shared.empty[stage]),
-                               (Tile::shared ? 8 : 4) * parameters.schedule.cluster);
+    const bool in_cluster = parameters.schedule.cluster > 1 || parameters.schedule.team > 1;
+    // A short product is mostly the wait for its first stage. So the producers wait for no other
+    // warp of the block, and in this order of the branches their code comes first.
+    if (warp >= 4) {
+        if (warp == 4 && elect_one()) {
+            prefetch_map(parameters.a_map);
+            prefetch_map(parameters.b_map);
         }
-        fence_barrier_initialization();
-    }
-    if (Epilogue::is_linear && parameters.sums.partials && !parameters.sums.weighted) {
-        const uint16_t one = parameters.dtype == EF_BF16 ? 0x3f80 : 0x3c00;
-        if (threadIdx.x < EF_HOPPER_SLAB)
-            for (auto &weights : shared.sum_weights) weights[threadIdx.x] = one;
-        fence_for_stores();
-    }
-    __syncthreads();
-    synchronize_cluster();
-    join_stream_order();
-    const ef_hopper_schedule schedule = live_part<Tile>(parameters.schedule);
-
-    if (warp < 4) {
-        lower_registers_to<24>();
-        if (warp == 0 && elect_one()) produce<Tile, Epilogue>(parameters, schedule, shared);
-    } else {
+        if (warp == 5 && elect_one()) {
+            if (parameters.a.edge_bytes) prefetch_map(parameters.a_edge_map);
+            if (parameters.b.edge_bytes) prefetch_map(parameters.b_edge_map);
+            if (parameters.has_y_map) prefetch_map(parameters.y_map);
+            if (parameters.has_y_map && parameters.schedule.width % EF_HOPPER_SLAB)
+                prefetch_map(parameters.y_tail_map);
+        }
+        if (Tile::elastic && parameters.sums.partials && !parameters.sums.weighted) {
+            const uint16_t one = parameters.dtype == EF_BF16 ? 0x3f80 : 0x3c00;
+            for (auto &weights : shared.sum_weights) weights[threadIdx.x % EF_HOPPER_SLAB] = one;
+            fence_for_stores();
+        }
+        named_barrier_wait(0, EF_HOPPER_THREADS);
+        if (in_cluster) synchronize_cluster();
         raise_registers_to<240>();
-        consume<Tile, Element, Epilogue>(parameters, schedule, shared, warp - 4);
+        join_stream_order();
+        consume<Tile, Element, Epilogue>(parameters, live_part<Tile>(parameters.schedule), shared,
+                                         warp - 4);
+    } else {
+        if (elect_one()) open_barriers<Tile>(parameters, shared, warp);
+        named_barrier_arrive(0, EF_HOPPER_THREADS);
+        if (in_cluster) synchronize_cluster();
+        lower_registers_to<24>();
+        join_stream_order();
+        const ef_hopper_schedule schedule = live_part<Tile>(parameters.schedule);
+        if (warp < Storage::producers && elect_one())
+            produce<Tile, Epilogue>(parameters, schedule, shared, warp);
     }
 }
 
 // The host finds a kernel by the name wgmma_EPILOGUE_ROWSxCOLUMNS, and then _bf16 or _f16.
-#define EF_HOPPER_KERNEL(name, Epilogue, Element, rows, columns)                                   \
+#define EF_HOPPER_KERNEL(name, epilogue, Element, rows, columns)                                   \
     extern "C" __global__ void __launch_bounds__(EF_HOPPER_THREADS, 1)                             \
         name(const __grid_constant__ ef_hopper_parameters parameters) {                            \
-        using Shape = Tile<rows, columns>;                                                         \
+        using Shape = Tile<rows, columns, EF_HOPPER_IS_ELASTIC(EF_EPILOGUE_##epilogue)>;           \
         run_product<Shape, Element, Epilogue<Shape, Element>>(parameters);                         \
     }
 
 #define EF_HOPPER_KERNEL_FOR_EITHER(epilogue, rows, columns)                                       \
-    EF_HOPPER_KERNEL(wgmma_##epilogue##_##rows##x##columns, Epilogue, EitherElement, rows, columns)
+    EF_HOPPER_KERNEL(wgmma_##epilogue##_##rows##x##columns, epilogue, EitherElement, rows, columns)
 
 #define EF_HOPPER_KERNEL_PAIR(epilogue, rows, columns)                                             \
-    EF_HOPPER_KERNEL(wgmma_##epilogue##_##rows##x##columns##_bf16, Epilogue, __nv_bfloat16, rows,  \
+    EF_HOPPER_KERNEL(wgmma_##epilogue##_##rows##x##columns##_bf16, epilogue, __nv_bfloat16, rows,  \
                      columns)                                                                      \
-    EF_HOPPER_KERNEL(wgmma_##epilogue##_##rows##x##columns##_f16, Epilogue, __half, rows, columns)
+    EF_HOPPER_KERNEL(wgmma_##epilogue##_##rows##x##columns##_f16, epilogue, __half, rows, columns)
 
 #endif

@@ -18,30 +18,35 @@ __device__ __forceinline__ unsigned staged_quad(unsigned row, unsigned quad) {
     return row * piece_columns * sizeof(float) + (quad ^ row % 8 * 2) * 16;
 }
 
-// Stages piece `across` of block `block`. Registers can be indexed only by constants, hence a copy
-// of the stores for each piece.
+// Calls visit(registers) on piece `across` of block `block`. Registers can be indexed only by
+// constants, hence a copy of the visit for each piece.
+template <typename Tile, typename Visit>
+__device__ __forceinline__ void with_piece(const typename Tile::Accumulators &accumulators,
+                                           int block, int across, Visit visit) {
+    constexpr int pieces_across = Tile::columns / piece_columns;
+    // A mask, since after a test for equality the compiler would index the registers by it.
+    const int wanted = only_here(1 << (block * pieces_across + across));
+#pragma unroll
+    for (int piece = 0; piece < Tile::blocks * pieces_across; piece++)
+        if (wanted >> piece & 1)
+            visit(accumulators[piece / pieces_across] + piece % pieces_across * piece_columns / 2);
+}
+
 template <typename Tile>
 __device__ __forceinline__ void stage_piece(const Site &site,
                                             const typename Tile::Accumulators &accumulators,
                                             int block, int across) {
     static_assert(Tile::span * 2 >= piece_columns * sizeof(float), "a piece must fit the staging");
-    constexpr int pieces_across = Tile::columns / piece_columns;
     const unsigned lane = fresh_lane();
     const uint32_t first =
         shared_address(site.staging) + staged_quad(lane / 4, lane / 2 % 2) + lane % 2 * 8;
-    // A mask, since after a test for equality the compiler would index the registers by it.
-    const int wanted = only_here(1 << (block * pieces_across + across));
     __syncwarp();
-#pragma unroll
-    for (int piece = 0; piece < Tile::blocks * pieces_across; piece++) {
-        if (!(wanted >> piece & 1)) continue;
-        const float *values =
-            accumulators[piece / pieces_across] + piece % pieces_across * piece_columns / 2;
+    with_piece<Tile>(accumulators, block, across, [&](const float *values) {
 #pragma unroll
         for (int i = 0; i < piece_columns / 2; i += 2)
             store_pair((first ^ staged_quad(0, i / 4 * 2)) + staged_quad(i / 2 % 2 * 8, 0),
                        values[i], values[i + 1]);
-    }
+    });
     __syncwarp();
 }
 
@@ -75,21 +80,26 @@ __device__ __forceinline__ Piece take_piece(const Site &site,
     return piece;
 }
 
+// A lane without elements would hold up its warp, by going through the accesses for ragged edges.
+__device__ __forceinline__ bool has_elements(const Place &place) {
+    return place.rows > 0 && place.columns > 0;
+}
+
 // Calls visit(block, across, place) for each piece that has elements, among the `Across` pieces of
 // each block that start at `first_column`.
 template <typename Tile, int Across, typename Visit>
 __device__ __forceinline__ void for_each_piece(const ef_hopper_parameters &parameters,
                                                const Site &site, int first_column, Visit visit) {
+    const int end = Tile::end(parameters, first_column);
 #pragma unroll 1
     for (int piece = 0; piece < Tile::blocks * Across; piece++) {
         const int block = piece / Across, across = piece % Across;
         const int top = site.row + site.warp_row(block),
                   left = first_column + across * piece_columns;
-        if (top >= parameters.rows || left >= parameters.columns) continue;
+        if (top >= parameters.rows || left >= end) continue;
         const int row = top + site.lane / 16, column = left + site.lane % 16 * 4;
         visit(block, across,
-              Place{site.batch, row, column, 2, (parameters.rows - row + 1) >> 1,
-                    parameters.columns - column});
+              Place{site.batch, row, column, 2, (parameters.rows - row + 1) >> 1, end - column});
         __syncwarp();
     }
 }
@@ -103,7 +113,7 @@ __device__ __forceinline__ void prefetch_tile(const ef_hopper_parameters &parame
     const char *first = cursor_at<4>(matrix, {site.batch, row, site.column}).first;
     const bool has_row = thread < 64 * Tile::blocks && row < parameters.rows;
     const int bytes =
-        min(parameters.columns - site.column, Tile::columns) * element_size(matrix.dtype);
+        min(parameters.columns - site.column, Tile::width(parameters)) * element_size(matrix.dtype);
 #pragma unroll
     for (int offset = 0; offset < Tile::columns * sizeof(float); offset += 128)
         if (has_row && offset < bytes) prefetch_to_l2(first + offset);

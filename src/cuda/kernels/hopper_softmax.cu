@@ -6,14 +6,11 @@
 #include "cuda/kernels/pointwise.cuh"
 
 template <typename Tile, typename Element> struct Epilogue : Vectors<Tile, 1> {
-    using Accumulators = typename Tile::Accumulators;
-    static constexpr int row_count = 2 * Tile::blocks; // that a thread holds, with its 3 neighbours
-    using Statistics = Statistic[row_count];
-
     // Leaves each value relative to the maximum of its row in this tile.
-    static __device__ __forceinline__ void measure(const ef_hopper_parameters &parameters,
-                                                   const Site &site, Accumulators &accumulators,
-                                                   Statistics &rows) {
+    template <int Blocks>
+    static __device__ __forceinline__ void
+    measure(const ef_hopper_parameters &parameters, const Site &site,
+            float (&accumulators)[Blocks][Tile::registers], Statistic (&rows)[2 * Blocks]) {
         if (site.column + Tile::columns > parameters.columns) {
             const int columns = parameters.columns - site.column - site.thread_column();
             for_each(accumulators, [&](float &value, int, int column) {
@@ -74,11 +71,15 @@ template <typename Tile, typename Element> struct Epilogue : Vectors<Tile, 1> {
         return whole;
     }
 
-    __device__ __forceinline__ void finish(const ef_hopper_parameters &parameters, const Site &site,
-                                           Accumulators &accumulators) const {
+    // One or two blocks, from block First on.
+    template <int First, int Blocks>
+    static __device__ __forceinline__ void normalize(const ef_hopper_parameters &parameters,
+                                                     const Site &site,
+                                                     typename Tile::Accumulators &tile) {
+        constexpr int row_count = 2 * Blocks; // that a thread holds, with its 3 neighbours
+        auto &accumulators = reinterpret_cast<float(&)[Blocks][Tile::registers]>(tile[First]);
         const ef_hopper_softmax &softmax = parameters.softmax;
-        this->form_logits(parameters, site, accumulators);
-        Statistics rows;
+        Statistic rows[row_count];
         measure(parameters, site, accumulators, rows);
 
         // What follows is a long chain of latencies, so the four lanes take a row each.
@@ -87,7 +88,7 @@ template <typename Tile, typename Element> struct Epilogue : Vectors<Tile, 1> {
 #pragma unroll
         for (int index = 1; index < row_count; index++)
             if (lane_bit >> index & 1) part = rows[index];
-        const int row = site.row + site.thread_row(site.lane % 4),
+        const int row = site.row + site.thread_row(2 * First + site.lane % 4),
                   tiles = parameters.schedule.column_tiles;
         const bool exists = site.lane % 4 < row_count && row < parameters.rows;
         float2 *const slots = static_cast<float2 *>(softmax.statistics) +
@@ -116,7 +117,17 @@ template <typename Tile, typename Element> struct Epilogue : Vectors<Tile, 1> {
             });
         }
         __syncwarp();
-        if (parameters.epilogue.y.dtype) store_tile<Tile, Element>(parameters, site, accumulators);
+        if (!parameters.epilogue.y.dtype) return;
+#pragma unroll
+        for (int block = First; block < First + Blocks; block++)
+            store_block<Tile, Element>(parameters, site, tile, block);
+    }
+
+    __device__ __forceinline__ void finish(const ef_hopper_parameters &parameters, const Site &site,
+                                           typename Tile::Accumulators &accumulators) const {
+        this->form_logits(parameters, site, accumulators);
+        normalize<0, Tile::blocks == 1 ? 1 : 2>(parameters, site, accumulators);
+        if constexpr (Tile::blocks == 3) normalize<2, 1>(parameters, site, accumulators);
     }
 };
 

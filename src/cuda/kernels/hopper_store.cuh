@@ -66,44 +66,65 @@ __device__ __forceinline__ void store_unaligned(const char *staging, uint16_t *y
         }
 }
 
-// The warp's 16 rows by Tile::span columns, from the registers at `values`.
-template <typename Tile, typename Element>
+// The warp's 16 rows by Span columns, from the registers at `values`.
+template <typename Tile, typename Element, int Span = Tile::span>
 __device__ __forceinline__ void store_span(const ef_hopper_parameters &parameters, const Site &site,
                                            const float *values, int row, int column) {
-    const int rows = parameters.rows - row, columns = min(parameters.columns - column, Tile::span);
+    const int rows = parameters.rows - row;
+    const int columns = min(Tile::end(parameters, site.column) - column, Span);
     if (rows <= 0 || columns <= 0) return;
-    uint32_t words[Tile::span / 4];
+    // TMA is trusted to clip only at whole 16-byte pieces.
+    const bool in_boxes = parameters.has_y_map && columns % 8 == 0;
+    // A narrow tile may end in part of a slab. Its box is as narrow, and is staged with dense rows.
+    const int width = Tile::elastic ? Tile::width(parameters) - (column - site.column) : Span;
+    const auto is_tail = [&](int first) { return in_boxes && first + EF_HOPPER_SLAB > width; };
+
+    uint32_t words[Span / 4];
 #pragma unroll
-    for (int i = 0; i < Tile::span / 4; i++)
+    for (int i = 0; i < Span / 4; i++) {
+        if (i > 0 && 4 * i % EF_HOPPER_SLAB == 0 && 4 * i >= width) break;
         words[i] = pack<Element>(values[2 * i], values[2 * i + 1]);
+    }
 
     wait_for_stores();
     __syncwarp();
     const uint32_t staging = shared_address(site.staging);
 #pragma unroll
-    for (int i = 0; i < Tile::span / 16; i++)
-        store_matrices(staging + i / 4 * staged_slab_bytes +
-                           staged_chunk(site.lane % 16, 2 * (i % 4) + site.lane / 16),
-                       words + 4 * i);
+    for (int first = 0; first < Span; first += EF_HOPPER_SLAB) {
+        if (first > 0 && first >= width) break;
+        const uint32_t slab = staging + first / EF_HOPPER_SLAB * staged_slab_bytes;
+        const int line = site.lane % 16, half = site.lane / 16;
+        if (is_tail(first)) {
+#pragma unroll
+            for (int i = 0; i < 3; i++)
+                if (first + 16 * i < width)
+                    store_matrices(slab + line * (width - first) * 2 + 32 * i + 16 * half,
+                                   words + first / 4 + 4 * i);
+        } else {
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                store_matrices(slab + staged_chunk(line, 2 * i + half), words + first / 4 + 4 * i);
+        }
+    }
 
-    // TMA is trusted to clip only at whole 16-byte pieces.
-    if (parameters.has_y_map && columns % 8 == 0) {
+    if (in_boxes) {
         fence_for_stores();
         __syncwarp();
         if (site.lane != 0) return;
 #pragma unroll
-        for (int slab = 0; slab < Tile::span / EF_HOPPER_SLAB; slab++)
-            if (slab * EF_HOPPER_SLAB < columns)
-                store_box(parameters.y_map, {column + slab * EF_HOPPER_SLAB, row, site.batch},
-                          staging + slab * staged_slab_bytes);
+        for (int first = 0; first < Span; first += EF_HOPPER_SLAB)
+            if (first < columns)
+                store_box(is_tail(first) ? parameters.y_tail_map : parameters.y_map,
+                          {column + first, row, site.batch},
+                          staging + first / EF_HOPPER_SLAB * staged_slab_bytes);
         commit_stores();
     } else {
         __syncwarp();
         const ef_matrix &y = parameters.epilogue.y;
-        store_unaligned<Tile::span>(site.staging,
-                                    reinterpret_cast<uint16_t *>(y.data) +
-                                        site.batch * y.batch_stride + row * y.row_stride + column,
-                                    y.row_stride, rows, columns, site.lane);
+        store_unaligned<Span>(site.staging,
+                              reinterpret_cast<uint16_t *>(y.data) + site.batch * y.batch_stride +
+                                  row * y.row_stride + column,
+                              y.row_stride, rows, columns, site.lane);
     }
 }
 

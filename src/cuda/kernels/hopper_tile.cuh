@@ -8,14 +8,26 @@
 // The two multiplying warpgroups share a 256-wide tile, which moves the fewest operand bytes but
 // leaves the tensor cores idle during its epilogue. Narrower tiles they take in turns, so that one
 // multiplies while the other finishes.
-template <int Rows, int Columns> struct Tile {
+template <int Rows, int Columns, bool Elastic> struct Tile {
+    static constexpr bool elastic = Elastic; // Columns is only the most that it has
     static constexpr int rows = Rows, columns = Columns;
+    static constexpr int least_width = Elastic ? EF_HOPPER_LEAST_WIDTH(Rows, Columns) : Columns;
     static constexpr bool shared = Columns == 256;
     static constexpr int blocks = shared ? 1 : Rows / 64; // of 64 rows, for each warpgroup
     static constexpr int registers = Columns / 2;         // for each block
     // The columns that a warp stages at once on their way out.
     static constexpr int span = Columns == 192 ? 192 : 128;
     using Accumulators = float[blocks][registers];
+
+    static __device__ __forceinline__ int width(const ef_hopper_parameters &parameters) {
+        const int width = Elastic ? parameters.schedule.width : Columns;
+        __builtin_assume(width >= least_width);
+        return width;
+    }
+    // The column after the last of a tile that starts at `first`.
+    static __device__ __forceinline__ int end(const ef_hopper_parameters &parameters, int first) {
+        return Elastic ? min(first + width(parameters), parameters.columns) : parameters.columns;
+    }
 };
 
 // The schedule for the rows and the depth that the device says are live. The whole warp calls it.
@@ -35,8 +47,8 @@ __device__ __forceinline__ ef_hopper_schedule live_part(ef_hopper_schedule sched
     if (schedule.live_depth) {
         const unsigned steps = (read(schedule.live_depth) + EF_HOPPER_SLAB - 1) / EF_HOPPER_SLAB;
         schedule.total_steps = min(steps, schedule.total_steps);
-        schedule.steps =
-            max(unsigned(schedule.total_steps + schedule.splits - 1) / schedule.splits, 1);
+        const unsigned ranges = schedule.splits * schedule.team;
+        schedule.steps = max((schedule.total_steps + ranges - 1) / ranges, 1);
     }
     return schedule;
 }
@@ -48,8 +60,14 @@ struct Work {
 __device__ __forceinline__ Work locate(const ef_hopper_schedule &schedule, unsigned index) {
     const unsigned per_matrix = schedule.row_stacks * schedule.column_tiles;
     const unsigned per_band = schedule.band * schedule.column_tiles;
-    const unsigned batch = index / per_matrix, in_matrix = index - batch * per_matrix;
-    const unsigned band = in_matrix / per_band, in_band = in_matrix - band * per_band;
+    // A small product has one band, and feels each division.
+    unsigned batch = 0, band = 0, in_band = index;
+    if (index >= min(per_matrix, per_band)) {
+        batch = index / per_matrix;
+        const unsigned in_matrix = index - batch * per_matrix;
+        band = in_matrix / per_band;
+        in_band = in_matrix - band * per_band;
+    }
     const unsigned top = band * schedule.band;
     const unsigned height = min(schedule.band, schedule.row_stacks - top);
     const unsigned column = in_band / height;
@@ -76,14 +94,18 @@ struct Site {
 };
 
 // Calls visit(value, row index, column offset) on each accumulator. The row index is as for
-// Site::thread_row, and the offset counts from Site::thread_column.
+// Site::thread_row, and the offset counts from Site::thread_column. Slabs from `width` on are
+// skipped.
 template <int Blocks, int Registers, typename Visit>
-__device__ __forceinline__ void for_each(float (&accumulators)[Blocks][Registers], Visit visit) {
+__device__ __forceinline__ void for_each(float (&accumulators)[Blocks][Registers], Visit visit,
+                                         int width = 2 * Registers) {
 #pragma unroll
-    for (int i = 0; i < Registers; i++)
+    for (int i = 0; i < Registers; i++) {
+        if (i > 0 && 2 * i % EF_HOPPER_SLAB == 0 && 2 * i >= width) break;
 #pragma unroll
         for (int block = 0; block < Blocks; block++)
             visit(accumulators[block][i], 2 * block + i / 2 % 2, 8 * (i / 4) + i % 2);
+    }
 }
 
 #endif

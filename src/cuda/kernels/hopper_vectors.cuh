@@ -72,9 +72,12 @@ template <typename Tile, int Count> struct Vectors : EpilogueDefaults {
                         (which == EF_HOPPER_BIAS ? bias_scale : 1);
         named_barrier_wait(group_barrier + site.group, warpgroup_threads);
 
-        for_each(accumulators, [&](float &value, int, int column) {
-            value = fmaf(value, scale, at_column(site, EF_HOPPER_BIAS, column));
-        });
+        for_each(
+            accumulators,
+            [&](float &value, int, int column) {
+                value = fmaf(value, scale, at_column(site, EF_HOPPER_BIAS, column));
+            },
+            Tile::width(parameters));
     }
 
     // For a column offset as in for_each.
