@@ -1,7 +1,10 @@
 """The extension's shortcuts and allocations give what the dispatcher and PyTorch's own would."""
 
 import contextlib
+import inspect
 import math
+import re
+import subprocess
 import sys
 import weakref
 
@@ -205,3 +208,38 @@ def test_dtypes_that_pytorch_takes_or_promotes():
         rtol=1e-5,
         atol=0,
     )
+
+
+# PyTorch's own code needs these names, so they are missing only while epifuse looks for them.
+WITHOUT_PRIVATE_NAMES = """
+import operator, sys, pytest, torch
+from torch.autograd import forward_ad
+with pytest.MonkeyPatch.context() as patch:
+    for path in sys.argv[2:]:
+        owner, _, name = path.rpartition(".")
+        patch.delattr(operator.attrgetter(owner)(torch), name, raising=False)
+    import epifuse.torch as ef
+
+x = torch.randn(4, 8, device=sys.argv[1])
+for operand in x, x.clone().requires_grad_():
+    torch.testing.assert_close(ef.linear(operand, x), operand @ x.T)
+    torch.testing.assert_close(ef.softmax(operand, 1), operand.softmax(1))
+ef.linear(operand, x).sum().backward()
+torch.testing.assert_close(operand.grad[0], x.sum(0))
+with torch.autocast(sys.argv[1], torch.bfloat16):
+    assert ef.linear(x, x).dtype is torch.bfloat16
+with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+    ef.linear(forward_ad.make_dual(x, x), x)
+with torch.autograd.profiler.profile() as profile:
+    ef.linear(x, x)
+assert "epifuse::linear" in [event.name for event in profile.function_events]
+"""
+
+
+@pytest.mark.parametrize("dropped", ["precision|Device|strided|deterministic", "level", "."])
+def test_pytorch_may_drop_its_private_names(device, dropped):
+    """Without the first few, eager calls still skip the dispatcher."""
+    paths = re.findall(r'_private\("([\w.]+)"', inspect.getsource(_eager))
+    paths = [path for path in paths if re.search(dropped, path)]
+    assert paths
+    subprocess.run([sys.executable, "-c", WITHOUT_PRIVATE_NAMES, device, *paths], check=True)

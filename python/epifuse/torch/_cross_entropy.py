@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn._reduction import legacy_get_string
 
 from .. import _execution, _native
 from .._arguments import check_labels, checked_axis, without_axis
@@ -220,7 +219,7 @@ def cross_entropy(
             (f64 for f64).
     """
     if size_average is not None or reduce is not None:
-        reduction = legacy_get_string(size_average, reduce)
+        reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
     formula = (ignore_index, reduction, label_smoothing, z_loss, softcap, temperature)
     if not (is_compiling() or return_lse or out_dtype or reduction == "none"):
         axis = 1 if dim is None else dim

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from functools import partial
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +32,22 @@ def _empty_like(like: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_like(like, dtype=dtype)
 
 
+def _private(path: str, otherwise: object = None) -> Any:
+    """One of PyTorch's private names, which are only for speed, since any version may lack one."""
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        return otherwise
+
+
+def _always() -> bool:
+    return True
+
+
+is_any_autocast = _private("_C._is_any_autocast_enabled", _always)
+knows_forward_level = _private("autograd.forward_ad._current_level") is not None
+_precision_of = _private("_C._get_fp32_precision_getter")
+
 # In the order of native/torch_eager.h.
 _native.use_torch(
     (
@@ -41,19 +59,22 @@ _native.use_torch(
         torch.autograd.forward_ad,
         Tensor.is_neg,
         torch.is_grad_enabled,
-        torch._C._is_any_autocast_enabled,
-        torch._C._get_deterministic_algorithms,
-        partial(torch._C._get_fp32_precision_getter, "cuda", "matmul"),
-        getattr(torch._C, "_cuda_getDevice", None),
-        getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None),
-        getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None),
+        is_any_autocast,
+        _private("_C._get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled),
+        partial(_precision_of, "cuda", "matmul")
+        if _precision_of
+        else lambda: torch.backends.cuda.matmul.fp32_precision,
+        _private("_C._cuda_getDevice", torch.cuda.current_device),
+        _private("_C._dynamo.guards._empty_strided_cpu"),
+        _private("_C._dynamo.guards._empty_strided_cuda"),
         _new_empty,
         _empty_like,
-        # If one of the rest says yes, something wants to see every operator.
-        torch._C._len_torch_dispatch_stack,
-        torch._C._is_torch_function_mode_enabled,
-        torch._C._are_functorch_transforms_active,
-        torch._C._is_tracing,
-        torch._C._autograd._profiler_enabled,
+        # If one of the rest says yes, something may want to see every operator.
+        _private("_C._len_torch_dispatch_stack", _always),
+        _private("_C._is_torch_function_mode_enabled", _always),
+        _private("_C._are_functorch_transforms_active", _always),
+        _private("_C._is_tracing", _always),
+        _private("_C._autograd._profiler_enabled", _always),
+        *(() if knows_forward_level else (_always,)),
     )
 )

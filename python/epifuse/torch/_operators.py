@@ -5,20 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.fake_impl import allocate_size
 from torch.autograd import forward_ad
 
 from .._arguments import without_axis
 from .._native import find_route
-from ._eager import is_compiling, new_dense
+from ._eager import is_any_autocast, is_compiling, knows_forward_level, new_dense
 
 _library = torch.library.Library("epifuse", "FRAGMENT")
 
 
 Tensors = tuple[Tensor | None, ...]
-
-
-_is_any_autocast = torch._C._is_any_autocast_enabled
 
 
 class Operator:
@@ -57,8 +53,8 @@ class Operator:
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function: Any = type(f"epifuse_{self._name}", (torch.autograd.Function,), methods)
         # Function.apply itself only sees to functorch, whose tensors are not plain.
-        record = super(torch.autograd.Function, function).apply  # type: ignore[misc]
-        self._plain_routes[1] = (record, True)
+        base = super(torch.autograd.Function, function)
+        self._plain_routes[1] = (getattr(base, "apply", function.apply), True)
 
     def route(self, tensors: Tensors) -> tuple[Callable[..., Any], bool]:
         """What to call with these tensors and the settings, and whether autograd will record it.
@@ -67,7 +63,7 @@ class Operator:
         """
         if not is_compiling() and (route := find_route(tensors)) < 2:
             return self._plain_routes[route]
-        if forward_ad._current_level >= 0:
+        if not knows_forward_level or forward_ad._current_level >= 0:
             # PyTorch would drop the tangents of a registered operator without a word.
             for tensor in tensors:
                 if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
@@ -86,7 +82,7 @@ def require_tensor(name: str, argument: str, value: object) -> None:
 
 
 def is_autocast(operand: Tensor) -> bool:
-    if not is_compiling() and not _is_any_autocast():  # which is the quicker question
+    if not is_compiling() and not is_any_autocast():  # which is the quicker question
         return False
     return torch.is_autocast_enabled("cuda" if operand.is_cuda else "cpu")
 
@@ -146,5 +142,10 @@ def unknown_size() -> Any:
 
     new_dynamic_size would break the graph by default, lest code branch on the size. None does.
     """
-    shapes = torch.library.get_ctx()._shape_env
+    context: Any = torch.library.get_ctx()
+    try:
+        shapes = context._shape_env
+        allocate_size: Any = torch._library.fake_impl.allocate_size
+    except AttributeError:
+        return context.new_dynamic_size()
     return 0 if shapes is None else allocate_size(shapes)
