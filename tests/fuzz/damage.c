@@ -79,9 +79,12 @@ void damage_text(generator *g) {
 /* ---- Operands -------------------------------------------------------------------------------- */
 
 /* Whether another tensor stands for this extent. If none did, a change would only give a valid case
- * of other sizes, which the reference would not know of. */
+ * of other sizes, which the reference would not know of. Of two axes with one letter, the other
+ * tensor may have only one. */
 static bool is_witnessed(const trial *t, role changed, char letter) {
     if (letter < 'A' || letter > 'Z' || extent(t, letter) == 1) return false;
+    const char *axes = t->operands[changed].axes;
+    if (strchr(axes, letter) != strrchr(axes, letter)) return false;
     for (role which = X; which < ROLES; which++)
         if (which != changed && is_passed(t, which) && strchr(t->operands[which].axes, letter))
             return true;
