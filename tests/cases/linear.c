@@ -111,6 +111,7 @@ const char *const linear_cases[] = {
     " bias {y,lse} dy {dx,dx:add,} {dweight,dweight:f32:add,}"
     " {dbias,}",
     "linear_softmax_backward {f32,f64}" ODD_SIZE " log y {dy,dlse}" GRADIENTS,
+    "linear_softmax_backward f32 M=1 N=19094 K=2 y:f16 lse dlse dweight",
     "linear_softmax_backward" BOTH ODD_SIZE " y dy bias:omit {x:omit dx,weight:omit dweight}",
     "linear_softmax_backward" BOTH " M={9,1} N={1000,1,4097} K=16 {y dy,lse dy,lse dlse}" GRADIENTS,
     "linear_softmax_backward" BOTH ODD_SIZE " {y,dy}" OUTPUT_LAYOUT " y dy dlse:step" GRADIENTS,

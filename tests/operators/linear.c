@@ -179,7 +179,10 @@ static void forward_row(const row_view *row) {
 
 static void backward_row(const row_view *row) {
     const trial *t = row->t;
-    const bool reads_y = is_passed(t, Y) && !(t->log && is_16_bit(t->operands[Y].layout.dtype));
+    const bool is_coarse = t->log && is_16_bit(t->operands[Y].layout.dtype);
+    const bool prefers_lse =
+        !has(t, DY) && is_passed(t, LSE) && is_passed(t, X) && is_passed(t, WEIGHT);
+    const bool reads_y = is_passed(t, Y) && !is_coarse && !prefers_lse;
     add_bias(row);
     if (t->entry == LINEAR_BACKWARD)
         linear_backward_row(row);
