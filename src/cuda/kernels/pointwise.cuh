@@ -162,6 +162,9 @@ __device__ __forceinline__ void update(Fragment<Real, Rows, Columns> &values,
             values.at[i][j] = function(values.at[i][j], operand.at[i][j]);
 }
 
+// The activation is known and is not the identity: every operator passes it through
+// ef_check_activation, and ef_add_activation makes no step of the identity. So the last case needs
+// no test of its own, here or in the derivative.
 template <typename Real, int Rows, int Columns>
 __device__ __forceinline__ void activate(Fragment<Real, Rows, Columns> &values,
                                          ef_activation activation) {
@@ -172,6 +175,7 @@ __device__ __forceinline__ void activate(Fragment<Real, Rows, Columns> &values,
     case EF_SILU: return update(values, [](Real z) { return z * sigmoid(z); });
     case EF_HARDSWISH: return update(values, [](Real z) { return hardswish(z); });
     case EF_GELU: return update(values, [](Real z) { return z * normal_distribution(z); });
+    case EF_GELU_TANH:
     default: return update(values, [](Real z) { return z * sigmoid(gelu_tanh_argument(z)); });
     }
 }
@@ -187,6 +191,7 @@ __device__ __forceinline__ void differentiate(Fragment<Real, Rows, Columns> &val
     case EF_SILU: return update(values, [](Real z) { return silu_slope(z); });
     case EF_HARDSWISH: return update(values, [](Real z) { return hardswish_slope(z); });
     case EF_GELU: return update(values, [](Real z) { return gelu_slope(z); });
+    case EF_GELU_TANH:
     default: return update(values, [](Real z) { return gelu_tanh_slope(z); });
     }
 }
@@ -235,7 +240,7 @@ __device__ __forceinline__ void run_steps(const ef_epilogue &epilogue, const Pla
                 update(values, operand, [](Real v, Real d) { return v - d; });
             else if (kind == EF_STEP_SUBTRACT_LSE)
                 update(values, operand, [](Real v, Real d) { return subtract_lse(v, d); });
-            else
+            else // EF_STEP_MULTIPLY or EF_STEP_SLOPE; no kind comes from a caller
                 update(values, operand, [](Real v, Real d) { return v * d; });
         }
     }
