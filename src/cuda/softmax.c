@@ -2,6 +2,7 @@
 
 #include "cuda/driver.h"
 #include "cuda/rows.h"
+#include "cuda/softmax_mixed.h"
 #include "cuda/softmax_plan.h"
 
 extern ef_cuda_image ef_image_softmax, ef_image_softmax_gradient;
@@ -30,6 +31,9 @@ static ef_cuda_kernel tile_kernels[][TILE_KINDS][2] = {
     [EF_F64] = {TILE_KERNELS(f64)},
 };
 
+/* By whether a team is a part of a warp. */
+static ef_cuda_kernel mixed_kernels[][2] = {TILE_KERNELS(mixed), TILE_KERNELS(mixed_short)};
+
 static ef_cuda_kernel merge_kernels[] = TILE_KERNELS(merge);
 
 /* Those that hold rows in registers: first for any operands, then for plain ones by dtype. Then
@@ -48,6 +52,7 @@ enum {
     MIN_PLAIN_ROW = 3 * EF_CHUNK, /* shorter ones are faster staged, */
     MAX_PLAIN_ROW = 4096,         /* and longer ones as tiles, */
     RESIDENT_LONG_ROWS = 4,       /* unless there are at most this many for each multiprocessor */
+    MIN_MIXED_ROW = 128,          /* shorter ones are faster in registers, if they can go there */
     STAGED_BYTES = 27 << 10,      /* of a block, over all inputs */
 };
 
@@ -123,6 +128,15 @@ static bool launch_rows(ef_call *call, ef_softmax_parameters *parameters, ef_dty
     const int kind = plain && parameters->teams.held > EF_SOFTMAX_HELD / 2 ? 2 : backward;
     ef_cuda_launch(call, &row_kernels[plain ? element : 0][kind],
                    ef_early_grid_for(blocks, (int32_t)threads), parameters);
+    return true;
+}
+
+/* Returns false, having done nothing, to decline. */
+static bool launch_mixed(ef_call *call, ef_softmax_parameters *parameters, bool backward) {
+    ef_cuda_grid grid;
+    if (!ef_plan_mixed_softmax(call, parameters, backward, &grid)) return false;
+    const bool is_short = parameters->teams.rank_bits < EF_WARP_BITS;
+    ef_cuda_launch(call, &mixed_kernels[is_short][backward], grid, parameters);
     return true;
 }
 
@@ -247,7 +261,10 @@ static void launch(ef_call *call, ef_softmax_parameters *parameters, const struc
                          (parameters->scale.f64 != 1 || ef_present(operands[EF_SOFTMAX_BIAS]) ||
                           ef_present(operands[EF_SOFTMAX_MASK]));
     const ef_dtype element = choose_element(parameters);
-    if (launch_rows(call, parameters, element, backward)) return;
+    const bool is_short = parameters->extents.columns < MIN_MIXED_ROW;
+    if (is_short && launch_rows(call, parameters, element, backward)) return;
+    if (element != EF_F64 && launch_mixed(call, parameters, backward)) return;
+    if (!is_short && launch_rows(call, parameters, element, backward)) return;
     if (may_stage(parameters, element, backward ? 2 : 1))
         launch_staged(call, parameters, element, backward);
     else

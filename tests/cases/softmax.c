@@ -1,6 +1,7 @@
 #include "cases.h"
 
 #define BOTH_WAYS "softmax{ y lse,_backward y dy dx}"
+#define MIXED_WAYS "softmax{ y,_backward dy dx} lse"
 #define AXES " A=2 {M=9 N=136,M=37 N=51} x[AMN] axis={-1,1}"
 
 const char *const softmax_cases[] = {
@@ -92,6 +93,22 @@ const char *const softmax_cases[] = {
     " M=1031 N={2,3,4,5,6,16} {y dx,y dx:@dy log,x:omit y:shift dy:shift dx:shift} dy",
     "softmax" BOTH " M=67 N={33,34,1025} {x:shift y:shift,x:mask y zero_masked_rows,} lse",
 
+    /* Dense rows of mixed operands: teams within a warp, blocks and clusters. */
+    MIXED_WAYS " bf16 M=5 N={31,33,120,128,259,768,769,1031,3073,6144,6145,40001} "
+               "{scale=0.3 bias[N],mask,scale=-2 bias:f32 mask[N] log}",
+    "softmax M=5 N={136,1031,40001} {x:bf16 y:f32,x:f32 y:f16,x:f16 y:bf16:shift} {y,y log lse}",
+    "softmax_backward M=5 N={136,1031,40001} {f32 x:omit y dx:bf16,bf16 y mask dx,f16 lse dy:f32 "
+    "dlse dx log} dy",
+    MIXED_WAYS BOTH
+    " A=2 B=3 M={6,16} N={136,515} x[ABMN] {bias[A1MN],bias[1BMN] mask[A11N],mask[MN]}",
+    MIXED_WAYS BOTH
+    " M=5 N={515,9000} bias mask {x:shift,x:odd,x:flip,bias:shift,bias:pad,mask:shift,mask:odd}",
+    BOTH_WAYS BOTH " M=5 N={515,9001} x:pad",
+    "softmax" BOTH
+    " M=5 N={515,40001} {bias,mask{,:-2}} {y:@x,y zero_masked_rows lse,lse lse_remainder}",
+    "softmax_backward" BOTH
+    " M=5 N={515,40001} lse mask dy {dlse dx,dx:@dy,lse_is_given dgiven_lse{, dx}}",
+
     /* Lines that start anywhere in a sector: whole, in tiles that overlap, and in place. */
     BOTH_WAYS BOTH " A=2 N={33,65,130} M={5,33,127,255,257,258,260,264,391} x[ANM] axis=1",
     "softmax" BOTH
@@ -115,6 +132,9 @@ const char *const large_softmax_cases[] = {
     BOTH_WAYS BOTH " N={2500,5200} M=1027 x[NM] axis=0",
     "softmax{ y:@x, y bias[M],_backward lse dy dlse dx:@dy} bf16 N=5200 M=1027 x[NM] axis=0 lse",
     BOTH_WAYS " bf16 {M=13 N=1048577,M=2000 N=5001,M=600 N=4104}",
+    /* Mixed operands: enough rows for two turns, the fullest cluster, and more than that holds. */
+    MIXED_WAYS
+    " bf16 {M=4300 N=1000,M=2200 N=2001,M=340 N=13001,M=2 N=300001,M=2 N=530001} mask[N]",
     BOTH_WAYS " f32 N=7500001",
     NULL,
 };

@@ -2,6 +2,7 @@
 #include "cuda/kernels/softmax_across.cuh"
 #include "cuda/kernels/softmax_along.cuh"
 #include "cuda/kernels/softmax_block.cuh"
+#include "cuda/kernels/softmax_mixed.cuh"
 #include "cuda/kernels/softmax_staged.cuh"
 #include "cuda/kernels/statistics.cuh"
 
@@ -25,6 +26,9 @@ template <typename TileElement> struct Softmax {
     struct Terms {
         Real shift, norm;
     };
+
+    // The x that counts for nothing.
+    static __device__ __forceinline__ Real nothing(const Parameters &) { return -INFINITY; }
 
     template <typename Row>
     static __device__ __forceinline__ Terms prepare(const Parameters &p, Row row) {
@@ -70,6 +74,7 @@ template <typename TileElement> struct Softmax {
         return ::merge(a, b, value_of<Real>(p.late_scale));
     }
 
+    template <typename Lanes>
     static __device__ __forceinline__ Sum merge_lanes(const Parameters &p, Sum own, Lanes lanes) {
         Real maximum[] = {own.maximum};
         lanes.maximize(maximum);
@@ -186,5 +191,8 @@ ALONG_KERNEL(ef_softmax_along_f32, Softmax, float)
 ACROSS_KERNEL(ef_softmax_across_bf16, Softmax, __nv_bfloat16)
 ACROSS_KERNEL(ef_softmax_across_f16, Softmax, __half)
 ACROSS_KERNEL(ef_softmax_across_f32, Softmax, float)
+
+MIXED_KERNEL(ef_softmax_mixed, Softmax, false)
+MIXED_KERNEL(ef_softmax_mixed_short, Softmax, true)
 
 MERGE_KERNEL(ef_softmax_merge, Softmax)

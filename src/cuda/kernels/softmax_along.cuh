@@ -14,34 +14,41 @@ __device__ __forceinline__ Sum merge_in_warp(const Parameters &p, const Sum *sum
     if (first < count) sum = sums[first];
 #pragma unroll 1
     for (int i = first + step; i < count; i += step) sum = Operation::merge(p, sum, sums[i]);
-    return Operation::merge_lanes(p, sum, Lanes{warp_threads});
+    return Operation::merge_lanes(p, sum, WholeWarp());
 }
 
-// From the sum of each warp to that of the whole row, in every thread.
+// From the sum of each warp to that of the block or of its cluster, in every thread.
 template <typename Operation, typename Sum>
-__device__ __forceinline__ Sum merge_row(const Parameters &p, Meeting<Sum> meeting, Sum sum) {
-    const int warp = threadIdx.x / warp_threads, lane = threadIdx.x % warp_threads;
-    constexpr int lane_bits = 5;
-    const int warps = p.threads / warp_threads, parts = p.parts.value;
+__device__ __forceinline__ Sum merge_warps(const Parameters &p, Meeting<Sum> meeting, Sum sum) {
+    const int warp = fresh_thread() / unsigned(warp_threads),
+              lane = fresh_thread() % unsigned(warp_threads);
     Sum *const sums = shared_at<Sum>(p.block_sums_at);
+    int count = meeting.rows;
     if (p.meeting == EF_MEET_IN_CLUSTER) {
         meeting.begin();
-        meeting.post(warp, sum, lane_bits);
+        if (lane < int(p.parts.value)) meeting.send(warp, sum, lane);
         meeting.wait_for_cluster();
-        return merge_in_warp<Operation>(p, sums, parts * warps, lane, warp_threads);
-    }
-    const auto merge_in_block = [&](Sum own) {
-        if (lane == 0) sums[warp] = own;
+        count *= int(p.parts.value);
+    } else {
+        if (lane == 0) sums[warp] = sum;
         __syncthreads();
-        return merge_in_warp<Operation>(p, sums, warps, lane, warp_threads);
-    };
-    sum = merge_in_block(sum);
-    if (p.meeting == EF_MEET_NEVER) return sum;
-    meeting.rows = 1;
-    if (warp == 0) meeting.post(0, sum, lane_bits);
-    meeting.wait();
-    return merge_in_block(
-        merge_in_warp<Operation>(p, meeting.sums(), parts, threadIdx.x, p.threads));
+    }
+    return merge_in_warp<Operation>(p, sums, count, lane, warp_threads);
+}
+
+// And on to that of the whole row.
+template <typename Operation, typename Sum>
+__device__ __forceinline__ Sum merge_row(const Parameters &p, Meeting<Sum> meeting, Sum sum) {
+    sum = merge_warps<Operation>(p, meeting, sum);
+    if (p.meeting != EF_MEET_IN_MEMORY) return sum;
+    constexpr int lane_bits = 5;
+    Meeting<Sum> of_blocks = meeting;
+    of_blocks.rows = 1;
+    if (threadIdx.x < warp_threads) of_blocks.post(0, sum, lane_bits);
+    of_blocks.wait();
+    return merge_warps<Operation>(
+        p, meeting,
+        merge_in_warp<Operation>(p, of_blocks.sums(), p.parts.value, threadIdx.x, p.threads));
 }
 
 // Each thread copies the vectors that it will work on, so it waits for no other until the meeting.

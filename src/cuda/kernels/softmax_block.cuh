@@ -1,6 +1,7 @@
 // The course of one block of a softmax or of its gradient. Both sum each row, derive a few terms
 // from that sum, and then compute each result from those. An `Operation` says how:
 //
+//     Real nothing(p)                        what stands for an x that the row lacks
 //     Terms prepare(p, row)                  the terms that are known before the sum
 //     void summarize(p, share, terms, sums)  the sums of a team's lanes within one warp
 //     Sum merge(p, a, b)                     that of two parts of a row

@@ -2,6 +2,7 @@
 #include "cuda/kernels/softmax_across.cuh"
 #include "cuda/kernels/softmax_along.cuh"
 #include "cuda/kernels/softmax_block.cuh"
+#include "cuda/kernels/softmax_mixed.cuh"
 #include "cuda/kernels/softmax_staged.cuh"
 #include "cuda/kernels/statistics.cuh"
 
@@ -98,6 +99,7 @@ template <typename TileElement> struct Gradient {
 
     static __device__ __forceinline__ Sum merge(const Parameters &, Sum a, Sum b) { return a + b; }
 
+    template <typename Lanes>
     static __device__ __forceinline__ Sum merge_lanes(const Parameters &, Sum own, Lanes lanes) {
         Real sum[] = {own};
         lanes.add(sum);
@@ -165,5 +167,8 @@ ALONG_KERNEL(ef_softmax_gradient_along_f32, Gradient, float)
 ACROSS_KERNEL(ef_softmax_gradient_across_bf16, Gradient, __nv_bfloat16)
 ACROSS_KERNEL(ef_softmax_gradient_across_f16, Gradient, __half)
 ACROSS_KERNEL(ef_softmax_gradient_across_f32, Gradient, float)
+
+MIXED_KERNEL(ef_softmax_gradient_mixed, Gradient, false)
+MIXED_KERNEL(ef_softmax_gradient_mixed_short, Gradient, true)
 
 MERGE_KERNEL(ef_softmax_gradient_merge, Gradient)

@@ -6,7 +6,8 @@
  * that their rows are the lines.
  *
  * A tile is plain if every operand is copied and no thread has more than one share of it. The
- * kernels for rows in registers, staged or not, need little of this, and take each row as a job. */
+ * kernels for rows in registers, staged or not, and for mixed operands need little of this, and
+ * take each row as a job. */
 #ifndef EF_CUDA_KERNELS_SOFTMAX_PARAMETERS_H
 #define EF_CUDA_KERNELS_SOFTMAX_PARAMETERS_H
 
@@ -14,12 +15,14 @@
 
 enum {
     EF_SOFTMAX_MAX_THREADS = 256,
-    EF_SOFTMAX_ROW_THREADS = 128, /* in a block of whole rows, unless a team needs more */
+    EF_SOFTMAX_ROW_THREADS = 128,   /* in a block of whole rows, unless a team needs more */
+    EF_SOFTMAX_MIXED_THREADS = 512, /* the most, for mixed operands */
     EF_SOFTMAX_MERGING_THREADS = 1024,
     EF_SOFTMAX_RESIDENT_THREADS = 768, /* on a multiprocessor, as far as registers go */
     EF_SOFTMAX_HELD = 32,              /* elements in a thread's registers, over all the inputs */
     EF_SOFTMAX_HELD_FROM_TILE = 16,    /* of each input, if they come from a tile */
     EF_SOFTMAX_ABREAST = 4,            /* rows of a lane in EF_SWEEP_ACROSS */
+    EF_SOFTMAX_MIXED_BITS = 2,         /* of the elements in a vector of mixed operands */
     EF_SOFTMAX_CONVERTED = 16, /* elements that a thread converts at once, over all inputs */
     EF_SOFTMAX_TERMS = 3,      /* numbers per row that its results are computed from */
 };
@@ -101,6 +104,15 @@ typedef struct ef_softmax_teams {
     int32_t merge_bits;   /* 2^this threads merge them */
 } ef_softmax_teams;
 
+/* For mixed operands. Jobs go through a `run` of rows in each batch entry, then the next run. */
+typedef struct ef_mixed_layout {
+    ef_divisor run, batch;
+    int32_t sizes[EF_SOFTMAX_SLOTS]; /* of each operand's elements */
+    int32_t rooms[EF_SOFTMAX_SLOTS]; /* where each input is copied to, in bytes of a team's line */
+    int32_t line_bytes;
+    int32_t warps; /* of a team */
+} ef_mixed_layout;
+
 /* In both precisions, since a conversion from f64 is slow. */
 typedef struct ef_factor {
     double f64;
@@ -111,6 +123,7 @@ typedef struct ef_softmax_parameters {
     ef_extents extents;
     ef_softmax_layout layout;
     ef_softmax_teams teams;
+    ef_mixed_layout mixed;
 
     /* A job is a part of the columns, `turns` tiles long, of one tile's rows. */
     int64_t jobs, turns;

@@ -82,9 +82,9 @@ __device__ __forceinline__ void add_up(const Real (&values)[Size], Real (&sums)[
     }
 }
 
-// A whole row that is in registers already, in place of both a share and its handful.
+// A row, or a part of one, that is in registers already, in place of both a share and its handful.
 template <typename Real, int Size> struct HeldRow {
-    static constexpr int size = Size;
+    static constexpr int size = Size, items = Size, width = 1;
     Real *own, *other; // its part of the tile of x, and of that of dy
 
     struct {
@@ -94,7 +94,13 @@ template <typename Real, int Size> struct HeldRow {
 
     __device__ __forceinline__ void pad(Real, int = 0) const {}
 
-    __device__ __forceinline__ void load(Real (&values)[Size], Real) const {
+    template <typename Visit> __device__ __forceinline__ void sweep(Visit visit) const {
+        visit(*this);
+    }
+
+    __device__ __forceinline__ Vector<Real, 1> item(int k) const { return {{{own[k]}}}; }
+
+    __device__ __forceinline__ void load(Real (&values)[Size], Real = 0) const {
         memcpy(values, own, sizeof values);
     }
 
@@ -130,6 +136,21 @@ struct Lanes {
     template <typename Real, int Count>
     __device__ __forceinline__ void maximize(Real (&values)[Count]) const {
         reduce(values, [](Real a, Real b) { return maximum_or_nan(a, b); });
+    }
+};
+
+// The same for all the lanes of a warp, and unrolled.
+struct WholeWarp {
+    template <typename Real> __device__ __forceinline__ void add(Real (&value)[1]) const {
+#pragma unroll
+        for (int distance = 1; distance < warp_threads; distance *= 2)
+            value[0] += __shfl_xor_sync(~0u, value[0], distance);
+    }
+
+    template <typename Real> __device__ __forceinline__ void maximize(Real (&value)[1]) const {
+#pragma unroll
+        for (int distance = 1; distance < warp_threads; distance *= 2)
+            value[0] = maximum_or_nan(value[0], __shfl_xor_sync(~0u, value[0], distance));
     }
 };
 

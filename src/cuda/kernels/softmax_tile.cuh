@@ -153,6 +153,19 @@ __device__ __forceinline__ void start_vector_copy(uint32_t target, const void *s
                  : "memory");
 }
 
+// Reads only the first `bytes` of the vector. If `Cached`, it goes through L1.
+template <bool Cached>
+__device__ __forceinline__ void start_partial_copy(uint32_t target, const void *source, int bytes) {
+    if constexpr (Cached)
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+                     "r"(bytes)
+                     : "memory");
+    else
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target),
+                     "l"(source), "r"(bytes)
+                     : "memory");
+}
+
 // Copies read out to the 16-byte boundaries around what they need. The one before is never in
 // another allocation, but the one after the operand's last element may be.
 __device__ __forceinline__ bool passes_end(const Parameters &p, int slot, const char *vector) {
