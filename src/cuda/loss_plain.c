@@ -39,23 +39,41 @@ static int64_t clamp(int64_t value, int64_t least, int64_t most) {
 
 static bool are_plain(const ef_loss_rows *rows) {
     const ef_details details = ef_details_of(&rows->tokens);
-    return rows->tokens.arithmetic == EF_F32 && ef_has_plain_gradient(&rows->tokens) &&
-           rows->extents.columns <= MOST_INDICES &&
+    const ef_loss_rule *rule = &rows->tokens.rule;
+    const bool weighs_scores =
+        ef_present(rule->class_weights) && (details.score_sum || rule->smoothing > 0);
+    return rows->tokens.arithmetic == EF_F32 && rows->extents.columns <= MOST_INDICES &&
            rows->extents.batch * rows->extents.rows <= MOST_INDICES && rows->extents.columns > 0 &&
            !ef_present(rows->bias) && !rows->add && !details.moment && !details.best &&
-           !(details.score_sum && ef_present(rows->tokens.rule.class_weights));
+           !weighs_scores;
 }
 
 /* ---- Streams --------------------------------------------------------------------------------- */
 
+/* Whether some row of the gradient may start at another place in a vector than its logits do. */
+static bool is_skewed(const ef_loss_rows *rows) {
+    const ef_matrix logits = rows->logits, gradient = rows->dlogits;
+    if (!ef_present(gradient)) return false;
+    const int64_t size = ef_element_size(logits.dtype);
+    int64_t bits =
+        (intptr_t)logits.data / size ^ (intptr_t)gradient.data / ef_element_size(gradient.dtype);
+    if (rows->extents.rows > 1) bits |= logits.row_stride ^ gradient.row_stride;
+    if (rows->extents.batch > 1) bits |= logits.batch_stride ^ gradient.batch_stride;
+    return bits % (EF_VECTOR_BYTES / size) != 0;
+}
+
+#define STREAM_KERNELS(suffix)                                                                     \
+    { KERNEL(streams, suffix), KERNEL(streams, capped_##suffix), KERNEL(streams, skewed_##suffix) }
+
 static ef_cuda_kernel *stream_kernel(const ef_loss_rows *rows) {
-    static ef_cuda_kernel kernels[] = {[EF_F32] = KERNEL(streams, f32),
-                                       [EF_BF16] = KERNEL(streams, bf16),
-                                       [EF_F16] = KERNEL(streams, f16)};
-    static ef_cuda_kernel narrowing = KERNEL(streams, f32_to_bf16);
+    static ef_cuda_kernel kernels[][3] = {[EF_F32] = STREAM_KERNELS(f32),
+                                          [EF_BF16] = STREAM_KERNELS(bf16),
+                                          [EF_F16] = STREAM_KERNELS(f16)};
+    static ef_cuda_kernel narrowing[] = STREAM_KERNELS(f32_to_bf16);
     const ef_dtype logits = rows->logits.dtype, gradient = rows->dlogits.dtype;
-    if (!gradient || gradient == logits) return &kernels[logits];
-    return logits == EF_F32 && gradient == EF_BF16 ? &narrowing : NULL;
+    const int kind = is_skewed(rows) ? 2 : rows->tokens.rule.capped;
+    if (!gradient || gradient == logits) return &kernels[logits][kind];
+    return logits == EF_F32 && gradient == EF_BF16 ? &narrowing[kind] : NULL;
 }
 
 /* The most parts of a row, for teams of 2^bits threads. */
@@ -95,11 +113,15 @@ static bool plan_streams(const ef_cuda_device *device, const ef_loss_rows *rows,
     const int64_t slot_bytes = TURN_BYTES << block_bits;
     const int64_t ring_turns =
         clamp(differentiates ? part_turns : 0, 2, MOST_SHARED_BYTES / slot_bytes);
+    const ef_loss_rule *rule = &rows->tokens.rule;
     chosen->parameters.streams = (ef_loss_streams){.rows = ef_divisor_of(extents.rows),
                                                    .parts = ef_divisor_of(parts),
                                                    .team_bits = bits,
                                                    .part_vectors = (int32_t)part_vectors,
-                                                   .ring_turns = (int32_t)ring_turns};
+                                                   .ring_turns = (int32_t)ring_turns,
+                                                   .scale = (float)rule->outer_scale,
+                                                   .cap_scale = (float)(2 * rule->inner_scale),
+                                                   .inverse_cap = (float)rule->inverse_cap};
     chosen->grid =
         (ef_cuda_grid){.blocks = ef_divide_up(tokens, INT64_C(1) << (block_bits - bits)) * parts,
                        .threads = 1 << block_bits,
@@ -118,7 +140,12 @@ enum {
     TILE_BLOCK_BITS = 7, /* unless it is tall */
 };
 
-/* Tiles serve ef_cross_entropy alone. Their gradient goes back the way that the logits came. */
+static bool lie_along(const ef_loss_rows *rows) {
+    return rows->logits.column_stride == 1 && rows->logits.row_stride >= rows->extents.columns;
+}
+
+/* Tiles serve ef_cross_entropy alone. Their gradient goes back the way that the logits came,
+ * or else its rows follow each other. */
 static bool suit_tiles(const ef_loss_rows *rows) {
     const ef_extents extents = rows->extents;
     const ef_matrix logits = rows->logits, gradient = rows->dlogits;
@@ -132,22 +159,24 @@ static bool suit_tiles(const ef_loss_rows *rows) {
                                     : which > EF_TOKEN_LSE_REMAINDER)
             return false;
     }
-    return !rows->order && !ef_present(rows->scales) &&
+    return !rows->tokens.rule.capped && !rows->order && !ef_present(rows->scales) &&
            extents.columns == rows->tokens.rule.class_count &&
            (!ef_present(gradient) ||
             (gradient.dtype == logits.dtype && gradient.column_stride == logits.column_stride &&
-             (extents.rows == 1 || gradient.row_stride == logits.row_stride) &&
-             (extents.batch == 1 || gradient.batch_stride == logits.batch_stride)));
+             (extents.rows == 1 || gradient.row_stride == logits.row_stride ||
+              (lie_along(rows) && gradient.row_stride == extents.columns))));
 }
 
-/* Whether the logits are dense matrices that follow each other, as do the tokens' vectors. */
+/* Whether the matrices follow each other, as do the tokens' vectors. */
 static bool runs_through_batch(const ef_loss_rows *rows) {
     for (int which = 0; which < EF_TOKEN_VECTORS; which++) {
         const ef_matrix vector = rows->tokens.vectors[which];
         if (ef_present(vector) && vector.batch_stride != rows->extents.rows * vector.row_stride)
             return false;
     }
-    return rows->logits.batch_stride == rows->extents.rows * rows->extents.columns;
+    const int64_t elements = rows->extents.rows * rows->extents.columns;
+    return rows->logits.batch_stride == elements &&
+           (!ef_present(rows->dlogits) || rows->dlogits.batch_stride == elements);
 }
 
 /* Chooses the tile's extents and its lines. */
@@ -230,7 +259,7 @@ static bool plan_tiles(const ef_cuda_device *device, const ef_loss_rows *rows, p
     const ef_matrix logits = rows->logits;
     const ef_loss_rule *rule = &rows->tokens.rule;
     const int64_t size = ef_element_size(logits.dtype), row_bytes = extents.columns * size;
-    const bool along = logits.column_stride == 1 && logits.row_stride >= extents.columns;
+    const bool along = lie_along(rows);
     const bool across = logits.row_stride == 1 && extents.rows > 1 && extents.columns > 1;
     if (!(along ? row_bytes <= SHORT_ROW_BYTES : across) || !suit_tiles(rows)) return false;
 
@@ -243,6 +272,9 @@ static bool plan_tiles(const ef_cuda_device *device, const ef_loss_rows *rows, p
                                           rule->z_loss != 0};
     shape_tile(device, rows, along, tiles);
     find_span(rows, tiles);
+    if (along && rows->dlogits.row_stride == extents.columns &&
+        (logits.row_stride != extents.columns || is_skewed(rows)))
+        tiles->columns_reciprocal = (uint32_t)ef_divide_up(INT64_C(1) << 31, extents.columns);
 
     /* A thread takes several tokens at once if there are enough, and else a team takes one. */
     const int64_t tokens = (int64_t)tiles->batch * tiles->rows, wide = EF_LOSS_WIDE_BYTES / size;

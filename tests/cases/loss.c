@@ -56,6 +56,13 @@ const char *const loss_cases[] = {
                 "ignore_index=-100 {class_weights "
                 "z_loss=0.01,label_smoothing=0.1,temperature=0.7,reduction=none "
                 "lse_remainder,reduction=sum target:i32,divisor}",
+    /* Streams under a softcap, with all logits below it or not, and skewed against the gradient. */
+    CALLS TUNED " {M=21 N=131,M=5 N=4104,M=3 N=50257} softcap={3,30} {,logits:shift,logits:mask,"
+                "ignore_index=-100 label_smoothing=0.1 z_loss=0.01 temperature=0.7}",
+    CALLS " f32 M=5 N=300 softcap=1e18",
+    CALLS TUNED " {M=21 N=301,M=3 N=50257} ignore_index=-100 logits:{pad,shift,flip}",
+    /* Tiles of sliced logits, whose gradient is dense. */
+    CALLS TUNED " A=3 M={300,2} N={1,3,65,100,256} logits[AMN]:{gap,pad,odd}",
     CALLS TUNED " N=3 M={36000,70000} logits[NM] axis=0 ignore_index=1 class_weights",
     CALLS " bf16 M={16384,16385} N=3 ignore_index=1",
 

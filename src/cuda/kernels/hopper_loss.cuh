@@ -6,28 +6,11 @@
 #include "cuda/kernels/hopper_store.cuh"
 #include "cuda/kernels/hopper_vectors.cuh"
 #include "cuda/kernels/loss_scores.cuh"
+#include "cuda/kernels/softcap.cuh"
 
-// Under a softcap the accumulators become y = 2 z / cap. For |y| <= 2, tanh(y / 2) / y is a line
-// in y^2 plus the term of its nearest pole, to within 2.6 * 2^-24. Each instruction here costs the
-// product beside it about 2%, and a polynomial would take three more.
-struct TanhBelowCap {
-    float scale = 1, pole = 9.89309597f;
-
-    __device__ __forceinline__ float operator()(float y) const {
-        const float distance = fmaf(y, y, pole);
-        const float line = fmaf(distance, -0.000454639317f * scale, 0.0967897549f * scale);
-        return rounded_product(fmaf(reciprocal(distance), 4.033494f * scale, line), y);
-    }
-};
-
-// Whether that holds for all of the warp's values. The top bit of a float's exponent is set from 2
-// on, and one instruction gathers the bits of two values. A cast would copy the accumulators.
+// For the whole warp.
 template <int Count> __device__ __forceinline__ bool are_below_cap(const float (&y)[Count]) {
-    uint32_t bits[4] = {};
-#pragma unroll
-    for (int i = 0; i < Count; i += 2)
-        asm("lop3.b32 %0, %0, %1, %2, 0xfe;" : "+r"(bits[i / 2 % 4]) : "f"(y[i]), "f"(y[i + 1]));
-    return !__any_sync(~0u, (bits[0] | bits[1] | bits[2] | bits[3]) & 1 << 30);
+    return !__any_sync(~0u, reaches_cap(y));
 }
 
 // The vector after the bias holds the class weights.
@@ -36,17 +19,13 @@ template <typename Tile> struct LossEpilogue : Vectors<Tile, 2> {
                   Tile::blocks == 2);
     using Block = float[1][Tile::registers];
 
-    // Few blocks hold a logit above the cap. A tanh has the same bits whether its block does or
-    // not.
+    // Under a softcap the accumulators are y = 2 z / cap. Few blocks hold a logit above the cap. A
+    // tanh has the same bits whether its block does or not.
     static __device__ __forceinline__ void take_tanh(Block &values) {
         if (__builtin_expect(are_below_cap(values[0]), true))
             for_each(values, [](float &y, int, int) { y = TanhBelowCap()(y); });
         else
-            for_each(values, [](float &y, int, int) {
-                const float tail = reciprocal(power_of_two(y * log2_e) + 1);
-                const float below = TanhBelowCap()(y), above = fmaf(-2, tail, 1);
-                y = fabsf(y) < 2 ? below : above;
-            });
+            for_each(values, [](float &y, int, int) { y = tanh_anywhere(y); });
     }
 
     // Calls finish(block, values) with the scores of each block, from what form_logits has left.

@@ -27,15 +27,6 @@ __device__ __forceinline__ void store_whole(const Vector<Element, Width> &vector
     __stwb(reinterpret_cast<Words *>(address), reinterpret_cast<const Words &>(vector));
 }
 
-template <typename Element, int Width>
-__device__ __forceinline__ void store_singly(const Vector<Element, Width> &vector,
-                                             Element *address) {
-    Element elements[Width];
-    memcpy(elements, &vector, sizeof vector);
-#pragma unroll
-    for (int j = 0; j < Width; j++) address[j] = elements[j];
-}
-
 template <int Count>
 __device__ __forceinline__ float sum_exponentials(const float (&values)[Count], float shift) {
     float sum = exponential(values[0] - shift);

@@ -44,7 +44,9 @@ typedef struct ef_loss_streams {
     ef_divisor rows, parts; /* of a matrix, and of a row */
     int32_t team_bits;
     int32_t part_vectors;
-    int32_t ring_turns; /* at least 2; with a given lse, no fewer than a part has */
+    int32_t ring_turns;     /* at least 2; with a given lse, no fewer than a part has */
+    float scale, cap_scale; /* the rule's outer one, and twice its inner one */
+    float inverse_cap;
 } ef_loss_streams;
 
 /* The dense runs that a tile has in memory. */
@@ -55,8 +57,9 @@ typedef enum ef_tile_lines { EF_ONE_LINE, EF_LINE_PER_ROW, EF_LINE_PER_CLASS } e
 typedef struct ef_loss_tiles {
     ef_plain_rows plain;
     ef_divisor row_tiles;
-    int32_t batch, rows;      /* of a tile */
-    uint32_t rows_reciprocal; /* 2^31 / rows, rounded up; 0 if there is no batch_gap */
+    int32_t batch, rows;         /* of a tile */
+    uint32_t rows_reciprocal;    /* 2^31 / rows, rounded up; 0 if there is no batch_gap */
+    uint32_t columns_reciprocal; /* likewise; 0 unless the gradient is one run, unlike the logits */
     int32_t row_pitch, column_pitch;
     int32_t batch_gap; /* what the batch's pitch exceeds that of all its rows by */
     ef_tile_lines lines;

@@ -96,8 +96,31 @@ template <typename Element> struct Tile {
         cover(row_of<Element>(logits, batch, row), whole, part);
     }
 
+    // Fills the aligned vectors of rows that follow each other, wherever their elements lie here.
+    __device__ __forceinline__ void gather(Element *first) const {
+        const int columns = tiles.plain.rows.extents.columns, count = tokens * columns;
+        const auto element = [&](int i) {
+            const int token = small_quotient(i, tiles.columns_reciprocal);
+            return *in_shared<Element>(address_of(shift + i + token * (tiles.row_pitch - columns)));
+        };
+#pragma unroll 1
+        for (int i = threadIdx.x * width - misalignment(first); i < count;
+             i += blockDim.x * width) {
+            if (i < 0 || i + width > count) {
+#pragma unroll 1
+                for (int j = max(i, 0); j < min(i + width, count); j++) first[j] = element(j);
+                continue;
+            }
+            Packed<Element, width> vector;
+#pragma unroll
+            for (int j = 0; j < width; j++) vector.at[j] = element(i + j);
+            store_whole(reinterpret_cast<const Vector<Element, width> &>(vector), first + i);
+        }
+    }
+
     __device__ __forceinline__ void store(const ef_matrix &dlogits) const {
         Element *first = row_of<Element>(dlogits, batch, row);
+        if (tiles.columns_reciprocal) return gather(first);
         const bool alike = misalignment(first) == shift;
         const auto part = [alike](Element *target, uint32_t address, int begin, int end) {
             const Element *source = in_shared<Element>(address);
