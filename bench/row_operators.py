@@ -2,6 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,49 +20,70 @@ EXPONENTIAL_TERMS = 64
 
 
 class RowOperator(Problem):
-    """y = f(x) along `axis`. For an operator named *_backward, only the backward pass is timed."""
+    """y = f(x, *constants) along `axis`. For *_backward, only the backward pass is timed."""
 
-    def __init__(self, row: Row, y_shape: Sequence[int]) -> None:
+    def __init__(self, row: Row, y_shape: Sequence[int], constants: Sequence[Tensor] = ()) -> None:
         super().__init__(row)
         self.axis: int = row.options.get("axis", -1)
         self.backward = self.retains_graph = row.operator.endswith("_backward")
         self.x = self.random(*row.shape)
-        self.inputs = (self.x, self.random(*y_shape)) if self.backward else (self.x,)
+        self.y_dtype = torch.float32 if row.options.get("to_f32") else self.x.dtype
+        self.inputs = (self.x, *constants)
+        if self.backward:
+            self.inputs += (self.random(*y_shape).to(self.y_dtype),)
 
     def timed(self, function: Function, inputs: Sequence[Tensor]) -> Contender:
         if not self.backward:
-            return lambda: function(inputs[0])
+            return lambda: function(*inputs)
         x = inputs[0].detach().requires_grad_()
-        y = function(x)
-        return lambda: torch.autograd.grad(y, x, inputs[1], retain_graph=True)
+        y = function(x, *inputs[1:-1])
+        return lambda: torch.autograd.grad(y, x, inputs[-1], retain_graph=True)
 
     @abstractmethod
-    def fused(self, x: Tensor) -> Tensor: ...
+    def fused(self, *inputs: Tensor) -> Tensor: ...
 
     def ours(self, *inputs: Tensor) -> Contender:
-        return self.timed(lambda x: (self.fused(x),), inputs)
+        return self.timed(lambda *inputs: (self.fused(*inputs),), inputs)
 
 
 class Softmax(RowOperator):
-    def __init__(self, row: Row) -> None:
-        super().__init__(row, row.shape)
-        self.log = bool(row.options.get("log"))
+    """The options `bias` and `mask` give their shapes. A mask hides about a sixth of the scores."""
 
-    def fused(self, x: Tensor) -> Tensor:
-        y: Tensor = epifuse.torch.softmax(x, self.axis, log=self.log)
+    def __init__(self, row: Row) -> None:
+        self.row = row
+        self.log = bool(row.options.get("log"))
+        self.scale: float = row.options.get("scale", 1.0)
+        self.names = [name for name in ("bias", "mask") if name in row.options]
+        drawn = {name: self.random(*row.options[name]) for name in self.names}
+        constants = [values > -1 if name == "mask" else values for name, values in drawn.items()]
+        super().__init__(row, row.shape, constants)
+
+    def fused(self, *inputs: Tensor) -> Tensor:
+        given: dict[str, Any] = dict(zip(self.names, inputs[1:], strict=True))
+        y: Tensor = epifuse.torch.softmax(
+            inputs[0], self.axis, dtype=self.y_dtype, scale=self.scale, log=self.log, **given
+        )
         return y
 
+    def scores(self, x: Tensor, constants: Sequence[Tensor]) -> Tensor:
+        z = x if self.scale == 1 else x * self.scale
+        for name, constant in zip(self.names, constants, strict=False):
+            z = z + constant if name == "bias" else torch.where(constant, z, -torch.inf)
+        return z
+
     def composed(self, *inputs: Tensor) -> Sequence[Tensor]:
-        return ((torch.log_softmax if self.log else torch.softmax)(inputs[0], self.axis),)
+        function = torch.log_softmax if self.log else torch.softmax
+        return (function(self.scores(inputs[0], inputs[1:]), self.axis, dtype=self.y_dtype),)
 
     def expected(self) -> list[Expected]:
         terms = self.x.shape[self.axis] + EXPONENTIAL_TERMS
-        y = self.x.double()  # PyTorch's own softmax is very slow on some axes
+        y = self.scores(self.x.double(), self.inputs[1:])
+        # PyTorch's own softmax is very slow on some axes.
         y = y.exp_().div_(y.sum(self.axis, keepdim=True))
         if not self.backward:
             y = y.log_() if self.log else y
             return [Expected(None, y, y.abs() + self.log, terms)]
-        dy = self.inputs[1].double()
+        dy = self.inputs[-1].double().mul_(self.scale)
         weighted = dy if self.log else y * dy
         total = weighted.sum(self.axis, keepdim=True)
         spread = torch.linalg.vector_norm(weighted, dim=self.axis, keepdim=True)
@@ -78,8 +101,8 @@ class Glu(RowOperator):
         super().__init__(row, halved)
         self.activation = row.options.get("activation", "sigmoid")
 
-    def fused(self, x: Tensor) -> Tensor:
-        return epifuse.torch.glu(x, self.axis, activation=self.activation)
+    def fused(self, *inputs: Tensor) -> Tensor:
+        return epifuse.torch.glu(inputs[0], self.axis, activation=self.activation)
 
     def composed(self, *inputs: Tensor) -> Sequence[Tensor]:
         if self.activation == "sigmoid":
@@ -105,6 +128,7 @@ class CrossEntropy(Problem):
     """The mean loss of logits whose classes are on axis 1.
 
     For *_backward only the backward pass is timed, and for *_step both, which is one call of ours.
+    With `padding`, the logits are a slice of so many more classes, and their gradient is dense.
     """
 
     def __init__(self, row: Row) -> None:
@@ -113,7 +137,9 @@ class CrossEntropy(Problem):
         self.is_step = row.operator.endswith("_step")
         batch, self.classes, *inner = row.shape
         target = torch.randint(self.classes, (batch, *inner), device=row.device)
-        self.inputs = (self.random(*row.shape), target)
+        self.softcap: float | None = row.options.get("softcap")
+        padded = self.random(batch, self.classes + row.options.get("padding", 0), *inner)
+        self.inputs = (padded[:, : self.classes], target)
 
     def timed(self, function: Function, inputs: Sequence[Tensor]) -> Contender:
         if self.is_step:
@@ -127,24 +153,31 @@ class CrossEntropy(Problem):
 
     def ours(self, *inputs: Tensor) -> Contender:
         if not self.is_step:
-            return self.timed(lambda *both: (epifuse.torch.cross_entropy(*both),), inputs)
+            loss = partial(epifuse.torch.cross_entropy, softcap=self.softcap)
+            return self.timed(lambda *both: (loss(*both),), inputs)
         logits, target = inputs
 
         def run() -> Sequence[Tensor]:
             loss, gradient = logits.new_empty((), dtype=torch.float32), torch.empty_like(logits)
-            epifuse.cross_entropy(logits, target, axis=1, out=loss, gradient_out=gradient)
+            epifuse.cross_entropy(
+                logits, target, axis=1, softcap=self.softcap, out=loss, gradient_out=gradient
+            )
             return loss, gradient
 
         return run
 
     def composed(self, *inputs: Tensor) -> Sequence[Tensor]:
-        return (functional.cross_entropy(inputs[0], inputs[1]),)
+        return (functional.cross_entropy(self.scores(inputs[0]), inputs[1]),)
+
+    def scores(self, logits: Tensor) -> Tensor:
+        return self.softcap * torch.tanh(logits / self.softcap) if self.softcap else logits
 
     def expected(self) -> list[Expected]:
         logits, target = self.inputs
         terms = self.classes + EXPONENTIAL_TERMS
         labels = target.unsqueeze(1)
-        p = logits.double()
+        p = self.scores(logits.double())
+        slope = 1 - (p / self.softcap).square_() if self.softcap else 1
         p = p.exp_().div_(p.sum(1, keepdim=True))
         chosen = p.gather(1, labels)
         mean = -chosen.log().mean()
@@ -153,5 +186,5 @@ class CrossEntropy(Problem):
             return [loss]
         # A probability is the exponential of a logarithm, which a peer may have rounded.
         magnitude = (p * (1 - p.log())).scatter_(1, labels, 1).div_(target.numel())
-        gradient = p.scatter_(1, labels, chosen - 1).div_(target.numel())
+        gradient = p.scatter_(1, labels, chosen - 1).mul_(slope).div_(target.numel())
         return [loss] * self.is_step + [Expected(None, gradient, magnitude, terms)]
