@@ -3,7 +3,7 @@
 #include "cuda/driver.h"
 
 enum {
-    LEAST_COLUMNS = 32,
+    LEAST_COLUMNS = 64,  /* forward, and twice that backward; shorter rows are faster as tiles */
     SHORT_COLUMNS = 768, /* up to here a team is a part of a warp */
     LEAST_LANE_BITS = 2, /* a lane for each slot up to the result's */
     TEAMS_THREADS = 64,  /* in a block of several teams */
@@ -100,8 +100,8 @@ bool ef_plan_mixed_softmax(const ef_call *call, ef_softmax_parameters *parameter
                            ef_cuda_grid *grid) {
     const ef_extents extents = parameters->extents;
     const ef_matrix *operands = parameters->operands.at;
-    if (parameters->add || extents.columns < LEAST_COLUMNS || extents.columns > INT32_MAX / 16 ||
-        !parameters->sums || !are_mixed(parameters))
+    if (parameters->add || extents.columns < LEAST_COLUMNS << backward ||
+        extents.columns > INT32_MAX / 16 || !parameters->sums || !are_mixed(parameters))
         return false;
     ef_mixed_layout mixed = {.run = ef_divisor_of(choose_run(parameters)),
                              .batch = ef_divisor_of(extents.batch)};

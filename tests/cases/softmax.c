@@ -94,7 +94,7 @@ const char *const softmax_cases[] = {
     "softmax" BOTH " M=67 N={33,34,1025} {x:shift y:shift,x:mask y zero_masked_rows,} lse",
 
     /* Dense rows of mixed operands: teams within a warp, blocks and clusters. */
-    MIXED_WAYS " bf16 M=5 N={31,33,120,128,259,768,769,1031,3073,6144,6145,40001} "
+    MIXED_WAYS " bf16 M=5 N={63,65,120,127,128,259,768,769,1031,3073,6144,6145,40001} "
                "{scale=0.3 bias[N],mask,scale=-2 bias:f32 mask[N] log}",
     "softmax M=5 N={136,1031,40001} {x:bf16 y:f32,x:f32 y:f16,x:f16 y:bf16:shift} {y,y log lse}",
     "softmax_backward M=5 N={136,1031,40001} {f32 x:omit y dx:bf16,bf16 y mask dx,f16 lse dy:f32 "
