@@ -36,7 +36,7 @@ extern "C" {
 
 /* ---- Status ---------------------------------------------------------------------------------- */
 
-typedef int32_t ef_status;
+typedef int32_t ef_status; /* later versions may add values; all but EF_OK are failures */
 enum {
     EF_OK = 0,
     EF_INVALID_ARGUMENT = 1,    /* a shape, dtype, device, pointer, option or overlap is wrong */
@@ -67,7 +67,8 @@ typedef int32_t ef_device; /* the kind in the upper 16 bits, the ordinal in the 
 #define EF_MAX_RANK 16
 
 /* A view of the caller's memory. Element alignment suffices. Inputs take any strides, zero and
- * negative included; the elements of an output must be distinct. This struct never grows. */
+ * negative included, and are never written, so their const may be cast away. The elements of an
+ * output must be distinct. This struct never grows. */
 typedef struct ef_tensor {
     void *data; /* element [0, ..., 0]; may be null if there are no elements */
     ef_dtype dtype;
@@ -78,7 +79,7 @@ typedef struct ef_tensor {
 } ef_tensor;
 
 /* A row-major view. A bad rank or shape gives a tensor that every other function refuses.
- * EF_TENSOR(data, dtype, device, extents...) is the short form. */
+ * EF_TENSOR(data, dtype, device, extents...) is the short form; for a scalar, give 0 and null. */
 EF_API ef_tensor ef_dense(void *data, ef_dtype dtype, ef_device device, int64_t rank,
                           const int64_t *shape);
 
@@ -107,7 +108,7 @@ EF_API ef_status ef_reshape(const ef_tensor *tensor, int64_t rank, const int64_t
 
 /* ---- How a call runs ------------------------------------------------------------------------- */
 
-typedef int32_t ef_path;
+typedef int32_t ef_path; /* later versions may add values */
 enum {
     EF_PATH_TUNED = 1,   /* our tuned kernels, with every epilogue fused into its product */
     EF_PATH_GENERAL = 2, /* composed from plain products and row kernels */
@@ -143,7 +144,7 @@ typedef struct ef_exec {
      * have null data, and the answer holds for every alignment of theirs. */
     ef_query *query;
 
-    /* The caller's threads, used instead of the library's pool. */
+    /* The caller's threads, used instead of the library's pool. `threads` bounds its count. */
     ef_parallel_for parallel_for;
     void *parallel_context;
 
@@ -162,7 +163,7 @@ typedef struct ef_device_info {
     size_t size;
     int32_t processors; /* usable CPUs, or multiprocessors */
     ef_path path;       /* that of a bf16 product */
-    char isa[16];       /* "portable", "avx2", "neon", "sm_90", ... */
+    char isa[16];       /* "portable", "avx2", "avx512", "neon", "sm_90", ... */
     char name[96];
     char detail[128]; /* for people: what the general path uses, or why something is missing */
 } ef_device_info;
@@ -631,7 +632,9 @@ typedef struct ef_linear_cross_entropy_args {
     ef_gradient dweight;
     ef_gradient dbias;
 
-    void *saved; /* on the operands' device, aligned to 16 bytes; opaque */
+    /* On the operands' device, and aligned to 16 bytes. It is opaque, and good only for the
+     * backward of the same library on the same device. */
+    void *saved;
     size_t saved_size;
 
     ef_integer ignore_index; /* default: no label is ignored */

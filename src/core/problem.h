@@ -82,7 +82,7 @@ typedef struct ef_product {
     const ef_epilogue *a_sums;
     ef_matrix a_sum_weights;
 
-    /* Optional, and only for a backend that has a gated product, which may decline it: b then
+    /* Optional, and only for a backend that `takes_second_b`, which may decline it: b then
      * covers the first half of the depth, and this the second. */
     ef_matrix second_b;
 } ef_product;
