@@ -358,6 +358,7 @@ static void run_gate(ef_call *call, const ef_gated_product *gated, const ef_prod
     parameters.b =
         encode_operand(call, &parameters.b_map, NULL, pair[0], weights, EF_HOPPER_SLAB, 1);
     parameters.b.bytes *= 2;
+    parameters.b.streams = plan->streams;
     launch(call, plan, &parameters);
 }
 

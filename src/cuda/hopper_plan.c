@@ -91,7 +91,7 @@ typedef struct cut {
 static int choose_cluster(int64_t row_tiles, int64_t other_tiles, int blocks) {
     enum { MANY_WAVES = 8 };
     const int64_t waves = ef_divide_up(row_tiles * other_tiles, blocks);
-    if (row_tiles <= (waves == 1 ? 2 : 1)) return 1;
+    if (row_tiles == 1) return 1;
     const bool fits = ef_round_up(row_tiles, 2) * other_tiles <= waves * blocks;
     return ef_tuning("cluster", fits || (waves > MANY_WAVES && row_tiles > 16) ? 2 : 1);
 }
@@ -119,7 +119,10 @@ static ef_hopper_plan lay_out(const ef_product *product, cut way, const ef_cuda_
     const int64_t steps = ef_divide_up(total_steps, (int64_t)way.splits * way.team);
     const int64_t ranges = way.splits > 1 ? ef_divide_up(total_steps, steps) : 1;
     const int64_t other_tiles = product->extents.batch * ranges * column_tiles;
-    const int cluster = exchanges || way.team > 1
+    const bool streams =
+        ef_tuning("stream", row_tiles <= ef_tuning("few", 2) && product->extents.batch == 1 &&
+                                product->extents.rows < product->extents.columns);
+    const int cluster = exchanges || way.team > 1 || streams
                             ? 1
                             : choose_cluster(row_tiles, other_tiles, device->multiprocessors);
     const int shift = cluster - 1;
@@ -135,14 +138,14 @@ static ef_hopper_plan lay_out(const ef_product *product, cut way, const ef_cuda_
         .tile_rows = way.kind->rows,
         .blocks = (int32_t)ef_min(clusters, count) * cluster * way.team,
         .ring_bytes = EF_HOPPER_RING_BYTES(way.kind->columns) - (int32_t)letter_bytes(product, way),
-        .streams = ef_tuning("stream", row_tiles <= 2 && product->extents.batch == 1),
+        .streams = streams,
         .mode = mode,
         .schedule = {.cluster = cluster,
                      .team = way.team,
                      .width = way.width,
                      .row_stacks = (int32_t)row_stacks,
                      .column_tiles = (int32_t)column_tiles,
-                     .band = (int32_t)band,
+                     .band.value = (uint32_t)band,
                      .count = (int32_t)count,
                      .steps = (int32_t)steps,
                      .splits = (int32_t)ranges,
@@ -291,6 +294,10 @@ static void enter_splits(contest *plans, variant *kind, int64_t most) {
     }
 }
 
+static ef_hopper_divisor divisor_of(uint32_t value) {
+    return (ef_hopper_divisor){value, UINT32_MAX / value};
+}
+
 ef_hopper_plan ef_plan_hopper(const ef_call *call, const ef_product *product,
                               ef_hopper_epilogue epilogue) {
     contest plans = {product, ef_cuda_device_of(call), .best_cycles = INFINITY};
@@ -307,5 +314,9 @@ ef_hopper_plan ef_plan_hopper(const ef_call *call, const ef_product *product,
             enter(&plans, (cut){kind, kind->columns, 1, 1});
         if (kind->epilogue == EF_EPILOGUE_steps && most > 1) enter_splits(&plans, kind, most);
     }
+    ef_hopper_schedule *schedule = &plans.best.schedule;
+    schedule->band = divisor_of(schedule->band.value);
+    schedule->per_band = divisor_of(schedule->band.value * (uint32_t)schedule->column_tiles);
+    schedule->per_matrix = divisor_of((uint32_t)(schedule->row_stacks * schedule->column_tiles));
     return plans.best;
 }

@@ -1,13 +1,11 @@
-// The one main loop: a persistent block in which a single thread feeds a ring of stages by TMA, and
-// two warpgroups multiply from it and run an epilogue on what they have accumulated.
+// The one main loop: a persistent block in which one warpgroup feeds a ring of stages, and two
+// others multiply from it and run an epilogue on what they have accumulated.
 #ifndef EF_CUDA_KERNELS_HOPPER_LOOP_CUH
 #define EF_CUDA_KERNELS_HOPPER_LOOP_CUH
 
 #include <type_traits>
 
-#include "cuda/kernels/hopper_ptx.cuh"
-#include "cuda/kernels/hopper_tile.cuh"
-#include "cuda/kernels/hopper_wgmma.cuh"
+#include "cuda/kernels/hopper_ring.cuh"
 
 // An epilogue is a struct that is made afresh for each tile. It overrides what it needs of these,
 // and adds finish(parameters, site, accumulators), which runs after the loop.
@@ -19,162 +17,8 @@ struct EpilogueDefaults {
     __device__ __forceinline__ void prepare(const ef_hopper_parameters &, const Site &) {}
 };
 
-// Named barriers, one of each for either warpgroup. Barrier 0 is __syncthreads.
-enum { turn_barrier = 1, group_barrier = 3 };
-
-// The ring gets whatever the epilogue leaves.
-template <typename Tile, typename Epilogue> struct Shared {
-    static constexpr bool elastic = Tile::elastic;
-    // One thread takes longer to ask for a narrow stage than the memory takes to bring it.
-    static constexpr int producers = elastic ? 4 : 1;
-    static constexpr int a_bytes = Tile::rows * 128, stage_bytes = a_bytes + Tile::columns * 128;
-    using Staging = char[8][EF_HOPPER_STORE_ROWS * Tile::span * 2];
-    using Vectors = float[2][Epilogue::vector_count * Tile::columns];
-    static constexpr int ring_bytes =
-        elastic ? EF_HOPPER_RING_BYTES(Tile::columns)
-                : (EF_HOPPER_SHARED_BYTES - sizeof(Staging) - sizeof(Vectors) - 512) / 1024 * 1024;
-    static constexpr int stages = ring_bytes / stage_bytes; // of whole tiles
-    static_assert(stages >= 4, "fewer stages do not cover the latency of L2");
-
-    char ring[ring_bytes];
-    Staging staging;
-    uint16_t sum_weights[elastic ? stages + 1 : 1][EF_HOPPER_SLAB]; // wgmma_with_vector reads on
-    Vectors vectors;
-    uint64_t full[EF_HOPPER_MOST_STAGES];  // the stage's bytes have arrived
-    uint64_t empty[EF_HOPPER_MOST_STAGES]; // every warp that reads it, in any block, has finished
-    uint64_t delivered[8];                 // a warp has the sums of the rest of its team
-};
-
-// A position in the ring. It runs on from tile to tile, so loads overlap the previous epilogue.
-// An elastic kernel packs its stages. The rows that a short operand lacks are then read from
-// whatever follows it, which spoils only results that do not exist.
-template <typename Storage> struct Ring {
-    const ef_hopper_parameters &parameters;
-    Storage &shared;
-    uint32_t stage = 0, parity = 0;
-
-    __device__ __forceinline__ uint32_t stages() const {
-        return Storage::elastic ? parameters.stages : Storage::stages;
-    }
-    __device__ __forceinline__ uint32_t stage_bytes() const {
-        return Storage::elastic ? parameters.a.bytes + parameters.b.bytes : Storage::stage_bytes;
-    }
-    __device__ __forceinline__ uint32_t a() const {
-        return shared_address(shared.ring) + stage * stage_bytes();
-    }
-    __device__ __forceinline__ uint32_t b() const {
-        return a() + (Storage::elastic ? parameters.a.bytes : Storage::a_bytes);
-    }
-    __device__ __forceinline__ uint32_t full() const { return shared_address(&shared.full[stage]); }
-    __device__ __forceinline__ uint32_t empty() const {
-        return shared_address(&shared.empty[stage]);
-    }
-    __device__ __forceinline__ void advance() {
-        if (++stage == stages()) stage = 0, parity ^= 1;
-    }
-    __device__ __forceinline__ void skip(uint32_t steps) {
-        stage += steps;
-        parity ^= stage / stages() & 1;
-        stage %= stages();
-    }
-};
-
-// Loads 64 of K for `Extent` rows of A or B. In a cluster, each block sends half of B to both.
-template <int Extent, bool MayStream>
-__device__ __forceinline__ void
-load_operand(uint32_t target, const CUtensorMap &map, ef_hopper_operand operand, int batch,
-             int first, int extent, int depth, bool halves, int rank, uint32_t barrier) {
-    const auto load = [&](uint32_t offset, int dense, int other) {
-        const int3 at = {dense, other, operand.batched ? batch : 0};
-        if (halves)
-            load_box_for_both(target + offset, map, at, barrier);
-        else if (MayStream && operand.streams)
-            stream_box(target + offset, map, at, barrier);
-        else
-            load_box(target + offset, map, at, barrier);
-    };
-    if (operand.transposed) {
-#pragma unroll
-        for (int slab = 0; slab < Extent / EF_HOPPER_SLAB; slab++)
-            load(slab * slab_bytes + rank * (slab_bytes / 2), first + slab * EF_HOPPER_SLAB,
-                 depth + rank * (EF_HOPPER_SLAB / 2));
-    } else {
-        load(rank * extent * 64, depth, first + rank * (extent >> 1));
-    }
-}
-
-// One slab from each of two weights. In a cluster, each block sends one of them to both.
-__device__ __forceinline__ void load_pair(uint32_t target, const ef_hopper_parameters &parameters,
-                                          int first, int depth, bool halves, int rank,
-                                          uint32_t barrier) {
-    const int3 at = parameters.b.transposed ? int3{first, depth, 0} : int3{depth, first, 0};
-    if (halves) {
-        load_box_for_both(target + rank * slab_bytes,
-                          rank ? parameters.extra_map : parameters.b_map, at, barrier);
-    } else {
-        load_box(target, parameters.b_map, at, barrier);
-        load_box(target + slab_bytes, parameters.extra_map, at, barrier);
-    }
-}
-
-// What the box of an operand at row `first` brings, if a whole one brings `bytes`.
-__device__ __forceinline__ int box_bytes(const ef_hopper_operand &operand, int first, int bytes) {
-    return first < operand.edge ? bytes : first == operand.edge ? operand.edge_bytes : 0;
-}
-
-template <typename Tile, typename Epilogue, typename Storage>
-__device__ __forceinline__ void produce(const ef_hopper_parameters &parameters,
-                                        const ef_hopper_schedule &schedule, Storage &shared,
-                                        int warp) {
-    constexpr int past_any_depth = 1 << 30;
-    const int shift = schedule.cluster - 1, rank = rank_in_cluster() & shift;
-    const int width = Tile::width(parameters);
-    const bool weighted = Tile::elastic && parameters.sums.weighted;
-    Ring<Storage> ring{parameters, shared};
-    for (int index = cluster_index(); index < schedule.count; index += cluster_count()) {
-        const Work work = locate(schedule, index);
-        const int row = ((work.row_stack << shift) + rank) * Tile::rows;
-        const int column = work.column_tile * width;
-        const int own_column = column + (rank ? width / 2 : 0);
-        const int a_bytes = box_bytes(parameters.a, row, parameters.a.bytes);
-        const int bytes =
-            a_bytes + box_bytes(parameters.b, column, parameters.b.bytes >> shift) +
-            (shift ? box_bytes(parameters.b, column + width / 2, parameters.b.bytes / 2) : 0) +
-            (weighted ? sizeof shared.sum_weights[0] : 0);
-        const CUtensorMap &a_map =
-            row < parameters.a.edge ? parameters.a_map : parameters.a_edge_map;
-        const CUtensorMap &b_map =
-            own_column < parameters.b.edge ? parameters.b_map : parameters.b_edge_map;
-        const bool loads_b = box_bytes(parameters.b, own_column, 1) > 0;
-        const int range = schedule.splits > 1 ? work.batch : rank_in_cluster() >> shift;
-        const int first_step = Storage::elastic ? range * schedule.steps : 0;
-#pragma unroll 1
-        for (int step = first_step; step < first_step + schedule.steps; step++, ring.advance()) {
-            if (ring.stage % Storage::producers != warp) continue;
-            const int depth = step < schedule.total_steps ? step * EF_HOPPER_SLAB : past_any_depth;
-            const uint32_t full = ring.full(), b = ring.b();
-            barrier_wait(ring.empty(), ring.parity ^ 1);
-            barrier_arrive_expecting(full, bytes);
-            if (a_bytes > 0)
-                load_operand<Tile::rows, false>(ring.a(), a_map, parameters.a, work.batch, row,
-                                                Tile::rows, depth, false, 0, full);
-            const bool second = Tile::elastic && parameters.b_depth && depth >= parameters.b_depth;
-            if constexpr (Epilogue::pairs_weights)
-                load_pair(b, parameters, column / 2, depth, shift, rank, full);
-            else if (loads_b)
-                load_operand<Tile::columns, true>(
-                    b, second ? parameters.extra_map : b_map, parameters.b, work.batch, column,
-                    width, second ? depth - parameters.b_depth : depth, shift, rank, full);
-            if (weighted)
-                load_box(shared_address(shared.sum_weights[ring.stage]), parameters.extra_map,
-                         {depth, 0, 0}, full);
-        }
-    }
-    // The block must outlive the last arrivals of its partner's warps at its barriers.
-#pragma unroll 1
-    for (int i = 0; i < shift * ring.stages(); i++, ring.advance())
-        if (ring.stage % Storage::producers == warp) barrier_wait(ring.empty(), ring.parity ^ 1);
-}
+// Named barriers: one for the whole block, and one of each of the others for either warpgroup.
+enum { start_barrier = 0, turn_barrier = 1, group_barrier = 3 };
 
 template <int Blocks>
 __device__ __forceinline__ void store_sums(const ef_hopper_parameters &parameters, const Site &site,
@@ -359,29 +203,13 @@ __device__ __forceinline__ void consume(const ef_hopper_parameters &parameters,
         multiply_any<Tile, Element>(parameters, schedule, shared, site, ring, passes_turn,
                                     accumulators);
         site.lane = fresh_lane();
-        if constexpr (Storage::elastic && Tile::blocks == 1)
+        // A warp without rows still helps to share the bias.
+        if constexpr (Tile::elastic && Tile::blocks == 1)
             if (schedule.team > 1 && !add_up_team(parameters, shared, site, warp, accumulators[0]))
                 site.row = parameters.rows;
         epilogue.finish(parameters, site, accumulators);
     }
     wait_for_stores();
-}
-
-// Each warp of the first warpgroup opens the barriers that it will use.
-template <typename Tile, typename Storage>
-__device__ __forceinline__ void open_barriers(const ef_hopper_parameters &parameters,
-                                              Storage &shared, int warp) {
-    constexpr int stages = Storage::elastic ? EF_HOPPER_MOST_STAGES : Storage::stages;
-    if (warp >= Storage::producers) return;
-#pragma unroll
-    for (int first = 0; first < stages; first += Storage::producers) {
-        barrier_initialize(shared_address(&shared.full[first + warp]), 1);
-        barrier_initialize(shared_address(&shared.empty[first + warp]),
-                           (Tile::shared ? 8 : 4) * parameters.schedule.cluster);
-        if (Storage::elastic && first < 8)
-            barrier_initialize(shared_address(&shared.delivered[first + warp]), 1);
-    }
-    fence_barrier_initialization();
 }
 
 template <typename Tile, typename Element, typename Epilogue>
@@ -400,20 +228,19 @@ __device__ __forceinline__ void run_product(const ef_hopper_parameters &paramete
         if (warp == 4 && elect_one()) {
             prefetch_map(parameters.a_map);
             prefetch_map(parameters.b_map);
-        }
-        if (warp == 5 && elect_one()) {
             if (parameters.a.edge_bytes) prefetch_map(parameters.a_edge_map);
             if (parameters.b.edge_bytes) prefetch_map(parameters.b_edge_map);
             if (parameters.has_y_map) prefetch_map(parameters.y_map);
             if (parameters.has_y_map && parameters.schedule.width % EF_HOPPER_SLAB)
                 prefetch_map(parameters.y_tail_map);
         }
-        if (Tile::elastic && parameters.sums.partials && !parameters.sums.weighted) {
+        if (Tile::elastic && warp / 2 == 3 && parameters.sums.partials &&
+            !parameters.sums.weighted) {
             const uint16_t one = parameters.dtype == EF_BF16 ? 0x3f80 : 0x3c00;
             for (auto &weights : shared.sum_weights) weights[threadIdx.x % EF_HOPPER_SLAB] = one;
             fence_for_stores();
         }
-        named_barrier_wait(0, EF_HOPPER_THREADS);
+        named_barrier_wait(start_barrier, EF_HOPPER_THREADS);
         if (in_cluster) synchronize_cluster();
         raise_registers_to<240>();
         join_stream_order();
@@ -421,7 +248,7 @@ __device__ __forceinline__ void run_product(const ef_hopper_parameters &paramete
                                          warp - 4);
     } else {
         if (elect_one()) open_barriers<Tile>(parameters, shared, warp);
-        named_barrier_arrive(0, EF_HOPPER_THREADS);
+        named_barrier_arrive(start_barrier, EF_HOPPER_THREADS);
         if (in_cluster) synchronize_cluster();
         lower_registers_to<24>();
         join_stream_order();

@@ -59,6 +59,11 @@ enum {
 /* What such a kernel has for its stages, beside the staging of its output and its barriers. */
 #define EF_HOPPER_RING_BYTES(columns) ((columns) == 192 ? 176 << 10 : 192 << 10)
 
+/* For quotients without a division: the inverse is UINT32_MAX / value. */
+typedef struct ef_hopper_divisor {
+    uint32_t value, inverse;
+} ef_hopper_divisor;
+
 /* The order of the tiles. A cluster takes `cluster` tiles above each other, which share their B.
  * Clusters walk bands of `band` such stacks, column by column, so that those that run together
  * cover a squarish patch and find each other's operands in L2. */
@@ -67,9 +72,9 @@ typedef struct ef_hopper_schedule {
     int32_t team;  /* above 1, a cluster is this many blocks that split the K of a single tile */
     int32_t width; /* of a tile */
     int32_t row_stacks, column_tiles;
-    int32_t band;
-    int32_t count;       /* stacks in the whole batch */
-    int32_t steps;       /* of EF_HOPPER_SLAB along K, for each tile */
+    ef_hopper_divisor band, per_band, per_matrix; /* its height; and the stacks of either */
+    int32_t count;                                /* stacks in the whole batch */
+    int32_t steps;                                /* of EF_HOPPER_SLAB along K, for each tile */
     int32_t splits;      /* above 1, the batch index chooses one of this many ranges of K */
     int32_t total_steps; /* of all of them; those past it load zeros */
     const int32_t *live_rows, *live_depth; /* as in ef_product */

@@ -30,6 +30,10 @@ template <int Rows, int Columns, bool Elastic> struct Tile {
     }
 };
 
+__device__ __forceinline__ ef_hopper_divisor divisor_of(unsigned value) {
+    return {value, UINT32_MAX / max(value, 1)};
+}
+
 // The schedule for the rows and the depth that the device says are live. The whole warp calls it.
 template <typename Tile>
 __device__ __forceinline__ ef_hopper_schedule live_part(ef_hopper_schedule schedule) {
@@ -43,6 +47,7 @@ __device__ __forceinline__ ef_hopper_schedule live_part(ef_hopper_schedule sched
             min((tiles + schedule.cluster - 1) / schedule.cluster, schedule.row_stacks);
         schedule.count = unsigned(schedule.count) / schedule.row_stacks * stacks;
         schedule.row_stacks = stacks;
+        schedule.per_matrix = divisor_of(stacks * schedule.column_tiles);
     }
     if (schedule.live_depth) {
         const unsigned steps = (read(schedule.live_depth) + EF_HOPPER_SLAB - 1) / EF_HOPPER_SLAB;
@@ -57,22 +62,22 @@ struct Work {
     int batch, row_stack, column_tile;
 };
 
+// Returns the quotient of a number below 2^31, and leaves the remainder in its place.
+__device__ __forceinline__ unsigned take_quotient(unsigned &number, ef_hopper_divisor divisor) {
+    unsigned quotient = __umulhi(number, divisor.inverse);
+    number -= quotient * divisor.value;
+    if (number >= divisor.value) quotient++, number -= divisor.value;
+    return quotient;
+}
+
 __device__ __forceinline__ Work locate(const ef_hopper_schedule &schedule, unsigned index) {
-    const unsigned per_matrix = schedule.row_stacks * schedule.column_tiles;
-    const unsigned per_band = schedule.band * schedule.column_tiles;
-    // A small product has one band, and feels each division.
-    unsigned batch = 0, band = 0, in_band = index;
-    if (index >= min(per_matrix, per_band)) {
-        batch = index / per_matrix;
-        const unsigned in_matrix = index - batch * per_matrix;
-        band = in_matrix / per_band;
-        in_band = in_matrix - band * per_band;
-    }
-    const unsigned top = band * schedule.band;
-    const unsigned height = min(schedule.band, schedule.row_stacks - top);
-    const unsigned column = in_band / height;
+    const unsigned batch = take_quotient(index, schedule.per_matrix);
+    const unsigned band = take_quotient(index, schedule.per_band), top = band * schedule.band.value;
+    ef_hopper_divisor height = schedule.band;
+    if (schedule.row_stacks - top < height.value) height = divisor_of(schedule.row_stacks - top);
+    const unsigned column = take_quotient(index, height);
     // Every other band runs backwards, and so starts on the columns of B that are still in L2.
-    return {int(batch), int(top + in_band - column * height),
+    return {int(batch), int(top + index),
             int(band % 2 ? schedule.column_tiles - 1 - column : column)};
 }
 
