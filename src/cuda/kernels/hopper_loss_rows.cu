@@ -8,26 +8,27 @@
 __device__ __forceinline__ float estimate_score(const ef_loss_product &product, int64_t row,
                                                 int64_t target) {
     const ef_loss_rows &rows = product.rows;
-    ef_matrix x = unrolled(product.a, 0, row), weight = unrolled(product.weight, 0, target);
-    x.dtype = weight.dtype = EF_BF16; // as they are, but now the compiler knows
-    const Share share(x, product.depth, one_warp());
+    const ef_matrix x = unrolled(product.a, 0, row), weight = unrolled(product.weight, 0, target);
     float logit = 0, magnitude = 0;
-#pragma unroll 1
-    for (int64_t turn = 0; turn <= share.turns; turn++) {
-        const Place place = share.at(turn);
-        if (place.rows == 0) continue;
-        Turn left, right;
-        load_fragment(x, place, left);
-        load_fragment(weight, place, right);
-        for_chunks(left, place, [&](int i, float *chunk) {
+    const auto take = [&](float term) { logit += term, magnitude += fabsf(term); };
+    // Both are bf16. Few registers leave room for many warps, and the time goes on waiting.
+    const bool in_chunks = x.column_stride == 1 && weight.column_stride == 1 &&
+                           (uintptr_t(x.data) | uintptr_t(weight.data)) % sizeof(uint4) == 0;
+    const int lane = threadIdx.x % 32, chunks = in_chunks ? product.depth / EF_CHUNK : 0;
+#pragma unroll 2
+    for (int chunk = lane; chunk < chunks; chunk += 32) {
+        using Words = Packed<uint32_t, EF_CHUNK / 2>;
+        const Words left = reinterpret_cast<const Words *>(x.data)[chunk];
+        const Words right = reinterpret_cast<const Words *>(weight.data)[chunk];
 #pragma unroll
-            for (int j = 0; j < EF_CHUNK; j++) {
-                const float term = j < place.columns ? chunk[j] * right.at[i][j] : 0;
-                logit += term;
-                magnitude += fabsf(term);
-            }
-        });
+        for (int j = 0; j < EF_CHUNK; j++)
+            take(unpack<__nv_bfloat16>(left.at[j / 2], j % 2) *
+                 unpack<__nv_bfloat16>(right.at[j / 2], j % 2));
     }
+#pragma unroll 4
+    for (int k = chunks * EF_CHUNK + lane; k < product.depth; k += 32)
+        take(load_element<float>(x.data, EF_BF16, k * x.column_stride) *
+             load_element<float>(weight.data, EF_BF16, k * weight.column_stride));
     const auto add = [](float a, float b) { return a + b; };
     const float bias = rows.bias.dtype ? ef_real_at(&rows.bias, target) : 0;
     logit = reduce_team(logit, one_warp(), add) + bias;
@@ -38,7 +39,7 @@ __device__ __forceinline__ float estimate_score(const ef_loss_product &product, 
 }
 
 // A warp for each row if there are offsets to estimate, and otherwise a thread.
-extern "C" __global__ void __launch_bounds__(EF_HOPPER_LOSS_THREADS)
+extern "C" __global__ void __launch_bounds__(EF_HOPPER_LOSS_THREADS, 4)
     start_loss(const __grid_constant__ ef_hopper_loss_rows parameters) {
     const ef_loss_product &product = parameters.product;
     const ef_loss_rows &rows = product.rows;
