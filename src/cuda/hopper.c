@@ -281,7 +281,10 @@ static void run_softmax(ef_call *call, const ef_product *product, const ef_hoppe
 
     const ef_hopper_finish finish = {product->extents, plan->schedule.width,
                                      plan->schedule.column_tiles, *softmax, y};
-    launch_finish(call, &merge, ef_divide_up(rows, EF_HOPPER_FINISH_THREADS / 32), &finish);
+    /* A row gets a block if each of its threads has a tile, and otherwise a warp. */
+    const bool is_wide = plan->schedule.column_tiles >= EF_HOPPER_FINISH_THREADS;
+    launch_finish(call, &merge, is_wide ? rows : ef_divide_up(rows, EF_HOPPER_FINISH_THREADS / 32),
+                  &finish);
     if (replays) {
         softmax->mode = EF_HOPPER_REPLAY;
         parameters->epilogue.y = y;

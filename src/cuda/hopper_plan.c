@@ -85,9 +85,15 @@ typedef struct cut {
     int width, team, splits;
 } cut;
 
-/* Pairs of blocks that share their B move fewer bytes, but must not cost a short product a wave.
- * One wave of one or two rows of tiles does better to stream its B. A cooperative launch gets no
- * clusters, because Nsight Compute cannot run the two together. */
+/* A few rows of tiles read each part of a wide B at the same time, and never again. Keeping it out
+ * of L2 then gains more than sharing it in clusters. */
+static bool streams_b(const ef_product *product, const variant *kind, int64_t row_tiles) {
+    const bool is_layer = EF_HOPPER_IS_ELASTIC(kind->epilogue) && product->a.column_stride == 1;
+    return ef_tuning("stream", row_tiles <= (is_layer ? 8 : 2) && product->extents.batch == 1 &&
+                                   product->extents.rows < product->extents.columns);
+}
+
+/* Pairs of blocks that share their B move fewer bytes, but must not cost a short product a wave. */
 static int choose_cluster(int64_t row_tiles, int64_t other_tiles, int blocks) {
     enum { MANY_WAVES = 8 };
     const int64_t waves = ef_divide_up(row_tiles * other_tiles, blocks);
@@ -119,9 +125,8 @@ static ef_hopper_plan lay_out(const ef_product *product, cut way, const ef_cuda_
     const int64_t steps = ef_divide_up(total_steps, (int64_t)way.splits * way.team);
     const int64_t ranges = way.splits > 1 ? ef_divide_up(total_steps, steps) : 1;
     const int64_t other_tiles = product->extents.batch * ranges * column_tiles;
-    const bool streams =
-        ef_tuning("stream", row_tiles <= ef_tuning("few", 2) && product->extents.batch == 1 &&
-                                product->extents.rows < product->extents.columns);
+    const bool streams = streams_b(product, way.kind, row_tiles);
+    /* A cooperative launch gets no clusters, because Nsight Compute cannot run the two together. */
     const int cluster = exchanges || way.team > 1 || streams
                             ? 1
                             : choose_cluster(row_tiles, other_tiles, device->multiprocessors);
@@ -163,6 +168,12 @@ static double load_cycles(ef_matrix operand, int64_t rows) {
     return (double)rows * (stride % 16 == 0 ? 1.9 : 3.8);
 }
 
+static bool activates(const ef_product *product) {
+    for (int i = 0; i < product->epilogue.step_count; i++)
+        if (product->epilogue.steps[i].kind == EF_STEP_ACTIVATE) return true;
+    return false;
+}
+
 static double estimate_cycles(const ef_product *product, cut way, const ef_hopper_plan *plan) {
     const ef_hopper_schedule *schedule = &plan->schedule;
     const ef_extents extents = product->extents;
@@ -175,7 +186,7 @@ static double estimate_cycles(const ef_product *product, cut way, const ef_hoppe
     const double loop = larger(larger(area / 32 + 110, 200), loads) * schedule->steps;
     const bool is_light = way.kind->epilogue == EF_EPILOGUE_bias;
     const double latency = (is_light ? 1000 : 3000) + (plan->mode == EF_HOPPER_EXCHANGE ? 4000 : 0);
-    const double finish = latency + (is_light ? 0.15 : 0.4) * area;
+    const double finish = latency + (is_light ? 0.15 : activates(product) ? 0.7 : 0.4) * area;
     const double waves = (double)ef_divide_up(schedule->count, plan->blocks >> shift);
 
     /* The warpgroups either finish half of each tile, or take turns and hide each other's finish.

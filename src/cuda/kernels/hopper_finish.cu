@@ -4,29 +4,39 @@
 #include "cuda/kernels/hopper_statistics.cuh"
 #include "cuda/kernels/pointwise.cuh"
 
-// A warp for each row. Writes the lse and, if there is a y, each tile's finishing terms.
+// Writes the lse and, if there is a y, each tile's finishing terms. A row has a warp, or the whole
+// block if there are as many blocks as rows.
 extern "C" __global__ void __launch_bounds__(EF_HOPPER_FINISH_THREADS)
     merge_tiles(const __grid_constant__ ef_hopper_finish finish) {
+    constexpr int warps = EF_HOPPER_FINISH_THREADS / 32;
+    __shared__ float2 of_warps[warps];
     join_stream_order();
-    const int lane = threadIdx.x % 32;
-    const int64_t row = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) / 32;
-    if (row >= finish.extents.batch * finish.extents.rows) return;
+    const int64_t rows = finish.extents.batch * finish.extents.rows;
+    const bool shares = gridDim.x == rows;
+    const int threads = shares ? EF_HOPPER_FINISH_THREADS : 32, thread = threadIdx.x % threads;
+    const int64_t row = shares ? blockIdx.x : int64_t(blockIdx.x) * warps + threadIdx.x / 32;
+    if (row >= rows) return;
     float2 *const parts =
         static_cast<float2 *>(finish.softmax.statistics) + row * finish.column_tiles;
 
     Statistic whole;
 #pragma unroll 8
-    for (int tile = lane; tile < finish.column_tiles; tile += 32) {
+    for (int tile = thread; tile < finish.column_tiles; tile += threads) {
         const float2 part = parts[tile];
         whole = merge(whole, {part.x, part.y});
     }
     whole = merge_lanes<32>(whole);
+    if (shares) {
+        if (thread % 32 == 0) of_warps[thread / 32] = {whole.maximum, whole.sum};
+        __syncthreads();
+        whole = merge_lanes<warps>({of_warps[thread % warps].x, of_warps[thread % warps].y});
+    }
     const ef_normalization &normalization = finish.softmax.normalization;
-    if (lane == 0)
+    if (thread == 0)
         write_lse(normalization, row / finish.extents.rows, row % finish.extents.rows, whole);
     if (!finish.y.dtype) return;
 #pragma unroll 4
-    for (int tile = lane; tile < finish.column_tiles; tile += 32)
+    for (int tile = thread; tile < finish.column_tiles; tile += threads)
         parts[tile] = finishing_terms(normalization, parts[tile].x, whole);
 }
 
