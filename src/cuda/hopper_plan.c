@@ -186,7 +186,10 @@ static double estimate_cycles(const ef_product *product, cut way, const ef_hoppe
     const double loop = larger(larger(area / 32 + 110, 200), loads) * schedule->steps;
     const bool is_light = way.kind->epilogue == EF_EPILOGUE_bias;
     const double latency = (is_light ? 1000 : 3000) + (plan->mode == EF_HOPPER_EXCHANGE ? 4000 : 0);
-    const double finish = latency + (is_light ? 0.15 : activates(product) ? 0.7 : 0.4) * area;
+    /* Other epilogues work on whole slabs. */
+    const double slab_area = (double)(way.kind->rows * ef_round_up(way.width, EF_HOPPER_SLAB));
+    const double finish =
+        latency + (is_light ? 0.15 * area : (activates(product) ? 0.7 : 0.4) * slab_area);
     const double waves = (double)ef_divide_up(schedule->count, plan->blocks >> shift);
 
     /* The warpgroups either finish half of each tile, or take turns and hide each other's finish.
