@@ -86,6 +86,7 @@ const char *const linear_cases[] = {
     " M={67,1,5} N={256,1,2,3,8,17,64,127,128,129,192,255,257} K=24 bias y lse",
     "linear_softmax" TUNED " M={18,1} N={1000,513,4096,4097} K=16 bias {y lse,y log,lse}",
     "linear_softmax" BOTH " M=2 N={30522,262145} K=8 bias {y lse,y log}",
+    "linear_softmax bf16 M=9 N={32640,32641} K=8 bias {y lse,lse}", /* 255 tiles, and 256 */
     "linear_softmax" BOTH " M={20,1} N=40 K=3000 bias y lse",
     "linear_softmax" BOTH " M=600 N=300 K=16 bias y lse",
     "linear_softmax" BOTH " M=40 N={136,600} K=24 x{,:t} weight{,:t} y lse",
