@@ -138,6 +138,20 @@ static void rows_that_are_not_finite(const char *description) {
     close_trial(t);
 }
 
+/* With neither a bias nor a mask, and long after the rows' maxima have settled. */
+static void late_key_that_is_not_finite(const char *description) {
+    const double values[] = {INFINITY, NAN};
+    for (int i = 0; i < COUNT(values); i++) {
+        trial *t = open_trial(description);
+        set_all(t, Q, 1);
+        set_rows(t, K, (span){t->n - 2, t->n - 1}, values[i]);
+        run_trial(t);
+        for (int64_t row = 0; row < t->m; row++) expect(t, LSE, row, values[i], 0);
+        expect_rows(t, Y, (span){0, t->m}, NAN, 0);
+        close_trial(t);
+    }
+}
+
 static void merged_rows_that_are_not_finite(const char *description) {
     trial *t = open_trial(description);
     set_list(t, PART_LSE, (double[]){-INFINITY, NAN, INFINITY, 1e8, -INFINITY, -INFINITY, 0, 1e8});
@@ -251,6 +265,16 @@ static void workspace_is_linear(const char *description) {
 }
 
 /* ---- Lengths --------------------------------------------------------------------------------- */
+
+/* Whole tiles for each head would take 64 times as much as an f32 dq. */
+static void short_sequences_take_little_workspace(const char *description) {
+    trial *t = open_trial(description);
+    const int64_t dq_bytes = extent(t, 'B') * extent(t, 'H') * t->m * extent(t, 'D') * 4;
+    if (plan_trial(t))
+        check((int64_t)t->query.workspace_size <= 12 * dq_bytes, "%s | %zu bytes", t->query.kernels,
+              t->query.workspace_size);
+    close_trial(t);
+}
 
 static void bad_offsets_are_refused(const char *description) {
     const struct {
@@ -381,6 +405,8 @@ void test_attention_semantics(void) {
                        huge_mask_gives_exact_zeros);
     for_each_case("not finite", "attention {bf16,f16,f32,f64} M=9 N={300,3,5000} D=8 bias mask lse",
                   rows_that_are_not_finite);
+    for_each_case("not finite", "attention {bf16,f16} M={640,1} N=500 D={8,72} lse",
+                  late_key_that_is_not_finite);
     for_each_case("not finite", "merge_attention {bf16,f64} P=2 M=4 E=8 lse lse_remainder",
                   merged_rows_that_are_not_finite);
     for_each_case("dropout", "attention {bf16,f32} B=2 H=2 M=100 N=128 D=128 dropout={0.1,0.5}",
@@ -403,6 +429,9 @@ void test_attention_semantics(void) {
                        "{bf16,f32} H=4 G=2 M=2 N=2 D=128 {causal_offset=0,deterministic,"
                        "deterministic bias[H1N] dbias sinks dsinks dropout=0.1,S=9" PACKED "}",
                        workspace_is_linear);
+    if (target.cuda && target.tuned && !target.general)
+        for_each_case("workspace", "attention_backward bf16 B=300 H=4 M=8 N=8 D=16 dq dk dv",
+                      short_sequences_take_little_workspace);
     if (target.cuda)
         test_lengths_on_cuda();
     else

@@ -106,13 +106,34 @@ static const char *const large_cases[] = {
     " bf16 B=2 H=4 G=2 M=2 N=9000 D=64 sample=7 {bottom_right window=3000,bias[H1N] dbias,mask,"
     "sinks dsinks,softcap=3,dropout=0.3,B=1 S=4 M=9 key_lengths bottom_right" PACKED "}",
     /* Slim blocks with several jobs each, and the other kernel at their width */
-    HALVES " B=67 H=16 G=2 M=2 N=170 D={64,96} sample=29 chained {,key_lengths bottom_right}",
-    " bf16 B=2 H=75 M=1 N=3000 D=64 sample=29 chained",
+    HALVES " B=67 H=16 G=2 M=9 N=170 D={64,96} sample=29 chained {,key_lengths bottom_right}",
+    " bf16 B=2 H=75 M=17 N=3000 D=64 sample=29 chained",
     " bf16 M={127,192,193,257} N=2100 D=64 sample=7 bottom_right",
+    /* Waves that are fullest with one, two and three warpgroups */
+    " bf16 H=16 {B=5 M=512,B=4 M=512,B=8 M=384} N=384 D=40 sample=61 chained",
+    /* Maxima that keep rising, and by much */
+    HALVES " M=140 N=900 D={64,128,256} q:*30 sample=3 chained {,bottom_right window=500}",
+    /* Both kinds of job at width 256, in order too, and sums of dq that end inside a block */
+    " bf16 B=2 H=4 G=2 M={17,330} N=400 D={136,200} value_size=256 sample=3 chained"
+    " {bottom_right,deterministic causal_offset=0}",
     /* Groups of heads that the backward keeps whole, splits in part, and splits into single heads
      */
     " bf16 B={33,16,1} H=16 G=4 M=200 N=120 D={40,80} sample=29 chained",
     " f32 H=2 M=1100 N=1300 D=64 sample=11 chained max_workspace=4000000" CAUSAL,
+};
+
+/* Forwards on both sides of each rule of Hopper's kernel for decoding. */
+static const char *const decoding_cases[] = {
+    /* Up to 16 rows, in whole pieces of 8 columns */
+    " bf16 B=2 {H=14 G=7,H=5 G=5 M=3,H=4 G=4 M=4,M=16,H=17 G=17} N=200 D={64,128,256} bottom_right",
+    " f16 B=2 H=5 G=5 M=3 N=200 {D=64,D=128,D=256,D=72 value_size=24,D=60} bottom_right",
+    /* One warp, one block, clusters of several sizes, and a cache too long for the largest */
+    " bf16 H=4 G=2 M=2 N={1,33,384,385,417,768,769,5120,5121,11000} D={64,128} sample=3",
+    " bf16 B={13,20,33,34,66,67,264,265} H=2 M=1 N=800 D={64,256} sample=29",
+    " bf16 B=70 H=8 M=1 N={240,241} D=128 sample=29",
+    " bf16 B=5 H=4 G=2 M=3 N={100,1500} D={64,128,256} {key_lengths bottom_right,sinks,q:*60}",
+    " bf16 B=5 H=4 G=2 M=3 N={100,1500} D={64,256} {bottom_right window=70,causal_offset=-1}",
+    " bf16 B=5 H=4 G=2 M=3 N={100,1500} D=128 {k:tokens v:shift,y:f32:t,q:odd k:flip}",
 };
 
 void for_each_direction(const char *prefix, const char *pattern,
@@ -150,4 +171,9 @@ void test_attention_table(void) {
     every_head_size("attention_backward dq dk dv");
     for (int i = 0; (target.cuda || options.large) && i < COUNT(large_cases); i++)
         for_each_direction("large", large_cases[i], run_case);
+    for (int i = 0; target.cuda && i < COUNT(decoding_cases); i++) {
+        char text[TEXT_SIZE] = "attention lse lse_remainder";
+        append(text, "%s", decoding_cases[i]);
+        for_each_case("decoding", text, run_case);
+    }
 }

@@ -10,11 +10,13 @@
 
 extern ef_cuda_image ef_image_hopper_attention_forward, ef_image_hopper_attention_full_forward,
     ef_image_hopper_attention_backward, ef_image_hopper_attention_full_backward,
-    ef_image_hopper_attention_slim_forward, ef_image_hopper_attention_helpers;
+    ef_image_hopper_attention_slim_forward, ef_image_hopper_attention_decode,
+    ef_image_hopper_attention_helpers;
 
 typedef struct kernels {
     int32_t width;
     ef_cuda_kernel forward[2][2], backward[2][2]; /* [full][f16] */
+    ef_cuda_kernel decode[2];
 } kernels;
 
 #define KERNEL(kind, width, suffix, blocks)                                                        \
@@ -25,10 +27,16 @@ typedef struct kernels {
     }
 #define PAIR(kind, width, blocks)                                                                  \
     { KERNEL(kind, width, "_bf16", blocks), KERNEL(kind, width, "_f16", blocks) }
+#define DECODE(width, suffix)                                                                      \
+    {                                                                                              \
+        .image = &ef_image_hopper_attention_decode, .name = "mma_attention_decode_" #width suffix, \
+        .shared_bytes = EF_ATTENTION_DECODE_BYTES(width, EF_ATTENTION_DECODE_WARPS)                \
+    }
 #define KERNELS(width)                                                                             \
     {width,                                                                                        \
      {PAIR(forward, width, 1), PAIR(full_forward, width, 1)},                                      \
-     {PAIR(backward, width, 1), PAIR(full_backward, width, 1)}},
+     {PAIR(backward, width, 1), PAIR(full_backward, width, 1)},                                    \
+     {DECODE(width, "_bf16"), DECODE(width, "_f16")}},
 #define SLIM_KERNELS(width) PAIR(slim_forward, width, EF_ATTENTION_SLIM_BLOCKS(width)),
 
 static kernels by_width[] = {EF_ATTENTION_WIDTHS(KERNELS)};
@@ -211,11 +219,36 @@ static void describe(ef_call *call, const ef_attention_problem *problem, int que
 
 /* ---- The forward ----------------------------------------------------------------------------- */
 
+static void decode(ef_call *call, const ef_attention_problem *problem, kernels *choice,
+                   ef_attention_decode_plan plan) {
+    const ef_dtype dtype = problem->q.dtype;
+    ef_attention_decode parameters = {plan.blocks, (int32_t)ef_group_size(problem),
+                                      (uint32_t)ef_divide_up(1 << 16, problem->queries),
+                                      (float)problem->scale, *problem};
+    parameters.problem.q =
+        addressable(call, problem->q, query_shape(problem, problem->depth), dtype);
+    parameters.problem.k = addressable(call, problem->k, key_shape(problem, problem->depth), dtype);
+    parameters.problem.v =
+        addressable(call, problem->v, key_shape(problem, problem->value_depth), dtype);
+    const ef_cuda_grid grid = {.blocks = problem->batch * problem->key_heads * plan.blocks,
+                               .threads = 32 * plan.warps,
+                               .shared_bytes = EF_ATTENTION_DECODE_BYTES(choice->width, plan.warps),
+                               .cluster = plan.blocks,
+                               .early = true};
+    ef_cuda_launch(call, &choice->decode[dtype == EF_F16], grid, &parameters);
+}
+
 bool ef_hopper_attention(ef_call *call, const ef_attention_problem *problem) {
     kernels *const choice = kernels_for(call, problem);
     if (!choice) return false;
     const int64_t used = call->used;
     const bool full = needs_full(problem);
+    const ef_attention_decode_plan few = ef_plan_attention_decode(call, problem, choice->width);
+    if (!full && few.warps) {
+        decode(call, problem, choice, few);
+        call->used = used;
+        return true;
+    }
     const ef_dtype dtype = problem->q.dtype;
 
     const ef_attention_forward_plan plan =
@@ -286,6 +319,7 @@ static void prepare_dbias(ef_call *call, const ef_attention_gradient *gradient,
     /* Turns go in the order of the units, and jobs that wait for each other should start apart. */
     schedule->batch_first = false;
     schedule->section = shape.heads > 1 ? schedule->head_units : 1;
+    schedule->last_section = schedule->units - schedule->section;
 }
 
 /* Brings every gradient that is in the workspace to its place. */
@@ -308,7 +342,6 @@ bool ef_hopper_attention_gradient(ef_call *call, const ef_attention_gradient *gr
     if (gradient->dbias.dtype && !can_sum_dbias(call, gradient)) return false;
     const int64_t used = call->used;
     const int step_queries = EF_ATTENTION_STEP_QUERIES(choice->width);
-    const int64_t parts = EF_ATTENTION_COLUMN_PARTS(choice->width);
 
     ef_attention_parameters parameters = {0};
     describe(call, problem, step_queries, 1, EF_ATTENTION_JOB_KEYS, &parameters);
@@ -337,15 +370,18 @@ bool ef_hopper_attention_gradient(ef_call *call, const ef_attention_gradient *gr
     if (gradient->dbias.dtype) prepare_dbias(call, gradient, &parameters);
 
     backward->step_queries = step_queries;
+    backward->dq_bands = (int32_t)ef_divide_up(ef_min(problem->max_queries, step_queries), 16);
+    backward->band_pieces = (int32_t)ef_divide_up(problem->depth, 8);
     backward->query_slots =
         (int32_t)ef_count_attention_slots(problem, problem->queries, step_queries);
     const int64_t tiles = problem->batch * problem->heads * backward->query_slots;
     const int64_t word_a_tile = tiles * (int64_t)sizeof(float);
     backward->row_terms = ef_take(call, word_a_tile * EF_ATTENTION_ROW_TERMS(step_queries));
     if (gradient->dq.dtype) {
-        backward->dq_sums = ef_take(call, word_a_tile * parts * EF_ATTENTION_DQ_FLOATS);
+        backward->dq_sums =
+            ef_take(call, word_a_tile * 16 * backward->dq_bands * 8 * backward->band_pieces);
         if (call->exec.deterministic)
-            backward->dq_turns = ef_take(call, word_a_tile * parts * EF_ATTENTION_JOB_WARPS);
+            backward->dq_turns = ef_take(call, word_a_tile * EF_ATTENTION_JOB_WARPS);
     }
 
     launch_helper(call, &prepare_kernel, tiles * EF_ATTENTION_HELPER_THREADS, &parameters);

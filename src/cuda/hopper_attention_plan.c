@@ -21,10 +21,16 @@ static ef_attention_schedule schedule_jobs(const ef_call *call, const ef_attenti
     const int64_t units = problem->batch * head_units;
     const int64_t room = ef_cuda_device_of(call)->l2_bytes / 2;
     const int64_t sections = ef_divide_up(units, ef_max(room / unit_bytes, 1));
+    const int64_t section = ef_divide_up(units, sections);
+    /* Under a causal rule, the last section's longest jobs take twice the average. It needs two
+     * waves, or the device would wait for them. */
+    const int64_t last_units =
+        problem->causal ? ef_divide_up(2 * processors(call), slots * parts) : 1;
     return (ef_attention_schedule){
         .head_units = (int32_t)head_units,
         .units = (int32_t)units,
-        .section = (int32_t)ef_divide_up(units, sections),
+        .section = (int32_t)section,
+        .last_section = (int32_t)(ef_max(units - last_units, 0) / section * section),
         .slots = (int32_t)slots,
         .parts = (int32_t)parts,
         .count = (int32_t)(units * slots * parts),
@@ -92,6 +98,23 @@ static bool prefers_slim(const ef_call *call, const ef_attention_problem *proble
                                                            : 256);
 }
 
+/* At width 64, how many warpgroups get through waves of even jobs soonest. One is a slim block. */
+static int count_warpgroups(const ef_call *call, const ef_attention_problem *problem) {
+    static const int64_t job_costs[] = {0, 100, 194, 258}; /* for each key, by warpgroups */
+    int best = 3;
+    int64_t best_cost = INT64_MAX;
+    for (int most = 1; most <= 3; most++) {
+        const ef_attention_forward_parameters tile = shape_tile(problem, most);
+        const int64_t keys = ef_round_up(longest_stream(problem, tile.queries, problem->max_keys),
+                                         most == 1 ? EF_ATTENTION_SLIM_STEP_KEYS
+                                                   : EF_ATTENTION_STEP_KEYS(64, false));
+        const int64_t waves = ef_divide_up(count_jobs(problem, &tile), processors(call));
+        const int64_t cost = ef_times(waves * job_costs[tile.warpgroups], keys);
+        if (cost < best_cost) best = most, best_cost = cost;
+    }
+    return best;
+}
+
 /* Into how many parts to split the keys, so that the jobs fill the device. */
 static int64_t count_parts(const ef_call *call, const ef_attention_problem *problem,
                            const ef_attention_forward_plan *plan) {
@@ -121,14 +144,18 @@ ef_attention_forward_plan ef_plan_attention_forward(const ef_call *call,
                                                     bool full) {
     const int warpgroups = EF_ATTENTION_WARPGROUPS(width, full);
     const ef_attention_forward_parameters tile = shape_tile(problem, warpgroups);
-    const bool slim = !full && prefers_slim(call, problem, width, &tile);
+    int used = !full && prefers_slim(call, problem, width, &tile) ? 1 : warpgroups;
+    if (used == 3 && !is_uneven(problem) && problem->max_queries > 128 &&
+        count_jobs(problem, &tile) >= processors(call))
+        used = count_warpgroups(call, problem);
+    const bool slim = used == 1;
     ef_attention_forward_plan plan = {
         .slim = slim,
         .warpgroups = slim ? 1 : warpgroups,
         .step_keys = slim ? EF_ATTENTION_SLIM_STEP_KEYS : EF_ATTENTION_STEP_KEYS(width, full),
         .blocks = processors(call) * (slim ? EF_ATTENTION_SLIM_BLOCKS(width) : 1),
     };
-    plan.tile = shape_tile(problem, plan.warpgroups);
+    plan.tile = shape_tile(problem, used);
 
     const int64_t group_units = count_group_tiles(problem, &plan.tile);
     const int64_t key_bytes = 2 * problem->keys * (problem->depth + problem->value_depth);
@@ -145,6 +172,34 @@ ef_attention_forward_plan ef_plan_attention_forward(const ef_call *call,
     return plan;
 }
 
+ef_attention_decode_plan ef_plan_attention_decode(const ef_call *call,
+                                                  const ef_attention_problem *problem, int width) {
+    if (problem->query_starts.dtype || (problem->depth | problem->value_depth) % 8 ||
+        ef_group_size(problem) * problem->queries > EF_ATTENTION_DECODE_ROWS)
+        return (ef_attention_decode_plan){0};
+    /* In steps: what merging a cluster costs, and a second kernel. */
+    enum { CLUSTER_COST = 2, MERGE_COST = 5 };
+    const int64_t most_warps = EF_ATTENTION_DECODE_WARPS;
+    const int64_t jobs = problem->batch * problem->key_heads;
+    const int64_t steps = ef_divide_up(longest_stream(problem, problem->queries, problem->max_keys),
+                                       EF_ATTENTION_DECODE_STEP_KEYS(width));
+    /* So many warps have enough bytes in flight to keep memory busy. */
+    const int64_t enough = processors(call) * (width < 256 ? 8 : 4);
+    const int64_t wanted = ef_min(steps, enough / jobs);
+    /* Smaller blocks spread more evenly, if they all fit at once, and merge less after few steps.
+     */
+    const bool halves = jobs > processors(call) && (2 * jobs <= enough || steps < 2 * most_warps);
+    int64_t warps = ef_min(steps, most_warps >> halves), blocks = 1;
+    if (wanted >= 2 * most_warps && steps > (1 + CLUSTER_COST) * most_warps) {
+        blocks = ef_min(wanted / 4, EF_ATTENTION_DECODE_BLOCKS);
+        warps = ef_min(wanted / blocks, most_warps);
+    }
+    /* The other kernels can split a long cache further. */
+    const int64_t rounds = ef_divide_up(steps, warps * blocks), busy = enough * 3 / 4;
+    if (rounds * (busy - jobs * warps * blocks) > MERGE_COST * busy) warps = 0;
+    return (ef_attention_decode_plan){(int32_t)warps, (int32_t)blocks};
+}
+
 /* ---- The backward ---------------------------------------------------------------------------- */
 
 /* Into how many units to split each group of query heads, so that the jobs fill the device and the
@@ -156,7 +211,7 @@ static int64_t count_group_units(const ef_call *call, const ef_attention_problem
     const int64_t group = ef_group_size(problem), blocks = processors(call);
     const int64_t key_tiles = ef_max(
         problem->batch * ef_divide_up(problem->keys, EF_ATTENTION_JOB_KEYS), problem->sequences);
-    const int64_t whole_jobs = problem->key_heads * key_tiles * EF_ATTENTION_COLUMN_PARTS(width);
+    const int64_t whole_jobs = problem->key_heads * key_tiles * EF_ATTENTION_BACKWARD_PARTS(width);
     if (whole_jobs > 8 * blocks) return 1;
     const int64_t queries = longest_stream(problem, EF_ATTENTION_JOB_KEYS, problem->max_queries);
     const int64_t steps = ef_divide_up(queries, EF_ATTENTION_STEP_QUERIES(width));
@@ -170,9 +225,9 @@ static int64_t count_group_units(const ef_call *call, const ef_attention_problem
         if (group % units) continue;
         const int64_t jobs = whole_jobs * units, overhead = units == 1 ? JOB_COST : SUMMED_JOB_COST;
         const int64_t longest = group / units * steps + overhead;
-        /* Uneven jobs have half the steps on average, and one such is left to run at the end. */
+        /* Uneven jobs have half the steps on average, and half of one is left to run at the end. */
         const int64_t cost =
-            uneven ? ef_max(longest, (jobs * (longest + overhead) / blocks + longest) / 2)
+            uneven ? ef_max(longest, (jobs * (longest + overhead) / blocks + longest / 2) / 2)
                    : ef_divide_up(jobs, blocks) * longest;
         if (cost < best_cost) best = units, best_cost = cost;
     }
@@ -186,5 +241,5 @@ ef_attention_schedule ef_plan_attention_backward(const ef_call *call,
     return schedule_jobs(call, problem, head_units,
                          problem->heads / head_units * problem->queries * query_bytes,
                          ef_count_attention_slots(problem, problem->keys, EF_ATTENTION_JOB_KEYS),
-                         EF_ATTENTION_COLUMN_PARTS(width));
+                         EF_ATTENTION_BACKWARD_PARTS(width));
 }

@@ -18,6 +18,14 @@ ef_attention_forward_plan ef_plan_attention_forward(const ef_call *call,
                                                     const ef_attention_problem *problem, int width,
                                                     bool full);
 
+typedef struct ef_attention_decode_plan {
+    int32_t warps;  /* of a block; 0 if the other kernels suit the problem better */
+    int32_t blocks; /* of a job */
+} ef_attention_decode_plan;
+
+ef_attention_decode_plan ef_plan_attention_decode(const ef_call *call,
+                                                  const ef_attention_problem *problem, int width);
+
 /* If there are more units than key heads, each leaves a dk and a dv of its own, to be summed. */
 ef_attention_schedule ef_plan_attention_backward(const ef_call *call,
                                                  const ef_attention_problem *problem, int width);

@@ -2,6 +2,9 @@
 // registers, and streams past them the queries of its unit's heads. It forms the
 // scores transposed, so that p and ds feed dv and dk from registers. Only ds goes through shared
 // memory, for the step's share of dq, which is added to f32 sums in global memory.
+//
+// At width 256, registers hold only one of dk and dv. Part 0 of a tile then finds dq and dk, and
+// part 1 finds dv, for which it needs neither v nor ds. Only the scores are computed twice.
 #ifndef EF_CUDA_KERNELS_HOPPER_ATTENTION_BACKWARD_CUH
 #define EF_CUDA_KERNELS_HOPPER_ATTENTION_BACKWARD_CUH
 
@@ -16,21 +19,31 @@ template <int Queries> struct alignas(16) RowTerms {
     int subtracts_lse;
 };
 
-// Where a thread's share of a step's dq lies among the sums, which have a block for each part of
-// each tile. Its float4 i is 32 i further on.
-__device__ __forceinline__ float4 *dq_share(const ef_attention_parameters &parameters,
-                                            unsigned block, int warp, int lane) {
-    return reinterpret_cast<float4 *>(parameters.backward.dq_sums) + unsigned(256 * warp + lane) +
-           uint64_t(block) * (EF_ATTENTION_DQ_FLOATS / 4);
+// A warp has 16 of a tile's queries by 64 columns of dq in each block of its registers. A
+// warpgroup has half of the queries if there are 128, and otherwise half of each 128 columns.
+struct DqPlace {
+    int row, column;
+};
+
+__device__ __forceinline__ DqPlace dq_place(int queries, int block, int warp) {
+    return queries == 128 ? DqPlace{16 * warp, 0}
+                          : DqPlace{warp % 4 * 16, 128 * block + warp / 4 * 64};
 }
 
-// How many of a thread's eight float4 hold any of dq, in a tile with `rows` queries left. A
-// warpgroup has half of the queries if there are 128, and otherwise half of the part's columns.
-__device__ __forceinline__ int dq_pieces(const ef_attention_parameters &parameters, int queries,
-                                         int rows, int part, int warp) {
-    const int row = 16 * (queries == 128 ? warp : warp % 4);
-    const int column = queries == 128 ? 0 : 128 * part + warp / 4 * 64;
-    return row < rows ? (int(parameters.problem.depth) - column + 7) >> 3 : 0;
+// The sums are in pieces of 16 queries by 8 columns, with a float4 for each lane. A tile has only
+// the pieces that the problem can fill. This is the thread's first, and its next is 32 further on.
+__device__ __forceinline__ float4 *dq_share(const ef_attention_backward_parameters &backward,
+                                            unsigned tile, DqPlace place, int lane) {
+    const unsigned band = tile * backward.dq_bands + place.row / 16;
+    return reinterpret_cast<float4 *>(backward.dq_sums) + unsigned(4 * place.column + lane) +
+           uint64_t(band) * unsigned(32 * backward.band_pieces);
+}
+
+// How many pieces there are from the place on, in a tile with `rows` queries left.
+__device__ __forceinline__ int dq_pieces(const ef_attention_backward_parameters &backward, int rows,
+                                         DqPlace place) {
+    return place.row < min(rows, 16 * backward.dq_bands) ? backward.band_pieces - place.column / 8
+                                                         : 0;
 }
 
 // Sums repeat exactly if warps add to them in a fixed order. A warp only ever waits for jobs that
@@ -46,8 +59,8 @@ __device__ __forceinline__ void pass_turn(uint32_t *finished) {
 
 template <typename Element, int Width, bool Full> struct Backward {
     static constexpr int step_queries = EF_ATTENTION_STEP_QUERIES(Width);
-    static constexpr int parts = EF_ATTENTION_COLUMN_PARTS(Width), columns = Width / parts;
-    static constexpr int stages = Width < 256 ? 2 : 1;
+    static constexpr int parts = EF_ATTENTION_BACKWARD_PARTS(Width);
+    static constexpr int dq_blocks = Width == 256 ? 2 : 1, stages = 2;
     // One warpgroup may write a step's ds while the other still reads the previous step's.
     static constexpr int ds_stages = Full && Width == 256 ? 1 : 2;
     static constexpr int warpgroups = job_warps / 4, blocks = 1;
@@ -58,18 +71,27 @@ template <typename Element, int Width, bool Full> struct Backward {
     using Place = Patch<true, step_queries>;
     using Scores = float[step_queries / 2];
     using Weights = uint32_t[step_queries / 4];
-    using Sums = float[columns / 2];
+    using Sums = float[Width / 2];
     static_assert(sizeof(Terms) == EF_ATTENTION_ROW_TERMS(step_queries) * sizeof(float));
 
-    Keys k, v;
     Queries q[stages], dy[stages];
+    Keys keys[parts == 1 ? 2 : 1]; // k, and v if there is room
     Slabs<job_keys, step_queries> ds[ds_stages];
     std::conditional_t<Full, Staged, char> staged;
     Terms terms[stages];
     Channel<Staged, 1> staged_channel;
-    Channel<Keys[2], 1> key_channel;
+    Channel<Keys, 1> key_channel;
     Channel<Queries, stages> q_channel, dy_channel;
     JobQueue queue;
+
+    // A job without dv keeps v in dy's stages, and lets q and dy change places at every step. It is
+    // done with dy early, so q, which it needs first and last, is still loaded a step ahead.
+    __device__ __forceinline__ Keys &values() {
+        return parts == 1 ? keys[1] : reinterpret_cast<Keys &>(dy);
+    }
+    __device__ __forceinline__ Queries &dy_of(uint32_t item, bool finds_dv) {
+        return finds_dv ? dy[item % stages] : q[(item + 1) % stages];
+    }
 
     __device__ __forceinline__ void initialize(const ef_attention_parameters &parameters) {
         prefetch_map(parameters.dy_map);
@@ -82,16 +104,22 @@ template <typename Element, int Width, bool Full> struct Backward {
 
     // Steps go through the heads, and then back to the previous queries. So the jobs of a sequence
     // start on the same queries and keep pace, which suits both L2 and an ordered dq.
+    //
+    // It has copies of what it needs of the job: a load from shared memory would queue behind the
+    // products' reads and the additions to dq, and hold up the warp.
     struct Step {
         int head, query;
+        int first_head, head_end, query_slot, queries;
 
-        __device__ __forceinline__ Step next(const Job &job) const {
-            return head + 1 < job.head_end ? Step{head + 1, query}
-                                           : Step{job.head, query - step_queries};
+        __device__ __forceinline__ explicit Step(const Job &job)
+            : head(job.head), query(job.first), first_head(head), head_end(job.head_end),
+              query_slot(job.query_slot), queries(job.queries) {}
+
+        __device__ __forceinline__ void advance() {
+            if (++head == head_end) head = first_head, query -= step_queries;
         }
-        __device__ __forceinline__ unsigned tile(const ef_attention_parameters &parameters,
-                                                 const Job &job) const {
-            return job.query_slot + head * parameters.backward.query_slots +
+        __device__ __forceinline__ unsigned tile(const ef_attention_parameters &parameters) const {
+            return query_slot + head * parameters.backward.query_slots +
                    unsigned(query) / step_queries;
         }
     };
@@ -137,26 +165,35 @@ template <typename Element, int Width, bool Full> struct Backward {
     __device__ __forceinline__ void produce(const ef_attention_parameters &parameters) {
         uint32_t key_item = 0, item = 0;
         const auto load = [&](const Job &job) {
-            Step step = {job.head, job.first};
+            const bool finds_dk = parts == 1 || job.part == 0, finds_dv = parts == 1 || !finds_dk;
+            const auto load_keys = [&] {
+                const uint32_t barrier = key_channel.reserve(key_item++, sizeof(Keys) << finds_dk);
+                load_tile(keys[0], parameters.k_map, job.keys_from(job.own), barrier);
+                if (finds_dk)
+                    load_tile(values(), parameters.v_map, job.keys_from(job.own), barrier);
+            };
+            Step step(job);
 #pragma unroll 1
-            for (int i = 0; i < job.steps; i++, item++, step = step.next(job)) {
+            for (int i = 0; i < job.steps; i++, item++, step.advance()) {
+                // The previous job needs its keys to the very end. So they come last, unless that
+                // job may have put the stages to another use.
+                if (parts > 1 && i == 0) load_keys();
+                if (!finds_dv) dy_channel.wait_for_room(item + 1);
                 const uint32_t barrier = q_channel.reserve(item, sizeof(Queries) + sizeof(Terms));
                 const Corner queries = job.queries_from(step.head, step.query);
                 load_tile(q[item % stages], parameters.q_map, queries, barrier);
                 load_bytes(shared_address(&terms[item % stages]),
                            reinterpret_cast<const Terms *>(parameters.backward.row_terms) +
-                               step.tile(parameters, job),
+                               step.tile(parameters),
                            sizeof(Terms), barrier);
-                load_tile(dy[item % stages], parameters.dy_map, queries, dy_channel.reserve(item));
+                if (!finds_dv) q_channel.wait_for_room(item + 1);
+                load_tile(dy_of(item, finds_dv), parameters.dy_map, queries,
+                          dy_channel.reserve(item));
                 if constexpr (Full)
                     if (parameters.staged)
                         load_staged(parameters, &staged, staged_channel, item, queries, job.own,
                                     step_queries);
-                if (i > 0) continue;
-                // The keys come last, because the previous job needs its own to the very end.
-                const uint32_t key_barrier = key_channel.reserve(key_item++);
-                load_tile(k, parameters.k_map, job.keys_from(job.own), key_barrier);
-                load_tile(v, parameters.v_map, job.keys_from(job.own), key_barrier);
+                if (parts == 1 && i == 0) load_keys();
             }
         };
         queue.produce(
@@ -191,11 +228,11 @@ template <typename Element, int Width, bool Full> struct Backward {
                    [&](int i, float offset) { p[i] = power_of_two(fmaf(p[i], slope, -offset)); });
     }
 
-    // Waits for the products k q^T and v dy^T, and makes them the weights of dy and of q.
-    __device__ __forceinline__ void differentiate(const ef_attention_parameters &parameters,
-                                                  const Place &place, int2 clear, uint32_t item,
-                                                  Scores &p, Scores &dp, Weights &p_words,
-                                                  Weights &ds_words) {
+    // Waits for the products k q^T and, for dk, v dy^T, and makes them the weights of dy and of q.
+    template <bool Dk, bool Dv>
+    __device__ __forceinline__ void
+    differentiate(const ef_attention_parameters &parameters, const Place &place, int2 clear,
+                  uint32_t item, Scores &p, Scores &dp, Weights &p_words, Weights &ds_words) {
         const ef_attention_problem &problem = parameters.problem;
         const Terms &terms = this->terms[item % stages];
         Flags<Place::words> in_range, kept;
@@ -203,9 +240,16 @@ template <typename Element, int Width, bool Full> struct Backward {
         const bool drops = Full && problem.dropout_state.dtype;
         if (drops) kept = flags_kept(problem, place);
         if (Full && parameters.staged) staged_channel.receive(item);
-        wgmma_wait<Full ? 0 : 1>();
+        const auto wait_for_dp = [&] {
+            wgmma_wait<0>();
+            pin(dp);
+            if (!Dv) dy_channel.release(item);
+        };
+        if (Full && Dk)
+            wait_for_dp();
+        else
+            wgmma_wait<Dk>();
         pin(p);
-        if (Full) pin(dp);
 
         // A full kernel goes in pieces, to have registers for the softcap's slopes.
         constexpr int piece = Full ? 16 : step_queries / 2;
@@ -221,31 +265,31 @@ template <typename Element, int Width, bool Full> struct Backward {
             }
             if (hides) keep_only(p, in_range, -INFINITY, first, end);
             exponentiate(terms, place.lane, scale, p, first, end);
-            if (!Full) {
+            if (!Full && Dk) {
                 pin(p);
-                wgmma_wait<0>();
-                pin(dp);
+                wait_for_dp();
             }
-            if (drops) {
+            if (Dk && drops) {
 #pragma unroll
                 for (int i = first; i < end; i++)
                     dp[i] = kept[i] ? dp[i] * parameters.dropout_scale : 0;
             }
-            with_terms(terms.delta, place.lane, first, end,
-                       [&](int i, float delta) { dp[i] = p[i] * (dp[i] - delta); });
+            if (Dk)
+                with_terms(terms.delta, place.lane, first, end,
+                           [&](int i, float delta) { dp[i] = p[i] * (dp[i] - delta); });
             if (drops) keep_only(p, kept, 0, first, end);
-            if (Full && parameters.backward.dbias.dtype && place.job.part == 0)
+            if (Full && Dk && parameters.backward.dbias.dtype)
                 place.template for_each_in<float>(
                     parameters.backward.dbias, first, end,
                     [&](int i, float *sum) { add_to_global_if(in_range[i], sum, dp[i]); });
-            if (Full && parameters.softcap != 0) {
+            if (Full && Dk && parameters.softcap != 0) {
 #pragma unroll
                 for (int i = first; i < end; i++) dp[i] *= slopes[i - first];
             }
 #pragma unroll
             for (int i = first; i < end; i += 2) {
-                p_words[i / 2] = pack<Element>(p[i], p[i + 1]);
-                ds_words[i / 2] = pack<Element>(dp[i], dp[i + 1]);
+                if (Dv) p_words[i / 2] = pack<Element>(p[i], p[i + 1]);
+                if (Dk) ds_words[i / 2] = pack<Element>(dp[i], dp[i + 1]);
             }
         }
         if (Full && parameters.staged) staged_channel.release(item);
@@ -263,14 +307,15 @@ template <typename Element, int Width, bool Full> struct Backward {
         fence_for_stores();
     }
 
-    // Starts the warpgroup's 64 x 64 of ds k: half of the queries, or else half of the columns.
-    __device__ __forceinline__ void start_dq(float (&dq)[32], int group, int first_slab,
+    // Starts the warpgroup's 64 x 64 of each block of ds k: half of the queries, or else half of
+    // the columns. Those of the second block are two slabs on.
+    __device__ __forceinline__ void start_dq(float (&dq)[32 * dq_blocks], int group,
                                              uint32_t item) {
         named_barrier_wait(ds_barrier, 32 * job_warps);
         const uint64_t a =
             describe<true>(shared_address(ds[item % ds_stages].at[Width == 64 ? group : 0]));
         const uint64_t b =
-            describe<true>(shared_address(k.at[Width == 64 ? 0 : first_slab + group]));
+            describe<true, 2 * job_keys>(shared_address(keys[0].at[Width == 64 ? 0 : group]));
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < job_keys / 16; i++)
@@ -279,46 +324,50 @@ template <typename Element, int Width, bool Full> struct Backward {
         wgmma_commit();
     }
 
+    // Where a warp adds a step's dq.
     struct Share {
-        unsigned block;
+        unsigned tile;
         float4 *sums;
-        int pieces;
+        int pieces, query;
     };
 
-    // This is worked out while products run, because the next step waits for the additions.
     static __device__ __forceinline__ Share find_share(const ef_attention_parameters &parameters,
-                                                       const Job &job, int warp, Step step) {
-        const int part = parts > 1 ? job.part : 0;
-        const unsigned block = step.tile(parameters, job) * parts + part;
-        Share share = {block, dq_share(parameters, block, warp, fresh_lane()),
-                       dq_pieces(parameters, step_queries, job.queries - step.query, part, warp)};
+                                                       int warp, const Step &step) {
+        const unsigned tile = step.tile(parameters);
+        const DqPlace place = dq_place(step_queries, 0, warp);
+        Share share = {tile, dq_share(parameters.backward, tile, place, fresh_lane()),
+                       dq_pieces(parameters.backward, step.queries - step.query, place),
+                       step.query};
         asm volatile("" : "+l"(share.sums), "+r"(share.pieces));
         return share;
     }
 
+    // Adds block `index`, which is 16 pieces past the one before.
     static __device__ __forceinline__ void add_dq(const ef_attention_parameters &parameters,
-                                                  const Job &job, int warp, Step step, Share share,
-                                                  const float (&dq)[32]) {
+                                                  const Job &job, int warp, Share share, int index,
+                                                  const float *dq) {
         const ef_attention_backward_parameters &backward = parameters.backward;
         if (!backward.dq_sums) return;
         const auto finished = [&] {
-            return backward.dq_turns + uint64_t(share.block) * job_warps + warp;
+            return backward.dq_turns + uint64_t(share.tile) * job_warps + warp;
         };
-        if (backward.dq_turns)
+        if (backward.dq_turns && index == 0)
             wait_for_turn(finished(),
-                          job.own / job_keys - max(step.query + job.lowest, 0) / job_keys);
-        if (share.pieces >= 8) { // each condition below is a branch, which a whole share is spared
+                          job.own / job_keys - max(share.query + job.lowest, 0) / job_keys);
+        float4 *const sums = share.sums + 32 * 16 * index;
+        const int pieces = share.pieces - 16 * index;
+        if (pieces >= 8) { // each condition below is a branch, which a whole share is spared
 #pragma unroll
-            for (int i = 0; i < 8; i++) add_four_to_global(share.sums + 32 * i, dq + 4 * i);
+            for (int i = 0; i < 8; i++) add_four_to_global(sums + 32 * i, dq + 4 * i);
         } else {
 #pragma unroll
             for (int i = 0; i < 7; i++)
-                if (i < share.pieces) add_four_to_global(share.sums + 32 * i, dq + 4 * i);
+                if (i < pieces) add_four_to_global(sums + 32 * i, dq + 4 * i);
         }
-        if (backward.dq_turns) pass_turn(finished());
+        if (backward.dq_turns && index == dq_blocks - 1) pass_turn(finished());
     }
 
-    // Stores the job's columns of dk or dv, with zeros for the keys from `used` on.
+    // Stores dk or dv, with zeros for the keys from `used` on.
     static __device__ __forceinline__ void store_keys(const ef_heads &target, int depth,
                                                       const Job &job, int warp, int used,
                                                       Sums &sums, float factor) {
@@ -326,15 +375,14 @@ template <typename Element, int Width, bool Full> struct Backward {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const int key = job.own + 16 * warp + fresh_lane() / 4 + 8 * half;
-            const int first = job.part * columns;
             if (__any_sync(~0u, key >= used)) {
 #pragma unroll
-                for (int i = 0; i < columns / 2; i++)
+                for (int i = 0; i < Width / 2; i++)
                     if (i / 2 % 2 == half && key >= used) sums[i] = 0;
             }
-            store_row<Element>(
-                target, offset_in(target, job.batch, job.head_unit, job.key_start + key) + first,
-                key < job.key_room ? depth - first : 0, sums, half, factor);
+            store_row<Element>(target,
+                               offset_in(target, job.batch, job.head_unit, job.key_start + key),
+                               key < job.key_room ? depth : 0, sums, half, factor);
         }
     }
 
@@ -352,95 +400,98 @@ template <typename Element, int Width, bool Full> struct Backward {
                (batch * units + head) * parameters.schedule.slots + job.key_slot;
     }
 
+    template <bool Dk, bool Dv>
     __device__ __forceinline__ void accumulate(const ef_attention_parameters &parameters,
                                                const Job &job, int warp, int steps, uint32_t &item,
                                                Sums &dk, Sums &dv) {
         const int group = warp / 4;
-        const int first_slab = columns < Width ? __shfl_sync(~0u, job.part, 0) * (columns / 64) : 0;
-        Step step = {job.head, job.first};
+        Keys &k = keys[0], &v = values();
+        Step step(job);
         const int2 clear = clear_span(Place{job, warp, step.head, step.query, job.own});
         // The steps whose queries run past the end of the sequence.
         int overhang = 0;
         if (parameters.has_lengths) {
             if (job.first + step_queries > job.queries) overhang = parameters.backward.unit_heads;
             clear_rows(k, job.keys - job.own, group);
-            clear_rows(v, job.keys - job.own, group);
+            if (Dk) clear_rows(v, job.keys - job.own, group);
         }
 #pragma unroll 1
         do {
-            const uint32_t stage = item % stages;
+            Queries &q = this->q[item % stages], &dy = dy_of(item, Dv);
             Scores p, dp;
             Weights p_words, ds_words;
-            float dq[32];
             q_channel.receive(item);
             if (__any_sync(~0u, overhang > 0)) {
-                const int used = job.queries - step.query;
+                const int used = step.queries - step.query;
                 dy_channel.receive(item);
-                clear_rows(q[stage], used, group);
-                clear_rows(dy[stage], used, group);
+                clear_rows(q, used, group);
+                clear_rows(dy, used, group);
                 overhang--;
             }
-            start_scores<Element>(p, k, group, q[stage]);
+            start_scores<Element>(p, k, group, q);
             dy_channel.receive(item);
-            start_scores<Element>(dp, v, group, dy[stage]);
-            differentiate(parameters, {job, warp, step.head, step.query, job.own}, clear, item, p,
-                          dp, p_words, ds_words);
-            start_weighted_sum<Element>(dv, p_words, dy[stage], first_slab);
-            share_ds(ds_words, warp, item);
-
-            // dq leaves while dk runs; but a single stage must be freed early, to load the next.
-            Share share;
-            if (stages > 1) {
-                start_dq(dq, group, first_slab, item);
-                share = find_share(parameters, job, warp, step);
-            }
-            start_weighted_sum<Element>(dk, ds_words, q[stage], first_slab);
-            if (stages == 1) {
-                start_dq(dq, group, first_slab, item);
-                share = find_share(parameters, job, warp, step);
-            }
-            wgmma_wait<2>();
-            dy_channel.release(item);
-            wgmma_wait<1>();
-            if (stages == 1) {
-                q_channel.release(item);
-                wgmma_wait<0>();
-            }
-            pin(dq);
-            add_dq(parameters, job, warp, step, share, dq);
-            if (stages > 1) {
+            if (Dk) start_scores<Element>(dp, v, group, dy);
+            differentiate<Dk, Dv>(parameters, {job, warp, step.head, step.query, job.own}, clear,
+                                  item, p, dp, p_words, ds_words);
+            if (Dv) start_weighted_sum<Element>(dv, p_words, dy);
+            if constexpr (Dk) {
+                float dq[32 * dq_blocks];
+                share_ds(ds_words, warp, item);
+                start_dq(dq, group, item);
+                start_weighted_sum<Element>(dk, ds_words, q);
+                const Share share = find_share(parameters, warp, step); // dq leaves while dk runs
+                wgmma_wait<2>();
+                if (Dv) dy_channel.release(item);
+                wgmma_wait<1>();
+                pin(dq);
+                add_dq(parameters, job, warp, share, 0, dq);
                 wgmma_wait<0>();
                 q_channel.release(item);
+                if (dq_blocks > 1) add_dq(parameters, job, warp, share, 1, dq + 32);
+                pin(dk);
+            } else {
+                q_channel.release(item);
+                wgmma_wait<0>();
+                dy_channel.release(item);
             }
-            pin(dk);
-            pin(dv);
-            step = step.next(job);
+            if (Dv) pin(dv);
+            step.advance();
             item++;
         } while (--steps > 0);
     }
 
-    __device__ __forceinline__ void consume(const ef_attention_parameters &parameters, int warp) {
+    template <bool Dk, bool Dv>
+    __device__ __forceinline__ void work(const ef_attention_parameters &parameters, const Job &job,
+                                         int warp, int steps, uint32_t &key_item, uint32_t &item) {
         const ef_attention_backward_parameters &backward = parameters.backward;
-        uint32_t key_item = 0, item = 0;
-        queue.consume([&](const Job &job, int steps) {
-            const bool ordered = Full && backward.dbias_turns && job.part == 0;
-            uint32_t turn;
-            if (ordered) {
-                const uint32_t *const finished = dbias_turn(parameters, job, turn);
-                wait_for_turn(finished, turn);
-            }
-            Sums dk = {}, dv = {};
-            if (steps > 0) {
-                key_channel.receive(key_item);
-                accumulate(parameters, job, warp, steps, item, dk, dv);
-                key_channel.release(key_item++);
-            }
-            if (Full && backward.dbias_turns && job.part == 0)
-                pass_turn(dbias_turn(parameters, job, turn));
+        const bool ordered = Full && Dk && backward.dbias_turns;
+        uint32_t turn;
+        if (ordered) {
+            const uint32_t *const finished = dbias_turn(parameters, job, turn);
+            wait_for_turn(finished, turn);
+        }
+        Sums dk = {}, dv = {};
+        if (steps > 0) {
+            key_channel.receive(key_item);
+            accumulate<Dk, Dv>(parameters, job, warp, steps, item, dk, dv);
+            key_channel.release(key_item++);
+        }
+        if (ordered) pass_turn(dbias_turn(parameters, job, turn));
+        if (Dv)
             store_keys(backward.dv, int(parameters.problem.value_depth), job, warp, job.keys, dv,
                        parameters.dropout_scale);
+        if (Dk)
             store_keys(backward.dk, int(parameters.problem.depth), job, warp, job.keys, dk,
                        parameters.scale);
+    }
+
+    __device__ __forceinline__ void consume(const ef_attention_parameters &parameters, int warp) {
+        uint32_t key_item = 0, item = 0;
+        queue.consume([&](const Job &job, int steps) {
+            if (parts == 1 || __all_sync(~0u, job.part == 0))
+                work<true, parts == 1>(parameters, job, warp, steps, key_item, item);
+            else if constexpr (parts > 1)
+                work<false, true>(parameters, job, warp, steps, key_item, item);
         });
     }
 };

@@ -3,65 +3,7 @@
 #ifndef EF_CUDA_KERNELS_HOPPER_ATTENTION_FORWARD_CUH
 #define EF_CUDA_KERNELS_HOPPER_ATTENTION_FORWARD_CUH
 
-#include "cuda/kernels/hopper_attention_scores.cuh"
-
-// The online softmax of a thread's two rows. Each lane sums only its own columns.
-struct Softmax {
-    Statistic rows[2];
-    float factors[2];            // that bring earlier sums to the latest maxima
-    float slopes[2], offsets[2]; // the latest scores' exponents are slope * score - offset
-
-    // Takes in the maxima of scale * scores.
-    template <int Count>
-    __device__ __forceinline__ void observe(float (&scores)[Count], float scale) {
-        float peaks[4] = {scores[0], scores[1], scores[2], scores[3]};
-#pragma unroll
-        for (int i = 4; i < Count; i++) peaks[i % 4] = maximum_or_nan(peaks[i % 4], scores[i]);
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            float peak = maximum_or_nan(peaks[2 * half], peaks[2 * half + 1]);
-            peak = maximum_or_nan(peak, __shfl_xor_sync(~0u, peak, 1));
-            peak = maximum_or_nan(peak, __shfl_xor_sync(~0u, peak, 2));
-            peak = maximum_or_nan(rows[half].maximum, __fmul_rn(peak, scale));
-            factors[half] = rebase(rows[half].maximum, peak);
-            rows[half] = {peak, rows[half].sum * factors[half]};
-            slopes[half] = scale * log2_e;
-            offsets[half] = base_of(peak) * log2_e;
-        }
-        if (__any_sync(~0u, fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) > largest_folded_offset))
-            subtract_huge_maxima(scores, scale);
-    }
-
-    // Leaves other rows exactly as they are, so that no row's bits depend on its neighbours.
-    template <int Count>
-    __device__ __forceinline__ void subtract_huge_maxima(float (&scores)[Count], float scale) {
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const bool huge = fabsf(offsets[half]) > largest_folded_offset;
-            const float factor = huge ? scale : 1, base = huge ? rows[half].maximum : 0;
-#pragma unroll
-            for (int i = 0; i < Count; i++)
-                if (i / 2 % 2 == half) scores[i] = __fmul_rn(scores[i], factor) - base;
-            if (huge) slopes[half] = log2_e, offsets[half] = 0;
-        }
-    }
-
-    template <int Count> __device__ __forceinline__ void exponentiate(float (&scores)[Count]) {
-#pragma unroll
-        for (int i = 0; i < Count; i++) {
-            const int half = i / 2 % 2;
-            scores[i] = power_of_two(fmaf(scores[i], slopes[half], -offsets[half]));
-            rows[half].sum += scores[i];
-        }
-    }
-
-    template <int Count> __device__ __forceinline__ void rescale(float (&sums)[Count]) const {
-        // The maxima soon stop rising, but for narrow heads the vote costs more than it saves.
-        if (Count > 32 && __all_sync(~0u, factors[0] == 1 && factors[1] == 1)) return;
-#pragma unroll
-        for (int i = 0; i < Count; i++) sums[i] *= factors[i / 2 % 2];
-    }
-};
+#include "cuda/kernels/hopper_attention_softmax.cuh"
 
 template <typename Element, int Width, bool Full, bool Slim = false> struct Forward {
     static constexpr int blocks = Slim ? EF_ATTENTION_SLIM_BLOCKS(Width) : 1;
@@ -215,12 +157,8 @@ template <typename Element, int Width, bool Full, bool Slim = false> struct Forw
                          half ? rows[1].sum : rows[0].sum};
         row.sum += __shfl_xor_sync(~0u, half ? rows[0].sum : rows[1].sum, 1);
         row.sum += __shfl_xor_sync(~0u, row.sum, 2);
-        if (sinks.dtype && exists && job.part == 0 && !is_made_up(problem, job.sequence)) {
-            const float keys_maximum = row.maximum;
-            row = merge(
-                row, {load_element<float>(sinks.data, sinks.dtype, head * sinks.head_stride), 1});
-            ending.factor *= rebase(keys_maximum, row.maximum);
-        }
+        if (sinks.dtype && exists && job.part == 0 && !is_made_up(problem, job.sequence))
+            ending.factor *= add_sink(sinks, head, row);
         if (!statistics.dtype) {
             ending.factor *= normalizer(row);
             if (writes) write_lse_of(problem, batch, head, query, row);
@@ -266,7 +204,7 @@ template <typename Element, int Width, bool Full, bool Slim = false> struct Forw
                 if (groups > 1) named_barrier_wait(starting_barrier + group, pair);
                 start_scores<Element>(scores, queries, group, k[(item + 1) % stages]);
                 v_channel.receive(item);
-                start_weighted_sum<Element>(y, weights, v[item % stages], 0);
+                start_weighted_sum<Element>(y, weights, v[item % stages]);
                 if (groups > 1) named_barrier_arrive(next_turn, pair);
                 score<1>(parameters, place(step), clear, item + 1, scores, softmax);
                 wgmma_wait<0>();
@@ -281,7 +219,7 @@ template <typename Element, int Width, bool Full, bool Slim = false> struct Forw
             v_channel.receive(item);
             if (parameters.has_lengths || job.keys == 0)
                 clear_rows(v[item % stages], job.keys - last.key, group);
-            start_weighted_sum<Element>(y, weights, v[item % stages], 0);
+            start_weighted_sum<Element>(y, weights, v[item % stages]);
             const Ending ending = end_row(parameters, last, softmax.rows);
             wgmma_wait<0>();
             pin(y);

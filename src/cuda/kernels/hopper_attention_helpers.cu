@@ -221,19 +221,18 @@ extern "C" __global__ void __launch_bounds__(helper_threads, 4)
     attention_prepare(const __grid_constant__ ef_attention_parameters parameters) {
     join_stream_order();
     const ef_attention_backward_parameters &backward = parameters.backward;
-    const int parts = parameters.schedule.parts;
     if (blockIdx.x == 0 && threadIdx.x == 0) *parameters.schedule.counter = 0;
-    if (backward.dq_turns && threadIdx.x < parts * job_warps)
-        backward.dq_turns[int64_t(blockIdx.x) * parts * job_warps + threadIdx.x] = 0;
+    if (backward.dq_turns && threadIdx.x < job_warps)
+        backward.dq_turns[int64_t(blockIdx.x) * job_warps + threadIdx.x] = 0;
 
     const QueryTile tile = find_tile(parameters, gridDim.x);
     if (tile.rows <= 0) return;
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 #pragma unroll 1
-    for (int part = 0; backward.dq_sums && part < parts; part++) {
-        float4 *const share =
-            dq_share(parameters, tile.index * parameters.schedule.parts + part, warp, lane);
-        const int pieces = dq_pieces(parameters, backward.step_queries, tile.rows, part, warp);
+    for (int block = 0; backward.dq_sums && 16 * block < backward.band_pieces; block++) {
+        const DqPlace place = dq_place(backward.step_queries, block, warp);
+        float4 *const share = dq_share(backward, tile.index, place, lane);
+        const int pieces = dq_pieces(backward, tile.rows, place);
 #pragma unroll
         for (int i = 0; i < 8; i++)
             if (i < pieces) share[32 * i] = {};
@@ -252,20 +251,18 @@ __device__ __forceinline__ void finish_dq(const ef_attention_parameters &paramet
     const ef_heads &dq = backward.dq;
     if (tile.rows <= 0) return;
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    const bool splits_queries = backward.step_queries == 128;
 #pragma unroll 1
-    for (int part = 0; part < parameters.schedule.parts; part++) {
-        const int first = splits_queries ? 0 : 128 * part + warp / 4 * 64;
-        const float4 *const share =
-            dq_share(parameters, tile.index * parameters.schedule.parts + part, warp, lane);
-        const int pieces = dq_pieces(parameters, backward.step_queries, tile.rows, part, warp);
+    for (int block = 0; 16 * block < backward.band_pieces; block++) {
+        const DqPlace place = dq_place(backward.step_queries, block, warp);
+        const float4 *const share = dq_share(backward, tile.index, place, lane);
+        const int pieces = dq_pieces(backward, tile.rows, place), first = place.column;
         float sums[32];
 #pragma unroll
         for (int i = 0; i < 8; i++)
             reinterpret_cast<float4 *>(sums)[i] = i < pieces ? __ldcs(share + 32 * i) : float4{};
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            const int row = 16 * (splits_queries ? warp : warp % 4) + lane / 4 + 8 * half;
+            const int row = place.row + lane / 4 + 8 * half;
             const int columns = row < tile.rows ? int(parameters.problem.depth) - first : 0;
             const int64_t offset = offset_in(dq, tile.batch, tile.head, tile.first + row, first);
             if (backward.dq_is_aligned) {

@@ -47,8 +47,10 @@ __device__ __forceinline__ Ticket read_ticket(const ef_attention_parameters &par
                                               unsigned index) {
     const ef_attention_schedule &schedule = parameters.schedule;
     const unsigned parts = schedule.parts, whole = index / parts;
-    const unsigned first_unit = whole / (schedule.section * schedule.slots) * schedule.section;
-    const unsigned size = min(schedule.section, schedule.units - first_unit);
+    const unsigned first_unit =
+        min(whole / (schedule.section * schedule.slots) * schedule.section, schedule.last_section);
+    const unsigned size =
+        first_unit < schedule.last_section ? schedule.section : schedule.units - first_unit;
     const unsigned in_section = whole - first_unit * schedule.slots;
     const unsigned unit = first_unit + in_section % size;
     const unsigned inner = schedule.batch_first ? parameters.problem.batch : schedule.head_units;

@@ -14,9 +14,11 @@
 enum {
     EF_ATTENTION_JOB_KEYS = 128,       /* that a backward job owns */
     EF_ATTENTION_JOB_WARPS = 8,        /* that multiply in it */
-    EF_ATTENTION_DQ_FLOATS = 8192,     /* that it adds to dq in each step */
     EF_ATTENTION_MAX_LENGTH = 1 << 29, /* so that sums of three places fit in 32 bits */
     EF_ATTENTION_SLIM_STEP_KEYS = 64,
+    EF_ATTENTION_DECODE_ROWS = 16,  /* the most queries of a group of heads */
+    EF_ATTENTION_DECODE_WARPS = 8,  /* the most of a block */
+    EF_ATTENTION_DECODE_BLOCKS = 8, /* the most of a cluster */
     EF_ATTENTION_HELPER_THREADS = 256,
     EF_ATTENTION_MERGE_COLUMNS = 128, /* of a warp */
 };
@@ -32,10 +34,15 @@ enum {
 #define EF_ATTENTION_SLIM_BLOCKS(width) ((width) == 64 ? 3 : 2)
 #define EF_ATTENTION_SHARED_BYTES(blocks) ((EF_HOPPER_SHARED_BYTES + 1024) / (blocks)-1024)
 
-/* The queries of a backward step. Registers hold 128 columns of dk and dv at most, so two jobs
- * share the widest tiles, each with its half of the columns of all three gradients. */
+/* A decoding warp has 8 KiB of keys and values in flight, or 16 at width 256. A block has its
+ * queries, and for each warp room for those or for its part of the result. */
+#define EF_ATTENTION_DECODE_STEP_KEYS(width) ((width) == 64 ? 32 : 16)
+#define EF_ATTENTION_DECODE_BYTES(width, warps)                                                    \
+    (32 * (width) + (warps) * ((width) == 64 ? 8192 : 64 * (width) + 768))
+
+/* The queries of a backward step, and the jobs that share a tile of keys. */
 #define EF_ATTENTION_STEP_QUERIES(width) ((width) == 64 ? 128 : 64)
-#define EF_ATTENTION_COLUMN_PARTS(width) ((width) == 256 ? 2 : 1)
+#define EF_ATTENTION_BACKWARD_PARTS(width) ((width) == 256 ? 2 : 1)
 
 /* The floats that the backward's first kernel leaves for each tile of queries. */
 #define EF_ATTENTION_ROW_TERMS(queries) (3 * (queries) + 4)
@@ -45,7 +52,8 @@ enum {
  * tiles with the most work under a causal rule come first. */
 typedef struct ef_attention_schedule {
     int32_t head_units, units; /* of a batch entry, and of all */
-    int32_t section;
+    int32_t section,
+        last_section;     /* the units of each, and the first of the last, which may be larger */
     int32_t slots, parts; /* see find_slot */
     int32_t count;
     bool batch_first; /* neighbouring units differ in the batch entry, and so share a bias */
@@ -60,6 +68,14 @@ typedef struct ef_attention_forward_parameters {
     /* With statistics, jobs leave those and f32 sums as batch entry part * B + b, to be merged. */
     ef_heads y, statistics;
 } ef_attention_forward_parameters;
+
+/* q, k and v have aligned rows of whole pieces of 8 columns. */
+typedef struct ef_attention_decode {
+    int32_t blocks, group;
+    uint32_t inverse_queries; /* 2^16 / Sq, rounded up */
+    float scale;
+    ef_attention_problem problem;
+} ef_attention_decode;
 
 typedef struct ef_attention_shape {
     int64_t batch, heads, rows, columns;
@@ -80,9 +96,10 @@ typedef struct ef_attention_backward_parameters {
     ef_heads dbias;  /* optional; f32, added to */
     bool add_dq, dq_is_aligned, y_is_aligned;
     int32_t unit_heads, step_queries, query_slots;
+    int32_t dq_bands, band_pieces; /* of 16 queries in a tile, and of 8 columns in each */
     float *row_terms;
-    float *dq_sums;     /* optional; for each part, in the order of the registers */
-    uint32_t *dq_turns; /* optional; for each part and warp, how many jobs have added to those */
+    float *dq_sums;     /* optional; see dq_share */
+    uint32_t *dq_turns; /* optional; for each warp, how many jobs have added to those */
     /* Optional; for each key slot of each matrix of dbias, how many warps have finished with it. */
     uint32_t *dbias_turns;
 } ef_attention_backward_parameters;

@@ -66,11 +66,11 @@ __device__ __forceinline__ void start_scores(float (&d)[BRows / 2], const Slabs<
     wgmma_commit();
 }
 
-// Starts d += weights b, for the columns of b from slab `first_slab` on.
+// Starts d += weights b.
 template <typename Element, int Count, int Rows, int Width>
 __device__ __forceinline__ void start_weighted_sum(float (&d)[Count], uint32_t (&weights)[Rows / 4],
-                                                   const Slabs<Rows, Width> &b, int first_slab) {
-    const uint64_t right = describe<true, Rows>(shared_address(b.at[first_slab]));
+                                                   const Slabs<Rows, Width> &b) {
+    const uint64_t right = describe<true, Rows>(shared_address(&b));
     pin(d);
     pin(weights);
     wgmma_fence();
