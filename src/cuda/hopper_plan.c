@@ -44,17 +44,19 @@ static variant variants[] = {
 };
 /* clang-format on */
 
+/* In a development build, the value after "name=" in the variable EPIFUSE_TUNE, if it has one. */
+static int tuning(const char *name, int otherwise) {
 #ifdef EF_DEVELOPMENT
-int ef_tuning(const char *name, int otherwise) {
     const size_t length = strlen(name);
     for (const char *at = getenv("EPIFUSE_TUNE"); at && *at; at += strcspn(at, ", ")) {
         at += strspn(at, ", ");
         if (strncmp(at, name, length) == 0 && at[length] == '=')
             return (int)strtol(at + length + 1, NULL, 10);
     }
+#endif
+    (void)name;
     return otherwise;
 }
-#endif
 
 /* A second product costs less than writing y, reading it and writing it again, up to this K. */
 enum { REPLAY_DEPTH = 192 };
@@ -75,8 +77,8 @@ static ef_hopper_softmax_mode choose_mode(const ef_product *product, int64_t row
     const bool in_l2 = product->extents.columns * product->depth * 2 <= device->l2_bytes / 3;
     const bool cheap = (in_l2 ? 2 : 4) * column_tiles <= blocks ||
                        product->extents.batch * row_tiles * column_tiles <= blocks;
-    if (column_tiles <= blocks && ef_tuning("exchange", cheap)) return EF_HOPPER_EXCHANGE;
-    return ef_tuning("replay", product->depth <= REPLAY_DEPTH) ? EF_HOPPER_REPLAY : EF_HOPPER_DEFER;
+    if (column_tiles <= blocks && tuning("exchange", cheap)) return EF_HOPPER_EXCHANGE;
+    return tuning("replay", product->depth <= REPLAY_DEPTH) ? EF_HOPPER_REPLAY : EF_HOPPER_DEFER;
 }
 
 /* One way to cut up a product. At most one of `team` and `splits` is above 1. */
@@ -89,8 +91,8 @@ typedef struct cut {
  * of L2 then gains more than sharing it in clusters. */
 static bool streams_b(const ef_product *product, const variant *kind, int64_t row_tiles) {
     const bool is_layer = EF_HOPPER_IS_ELASTIC(kind->epilogue) && product->a.column_stride == 1;
-    return ef_tuning("stream", row_tiles <= (is_layer ? 8 : 2) && product->extents.batch == 1 &&
-                                   product->extents.rows < product->extents.columns);
+    return tuning("stream", row_tiles <= (is_layer ? 8 : 2) && product->extents.batch == 1 &&
+                                product->extents.rows < product->extents.columns);
 }
 
 /* Pairs of blocks that share their B move fewer bytes, but must not cost a short product a wave. */
@@ -99,7 +101,7 @@ static int choose_cluster(int64_t row_tiles, int64_t other_tiles, int blocks) {
     const int64_t waves = ef_divide_up(row_tiles * other_tiles, blocks);
     if (row_tiles == 1) return 1;
     const bool fits = ef_round_up(row_tiles, 2) * other_tiles <= waves * blocks;
-    return ef_tuning("cluster", fits || (waves > MANY_WAVES && row_tiles > 16) ? 2 : 1);
+    return tuning("cluster", fits || (waves > MANY_WAVES && row_tiles > 16) ? 2 : 1);
 }
 
 /* The rows that a stage has of A. */
@@ -137,7 +139,7 @@ static ef_hopper_plan lay_out(const ef_product *product, cut way, const ef_cuda_
     int64_t clusters = device->multiprocessors >> shift;
     if (exchanges && 10 * (clusters % column_tiles) <= clusters)
         clusters -= clusters % column_tiles;
-    const int64_t band = exchanges ? 1 : ef_min(ef_tuning("band", BAND_TILES) >> shift, row_stacks);
+    const int64_t band = exchanges ? 1 : ef_min(tuning("band", BAND_TILES) >> shift, row_stacks);
     return (ef_hopper_plan){
         .kernel = product->a.dtype == EF_BF16 ? &way.kind->bf16 : &way.kind->f16,
         .tile_rows = way.kind->rows,
@@ -248,9 +250,9 @@ static void enter(contest *plans, cut way) {
     const int64_t stage_bytes = (loaded_rows(plans->product, way.kind->rows) + way.width) * 128;
     if (plan.ring_bytes < LEAST_STAGES * stage_bytes) return;
     double cycles = estimate_cycles(plans->product, way, &plan);
-    if (ef_tuning("rows", way.kind->rows) != way.kind->rows ||
-        ef_tuning("columns", way.kind->columns) != way.kind->columns ||
-        ef_tuning("team", way.team) != way.team || ef_tuning("split", way.splits) != way.splits)
+    if (tuning("rows", way.kind->rows) != way.kind->rows ||
+        tuning("columns", way.kind->columns) != way.kind->columns ||
+        tuning("team", way.team) != way.team || tuning("split", way.splits) != way.splits)
         cycles *= 1e6;
     if (cycles < plans->best_cycles) {
         plans->best = plan;
@@ -261,7 +263,7 @@ static void enter(contest *plans, cut way) {
 /* The narrowest of the kind's tiles of which a row has at most `count`. */
 static int width_for(const ef_product *product, const variant *kind, int64_t count) {
     if (product->a.column_stride != 1 || product->b.column_stride != 1) return kind->columns;
-    const int64_t width = ef_tuning("width", (int)ef_divide_up(product->extents.columns, count));
+    const int64_t width = tuning("width", (int)ef_divide_up(product->extents.columns, count));
     return (int)ef_min(ef_max(ef_round_up(width, EF_HOPPER_WIDTH_STEP),
                               EF_HOPPER_LEAST_WIDTH(kind->rows, kind->columns)),
                        kind->columns);
@@ -303,7 +305,7 @@ static void enter_splits(contest *plans, variant *kind, int64_t most) {
         ef_divide_up(extents.rows, kind->rows) * ef_divide_up(extents.columns, kind->columns);
     for (int64_t waves = 1, splits = 0; waves <= 4 && splits < most; waves++) {
         splits =
-            ef_min(ef_tuning("split", (int)(waves * plans->device->multiprocessors / tiles)), most);
+            ef_min(tuning("split", (int)(waves * plans->device->multiprocessors / tiles)), most);
         if (splits > 1) enter(plans, (cut){kind, kind->columns, 1, (int)splits});
     }
 }

@@ -19,14 +19,4 @@ typedef struct ef_hopper_plan {
 ef_hopper_plan ef_plan_hopper(const ef_call *call, const ef_product *product,
                               ef_hopper_epilogue epilogue);
 
-#ifdef EF_DEVELOPMENT
-/* The value after "name=" in the variable EPIFUSE_TUNE, or `otherwise`. */
-int ef_tuning(const char *name, int otherwise);
-#else
-static inline int ef_tuning(const char *name, int otherwise) {
-    (void)name;
-    return otherwise;
-}
-#endif
-
 #endif

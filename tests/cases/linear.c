@@ -169,7 +169,7 @@ const char *const large_linear_cases[] = {
     "linear" HALVES " M={1900,2000} N={1500,2041} K=4104 y:f32 {,d0:f32}",
     "linear f32 M=3 N={3072,3073} K=2048 bias",
     "linear bf16 M={16,1,64} N=12296 K=520 bias",
-    /* Each width of each tile, with last tiles that are nearly empty; and teams of wide tiles */
+    /* Tiles of many widths, last tiles that are nearly empty, and teams of wide tiles */
     "linear" HALVES " M=9 N={2168,4280,6392,8504,10616,12728} K=1096 bias {,activation=relu}",
     "linear bf16 M=1409 N={872,1048,1224,1400,1576,1752,1928,2104,2280,2456,2632,2808} K=200 bias"
     " {,activation=gelu,d0 y:@d0}",
