@@ -27,10 +27,10 @@ class RowOperator(Problem):
         self.axis: int = row.options.get("axis", -1)
         self.backward = self.retains_graph = row.operator.endswith("_backward")
         self.x = self.random(*row.shape)
-        self.y_dtype = torch.float32 if row.options.get("to_f32") else self.x.dtype
+        self.y_dtype = torch.float32 if row.options.get("to_f32") else None
         self.inputs = (self.x, *constants)
         if self.backward:
-            self.inputs += (self.random(*y_shape).to(self.y_dtype),)
+            self.inputs += (self.random(*y_shape).to(self.y_dtype or self.x.dtype),)
 
     def timed(self, function: Function, inputs: Sequence[Tensor]) -> Contender:
         if not self.backward:
