@@ -229,6 +229,7 @@ static const struct {
     {"dropout", ATTENTIONS " dropout={-0.1,1.1,nan}"},
     {"dropout_state", ATTENTIONS " dropout=0.5 dropout_state{:omit,:i32,[M]}"},
     {"max_keys", ATTENTIONS " max_keys=-1"},
+    {"max_queries", ATTENTIONS " max_queries=2 {,key_lengths}"},
     {"part_lse", "merge_attention P=2 M=3 E=4 part_lse{:omit,[HM]}"},
 };
 

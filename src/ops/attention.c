@@ -225,6 +225,9 @@ static bool check_promise(ef_call *call, const char *name, int64_t promised, int
 /* Only the CPU's lengths can be read without waiting for a device. */
 static bool check_lengths(ef_call *call, const ef_attention_problem *problem) {
     const bool varies = problem->query_starts.dtype || problem->key_lengths.dtype;
+    if (!problem->query_starts.dtype && problem->sequences > 0 &&
+        !check_promise(call, "max_queries", problem->max_queries, problem->queries))
+        return false;
     if (varies && (call->device != EF_CPU || call->exec.query)) return true;
     if (!check_starts(call, "query_starts", problem->query_starts, problem->sequences,
                       problem->queries) ||
