@@ -55,6 +55,36 @@ static void label_far_below_the_rest(const char *description) {
     close_trial(t);
 }
 
+/* The oracle's bound grows with the cap, and would pass anything here. */
+static void huge_cap_changes_nothing(const char *description) {
+    trial *t = open_trial(description);
+    const double sum = exp(2) + (double)t->n - 1;
+    zero_the_product(t);
+    set_all(t, logits(t), 0);
+    set_element(t, logits(t), 3, 2);
+    set_all(t, TARGET, 3);
+    if (has(t, DLOSS)) set_all(t, DLOSS, 1);
+    run_trial(t);
+    expect_all(t, LOSS, log(sum) - 2, 1e-5);
+    expect(t, dlogits(t), 3, exp(2) / sum - 1, 0.005);
+    close_trial(t);
+}
+
+/* Equal terms all round a sum the same way, and so does each step of a slowly rising maximum. */
+static void long_rows_do_not_drift(const char *description) {
+    trial *t = open_trial(description);
+    const int64_t count = element_count(&t->operands[logits(t)]);
+    zero_the_product(t);
+    for (int rises = 0; rises < 2; rises++) {
+        for (int64_t i = 0; i < count; i++)
+            set_element(t, logits(t), i, rises ? (double)i / (double)count : i < t->m ? 1.3 : 0.3);
+        run_trial(t);
+        const double terms = (double)t->n;
+        expect_all(t, LSE, rises ? log(terms * expm1(1)) : 0.3 + log(terms), 5e-6);
+    }
+    close_trial(t);
+}
+
 static void ignored_tokens_are_skipped_whole(const char *description) {
     trial *t = open_trial(description);
     const role input = has(t, LOGITS) ? LOGITS : X;
@@ -229,6 +259,9 @@ static const rule rules[] = {
      "," ON_LOGITS "}"
      " bf16 M=2 N=50257 K=2 reduction=none class_weights"},
     {"bad label", label_out_of_range, "{" ON_LOGITS "} bf16 M=2 N=21 reduction=none class_weights"},
+    {"bad label", label_out_of_range,
+     "{" ON_LOGITS "} bf16 M=2 N=1001 reduction=none {softcap=3,logits:shift}"},
+    {"huge cap", huge_cap_changes_nothing, EVERY_PLAN " {bf16,f32} N=300 K=8 softcap=1e18"},
     {"token weights", weights_of_tokens_apply_inside_sums,
      "{" LINEAR_PLANS "} {bf16,f32} M=8 N=300 K=8 weight:*0 reduction=none dloss"},
     {"1024 ones", sums_of_1024_ones,
@@ -247,6 +280,11 @@ static const rule rules[] = {
 
 void test_loss_semantics(void) {
     run_rules(rules, COUNT(rules));
+    if (!target.cuda && !target.general && !options.quick)
+        for_each_case("long rows",
+                      "{cross_entropy M=4 N=1000000 logits[NM] axis=0,cross_entropy N=4000000,"
+                      "linear_cross_entropy N=4000000 K=1 bias entropy} f32 lse",
+                      long_rows_do_not_drift);
     if (target.cuda)
         for_each_case("graph: labels", EVERY_PLAN " {bf16,f32} M=8 N=300 K=16 ignore_index=-100",
                       replayed_mean_counts_again);

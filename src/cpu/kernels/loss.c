@@ -9,6 +9,7 @@ enum {
     ALONG_CLASSES = 2048,
     ACROSS_TOKENS = 128,
     ACROSS_CLASSES = EF_BUFFER_FLOATS / ACROSS_TOKENS,
+    RUN_PIECES = 64, /* that a lane sums in f32 */
 };
 
 /* One item of work: a token, or up to ACROSS_TOKENS of them. */
@@ -66,6 +67,29 @@ EF_INLINE void absorb(bool across, const strip *scores, ef_details details, lane
     lanes->sum += sum;
     lanes->moment += moment;
     lanes->score_sum += score_sum;
+}
+
+/* What a lane found in its earlier runs of pieces. In f32, equal terms would round each addition
+ * the same way, as would each step of a slowly rising maximum. */
+typedef struct earlier_scores {
+    double shift, sum, moment, score_sum;
+} earlier_scores;
+
+/* Moves the lanes' sums to `earlier`, or with `ends`, leaves the totals in the lanes. */
+static void finish_run(lane_scores *lanes, earlier_scores earlier[EF_LANES], bool starts,
+                       bool ends) {
+    const ef_vector shifts = ef_shift_of(lanes->maximum);
+    for (int lane = 0; lane < EF_LANES; lane++) {
+        const earlier_scores old = starts ? (earlier_scores){.shift = shifts[lane]} : earlier[lane];
+        const double drop = old.shift - shifts[lane], factor = drop == 0 ? 1 : exp(drop);
+        const earlier_scores total = {shifts[lane], old.sum * factor + lanes->sum[lane],
+                                      (old.moment + old.sum * drop) * factor + lanes->moment[lane],
+                                      old.score_sum + lanes->score_sum[lane]};
+        earlier[lane] = total;
+        lanes->sum[lane] = ends ? (float)total.sum : 0;
+        lanes->moment[lane] = ends ? (float)total.moment : 0;
+        lanes->score_sum[lane] = ends ? (float)total.score_sum : 0;
+    }
 }
 
 /* ---- Pieces of a group ----------------------------------------------------------------------- */
@@ -128,12 +152,13 @@ EF_INLINE void summarize(bool across, group *work) {
     const ef_loss_rows *rows = work->rows;
     const ef_details details = ef_details_of(&rows->tokens);
     lane_scores lanes[ACROSS_TOKENS / EF_LANES];
+    earlier_scores earlier[ACROSS_TOKENS];
     float target_scores[ACROSS_TOKENS];
     for (int64_t token = 0; token < work->count; token += EF_LANES)
         lanes[token / EF_LANES] = (lane_scores){.maximum = ef_splat(-INFINITY)};
     for (int64_t token = 0; token < work->count; token++) target_scores[token] = 0;
 
-    for (int64_t column = 0; column < rows->extents.columns;) {
+    for (int64_t column = 0, pieces = 1; column < rows->extents.columns; pieces++) {
         const piece part = piece_at(across, work, column);
         read_scores(across, work, &part);
         for (int64_t token = 0; token < work->count; token++) {
@@ -145,6 +170,10 @@ EF_INLINE void summarize(bool across, group *work) {
             absorb(across, &scores, details, &lanes[token / EF_LANES]);
         }
         column += part.columns;
+        const bool ends = column == rows->extents.columns;
+        if (ends ? pieces > RUN_PIECES : pieces % RUN_PIECES == 0)
+            for (int64_t token = 0; token < work->count; token += EF_LANES)
+                finish_run(&lanes[token / EF_LANES], earlier + token, pieces == RUN_PIECES, ends);
     }
 
     if (!across) merge_lanes(lanes, details.best);

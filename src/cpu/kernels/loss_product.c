@@ -220,9 +220,10 @@ static ef_scores merge_segments(const segment_scores *parts, int64_t count) {
     for (int64_t i = 1; i < count; i++)
         if (parts[i].maximum > top->maximum) top = parts + i;
 
-    lane_scores all = {.maximum = ef_splat(top->maximum)};
+    const ef_vector maximum = ef_splat(top->maximum);
+    double sum = 0, moment = 0, score_sum = 0;
     for (int64_t first = 0; first < count; first += EF_LANES) {
-        lane_scores more = {.maximum = all.maximum};
+        lane_scores more = {.maximum = maximum};
         for (int lane = 0; lane < ef_min(EF_LANES, count - first); lane++) {
             const segment_scores *part = parts + first + lane;
             more.maximum[lane] = part->maximum;
@@ -230,13 +231,13 @@ static ef_scores merge_segments(const segment_scores *parts, int64_t count) {
             more.moment[lane] = part->moment;
             more.score_sum[lane] = part->score_sum;
         }
-        raise_maximum(&more, all.maximum);
-        all.sum += more.sum;
-        all.moment += more.moment;
-        all.score_sum += more.score_sum;
+        raise_maximum(&more, maximum);
+        sum += ef_lane_sum(more.sum);
+        moment += ef_lane_sum(more.moment);
+        score_sum += ef_lane_sum(more.score_sum);
     }
-    merge_lanes(&all, false);
-    all.best[0] = top->best;
+    const lane_scores all = {
+        maximum, {(float)sum}, {(float)moment}, {(float)score_sum}, {top->best}};
     return scores_in_lane(&all, 0);
 }
 
