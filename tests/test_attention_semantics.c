@@ -419,7 +419,8 @@ void test_attention_semantics(void) {
         "same bits",
         "{bf16,f32} deterministic sample=9 {M=300 N=700 D=64,M=1000 N=1000 D=8 causal_offset=0,"
         "B=2 H=4 G=4 M=150 N=300 D=16 bias[MN] dbias sinks dsinks,M=1 N=5000 D=16,"
-        "S=5 H=2 M=400 N=400 D=8 causal_offset=0" PACKED "}",
+        "B=2 H=4 G=2 M=70 N=260 D=256 bias[MN] dbias,S=5 H=2 M=400 N=400 D=8 causal_offset=0" PACKED
+        "}",
         bits_repeat);
     if (target.tuned && !target.general)
         for_each_direction("skipped",

@@ -67,6 +67,7 @@ static const char *const cases[] = {
 static const char *const one_way_cases[] = {
     "attention" BOTH " H=2 M={70,1} N={135,1100} D=16 {,lse}",
     "attention_backward" BOTH SMALL " G=2 bias sinks {dq,dk,dv,dbias,dsinks,dq dk,dk dv,dq dv}",
+    "attention_backward bf16 H=2 M=70 N=135 D=256 {dq,dk,dv}",
     "attention_backward" EVERY SMALL " dq dk dv dbias dsinks {dlse,dlse:step dy:omit}" CAUSAL,
     "attention_backward" BOTH " H=2 M=70 N=135 D=16 {,G=2,S=4" PACKED " key_lengths}"
     " dq:add{,:f32} dk:add dv:add bias[MN] dbias:add dsinks:add",
@@ -111,11 +112,19 @@ static const char *const large_cases[] = {
     " bf16 M={127,192,193,257} N=2100 D=64 sample=7 bottom_right",
     /* Waves that are fullest with one, two and three warpgroups */
     " bf16 H=16 {B=5 M=512,B=4 M=512,B=8 M=384} N=384 D=40 sample=61 chained",
+    " bf16 B=5 H=16 M=512 N=1200 D=40 sample=61 chained bottom_right {,window=300}",
+    /* Sections of heads, of which the last is the largest */
+    " bf16 {B=3 H=100 M=300 N=700,B=4 H=75 M=600 N=200 deterministic} D=128 causal_offset=0"
+    " sample=61 chained",
     /* Maxima that keep rising, and by much */
     HALVES " M=140 N=900 D={64,128,256} q:*30 sample=3 chained {,bottom_right window=500}",
     /* Both kinds of job at width 256, in order too, and sums of dq that end inside a block */
     " bf16 B=2 H=4 G=2 M={17,330} N=400 D={136,200} value_size=256 sample=3 chained"
     " {bottom_right,deterministic causal_offset=0}",
+    /* Several such jobs for each block, some with no steps */
+    " bf16 B=3 H=30 M=300 N=300 D=256 sample=29 chained"
+    " {softcap=3,mask[B1MN],dropout=0.3,key_lengths bottom_right}",
+    " bf16 S=9 H=8 G=2 M=1500 N=1500 D=256 sample=11 chained promise causal_offset=0" PACKED,
     /* Groups of heads that the backward keeps whole, splits in part, and splits into single heads
      */
     " bf16 B={33,16,1} H=16 G=4 M=200 N=120 D={40,80} sample=29 chained",
@@ -128,12 +137,17 @@ static const char *const decoding_cases[] = {
     " bf16 B=2 {H=14 G=7,H=5 G=5 M=3,H=4 G=4 M=4,M=16,H=17 G=17} N=200 D={64,128,256} bottom_right",
     " f16 B=2 H=5 G=5 M=3 N=200 {D=64,D=128,D=256,D=72 value_size=24,D=60} bottom_right",
     /* One warp, one block, clusters of several sizes, and a cache too long for the largest */
-    " bf16 H=4 G=2 M=2 N={1,33,384,385,417,768,769,5120,5121,11000} D={64,128} sample=3",
+    " bf16 H=4 G=2 M=2 N={1,33,384,385,449,768,769,5120,5121,11000} D={64,128} sample=3",
     " bf16 B={13,20,33,34,66,67,264,265} H=2 M=1 N=800 D={64,256} sample=29",
     " bf16 B=70 H=8 M=1 N={240,241} D=128 sample=29",
-    " bf16 B=5 H=4 G=2 M=3 N={100,1500} D={64,128,256} {key_lengths bottom_right,sinks,q:*60}",
+    " bf16 B=5 H=4 G=2 M=3 N={100,1500} D={64,128,256} {key_lengths bottom_right,sinks,q:*300}",
+    " bf16 B=5 H=4 G=2 M=3 N={100,1500} D=64 key_lengths sinks{,:mask}",
     " bf16 B=5 H=4 G=2 M=3 N={100,1500} D={64,256} {bottom_right window=70,causal_offset=-1}",
     " bf16 B=5 H=4 G=2 M=3 N={100,1500} D=128 {k:tokens v:shift,y:f32:t,q:odd k:flip}",
+    " bf16 B=3 H=2 M=3 N=35 D=16 {q:far v:far y:far,k[bKND] v[bKNE],k[BKnD],q[BHmD]}",
+    /* Merges in a cluster that take two passes, or leave warps idle */
+    " bf16 H=4 G=4 M=4 N=385 D=256",
+    " bf16 B=2 H=16 G=16 N=1500 {D=64 value_size=256,D=256 value_size=64}",
 };
 
 void for_each_direction(const char *prefix, const char *pattern,

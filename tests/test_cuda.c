@@ -8,7 +8,8 @@
 #include "support/notation.h"
 #include "support/parallel.h"
 
-/* Between them, these reach every family of kernels and the library's own workspace. */
+/* Between them, these reach the products, the softmaxes, the head and the library's own workspace.
+ */
 static const char *const varied_calls[] = {
     "linear bf16 M=200 N=264 K=72 bias activation=gelu",
     "linear f32 M=200 N=264 K=72 bias",
@@ -19,6 +20,7 @@ static const char *const varied_calls[] = {
     "linear_softmax_backward f64 M=40 N=300 K=16 lse dy dx dweight",
     "softmax f16 M=30 N=5000 y lse",
     "softmax bf16 M=3000 N=40 axis=0 y lse",
+    "softmax bf16 M=30 N=9000 bias mask y lse",
     "gated_mlp_backward bf16 M=200 N=136 K=72 P=72 activation=silu dx dgate_weight ddown_weight",
     "linear_cross_entropy bf16 M=200 N=700 K=40 ignore_index=-100 loss dx dweight",
 };
@@ -220,6 +222,7 @@ void test_cuda(void) {
                   four_threads_with_four_streams);
     for_each_case("2^31 elements",
                   "{linear bias N=1001,linear_softmax y lse N=1000,softmax y lse N=1000,"
+                  "softmax y lse mask[N] N=1000,"
                   "glu N=1000,cross_entropy reduction=none dlogits N=1000,linear_cross_entropy "
                   "reduction=none loss dx N=1000,"
                   "linear_backward dx N=1000} bf16 M=100 K=16",

@@ -304,6 +304,9 @@ static const rule rules[] = {
     {"rows not finite", rows_that_are_not_finite,
      "{linear_softmax_backward x[AMK] bias[A1N] dbias,softmax_backward x[AMN] dx} {bf16,f32} A=6"
      " N={1000,3} lse lse_remainder {dlse,dy}"},
+    {"rows not finite", rows_that_are_not_finite,
+     "{softmax y:f16,softmax_backward dy dx:f16} x[AMN] f32 A=6 N={1000,200,20000} lse "
+     "lse_remainder"},
     {"NaN in x", nan_in_x_stays_in_its_row,
      "{linear,linear activation=relu,linear_softmax,linear_exp} {bf16,f32} M=9 N={40,700} K=9 y"},
     {"huge logits", huge_logits_are_ordinary,
@@ -321,7 +324,8 @@ static const rule rules[] = {
      "linear {bf16,f32,f64} N=8 K=8 bias activation=sigmoid d0 d0_combine=multiply"},
     {"sigmoid(-inf)", sigmoid_of_minus_infinity, "glu {bf16,f32,f64} N=8 activation=sigmoid"},
     {"false mask", false_mask_replaces_nan,
-     "{softmax y,softmax_backward lse dy dx} {bf16,f32} M=8 N=40 axis={0,1} mask bias"},
+     "{softmax y,softmax_backward lse dy dx} {bf16,f32} M=8 {N=40 axis=0,N=40,N=136,N=1031} mask "
+     "bias"},
     {"given lse", infinite_given_lse_gives_zeros,
      "softmax {bf16,f32} M=8 N=8 axis={0,1} lse_is_given y"},
     {"no copy", no_copy_is_made,

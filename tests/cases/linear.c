@@ -167,6 +167,7 @@ const char *const large_linear_cases[] = {
     "y:@d0",
     "linear" HALVES " M={130,16} N={260,257} K=16392 x{,:t} bias activation=relu",
     "linear" HALVES " M={1900,2000} N={1500,2041} K=4104 y:f32 {,d0:f32}",
+    "linear {bf16 N=3000 d0:f32,f16 N=3001} M=1000 K=4104 y:f32",
     "linear f32 M=3 N={3072,3073} K=2048 bias",
     "linear bf16 M={16,1,64} N=12296 K=520 bias",
     /* Tiles of many widths, last tiles that are nearly empty, and teams of wide tiles */
@@ -174,6 +175,7 @@ const char *const large_linear_cases[] = {
     "linear bf16 M=1409 N={872,1048,1224,1400,1576,1752,1928,2104,2280,2456,2632,2808} K=200 bias"
     " {,activation=gelu,d0 y:@d0}",
     "linear f16 M=1409 N={1047,1752} K=200 bias y{,:pad,:odd} {,activation=silu}",
+    "linear" HALVES " M=163 N=16000 K=328 bias",
     "linear" HALVES " M=4400 N={840,928,1016} K=328 bias",
     "linear" HALVES " M=330 N={11312,11664,12720} K=328 bias",
     "linear" HALVES " M=100 N={1104,1632,2160,3216,6384} K=1096 bias {,activation=relu,d0}",
@@ -196,6 +198,7 @@ const char *const large_linear_cases[] = {
     "linear_softmax f32 M=1900 N=3001 K=40 bias y lse",
     "linear_softmax_backward bf16 M=1100 N=3001 K=40 {y dy,lse dy dlse,lse dlse}" GRADIENTS,
     "linear_exp bf16 A=5 M=1100 N={1160,1161} K=64 x[AMK] weight[ANK] {,lse_per_column bias[MN]}",
+    "linear_exp" HALVES " M=1400 N={2104,2101} K=64 {,lse_per_column bias}",
     "linear_exp_backward bf16 A=3 M=1100 N=776 K=64 x[AMK] weight[ANK] {y,} dgiven_lse" GRADIENTS,
     NULL,
 };

@@ -52,6 +52,10 @@ const char *const loss_cases[] = {
     CALLS TUNED " A=3 N={21,2,150} M={64,67,3} logits[ANM]{,:gap} axis=1",
     CALLS TUNED " A=700 N=3 M={2,9} logits[ANM] axis=1 {,target:gap}",
     CALLS TUNED " N={1000,1030,1600,1900} M=19 logits[NM] axis=0",
+    /* On both sides of the CPU's runs of sums in f32. */
+    "cross_entropy f32 {N=2048,N=2049,N=4096,N=6200} M=19 logits[NM] axis=0 "
+    "{logits:mask,logits:*60," ALL_OPTIONS "} lse dlogits",
+    "linear_cross_entropy f32 M=2 N=270000 K=2 bias{,:*60} loss" STATISTICS,
     CALLS TUNED " {M=300 N=21,M=20 N=999,M=3 N=20001,A=2 N=21 M=100 logits[ANM] axis=1} "
                 "ignore_index=-100 {class_weights "
                 "z_loss=0.01,label_smoothing=0.1,temperature=0.7,reduction=none "
@@ -59,10 +63,16 @@ const char *const loss_cases[] = {
     /* Streams under a softcap, with all logits below it or not, and skewed against the gradient. */
     CALLS TUNED " {M=21 N=131,M=5 N=4104,M=3 N=50257} softcap={3,30} {,logits:shift,logits:mask,"
                 "ignore_index=-100 label_smoothing=0.1 z_loss=0.01 temperature=0.7}",
-    CALLS " f32 M=5 N=300 softcap=1e18",
+    "cross_entropy{,_backward dloss} f32 M=5 N={301,4104} {,softcap=3} logits{,:shift} "
+    "dlogits:bf16",
+    "cross_entropy{,_backward dloss} bf16 M=3 N={1001,50257} softcap=3 dlogits:@logits",
+    CALLS " bf16 A=2 M=9 N=1001 logits[AMN]:outer",
     CALLS TUNED " {M=21 N=301,M=3 N=50257} ignore_index=-100 logits:{pad,shift,flip}",
     /* Tiles of sliced logits, whose gradient is dense. */
     CALLS TUNED " A=3 M={300,2} N={1,3,65,100,256} logits[AMN]:{gap,pad,odd}",
+    /* Tiles whose gradient starts elsewhere in a vector than their logits. */
+    CALLS " bf16 A=3 N=21 M=64 logits[ANM]:shift axis=1",
+    "cross_entropy bf16 M=21 N=100 logits:pad:shift dlogits:pad",
     CALLS TUNED " N=3 M={36000,70000} logits[NM] axis=0 ignore_index=1 class_weights",
     CALLS " bf16 M={16384,16385} N=3 ignore_index=1",
 
@@ -107,6 +117,7 @@ const char *const loss_cases[] = {
     PLANS BOTH SMALL " " ALL_OPTIONS
                      " bias {dx,dx:add,} {dweight,dweight:f32:add,} {dbias,dbias:add}",
     PLANS BOTH SMALL " bias {dx,dweight}",
+    PLANS " f32" SMALL " softcap=3 ignore_index=-100 dx dweight",
     PLANS BOTH SMALL
     " {," ALL_OPTIONS
     "} reduction=none {dlse,dentropy,dlse dentropy lse lse_remainder} dloss" GRADIENTS,
@@ -160,6 +171,7 @@ const char *const large_loss_cases[] = {
                 "N=21 M=66049 logits[ANM] axis=1,"
                 "A=3000 N=21 M=49 logits[ANM] axis=1,M=17000 N=700,M=2 N=131075,M=2 N=700001} "
                 "ignore_index=-100",
+    CALLS " bf16 {M=2 N=700001 softcap=30,M=140001 N=10} logits:{shift,pad}",
     "linear_cross_entropy bf16 {M=1900 N=3001,M=17 N=262145,M=40000 N=130} K=40 {loss,loss "
     "bias " ALL_OPTIONS STATISTICS "}",
     PLANS " bf16 M=1100 N={4096,3001} K=72 {," ALL_OPTIONS "}" GRADIENTS,

@@ -103,6 +103,10 @@ const char *const softmax_cases[] = {
     " A=2 B=3 M={6,16} N={136,515} x[ABMN] {bias[A1MN],bias[1BMN] mask[A11N],mask[MN]}",
     MIXED_WAYS BOTH
     " M=5 N={515,9000} bias mask {x:shift,x:odd,x:flip,bias:shift,bias:pad,mask:shift,mask:odd}",
+    MIXED_WAYS " bf16 M=5 N={1031,40001} scale=0.125 mask",
+    MIXED_WAYS " bf16 A=2 B=3 M=16 N={1000,9000} x[ABMN] bias[A1MN]",
+    MIXED_WAYS " f32 M=5 N={515,9000} x:+1000 bias lse_remainder",
+    "softmax bf16 M=3 N=515 x:far y:far mask",
     BOTH_WAYS BOTH " M=5 N={515,9001} x:pad",
     "softmax" BOTH
     " M=5 N={515,40001} {bias,mask{,:-2}} {y:@x,y zero_masked_rows lse,lse lse_remainder}",
@@ -131,10 +135,11 @@ const char *const large_softmax_cases[] = {
     BOTH_WAYS " bf16 {A=9 N=1100 M=1025,A=160 N=256 M=257,A=600 N=256 M=65} x[ANM] axis=1",
     BOTH_WAYS BOTH " N={2500,5200} M=1027 x[NM] axis=0",
     "softmax{ y:@x, y bias[M],_backward lse dy dlse dx:@dy} bf16 N=5200 M=1027 x[NM] axis=0 lse",
+    BOTH_WAYS " f16 {M=5 N=40001,A=2 N=700 M=264 x[ANM] axis=1}",
     BOTH_WAYS " bf16 {M=13 N=1048577,M=2000 N=5001,M=600 N=4104}",
     /* Mixed operands: enough rows for two turns, the fullest cluster, and more than that holds. */
-    MIXED_WAYS
-    " bf16 {M=4300 N=1000,M=2200 N=2001,M=340 N=13001,M=2 N=300001,M=2 N=530001} mask[N]",
+    MIXED_WAYS " bf16 {M=4300 N=1000,M=2200 N=2001,M=340 N=13001,M=2 N=262144,M=2 N=300001,M=2 "
+               "N=530001} mask[N]",
     BOTH_WAYS " f32 N=7500001",
     NULL,
 };
