@@ -214,7 +214,6 @@ template <typename Element, int Width> struct Decode {
         const int head = place.head(row), query = place.query(row);
         float factor = problem.sinks.dtype ? add_sink(problem.sinks, head, whole.row) : 1;
         factor *= normalizer(whole.row);
-        if (column >= problem.value_depth) return;
         const ef_heads &y = problem.y;
         const int64_t first = offset_in(y, place.batch, head, query, column);
         const float sums[] = {whole.y.x, whole.y.y, whole.y.z, whole.y.w};
@@ -241,6 +240,7 @@ template <typename Element, int Width> struct Decode {
 #pragma unroll 1
         for (int i = threadIdx.x; i < place.rows * row_threads; i += blockDim.x) {
             const int row = i / row_threads, column = i % row_threads * 4;
+            if (column >= problem.value_depth) continue;
             const Merged merged = merge_parts<0>([&](int warp) { return &rooms[warp].part; },
                                                  blockDim.x / 32, row, column);
             if (blocks == 1) {
@@ -258,6 +258,7 @@ template <typename Element, int Width> struct Decode {
         for (int i = rank_in_cluster() * blockDim.x + threadIdx.x; i < place.rows * row_threads;
              i += blocks * blockDim.x) {
             const int row = i / row_threads, column = i % row_threads * 4;
+            if (column >= problem.value_depth) continue;
             const auto part_at = [&](int rank) {
                 return static_cast<const Part<Width> *>(__cluster_map_shared_rank(&own, rank));
             };
