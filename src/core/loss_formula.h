@@ -3,6 +3,7 @@
 #ifndef EF_CORE_LOSS_FORMULA_H
 #define EF_CORE_LOSS_FORMULA_H
 
+#include <float.h>
 #include <math.h>
 
 #include "core/loss.h"
@@ -10,9 +11,11 @@
 #ifdef EF_LOSS_F64
 typedef double ef_real;
 #define EF_REAL(function) function
+#define EF_REAL_EPSILON DBL_EPSILON
 #else
 typedef float ef_real;
 #define EF_REAL(function) function##f
+#define EF_REAL_EPSILON FLT_EPSILON
 #endif
 
 /* Every exponential is 0 below this. Raising an argument to it keeps 0 * inf out of a product. */
@@ -140,8 +143,15 @@ typedef struct ef_scores {
  * and +inf for one that holds +inf. */
 EF_SHARED_FUNCTION ef_real ef_shift_for(ef_real maximum) { return isinf(maximum) ? 0 : maximum; }
 
+/* Rounded so as to take the cap to no less than 1. An infinite logit then has no slope at all. */
+EF_SHARED_FUNCTION ef_real ef_inverse_cap(const ef_loss_rule *rule) {
+    const ef_real inverse = (ef_real)rule->inverse_cap;
+    return (ef_real)rule->outer_scale * inverse < 1 ? inverse * (1 + EF_REAL_EPSILON) : inverse;
+}
+
 EF_SHARED_FUNCTION ef_real ef_cap_slope(ef_real score, ef_real inverse_cap) {
-    return inverse_cap == 0 ? 1 : 1 - (score * inverse_cap) * (score * inverse_cap);
+    const ef_real slope = 1 - (score * inverse_cap) * (score * inverse_cap);
+    return inverse_cap == 0 ? 1 : slope < 0 ? 0 : slope;
 }
 
 /* The lse as two terms, so that subtracting it from a score rounds no more than it must. */

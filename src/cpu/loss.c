@@ -111,7 +111,7 @@ static void differentiate(const ef_loss_rows *rows, position row, const ef_token
             const double score = score_at(rows, at), below = (score - terms.lse) - terms.remainder;
             gradient = ef_gradient_of(&terms, below, exponential(below), weight_at(rows, at),
                                       at.column == target) *
-                       ef_cap_slope(score, rows->tokens.rule.inverse_cap);
+                       ef_cap_slope(score, ef_inverse_cap(&rows->tokens.rule));
         }
         deposit(rows->dlogits, rows->add, at, gradient);
     }

@@ -1,5 +1,6 @@
 /* The products of the loss, each between a kernel that describes its rows and, in a forward, one
  * that merges its tiles. */
+#include "core/loss_formula.h"
 #include "core/loss_offset.h"
 #include "cuda/hopper.h"
 #include "cuda/kernels/hopper_loss_parameters.h"
@@ -39,7 +40,7 @@ static ef_hopper_loss describe(const ef_loss_product *product) {
                                (int32_t)ef_divide_up(rows->extents.columns, EF_HOPPER_LOSS_COLUMNS),
                            .first_column = (int32_t)product->first_column,
                            .outer_scale = (float)rule->outer_scale,
-                           .inverse_cap = (float)rule->inverse_cap,
+                           .inverse_cap = ef_inverse_cap(rule),
                            .wanted = ef_details_of(&rows->tokens),
                            .capped = rule->capped,
                            .stores_slope = rule->capped && !smooths && ef_present(rows->dlogits),

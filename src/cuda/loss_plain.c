@@ -2,6 +2,7 @@
  * on an address, so a query's workspace suits any. */
 #include <stdlib.h>
 
+#include "core/loss_formula.h"
 #include "cuda/driver.h"
 #include "cuda/kernels/loss_plain_parameters.h"
 #include "cuda/loss.h"
@@ -121,7 +122,7 @@ static bool plan_streams(const ef_cuda_device *device, const ef_loss_rows *rows,
                                                    .ring_turns = (int32_t)ring_turns,
                                                    .scale = (float)rule->outer_scale,
                                                    .cap_scale = (float)(2 * rule->inner_scale),
-                                                   .inverse_cap = (float)rule->inverse_cap};
+                                                   .inverse_cap = ef_inverse_cap(rule)};
     chosen->grid =
         (ef_cuda_grid){.blocks = ef_divide_up(tokens, INT64_C(1) << (block_bits - bits)) * parts,
                        .threads = 1 << block_bits,

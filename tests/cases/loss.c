@@ -63,6 +63,8 @@ const char *const loss_cases[] = {
     /* Streams under a softcap, with all logits below it or not, and skewed against the gradient. */
     CALLS TUNED " {M=21 N=131,M=5 N=4104,M=3 N=50257} softcap={3,30} {,logits:shift,logits:mask,"
                 "ignore_index=-100 label_smoothing=0.1 z_loss=0.01 temperature=0.7}",
+    /* Times their rounded inverses, these caps are just under 1: 41 in f32, and 49 in f64. */
+    CALLS " {bf16,f32,f64} M=21 N=131 softcap={41,49} {,temperature=0.7,axis=0} logits:mask",
     "cross_entropy{,_backward dloss} f32 M=5 N={301,4104} {,softcap=3} logits{,:shift} "
     "dlogits:bf16",
     "cross_entropy{,_backward dloss} bf16 M=3 N={1001,50257} softcap=3 dlogits:@logits",
@@ -145,6 +147,8 @@ const char *const loss_cases[] = {
           "lse lse_remainder dx dweight dbias",
     "linear_cross_entropy" TUNED
     " M=130 N=400 K=8 softcap=30 {,x:*0,bias:f32:-25} {loss lse,score_sum target_score,top_score}",
+    /* A class that the bias masks has no gradient, even if the cap's inverse rounds down. */
+    PLANS " {bf16,f32} M=130 N=400 K=8 softcap=41 bias:f32:mask dx dbias",
     /* Enough tokens for smoothing to stay out of D, in rows that are rewritten too. */
     PLANS " bf16 M=40 N={200,51,1} K=24 label_smoothing={0.1,1} {,x:*20,ignore_index=-100 "
           "z_loss=0.01 reduction=none} {bias dx dweight dbias,dx:add,dweight:f32:add,bias dbias}",

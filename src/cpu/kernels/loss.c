@@ -189,7 +189,7 @@ EF_INLINE void summarize(bool across, group *work) {
 
 EF_INLINE void differentiate(bool across, const group *work) {
     const ef_loss_rows *rows = work->rows;
-    const float inverse_cap = (float)rows->tokens.rule.inverse_cap;
+    const float inverse_cap = ef_inverse_cap(&rows->tokens.rule);
     lane_terms lanes[ACROSS_TOKENS / EF_LANES];
     float target_terms[ACROSS_TOKENS];
     lanes[(work->count - 1) / EF_LANES] = (lane_terms){0};

@@ -57,7 +57,7 @@ EF_INLINE bool covers(const strip *part, int64_t column) {
 
 /* Turns scores into their gradient. */
 static void differentiate(const ef_loss_rule *rule, const row_state *state, const strip *scores) {
-    const float inverse_cap = (float)rule->inverse_cap;
+    const float inverse_cap = ef_inverse_cap(rule);
     const ef_coefficients *own = &state->terms;
     const lane_terms terms = {ef_splat(own->lse),         ef_splat(own->remainder),
                               ef_splat(own->probability), ef_splat(own->surprise),
@@ -199,7 +199,7 @@ static void summarize_band(const chunk *work, const ef_region *band, ef_floats s
         const float offset = work->states[band->row + i].offset;
         if (ef_keeps_offset(part->maximum, offset))
             keep_exponentials(&scores, ef_row_of(terms, i),
-                              (float)exp((double)part->maximum - offset), (float)rule->inverse_cap);
+                              (float)exp((double)part->maximum - offset), ef_inverse_cap(rule));
     }
     if (ef_present(rows->dlogits)) ef_write_block(&rows->dlogits, band, sums);
 }

@@ -93,7 +93,7 @@ static inline void set_lane(lane_terms *lanes, int lane, ef_coefficients terms, 
 }
 
 EF_INLINE ef_vector cap_slopes(ef_vector scores, float inverse_cap) {
-    return ef_fma(-scores * inverse_cap, scores * inverse_cap, ef_splat(1));
+    return ef_greater(ef_zero(), ef_fma(-scores * inverse_cap, scores * inverse_cap, ef_splat(1)));
 }
 
 /* Turns scores into gradients, but for the target's term. */

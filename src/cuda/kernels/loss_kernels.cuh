@@ -94,7 +94,7 @@ __device__ __forceinline__ void differentiate(const ef_loss_rows &rows, const Pl
             const ef_real below = (chunk[j] - terms.lse) - terms.remainder;
             chunk[j] =
                 ef_gradient_of(&terms, below, exponential(below), weights.at[0][j], j == hit) *
-                ef_cap_slope(chunk[j], rule.inverse_cap);
+                ef_cap_slope(chunk[j], ef_inverse_cap(&rule));
         }
     });
 }

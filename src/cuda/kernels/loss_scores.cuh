@@ -28,7 +28,7 @@ __device__ __forceinline__ ef_real target_entry(const ef_loss_rule &rule, const 
                                                 const ef_coefficients &terms, ef_real score) {
     const ef_real below = (score - terms.lse) - terms.remainder;
     return ef_gradient_of(&terms, below, exponential(below), ef_label_weight(&rule, &token), true) *
-           ef_cap_slope(score, rule.inverse_cap);
+           ef_cap_slope(score, ef_inverse_cap(&rule));
 }
 
 // Where the row has a scale, moves the rounding of the target's entry into it; see rounding_of.
