@@ -32,7 +32,7 @@ EF_INLINE ef_vector ef_choose(ef_mask mask, ef_vector yes, ef_vector no) {
 EF_INLINE ef_vector ef_scale_unless_below(ef_vector x, ef_vector n, ef_vector power, ef_vector test,
                                           float limit) {
     (void)n;
-    const ef_bits kept = ~(ef_bits)ef_less(test, ef_splat(limit));
+    const ef_bits kept = (ef_bits)_mm256_cmp_ps(test, ef_splat(limit), _CMP_NLT_UQ);
     return (ef_vector)((ef_bits)x & kept) * (ef_vector)((ef_bits)power & kept);
 }
 
@@ -44,15 +44,18 @@ EF_INLINE ef_vector ef_widen(__m128i halves, ef_dtype dtype) {
 EF_INLINE __m128i ef_narrow(ef_vector x, ef_dtype dtype) {
     if (dtype == EF_F16) return _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
     const ef_bits bits = (ef_bits)x, rounded = bits + 0x7FFF + (bits >> 16 & 1);
-    const ef_vector kept = ef_choose(_mm256_cmp_ps(x, x, _CMP_UNORD_Q),
-                                     (ef_vector)(bits | 0x400000), (ef_vector)rounded);
-    const __m256i words = (__m256i)((ef_bits)kept >> 16);
-    return _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+    /* All ones is a quiet NaN too. */
+    const __m256i kept = (__m256i)(rounded | (ef_bits)_mm256_cmp_ps(x, x, _CMP_UNORD_Q));
+    const __m256i upper_halves = _mm256_shuffle_epi8(kept, _mm256_set1_epi64x(0x0F0E0B0A07060302));
+    return _mm256_castsi256_si128(_mm256_permute4x64_epi64(upper_halves, 0x08));
 }
 
 EF_INLINE ef_vector ef_load(const void *data, ef_dtype dtype) {
     if (dtype == EF_F32) return _mm256_loadu_ps(data);
-    return ef_widen(_mm_loadu_si128(data), dtype);
+    if (dtype == EF_F16) return ef_widen(_mm_loadu_si128(data), dtype);
+    /* A load fills both halves of a vector for nothing, and then one shuffle within them widens. */
+    const ef_bits bytes = (ef_bits){0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+    return (ef_vector)_mm256_shuffle_epi8((__m256i)_mm256_broadcast_ps(data), (__m256i)bytes);
 }
 
 EF_INLINE void ef_store(void *data, ef_dtype dtype, ef_vector x) {
@@ -113,7 +116,10 @@ EF_INLINE float ef_lane_maximum(ef_vector x) {
 
 EF_INLINE ef_vector ef_repeat_quad(const void *data, ef_dtype dtype) {
     if (dtype == EF_F32) return _mm256_broadcast_ps(data);
-    return ef_widen(_mm_broadcastq_epi64(_mm_loadl_epi64(data)), dtype);
+    const __m128i halves = _mm_loadl_epi64(data);
+    if (dtype == EF_F16) return _mm256_cvtph_ps(_mm_broadcastq_epi64(halves));
+    return (ef_vector)_mm256_unpacklo_epi16(_mm256_setzero_si256(),
+                                            _mm256_broadcastq_epi64(halves));
 }
 
 EF_INLINE ef_vector ef_sum_quads(const ef_vector x[EF_QUAD]) {
