@@ -1,35 +1,36 @@
 #include "cpu/kernels/exponentials.h"
 
 enum {
-    RUN = 16,   /* exponentials that a lane sums before they join its total */
-    BUNDLE = 4, /* vectors that advance together, to hide each other's latency */
-    BUNDLE_FLOATS = BUNDLE * EF_LANES,
+    RUN = 16, /* exponentials that a lane sums before they join its total */
     RUN_FLOATS = RUN * EF_LANES,
 };
 
-/* The terms of the vector at row i and column j, from logits that have been shifted. */
-EF_INLINE ef_vector exponentiate(const ef_exponentials *work, int64_t i, int64_t j,
+/* The terms of vector k from row i and column j on, from logits that have been shifted. */
+EF_INLINE ef_vector exponentiate(const ef_exponentials *work, int64_t i, int64_t j, int64_t k,
                                  ef_vector shifted) {
-    ef_prefetch_at(work->fetched[0], i, j);
-    ef_prefetch_at(work->fetched[1], i, j);
+    j += k * EF_LANES;
+    if (ef_starts_line(k)) {
+        ef_prefetch_at(work->fetched[0], i, j);
+        ef_prefetch_at(work->fetched[1], i, j);
+    }
     const ef_vector terms = ef_exp_nonpositive(ef_lesser(ef_zero(), shifted));
     if (work->terms.data) ef_store(ef_row_of(work->terms, i) + j, EF_F32, terms);
     return terms;
 }
 
 /* Of whole bundles, lane by lane. Maxima ignore NaN, which the sums will show. */
-EF_INLINE void raise_maxima(ef_lines x, ef_dtype dtype, int64_t j, ef_vector maxima[BUNDLE]) {
-    EF_UNROLL for (int64_t k = 0; k < BUNDLE; k++) {
+EF_INLINE void raise_maxima(ef_lines x, ef_dtype dtype, int64_t j, ef_vector maxima[EF_BUNDLE]) {
+    EF_UNROLL for (int64_t k = 0; k < EF_BUNDLE; k++) {
         maxima[k] =
             ef_greater(ef_load(ef_address(x, dtype, 0, j + k * EF_LANES), dtype), maxima[k]);
     }
 }
 
-EF_INLINE void start_maxima(ef_vector maxima[BUNDLE]) {
-    EF_UNROLL for (int k = 0; k < BUNDLE; k++) maxima[k] = ef_splat(-INFINITY);
+EF_INLINE void start_maxima(ef_vector maxima[EF_BUNDLE]) {
+    EF_UNROLL for (int k = 0; k < EF_BUNDLE; k++) maxima[k] = ef_splat(-INFINITY);
 }
 
-EF_INLINE ef_vector join_maxima(const ef_vector maxima[BUNDLE]) {
+EF_INLINE ef_vector join_maxima(const ef_vector maxima[EF_BUNDLE]) {
     return ef_greater(ef_greater(maxima[0], maxima[1]), ef_greater(maxima[2], maxima[3]));
 }
 
@@ -41,10 +42,10 @@ EF_INLINE ef_vector load_logits(ef_floats x, int64_t i, int64_t j, int64_t count
 static void reduce_long_rows(ef_exponentials work, int64_t rows, int64_t columns,
                              ef_findings *found) {
     for (int64_t i = 0; i < rows; i++) {
-        ef_vector maxima[BUNDLE];
+        ef_vector maxima[EF_BUNDLE];
         start_maxima(maxima);
         int64_t j = 0;
-        for (; j + BUNDLE_FLOATS <= columns; j += BUNDLE_FLOATS)
+        for (; j + EF_BUNDLE_FLOATS <= columns; j += EF_BUNDLE_FLOATS)
             raise_maxima(ef_lines_of_floats(ef_block_at(work.logits, i, 0)), EF_F32, j, maxima);
         for (; j < columns; j += EF_LANES)
             maxima[0] = ef_greater(load_logits(work.logits, i, j, columns - j), maxima[0]);
@@ -54,20 +55,21 @@ static void reduce_long_rows(ef_exponentials work, int64_t rows, int64_t columns
         const ef_vector shift = ef_shift_of(ef_splat(found->maxima.of[i]));
         ef_vector total = ef_zero(), run = ef_zero();
         int64_t j = 0;
-        for (; j + BUNDLE_FLOATS <= columns; j += BUNDLE_FLOATS) {
-            ef_vector shifted[BUNDLE];
-            EF_UNROLL for (int64_t k = 0; k < BUNDLE; k++) {
+        for (; j + EF_BUNDLE_FLOATS <= columns; j += EF_BUNDLE_FLOATS) {
+            ef_vector shifted[EF_BUNDLE];
+            EF_UNROLL for (int64_t k = 0; k < EF_BUNDLE; k++) {
                 shifted[k] = load_logits(work.logits, i, j + k * EF_LANES, EF_LANES) - shift;
             }
-            EF_UNROLL for (int64_t k = 0; k < BUNDLE; k++) {
-                run += exponentiate(&work, i, j + k * EF_LANES, shifted[k]);
+            EF_UNROLL for (int64_t k = 0; k < EF_BUNDLE; k++) {
+                run += exponentiate(&work, i, j, k, shifted[k]);
             }
-            if ((j + BUNDLE_FLOATS) % RUN_FLOATS != 0) continue;
+            if ((j + EF_BUNDLE_FLOATS) % RUN_FLOATS != 0) continue;
             total += run;
             run = ef_zero();
         }
         for (; j < columns; j += EF_LANES)
-            run += exponentiate(&work, i, j, load_logits(work.logits, i, j, columns - j) - shift);
+            run +=
+                exponentiate(&work, i, j, 0, load_logits(work.logits, i, j, columns - j) - shift);
         found->sums.of[i] = ef_lane_sum(total + run);
     }
 }
@@ -76,11 +78,11 @@ static void reduce_long_rows(ef_exponentials work, int64_t rows, int64_t columns
  */
 EF_INLINE void advance_rows(bool maxima, int rows, const ef_exponentials *work, int64_t i,
                             int64_t j, int64_t count, const ef_vector *shifts, ef_vector *results) {
-    ef_vector values[BUNDLE];
+    ef_vector values[EF_BUNDLE];
     EF_UNROLL for (int k = 0; k < rows; k++) values[k] = load_logits(work->logits, i + k, j, count);
     EF_UNROLL for (int k = 0; k < rows; k++) {
         const ef_vector value =
-            maxima ? values[k] : exponentiate(work, i + k, j, values[k] - shifts[k]);
+            maxima ? values[k] : exponentiate(work, i + k, j, 0, values[k] - shifts[k]);
         results[k] = ef_join(maxima, value, results[k]);
     }
 }
@@ -88,7 +90,7 @@ EF_INLINE void advance_rows(bool maxima, int rows, const ef_exponentials *work, 
 /* The same for all their columns, lane by lane. */
 EF_INLINE void sweep_rows(bool maxima, int rows, const ef_exponentials *work, int64_t i,
                           int64_t columns, const ef_findings *found, ef_vector *results) {
-    ef_vector shifts[BUNDLE], own[BUNDLE];
+    ef_vector shifts[EF_BUNDLE], own[EF_BUNDLE];
     EF_UNROLL for (int k = 0; k < rows; k++) {
         shifts[k] = maxima ? ef_zero() : ef_shift_of(ef_splat(found->maxima.of[i + k]));
         own[k] = ef_splat(maxima ? -INFINITY : 0);
@@ -102,12 +104,14 @@ EF_INLINE void sweep_rows(bool maxima, int rows, const ef_exponentials *work, in
 
 EF_INLINE void sweep_short_rows(bool maxima, const ef_exponentials *work, int64_t rows,
                                 int64_t columns, ef_findings *found) {
+    /* The exponentials of a bundle of rows would spill from 16 registers. */
+    const bool bundles = maxima || EF_DOT_VECTORS > 16;
     ef_vector square[EF_LANES];
     for (int64_t first = 0; first < rows; first += EF_LANES) {
         const int64_t count = ef_min(EF_LANES, rows - first);
         int64_t i = 0;
-        for (; i + BUNDLE <= count; i += BUNDLE)
-            sweep_rows(maxima, BUNDLE, work, first + i, columns, found, square + i);
+        for (; bundles && i + EF_BUNDLE <= count; i += EF_BUNDLE)
+            sweep_rows(maxima, EF_BUNDLE, work, first + i, columns, found, square + i);
         for (; i < count; i++) sweep_rows(maxima, 1, work, first + i, columns, found, square + i);
         ef_reduce_each(maxima, square, count, (maxima ? found->maxima.of : found->sums.of) + first);
     }
@@ -123,7 +127,7 @@ static void reduce_short_rows(ef_exponentials work, int64_t rows, int64_t column
  * which the last has `count` elements. */
 EF_INLINE void reduce_columns(int vectors, int64_t count, const ef_exponentials *work, int64_t rows,
                               int64_t j, ef_findings *found) {
-    ef_vector shifts[BUNDLE], totals[BUNDLE], runs[BUNDLE];
+    ef_vector shifts[EF_BUNDLE], totals[EF_BUNDLE], runs[EF_BUNDLE];
     start_maxima(shifts);
     for (int64_t i = 0; i < rows; i++) {
         const float *x = ef_row_of(work->logits, i) + j;
@@ -140,12 +144,12 @@ EF_INLINE void reduce_columns(int vectors, int64_t count, const ef_exponentials 
         EF_UNROLL for (int k = 0; k < vectors; k++) runs[k] = ef_zero();
         for (const int64_t end = ef_min(i + RUN, rows); i < end; i++) {
             const float *x = ef_row_of(work->logits, i) + j;
-            ef_vector shifted[BUNDLE];
+            ef_vector shifted[EF_BUNDLE];
             EF_UNROLL for (int64_t k = 0; k < vectors; k++) {
                 shifted[k] = ef_load_up_to(x + k * EF_LANES, EF_F32, count) - shifts[k];
             }
             EF_UNROLL for (int64_t k = 0; k < vectors; k++) {
-                runs[k] += exponentiate(work, i, j + k * EF_LANES, shifted[k]);
+                runs[k] += exponentiate(work, i, j, k, shifted[k]);
             }
         }
         EF_UNROLL for (int k = 0; k < vectors; k++) totals[k] += runs[k];
@@ -157,8 +161,8 @@ EF_INLINE void reduce_columns(int vectors, int64_t count, const ef_exponentials 
 
 static void reduce_across(ef_exponentials work, int64_t rows, int64_t columns, ef_findings *found) {
     int64_t j = 0;
-    for (; j + BUNDLE_FLOATS <= columns; j += BUNDLE_FLOATS)
-        reduce_columns(BUNDLE, EF_LANES, &work, rows, j, found);
+    for (; j + EF_BUNDLE_FLOATS <= columns; j += EF_BUNDLE_FLOATS)
+        reduce_columns(EF_BUNDLE, EF_LANES, &work, rows, j, found);
     for (; j + EF_LANES <= columns; j += EF_LANES)
         reduce_columns(1, EF_LANES, &work, rows, j, found);
     if (j < columns) reduce_columns(1, (columns - j) % EF_LANES, &work, rows, j, found);
@@ -177,9 +181,9 @@ void ef_sum_exponentials(const ef_exponentials *work, const ef_piece *piece, ef_
 EF_INLINE int64_t sum_segments(ef_lines x, ef_dtype dtype, int64_t count, float *terms,
                                ef_findings *found) {
     enum { AHEAD_BYTES = 2048 };
-    ef_vector maxima[BUNDLE];
+    ef_vector maxima[EF_BUNDLE];
     start_maxima(maxima);
-    for (int64_t j = 0; j < EF_SEGMENT; j += BUNDLE_FLOATS) raise_maxima(x, dtype, j, maxima);
+    for (int64_t j = 0; j < EF_SEGMENT; j += EF_BUNDLE_FLOATS) raise_maxima(x, dtype, j, maxima);
     for (int64_t i = 0; i < count; i++, terms += EF_SEGMENT) {
         const float maximum = ef_lane_maximum(join_maxima(maxima));
         if (maximum == INFINITY) return i;
@@ -189,18 +193,18 @@ EF_INLINE int64_t sum_segments(ef_lines x, ef_dtype dtype, int64_t count, float 
         start_maxima(maxima);
         for (int64_t j = 0; j < EF_SEGMENT;) {
             ef_vector run = ef_zero();
-            for (const int64_t end = j + RUN_FLOATS; j < end; j += BUNDLE_FLOATS) {
-                ef_vector values[BUNDLE];
-                for (int64_t bytes = 0; bytes < BUNDLE_FLOATS * ef_element_size(dtype);
+            for (const int64_t end = j + RUN_FLOATS; j < end; j += EF_BUNDLE_FLOATS) {
+                ef_vector values[EF_BUNDLE];
+                for (int64_t bytes = 0; bytes < EF_BUNDLE_FLOATS * ef_element_size(dtype);
                      bytes += EF_CACHE_LINE)
                     ef_prefetch((uintptr_t)x.data +
                                 (uintptr_t)((EF_SEGMENT + j) * ef_element_size(dtype) + bytes +
                                             AHEAD_BYTES));
                 raise_maxima(next, dtype, j, maxima);
-                EF_UNROLL for (int64_t k = 0; k < BUNDLE; k++) {
+                EF_UNROLL for (int64_t k = 0; k < EF_BUNDLE; k++) {
                     values[k] = ef_load(ef_address(x, dtype, 0, j + k * EF_LANES), dtype) - shift;
                 }
-                EF_UNROLL for (int64_t k = 0; k < BUNDLE; k++) {
+                EF_UNROLL for (int64_t k = 0; k < EF_BUNDLE; k++) {
                     values[k] = ef_exp_nonpositive(values[k]);
                     ef_store(terms + j + k * EF_LANES, EF_F32, values[k]);
                 }

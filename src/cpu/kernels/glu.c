@@ -26,36 +26,61 @@ typedef struct glu_blocks {
     bool writes_y;
 } glu_blocks;
 
-EF_INLINE ef_vector load(const glu_blocks *blocks, ef_dtype dtype, int slot, int64_t i, int64_t j) {
-    const char *address = ef_address(blocks->of[slot], dtype, i, j);
-    ef_prefetch((uintptr_t)address + AHEAD_BYTES);
-    return ef_load_up_to(address, dtype, blocks->columns - j);
+/* `vectors` vectors of `count` elements each, from row i and column j on. */
+typedef struct place {
+    int64_t i, j;
+    int vectors, count;
+} place;
+
+/* The address of the place's vector k. What follows it is prefetched. */
+EF_INLINE char *visit(ef_lines lines, ef_dtype dtype, place at, int64_t k) {
+    char *address = ef_address(lines, dtype, at.i, at.j + k * EF_LANES);
+    if (ef_starts_line(k)) ef_prefetch((uintptr_t)address + AHEAD_BYTES);
+    return address;
 }
 
-EF_INLINE void store(const glu_blocks *blocks, ef_dtype dtype, int slot, int64_t i, int64_t j,
-                     ef_vector x) {
-    char *address = ef_address(blocks->of[slot], dtype, i, j);
-    ef_prefetch((uintptr_t)address + AHEAD_BYTES);
-    ef_store_up_to(address, dtype, blocks->columns - j, x);
+EF_INLINE void load(ef_lines lines, ef_dtype dtype, place at, ef_vector *x) {
+    EF_UNROLL for (int k = 0; k < at.vectors; k++) {
+        x[k] = ef_load_up_to(visit(lines, dtype, at, k), dtype, at.count);
+    }
+}
+
+EF_INLINE void store(ef_lines lines, ef_dtype dtype, place at, const ef_vector *x) {
+    EF_UNROLL for (int k = 0; k < at.vectors; k++) {
+        ef_store_up_to(visit(lines, dtype, at, k), dtype, at.count, x[k]);
+    }
 }
 
 /* Every input is loaded before any output is stored, because they may be the same memory. */
+EF_INLINE void advance(ef_activation activation, bool differentiates, ef_dtype dtype,
+                       const glu_blocks *blocks, place at) {
+    ef_vector value[EF_BUNDLE], gate[EF_BUNDLE], dy[EF_BUNDLE];
+    ef_vector y[EF_BUNDLE], dvalue[EF_BUNDLE], dgate[EF_BUNDLE];
+    load(blocks->of[EF_GLU_GATE], dtype, at, gate);
+    load(blocks->of[EF_GLU_VALUE], dtype, at, value);
+    if (differentiates) load(blocks->of[EF_GLU_DY], dtype, at, dy);
+    EF_UNROLL for (int k = 0; k < at.vectors; k++) {
+        const ef_vector activated = ef_activate(activation, gate[k]);
+        y[k] = activated * value[k];
+        if (!differentiates) continue;
+        dvalue[k] = dy[k] * activated;
+        dgate[k] = dy[k] * (value[k] * ef_slope(activation, gate[k]));
+    }
+    if (differentiates) store(blocks->of[EF_GLU_DVALUE], dtype, at, dvalue);
+    if (differentiates) store(blocks->of[EF_GLU_DGATE], dtype, at, dgate);
+    if (!differentiates || blocks->writes_y) store(blocks->of[EF_GLU_Y], dtype, at, y);
+}
+
 EF_INLINE void sweep(ef_activation activation, bool differentiates, ef_dtype dtype,
                      glu_blocks blocks) {
-    for (int64_t i = 0; i < blocks.rows; i++)
-        for (int64_t j = 0; j < blocks.columns; j += EF_LANES) {
-            const ef_vector value = load(&blocks, dtype, EF_GLU_VALUE, i, j);
-            const ef_vector gate = load(&blocks, dtype, EF_GLU_GATE, i, j);
-            const ef_vector activated = ef_activate(activation, gate);
-            if (differentiates) {
-                const ef_vector dy = load(&blocks, dtype, EF_GLU_DY, i, j);
-                const ef_vector slope = ef_slope(activation, gate);
-                store(&blocks, dtype, EF_GLU_DVALUE, i, j, dy * activated);
-                store(&blocks, dtype, EF_GLU_DGATE, i, j, dy * (value * slope));
-            }
-            if (!differentiates || blocks.writes_y)
-                store(&blocks, dtype, EF_GLU_Y, i, j, activated * value);
-        }
+    for (int64_t i = 0; i < blocks.rows; i++) {
+        int64_t j = 0;
+        for (; j + EF_BUNDLE_FLOATS <= blocks.columns; j += EF_BUNDLE_FLOATS)
+            advance(activation, differentiates, dtype, &blocks, (place){i, j, EF_BUNDLE, EF_LANES});
+        for (; j < blocks.columns; j += EF_LANES)
+            advance(activation, differentiates, dtype, &blocks,
+                    (place){i, j, 1, (int)ef_min(EF_LANES, blocks.columns - j)});
+    }
 }
 
 EF_INLINE void sweep_activation(ef_activation activation, bool differentiates, ef_dtype dtype,

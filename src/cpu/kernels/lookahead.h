@@ -42,6 +42,9 @@ EF_INLINE void ef_prefetch_at(ef_stream stream, int64_t row, int64_t column) {
     ef_prefetch(stream.start + (uintptr_t)(row * stream.row_bytes + column * stream.column_bytes));
 }
 
+/* Whether vector k of a bundle should prefetch. Once for each line of f32 is enough. */
+EF_INLINE bool ef_starts_line(int64_t k) { return k * sizeof(ef_vector) % EF_CACHE_LINE == 0; }
+
 /* `count` runs of `bytes`, `stride` apart. Addresses are integers as they may stray off the end. */
 typedef struct ef_span {
     uintptr_t start;

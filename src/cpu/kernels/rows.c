@@ -7,12 +7,13 @@
 _Static_assert(2 * sizeof(ef_buffer) <= EF_STACK_SCRATCH, "a worker's scratch holds two buffers");
 
 enum {
-    BAND_FLOATS = 2048, /* short rows are banded up to this size */
-    LEAST_RUN = 64,     /* adjacent elements that are worth a visit to their page */
-    ENOUGH_ITEMS = 128, /* bands times parts, to keep the threads busy */
-    PART_SEGMENTS = 4,  /* at least */
+    BAND_FLOATS = 2048,        /* short rows are banded up to this size */
+    LEAST_RUN = 64,            /* adjacent elements that are worth a visit to their page */
+    LONG_BAND = 16 * EF_LANES, /* across long rows; wider, and its segments would be too short */
+    ENOUGH_ITEMS = 128,        /* bands times parts, to keep the threads busy */
+    PART_SEGMENTS = 4,         /* at least */
     /* Along rows up to this length, exponentials waste more than two transposes cost. */
-    WASTEFUL_ROW = EF_LANES + EF_LANES / 4,
+    WASTEFUL_ROW = 20,
 };
 
 static bool is_denser_down(const ef_matrix *matrix, ef_extents extents) {
@@ -30,7 +31,7 @@ void ef_orient_rows(ef_row_job *job, ef_extents extents) {
     if (job->across) {
         const int64_t fitting = (down ? EF_BUFFER_FLOATS : BAND_FLOATS) / columns & -EF_LANES;
         const bool whole = fitting >= ef_min(LEAST_RUN, rows);
-        job->band_rows = ef_min(ef_min(ef_padded(rows), EF_BAND_ROWS), whole ? fitting : INT64_MAX);
+        job->band_rows = ef_min(ef_min(ef_padded(rows), EF_BAND_ROWS), whole ? fitting : LONG_BAND);
         job->segment_columns = EF_BUFFER_FLOATS / job->band_rows;
         for (int i = 0; i < EF_ROW_OPERANDS && job->operands[i].matrix; i++)
             *job->operands[i].matrix = ef_transposed(*job->operands[i].matrix);

@@ -57,9 +57,14 @@ static operands view_operands(const ef_softmax_gradient *problem, const ef_regio
                       .bypasses_cache = bypasses_cache(problem, region)};
 }
 
-EF_INLINE ef_vector term_at(bool log, const operands *in, int64_t i, int64_t j, int64_t count) {
-    ef_prefetch_at(in->fetched[0], i, j);
-    ef_prefetch_at(in->fetched[1], i, j);
+/* The `count` terms of vector k from row i and column j on. */
+EF_INLINE ef_vector term_at(bool log, const operands *in, int64_t i, int64_t j, int64_t k,
+                            int64_t count) {
+    j += k * EF_LANES;
+    if (ef_starts_line(k)) {
+        ef_prefetch_at(in->fetched[0], i, j);
+        ef_prefetch_at(in->fetched[1], i, j);
+    }
     const ef_vector dy = ef_load_up_to(ef_row_of(in->dy, i) + j, EF_F32, count);
     return log ? dy : dy * ef_load_up_to(ef_row_of(in->p, i) + j, EF_F32, count);
 }
@@ -71,10 +76,10 @@ EF_INLINE ef_vector sums_along(bool log, const operands *in, int64_t i) {
     while (j + EF_LANES <= in->columns) {
         ef_vector run = ef_zero();
         const int64_t end = ef_min(j + (int64_t)RUN * EF_LANES, in->columns);
-        for (; j + EF_LANES <= end; j += EF_LANES) run += term_at(log, in, i, j, EF_LANES);
+        for (; j + EF_LANES <= end; j += EF_LANES) run += term_at(log, in, i, j, 0, EF_LANES);
         total += run;
     }
-    return j < in->columns ? total + term_at(log, in, i, j, in->columns % EF_LANES) : total;
+    return j < in->columns ? total + term_at(log, in, i, j, 0, in->columns % EF_LANES) : total;
 }
 
 EF_INLINE void sum_along(bool log, operands in, float *sums) {
@@ -90,17 +95,30 @@ EF_INLINE void sum_along(bool log, operands in, float *sums) {
     }
 }
 
-EF_INLINE void sum_across(bool log, operands in, float *sums) {
-    for (int64_t j = 0; j < in.columns; j += EF_LANES) {
-        ef_vector total = ef_zero();
-        for (int64_t i = 0; i < in.rows;) {
-            ef_vector run = ef_zero();
-            for (const int64_t end = ef_min(i + RUN, in.rows); i < end; i++)
-                run += term_at(log, &in, i, j, in.columns - j);
-            total += run;
+/* Of `vectors` vectors from column j on, each of `count` elements. */
+EF_INLINE void sum_columns(bool log, int vectors, int64_t count, const operands *in, int64_t j,
+                           float *sums) {
+    ef_vector totals[EF_BUNDLE], runs[EF_BUNDLE];
+    EF_UNROLL for (int k = 0; k < vectors; k++) totals[k] = ef_zero();
+    for (int64_t i = 0; i < in->rows;) {
+        EF_UNROLL for (int k = 0; k < vectors; k++) runs[k] = ef_zero();
+        for (const int64_t end = ef_min(i + RUN, in->rows); i < end; i++) {
+            EF_UNROLL for (int64_t k = 0; k < vectors; k++) {
+                runs[k] += term_at(log, in, i, j, k, count);
+            }
         }
-        ef_store(sums + j, EF_F32, total);
+        EF_UNROLL for (int k = 0; k < vectors; k++) totals[k] += runs[k];
     }
+    EF_UNROLL for (int64_t k = 0; k < vectors; k++) {
+        ef_store(sums + j + k * EF_LANES, EF_F32, totals[k]);
+    }
+}
+
+EF_INLINE void sum_across(bool log, operands in, float *sums) {
+    int64_t j = 0;
+    for (; j + EF_BUNDLE_FLOATS <= in.columns; j += EF_BUNDLE_FLOATS)
+        sum_columns(log, EF_BUNDLE, EF_LANES, &in, j, sums);
+    for (; j < in.columns; j += EF_LANES) sum_columns(log, 1, in.columns - j, &in, j, sums);
 }
 
 /* Each row's sum of p * dy, or of dy with `log`. */

@@ -52,6 +52,9 @@ enum { EF_QUAD = 4 }; /* the lanes of 128 bits */
 #include "cpu/vector/portable.h"
 #endif
 
+/* Vectors that advance together, to hide each other's latency. */
+enum { EF_BUNDLE = 4, EF_BUNDLE_FLOATS = EF_BUNDLE * EF_LANES };
+
 EF_INLINE ef_vector ef_zero(void) { return ef_splat(0); }
 EF_INLINE ef_vector ef_abs(ef_vector x) { return (ef_vector)((ef_bits)x & 0x7FFFFFFF); }
 
