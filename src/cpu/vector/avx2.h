@@ -52,10 +52,7 @@ EF_INLINE __m128i ef_narrow(ef_vector x, ef_dtype dtype) {
 
 EF_INLINE ef_vector ef_load(const void *data, ef_dtype dtype) {
     if (dtype == EF_F32) return _mm256_loadu_ps(data);
-    if (dtype == EF_F16) return ef_widen(_mm_loadu_si128(data), dtype);
-    /* A load fills both halves of a vector for nothing, and then one shuffle within them widens. */
-    const ef_bits bytes = (ef_bits){0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
-    return (ef_vector)_mm256_shuffle_epi8((__m256i)_mm256_broadcast_ps(data), (__m256i)bytes);
+    return ef_widen(_mm_loadu_si128(data), dtype);
 }
 
 EF_INLINE void ef_store(void *data, ef_dtype dtype, ef_vector x) {
