@@ -89,9 +89,7 @@ static void choose_blocks(const ef_loop *loop, ef_blocking *blocks) {
                                      ef_round_up(loop->extents.columns, EF_TILE_COLUMNS));
         depth = panel_floats / width;
         /* Narrower blocks are a small price for sums that never leave the cache. */
-        const int64_t whole =
-            ef_is_block(&loop->a) ? ef_min(3 * depth, PACKED_DEPTH) : depth + depth / 3;
-        if (loop->depth <= whole) depth = ef_max(depth, loop->depth);
+        if (loop->depth <= depth + depth / 3) depth = ef_max(depth, loop->depth);
         depth = ef_min(depth, PACKED_DEPTH);
     }
     blocks->depth = ef_min(loop->depth, even_block(loop->depth, depth, LINE_FLOATS));
