@@ -20,6 +20,8 @@ enum {
     GROUP_FLOATS = 3072,  /* sums that reach the sink in the first-level cache */
     SQUARE_ROWS = 48,     /* whole tiles, and whole squares for a transposition */
     QUAD_ROWS = 96,       /* whole squares, and a long run for each stream */
+    /* Tiles cut across the lines of a turned group, so it should stay in the first-level cache. */
+    TURNED_ROWS = EF_LANES > 8 ? SQUARE_ROWS : SQUARE_ROWS / 2,
     /* Up to here, quads are faster than outer products. */
     QUAD_COLUMNS = EF_LANES > 8 ? 48 : 24,
     CACHED_FLOATS = 6 << 20, /* a larger b is unlikely to be in any cache */
@@ -110,6 +112,7 @@ static void lay_out(const ef_loop *loop, ef_blocking *blocks) {
     if (blocks->method == EF_PACKED && !blocks->exchanged && loop->a.column_stride == 1)
         while (blocks->group > EF_TILE_ROWS && blocks->group * blocks->columns > GROUP_FLOATS)
             blocks->group = ef_round_up(blocks->group / 2, EF_TILE_ROWS);
+    if (blocks->turns_a && !blocks->exchanged) blocks->group = ef_min(blocks->group, TURNED_ROWS);
 
     int64_t panel_columns = blocks->columns;
     if (blocks->method == EF_STREAMED || blocks->method == EF_DOTTED)
