@@ -27,6 +27,10 @@ check_c_source_compiles("int main(void) { return !__x86_64__; }" EPIFUSE_X86_64)
 if(EPIFUSE_X86_64)
   epifuse_add_cpu_kernels(avx2 -DEF_ISA_AVX2 -mavx2 -mfma -mf16c)
   epifuse_add_cpu_kernels(avx512 -DEF_ISA_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  # On x86, GCC interleaves the long chains of a bundle's activations only if it is asked to.
+  set(is_avx2 "$<STREQUAL:$<TARGET_PROPERTY:NAME>,epifuse_cpu_avx2>")
+  set_property(SOURCE src/cpu/kernels/glu.c PROPERTY COMPILE_OPTIONS
+               "$<$<AND:${is_avx2},$<C_COMPILER_ID:GNU>>:-fschedule-insns;-fsched-pressure>")
   target_compile_definitions(epifuse_cpu PRIVATE EF_WITH_AVX)
   list(APPEND epifuse_cpu_objects epifuse_cpu_avx2 epifuse_cpu_avx512)
 endif()
