@@ -11,8 +11,8 @@ enum { RUN = 16 }; /* terms that a lane sums before they join its total */
 typedef struct operands {
     ef_floats p, dy;
     int64_t rows, columns;
-    ef_stream fetched[2];
-    bool bypasses_cache; /* of dx */
+    ef_stream fetched[3]; /* the last only while dz is written */
+    bool bypasses_cache;  /* of dx */
 } operands;
 
 static ef_floats view_probabilities(const ef_softmax_gradient *problem, const ef_region *region,
@@ -169,6 +169,7 @@ EF_INLINE void write_dz(bool log, bool across, operands in, const ef_per_row *re
         for (int64_t j = 0; j < in.columns; j += EF_LANES) {
             ef_prefetch_at(in.fetched[0], i, j);
             ef_prefetch_at(in.fetched[1], i, j);
+            ef_prefetch_at(in.fetched[2], i, j);
             const int64_t count = in.columns - j;
             const ef_vector p = ef_load_up_to(ef_row_of(in.p, i) + j, EF_F32, count);
             const ef_vector dy = ef_load_up_to(ef_row_of(in.dy, i) + j, EF_F32, count);
@@ -203,7 +204,7 @@ static void whole(const void *context, const ef_piece *band, ef_buffer *buffers)
     const ef_softmax_gradient *problem = context;
     operands in = view_operands(problem, &band->region, true, buffers);
     ef_findings found;
-    in.fetched[0] = in.fetched[1] = ef_idle_stream(&found);
+    in.fetched[0] = in.fetched[1] = in.fetched[2] = ef_idle_stream(&found);
     if (!in.bypasses_cache) in.fetched[0] = ef_stream_for(band, 2, &problem->dx, &band->region);
     sum_rows(problem->log, band->across, &in, &found);
     conclude(problem, band, true, &found);
@@ -225,9 +226,13 @@ static void combine(ef_totals *totals, const ef_totals *more, int64_t rows) {
     for (int64_t i = 0; i < rows; i++) totals->sums[i] += more->sums[i];
 }
 
-static void rewrite(const void *problem, const ef_piece *segment, const ef_findings *found,
+static void rewrite(const void *context, const ef_piece *segment, const ef_findings *found,
                     ef_buffer *buffers) {
+    const ef_softmax_gradient *problem = context;
     operands in = view_operands(problem, &segment->region, true, buffers);
+    /* A dx that is deposited afterwards has no arithmetic of its own to hide behind. */
+    in.fetched[2] = writes_directly(problem) ? ef_idle_stream(found)
+                                             : ef_stream_of(&problem->dx, &segment->region);
     write_dx(problem, segment, &in, found, buffers);
 }
 
