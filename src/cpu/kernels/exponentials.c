@@ -9,10 +9,7 @@ enum {
 EF_INLINE ef_vector exponentiate(const ef_exponentials *work, int64_t i, int64_t j, int64_t k,
                                  ef_vector shifted) {
     j += k * EF_LANES;
-    if (ef_starts_line(k)) {
-        ef_prefetch_at(work->fetched[0], i, j);
-        ef_prefetch_at(work->fetched[1], i, j);
-    }
+    ef_prefetch_pair(work->fetched, i, j, k);
     const ef_vector terms = ef_exp_nonpositive(ef_lesser(ef_zero(), shifted));
     if (work->terms.data) ef_store(ef_row_of(work->terms, i) + j, EF_F32, terms);
     return terms;

@@ -61,10 +61,7 @@ static operands view_operands(const ef_softmax_gradient *problem, const ef_regio
 EF_INLINE ef_vector term_at(bool log, const operands *in, int64_t i, int64_t j, int64_t k,
                             int64_t count) {
     j += k * EF_LANES;
-    if (ef_starts_line(k)) {
-        ef_prefetch_at(in->fetched[0], i, j);
-        ef_prefetch_at(in->fetched[1], i, j);
-    }
+    ef_prefetch_pair(in->fetched, i, j, k);
     const ef_vector dy = ef_load_up_to(ef_row_of(in->dy, i) + j, EF_F32, count);
     return log ? dy : dy * ef_load_up_to(ef_row_of(in->p, i) + j, EF_F32, count);
 }
