@@ -22,6 +22,17 @@ static void large_logits_keep_their_differences(const char *description) {
     close_trial(t);
 }
 
+/* The product is K, which 16 bits cannot hold, and the bias 1 - K, which they can. */
+static void bias_is_added_before_rounding(const char *description) {
+    trial *t = open_trial(description);
+    set_all(t, X, 1);
+    set_all(t, WEIGHT, 1);
+    set_all(t, BIAS, (double)(1 - t->k));
+    run_trial(t);
+    for (int64_t i = 0; i < t->m * t->n; i++) expect(t, Y, i, 1, 0);
+    close_trial(t);
+}
+
 static void half_logits_near_minus_20000(const char *description) {
     trial *t = open_trial(description);
     for (int64_t i = 0; i < 2 * t->m; i++)
@@ -289,6 +300,8 @@ static void lse_of_nothing(const char *description) {
 static const rule rules[] = {
     {"large logits", large_logits_keep_their_differences,
      "{softmax,linear_softmax bf16 x:*0 bias:f32,linear_softmax x:*0 bias} N=3 y log"},
+    {"bias before rounding", bias_is_added_before_rounding,
+     "linear {bf16 K=577,bf16 K=4097,f16 K=4097} M={101,1,8} N={16,200} bias y"},
     {"f16 near -20000", half_logits_near_minus_20000,
      "softmax f16 M={9,4} N=2 x[1NM] axis=1 y log"},
     {"70000 zeros", lse_of_70000_zeros,

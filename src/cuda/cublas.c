@@ -248,6 +248,19 @@ static cublasStatus_t set_preferences(cublasLtMatmulPreference_t preference,
     return status;
 }
 
+/* The kernel that joins the parts of a split depth rounds their sum to y's dtype, and only then
+ * adds the bias. */
+static bool rounds_twice(const signature *wanted, const cublasLtMatmulAlgo_t *algorithm) {
+    const int64_t type = wanted->layouts[D].type;
+    if (!wanted->has_bias || type == CUDA_R_32F || type == CUDA_R_64F) return false;
+    uint32_t scheme;
+    size_t written;
+    return ef_cublas.cublasLtMatmulAlgoConfigGetAttribute(algorithm,
+                                                          CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME,
+                                                          &scheme, sizeof scheme, &written) ||
+           scheme != CUBLASLT_REDUCTION_SCHEME_NONE;
+}
+
 /* Fills in the rest of a choice from its signature. Having no algorithm is not a failure. */
 static cublasStatus_t ask_heuristic(cublasLtHandle_t handle, choice *chosen) {
     /* Only the alignment of the bias pointer matters here. */
@@ -269,7 +282,8 @@ static cublasStatus_t ask_heuristic(cublasLtHandle_t handle, choice *chosen) {
     destroy_descriptors(&made);
 
     chosen->algorithm = best.algo;
-    chosen->exists = !status && count > 0 && best.state == CUBLAS_STATUS_SUCCESS;
+    chosen->exists = !status && count > 0 && best.state == CUBLAS_STATUS_SUCCESS &&
+                     !rounds_twice(&chosen->signature, &best.algo);
     const bool declined =
         status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE;
     return declined ? CUBLAS_STATUS_SUCCESS : status;

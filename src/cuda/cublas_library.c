@@ -21,6 +21,7 @@ static const struct {
     ENTRY(cublasLtGetStatusString),
     ENTRY(cublasLtGetVersion),
     ENTRY(cublasLtMatmul),
+    ENTRY(cublasLtMatmulAlgoConfigGetAttribute),
     ENTRY(cublasLtMatmulAlgoGetHeuristic),
     ENTRY(cublasLtMatmulDescCreate),
     ENTRY(cublasLtMatmulDescDestroy),

@@ -11,6 +11,7 @@ typedef struct ef_cublas_library {
     __typeof__(cublasLtGetStatusString) *cublasLtGetStatusString;
     __typeof__(cublasLtGetVersion) *cublasLtGetVersion;
     __typeof__(cublasLtMatmul) *cublasLtMatmul;
+    __typeof__(cublasLtMatmulAlgoConfigGetAttribute) *cublasLtMatmulAlgoConfigGetAttribute;
     __typeof__(cublasLtMatmulAlgoGetHeuristic) *cublasLtMatmulAlgoGetHeuristic;
     __typeof__(cublasLtMatmulDescCreate) *cublasLtMatmulDescCreate;
     __typeof__(cublasLtMatmulDescDestroy) *cublasLtMatmulDescDestroy;
