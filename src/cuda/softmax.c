@@ -201,10 +201,8 @@ static void launch_staged(ef_call *call, ef_softmax_parameters *parameters, ef_d
     parameters->layout.length = (int32_t)extents.columns;
     parameters->layout.lines = (int32_t)rows;
     parameters->layout.size = (int32_t)(room / size);
-    for (int input = 0; input < inputs; input++)
-        parameters->ends[input] =
-            parameters->operands.at[input ? EF_SOFTMAX_DY : EF_SOFTMAX_X].data +
-            extents.rows * bytes;
+    ef_find_end(parameters, EF_SOFTMAX_X, extents);
+    if (backward) ef_find_end(parameters, EF_SOFTMAX_DY, extents);
 
     ef_cuda_grid grid = ef_early_grid_for(ef_divide_up(extents.rows, rows), EF_SOFTMAX_ROW_THREADS);
     grid.shared_bytes = (int32_t)(inputs * room);

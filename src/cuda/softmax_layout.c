@@ -354,19 +354,19 @@ static int64_t choose_overlap(const ef_softmax_planner *it) {
     return sector - ef_alignment(entry_bits(it) | it->leader.row_stride | layout->length, sector);
 }
 
-/* Past the slot's highest element. */
-static const char *end_of(const ef_softmax_planner *it, int slot) {
-    const ef_operand_table *table = &it->parameters->operands;
+void ef_find_end(ef_softmax_parameters *parameters, int slot, ef_extents whole) {
+    const ef_operand_table *table = &parameters->operands;
     const ef_matrix matrix = table->at[slot];
-    int64_t reach = ef_max((it->whole.rows - 1) * matrix.row_stride, 0) + it->whole.columns;
-    int64_t batch = it->whole.batch, stride = matrix.batch_stride;
+    int64_t reach = ef_max((whole.rows - 1) * matrix.row_stride, 0) + whole.columns;
+    int64_t batch = whole.batch, stride = matrix.batch_stride;
     for (int axis = 0; axis < table->outer_axes; axis++) {
         const int64_t extent = table->outer[axis].inner_extent.value;
         reach += ef_max((extent - 1) * stride, 0);
         batch /= extent;
         stride = table->outer[axis].strides[slot];
     }
-    return matrix.data + (reach + ef_max((batch - 1) * stride, 0)) * it->size;
+    reach += ef_max((batch - 1) * stride, 0);
+    parameters->ends[slot] = matrix.data + reach * ef_element_size(matrix.dtype);
 }
 
 void ef_plan_transfers(ef_softmax_planner *it) {
@@ -374,8 +374,8 @@ void ef_plan_transfers(ef_softmax_planner *it) {
     for (int slot = 0; slot < EF_SOFTMAX_SLOTS; slot++)
         if (ef_present(it->leader) && is_copyable(it, slot) && follows_leader(it, slot))
             layout->copied |= 1U << slot;
-    if (layout->copied >> EF_SOFTMAX_X & 1) it->parameters->ends[0] = end_of(it, EF_SOFTMAX_X);
-    if (layout->copied >> EF_SOFTMAX_DY & 1) it->parameters->ends[1] = end_of(it, EF_SOFTMAX_DY);
+    if (layout->copied >> EF_SOFTMAX_X & 1) ef_find_end(it->parameters, EF_SOFTMAX_X, it->whole);
+    if (layout->copied >> EF_SOFTMAX_DY & 1) ef_find_end(it->parameters, EF_SOFTMAX_DY, it->whole);
     it->plain = it->plain && stays_plain(it);
     layout->led = ef_present(it->leader);
     layout->direct = stores_directly(it);

@@ -46,6 +46,9 @@ static inline int64_t ef_congruent(int64_t least, int64_t like, int64_t modulus)
     return least + ((like - least) & (modulus - 1));
 }
 
+/* Sets the slot's entry of `ends`, for an operand of these extents whose columns are dense. */
+void ef_find_end(ef_softmax_parameters *parameters, int slot, ef_extents whole);
+
 /* First: chooses the direction of the lines, and the leader. */
 void ef_orient_tiles(ef_softmax_planner *it);
 

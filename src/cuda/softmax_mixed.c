@@ -122,6 +122,8 @@ bool ef_plan_mixed_softmax(const ef_call *call, ef_softmax_parameters *parameter
     const int64_t blocks = ef_times(ef_divide_up(jobs, shares.teams), parts);
     if (shared_bytes > EF_SOFTMAX_SHARED_BYTES || blocks > INT32_MAX / shares.teams) return false;
 
+    for (int i = 0; i < INPUTS; i++)
+        if (ef_present(operands[inputs[i]])) ef_find_end(parameters, inputs[i], extents);
     mixed.warps = (int32_t)shares.warps;
     parameters->mixed = mixed;
     parameters->layout.length = (int32_t)shares.length;

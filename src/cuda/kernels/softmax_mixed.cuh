@@ -162,7 +162,8 @@ template <int Width, int Count, int Inputs> struct Turn {
 
 // Starts to copy `bytes` bytes to as far past `room` as they lie past a vector. Returns that place.
 template <bool Cached, bool Short>
-__device__ __forceinline__ int start_row_copy(int room, const char *source, int bytes,
+__device__ __forceinline__ int start_row_copy(const Parameters &p, int slot, int room,
+                                              const char *source, int bytes,
                                               const Teammate<Short> &me) {
     constexpr int vectors = 4;
     const int head = uintptr_t(source) % 16, end = head + bytes, step = me.lanes * 16;
@@ -173,10 +174,18 @@ __device__ __forceinline__ int start_row_copy(int room, const char *source, int 
 #pragma unroll
         for (int i = 0; i < vectors; i++)
             if (i == 0 || at + i * step + 16 <= end)
-                start_partial_copy<Cached>(room + at + i * step, first + i * step, 16);
+                start_vector_copy<Cached>(room + at + i * step, first + i * step);
     }
-    if (end % 16u && bytes && me.warp == 0 && me.lane == 0)
-        start_partial_copy<Cached>(room + (end & -16), source - head + (end & -16), end % 16u);
+    if (end % 16u == 0 || !bytes || me.warp > 0) return room + head;
+
+    const int last = end & -16;
+    if (passes_end(p, slot, source - head + last)) {
+#pragma unroll 1
+        for (int at = last + me.lane; at < end; at += me.lanes)
+            *shared_pointer<char>(room + at) = source[at - head];
+    } else if (me.lane == 0) {
+        start_vector_copy<Cached>(room + last, source - head + last);
+    }
     return room + head;
 }
 
@@ -199,8 +208,8 @@ __device__ __forceinline__ Starts fetch_row(const Parameters &p, const Teammate<
         const int bytes = length * p.mixed.sizes[slot], room = line + p.mixed.rooms[slot];
         // Every block may want the same few lines of these, which is too much for their part of L2.
         if (slot == EF_SOFTMAX_BIAS || slot == EF_SOFTMAX_MASK)
-            return start_row_copy<true>(room, start_of(slot), bytes, me);
-        return start_row_copy<false>(room, start_of(slot), bytes, me);
+            return start_row_copy<true>(p, slot, room, start_of(slot), bytes, me);
+        return start_row_copy<false>(p, slot, room, start_of(slot), bytes, me);
     };
     join_stream_order();
     return {fetch(EF_SOFTMAX_X), fetch(EF_SOFTMAX_BIAS), fetch(EF_SOFTMAX_MASK),

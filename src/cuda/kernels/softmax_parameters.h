@@ -134,7 +134,7 @@ typedef struct ef_softmax_parameters {
     uint32_t *counters; /* for EF_MEET_IN_MEMORY: one for each `parts` blocks, starting at 0 */
     void *mailboxes;    /* a sum of each row: two for each block, or one for EF_MEET_LATER */
 
-    const char *ends[2]; /* past the highest element of x, and of dy */
+    const char *ends[EF_SOFTMAX_SLOTS]; /* past the highest element of each input that is copied */
 
     /* In bytes of shared memory: the starts of batch entries, if there are further axes; each
      * row's terms; its partial sums; and those of the blocks of a cluster. */

@@ -148,28 +148,21 @@ struct Row {
 // ---- Operands that are copied
 
 // L2 fetches all of the 128 bytes around it, which a neighbouring block wants if this one does not.
+// If `Cached`, it goes through L1 instead.
+template <bool Cached = false>
 __device__ __forceinline__ void start_vector_copy(uint32_t target, const void *source) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(target), "l"(source)
-                 : "memory");
-}
-
-// Reads only the first `bytes` of the vector. If `Cached`, it goes through L1.
-template <bool Cached>
-__device__ __forceinline__ void start_partial_copy(uint32_t target, const void *source, int bytes) {
     if constexpr (Cached)
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-                     "r"(bytes)
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source)
                      : "memory");
     else
-        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target),
-                     "l"(source), "r"(bytes)
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(target), "l"(source)
                      : "memory");
 }
 
 // Copies read out to the 16-byte boundaries around what they need. The one before is never in
 // another allocation, but the one after the operand's last element may be.
 __device__ __forceinline__ bool passes_end(const Parameters &p, int slot, const char *vector) {
-    return vector + 16 > p.ends[slot == EF_SOFTMAX_DY];
+    return vector + 16 > p.ends[slot];
 }
 
 template <typename Element>
@@ -177,7 +170,7 @@ __device__ __forceinline__ void start_last_copy(const Parameters &p, int slot, i
                                                 const char *source) {
     if (!passes_end(p, slot, source)) return start_vector_copy(target, source);
 #pragma unroll 1
-    for (int at = 0; source + at < p.ends[slot == EF_SOFTMAX_DY]; at += sizeof(Element))
+    for (int at = 0; source + at < p.ends[slot]; at += sizeof(Element))
         *shared_pointer<Element>(target + at) = *reinterpret_cast<const Element *>(source + at);
 }
 
