@@ -17,6 +17,7 @@ import epifuse.torch
 M, N, K = 4, 16, 16
 CALLS = 100  # in a burst: too few to fill CUDA's launch queue
 STEPS = 20  # likewise, with their backward passes
+ROUNDS = 25
 EF_F32, EF_BF16, EF_CPU, EF_CUDA_0 = 1, 2, 0, 0x10000
 
 
@@ -28,31 +29,42 @@ class Overhead:
     limit: float | None
 
 
+@dataclass(frozen=True)
+class _Burst:
+    name: str
+    run: Callable[[], object]
+    limit: float | None = None
+    calls: int = CALLS
+
+
 def _drain(device: str) -> None:
     if device == "cuda":
         torch.cuda.synchronize()
 
 
-def _seconds_per_call(device: str, burst: Callable[[], object], calls: int = CALLS) -> float:
-    samples = []
-    for _ in range(25):
-        _drain(device)
-        start = time.perf_counter()
-        burst()
-        samples.append((time.perf_counter() - start) / calls)
+def _take_turns(device: str, bursts: list[_Burst]) -> Iterator[Overhead]:
+    """A burst lasts about a millisecond, so turns keep a busy moment from hitting one alone."""
+    samples: list[list[float]] = [[] for _ in bursts]
+    for _ in range(ROUNDS):
+        for burst, own in zip(bursts, samples, strict=True):
+            _drain(device)
+            start = time.perf_counter()
+            burst.run()
+            own.append((time.perf_counter() - start) / burst.calls)
     _drain(device)
-    return statistics.median(samples)
+    for burst, own in zip(bursts, samples, strict=True):
+        yield Overhead(device, burst.name, statistics.median(own), burst.limit)
 
 
-def _through_python(device: str, function: Callable[..., object], *arguments: object) -> float:
+def _repeated(function: Callable[..., object], *arguments: object) -> Callable[[], None]:
     def burst() -> None:
         for _ in range(CALLS):
             function(*arguments)
 
-    return _seconds_per_call(device, burst)
+    return burst
 
 
-def _of_a_step(device: str, function: Callable[..., torch.Tensor], *arguments: object) -> float:
+def _steps(function: Callable[..., torch.Tensor], *arguments: object) -> Callable[[], None]:
     """Forward and backward. As in a model, many calls share the start of one backward pass."""
     arguments = tuple(
         each.detach().requires_grad_(each.is_floating_point())
@@ -66,7 +78,7 @@ def _of_a_step(device: str, function: Callable[..., torch.Tensor], *arguments: o
     def burst() -> None:
         torch.autograd.grad([function(*arguments) for _ in range(STEPS)], inputs, upstream)
 
-    return _seconds_per_call(device, burst, STEPS)
+    return burst
 
 
 def _from_c(device: str, *tensors: torch.Tensor) -> Iterator[Overhead]:
@@ -86,7 +98,7 @@ def _from_c(device: str, *tensors: torch.Tensor) -> Iterator[Overhead]:
         _drain(device)
         yield Overhead(device, "first ef_linear, to its end", time.perf_counter() - start, 0.2)
     limit = 8e-6 if device == "cuda" else 1e-6
-    yield Overhead(device, "ef_linear from C", _seconds_per_call(device, repeat), limit)
+    yield from _take_turns(device, [_Burst("ef_linear from C", repeat, limit)])
 
 
 def measure_overheads(device: str) -> Iterator[Overhead]:
@@ -110,16 +122,17 @@ def measure_overheads(device: str) -> Iterator[Overhead]:
         (epifuse.torch.cross_entropy, (x, target)),
         (epifuse.torch.linear_cross_entropy, (x, weight, target)),
     ]
-    for function, arguments in calls:
-        seconds = _through_python(device, function, *arguments)
-        yield Overhead(device, f"epifuse.torch.{function.__name__}", seconds, 15e-6)
+    bursts = [
+        _Burst(f"epifuse.torch.{function.__name__}", _repeated(function, *arguments), 15e-6)
+        for function, arguments in calls
+    ]
     peers: dict[str, Callable[[], object]] = {
         "torch.nn.functional.linear": lambda: functional.linear(x, weight, bias),
         "torch.nn.functional.cross_entropy": lambda: functional.cross_entropy(x, target),
         "torch.add, one allocation and one launch": lambda: torch.add(x, x),
     }
-    for name, peer in peers.items():
-        yield Overhead(device, name, _through_python(device, peer), None)
+    bursts += [_Burst(name, _repeated(peer)) for name, peer in peers.items()]
+    yield from _take_turns(device, bursts)
     steps: dict[str, tuple[Any, ...]] = {
         "epifuse.torch.linear": (epifuse.torch.linear, x, weight, bias),
         "epifuse.torch.attention": (epifuse.torch.attention, heads, heads, heads),
@@ -133,6 +146,9 @@ def measure_overheads(device: str) -> Iterator[Overhead]:
         "torch.nn.functional.linear": (functional.linear, x, weight, bias),
         "torch.nn.functional.cross_entropy": (functional.cross_entropy, x, target),
     }
-    for name, step in steps.items():
-        yield Overhead(device, f"{name}, with its backward", _of_a_step(device, *step), None)
+    bursts = [
+        _Burst(f"{name}, with its backward", _steps(*step), calls=STEPS)
+        for name, step in steps.items()
+    ]
+    yield from _take_turns(device, bursts)
     yield from _from_c(device, x, weight, bias, y)
