@@ -19,6 +19,7 @@ enum {
     MAX_BATCH = 65535,
     MAX_BIASED_EXTENT = 65535 * 32,
     CACHED_CHOICES = 256,
+    CANDIDATES = 8,
 };
 
 /* A column-major matrix. */
@@ -248,17 +249,30 @@ static cublasStatus_t set_preferences(cublasLtMatmulPreference_t preference,
     return status;
 }
 
-/* The kernel that joins the parts of a split depth rounds their sum to y's dtype, and only then
- * adds the bias. */
+/* Into how many parts it splits the depth; 0 if it does not say. */
+static int32_t count_splits(const cublasLtMatmulAlgo_t *algorithm) {
+    int32_t splits;
+    size_t written;
+    const cublasStatus_t status = ef_cublas.cublasLtMatmulAlgoConfigGetAttribute(
+        algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &splits, sizeof splits, &written);
+    return status ? 0 : splits;
+}
+
+/* Some kernels of cuBLASLt 12 and 13 give each part depth / splits, rounded down and then up to
+ * whole steps. If the quotient is whole steps already, the remainder is never summed. */
+static bool drops_depth(const signature *wanted, const cublasLtMatmulAlgo_t *algorithm) {
+    enum { LEAST_STEP = 16 };
+    const int64_t depth =
+        wanted->transposes_a ? wanted->layouts[A].rows : wanted->layouts[A].columns;
+    const int32_t splits = count_splits(algorithm);
+    return splits > 1 && depth % splits != 0 && depth / splits % LEAST_STEP == 0;
+}
+
+/* The kernel that joins the parts rounds their sum to y's dtype, and only then adds the bias. */
 static bool rounds_twice(const signature *wanted, const cublasLtMatmulAlgo_t *algorithm) {
     const int64_t type = wanted->layouts[D].type;
-    if (!wanted->has_bias || type == CUDA_R_32F || type == CUDA_R_64F) return false;
-    uint32_t scheme;
-    size_t written;
-    return ef_cublas.cublasLtMatmulAlgoConfigGetAttribute(algorithm,
-                                                          CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME,
-                                                          &scheme, sizeof scheme, &written) ||
-           scheme != CUBLASLT_REDUCTION_SCHEME_NONE;
+    return wanted->has_bias && type != CUDA_R_32F && type != CUDA_R_64F &&
+           count_splits(algorithm) > 1;
 }
 
 /* Fills in the rest of a choice from its signature. Having no algorithm is not a failure. */
@@ -267,7 +281,7 @@ static cublasStatus_t ask_heuristic(cublasLtHandle_t handle, choice *chosen) {
     static const _Alignas(2 * FULL_ALIGNMENT) char stand_in[2 * FULL_ALIGNMENT];
     descriptors made;
     cublasLtMatmulPreference_t preference = NULL;
-    cublasLtMatmulHeuristicResult_t best = {0};
+    cublasLtMatmulHeuristicResult_t ranked[CANDIDATES];
     int count = 0;
 
     cublasStatus_t status =
@@ -277,13 +291,15 @@ static cublasStatus_t ask_heuristic(cublasLtHandle_t handle, choice *chosen) {
     if (!status)
         status = ef_cublas.cublasLtMatmulAlgoGetHeuristic(
             handle, made.operation, made.layouts[A], made.layouts[B], made.layouts[C],
-            made.layouts[D], preference, 1, &best, &count);
+            made.layouts[D], preference, CANDIDATES, ranked, &count);
     if (preference) ef_cublas.cublasLtMatmulPreferenceDestroy(preference);
     destroy_descriptors(&made);
 
-    chosen->algorithm = best.algo;
-    chosen->exists = !status && count > 0 && best.state == CUBLAS_STATUS_SUCCESS &&
-                     !rounds_twice(&chosen->signature, &best.algo);
+    const cublasLtMatmulHeuristicResult_t *best = ranked, *end = ranked + (status ? 0 : count);
+    while (best < end && (best->state || drops_depth(&chosen->signature, &best->algo))) best++;
+    /* A split product with a pass for the bias is faster than a lower-ranked one without. */
+    chosen->exists = best < end && !rounds_twice(&chosen->signature, &best->algo);
+    if (chosen->exists) chosen->algorithm = best->algo;
     const bool declined =
         status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE;
     return declined ? CUBLAS_STATUS_SUCCESS : status;

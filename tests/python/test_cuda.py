@@ -40,6 +40,17 @@ def test_runs_on_the_current_stream(cuda, case):
     assert all(map(torch.equal, late, serial))
 
 
+@pytest.mark.parametrize("depth", [4097, 16385, 49160])
+@pytest.mark.parametrize("general", [False, True], ids=["default", "general"])
+def test_a_split_product_sums_its_whole_depth(cuda, depth, general):
+    """At such depths, cuBLASLt's first choice of kernel often leaves out the last few terms."""
+    for m, n in (8, 4096), (4096, 16), (1000, 200), (64, 64):
+        x, weight = (torch.ones(depth, rows, device=cuda).bfloat16().T for rows in (m, n))
+        with epifuse.options(force_general=general):
+            y = ef.linear(x, weight, out_dtype=torch.float32)
+        assert y.unique().tolist() == [depth]
+
+
 def test_four_threads_with_four_streams(cuda):
     case = BY_NAME["softmax-lse"]
     problems = [case.inputs(cuda, torch.bfloat16, **SIZES) for _ in range(4)]
