@@ -5,10 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+from .. import _native
 from ._attention import attention
+from ._eager import is_compiling
 from ._operators import require_tensor
 
 _NAME = "scaled_dot_product_attention"
+_shortcut = _native.shortcut("attention", "attention", ("q", "v", "k", "scale", "causal_offset"))
 
 
 def _heads(tensor: Tensor) -> int:
@@ -70,6 +73,12 @@ def scaled_dot_product_attention(
     Unlike there, `is_causal` and `attn_mask` may be combined, a false mask hides even a NaN score,
     dropout draws other bits, and nested tensors are refused.
     """
+    if attn_mask is None and not (dropout_p or is_compiling()):
+        direct: Tensor | None = _shortcut(query, value, key, scale, 0 if is_causal else None)
+        # The library groups heads unasked, where PyTorch raises an error.
+        if direct is not None and (enable_gqa or key.shape[1] in (1, query.shape[1])):
+            return direct
+
     for name, tensor in ("query", query), ("key", key), ("value", value):
         require_tensor(_NAME, name, tensor)
         if tensor.is_nested:
