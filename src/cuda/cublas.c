@@ -228,13 +228,12 @@ static void destroy_descriptors(const descriptors *made) {
 }
 
 static cublasStatus_t set_preferences(cublasLtMatmulPreference_t preference,
-                                      const signature *wanted) {
-    /* The other schemes of splitting the depth round partial sums to the output's dtype. */
+                                      const signature *wanted, cublasLtReductionScheme_t scheme) {
     const struct {
         cublasLtMatmulPreferenceAttributes_t name;
         uint32_t value;
     } limits[] = {
-        {CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE},
+        {CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, scheme},
         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, (uint32_t)wanted->layouts[A].alignment},
         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, (uint32_t)wanted->layouts[B].alignment},
         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, (uint32_t)wanted->layouts[C].alignment},
@@ -249,34 +248,37 @@ static cublasStatus_t set_preferences(cublasLtMatmulPreference_t preference,
     return status;
 }
 
-/* Into how many parts it splits the depth; 0 if it does not say. */
-static int32_t count_splits(const cublasLtMatmulAlgo_t *algorithm) {
-    int32_t splits;
+/* One of the algorithm's settings; the highest value if it does not say. */
+static int32_t setting_of(const cublasLtMatmulAlgo_t *algorithm,
+                          cublasLtMatmulAlgoConfigAttributes_t name) {
+    int32_t value;
     size_t written;
     const cublasStatus_t status = ef_cublas.cublasLtMatmulAlgoConfigGetAttribute(
-        algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &splits, sizeof splits, &written);
-    return status ? 0 : splits;
+        algorithm, name, &value, sizeof value, &written);
+    return status ? INT32_MAX : value;
 }
 
-/* Some kernels of cuBLASLt 12 and 13 give each part depth / splits, rounded down and then up to
- * whole steps. If the quotient is whole steps already, the remainder is never summed. */
+/* Algorithm 66 gives each part depth / splits, rounded down and then up to whole steps. If the
+ * quotient is whole steps already, the remainder is never summed. Older algorithms do sum it. */
 static bool drops_depth(const signature *wanted, const cublasLtMatmulAlgo_t *algorithm) {
-    enum { LEAST_STEP = 16 };
+    enum { FIRST_SUSPECT = 66, LEAST_STEP = 16 };
     const int64_t depth =
         wanted->transposes_a ? wanted->layouts[A].rows : wanted->layouts[A].columns;
-    const int32_t splits = count_splits(algorithm);
-    return splits > 1 && depth % splits != 0 && depth / splits % LEAST_STEP == 0;
+    const int32_t splits = setting_of(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM);
+    return splits > 1 && depth % splits != 0 && depth / splits % LEAST_STEP == 0 &&
+           setting_of(algorithm, CUBLASLT_ALGO_CONFIG_ID) >= FIRST_SUSPECT;
 }
 
 /* The kernel that joins the parts rounds their sum to y's dtype, and only then adds the bias. */
 static bool rounds_twice(const signature *wanted, const cublasLtMatmulAlgo_t *algorithm) {
     const int64_t type = wanted->layouts[D].type;
     return wanted->has_bias && type != CUDA_R_32F && type != CUDA_R_64F &&
-           count_splits(algorithm) > 1;
+           setting_of(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM) > 1;
 }
 
-/* Fills in the rest of a choice from its signature. Having no algorithm is not a failure. */
-static cublasStatus_t ask_heuristic(cublasLtHandle_t handle, choice *chosen) {
+/* Takes the best algorithm that sums the whole depth. Having none is not a failure. */
+static cublasStatus_t ask_heuristic(cublasLtHandle_t handle, cublasLtReductionScheme_t scheme,
+                                    choice *chosen) {
     /* Only the alignment of the bias pointer matters here. */
     static const _Alignas(2 * FULL_ALIGNMENT) char stand_in[2 * FULL_ALIGNMENT];
     descriptors made;
@@ -287,7 +289,7 @@ static cublasStatus_t ask_heuristic(cublasLtHandle_t handle, choice *chosen) {
     cublasStatus_t status =
         create_descriptors(&chosen->signature, stand_in + FULL_ALIGNMENT, &made);
     if (!status) status = ef_cublas.cublasLtMatmulPreferenceCreate(&preference);
-    if (!status) status = set_preferences(preference, &chosen->signature);
+    if (!status) status = set_preferences(preference, &chosen->signature, scheme);
     if (!status)
         status = ef_cublas.cublasLtMatmulAlgoGetHeuristic(
             handle, made.operation, made.layouts[A], made.layouts[B], made.layouts[C],
@@ -297,12 +299,22 @@ static cublasStatus_t ask_heuristic(cublasLtHandle_t handle, choice *chosen) {
 
     const cublasLtMatmulHeuristicResult_t *best = ranked, *end = ranked + (status ? 0 : count);
     while (best < end && (best->state || drops_depth(&chosen->signature, &best->algo))) best++;
-    /* A split product with a pass for the bias is faster than a lower-ranked one without. */
-    chosen->exists = best < end && !rounds_twice(&chosen->signature, &best->algo);
+    chosen->exists = best < end;
     if (chosen->exists) chosen->algorithm = best->algo;
     const bool declined =
         status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE;
     return declined ? CUBLAS_STATUS_SUCCESS : status;
+}
+
+/* Fills in the rest of a choice from its signature. */
+static cublasStatus_t find_algorithm(cublasLtHandle_t handle, choice *chosen) {
+    /* The other schemes of splitting the depth round partial sums to the output's dtype. */
+    cublasStatus_t status = ask_heuristic(handle, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE, chosen);
+    if (!status && !chosen->exists)
+        status = ask_heuristic(handle, CUBLASLT_REDUCTION_SCHEME_NONE, chosen);
+    /* Declining keeps the split, and leaves the bias to a pass of ours. */
+    chosen->exists = chosen->exists && !rounds_twice(&chosen->signature, &chosen->algorithm);
+    return status;
 }
 
 static choice *cache_slot(const signature *wanted) {
@@ -323,7 +335,7 @@ static choice choose(ef_call *call, cublasLtHandle_t handle, const signature *wa
     if (memcmp(&chosen.signature, wanted, sizeof *wanted) == 0) return chosen;
 
     chosen.signature = *wanted;
-    if (ef_cublas_check(call, ask_heuristic(handle, &chosen), "choosing an algorithm")) {
+    if (ef_cublas_check(call, find_algorithm(handle, &chosen), "choosing an algorithm")) {
         pthread_mutex_lock(&cache_lock);
         *slot = chosen;
         pthread_mutex_unlock(&cache_lock);

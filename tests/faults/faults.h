@@ -1,5 +1,5 @@
 /* The machine as a copy of the library sees it. That copy is linked with --wrap, so that what it
- * asks of the C library and of the NVIDIA driver goes through system.c and gpu.c. */
+ * asks of the C library and of NVIDIA's libraries goes through system.c, gpu.c and cublas.c. */
 #ifndef TESTS_FAULTS_H
 #define TESTS_FAULTS_H
 
@@ -25,17 +25,38 @@ typedef struct fake_gpu {
     void *context;
 } fake_gpu;
 
+typedef struct fake_algorithm {
+    int32_t id, splits;
+} fake_algorithm;
+
+enum { FAKE_ALGORITHMS = 3, FAKE_UNSPLIT_ID = 1 };
+
+typedef struct fake_cublas {
+    /* What its heuristic proposes, up to an id of 0. With none, it is not installed. */
+    fake_algorithm ranked[FAKE_ALGORITHMS];
+
+    /* Recorded by the last product. */
+    fake_algorithm used;
+    bool added_bias;
+} fake_cublas;
+
 typedef struct fake_machine {
     int processors;         /* in the affinity mask; 0 for the real one */
     const fake_file *files; /* all that can be opened, up to a null path; null for the real ones */
     int threads_left;       /* that can still be started; negative for any number */
     bool malloc_fails, atfork_fails;
     fake_gpu gpu;
+    fake_cublas cublas;
 
     /* Counted by the wrappers. */
     int threads_started, allocations, live_allocations;
 } fake_machine;
 
 extern EF_API fake_machine machine;
+
+/* The stand-ins take only the leading arguments that they need, as the ABIs allow. */
+typedef void (*stand_in)(void);
+
+stand_in find_cublas_function(const char *name);
 
 #endif

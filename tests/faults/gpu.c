@@ -1,4 +1,4 @@
-/* A driver for GPUs that do nothing, on a machine that has no cuBLASLt. */
+/* A driver for GPUs that do nothing. */
 #include <cuda.h>
 #include <dlfcn.h>
 #include <string.h>
@@ -86,38 +86,35 @@ static CUresult encode_map(CUtensorMap *map, CUtensorMapDataType type, cuuint32_
     return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
-/* Each function above takes only the leading arguments that it needs, as the ABIs allow. */
-typedef void (*function)(void);
-
-static function find_function(const char *name) {
+static stand_in find_function(const char *name) {
     const struct {
         const char *name;
-        function address;
+        stand_in address;
     } functions[] = {
-        {"cuCtxGetCurrent", (function)get_context},
-        {"cuCtxSetCurrent", (function)set_context},
-        {"cuDeviceGetAttribute", (function)get_attribute},
-        {"cuDeviceGetCount", (function)get_count},
-        {"cuDevicePrimaryCtxRetain", (function)give_handle},
-        {"cuDriverGetVersion", (function)get_version},
-        {"cuLaunchKernelEx", (function)launch},
-        {"cuLibraryGetKernel", (function)give_handle},
-        {"cuLibraryLoadData", (function)give_handle},
-        {"cuMemAllocFromPoolAsync", (function)allocate},
-        {"cuMemFreeAsync", (function)release},
-        {"cuMemPoolCreate", (function)give_handle},
-        {"cuMemsetD8Async", (function)fill},
-        {"cuTensorMapEncodeTiled", (function)encode_map},
+        {"cuCtxGetCurrent", (stand_in)get_context},
+        {"cuCtxSetCurrent", (stand_in)set_context},
+        {"cuDeviceGetAttribute", (stand_in)get_attribute},
+        {"cuDeviceGetCount", (stand_in)get_count},
+        {"cuDevicePrimaryCtxRetain", (stand_in)give_handle},
+        {"cuDriverGetVersion", (stand_in)get_version},
+        {"cuLaunchKernelEx", (stand_in)launch},
+        {"cuLibraryGetKernel", (stand_in)give_handle},
+        {"cuLibraryLoadData", (stand_in)give_handle},
+        {"cuMemAllocFromPoolAsync", (stand_in)allocate},
+        {"cuMemFreeAsync", (stand_in)release},
+        {"cuMemPoolCreate", (stand_in)give_handle},
+        {"cuMemsetD8Async", (stand_in)fill},
+        {"cuTensorMapEncodeTiled", (stand_in)encode_map},
     };
     if (is_named(machine.gpu.missing, name)) return NULL;
-    if (is_named(machine.gpu.failing, name)) return (function)fail;
+    if (is_named(machine.gpu.failing, name)) return (stand_in)fail;
     for (size_t i = 0; i < sizeof functions / sizeof *functions; i++)
         if (is_named(functions[i].name, name)) return functions[i].address;
-    return (function)succeed;
+    return (stand_in)succeed;
 }
 
 static CUresult get_address(const char *name, void **address) {
-    const function found = find_function(name);
+    const stand_in found = find_function(name);
     memcpy(address, &found, sizeof found);
     return CUDA_SUCCESS;
 }
@@ -128,14 +125,15 @@ __typeof__(dlsym) __wrap_dlsym, __real_dlsym;
 
 void *__wrap_dlopen(const char *name, int mode) {
     if (is_named(name, "libcuda.so.1") && machine.gpu.installed) return &machine.gpu;
+    if (strstr(name, "libcublasLt") && machine.cublas.ranked[0].id) return &machine.cublas;
     const bool hidden = strstr(name, "libcuda") || strstr(name, "libcublasLt");
     return __real_dlopen(hidden ? "/absent/library.so" : name, mode);
 }
 
 void *__wrap_dlsym(void *library, const char *name) {
-    if (library != &machine.gpu) return __real_dlsym(library, name);
-    function found = find_function(name);
-    if (found && is_named(name, "cuGetProcAddress_v2")) found = (function)get_address;
+    if (library != &machine.gpu && library != &machine.cublas) return __real_dlsym(library, name);
+    stand_in found = library == &machine.gpu ? find_function(name) : find_cublas_function(name);
+    if (found && is_named(name, "cuGetProcAddress_v2")) found = (stand_in)get_address;
     void *address = NULL;
     memcpy(&address, &found, sizeof found);
     return address;

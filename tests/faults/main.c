@@ -206,7 +206,41 @@ static void without_cublaslt(const void *gpu) {
     CHECK(machine.gpu.launches > PLANS);
 }
 
+/* Algorithms are {id, splits}. In two or four parts, 66 would leave out the last of 4,097 terms. */
+static const struct proposal {
+    const char *description;
+    fake_cublas cublas;
+    fake_algorithm used;
+    bool adds_bias;
+} proposals[] = {
+    {"linear bf16 M=8 N=16 K=4097", {.ranked = {{66, 2}, {66, 4}, {66, 3}}}, {66, 3}, false},
+    {"linear bf16 M=8 N=16 K=4097 x:t weight:t", {.ranked = {{66, 2}, {21, 4}}}, {21, 4}, false},
+    {"linear f16 M=8 N=16 K=4097", {.ranked = {{66, 2}, {66, 4}}}, {FAKE_UNSPLIT_ID, 1}, false},
+    {"linear bf16 M=8 N=16 K=4096", {.ranked = {{66, 2}, {66, 3}}}, {66, 2}, false},
+    {"linear bf16 M=8 N=16 K=4096 bias", {.ranked = {{66, 2}, {66, 1}}}, {66, 2}, false},
+    {"linear f16 M=8 N=16 K=4096 bias", {.ranked = {{66, 1}, {66, 2}}}, {66, 1}, true},
+    {"linear f32 M=8 N=16 K=4096 bias", {.ranked = {{21, 2}}}, {21, 2}, true},
+};
+
+static void with_a_proposal(const void *facts) {
+    const struct proposal *wanted = facts;
+    machine.gpu = (fake_gpu){DRIVER, .count = 1, .major = 10};
+    machine.cublas = wanted->cublas;
+    unsetenv("EPIFUSE_CUBLASLT");
+    trial *t = open_trial(wanted->description);
+    move_to_the_gpu(t);
+    CHECK(invoke(t, NULL) == EF_OK);
+    const fake_algorithm used = machine.cublas.used;
+    check(used.id == wanted->used.id && used.splits == wanted->used.splits,
+          "algorithm %d in %d parts", used.id, used.splits);
+    CHECK(machine.cublas.added_bias == wanted->adds_bias);
+    check_nothing_is_kept();
+}
+
 static void test_gpu_faults(void) {
+    for (int i = 0; i < COUNT(proposals); i++)
+        if (start_variant("cuBLASLt: %s", proposals[i].description))
+            in_a_child(with_a_proposal, &proposals[i]);
     for (int i = 0; i < COUNT(gpu_faults); i++)
         if (start_variant("GPU: %s", gpu_faults[i].words))
             in_a_child(with_a_faulty_gpu, &gpu_faults[i]);

@@ -51,6 +51,15 @@ def test_a_split_product_sums_its_whole_depth(cuda, depth, general):
         assert y.unique().tolist() == [depth]
 
 
+@pytest.mark.parametrize(("m", "n", "depth"), [(8, 200, 4097), (1000, 1024, 16385)])
+def test_such_depths_keep_cublaslt(cuda, m, n, depth):
+    x, weight = (torch.ones(rows, depth, device=cuda).bfloat16() for rows in (m, n))
+    with epifuse.options(force_general=True), epifuse.trace() as calls:
+        y = ef.linear(x, weight, out_dtype=torch.float32)
+    assert y.unique().tolist() == [depth]
+    assert "cublasLtMatmul" in calls[0].kernels
+
+
 def test_four_threads_with_four_streams(cuda):
     case = BY_NAME["softmax-lse"]
     problems = [case.inputs(cuda, torch.bfloat16, **SIZES) for _ in range(4)]
