@@ -6,8 +6,6 @@
 
 static bool may_split, has_bias;
 
-static cublasStatus_t succeed(void) { return CUBLAS_STATUS_SUCCESS; }
-
 static cublasStatus_t create_operation(void) {
     has_bias = false;
     return CUBLAS_STATUS_SUCCESS;
@@ -64,20 +62,13 @@ static cublasStatus_t multiply(void *handle, void *operation, void *alpha, void 
     return CUBLAS_STATUS_SUCCESS;
 }
 
-stand_in find_cublas_function(const char *name) {
-    const struct {
-        const char *name;
-        stand_in address;
-    } functions[] = {
-        {"cublasLtCreate", (stand_in)give_handle},
-        {"cublasLtMatmul", (stand_in)multiply},
-        {"cublasLtMatmulAlgoConfigGetAttribute", (stand_in)get_setting},
-        {"cublasLtMatmulAlgoGetHeuristic", (stand_in)propose},
-        {"cublasLtMatmulDescCreate", (stand_in)create_operation},
-        {"cublasLtMatmulDescSetAttribute", (stand_in)set_option},
-        {"cublasLtMatmulPreferenceSetAttribute", (stand_in)set_preference},
-    };
-    for (size_t i = 0; i < sizeof functions / sizeof *functions; i++)
-        if (strcmp(functions[i].name, name) == 0) return functions[i].address;
-    return (stand_in)succeed;
-}
+const fake_function cublas_functions[] = {
+    {"cublasLtCreate", (stand_in)give_handle},
+    {"cublasLtMatmul", (stand_in)multiply},
+    {"cublasLtMatmulAlgoConfigGetAttribute", (stand_in)get_setting},
+    {"cublasLtMatmulAlgoGetHeuristic", (stand_in)propose},
+    {"cublasLtMatmulDescCreate", (stand_in)create_operation},
+    {"cublasLtMatmulDescSetAttribute", (stand_in)set_option},
+    {"cublasLtMatmulPreferenceSetAttribute", (stand_in)set_preference},
+    {0},
+};

@@ -57,6 +57,13 @@ extern EF_API fake_machine machine;
 /* The stand-ins take only the leading arguments that they need, as the ABIs allow. */
 typedef void (*stand_in)(void);
 
-stand_in find_cublas_function(const char *name);
+/* A list of these ends with a null name. A function that is in no list does nothing, and succeeds.
+ */
+typedef struct fake_function {
+    const char *name;
+    stand_in address;
+} fake_function;
+
+extern const fake_function cublas_functions[];
 
 #endif

@@ -86,35 +86,34 @@ static CUresult encode_map(CUtensorMap *map, CUtensorMapDataType type, cuuint32_
     return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
-static stand_in find_function(const char *name) {
-    const struct {
-        const char *name;
-        stand_in address;
-    } functions[] = {
-        {"cuCtxGetCurrent", (stand_in)get_context},
-        {"cuCtxSetCurrent", (stand_in)set_context},
-        {"cuDeviceGetAttribute", (stand_in)get_attribute},
-        {"cuDeviceGetCount", (stand_in)get_count},
-        {"cuDevicePrimaryCtxRetain", (stand_in)give_handle},
-        {"cuDriverGetVersion", (stand_in)get_version},
-        {"cuLaunchKernelEx", (stand_in)launch},
-        {"cuLibraryGetKernel", (stand_in)give_handle},
-        {"cuLibraryLoadData", (stand_in)give_handle},
-        {"cuMemAllocFromPoolAsync", (stand_in)allocate},
-        {"cuMemFreeAsync", (stand_in)release},
-        {"cuMemPoolCreate", (stand_in)give_handle},
-        {"cuMemsetD8Async", (stand_in)fill},
-        {"cuTensorMapEncodeTiled", (stand_in)encode_map},
-    };
+static const fake_function driver_functions[] = {
+    {"cuCtxGetCurrent", (stand_in)get_context},
+    {"cuCtxSetCurrent", (stand_in)set_context},
+    {"cuDeviceGetAttribute", (stand_in)get_attribute},
+    {"cuDeviceGetCount", (stand_in)get_count},
+    {"cuDevicePrimaryCtxRetain", (stand_in)give_handle},
+    {"cuDriverGetVersion", (stand_in)get_version},
+    {"cuLaunchKernelEx", (stand_in)launch},
+    {"cuLibraryGetKernel", (stand_in)give_handle},
+    {"cuLibraryLoadData", (stand_in)give_handle},
+    {"cuMemAllocFromPoolAsync", (stand_in)allocate},
+    {"cuMemFreeAsync", (stand_in)release},
+    {"cuMemPoolCreate", (stand_in)give_handle},
+    {"cuMemsetD8Async", (stand_in)fill},
+    {"cuTensorMapEncodeTiled", (stand_in)encode_map},
+    {0},
+};
+
+static stand_in find_function(const fake_function *functions, const char *name) {
     if (is_named(machine.gpu.missing, name)) return NULL;
     if (is_named(machine.gpu.failing, name)) return (stand_in)fail;
-    for (size_t i = 0; i < sizeof functions / sizeof *functions; i++)
-        if (is_named(functions[i].name, name)) return functions[i].address;
+    for (; functions->name; functions++)
+        if (is_named(functions->name, name)) return functions->address;
     return (stand_in)succeed;
 }
 
 static CUresult get_address(const char *name, void **address) {
-    const stand_in found = find_function(name);
+    const stand_in found = find_function(driver_functions, name);
     memcpy(address, &found, sizeof found);
     return CUDA_SUCCESS;
 }
@@ -132,7 +131,8 @@ void *__wrap_dlopen(const char *name, int mode) {
 
 void *__wrap_dlsym(void *library, const char *name) {
     if (library != &machine.gpu && library != &machine.cublas) return __real_dlsym(library, name);
-    stand_in found = library == &machine.gpu ? find_function(name) : find_cublas_function(name);
+    stand_in found =
+        find_function(library == &machine.gpu ? driver_functions : cublas_functions, name);
     if (found && is_named(name, "cuGetProcAddress_v2")) found = (stand_in)get_address;
     void *address = NULL;
     memcpy(&address, &found, sizeof found);
