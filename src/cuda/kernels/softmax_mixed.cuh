@@ -176,16 +176,9 @@ __device__ __forceinline__ int start_row_copy(const Parameters &p, int slot, int
             if (i == 0 || at + i * step + 16 <= end)
                 start_vector_copy<Cached>(room + at + i * step, first + i * step);
     }
-    if (end % 16u == 0 || !bytes || me.warp > 0) return room + head;
-
     const int last = end & -16;
-    if (passes_end(p, slot, source - head + last)) {
-#pragma unroll 1
-        for (int at = last + me.lane; at < end; at += me.lanes)
-            *shared_pointer<char>(room + at) = source[at - head];
-    } else if (me.lane == 0) {
-        start_vector_copy<Cached>(room + last, source - head + last);
-    }
+    if (last < end && bytes && me.warp == 0 && me.lane == 0)
+        start_last_copy<char, Cached>(p, slot, room + last, source - head + last);
     return room + head;
 }
 

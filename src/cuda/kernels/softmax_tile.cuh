@@ -165,10 +165,10 @@ __device__ __forceinline__ bool passes_end(const Parameters &p, int slot, const 
     return vector + 16 > p.ends[slot];
 }
 
-template <typename Element>
+template <typename Element, bool Cached = false>
 __device__ __forceinline__ void start_last_copy(const Parameters &p, int slot, int target,
                                                 const char *source) {
-    if (!passes_end(p, slot, source)) return start_vector_copy(target, source);
+    if (!passes_end(p, slot, source)) return start_vector_copy<Cached>(target, source);
 #pragma unroll 1
     for (int at = 0; source + at < p.ends[slot]; at += sizeof(Element))
         *shared_pointer<Element>(target + at) = *reinterpret_cast<const Element *>(source + at);
