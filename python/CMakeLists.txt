@@ -13,7 +13,8 @@ target_link_options(epifuse_native PRIVATE LINKER:--version-script=${exports})
 set_target_properties(epifuse_native PROPERTIES OUTPUT_NAME _native PREFIX "" SUFFIX .abi3.so
                       LIBRARY_OUTPUT_DIRECTORY ${package} LINK_DEPENDS ${exports})
 # PyPI's cuBLASLt, which PyTorch brings, lies beside an installed package where no loader looks.
-set_target_properties(epifuse_native PROPERTIES
+# It is set from the start, as the empty entries that hold its place name the current directory.
+set_target_properties(epifuse_native PROPERTIES BUILD_WITH_INSTALL_RPATH ON
                       INSTALL_RPATH "$ORIGIN/../nvidia/cu13/lib;$ORIGIN/../nvidia/cublas/lib")
 install(TARGETS epifuse_native LIBRARY DESTINATION epifuse COMPONENT python EXCLUDE_FROM_ALL)
 
