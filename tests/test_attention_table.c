@@ -113,6 +113,8 @@ static const char *const large_cases[] = {
     /* Waves that are fullest with one, two and three warpgroups */
     " bf16 H=16 {B=5 M=512,B=4 M=512,B=8 M=384} N=384 D=40 sample=61 chained",
     " bf16 B=5 H=16 M=512 N=1200 D=40 sample=61 chained bottom_right {,window=300}",
+    /* Two warpgroups that take turns through many jobs of one or two steps */
+    HALVES " B=34 H=16 {M=128 N=128,M=250 N=256} D=40 sample=61 chained",
     /* Sections of heads, of which the last is the largest */
     " bf16 {B=3 H=100 M=300 N=700,B=4 H=75 M=600 N=200 deterministic} D=128 causal_offset=0"
     " sample=61 chained",

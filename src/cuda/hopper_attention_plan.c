@@ -93,14 +93,16 @@ static bool prefers_slim(const ef_call *call, const ef_attention_problem *proble
     /* One warpgroup alone would leave its multiprocessor idle between jobs. */
     if (tile->warpgroups == 1) return jobs > processors(call) * (width == 64 ? 1 : 4);
     const int64_t keys = longest_stream(problem, tile->queries, problem->max_keys);
-    return width == 64 && keys <= (jobs < processors(call) ? 2048
-                                   : is_uneven(problem)    ? 1024
-                                                           : 256);
+    if (width != 64) return false;
+    if (jobs < processors(call)) return keys <= 2048;
+    if (is_uneven(problem)) return keys <= 1024;
+    /* The other kernel's longer steps pay if they are full and there are several waves. */
+    return keys <= 256 && (keys % EF_ATTENTION_STEP_KEYS(64, false) || jobs < 4 * processors(call));
 }
 
 /* At width 64, how many warpgroups get through waves of even jobs soonest. One is a slim block. */
 static int count_warpgroups(const ef_call *call, const ef_attention_problem *problem) {
-    static const int64_t job_costs[] = {0, 100, 194, 258}; /* for each key, by warpgroups */
+    static const int64_t job_costs[] = {0, 100, 188, 252}; /* for each key, by warpgroups */
     int best = 3;
     int64_t best_cost = INT64_MAX;
     for (int most = 1; most <= 3; most++) {

@@ -177,6 +177,9 @@ template <typename Element, int Width, bool Full, bool Slim = false> struct Forw
         const int next_turn = starting_barrier + (group + 1 < groups ? group + 1 : 0);
         constexpr int pair = 2 * warpgroup_threads;
         if (groups > 1 && group == groups - 1) named_barrier_arrive(next_turn, pair);
+        // Narrow products are too short to keep two warpgroups apart, so their turns take in the
+        // maxima and the first step as well.
+        const bool long_turns = Width == 64 && !Full && groups == 2;
 
         uint32_t q_item = 0, item = 0;
         queue.consume([&](const Job &job, int steps) {
@@ -184,17 +187,20 @@ template <typename Element, int Width, bool Full, bool Slim = false> struct Forw
                 const int key = job.first + step * step_keys;
                 return {job, warp, job.head, job.own, key, parameters.forward.query_shift};
             };
-            const int2 clear = clear_span(place(0));
             const Queries &queries = q[q_item % q_stages];
             float y[Width / 2] = {};
             Weights weights;
             Softmax softmax;
+            int2 clear;
             {
                 Scores scores;
                 q_channel.receive(q_item);
                 k_channel.receive(item);
+                if (long_turns) named_barrier_wait(starting_barrier + group, pair);
                 start_scores<Element>(scores, queries, group, k[item % stages]);
+                clear = clear_span(place(0)); // while the product runs
                 score<0>(parameters, place(0), clear, item, scores, softmax);
+                if (long_turns) named_barrier_arrive(next_turn, pair);
                 weigh(parameters.problem, place(0), scores, softmax, weights);
             }
 #pragma unroll 1
@@ -205,8 +211,9 @@ template <typename Element, int Width, bool Full, bool Slim = false> struct Forw
                 start_scores<Element>(scores, queries, group, k[(item + 1) % stages]);
                 v_channel.receive(item);
                 start_weighted_sum<Element>(y, weights, v[item % stages]);
-                if (groups > 1) named_barrier_arrive(next_turn, pair);
+                if (groups > 1 && !long_turns) named_barrier_arrive(next_turn, pair);
                 score<1>(parameters, place(step), clear, item + 1, scores, softmax);
+                if (long_turns) named_barrier_arrive(next_turn, pair);
                 wgmma_wait<0>();
                 pin(y);
                 v_channel.release(item);
