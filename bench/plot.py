@@ -117,7 +117,7 @@ def draw_ratios(figure: Figure, rows: Results) -> None:
     panel.axvline(1, color="black", linewidth=0.7)
     panel.set_xscale("log")
     panel.minorticks_off()
-    ticks = [0.7, 1, 1.5, 2, 3]
+    ticks = [0.5, 0.7, 1, 1.5, 2, 3]
     panel.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     panel.set_yticks(range(len(FAMILIES)), list(FAMILIES))
     panel.invert_yaxis()
