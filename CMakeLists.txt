@@ -10,6 +10,8 @@ if(NOT CMAKE_SYSTEM_NAME MATCHES "Linux")
 endif()
 
 set(EPIFUSE_CUDA ON CACHE STRING "Build the CUDA backend: ON (if nvcc works), OFF or REQUIRED")
+set(EPIFUSE_CUDA_ARCHITECTURES "" CACHE STRING
+    "The GPUs to compile for, such as 80,90, or all; by default those present, or else all")
 option(EPIFUSE_INSTALL "Install the header, the libraries and their packages" ${PROJECT_IS_TOP_LEVEL})
 option(EPIFUSE_TESTS "Build the C tests and examples" ${PROJECT_IS_TOP_LEVEL})
 option(EPIFUSE_PYTHON "Build the Python extension" OFF)

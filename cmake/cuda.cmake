@@ -1,7 +1,13 @@
 # The CUDA backend: each src/cuda/kernels/NAME.cu becomes a fatbin that is embedded as
 # `ef_image_NAME`. The toolkit supplies a compiler and headers; nothing of it is linked.
 
+include(${CMAKE_CURRENT_LIST_DIR}/architectures.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/driver.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/toolkit.cmake)
+
+if(EPIFUSE_CUDA)
+  epifuse_probe_driver()
+endif()
 epifuse_find_toolkit(why_no_cuda)
 if(why_no_cuda)
   if(EPIFUSE_CUDA STREQUAL "REQUIRED")
@@ -13,7 +19,13 @@ if(why_no_cuda)
   set_property(SOURCE src/core/call.c PROPERTY COMPILE_DEFINITIONS "EF_WHY_NO_CUDA=\"${why_no_cuda}\"")
   return()
 endif()
-message(STATUS "epifuse: building the CUDA backend with ${EPIFUSE_NVCC}")
+
+epifuse_choose_architectures()
+epifuse_architecture_options(common_architectures)
+list(TRANSFORM machine_code PREPEND sm_ OUTPUT_VARIABLE machine_code_names)
+list(TRANSFORM ptx PREPEND compute_ OUTPUT_VARIABLE ptx_names)
+string(JOIN " " architecture_names ${machine_code_names} ${ptx_names})
+message(STATUS "epifuse: building the CUDA backend for ${architecture_names} with ${EPIFUSE_NVCC}")
 
 set(nvcc_flags -fatbin -std=c++17 -Xfatbin=-compress-all -Xptxas=-v
                -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include)
@@ -28,15 +40,17 @@ file(GLOB cuda_sources CONFIGURE_DEPENDS src/cuda/*.c)
 file(GLOB kernel_sources CONFIGURE_DEPENDS src/cuda/kernels/*.cu)
 foreach(kernel_source IN LISTS kernel_sources)
   cmake_path(GET kernel_source STEM name)
-  if(name MATCHES "^hopper") # sm_90a code runs on no later GPU, even as PTX
+  set(stem ${PROJECT_BINARY_DIR}/kernels/${name})
+  list(APPEND cuda_sources ${stem}.c)
+  if(NOT name MATCHES "^hopper")
+    set(architectures ${common_architectures})
+  elseif(90 IN_LIST machine_code) # sm_90a code runs on no later GPU, even as PTX
     set(architectures -gencode=arch=compute_90a,code=sm_90a)
   else()
-    # Later GPUs get the PTX of sm_90, because they too are asked for clusters and early starts.
-    set(architectures -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90
-                      -gencode=arch=compute_90,code=compute_90)
+    configure_file(${CMAKE_CURRENT_LIST_DIR}/no_image.c.in ${stem}.c @ONLY)
+    continue()
   endif()
 
-  set(stem ${PROJECT_BINARY_DIR}/kernels/${name})
   set(command ${EPIFUSE_NVCC} ${nvcc_flags} ${architectures} -MD -MF ${stem}.d
               -o ${stem}.fatbin ${kernel_source})
   add_custom_command(
@@ -50,7 +64,6 @@ foreach(kernel_source IN LISTS kernel_sources)
 
   configure_file(${CMAKE_CURRENT_LIST_DIR}/image.c.in ${stem}.c @ONLY)
   set_source_files_properties(${stem}.c PROPERTIES OBJECT_DEPENDS ${stem}.fatbin)
-  list(APPEND cuda_sources ${stem}.c)
 endforeach()
 
 add_library(epifuse_cuda OBJECT ${cuda_sources})
@@ -58,4 +71,17 @@ target_include_directories(epifuse_cuda SYSTEM PRIVATE ${EPIFUSE_CUDA_INCLUDE}
                                                        ${EPIFUSE_CUBLASLT_INCLUDE})
 target_link_libraries(epifuse_cuda PRIVATE epifuse_internal)
 target_compile_definitions(epifuse_common PRIVATE EF_WITH_CUDA)
+
+# What the library holds, so that it can refuse a GPU that would load none of it. 0 is an empty list.
+foreach(kind IN ITEMS machine_code ptx)
+  list(JOIN ${kind} "," ${kind}_numbers)
+  if(NOT ${kind})
+    set(${kind}_numbers 0)
+  endif()
+endforeach()
+target_compile_definitions(epifuse_cuda PUBLIC "EF_CUDA_ARCHITECTURES=\"${architecture_names}\""
+                           EF_CUDA_MACHINE_CODE=${machine_code_numbers} EF_CUDA_PTX=${ptx_numbers})
+if(90 IN_LIST machine_code)
+  target_compile_definitions(epifuse_cuda PUBLIC EF_WITH_HOPPER)
+endif()
 list(APPEND epifuse_objects epifuse_cuda)
