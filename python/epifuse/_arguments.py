@@ -1,5 +1,6 @@
 """What both front ends must know before the C library, which checks the rest, sees a call."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, Literal, TypeVar
@@ -53,6 +54,20 @@ def check_labels(name: str, target: tuple[int, ...], tokens: tuple[int, ...]) ->
     """Once tokens are flattened, the C library could only compare their counts."""
     if target != tokens:
         raise ValueError(f"{name}: target must have the shape {list(tokens)}, not {list(target)}")
+
+
+def fold_logit_scale(
+    name: str, scale: float, softcap: float | None, temperature: float
+) -> tuple[float | None, float]:
+    """The softcap and temperature that give the scores of scale * z from z itself.
+
+    c * tanh(scale * z / c) / t is (c / scale) * tanh(z / (c / scale)) / (t / scale).
+    """
+    if scale == 1:
+        return softcap, temperature
+    if not 0 < scale < math.inf:
+        raise ValueError(f"{name}: logit_scale must be positive and finite, not {scale}")
+    return None if softcap is None else softcap / scale, temperature / scale
 
 
 def product_shape(name: str, x: tuple[int, ...], weight: tuple[int, ...]) -> tuple[int, ...]:

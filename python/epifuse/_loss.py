@@ -4,7 +4,7 @@ from numbers import Real
 from typing import Any
 
 from . import _execution, _native
-from ._arguments import Reduction, checked_axis, without_axis
+from ._arguments import Reduction, checked_axis, fold_logit_scale, without_axis
 from ._arrays import Array, library_of, new_lse, run, shape_of
 
 
@@ -97,6 +97,7 @@ def linear_cross_entropy(
     reduction: Reduction = "mean",
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
+    logit_scale: float = 1.0,
     softcap: float | None = None,
     temperature: float = 1.0,
     divisor: Array | float | None = None,
@@ -115,6 +116,7 @@ def linear_cross_entropy(
         linear_weight: [V, K].
         target: [M].
         linear_bias: [V].
+        logit_scale: A positive number that multiplies the logits, before the softcap.
         max_workspace: Use at most this many bytes of scratch memory.
         entropy_out: Receives each token's entropy.
         prediction_out: Receives each token's likeliest class, in i32 or i64.
@@ -127,6 +129,7 @@ def linear_cross_entropy(
     if return_lse and lse_out is None:
         lse_out = new_lse(name, "lse_out", x, tokens)
     dx, dweight, dbias = gradients_out
+    softcap, temperature = fold_logit_scale(name, logit_scale, softcap, temperature)
     run(
         _native.linear_cross_entropy,
         _execution.with_workspace_limit(name, max_workspace),
@@ -161,6 +164,7 @@ def linear_logprobs(
     *,
     temperature: float = 1.0,
     softcap: float | None = None,
+    logit_scale: float = 1.0,
     return_entropy: bool = False,
     ignore_index: int | None = -100,
     max_workspace: int | None = None,
@@ -182,6 +186,7 @@ def linear_logprobs(
         linear_bias=bias,
         ignore_index=ignore_index,
         reduction="none",
+        logit_scale=logit_scale,
         softcap=softcap,
         temperature=temperature,
         max_workspace=max_workspace,

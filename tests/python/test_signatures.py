@@ -15,6 +15,7 @@ ONLY_FOR_TENSORS = {
     "out_dtype",
     "return_remainder",
     "return_prediction",
+    "return_mean_logit",
     "recompute",
     "shard",
     "_contiguous_dq_dk",

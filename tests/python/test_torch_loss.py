@@ -8,7 +8,16 @@ from torch.nn import functional
 
 import epifuse
 import epifuse.torch as ef
-from cases import BY_NAME, EVERY_OPTION, assert_near, check, class_weights, head_labels, z
+from cases import (
+    BY_NAME,
+    EVERY_OPTION,
+    assert_near,
+    check,
+    class_weights,
+    head_labels,
+    logprobs_and_entropy,
+    z,
+)
 
 each_loss = pytest.mark.parametrize(
     "loss_of",
@@ -293,3 +302,55 @@ def test_a_leaf_is_not_overwritten(view):
     ef.cross_entropy(view(logits), torch.arange(6), overwrite_logits=True).backward()
     assert torch.equal(logits, before)
     assert logits.grad.data_ptr() != logits.data_ptr()
+
+
+EVERY_STATISTIC = {"return_entropy": True, "return_prediction": True, "return_mean_logit": True}
+
+
+@pytest.mark.parametrize("softcap", [None, 3.0])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("tokens", [(24,), (2, 12)], ids=str)
+def test_every_statistic_from_one_pass(device, dtype, softcap, tokens):
+    x, w, target = head(device, dtype, m=24, n=300, k=64)
+    wide = [each.detach().double().requires_grad_() for each in (x, w)]
+    scores = 2.5 * z(*wide)
+    scores = (softcap * (scores / softcap).tanh() if softcap else scores) / 0.8
+    counted = target >= 0
+    expected = (*logprobs_and_entropy(scores, target), scores.mean(-1) * counted)
+
+    options = {"logit_scale": 2.5, "softcap": softcap, "temperature": 0.8, **EVERY_STATISTIC}
+    with epifuse.trace() as calls:
+        results = ef.linear_logprobs(x.view(*tokens, -1), w, target.view(tokens), **options)
+    picked, entropy, prediction, mean = results
+    assert len(calls) == 1
+    assert [each.requires_grad for each in results] == [True, True, False, False]
+    assert torch.equal(prediction.flatten(), scores.argmax(-1).where(counted, -1))
+    for result, exact in zip((picked, entropy, mean), expected, strict=True):
+        assert_near(result.flatten(), exact, torch.float32, floor=1)
+
+    for result in results:  # each is the caller's own
+        result *= 4
+    gradients = torch.autograd.grad((picked + entropy).sum(), (x, w))
+    exact_gradients = torch.autograd.grad(4 * (expected[0] + expected[1]).sum(), wide)
+    for gradient, exact in zip(gradients, exact_gradients, strict=True):
+        assert_near(gradient, exact, dtype)
+
+
+@pytest.mark.parametrize("softcap", [None, 3.0])
+def test_logit_scale_comes_before_the_softcap(device, softcap):
+    x, w, target = head(device, torch.float64)
+    bias = torch.randn_like(w[:, 0])
+    options = {"softcap": softcap, "z_loss": 0.1, "temperature": 2.0}
+    expected = ef.cross_entropy(z(x, w, bias) / 4, target, **options)
+    options |= {"linear_bias": bias, "logit_scale": 0.25}
+    torch.testing.assert_close(ef.linear_cross_entropy(x, w, target, **options), expected)
+    out = torch.empty_like(expected)
+    epifuse.linear_cross_entropy(x.detach(), w.detach(), target, out=out, **options)
+    torch.testing.assert_close(out, expected)
+
+
+@pytest.mark.parametrize("scale", [0, -1.0, math.inf, math.nan])
+def test_bad_logit_scale(scale):
+    for function in ef.linear_cross_entropy, ef.linear_logprobs:
+        with pytest.raises(ValueError, match="logit_scale must be positive"):
+            function(*head("cpu"), logit_scale=scale)

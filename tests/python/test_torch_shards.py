@@ -78,7 +78,8 @@ def loss(x, weight, bias, target, weighted=False, **keywords):
 
 def logprobs(x, weight, bias, target, **keywords):
     x, target = x.view(2, -1, DEPTH), target.view(2, -1)
-    return ef.linear_logprobs(x, weight, target, bias, return_entropy=True, **keywords)
+    wanted = {"return_entropy": True, "return_prediction": True, "return_mean_logit": True}
+    return ef.linear_logprobs(x, weight, target, bias, **wanted, **keywords)
 
 
 everything = functools.partial(
@@ -91,7 +92,7 @@ FUNCTIONS = {
     "sum": functools.partial(loss, reduction="sum", label_smoothing=0.2),
     "divisor": functools.partial(loss, divisor=7, weighted=True),
     "divisor-0": functools.partial(loss, divisor=0),
-    "logprobs": functools.partial(logprobs, temperature=0.7, softcap=4.0),
+    "logprobs": functools.partial(logprobs, temperature=0.7, softcap=4.0, logit_scale=1.5),
 }
 
 

@@ -13,7 +13,7 @@ from ._operators import Operator, check_inner_extents, statistics_dtype, unknown
 
 NAME = "linear_cross_entropy"
 INPUTS = ("x", "weight", "bias", "target", "class_weights", "divisor")
-_OUTPUTS = ("loss", "lse", "lse_remainder", "entropy", "prediction")
+_OUTPUTS = ("loss", "lse", "lse_remainder", "entropy", "prediction", "score_sum")
 _FIELDS = (*INPUTS, *Formula._fields, *_OUTPUTS, "save", "saved", "nan_if_empty")
 
 _CPU_BOUND, _CUDA_BOUND, _ROW_PADDING = _native.head_memory
@@ -26,6 +26,7 @@ def new_outputs(
     reduction: str,
     entropy: bool,
     prediction: bool,
+    score_sum: bool,
     keep_lse: bool,
     loss_dtype: torch.dtype,
 ) -> tuple[Any, ...]:
@@ -36,6 +37,7 @@ def new_outputs(
         new_dense(x, tokens, dtype) if keep_lse else None,
         new_dense(x, tokens, dtype) if entropy else None,
         new_dense(x, tokens, torch.int64) if prediction else None,
+        new_dense(x, tokens, dtype) if score_sum else None,
     )
 
 
@@ -81,7 +83,7 @@ def _kernel(*inputs: Any) -> tuple[Tensor | None, ...]:
 
 def _fake(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     check_inner_extents(NAME, x, weight)
-    *wanted, room, save = rest[-6:]
+    *wanted, room, save = rest[-7:]
     if save and room is None:
         room = 0 if x.is_meta else unknown_size()
     saved = new_bytes(x, room) if save else None
@@ -91,8 +93,8 @@ def _fake(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
 whole_head = Operator(
     f"{NAME}(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weights,"
     f" Tensor? divisor, {FORMULA_SCHEMA}, int? max_workspace, bool entropy, bool prediction,"
-    " bool keep_lse, ScalarType dtype, SymInt? room, bool save)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    " bool score_sum, bool keep_lse, ScalarType dtype, SymInt? room, bool save)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _kernel,
     _fake,
 )
@@ -124,26 +126,25 @@ head_backward = Backward(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     x, weight, bias = inputs[:3]
-    _, lse, remainder, entropy, _, saved = output
+    _, lse, remainder, entropy, _, score_sum, saved = output
     ctx.save_for_backward(*inputs[:6], lse, remainder, entropy, saved)
     ctx.layouts = (row_major_layout(x), matching_layout(weight), row_major_layout(bias))
     ctx.settings = (*inputs[6:13], 0, 0, inputs[-2] is not None)
-    if remainder is not None:
-        ctx.mark_non_differentiable(remainder)
+    ctx.mark_non_differentiable(*(each for each in (remainder, score_sum) if each is not None))
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
     dloss, dlse, _, dentropy = upstream[:4]
     if dloss is None and dlse is None and dentropy is None:
-        return (None,) * 19
+        return (None,) * 20
     *tensors, lse, remainder, entropy, saved = ctx.saved_tensors
     if lse is None:  # the forward call did not expect a backward one
-        wanted = (False, False, True, statistics_dtype(tensors[0].dtype))  # only the lse
+        wanted = (False, False, False, True, statistics_dtype(tensors[0].dtype))  # only the lse
         settings = (*ctx.settings[:7], *wanted, None, False)
         lse, remainder = whole_head(tuple(tensors), settings)[1:3]
     inputs: tuple[Any, ...] = (*tensors, lse, remainder, entropy, saved, dloss, dlse, dentropy)
-    return (*head_backward(inputs[0], inputs, ctx.layouts, ctx.settings), *(None,) * 16)
+    return (*head_backward(inputs[0], inputs, ctx.layouts, ctx.settings), *(None,) * 17)
 
 
 whole_head.differentiate(_save, _differentiate)

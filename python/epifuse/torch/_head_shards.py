@@ -69,13 +69,13 @@ class VocabularyShard:
         return f"<VocabularyShard: classes {self.start} up to {self.stop} of {self.classes}>"
 
 
-# Both operators start with the arguments of the whole head's, up to `prediction`.
+# Both operators start with the arguments of the whole head's, up to `score_sum`.
 _TENSORS = (
     "Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weights, Tensor? divisor"
 )
 _SETTINGS = (
-    f"{FORMULA_SCHEMA}, int? max_workspace, bool entropy, bool prediction, int class_offset,"
-    " int class_count"
+    f"{FORMULA_SCHEMA}, int? max_workspace, bool entropy, bool prediction, bool score_sum,"
+    " int class_offset, int class_count"
 )
 
 
@@ -84,6 +84,7 @@ class _Settings(NamedTuple):
     max_workspace: int | None
     entropy: bool
     prediction: bool
+    score_sum: bool
     class_offset: int
     class_count: int
     dx_group: str | None = None
@@ -97,7 +98,7 @@ class _Settings(NamedTuple):
         """The C outputs that a shard must share, which are the rows of its statistics."""
         return [
             *("lse", "lse_remainder", "target_score"),
-            *("score_sum",) * (self.formula.label_smoothing > 0),
+            *("score_sum",) * (self.score_sum or self.formula.label_smoothing > 0),
             *("entropy",) * self.entropy,
             *("top_score", "prediction") * self.prediction,
         ]
@@ -204,18 +205,20 @@ def _merge_kernel(*inputs: Any) -> tuple[Tensor | None, ...]:
         prediction = rows["prediction"].gather(0, best)[0].long()
     loss = _merged_loss(target, class_weights, divisor, ignored, rows, (lse, remainder), settings)
     lse.masked_fill_(ignored, 0)
-    return loss, lse, remainder, entropy, prediction
+    score_sum = rows["score_sum"].sum(0) if settings.score_sum else None
+    return loss, lse, remainder, entropy, prediction, score_sum
 
 
 def _merge_fake(*inputs: Any) -> tuple[Tensor | None, ...]:
     settings = _Settings.of(inputs[7:])
-    wanted = (settings.entropy, settings.prediction, True, statistics_dtype(inputs[0].dtype))
-    return new_outputs(inputs[0], settings.formula.reduction, *wanted)
+    wanted = (settings.entropy, settings.prediction, settings.score_sum, True)
+    dtype = statistics_dtype(inputs[0].dtype)
+    return new_outputs(inputs[0], settings.formula.reduction, *wanted, dtype)
 
 
 _merge = Operator(
     f"merge_shards({_TENSORS}, Tensor statistics, {_SETTINGS}, str? dx_group)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _merge_kernel,
     _merge_fake,
 )
@@ -237,19 +240,19 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
         settings.class_count,
         False,
     )
-    ctx.mark_non_differentiable(output[2])
+    ctx.mark_non_differentiable(*(each for each in (output[2], output[5]) if each is not None))
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
     dloss, dlse, _, dentropy = upstream[:4]
     if dloss is None and dlse is None and dentropy is None:
-        return (None,) * 19
+        return (None,) * 20
     inputs: tuple[Any, ...] = (*ctx.saved_tensors, None, dloss, dlse, dentropy)
     dx, dweight, dbias = head_backward(inputs[0], inputs, ctx.layouts, ctx.settings)
     if dx is not None and ctx.dx_group is not None:
         dx = _sum_over(ctx.dx_group, dx)
-    return (dx, dweight, dbias, *(None,) * 16)
+    return (dx, dweight, dbias, *(None,) * 17)
 
 
 _merge.differentiate(_save, _differentiate)

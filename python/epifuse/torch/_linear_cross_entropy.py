@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._arguments import check_labels, layer_shape
+from .._arguments import check_labels, fold_logit_scale, layer_shape
 from ._cross_entropy import cross_entropy
 from ._eager import is_compiling
 from ._head import INPUTS, NAME, room_to_save, whole_head
@@ -23,14 +23,16 @@ def _fused(
     formula: Formula,
     dtype: torch.dtype,
     max_workspace: int | None,
-    lse: bool,
-    entropy: bool,
-    prediction: bool,
     shard: VocabularyShard | None,
+    *,
+    lse: bool = False,
+    entropy: bool = False,
+    prediction: bool = False,
+    score_sum: bool = False,
 ) -> list[Any]:
-    """The loss, lse, entropy and prediction for x [..., K]. `tensors` are the operator's.
+    """The loss, lse, entropy, prediction and sum of the scores for x [..., K].
 
-    The loss has the given dtype, or is still to be rounded to it.
+    `tensors` are the operator's. The loss has the given dtype, or is still to be rounded to it.
     """
     x, weight, bias, target, class_weights, divisor = tensors
     tokens = layer_shape(name, x.shape, weight.shape)[:-1]
@@ -39,7 +41,7 @@ def _fused(
     if len(tokens) != 1:
         x, target = x.reshape(target.numel(), x.shape[-1]), target.flatten()
     tensors = (x, weight, bias, as_labels(target), class_weights, divisor)
-    settings = (*formula, max_workspace, entropy, prediction)
+    settings = (*formula, max_workspace, entropy, prediction, score_sum)
     if shard is None:
         call, recorded = whole_head.route(tensors)
         room = room_to_save(x, weight, max_workspace) if recorded else None
@@ -47,7 +49,7 @@ def _fused(
         outputs = call(*tensors, *settings, lse or recorded, written, room, recorded)
     else:
         outputs = sharded_head(name, tensors, settings, shard)
-    results = [outputs[0], outputs[1], outputs[3], outputs[4]]
+    results = [*outputs[:2], *outputs[3:6]]
     if len(tokens) == 1:
         return results
     return [each if each is None or not each.dim() else each.view(tokens) for each in results]
@@ -86,6 +88,7 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     options: object = None,
     z_loss: float = 0.0,
+    logit_scale: float = 1.0,
     softcap: float | None = None,
     temperature: float = 1.0,
     divisor: Tensor | float | None = None,
@@ -103,6 +106,8 @@ def linear_cross_entropy(
     Args:
         input: [..., K], with labels [...].
         options: PyTorch's advice on chunks, which is ignored; see `max_workspace`.
+        logit_scale: A positive number that multiplies the logits, bias included, before the
+            softcap.
         return_prediction: Also return each token's likeliest class, after the lse if that is
             returned too. It is -1 for an ignored token.
         max_workspace: At most this many bytes for scratch memory and for what is kept for the
@@ -111,6 +116,7 @@ def linear_cross_entropy(
             group makes the call, with the same other arguments, and gets the same results.
     """
     ignored = -100 if ignore_index is None else ignore_index
+    softcap, temperature = fold_logit_scale(NAME, logit_scale, softcap, temperature)
     formula = Formula(ignored, reduction, label_smoothing, z_loss, softcap, temperature)
     is_simple = max_workspace is None and shard is None and reduction != "none"
     if is_simple and not (is_compiling() or return_lse or return_prediction or out_dtype):
@@ -129,9 +135,9 @@ def linear_cross_entropy(
             target = target[0]
         tensors = (x, linear_weight, linear_bias, target, weight, as_divisor(divisor, x))
         dtype = out_dtype or loss_dtype(x)
-        wanted = (return_lse, False, return_prediction)
-        loss, lse, _, prediction = _fused(
-            NAME, tensors, formula, dtype, max_workspace, *wanted, shard
+        wanted = {"lse": return_lse, "prediction": return_prediction}
+        loss, lse, _, prediction, _ = _fused(
+            NAME, tensors, formula, dtype, max_workspace, shard, **wanted
         )
     elif shard is not None:
         raise ValueError(f"{NAME}: a shard needs labels and a linear_weight of rank 2")
@@ -158,12 +164,18 @@ def linear_logprobs(
     *,
     temperature: float = 1.0,
     softcap: float | None = None,
+    logit_scale: float = 1.0,
     return_entropy: bool = False,
+    return_prediction: bool = False,
+    return_mean_logit: bool = False,
     ignore_index: int | None = -100,
     max_workspace: int | None = None,
     shard: VocabularyShard | None = None,
 ) -> Any:
     """Returns the log-probability of each token's label, without storing the logits.
+
+    Given any `return_*`, the result is a tuple: the log-probabilities and then what was asked for,
+    in the order below. All come from one pass over the classes, and may be changed in place.
 
     Args:
         x: [..., K].
@@ -172,17 +184,37 @@ def linear_logprobs(
         bias: [V].
         temperature: Divides the logits, after the softcap.
         softcap: Replaces the logits z by softcap * tanh(z / softcap).
-        return_entropy: Return (log-probabilities, entropies). Both have gradients.
-        ignore_index: Tokens with this label are skipped, and get 0 for both.
+        logit_scale: A positive number that multiplies the logits, before the softcap.
+        return_entropy: Also return each token's entropy, which has a gradient.
+        return_prediction: Also return each token's likeliest class.
+        return_mean_logit: Also return the mean of each token's logits, after the scale, the
+            softcap and the temperature. It has no gradient.
+        ignore_index: Tokens with this label are skipped. Their prediction is -1, and the rest 0.
         max_workspace: As in `linear_cross_entropy`.
         shard: Likewise.
     """
     name = "linear_logprobs"
     x, weight = product_operands(name, x, weight)
     require_tensor(name, "target", target)
+    softcap, temperature = fold_logit_scale(name, logit_scale, softcap, temperature)
     formula = Formula(ignore_index, "none", 0.0, 0.0, softcap, temperature)
     tensors = (x, weight, bias, target, None, None)
-    loss, _, entropy, _ = _fused(
-        name, tensors, formula, x.dtype, max_workspace, False, return_entropy, False, shard
+    loss, _, entropy, prediction, score_sum = _fused(
+        name,
+        tensors,
+        formula,
+        x.dtype,
+        max_workspace,
+        shard,
+        entropy=return_entropy,
+        prediction=return_prediction,
+        score_sum=return_mean_logit,
     )
-    return (-loss, entropy) if return_entropy else -loss
+    further = []
+    if return_entropy:  # the backward pass reads the operator's own
+        further.append(entropy.clone() if entropy.requires_grad else entropy)
+    if return_prediction:
+        further.append(prediction)
+    if return_mean_logit:
+        further.append(score_sum / (weight.shape[0] if shard is None else shard.classes))
+    return (-loss, *further) if further else -loss
