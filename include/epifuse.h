@@ -128,10 +128,24 @@ typedef struct ef_query {
 typedef void (*ef_task)(void *argument, int64_t index);
 typedef void (*ef_parallel_for)(void *context, int64_t count, ef_task task, void *argument);
 
+/* Bad device data: what is wrong in a tensor's contents, which on a GPU only a kernel can see. The
+ * CPU refuses such a call. On CUDA the call succeeds, the rows concerned are NaN, and the kernel
+ * that finds the fault reports it through ef_exec. */
+typedef int32_t ef_bad_data; /* later versions may add values */
+enum {
+    EF_BAD_LABEL = 1,    /* a label is neither a class nor ignore_index */
+    EF_BAD_SEQUENCE = 2, /* a start or a length is out of range, or breaks a promised maximum */
+    EF_BAD_LSE = 3,      /* an lse is too large to do without its remainder, and has none */
+};
+
 /* The second argument of every operator. Null means all defaults. */
 typedef struct ef_exec {
     size_t size;
-    void *stream; /* a CUstream or cudaStream_t; default: the legacy default stream */
+    /* A CUstream or cudaStream_t, in whose context the call runs. Default: the legacy default
+     * stream of the thread's current context, or of the primary one if that is not on the operands'
+     * device.
+     */
+    void *stream;
 
     /* Scratch memory on the operands' device. Default: the library gets its own. */
     void *workspace;
@@ -156,6 +170,14 @@ typedef struct ef_exec {
     int32_t deterministic; /* give up speed wherever that is needed to repeat every bit */
     int32_t allow_tf32;    /* let f32 products on CUDA round their inputs to TF32 */
     int32_t force_general; /* take EF_PATH_GENERAL, as a device without tuned kernels would */
+
+    /* Optional, in memory that the GPU can write, such as pinned host memory. A kernel that finds
+     * bad device data stores its kind here. Nothing clears it, so one word can serve many calls. */
+    ef_bad_data *bad_data;
+    /* Such a kernel also fails a device-side assertion, as PyTorch's do. That prints the cause, and
+     * no later work runs in the context. */
+    int32_t assert_on_bad_data;
+    int32_t reserved; /* must be 0 */
 } ef_exec;
 
 /* Set `size`, and ef_describe_device fills in the rest. */
@@ -222,7 +244,8 @@ enum { EF_COMBINE_ADD = 0, EF_COMBINE_MULTIPLY = 1 };
  *
  * Each tensor has its own dtype among f32, bf16 and f16, or all are f64. A log-sum-exp (lse), its
  * remainder and its gradient are f32 (f64 for f64). The remainder is what rounding took from the
- * lse; without it, probabilities rebuilt from a large lse lose accuracy. */
+ * lse. Every operator that reads an lse needs the remainder too once the lse is finite and has a
+ * magnitude of 2^12 or more (2^26 for f64); without one, that is bad device data. */
 
 /* y = final_activation((activation(z) op d0) op d1). y may be the very same view as d0 or d1. */
 typedef struct ef_linear_args {
@@ -530,9 +553,9 @@ EF_API ef_status ef_gated_mlp_backward(const ef_gated_mlp_backward_args *args, c
  *     (1 - e) w[t] (lse - s[t])  +  e / V * sum(w[j] (lse - s[j]))  +  z_loss * w[t] * lse^2.
  *
  * A token whose label is ignore_index is skipped whole: its outputs and gradients are 0, and its
- * prediction is -1. Any other label outside [0, V) is refused on the CPU; on CUDA that token's loss
- * is NaN. Losses, lse, entropy and their gradients are f32 (f64 for f64). In place of f32, a mean
- * or a sum and its dloss may each be bf16 or f16; the loss is then rounded once, at the end. */
+ * prediction is -1. Any other label outside [0, V) is bad device data. Losses, lse, entropy and
+ * their gradients are f32 (f64 for f64). In place of f32, a mean or a sum and its dloss may each be
+ * bf16 or f16; the loss is then rounded once, at the end. */
 
 /* A mean divides by `divisor`, by default the sum of the counted tokens' w[t]. If that is 0, so are
  * the loss and its gradients. Only EF_REDUCE_MEAN takes a divisor. */
@@ -694,7 +717,7 @@ EF_API ef_status ef_linear_cross_entropy_backward(const ef_linear_cross_entropy_
  * Each of the B entries is one sequence, unless the batch is packed: then B is 1, and sequence n
  * has the queries from query_starts[n] up to query_starts[n + 1], and likewise the keys. A sequence
  * uses only its first key_lengths[n] keys. Negative, decreasing or excessive starts and lengths are
- * refused on the CPU and clamped on CUDA. Whatever lies in no sequence is never used, and gets an
+ * bad device data. Whatever lies in no sequence is never used, and gets an
  * output of 0, an lse of -inf and gradients of 0. bias and mask go by place in the tensors,
  * while i and j below count queries and keys from the start of their sequence.
  *
@@ -732,8 +755,8 @@ typedef struct ef_attention_args {
     ef_integer causal_offset;       /* default: 0 with bottom_right, and otherwise no causal rule */
     ef_integer window;              /* default: none; needs a causal rule */
     double dropout;
-    /* A promise that no sequence has more, which spares the general path much work on a packed
-     * batch. A longer one is refused on the CPU and gets unspecified values on CUDA. */
+    /* A promise that no sequence has more, which lets a GPU fit its work to a packed batch. A
+     * longer sequence is bad device data. */
     int64_t max_queries; /* default Sq */
     int64_t max_keys;    /* default Sk */
     int32_t bottom_right;

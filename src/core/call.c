@@ -106,6 +106,8 @@ bool ef_begin(ef_call *call, const char *name, const ef_exec *exec) {
     if (!ef_import(call, "exec", exec, &call->exec, sizeof call->exec)) return false;
     if (call->exec.threads < 0)
         return ef_fail(call, EF_INVALID_ARGUMENT, "exec.threads is %d", call->exec.threads);
+    if (call->exec.reserved != 0)
+        return ef_fail(call, EF_INVALID_ARGUMENT, "exec.reserved must be 0");
     if (!call->exec.workspace && call->exec.workspace_size > 0)
         return ef_fail(call, EF_INVALID_ARGUMENT, "exec.workspace is null, but has a size of %zu",
                        call->exec.workspace_size);
