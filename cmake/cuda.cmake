@@ -64,6 +64,7 @@ foreach(kernel_source IN LISTS kernel_sources)
 
   configure_file(${CMAKE_CURRENT_LIST_DIR}/image.c.in ${stem}.c @ONLY)
   set_source_files_properties(${stem}.c PROPERTIES OBJECT_DEPENDS ${stem}.fatbin)
+  list(APPEND epifuse_fatbins ${stem}.fatbin)
 endforeach()
 
 add_library(epifuse_cuda OBJECT ${cuda_sources})

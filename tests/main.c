@@ -7,14 +7,15 @@
 static void run_suites(void) {
     if (target.cuda) test_cold_capture();
     if (target.cuda && options.large) test_full_device();
-    test_table();
-    if (target.cuda || options.large) test_large_table();
+    test_table(run_case);
+    if (target.cuda || options.large) test_large_table(run_case);
     test_semantics();
     test_loss_semantics();
     test_random_cases();
+    test_bounds();
     test_gradients();
     test_refusals();
-    test_attention_table();
+    test_attention_table(run_case);
     test_attention_semantics();
     test_interface();
     test_views();

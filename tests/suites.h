@@ -7,9 +7,13 @@ void test_cold_capture(void);
 /* Takes all of the GPU's memory. Must come before the library has any to reuse. */
 void test_full_device(void);
 
-void test_table(void);
-void test_large_table(void);
+/* These give each case of a table to `test`. */
+void test_table(void (*test)(const char *description));
+void test_large_table(void (*test)(const char *description));
+void test_attention_table(void (*test)(const char *description));
+
 void test_random_cases(void);
+void test_bounds(void);
 void test_gradients(void);
 void test_semantics(void);
 void test_loss_semantics(void);
@@ -18,7 +22,6 @@ void test_interface(void);
 void test_views(void);
 void test_threads(void);
 void test_cuda(void);
-void test_attention_table(void);
 void test_attention_semantics(void);
 
 #endif

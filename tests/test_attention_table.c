@@ -101,6 +101,7 @@ static const char *const large_cases[] = {
     " bf16 B=3 H=2 M=330 N={400,403} D={64,128,256} bias[HMN] dbias" CAUSAL,
     " bf16 B=2 H=2 M=330 N=400 D={128,64,256} sample=3"
     " {mask[B1MN],softcap=3,dropout=0.3,sinks dsinks dlse,key_lengths bottom_right window=150}",
+    " f16 B=2 H=2 M=330 N=400 D={128,256} sample=3 {softcap=3,mask[B1MN] dropout=0.3}",
     " bf16 S={9,150} H=8 G=2 M=3000 N=3000 D={128,64} sample=11 chained promise" PACKED CAUSAL,
     " bf16 B=2 H=4 G={4,1} M={1,4} N=9000 sample=7 {D=128 key_lengths bottom_right,D=64 f16}",
     " bf16 H=4 G=4 N=33000 {M=1 D=128,M=1 D=256,M=40 D=64} sample=7",
@@ -167,7 +168,7 @@ void for_each_direction(const char *prefix, const char *pattern,
     }
 }
 
-static void every_head_size(const char *start) {
+static void every_head_size(const char *start, void (*test)(const char *description)) {
     const char *const dtypes[] = {"bf16", "f16", "f32"};
     start_group();
     for (int size = 1; size <= 512; size += size < 264 ? 1 : 512 - 264) {
@@ -175,21 +176,20 @@ static void every_head_size(const char *start) {
         char text[TEXT_SIZE] = "";
         const int choice = size % 8 ? size % 3 : size / 8 % 2;
         append(text, "%s %s H=2 M=5 N=11 D=%d", start, dtypes[choice], size);
-        if (start_variant("head size: %s", text)) run_case(text);
+        if (start_variant("head size: %s", text)) test(text);
     }
 }
 
-void test_attention_table(void) {
-    for (int i = 0; i < COUNT(cases); i++) for_each_direction("table", cases[i], run_case);
-    for (int i = 0; i < COUNT(one_way_cases); i++)
-        for_each_case("table", one_way_cases[i], run_case);
-    every_head_size("attention lse");
-    every_head_size("attention_backward dq dk dv");
+void test_attention_table(void (*test)(const char *description)) {
+    for (int i = 0; i < COUNT(cases); i++) for_each_direction("table", cases[i], test);
+    for (int i = 0; i < COUNT(one_way_cases); i++) for_each_case("table", one_way_cases[i], test);
+    every_head_size("attention lse", test);
+    every_head_size("attention_backward dq dk dv", test);
     for (int i = 0; (target.cuda || options.large) && i < COUNT(large_cases); i++)
-        for_each_direction("large", large_cases[i], run_case);
+        for_each_direction("large", large_cases[i], test);
     for (int i = 0; target.cuda && i < COUNT(decoding_cases); i++) {
         char text[TEXT_SIZE] = "attention lse lse_remainder";
         append(text, "%s", decoding_cases[i]);
-        for_each_case("decoding", text, run_case);
+        for_each_case("decoding", text, test);
     }
 }

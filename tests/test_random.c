@@ -1,4 +1,5 @@
-/* Seeded random calls, valid and damaged. EPIFUSE_TESTS_SEED chooses others. */
+/* Seeded random calls, on uniform values, on values like a trained model's, and damaged.
+ * EPIFUSE_TESTS_SEED chooses others. */
 #include <stdlib.h>
 
 #include "cases/random.h"
@@ -15,6 +16,9 @@ void test_random_cases(void) {
             generator g = {.counter = scramble(scramble(hash_text(seed ? seed : "") + entry) + i)};
             describe_random_case(&g, entry);
             if (start_variant("random: %s", g.text)) run_case(g.text);
+            generator trained = g;
+            describe_trained_values(&trained, entry);
+            if (start_variant("trained: %s", trained.text)) run_case(trained.text);
             if (start_variant("hostile: %s", g.text)) run_hostile_case(&g);
         }
     }

@@ -218,3 +218,43 @@ void describe_random_case(generator *g, entry_point entry) {
     else
         rows_case(g, entry, backward);
 }
+
+/* Alternatives for the values of an entry point's inputs. A later modifier overrides an earlier. */
+static const char *trained_values(entry_point entry) {
+    switch (entry) {
+    case LINEAR:
+    case LINEAR_BACKWARD:
+    case LINEAR_SOFTMAX:
+    case LINEAR_SOFTMAX_BACKWARD:
+    case LINEAR_CROSS_ENTROPY:
+    case LINEAR_CROSS_ENTROPY_BACKWARD:
+        return " x:outliers| x:outliers weight:outliers| x:common weight:common| weight:common|"
+               " bias:+100| bias:*3:peaked| x:*6";
+    /* Nothing normalizes these, so the lse has to follow the logits. */
+    case LINEAR_EXP:
+    case LINEAR_EXP_BACKWARD:
+        return " x:outliers:*0.25| x:common:*0.25| bias:+100 lse:+106| bias:peaked lse:+12";
+    case SOFTMAX:
+    case SOFTMAX_BACKWARD: return " x:outliers| x:common| x:-100| x:peaked| x:peaked:+100";
+    case GLU:
+    case GLU_BACKWARD: return " gate:outliers value:outliers| gate:common value:peaked";
+    case LINEAR_GLU:
+    case LINEAR_GLU_BACKWARD:
+    case GATED_MLP:
+    case GATED_MLP_BACKWARD:
+        return " x:outliers| x:common| x:outliers gate_weight:outliers| gate_bias:-3:peaked";
+    case CROSS_ENTROPY:
+    case CROSS_ENTROPY_BACKWARD:
+        return " logits:outliers| logits:common| logits:-100| logits:peaked| logits:peaked:+100";
+    case ATTENTION:
+    case ATTENTION_BACKWARD:
+        return " q:outliers k:outliers v:outliers| q:common k:common| k:common v:common| q:*15|"
+               " bias:*3:peaked v:peaked";
+    default: return " part_y:outliers| part_y:common part_lse:+100| part_lse:peaked";
+    }
+}
+
+void describe_trained_values(generator *g, entry_point entry) {
+    choose(g, trained_values(entry));
+    if (strstr(g->text, " dy")) choose(g, "| dy:outliers| dy:common");
+}

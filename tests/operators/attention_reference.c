@@ -63,31 +63,14 @@ static vectors read_vectors(const trial *t, role which, role shaped_like) {
 }
 
 static estimate dot_of(const oracle *o, const vectors *a, int64_t i, const vectors *b, int64_t j) {
-    return (estimate){dot(a->values + i * a->size, b->values + j * a->size, a->size),
-                      sum_tolerance(o->u, a->size) * a->norms[i] * b->norms[j]};
+    return within(dot(a->values + i * a->size, b->values + j * a->size, a->size),
+                  sum_tolerance(o->u, a->size) * a->norms[i] * b->norms[j]);
 }
 
-/* A weighted sum of vectors. */
-typedef struct blend {
-    double *values, *errors;
-    double tolerance;
-} blend;
-
-static blend new_blend(const oracle *o, int64_t size, int64_t terms) {
-    double *memory = allocate(2 * (size_t)size, sizeof(double));
-    return (blend){memory, memory + size, sum_tolerance(o->u, terms)};
-}
-
-static void blend_in(blend sum, estimate weight, const vectors *all, int64_t index) {
-    if (weight.value == 0 && weight.error == 0) return;
-    const double slack = weight.error + sum.tolerance * fabs(weight.value);
-    const double *restrict row = all->values + index * all->size;
-    double *restrict values = sum.values;
-    double *restrict errors = sum.errors;
-    for (int64_t d = 0; d < all->size; d++) {
-        values[d] += weight.value * row[d];
-        errors[d] += slack * fabs(row[d]);
-    }
+/* A weight of exactly 0 skips its vector, which may be NaN. */
+static void add_vector(blend *sum, estimate weight, const vectors *all, int64_t index) {
+    if (weight.value != 0 || weight.error != 0)
+        blend_in(sum, weight, all->values + index * all->size);
 }
 
 /* ---- Results --------------------------------------------------------------------------------- */
@@ -114,8 +97,8 @@ static void record(const heads *view, const position *at, int64_t column, estima
 static void record_blend(const oracle *o, role which, const position *at, blend sum) {
     const heads view = heads_of(o->t, which);
     for (int64_t d = 0; view.tensor && d < view.tensor->layout.shape[3]; d++)
-        record(&view, at, d, (estimate){sum.values[d], sum.errors[d]});
-    free(sum.values);
+        record(&view, at, d, blended(&sum, d));
+    free_blend(&sum);
 }
 
 static double stored_lse(const oracle *o, const position *query) {
@@ -134,7 +117,7 @@ static void record_anything(const oracle *o, role which, const position *at, int
     const heads view = heads_of(o->t, which);
     const bool is_empty = which == LSE && view.tensor && stored_lse(o, at) == -INFINITY;
     for (int64_t d = 0; d < columns; d++)
-        record(&view, at, d, (estimate){is_empty ? -INFINITY : 0, INFINITY});
+        record(&view, at, d, within(is_empty ? -INFINITY : 0, INFINITY));
 }
 
 /* ---- Scores ---------------------------------------------------------------------------------- */
@@ -184,30 +167,30 @@ static estimate dropped(const oracle *o, estimate a, double factor) {
 
 /* Turns the scores of the sequence's keys and the sink into y's row. Returns lse - maximum. */
 static estimate attend(const oracle *o, const position *query, estimate *scores, double maximum,
-                       blend y) {
+                       blend *y) {
     const span keys = query->s->keys;
     estimate sum = exact(0);
     for (int64_t j = 0; j <= keys.end - keys.first; j++) {
         scores[j] = exponential(o->t->arithmetic, subtract(o->u, scores[j], maximum));
-        accumulate(&sum, scores[j], y.tolerance);
+        accumulate(&sum, scores[j], y->tolerance);
     }
     const double relative = sum.error / sum.value;
-    const estimate reciprocal = {1 / sum.value, (relative + 4 * o->u) / sum.value};
+    const estimate reciprocal = within(1 / sum.value, (relative + 4 * o->u) / sum.value);
     const uint64_t stream = dropout_stream(o->t, query->s, query->h);
     for (int64_t key = keys.first; key < keys.end; key++) {
         if (scores[key - keys.first].error == 0) continue;
         const estimate p = staged(o->t, multiply(o->u, scores[key - keys.first], reciprocal));
-        blend_in(y, dropped(o, p, dropout_factor(query->s, stream, query->row, key)), &o->v,
-                 first_key_index(o, query) + key);
+        add_vector(y, dropped(o, p, dropout_factor(query->s, stream, query->row, key)), &o->v,
+                   first_key_index(o, query) + key);
     }
-    return (estimate){log(sum.value), relative + 4 * o->u * (1 + log(sum.value))};
+    return within(log(sum.value), relative + 4 * o->u * (1 + log(sum.value)));
 }
 
 static void record_lse(const oracle *o, const position *query, double maximum, estimate log_sum) {
     if (!o->lse.tensor) return;
-    record(&o->lse, query, 0, (estimate){maximum + log_sum.value, log_sum.error});
+    record(&o->lse, query, 0, within(maximum + log_sum.value, log_sum.error));
     const double lost = isfinite(maximum) ? maximum - stored_lse(o, query) : 0;
-    record(&o->remainder, query, 0, (estimate){lost + log_sum.value, log_sum.error});
+    record(&o->remainder, query, 0, within(lost + log_sum.value, log_sum.error));
 }
 
 static void forward_row(void *argument, int64_t index) {
@@ -232,9 +215,9 @@ static void forward_row(void *argument, int64_t index) {
     for (int64_t j = 0; j <= count; j++)
         if (scores[j].value > maximum || isnan(scores[j].value)) maximum = scores[j].value;
 
-    const blend y = new_blend(o, o->n.value_depth, count);
+    blend y = new_blend(o->n.value_depth, sum_tolerance(o->u, count));
     record_lse(o, &query, maximum,
-               query.s && isfinite(maximum) ? attend(o, &query, scores, maximum, y) : exact(0));
+               query.s && isfinite(maximum) ? attend(o, &query, scores, maximum, &y) : exact(0));
     for (int64_t d = 0; !(maximum < INFINITY) && d < o->n.value_depth; d++) y.values[d] = NAN;
     record_blend(o, Y, &query, y);
     free(scores);
@@ -293,10 +276,10 @@ static void query_gradients(void *argument, int64_t index) {
     }
     const span keys = query.s ? query.s->keys : (span){0, 0};
     const uint64_t stream = query.s ? dropout_stream(o->t, query.s, query.h) : 0;
-    const blend dq = new_blend(o, o->n.depth, keys.end - keys.first);
+    blend dq = new_blend(o->n.depth, sum_tolerance(o->u, keys.end - keys.first));
     for (int64_t key = keys.first; key < keys.end; key++) {
         const pair terms = pair_of(o, &query, key, stream);
-        blend_in(dq, terms.ddot, &o->k, first_key_index(o, &query) + key);
+        add_vector(&dq, terms.ddot, &o->k, first_key_index(o, &query) + key);
         if (o->dscores) o->dscores[index * o->n.keys + key] = terms.dscore;
     }
     record_blend(o, DQ, &query, dq);
@@ -311,16 +294,16 @@ static void key_gradients(void *argument, int64_t index) {
         return;
     }
     const int64_t group = o->n.heads / o->n.key_heads;
-    const blend dk = new_blend(o, o->n.depth, group * o->n.queries);
-    const blend dv = new_blend(o, o->n.value_depth, group * o->n.queries);
+    blend dk = new_blend(o->n.depth, sum_tolerance(o->u, group * o->n.queries));
+    blend dv = new_blend(o->n.value_depth, sum_tolerance(o->u, group * o->n.queries));
     for (int64_t h = key.h * group; key.s && h < (key.h + 1) * group; h++) {
         const uint64_t stream = dropout_stream(o->t, key.s, h);
         for (int64_t row = key.s->queries.first; row < key.s->queries.end; row++) {
             const position query = {key.b, h, row, (key.b * o->n.heads + h) * o->n.queries + row,
                                     key.s};
             const pair terms = pair_of(o, &query, key.row, stream);
-            blend_in(dk, terms.ddot, &o->q, query.index);
-            blend_in(dv, terms.weight, &o->dy, query.index);
+            add_vector(&dk, terms.ddot, &o->q, query.index);
+            add_vector(&dv, terms.weight, &o->dy, query.index);
         }
     }
     record_blend(o, DK, &key, dk);
@@ -331,20 +314,20 @@ static void key_gradients(void *argument, int64_t index) {
 static void sum_dscores(const oracle *o, role which) {
     const heads view = heads_of(o->t, which);
     if (!view.tensor || element_count(view.tensor) == 0) return;
-    const operand *sums = view.tensor;
     const int64_t rows = o->n.batch * o->n.heads * o->n.queries;
     const int64_t columns = which == DBIAS ? o->n.keys : 1;
-    const double tolerance = sum_tolerance(o->u, rows * columns / element_count(sums));
+    const scatter sums =
+        start_scatter(view.tensor, o->u, rows * columns / element_count(view.tensor));
     for (int64_t index = 0; index < rows; index++) {
         const position query = locate(o, &o->q, index);
         const estimate sink = add(o->u, exact(0), exact(value_in(&o->sinks, 0, query.h, 0, 0)));
         for (int64_t j = 0; query.s && j < columns; j++)
-            accumulate(&sums->expected[place_in(&view, query.b, query.h, query.row, j)],
-                       which == DBIAS
-                           ? o->dscores[index * columns + j]
-                           : multiply(o->u, probability(o, &query, sink), o->shifts[index]),
-                       tolerance);
+            scatter_term(&sums, place_in(&view, query.b, query.h, query.row, j),
+                         which == DBIAS
+                             ? o->dscores[index * columns + j]
+                             : multiply(o->u, probability(o, &query, sink), o->shifts[index]));
     }
+    finish_scatter(&sums);
 }
 
 /* ---- Whole operators ------------------------------------------------------------------------- */

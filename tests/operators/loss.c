@@ -179,7 +179,7 @@ static estimate divisor_of(const trial *t, const batch_facts *facts) {
         sum += weight;
         magnitude += fabs(weight);
     }
-    return (estimate){(double)sum, sum_tolerance(roundoff(t), tokens) * magnitude};
+    return within((double)sum, sum_tolerance(roundoff(t), tokens) * magnitude);
 }
 
 static estimate share_of_a_token(const trial *t, const batch_facts *facts) {
@@ -187,7 +187,7 @@ static estimate share_of_a_token(const trial *t, const batch_facts *facts) {
     const estimate divisor = divisor_of(t, facts);
     if (divisor.value == 0) return exact(0);
     const double share = 1 / divisor.value;
-    return (estimate){share, fabs(share) * (divisor.error * fabs(share) + 2 * roundoff(t))};
+    return within(share, fabs(share) * (divisor.error * fabs(share) + 2 * roundoff(t)));
 }
 
 static batch_facts gather_facts(const trial *t) {
@@ -240,7 +240,7 @@ static estimate lse_of(const row_view *row, normalizer sums) {
 /* The tolerance is that of lse - sum(p * s), the form in which it can be had in one pass. */
 static estimate entropy_of(const row_view *row, normalizer sums) {
     const double tolerance = sum_tolerance(row->u, row->t->n);
-    estimate entropy = {0, tolerance * fabs(sums.maximum) + sums.log_sum.error};
+    estimate entropy = within(0, tolerance * fabs(sums.maximum) + sums.log_sum.error);
     for (int64_t j = 0; j < row->t->n; j++) {
         const estimate log_p = log_probability(row, sums, j);
         if (log_p.value != -INFINITY)

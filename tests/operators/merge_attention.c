@@ -75,8 +75,8 @@ static normalizer weigh_parts(const row_view *row, int64_t parts, int64_t rows) 
     }
     const double relative = sum.error / sum.value + 4 * row->u;
     for (int64_t p = 0; p < parts; p++)
-        row->z[p] = multiply(row->u, row->z[p], (estimate){1 / sum.value, relative / sum.value});
-    sums.log_sum = (estimate){log(sum.value), relative + 4 * row->u * fabs(log(sum.value))};
+        row->z[p] = multiply(row->u, row->z[p], within(1 / sum.value, relative / sum.value));
+    sums.log_sum = within(log(sum.value), relative + 4 * row->u * fabs(log(sum.value)));
     return sums;
 }
 

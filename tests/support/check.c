@@ -14,12 +14,14 @@ enum { PASSED, FAILED, LINES, RESTARTS_USED, LAST_GROUP, COUNTERS };
 static const char resume_variable[] = "EPIFUSE_TESTS_RESUME";
 
 static const char usage[] =
-    "usage: %s TARGET [FILTER] [--quick] [--large] [--verbose] [--shard I/N] [--case TEXT]\n"
+    "usage: %s TARGET [FILTER] [--quick] [--large] [--verbose] [--margin R] [--shard I/N]"
+    " [--case TEXT]\n"
     "  TARGET     cpu, cpu-general, cuda or cuda-general\n"
     "  FILTER     run the tests whose names hold all of these words\n"
     "  --quick    a subset with no slack around tensors, for sanitizers\n"
     "  --large    on the CPU, also the cases that are sized for a GPU; on CUDA, fill its memory\n"
     "  --verbose  print each test's name as it starts\n"
+    "  --margin   print each output whose worst error is above R times its bound\n"
     "  --shard    part I of N, counted from 0, so that N processes can share the work\n"
     "  --case     run one case, in the notation of tests/support/notation.h\n";
 
@@ -108,6 +110,8 @@ void start_harness(int count, char **words) {
             options.verbose = true;
         else if (strcmp(words[i], "--case") == 0 && i + 1 < count)
             options.only = words[++i];
+        else if (strcmp(words[i], "--margin") == 0 && i + 1 < count)
+            understood &= (options.margin = strtod(words[++i], NULL)) > 0;
         else if (strcmp(words[i], "--shard") == 0 && i + 1 < count)
             understood &= read_shard(words[++i]);
         else if (words[i][0] == '-' || options.filter)
@@ -176,6 +180,10 @@ void annotate(const char *format, ...) {
     vsnprintf(test_name + length, sizeof test_name - length, format, values);
     va_end(values);
     if (options.verbose) printf("%s\n", test_name + length);
+}
+
+void report_margin(const char *output, double share) {
+    if (share > options.margin) printf("MARGIN %.3f %s | %s\n", share, output, test_name);
 }
 
 bool check(bool condition, const char *format, ...) {

@@ -20,6 +20,7 @@ typedef struct test_options {
     const char *filter; /* run the tests whose names hold all of its words */
     const char *only;   /* run this case instead of the suite */
     long shard, shards; /* run the groups whose number leaves this remainder */
+    double margin;      /* if not 0, report the errors above this share of their bound */
     bool quick, large, verbose;
     bool aborts; /* at the first failure, which is how a fuzzer learns of it */
 } test_options;
@@ -41,6 +42,9 @@ bool start_test(const char *name);
 
 /* Adds to the name under which the test will be reported. */
 PRINTF_LIKE(1) void annotate(const char *format, ...);
+
+/* Prints an output's worst error over bound, if that is above options.margin. */
+void report_margin(const char *output, double share);
 
 /* Fails the test unless the condition holds, and returns the condition. */
 PRINTF_LIKE(2) bool check(bool condition, const char *format, ...);

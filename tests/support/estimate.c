@@ -14,7 +14,7 @@ estimate exponential(ef_dtype arithmetic, estimate z) {
     const double relative = z.error + (8 + 4 * fabs(z.value)) * format.roundoff;
     /* r (1 + r) bounds expm1(r) up to 1, and is quicker. */
     const double error = relative < 1 ? value * relative * (1 + relative) : INFINITY;
-    return (estimate){value, fmin(error, format.largest) + format.smallest_normal};
+    return within(value, fmin(error, format.largest) + format.smallest_normal);
 }
 
 static double sigmoid(double z) { return 1 / (1 + exp(-z)); }
@@ -53,18 +53,26 @@ static double slope_value(ef_activation activation, double z) {
     }
 }
 
+/* How far z's deviation moves a function of it. */
+static double change(double (*f)(ef_activation, double), ef_activation activation, estimate z) {
+    if (z.deviation == 0) return 0;
+    return fabs(f(activation, z.value + z.deviation) - f(activation, z.value - z.deviation)) / 2;
+}
+
 estimate activate(double u, ef_activation activation, estimate z) {
     if (activation == EF_IDENTITY) return z;
     const double value = activation_value(activation, z.value);
     if (isinf(z.value)) return exact(value);
     const double size = activation == EF_SIGMOID || activation == EF_TANH ? 1 : fabs(z.value);
-    return (estimate){value, steepest * z.error + 8 * u * (fabs(value) + size)};
+    return (estimate){value, steepest * z.error + 8 * u * (fabs(value) + size),
+                      steepest * z.rounding, change(activation_value, activation, z)};
 }
 
 estimate slope(double u, ef_activation activation, estimate z) {
     if (activation == EF_IDENTITY) return exact(1);
     const double value = slope_value(activation, z.value);
-    if (activation == EF_RELU) return (estimate){value, fabs(z.value) < z.error};
+    if (activation == EF_RELU) return within(value, fabs(z.value) < z.error);
     const bool near_kink = activation == EF_HARDSWISH && fabs(fabs(z.value) - 3) < z.error;
-    return (estimate){value, near_kink + most_curved * z.error + 8 * u * (1 + fabs(z.value))};
+    return (estimate){value, near_kink + most_curved * z.error + 8 * u * (1 + fabs(z.value)),
+                      most_curved * z.rounding, near_kink ? 0 : change(slope_value, activation, z)};
 }

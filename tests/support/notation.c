@@ -8,9 +8,9 @@ const char *const activation_names[] = {"identity", "sigmoid",   "tanh", "relu",
 static const char *const combine_names[] = {"add", "multiply"};
 static const char *const reduction_names[] = {"mean", "sum", "none", "mean_or_nan"};
 /* In the order of their bits. */
-static const char *const flag_names[] = {"t",     "outer", "pad",    "odd",     "gap",   "step",
-                                         "shift", "flip",  "mirror", "reverse", "junk",  "far",
-                                         "mask",  "add",   "omit",   "last",    "tokens"};
+static const char *const flag_names[] = {
+    "t",    "outer", "pad",  "odd", "gap",  "step", "shift",  "flip",     "mirror", "reverse",
+    "junk", "far",   "mask", "add", "omit", "last", "tokens", "outliers", "common", "peaked"};
 
 static int find(const char *word, const char *const *names, int count) {
     for (int i = 0; i < count; i++)

@@ -29,6 +29,12 @@
  *     :~7      an order of axes, gaps and signs that are drawn from this seed
  *     :*4      random values within 4 of their center   :+50      that center
  *
+ * These give values like a trained model's. A channel is a place on the last axis.
+ *
+ *     :outliers  one channel in 16 is 32 times as large as the rest
+ *     :common    all rows share a vector that is twice as large as their own values
+ *     :peaked    one value in 32 is raised by 6 times the amplitude
+ *
  * In a pattern, {a,b} stands for each alternative in turn, as in a shell. */
 #ifndef TESTS_NOTATION_H
 #define TESTS_NOTATION_H

@@ -201,15 +201,27 @@ typedef struct filling {
     uint64_t seed;
 } filling;
 
+/* In units of the amplitude. A channel is a place on the last axis, and is the same in every
+ * tensor.
+ */
+static double random_value(unsigned flags, uint64_t counter, uint64_t channel) {
+    double value = uniform(counter);
+    if (flags & OUTLIERS) value *= channel % 16 == 3 ? 4 : 0.125;
+    if (flags & COMMON) value += 2 * uniform(channel);
+    if ((flags & PEAKED) && scramble(~counter) % 32 == 0) value += 6;
+    return value;
+}
+
 static void randomize_line(void *argument, int64_t line) {
     const filling *job = argument;
     const operand *tensor = job->tensor;
     int64_t place = place_of(tensor, line * line_length(tensor));
-    for (int64_t i = line_length(tensor); i > 0; i--, place += line_stride(tensor)) {
+    for (int64_t i = 0; i < line_length(tensor); i++, place += line_stride(tensor)) {
         const uint64_t counter = job->seed + (uint64_t)(place - tensor->origin);
         const bool masked = (tensor->flags & MASKED) && scramble(counter) % 4 == 0;
+        const double value = random_value(tensor->flags, counter, (uint64_t)i);
         store_number(tensor->layout.dtype, tensor->before, place,
-                     masked ? -INFINITY : tensor->center + tensor->amplitude * uniform(counter));
+                     masked ? -INFINITY : tensor->center + tensor->amplitude * value);
     }
 }
 
@@ -316,6 +328,21 @@ bool check_elements(const operand *tensor, const char *context) {
                  (int64_t)job.not_numbers, range,
                  load_number(tensor->layout.dtype, tensor->after, place), want.value,
                  bound_of(tensor->layout.dtype, want));
+}
+
+double worst_error(const operand *tensor) {
+    const ef_dtype dtype = tensor->layout.dtype;
+    double worst = 0;
+    for (int64_t i = 0, count = element_count(tensor); i < count; i++) {
+        const int64_t place = place_of(tensor, i);
+        const double got = load_number(dtype, tensor->after, place);
+        const estimate want = tensor->expected[place];
+        if (isfinite(got) && bound_of(dtype, want) > 0)
+            worst = fmax(worst, fabs(got - want.value) / bound_of(dtype, want));
+        else if (!agrees(dtype, got, want))
+            return INFINITY;
+    }
+    return worst;
 }
 
 typedef struct restoration {

@@ -23,12 +23,18 @@ enum {
     OMITTED = 1 << 14,
     CHANNELS_LAST = 1 << 15,
     TOKENS_OUTSIDE = 1 << 16,
-    OPAQUE = 1 << 17, /* an output whose contents are the library's business */
+    OUTLIERS = 1 << 17,
+    COMMON = 1 << 18,
+    PEAKED = 1 << 19,
+    OPAQUE = 1 << 20, /* an output whose contents are the library's business */
 };
 
 /* An exact value, and how far from it a correct implementation may be. */
 typedef struct estimate {
     double value, error;
+    /* For blend.h: the part of `error` that comes from roundings to 16 bits, and their effect to
+     * first order, with those of successive stages added in quadrature. */
+    double rounding, deviation;
 } estimate;
 
 /* Which axes of an operator's rows a tensor has. */
@@ -82,6 +88,8 @@ void adopt_contents(const operand *tensor);
 
 /* Checks each element of an output against `expected`. `context` goes into the report. */
 bool check_elements(const operand *tensor, const char *context);
+/* The greatest of its errors, as a multiple of that element's bound. */
+double worst_error(const operand *tensor);
 /* Checks that no byte has changed, but for the elements of `writers`: null, or a list that ends in
  * null. */
 bool check_untouched(const operand *tensor, const operand *const *writers, const char *context);

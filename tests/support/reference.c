@@ -82,43 +82,39 @@ matrix transposed(const trial *t, matrix a) {
 }
 
 typedef struct multiplication {
-    matrix a, b, result; /* b is exact, and has its magnitudes in place of errors */
+    matrix a, result;
+    double *b; /* [batch, a.columns, result.columns] */
     int64_t batch;
     double scale, tolerance;
 } multiplication;
-
-static void add_multiple(estimate *restrict sums, estimate a, const estimate *restrict b,
-                         int64_t count) {
-    for (int64_t j = 0; j < count; j++) {
-        sums[j].value += a.value * b[j].value;
-        sums[j].error += a.error * b[j].error;
-    }
-}
 
 /* One row by a block of columns. Consecutive tasks share the block, so that it stays in cache. */
 static void multiply_block(void *argument, int64_t task) {
     const multiplication *job = argument;
     const int64_t index = task % (job->batch * job->a.rows);
     const int64_t first = task / (job->batch * job->a.rows) * COLUMN_BLOCK;
-    const int64_t count =
-        job->b.columns - first < COLUMN_BLOCK ? job->b.columns - first : COLUMN_BLOCK;
+    const int64_t columns = job->result.columns;
     const estimate *a = row_of(job->a, index);
-    const estimate *b = row_of(job->b, index / job->a.rows * job->b.rows) + first;
-    estimate *sums = row_of(job->result, index) + first;
-    for (int64_t k = 0; k < job->b.rows; k++) {
-        const estimate term = {a[k].value, a[k].error + job->tolerance * fabs(a[k].value)};
-        add_multiple(sums, term, b + k * job->b.columns, count);
+    const double *b = job->b + index / job->a.rows * job->a.columns * columns + first;
+    blend sum =
+        new_blend(columns - first < COLUMN_BLOCK ? columns - first : COLUMN_BLOCK, job->tolerance);
+    for (int64_t k = 0; k < job->a.columns; k++) blend_in(&sum, a[k], b + k * columns);
+    for (int64_t j = 0; j < sum.size; j++) {
+        const estimate element = blended(&sum, j);
+        row_of(job->result, index)[first + j] =
+            within(element.value * job->scale, element.error * fabs(job->scale));
     }
-    for (int64_t j = 0; j < count; j++)
-        sums[j] = (estimate){sums[j].value * job->scale, sums[j].error * fabs(job->scale)};
+    free_blend(&sum);
 }
 
-/* Frees b. */
+/* Frees b, which is exact. */
 static matrix scaled_product(const trial *t, matrix a, matrix b, int64_t parts) {
-    for (int64_t i = 0; i < t->batch * b.rows * b.columns; i++)
-        b.elements[i].error = fabs(b.elements[i].value);
+    const int64_t count = t->batch * b.rows * b.columns;
+    double *values = allocate((size_t)count, sizeof *values);
+    for (int64_t i = 0; i < count; i++) values[i] = b.elements[i].value;
+    free(b.elements);
     multiplication job = {.a = a,
-                          .b = b,
+                          .b = values,
                           .result = new_matrix(t, a.rows, b.columns),
                           .batch = t->batch,
                           .scale = number_or(t->scale, 1),
@@ -129,7 +125,7 @@ static matrix scaled_product(const trial *t, matrix a, matrix b, int64_t parts) 
     if (blocks)
         parallel(blocks * t->batch * a.rows, 20 + b.rows * b.columns / blocks / 2, multiply_block,
                  &job);
-    free(b.elements);
+    free(values);
     return job.result;
 }
 
@@ -157,25 +153,26 @@ static int64_t terms_per_element(const trial *t, role gradient, int64_t rows, in
     return count ? t->batch * rows * columns / count : 0;
 }
 
-static void add_terms(const trial *t, role gradient, matrix terms, double sign) {
+static void add_terms(const trial *t, role gradient, matrix terms, bool negated) {
     if (!is_output(t, gradient)) return;
-    const double tolerance =
-        sum_tolerance(roundoff(t), terms_per_element(t, gradient, terms.rows, terms.columns));
+    const scatter sums = start_scatter(&t->operands[gradient], roundoff(t),
+                                       terms_per_element(t, gradient, terms.rows, terms.columns));
     for (int64_t index = 0; index < t->batch * terms.rows; index++) {
-        const line sums = line_of(t, gradient, index / terms.rows, index % terms.rows);
+        const line places = line_of(t, gradient, index / terms.rows, index % terms.rows);
         const estimate *row = row_of(terms, index);
         for (int64_t j = 0; j < terms.columns; j++)
-            accumulate(&t->operands[gradient].expected[sums.start + j * sums.stride],
-                       (estimate){sign * row[j].value, row[j].error}, tolerance);
+            scatter_term(&sums, places.start + j * places.stride,
+                         negated ? negate(row[j]) : row[j]);
     }
+    finish_scatter(&sums);
 }
 
 void expect_gradient(const trial *t, role gradient, matrix terms) {
-    add_terms(t, gradient, terms, 1);
+    add_terms(t, gradient, terms, false);
 }
 
 void expect_negated_gradient(const trial *t, role gradient, matrix terms) {
-    add_terms(t, gradient, terms, -1);
+    add_terms(t, gradient, terms, true);
 }
 
 matrix expect_projection_gradients(const trial *t, matrix dz, role dweight, role dbias) {
@@ -233,14 +230,15 @@ normalizer normalizer_of(const row_view *row) {
         accumulate(&sum, exponential(t->arithmetic, subtract(row->u, row->z[j], maximum)),
                    tolerance);
     const double log_sum = log(sum.value);
-    return (normalizer){maximum, {log_sum, sum.error / sum.value + 4 * row->u * (1 + log_sum)}};
+    return (normalizer){maximum,
+                        within(log_sum, sum.error / sum.value + 4 * row->u * (1 + log_sum))};
 }
 
 void put_lse(const row_view *row, normalizer sums) {
     if (!has(row->t, LSE)) return;
-    put(row->lines[LSE], 0, (estimate){sums.maximum + sums.log_sum.value, sums.log_sum.error});
+    put(row->lines[LSE], 0, within(sums.maximum + sums.log_sum.value, sums.log_sum.error));
     const double lost = isfinite(sums.maximum) ? sums.maximum - stored_value(row->lines[LSE]) : 0;
-    put(row->lines[LSE_REMAINDER], 0, (estimate){lost + sums.log_sum.value, sums.log_sum.error});
+    put(row->lines[LSE_REMAINDER], 0, within(lost + sums.log_sum.value, sums.log_sum.error));
 }
 
 void softmax_row(const row_view *row) {

@@ -7,7 +7,7 @@
 #ifndef TESTS_REFERENCE_H
 #define TESTS_REFERENCE_H
 
-#include "estimate.h"
+#include "blend.h"
 #include "trial.h"
 
 static inline double roundoff(const trial *t) { return formats[t->arithmetic].roundoff; }
@@ -21,8 +21,13 @@ static inline ef_number softcap_of(const trial *t) {
 
 static inline estimate staged(const trial *t, estimate a) {
     const double first = staging_error(t->staging[0], a);
-    a.error +=
+    const double rounding =
         t->staging[1] == t->staging[0] ? first : fmax(first, staging_error(t->staging[1], a));
+    if (t->emulated_scale != 0 && first != 0)
+        a.value = round_to(t->staging[0], a.value * t->emulated_scale) / t->emulated_scale;
+    a.error += rounding;
+    a.rounding += rounding;
+    a.deviation = sqrt(a.deviation * a.deviation + rounding * rounding);
     return a;
 }
 

@@ -206,13 +206,19 @@ static bool is_predictable(const trial *t, role which) {
     return is_output(t, which) && !(t->operands[which].flags & OPAQUE);
 }
 
-bool check_trial(trial *t) {
-    fetch_trial(t);
+void expect_outputs(trial *t) {
     for (role which = X; which < ROLES; which++)
         if (is_predictable(t, which)) start_expectation(t, &t->operands[which]);
     family_of(t)->compute_expected(t);
+}
+
+bool check_trial(trial *t) {
+    fetch_trial(t);
+    expect_outputs(t);
     for (role which = X; which < ROLES; which++) {
         const operand *tensor = &t->operands[which];
+        if (is_predictable(t, which) && options.margin > 0)
+            report_margin(tensor->name, worst_error(tensor));
         if (is_predictable(t, which) && !check_elements(tensor, t->query.kernels)) return false;
         if (tensor->present && !tensor->twin && !check_buffer(t, tensor)) return false;
     }

@@ -58,6 +58,9 @@ typedef struct trial {
     int64_t extents['Z' - 'A' + 1];
     ef_dtype arithmetic;
     ef_dtype staging[2]; /* what may be rounded between stages may be rounded to either of these */
+    /* If not 0, the reference does round it, to staging[0], as a kernel would that held it
+     * multiplied by this. Such a reference stands in for a GPU, to test the bounds. */
+    double emulated_scale;
 
     /* The operator's rows: its space of elements has these axes, and the rows run along the one
      * that is `axis_from_end` before the last. The others are folded into batch by m. */
@@ -167,6 +170,8 @@ void give_workspace(trial *t, size_t bytes);
 bool call_trial(trial *t);
 /* Waits for the target and copies every tensor back. */
 void fetch_trial(trial *t);
+/* Runs the reference, after a fetch. */
+void expect_outputs(trial *t);
 /* Fetches, then checks the outputs against the reference and all other bytes for changes. */
 bool check_trial(trial *t);
 /* Fetches, then checks that no tensor has changed. */
