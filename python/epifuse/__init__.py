@@ -4,8 +4,15 @@ The functions here take NumPy, CuPy and other DLPack arrays, with any strides an
 Results are allocated for NumPy and CuPy; other libraries pass `out=`. For PyTorch, with autograd,
 import `epifuse.torch`.
 
-CUDA work is enqueued on the current stream of x's library if that is CuPy or has DLPack's C
-exchange interface, and otherwise on the legacy default stream.
+CUDA work is ordered after the earlier work of the arrays' libraries, and before their later work.
+It runs on `stream=`, or else on the current stream of the first library that can be asked for one:
+CuPy, and those with DLPack's C exchange interface. For an array of any other library the call waits
+until the work is done, unless `stream=` names that library's stream.
+
+A label out of range, bad sequence starts or lengths, and an lse of 4,096 or more without its
+remainder raise ValueError on the CPU. On CUDA only a kernel can see them, and the rows concerned
+are NaN. It also writes 1, 2 or 3 to `bad_data_out=`, an array of one i32; given PyTorch's tensors
+and no such array, it fails a device-side assertion.
 """
 
 from . import _native

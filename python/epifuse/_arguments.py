@@ -12,10 +12,22 @@ Reduction = Literal["mean", "sum", "none"]
 T = TypeVar("T")
 
 
+def check_number(name: str, argument: str, value: object) -> None:
+    """Refuses what would pass for a number and mean something else. The extension calls it too."""
+    if type(value) is int or type(value) is float or value is None:
+        return
+    if isinstance(value, bool) or str(getattr(value, "dtype", "")).endswith("bool"):
+        raise TypeError(f"{name}: {argument} must be a number, not the bool {value}")
+    if getattr(value, "requires_grad", False):
+        raise TypeError(f"{name}: {argument} must be a number, not a tensor that needs a gradient")
+
+
 def checked_axis(name: str, axis: int, shape: tuple[int, ...]) -> int:
     """`axis`, counted from the front."""
-    if not hasattr(axis, "__index__"):
-        raise TypeError(f"{name}: the axis must be an integer, not {axis!r}")
+    if type(axis) is not int:
+        check_number(name, "the axis", axis)
+        if not hasattr(axis, "__index__"):
+            raise TypeError(f"{name}: the axis must be an integer, not {axis!r}")
     if not -len(shape) <= axis < len(shape):
         raise ValueError(f"{name}: axis {axis} is out of range for the shape {list(shape)}")
     return operator.index(axis) % len(shape)
@@ -63,8 +75,14 @@ def fold_logit_scale(
 
     c * tanh(scale * z / c) / t is (c / scale) * tanh(z / (c / scale)) / (t / scale).
     """
-    if scale == 1:
+    if type(scale) is float and scale == 1:
         return softcap, temperature
+    for argument, value in (
+        ("logit_scale", scale),
+        ("softcap", softcap),
+        ("temperature", temperature),
+    ):
+        check_number(name, argument, value)
     if not 0 < scale < math.inf:
         raise ValueError(f"{name}: logit_scale must be positive and finite, not {scale}")
     return None if softcap is None else softcap / scale, temperature / scale
@@ -111,6 +129,7 @@ def is_per_column(axis: int, x: tuple[int, ...], weight: tuple[int, ...]) -> boo
     """Whether `axis`, along which linear_exp's lse was taken, is M rather than N."""
     if axis == -1:
         return False
+    check_number("linear_exp", "axis", axis)
     rank = len(product_shape("linear_exp", x, weight))
     if axis == rank - 1:
         return False

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, Protocol
 
-from . import _execution, _native
+from . import _execution, _native, _streams
+
+_ON_HOST = _execution.Runtime()
 
 
 class Array(Protocol):
@@ -95,29 +97,63 @@ def _cupy_workspace(like: object, size: int) -> object:
     return _empty(like, (size,), "uint8")
 
 
-def _runtime(x: Any) -> _execution.Runtime:
-    if not _is_from("cupy", x):
-        return _execution.Runtime()
-    with x.device:
-        stream = sys.modules["cupy"].cuda.get_current_stream().ptr
-    return _execution.Runtime(stream=stream, allocate=_cupy_workspace)
+def _from_numpy(name: str, field: str, array: Any) -> object:
+    if hasattr(array, "mask"):
+        raise TypeError(f"{name}: {field} is a masked array, whose mask DLPack would lose")
+    # NumPy cannot export the bfloat16 of ml_dtypes; the extension relabels a wrapped uint16.
+    return (array.view("uint16"),) if array.dtype.type.__name__ == "bfloat16" else array
 
 
-def _exportable(name: str, value: Any) -> object:
-    if _is_from("numpy", value):
-        if hasattr(value, "mask"):
-            raise TypeError(f"{name} is a masked array, whose mask DLPack would lose")
-        # NumPy cannot export the bfloat16 of ml_dtypes; the extension relabels a wrapped uint16.
-        is_bfloat16 = value.dtype.type.__name__ == "bfloat16"
-        return (value.view("uint16"),) if is_bfloat16 else value
-    if hasattr(value, "is_neg") and value.is_neg():
-        raise ValueError(f"{name} is lazily negated, which DLPack would lose; call resolve_neg()")
-    return value
+def _from_torch(torch: Any, name: str, field: str, tensor: Any) -> object:
+    if tensor.is_neg():
+        raise ValueError(
+            f"{name}: {field} is lazily negated, which DLPack would lose; call resolve_neg()"
+        )
+    if not tensor.requires_grad:
+        return tensor
+    if torch.is_grad_enabled():
+        raise ValueError(f"{name}: {field} needs a gradient; use epifuse.torch, or detach it")
+    return tensor.detach()
 
 
 def run(
-    operator: "_native.Operator", options: _execution.Options | None = None, **fields: object
+    operator: "_native.Operator",
+    stream: _streams.Stream | None,
+    options: _execution.Options | None = None,
+    **fields: Any,
 ) -> None:
-    """Runs on the stream of the first field."""
-    exportable = {name: _exportable(name, value) for name, value in fields.items()}
-    operator(options or _execution.current, _runtime(next(iter(fields.values()))), **exportable)
+    """The first field is an array, whose library lends the workspace if it can.
+
+    `bad_data_out` may be given beside the operator's own fields.
+    """
+    name, torch = operator.__name__, sys.modules.get("torch")
+    numpy_array = getattr(sys.modules.get("numpy"), "ndarray", ())
+    libraries: dict[type, Any] = {}  # an array of each that may be on a device
+    tensors = {}  # PyTorch's
+    for field, value in fields.items():
+        if value is None:
+            continue
+        if isinstance(value, numpy_array):
+            fields[field] = _from_numpy(name, field, value)
+        elif hasattr(value, "__dlpack_device__"):
+            if torch is not None and isinstance(value, torch.Tensor):
+                tensors[field] = value
+                fields[field] = _from_torch(torch, name, field, value)
+            libraries.setdefault(type(value), value)
+
+    options, bad_data = options or _execution.current(), fields.pop("bad_data_out", None)
+    if not libraries and stream is None and bad_data is None:
+        operator(options, _ON_HOST, **fields)
+        return
+    if torch is not None and tensors:
+        sample = next(iter(tensors.values()))
+        _native.watch_storages(torch.Tensor, sample, sample._cdata)
+    order = _streams.order_of(name, libraries.values(), stream)
+    allocate = _cupy_workspace if _is_from("cupy", next(iter(fields.values()))) else None
+    asserts = bool(tensors) and bad_data is None
+    runtime = _execution.Runtime(order.stream, allocate, False, asserts, bad_data)
+    operator(options, runtime, **fields)
+    order.hand_back()
+    if torch is not None and tensors:  # a backward pass that saved what was overwritten must fail
+        written = [tensors[each] for each in _native.outputs[name] if each in tensors]
+        torch.autograd.graph.increment_version(written)

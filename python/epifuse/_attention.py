@@ -7,6 +7,7 @@ from typing import Any
 from . import _native
 from ._arguments import attention_shape
 from ._arrays import Array, library_of, new_lse, new_result, run, shape_of
+from ._streams import Stream
 
 
 def attention(
@@ -17,6 +18,7 @@ def attention(
     bias: Array | None = None,
     mask: Array | None = None,
     scale: float | None = None,
+    is_causal: bool = False,
     causal_offset: int | None = None,
     window: int | None = None,
     softcap: float | None = None,
@@ -33,6 +35,8 @@ def attention(
     out: Array | None = None,
     lse_out: Array | None = None,
     remainder_out: Array | None = None,
+    bad_data_out: Array | None = None,
+    stream: Stream | None = None,
 ) -> Any:
     """Returns softmax(scale * q @ k.mT + bias) @ v, without storing the scores.
 
@@ -43,6 +47,7 @@ def attention(
         bias: Broadcasts to [B, H, Sq, Sk].
         mask: Boolean, true to attend; broadcasts likewise.
         scale: Default: 1 / sqrt(D).
+        is_causal: Query i sees key j only if j <= i. The same as a `causal_offset` of 0.
         causal_offset: Query i sees key j only if j <= i + causal_offset.
         window: And only the last `window` of those keys.
         softcap: Scores become softcap * tanh(score / softcap) before the bias is added.
@@ -70,6 +75,7 @@ def attention(
             dropout_state = library.array([secrets.randbits(63), 0], "int64")
     run(
         _native.attention,
+        stream,
         q=q,
         k=k,
         v=v,
@@ -85,12 +91,13 @@ def attention(
         lse_remainder=remainder_out,
         scale=scale,
         softcap=softcap,
-        causal_offset=causal_offset,
+        causal_offset=0 if is_causal and causal_offset is None else causal_offset,
         window=window,
         dropout=dropout_p,
         max_queries=max_queries,
         max_keys=max_keys,
         bottom_right=bottom_right,
+        bad_data_out=bad_data_out,
     )
     return (y, lse_out) if return_lse else y
 
@@ -112,13 +119,15 @@ def merge_attention(
     out: Array | None = None,
     lse_out: Array | None = None,
     remainder_out: Array | None = None,
+    bad_data_out: Array | None = None,
+    stream: Stream | None = None,
 ) -> tuple[Any, Any]:
     """Returns (result, lse) of attention over all the keys, from those over P disjoint parts.
 
     Args:
         outputs: [P, ..., Dv], or a sequence of P arrays, which is stacked first.
         lses: [P, ...] likewise. A part is skipped in the rows where its lse is -inf.
-        lse_remainders: Those of the lses, which keep the weights exact when the lses are large.
+        lse_remainders: Those of the lses, needed where the largest has a size of 4,096 or more.
         out: Receives the result. Default: a new array of the dtype of `outputs`.
         lse_out: Receives the lse.
         remainder_out: Receives what rounding took from it, for a further merge.
@@ -130,11 +139,13 @@ def merge_attention(
     lse = new_lse(name, "lse_out", part_y, shape[:-1]) if lse_out is None else lse_out
     run(
         _native.merge_attention,
+        stream,
         part_y=part_y,
         part_lse=part_lse,
         part_lse_remainder=_stacked("lse_remainders", lse_remainders),
         y=y,
         lse=lse,
         lse_remainder=remainder_out,
+        bad_data_out=bad_data_out,
     )
     return y, lse

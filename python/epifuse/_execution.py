@@ -1,17 +1,22 @@
 """How calls run: the user's options, the framework's runtime, and a record of what was done.
 
-Options and traces hold for the whole process, as PyTorch's backend switches do. Per thread they
-would miss backward passes on CUDA, which run on threads of autograd's own.
+Each `with` of `options` or `trace` opens a block on its thread, and a call's options follow from
+the blocks that are open there. Nothing here takes a lock, so a fork cannot find one held.
 """
 
+import functools
 import operator
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from ._arguments import check_number
 
 Path = Literal["tuned", "general"]
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,8 @@ class Options(NamedTuple):
     deterministic: bool = False
     allow_tf32: bool = False
     observe: Callable[[str, Path, str, int, int], None] | None = None
+    traces: frozenset[object] = frozenset()  # the keys of those that `observe` writes to
+    text: str = ""  # the user's five, for a compiled graph to hold: "threads=2 deterministic=1"
 
 
 class Runtime(NamedTuple):
@@ -43,45 +50,122 @@ class Runtime(NamedTuple):
     stream: int | None = None  # None: ask the first CUDA array
     allocate: Callable[[Any, int], object] | None = None  # (first array, bytes) -> a buffer
     is_torch: bool = False  # follow its threads and switches; none of its tensors is read-only
+    asserts: bool = False  # bad device data fails a device-side assertion
+    bad_data: object = None  # an array of one i32 that receives its kind
 
 
-current = Options()
-
-# The open blocks, oldest first. Blocks of different threads need not close in reverse order, so
-# `current` is rebuilt from these instead of being restored.
-_blocks: dict[object, tuple[dict[str, Any], list[Call] | None]] = {}
-_lock = threading.Lock()
+DEFAULTS = Options()
+_USERS_FIELDS = Options._fields[: Options._fields.index("observe")]
 
 
-def _rebuild() -> None:
-    global current
-    changes = {name: value for block, _ in _blocks.values() for name, value in block.items()}
-    traces = [calls for _, calls in _blocks.values() if calls is not None]
+@dataclass(frozen=True, eq=False)
+class Block:
+    changes: dict[str, Any]
+    traces: frozenset[object] = frozenset()
 
-    def observe(name: str, path: Path, kernels: str, *sizes: int) -> None:
-        for calls in traces:
-            calls.append(Call(name, path, tuple(kernels.split()), *sizes))
 
-    current = Options(**changes, observe=observe if traces else None)
+Blocks = tuple[Block, ...]  # oldest first
+
+
+class Carrier:
+    """Takes a thread's blocks to other threads that work for it. PyTorch's is in torch/_options."""
+
+    def get(self) -> Blocks:
+        return ()
+
+    def set(self, blocks: Blocks) -> None:
+        pass
+
+    def before_opening(self) -> None:
+        pass
+
+
+class _Thread(threading.local):
+    blocks: Blocks = ()
+
+
+_thread = _Thread()
+_carrier = Carrier()
+open_blocks: set[Block] = set()  # of all threads
+_open_traces: dict[object, list[Call]] = {}
+
+
+def use_carrier(carrier: Carrier) -> None:
+    global _carrier
+    _carrier = carrier
+    carrier.set(_thread.blocks)
+
+
+def _still_open(blocks: Blocks) -> Blocks:
+    """Those of generators need not close in reverse order, nor on the thread that opened them."""
+    return tuple(block for block in blocks if block in open_blocks)
+
+
+def _record(traces: frozenset[object], name: str, path: Path, kernels: str, *sizes: int) -> None:
+    for key in traces:
+        _open_traces.get(key, []).append(Call(name, path, tuple(kernels.split()), *sizes))
+
+
+@functools.lru_cache
+def _options_of(blocks: Blocks) -> Options:
+    blocks = _still_open(blocks)
+    changes = {name: value for block in blocks for name, value in block.changes.items()}
+    traces = frozenset(key for block in blocks for key in block.traces)
+    return Options(
+        **changes,
+        observe=functools.partial(_record, traces) if traces else None,
+        traces=traces,
+        text=" ".join(f"{name}={changes[name]:d}" for name in _USERS_FIELDS if changes.get(name)),
+    )
+
+
+def current() -> Options:
+    if not open_blocks:
+        return DEFAULTS
+    return _options_of(_carrier.get() or _thread.blocks)
 
 
 @contextmanager
-def _block(changes: dict[str, Any], calls: list[Call] | None) -> Iterator[None]:
-    key = object()
-    with _lock:
-        _blocks[key] = (changes, calls)
-        _rebuild()
+def _opened(block: Block) -> Iterator[None]:
+    _carrier.before_opening()
+    open_blocks.add(block)
+    _carrier.set((*(_carrier.get() or _thread.blocks), block))
+    _thread.blocks += (block,)
     try:
         yield
     finally:
-        with _lock:
-            del _blocks[key]
-            _rebuild()
+        open_blocks.remove(block)
+        _options_of.cache_clear()
+        _carrier.set(_still_open(_carrier.get()))
+        _thread.blocks = _still_open(_thread.blocks)
+
+
+@functools.lru_cache
+def parse(text: str) -> Options:
+    """The options that have this `text`."""
+    pairs = (word.split("=") for word in text.split())
+    changes: dict[str, Any] = {name: int(value) for name, value in pairs}
+    return Options(**changes, text=text)
+
+
+def resume(earlier: Options, function: Callable[..., T], *arguments: object) -> T:
+    """Calls a function under the options of an earlier call, which it continues or repeats.
+
+    The traces of both times record it, and a request for determinism at either is met.
+    """
+    present = current()
+    if earlier is present or (earlier.text == present.text and earlier.traces <= present.traces):
+        return function(*arguments)
+    changes: dict[str, Any] = dict(zip(_USERS_FIELDS, earlier, strict=False))
+    changes["deterministic"] |= present.deterministic
+    with _opened(Block(changes, earlier.traces.intersection(_open_traces))):
+        return function(*arguments)
 
 
 def _checked_limit(caller: str, name: str, limit: int | None, bits: int) -> Any:
     if limit is None:
         return None
+    check_number(caller, name, limit)
     if not 0 <= operator.index(limit) < 2**bits:
         raise ValueError(f"{caller}: {name} must be in [0, 2**{bits}), not {limit}")
     return operator.index(limit)
@@ -90,8 +174,8 @@ def _checked_limit(caller: str, name: str, limit: int | None, bits: int) -> Any:
 def with_workspace_limit(caller: str, max_workspace: int | None) -> Options:
     """The current options, for a call that has a limit of its own."""
     if max_workspace is None:
-        return current
-    return current._replace(
+        return current()
+    return current()._replace(
         max_workspace=_checked_limit(caller, "max_workspace", max_workspace, 63)
     )
 
@@ -104,9 +188,10 @@ def options(
     deterministic: bool | None = None,
     allow_tf32: bool | None = None,
 ) -> AbstractContextManager[None]:
-    """Sets options for every call made during a `with` block, backward passes included.
+    """Sets options for the calls that this thread makes during a `with` block.
 
-    They hold for all threads of the process. An option left out keeps its value.
+    Their backward passes have the same options, whenever and wherever they run. An option left out
+    keeps its value.
 
     Args:
         threads: Use at most this many CPU threads; 0 lifts the limit.
@@ -116,24 +201,34 @@ def options(
         allow_tf32: Let f32 products on CUDA use TF32. `epifuse.torch` also does if PyTorch's
             switch is on.
     """
-    given = {
+    limits = {
         "threads": _checked_limit("options", "threads", threads, 31),
         "max_workspace": _checked_limit("options", "max_workspace", max_workspace, 63),
+    }
+    switches = {
         "force_general": force_general,
         "deterministic": deterministic,
         "allow_tf32": allow_tf32,
     }
-    return _block({name: value for name, value in given.items() if value is not None}, None)
+    changes = {name: limit for name, limit in limits.items() if limit is not None}
+    changes |= {name: bool(switch) for name, switch in switches.items() if switch is not None}
+    return _opened(Block(changes))
 
 
 @contextmanager
 def trace() -> Iterator[list[Call]]:
-    """Records the path, kernels and workspace of every call made during a `with` block.
+    """Records the path, kernels and workspace of this thread's calls during a `with` block.
+
+    Backward passes are included, on whichever thread autograd runs them.
 
     with epifuse.trace() as calls:
         epifuse.linear_softmax(x, weight)
     print(calls[0].path, calls[0].kernels)
     """
-    calls: list[Call] = []
-    with _block({}, calls):
-        yield calls
+    key = object()
+    _open_traces[key] = []
+    try:
+        with _opened(Block({}, frozenset([key]))):
+            yield _open_traces[key]
+    finally:
+        del _open_traces[key]

@@ -5,12 +5,15 @@ from typing import Any
 from . import _native
 from ._arguments import Activation, layer_shape, one_row
 from ._arrays import Array, new_result, run, shape_of
+from ._streams import Stream
 
 
-def _run(operator: "_native.Operator", x: Array, y: Array, **fields: Any) -> None:
+def _run(
+    operator: "_native.Operator", stream: Stream | None, x: Array, y: Array, **fields: Any
+) -> None:
     if len(x.shape) == 1:
         x, y = one_row(x), one_row(y)
-    run(operator, x=x, y=y, **fields)
+    run(operator, stream, x=x, y=y, **fields)
 
 
 def linear_gated(
@@ -22,6 +25,7 @@ def linear_gated(
     *,
     activation: Activation | None = "silu",
     out: Array | None = None,
+    stream: Stream | None = None,
 ) -> Any:
     """Returns activation(x @ gate_weight.T + gate_bias) * (x @ value_weight.T + value_bias).
 
@@ -39,6 +43,7 @@ def linear_gated(
     y = new_result(name, x, shape) if out is None else out
     _run(
         _native.linear_glu,
+        stream,
         x,
         y,
         gate_weight=gate_weight,
@@ -61,6 +66,7 @@ def gated_mlp(
     value_bias: Array | None = None,
     down_bias: Array | None = None,
     out: Array | None = None,
+    stream: Stream | None = None,
 ) -> Any:
     """Returns linear_gated(...) @ down_weight.T + down_bias, with down_weight [P, N]."""
     name = "gated_mlp"
@@ -68,6 +74,7 @@ def gated_mlp(
     y = new_result(name, x, shape) if out is None else out
     _run(
         _native.gated_mlp,
+        stream,
         x,
         y,
         gate_weight=gate_weight,

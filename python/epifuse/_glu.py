@@ -5,17 +5,30 @@ from typing import Any
 from . import _native
 from ._arguments import Activation, broadcast_shape, checked_axis, half_extent
 from ._arrays import Array, new_elementwise_result, run, shape_of
+from ._streams import Stream
 
 
-def _gate(name: str, gate: Array, value: Array, activation: object, out: Array | None) -> Any:
+def _gate(
+    name: str,
+    gate: Array,
+    value: Array,
+    activation: object,
+    out: Array | None,
+    stream: Stream | None,
+) -> Any:
     shape = broadcast_shape(shape_of(name, "gate", gate), shape_of(name, "value", value))
     y = new_elementwise_result(name, value, shape, gate) if out is None else out
-    run(_native.glu, value=value, gate=gate, y=y, activation=activation)
+    run(_native.glu, stream, value=value, gate=gate, y=y, activation=activation)
     return y
 
 
 def gated(
-    gate: Array, value: Array, activation: Activation | None = "silu", *, out: Array | None = None
+    gate: Array,
+    value: Array,
+    activation: Activation | None = "silu",
+    *,
+    out: Array | None = None,
+    stream: Stream | None = None,
 ) -> Any:
     """Returns activation(gate) * value.
 
@@ -26,11 +39,16 @@ def gated(
         out: Receives the result, in any floating dtype; may be either input. Default: a new array
             with the order of axes of `value`, and the two dtypes promoted.
     """
-    return _gate("gated", gate, value, activation, out)
+    return _gate("gated", gate, value, activation, out, stream)
 
 
 def glu(
-    x: Array, axis: int = -1, *, activation: Activation | None = "sigmoid", out: Array | None = None
+    x: Array,
+    axis: int = -1,
+    *,
+    activation: Activation | None = "sigmoid",
+    out: Array | None = None,
+    stream: Stream | None = None,
 ) -> Any:
     """Returns the first half of x along `axis`, gated by the second as in `gated`."""
     shape = shape_of("glu", "x", x)
@@ -38,4 +56,4 @@ def glu(
     half = half_extent(shape, axis)
     packed: Any = x
     value, gate = (packed[(slice(None),) * axis + (slice(i, i + half),)] for i in (0, half))
-    return _gate("glu", gate, value, activation, out)
+    return _gate("glu", gate, value, activation, out, stream)

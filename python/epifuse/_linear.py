@@ -14,20 +14,23 @@ from ._arguments import (
     product_shape,
 )
 from ._arrays import Array, new_lse, new_result, run, shape_of
+from ._streams import Stream
 
 
 def _result_shape(name: str, x: Array, weight: Array) -> tuple[int, ...]:
     return product_shape(name, shape_of(name, "x", x), shape_of(name, "weight", weight))
 
 
-def _run(operator: "_native.Operator", x: Array, weight: Array, **fields: Any) -> None:
+def _run(
+    operator: "_native.Operator", stream: Stream | None, x: Array, weight: Array, **fields: Any
+) -> None:
     if len(x.shape) == 1:
         x = one_row(x)
         for name in fields.keys() & {"bias", "d0", "d1", "y", "product", "preactivation"}:
             fields[name] = one_row(fields[name])
         for name in fields.keys() & {"lse", "lse_remainder"}:
             fields[name] = one_entry(fields[name])
-    run(operator, x=x, weight=weight, **fields)
+    run(operator, stream, x=x, weight=weight, **fields)
 
 
 def linear(
@@ -43,6 +46,7 @@ def linear(
     out: Array | None = None,
     product_out: Array | None = None,
     preactivation_out: Array | None = None,
+    stream: Stream | None = None,
 ) -> Any:
     """Returns activation(z) + residual, where z = scale * x @ weight.mT + bias.
 
@@ -67,6 +71,7 @@ def linear(
     y = new_result("linear", x, shape, *operands) if out is None else out
     _run(
         _native.linear,
+        stream,
         x,
         weight,
         bias=bias,
@@ -96,6 +101,7 @@ def linear_softmax(
     out: Array | None = None,
     lse_out: Array | None = None,
     remainder_out: Array | None = None,
+    stream: Stream | None = None,
 ) -> Any:
     """Returns the softmax of scale * x @ weight.mT + bias along its last axis.
 
@@ -117,6 +123,7 @@ def linear_softmax(
         lse_out = new_lse("linear_softmax", "lse_out", x, shape[:-1])
     _run(
         _native.linear_softmax,
+        stream,
         x,
         weight,
         bias=bias,
@@ -138,12 +145,14 @@ def linear_logsumexp(
     scale: float = 1.0,
     out: Array | None = None,
     remainder_out: Array | None = None,
+    stream: Stream | None = None,
 ) -> Any:
     """Returns the lse of `linear_softmax` alone, without storing any logit."""
     shape = _result_shape("linear_logsumexp", x, weight)
     lse = new_lse("linear_logsumexp", "out", x, shape[:-1]) if out is None else out
     _run(
         _native.linear_softmax,
+        stream,
         x,
         weight,
         bias=bias,
@@ -164,6 +173,8 @@ def linear_exp(
     axis: int = -1,
     lse_remainder: Array | None = None,
     out: Array | None = None,
+    bad_data_out: Array | None = None,
+    stream: Stream | None = None,
 ) -> Any:
     """Returns exp(scale * x @ weight.mT + bias - lse), and 0 where the lse is infinite.
 
@@ -174,8 +185,8 @@ def linear_exp(
         bias: Broadcasts to the result, [..., M, N].
         scale: Multiplies the product, not the bias.
         axis: The one the lse was taken over: -1 for an lse per row, -2 for one per column.
-        lse_remainder: What rounding took from the lse. It keeps the result accurate when the lse
-            is large.
+        lse_remainder: What rounding took from the lse. An lse with a size of 4,096 or more
+            needs it.
         out: Receives the result. Default: a new array of x's dtype.
     """
     shape = _result_shape("linear_exp", x, weight)
@@ -183,6 +194,7 @@ def linear_exp(
     y = new_result("linear_exp", x, shape) if out is None else out
     _run(
         _native.linear_exp,
+        stream,
         x,
         weight,
         bias=bias,
@@ -191,5 +203,6 @@ def linear_exp(
         y=y,
         scale=scale,
         lse_per_column=per_column,
+        bad_data_out=bad_data_out,
     )
     return y

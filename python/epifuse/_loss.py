@@ -4,13 +4,15 @@ from numbers import Real
 from typing import Any
 
 from . import _execution, _native
-from ._arguments import Reduction, checked_axis, fold_logit_scale, without_axis
+from ._arguments import Reduction, check_number, checked_axis, fold_logit_scale, without_axis
 from ._arrays import Array, library_of, new_lse, run, shape_of
+from ._streams import Stream
 
 
 def _as_divisor(name: str, divisor: Array | float | None, like: Array) -> Any:
     if not isinstance(divisor, Real):
         return divisor
+    check_number(name, "divisor", divisor)
     with library_of(name, "divisor as an array", like) as library:
         return library.full((), divisor, "float64")
 
@@ -32,6 +34,8 @@ def cross_entropy(
     out: Array | None = None,
     lse_out: Array | None = None,
     gradient_out: Array | None = None,
+    bad_data_out: Array | None = None,
+    stream: Stream | None = None,
 ) -> Any:
     """Returns the loss of the scores softcap * tanh(logits / softcap) / temperature.
 
@@ -61,6 +65,7 @@ def cross_entropy(
         lse_out = new_lse(name, "lse_out", logits, tokens)
     run(
         _native.cross_entropy,
+        stream,
         logits=logits,
         target=target,
         class_weights=weight,
@@ -75,6 +80,7 @@ def cross_entropy(
         z_loss=z_loss,
         softcap=softcap,
         temperature=temperature,
+        bad_data_out=bad_data_out,
     )
     return (out, lse_out) if return_lse else out
 
@@ -108,6 +114,8 @@ def linear_cross_entropy(
     entropy_out: Array | None = None,
     prediction_out: Array | None = None,
     gradients_out: tuple[Array | None, Array | None, Array | None] = (None, None, None),
+    bad_data_out: Array | None = None,
+    stream: Stream | None = None,
 ) -> Any:
     """Returns `cross_entropy` of x @ linear_weight.T + linear_bias, which is never stored.
 
@@ -132,6 +140,7 @@ def linear_cross_entropy(
     softcap, temperature = fold_logit_scale(name, logit_scale, softcap, temperature)
     run(
         _native.linear_cross_entropy,
+        stream,
         _execution.with_workspace_limit(name, max_workspace),
         x=x,
         weight=linear_weight,
@@ -152,6 +161,7 @@ def linear_cross_entropy(
         z_loss=z_loss,
         softcap=softcap,
         temperature=temperature,
+        bad_data_out=bad_data_out,
     )
     return (out, lse_out) if return_lse else out
 
@@ -170,6 +180,8 @@ def linear_logprobs(
     max_workspace: int | None = None,
     out: Array | None = None,
     entropy_out: Array | None = None,
+    bad_data_out: Array | None = None,
+    stream: Stream | None = None,
 ) -> Any:
     """Returns the log-probability of each token's label: minus its `linear_cross_entropy`.
 
@@ -177,6 +189,8 @@ def linear_logprobs(
     """
     name = "linear_logprobs"
     tokens = _token_shape(name, x)
+    if out is not None and not hasattr(out, "__imul__"):
+        raise TypeError(f"{name}: out must be an array that `*=` changes in place, not {type(out)}")
     if return_entropy and entropy_out is None:
         entropy_out = new_lse(name, "entropy_out", x, tokens)
     logprobs = linear_cross_entropy(
@@ -192,6 +206,8 @@ def linear_logprobs(
         max_workspace=max_workspace,
         out=new_lse(name, "out", x, tokens) if out is None else out,
         entropy_out=entropy_out,
+        bad_data_out=bad_data_out,
+        stream=stream,
     )
     logprobs *= -1
     return (logprobs, entropy_out) if return_entropy else logprobs

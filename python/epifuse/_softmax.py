@@ -5,6 +5,7 @@ from typing import Any
 from . import _native
 from ._arguments import checked_axis, without_axis
 from ._arrays import Array, new_elementwise_result, new_lse, run, shape_of
+from ._streams import Stream
 
 
 def _row_shape(name: str, x: Array, axis: int) -> tuple[int, ...]:
@@ -27,6 +28,8 @@ def softmax(
     out: Array | None = None,
     lse_out: Array | None = None,
     remainder_out: Array | None = None,
+    bad_data_out: Array | None = None,
+    stream: Stream | None = None,
 ) -> Any:
     """Returns exp(z) / sum(exp(z)) along `axis`, where z = scale * x + bias.
 
@@ -57,6 +60,7 @@ def softmax(
         lse_out = new_lse(name, "lse_out", x, rows, bias, y)
     run(
         _native.softmax,
+        stream,
         x=x,
         bias=bias,
         mask=mask,
@@ -70,6 +74,7 @@ def softmax(
         scale=scale,
         log=log,
         zero_masked_rows=zero_masked_rows,
+        bad_data_out=bad_data_out,
     )
     return (y, lse_out) if return_lse else y
 
@@ -88,6 +93,8 @@ def log_softmax(
     out: Array | None = None,
     lse_out: Array | None = None,
     remainder_out: Array | None = None,
+    bad_data_out: Array | None = None,
+    stream: Stream | None = None,
 ) -> Any:
     """Returns z - log(sum(exp(z))) along `axis`. The keywords are those of `softmax`."""
     return softmax(
@@ -104,6 +111,8 @@ def log_softmax(
         out=out,
         lse_out=lse_out,
         remainder_out=remainder_out,
+        bad_data_out=bad_data_out,
+        stream=stream,
     )
 
 
@@ -116,12 +125,14 @@ def logsumexp(
     mask: Array | None = None,
     out: Array | None = None,
     remainder_out: Array | None = None,
+    stream: Stream | None = None,
 ) -> Any:
     """Returns the lse of `softmax` alone: log(sum(exp(z))) along `axis`, in f32 (f64 for f64)."""
     rows = _row_shape("logsumexp", x, axis)
     lse = new_lse("logsumexp", "out", x, rows, bias) if out is None else out
     run(
         _native.softmax,
+        stream,
         x=x,
         bias=bias,
         mask=mask,

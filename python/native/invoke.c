@@ -77,17 +77,16 @@ static bool was_converted(const ef_py_call *call, const ef_py_field *field, cons
     return false;
 }
 
-/* A tensor would convert too, and silently get no gradient. */
-static bool is_constant(const ef_py_call *call, const ef_py_field *field, PyObject *value) {
+/* Much else would convert, such as a bool. All but the two commonest types go to Python's check. */
+static bool is_number(const ef_py_call *call, const ef_py_field *field, PyObject *value) {
     if (PyFloat_CheckExact(value) || PyLong_CheckExact(value)) return true;
-    PyObject *answer = PyObject_GetAttrString(value, "requires_grad");
-    if (!answer) PyErr_Clear();
-    const bool is_learnt = answer == Py_True;
-    Py_XDECREF(answer);
-    if (is_learnt)
-        PyErr_Format(PyExc_TypeError, "%s: %s must be a number, not a tensor that needs a gradient",
-                     call->entry->name, field->name);
-    return !is_learnt;
+    PyObject *rules = PyImport_ImportModule("epifuse._arguments");
+    PyObject *result = rules ? PyObject_CallMethod(rules, "check_number", "ssO", call->entry->name,
+                                                   field->name, value)
+                             : NULL;
+    Py_XDECREF(rules);
+    Py_XDECREF(result);
+    return result != NULL;
 }
 
 bool ef_py_set_field(ef_py_call *call, const ef_py_field *field, PyObject *value) {
@@ -110,13 +109,14 @@ bool ef_py_set_field(ef_py_call *call, const ef_py_field *field, PyObject *value
         break;
     case EF_PY_NUMBER:
     case EF_PY_DOUBLE:
-        if (!is_constant(call, field, value)) return false;
+        if (!is_number(call, field, value)) return false;
         converted.number = (ef_number)EF_NUMBER(PyFloat_AsDouble(value));
         size = field->kind == EF_PY_NUMBER ? sizeof(ef_number) : sizeof(double);
         valid = was_converted(call, field, "a number", value);
         break;
     case EF_PY_INTEGER:
     case EF_PY_INT64:
+        if (!is_number(call, field, value)) return false;
         converted.integer = (ef_integer)EF_NUMBER(PyLong_AsLongLong(value));
         size = field->kind == EF_PY_INTEGER ? sizeof(ef_integer) : sizeof(int64_t);
         valid = was_converted(call, field, "an integer of 64 bits", value);
@@ -167,7 +167,7 @@ static bool set_fields(ef_py_call *call, PyObject *indices, PyObject *names,
 
 /* The places in the tuples of _execution.py. */
 enum { THREADS, MAX_WORKSPACE, FORCE_GENERAL, DETERMINISTIC, ALLOW_TF32, OBSERVE, OPTIONS };
-enum { STREAM, ALLOCATE, IS_TORCH, RUNTIME };
+enum { STREAM, ALLOCATE, IS_TORCH, ASSERTS, BAD_DATA, RUNTIME };
 
 static bool is_set(PyObject *tuple, int place) {
     PyObject *value = PyTuple_GetItem(tuple, place);
@@ -188,6 +188,7 @@ bool ef_py_begin_call(ef_py_call *call, const ef_py_operator *entry, PyObject *o
         .deterministic = is_set(options, DETERMINISTIC),
         .allow_tf32 = is_set(options, ALLOW_TF32),
         .force_general = is_set(options, FORCE_GENERAL),
+        .assert_on_bad_data = is_set(runtime, ASSERTS),
     };
     call->observe = PyTuple_GetItem(options, OBSERVE);
     call->allocate = PyTuple_GetItem(runtime, ALLOCATE);
@@ -286,8 +287,22 @@ void ef_py_end_call(ef_py_call *call) {
     Py_XDECREF(call->saved);
 }
 
+/* After the fields, since it must be on their device. */
+static bool set_bad_data(ef_py_call *call, PyObject *array) {
+    if (array == Py_None) return true;
+    const ef_tensor *word = ef_py_borrow(&call->borrowed, "bad_data_out", array, true);
+    if (!word) return false;
+    call->exec.bad_data = word->data;
+    const bool is_single = word->rank == 0 || (word->rank == 1 && word->shape[0] == 1);
+    if (is_single && word->dtype == EF_I32 && word->device == call->borrowed.tensors[0].device)
+        return true;
+    PyErr_Format(PyExc_ValueError, "%s: bad_data_out must be one i32 on the operands' device",
+                 call->entry->name);
+    return false;
+}
+
 static bool are_well_formed(PyObject *const *arguments, Py_ssize_t count) {
-    return count >= 2 && PyTuple_Size(arguments[0]) == OPTIONS &&
+    return count >= 2 && PyTuple_Size(arguments[0]) >= OPTIONS &&
            PyTuple_Size(arguments[1]) == RUNTIME &&
            (count == 2 || PyTuple_Size(arguments[2]) == count - 3);
 }
@@ -302,6 +317,7 @@ PyObject *ef_py_invoke(PyObject *self, PyObject *const *arguments, Py_ssize_t co
     PyObject *indices = PyTuple_GetItem(self, 1);
     const bool done = (count == 2 || set_fields(&call, indices, arguments[2], arguments + 3)) &&
                       set_fields(&call, indices, keywords, arguments + count) &&
+                      set_bad_data(&call, PyTuple_GetItem(arguments[1], BAD_DATA)) &&
                       ef_py_run_call(&call);
     PyObject *result = done ? Py_NewRef(call.saved ? call.saved : Py_None) : NULL;
     ef_py_end_call(&call);

@@ -4,6 +4,7 @@
 #include "shortcut.h"
 #include "torch_eager.h"
 #include "torch_results.h"
+#include "torch_storage.h"
 #include "torch_threads.h"
 
 static PyObject *describe_device(PyObject *module, PyObject *argument) {
@@ -24,6 +25,35 @@ static PyObject *find_torch_threads(PyObject *module, PyObject *unused) {
     (void)module;
     (void)unused;
     return PyBool_FromLong(ef_py_find_torch_threads());
+}
+
+static PyObject *dismiss_torch_threads(PyObject *module, PyObject *unused) {
+    (void)module;
+    (void)unused;
+    PyThreadState *thread = PyEval_SaveThread();
+    ef_py_dismiss_torch_threads();
+    PyEval_RestoreThread(thread);
+    Py_RETURN_NONE;
+}
+
+/* {an operator's name: the names of the fields that it writes} */
+static bool add_outputs(PyObject *module) {
+    PyObject *outputs = PyDict_New();
+    for (size_t i = 0; outputs && i < EF_PY_OPERATORS; i++) {
+        PyObject *names = PyList_New(0);
+        for (const ef_py_field *field = ef_py_operators[i].fields; names && field->name; field++) {
+            if (field->kind != EF_PY_OUTPUT) continue;
+            PyObject *name = PyUnicode_FromString(field->name);
+            if (!name || PyList_Append(names, name) != 0) Py_CLEAR(names);
+            Py_XDECREF(name);
+        }
+        if (!names || PyDict_SetItemString(outputs, ef_py_operators[i].name, names) != 0)
+            Py_CLEAR(outputs);
+        Py_XDECREF(names);
+    }
+    const int failed = PyModule_AddObjectRef(module, "outputs", outputs);
+    Py_XDECREF(outputs);
+    return !failed;
 }
 
 static bool add_operators(PyObject *module) {
@@ -56,6 +86,11 @@ PyMODINIT_FUNC PyInit__native(void) {
     static PyMethodDef functions[] = {
         {"describe_device", describe_device, METH_O, NULL},
         {"find_torch_threads", find_torch_threads, METH_NOARGS, NULL},
+        {"dismiss_torch_threads", dismiss_torch_threads, METH_NOARGS, NULL},
+        {"exchange_place", ef_py_exchange_place, METH_O, NULL},
+        {"watch_storages", ef_py_watch_storages, METH_VARARGS, NULL},
+        {"check_storage", (PyCFunction)(void (*)(void))ef_py_check_plain_storage, METH_FASTCALL,
+         NULL},
         {"use_torch", ef_py_use_torch, METH_O, NULL},
         {"find_route", ef_py_find_route, METH_O, NULL},
         {"new_dense", (PyCFunction)(void (*)(void))ef_py_new_dense, METH_FASTCALL, NULL},
@@ -67,7 +102,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "epifuse._native",
                                      .m_size = -1, .m_methods = functions};
     PyObject *module = PyModule_Create(&definition);
-    if (module && (!ef_py_prepare_tensors() || !add_operators(module) || !add_head_memory(module) ||
+    if (module && (!ef_py_prepare_tensors() || !add_operators(module) || !add_outputs(module) ||
+                   !add_head_memory(module) ||
                    PyModule_AddStringConstant(module, "version", ef_version()) != 0))
         Py_CLEAR(module);
     return module;

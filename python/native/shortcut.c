@@ -74,8 +74,6 @@ typedef struct shortcut {
     const ef_py_field *fields[EF_PY_MAX_TENSORS];
 } shortcut;
 
-static PyObject *current; /* the name of the options in _execution.py */
-
 /* 1, 0, or -1 with an exception set. */
 static int is_plain_call(const shortcut *way, PyObject *const *values) {
     PyObject *tensors[EF_PY_MAX_TENSORS];
@@ -117,7 +115,9 @@ static PyObject *take_shortcut(PyObject *self, PyObject *const *values, Py_ssize
     if (is_plain <= 0) return is_plain < 0 ? NULL : Py_NewRef(Py_None);
 
     ef_py_call call;
-    PyObject *options = PyObject_GetAttr(ef_py_hooks[EF_HOOK_EXECUTION], current);
+    PyObject *options = PySet_Size(ef_py_hooks[EF_HOOK_OPEN_BLOCKS]) == 0
+                            ? Py_NewRef(ef_py_hooks[EF_HOOK_DEFAULT_OPTIONS])
+                            : PyObject_CallNoArgs(ef_py_hooks[EF_HOOK_CURRENT_OPTIONS]);
     if (!options || !ef_py_begin_call(&call, way.entry, options, ef_py_hooks[EF_HOOK_RUNTIME])) {
         Py_XDECREF(options);
         return NULL;
@@ -159,9 +159,7 @@ PyObject *ef_py_make_shortcut(PyObject *module, PyObject *arguments, PyObject *k
     (void)module;
     const char *name, *rule, *result = "y", *promotes = NULL;
     PyObject *names;
-    if (!current) current = PyUnicode_InternFromString("current");
-    if (!current ||
-        !PyArg_ParseTupleAndKeywords(arguments, keywords, "ssO!|$ss", (char **)parameters, &name,
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "ssO!|$ss", (char **)parameters, &name,
                                      &rule, &PyTuple_Type, &names, &result, &promotes))
         return NULL;
 

@@ -1,5 +1,7 @@
 #include "tensors.h"
 
+#include "torch_storage.h"
+
 static PyObject *exchange_attribute;
 
 bool ef_py_prepare_tensors(void) {
@@ -49,13 +51,41 @@ typedef struct exported {
 } exported;
 
 const DLPackExchangeAPI *ef_py_find_exchange(PyObject *type) {
+    /* The first few types that have a table, such as Tensor and Parameter; guarded by the GIL. */
+    static struct {
+        PyObject *type;
+        const DLPackExchangeAPI *table;
+    } found[4];
+    size_t place = 0;
+    for (; place < sizeof found / sizeof *found && found[place].type; place++)
+        if (found[place].type == type) return found[place].table;
+
     PyObject *capsule = PyObject_GetAttr(type, exchange_attribute);
     const DLPackExchangeAPIHeader *header =
         capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
     Py_XDECREF(capsule); /* the table lives as long as the process */
     if (!header) PyErr_Clear();
     while (header && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
+    if (header && place < sizeof found / sizeof *found && !found[place].type) {
+        found[place].type = Py_NewRef(type);
+        found[place].table = (const DLPackExchangeAPI *)header;
+    }
     return (const DLPackExchangeAPI *)header;
+}
+
+PyObject *ef_py_exchange_place(PyObject *module, PyObject *array) {
+    (void)module;
+    const DLPackExchangeAPI *exchange = ef_py_find_exchange((PyObject *)Py_TYPE(array));
+    if (!exchange) Py_RETURN_NONE;
+    DLManagedTensorVersioned *managed = NULL;
+    if (exchange->managed_tensor_from_py_object_no_sync(array, &managed) != 0) return NULL;
+    const DLDevice device = managed->dl_tensor.device;
+    if (managed->deleter) managed->deleter(managed);
+    void *stream = NULL;
+    if (is_cuda(device.device_type) &&
+        exchange->current_work_stream(device.device_type, device.device_id, &stream) != 0)
+        return NULL;
+    return Py_BuildValue("(iiN)", device.device_type, device.device_id, PyLong_FromVoidPtr(stream));
 }
 
 static bool export_by_exchange(ef_py_borrowed *borrowed, const DLPackExchangeAPI *exchange,
@@ -234,6 +264,8 @@ PyObject *ef_py_whole_of(PyObject *array) {
 
 static bool take_half(const ef_py_borrowed *borrowed, const char *name, PyObject *tuple,
                       ef_tensor *tensor) {
+    if (!PyLong_CheckExact(PyTuple_GetItem(tuple, 1)))
+        return refuse(borrowed, PyExc_TypeError, name, "is a half along an axis that is no int");
     const long axis = PyLong_AsLong(PyTuple_GetItem(tuple, 1));
     const long half = PyLong_AsLong(PyTuple_GetItem(tuple, 2));
     ef_tensor halves[2];
@@ -248,8 +280,9 @@ const ef_tensor *ef_py_borrow(ef_py_borrowed *borrowed, const char *name, PyObje
                               bool written) {
     const bool is_bfloat16 = is_tuple_of(array, 1), is_half = is_tuple_of(array, 3);
     exported source;
-    if (!export_array(borrowed, name, is_bfloat16 || is_half ? PyTuple_GetItem(array, 0) : array,
-                      written, &source))
+    PyObject *whole = is_bfloat16 || is_half ? PyTuple_GetItem(array, 0) : array;
+    if (!export_array(borrowed, name, whole, written, &source) ||
+        !ef_py_check_storage(borrowed->operator_name, name, whole, &source.tensor))
         return NULL;
     if (is_bfloat16 && source.tensor.dtype.code == kDLUInt) source.tensor.dtype.code = kDLBfloat;
     if (written && source.flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED)) {
@@ -264,7 +297,9 @@ const ef_tensor *ef_py_borrow(ef_py_borrowed *borrowed, const char *name, PyObje
 bool ef_py_borrow_bytes(ef_py_borrowed *borrowed, const char *name, PyObject *array,
                         ef_py_bytes *bytes) {
     exported source;
-    if (!export_array(borrowed, name, array, false, &source)) return false;
+    if (!export_array(borrowed, name, array, false, &source) ||
+        !ef_py_check_storage(borrowed->operator_name, name, array, &source.tensor))
+        return false;
     const DLTensor *vector = &source.tensor;
     if (vector->ndim != 1 || vector->dtype.bits != 8 || !vector->data ||
         (vector->strides && vector->shape[0] > 1 && vector->strides[0] != 1))

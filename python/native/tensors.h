@@ -39,6 +39,9 @@ bool ef_py_prepare_tensors(void);
 /* The table of an array type's C functions, or null, without an exception, if it has none. */
 const DLPackExchangeAPI *ef_py_find_exchange(PyObject *type);
 
+/* The module's function of the same name; see _native.pyi. */
+PyObject *ef_py_exchange_place(PyObject *module, PyObject *array);
+
 /* `stream` is an int, or None. */
 bool ef_py_begin_borrowing(ef_py_borrowed *borrowed, const char *operator_name, PyObject *stream,
                            bool all_writable);

@@ -1,6 +1,7 @@
 #include "torch_eager.h"
 
 #include "tensors.h"
+#include "torch_storage.h"
 #include "torch_threads.h"
 
 enum { MOST_HOOKS = 32 };
@@ -64,6 +65,23 @@ bool ef_py_view_plain(PyObject *tensor, DLTensor *view) {
     for (int32_t axis = 0; !has_memory && axis < view->ndim; axis++)
         has_memory = view->shape[axis] == 0;
     return has_memory;
+}
+
+PyObject *ef_py_check_plain_storage(PyObject *module, PyObject *const *arguments,
+                                    Py_ssize_t count) {
+    (void)module;
+    if (count != 3)
+        return PyErr_Format(PyExc_TypeError, "check_storage takes two names and a tensor");
+    const char *operator_name = PyUnicode_AsUTF8AndSize(arguments[0], NULL);
+    const char *name = PyUnicode_AsUTF8AndSize(arguments[1], NULL);
+    if (!operator_name || !name) return NULL;
+    PyObject *tensor = arguments[2];
+    DLTensor view;
+    if (has_plain_type(tensor) && exchange->dltensor_from_py_object_no_sync(tensor, &view) == 0 &&
+        !ef_py_check_storage(operator_name, name, tensor, &view))
+        return NULL;
+    PyErr_Clear();
+    Py_RETURN_NONE;
 }
 
 /* Whether something wants to see every operator, or may have given the tensors tangents. */

@@ -15,7 +15,9 @@ typedef enum ef_py_hook {
     EF_HOOK_TENSOR,
     EF_HOOK_PARAMETER,
     EF_HOOK_FLOATING_DTYPES, /* a tuple, from EF_F32 to EF_F64 */
-    EF_HOOK_EXECUTION,
+    EF_HOOK_OPEN_BLOCKS,     /* a set; while it is empty, the current options are the defaults */
+    EF_HOOK_DEFAULT_OPTIONS,
+    EF_HOOK_CURRENT_OPTIONS,
     EF_HOOK_RUNTIME,
     EF_HOOK_FORWARD_MODE,
     EF_HOOK_IS_NEGATED,
@@ -34,9 +36,10 @@ typedef enum ef_py_hook {
 /* They end with null, and live as long as the process. */
 extern PyObject *ef_py_hooks[];
 
-/* The module's functions of the same names; see _native.pyi. */
+/* The module's functions use_torch, find_route and check_storage; see _native.pyi. */
 PyObject *ef_py_use_torch(PyObject *module, PyObject *hooks);
 PyObject *ef_py_find_route(PyObject *module, PyObject *tensors);
+PyObject *ef_py_check_plain_storage(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 
 /* Calls a hook without arguments: 1 for yes, 0 for no, or -1 with an exception set. */
 int ef_py_ask(ef_py_hook hook);

@@ -1,8 +1,8 @@
 #include "torch_threads.h"
 
-#include <dlfcn.h>
 #include <stdatomic.h>
-#include <string.h>
+
+#include "torch_library.h"
 
 /* From PyTorch's stable C interface. Both return 0 on success. */
 typedef void range_function(int64_t begin, int64_t end, void *context);
@@ -11,15 +11,15 @@ static int32_t (*torch_parallel_for)(int64_t begin, int64_t end, int64_t grain,
 static int32_t (*torch_get_num_threads)(uint32_t *threads);
 
 bool ef_py_find_torch_threads(void) {
-    void *library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
-    if (!library) return false;
-    void *loop = dlsym(library, "torch_parallel_for");
-    void *count = dlsym(library, "torch_get_num_threads");
-    if (!loop || !count) return false;
-    /* ISO C has no cast from an object pointer to a function pointer. */
-    memcpy((void *)&torch_parallel_for, (const void *)&loop, sizeof loop);
-    memcpy((void *)&torch_get_num_threads, (const void *)&count, sizeof count);
-    return true;
+    return ef_py_find_in_torch("torch_parallel_for", (void *)&torch_parallel_for) &&
+           ef_py_find_in_torch("torch_get_num_threads", (void *)&torch_get_num_threads);
+}
+
+void ef_py_dismiss_torch_threads(void) {
+    enum { OMP_PAUSE_SOFT = 1 };
+    int (*pause_all)(int kind);
+    if (ef_py_find_in_torch("omp_pause_resource_all", (void *)&pause_all))
+        pause_all(OMP_PAUSE_SOFT);
 }
 
 typedef struct task_queue {

@@ -10,6 +10,10 @@
 /* Looks for PyTorch 2.10 or later among the libraries that are already loaded. */
 bool ef_py_find_torch_threads(void);
 
+/* Ends the OpenMP workers that wait for this thread's next parallel region, which starts new ones.
+ * In a forked child, GNU's runtime would wait for ever for workers that were not copied. */
+void ef_py_dismiss_torch_threads(void);
+
 /* Makes `exec` run on those threads, if they were found. `exec` must not move afterwards. */
 void ef_py_use_torch_threads(ef_exec *exec);
 

@@ -3,7 +3,10 @@
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
+from inspect import signature
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -11,6 +14,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import epifuse
+from epifuse import _streams
 
 HERE = Path(__file__).parent
 
@@ -88,3 +92,93 @@ def test_lazy_negation_is_refused():
 def test_another_device_is_refused():
     with pytest.raises((BufferError, RuntimeError), match="meta"):
         epifuse.softmax(torch.ones(3, device="meta"), out=torch.empty(3))
+
+
+# ---- Streams
+
+
+class OnItsOwnStream(Foreign):
+    """A library that works on a non-blocking stream, which only __dlpack__ knows of."""
+
+    def __init__(self, tensor, stream):
+        super().__init__(tensor)
+        self.stream = stream
+
+    def __dlpack__(self, **keywords):
+        with torch.cuda.stream(self.stream):
+            return super().__dlpack__(**keywords)
+
+
+def keep_busy(stream):
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(100_000_000)
+
+
+@pytest.mark.parametrize("first", ["foreign", "torch", "cupy"])
+@pytest.mark.parametrize("others", ["foreign", "torch", "cupy"])
+@pytest.mark.parametrize("is_given", [False, True], ids=["default", "stream"])
+def test_every_librarys_stream_is_ordered_with_the_call(cuda, first, others, is_given):
+    """The input comes late, and is overwritten and the result read as soon as the call returns."""
+    cupy = pytest.importorskip("cupy") if "cupy" in (first, others) else None
+    streams = {name: torch.cuda.Stream() for name in ("foreign", "torch", "cupy")}
+    wrap = {
+        "foreign": lambda tensor: OnItsOwnStream(tensor, streams["foreign"]),
+        "torch": lambda tensor: tensor,
+        "cupy": lambda tensor: cupy.from_dlpack(tensor),
+    }
+    x, weight, y, read = (torch.zeros(64, 64, device=cuda) for _ in range(4))
+    arrays = wrap[first](x), wrap[others](weight), wrap[others](y)
+    epifuse.linear(*arrays[:2], out=arrays[2])  # loading the kernels would outlast the delay
+    for tensor in x, read:
+        tensor.fill_(0), tensor.copy_(y)
+    keep_busy(streams[first])
+    torch.cuda.synchronize()
+
+    for late, tensor, delays in (first, x, 2), (others, weight, 1):
+        for _ in range(delays):
+            keep_busy(streams[late])
+        with torch.cuda.stream(streams[late]):
+            tensor.fill_(1)
+    in_cupy = cupy.cuda.ExternalStream(streams["cupy"].cuda_stream) if cupy else nullcontext()
+    with torch.cuda.stream(streams["torch"]), in_cupy:
+        epifuse.linear(*arrays[:2], out=arrays[2], stream=streams["foreign"] if is_given else None)
+    if is_given or first == others != "foreign":
+        assert not streams[first].query()  # the host has not waited
+    with torch.cuda.stream(streams[others]):
+        read.copy_(y)
+        weight.fill_(0)
+    torch.cuda.synchronize()
+    assert read.unique().tolist() == [64]
+
+
+class Unnamed:
+    def __dlpack_device__(self):
+        return 2, 3
+
+
+@pytest.mark.parametrize(
+    ("stream", "expected"),
+    [
+        (None, (0, 3, {None})),
+        (77, (77, 3, set())),
+        (1, (0, 3, set())),
+        (SimpleNamespace(ptr=77), (77, 3, set())),
+        (SimpleNamespace(__cuda_stream__=lambda: (0, 77)), (77, 3, set())),
+    ],
+)
+def test_the_host_waits_only_for_a_stream_that_has_no_name(stream, expected):
+    assert _streams.order_of("linear", [torch.ones(1), Unnamed()], stream) == expected
+
+
+@pytest.mark.parametrize("stream", [True, -1, 1.0, "default"])
+def test_bad_stream(stream):
+    with pytest.raises((TypeError, ValueError), match="softmax: stream must be"):
+        epifuse.softmax(numpy.ones(3), stream=stream)
+
+
+def test_every_function_takes_a_stream():
+    functions = {name: getattr(epifuse, name) for name in epifuse.__all__ if name.islower()}
+    without = {
+        name for name, each in functions.items() if "stream" not in signature(each).parameters
+    }
+    assert without == {"info", "options", "trace"}

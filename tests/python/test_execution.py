@@ -136,3 +136,32 @@ def test_uses_pytorchs_threads():
             print(started, len(os.listdir("/proc/self/task")) - before)
     """
     assert run_python(code).splitlines() == ["0 0", "2 2"]
+
+
+FORK = """
+import os, signal, threading, torch, epifuse, epifuse.torch as ef
+
+def step():
+    with epifuse.options(deterministic=True), torch.autocast("cpu"):  # whose casts are PyTorch's
+        return torch.autograd.grad(ef.linear(x, x).sum(), x)[0]
+
+def enter_blocks():
+    while True:
+        with epifuse.options(threads=1), epifuse.trace():
+            pass
+
+torch.set_num_threads(2)
+x = torch.randn(256, 256, requires_grad=True)
+expected = step()
+threading.Thread(target=enter_blocks, daemon=True).start()
+for _ in range(5):
+    if not os.fork():
+        signal.alarm(30)
+        os._exit(not torch.equal(step(), expected))
+    print(os.wait()[1], torch.equal(step(), expected), flush=True)
+os._exit(0)
+"""
+
+
+def test_a_forked_child_finishes():
+    assert run_python(FORK).splitlines() == ["0 True"] * 5

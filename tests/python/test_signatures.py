@@ -27,7 +27,9 @@ def parameters(module, name):
 
 
 def is_common(name):
-    return name not in ONLY_FOR_TENSORS and name != "out" and not name.endswith("_out")
+    return (
+        name not in ONLY_FOR_TENSORS and name not in ("out", "stream") and not name.endswith("_out")
+    )
 
 
 @pytest.mark.parametrize("name", SHARED)

@@ -38,9 +38,9 @@ def test_each_operator_means_all_that_are_registered():
     names = torch._C._dispatch_get_all_op_names()
     registered = {name for name in names if name.startswith("epifuse::")}
     called = {call[0].name() for name in OPERATORS for call in calls_of(BY_NAME[name], "cpu")}
-    # test_torch_shards.py has the first two, and the last is there once transformers' patch is.
-    others = {"epifuse::shard_statistics", "epifuse::merge_shards", "epifuse::sequence_starts"}
-    assert registered - others == called
+    # test_torch_shards.py has all but the last, which is there once transformers' patch is.
+    others = ("fingerprint", "agreed", "shard_statistics", "merge_shards", "sequence_starts")
+    assert registered - {f"epifuse::{name}" for name in others} == called
 
 
 def test_opcheck_of_the_patchs_operator(device):
@@ -55,12 +55,12 @@ def test_opcheck(device, case):
     assert backward.name().endswith("_backward")
 
     # The other checks would compare, and differentiate, what is kept for the backward pass alone.
-    if forward._schema.arguments[-1].name in ("keep_z", "keep", "save"):
+    if forward._schema.arguments[-2].name in ("keep_z", "keep", "save"):
         torch.library.opcheck(forward, forward_args, test_utils="test_faketensor")
         forward_args = (*forward_args[:-1], False)
     torch.library.opcheck(forward, forward_args)
     # The gradients are zeroed so that opcheck can see them being written.
-    written = [argument.alias_info is not None for argument in backward._schema.arguments]
+    written = [argument.alias_info is not None for argument in backward._schema.arguments[:-1]]
     backward_args = [
         (torch.zeros_like(value) if write else value.detach()) if torch.is_tensor(value) else value
         for value, write in zip(backward_args, written, strict=True)

@@ -151,7 +151,7 @@ def test_a_result_is_an_ordinary_tensor(device):
 
 def test_no_reference_leaks(device):
     x = torch.randn(4, 8, device=device)
-    watched = (x, x.dtype, epifuse._execution.current)
+    watched = (x, x.dtype, epifuse._execution.current())
     before = [*map(sys.getrefcount, watched)]
     for _ in range(20):
         ef.linear(x, x), ef.glu(x), ef.softmax(x.T, 0), ef.gated(x, x[0])
@@ -239,7 +239,7 @@ assert "epifuse::linear" in [event.name for event in profile.function_events]
 @pytest.mark.parametrize("dropped", ["precision|Device|strided|deterministic", "level", "."])
 def test_pytorch_may_drop_its_private_names(device, dropped):
     """Without the first few, eager calls still skip the dispatcher."""
-    paths = re.findall(r'_private\("([\w.]+)"', inspect.getsource(_eager))
+    paths = re.findall(r'private\("([\w.]+)"', inspect.getsource(_eager))
     paths = [path for path in paths if re.search(dropped, path)]
     assert paths
     subprocess.run([sys.executable, "-c", WITHOUT_PRIVATE_NAMES, device, *paths], check=True)

@@ -82,14 +82,11 @@ def test_dtype_of_the_loss(device, loss_of):
 
 
 @each_loss
-def test_label_out_of_range(device, loss_of):
-    x, w, target = head(device)
+def test_label_out_of_range(loss_of):
+    x, w, target = head("cpu")
     target[2] = len(w)
-    if device == "cpu":
-        with pytest.raises(ValueError, match="target"):
-            loss_of(x, w, target)
-    else:
-        assert loss_of(x, w, target, reduction="none").isnan().nonzero().tolist() == [[2]]
+    with pytest.raises(ValueError, match="target"):
+        loss_of(x, w, target)
 
 
 @each_loss
@@ -120,8 +117,9 @@ def test_classes_on_the_last_axis(device):
 
 def test_gradient_over_the_logits(device):
     x, w, target = head(device)
+    stock = x @ w.T
+    (exact,) = torch.autograd.grad(functional.cross_entropy(stock, target), stock)
     logits = x @ w.T
-    (exact,) = torch.autograd.grad(functional.cross_entropy(logits, target), logits)
     loss = ef.cross_entropy(logits, target, overwrite_logits=True)
     (gradient,) = torch.autograd.grad(loss, logits, retain_graph=True)
     assert gradient.data_ptr() == logits.data_ptr()
@@ -280,7 +278,7 @@ def test_a_compiled_head_has_room_to_save_with_smoothing(device, classes):
     assert all(map(torch.equal, got, wanted))
 
 
-def test_a_general_backward_does_not_read_rows_that_a_compiled_forward_skipped(cuda):
+def test_a_backward_does_not_read_rows_that_a_compiled_forward_skipped(cuda):
     x, w, target = head(cuda, torch.bfloat16, m=1024, n=600, k=16)
     target[100:] = -100
     wanted = torch.autograd.grad(ef.linear_cross_entropy(x, w, target), (x, w))

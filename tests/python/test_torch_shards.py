@@ -134,8 +134,6 @@ def _special_values(device):
         (x, weight, bias, torch.full_like(target, -100)),
         (x[:0], weight, bias, target[:0]),
     ]
-    if device == "cuda":
-        problems.append((x, weight, bias, target.where(target != 0, CLASSES)))
     per_token = functools.partial(loss, reduction="none", return_lse=True, return_prediction=True)
     for problem, function in itertools.product(problems, (loss, everything, per_token, logprobs)):
         if function is logprobs and not len(problem[0]):
@@ -180,18 +178,24 @@ class Calls(TorchDispatchMode):
 def _collectives():
     x, weight, bias, target = head("cpu", torch.bfloat16)
     shard = ef.VocabularyShard(CLASSES)
+    check = ("all_reduce", torch.int64, (2, 7))
     gather = ("all_reduce", torch.int32, (2, 3, TOKENS))
     with Calls() as calls:
         sharded_step(loss, shard, x, weight, bias, target)
-    assert calls.collectives == [gather, ("all_reduce", torch.float32, (TOKENS, DEPTH))]
+    assert calls.collectives == [
+        check,
+        gather,
+        check,
+        ("all_reduce", torch.float32, (TOKENS, DEPTH)),
+    ]
 
     own = weight[shard.start : shard.stop].requires_grad_()
     with Calls() as calls:
         ef.linear_cross_entropy(x, own, target, shard=shard).backward()
-    assert calls.collectives == [gather]
+    assert calls.collectives == [check, gather, check]
 
 
-def test_one_collective_each_way(ranks):
+def test_a_check_and_one_collective_each_way(ranks):
     ranks(_collectives)
 
 
@@ -204,6 +208,68 @@ def _unsummed():
 
 def test_the_inputs_gradient_may_be_left_unsummed(ranks):
     ranks(_unsummed)
+
+
+def _disagreement():
+    """Every rank raises, so the group is still good for the next call."""
+    x, weight, _, target = head("cpu", torch.bfloat16)
+    shard, rank = ef.VocabularyShard(CLASSES), distributed.get_rank()
+    own = weight[shard.start : shard.stop].requires_grad_()
+    swapped = target[[2, 1, 0, *range(3, TOKENS)]] if rank else target
+
+    def call(x=x, target=target, shard=shard, **keywords):
+        return ef.linear_cross_entropy(x, own, target, shard=shard, **keywords)
+
+    divided_otherwise = ef.VocabularyShard((19 + rank, 18))
+    refusals = [
+        ("labels", lambda: call(target=swapped)),
+        ("labels", lambda: call(target=target + rank * CLASSES)),
+        ("shapes", lambda: call(x[rank:], target[rank:])),
+        ("divisor", lambda: call(divisor=1000 + rank)),
+        ("class weights", lambda: call(weight=class_weights(CLASSES, x).roll(rank))),
+        ("options", lambda: call(softcap=30.0 if rank else None)),
+        ("options", lambda: call(return_prediction=bool(rank))),
+        ("options", lambda: call(shard=divided_otherwise)),
+        ("inputs", lambda: call(x.roll(rank, 0))),
+        ("upstream", lambda: call(reduction="none").chunk(2)[rank].sum().backward()),
+        ("differentiate", lambda: call(x.clone().requires_grad_(bool(rank))).backward()),
+    ]
+    for message, refused in refusals:
+        with pytest.raises(RuntimeError, match=f"ranks of a VocabularyShard differ in.*{message}"):
+            refused()
+    rounded_otherwise = x * (1 + rank * 2**-7 * torch.randn_like(x).sign())
+    torch.testing.assert_close(call(rounded_otherwise), ef.linear_cross_entropy(x, weight, target))
+
+    compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
+    with pytest.raises(RuntimeError, match="labels"):
+        compiled(x, swapped)
+    with pytest.raises(RuntimeError, match="upstream"):
+        (compiled(x, target) * (1 + rank)).backward()
+
+
+def test_ranks_that_differ_all_get_an_error(ranks):
+    ranks(_disagreement)
+
+
+def _sequence_parallel():
+    from torch.distributed._functional_collectives import all_gather_tensor_autograd
+    from torch.distributed.nn import all_gather
+
+    x, weight, _, target = head("cpu", torch.float64)
+    (exact,) = torch.autograd.grad(ef.linear_cross_entropy(x.requires_grad_(), weight, target), x)
+    rank, group = distributed.get_rank(), distributed.group.WORLD
+    piece = x.detach().chunk(2)[rank].requires_grad_()
+    summing, leaving = (ef.VocabularyShard(CLASSES, sum_input_gradient=s) for s in (True, False))
+    own = weight[summing.start : summing.stop]
+    for whole in torch.cat(all_gather(piece)), all_gather_tensor_autograd(piece, 0, group):
+        with pytest.raises(ValueError, match="sum_input_gradient=False"):
+            ef.linear_logprobs(whole.view(2, -1, DEPTH), own, target.view(2, -1), shard=summing)
+    loss = ef.linear_cross_entropy(torch.cat(all_gather(piece)), own, target, shard=leaving)
+    torch.testing.assert_close(torch.autograd.grad(loss, piece)[0], exact.chunk(2)[rank])
+
+
+def test_a_gradient_that_would_be_summed_twice_is_refused(ranks):
+    ranks(_sequence_parallel)
 
 
 def _dtensor():
@@ -239,9 +305,9 @@ def test_compiles_whole_and_once(ranks, device):
 def _opcheck(device):
     with Calls() as calls:
         sharded_step(everything, ef.VocabularyShard(CLASSES), *head(device, torch.float32))
-    statistics, merge, _ = calls.ours
-    torch.library.opcheck(*statistics)
-    torch.library.opcheck(*merge)
+    fingerprint, agreed, statistics, merge, *_ = calls.ours
+    for call in fingerprint, agreed, statistics, merge:
+        torch.library.opcheck(*call)
 
 
 def test_opcheck(ranks, device):
@@ -261,7 +327,7 @@ def _bad_input():
         "target": lambda: ef.linear_cross_entropy(x, own, target * 0 + CLASSES, shard=shard),
         "label_smoothing": lambda: loss(x, own, None, target, label_smoothing=2, shard=shard),
         "class_weights": lambda: ef.linear_cross_entropy(
-            x, own, target, weight=own[:, 0], shard=shard
+            x, own, target, weight=weight[:5, 0], shard=shard
         ),
     }
     if distributed.get_rank() == 1:

@@ -50,7 +50,7 @@ def _outputs(q: Tensor, v: Tensor, keep_lse: bool) -> Outputs:
 
 def _kernel(*values: Any) -> Outputs:
     outputs = _outputs(values[0], values[2], keep_lse=values[-2])
-    _native.attention(_execution.current, RUNTIME, _FIELDS, *values[:-2], *outputs)
+    _native.attention(_execution.current(), RUNTIME, _FIELDS, *values[:-2], *outputs)
     return outputs
 
 
@@ -120,6 +120,7 @@ def attention(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
     scale: float | None = None,
+    is_causal: bool = False,
     causal_offset: int | None = None,
     window: int | None = None,
     softcap: float | None = None,
@@ -149,6 +150,8 @@ def attention(
         _contiguous_dq_dk: Private. Lay out the gradients of q and k as [B, H, S, D], whatever
             their own order of axes. The backward pass of an eager RoPE is faster on those.
     """
+    if is_causal and causal_offset is None:
+        causal_offset = 0
     optional = (bias, mask, sinks, query_starts, key_starts, key_lengths)
     settings = (scale, softcap, causal_offset, window, dropout_p, max_queries, max_keys)
     if not (is_compiling() or return_lse or return_remainder or dropout_p):
@@ -180,7 +183,7 @@ def _merge_kernel(
 ) -> tuple[Tensor, Tensor, Tensor]:
     y, lse, remainder = _merge_fake(part_y)
     _native.merge_attention(
-        _execution.current,
+        _execution.current(),
         RUNTIME,
         part_y=part_y,
         part_lse=part_lse,
@@ -226,7 +229,12 @@ _merge.differentiate(_save_merge, _merge_gradients)
 
 
 def _stacked(parts: Tensor | Sequence[Tensor]) -> Tensor:
-    return parts if isinstance(parts, Tensor) else torch.stack(tuple(parts))
+    if isinstance(parts, Tensor):
+        return parts
+    parts = tuple(parts)
+    for part in parts:
+        require_tensor("merge_attention", "a part", part)
+    return torch.stack(parts)
 
 
 def merge_attention(
@@ -241,7 +249,7 @@ def merge_attention(
     Args:
         outputs: [P, ..., Dv], or a sequence of P tensors, which is stacked first.
         lses: [P, ...] likewise. A part is skipped in the rows where its lse is -inf.
-        lse_remainders: Those of the lses, which keep the weights exact when the lses are large.
+        lse_remainders: Those of the lses, needed where the largest has a size of 4,096 or more.
         return_remainder: Also return that of the merged lse, for a further merge.
     """
     tensors = (

@@ -1,13 +1,13 @@
 """epifuse::cross_entropy."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _execution, _native
-from .._arguments import check_labels, checked_axis, without_axis
+from .._arguments import check_labels, check_number, checked_axis, without_axis
 from ._eager import RUNTIME, is_compiling, new_dense, new_like
 from ._gradients import Backward, matching_layout
 from ._loss import (
@@ -20,7 +20,15 @@ from ._loss import (
     refuse_gradients,
     written_dtype,
 )
-from ._operators import Operator, new_per_row, require_tensor, rounded, statistics_dtype
+from ._operators import (
+    Operator,
+    new_per_row,
+    require_data,
+    require_tensor,
+    rounded,
+    statistics_dtype,
+)
+from ._overwrite import Overwritten, has_alias, is_unread
 from ._softmax import log_softmax
 
 _INPUTS = ("logits", "target", "class_weights", "divisor")
@@ -52,7 +60,7 @@ def _kernel(
 ) -> Outputs:
     outputs = _outputs(logits, axis, keep_lse, dtype, reduction=formula[1])
     values = (logits, target, class_weights, divisor, axis, *outputs, *formula, divisor is None)
-    _native.cross_entropy(_execution.current, RUNTIME, _FIELDS, *values)
+    _native.cross_entropy(_execution.current(), RUNTIME, _FIELDS, *values)
     return outputs
 
 
@@ -77,24 +85,6 @@ _backward = Backward(
 )
 
 
-class _Overwritten(NamedTuple):
-    """Stands in for the layout of a gradient that goes where the logits are."""
-
-    logits: Tensor
-
-    def allocate(self, like: Tensor, is_plain: bool) -> Tensor:
-        # So that whatever else saved the logits fails, instead of reading a gradient.
-        torch.autograd.graph.increment_version(self.logits)
-        return self.logits.detach()
-
-
-def _may_overwrite(logits: Tensor) -> bool:
-    """A leaf would come to share its memory with its own gradient."""
-    if torch.compiler.is_compiling():
-        return False
-    return not (logits if logits._base is None else logits._base).is_leaf
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
     ctx.save_for_backward(*inputs[:4], *output[1:])
     ctx.layout = matching_layout(inputs[0])
@@ -115,7 +105,8 @@ def _differentiate(ctx: Any, dloss: Tensor | None, dlse: Tensor | None, _: Any) 
         settings = (axis, False, True, upstream.dtype, *formula)
         _, lse, remainder = _forward(tuple(tensors), settings)
     inputs: tuple[Any, ...] = (*tensors, lse, remainder, dloss, dlse)
-    layout: Any = _Overwritten(inputs[0]) if ctx.layout and ctx.overwrite_logits else ctx.layout
+    overwrites = ctx.layout and ctx.overwrite_logits and not has_alias(inputs[0])
+    layout: Any = Overwritten(inputs[0]) if overwrites else ctx.layout
     return (*_backward(upstream, inputs, (layout,), ctx.settings), *(None,) * 13)
 
 
@@ -123,7 +114,9 @@ _forward.differentiate(_save, _differentiate)
 
 
 def _check_composed(formula: Formula, divisor: Tensor | None) -> None:
-    """What the C library would refuse."""
+    """What the extension and the C library would refuse."""
+    for argument, value in formula._asdict().items():
+        check_number("cross_entropy", argument, value)
     rules = {
         "reduction must be 'mean', 'sum' or 'none'": formula.reduction in ("mean", "sum", "none"),
         "label_smoothing must be in [0, 1]": 0 <= formula.label_smoothing <= 1,
@@ -150,6 +143,8 @@ def _of_probabilities(
     """The loss and the lse for a target that is a distribution, composed around log_softmax."""
     _check_composed(formula, divisor)
     check_labels("cross_entropy", target.shape, logits.shape)
+    require_data("cross_entropy", "weight", class_weights)
+    require_data("cross_entropy", "divisor", divisor)
     if not logits.is_floating_point():
         raise ValueError(f"cross_entropy: the logits must be floating, not {logits.dtype}")
     dtype = statistics_dtype(torch.promote_types(logits.dtype, target.dtype))
@@ -213,8 +208,9 @@ def cross_entropy(
         return_lse: Return (loss, each token's lse). The lse is f32 (f64 for f64) and has a
             gradient. It is 0 for an ignored token.
         overwrite_logits: Let the backward pass write the gradient over `input`, to save its
-            memory. It can then run only once. Ignored for a leaf or a view of one, and by
-            torch.compile, which plans memory itself.
+            memory. It can then run only once. Ignored for a leaf or a view of one, wherever
+            another node may have saved the logits, under checkpointing and other saved-tensor
+            hooks, and by torch.compile, which plans memory itself.
         out_dtype: Default: that of the input, or f32 under autocast. The loss is computed in f32
             (f64 for f64).
     """
@@ -242,7 +238,7 @@ def cross_entropy(
         check_labels(name, target.shape, without_axis(input.shape, axis))
         refuse_gradients(name, weight, divisor)
         tensors = (input, as_labels(target), weight, divisor)
-        overwrite_logits = overwrite_logits and _may_overwrite(input)
+        overwrite_logits = overwrite_logits and is_unread(input)
         dtype = out_dtype or loss_dtype(input)
         written = written_dtype(input, reduction, dtype)
         call, recorded = _forward.route(tensors)

@@ -56,7 +56,7 @@ class _Layer:
 
     def _kernel(self, *inputs: Any) -> tuple[Tensor | None, ...]:
         y, gate, value = self._outputs(inputs)
-        self._native(_execution.current, RUNTIME, self._names, *inputs[:-2], y, gate, value)
+        self._native(_execution.current(), RUNTIME, self._names, *inputs[:-2], y, gate, value)
         return y, gate, value
 
     def _fake(self, *inputs: Any) -> tuple[Tensor | None, ...]:

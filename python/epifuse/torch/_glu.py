@@ -25,7 +25,7 @@ def _output(gate: Tensor, value: Tensor, activation: str | None, dtype: torch.dt
 
 def _kernel(gate: Tensor, value: Tensor, activation: str | None, dtype: torch.dtype) -> Tensor:
     y = _output(gate, value, activation, dtype)
-    _native.glu(_execution.current, RUNTIME, gate=gate, value=value, y=y, activation=activation)
+    _native.glu(_execution.current(), RUNTIME, gate=gate, value=value, y=y, activation=activation)
     return y
 
 
@@ -65,7 +65,7 @@ def _packed_output(x: Tensor, axis: int, activation: str | None, dtype: torch.dt
 def _packed_kernel(x: Tensor, axis: int, activation: str | None, dtype: torch.dtype) -> Tensor:
     y = _packed_output(x, axis, activation, dtype)
     value, gate = (x, axis, 0), (x, axis, 1)  # the extension takes these for halves
-    _native.glu(_execution.current, RUNTIME, gate=gate, value=value, y=y, activation=activation)
+    _native.glu(_execution.current(), RUNTIME, gate=gate, value=value, y=y, activation=activation)
     return y
 
 

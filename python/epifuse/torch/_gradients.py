@@ -76,9 +76,9 @@ class Backward:
 
         def kernel(*values: Any) -> None:
             if adapter is None:
-                native(_execution.current, RUNTIME, fields, *values)
+                native(_execution.current(), RUNTIME, fields, *values)
             else:
-                adapter(_execution.current, RUNTIME, **dict(zip(fields, values, strict=True)))
+                adapter(_execution.current(), RUNTIME, **dict(zip(fields, values, strict=True)))
 
         parameters = [
             *(f"Tensor? {field}" for field in inputs),

@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import _execution, _native
 from ._eager import RUNTIME, new_bytes, new_dense
 from ._gradients import Backward, matching_layout, row_major_layout
+from ._guarded_options import guarded_options
 from ._loss import FORMULA_SCHEMA, FORMULA_TYPES, Formula
 from ._operators import Operator, check_inner_extents, statistics_dtype, unknown_size
 
@@ -18,6 +19,7 @@ _FIELDS = (*INPUTS, *Formula._fields, *_OUTPUTS, "save", "saved", "nan_if_empty"
 
 _CPU_BOUND, _CUDA_BOUND, _ROW_PADDING = _native.head_memory
 _LEAST_SCRATCH = 2**27
+_SAVED_ALIGNMENT = 16
 _NO_ROOM = 2  # a size that might be 0 or 1 would have the compiler guard on it
 
 
@@ -49,9 +51,9 @@ def room_to_save(x: Tensor, weight: Tensor, max_workspace: int | None) -> int | 
     """
     if not torch.compiler.is_compiling():
         return None
-    if _execution.current.force_general:
+    if guarded_options.force_general:
         return _NO_ROOM
-    limit = _execution.current.max_workspace if max_workspace is None else max_workspace
+    limit = guarded_options.max_workspace if max_workspace is None else max_workspace
     if limit:
         limit = max(limit - max(limit // 8, _LEAST_SCRATCH), 0)
     else:
@@ -105,7 +107,11 @@ def _run_backward(
 ) -> None:
     options = _execution.with_workspace_limit(NAME, max_workspace)
     # Only its exact size tells the general path that the tuned one filled a buffer.
-    fields["saved"] = None if is_roomy and options.force_general else _if_usable(fields["saved"])
+    saved = None if is_roomy and options.force_general else _if_usable(fields["saved"])
+    if saved is not None and (saved.data_ptr() % _SAVED_ALIGNMENT or not saved.is_contiguous()):
+        _native.check_storage(NAME, "saved", saved)
+        saved = saved.clone(memory_format=torch.contiguous_format)  # a hook has moved it
+    fields["saved"] = saved
     _native.linear_cross_entropy_backward(options, lent, **fields)
 
 

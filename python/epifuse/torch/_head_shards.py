@@ -3,7 +3,8 @@
 epifuse::shard_statistics gives a few numbers for each token, one collective shares them, and
 epifuse::merge_shards makes the results of them. Its backward pass is that of the whole head, given
 the merged lse, and one more collective for dx. The collectives are PyTorch's functional ones and
-stay outside the operators, where torch.compile sees them.
+stay outside the operators, where torch.compile sees them. Each pass starts with the check of
+_agreement.py.
 """
 
 import importlib
@@ -16,17 +17,14 @@ import torch
 from torch import Tensor, distributed
 
 from .. import _execution, _native
+from .._arguments import check_number
+from ._agreement import gather_over, node_that_sums, once_agreed, sum_over
 from ._attention import merge_attention
 from ._eager import RUNTIME
 from ._gradients import matching_layout, row_major_layout
 from ._head import INPUTS, NAME, head_backward, new_outputs
 from ._loss import FORMULA_SCHEMA, Formula
 from ._operators import Operator, check_inner_extents, statistics_dtype
-
-
-def _sum_over(group: str, tensor: Tensor) -> Any:
-    collectives = torch.ops._c10d_functional
-    return collectives.wait_tensor(collectives.all_reduce(tensor, "sum", group))
 
 
 class VocabularyShard:
@@ -37,7 +35,8 @@ class VocabularyShard:
             each rank holds, in the order of the ranks. A rank may hold none.
         group: The ranks that share the classes. Default: all.
         sum_input_gradient: Sum the input's gradient over the ranks. Turn this off if something else
-            does, such as the backward pass of the all-gather in sequence parallelism.
+            does, such as the backward pass of the all-gather in sequence parallelism. A call
+            is refused if its input comes straight from one of PyTorch's or Megatron's that does.
     """
 
     def __init__(
@@ -50,7 +49,10 @@ class VocabularyShard:
         rank, ranks = distributed.get_rank(group), distributed.get_world_size(group)
         if rank < 0:
             raise ValueError("VocabularyShard: this process is not in the group")
-        counts = [*map(operator.index, classes if isinstance(classes, Sequence) else [classes])]
+        counts = [*classes] if isinstance(classes, Sequence) else [classes]
+        for count in counts:
+            check_number("VocabularyShard", "classes", count)
+        counts = [*map(operator.index, counts)]
         if any(count < 0 for count in counts):
             raise ValueError(f"VocabularyShard: classes must not be negative, but is {classes}")
         self.classes = sum(counts)
@@ -63,6 +65,7 @@ class VocabularyShard:
         self._other_ranks = (rank, ranks - 1 - rank)  # before and after this one
         self._group: str = (group or distributed.group.WORLD).group_name  # type: ignore[union-attr]
         self._sum_input_gradient = sum_input_gradient
+        self._description = f"{counts} {bool(sum_input_gradient)}"  # the same on every rank
         importlib.import_module("torch.distributed._functional_collectives")  # their fake kernels
 
     def __repr__(self) -> str:
@@ -87,7 +90,10 @@ class _Settings(NamedTuple):
     score_sum: bool
     class_offset: int
     class_count: int
-    dx_group: str | None = None
+    group: str = ""
+    ranks_before: int = 0
+    ranks_after: int = 0
+    sums_dx: bool = False
 
     @classmethod
     def of(cls, values: Sequence[Any]) -> "_Settings":
@@ -217,8 +223,8 @@ def _merge_fake(*inputs: Any) -> tuple[Tensor | None, ...]:
 
 
 _merge = Operator(
-    f"merge_shards({_TENSORS}, Tensor statistics, {_SETTINGS}, str? dx_group)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"merge_shards({_TENSORS}, Tensor statistics, {_SETTINGS}, str group, int ranks_before,"
+    " int ranks_after, bool sums_dx) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _merge_kernel,
     _merge_fake,
 )
@@ -228,9 +234,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     x, weight, bias = inputs[:3]
     ctx.save_for_backward(*inputs[:6], *output[1:4])
     settings = _Settings.of(inputs[7:])
-    ctx.dx_group = settings.dx_group
+    ctx.place = (settings.group, (settings.ranks_before, settings.ranks_after))
+    ctx.sums_dx = settings.sums_dx
     dx = row_major_layout(x)
-    if dx and ctx.dx_group is not None:  # its terms are summed before they are rounded
+    if dx and ctx.sums_dx:  # its terms are summed before they are rounded
         dx = dx._replace(dtype=statistics_dtype(x.dtype))
     ctx.layouts = (dx, matching_layout(weight), row_major_layout(bias))
     ctx.settings = (
@@ -244,18 +251,51 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     ctx.set_materialize_grads(False)
 
 
+_UNEQUAL_FORWARD = (
+    "epifuse: the ranks of a VocabularyShard differ in their labels, class weights, divisor,"
+    " shapes or options",
+    "epifuse: the ranks of a VocabularyShard differ in their inputs; each needs all the tokens",
+)
+_UNEQUAL_BACKWARD = (
+    "epifuse: the ranks of a VocabularyShard differ in what they differentiate",
+    "epifuse: the ranks of a VocabularyShard differ in their upstream gradients; each must compute"
+    " the same loss of the results",
+)
+
+
 def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
     dloss, dlse, _, dentropy = upstream[:4]
     if dloss is None and dlse is None and dentropy is None:
-        return (None,) * 20
-    inputs: tuple[Any, ...] = (*ctx.saved_tensors, None, dloss, dlse, dentropy)
+        return (None,) * len(ctx.needs_input_grad)
+    *tensors, lse, remainder, entropy = ctx.saved_tensors
+    wanted = f"dx {ctx.layouts[0] is not None}"
+    upstream = (dloss, dlse, dentropy)
+    remainder = once_agreed(remainder, ctx.place, (), upstream, (wanted, []), _UNEQUAL_BACKWARD)
+    inputs: tuple[Any, ...] = (*tensors, lse, remainder, entropy, None, *upstream)
     dx, dweight, dbias = head_backward(inputs[0], inputs, ctx.layouts, ctx.settings)
-    if dx is not None and ctx.dx_group is not None:
-        dx = _sum_over(ctx.dx_group, dx)
-    return (dx, dweight, dbias, *(None,) * 17)
+    if dx is not None and ctx.sums_dx:
+        dx = sum_over(ctx.place[0], dx)
+    return (dx, dweight, dbias, *(None,) * (len(ctx.needs_input_grad) - 3))
 
 
 _merge.differentiate(_save, _differentiate)
+
+
+def _agreed_labels(tensors: tuple[Any, ...], settings: _Settings, shard: VocabularyShard) -> Any:
+    x, _, _, target, class_weights, divisor = tensors
+    formula = settings.formula
+    wanted = f"{settings.entropy} {settings.prediction} {settings.score_sum}"
+    ignored = math.inf if formula.ignore_index is None else formula.ignore_index
+    numbers = [
+        ignored,
+        formula.label_smoothing,
+        formula.z_loss,
+        formula.softcap or 0,
+        formula.temperature,
+    ]
+    options = (f"{shard._description} {formula.reduction} {wanted}", numbers)
+    place, equal = (shard._group, shard._other_ranks), (target, class_weights, divisor)
+    return once_agreed(target, place, equal, (x,), options, _UNEQUAL_FORWARD)
 
 
 def sharded_head(
@@ -272,11 +312,16 @@ def sharded_head(
             f"{name}: the weight has {tensors[1].shape[0]} classes, but this rank's shard has"
             f" {shard.stop - shard.start} of the {shard.classes}"
         )
+    looks_back = shard._sum_input_gradient and not torch.compiler.is_compiling()
+    if looks_back and (node := node_that_sums(tensors[0], shard._group)):
+        raise ValueError(
+            f"{name}: the input's gradient would be summed over the ranks twice, here and by"
+            f" {node}; make the VocabularyShard with sum_input_gradient=False"
+        )
     settings = (*settings, shard.start, shard.classes)
-    detached = tuple(None if tensor is None else tensor.detach() for tensor in tensors)
-    own = _statistics(detached, settings)
-    # A sum of integers among zeros is an all-gather, which gloo's own cannot do on CUDA tensors.
-    among_zeros = torch.nn.functional.pad(own[None], (0, 0, 0, 0, *shard._other_ranks))
-    statistics = _sum_over(shard._group, among_zeros)
-    dx_group = shard._group if shard._sum_input_gradient else None
-    return _merge((*tensors, statistics), (*settings, dx_group))
+    detached = [None if tensor is None else tensor.detach() for tensor in tensors]
+    detached[3] = _agreed_labels(tensors, _Settings.of(settings), shard)
+    own = _statistics(tuple(detached), settings)
+    statistics = gather_over(shard._group, shard._other_ranks, own)
+    place = (shard._group, *shard._other_ranks, shard._sum_input_gradient)
+    return _merge((*tensors, statistics), (*settings, *place))

@@ -36,7 +36,7 @@ def _kernel(
 ) -> tuple[Tensor, Tensor | None]:
     y, z = _outputs(x, weight, dtype, keep_z)
     _native.linear(
-        _execution.current,
+        _execution.current(),
         RUNTIME,
         x=x,
         weight=weight,

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._arguments import check_labels, fold_logit_scale, layer_shape
+from .._arguments import check_labels, check_number, fold_logit_scale, layer_shape
 from ._cross_entropy import cross_entropy
 from ._eager import is_compiling
 from ._head import INPUTS, NAME, room_to_save, whole_head
 from ._head_shards import VocabularyShard, sharded_head
 from ._linear import linear
 from ._loss import Formula, as_divisor, as_labels, loss_dtype, refuse_gradients, written_dtype
-from ._operators import product_operands, require_tensor, rounded, statistics_dtype
+from ._operators import product_operands, require_data, require_tensor, rounded, statistics_dtype
 
 
 def _fused(
@@ -39,6 +39,7 @@ def _fused(
     check_labels(name, target.shape, tokens)
     refuse_gradients(name, class_weights, divisor)
     if len(tokens) != 1:
+        require_data(name, "x", x)
         x, target = x.reshape(target.numel(), x.shape[-1]), target.flatten()
     tensors = (x, weight, bias, as_labels(target), class_weights, divisor)
     settings = (*formula, max_workspace, entropy, prediction, score_sum)
@@ -65,6 +66,8 @@ def _logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     *classes, _ = weight.shape
     if bias is not None and list(bias.shape) != classes:
         raise ValueError(f"{NAME}: linear_bias must be {classes}, not {list(bias.shape)}")
+    require_data(NAME, "linear_weight", weight)
+    require_data(NAME, "linear_bias", bias)
     weight = weight.reshape(math.prod(classes), weight.shape[-1])
     bias = None if bias is None else bias.flatten()
     logits = linear(x, weight, bias, out_dtype=statistics_dtype(x.dtype))
@@ -142,6 +145,7 @@ def linear_cross_entropy(
     elif shard is not None:
         raise ValueError(f"{NAME}: a shard needs labels and a linear_weight of rank 2")
     else:
+        check_number(NAME, "max_workspace", max_workspace)
         logits, axis = _logits(x, linear_weight, linear_bias), x.dim() - 1
         keywords: dict[str, Any] = {"dim": axis, "divisor": divisor, **formula._asdict()}
         loss, lse = cross_entropy(logits, target, weight, return_lse=True, **keywords)

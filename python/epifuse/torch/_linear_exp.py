@@ -28,7 +28,7 @@ def _kernel(
 ) -> Tensor:
     y = _output(x, weight, dtype)
     _native.linear_exp(
-        _execution.current,
+        _execution.current(),
         RUNTIME,
         x=x,
         weight=weight,
@@ -104,8 +104,8 @@ def linear_exp(
         bias: Broadcasts to the result, [..., M, N].
         scale: Multiplies the product, not the bias.
         axis: The one the lse was taken over: -1 for an lse per row, -2 for one per column.
-        lse_remainder: What rounding took from the lse, as `linear_logsumexp` gives it. It keeps
-            the result accurate when the lse is large, and gets no gradient.
+        lse_remainder: What rounding took from the lse, as `linear_logsumexp` gives it. An lse
+            with a size of 4,096 or more needs it. It gets no gradient.
         out_dtype: Default: that of x.
     """
     if not (is_compiling() or axis != -1 or out_dtype):

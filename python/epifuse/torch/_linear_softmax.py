@@ -10,7 +10,13 @@ from .. import _execution, _native
 from .._arguments import one_row, product_shape
 from ._eager import RUNTIME, is_compiling, new_dense, new_like
 from ._gradients import Backward, matching_layout, row_major_layout
-from ._operators import Operator, check_inner_extents, product_operands, statistics_dtype
+from ._operators import (
+    Operator,
+    check_inner_extents,
+    product_operands,
+    require_data,
+    statistics_dtype,
+)
 
 
 def _new_statistics(x: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -39,7 +45,7 @@ def _softmax_kernel(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     y, lse, remainder = _softmax_outputs(x, weight, dtype, keep_lse)
     _native.linear_softmax(
-        _execution.current,
+        _execution.current(),
         RUNTIME,
         x=x,
         weight=weight,
@@ -65,7 +71,7 @@ def _logsumexp_kernel(
 ) -> tuple[Tensor, Tensor]:
     lse, remainder = _new_statistics(x, product_shape("linear_logsumexp", x.shape, weight.shape))
     _native.linear_softmax(
-        _execution.current,
+        _execution.current(),
         RUNTIME,
         x=x,
         weight=weight,
@@ -139,6 +145,8 @@ def _gradients(ctx: Any, dy: Tensor | None, dlse: Tensor | None) -> list[Tensor 
     if y is None and lse is None:  # the forward call did not expect a backward one
         lse, remainder = _logsumexp((x, weight, bias), (scale,))
     if y is not None and dy is None:  # a row of all -inf is NaN in y, but its lse's gradient is 0
+        require_data("linear_softmax", "y", y)
+        require_data("linear_softmax", "lse", lse)
         y = y.masked_fill(lse.isneginf()[..., None], -math.inf if log else 0)
     if y is not None:  # with the lse, the product might be recomputed, and the bias was not saved
         lse = remainder = None

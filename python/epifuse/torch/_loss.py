@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._arguments import check_number
 from ._operators import is_autocast, needs_gradient, statistics_dtype
 
 
@@ -51,6 +52,7 @@ def as_labels(target: Tensor) -> Tensor:
 def as_divisor(divisor: Tensor | float | None, operand: Tensor) -> Tensor | None:
     if divisor is None or isinstance(divisor, Tensor):
         return divisor
+    check_number("cross_entropy", "divisor", divisor)
     return operand.new_full((), divisor, dtype=statistics_dtype(operand.dtype))
 
 

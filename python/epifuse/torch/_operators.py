@@ -7,27 +7,41 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._arguments import without_axis
-from .._native import find_route
+from .. import _execution
+from .._arguments import check_number, without_axis
+from .._native import check_storage, find_route
 from ._eager import is_any_autocast, is_compiling, knows_forward_level, new_dense
+from ._guarded_options import guarded_options
+from ._options import keep_for_recomputation
 
 _library = torch.library.Library("epifuse", "FRAGMENT")
+_NUMBER_TYPES = ("int", "float", "Optional[int]", "Optional[float]")
 
 
 Tensors = tuple[Tensor | None, ...]
 
 
 class Operator:
-    """epifuse::NAME(tensors..., settings...), whose kernel takes any strides."""
+    """epifuse::NAME(tensors..., settings..., *, options), whose kernel takes any strides.
+
+    `options` is the text of the options to run under, or None for those of the running thread.
+    """
 
     def __init__(self, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
         name = schema.partition("(")[0]
+        schema = schema.replace(") ->", ", *, str? options=None) ->")
         _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+
+        def kernel_with_options(*arguments: object, options: str | None = None) -> Any:
+            if options is None or options == _execution.current().text:
+                return kernel(*arguments)
+            return _execution.resume(_execution.parse(options), kernel, *arguments)
+
         for backend in "CPU", "CUDA":
-            _library.impl(name, kernel, backend)
+            _library.impl(name, kernel_with_options, backend)
 
         # One meta tensor among real ones leads here too, and must not get an unwritten result.
-        def checked_fake(*arguments: object) -> Any:
+        def checked_fake(*arguments: object, options: str | None = None) -> Any:
             devices = {str(each.device) for each in arguments if isinstance(each, Tensor)}
             if len(devices) > 1:
                 raise ValueError(f"{name}: the tensors are on {' and '.join(sorted(devices))}")
@@ -37,20 +51,44 @@ class Operator:
         self._name = name
         self._registered = getattr(torch.ops.epifuse, name).default
         self._kernel = kernel
-        self._plain_routes = [(kernel, False), (self._registered, True)]
+        self._plain_routes = [(kernel, False), (self.dispatch, True)]
+        self._numbers = [
+            (place, argument.name)
+            for place, argument in enumerate(self._registered._schema.arguments)
+            if str(argument.type) in _NUMBER_TYPES
+        ]
+
+    def dispatch(self, *arguments: object) -> Any:
+        for place, argument in self._numbers:  # the dispatcher would make a number of a bool
+            check_number(self._name, argument, arguments[place])
+        if torch.compiler.is_exporting():  # such a program runs under its caller's options
+            return self._registered(*arguments)
+        options = guarded_options.text
+        if is_compiling() and not (options or torch.is_grad_enabled()):
+            return self._registered(*arguments)  # a microsecond less, and the guard sees to it
+        return self._registered(*arguments, options=options)
 
     def differentiate(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
         """Takes the two functions of torch.library.register_autograd."""
+
+        def resumed_backward(ctx: Any, *upstream: Tensor | None) -> Any:
+            return _execution.resume(ctx.options, backward, ctx, *upstream)
+
+        def setup_context(ctx: Any, inputs: Any, keyword_only_inputs: object, output: Any) -> None:
+            ctx.options = _execution.current()
+            keep_for_recomputation()
+            save(ctx, inputs, output)
+
         torch.library.register_autograd(
-            self._registered, backward, setup_context=save, lib=_library
+            self._registered, resumed_backward, setup_context=setup_context, lib=_library
         )
 
         def forward(ctx: Any, *inputs: object) -> Any:
             output = self._kernel(*inputs)
-            save(ctx, inputs, output)
+            setup_context(ctx, inputs, None, output)
             return output
 
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(resumed_backward)}
         function: Any = type(f"epifuse_{self._name}", (torch.autograd.Function,), methods)
         # Function.apply itself only sees to functorch, whose tensors are not plain.
         base = super(torch.autograd.Function, function)
@@ -70,7 +108,7 @@ class Operator:
                     raise NotImplementedError(
                         f"epifuse::{self._name} has no forward-mode derivative"
                     )
-        return self._registered, needs_gradient(tensors)
+        return self.dispatch, needs_gradient(tensors)
 
     def __call__(self, tensors: Tensors, settings: Sequence[object]) -> Any:
         return self.route(tensors)[0](*tensors, *settings)
@@ -79,6 +117,13 @@ class Operator:
 def require_tensor(name: str, argument: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name}: {argument} must be a tensor, not {type(value)}")
+    require_data(name, argument, value)
+
+
+def require_data(name: str, argument: str, tensor: Tensor | None) -> None:
+    """Before a cast or a copy. PyTorch's own kernels may read a storage that has shrunk."""
+    if not is_compiling():
+        check_storage(name, argument, tensor)
 
 
 def is_autocast(operand: Tensor) -> bool:
@@ -96,6 +141,8 @@ def product_operands(name: str, *operands: Tensor) -> tuple[Tensor, ...]:
             )
     if not is_autocast(operands[0]):
         return operands
+    for operand in operands:
+        require_data(name, "an operand", operand)
     dtype = torch.get_autocast_dtype("cuda" if operands[0].is_cuda else "cpu")
     return tuple(
         operand.to(dtype) if operand.is_floating_point() and operand.itemsize < 8 else operand

@@ -11,7 +11,9 @@ from ._eager import is_compiling
 from ._operators import require_tensor
 
 _NAME = "scaled_dot_product_attention"
-_shortcut = _native.shortcut("attention", "attention", ("q", "v", "k", "scale", "causal_offset"))
+_shortcut = _native.shortcut(
+    "attention", "attention", ("q", "v", "k", "scale", "causal_offset", "dropout")
+)
 
 
 def _heads(tensor: Tensor) -> int:
@@ -74,7 +76,9 @@ def scaled_dot_product_attention(
     dropout draws other bits, and nested tensors are refused.
     """
     if attn_mask is None and not (dropout_p or is_compiling()):
-        direct: Tensor | None = _shortcut(query, value, key, scale, 0 if is_causal else None)
+        direct: Tensor | None = _shortcut(
+            query, value, key, scale, 0 if is_causal else None, dropout_p
+        )
         # The library groups heads unasked, where PyTorch raises an error.
         if direct is not None and (enable_gqa or key.shape[1] in (1, query.shape[1])):
             return direct
@@ -103,6 +107,7 @@ def scaled_dot_product_attention(
             raise ValueError(f"{_NAME}: is_causal cannot be combined with a CausalBias")
         is_causal, bottom_right = True, vars(attn_mask)["variant"].name == "LOWER_RIGHT"
     elif attn_mask is not None:
+        require_tensor(_NAME, "attn_mask", attn_mask)
         if len(batch) > 1 and attn_mask.dim() > 3:
             shared = all(extent == 1 for extent in attn_mask.shape[:-3])
             attn_mask = attn_mask.flatten(0, -4) if shared else _with_batch(attn_mask, batch)

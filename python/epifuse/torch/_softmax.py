@@ -53,7 +53,7 @@ def _softmax_kernel(
         raise ValueError("softmax: the lse cannot be both given and asked for")
     y, lse, remainder = _softmax_outputs(x, bias, axis, dtype, keep_lse)
     _native.softmax(
-        _execution.current,
+        _execution.current(),
         RUNTIME,
         x=x,
         bias=bias,
@@ -77,7 +77,7 @@ def _logsumexp_kernel(
 ) -> tuple[Tensor, Tensor]:
     lse, remainder = _new_statistics(x, bias, axis)
     _native.softmax(
-        _execution.current,
+        _execution.current(),
         RUNTIME,
         x=x,
         bias=bias,
@@ -114,10 +114,10 @@ _backward = Backward(
 
 def _save_softmax(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     """Where the call made an lse, the probabilities are rebuilt from it; otherwise y is kept."""
-    x, bias, mask, given_lse, _, axis, scale, log = inputs[:8]
+    x, bias, mask, given_lse, given_remainder, axis, scale, log = inputs[:8]
     y, lse, remainder = output
     if lse is None:
-        ctx.save_for_backward(None, None, mask, y, given_lse, None)
+        ctx.save_for_backward(None, None, mask, y, given_lse, given_remainder)
     else:
         ctx.save_for_backward(x, bias, mask, None, lse, remainder)
         ctx.mark_non_differentiable(remainder)
@@ -260,6 +260,7 @@ def log_softmax(
 
 def _folded(tensor: Tensor, shape: torch.Size, axes: list[int]) -> Tensor:
     """Stretched to `shape`, with `axes` as one last axis. A copy if they cannot be one view."""
+    require_tensor("logsumexp", "bias or mask", tensor)
     others = [axis for axis in range(len(shape)) if axis not in axes]
     extents = [*(shape[axis] for axis in others), math.prod([shape[axis] for axis in axes])]
     return tensor.expand(shape).permute(*others, *axes).reshape(extents)
@@ -308,6 +309,7 @@ def logsumexp(
             raise ValueError("logsumexp: out= is not differentiable, but a gradient is needed")
         if not out.is_floating_point():
             raise ValueError(f"logsumexp: out must have a floating dtype, not {out.dtype}")
+        require_tensor("logsumexp", "out", out)
         lse = out.resize_(lse.shape).copy_(lse)
     elif out_dtype is not None or not return_remainder:
         lse = rounded(lse, out_dtype or _default_dtype(input))
