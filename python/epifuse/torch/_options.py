@@ -5,7 +5,9 @@ an argument of each operator; both are in _operators.py. Here are the ways to au
 and into a checkpoint's recomputation.
 """
 
+import ctypes
 import inspect
+import threading
 from functools import partial
 from typing import Any
 
@@ -16,7 +18,7 @@ from ._eager import private
 
 _KEY = "epifuse"
 _state: Any = torch._C
-_forget = private("_C._remove_obj_from_tls", lambda key: _state._stash_obj_in_tls(key, ()))
+_forget = private("_C._remove_obj_from_tls")
 _saved_tensor_hooks = private("_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
 
 
@@ -41,6 +43,12 @@ def keep_for_recomputation() -> None:
         frame.recompute_fn = partial(_execution.resume, _execution.current(), recompute)
 
 
+def _stash(blocks: _execution.Blocks) -> None:
+    if not _forget:  # such a PyTorch takes no reference, and later releases one all the same
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(blocks))
+    _state._stash_obj_in_tls(_KEY, blocks)
+
+
 class _ThreadLocalState(_execution.Carrier):
     """Autograd's threads take this state over from the thread that calls `backward`."""
 
@@ -48,10 +56,14 @@ class _ThreadLocalState(_execution.Carrier):
         return _state._get_obj_in_tls(_KEY) if _state._is_key_in_tls(_KEY) else ()
 
     def set(self, blocks: _execution.Blocks) -> None:
-        if blocks:
-            _state._stash_obj_in_tls(_KEY, blocks)
-        elif _state._is_key_in_tls(_KEY):
-            _forget(_KEY)
+        if _state._is_key_in_tls(_KEY):
+            if blocks or not _forget:
+                _stash(blocks)
+            else:
+                _forget(_KEY)
+        # PyTorch 2.11 cannot forget, and may abort if a thread with a stash ends as Python does.
+        elif blocks and (_forget or threading.current_thread() is threading.main_thread()):
+            _stash(blocks)
 
     def before_opening(self) -> None:
         keep_for_recomputation()
