@@ -373,12 +373,14 @@ def _documented():
     page = (ROOT / "docs" / "distributed.md").read_text()
     x, weight, _, target = head("cpu", torch.float32)
     names = {"torch": torch, "ef": ef, "hidden": x, "weight": weight, "labels": target}
-    exec(page.partition("```python")[2].partition("```")[0], names)
+    for block in page.split("```python")[1:]:
+        exec(block.partition("```")[0], names)
+    torch.testing.assert_close(names["divided_loss"].to_local(), names["loss"])
     torch.testing.assert_close(names["loss"], ef.linear_cross_entropy(x, weight, target))
     assert names["own_weight"].grad.any()
 
 
-def test_the_documented_call(ranks):
+def test_the_documented_calls(ranks):
     ranks(_documented)
 
 

@@ -142,7 +142,17 @@ _SUMMING = (
 )
 _MOVING = (
     *("View", "UnsafeView", "Reshape", "Transpose", "Permute", "Squeeze", "Unsqueeze", "Alias"),
-    *("Cat", "Stack", "Split", "Slice", "Clone", "ToCopy", "wait_tensor", "wrap_tensor"),
+    *(
+        "Cat",
+        "Stack",
+        "Split",
+        "Slice",
+        "Clone",
+        "ToCopy",
+        "wait_tensor",
+        "wrap_tensor",
+        "_FromTorchTensor",
+    ),
 )
 
 

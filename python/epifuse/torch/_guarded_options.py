@@ -6,11 +6,14 @@ and reads it again before each run, so a graph is used only under the options th
 
 from types import ModuleType
 
+import torch
+
 from .._execution import current
 
 
 class _GuardedOptions(ModuleType):
-    text = property(lambda _: current().text)
+    # An exported program holds none, and runs under its caller's.
+    text = property(lambda _: None if torch.compiler.is_exporting() else current().text)
     force_general = property(lambda _: current().force_general)
     max_workspace = property(lambda _: current().max_workspace)
 

@@ -7,7 +7,6 @@ stay outside the operators, where torch.compile sees them. Each pass starts with
 _agreement.py.
 """
 
-import importlib
 import math
 import operator
 from collections.abc import Sequence
@@ -24,7 +23,7 @@ from ._eager import RUNTIME
 from ._gradients import matching_layout, row_major_layout
 from ._head import INPUTS, NAME, head_backward, new_outputs
 from ._loss import FORMULA_SCHEMA, Formula
-from ._operators import Operator, check_inner_extents, statistics_dtype
+from ._operators import Operator, check_inner_extents, is_dtensor, statistics_dtype
 
 
 class VocabularyShard:
@@ -66,7 +65,7 @@ class VocabularyShard:
         self._group: str = (group or distributed.group.WORLD).group_name  # type: ignore[union-attr]
         self._sum_input_gradient = sum_input_gradient
         self._description = f"{counts} {bool(sum_input_gradient)}"  # the same on every rank
-        importlib.import_module("torch.distributed._functional_collectives")  # their fake kernels
+        from torch.distributed import _functional_collectives  # noqa: F401  (their fake kernels)
 
     def __repr__(self) -> str:
         return f"<VocabularyShard: classes {self.start} up to {self.stop} of {self.classes}>"
@@ -307,6 +306,8 @@ def sharded_head(
     """What the whole head's operator gives, but for the saved buffer."""
     if not isinstance(shard, VocabularyShard):
         raise TypeError(f"{name}: shard must be a VocabularyShard, not {type(shard)}")
+    if any(map(is_dtensor, tensors)):
+        raise ValueError(f"{name}: DTensors take no shard, since their placements say it all")
     if tensors[1].shape[0] != shard.stop - shard.start:
         raise ValueError(
             f"{name}: the weight has {tensors[1].shape[0]} classes, but this rank's shard has"

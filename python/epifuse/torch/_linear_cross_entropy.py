@@ -14,7 +14,14 @@ from ._head import INPUTS, NAME, room_to_save, whole_head
 from ._head_shards import VocabularyShard, sharded_head
 from ._linear import linear
 from ._loss import Formula, as_divisor, as_labels, loss_dtype, refuse_gradients, written_dtype
-from ._operators import product_operands, require_data, require_tensor, rounded, statistics_dtype
+from ._operators import (
+    is_dtensor,
+    product_operands,
+    require_data,
+    require_tensor,
+    rounded,
+    statistics_dtype,
+)
 
 
 def _fused(
@@ -38,6 +45,20 @@ def _fused(
     tokens = layer_shape(name, x.shape, weight.shape)[:-1]
     check_labels(name, target.shape, tokens)
     refuse_gradients(name, class_weights, divisor)
+    if shard is None and is_dtensor(x):
+        from ._sharding_rules import head
+
+        def run(local: tuple[Any, ...], shard: VocabularyShard | None) -> list[Any]:
+            wanted = {
+                "lse": lse,
+                "entropy": entropy,
+                "prediction": prediction,
+                "score_sum": score_sum,
+            }
+            wide = statistics_dtype(x.dtype)
+            return _fused(name, local, formula, wide, max_workspace, shard, **wanted)
+
+        return head(name, tensors, formula, run)
     if len(tokens) != 1:
         require_data(name, "x", x)
         x, target = x.reshape(target.numel(), x.shape[-1]), target.flatten()

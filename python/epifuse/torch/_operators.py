@@ -1,6 +1,7 @@
 """Registering an operator with the dispatcher, and getting from there to the C library."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,7 +49,7 @@ class Operator:
             return fake(*arguments)
 
         torch.library.register_fake(f"epifuse::{name}", checked_fake, lib=_library)
-        self._name = name
+        self.name = name
         self._registered = getattr(torch.ops.epifuse, name).default
         self._kernel = kernel
         self._plain_routes = [(kernel, False), (self.dispatch, True)]
@@ -60,9 +61,7 @@ class Operator:
 
     def dispatch(self, *arguments: object) -> Any:
         for place, argument in self._numbers:  # the dispatcher would make a number of a bool
-            check_number(self._name, argument, arguments[place])
-        if torch.compiler.is_exporting():  # such a program runs under its caller's options
-            return self._registered(*arguments)
+            check_number(self.name, argument, arguments[place])
         options = guarded_options.text
         if is_compiling() and not (options or torch.is_grad_enabled()):
             return self._registered(*arguments)  # a microsecond less, and the guard sees to it
@@ -89,7 +88,7 @@ class Operator:
             return output
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(resumed_backward)}
-        function: Any = type(f"epifuse_{self._name}", (torch.autograd.Function,), methods)
+        function: Any = type(f"epifuse_{self.name}", (torch.autograd.Function,), methods)
         # Function.apply itself only sees to functorch, whose tensors are not plain.
         base = super(torch.autograd.Function, function)
         self._plain_routes[1] = (getattr(base, "apply", function.apply), True)
@@ -106,12 +105,23 @@ class Operator:
             for tensor in tensors:
                 if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
                     raise NotImplementedError(
-                        f"epifuse::{self._name} has no forward-mode derivative"
+                        f"epifuse::{self.name} has no forward-mode derivative"
                     )
+        if any(map(is_dtensor, tensors)):
+            from ._sharding_rules import RULES
+
+            if not is_dtensor(tensors[0]):  # it may differ among the ranks, as under FSDP
+                raise TypeError(f"{self.name}: beside a DTensor, the first operand must be one too")
+            return partial(RULES[self.name], self), needs_gradient(tensors)
         return self.dispatch, needs_gradient(tensors)
 
     def __call__(self, tensors: Tensors, settings: Sequence[object]) -> Any:
         return self.route(tensors)[0](*tensors, *settings)
+
+
+def is_dtensor(tensor: object) -> bool:
+    """Without importing the class, which is slow."""
+    return hasattr(tensor, "device_mesh")
 
 
 def require_tensor(name: str, argument: str, value: object) -> None:

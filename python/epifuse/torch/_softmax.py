@@ -14,6 +14,7 @@ from ._gradients import Backward, matching_layout
 from ._operators import (
     Operator,
     is_autocast,
+    is_dtensor,
     new_per_row,
     require_tensor,
     rounded,
@@ -263,6 +264,10 @@ def _folded(tensor: Tensor, shape: torch.Size, axes: list[int]) -> Tensor:
     require_tensor("logsumexp", "bias or mask", tensor)
     others = [axis for axis in range(len(shape)) if axis not in axes]
     extents = [*(shape[axis] for axis in others), math.prod([shape[axis] for axis in axes])]
+    if is_dtensor(tensor):  # which cannot fold an axis that is sharded
+        from ._division import gathered
+
+        tensor = gathered(tensor.expand(shape), axes)
     return tensor.expand(shape).permute(*others, *axes).reshape(extents)
 
 
