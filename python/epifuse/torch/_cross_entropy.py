@@ -29,7 +29,7 @@ from ._operators import (
     statistics_dtype,
 )
 from ._overwrite import Overwritten, has_alias, is_unread
-from ._softmax import log_softmax
+from ._softmax import softmax
 
 _INPUTS = ("logits", "target", "class_weights", "divisor")
 _FIELDS = (*_INPUTS, "axis", "loss", "lse", "lse_remainder", *Formula._fields, "nan_if_empty")
@@ -113,6 +113,10 @@ def _differentiate(ctx: Any, dloss: Tensor | None, dlse: Tensor | None, _: Any) 
 _forward.differentiate(_save, _differentiate)
 
 
+_PLAIN = Formula(-100, "mean", 0.0, 0.0, None, 1.0)
+_PLAIN_TYPES = tuple(map(type, _PLAIN))
+
+
 def _check_composed(formula: Formula, divisor: Tensor | None) -> None:
     """What the extension and the C library would refuse."""
     for argument, value in formula._asdict().items():
@@ -139,9 +143,11 @@ def _of_probabilities(
     divisor: Tensor | None,
     axis: int,
     formula: Formula,
-) -> tuple[Tensor, Tensor]:
+    return_lse: bool,
+) -> tuple[Tensor, Any]:
     """The loss and the lse for a target that is a distribution, composed around log_softmax."""
-    _check_composed(formula, divisor)
+    if formula != _PLAIN or divisor is not None or tuple(map(type, formula)) != _PLAIN_TYPES:
+        _check_composed(formula, divisor)
     check_labels("cross_entropy", target.shape, logits.shape)
     require_data("cross_entropy", "weight", class_weights)
     require_data("cross_entropy", "divisor", divisor)
@@ -152,22 +158,32 @@ def _of_probabilities(
     if formula.softcap is not None:
         logits = formula.softcap * torch.tanh(logits.to(dtype) / formula.softcap)
     scale = 1 / formula.temperature
-    logprobs, lse = log_softmax(logits, axis, dtype=dtype, scale=scale, return_lse=True)
+    wider = None if dtype is logits.dtype else dtype
+    if return_lse or formula.z_loss:
+        logprobs, lse = softmax(logits, axis, dtype=wider, scale=scale, log=True, return_lse=True)
+    else:
+        logprobs, lse = softmax(logits, axis, dtype=wider, scale=scale, log=True), None
 
-    weights = logprobs.new_ones(classes) if class_weights is None else class_weights.to(dtype)
-    if weights.shape != (classes,):
-        raise ValueError(f"cross_entropy: weight must be [{classes}], not {list(weights.shape)}")
-    weights = weights.view(classes, *(1,) * (logits.dim() - 1 - axis))
-    labelled = shares = target.to(dtype) * weights
-    if formula.label_smoothing:
-        shares = torch.lerp(labelled, weights / classes, formula.label_smoothing)
-    loss = -(shares * logprobs).sum(axis)
+    weights: Any = 1
+    labelled = rounded(target, dtype)
+    if class_weights is not None:
+        if class_weights.shape != (classes,):
+            raise ValueError(
+                f"cross_entropy: weight must be [{classes}], not {list(class_weights.shape)}"
+            )
+        weights = class_weights.to(dtype).view(classes, *(1,) * (logits.dim() - 1 - axis))
+        labelled = labelled * weights
+    shares, smoothing = labelled, formula.label_smoothing
+    if smoothing:
+        shares = (1 - smoothing) * labelled + smoothing / max(classes, 1) * weights
+    terms = shares * logprobs  # of minus the loss
     if formula.z_loss:
-        loss = loss + formula.z_loss * labelled.sum(axis) * lse.square()
-    if formula.reduction == "mean":
-        tokens = loss.numel() if classes else 0
-        return loss.sum() / (tokens if divisor is None else divisor), lse
-    return loss.sum() if formula.reduction == "sum" else loss, lse
+        terms = terms - formula.z_loss * labelled * lse.square().unsqueeze(axis)
+    if formula.reduction != "mean":
+        return -(terms.sum() if formula.reduction == "sum" else terms.sum(axis)), lse
+    if divisor is None:
+        return terms.sum() / -(terms.numel() // max(classes, 1)), lse
+    return -terms.sum() / divisor, lse
 
 
 _shortcut = _native.shortcut(
@@ -230,7 +246,9 @@ def cross_entropy(
     divisor = as_divisor(divisor, input)
 
     if target.is_floating_point():
-        loss, lse = _of_probabilities(input, target, weight, divisor, axis, Formula(*formula))
+        loss, lse = _of_probabilities(
+            input, target, weight, divisor, axis, Formula(*formula), return_lse
+        )
         dtype = out_dtype or loss_dtype(input, target, weight)
     else:
         if input.dim() == 1 and target.shape == (1,):
