@@ -155,5 +155,6 @@ def run(
     operator(options, runtime, **fields)
     order.hand_back()
     if torch is not None and tensors:  # a backward pass that saved what was overwritten must fail
-        written = [tensors[each] for each in _native.outputs[name] if each in tensors]
+        outputs = (*_native.outputs[name], "bad_data_out")
+        written = [tensors[each] for each in outputs if each in tensors]
         torch.autograd.graph.increment_version(written)

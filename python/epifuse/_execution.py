@@ -9,7 +9,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from ._arguments import check_number
@@ -62,6 +62,7 @@ _USERS_FIELDS = Options._fields[: Options._fields.index("observe")]
 class Block:
     changes: dict[str, Any]
     traces: frozenset[object] = frozenset()
+    thread: int = field(default_factory=threading.get_ident)
 
 
 Blocks = tuple[Block, ...]  # oldest first
@@ -81,7 +82,7 @@ class Carrier:
 
 
 class _Thread(threading.local):
-    blocks: Blocks = ()
+    blocks: Blocks = ()  # while it has one of its own open: those, after any that were carried here
 
 
 _thread = _Thread()
@@ -122,22 +123,25 @@ def _options_of(blocks: Blocks) -> Options:
 def current() -> Options:
     if not open_blocks:
         return DEFAULTS
-    return _options_of(_carrier.get() or _thread.blocks)
+    return _options_of(_thread.blocks or _carrier.get())
 
 
 @contextmanager
 def _opened(block: Block) -> Iterator[None]:
     _carrier.before_opening()
     open_blocks.add(block)
-    _carrier.set((*(_carrier.get() or _thread.blocks), block))
-    _thread.blocks += (block,)
+    _thread.blocks = (*(_thread.blocks or _carrier.get()), block)
+    _carrier.set(_thread.blocks)
     try:
         yield
     finally:
         open_blocks.remove(block)
         _options_of.cache_clear()
         _carrier.set(_still_open(_carrier.get()))
-        _thread.blocks = _still_open(_thread.blocks)
+        blocks = _still_open(_thread.blocks)
+        _thread.blocks = (
+            blocks if any(each.thread == threading.get_ident() for each in blocks) else ()
+        )
 
 
 @functools.lru_cache

@@ -61,7 +61,7 @@ def test_remainder_of_a_softmax(name):
 
 def test_remainder_of_merged_arrays():
     lses, remainder = numpy.full((4, 1), 1e8, "float32"), numpy.empty(1, "float32")
-    epifuse.merge_attention(lses[..., None], lses, remainder_out=remainder)
+    epifuse.merge_attention(lses[..., None], lses, lse_remainders=lses * 0, remainder_out=remainder)
     assert remainder == pytest.approx(numpy.log(4))
 
 

@@ -111,6 +111,8 @@ def test_remainder_serves_a_given_lse_and_the_gradient(device):
     lse, remainder = ef.logsumexp(x, 1, return_remainder=True)
     y = ef.softmax(x, 1, lse=lse, lse_remainder=remainder)
     torch.testing.assert_close(y, torch.full_like(x, 0.5))
+    (dx,) = torch.autograd.grad(y[:, 0].sum(), x)
+    torch.testing.assert_close(dx, x.new_tensor([[0.25, -0.25]] * 2))
     ef.logsumexp(x, (0, 1)).backward()
     torch.testing.assert_close(x.grad, torch.full_like(x, 0.25))
 

@@ -98,6 +98,7 @@ def _agreed_kernel(value: Tensor, fingerprints: Tensor, equal: str, close: str) 
     torch._assert_async((hashes == hashes[0]).all(), equal)
     distance = (reals - reals[0]).abs_().max()
     torch._assert_async(distance <= _TOLERANCE * reals[:, -1].max(), close)
+    require_data("linear_cross_entropy", "a tensor", value)
     return value.clone()
 
 

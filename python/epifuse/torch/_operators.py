@@ -10,10 +10,11 @@ from torch.autograd import forward_ad
 
 from .. import _execution
 from .._arguments import check_number, without_axis
+from .._execution import current
 from .._native import check_storage, find_route
 from ._eager import is_any_autocast, is_compiling, knows_forward_level, new_dense
 from ._guarded_options import guarded_options
-from ._options import keep_for_recomputation
+from ._options import keep_for_recomputation, saved_tensor_hooks
 
 _library = torch.library.Library("epifuse", "FRAGMENT")
 _NUMBER_TYPES = ("int", "float", "Optional[int]", "Optional[float]")
@@ -34,7 +35,7 @@ class Operator:
         _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
 
         def kernel_with_options(*arguments: object, options: str | None = None) -> Any:
-            if options is None or options == _execution.current().text:
+            if options is None or options == current().text:
                 return kernel(*arguments)
             return _execution.resume(_execution.parse(options), kernel, *arguments)
 
@@ -63,7 +64,7 @@ class Operator:
         for place, argument in self._numbers:  # the dispatcher would make a number of a bool
             check_number(self.name, argument, arguments[place])
         options = guarded_options.text
-        if is_compiling() and not (options or torch.is_grad_enabled()):
+        if is_compiling() and not (options or needs_gradient(arguments)):
             return self._registered(*arguments)  # a microsecond less, and the guard sees to it
         return self._registered(*arguments, options=options)
 
@@ -71,11 +72,14 @@ class Operator:
         """Takes the two functions of torch.library.register_autograd."""
 
         def resumed_backward(ctx: Any, *upstream: Tensor | None) -> Any:
+            if ctx.options is current():
+                return backward(ctx, *upstream)
             return _execution.resume(ctx.options, backward, ctx, *upstream)
 
         def setup_context(ctx: Any, inputs: Any, keyword_only_inputs: object, output: Any) -> None:
-            ctx.options = _execution.current()
-            keep_for_recomputation()
+            ctx.options = current()
+            if saved_tensor_hooks(True):
+                keep_for_recomputation()
             save(ctx, inputs, output)
 
         torch.library.register_autograd(
@@ -178,10 +182,10 @@ def new_per_row(x: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
     return x.new_empty_strided(shape, strides, dtype=dtype)
 
 
-def needs_gradient(tensors: Tensors) -> bool:
+def needs_gradient(tensors: Sequence[object]) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:
-            if tensor is not None and getattr(tensor, "requires_grad", False):
+            if isinstance(tensor, Tensor) and tensor.requires_grad:
                 return True
     return False
 

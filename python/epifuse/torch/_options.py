@@ -19,11 +19,8 @@ from ._eager import private
 _KEY = "epifuse"
 _state: Any = torch._C
 _forget = private("_C._remove_obj_from_tls")
-_saved_tensor_hooks = private("_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
-
-
-def has_saved_tensor_hooks() -> bool:
-    return _saved_tensor_hooks(True) is not None
+_STASH_STEALS = torch.__version__ < "2.12"  # it releases a reference that it never took
+saved_tensor_hooks = private("_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
 
 
 def keep_for_recomputation() -> None:
@@ -32,7 +29,7 @@ def keep_for_recomputation() -> None:
     Only the first call counts. That comes no later than the first block that the checkpointed
     function opens, so the options are those with which the function started.
     """
-    hooks = _saved_tensor_hooks(True)
+    hooks = saved_tensor_hooks(True)
     if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
         return
     pack = inspect.unwrap(hooks[0])
@@ -44,7 +41,7 @@ def keep_for_recomputation() -> None:
 
 
 def _stash(blocks: _execution.Blocks) -> None:
-    if not _forget:  # such a PyTorch takes no reference, and later releases one all the same
+    if _STASH_STEALS:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(blocks))
     _state._stash_obj_in_tls(_KEY, blocks)
 
@@ -61,7 +58,7 @@ class _ThreadLocalState(_execution.Carrier):
                 _stash(blocks)
             else:
                 _forget(_KEY)
-        # PyTorch 2.11 cannot forget, and may abort if a thread with a stash ends as Python does.
+        # PyTorch 2.12 cannot forget, and may abort if a thread with a stash ends as Python does.
         elif blocks and (_forget or threading.current_thread() is threading.main_thread()):
             _stash(blocks)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._options import has_saved_tensor_hooks
+from ._options import saved_tensor_hooks
 
 _internals: Any = torch._C
 
@@ -20,7 +20,7 @@ def is_unread(tensor: Tensor) -> bool:
 
     Nodes that are recorded after the caller's do not matter, since they run before it.
     """
-    if torch.compiler.is_compiling() or type(tensor) is not Tensor or has_saved_tensor_hooks():
+    if torch.compiler.is_compiling() or type(tensor) is not Tensor or saved_tensor_hooks(True):
         return False
     maker = (tensor if tensor._base is None else tensor._base).grad_fn
     if maker is None:  # a leaf would come to share its memory with its own gradient
