@@ -4,36 +4,50 @@
 #include "support/notation.h"
 
 #define TOKENS " M=2950 N=128 K=24"
-#define GATE_GRADIENTS " activation=silu dgate_weight dvalue_weight dgate_bias dvalue_bias"
+#define GATE_GRADIENTS                                                                             \
+    " activation=silu dgate_weight:f32 dvalue_weight:f32 dgate_bias:f32 dvalue_bias:f32"
 
 /* Every output is a sum along one axis of the input, so zeroing a slice of that
- * drops one term. */
+ * drops one term. Gradients are f32, so that only the intermediates are rounded. */
 static const struct long_sum {
     const char *description;
     role input;
     int axis;
 } long_sums[] = {
-    {"linear_backward bf16" TOKENS " activation=gelu dweight dbias", DY, 0},
-    {"linear_backward bf16 M=24 N=2950 K=48 activation=gelu dx", DY, 1},
-    {"linear_softmax_backward bf16" TOKENS " lse dy dweight dbias", DY, 0},
-    {"linear_softmax_backward bf16" TOKENS " x:*0.2 y dy dweight dbias", DY, 0},
-    {"linear_exp_backward bf16" TOKENS " x:*0.2 lse:*0 dweight dbias", DY, 0},
+    {"linear_backward bf16" TOKENS " activation=gelu dweight:f32 dbias:f32", DY, 0},
+    {"linear_backward bf16 M=24 N=2950 K=48 activation=gelu dx:f32", DY, 1},
+    {"linear_softmax_backward bf16" TOKENS " lse dy dweight:f32 dbias:f32", DY, 0},
+    {"linear_softmax_backward bf16" TOKENS " x:*0.2 y dy dweight:f32 dbias:f32", DY, 0},
+    {"linear_exp_backward bf16" TOKENS " x:*0.2 lse:*0 dweight:f32 dbias:f32", DY, 0},
     {"linear_glu_backward bf16" TOKENS GATE_GRADIENTS, DY, 0},
     {"gated_mlp bf16 M=48 N=2950 K=24 P=24 activation=silu", DOWN_WEIGHT, 1},
-    {"gated_mlp_backward bf16" TOKENS " P=24 ddown_weight" GATE_GRADIENTS, DY, 0},
-    {"linear_cross_entropy bf16" TOKENS " x:*0.2 reduction=none dloss:+1:*0.5 dweight dbias", DLOSS,
-     0},
+    {"gated_mlp_backward bf16" TOKENS " P=24 ddown_weight:f32" GATE_GRADIENTS, DY, 0},
+    {"linear_cross_entropy bf16" TOKENS
+     " x:*0.2 reduction=none dloss:+1:*0.5 dweight:f32 dbias:f32",
+     DLOSS, 0},
     {"linear_cross_entropy_backward bf16" TOKENS
-     " x:*0.2 reduction=none dloss:+1:*0.5 save dweight dbias",
+     " x:*0.2 reduction=none dloss:+1:*0.5 save dweight:f32 dbias:f32",
      DLOSS, 0},
     {"linear_cross_entropy_backward bf16 M=2950 N=16 K=24 x:*0.2 reduction=none dloss:+1:*0.5 "
-     "dweight",
+     "dweight:f32",
      DLOSS, 0},
     {"attention bf16 M=48 N=2950 D=16 q:*0.5", V, 2},
-    {"attention_backward bf16 M=2950 N=48 D=16 q:*0.5 dk dv bias[N] dbias", DY, 2},
+    {"attention_backward bf16 M=2950 N=48 D=16 q:*0.5 dk:f32 dv:f32 bias[N] dbias:f32", DY, 2},
 };
 
-/* Runs the call with this slice of the input zeroed, and judges it as if that had not been. */
+/* Puts the values that the reference expects where the library's results would be. */
+static void take_expected_as_results(trial *t) {
+    for (role which = X; which < ROLES; which++) {
+        const operand *output = &t->operands[which];
+        for (int64_t i = 0; is_output(t, which) && i < element_count(output); i++) {
+            const int64_t place = place_of(output, i);
+            store_number(output->layout.dtype, output->after, place, output->expected[place].value);
+        }
+    }
+}
+
+/* The library must pass, and the exact results for an input with this slice zeroed must not. Those
+ * come from the reference, so that no device's roundings decide whether the term is missed. */
 static void drop_a_term(const struct long_sum *sum, int64_t slice) {
     trial *t = open_trial(sum->description);
     trial *damaged = open_trial(sum->description);
@@ -43,6 +57,7 @@ static void drop_a_term(const struct long_sum *sum, int64_t slice) {
             set_element(damaged, sum->input, i, 0);
 
     if (run_trial(t) && run_trial(damaged)) {
+        take_expected_as_results(damaged);
         for (role which = X; which < ROLES; which++) {
             if (!is_output(t, which)) continue;
             operand mixed = damaged->operands[which];
@@ -63,13 +78,7 @@ static void emulate(const char *description, double scale) {
     t->emulated_scale = scale;
     expect_outputs(t);
     t->emulated_scale = 0;
-    for (role which = X; which < ROLES; which++) {
-        const operand *output = &t->operands[which];
-        for (int64_t i = 0; is_output(t, which) && i < element_count(output); i++) {
-            const int64_t place = place_of(output, i);
-            store_number(output->layout.dtype, output->after, place, output->expected[place].value);
-        }
-    }
+    take_expected_as_results(t);
     expect_outputs(t);
     for (role which = X; which < ROLES; which++) {
         if (!is_output(t, which)) continue;
