@@ -1,19 +1,38 @@
-"""A patched model under DDP and FSDP2 in two processes, against a stock one in one process."""
+"""A patched model divided among two processes, against a stock one in one process."""
 
+import contextlib
 import copy
+import tempfile
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed.nn.functional
+import transformers
+from accelerate.big_modeling import _attach_context_parallel_hooks
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, parallel
+from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 import epifuse
-from epifuse.transformers import logprobs, patch
+from epifuse.transformers import logprobs, patch, unpatch
 from ranks import RANKS
-from tiny_models import VOCABULARY, assert_as_exact, batch, in_f64, step_operators, tiny
+from tiny_models import (
+    LOSS,
+    MLP,
+    VOCABULARY,
+    assert_as_exact,
+    batch,
+    gradients,
+    in_f64,
+    patched,
+    step,
+    step_operators,
+    tiny,
+)
 
 
 def batch_of(rank, device):
@@ -59,8 +78,8 @@ def train(model, loss_of, batches):
         optimizer.zero_grad()
         losses = torch.stack([loss_of(model, inputs) for inputs in batches])
         losses.mean().backward()
-        gradients = torch.cat([whole(each.grad).flatten() for each in model.parameters()])
-        results = {"loss": losses.detach(), "gradients": gradients}
+        found = torch.cat([whole(each.grad).flatten() for each in model.parameters()])
+        results = {"loss": losses.detach(), "gradients": found}
         optimizer.step()
     return results
 
@@ -138,3 +157,125 @@ def _compare(device, family, wrapper, order, way):
 )
 def test_two_steps(ranks, device, family, wrapper, order, way):
     ranks(_compare, device, family, wrapper, order, way)
+
+
+def _read_logits(wrapper, when):
+    stock, inputs = tiny("llama"), batch("plain")
+    ours = WRAPPERS[wrapper](patched(stock))
+    results = []
+    for model in ours, stock:
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        output = model(**inputs)
+        (output.logits.sin().mean() if when == "for the loss" else output.loss).backward()
+        found = torch.cat([whole(each.grad).flatten() for each in model.parameters()])
+        optimizer.step()
+        results.append((output.logits, found))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=0)
+    unpatch(ours)
+    with epifuse.trace() as calls:
+        ours(**inputs).loss.backward()
+    assert not calls
+
+
+@pytest.mark.parametrize("when", ["for the loss", "after the step"])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp-checkpoints", "fsdp-head"])
+def test_logits_outlast_sharding(ranks, wrapper, when):
+    ranks(_read_logits, wrapper, when)
+
+
+def _by_pytorch(model, mesh):
+    plan = {"lm_head": parallel.ColwiseParallel(output_layouts=Replicate())}
+    for name in (
+        "self_attn.q_proj",
+        "self_attn.k_proj",
+        "self_attn.v_proj",
+        "mlp.gate_proj",
+        "mlp.up_proj",
+    ):
+        plan[f"model.layers.*.{name}"] = parallel.ColwiseParallel()
+    for name in "self_attn.o_proj", "mlp.down_proj":
+        plan[f"model.layers.*.{name}"] = parallel.RowwiseParallel()
+    return parallel.parallelize_module(model, mesh, plan)
+
+
+def _tensor_parallel(way):
+    stock, mesh = (
+        tiny("qwen2", vocab_size=98),
+        init_device_mesh("cpu", (RANKS,), mesh_dim_names=("tp",)),
+    )
+    if way == "patch-first":
+        ours = _by_pytorch(patched(stock), mesh)
+    elif way == "divide-first":
+        patch(ours := _by_pytorch(copy.deepcopy(stock), mesh))
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            stock.config.save_pretrained(folder)
+            torch.save(stock.state_dict(), f"{folder}/pytorch_model.bin")
+            config = transformers.distributed.DistributedConfig(tp_size=RANKS)
+            ours = type(stock).from_pretrained(folder, distributed_config=config).train()
+        assert "only the gate" in patch(ours).patched["mlp"]
+    assert isinstance(ours.model.layers[0].mlp.up_proj.weight, DTensor)
+
+    inputs = batch("both")
+    with epifuse.trace() as calls:
+        loss = ours(**inputs).loss
+        loss.backward()
+    found = [each.grad for each in ours.parameters()]
+    found = [each.full_tensor() if isinstance(each, DTensor) else each for each in found]
+    results = {"loss": loss.detach(), "gradients": torch.cat([each.flatten() for each in found])}
+    assert {call.operator for call in calls} >= {"attention_backward", "glu_backward"}
+    torch.testing.assert_close(results, step(inputs)(stock))
+
+
+@pytest.mark.parametrize("way", ["patch-first", "divide-first", "transformers"])
+def test_tensor_parallelism(ranks, way):
+    if way == "transformers" and torch.cuda.is_available():
+        pytest.skip("transformers would give each rank a GPU of its own")
+    ranks(_tensor_parallel, way)
+
+
+@contextlib.contextmanager
+def _attending_across_ranks():
+    """PyTorch's context parallelism replaces this function too, but has kernels only for GPUs."""
+    stock = functional.scaled_dot_product_attention
+
+    def across(q, k, v, attn_mask, is_causal, **keywords):
+        assert attn_mask is None
+        assert is_causal
+        before = distributed.get_rank() * q.shape[2]
+        around = (0, 0, before, (RANKS - 1) * q.shape[2] - before)
+        k, v = distributed.nn.functional.all_reduce(functional.pad(torch.stack([k, v]), around))
+        seen = torch.ones(q.shape[2], k.shape[2]).tril(before).bool()
+        return stock(q, k, v, seen, **keywords)
+
+    with mock.patch.object(functional, "scaled_dot_product_attention", across):
+        yield
+
+
+def _context_parallel(order):
+    stock, tokens = tiny("llama"), batch("plain", length=20)["input_ids"]
+    ours = patched(stock) if order == "patch-first" else copy.deepcopy(stock)
+    _attach_context_parallel_hooks(ours)
+    if order == "hooks-first":
+        patch(ours)
+    inputs = {
+        "input_ids": tokens,
+        "labels": tokens,
+        "shift_labels": functional.pad(tokens[:, 1:], (0, 1), value=-100),
+        "position_ids": torch.arange(20).expand(3, -1),
+    }
+    rank = distributed.get_rank()
+    piece = {name: each.chunk(RANKS, 1)[rank].contiguous() for name, each in inputs.items()}
+    with _attending_across_ranks(), epifuse.trace() as calls:
+        loss = ours(**piece, num_items_in_batch=3 * 19, use_cache=False).loss
+        loss.backward()
+    results = {"loss": loss.detach(), "gradients": gradients(ours)}
+    for each in results.values():
+        distributed.all_reduce(each)
+    assert {call.operator for call in calls} == MLP | LOSS
+    torch.testing.assert_close(results, step(inputs)(stock))
+
+
+@pytest.mark.parametrize("order", ["patch-first", "hooks-first"])
+def test_context_parallelism(ranks, order):
+    ranks(_context_parallel, order)

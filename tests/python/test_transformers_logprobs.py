@@ -75,9 +75,43 @@ def test_peft(config, is_fused):
     assert (compare(stock, patched(stock), "right", temperature=1.5) >= HEAD) == is_fused
 
 
-def test_other_family_goes_through_its_logits():
-    stock, ours = (tiny("gpt_neox", intermediate_size=32) for _ in range(2))
+@pytest.mark.parametrize(
+    ("family", "settings"), [("granite", {"logits_scaling": 3.0}), ("cohere", {"logit_scale": 0.4})]
+)
+def test_scaled_logits(family, settings):
+    stock, ours = (tiny(family, intermediate_size=32, **settings) for _ in range(2))
+    assert compare(stock, ours, "both", last=11) == HEAD
+
+
+def test_a_hooked_head_goes_through_its_logits():
+    stock, ours = tiny("llama"), tiny("llama")
+    for model in stock, ours:
+        model.lm_head.register_forward_hook(lambda _, __, logits: logits.sin())
     assert not compare(stock, ours, "both", last=11)
+
+
+@pytest.mark.parametrize("hides_last", [False, True])
+def test_stated_sequences_are_scored_alone(hides_last):
+    model, tokens = patched(tiny("llama")), batch("plain")["input_ids"][:1, :12]
+    inputs = {"cu_seq_lens_q": torch.tensor([0, 5, 12])}
+    first, second = logprobs(model, tokens[:, :5]), logprobs(model, tokens[:, 5:])
+    expected = torch.cat([first, torch.zeros(1, 1), second], 1)
+    if hides_last:
+        inputs["attention_mask"] = torch.arange(12)[None] < 11
+        expected[:, -1] = 0
+    torch.testing.assert_close(logprobs(model, tokens, **inputs), expected)
+
+
+def test_results_may_be_changed_in_place():
+    model, tokens = patched(tiny("llama")), batch("plain")["input_ids"]
+    picked, entropy = logprobs(model, tokens, return_entropy=True)
+    (4 * picked + (entropy + 1)).sum().backward()
+    expected = gradients(model)
+    picked, entropy = logprobs(model, tokens, return_entropy=True)
+    picked *= 4
+    entropy += 1
+    (picked + entropy).sum().backward()
+    torch.testing.assert_close(gradients(model), expected)
 
 
 def test_compiles_to_one_graph():

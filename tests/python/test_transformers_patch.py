@@ -4,7 +4,11 @@ import copy
 import inspect
 import io
 import pickle
+import subprocess
+import sys
+import warnings
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -18,6 +22,7 @@ from tiny_models import (
     MLP,
     batch,
     check,
+    fresh_accelerate,
     patched,
     step,
     step_operators,
@@ -127,50 +132,72 @@ def test_weights_at_odd_addresses():
     assert check(step(batch("plain")), stock, ours) == step_operators("gpt2", "cpu")
 
 
-@pytest.mark.parametrize(
-    ("training", "keywords", "has_logits"),
-    [
-        (True, {}, False),
-        (True, {"skip_logits": False}, True),
-        (True, {"labels": None}, True),
-        (False, {}, True),
-        (False, {"skip_logits": True}, False),
-    ],
-)
-def test_when_there_are_logits(training, keywords, has_logits):
-    stock, inputs = tiny("gemma2").train(training), {**batch("plain"), "use_cache": True}
-    expected = stock(**inputs, output_hidden_states=True)
-    output = patched(stock)(**{**inputs, **keywords}, output_hidden_states=True)
-    assert type(output) is type(expected)
-    torch.testing.assert_close(output.logits, expected.logits if has_logits else None)
-    torch.testing.assert_close(output.loss, None if "labels" in keywords else expected.loss)
-    torch.testing.assert_close(output.hidden_states, expected.hidden_states)
-    assert output.past_key_values.get_seq_length() == 19
+def test_a_new_model_from_a_patched_one_is_stock():
+    model = patched(tiny("llama"))
+    assert model.config._attn_implementation == "sdpa"
+    others = [type(model)(model.config), transformers.LlamaForCausalLM(copy.deepcopy(model.config))]
+    assert not any(map(operators, others))
+    unpatch(model)
+    assert not any(map(operators, others))
 
 
-def test_tuples_keep_their_places():
-    stock, inputs = tiny("gpt2"), {"return_dict": False, "output_hidden_states": True}
-    loss, _, hidden_states = stock(**batch("plain"), **inputs)
-    output = patched(stock)(**batch("plain"), **inputs)
-    torch.testing.assert_close(output, (loss, None, hidden_states))
+def test_a_model_that_shares_the_config_computes_as_before():
+    model = tiny("mistral")
+    other, run = type(model)(model.config), step(batch("both"))
+    before = run(other)
+    patch(model)
+    torch.testing.assert_close(run(other), before, rtol=0, atol=0)
 
 
-def test_logits_are_never_stored():
-    def largest(model):
-        with torch.profiler.profile(record_shapes=True) as profile:
-            step(batch("plain"))(model)
-        return any([3, 19, 97] in event.input_shapes for event in profile.events())
+def test_a_class_derived_from_a_patched_one_survives_a_copy():
+    model = patched(tiny("llama"))
+    model.__class__ = derived = type("Derived", (type(model),), {})
+    twin = copy.deepcopy(model)
+    assert type(twin) is derived
+    assert operators(twin) == ALL
+    unpatch(twin)
+    assert type(twin) is derived
+    assert not operators(twin)
+    patch(twin)
+    assert operators(twin) == ALL
 
-    assert largest(tiny("gemma2"))
-    assert not largest(patched(tiny("gemma2")))
+
+def test_a_pickle_is_patched_in_another_process(tmp_path):
+    torch.save((patched(tiny("gemma2")), batch("right")), tmp_path / "model.pt")
+    program = f"""
+import torch, epifuse
+model, inputs = torch.load({str(tmp_path / "model.pt")!r}, weights_only=False)
+with epifuse.trace() as calls:
+    model(**inputs).loss.backward()
+print(*{{call.operator for call in calls}})
+"""
+    assert set(subprocess.check_output([sys.executable, "-c", program], text=True).split()) == ALL
 
 
-def _halve(module, inputs, output):
-    return output / 2
+def test_every_projection_is_still_exactly_a_linear():
+    def linear_layers(model):
+        return [name for name, module in model.named_modules() if type(module) is nn.Linear]
+
+    stock = tiny("llama")
+    assert linear_layers(patched(stock)) == linear_layers(stock)
 
 
-def _own_loss(logits, **_):
-    return logits.square().mean()
+@fresh_accelerate()
+@pytest.mark.parametrize("keep", [False, True])
+def test_unwrapping_from_accelerate_keeps_the_patch(keep):
+    accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+    model = accelerator.unwrap_model(accelerator.prepare(patched(tiny("llama"))), keep)
+    assert operators(model) == ALL
+    with epifuse.trace() as calls:
+        assert logprobs(model, batch("plain")["input_ids"]).shape == (3, 18)
+    assert "linear_cross_entropy" in {call.operator for call in calls}
+    unpatch(model)
+    assert not operators(model)
+
+
+def _mish_everywhere(model):
+    for layer in model.model.layers:
+        layer.mlp.act_fn = nn.Mish()
 
 
 def _replace_forward(module):
@@ -178,32 +205,26 @@ def _replace_forward(module):
     module.forward = lambda *arguments, **keywords: forward(*arguments, **keywords)
 
 
-def _subclass(module):
-    class Halved(type(module)):
-        def forward(self, x):
-            return super().forward(x) / 2
-
-    module.__class__ = Halved
-
-
 @pytest.mark.parametrize(
     ("change", "part", "reason"),
     [
-        (lambda model: model.lm_head.register_forward_hook(_halve), "loss", "has hooks"),
-        (lambda model: _subclass(model.lm_head), "loss", "adapted"),
-        (lambda model: setattr(model, "loss_function", _own_loss), "loss", "of its own"),
+        (lambda model: model.lm_head.register_forward_hook(lambda *_: None), "loss", "has hooks"),
+        (lambda model: nn.utils.parametrizations.weight_norm(model.lm_head), "loss", "adapted"),
+        (lambda model: setattr(model, "loss_function", print), "loss", "of its own"),
         (_replace_forward, "loss", "replaced on the instance"),
-        (lambda model: _replace_forward(model.model.layers[1].mlp), "mlp", "on the instance"),
-        (lambda model: _subclass(model.model.layers[1].mlp), "mlp", f"comes from {__name__}"),
-        (lambda model: setattr(model.model.layers[1].mlp, "act_fn", nn.Mish()), "mlp", "Mish"),
-        (lambda model: _subclass(model.model.norm), "norm", "comes from"),
-        (lambda model: _subclass(model.model.layers[1].self_attn), "attention", "comes from"),
+        (
+            lambda model: [_replace_forward(each.mlp) for each in model.model.layers],
+            "mlp",
+            "instance",
+        ),
+        (_mish_everywhere, "mlp", "Mish"),
         (lambda model: model.set_attn_implementation("flex_attention"), "attention", "chosen"),
         (lambda model: vars(model.config).update(_output_attentions=True), "attention", "weights"),
     ],
 )
 def test_report_gives_reasons(change, part, reason):
     model = tiny("llama")
+    model.set_attn_implementation("eager")
     change(model)
     report = patch(model)
     assert report.patched.keys() == PARTS - {part}
@@ -211,52 +232,87 @@ def test_report_gives_reasons(change, part, reason):
     assert f"{part}: left alone, as {report.left_alone[part]}" in str(report)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda model: model.lm_head.register_forward_hook(_halve),
-        lambda model: model.lm_head.register_forward_pre_hook(lambda _, x: x[0] / 2),
-        lambda model: _subclass(model.lm_head),
-        lambda model: setattr(model, "loss_function", _own_loss),
-        lambda model: model.model.layers[1].mlp.up_proj.register_forward_hook(_halve),
-        lambda model: model.model.layers[1].mlp.act_fn.register_forward_hook(_halve),
-        lambda model: _subclass(model.model.layers[1].mlp.down_proj),
-        lambda model: nn.utils.parametrizations.weight_norm(model.model.layers[1].mlp.gate_proj),
-        lambda model: nn.utils.parametrizations.weight_norm(model.lm_head),
-        lambda model: model.set_attn_implementation("eager"),
-    ],
-)
-def test_later_changes_take_effect(change):
-    stock = tiny("llama")
-    ours = patched(stock)
-    change(stock)
-    change(ours)
-    check(step(batch("plain")), stock, ours)
+def test_report_counts_layers():
+    model = tiny("llama", num_hidden_layers=3)
+    model.model.layers[0].mlp.act_fn = nn.Mish()
+    model.model.layers[1].mlp.up_proj.register_forward_hook(lambda *_: None)
+    assert patch(model).patched["mlp"] == (
+        "fused in 1 of 3 layers; nothing in 1, as Mish has no kernel, or has hooks;"
+        " only the gate in 1, as projections are adapted, quantised, sharded or hooked"
+    )
 
 
-def test_other_families_are_left_alone():
-    model = tiny("gpt_neox", intermediate_size=32)
-    report = patch(model)
-    assert not report.patched
-    assert all("gpt_neox is not among" in report.left_alone[part] for part in PARTS)
-    assert not operators(model)
-    model.set_attn_implementation("epifuse")
-    with pytest.raises(ValueError, match="does not know the family gpt_neox"):
-        operators(model)
+def test_nothing_to_fuse_is_said():
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1])
+    model = transformers.ResNetModel(config)
+    with pytest.warns(UserWarning, match="nothing could be fused"):
+        assert not patch(model).patched
+    with pytest.raises(RuntimeError, match=r"(?s)nothing could be fused.*attention interface"):
+        patch(model, strict=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        patch(model, attention=False, mlp=False, loss=False)
+        patch(tiny("llama"), strict=True)
     with pytest.raises(TypeError, match="Linear is no transformers model"):
         patch(nn.Linear(1, 1))
 
 
-@pytest.mark.parametrize("form", ["left", "right", "holes"])
-def test_a_mask_for_too_few_rows_is_refused(form):
-    inputs = batch(form)
-    with pytest.raises(ValueError, match=r"attention_mask is \[1, 19\], but the batch has 3 rows"):
-        patched(tiny("llama"))(inputs["input_ids"], attention_mask=inputs["attention_mask"][:1])
+def test_a_report_is_not_taken_for_the_model():
+    model = patch(tiny("llama"))
+    with pytest.raises(AttributeError, match="in place"):
+        model.train()
+    with pytest.raises(TypeError, match="in place"):
+        model(**batch("plain"))
 
 
-def test_attention_weights_are_not_dropped_in_silence():
-    with pytest.warns(UserWarning, match="never stores attention weights"):
-        patched(tiny("gemma2"))(**batch("plain"), output_attentions=True)
+def test_verify_leaves_no_trace(device):
+    model = tiny("gpt2", device, resid_pdrop=0.5)
+    state = torch.get_rng_state()
+    report = patch(model, verify=True)
+    assert report.verified.keys() == {"output", "loss", "gradients"}
+    assert max(report.verified.values()) < (0.05 if device == "cuda" else 1e-5)
+    assert {"mlp", "loss"} <= report.patched.keys()
+    assert torch.equal(torch.get_rng_state(), state)
+    assert all(module.training for module in model.modules())
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_verify_finds_a_wrong_kernel(monkeypatch):
+    model, kernel = tiny("llama"), epifuse.transformers._mlp.gated_mlp
+    monkeypatch.setattr(
+        epifuse.transformers._mlp, "gated_mlp", lambda *a, **k: 1.1 * kernel(*a, **k)
+    )
+    with pytest.raises(RuntimeError, match="differs from stock"):
+        patch(model, verify=batch("left"))
+    assert not operators(model)
+
+
+def test_verify_reports_what_did_not_run():
+    model = tiny("llama")
+    model.set_attn_implementation("eager")
+    report = patch(model, verify={**batch("plain"), "output_attentions": True})
+    assert "did not run" in report.left_alone["attention"]
+
+
+def test_bf16_products_stay_pytorchs_with_amx(monkeypatch):
+    monkeypatch.setattr(epifuse.transformers._devices, "_HAS_AMX", True)
+    stock = tiny("llama", dtype=torch.bfloat16)
+    report = patch(ours := copy.deepcopy(stock))
+    assert "AMX" in report.left_alone["loss"]
+    assert "only the gate in 2, as PyTorch's bf16 products are faster" in report.patched["mlp"]
+    used = check(step(batch("plain")), stock, ours)
+    assert used == {"attention", "attention_backward", "glu", "glu_backward"}
+    assert operators(ours.float()) == ALL
+
+
+def test_only_the_models_gpu_is_asked_about(monkeypatch):
+    asked, devices = [], epifuse.transformers._devices
+    described = epifuse._native.describe_device(None)
+    monkeypatch.setattr(epifuse._native, "describe_device", lambda i: asked.append(i) or described)
+    monkeypatch.setattr(devices, "_describe", devices._describe.__wrapped__)
+    patch(tiny("llama"))
+    assert devices.why_no_kernels(torch.device("cuda:3"), torch.bfloat16) is None
+    assert asked == [3]
 
 
 def test_patched_before_it_moves(device):
@@ -276,6 +332,24 @@ def test_norms_are_fused_on_a_gpu(family, device):
 
     assert fused_calls() == (2 * 4 + 1 if device == "cuda" else 0)
     assert fused_calls(norm=False) == 0
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_norms_compute_what_stock_does(family, monkeypatch):
+    """With the CPU taken for a device that has the kernel."""
+    monkeypatch.setattr(epifuse.transformers._norm, "_has_kernel", lambda x: True)
+    stock = tiny(family)
+    with torch.profiler.profile() as profile:
+        check(step(batch("plain")), stock)
+    assert sum(event.name == "aten::rms_norm" for event in profile.events()) == 2 * 4 + 1
+
+
+def test_gemmas_norm_may_have_its_helper_replaced(monkeypatch):
+    monkeypatch.setattr(epifuse.transformers._norm, "_has_kernel", lambda x: True)
+    stock = tiny("gemma2")
+    ours = patched(stock)
+    monkeypatch.setattr(type(stock.model.norm), "_norm", lambda self, x: x.tanh())
+    check(step(batch("plain")), stock, ours)
 
 
 def test_gpus_without_tuned_attention(cuda, monkeypatch):

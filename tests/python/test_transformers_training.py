@@ -81,7 +81,8 @@ def test_lora(family, settings, gone, added, lora_first, device):
     if lora_first:
         report = patch(ours := copy.deepcopy(stock))
         assert ("loss" in report.left_alone) == (gone == LOSS)
-        assert ("0 of 2" in report.patched["mlp"]) == (settings["target_modules"] == "all-linear")
+        mlp = {**report.patched, **report.left_alone}["mlp"]
+        assert ("adapted" in mlp) == (settings["target_modules"] == "all-linear")
     else:
         ours = with_lora(patched(tiny(family, device)), **settings)
     used = check(step(batch("left", device)), stock, ours)

@@ -5,10 +5,13 @@ import copy
 import pytest
 import torch
 import transformers
+from transformers import masking_utils
 
-from epifuse.transformers import _attention
+import epifuse
+from epifuse.transformers import _attention, _masks, _steps
 from tiny_models import (
     FAMILIES,
+    LOSS,
     VOCABULARY,
     WINDOW,
     attention_is_ours,
@@ -44,11 +47,15 @@ def test_step(family, form, device):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_f64_step_is_exact(family, device):
+def test_f64_step_is_exact(family, device, monkeypatch):
     run, stock = step(batch("both", device)), tiny(family, device)
-    torch.testing.assert_close(
-        in_f64(run, patched(stock)), in_f64(run, stock), rtol=1e-10, atol=1e-12
-    )
+    # Our kernels stand back from a function mode, which is how `in_f64` widens the rest.
+    for part in _attention, _masks, _steps:
+        monkeypatch.setattr(part, "is_watched_globally", lambda: False)
+    with epifuse.trace() as calls:
+        ours = in_f64(run, patched(stock))
+    assert {call.operator for call in calls} >= LOSS
+    torch.testing.assert_close(ours, in_f64(run, stock), rtol=1e-10, atol=1e-12)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -87,8 +94,10 @@ def test_autocast(family, dtype, device):
     ],
 )
 def test_masks_are_compact(form, tensors, attention_calls, device):
-    patched(tiny("gemma2", device))(**batch(form, device))
-    assert [call.get("window") for call in attention_calls] == [WINDOW, None]
+    if not attention_is_ours(device):
+        pytest.skip("needs a Hopper GPU")
+    patched(tiny("qwen2", device))(**batch(form, device))
+    assert [call.get("window") for call in attention_calls] == [None, WINDOW]
     for call in attention_calls:
         given = {name: value for name, value in call.items() if torch.is_tensor(value)}
         assert given.keys() == tensors
@@ -101,11 +110,90 @@ def test_gradients_are_laid_out_for_rope(family, has_rope, attention_calls):
     assert [call["_contiguous_dq_dk"] for call in attention_calls] == [has_rope] * 2
 
 
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 @pytest.mark.parametrize("form", ["right", "both", "holes"])
-def test_outputs_at_padding_are_those_of_sdpa(form):
-    inputs = batch(form)
-    del inputs["labels"]
-    check(lambda model: {"logits": model(**inputs).logits}, tiny("qwen2"))
+def test_outputs_at_padding_are_stock(form, implementation):
+    """A query with no key gets zeros from SDPA, and the mean of the values from eager."""
+    stock, inputs = tiny("qwen2"), batch(form)
+    stock.set_attn_implementation(implementation)
+    ours, inputs["labels"] = patched(stock), inputs["input_ids"]
+    torch.testing.assert_close(ours(**inputs).logits, stock(**inputs).logits, atol=1e-4, rtol=0)
+    torch.testing.assert_close(step(inputs)(ours), step(inputs)(stock))
+
+
+@pytest.mark.parametrize("form", ["plain", "packed", "left"])
+@pytest.mark.parametrize("family", ["mistral", "gpt2"])
+def test_no_dense_mask_is_made(family, form):
+    model = patched(tiny(family))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        step(batch(form))(model)
+    views = ("aten::alias", "aten::empty_strided")
+    shapes = [
+        each for event in profile.events() if event.name not in views for each in event.input_shapes
+    ]
+    assert [3, 19, 64] in shapes
+    assert not any(shape[-2:] == [19, 19] for shape in shapes)
+
+
+@pytest.mark.parametrize("family", ["mistral", "gpt2"])
+def test_a_plain_batch_never_waits_for_the_device(family, cuda):
+    model, inputs = patched(tiny(family, cuda)), batch("plain", cuda)
+    step(inputs)(model)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        model(**inputs).loss.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("path", ["ours", "eager", "sdpa stands in", "weights are wanted"])
+@pytest.mark.parametrize("beside", ["nothing", "padding", "positions", "own mask"])
+def test_stated_sequences_never_see_each_other(beside, path, monkeypatch):
+    stock, tokens = tiny("qwen2"), batch("plain")["input_ids"][:1, :12]
+    if path in ("eager", "weights are wanted"):
+        stock.set_attn_implementation("eager")
+    if path == "sdpa stands in":
+        monkeypatch.setattr(_attention, "why_sdpa", lambda *_: "it is faster")
+    starts = torch.tensor([0, 5, 12], dtype=torch.int32)
+    inputs = {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "use_cache": False}
+    inputs["output_attentions"] = path == "weights are wanted"
+    lengths, kept = [5, 7], 12
+    if beside == "padding":
+        inputs["attention_mask"], kept = torch.arange(12)[None] < 11, 11
+    elif beside == "positions":  # which add a boundary of their own
+        lengths = [5, 4, 3]
+        inputs["position_ids"] = torch.cat([torch.arange(9), torch.arange(3)])[None]
+    elif beside == "own mask":  # which replaces the window too
+        inputs["attention_mask"] = torch.full((1, 1, 12, 12), -1e9).triu(1)
+        kept = 5 + WINDOW
+    expected = torch.cat([stock(part).logits for part in tokens.split(lengths, 1)], 1)
+    found = patched(stock)(tokens, **inputs).logits
+    torch.testing.assert_close(found[:, :kept], expected[:, :kept], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("form", ["plain", "packed", "left"])
+@pytest.mark.parametrize("overlay", ["blocks", "or", "and", "chunks"])
+def test_a_mask_with_an_overlay(overlay, form, compiled):
+    """A two-way prefix, as vision-language models make, and other patterns over the causal one."""
+    stock, inputs = tiny("llama", num_hidden_layers=1, attention_chunk_size=4), batch(form)
+    create = masking_utils.create_causal_mask
+    keywords = {
+        "blocks": {"block_sequence_ids": torch.where(torch.arange(19) < 6, 0, -1).expand(3, -1)},
+        "or": {"or_mask_function": lambda row, head, query, key: key < 6},
+        "and": {"and_mask_function": lambda row, head, query, key: (key != 8) | (query == 8)},
+    }.get(overlay, {})
+    if overlay == "chunks":
+        create = masking_utils.create_chunked_causal_mask
+
+    def loss(model):
+        given = [inputs.get("attention_mask"), None, inputs.get("position_ids")]
+        mask = create(model.config, torch.empty(3, 19, 64), *given, **keywords)
+        return model(**{**inputs, "attention_mask": mask}).loss
+
+    torch.compiler.reset()
+    ours = torch.compile(loss, backend="eager") if compiled else loss
+    torch.testing.assert_close(ours(patched(stock)), loss(stock))
 
 
 @pytest.mark.parametrize("how", ["positions", "cumulative lengths"])

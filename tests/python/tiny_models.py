@@ -1,6 +1,9 @@
 """Tiny random transformers models, batches for them, and the comparison with f64 beside stock."""
 
+import contextlib
 import copy
+import os
+from unittest import mock
 
 import torch
 import transformers
@@ -11,6 +14,9 @@ from epifuse.transformers import patch
 
 VOCABULARY, WINDOW = 97, 5
 FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "gemma2", "gpt2")
+# Tests in bf16 expect our products, which a processor with AMX would leave to PyTorch.
+epifuse.transformers._devices._HAS_AMX = False
+
 LOSS = {"linear_cross_entropy", "linear_cross_entropy_backward"}
 MLP = {"gated_mlp", "gated_mlp_backward"}
 _SHARED = {
@@ -137,6 +143,20 @@ def check(run, stock, ours=None, dtype=None):
         results = run(ours)
     assert_as_exact(results, run(stock), exact, dtype or stock.dtype)
     return {call.operator for call in calls}
+
+
+@contextlib.contextmanager
+def fresh_accelerate():
+    """Accelerate keeps the first precision that it is given for the whole process."""
+    from accelerate.state import AcceleratorState
+
+    with mock.patch.dict(os.environ):
+        os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
+        AcceleratorState._reset_state(reset_partial_state=True)
+        try:
+            yield
+        finally:
+            AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def attention_is_ours(device):

@@ -1,6 +1,7 @@
-"""Puts epifuse's kernels into Hugging Face's Llama, Qwen2, Qwen3, Mistral, Gemma 2 and GPT-2."""
+"""Puts epifuse's kernels into Hugging Face's models, wherever it recognises their structure."""
 
 from ._logprobs import logprobs
-from ._patch import Report, patch, unpatch
+from ._patch import patch, unpatch
+from ._report import Report
 
 __all__ = ["Report", "logprobs", "patch", "unpatch"]

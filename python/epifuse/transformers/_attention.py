@@ -1,83 +1,138 @@
-"""The attention function and its mask function, which transformers finds by name."""
+"""Attention, for every module that gets its function from transformers' attention interface.
 
+The configuration keeps saying "sdpa" or "eager", which trainers, continuous batching and context
+parallelism go by. The interface's answer is wrapped instead: for a marked module, and a call whose
+every argument we know, our kernel computes what that function would.
+"""
+
+import collections
 import functools
-import warnings
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers import PreTrainedModel
+from transformers.integrations import sdpa_attention
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.utils import output_capturing
 
 from ..torch import attention
-from . import _masks
-from ._devices import path
-from ._masks import OneSequenceEach, Visibility
-from ._modules import FAMILIES, Methods
+from . import _implementations, _masks, _sequences, _steps
+from ._deferred import Deferred, Keywords, defer, placeholder, real
+from ._devices import home, why_no_kernels, why_sdpa
+from ._guard import LeftAlone, is_dense, is_watched_globally
+from ._implementations import Implementation
+from ._masks import Mask, Visibility
 
-NAME = "epifuse"
-_WIDEST_HOPPER_HEAD = 256
-
-
-def has_softcap(config: Any) -> bool:
-    return getattr(config, "attn_logit_softcapping", None) is not None
+Function = Callable[..., Any]
 
 
-def _beats_sdpa(config: Any, device: torch.device, dtype: torch.dtype) -> bool:
-    """The general path is slower than SDPA and no smaller, but SDPA has no softcap."""
-    if config.model_type not in FAMILIES:
-        raise ValueError(f"epifuse's attention does not know the family {config.model_type}")
-    if device.type == "cpu" or has_softcap(config):
+def _eager_functions(kind: type) -> list[Function] | None:
+    """The defaults that a class gives to the interface. None if it does not use the interface."""
+    for owner in kind.__mro__:
+        forward = inspect.unwrap(vars(owner).get("forward", kind))
+        names = forward.__code__.co_names if inspect.isfunction(forward) else ()
+        if "get_interface" in names and any(
+            forward.__globals__.get(name) is ALL_ATTENTION_FUNCTIONS for name in names
+        ):
+            found = [forward.__globals__.get(name) for name in names if "eager_attention" in name]
+            return list(filter(None, found))
+    return None
+
+
+class _Mark:
+    """Says that a module is patched. A copy of it prepares the process that it arrives in."""
+
+    def __init__(self, eager_functions: list[Function], has_rope: bool) -> None:
+        self.has_rope = has_rope
+        if "get_interface" not in vars(ALL_ATTENTION_FUNCTIONS):
+            ALL_ATTENTION_FUNCTIONS.get_interface = _get_interface
+        _implementations.learn(sdpa_attention.sdpa_attention_forward)
+        self.eager_functions = list(filter(_implementations.learn, eager_functions))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Mark, (self.eager_functions, self.has_rope)
+
+
+def _get_interface(name: str, default: Function) -> Function:
+    function: Function = type(ALL_ATTENTION_FUNCTIONS).get_interface(
+        ALL_ATTENTION_FUNCTIONS, name, default
+    )
+    return functools.partial(_attend, function) if function in _implementations.known else function
+
+
+def _wants_weights(module: Any, keywords: Keywords) -> bool:
+    """transformers collects outputs by hooks, which stay when it no longer does."""
+    collected = output_capturing._active_collector.get() if module._forward_hooks else None
+    return bool(
+        keywords.get("output_attentions")
+        or getattr(getattr(module, "config", None), "output_attentions", False)
+        or any("attentions" in name for name in collected or ())
+        or any(
+            getattr(hook, "__module__", None) != output_capturing.__name__
+            for hook in module._forward_hooks.values()
+        )
+    )
+
+
+def _takes(q: Tensor, operand: Any) -> bool:
+    """Whether the kernel takes this beside q as a mask, a bias or sinks."""
+    if operand is None:
         return True
-    if path(device) != "tuned":
+    if not (is_dense(operand) or isinstance(operand, Mask)) or operand.dim() > 4:
         return False
-    if torch.is_autocast_enabled("cuda") and dtype is not torch.float64:
-        dtype = torch.get_autocast_dtype("cuda")
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return dtype in (torch.bfloat16, torch.float16) and size <= _WIDEST_HOPPER_HEAD
+    is_as_wide = (operand.dtype is torch.float64) == (q.dtype is torch.float64)
+    return operand.dtype is torch.bool or (operand.is_floating_point() and is_as_wide)
 
 
-def _is_capturing(device: torch.device) -> bool:
-    if device.type != "cuda" or torch.compiler.is_compiling():
+def _can_fuse(
+    found: Implementation, module: Any, tensors: tuple[Any, ...], keywords: Keywords
+) -> bool:
+    q, k, v, mask, bias, sinks = tensors
+    if not (is_dense(q) and is_dense(k) and is_dense(v)) or not q.dim() == k.dim() == v.dim() == 4:
         return False
-    return torch.cuda.is_current_stream_capturing()
-
-
-def _mask(
-    *, attention_mask: Any, config: Any, dtype: torch.dtype, **arguments: Any
-) -> Visibility | Tensor | None:
-    """Takes the arguments of `sdpa_mask`, and leaves to it whatever has no compact form."""
-    if isinstance(attention_mask, Visibility):
-        return attention_mask
-    real = None if isinstance(attention_mask, OneSequenceEach) else attention_mask
-    batch, queries, keys = arguments["batch_size"], arguments["q_length"], arguments["kv_length"]
-    if real is not None and real.shape[0] != batch:
-        raise ValueError(f"attention_mask is {list(real.shape)}, but the batch has {batch} rows")
-    device, window = arguments["device"], arguments.get("local_size")
-    first_key = arguments["kv_offset"]
-    filled = arguments["q_offset"] - first_key + queries
-    is_square = not isinstance(filled, Tensor) and filled == keys and queries == keys
-    may_be_packed = is_square and real is None and not arguments["allow_is_causal_skip"]
-
-    if (
-        not _beats_sdpa(config, device, dtype)
-        or "allow_is_bidirectional_skip" in arguments
-        or arguments["use_vmap"]  # the caller laid a pattern over the causal one
-        or (may_be_packed and _is_capturing(device))
+    if not (_takes(q, mask) and _takes(q, bias) and _takes(q, sinks)):
+        return False
+    groups = getattr(module, "num_key_value_groups", 1)
+    if not q.shape[0] == k.shape[0] == v.shape[0] or q.shape[1] not in (
+        k.shape[1],
+        k.shape[1] * groups,
     ):
-        dense: Tensor | None = sdpa_mask(attention_mask=real, **arguments)
-        return dense
-    if may_be_packed and queries > 1:
-        return _masks.packed(arguments["mask_function"], batch, queries, window, device)
-    if real is not None:
-        real = real[:, first_key : first_key + keys]
-        real = functional.pad(real, (0, keys - real.shape[1]))
-    if not is_square:
-        return _masks.cached(real, batch, keys, filled, window, device)
-    return Visibility(window) if real is None else _masks.padded(real, window)
+        return False
+    if k.shape[1] != v.shape[1] or any(keywords.get(name) is not None for name in found.unknown):
+        return False
+    if found.is_eager:
+        is_additive = mask is None or mask.is_floating_point()
+        has_scale = keywords.get("scaling") is not None or not hasattr(module, "head_dim")
+        is_known = is_additive and has_scale and not why_no_kernels(q.device, q.dtype)
+        return is_known and not _wants_weights(module, keywords)
+    is_refused = keywords.get("softcap") is not None or keywords.get("output_attentions")
+    return not (is_refused or why_sdpa(q.device, q.dtype, max(q.shape[3], v.shape[3])))
+
+
+def _is_causal(found: Implementation, module: Any, q: Tensor, keywords: Keywords) -> bool:
+    """Without a mask, SDPA goes by the module, and an eager function lets every key be seen."""
+    given = keywords.get("is_causal")
+    is_causal = getattr(module, "is_causal", True) if given is None else given
+    return bool(is_causal and not found.is_eager and q.shape[2] > 1)
+
+
+def _within_sequences(
+    mask: Any, starts: Tensor, q: Tensor, is_causal: bool, is_eager: bool
+) -> Tensor:
+    """A dense mask that also keeps the stated sequences apart."""
+    numbers = _sequences.numbers(starts, q.shape[0], q.shape[2], q.device)
+    same = numbers[:, None, :, None] == numbers[:, None, None, :]
+    if mask is None and is_causal:
+        same = same.tril()
+    if mask is None and not is_eager:
+        return same
+    if mask is not None and mask.dtype is torch.bool:
+        return same & mask  # type: ignore[no-any-return]
+    additive = q.new_zeros(()) if mask is None else mask
+    return torch.where(same, additive, torch.finfo(additive.dtype).min)
 
 
 def _joined(x: Tensor) -> Tensor:
@@ -85,92 +140,147 @@ def _joined(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None]
 
 
-def _attend_compactly(
-    attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, seen: Visibility
-) -> Tensor:
-    if seen.starts is not None:
-        q, k, v = _joined(q), _joined(k), _joined(v)
-    return attend(
-        q,
-        k,
-        v,
-        causal_offset=0,
-        bottom_right=seen.bottom_right,
-        window=seen.window,
-        mask=seen.key_mask,
-        key_lengths=seen.key_lengths,
-        query_starts=seen.starts,
-        key_starts=seen.starts,
-        max_queries=seen.longest,
-        max_keys=seen.longest,
+def _compact_form(
+    found: Implementation, mask: Any, is_causal: bool, starts: Tensor | None, q: Tensor, bias: Any
+) -> Visibility | None:
+    if mask is None:
+        seen = Visibility(causal_offset=0 if is_causal else None)
+    elif isinstance(mask, Mask) and mask.is_as_made():
+        seen = mask.visibility
+    else:
+        return None
+    if starts is not None:
+        if seen.key_lengths is not None or seen.key_mask is not None:
+            return None
+        merged = _sequences.merged(starts.to(q.device), seen.starts, q.shape[0], q.shape[2])
+        seen = seen.but(starts=merged, longest=seen.longest or q.shape[2])
+    # An additive mask is finite, so it gives a query with no key the mean of all the values.
+    if seen.may_see_nothing and (found.is_eager or bias is not None):
+        return None
+    return None if bias is not None and seen.starts is not None else seen
+
+
+def _weights(stock: Function, /, *arguments: Any, **keywords: Any) -> Any:
+    return stock(*real(arguments), **keywords)[1]
+
+
+def _attend(stock: Function, /, module: Any, *arguments: Any, **keywords: Any) -> Any:
+    """q, k and v are [B, H, S, D], and the result [B, S, H, D]."""
+    mark, found = getattr(module, "_epifuse_attention", None), _implementations.known[stock]
+    if mark is None or len(arguments) + ("attention_mask" in keywords) != 4 or len(arguments) < 3:
+        return stock(module, *arguments, **keywords)
+    q, k, v, mask = (
+        arguments if len(arguments) == 4 else (*arguments, keywords.pop("attention_mask"))
     )
+    is_stock = found.stock.is_intact()
+    is_causal = _is_causal(found, module, q, keywords)
+    is_own = q.shape[2] == k.shape[2] and not getattr(module, "is_cross_attention", False)
+    starts = _sequences.stated(keywords) if is_own else None
 
+    bias = keywords.get("position_bias") if found.has_position_bias else None
+    sinks = module.sinks if found.has_sinks else None
+    is_fused = (
+        is_stock
+        and not is_watched_globally()
+        and _can_fuse(found, module, (q, k, v, mask, bias, sinks), keywords)
+    )
+    seen = _compact_form(found, mask, is_causal, starts, q, bias) if is_fused else None
+    if seen is None:
+        mask = mask.dense() if isinstance(mask, Mask) else mask
+        if starts is not None:
+            mask = _within_sequences(mask, starts, q, is_causal, found.is_eager)
+    if not is_fused:
+        return stock(module, q, k, v, mask, **keywords)
 
-def _attention(
-    module: Any,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Visibility | Tensor | None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    **keywords: Any,
-) -> tuple[Tensor, None]:
-    """q, k and v are [B, H, S, D], and the result [B, S, H, D]. The mask holds any window."""
-    if not isinstance(mask, Visibility) and not _beats_sdpa(module.config, q.device, q.dtype):
-        return sdpa_attention_forward(module, q, k, v, mask, dropout, scaling, **keywords)[0], None
-    if keywords.get("position_bias") is not None:
-        raise NotImplementedError("epifuse's attention for transformers takes no position_bias")
-    if keywords.get("output_attentions"):
-        warnings.warn("epifuse never stores attention weights; unpatch the model", stacklevel=2)
-
-    # Eager RoPE's backward pass adds dq and dk to tensors that are [B, H, S, D] in memory.
-    has_eager_rope = module.config.model_type != "gpt2" and not torch.compiler.is_compiling()
+    dropout = keywords.get("dropout", 0.0) if module.training or not found.is_eager else 0.0
     attend = functools.partial(
         attention,
-        scale=scaling,
-        softcap=softcap,
+        scale=keywords.get("scaling"),
+        softcap=keywords.get("softcap") if found.has_softcap else None,
+        sinks=None if sinks is None else sinks.flatten(),
         dropout_p=dropout,
-        _contiguous_dq_dk=has_eager_rope,
+        # Eager RoPE's backward pass adds dq and dk to tensors that are [B, H, S, D] in memory.
+        _contiguous_dq_dk=mark.has_rope and not torch.compiler.is_compiling(),
     )
-    if isinstance(mask, Visibility):
-        if keywords.get("cu_seq_lens_q") is not None and mask.is_only_causal:
-            mask = mask._replace(starts=keywords["cu_seq_lens_q"], longest=q.shape[2])
-        y = _attend_compactly(attend, q, k, v, mask)
-    elif mask is None:
-        is_causal = keywords.get("is_causal")
-        is_causal = (module.is_causal if is_causal is None else is_causal) and q.shape[2] > 1
-        y = attend(q, k, v, causal_offset=0 if is_causal else None)
+    if seen is not None:
+        y = attend(
+            *((q, k, v) if seen.starts is None else map(_joined, (q, k, v))),
+            bias=bias,
+            mask=seen.key_mask,
+            causal_offset=seen.causal_offset,
+            bottom_right=seen.bottom_right,
+            window=seen.window,
+            key_lengths=seen.key_lengths,
+            query_starts=seen.starts,
+            key_starts=seen.starts,
+            max_queries=seen.longest,
+            max_keys=seen.longest,
+        )
     else:
-        y = attend(q, k, v, mask=mask) if mask.dtype is torch.bool else attend(q, k, v, bias=mask)
-    return y.transpose(1, 2).reshape(q.shape[0], q.shape[2], q.shape[1], -1), None
+        added = (
+            mask
+            if bias is None
+            else sdpa_attention.create_position_bias_mask(bias, mask, is_causal, q, k)
+        )
+        y = (
+            attend(q, k, v, mask=added)
+            if added.dtype is torch.bool
+            else attend(q, k, v, bias=added)
+        )
+    y = y.transpose(1, 2).reshape(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).contiguous()
+    if not found.is_eager:
+        return y, None
+    # Older models hand the weights up through their layers, without saying so to the interface.
+    like = placeholder((*q.shape[:3], k.shape[2]), y.dtype, y.device)
+    operands = (each.to(y.dtype) for each in (q, k, v))
+    return y, defer(Deferred, like, _weights, stock, module, *operands, mask, **keywords)
 
 
-def backbone_methods(stock: Any) -> Methods:
-    """A batch without position_ids cannot be packed, which the mask function has no way to see.
-
-    transformers would look at the positions that it made up itself: that waits for the device, and
-    under torch.compile it concludes that every batch may be packed.
-    """
-
-    @functools.wraps(stock.forward)
-    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        tokens = arguments[0] if arguments else keywords.get("input_ids")
-        tokens = keywords.get("inputs_embeds") if tokens is None else tokens
-        if (
-            self.config._attn_implementation == NAME
-            and len(arguments) <= 1
-            and tokens is not None
-            and keywords.get("attention_mask") is None
-            and keywords.get("position_ids") is None
-        ):
-            shape = tokens.shape[:-1] if tokens.is_floating_point() else tokens.shape
-            keywords["attention_mask"] = OneSequenceEach(tuple(shape))
-        return stock.forward(self, *arguments, **keywords)
-
-    return {"forward": forward}
+def _why_stock(module: Any, eager_functions: list[Function], dtype: torch.dtype) -> str | None:
+    config = getattr(module, "config", None)
+    name = getattr(config, "_attn_implementation", None) or "eager"
+    if name not in ("sdpa", "eager"):
+        return f"{name} was chosen, which has rules of its own; load with sdpa"
+    functions = (
+        [ALL_ATTENTION_FUNCTIONS[name]] if name in ALL_ATTENTION_FUNCTIONS else eager_functions
+    )
+    found = [_implementations.known.get(function) for function in functions]
+    if not found or not all(each and each.stock.is_intact() for each in found):
+        return f"its {name} function was replaced, or computes something else"
+    device = home(module)
+    if name == "eager":
+        if _wants_weights(module, {}):
+            return "config.output_attentions or a hook asks for the weights, which we never store"
+        return why_no_kernels(device, dtype)
+    if getattr(module, "attn_logit_softcapping", None) is not None:
+        return "sdpa has no softcap; load with eager, for which ours stands in"
+    sizes = [getattr(module, name, 0) for name in ("head_dim", "qk_head_dim", "v_head_dim")]
+    return why_sdpa(device, dtype, max(size for size in sizes if isinstance(size, int)))
 
 
-AttentionInterface.register(NAME, _attention)
-AttentionMaskInterface.register(NAME, _mask)
+def install(model: PreTrainedModel) -> str:
+    reasons: collections.Counter[str | None] = collections.Counter()
+    has_rope = any("Rotary" in type(module).__name__ for module in model.modules())
+    for module in model.modules():
+        eager_functions = _eager_functions(type(module))
+        if eager_functions is not None:
+            vars(module)["_epifuse_attention"] = _Mark(eager_functions, has_rope)
+            reasons[_why_stock(module, eager_functions, model.dtype)] += 1
+    if not reasons:
+        raise LeftAlone("no module goes through transformers' attention interface")
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            vars(module)["_epifuse_masks"] = _masks.claim(module.config)
+            _masks.install(module)
+    fused = reasons.pop(None, 0)
+    why = "; ".join(map(str, reasons))
+    if not fused:
+        raise LeftAlone(why)
+    return f"fused in {fused} of {fused + reasons.total()} layers; {why}" if reasons else "fused"
+
+
+def remove(model: PreTrainedModel) -> None:
+    for module in model.modules():
+        vars(module).pop("_epifuse_attention", None)
+        vars(module).pop("_epifuse_masks", None)
+    _steps.remove(model, _masks.Unpacked)

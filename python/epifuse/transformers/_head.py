@@ -1,143 +1,250 @@
-"""The loss, or any other score of the logits, computed by the head without storing them.
+"""The loss, computed by the head without storing the logits.
 
-The model's own forward runs up to the head. Then the head is called, through its hooks so that
-FSDP gathers its weight, with a function that it applies in place of its product.
+The model's own forward runs whole, with a stand-in for `self` whose head returns deferred logits.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any
+import ast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.nn import functional
-from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+from transformers import PreTrainedModel
+from transformers.loss import loss_utils
 
-from ..torch import linear_cross_entropy
-from ._devices import path
-from ._modules import Methods, is_dense, is_overridden, override
+from . import _steps, _structure, _trl
+from ._devices import computing_dtype, home, why_no_product
+from ._guard import LINEAR, LeftAlone, Stock, is_dense, is_sharded, is_unwatched
+from ._logits import Logits, deferred_logits
+from ._operands import Operands
+from ._steps import Forward
 
-Score = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # of the hidden states, weight and bias
+DEFER = "deferred"  # as `skip_logits`, from `logprobs`: defer them although there are no labels
+
+_LOSSES = ("ForCausalLMLoss", "ForMaskedLMLoss")
+_STOCK = Stock(
+    *((loss_utils, name) for name in (*_LOSSES, "fixed_cross_entropy")),
+    (nn.CrossEntropyLoss, "forward"),
+    (nn.functional, "cross_entropy"),
+)
+_LOSS_PROPERTY = PreTrainedModel.loss_function
+_SMALL_COPY = 2**22  # bytes
 
 
-def softcap(config: Any) -> float | None:
-    """Gemma 2's, which is the only step that any of the families takes after its head."""
-    return config.final_logit_softcapping if config.model_type == "gemma2" else None
-
-
-def _head_forward(self: nn.Linear, input: Tensor, score: Score | None = None) -> Tensor:
-    return nn.Linear.forward(self, input) if score is None else score(input, self.weight, self.bias)
-
-
-def head_methods(stock: Any) -> Methods:
-    return {"forward": _head_forward}
-
-
-def why_not_linear(head: Any) -> str | None:
+def _why_not_linear(head: Any) -> str | None:
     """Why the head may compute more than a product, or has someone waiting for its logits."""
-    if type(head).forward not in (nn.Linear.forward, _head_forward) or head._modules:
-        return "lm_head is adapted, wrapped or quantised"
-    is_sharded = isinstance(head, FSDPModule)  # then one hook is FSDP's, and gathers the weight
+    is_group = isinstance(head, FSDPModule)  # then one hook is FSDP's, and gathers the weight
+    kind = type(head).__mro__[2] if is_group else type(head)
+    if kind is not nn.Linear or not LINEAR.is_intact():
+        return "the head is adapted, wrapped or quantised"
     if (
-        len(head._forward_hooks) > is_sharded
+        len(head._forward_hooks) > is_group
         or head._backward_hooks
         or head._backward_pre_hooks
         or "forward" in head.__dict__
     ):
-        return "lm_head has hooks, which need the logits"
-    if not is_sharded and not is_dense(head.weight) and not hasattr(head.weight, "device_mesh"):
-        return "the weight of lm_head is quantised"
+        return "the head has hooks, which need the logits"
+    if not (is_sharded(head) or is_dense(head.weight)):
+        return "the weight of the head is quantised or distributed"
     return None
 
 
-def has_stock_loss(model: Any) -> bool:
-    default = LOSS_MAPPING.get(model.loss_type, ForCausalLMLoss)
-    return getattr(model, "_loss_function", default) is ForCausalLMLoss
+def _loss_function(model: Any) -> Any:
+    """transformers logs that it falls back on its default, which breaks a compiled graph."""
+    is_default = (
+        type(model).loss_function is _LOSS_PROPERTY
+        and not hasattr(model, "_loss_function")
+        and getattr(model, "loss_type", None) is None
+    )
+    return loss_utils.LOSS_MAPPING["ForCausalLM"] if is_default else model.loss_function
 
 
-def can_score(model: Any) -> bool:
-    head = model.lm_head
-    return (
-        is_overridden(head)
-        and why_not_linear(head) is None
-        and path(head.weight.device) is not None
+def _has_stock_loss(model: Any, uses_loss_function: bool) -> bool:
+    """Deferred logits serve any loss, but only these are known to leave them uncomputed."""
+    if not uses_loss_function:
+        return _STOCK.is_intact()
+    function = _loss_function(model)
+    is_known = function is loss_utils.ForCausalLMLoss or function is loss_utils.ForMaskedLMLoss
+    return is_known and _STOCK.is_intact()
+
+
+class _Call:
+    """One call of the model."""
+
+    def __init__(self, is_training: bool, may_be_read: bool) -> None:
+        self.is_training, self.may_be_read = is_training, may_be_read
+        self.products: list[Operands] = []
+
+    def _is_copy_cheap(self, hidden: Tensor, weight: Tensor) -> bool:
+        """A training step is short of memory. An evaluation may spend what f32 logits would."""
+        logits = 0 if self.is_training else hidden.numel() // hidden.shape[-1] * len(weight) * 4
+        return weight.numel() * weight.itemsize <= max(logits, _SMALL_COPY)
+
+    def product(self, head: Any, hidden: Tensor) -> Tensor:
+        weight, device = head.weight, hidden.device
+        if (
+            not (is_dense(hidden) and is_dense(weight))
+            or computing_dtype(hidden.dtype, device) is not computing_dtype(weight.dtype, device)
+            or why_no_product(weight, device, is_loss=True)
+        ):
+            return nn.Linear.forward(head, hidden)
+        is_compiled = torch.compiler.is_compiling()  # which leaves no way to copy later
+        copy = (
+            is_compiled
+            or is_sharded(head)
+            or (self.may_be_read and self._is_copy_cheap(hidden, weight))
+        )
+        self.products.append(Operands(hidden, weight, head.bias, copy))
+        return deferred_logits(self.products[-1])
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def through_hooks(self, head: Any, hidden: Tensor) -> Any:
+        """The hooks may change the input, or gather the weight."""
+        head.forward = lambda input: self.product(head, input)
+        try:
+            return head(hidden)
+        finally:
+            vars(head).pop("forward", None)
+
+
+class _OnPath:
+    """Takes the place of the head, or of a module between the model and the head."""
+
+    def __init__(self, module: Any, path: tuple[str, ...], call: _Call) -> None:
+        self._module, self._path, self._call = module, path, call
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        module, call = self._module, self._call
+        if self._path:
+            stand_in = _steps.stand_in(module, _first_on(self._path, module, call))
+            return type(module).forward(stand_in, *arguments, **keywords)
+        if len(arguments) != 1 or keywords:
+            return module(*arguments, **keywords)
+        if is_unwatched(module):
+            return call.product(module, *arguments)
+        return call.through_hooks(module, *arguments)
+
+
+def _first_on(path: tuple[str, ...], module: Any, call: _Call) -> dict[str, Any]:
+    return {path[0]: _OnPath(getattr(module, path[0]), path[1:], call)}
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _can_stand_in(forward: Forward) -> bool:
+    method = _structure.read(forward)
+    return method is not None and method.takes_a_stand_in() and not hasattr(forward, "__wrapped__")
+
+
+def _why_unreachable(model: Any, path: tuple[str, ...]) -> str | None:
+    module = model
+    for name in path[:-1]:
+        module = getattr(module, name)
+        is_plain = type(module).__call__ is nn.Module.__call__ and is_unwatched(module)
+        if not (is_plain and _can_stand_in(type(module).forward)):
+            return f"{name}, which holds the head, has hooks or a forward that cannot be read"
+    return _why_not_linear(getattr(module, path[-1], None))
+
+
+def _without_logits(output: Any) -> Any:
+    if isinstance(output, tuple):
+        return tuple(None if isinstance(each, Logits) else each for each in output)
+    kept = {name: value for name, value in output.items() if not isinstance(value, Logits)}
+    return type(output)(**kept)
+
+
+class FusedHead(NamedTuple):
+    path: tuple[str, ...]
+    labels_place: int | None  # among the positional arguments
+    uses_loss_function: bool
+    makes_criterion: bool  # torch.compile puts a new CrossEntropyLoss into its graph unasked
+
+    def run(self, forward: Forward, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        skip, place = keywords.pop("skip_logits", None), self.labels_place
+        labels = keywords.get("labels")
+        if place is not None and place < len(arguments):
+            labels = arguments[place]
+        is_wanted = skip == DEFER or (
+            labels is not None
+            and (skip is None or skip)
+            and _has_stock_loss(model, self.uses_loss_function)
+            and not (self.makes_criterion and torch.compiler.is_compiling())
+        )
+        if not is_wanted or _why_unreachable(model, self.path):
+            return forward(model, *arguments, **keywords)
+
+        call = _Call(model.training, may_be_read=not skip)
+        replaced = _first_on(self.path, model, call)
+        if self.uses_loss_function:
+            replaced["loss_function"] = _loss_function(model)
+        output = forward(_steps.stand_in(model, replaced), *arguments, **keywords)
+        for operands in call.products:
+            operands.is_in_forward = False
+        return _without_logits(output) if skip and skip != DEFER else output
+
+
+def _path(model: Any) -> tuple[str, ...]:
+    head = model.get_output_embeddings()
+    for name, module in model.named_modules():
+        if module is head and name:
+            return tuple(name.split("."))
+    raise LeftAlone(f"{type(model).__name__} has no language-model head")
+
+
+def _names(model: Any, path: tuple[str, ...]) -> set[str]:
+    """Those that are mentioned on the way to the head."""
+    holders = (model.get_submodule(".".join(path[:end])) for end in range(len(path)))
+    methods = (_structure.read(_steps.stock_forward(holder)) for holder in holders)
+    return {name for method in methods if method for name in method.names}
+
+
+def attach(model: PreTrainedModel) -> FusedHead:
+    path, name = _path(model), type(model).__name__
+    forward = _steps.stock_forward(model)
+    method = _structure.read(forward)
+    if method is None or not method.takes_a_stand_in():
+        raise LeftAlone(f"the forward of {name} was replaced, or hands the call on")
+    if _steps.is_bypassed(model):
+        raise LeftAlone(f"the forward of {name} was replaced on the instance; patch first")
+    if not any(getattr(node, "attr", None) == path[0] for node in ast.walk(method.tree)):
+        raise LeftAlone(f"the forward of {name} does not call its head")
+    place = method.parameters.index("labels") - 1 if "labels" in method.parameters else None
+    step = FusedHead(
+        path, place, "loss_function" in method.names, "CrossEntropyLoss" in _names(model, path)
+    )
+    _steps.align_parameters(model.get_output_embeddings())
+    _steps.install(model, step)
+    return step
+
+
+def _why_not_fused(model: Any, step: FusedHead) -> str | None:
+    names = _names(model, step.path)
+    if step.labels_place is None or names.isdisjoint(
+        ("loss_function", "CrossEntropyLoss", "cross_entropy")
+    ):
+        return f"{type(model).__name__} computes no cross-entropy in its forward"
+    if not _has_stock_loss(model, step.uses_loss_function):
+        return "the model has a loss_function of its own"
+    head = model.get_output_embeddings()
+    return _why_unreachable(model, step.path) or why_no_product(
+        head.weight, home(head), is_loss=True
     )
 
 
-def _loss(labels: Tensor, cap: float | None, keywords: dict[str, Any]) -> Score:
-    """transformers' ForCausalLMLoss, with the keywords that it takes from the model's call."""
-    ignore_index = keywords.get("ignore_index", -100)
-    targets, divisor = keywords.get("shift_labels"), keywords.get("num_items_in_batch")
-    if targets is None:
-        targets = functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-
-    def score(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        dtype = torch.promote_types(hidden.dtype, torch.float32)
-        count = divisor
-        if isinstance(count, Tensor):
-            count = count.to(hidden.device, dtype).reshape(())
-        loss: Tensor = linear_cross_entropy(
-            hidden.flatten(0, -2),
-            weight,
-            targets.flatten().to(hidden.device),
-            linear_bias=bias,
-            ignore_index=ignore_index,
-            softcap=cap,
-            divisor=count,
-            out_dtype=dtype,
-        )
-        return loss
-
-    return score
+def install(model: PreTrainedModel) -> str:
+    if _trl.has_head(model):
+        return _trl.install(model)
+    step = attach(model)
+    if reason := _why_not_fused(model, step):
+        raise LeftAlone(reason)
+    unless = ", unless compiled" if step.makes_criterion else ""
+    return (
+        f"fused with {'.'.join(step.path)}{unless}; the logits are computed only if they are used"
+    )
 
 
-class _Headless:
-    """Is `self` to a model's own forward, for one call, and keeps what that gives to the head."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self.hidden: Tensor | None = None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
-
-    def lm_head(self, hidden: Tensor) -> Tensor:
-        self.hidden = hidden
-        return hidden.new_empty(0)
-
-
-def model_methods(stock: Any) -> Methods:
-    @functools.wraps(stock.forward)  # Trainer reads the signature
-    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        score, skip_logits = keywords.pop("epifuse_score", None), keywords.pop("skip_logits", None)
-        labels = keywords.get("labels")
-        if (
-            score is None
-            and labels is not None
-            and (self.training if skip_logits is None else skip_logits)
-            and has_stock_loss(self)
-            and can_score(self)
-        ):
-            score = _loss(labels, softcap(self.config), keywords)
-        if score is None:
-            return stock.forward(self, *arguments, **keywords)
-
-        headless = _Headless(self)
-        rest = stock.forward(
-            headless, *arguments, **{**keywords, "labels": None, "return_dict": True}
-        )
-        loss = self.lm_head(headless.hidden, score=score)
-        fields = {name: value for name, value in rest.items() if name != "logits"}
-        return_dict = keywords.get("return_dict")
-        if self.config.return_dict if return_dict is None else return_dict:
-            return type(rest)(loss=loss, **fields)
-        return (loss, None, *fields.values())
-
-    def set_output_embeddings(self: Any, head: nn.Module) -> None:
-        """Resizing the vocabulary makes a new head."""
-        stock.set_output_embeddings(self, head)
-        if why_not_linear(head) is None:
-            override(head, head_methods)
-
-    return {"forward": forward, "set_output_embeddings": set_output_embeddings}
+def remove(model: PreTrainedModel) -> None:
+    _steps.remove(model, FusedHead)
+    _trl.remove(model)

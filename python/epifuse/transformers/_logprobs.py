@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..torch import linear_logprobs
-from . import _head
-from ._modules import is_overridden, stock_class
-from ._patch import inner_model, patch_head, why_no_head, why_unsupported
+from . import _head, _sequences, _steps
+from ._guard import LeftAlone
+from ._logits import Logits
+from ._patch import inner_model
 
 _SKIPPED = -100
 
@@ -20,36 +21,61 @@ def _targets(input_ids: Tensor, mask: Tensor | None, inputs: dict[str, Any]) -> 
     """[B, S - 1]: each position's next token, if both are real and of one sequence."""
     targets = input_ids[:, 1:]
     real, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-    if real is not None and real.ndim == 2:
+    if isinstance(real, Tensor) and real.ndim == 2:
         real = real[:, -input_ids.shape[1] :].bool()  # it also covers a cache
         targets = targets.where(real[:, 1:] & real[:, :-1], _SKIPPED)
-    elif positions is not None:
+    elif positions is not None and positions.ndim == 2:
         targets = targets.where(positions.diff() == 1, _SKIPPED)
+    if (starts := _sequences.stated(inputs)) is not None:
+        numbers = _sequences.numbers(starts, len(input_ids), input_ids.shape[1], input_ids.device)
+        targets = targets.where(numbers.diff() == 0, _SKIPPED)
     return targets if mask is None else targets.where(mask[:, 1:].bool(), _SKIPPED)
 
 
-def _from_logits(logits: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
+def _from_logits(
+    logits: Tensor, targets: Tensor, temperature: float, entropy: bool
+) -> list[Tensor]:
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     every = (logits / temperature).log_softmax(-1)
     targets = targets.to(logits.device)
     results = [every.gather(-1, targets.clamp(min=0)[..., None])[..., 0]]
     if entropy:
         results.append(-(every.exp() * every.clamp(min=torch.finfo(every.dtype).min)).sum(-1))
-    return torch.stack(results, -1).where(targets[..., None] != _SKIPPED, 0)
+    return [each.where(targets != _SKIPPED, 0) for each in results]
+
+
+def _from_head(logits: Logits, targets: Tensor, temperature: float, entropy: bool) -> list[Tensor]:
+    hidden, weight, bias, scaling = logits.kernel_arguments()
+    results = linear_logprobs(
+        hidden[:, -targets.shape[1] :],
+        weight,
+        targets.to(hidden.device),
+        bias,
+        temperature=temperature,
+        return_entropy=entropy,
+        ignore_index=_SKIPPED,
+        **scaling,
+    )
+    return [logits.operands.hooked(each) for each in (results if entropy else [results])]
 
 
 @contextlib.contextmanager
-def _patched_head(model: Any) -> Iterator[None]:
-    """A model that was not patched, such as a frozen reference, is for the length of the call."""
-    borrowed = []
-    if not is_overridden(model) and not (why_unsupported(model) or why_no_head(model)):
-        borrowed = [module for module in (model, model.lm_head) if not is_overridden(module)]
-        patch_head(model)
+def _deferring(model: Any) -> Iterator[dict[str, Any]]:
+    """Gives the keyword that defers the logits, if the model takes it.
+
+    A model that was not patched, such as a frozen reference, is for the length of the call.
+    """
+    is_borrowed = False
+    if _steps.step_of(model) is None:
+        with contextlib.suppress(LeftAlone):
+            _head.attach(model)
+            is_borrowed = True
     try:
-        yield
+        takes_it = isinstance(_steps.step_of(model), _head.FusedHead)
+        yield {"skip_logits": _head.DEFER} if takes_it else {}
     finally:
-        for module in borrowed:
-            module.__class__ = stock_class(module)
+        if is_borrowed:
+            _steps.remove(model, _head.FusedHead)
 
 
 def logprobs(
@@ -91,26 +117,12 @@ def logprobs(
 
     # The final position predicts nothing. Skipping it is cheaper than slicing the hidden states.
     targets = functional.pad(_targets(input_ids, mask, inputs)[:, -count:], (0, 1), value=_SKIPPED)
-
-    def score(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        results = linear_logprobs(
-            hidden,
-            weight,
-            targets.to(hidden.device),
-            bias,
-            temperature=temperature,
-            softcap=_head.softcap(inner.config),
-            return_entropy=return_entropy,
-            ignore_index=_SKIPPED,
-        )
-        return torch.stack(results if return_entropy else [results], -1)
-
     inputs = {"use_cache": False, **inputs, "logits_to_keep": count + 1, "return_dict": True}
-    with _patched_head(inner):
-        if is_overridden(inner) and _head.can_score(inner):
-            # The results leave as the model's output, which is where DDP and FSDP look.
-            results = model(input_ids=input_ids, epifuse_score=score, **inputs).loss
-        else:
-            logits = model(input_ids=input_ids, **inputs).logits[:, -count - 1 :]
-            results = _from_logits(logits, targets, temperature, return_entropy)
-    return results[:, :-1].unbind(-1) if return_entropy else results[:, :-1, 0]
+    with _deferring(inner) as keyword:
+        logits = model(input_ids=input_ids, **inputs, **keyword).logits
+    if isinstance(logits, Logits) and logits.is_deferred:
+        results = _from_head(logits, targets, temperature, return_entropy)
+    else:
+        results = _from_logits(logits[:, -count - 1 :], targets, temperature, return_entropy)
+    picked, *entropy = (each[:, :-1] for each in results)
+    return (picked, *entropy) if return_entropy else picked

@@ -1,117 +1,308 @@
-"""transformers' masks in the compact forms of `attention`: a causal rule, lengths and starts."""
+"""transformers' masks in the compact forms of `attention`: a band, lengths and starts.
 
+For a patched model, the mask functions of "sdpa" and "eager" return a deferred mask. Our attention
+reads its compact form, and everybody else gets the stock mask.
+"""
+
+import ast
+import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
+from transformers import AttentionMaskInterface, masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from ..torch._operators import unknown_size
+from . import _rules, _sequences, _steps, _structure
+from ._deferred import Arguments, Deferred, Keywords, conversion, defer, placeholder
+from ._devices import why_no_kernels, why_sdpa
+from ._guard import Stock, is_defined_in, is_dense, is_watched_globally
+from ._steps import Forward
+
+_BUILDERS = {"sdpa": "sdpa_mask", "eager": "eager_mask"}
+_EXTENTS = ("batch_size", "q_length", "kv_length")
+_STOCK = Stock(*((masking_utils, name) for name in ("sdpa_mask", "padding_mask_function")))
 
 
 class Visibility(NamedTuple):
-    """Which keys each query sees. It travels through the model in place of a [B, 1, Q, K] mask."""
+    """Which keys each query sees."""
 
+    causal_offset: int | None = None
     window: int | None = None
-    bottom_right: bool = False  # or else the causal rule starts at the top left
+    bottom_right: bool = False
     key_lengths: Tensor | None = None
     key_mask: Tensor | None = None  # [B, 1, 1, K]
     starts: Tensor | None = None  # of sequences, among the B * Q tokens of the batch
     longest: int | None = None
+    may_see_nothing: bool = False  # a query in the padding may have no key at all
 
-    @property
-    def is_only_causal(self) -> bool:
-        tensors = (self.key_lengths, self.key_mask, self.starts)
-        return not self.bottom_right and all(tensor is None for tensor in tensors)
-
-    @property
-    def ndim(self) -> int:
-        """Tells transformers that this is no padding mask, when `generate` hands it back."""
-        return 4
+    def but(self, **changes: Any) -> "Visibility":
+        """PyTorch 2.11 cannot return what `_replace` makes from a compiled graph."""
+        return Visibility(**{**dict(zip(Visibility._fields, self, strict=True)), **changes})
 
 
-class OneSequenceEach(NamedTuple):
-    """Stands in for the padding mask of a batch that is neither padded nor packed."""
+class _Unchanged(Deferred):
+    """Stays deferred through the steps that leave a tensor as it is."""
 
-    shape: tuple[int, ...]
-
-    @property
-    def ndim(self) -> int:
-        return 4
-
-
-# An operator, because torch.compile would break the graph at a result of unknown size.
-@torch.library.custom_op(
-    "epifuse::sequence_starts", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
-)
-def _sequence_starts(is_first: Tensor) -> Tensor:
-    return functional.pad(is_first.flatten(), (0, 1), value=True).nonzero().flatten()
+    def absorb(self, function: Any, arguments: Arguments, keywords: Keywords) -> Any:
+        if function == Tensor.requires_grad.__get__:  # type: ignore[attr-defined]
+            return False
+        is_same = (
+            function is Tensor.detach
+            or conversion(self, function, arguments, keywords) is self.dtype
+            or (function is Tensor.view and self.dim() == 2 and arguments == (self.shape[0], -1))
+        )
+        return self if is_same else NotImplemented
 
 
-@_sequence_starts.register_fake
-def _(is_first: Tensor) -> Tensor:
-    return is_first.new_empty(unknown_size(), dtype=torch.int64)
+class Mask(_Unchanged):
+    """[B, 1, Q, K]."""
+
+    visibility: Visibility
+
+    def is_as_made(self) -> bool:
+        """False once somebody has written to it."""
+        if self._value is None:
+            return True
+        return not torch.compiler.is_compiling() and self._value._version == 0
+
+    def dense(self) -> Tensor:
+        """A compiled layer must not keep it, since checkpointing allows no such side effect."""
+        is_local = self._value is None and torch.compiler.is_compiling()
+        return self.compute() if is_local else self.materialize()
 
 
-def packed(
-    sees: Callable[..., Tensor], batch: int, length: int, window: int | None, device: torch.device
-) -> Visibility:
-    """A sequence starts at each token that does not see the one before it."""
-    rows = torch.arange(batch, device=device)[:, None]
-    tokens = torch.arange(1, length, device=device)[None]
-    continues = sees(rows, rows.new_zeros(()), tokens, tokens - 1).expand(batch, -1)
-    starts = _sequence_starts(functional.pad(~continues, (1, 0), value=True))
-    longest = length if is_tracing(starts) else int(starts.diff().max())
-    return Visibility(window, starts=starts, longest=longest)
+class _NoPadding(_Unchanged):
+    """[B, S] of ones."""
 
 
-def padded(real: Tensor, window: int | None) -> Visibility:
-    """For as many keys as queries. `real` is [B, S], and false for padding."""
-    general = Visibility(window, key_mask=real[:, None, None])
+def _packed(band: Visibility, rule: _rules.Rule, batch: int, length: int) -> Visibility | None:
+    numbers: Any = rule.sequences
+    if numbers.shape != (batch, length):
+        return None
+    is_traced = is_tracing(numbers)
+    if is_traced and not torch.compiler.is_compiling():  # a captured graph cannot count them
+        return None
+    steps = numbers.diff()
+    starts = _sequences.starts(steps == 0)
+    if is_traced:
+        return band.but(starts=starts, longest=length)
+    is_irregular = steps < 0
+    if rule.positions is not None:
+        is_irregular |= (steps == 0) & (rule.positions.diff() != 1)
+    longest, irregular = torch.stack([starts.diff().max(), is_irregular.sum()]).tolist()
+    return None if irregular else band.but(starts=starts, longest=longest)
+
+
+def _padded(band: Visibility, real: Tensor, is_square: bool) -> Visibility:
+    """`real` is [B, K], and false for padding."""
+    general = band.but(key_mask=real[:, None, None], may_see_nothing=True)
     if is_tracing(real):
         return general
     batch, length = real.shape
     counts, firsts = real.sum(1), real.byte().argmax(1)
     places = torch.arange(length, device=real.device) - firsts[:, None]
     spans = (places >= 0) & (places < counts[:, None])
-    facts = torch.stack([real.all(), (spans != real).any(), firsts.any()])
-    is_full, has_holes, is_left_padded = facts.tolist()
-    if is_full:
-        return Visibility(window)
-    if has_holes:
-        return general
-    if not is_left_padded:
-        return Visibility(window, key_lengths=counts)
+    facts = torch.stack([counts.min(), (spans != real).sum(), firsts.max(), real[:, 0].sum()])
+    fewest, holes, left_padding, real_at_start = facts.tolist()
+    if fewest == length:
+        return band
+    is_causal = band.causal_offset is not None
+    reach = length if band.window is None else band.window - (band.causal_offset or 0)
+    blind = length - fewest >= min(reach, length) or (is_causal and real_at_start < batch)
+    if not (holes or left_padding):
+        return band.but(key_lengths=counts, may_see_nothing=blind)
+    if holes or not is_square or band.causal_offset != 0:
+        return general.but(may_see_nothing=blind)
     # Each row becomes two sequences: its left padding, which has no keys, and the rest.
     rows = torch.arange(batch, device=real.device) * length
     starts = torch.stack([rows, rows + firsts], 1).flatten()
-    return Visibility(
-        window,
+    return band.but(
         key_lengths=torch.stack([torch.zeros_like(counts), counts], 1).flatten(),
         starts=functional.pad(starts, (0, 1), value=batch * length),
         longest=length,
+        may_see_nothing=True,
     )
 
 
-def cached(
-    real: Tensor | None,
-    batch: int,
-    keys: int,
-    filled: Any,
-    window: int | None,
-    device: torch.device,
+def _cached(
+    band: Visibility, real: Tensor | None, shape: tuple[int, int, int], filled: Any, device: Any
 ) -> Visibility:
-    """For queries that are the last of the `filled` keys of a cache with room for `keys`.
+    """For queries that are the last of the `filled` keys of a cache.
 
-    A static cache counts on the device, and `filled` is then a tensor.
+    A static cache has room for more, and counts on the device: `filled` is then a tensor.
     """
-    lengths = None
+    batch, queries, keys = shape
+    band = band.but(bottom_right=True)
     if isinstance(filled, Tensor) or filled != keys:
-        lengths = torch.zeros(batch, dtype=torch.int64, device=device) + filled
-    if real is not None and not is_tracing(real):
-        spare = torch.arange(keys, device=device) >= filled
-        real = None if (real | spare).all() else real
-    key_mask = None if real is None else real[:, None, None]
-    return Visibility(window, bottom_right=True, key_lengths=lengths, key_mask=key_mask)
+        band = band.but(key_lengths=torch.zeros(batch, dtype=torch.int64, device=device) + filled)
+    if real is None:
+        return band
+    is_full, blind = False, True
+    if not is_tracing(real):
+        places = torch.arange(keys, device=device)
+        is_query = (places >= filled - queries) & (places < filled)
+        facts = torch.stack([(real | (places >= filled)).all(), (~real & is_query).any()])
+        is_full, blind = facts.tolist()
+    return band if is_full else band.but(key_mask=real[:, None, None], may_see_nothing=blind)
+
+
+def _visibility(rule: _rules.Rule, real: Tensor | None, arguments: Keywords) -> Visibility | None:
+    """A window on both sides is a causal rule that is shifted past the diagonal."""
+    shape = batch, queries, keys = [arguments[name] for name in _EXTENTS]
+    window = None if rule.before is None else rule.before + (rule.after or 0) + 1
+    band, first_key = Visibility(rule.after, window), arguments.get("kv_offset", 0)
+    filled = arguments.get("q_offset", 0) - first_key + queries
+    is_square = not isinstance(filled, Tensor) and filled == keys and queries == keys
+    if rule.sequences is not None:
+        is_alone = is_square and real is None and first_key == 0
+        return _packed(band, rule, batch, keys) if is_alone else None
+    if real is not None:
+        real = real[:, first_key : first_key + keys]
+        real = functional.pad(real, (0, keys - real.shape[1]))
+    if is_square or rule.after is None:
+        return band if real is None else _padded(band, real, is_square)
+    if rule.after != 0 or (not isinstance(filled, Tensor) and filled > keys):
+        return None
+    return _cached(band, real, tuple(shape), filled, arguments["device"])
+
+
+def _is_skipped(name: str, real: Tensor | None, arguments: Keywords) -> bool:
+    """Whether the stock function gives None, which leaves the rule to the module's `is_causal`."""
+    queries, keys, window = (
+        arguments["q_length"],
+        arguments["kv_length"],
+        arguments.get("local_size"),
+    )
+    offsets = arguments.get("q_offset", 0), arguments.get("kv_offset", 0)
+    real = masking_utils.prepare_padding_mask(real, keys, offsets[1])
+    may_skip = name == "sdpa" and arguments.get("allow_is_causal_skip", True)
+    if may_skip and masking_utils._ignore_causal_mask_sdpa(real, queries, keys, *offsets, window):
+        return True
+    if arguments.get("allow_is_bidirectional_skip"):
+        return bool(masking_utils._ignore_bidirectional_mask_sdpa(real, keys, window))
+    return False
+
+
+def _mask(name: str, stock: Callable[..., Any], /, *positional: Any, **arguments: Any) -> Any:
+    real = arguments.get("attention_mask")
+    if isinstance(real, _NoPadding) and real._value is None:
+        real = arguments["attention_mask"] = None
+    if (
+        id(arguments.get("config")) not in _configs
+        or positional
+        or not all(each in arguments for each in (*_EXTENTS, "mask_function", "dtype", "device"))
+        or (
+            real is not None
+            and not (is_dense(real) and real.ndim == 2 and real.dtype is torch.bool)
+        )
+        or not _STOCK.is_intact()
+        or is_watched_globally()
+    ):
+        return stock(*positional, **arguments)
+    batch, queries, keys = (arguments[each] for each in _EXTENTS)
+    device, dtype = torch.device(arguments["device"]), arguments["dtype"]
+    is_slower = why_sdpa(device, dtype) if name == "sdpa" else why_no_kernels(device, dtype)
+    rule = None if is_slower else _rules.read(arguments)
+    if rule is None or not (queries and keys) or (real is not None and real.shape[0] != batch):
+        return stock(**arguments)
+    if _is_skipped(name, real, arguments):
+        return None
+    visibility = _visibility(rule, real, arguments)
+    if visibility is None:
+        return stock(**arguments)
+
+    # A static cache counts on in place, and a caller may refill their padding mask.
+    now = {
+        key: each.clone() if isinstance(each, Tensor) else each for key, each in arguments.items()
+    }
+    like = placeholder((batch, 1, queries, keys), torch.bool if name == "sdpa" else dtype, device)
+    if not is_dense(like):  # under a mode that makes fake tensors
+        return stock(**arguments)
+    mask = defer(Mask, like, stock, **now)
+    mask.visibility = visibility
+    return mask
+
+
+# The configurations of the patched models, by id. A mask function is told nothing else of a model.
+_configs: dict[int, "weakref.ref[Claim]"] = {}
+
+
+class Claim:
+    """While it lives, masks that are made for this configuration are deferred."""
+
+    def __init__(self, config: object) -> None:
+        self._config, key = config, id(config)
+        _configs[key] = weakref.ref(self, lambda _, configs=_configs: configs.pop(key, None))  # type: ignore[misc]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return claim, (self._config,)
+
+
+def claim(config: object) -> Claim:
+    for name, builder in _BUILDERS.items():
+        current = AttentionMaskInterface._global_mapping[name]
+        if is_defined_in(current, "transformers") and current.__name__ == builder:
+            AttentionMaskInterface.register(name, functools.partial(_mask, name, current))
+    known = _configs.get(id(config))
+    return (known and known()) or Claim(config)
+
+
+class Unpacked(NamedTuple):
+    """A batch without position_ids cannot be packed, which a mask function has no way to see.
+
+    transformers would look at the positions that it made up itself: that waits for the device, and
+    under torch.compile it concludes that every batch may be packed. A padding mask stops it.
+    """
+
+    def run(self, forward: Forward, backbone: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        tokens: Any = arguments[0] if arguments else keywords.get("input_ids")
+        tokens = keywords.get("inputs_embeds") if tokens is None else tokens
+        given = ("attention_mask", "position_ids", "cache", "past_key_values")
+        builders = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
+        name = backbone.config._attn_implementation
+        if (
+            name in _BUILDERS
+            and getattr(builders[name], "func", None) is _mask
+            and len(arguments) <= 1
+            and is_dense(tokens)
+            and tokens.dim() == 2 + tokens.is_floating_point()
+            and all(keywords.get(each) is None for each in given)
+        ):
+            shape, settings = tokens.shape[:2], {"dtype": torch.bool, "device": tokens.device}
+            like = placeholder(shape, **settings)
+            keywords["attention_mask"] = defer(_NoPadding, like, torch.ones, shape, **settings)
+        return forward(backbone, *arguments, **keywords)
+
+
+@functools.cache
+def _only_makes_masks(forward: Forward) -> bool:
+    """Whether a forward counts its own positions, and only makes masks of its padding mask."""
+    method = _structure.read(forward)
+    if method is None or "arange" not in method.names or "position_ids" not in method.parameters:
+        return False
+    builders = {"create_causal_mask", "create_sliding_window_causal_mask"}
+    if method.parameters[1:2] != ["input_ids"] or builders.isdisjoint(method.names):
+        return False
+    given_to_builder = {
+        keyword
+        for call in ast.walk(method.tree)
+        if isinstance(call, ast.Call) and ast.unparse(call.func).startswith("create_")
+        for keyword in call.keywords
+    }
+    return "attention_mask" in method.parameters and all(
+        parent in given_to_builder
+        or isinstance(parent, (ast.Dict, ast.NamedExpr))
+        or (isinstance(parent, ast.Attribute) and parent.attr in ("ndim", "view"))
+        or ast.unparse(parent) == "attention_mask is not None"
+        for _, parent in method.uses("attention_mask")
+    )
+
+
+def install(backbone: nn.Module) -> None:
+    is_free = _steps.step_of(backbone) is None and not _steps.is_bypassed(backbone)
+    if is_free and _only_makes_masks(_steps.stock_forward(backbone)):
+        _steps.install(backbone, Unpacked())

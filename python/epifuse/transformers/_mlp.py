@@ -1,68 +1,275 @@
-"""The MLPs. Adapters, hooks and quantisation may come after the patch, so each call looks."""
+"""Gated, joined and plain MLPs, in a module of their own or inside a layer's forward.
 
-from typing import Any
+The module's own forward runs, with a stand-in for `self` whose projections and activation only note
+what is asked of them, until the last step of the form launches one kernel.
+"""
 
+import collections
+import functools
+from typing import Any, NamedTuple
+
+import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers import activations
 from transformers.pytorch_utils import Conv1D
 
 from .._arguments import Activation
-from ..torch import gated, gated_mlp, linear
-from ._devices import path
-from ._modules import Methods, is_dense, is_unobserved
-
-_ACTIVATIONS: dict[type, Activation] = {
-    activations.SiLUActivation: "silu",
-    activations.GELUActivation: "gelu",
-    activations.GELUTanh: "gelu_tanh",
-    activations.NewGELUActivation: "gelu_tanh",
-    nn.SiLU: "silu",
-    nn.ReLU: "relu",
-    nn.Sigmoid: "sigmoid",
-    nn.Tanh: "tanh",
-    nn.Hardswish: "hardswish",
-}
+from ..torch import gated, gated_mlp, linear, linear_gated
+from . import _steps, _structure
+from ._devices import computing_dtype, home, why_no_kernels, why_no_product
+from ._guard import LINEAR, LeftAlone, Stock, is_dense, is_sharded, is_unwatched
+from ._steps import Forward
 
 
-def activation_name(module: nn.Module) -> Activation | None:
-    return _ACTIVATIONS.get(type(module)) if is_unobserved(module) else None
+def _activation(kind: type, name: Activation, *calls: tuple[Any, str]) -> tuple[type, Any]:
+    return kind, (name, Stock((kind, "forward"), *calls))
 
 
-def is_plain(layer: Any) -> bool:
-    """Whether reading the layer's weight and bias is as good as calling it."""
-    return type(layer) in (nn.Linear, Conv1D) and is_unobserved(layer) and is_dense(layer.weight)
+_ACTIVATIONS: dict[type, tuple[Activation, Stock]] = dict(
+    [
+        _activation(activations.SiLUActivation, "silu", (functional, "silu")),
+        _activation(activations.GELUActivation, "gelu"),
+        _activation(activations.GELUTanh, "gelu_tanh"),
+        _activation(activations.NewGELUActivation, "gelu_tanh", (torch, "tanh")),
+        _activation(activations.FastGELUActivation, "gelu_tanh", (torch, "tanh")),
+        _activation(nn.GELU, "gelu", (functional, "gelu")),
+        _activation(nn.SiLU, "silu", (functional, "silu")),
+        _activation(nn.ReLU, "relu", (functional, "relu")),
+        _activation(nn.Sigmoid, "sigmoid", (torch, "sigmoid")),
+        _activation(nn.Tanh, "tanh", (torch, "tanh")),
+        _activation(nn.Hardswish, "hardswish", (functional, "hardswish")),
+    ]
+)
+_CONV1D = Stock((Conv1D, "forward"), (torch, "addmm"))
+_GELU = torch._C._nn.gelu
 
 
-def gated_methods(stock: Any) -> Methods:
-    def forward(self: Any, x: Tensor) -> Any:
-        gate, value, down = self.gate_proj, self.up_proj, self.down_proj
-        activation = activation_name(self.act_fn)
-        if activation is None or path(x.device) is None:
-            return stock.forward(self, x)
-        if not (is_plain(gate) and is_plain(value) and is_plain(down)):
-            return down(gated(gate(x), value(x), activation))
+def _activation_name(module: Any) -> Activation | None:
+    kind = type(module)
+    if kind not in _ACTIVATIONS:
+        return None
+    name, stock = _ACTIVATIONS[kind]
+    if not (stock.is_intact() and is_unwatched(module)):
+        return None
+    # These three keep their formula on the instance.
+    if kind is nn.GELU:
+        return "gelu_tanh" if module.approximate == "tanh" else name
+    if kind is activations.GELUActivation:
+        return name if module.act is _GELU else None
+    if kind is activations.GELUTanh:
+        is_gelu = getattr(module.act, "func", None) is _GELU
+        return name if is_gelu and module.act.keywords.get("approximate") == "tanh" else None
+    return name
+
+
+def _is_stock_layer(layer: Any) -> bool:
+    stock = LINEAR if type(layer) is nn.Linear else _CONV1D if type(layer) is Conv1D else None
+    return stock is not None and stock.is_intact() and is_unwatched(layer)
+
+
+Projection = tuple[Tensor, Tensor | None]  # a weight of [N, K], and a bias
+
+
+def _projection(layer: Any, x: Tensor) -> Projection | None:
+    """None unless our product of x with the layer's parameters is as good as calling it."""
+    if not (_is_stock_layer(layer) and is_dense(x)):
+        return None
+    weight, device = layer.weight, x.device
+    if not is_dense(weight) or why_no_product(weight, device):
+        return None
+    if x.dtype is not weight.dtype and (
+        computing_dtype(x.dtype, device) is not computing_dtype(weight.dtype, device)
+    ):
+        return None
+    return weight.T if type(layer) is Conv1D else weight, layer.bias
+
+
+class _Factor:
+    """One side of a gate: `x` as it is, or with a projection that is still to be applied."""
+
+    def __init__(self, call: "_Call", x: Tensor, projection: Projection | None) -> None:
+        self.call, self.x, self.projection, self.is_gate = call, x, projection, False
+
+    def chunk(self, chunks: int, dim: int) -> list["_Factor"]:
+        if self.projection is None:
+            return [_Factor(self.call, half, None) for half in self.x.chunk(chunks, dim)]
+        weight, bias = self.projection
+        biases = (None, None) if bias is None else bias.chunk(2)
+        return [_Factor(self.call, self.x, (weight.chunk(2)[i], biases[i])) for i in (0, 1)]
+
+    def computed(self) -> Tensor:
+        return self.x if self.projection is None else functional.linear(self.x, *self.projection)
+
+    def __mul__(self, other: "_Factor") -> Any:
+        gate, value = (self, other) if self.is_gate else (other, self)
+        return (gate, value) if self.call.form.down else self.call.gate(gate, value)
+
+
+class _Call:
+    """The stand-ins for one call of a module's projections and activation."""
+
+    def __init__(self, form: "Form", module: Any, activation: Activation) -> None:
+        self.form, self.module, self.activation = form, module, activation
+
+    def activated(self, x: Tensor) -> Tensor:
+        layer = getattr(self.module, self.form.first)
+        projection = _projection(layer, x)
+        if projection is None:
+            y: Tensor = getattr(self.module, self.form.activation)(layer(x))
+            return y
+        return linear(x, *projection, activation=self.activation)
+
+    def factor(self, name: str, x: Tensor) -> _Factor:
+        layer = getattr(self.module, name)
+        projection = _projection(layer, x)
+        return _Factor(self, x if projection else layer(x), projection)
+
+    def first(self, x: Tensor) -> _Factor:
+        return self.factor(self.form.first, x)
+
+    def second(self, x: Tensor) -> _Factor:
+        return self.factor(self.form.second, x)
+
+    def gate(self, gate: _Factor, value: _Factor) -> Any:
+        if gate.projection and value.projection:
+            weights = gate.projection[0], value.projection[0]
+            biases = gate.projection[1], value.projection[1]
+            return linear_gated(gate.x, *weights, *biases, activation=self.activation)
+        a, b = gate.computed(), value.computed()
+        is_alike = is_dense(a) and is_dense(b) and a.dtype is b.dtype and a.shape == b.shape
+        if is_alike and not why_no_kernels(a.device, a.dtype):
+            return gated(a, b, self.activation)
+        return getattr(self.module, self.form.activation)(a) * b
+
+    def down(self, factors: tuple[_Factor, _Factor]) -> Any:
+        (gate, value), layer = factors, getattr(self.module, self.form.down)
+        down = _projection(layer, gate.x) if gate.projection and value.projection else None
+        if not (down and gate.projection and value.projection):
+            return layer(self.gate(gate, value))
         return gated_mlp(
-            x,
-            gate.weight,
-            value.weight,
-            down.weight,
-            activation=activation,
-            gate_bias=gate.bias,
-            value_bias=value.bias,
-            down_bias=down.bias,
+            gate.x,
+            gate.projection[0],
+            value.projection[0],
+            down[0],
+            activation=self.activation,
+            gate_bias=gate.projection[1],
+            value_bias=value.projection[1],
+            down_bias=down[1],
         )
 
-    return {"forward": forward}
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
 
 
-def ungated_methods(stock: Any) -> Methods:
-    """GPT-2's, whose Conv1D keeps its weight as [K, N]."""
+def _as_gate(factor: _Factor) -> _Factor:
+    factor.is_gate = True
+    return factor
 
-    def forward(self: Any, hidden_states: Tensor) -> Any:
-        activation = activation_name(self.act)
-        if activation is None or path(hidden_states.device) is None or not is_plain(self.c_fc):
-            return stock.forward(self, hidden_states)
-        inner = linear(hidden_states, self.c_fc.weight.T, self.c_fc.bias, activation=activation)
-        return self.dropout(self.c_proj(inner))
 
-    return {"forward": forward}
+class Form(NamedTuple):
+    """The names of a module's children. A joined projection has no `second`."""
+
+    is_gated: bool
+    activation: str
+    first: str
+    second: str = ""
+    down: str = ""
+
+    def run(self, forward: Forward, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        activation = _activation_name(getattr(module, self.activation))
+        if activation is None:
+            return forward(module, *arguments, **keywords)
+        call = _Call(self, module, activation)
+        replaced: dict[str, Any] = {self.first: call.activated, self.activation: _unchanged}
+        if self.is_gated:
+            replaced = {self.first: call.first, self.activation: _as_gate}
+        if self.second:
+            replaced[self.second] = call.second
+        if self.down:
+            replaced[self.down] = call.down
+        return forward(_steps.stand_in(module, replaced), *arguments, **keywords)
+
+
+def _gates() -> list[str]:
+    halves = [f"self.FIRST(ONLY).chunk(2, dim=-1)[{half}]" for half in (0, 1)]
+    pairs = [("self.FIRST(ONLY)", "self.SECOND(ONLY)"), halves, halves[::-1]]
+    sides = [(f"self.ACTIVATION({gate})", value) for gate, value in pairs]
+    return [f"{a} * {b}" for side in sides for a, b in (side, side[::-1])]
+
+
+# The largest first.
+_GATED = (*(f"self.DOWN({gate})" for gate in _gates()), *_gates())
+_PLAIN = "self.ACTIVATION(self.FIRST(X))"
+
+
+@functools.cache
+def _forms(forward: Forward) -> list[Form]:
+    method = _structure.read(forward)
+    if method is None or not method.takes_a_stand_in():
+        return []
+    return [
+        Form(pattern != _PLAIN, **{key.lower(): name for key, name in found.items()})
+        for pattern in (*_GATED, _PLAIN)
+        for found in method.find(pattern)
+    ]
+
+
+def _is_projection(child: Any) -> bool:
+    """Adapters and quantised layers count, since they may be merged or converted back."""
+    return isinstance(child, (nn.Linear, Conv1D)) or hasattr(child, "in_features")
+
+
+def _recognise(module: nn.Module) -> Form | None:
+    children = module._modules
+    for form in _forms(_steps.stock_forward(module)) if len(children) > 1 else ():
+        activation = children.get(form.activation)
+        is_activation = activation is not None and not list(activation.parameters())
+        if isinstance(activation, (nn.Dropout, nn.Identity)) or not is_activation:
+            continue
+        if all(_is_projection(children.get(name)) for name in form[2:] if name):
+            return form
+    return None
+
+
+def _what_runs(module: Any, form: Form) -> tuple[bool, str]:
+    """Whether a kernel of ours does, and if that is not the whole form's, why."""
+    activation, layers = getattr(module, form.activation), [form.first, form.second]
+    if _steps.is_bypassed(module):
+        return False, f"the forward of {type(module).__name__} was replaced on the instance"
+    if _activation_name(activation) is None:
+        return False, f"{type(activation).__name__} has no kernel, or has hooks"
+    device = home(module)
+    if reason := why_no_kernels(device, torch.float32):
+        return False, reason
+    for layer in (getattr(module, name) for name in layers if name):
+        if not (_is_stock_layer(layer) and (is_sharded(layer) or is_dense(layer.weight))):
+            return form.is_gated, "projections are adapted, quantised, sharded or hooked"
+        if reason := why_no_product(layer.weight, device):
+            return form.is_gated, reason
+    return True, ""
+
+
+def install(model: nn.Module) -> str:
+    outcomes: collections.Counter[tuple[bool, str]] = collections.Counter()
+    for module in model.modules():
+        form = _recognise(module)
+        if form is not None and isinstance(_steps.step_of(module), (Form, type(None))):
+            outcomes[_what_runs(module, form)] += 1
+            if not _steps.is_bypassed(module):
+                _steps.align_parameters(module)
+                _steps.install(module, form)
+    if not any(runs for runs, _ in outcomes):
+        reasons = [reason for _, reason in outcomes]
+        raise LeftAlone("; ".join(reasons) or "no module has the form of an MLP that we know")
+    notes = [
+        f"{'only the gate' if runs else 'nothing'} in {count}, as {reason}"
+        for (runs, reason), count in outcomes.items()
+        if reason
+    ]
+    return "; ".join([f"fused in {outcomes[True, '']} of {outcomes.total()} layers", *notes])
+
+
+def remove(model: nn.Module) -> None:
+    _steps.remove(model, Form)

@@ -1,0 +1,95 @@
+"""The guard: whether a step is still stock, and nobody is watching it.
+
+Hooks, adapters and replaced functions may come at any time, so every part asks on every call, and
+runs the model's own code if the answer is no. Each question is a few attribute lookups.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as _hooks
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+
+
+class LeftAlone(Exception):
+    """Raised, with the reason, by a part that has nothing to fuse in a model."""
+
+
+def is_defined_in(function: Any, package: str) -> bool:
+    """Goes by where the code was written, which `functools.wraps` does not disguise."""
+    if inspect.isbuiltin(function):
+        return package == "torch"
+    home: str = getattr(function, "__globals__", {}).get("__name__", "")
+    return f"{home}.".startswith(f"{package}.")
+
+
+def _if_original(owner: Any, name: str) -> Any:
+    home = owner.__name__ if inspect.ismodule(owner) else owner.__module__
+    function = getattr(owner, name)
+    is_original = is_defined_in(function, home.partition(".")[0]) and function.__name__ == name
+    return function if is_original else None
+
+
+class Stock:
+    """Functions of PyTorch and transformers that a part skips, as (module or class, name)."""
+
+    def __init__(self, *places: tuple[Any, str]) -> None:
+        self._places = places
+        self._look()
+
+    def _look(self) -> None:
+        self._originals = [(*place, _if_original(*place)) for place in self._places]
+
+    def is_intact(self) -> bool:
+        for owner, name, original in self._originals:
+            if getattr(owner, name) is not original:
+                # It may have been a replacement when we last looked, and be back now.
+                if torch.compiler.is_compiling() or _if_original(owner, name) is None:
+                    return False
+                self._look()
+        return True
+
+
+def is_watched_globally() -> bool:
+    """Whether there are hooks on every module, or a mode or a tracer that sees every function."""
+    if (
+        _hooks._global_forward_hooks
+        or _hooks._global_forward_pre_hooks
+        or _hooks._global_backward_hooks
+        or _hooks._global_backward_pre_hooks
+    ):
+        return True
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    if torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
+        return True
+    if not torch._C._is_torch_function_mode_enabled():
+        return False
+    return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
+
+
+def is_unwatched(module: nn.Module) -> bool:
+    """Whether calling the module runs its class's forward, and nothing else."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def is_dense(tensor: object) -> bool:
+    """False for quantised and distributed tensors, which are subclasses."""
+    return type(tensor) is Tensor or type(tensor) is nn.Parameter
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether FSDP gathers the module's parameters for a call, and frees them after it."""
+    return "_is_fsdp_managed_module" in module.__dict__
+
+
+LINEAR = Stock((nn.Linear, "forward"), (nn.functional, "linear"))

@@ -1,0 +1,272 @@
+"""Logits that are still the hidden states and the head's weight.
+
+They absorb what models do between the head and the loss: a scale, a softcap, a bias, a cast, and
+reshaping or slicing of the tokens. `cross_entropy` of them is the fused loss. Any other use
+computes them, by the very steps that they absorbed.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.hooks import RemovableHandle
+
+from ..torch import linear_cross_entropy
+from ._deferred import Arguments, Deferred, Keywords, conversion, defer, placeholder, real
+from ._guard import is_defined_in, is_dense
+from ._operands import Operands
+
+Steps = tuple[tuple[Callable[..., Tensor], Arguments, Keywords], ...]
+
+_CROSS_ENTROPY = functional.cross_entropy
+_PRODUCTS = (Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul)
+_QUOTIENTS = (Tensor.div, Tensor.__truediv__, torch.div)
+_SUMS = (Tensor.add, Tensor.__add__, torch.add)
+
+
+class Formula(NamedTuple):
+    """scale * z, or cap * tanh(scale * z), where z = hidden @ weight.T + bias + added."""
+
+    hidden: Tensor
+    added: Tensor | None = None
+    scale: float = 1.0
+    cap: float | None = None
+
+    def times(self, factor: float) -> "Formula":
+        hidden, added, scale, cap = self
+        if cap is None:
+            return Formula(hidden, added, scale * factor)
+        return Formula(hidden, added, scale, cap * factor)
+
+
+def _applied(steps: Steps, logits: Tensor) -> Tensor:
+    for function, arguments, keywords in steps:
+        logits = function(logits, *arguments, **keywords)
+    return logits
+
+
+def _replay(hidden: Tensor, weight: Tensor, bias: Tensor | None, steps: Steps) -> Tensor:
+    bias = None if bias is None else bias.to(hidden.dtype)
+    return _applied(steps, functional.linear(hidden, weight.to(hidden.dtype), bias))
+
+
+def _compute(operands: Operands, steps: Steps) -> Tensor:
+    return operands.hooked(_replay(operands.hidden, *operands.parameters(), steps))
+
+
+def _keeps_classes(index: Any, rank: int) -> bool:
+    """Whether an index of logits picks only among the tokens."""
+    items = index if isinstance(index, tuple) else (index,)
+    if any(item is Ellipsis for item in items):
+        return isinstance(items[-1], slice) and items[-1] == slice(None)
+    is_plain = all(isinstance(item, (int, slice)) for item in items)
+    return is_plain and (len(items) < rank or items[-1] == slice(None))
+
+
+def _is_fsdps(hook: Any) -> bool:
+    function = getattr(hook, "func", hook)
+    return is_defined_in(getattr(function, "__func__", function), "torch.distributed")
+
+
+class _Rerouted(torch.autograd.Function):
+    """Sends a fused loss's gradient through the logits, if somebody waits for it there."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, watched: list["Logits"], steps: Steps, *_: Any) -> Tensor:
+        ctx.watched, ctx.steps = watched, steps
+        return loss.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        on_the_way = (each for each in ctx.watched if all(map(operator.is_, each.steps, ctx.steps)))
+        logits = next(on_the_way, None)
+        if logits is None:
+            return gradient, None, None, None, None, None
+        with torch.enable_grad():
+            loss = _applied(ctx.steps[len(logits.steps) :], logits.materialize())
+        operands, needed = logits.operands, ctx.needs_input_grad[3:]
+        inputs = list(itertools.compress((operands.hidden, *operands.parameters()), needed))
+        found = iter(torch.autograd.grad(loss, inputs, gradient, retain_graph=True))
+        return None, None, None, *(next(found) if is_needed else None for is_needed in needed)
+
+
+_reroute: Callable[..., Tensor] = _Rerouted.apply
+
+
+class Logits(Deferred):
+    operands: Operands
+    formula: Formula
+    steps: Steps
+
+    def kernel_arguments(self) -> tuple[Tensor, Tensor, Tensor | None, Keywords]:
+        """The hidden states, weight, bias and keywords for `linear_logprobs` and its like."""
+        hidden, added, scale, cap = self.formula
+        weight, bias = self.operands.for_kernel()
+        if added is not None:
+            bias = added if bias is None else bias + added
+        return hidden, weight, bias, {"logit_scale": scale * (cap or 1.0), "softcap": cap}
+
+    def _loss(self, target: Tensor, **keywords: Any) -> Any:
+        legacy = [keywords.pop(name, None) for name in ("size_average", "reduce")]
+        if self.dim() != 2 or target.is_floating_point() or legacy != [None, None]:
+            return NotImplemented
+        hidden, weight, bias, scaling = self.kernel_arguments()
+        is_autocast = torch.is_autocast_enabled(self.device.type)
+        dtype = torch.promote_types(self.dtype, torch.float32) if is_autocast else self.dtype
+        loss = linear_cross_entropy(
+            hidden, weight, target, linear_bias=bias, out_dtype=dtype, **scaling, **keywords
+        )
+        return self.operands.hooked(self._reroutable(loss, target, keywords))
+
+    def _reroutable(self, loss: Tensor, target: Tensor, keywords: Keywords) -> Tensor:
+        if torch.compiler.is_compiling() or not loss.requires_grad:
+            return loss
+        operands, steps = self.operands, (*self.steps, (_CROSS_ENTROPY, (target,), keywords))
+        inputs = (operands.hidden, operands.weight, operands.bias)
+        return _reroute(loss, operands.watched, steps, *inputs)
+
+    def _formula_after(self, function: Any, arguments: Arguments) -> Formula | None:
+        formula = self.formula
+        first: Any = arguments[0] if arguments else None
+        (hidden, added, scale, cap), classes = formula, self.shape[-1]
+        if function in (torch.tanh, Tensor.tanh) and cap is None:
+            return Formula(hidden, added, scale, 1.0)
+        if isinstance(first, (int, float)) and 0 < first < math.inf:
+            if function in _PRODUCTS:
+                return formula.times(first)
+            if function in _QUOTIENTS:
+                return formula.times(1 / first)
+        is_first_sum = function in _SUMS and is_dense(first) and not self.steps
+        if is_first_sum and first.shape in ((classes,), (1, classes)) and first.dtype is self.dtype:
+            return Formula(hidden, first.flatten())
+        if function in (Tensor.view, Tensor.reshape):
+            shape = first if isinstance(first, (tuple, list)) else arguments
+            if len(shape) > 1 and shape[-1] == classes:
+                return Formula(hidden.reshape(*shape[:-1], hidden.shape[-1]), added, scale, cap)
+        if function is Tensor.__getitem__ and _keeps_classes(first, self.dim()):
+            return Formula(hidden[first], added, scale, cap)
+        return None
+
+    def absorb(self, function: Any, arguments: Arguments, keywords: Keywords) -> Any:
+        operands = self.operands
+        # What DDP, FSDP and Accelerate do to every output of a model.
+        if function == Tensor.requires_grad.__get__:  # type: ignore[attr-defined]
+            needed = any(
+                each is not None and each.requires_grad
+                for each in (operands.hidden, operands.weight, operands.bias)
+            )
+            return self._records_gradients and needed
+        if function == Tensor._base.__get__:  # type: ignore[union-attr]
+            return None
+        if function is Tensor.register_hook and _is_fsdps(arguments[0]):
+            handle = RemovableHandle(operands.sharding_hooks)
+            operands.sharding_hooks[handle.id] = arguments[0]
+            return handle
+        dtype = conversion(self, function, arguments, keywords)
+        if dtype is self.dtype:
+            return self
+        step = (function, arguments, keywords)
+        records = self._records_gradients and torch.is_grad_enabled()
+        if dtype is not None and dtype.is_floating_point:
+            return _deferred(operands, self.formula, (*self.steps, step), dtype, records)
+
+        # A caller may write through a view, or change an operand, so theirs see real logits.
+        if not operands.is_in_forward:
+            return NotImplemented
+        if function is _CROSS_ENTROPY and len(arguments) == 1:
+            return self._loss(arguments[0], **keywords)
+        formula = None if keywords else self._formula_after(function, arguments)
+        if formula is None:
+            return NotImplemented
+        return _deferred(operands, formula, (*self.steps, step), self.dtype, records)
+
+
+class _EagerLogits(Logits):
+    """Also serves what goes around `__torch_function__`: C++ code, and `torch.tensor(logits)`."""
+
+    def retain_grad(self) -> None:
+        self.operands.watched.append(self)
+        self.materialize().retain_grad()
+
+    def register_hook(self, hook: Any) -> Any:
+        if not _is_fsdps(hook):
+            self.operands.watched.append(self)
+        return super().register_hook(hook)  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Any, types: Any, arguments: Arguments = (), keywords: Keywords | None = None
+    ) -> Any:
+        return function(*real(arguments), **real(keywords or {}))
+
+
+class _Connected(torch.autograd.Function):
+    """Gives the logits a place in the graph, for a caller's own `autograd.Function` to find."""
+
+    @staticmethod
+    def forward(ctx: Any, operands: Operands, steps: Steps, shape: Any, dtype: Any, *_: Any) -> Any:
+        ctx.operands, ctx.steps = operands, steps
+        device = operands.hidden.device
+        return Tensor._make_wrapper_subclass(_EagerLogits, shape, dtype=dtype, device=device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        operands, needed = ctx.operands, ctx.needs_input_grad[4:]
+        for hook in operands.sharding_hooks.values():
+            hook(gradient)
+        leaves: list[Any] = [
+            None if each is None else each.detach().requires_grad_(is_needed)
+            for each, is_needed in zip(
+                (operands.hidden, *operands.parameters()), needed, strict=True
+            )
+        ]
+        with torch.enable_grad():
+            logits = _replay(leaves[0], leaves[1], leaves[2], ctx.steps)
+        logits.backward(gradient)
+        return (None,) * 4 + tuple(None if leaf is None else leaf.grad for leaf in leaves)
+
+
+_connect: Callable[..., Tensor] = _Connected.apply
+
+
+class _CompiledLogits(Logits):
+    """Have no place in the graph: torch.compile would fill their gradient with zeros."""
+
+    def materialize(self) -> Tensor:
+        if not torch.compiler.is_compiling() and not torch.is_inference_mode_enabled():
+            is_in_function = not torch._C._is_fwd_grad_enabled()
+            if is_in_function and self.requires_grad:
+                raise RuntimeError(
+                    "an autograd.Function cannot take the logits of a compiled call with labels"
+                    " as they are: pass logits.clone(), or call the model with skip_logits=False"
+                )
+        return super().materialize()
+
+
+def _deferred(
+    operands: Operands, formula: Formula, steps: Steps, dtype: torch.dtype, records_gradients: bool
+) -> Logits:
+    shape = (*formula.hidden.shape[:-1], operands.weight.shape[0])
+    logits: Logits
+    if torch.compiler.is_compiling():
+        like = placeholder(shape, dtype, operands.hidden.device)
+        logits = defer(_CompiledLogits, like, _compute, operands, steps)
+    else:
+        inputs = (operands.hidden, operands.weight, operands.bias)
+        like = _connect(operands, steps, shape, dtype, *inputs)
+        logits = defer(_EagerLogits, like, _compute, operands, steps)
+        operands.keep_for(logits)
+    logits.operands, logits.formula, logits.steps = operands, formula, steps
+    logits._records_gradients = records_gradients
+    return logits
+
+
+def deferred_logits(operands: Operands) -> Logits:
+    return _deferred(
+        operands, Formula(operands.hidden), (), operands.hidden.dtype, torch.is_grad_enabled()
+    )

@@ -1,0 +1,166 @@
+"""Recognising what a method computes, from its source.
+
+A method is read into one graph of expressions, with its local variables substituted, so their names
+and the division into statements do not matter. A pattern is a Python expression in which a name in
+capitals stands for anything: `self.ACT(self.FC(X))` finds an activation of a projection.
+"""
+
+import ast
+import collections
+import functools
+import inspect
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from ._guard import is_defined_in
+
+Bindings = dict[str, Any]  # an attribute's name, or a node
+
+
+class _Reader(ast.NodeTransformer):
+    """Follows plain assignments. What a branch, a loop or a closure may touch becomes opaque."""
+
+    def __init__(self, captured: tuple[str, ...]) -> None:
+        self._captured = captured
+        self._values: dict[str, ast.expr] = {}
+        self.roots: list[ast.AST] = []
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return self._values.setdefault(node.id, node) if isinstance(node.ctx, ast.Load) else node
+
+    def _forget(self, names: set[str]) -> None:
+        self.roots += [ast.Expr(self._values.pop(name)) for name in names & self._values.keys()]
+
+    def read(self, statement: ast.stmt) -> None:
+        stored = {
+            node.id
+            for node in ast.walk(statement)
+            if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)
+        }
+        if isinstance(statement, ast.Assign) and len(statement.targets) == 1:
+            (target,) = statement.targets
+            parts = target.elts if isinstance(target, ast.Tuple) else [target]
+            names = [part.id for part in parts if isinstance(part, ast.Name)]
+            if len(names) == len(parts) == len(stored) and stored.isdisjoint(self._captured):
+                value = self.visit(statement.value)
+                for place, name in enumerate(names):
+                    item = ast.Subscript(value, ast.Constant(place), ast.Load())
+                    self._values[name] = item if isinstance(target, ast.Tuple) else value
+                    self.roots.append(self._values[name])
+                return
+        self._forget(stored)
+        self.roots.append(self.visit(statement))
+        self._forget(stored)
+
+
+def _matches(pattern: Any, node: Any, bound: Bindings, inside: set[ast.AST]) -> bool:
+    """Adds to `bound`, and notes the matched nodes in `inside`."""
+    name = pattern.id if isinstance(pattern, ast.Name) else pattern
+    if isinstance(name, str) and name.isupper():
+        return bool(bound.setdefault(name, node) == node)
+    if type(pattern) is not type(node):
+        return False
+    if isinstance(pattern, list):
+        return len(pattern) == len(node) and all(
+            _matches(*pair, bound, inside) for pair in zip(pattern, node, strict=True)
+        )
+    if not isinstance(pattern, ast.AST):
+        return bool(pattern == node)
+    if isinstance(node, (ast.Call, ast.BinOp, ast.Subscript, ast.Attribute)):
+        inside.add(node)
+    return all(
+        _matches(value, getattr(node, field, None), bound, inside)
+        for field, value in ast.iter_fields(pattern)
+    )
+
+
+class Method:
+    """The source of a method. `tree` is as it was written."""
+
+    def __init__(self, function: Any) -> None:
+        self.text = textwrap.dedent(inspect.getsource(function))
+        self.tree, copy = (self._definition() for _ in range(2))
+        reader = _Reader(function.__code__.co_cellvars)
+        for statement in copy.body:
+            reader.read(statement)
+        self._roots = reader.roots
+        self._users: dict[ast.AST, set[ast.AST]] = {root: set() for root in reader.roots}
+        unvisited = list(self._users)
+        while unvisited:
+            node = unvisited.pop()
+            for child in ast.iter_child_nodes(node):
+                if child not in self._users:
+                    unvisited.append(child)
+                self._users.setdefault(child, set()).add(node)
+
+        self.returns = functools.cache(self._returns)
+        self.parameters = list(inspect.signature(function).parameters)
+        self.names: set[str] = set(function.__code__.co_names)
+        self._mentions = collections.Counter(
+            node.attr
+            for node in ast.walk(self.tree)
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"
+        )
+
+    def _definition(self) -> ast.FunctionDef:
+        definition = ast.parse(self.text).body[0]
+        if not isinstance(definition, ast.FunctionDef):
+            raise TypeError("a lambda has no source of its own")
+        return definition
+
+    def uses(self, name: str) -> Iterator[tuple[ast.Name, ast.AST]]:
+        """Each place that reads a variable, with the node around it."""
+        for parent in ast.walk(self.tree):
+            for node in ast.iter_child_nodes(parent):
+                if isinstance(node, ast.Name) and node.id == name and type(node.ctx) is ast.Load:
+                    yield node, parent
+
+    def takes_a_stand_in(self) -> bool:
+        """Whether an object that only has the module's attributes will do for `self`."""
+        return self.parameters[:1] == ["self"] and "super" not in self.names
+
+    def find(self, pattern: str) -> Iterator[dict[str, str]]:
+        """The attributes of `self` in each expression of this form that can be computed as a whole.
+
+        For that, no value inside it may be used elsewhere, nor any of the attributes. An operand
+        named ONLY must have no other use either.
+        """
+        wanted = ast.parse(pattern, mode="eval").body
+        for node in self._users:
+            bound: Bindings = {}
+            inside: set[ast.AST] = set()
+            if not _matches(wanted, node, bound, inside):
+                continue
+            private = [*(inside - {node}), *filter(None, [bound.get("ONLY")])]
+            attributes = {key: name for key, name in bound.items() if isinstance(name, str)}
+            if all(self._users[each] <= inside for each in private) and all(
+                self._mentions[name] == 1 for name in attributes.values()
+            ):
+                yield attributes
+
+    def _returns(self, pattern: str) -> dict[str, str] | None:
+        """The attributes of `self`, if the method does nothing but return this of its input X."""
+        bound: Bindings = {}
+        inside: set[ast.AST] = set()
+        *steps, last = self._roots
+        wanted = ast.parse(f"return {pattern}").body[0]
+        if not _matches(wanted, last, bound, inside) or len(self.parameters) != 2:
+            return None
+        is_of_input = getattr(bound["X"], "id", None) == self.parameters[1]
+        has_more = not inside.issuperset(steps)
+        attributes = {key: name for key, name in bound.items() if isinstance(name, str)}
+        return attributes if is_of_input and not has_more else None
+
+
+@functools.cache
+def read(function: Any) -> Method | None:
+    """None if there is no source, or a decorator that is not transformers' could do anything."""
+    while hasattr(function, "__wrapped__"):
+        if not is_defined_in(function, "transformers"):
+            return None
+        function = function.__wrapped__
+    try:
+        return Method(function) if inspect.isfunction(function) else None
+    except (OSError, SyntaxError, TypeError):
+        return None
