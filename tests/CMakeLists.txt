@@ -42,7 +42,7 @@ if(TARGET epifuse_cuda)
   target_sources(epifuse_faulty PRIVATE faults/gpu.c faults/cublas.c)
   target_include_directories(epifuse_faulty SYSTEM PRIVATE ${EPIFUSE_CUDA_INCLUDE}
                                                            ${EPIFUSE_CUBLASLT_INCLUDE})
-  list(APPEND wrapped dlopen dlsym)
+  list(APPEND wrapped dlopen dlsym ef_built_architectures)
 endif()
 list(TRANSFORM wrapped PREPEND LINKER:--wrap=)
 target_link_options(epifuse_faulty PRIVATE ${wrapped})

@@ -14,6 +14,7 @@ static void run_suites(void) {
     test_random_cases();
     test_bounds();
     test_gradients();
+    test_bad_data();
     test_refusals();
     test_attention_table(run_case);
     test_attention_semantics();

@@ -302,13 +302,6 @@ static void bad_offsets_are_refused(const char *description) {
     }
 }
 
-static void broken_promise_is_refused(const char *description) {
-    trial *t = open_trial(description);
-    load_trial(t);
-    CHECK(invoke(t, &t->exec) == EF_INVALID_ARGUMENT && strstr(ef_last_error(), "max_"));
-    close_trial(t);
-}
-
 /* A cache grows, and every step has new values and a new dropout mask. */
 static void replay_with_growing_lengths(const char *description) {
     trial *t = open_trial(description);
@@ -340,32 +333,47 @@ static void replay_with_growing_lengths(const char *description) {
     close_trial(t);
 }
 
-static void excessive_offsets_are_clamped(const char *description) {
+/* The host cannot see how uneven the lengths are on a GPU, and need not be told on the CPU. */
+static void one_long_sequence_among_many(const char *description) {
     trial *t = open_trial(description);
-    set_list(t, QUERY_STARTS, (double[]){INT32_MIN, -1, 70, INT32_MAX});
-    set_list(t, KEY_STARTS, (double[]){-5, 30, 100, 100000});
-    set_list(t, KEY_LENGTHS, (double[]){-1, INT32_MAX, 60});
+    const int64_t sequences = element_count(&t->operands[QUERY_STARTS]) - 1;
+    for (int64_t i = 0, query = 0, key = 0; i <= sequences; i++) {
+        set_element(t, QUERY_STARTS, i, (double)query);
+        set_element(t, KEY_STARTS, i, (double)key);
+        query += i == 17 ? 100 : i % 3;
+        key += i == 17 ? 70 : i == 40 ? 60 : i % 4 / 2;
+    }
     run_trial(t);
     close_trial(t);
 }
 
-/* Sequences that overlap, or break the promise, get unspecified values inside the outputs. */
-static void decreasing_offsets_stay_inside(const char *description) {
+static void count_loops(void *count, int64_t tasks, ef_task task, void *argument) {
+    *(int64_t *)count += 1;
+    for (int64_t i = 0; i < tasks; i++) task(argument, i);
+}
+
+/* One-token sequences are too small to be worth threads, unless each is taken for the whole batch.
+ */
+static void short_sequences_are_little_work(const char *description) {
     trial *t = open_trial(description);
-    set_list(t, QUERY_STARTS, (double[]){0, 150, 10, 150, -7, 149});
-    set_list(t, KEY_STARTS, (double[]){200, 0, 200, 3, 9999, 0});
-    for (role which = X; which < ROLES; which++)
-        if (is_output(t, which)) t->operands[which].flags |= OPAQUE;
-    load_trial(t);
-    if (plan_trial(t) && call_trial(t)) check_trial(t);
+    for (int64_t i = 0; i <= t->m; i++) {
+        set_element(t, QUERY_STARTS, i, (double)i);
+        set_element(t, KEY_STARTS, i, (double)i);
+    }
+    int64_t parallel_loops = 0;
+    t->exec.parallel_for = count_loops;
+    t->exec.parallel_context = &parallel_loops;
+    t->exec.threads = 2;
+    run_trial(t);
+    check(parallel_loops < 20, "%" PRId64 " parallel loops", parallel_loops);
     close_trial(t);
 }
 
 static void test_lengths_on_the_cpu(void) {
     for_each_direction("bad offsets", "S=3 M=8 N=8 D=4 key_lengths{,:i64}" PACKED,
                        bad_offsets_are_refused);
-    for_each_direction("bad offsets", "S=3 M=90 N=90 D=4 {max_queries=1,max_keys=1}" PACKED,
-                       broken_promise_is_refused);
+    for_each_direction("no maxima", "f64 S=401 M=400 N=400 D=8" PACKED,
+                       short_sequences_are_little_work);
 }
 
 static void test_lengths_on_cuda(void) {
@@ -374,13 +382,6 @@ static void test_lengths_on_cuda(void) {
                        " {B=2 M=1 N=3000,B=2 M=70 N=600 dropout=0.2 own_workspace,"
                        "S=3 M=200 N=700" PACKED "}",
                        replay_with_growing_lengths);
-    for_each_direction("clamped",
-                       "{bf16,f32} S=4 H=2 M=150 N=200 D=64 key_lengths" PACKED " {bottom_right,}",
-                       excessive_offsets_are_clamped);
-    for_each_direction("clamped",
-                       "{bf16,f32} S=6 H=2 M=150 N=200 D=64" PACKED
-                       " {causal_offset=0,deterministic,max_queries=5 max_keys=5}",
-                       decreasing_offsets_stay_inside);
     if (!options.quick)
         for_each_direction(
             "long", "bf16 M=131072 N=131072 D=64 causal_offset=0 chained sample=4096", run_case);
@@ -398,6 +399,10 @@ void test_attention_semantics(void) {
     for_each_case("no queries",
                   "attention_backward {bf16,f32} S=5 M=2048 N=200 D=8 dq dk dv" PACKED,
                   keys_without_queries);
+    for_each_direction("uneven",
+                       "{bf16,f32,f64} S=101 H=2 M=200 N=190 D=8" PACKED
+                       " {,bottom_right window=9,bias[MN] dbias sinks dsinks,dropout=0.2 shrink}",
+                       one_long_sequence_among_many);
     for_each_direction("bias strides", "{bf16,f32} B=2 H=16 M=5 N=43 D=8 bias[BH1N]", run_case);
     for_each_direction("bias strides", "{bf16,f32} B=8 H=8 M=5 N=9 D=8 bias[BH11]",
                        zero_strides_on_single_elements);
@@ -407,7 +412,8 @@ void test_attention_semantics(void) {
                   rows_that_are_not_finite);
     for_each_case("not finite", "attention {bf16,f16} M={640,1} N=500 D={8,72} lse",
                   late_key_that_is_not_finite);
-    for_each_case("not finite", "merge_attention {bf16,f64} P=2 M=4 E=8 lse lse_remainder",
+    for_each_case("not finite",
+                  "merge_attention {bf16,f64} P=2 M=4 E=8 part_lse_remainder:*0 lse lse_remainder",
                   merged_rows_that_are_not_finite);
     for_each_case("dropout", "attention {bf16,f32} B=2 H=2 M=100 N=128 D=128 dropout={0.1,0.5}",
                   dropout_keeps_its_share);

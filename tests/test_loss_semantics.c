@@ -113,35 +113,6 @@ static void mean_of_nothing_is_zero(const char *description) {
     close_trial(t);
 }
 
-/* Refused on the CPU. On CUDA that token's loss is NaN, and the others' are what they were. */
-static void label_out_of_range(const char *description) {
-    trial *t = open_trial(description);
-    const double classes = (double)(option(t, "class_offset").given ? extent(t, 'V') : t->n);
-    const double labels[] = {classes, -1, 0x1p32 + 1, -0x1p62};
-    run_trial(t);
-    const double neighbour = has(t, LOSS) ? result_element(t, LOSS, 0) : 0;
-    for (int i = 0; i < COUNT(labels); i++) {
-        set_element(t, TARGET, t->m - 1, labels[i]);
-        for (role which = X; which < ROLES; which++)
-            if (has(t, which)) upload(&t->operands[which]);
-        target_wait("uploading");
-        const ef_status status = invoke(t, &t->exec);
-        fetch_trial(t);
-        check(status == (target.cuda ? EF_OK : EF_INVALID_ARGUMENT), "label %g gave status %d",
-              labels[i], status);
-        if (!target.cuda) CHECK(strstr(ef_last_error(), "target") != NULL);
-        for (role which = X; which < ROLES; which++) {
-            const operand *tensor = &t->operands[which];
-            const operand *writers[] = {target.cuda && tensor->output ? tensor : NULL, NULL};
-            if (tensor->present) check_untouched(tensor, writers, "a bad label");
-        }
-        if (!target.cuda || !has(t, LOSS)) continue;
-        expect(t, LOSS, t->m - 1, NAN, 0);
-        expect(t, LOSS, 0, neighbour, 1e-5);
-    }
-    close_trial(t);
-}
-
 static void weights_of_tokens_apply_inside_sums(const char *description) {
     const double weights[] = {0, 1, 2, 0.5, -1, 0, 3, 1};
     trial *t = open_trial(description);
@@ -254,13 +225,6 @@ static const rule rules[] = {
      "} {bf16,f32} M=9 N={21,1001,5000,40001} ignore_index=-100 reduction=none dloss"},
     {"mean of nothing", mean_of_nothing_is_zero,
      EVERY_PLAN " {bf16,f32} N=300 K=16 {M=9 ignore_index=-100 ignored=1,M=0}"},
-    {"bad label", label_out_of_range,
-     "{linear_cross_entropy loss,linear_cross_entropy lse V=60000 class_offset=7," LINEAR_PLANS
-     "," ON_LOGITS "}"
-     " bf16 M=2 N=50257 K=2 reduction=none class_weights"},
-    {"bad label", label_out_of_range, "{" ON_LOGITS "} bf16 M=2 N=21 reduction=none class_weights"},
-    {"bad label", label_out_of_range,
-     "{" ON_LOGITS "} bf16 M=2 N=1001 reduction=none {softcap=3,logits:shift}"},
     {"huge cap", huge_cap_changes_nothing, EVERY_PLAN " {bf16,f32} N=300 K=8 softcap=1e18"},
     {"token weights", weights_of_tokens_apply_inside_sums,
      "{" LINEAR_PLANS "} {bf16,f32} M=8 N=300 K=8 weight:*0 reduction=none dloss"},

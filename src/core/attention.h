@@ -5,10 +5,7 @@
 #ifndef EF_CORE_ATTENTION_H
 #define EF_CORE_ATTENTION_H
 
-#include <stdbool.h>
-
-#include "core/shared_function.h"
-#include "epifuse.h"
+#include "core/bad_data.h"
 
 /* A [batch, heads, rows, columns] view. Strides are in elements, may be negative, and are 0 on
  * every axis that the tensor lacks, is broadcast along, or has with extent 1. */
@@ -36,6 +33,7 @@ typedef struct ef_attention_problem {
     ef_heads y;                  /* of any floating dtype, like the operands above */
     ef_heads lse, lse_remainder; /* optional [B, H, Sq], in the arithmetic's dtype */
     ef_integers query_starts, key_starts, key_lengths;
+    ef_alarm alarm; /* for those three */
 
     double scale;
     double softcap;        /* 0: none */
@@ -116,6 +114,21 @@ EF_SHARED_FUNCTION ef_sequence ef_sequence_at(const ef_attention_problem *proble
     sequence.diagonal =
         problem->causal_offset + (problem->bottom_right ? sequence.keys - sequence.queries : 0);
     return sequence;
+}
+
+/* Whether sequence `index`, whose starts are in order, has a length out of range or breaks a
+ * promise.
+ */
+EF_SHARED_FUNCTION bool ef_has_bad_length(const ef_attention_problem *problem, int64_t index,
+                                          const ef_sequence *sequence) {
+    return sequence->queries > problem->max_queries || sequence->keys > problem->max_keys ||
+           (problem->key_lengths.dtype &&
+            ef_integer_at(problem->key_lengths, index) != sequence->keys);
+}
+
+/* Whether only the tensors' contents say how long the sequences are. */
+EF_SHARED_FUNCTION bool ef_has_lengths(const ef_attention_problem *problem) {
+    return problem->key_lengths.dtype || problem->key_starts.dtype;
 }
 
 /* Queries or keys, counted from the start of their sequence. 0 <= first <= end. */

@@ -49,6 +49,17 @@ EF_TEAM_FUNCTION void find_row_terms(const ef_attention_step *step, int64_t inde
     write_at(tensor_row(&step->sink_terms, place), 0, counts ? -weight * term : 0);
 }
 
+/* The largest comes first, and equal ones keep their order. */
+EF_TEAM_FUNCTION void rank_sequence(const ef_attention_step *step, int64_t index) {
+    const ef_attention_problem *problem = &step->gradient.forward;
+    const int64_t own = ef_sequence_size(problem, index);
+    real ahead = 0;
+    for (int64_t other = lane(); other < problem->sequences; other += LANES)
+        if (ef_sequence_size(problem, other) + (other < index) > own) ahead += 1;
+    ahead = team_sum(ahead);
+    if (lane() == 0) step->box.ranking[(int64_t)ahead] = (int32_t)index;
+}
+
 /* ---- Rows of a box --------------------------------------------------------------------------- */
 
 EF_TEAM_FUNCTION row_view box_row(const ef_matrix *matrix, int64_t index) {
@@ -71,9 +82,10 @@ EF_TEAM_FUNCTION box_place locate(const ef_attention_step *step, row_place local
     const ef_attention_problem *problem = &step->gradient.forward;
     const ef_score_box *box = &step->box;
     box_place at;
-    at.sequence_index = box->first_sequence + local.batch;
-    at.exists = at.sequence_index < problem->sequences;
-    at.sequence = ef_sequence_at(problem, at.exists ? at.sequence_index : 0);
+    const int64_t rank = box->first_rank + local.batch;
+    at.exists = rank < box->end_rank;
+    at.sequence_index = !at.exists ? 0 : box->ranking ? box->ranking[rank] : rank;
+    at.sequence = ef_sequence_at(problem, at.sequence_index);
     at.first_key = box->key_offset + ef_visible_keys(problem, &at.sequence, box->first_query,
                                                      box->first_query + box->queries)
                                          .first;
@@ -291,6 +303,7 @@ EF_TEAM_FUNCTION void step_row(const ef_attention_step *step, int64_t index) {
     switch (step->kind) {
     case EF_ATTENTION_ASSIGN: assign_row(step, index); break;
     case EF_ATTENTION_ROW_TERMS: find_row_terms(step, index); break;
+    case EF_ATTENTION_RANK: rank_sequence(step, index); break;
     case EF_ATTENTION_GATHER_QUERIES:
         gather_row(step, index, locate_live_query(step, index));
         break;

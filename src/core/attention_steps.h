@@ -10,16 +10,27 @@
  * the host need not know any length. Its matrices come from ef_take_matrix, with one batch entry
  * per sequence and key head, whose rows are its keys or else [heads of the group, queries]. */
 typedef struct ef_score_box {
-    int64_t first_sequence, sequences;
+    /* Sequences go by rank, and exist only up to end_rank. Without `ranking`, that is their number.
+     */
+    int64_t first_rank, sequences, end_rank;
+    int32_t *ranking;
     int64_t first_key_head, key_heads;
     int64_t first_query, queries;
     int64_t key_offset, keys; /* from the first key that any of the box's queries sees */
 } ef_score_box;
 
+/* Its share of the queries plus its share of the keys, times Sq Sk. The sizes of a packed batch add
+ * up to at most 2 Sq Sk, so the sequence of rank r has at most 2 / (r + 1) of either. */
+EF_SHARED_FUNCTION int64_t ef_sequence_size(const ef_attention_problem *problem, int64_t index) {
+    const ef_sequence sequence = ef_sequence_at(problem, index);
+    return sequence.queries * problem->keys + sequence.keys * problem->queries;
+}
+
 typedef enum ef_attention_step_kind {
     /* On whole tensors. */
     EF_ATTENTION_ASSIGN,    /* tensor = source, or `number` if that is absent; perhaps added */
     EF_ATTENTION_ROW_TERMS, /* row_terms = sum(dy y) - dlse; sink_terms = those of dsinks */
+    EF_ATTENTION_RANK,      /* lists the sequences in the box's `ranking`, by ef_sequence_size */
 
     /* Between a tensor and the box's `matrix`, whose rows have `columns` elements. */
     EF_ATTENTION_GATHER_QUERIES, /* with zeros for whatever is in no sequence */
@@ -56,6 +67,33 @@ typedef struct ef_attention_step {
     /* In the products' dtype. Neither weights nor sums have dropout's scale yet. */
     ef_matrix weights, dproducts; /* dproducts: the gradient of scale * q k^T */
 } ef_attention_step;
+
+/* An output that goes by queries, by keys, or by neither. */
+typedef enum ef_rows_of { EF_OF_QUERIES, EF_OF_KEYS, EF_OF_ALL } ef_rows_of;
+
+typedef struct ef_checked_output {
+    ef_heads tensor; /* optional */
+    int64_t batch, heads, rows, columns;
+    ef_rows_of rows_of;
+} ef_checked_output;
+
+enum { EF_CHECKED_OUTPUTS = 5 };
+
+/* Looks for bad starts and lengths, reports them, and overwrites the rows concerned with NaN. Those
+ * are a sequence's own if its length is bad, and all if a start is: sequences may then overlap. */
+typedef struct ef_sequence_check {
+    ef_attention_problem problem;
+    ef_checked_output outputs[EF_CHECKED_OUTPUTS];
+} ef_sequence_check;
+
+static inline ef_sequence_check ef_forward_check(const ef_attention_problem *problem) {
+    const int64_t batch = problem->batch, heads = problem->heads, rows = problem->queries;
+    const ef_sequence_check check = {
+        *problem,
+        {{problem->y, batch, heads, rows, problem->value_depth, EF_OF_QUERIES},
+         {problem->lse, batch, heads, rows, 1, EF_OF_QUERIES}}};
+    return check;
+}
 
 /* P views that lie `stride` elements apart. */
 typedef struct ef_parts {

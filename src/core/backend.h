@@ -40,10 +40,12 @@ struct ef_backend {
      * once for each block, with none. */
     bool takes_spaces;
 
-    /* Bracket every call. If `enter` fails, nothing else is called. */
+    /* Takes nothing from the device, so it needs no `enter`. */
+    void (*describe)(ef_call *call, ef_device_info *info);
+
+    /* Bracket every call of an operator. If `enter` fails, nothing else is called. */
     bool (*enter)(ef_call *call);
     void (*leave)(ef_call *call);
-    void (*describe)(ef_call *call, ef_device_info *info);
 
     /* The library's own workspace, at any alignment. Returns null after ef_fail. */
     void *(*allocate)(ef_call *call, size_t bytes);
@@ -63,6 +65,11 @@ struct ef_backend {
     void (*softmax_gradient)(ef_call *call, const ef_softmax_gradient *gradient);
     void (*glu)(ef_call *call, const ef_glu_problem *glu);
 
+    void (*check_lse)(ef_call *call, const ef_lse_check *check);
+    /* Only if the backend is not synchronous, since the host checks what it can read. It follows
+     * the kernels that used the starts and the lengths. */
+    void (*check_sequences)(ef_call *call, const ef_sequence_check *check);
+
     void (*attention_step)(ef_call *call, const ef_attention_step *step);
     void (*merge_attention)(ef_call *call, const ef_merge_problem *problem);
 
@@ -80,7 +87,8 @@ struct ef_backend {
     void (*loss_product)(ef_call *call, const ef_loss_product *product);
 
     /* The tuned attention kernels, or null. They are not asked under force_general, and return
-     * false, having done nothing, to leave a problem to the general path. */
+     * false, having done nothing, to leave a problem to the general path. A forward that they
+     * take includes any `check_sequences`. */
     bool (*attention)(ef_call *call, const ef_attention_problem *problem);
     bool (*attention_gradient)(ef_call *call, const ef_attention_gradient *gradient);
 };

@@ -108,25 +108,27 @@ bool ef_begin(ef_call *call, const char *name, const ef_exec *exec) {
         return ef_fail(call, EF_INVALID_ARGUMENT, "exec.threads is %d", call->exec.threads);
     if (call->exec.reserved != 0)
         return ef_fail(call, EF_INVALID_ARGUMENT, "exec.reserved must be 0");
+    if ((uintptr_t)call->exec.bad_data % sizeof(ef_bad_data) != 0)
+        return ef_fail(call, EF_INVALID_ARGUMENT, "exec.bad_data is not aligned");
     if (!call->exec.workspace && call->exec.workspace_size > 0)
         return ef_fail(call, EF_INVALID_ARGUMENT, "exec.workspace is null, but has a size of %zu",
                        call->exec.workspace_size);
     return !call->exec.query || stated_size(call, "exec.query", call->exec.query) != 0;
 }
 
-static bool enter_device(ef_call *call) {
+static bool find_backend(ef_call *call) {
     if (call->device == EF_CPU) {
         call->backend = &ef_cpu_backend;
-    } else {
-#ifdef EF_WITH_CUDA
-        call->backend = &ef_cuda_backend;
-#else
-        return ef_fail(call, EF_DEVICE_UNAVAILABLE,
-                       "%s is unavailable: the library was built without CUDA, as %s",
-                       ef_device_text(call->device).text, EF_WHY_NO_CUDA);
-#endif
+        return true;
     }
-    return call->backend->enter(call);
+#ifdef EF_WITH_CUDA
+    call->backend = &ef_cuda_backend;
+    return true;
+#else
+    return ef_fail(call, EF_DEVICE_UNAVAILABLE,
+                   "%s is unavailable: the library was built without CUDA, as %s",
+                   ef_device_text(call->device).text, EF_WHY_NO_CUDA);
+#endif
 }
 
 /* The bytes that the plan needs at any alignment, in the largest blocks that fit the limit. */
@@ -179,7 +181,7 @@ static void execute(ef_call *call, ef_plan *plan, const void *problem, size_t ne
 }
 
 ef_status ef_run(ef_call *call, ef_plan *plan, const void *problem) {
-    if (!enter_device(call)) return call->status;
+    if (!find_backend(call) || !call->backend->enter(call)) return call->status;
     const size_t needed = measure(call, plan, problem);
     if (check_workspace(call, needed)) {
         if (call->exec.query) {
@@ -201,11 +203,10 @@ ef_status ef_describe_device(ef_device device, ef_device_info *info) {
     call.device = device;
     if (!ef_valid_device(device))
         return ef_refuse(__func__, "device %" PRId32 " is invalid", device);
-    if (stated_size(&call, "info", info) == 0 || !enter_device(&call)) return call.status;
+    if (stated_size(&call, "info", info) == 0 || !find_backend(&call)) return call.status;
 
     ef_device_info answer = {0};
     call.backend->describe(&call, &answer);
-    call.backend->leave(&call);
     if (call.status == EF_OK) export(info, &answer, sizeof answer);
     return call.status;
 }

@@ -2,8 +2,7 @@
 #ifndef EF_CORE_LOSS_H
 #define EF_CORE_LOSS_H
 
-#include "core/problem.h"
-#include "core/shared_function.h"
+#include "core/bad_data.h"
 
 /* What holds for all tokens. A score is outer_scale * z or, if capped, outer_scale * tanh(
  * inner_scale * z). */
@@ -16,6 +15,7 @@ typedef struct ef_loss_rule {
     ef_matrix class_weights; /* dense, one for each of all the classes */
     ef_matrix weight_sum;    /* theirs, if there is smoothing */
     ef_matrix divisor;       /* of every token's loss */
+    ef_alarm alarm;          /* for a label that is out of range */
     bool capped, ignores;
     bool marks_empty; /* a mean over no weight is NaN; only the sum of all losses shows it */
 } ef_loss_rule;
@@ -84,6 +84,9 @@ typedef struct ef_loss_rows {
     /* Optional output [rows]. The gradient is then these times dlogits, whose entries fit f16 if
      * that is their dtype. With a given lse, the scales do not depend on the logits. */
     ef_matrix scales;
+    /* Optional output [rows] on a GPU; see ef_target_residuals. A product that is not given the lse
+     * writes them all, and any other kernel only those that the columns and the scales call for. */
+    ef_matrix residuals;
     bool lse_is_given; /* and its remainder and the entropy; there is only the gradient to do */
     bool add;          /* to dlogits' contents */
 } ef_loss_rows;
@@ -107,18 +110,33 @@ typedef struct ef_loss_product {
 /* Whole tiles of every width. */
 enum { EF_LOSS_TILES = 768 };
 
+/* In dx, the target's entry of a row of D cancels the others on whatever the weight's rows have in
+ * common, which magnifies its rounding to 16 bits. So what that took from it is kept, and added:
+ *     dx = scale * (D weight + residual * weight[target]).
+ * A forward's scale already makes up for that rounding, which suits dweight. It is then first
+ * divided by 1 + residual / D[target]. */
+typedef struct ef_target_residuals {
+    ef_matrix residuals; /* f32, for each row; the rest is not looked at if this is absent */
+    ef_matrix labels, weight;
+    int64_t first_class, classes;
+    ef_matrix d; /* present if the scales are a forward's */
+} ef_target_residuals;
+
 /* Moves rows between tokens and their places in `order`, and scales them on the way:
  *     a gather sets     destination[i] = source[order[i]] * factor, or 0 if order[i] is -1;
  *     a scatter sets    destination[order[i]] = source[i] * factor, or adds that.
- * The factor is scales[i] * token_scales[order[i]] / unit. */
+ * The factor is scales[i] * token_scales[order[i]] / unit. Either scale may be tiny, so they are
+ * applied one after the other. */
 typedef struct ef_row_move {
     int64_t rows, columns;
     const int32_t *order;
     ef_matrix source; /* ones if absent */
     ef_matrix destination;
     ef_matrix scales, token_scales; /* optional, in the arithmetic's dtype */
-    /* Optional output, for f16 on CUDA: a power of two that brings every factor to 1 or less. */
+    /* Optional output of a gather in f32 arithmetic: a power of two. For f16 it brings the largest
+     * element of the destination near 2^15, and otherwise the largest token scale near 1. */
     float *unit;
+    ef_target_residuals target; /* optional, for a scatter of D weight on a GPU */
     /* Optional, on CUDA: *live is set to the part of *all_live that is left from first_row on. */
     int32_t *live;
     const int32_t *all_live;

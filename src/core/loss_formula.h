@@ -279,10 +279,11 @@ EF_SHARED_FUNCTION void ef_scale_coefficients(ef_coefficients *terms, ef_real fa
     terms->target *= factor;
 }
 
-/* What to divide a row of the gradient by: for f16, a power of two that puts a bound on its entries
- * near 2^14. The coefficients are divided by it. */
+/* What to divide a row of 16-bit gradients by: a power of two that puts a bound on its entries near
+ * the top of f16's range, or for bf16 near 1. The coefficients are divided by it. */
 EF_SHARED_FUNCTION ef_real ef_take_out_scale(const ef_loss_rows *rows, ef_coefficients *terms) {
-    if (!rows->scales.dtype || rows->dlogits.dtype != EF_F16) return 1;
+    const ef_dtype dtype = rows->dlogits.dtype;
+    if (!rows->scales.dtype || (dtype != EF_F16 && dtype != EF_BF16)) return 1;
     ef_real bound = EF_REAL(fabs)(terms->probability) + EF_REAL(fabs)(terms->surprise) +
                     EF_REAL(fabs)(terms->target);
     if (terms->uniform != 0)
@@ -291,10 +292,10 @@ EF_SHARED_FUNCTION ef_real ef_take_out_scale(const ef_loss_rows *rows, ef_coeffi
     if (!isfinite(bound)) return 1;
     int exponent;
     (void)EF_REAL(frexp)(bound, &exponent);
-    exponent = exponent < -100 ? -100 : exponent;
-    const ef_real inverse = EF_REAL(ldexp)((ef_real)1, 15 - exponent);
-    ef_scale_coefficients(terms, inverse);
-    return 1 / inverse;
+    exponent = (exponent < -100 ? -100 : exponent) - (dtype == EF_F16 ? 15 : 2);
+    const ef_real scale = EF_REAL(ldexp)((ef_real)1, exponent);
+    ef_scale_coefficients(terms, 1 / scale);
+    return scale;
 }
 
 /* The coefficients for one of the rows, all 0 if its token does not count. Records the row's scale
@@ -310,13 +311,24 @@ EF_SHARED_FUNCTION ef_coefficients ef_start_gradient(const ef_loss_rows *rows, i
     return terms;
 }
 
-/* The factor of row i of a move, but for the unit. */
-EF_SHARED_FUNCTION ef_real ef_move_factor(const ef_row_move *move, int64_t i) {
-    ef_real factor =
-        move->scales.dtype ? ef_real_at(&move->scales, i * move->scales.row_stride) : 1;
-    if (move->token_scales.dtype)
-        factor *= ef_real_at(&move->token_scales, move->order[i] * move->token_scales.row_stride);
-    return factor;
+/* ---- Moves ----------------------------------------------------------------------------------- */
+
+/* The two scales of row i, which has a token. */
+EF_SHARED_FUNCTION ef_real ef_row_scale(const ef_row_move *move, int64_t i) {
+    return move->scales.dtype ? ef_real_at(&move->scales, i * move->scales.row_stride) : 1;
+}
+
+EF_SHARED_FUNCTION ef_real ef_token_scale(const ef_row_move *move, int64_t i) {
+    const ef_matrix *scales = &move->token_scales;
+    return scales->dtype ? ef_real_at(scales, move->order[i] * scales->row_stride) : 1;
+}
+
+/* The unit that takes `largest` to just under 2^top. It and its inverse are normal numbers. */
+EF_SHARED_FUNCTION float ef_unit_for(float largest, int top) {
+    int exponent;
+    (void)frexpf(largest, &exponent);
+    exponent -= top;
+    return ldexpf(1, exponent < -126 ? -126 : exponent > 126 ? 126 : exponent);
 }
 
 #endif

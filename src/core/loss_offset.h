@@ -9,10 +9,14 @@
 
 #include "core/loss_formula.h"
 
-/* Whether another order of summation gives nearly the same score, for terms whose absolute values
- * add up to `magnitude`. If not, the row's offset is -inf. */
-EF_SHARED_FUNCTION bool ef_can_estimate_score(const ef_loss_rule *rule, float magnitude) {
-    return magnitude * (float)rule->inverse_temperature < 0x1p14F;
+/* Whether the target's score can be the offset; if not, that is -inf. Another order of summation
+ * must give nearly the same score, for terms whose absolute values add up to `magnitude`. And the
+ * row of x, whose largest magnitude is `peak`, must survive the smallest scale that ef_keeps_row
+ * allows. */
+EF_SHARED_FUNCTION bool ef_can_estimate_score(const ef_loss_rule *rule, float magnitude,
+                                              float peak) {
+    return magnitude * (float)rule->inverse_temperature < 0x1p14F &&
+           (peak >= 0x1p-32F || peak == 0);
 }
 
 /* False for an offset of -inf. The margin leaves f32 room for sums and for small scales. */
@@ -20,10 +24,13 @@ EF_SHARED_FUNCTION bool ef_keeps_offset(float maximum, float offset) {
     return maximum - offset <= 30;
 }
 
-/* Whether a row of exponentials needs no more than that scale and that entry, smoothing aside. */
-EF_SHARED_FUNCTION bool ef_keeps_row(const ef_coefficients *terms, float maximum, float offset) {
+/* Whether a row of exponentials needs no more than that scale and that entry, smoothing aside. The
+ * scale is far smaller than the gradient if the loss is large, and must not come near underflow. */
+EF_SHARED_FUNCTION bool ef_keeps_row(const ef_coefficients *terms, float maximum, float offset,
+                                     float scale) {
     return ef_keeps_offset(maximum, offset) && isfinite(terms->lse) &&
-           fabsf(terms->target) + fabsf(terms->uniform) <= 256 * fabsf(terms->probability);
+           fabsf(terms->target) + fabsf(terms->uniform) <= 256 * fabsf(terms->probability) &&
+           (fabsf(scale) >= 0x1p-70F || terms->probability == 0);
 }
 
 /* Smoothing takes the same from every entry of a row, unless a slope or a class weight multiplies

@@ -7,6 +7,12 @@
 /* Far beyond any memory, and small enough that sums of a few byte counts cannot overflow. */
 #define EF_MAX_BYTES (INT64_C(1) << 60)
 
+/* Strides of 0 take no memory, so nothing else bounds how often they repeat an element, and with
+ * that the time of a call. The gradient of a sum of the largest tensor that a GPU holds stays below
+ * this.
+ */
+#define EF_MAX_REPEATS (INT64_C(1) << 38)
+
 static inline int64_t ef_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t ef_max(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t ef_divide_up(int64_t a, int64_t b) { return a / b + (a % b != 0); }
@@ -31,8 +37,7 @@ static inline bool ef_present(ef_matrix matrix) { return matrix.dtype != 0; }
 
 /* The view that starts at the given element. An absent operand stays absent. */
 static inline ef_matrix ef_matrix_at(ef_matrix matrix, int64_t batch, int64_t row, int64_t column) {
-    const int64_t offset =
-        batch * matrix.batch_stride + row * matrix.row_stride + column * matrix.column_stride;
+    const int64_t offset = ef_offset_in(&matrix, batch, row, column);
     if (ef_present(matrix)) matrix.data += offset * ef_element_size(matrix.dtype);
     return matrix;
 }

@@ -22,6 +22,13 @@ static const char *wanted_dtypes(const ef_operand *operand) {
     return dtype <= EF_F64 ? NULL : "a floating one";
 }
 
+static int64_t count_repeats(const ef_tensor *tensor) {
+    int64_t repeats = 1;
+    for (int64_t axis = 0; axis < tensor->rank; axis++)
+        if (tensor->strides[axis] == 0) repeats *= tensor->shape[axis];
+    return repeats;
+}
+
 static bool check_tensor(ef_call *call, const ef_operand *operand, const ef_operand *first) {
     const ef_tensor *tensor = operand->tensor;
     const char *fault = ef_tensor_fault(tensor);
@@ -40,6 +47,10 @@ static bool check_tensor(ef_call *call, const ef_operand *operand, const ef_oper
     if ((uintptr_t)tensor->data & (uintptr_t)(ef_element_size(tensor->dtype) - 1))
         return ef_fail(call, EF_INVALID_ARGUMENT, "%s has data that is not aligned for %s",
                        operand->name, ef_dtype_name(tensor->dtype));
+    if (count_repeats(tensor) > EF_MAX_REPEATS && !ef_is_empty(tensor))
+        return ef_fail(call, EF_INVALID_ARGUMENT,
+                       "%s has shape %s, and strides of 0 that repeat each element over 2^38 times",
+                       operand->name, ef_shape_of(operand->tensor).text);
     if (operand->flags & EF_BATCH_BROADCASTS && tensor->rank < 2)
         return ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but needs a rank of 2 or more",
                        operand->name, ef_shape_of(operand->tensor).text);

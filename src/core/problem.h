@@ -7,6 +7,7 @@
 
 #include <stdbool.h>
 
+#include "core/shared_function.h"
 #include "epifuse.h"
 
 typedef struct ef_extents {
@@ -20,6 +21,12 @@ typedef struct ef_matrix {
     int64_t batch_stride, row_stride, column_stride;
     ef_dtype dtype; /* 0: this operand is absent */
 } ef_matrix;
+
+/* In elements. */
+EF_SHARED_FUNCTION int64_t ef_offset_in(const ef_matrix *matrix, int64_t batch, int64_t row,
+                                        int64_t column) {
+    return batch * matrix->batch_stride + row * matrix->row_stride + column * matrix->column_stride;
+}
 
 /* What one step of an epilogue does to the running value v, given its operand's element d. */
 typedef enum ef_step_kind {

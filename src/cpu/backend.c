@@ -7,6 +7,7 @@
 #include "cpu/attention_steps.h"
 #include "cpu/isa.h"
 #include "cpu/loss.h"
+#include "cpu/lse_check.h"
 #include "cpu/pool.h"
 
 static bool enter(ef_call *call) {
@@ -138,6 +139,7 @@ const ef_backend ef_cpu_backend = {
     .softmax = softmax,
     .softmax_gradient = softmax_gradient,
     .glu = glu,
+    .check_lse = ef_cpu_check_lse,
     .attention_step = ef_cpu_attention_step,
     .merge_attention = ef_cpu_merge_attention,
     .attention = attention,

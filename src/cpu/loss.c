@@ -56,7 +56,7 @@ void ef_cpu_move_rows_f64(ef_call *call, const ef_row_move *move) {
     for (int64_t i = 0; ef_running(call) && i < move->rows; i++) {
         const int64_t token = move->order[i];
         if (token < 0 && move->scatters) continue;
-        const double factor = token >= 0 ? ef_move_factor(move, i) : 0;
+        const double factor = token >= 0 ? ef_row_scale(move, i) * ef_token_scale(move, i) : 0;
         const bool reads = token >= 0 && ef_present(move->source);
         for (int64_t column = 0; column < move->columns; column++) {
             const position from = {0, move->scatters ? i : token, column},

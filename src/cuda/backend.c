@@ -4,9 +4,10 @@
 #include <stdio.h>
 
 #include "cuda/attention_steps.h"
+#include "cuda/checks.h"
+#include "cuda/context.h"
 #include "cuda/cublas.h"
 #include "cuda/cublas_library.h"
-#include "cuda/driver.h"
 #include "cuda/hopper.h"
 #include "cuda/hopper_attention.h"
 #include "cuda/loss.h"
@@ -19,15 +20,11 @@ static ef_cuda_kernel plain_f32 = {.image = &ef_image_plain_product,
 static ef_cuda_kernel plain_f64 = {.image = &ef_image_plain_product,
                                    .name = "ef_plain_product_f64"};
 
-static bool is_hopper(const ef_call *call) {
-    const ef_cuda_device *device = ef_cuda_device_of(call);
-    return device->major == 9 && device->minor == 0;
-}
-
 static void describe(ef_call *call, ef_device_info *info) {
-    const ef_cuda_device *device = ef_cuda_device_of(call);
+    const ef_cuda_device *device = ef_cuda_find_device(call);
+    if (!device) return;
     info->processors = device->multiprocessors;
-    info->path = is_hopper(call) ? EF_PATH_TUNED : EF_PATH_GENERAL;
+    info->path = device->is_hopper ? EF_PATH_TUNED : EF_PATH_GENERAL;
     (void)snprintf(info->isa, sizeof info->isa, "sm_%d%d", device->major, device->minor);
     (void)snprintf(info->detail, sizeof info->detail, "general products: %s",
                    ef_cublas_description());
@@ -52,7 +49,7 @@ static void plain_product(ef_call *call, const ef_product *product) {
 }
 
 static bool may_use_hopper(const ef_call *call) {
-    return !call->exec.force_general && is_hopper(call);
+    return !call->exec.force_general && ef_cuda_device_of(call)->is_hopper;
 }
 
 static bool product(ef_call *call, const ef_product *product) {
@@ -116,6 +113,8 @@ const ef_backend ef_cuda_backend = {
     .sum = ef_cuda_sum,
     .softmax = ef_cuda_softmax,
     .softmax_gradient = ef_cuda_softmax_gradient,
+    .check_lse = ef_cuda_check_lse,
+    .check_sequences = ef_cuda_check_sequences,
     .attention_step = ef_cuda_attention_step,
     .merge_attention = ef_cuda_merge_attention,
     .glu = ef_cuda_glu,

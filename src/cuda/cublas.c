@@ -6,8 +6,8 @@
 #include <pthread.h>
 #include <string.h>
 
+#include "cuda/context.h"
 #include "cuda/cublas_library.h"
-#include "cuda/driver.h"
 
 enum { A, B, C, D, OPERANDS };
 
@@ -33,6 +33,7 @@ typedef struct signature {
     layout layouts[OPERANDS];
     int64_t transposes_a, transposes_b;
     int64_t batch, compute_type, has_bias, workspace_bytes, ordinal;
+    int64_t multiprocessors; /* 0 for the whole device */
 } signature;
 
 typedef struct request {
@@ -51,6 +52,7 @@ typedef struct choice {
     signature signature;
     cublasLtMatmulAlgo_t algorithm;
     bool exists;
+    int failures; /* better algorithms that cuBLASLt proposed, and then could not run */
 } choice;
 
 static pthread_mutex_t cache_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -160,6 +162,8 @@ static bool make_request(const ef_call *call, const ef_product *product, request
                             .workspace_bytes = workspace_bytes(call, product),
                             .ordinal = ef_cuda_device_of(call)->ordinal,
                         }};
+    if (ef_cuda_context_of(call)->is_share)
+        wanted->signature.multiprocessors = ef_cuda_device_of(call)->multiprocessors;
     if (input == EF_F64) wanted->signature.compute_type = CUBLAS_COMPUTE_64F;
     if (input == EF_F32 && call->exec.allow_tf32)
         wanted->signature.compute_type = CUBLAS_COMPUTE_32F_FAST_TF32;
@@ -211,6 +215,9 @@ static cublasStatus_t create_descriptors(const signature *wanted, const void *bi
         status = set_option(made->operation, CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
     if (!status && wanted->transposes_b)
         status = set_option(made->operation, CUBLASLT_MATMUL_DESC_TRANSB, CUBLAS_OP_T);
+    if (!status && wanted->multiprocessors)
+        status = set_option(made->operation, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET,
+                            (int32_t)wanted->multiprocessors);
     if (!status && wanted->has_bias)
         status = set_option(made->operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
     if (!status && wanted->has_bias)
@@ -276,9 +283,10 @@ static bool rounds_twice(const signature *wanted, const cublasLtMatmulAlgo_t *al
            setting_of(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM) > 1;
 }
 
-/* Takes the best algorithm that sums the whole depth. Having none is not a failure. */
+/* Takes the best algorithm that sums the whole depth, after passing over `*failures` of them and
+ * counting those off. Having none is not a failure. */
 static cublasStatus_t ask_heuristic(cublasLtHandle_t handle, cublasLtReductionScheme_t scheme,
-                                    choice *chosen) {
+                                    int *failures, choice *chosen) {
     /* Only the alignment of the bias pointer matters here. */
     static const _Alignas(2 * FULL_ALIGNMENT) char stand_in[2 * FULL_ALIGNMENT];
     descriptors made;
@@ -298,7 +306,13 @@ static cublasStatus_t ask_heuristic(cublasLtHandle_t handle, cublasLtReductionSc
     destroy_descriptors(&made);
 
     const cublasLtMatmulHeuristicResult_t *best = ranked, *end = ranked + (status ? 0 : count);
-    while (best < end && (best->state || drops_depth(&chosen->signature, &best->algo))) best++;
+    for (; best < end; best++) {
+        if (best->state || drops_depth(&chosen->signature, &best->algo)) continue;
+        /* Once a call has planned on the bias being added here, it is too late to decline. */
+        if (chosen->failures > 0 && rounds_twice(&chosen->signature, &best->algo)) continue;
+        if (*failures == 0) break;
+        --*failures;
+    }
     chosen->exists = best < end;
     if (chosen->exists) chosen->algorithm = best->algo;
     const bool declined =
@@ -306,12 +320,14 @@ static cublasStatus_t ask_heuristic(cublasLtHandle_t handle, cublasLtReductionSc
     return declined ? CUBLAS_STATUS_SUCCESS : status;
 }
 
-/* Fills in the rest of a choice from its signature. */
+/* Fills in the rest of a choice from its signature and its failures. */
 static cublasStatus_t find_algorithm(cublasLtHandle_t handle, choice *chosen) {
+    int failures = chosen->failures;
     /* The other schemes of splitting the depth round partial sums to the output's dtype. */
-    cublasStatus_t status = ask_heuristic(handle, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE, chosen);
+    cublasStatus_t status =
+        ask_heuristic(handle, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE, &failures, chosen);
     if (!status && !chosen->exists)
-        status = ask_heuristic(handle, CUBLASLT_REDUCTION_SCHEME_NONE, chosen);
+        status = ask_heuristic(handle, CUBLASLT_REDUCTION_SCHEME_NONE, &failures, chosen);
     /* Declining keeps the split, and leaves the bias to a pass of ours. */
     chosen->exists = chosen->exists && !rounds_twice(&chosen->signature, &chosen->algorithm);
     return status;
@@ -326,25 +342,29 @@ static choice *cache_slot(const signature *wanted) {
     return &cache[(hash >> 48) % CACHED_CHOICES];
 }
 
+static void remember(const choice *chosen) {
+    pthread_mutex_lock(&cache_lock);
+    *cache_slot(&chosen->signature) = *chosen;
+    pthread_mutex_unlock(&cache_lock);
+}
+
 /* The heuristic takes tens of microseconds, so its answers are kept. */
 static choice choose(ef_call *call, cublasLtHandle_t handle, const signature *wanted) {
-    choice *slot = cache_slot(wanted);
+    const choice *slot = cache_slot(wanted);
     pthread_mutex_lock(&cache_lock);
     choice chosen = *slot;
     pthread_mutex_unlock(&cache_lock);
     if (memcmp(&chosen.signature, wanted, sizeof *wanted) == 0) return chosen;
 
-    chosen.signature = *wanted;
-    if (ef_cublas_check(call, find_algorithm(handle, &chosen), "choosing an algorithm")) {
-        pthread_mutex_lock(&cache_lock);
-        *slot = chosen;
-        pthread_mutex_unlock(&cache_lock);
-    }
+    chosen = (choice){.signature = *wanted};
+    if (ef_cublas_check(call, find_algorithm(handle, &chosen), "choosing an algorithm"))
+        remember(&chosen);
     return chosen;
 }
 
-static void multiply(ef_call *call, cublasLtHandle_t handle, const request *wanted, double scale,
-                     const cublasLtMatmulAlgo_t *algorithm, void *workspace) {
+static cublasStatus_t multiply(const ef_call *call, cublasLtHandle_t handle, const request *wanted,
+                               double scale, const cublasLtMatmulAlgo_t *algorithm,
+                               void *workspace) {
     const double doubles[] = {scale, wanted->adds_c};
     const float floats[] = {(float)scale, wanted->adds_c};
     const bool wide = wanted->signature.compute_type == CUBLAS_COMPUTE_64F;
@@ -360,7 +380,24 @@ static void multiply(ef_call *call, cublasLtHandle_t handle, const request *want
             made.layouts[D], algorithm, workspace, (size_t)wanted->signature.workspace_bytes,
             call->exec.stream);
     destroy_descriptors(&made);
-    ef_cublas_check(call, status, "cublasLtMatmul");
+    return status;
+}
+
+/* The heuristic also proposes algorithms that then refuse to launch, such as some past 2^31
+ * elements or on a share of the GPU. The next is tried, and remembered if it works. */
+static void multiply_somehow(ef_call *call, cublasLtHandle_t handle, const request *wanted,
+                             double scale, choice chosen, void *workspace) {
+    const cublasStatus_t status =
+        multiply(call, handle, wanted, scale, &chosen.algorithm, workspace);
+    for (bool failed = status; failed;) {
+        chosen.failures++;
+        if (find_algorithm(handle, &chosen) || !chosen.exists) {
+            ef_cublas_check(call, status, "cublasLtMatmul");
+            return;
+        }
+        failed = multiply(call, handle, wanted, scale, &chosen.algorithm, workspace);
+        if (!failed) remember(&chosen);
+    }
 }
 
 bool ef_cublas_product(ef_call *call, const ef_product *product) {
@@ -376,7 +413,7 @@ bool ef_cublas_product(ef_call *call, const ef_product *product) {
     void *workspace = bytes ? ef_take(call, bytes) : NULL;
     ef_name_kernel(call, "cublasLtMatmul");
     if (ef_running(call))
-        multiply(call, handle, &wanted, product->epilogue.scale, &chosen.algorithm, workspace);
+        multiply_somehow(call, handle, &wanted, product->epilogue.scale, chosen, workspace);
     call->used = used;
     return true;
 }

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cuda/driver.h"
+#include "cuda/context.h"
 
 ef_cublas_library ef_cublas;
 
@@ -39,7 +39,6 @@ static enum { MISSING, BROKEN, LOADED } state;
 static char description[256];
 
 static pthread_mutex_t handle_lock = PTHREAD_MUTEX_INITIALIZER;
-static _Atomic(cublasLtHandle_t) handles[EF_CUDA_MAX_DEVICES];
 
 /* The library is half a gigabyte, so a copy that is already in the process comes first. Otherwise
  * our own toolkit's version does, which the driver is known to support. */
@@ -113,7 +112,7 @@ bool ef_cublas_check(ef_call *call, cublasStatus_t status, const char *what) {
 }
 
 cublasLtHandle_t ef_cublas_handle(ef_call *call) {
-    _Atomic(cublasLtHandle_t) *slot = &handles[ef_cuda_device_of(call)->ordinal];
+    _Atomic(void *) *slot = &ef_cuda_context_of(call)->cublas_handle;
     cublasLtHandle_t handle = atomic_load(slot);
     if (handle) return handle;
 

@@ -27,7 +27,7 @@ typedef struct ef_cublas_library {
 /* Valid once ef_cublas_handle has returned a handle. */
 extern ef_cublas_library ef_cublas;
 
-/* The handle of the call's device, which threads share. Null if there is no cuBLASLt, and after
+/* The handle of the call's context, which threads share. Null if there is no cuBLASLt, and after
  * ef_fail if there should be one but it does not work. */
 cublasLtHandle_t ef_cublas_handle(ef_call *call);
 

@@ -1,7 +1,7 @@
 #include "cuda/hopper.h"
 
 #include "core/space.h"
-#include "cuda/driver.h"
+#include "cuda/context.h"
 #include "cuda/hopper_plan.h"
 #include "cuda/rows.h"
 #include "cuda/tensor_map.h"
@@ -156,13 +156,11 @@ static void describe_loop(ef_call *call, const ef_product *product, const ef_hop
 
 static void launch(ef_call *call, const ef_hopper_plan *plan,
                    const ef_hopper_parameters *parameters) {
-    const bool exchanges = parameters->softmax.mode == EF_HOPPER_EXCHANGE;
     const ef_cuda_grid grid = {.blocks = plan->blocks,
                                .threads = EF_HOPPER_THREADS,
                                .shared_bytes = EF_HOPPER_SHARED_BYTES,
                                .cluster = plan->schedule.cluster * plan->schedule.team,
-                               .cooperative = exchanges,
-                               .early = !exchanges};
+                               .early = true};
     ef_cuda_launch(call, plan->kernel, grid, parameters);
 }
 
@@ -258,6 +256,28 @@ static void launch_finish(ef_call *call, ef_cuda_kernel *kernel, int64_t blocks,
     ef_cuda_launch(call, kernel, grid, finish);
 }
 
+/* The slots are [column tile, row], so that neighbouring lanes read neighbours. */
+static void run_exchange(ef_call *call, const ef_product *product, const ef_hopper_plan *plan,
+                         ef_hopper_parameters *parameters) {
+    /* A look takes about as long as a step of K, and a tile may wait for two others. */
+    enum { LEAST_LOOKS = 256, LOOKS_PER_STEP = 8 };
+    const int64_t rows = product->extents.batch * product->extents.rows;
+    const int64_t words = 2 * rows * plan->schedule.column_tiles;
+    uint32_t *const slots = ef_take(call, (words + 1) * (int64_t)sizeof *slots);
+    ef_cuda_fill(call, slots, UINT32_MAX, words + 1);
+
+    ef_hopper_softmax *softmax = &parameters->softmax;
+    softmax->mode = EF_HOPPER_EXCHANGE;
+    softmax->statistics = slots;
+    softmax->row_stride = 1;
+    softmax->tile_stride = (int32_t)rows;
+    softmax->patience = LEAST_LOOKS + LOOKS_PER_STEP * plan->schedule.steps;
+    softmax->rows_to_redo = (int32_t *)slots + words;
+    launch_product(call, product, plan, parameters);
+    parameters->schedule.live_rows = softmax->rows_to_redo;
+    launch(call, plan, parameters);
+}
+
 static void run_softmax(ef_call *call, const ef_product *product, const ef_hopper_plan *plan,
                         ef_hopper_parameters *parameters) {
     static ef_cuda_kernel merge = {.image = &ef_image_hopper_finish, .name = "merge_tiles"};
@@ -267,11 +287,8 @@ static void run_softmax(ef_call *call, const ef_product *product, const ef_hoppe
     const ef_matrix y = product->epilogue.y;
     ef_hopper_softmax *softmax = &parameters->softmax;
     if (plan->mode != EF_HOPPER_WHOLE) softmax->statistics = ef_take(call, bytes);
-    /* Whoever reads the statistics gets neighbours in neighbouring lanes. */
-    const bool exchanges = plan->mode == EF_HOPPER_EXCHANGE;
-    softmax->row_stride = exchanges ? 1 : plan->schedule.column_tiles;
-    softmax->tile_stride = exchanges ? (int32_t)rows : 1;
-    if (exchanges) ef_cuda_fill(call, softmax->statistics, 0xff, bytes);
+    softmax->row_stride = plan->schedule.column_tiles;
+    softmax->tile_stride = 1;
 
     const bool replays = plan->mode == EF_HOPPER_REPLAY;
     softmax->mode = replays ? EF_HOPPER_DEFER : plan->mode;
@@ -305,7 +322,10 @@ static bool run(ef_call *call, const ef_product *product) {
 
     const ef_hopper_plan plan = ef_plan_hopper(call, product, epilogue);
     const int64_t used = call->used;
-    (product->normalizes ? run_softmax : run_pointwise)(call, product, &plan, &parameters);
+    if (plan.mode == EF_HOPPER_EXCHANGE)
+        run_exchange(call, product, &plan, &parameters);
+    else
+        (product->normalizes ? run_softmax : run_pointwise)(call, product, &plan, &parameters);
     call->used = used;
     return true;
 }

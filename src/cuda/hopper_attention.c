@@ -2,7 +2,8 @@
 
 #include <float.h>
 
-#include "cuda/driver.h"
+#include "cuda/checks.h"
+#include "cuda/context.h"
 #include "cuda/hopper_attention_plan.h"
 #include "cuda/tensor_map.h"
 
@@ -45,9 +46,8 @@ static ef_cuda_kernel slim_by_width[][2] = {EF_ATTENTION_SLIM_WIDTHS(SLIM_KERNEL
 #define HELPER(kernel)                                                                             \
     { .image = &ef_image_hopper_attention_helpers, .name = "attention_" #kernel }
 
-static ef_cuda_kernel reset_kernel = HELPER(reset), copy_kernel = HELPER(copy),
-                      merge_kernel = HELPER(merge), prepare_kernel = HELPER(prepare),
-                      finish_kernel = HELPER(finish);
+static ef_cuda_kernel copy_kernel = HELPER(copy), merge_kernel = HELPER(merge),
+                      prepare_kernel = HELPER(prepare), finish_kernel = HELPER(finish);
 
 /* The narrowest kernels that take the problem, or null. */
 static kernels *kernels_for(const ef_call *call, const ef_attention_problem *problem) {
@@ -258,7 +258,7 @@ bool ef_hopper_attention(ef_call *call, const ef_attention_problem *problem) {
     describe(call, problem, forward->queries, forward->heads, plan.step_keys, &parameters);
     if (plan.needs_counter) {
         parameters.schedule.counter = ef_take(call, sizeof(uint32_t));
-        launch_helper(call, &reset_kernel, 1, &parameters.schedule.counter);
+        ef_cuda_fill(call, parameters.schedule.counter, 0, 1);
     }
 
     /* The merge also writes any y that the jobs cannot. */
@@ -278,6 +278,10 @@ bool ef_hopper_attention(ef_call *call, const ef_attention_problem *problem) {
     const int64_t warps = problem->batch * problem->heads * problem->queries *
                           ef_divide_up(problem->value_depth, EF_ATTENTION_MERGE_COLUMNS);
     if (merges) launch_helper(call, &merge_kernel, 32 * warps, &parameters);
+    if (ef_has_lengths(problem)) {
+        const ef_sequence_check check = ef_forward_check(problem);
+        ef_cuda_check_sequences(call, &check);
+    }
     call->used = used;
     return true;
 }
@@ -313,9 +317,9 @@ static void prepare_dbias(ef_call *call, const ef_attention_gradient *gradient,
     if (!call->exec.deterministic) return;
 
     ef_attention_schedule *const schedule = &parameters->schedule;
-    const int64_t bytes = (int64_t)schedule->units * schedule->slots * (int64_t)sizeof(uint32_t);
-    backward->dbias_turns = ef_take(call, bytes);
-    ef_cuda_fill(call, backward->dbias_turns, 0, bytes);
+    const int64_t turns = (int64_t)schedule->units * schedule->slots;
+    backward->dbias_turns = ef_take(call, turns * (int64_t)sizeof(uint32_t));
+    ef_cuda_fill(call, backward->dbias_turns, 0, turns);
     /* Turns go in the order of the units, and jobs that wait for each other should start apart. */
     schedule->batch_first = false;
     schedule->section = shape.heads > 1 ? schedule->head_units : 1;

@@ -1,6 +1,6 @@
 #include "cuda/hopper_attention_plan.h"
 
-#include "cuda/driver.h"
+#include "cuda/context.h"
 
 static int64_t processors(const ef_call *call) { return ef_cuda_device_of(call)->multiprocessors; }
 
@@ -193,7 +193,8 @@ ef_attention_decode_plan ef_plan_attention_decode(const ef_call *call,
     const bool halves = jobs > processors(call) && (2 * jobs <= enough || steps < 2 * most_warps);
     int64_t warps = ef_min(steps, most_warps >> halves), blocks = 1;
     if (wanted >= 2 * most_warps && steps > (1 + CLUSTER_COST) * most_warps) {
-        blocks = ef_min(wanted / 4, EF_ATTENTION_DECODE_BLOCKS);
+        blocks = ef_min(ef_min(wanted / 4, EF_ATTENTION_DECODE_BLOCKS),
+                        ef_cuda_device_of(call)->largest_cluster);
         warps = ef_min(wanted / blocks, most_warps);
     }
     /* The other kernels can split a long cache further. */

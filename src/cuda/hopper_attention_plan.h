@@ -33,9 +33,4 @@ ef_attention_schedule ef_plan_attention_backward(const ef_call *call,
 /* For tiles of `rows` of the queries or the keys. See find_slot. */
 int64_t ef_count_attention_slots(const ef_attention_problem *problem, int64_t extent, int64_t rows);
 
-/* Whether only the device knows how long the sequences are. */
-static inline bool ef_has_lengths(const ef_attention_problem *problem) {
-    return problem->key_lengths.dtype || problem->key_starts.dtype;
-}
-
 #endif

@@ -36,6 +36,7 @@ static ef_hopper_loss describe(const ef_loss_product *product) {
     const ef_loss_rule *rule = &rows->tokens.rule;
     const bool smooths = rule->smoothing > 0;
     ef_hopper_loss loss = {.tokens = product->scratch,
+                           .residuals = (float *)(void *)rows->residuals.data,
                            .tiles =
                                (int32_t)ef_divide_up(rows->extents.columns, EF_HOPPER_LOSS_COLUMNS),
                            .first_column = (int32_t)product->first_column,
@@ -44,6 +45,7 @@ static ef_hopper_loss describe(const ef_loss_product *product) {
                            .wanted = ef_details_of(&rows->tokens),
                            .capped = rule->capped,
                            .stores_slope = rule->capped && !smooths && ef_present(rows->dlogits),
+                           .stores_margins = rule->capped && smooths && ef_present(rows->dlogits),
                            .is_plain = ef_has_plain_gradient(&rows->tokens)};
     if (rows->lse_is_given) return loss;
     loss.is_bounded = is_bounded(product, &loss);

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cuda/driver.h"
+#include "cuda/context.h"
 
 extern ef_cuda_image ef_image_hopper_bias, ef_image_hopper_exp, ef_image_hopper_softmax,
     ef_image_hopper_steps, ef_image_hopper_gated, ef_image_hopper_gate_gradient;
@@ -128,8 +128,7 @@ static ef_hopper_plan lay_out(const ef_product *product, cut way, const ef_cuda_
     const int64_t ranges = way.splits > 1 ? ef_divide_up(total_steps, steps) : 1;
     const int64_t other_tiles = product->extents.batch * ranges * column_tiles;
     const bool streams = streams_b(product, way.kind, row_tiles);
-    /* A cooperative launch gets no clusters, because Nsight Compute cannot run the two together. */
-    const int cluster = exchanges || way.team > 1 || streams
+    const int cluster = exchanges || way.team > 1 || streams || device->largest_cluster < 2
                             ? 1
                             : choose_cluster(row_tiles, other_tiles, device->multiprocessors);
     const int shift = cluster - 1;
@@ -224,18 +223,21 @@ static int64_t most_splits(const ef_call *call, const ef_product *product,
                   call->block_bytes / (extents.rows * extents.columns * (int64_t)sizeof(float)));
 }
 
-/* Whether a deep product has dense rows of f32 for its result, and at most adds more of them. */
+/* Whether a deep product has dense rows of f32 for its result, and at most multiplies them by one
+ * number and adds more of them. */
 static bool is_total(const ef_product *product) {
     enum { LEAST_DEPTH = 4096 };
     const ef_epilogue *epilogue = &product->epilogue;
-    const ef_step *step = epilogue->steps;
-    return product->depth >= LEAST_DEPTH && product->extents.rows > 1 && !product->a_sums &&
-           !ef_present(product->second_b) && epilogue->y.dtype == EF_F32 &&
-           epilogue->y.column_stride == 1 &&
-           (epilogue->step_count == 0 ||
-            (epilogue->step_count == 1 && step->kind == EF_STEP_ADD &&
-             step->operand.dtype == EF_F32 && step->operand.column_stride == 1 &&
-             step->operand.row_stride != 0));
+    const ef_step *step = epilogue->steps, *end = step + epilogue->step_count;
+    if (step < end && step->kind == EF_STEP_MULTIPLY && step->operand.dtype == EF_F32 &&
+        !(step->operand.batch_stride | step->operand.row_stride | step->operand.column_stride))
+        step++;
+    if (step < end && step->kind == EF_STEP_ADD && step->operand.dtype == EF_F32 &&
+        step->operand.column_stride == 1 && step->operand.row_stride != 0)
+        step++;
+    return step == end && product->depth >= LEAST_DEPTH && product->extents.rows > 1 &&
+           !product->a_sums && !ef_present(product->second_b) && epilogue->y.dtype == EF_F32 &&
+           epilogue->y.column_stride == 1;
 }
 
 typedef struct contest {
@@ -291,7 +293,7 @@ static void enter_elastic(contest *plans, variant *kind) {
 
     /* A warp of a team has one block of rows. Clusters of over two leave multiprocessors unused. */
     if (product->a_sums || (kind->rows > 64 && kind->columns < 256)) return;
-    for (int team = 2; team <= LARGEST_TEAM; team++) {
+    for (int team = 2; team <= ef_min(LARGEST_TEAM, plans->device->largest_cluster); team++) {
         const int teams = (team == 2 ? blocks : blocks * 8 / 9) / team;
         if (tiles > teams || product->depth / EF_HOPPER_SLAB / team < 2) return;
         enter(plans, (cut){kind, width_for(product, kind, teams / row_tiles), team, 1});

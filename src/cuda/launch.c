@@ -1,5 +1,6 @@
 /* Loads embedded kernels on first use, and launches them. */
-#include "cuda/driver.h"
+#include "cuda/context.h"
+#include "cuda/kernels/fill_parameters.h"
 
 /* Libraries and their kernels belong to no context, so one handle serves every device. Threads may
  * race to load an image: the first to finish wins. */
@@ -46,17 +47,12 @@ void ef_cuda_launch(ef_call *call, ef_cuda_kernel *kernel, ef_cuda_grid grid,
     CUfunction function = function_of(call, kernel);
     if (!function) return;
 
-    CUlaunchAttribute attributes[3];
+    CUlaunchAttribute attributes[2];
     unsigned count = 0;
     if (grid.cluster > 1)
         attributes[count++] = (CUlaunchAttribute){
             .id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
             .value.clusterDim = {.x = (unsigned)grid.cluster, .y = 1, .z = 1},
-        };
-    if (grid.cooperative)
-        attributes[count++] = (CUlaunchAttribute){
-            .id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE,
-            .value.cooperative = 1,
         };
     if (grid.early && ef_cuda_device_of(call)->major >= 9)
         attributes[count++] = (CUlaunchAttribute){
@@ -82,9 +78,38 @@ void ef_cuda_launch(ef_call *call, ef_cuda_kernel *kernel, ef_cuda_grid grid,
                   kernel->name);
 }
 
-void ef_cuda_fill(ef_call *call, void *memory, uint8_t value, int64_t bytes) {
-    if (!ef_running(call) || bytes == 0) return;
-    const CUresult result =
-        ef_driver.cuMemsetD8Async((uintptr_t)memory, value, (size_t)bytes, call->exec.stream);
-    ef_cuda_check(call, result, "filling memory");
+extern ef_cuda_image ef_image_fill;
+static ef_cuda_kernel fill = {.image = &ef_image_fill, .name = "ef_fill", .wide_clusters = true};
+
+void ef_cuda_fill(ef_call *call, uint32_t *words, uint32_t value, int64_t count) {
+    const ef_cuda_grid grid = {.blocks = ef_divide_up(count, EF_FILL_BLOCK_WORDS),
+                               .threads = EF_FILL_THREADS,
+                               .early = true};
+    ef_cuda_launch(call, &fill, grid, &(ef_fill_parameters){words, count, value});
+}
+
+/* The driver answers only for a kernel, so it is asked about the one that is quickest to load, with
+ * so much shared memory that no two blocks fit on a multiprocessor. */
+int ef_cuda_largest_cluster(ef_call *call) {
+    enum { WIDEST = 16 };
+    const ef_cuda_device *device = ef_cuda_device_of(call);
+    CUkernel kernel = (CUkernel)function_of(call, &fill);
+    if (!kernel) return 1;
+    const CUlaunchConfig configuration = {.gridDimX = WIDEST,
+                                          .gridDimY = 1,
+                                          .gridDimZ = 1,
+                                          .blockDimX = EF_FILL_THREADS,
+                                          .blockDimY = 1,
+                                          .blockDimZ = 1,
+                                          .sharedMemBytes = (unsigned)device->shared_bytes / 2};
+    CUfunction function;
+    int blocks = 0;
+    CUresult result =
+        ef_driver.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                       (int)configuration.sharedMemBytes, kernel, device->handle);
+    if (result == CUDA_SUCCESS) result = ef_driver.cuKernelGetFunction(&function, kernel);
+    if (result == CUDA_SUCCESS)
+        result = ef_driver.cuOccupancyMaxPotentialClusterSize(&blocks, function, &configuration);
+    ef_cuda_check(call, result, "asking for the largest cluster");
+    return (int)ef_min(ef_max(blocks, 1), WIDEST);
 }

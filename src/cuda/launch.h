@@ -24,20 +24,25 @@ typedef struct ef_cuda_kernel {
     _Atomic(uint64_t) prepared_devices; /* a bit per ordinal */
 } ef_cuda_kernel;
 
+/* Other streams may hold any part of the GPU for any time, so only a cluster's blocks are sure to
+ * run together. No block may depend on another that has not started. */
 typedef struct ef_cuda_grid {
     int64_t blocks;
     int32_t threads;
     int32_t shared_bytes;
-    int32_t cluster;  /* blocks per cluster; 0 or 1 for none */
-    bool cooperative; /* all blocks are resident at once, so they may wait for each other */
-    bool early;       /* may start before the previous kernel ends: it runs griddepcontrol.wait */
+    int32_t cluster; /* blocks per cluster; 0 or 1 for none */
+    bool early;      /* may start before the previous kernel ends: it runs griddepcontrol.wait */
 } ef_cuda_grid;
 
 /* Names the kernel for a query, and launches it if the call is running. */
 void ef_cuda_launch(ef_call *call, ef_cuda_kernel *kernel, ef_cuda_grid grid,
                     const void *parameters);
 
-/* Sets `bytes` bytes to `value`, in stream order, if the call is running. */
-void ef_cuda_fill(ef_call *call, void *memory, uint8_t value, int64_t bytes);
+/* Sets `count` words to `value`. Unlike a memset, it lets the next kernel start early. */
+void ef_cuda_fill(ef_call *call, uint32_t *words, uint32_t value, int64_t count);
+
+/* The most blocks of a cluster that the current context can run, even if each fills a
+ * multiprocessor. For sm_90 and later. */
+int ef_cuda_largest_cluster(ef_call *call);
 
 #endif

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "cuda/driver.h"
+#include "cuda/context.h"
 #include "cuda/kernels/loss_parameters.h"
 #include "cuda/tiling.h"
 
@@ -36,13 +36,28 @@ void ef_cuda_sum_losses(ef_call *call, const ef_loss_sum *sum) {
     ef_cuda_launch(call, &kernels[sum->terms.dtype == EF_F64], lone_block, sum);
 }
 
+static ef_cuda_grid warp_for_each(int64_t rows) {
+    return ef_early_grid_for(ef_divide_up(rows, EF_LOSS_THREADS >> EF_WARP_BITS), EF_LOSS_THREADS);
+}
+
+static void find_unit(ef_call *call, const ef_row_move *move) {
+    static ef_cuda_kernel peaks = {.image = &ef_image_loss, .name = "ef_find_peaks"};
+    static ef_cuda_kernel unit = {.image = &ef_image_loss, .name = "ef_find_unit"};
+    const int64_t used = call->used;
+    ef_unit_search search = {*move, NULL};
+    if (move->destination.dtype == EF_F16) {
+        search.peaks = ef_take(call, move->rows * (int64_t)sizeof *search.peaks);
+        ef_cuda_launch(call, &peaks, warp_for_each(move->rows), &search);
+    }
+    ef_cuda_launch(call, &unit, lone_block, &search);
+    call->used = used;
+}
+
 void ef_cuda_move_rows(ef_call *call, const ef_row_move *move) {
     static ef_cuda_kernel kernels[] = BOTH("ef_move_rows");
-    static ef_cuda_kernel find_unit = {.image = &ef_image_loss, .name = "ef_find_unit"};
-    if (move->unit) ef_cuda_launch(call, &find_unit, lone_block, move);
-    const int64_t blocks = ef_divide_up(move->rows, EF_LOSS_THREADS >> EF_WARP_BITS);
-    ef_cuda_launch(call, &kernels[move->destination.dtype == EF_F64],
-                   ef_early_grid_for(blocks, EF_LOSS_THREADS), move);
+    if (move->unit) find_unit(call, move);
+    ef_cuda_launch(call, &kernels[move->destination.dtype == EF_F64], warp_for_each(move->rows),
+                   move);
 }
 
 void ef_cuda_cross_entropy(ef_call *call, const ef_loss_rows *rows) {

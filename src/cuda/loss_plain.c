@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "core/loss_formula.h"
-#include "cuda/driver.h"
+#include "cuda/context.h"
 #include "cuda/kernels/loss_plain_parameters.h"
 #include "cuda/loss.h"
 #include "cuda/tiling.h"
@@ -81,7 +81,7 @@ static ef_cuda_kernel *stream_kernel(const ef_loss_rows *rows) {
 static int64_t most_parts(const ef_cuda_device *device, const ef_loss_rows *rows, int bits) {
     if (rows->lse_is_given) return INT32_MAX; /* they need not meet */
     const int64_t fitting = ((int64_t)EF_LOSS_MOST_WARPS << EF_WARP_BITS) >> bits;
-    return device->major >= 9 ? ef_min(fitting, EF_LOSS_MOST_PARTS) : 1;
+    return ef_min(ef_min(fitting, EF_LOSS_MOST_PARTS), device->largest_cluster);
 }
 
 static bool plan_streams(const ef_cuda_device *device, const ef_loss_rows *rows, plan *chosen) {

@@ -1,6 +1,6 @@
 /* Launches a softmax, or its gradient. */
 
-#include "cuda/driver.h"
+#include "cuda/context.h"
 #include "cuda/rows.h"
 #include "cuda/softmax_mixed.h"
 #include "cuda/softmax_plan.h"
@@ -217,6 +217,13 @@ static void launch_merge(ef_call *call, ef_softmax_parameters parameters, bool b
                    &parameters);
 }
 
+static void open_shortcut(ef_call *call, ef_softmax_parameters *parameters, char *memory) {
+    const int64_t words = 1 + parameters->jobs / parameters->parts.value;
+    uint32_t *const counts = (uint32_t *)(void *)memory;
+    parameters->shortcut = (ef_softmax_shortcut){counts, counts + 1, (bool *)(counts + words)};
+    ef_cuda_fill(call, counts, 0, words);
+}
+
 static void launch_tiles(ef_call *call, ef_softmax_parameters *parameters, ef_dtype element,
                          bool backward) {
     ef_softmax_planner planner = {.parameters = parameters,
@@ -228,7 +235,7 @@ static void launch_tiles(ef_call *call, ef_softmax_parameters *parameters, ef_dt
                                   .width = EF_VECTOR_BYTES / ef_element_size(element)};
     if (!parameters->scores) planner.copyable |= 1U << EF_SOFTMAX_X;
     if (!parameters->masks_result && !parameters->add) planner.copyable |= 1U << EF_SOFTMAX_RESULT;
-    const ef_softmax_plan plan = ef_plan_softmax(call, &planner);
+    ef_softmax_plan plan = ef_plan_softmax(call, &planner);
 
     const tile_kind kind = !planner.plain              ? ANY_TILE
                            : parameters->layout.across ? PLAIN_ACROSS
@@ -237,15 +244,17 @@ static void launch_tiles(ef_call *call, ef_softmax_parameters *parameters, ef_dt
 
     const int64_t used = call->used;
     if (plan.mailbox_bytes) parameters->mailboxes = ef_take(call, plan.mailbox_bytes);
-    if (parameters->meeting == EF_MEET_IN_MEMORY) {
-        const int64_t counter_bytes = plan.grid.blocks / planner.parts * (int64_t)sizeof(uint32_t);
-        parameters->counters = ef_take(call, counter_bytes);
-        ef_cuda_fill(call, parameters->counters, 0, counter_bytes);
-    }
     if (parameters->meeting == EF_MEET_LATER) {
+        /* Whether a tile is plain depends on addresses, on which the workspace must not. */
+        char *const spare = ef_take(call, plan.mailbox_bytes + (int64_t)sizeof(uint32_t));
+        if (kind == PLAIN_ALONG) open_shortcut(call, parameters, spare);
         ef_cuda_launch(call, kernel, plan.grid, parameters);
-        launch_merge(call, *parameters, backward);
+        if (parameters->merges) launch_merge(call, *parameters, backward);
         parameters->meeting = EF_MET_EARLIER;
+        /* This launch then mostly has nothing to do. */
+        if (kind == PLAIN_ALONG)
+            plan.grid.blocks = parameters->blocks =
+                (int32_t)ef_min(plan.grid.blocks, 2 * (int64_t)call->multiprocessors);
     }
     ef_cuda_launch(call, kernel, plan.grid, parameters);
     call->used = used;

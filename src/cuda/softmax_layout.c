@@ -329,8 +329,8 @@ static bool stays_plain(const ef_softmax_planner *it) {
             return false;
     if (teams->method == EF_SWEEP_ALONG)
         return teams->count == 1 && teams->rank_bits == it->thread_bits;
-    if (teams->method != EF_SWEEP_ACROSS || parameters->turns > 1 ||
-        parameters->meeting == EF_MEET_IN_MEMORY || (layout->batch > 1 && layout->joined < 2))
+    if (teams->method != EF_SWEEP_ACROSS || parameters->turns > 1 || ef_spreads_bands(parameters) ||
+        (layout->batch > 1 && layout->joined < 2))
         return false;
     if (layout->joined) return teams->lanes.value * layout->batch <= MAX_LANES;
     /* The step between a lane's results must fit in 32 bits. */

@@ -58,4 +58,9 @@ int64_t ef_lay_out_tile(ef_softmax_planner *it, int64_t batch, int64_t rows, int
 /* Last: which operands are copied, and by which threads. */
 void ef_plan_transfers(ef_softmax_planner *it);
 
+/* Whether a few long bands are spread over the whole GPU. */
+static inline bool ef_spreads_bands(const ef_softmax_parameters *parameters) {
+    return parameters->meeting == EF_MEET_LATER && !parameters->merges;
+}
+
 #endif

@@ -1,6 +1,6 @@
 #include "cuda/softmax_mixed.h"
 
-#include "cuda/driver.h"
+#include "cuda/context.h"
 
 enum {
     LEAST_COLUMNS = 64,  /* forward, and twice that backward; shorter rows are faster as tiles */
@@ -9,7 +9,6 @@ enum {
     TEAMS_THREADS = 64,  /* in a block of several teams */
     PART_WARPS = 4,      /* unless a cluster would have too many blocks */
     RESIDENT_WARPS = 32,
-    PORTABLE_CLUSTER = 8,
     LONGEST_RUN = 16,
     /* A second turn repays a thread's set-up, unless it then has more shared memory than this, and
      * too few threads fit. */
@@ -68,9 +67,9 @@ static sharing share_long_rows(const ef_cuda_device *device, ef_extents extents,
 
     /* A block takes half as much again rather than form a cluster. */
     const int64_t wanted = PART_WARPS * turns;
-    const int64_t cluster = device->major < 9 ? 1 : PORTABLE_CLUSTER << (device->major == 9);
-    const int64_t parts =
-        2 * pieces <= 3 * wanted ? 1 : ef_min(ef_divide_up(pieces, wanted), cluster);
+    const int64_t parts = 2 * pieces <= 3 * wanted
+                              ? 1
+                              : ef_min(ef_divide_up(pieces, wanted), device->largest_cluster);
     const int64_t own = ef_divide_up(pieces, parts);
     const int64_t least_turns = ef_divide_up(own, EF_SOFTMAX_MIXED_THREADS >> EF_WARP_BITS);
     const int64_t warps = ef_divide_up(own, ef_max(turns, least_turns));

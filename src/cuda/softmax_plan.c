@@ -1,6 +1,6 @@
 #include "cuda/softmax_plan.h"
 
-#include "cuda/driver.h"
+#include "cuda/context.h"
 
 enum {
     THREAD_BITS = 7,
@@ -8,13 +8,13 @@ enum {
     MIN_TILE_BYTES = 4 << 10,
     LARGE_TILE_BYTES = 44 << 10, /* above this, so few blocks fit that they get twice the threads */
     MAX_TILE_BYTES = 66 << 10,   /* three fit on sm_90 */
-    MIN_MEETING_BYTES = 48 << 10, /* of a block for EF_MEET_IN_MEMORY, whose waits are long */
+    MIN_MEETING_BYTES = 48 << 10, /* of a block that has part of a spread band */
     LONE_ROW_BYTES = 8 << 10,     /* from here on, a plain row is worth a block of its own, */
     SMALL_ROW_BYTES = 14 << 10,   /* and up to here one of half the threads */
     SHORT_LINE_BYTES = 64,
     WARP_ROWS = EF_SOFTMAX_ABREAST << EF_WARP_BITS,
     PORTABLE_CLUSTER = 8,
-    MIN_LATER_BANDS = 4, /* for EF_MEET_LATER, which merges the sums of each in one block */
+    MIN_LATER_BANDS = 4, /* for a launch that merges the sums of each in one block */
     MAX_LISTED_ENTRIES = 128,
     BLOCK_OVERHEAD_BYTES = 1280, /* of shared memory: the driver's, and the kernel's static part */
 };
@@ -87,6 +87,7 @@ static bool meet_later(const ef_call *call, ef_softmax_planner *it, int64_t rows
         extents.batch * ef_divide_up(extents.rows, least_step) * it->parts * rows * sum_bytes(it);
     if (bytes > call->block_bytes) return false;
     it->parameters->meeting = EF_MEET_LATER;
+    it->parameters->merges = true;
     plan->mailbox_bytes = bytes;
     return true;
 }
@@ -115,23 +116,24 @@ static void choose_parts(const ef_call *call, ef_softmax_planner *it, int64_t ro
         it->parts = ef_divide_up(band_bytes(it, pitch), room);
     }
 
-    int64_t cluster = device->major >= 9 ? PORTABLE_CLUSTER : 1;
-    if (device->major == 9 && bytes > cluster * MAX_TILE_BYTES) cluster *= 2;
-    if (bytes > cluster * MAX_TILE_BYTES && meet_later(call, it, rows, plan)) return;
-    const int64_t mailbox_bytes = 2 * resident * rows * sum_bytes(it);
-    if (bytes <= cluster * MAX_TILE_BYTES || mailbox_bytes > call->block_bytes) {
+    int64_t cluster = ef_min(device->largest_cluster, PORTABLE_CLUSTER);
+    if (bytes > cluster * MAX_TILE_BYTES) cluster = device->largest_cluster;
+    const bool fits_cluster = bytes <= cluster * MAX_TILE_BYTES;
+    if (!fits_cluster && meet_later(call, it, rows, plan)) return;
+
+    /* As many bands at once as fit, each spread over all the blocks that are then left for it. */
+    const int64_t groups = ef_max(ef_min(resident / ef_divide_up(bytes, MAX_TILE_BYTES), bands), 1);
+    const int64_t spread = ef_min(resident / groups, ef_divide_up(bytes, it->tile_bytes));
+    const int64_t mailbox_bytes = ef_times(bands, spread * rows * sum_bytes(it));
+    if (fits_cluster || mailbox_bytes > call->block_bytes) {
         it->parts = ef_min(it->parts, cluster);
         if (it->parts > 1) parameters->meeting = EF_MEET_IN_CLUSTER;
         return;
     }
-
-    /* As many bands at once as fit, each spread over all the blocks that are then left for it. */
-    const int64_t groups = ef_max(ef_min(resident / ef_divide_up(bytes, MAX_TILE_BYTES), bands), 1);
-    parameters->meeting = EF_MEET_IN_MEMORY;
-    it->parts = ef_min(resident / groups, ef_divide_up(bytes, it->tile_bytes));
+    parameters->meeting = EF_MEET_LATER;
+    it->parts = spread;
     it->tile_bytes = alone;
     plan->mailbox_bytes = mailbox_bytes;
-    plan->grid.blocks = it->parts * groups;
 }
 
 /* For rows that are shared among blocks, or are taken in turns. Returns the shared memory. */
@@ -209,7 +211,7 @@ static int64_t choose_tile(const ef_call *call, ef_softmax_planner *it, ef_softm
     const int64_t rows = least_rows(it), bytes = band_bytes(it, rows);
     choose_parts(call, it, rows, plan);
     parameters->turns = 1;
-    if (parameters->meeting == EF_MEET_IN_MEMORY) {
+    if (ef_spreads_bands(parameters)) {
         it->thread_bits = ef_bits_for(EF_SOFTMAX_MAX_THREADS);
         const int64_t share =
             ef_cuda_device_of(call)->shared_bytes / blocks_per_multiprocessor(call);
@@ -239,7 +241,7 @@ ef_softmax_plan ef_plan_softmax(const ef_call *call, ef_softmax_planner *it) {
         band_bytes(it, extents.batch * extents.rows) / ef_cuda_device_of(call)->multiprocessors / 2;
     it->tile_bytes = ef_max(ef_min(fair_share, TILE_BYTES), MIN_TILE_BYTES);
 
-    ef_softmax_plan plan = {.grid.blocks = INT32_MAX};
+    ef_softmax_plan plan = {0};
     ef_orient_tiles(it);
     plan.grid.shared_bytes = (int32_t)choose_tile(call, it, &plan);
     ef_plan_transfers(it);
@@ -258,15 +260,14 @@ ef_softmax_plan ef_plan_softmax(const ef_call *call, ef_softmax_planner *it) {
     const bool in_cluster = parameters->meeting == EF_MEET_IN_CLUSTER;
     const bool plainly_across = it->plain && layout->across;
     const bool once = in_cluster || plainly_across || parameters->meeting == EF_MEET_LATER;
-    plan.grid.blocks = once ? parameters->jobs : ef_min(parameters->jobs, plan.grid.blocks);
+    plan.grid.blocks = once ? parameters->jobs : ef_min(parameters->jobs, INT32_MAX);
     const int64_t lanes = (int64_t)parameters->teams.lanes.value * layout->batch;
     ef_set_softmax_threads(parameters, plainly_across && layout->joined
                                            ? ef_round_up(lanes, 1 << EF_WARP_BITS)
                                            : 1 << it->thread_bits);
     plan.grid.threads = parameters->threads;
     plan.grid.cluster = in_cluster ? (int32_t)it->parts : 1;
-    plan.grid.cooperative = parameters->meeting == EF_MEET_IN_MEMORY;
-    plan.grid.early = !plan.grid.cooperative;
+    plan.grid.early = true;
     parameters->blocks = (int32_t)ef_min(plan.grid.blocks, INT32_MAX);
     return plan;
 }

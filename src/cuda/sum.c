@@ -1,6 +1,6 @@
 /* Plans a sum over axes. If the results alone would leave the GPU idle, a first launch writes
  * partial sums and a second adds them up. No atomics are used, so every bit repeats. */
-#include "cuda/driver.h"
+#include "cuda/context.h"
 #include "cuda/rows.h"
 #include "cuda/tiling.h"
 

@@ -6,6 +6,7 @@
 #include "core/operands.h"
 #include "core/tensor.h"
 #include "ops/attention_general.h"
+#include "ops/bare_lse.h"
 
 enum { Q, K, V, BIAS, MASK, SINKS, QUERY_STARTS, KEY_STARTS, KEY_LENGTHS, DROPOUT_STATE };
 enum { Y = DROPOUT_STATE + 1, LSE, LSE_REMAINDER, FORWARD_SLOTS };
@@ -161,7 +162,8 @@ static bool check_shapes(ef_call *call, const ef_operand *operands,
            ef_check_shape(call, &operands[KEY_LENGTHS], 1, &problem->sequences) &&
            ef_check_shape(call, &operands[DROPOUT_STATE], 1, &(int64_t){2}) &&
            ef_require(call, bytes <= EF_MAX_BYTES,
-                      "q and k give the scores a shape whose byte count overflows");
+                      "q and k give the scores a shape whose byte count overflows") &&
+           ef_require(call, problem->keys <= EF_MAX_REPEATS, "k has more than 2^38 keys");
 }
 
 /* The tensor's last axis lies along axis `last` of [batch, heads, rows, columns]. */
@@ -224,7 +226,7 @@ static bool check_promise(ef_call *call, const char *name, int64_t promised, int
 
 /* Only the CPU's lengths can be read without waiting for a device. */
 static bool check_lengths(ef_call *call, const ef_attention_problem *problem) {
-    const bool varies = problem->query_starts.dtype || problem->key_lengths.dtype;
+    const bool varies = ef_has_lengths(problem);
     if (!problem->query_starts.dtype && problem->sequences > 0 &&
         !check_promise(call, "max_queries", problem->max_queries, problem->queries))
         return false;
@@ -250,6 +252,7 @@ static bool bind_problem(ef_call *call, const ef_attention_args *args, const ef_
         !set_extents(call, operands, problem) || !check_shapes(call, operands, problem))
         return false;
     set_views(args, problem);
+    problem->alarm = ef_alarm_of(call);
     return set_options(call, args, problem) && check_lengths(call, problem);
 }
 
@@ -261,10 +264,21 @@ static bool may_be_tuned(const ef_call *call, const ef_attention_problem *proble
            problem->value_depth > 0;
 }
 
-static void plan_attention(ef_call *call, const void *problem) {
-    if (!may_be_tuned(call, problem) || !call->backend->attention ||
-        !call->backend->attention(call, problem))
-        ef_compose_attention(call, problem);
+/* Otherwise check_lengths has seen them. */
+static bool has_unchecked_lengths(const ef_call *call, const ef_attention_problem *problem) {
+    return !call->backend->is_synchronous && ef_has_lengths(problem);
+}
+
+static void plan_attention(ef_call *call, const void *untyped) {
+    const ef_attention_problem *problem = untyped;
+    if (may_be_tuned(call, problem) && call->backend->attention &&
+        call->backend->attention(call, problem))
+        return;
+    if (problem->value_depth > 0 || problem->lse.dtype) ef_compose_attention(call, problem);
+    if (has_unchecked_lengths(call, problem)) {
+        const ef_sequence_check check = ef_forward_check(problem);
+        call->backend->check_sequences(call, &check);
+    }
 }
 
 ef_status ef_attention(const ef_attention_args *given, const ef_exec *exec) {
@@ -297,17 +311,41 @@ static ef_heads take_zeros(ef_call *call, const ef_attention_problem *problem) {
                       .dtype = problem->q.dtype};
 }
 
+static void check_gradient_sequences(ef_call *call, const backward *whole) {
+    const ef_attention_gradient *gradient = &whole->gradient;
+    const ef_attention_problem *problem = &gradient->forward;
+    const int64_t batch = problem->batch, heads = problem->heads, key_heads = problem->key_heads;
+    const ef_heads dbias = gradient->dbias;
+    const ef_sequence_check check = {
+        *problem,
+        {{gradient->dq, batch, heads, problem->queries, problem->depth, EF_OF_QUERIES},
+         {gradient->dk, batch, key_heads, problem->keys, problem->depth, EF_OF_KEYS},
+         {gradient->dv, batch, key_heads, problem->keys, problem->value_depth, EF_OF_KEYS},
+         {dbias, dbias.batch_stride ? batch : 1, dbias.head_stride ? heads : 1,
+          dbias.row_stride ? problem->queries : 1, dbias.column_stride ? problem->keys : 1,
+          EF_OF_ALL},
+         {whole->dsinks, 1, heads, 1, 1, EF_OF_ALL}}};
+    call->backend->check_sequences(call, &check);
+}
+
 static void plan_gradient(ef_call *call, const void *untyped) {
-    const backward *problem = untyped;
-    ef_attention_gradient gradient = problem->gradient;
-    if (!gradient.dy.dtype) gradient.dy = take_zeros(call, &gradient.forward);
-    if (problem->dsinks.dtype)
-        ef_compose_sink_gradient(call, &gradient, problem->dsinks, problem->add_dsinks);
-    if (!gradient.dq.dtype && !gradient.dk.dtype && !gradient.dv.dtype && !gradient.dbias.dtype)
-        return;
-    if (!may_be_tuned(call, &gradient.forward) || !call->backend->attention_gradient ||
-        !call->backend->attention_gradient(call, &gradient))
+    const backward *whole = untyped;
+    ef_attention_gradient gradient = whole->gradient;
+    ef_attention_problem *problem = &gradient.forward;
+    const bool has_products =
+        gradient.dq.dtype || gradient.dk.dtype || gradient.dv.dtype || gradient.dbias.dtype;
+    if (!has_products && !whole->dsinks.dtype) return;
+    if (!problem->lse_remainder.dtype)
+        problem->lse_remainder = ef_check_bare_heads(
+            call, problem->lse, (ef_extents){problem->batch, problem->heads, problem->queries}, 1,
+            0);
+    if (!gradient.dy.dtype) gradient.dy = take_zeros(call, problem);
+    if (whole->dsinks.dtype)
+        ef_compose_sink_gradient(call, &gradient, whole->dsinks, whole->add_dsinks);
+    if (has_products && (!may_be_tuned(call, problem) || !call->backend->attention_gradient ||
+                         !call->backend->attention_gradient(call, &gradient)))
         ef_compose_attention_gradient(call, &gradient);
+    if (has_unchecked_lengths(call, problem)) check_gradient_sequences(call, whole);
 }
 
 static ef_attention_args forward_args(const ef_attention_backward_args *args) {

@@ -1,10 +1,11 @@
-/* The host never learns a length. Every box has the same extents; the steps copy what its sequences
- * really hold into the workspace, with zeros for the rest, and the products see only those copies.
- * So nothing past a length, and nothing of another sequence, can reach a result. */
+/* The host need not know any length. The boxes of a pass have the same extents; the steps copy what
+ * its sequences really hold into the workspace, with zeros for the rest, and the products see only
+ * those copies. So nothing past a length, and nothing of another sequence, can reach a result. */
 #include "ops/attention_general.h"
 
 #include <math.h>
 
+#include "ops/attention_passes.h"
 #include "ops/multiply.h"
 
 /* Larger boxes gain nothing, and smaller ones are mostly overhead. */
@@ -18,6 +19,7 @@ typedef struct plan {
     int64_t units, query_rows; /* the batch of a box's matrices, and their rows of queries */
     ef_matrix q, k, v, dy;     /* gathered */
     ef_matrix dq, key_terms;
+    ef_heads dq_sums, dk_sums, dv_sums, dbias_sums; /* optional: what the boxes add to */
 } plan;
 
 static void start_plan(plan *work, ef_call *call, const ef_attention_gradient *gradient) {
@@ -150,11 +152,12 @@ static void choose_box(plan *work) {
     }
 
     const int64_t units = budget / bytes_per_unit(work, queries, keys);
-    const int64_t key_heads = equal_part(problem->key_heads, units);
-    const int64_t sequences = equal_part(problem->sequences, units / key_heads);
-    work->step.box = (ef_score_box){
-        .sequences = sequences, .key_heads = key_heads, .queries = queries, .keys = keys};
-    work->units = sequences * key_heads;
+    ef_score_box *box = &work->step.box;
+    box->key_heads = equal_part(problem->key_heads, units);
+    box->sequences = equal_part(box->end_rank - box->first_rank, units / box->key_heads);
+    box->queries = queries;
+    box->keys = keys;
+    work->units = box->sequences * box->key_heads;
     work->query_rows = ef_group_size(problem) * queries;
 }
 
@@ -176,8 +179,8 @@ static bool next_queries(plan *work) {
     box->first_key_head += box->key_heads;
     if (box->first_key_head < work->problem->key_heads) return true;
     box->first_key_head = 0;
-    box->first_sequence += box->sequences;
-    return box->first_sequence < work->problem->sequences;
+    box->first_rank += box->sequences;
+    return box->first_rank < box->end_rank;
 }
 
 static ef_matrix take_for_queries(plan *work, int64_t columns, ef_dtype dtype) {
@@ -262,6 +265,23 @@ static void start_keys(plan *work) {
 
 /* ---- Forward --------------------------------------------------------------------------------- */
 
+static void attend_boxes(void *untyped) {
+    plan *work = untyped;
+    const ef_attention_problem *problem = work->problem;
+    take_box(work);
+    work->step.sums = take_for_queries(work, problem->value_depth, work->arithmetic);
+    work->step.statistics = take_for_queries(work, 2, work->arithmetic);
+    do {
+        move(work, EF_ATTENTION_GATHER_QUERIES, problem->q, work->q, problem->depth, 1);
+        do {
+            start_keys(work);
+            step_queries(work, EF_ATTENTION_SOFTMAX);
+            sum_over_keys(work, work->step.sums, work->step.weights, work->v, problem->value_depth);
+        } while (next_keys(work));
+        step_queries(work, EF_ATTENTION_FINISH);
+    } while (next_queries(work));
+}
+
 void ef_compose_attention(ef_call *call, const ef_attention_problem *problem) {
     plan work;
     start_plan(&work, call, &(ef_attention_gradient){.forward = *problem});
@@ -273,18 +293,7 @@ void ef_compose_attention(ef_call *call, const ef_attention_problem *problem) {
     if (!has_queries(problem)) return;
 
     const int64_t used = call->used;
-    take_box(&work);
-    work.step.sums = take_for_queries(&work, problem->value_depth, work.arithmetic);
-    work.step.statistics = take_for_queries(&work, 2, work.arithmetic);
-    do {
-        move(&work, EF_ATTENTION_GATHER_QUERIES, problem->q, work.q, problem->depth, 1);
-        do {
-            start_keys(&work);
-            step_queries(&work, EF_ATTENTION_SOFTMAX);
-            sum_over_keys(&work, work.step.sums, work.step.weights, work.v, problem->value_depth);
-        } while (next_keys(&work));
-        step_queries(&work, EF_ATTENTION_FINISH);
-    } while (next_queries(&work));
+    ef_run_attention_passes(call, &work.step, attend_boxes, &work);
     call->used = used;
 }
 
@@ -317,12 +326,14 @@ static void find_row_terms(plan *work) {
              work->problem->value_depth);
 }
 
-static void differentiate_boxes(plan *work, ef_heads dq, ef_heads dk, ef_heads dv, ef_heads dbias) {
+static void differentiate_boxes(void *untyped) {
+    plan *work = untyped;
+    const ef_heads dq = work->dq_sums, dk = work->dk_sums, dv = work->dv_sums,
+                   dbias = work->dbias_sums;
     const ef_attention_problem *problem = work->problem;
     const int64_t depth = problem->depth, value_depth = problem->value_depth;
     ef_attention_step *step = &work->step;
-    step->row_terms = take_tensor(work, query_shape(problem, 1));
-    find_row_terms(work);
+    if (problem->max_keys == 0) return;
 
     take_box(work);
     work->dy = take_for_queries(work, value_depth, work->factor_dtype);
@@ -362,8 +373,15 @@ void ef_compose_attention_gradient(ef_call *call, const ef_attention_gradient *g
     const total dv = open_total(&work, gradient->dv, key_shape(problem, problem->value_depth),
                                 gradient->add_dv, true);
     const total dbias = open_total(&work, gradient->dbias, biases, gradient->add_dbias, broadcast);
-    if (has_queries(problem) && problem->max_keys > 0)
-        differentiate_boxes(&work, dq.sums, dk.sums, dv.sums, dbias.sums);
+    if (has_queries(problem) && problem->max_keys > 0) {
+        work.dq_sums = dq.sums;
+        work.dk_sums = dk.sums;
+        work.dv_sums = dv.sums;
+        work.dbias_sums = dbias.sums;
+        work.step.row_terms = take_tensor(&work, query_shape(problem, 1));
+        find_row_terms(&work);
+        ef_run_attention_passes(call, &work.step, differentiate_boxes, &work);
+    }
     close_total(&work, &dk);
     close_total(&work, &dv);
     close_total(&work, &dbias);

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "ops/bare_lse.h"
 #include "ops/gradients.h"
 #include "ops/shares.h"
 
@@ -9,6 +10,7 @@ void ef_start_backward(ef_backward *backward, const ef_tensor *x, const ef_tenso
                        const ef_tensor *bias, bool recomputes) {
     memset(backward->operands, 0, sizeof backward->operands);
     backward->x_activation = EF_IDENTITY;
+    backward->recomputes = recomputes;
     backward->stores_dz = true;
     backward->scratch_matrices = 0;
     ef_layer_inputs(backward->operands, x, weight, bias, recomputes ? EF_REQUIRED : 0);
@@ -211,6 +213,7 @@ static void plan_backward(ef_call *call, const void *problem) {
     for (; pass.block.valid; ef_next_block(call, &pass.block)) run_block(&pass);
 }
 
-ef_status ef_run_backward(ef_call *call, const ef_backward *backward) {
-    return ef_run(call, plan_backward, backward);
+ef_status ef_run_backward(ef_call *call, ef_backward *backward) {
+    if (!backward->recomputes) return ef_run(call, plan_backward, backward);
+    return ef_run_with_lse(call, plan_backward, backward, &backward->layer.space, EF_LSE);
 }

@@ -23,6 +23,7 @@ struct ef_backward {
     ef_activation x_activation; /* whose slope at EF_X_PREACTIVATION multiplies dx */
     /* The block's dz. It may take workspace, and deposit further gradients. */
     ef_matrix (*derive)(ef_pass *pass);
+    bool recomputes;      /* z, and so reads any lse */
     bool stores_dz;       /* false if `derive` returns dy itself */
     int scratch_matrices; /* how many more it holds at once, in the arithmetic's dtype */
 };
@@ -42,7 +43,7 @@ void ef_add_gradients(ef_backward *backward, ef_gradient dx, ef_gradient dweight
 /* Checks and binds the table. The space is left to be folded. */
 bool ef_bind_backward(ef_call *call, ef_backward *backward, ef_number scale);
 
-ef_status ef_run_backward(ef_call *call, const ef_backward *backward);
+ef_status ef_run_backward(ef_call *call, ef_backward *backward);
 
 /* For `derive`: applies the map to the block, into workspace of the given dtype. */
 ef_matrix ef_map_to_scratch(ef_pass *pass, ef_map *map, ef_dtype dtype);

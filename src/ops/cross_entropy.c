@@ -1,4 +1,5 @@
 /* ef_cross_entropy and its backward. */
+#include "ops/bare_lse.h"
 #include "ops/loss.h"
 
 enum { LOGITS = EF_LOSS_SLOTS, DLOGITS, SLOTS };
@@ -58,7 +59,8 @@ static ef_status run(ef_call *call, problem *asked, ef_operand *operands, const 
     if (!ef_bind_along(call, operands, SLOTS, axis, space)) return call->status;
     ef_fold_by_strides(space, LOGITS, false);
     asked->loss.rule.class_count = space->extents[EF_AXIS_COLUMNS];
-    return ef_run(call, plan, asked);
+    if (!asked->loss.backward) return ef_run(call, plan, asked);
+    return ef_run_with_lse(call, plan, asked, space, EF_TOKEN_LSE);
 }
 
 ef_status ef_cross_entropy(const ef_cross_entropy_args *given, const ef_exec *exec) {

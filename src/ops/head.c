@@ -183,8 +183,8 @@ static bool has_room_beside(const ef_head_pass *at, int64_t saved_bytes) {
     return bytes <= find_budget(at) - saved_bytes;
 }
 
-/* Decides whether this call uses `saved`, which holds the scales and then D. A query decides for
- * the forward, which then follows the buffer that it is given. */
+/* Decides whether this call uses `saved`, which holds the scales, any residuals, and D. A query
+ * decides for the forward, which then follows the buffer that it is given. */
 static void place_saved(ef_head_pass *at) {
     ef_call *call = at->call;
     const ef_head *head = at->head;
@@ -198,8 +198,9 @@ static void place_saved(ef_head_pass *at) {
     const int64_t size = ef_element_size(at->dtype);
     const int64_t stride =
         ef_round_up(ef_stored_columns(at), (head->classes >= 512 ? EF_SAVED_LINE : 16) / size);
+    const int64_t vector_bytes = head->tokens * ef_element_size(arithmetic);
     const int64_t scale_bytes =
-        ef_round_up(head->tokens * ef_element_size(arithmetic), EF_SAVED_LINE);
+        ef_round_up(vector_bytes * (1 + ef_has_residuals(at, EF_FROM_SAVED)), EF_SAVED_LINE);
     const int64_t fused_bytes =
         scale_bytes + ef_min(ef_times(head->tokens, stride * size), EF_MAX_BYTES);
     /* A GPU's fused forward skips rows that other products would read. The size tells which. */
@@ -225,6 +226,8 @@ static void place_saved(ef_head_pass *at) {
     char *start = head->saved ? head->saved : ef_stand_in(0);
     call->saved_bytes = bytes;
     at->saved_scales = (ef_matrix){.data = start, .row_stride = 1, .dtype = arithmetic};
+    if (ef_has_residuals(at, EF_FROM_SAVED))
+        at->saved_residuals = ef_matrix_at(at->saved_scales, 0, head->tokens, 0);
     at->saved = (ef_matrix){start + scale_bytes, 0, stride, 1, at->dtype};
 }
 
@@ -305,7 +308,6 @@ static void prepare_layer(ef_head_pass *at) {
     at->piece = ef_max(head->classes, 1);
     if (has_terms) prepare_weight(at);
     if (at->fused && !call->backend->is_synchronous) at->live = ef_take(call, sizeof *at->live);
-    if (at->dtype == EF_F16) at->unit = ef_take(call, sizeof *at->unit);
 }
 
 void ef_plan_head(ef_call *call, const void *problem) {

@@ -32,8 +32,8 @@ static inline int64_t ef_head_bound(ef_device device) {
     return (int64_t)(device == EF_CPU ? 2048 : 5632) << 20;
 }
 
-/* `saved` needs no more than this beside each row of D, and twice as much beside them all: a scale,
- * up to 16 bytes for smoothing's column, and the rest of a line. */
+/* `saved` needs no more than this beside each row of D, and twice as much beside them all: a scale
+ * and perhaps a residual, up to 16 bytes for smoothing's column, and the rest of a line. */
 enum { EF_SAVED_LINE = 128, EF_SAVED_PADDING = sizeof(double) + 16 + EF_SAVED_LINE };
 
 /* An ef_plan for an ef_head. */

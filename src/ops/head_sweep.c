@@ -104,6 +104,10 @@ static ef_matrix uniform_column_of(const ef_head_pass *at, ef_matrix d) {
     return ef_matrix_at(d, 0, 0, ef_uniform_column(at->head->classes));
 }
 
+static void clear_column(ef_call *call, ef_matrix column, int64_t rows) {
+    call->backend->map(call, &(ef_map){{1, rows, 1}, .epilogue = {.scale = 1, .y = column}});
+}
+
 void ef_run_blocks(const ef_head_pass *at, int64_t step) {
     ef_call *call = at->call;
     const int64_t used = call->used;
@@ -115,51 +119,87 @@ void ef_run_blocks(const ef_head_pass *at, int64_t step) {
         const tile part = {row, ef_min(step, at->rows - row), 0, at->head->classes};
         rows.dlogits = ef_matrix_at(at->saved, 0, row, 0);
         rows.scales = ef_matrix_at(at->saved_scales, 0, row, 0);
+        const ef_matrix residuals = ef_matrix_at(at->saved_residuals, 0, row, 0);
+        if (at->fused) rows.residuals = residuals;
         score(at, part, gather_x(at, part), &rows);
+        /* Only a fused forward writes these, but a fused backward may read them. */
         if (!at->fused && ef_has_uniform_column(&at->tokens.rule, rows.dlogits.dtype))
-            call->backend->map(
-                call,
-                &(ef_map){{1, part.rows, 1},
-                          .epilogue = {.scale = 1, .y = uniform_column_of(at, rows.dlogits)}});
+            clear_column(call, uniform_column_of(at, rows.dlogits), part.rows);
+        if (!at->fused && ef_present(residuals)) clear_column(call, residuals, part.rows);
         call->used = used;
     }
 }
 
 /* ---- Gradients ------------------------------------------------------------------------------- */
 
+/* r times the rows of x, or times ones, divided by a unit that keeps them in range. */
+typedef struct scaled_rows {
+    ef_matrix rows;    /* optional */
+    const float *unit; /* null: 1 */
+} scaled_rows;
+
 /* What a sweep holds while it is in a block. */
 typedef struct block {
     const ef_sweep *walk;
     ef_matrix d;
     ef_matrix uniform;   /* D's uniform column, if it may not be all 0 */
+    ef_matrix residuals; /* optional; see ef_target_residuals */
     ef_row_move scaling; /* a move of the block's rows that applies r */
+    scaled_rows x, ones; /* for dweight and for dbias */
     const int32_t *live;
     ef_matrix dx_total, dweight_total, dbias_total;
 } block;
 
-static ef_matrix gather_scaled(const ef_head_pass *at, const block *held, ef_matrix source,
-                               ef_matrix destination, int64_t columns) {
+/* f16 always needs a unit. So do the upstream gradients of saved exponentials: their rows have tiny
+ * scales, whose product with a tiny gradient would underflow. If all share one, that is the unit.
+ */
+static scaled_rows gather_scaled(const ef_head_pass *at, const block *held, ef_matrix source,
+                                 ef_matrix destination, int64_t columns) {
     ef_row_move move = held->scaling;
     move.source = source;
     move.destination = destination;
     move.columns = columns;
-    move.unit = at->unit;
+    const bool has_tiny_scales = ef_present(move.token_scales) && at->dtype != EF_F64 &&
+                                 (at->fused || at->call->backend->is_synchronous);
+    scaled_rows scaled = {destination, NULL};
+    if (at->dtype == EF_F16 || (has_tiny_scales && move.token_scales.row_stride != 0)) {
+        scaled.unit = move.unit = ef_take(at->call, sizeof *move.unit);
+    } else if (has_tiny_scales) {
+        scaled.unit = (const float *)(void *)move.token_scales.data;
+        move.token_scales = (ef_matrix){0};
+    }
     at->call->backend->move_rows(at->call, &move);
-    return destination;
+    return scaled;
+}
+
+/* Once the block's scales are known. `x` is its rows as they were gathered, if they were. */
+static void scale_layer_inputs(const ef_head_pass *at, block *held, tile part, ef_matrix x) {
+    const ef_head *head = at->head;
+    if (ef_present(head->dweight.matrix) && head->depth > 0)
+        held->x =
+            !ef_present(held->scaling.scales)
+                ? (scaled_rows){x, NULL}
+                : gather_scaled(at, held, head->x, take_rows(at, part.rows, head->depth, at->dtype),
+                                head->depth);
+    if (ef_present(head->dbias.matrix))
+        held->ones = gather_scaled(at, held, (ef_matrix){0},
+                                   ef_take_vector(at->call, part.rows, at->dtype), 1);
 }
 
 /* Blocks have units of their own, so each share is multiplied by its unit before it is added.
- * `common` is an optional term of each of the share's classes. */
+ * `common` is an optional term of each of the share's classes, which only a GPU has. */
 static ef_epilogue aim_at(const ef_head_pass *at, tile part, ef_matrix target, bool add,
-                          ef_matrix total, ef_matrix common) {
+                          ef_matrix total, ef_matrix common, const float *unit) {
     ef_epilogue share, epilogue;
     ef_aim_share(&(ef_share){target, total, add, part.row == 0, part.row + part.rows == at->rows},
                  1, NULL, &share);
     epilogue = (ef_epilogue){.scale = 1, .y = share.y};
     if (ef_present(common)) ef_add_step(&epilogue, EF_STEP_ADD, common);
-    if (at->unit)
+    if (unit && !at->call->backend->is_synchronous)
         ef_add_step(&epilogue, EF_STEP_MULTIPLY,
-                    (ef_matrix){.data = (char *)at->unit, .dtype = EF_F32});
+                    (ef_matrix){.data = (char *)unit, .dtype = EF_F32});
+    else if (unit && ef_running(at->call))
+        epilogue.scale = *unit;
     for (int i = 0; i < share.step_count; i++)
         epilogue.steps[epilogue.step_count++] = share.steps[i];
     return epilogue;
@@ -179,17 +219,12 @@ static ef_matrix uniform_share(const ef_head_pass *at, const block *held, tile p
     return (ef_matrix){.data = share.data, .column_stride = columns > 1, .dtype = share.dtype};
 }
 
-static void add_to_layer(const ef_head_pass *at, const block *held, tile part, ef_matrix x) {
+static void add_to_layer(const ef_head_pass *at, const block *held, tile part) {
     const ef_head *head = at->head;
     const int64_t used = at->call->used;
     const int64_t depth = ef_present(head->dweight.matrix) ? head->depth : 0;
-    ef_matrix ones = {0};
-    if (depth > 0 && ef_present(held->scaling.scales))
-        x = gather_scaled(at, held, head->x, take_rows(at, part.rows, depth, at->dtype), depth);
-    if (ef_present(head->dbias.matrix))
-        ones = gather_scaled(at, held, ones, ef_take_vector(at->call, part.rows, at->dtype), 1);
-    const ef_matrix common_dweight =
-        depth > 0 ? uniform_share(at, held, part, x, depth) : (ef_matrix){0};
+    const ef_matrix x = held->x.rows, ones = held->ones.rows;
+    const ef_matrix common_dweight = uniform_share(at, held, part, x, depth);
     const ef_matrix common_dbias = uniform_share(at, held, part, ones, 1);
 
     for (int64_t done = 0, columns; done < part.columns; done += columns) {
@@ -197,7 +232,7 @@ static void add_to_layer(const ef_head_pass *at, const block *held, tile part, e
         const int64_t column = part.column + done, in_sweep = column - held->walk->first_column;
         const ef_epilogue sums =
             aim_at(at, part, ef_matrix_at(head->dbias.matrix, 0, 0, column), head->dbias.add,
-                   ef_matrix_at(held->dbias_total, 0, 0, in_sweep), common_dbias);
+                   ef_matrix_at(held->dbias_total, 0, 0, in_sweep), common_dbias, held->ones.unit);
         ef_product product = {
             .extents = {1, columns, depth},
             .depth = part.rows,
@@ -205,7 +240,7 @@ static void add_to_layer(const ef_head_pass *at, const block *held, tile part, e
             .b = ef_transposed(x),
             .epilogue = aim_at(at, part, ef_matrix_at(head->dweight.matrix, 0, column, 0),
                                head->dweight.add, ef_matrix_at(held->dweight_total, 0, in_sweep, 0),
-                               common_dweight),
+                               common_dweight, held->x.unit),
             .live_depth = held->live,
             .a_sums = ef_present(ones) ? &sums : NULL,
             .a_sum_weights = ef_transposed(ones)};
@@ -263,6 +298,10 @@ static void add_to_dx(const ef_head_pass *at, block *held, tile part) {
     move.destination = head->dx.matrix;
     move.scatters = true;
     move.add = head->dx.add;
+    move.target = (ef_target_residuals){held->residuals, at->tokens.vectors[EF_TOKEN_TARGET],
+                                        at->weight,      head->first_class,
+                                        head->classes,   {0}};
+    if (held->walk->origin != EF_RECOMPUTED && ef_present(move.scales)) move.target.d = held->d;
     at->call->backend->move_rows(at->call, &move);
 }
 
@@ -274,6 +313,7 @@ static void run_block(const ef_head_pass *at, block held, tile part) {
         held.d = at->saved;
         held.scaling.scales = at->saved_scales;
         held.scaling.token_scales = at->tokens.vectors[EF_TOKEN_DLOSS];
+        held.residuals = at->saved_residuals;
         held.live = at->live ? at->loss.live : NULL;
     } else {
         x = gather_x(at, part);
@@ -282,6 +322,11 @@ static void run_block(const ef_head_pass *at, block held, tile part) {
                            at->dtype);
         if (ef_has_scales(at, walk->origin))
             held.scaling.scales = ef_take_vector(at->call, part.rows, at->tokens.arithmetic);
+        if (walk->for_x && ef_has_residuals(at, walk->origin)) {
+            held.residuals = ef_take_vector(at->call, part.rows, EF_F32);
+            if (!at->fused || walk->origin == EF_RECOMPUTED)
+                clear_column(at->call, held.residuals, part.rows);
+        }
         held.live = at->live;
     }
     const bool may_be_split =
@@ -299,8 +344,13 @@ static void run_block(const ef_head_pass *at, block held, tile part) {
                   &(ef_loss_rows){.tokens = at->tokens,
                                   .dlogits = held.d,
                                   .scales = held.scaling.scales,
+                                  .residuals = held.residuals,
                                   .lse_is_given = walk->origin == EF_RECOMPUTED});
-        if (walk->for_layer) add_to_layer(at, &held, part, x);
+        const int64_t used = at->call->used;
+        if (walk->for_layer && done == 0) scale_layer_inputs(at, &held, part, x);
+        if (walk->for_layer) add_to_layer(at, &held, part);
+        /* With a single chunk, dx can have their room. */
+        if (part.columns == walk->columns) at->call->used = used;
         if (walk->for_x) add_to_dx(at, &held, part);
     }
 }

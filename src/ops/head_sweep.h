@@ -22,8 +22,7 @@ typedef struct ef_head_pass {
     bool fused;     /* the logits never reach memory */
     int64_t rows;   /* those of the order that need looking at */
     int32_t *live;  /* if fused on a GPU: how many of the current block do */
-    float *unit;    /* for f16: what r * x has been divided by */
-    ef_matrix saved, saved_scales;
+    ef_matrix saved, saved_scales, saved_residuals;
 } ef_head_pass;
 
 typedef enum ef_origin { EF_FROM_SAVED, EF_WITH_LOSS, EF_RECOMPUTED } ef_origin;
@@ -41,6 +40,13 @@ enum { EF_MEASURED_HEAD_STEPS = 2 };
 
 static inline bool ef_has_scales(const ef_head_pass *at, ef_origin from) {
     return from == EF_FROM_SAVED || at->dtype == EF_F16 || (at->fused && from == EF_WITH_LOSS);
+}
+
+/* Whether D comes with ef_target_residuals. It needs none if its rows are scaled to suit their
+ * targets' entries before they are rounded, as a forward with scales does except on Hopper in bf16.
+ */
+static inline bool ef_has_residuals(const ef_head_pass *at, ef_origin from) {
+    return at->dtype == EF_BF16 || (at->dtype == EF_F16 && from == EF_RECOMPUTED);
 }
 
 /* The columns of a D that comes from a forward. */

@@ -1,5 +1,7 @@
 #include "ops/layer.h"
 
+#include "ops/bare_lse.h"
+
 _Static_assert((int)EF_BACKWARD_SLOTS <= (int)EF_MAX_VIEWS, "the space needs a view for each slot");
 
 void ef_layer_inputs(ef_operand *operands, const ef_tensor *x, const ef_tensor *weight,
@@ -68,6 +70,9 @@ static void plan_forward(ef_call *call, const void *problem) {
     }
 }
 
-ef_status ef_run_forward(ef_call *call, const ef_layer *layer, ef_describe_product *describe) {
-    return ef_run(call, plan_forward, &(forward){layer, describe});
+ef_status ef_run_forward(ef_call *call, ef_layer *layer, ef_describe_product *describe) {
+    const forward pass = {layer, describe};
+    if (!ef_has(layer, EF_LSE) || layer->space.views[EF_LSE].output)
+        return ef_run(call, plan_forward, &pass);
+    return ef_run_with_lse(call, plan_forward, &pass, &layer->space, EF_LSE);
 }

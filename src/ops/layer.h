@@ -62,6 +62,6 @@ ef_matrix ef_recompute_logits(ef_call *call, const ef_layer *layer, const ef_blo
 
 /* Runs a forward whose every block is the one product that `describe` fills in. */
 typedef void ef_describe_product(const ef_layer *layer, const ef_block *block, ef_product *product);
-ef_status ef_run_forward(ef_call *call, const ef_layer *layer, ef_describe_product *describe);
+ef_status ef_run_forward(ef_call *call, ef_layer *layer, ef_describe_product *describe);
 
 #endif

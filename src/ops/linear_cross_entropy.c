@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "core/error.h"
+#include "ops/bare_lse.h"
 #include "ops/head.h"
 
 enum { X = EF_LOSS_SLOTS, WEIGHT, BIAS, DX, DWEIGHT, DBIAS, SAVED, SLOTS };
@@ -192,5 +193,5 @@ ef_status ef_linear_cross_entropy_backward(const ef_linear_cross_entropy_backwar
         !bind_head(&call, &head, operands, HEAD_OPTIONS(args)))
         return call.status;
     head.save = head.saved_bytes > 0 && head.classes == head.loss.rule.class_count;
-    return ef_run(&call, ef_plan_head, &head);
+    return ef_run_with_lse(&call, ef_plan_head, &head, &head.loss.space, EF_TOKEN_LSE);
 }

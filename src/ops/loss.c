@@ -22,6 +22,7 @@ static bool read_rule(ef_call *call, const ef_loss_options *options, ef_loss_rul
                            .smoothing = smoothing,
                            .z_loss = z_loss,
                            .ignore_index = ignored.value,
+                           .alarm = ef_alarm_of(call),
                            .capped = capped,
                            .ignores = ignored.given != 0,
                            .marks_empty = options->reduction == EF_REDUCE_MEAN_OR_NAN};

@@ -1,8 +1,8 @@
 /* ef_merge_attention and its backward. */
-#include "core/backend.h"
 #include "core/error.h"
 #include "core/operands.h"
 #include "core/tensor.h"
+#include "ops/bare_lse.h"
 
 enum {
     PART_Y,
@@ -63,33 +63,59 @@ static ef_parts view_of(const merge *whole, int slot, int64_t outer) {
         axes_of[slot].parts ? stride_of(tensor, 0) : 0};
 }
 
+static ef_merge_problem problem_at(const merge *whole, int64_t outer) {
+    const ef_tensor *part_y = whole->operands[PART_Y].tensor;
+    return (ef_merge_problem){.rows = whole->extents[0] * whole->extents[1] * whole->extents[2],
+                              .parts = part_y->shape[0],
+                              .heads = whole->extents[1],
+                              .height = whole->extents[0],
+                              .columns = part_y->shape[part_y->rank - 1],
+                              .part_y = view_of(whole, PART_Y, outer),
+                              .part_lse = view_of(whole, PART_LSE, outer),
+                              .part_lse_remainder = view_of(whole, PART_LSE_REMAINDER, outer),
+                              .y = view_of(whole, Y, outer).first,
+                              .lse = view_of(whole, LSE, outer).first,
+                              .lse_remainder = view_of(whole, LSE_REMAINDER, outer).first,
+                              .dy = view_of(whole, DY, outer).first,
+                              .dlse = view_of(whole, DLSE, outer).first,
+                              .dpart_y = view_of(whole, DPART_Y, outer),
+                              .dpart_lse = view_of(whole, DPART_LSE, outer),
+                              .add_dpart_y = whole->add_dpart_y,
+                              .add_dpart_lse = whole->add_dpart_lse};
+}
+
+/* All the parts of a row share one stand-in for their remainders. */
+static ef_parts check_parts(ef_call *call, const merge *whole, int64_t outer) {
+    const ef_parts lse = view_of(whole, PART_LSE, outer);
+    const ef_extents extents = {whole->extents[2], whole->extents[1], whole->extents[0]};
+    const int64_t parts = whole->operands[PART_LSE].tensor->shape[0];
+    return (ef_parts){ef_check_bare_heads(call, lse.first, extents, parts, lse.stride), 0};
+}
+
+/* The indices of the outer axes; 0 if there is nothing to write. */
+static int64_t count_problems(const merge *whole) {
+    bool writes = false;
+    for (const ef_operand *operand = whole->operands; operand < whole->operands + SLOTS; operand++)
+        writes |= operand->flags & EF_OUTPUT && operand->tensor && !ef_is_empty(operand->tensor);
+    int64_t count = writes;
+    for (int i = INNER_AXES; i < whole->axis_count; i++) count *= whole->extents[i];
+    return count;
+}
+
 static void plan_merge(ef_call *call, const void *untyped) {
     const merge *whole = untyped;
-    const ef_tensor *part_y = whole->operands[PART_Y].tensor;
-    const int64_t rows = whole->extents[0] * whole->extents[1] * whole->extents[2];
-    int64_t count = rows > 0;
-    for (int i = INNER_AXES; i < whole->axis_count; i++) count *= whole->extents[i];
+    const int64_t count = count_problems(whole), used = call->used;
+    const bool is_bare = !whole->operands[PART_LSE_REMAINDER].tensor;
+    /* A refusal must come before anything is written. */
+    const bool checks_first = is_bare && call->backend->is_synchronous;
+    for (int64_t outer = 0; checks_first && ef_running(call) && outer < count; outer++)
+        check_parts(call, whole, outer);
     for (int64_t outer = 0; outer < count;
          outer = ef_step_on(call, outer, 1, count, EF_ALIGNMENT_PERIOD)) {
-        const ef_merge_problem problem = {
-            .rows = rows,
-            .parts = part_y->shape[0],
-            .heads = whole->extents[1],
-            .height = whole->extents[0],
-            .columns = part_y->shape[part_y->rank - 1],
-            .part_y = view_of(whole, PART_Y, outer),
-            .part_lse = view_of(whole, PART_LSE, outer),
-            .part_lse_remainder = view_of(whole, PART_LSE_REMAINDER, outer),
-            .y = view_of(whole, Y, outer).first,
-            .lse = view_of(whole, LSE, outer).first,
-            .lse_remainder = view_of(whole, LSE_REMAINDER, outer).first,
-            .dy = view_of(whole, DY, outer).first,
-            .dlse = view_of(whole, DLSE, outer).first,
-            .dpart_y = view_of(whole, DPART_Y, outer),
-            .dpart_lse = view_of(whole, DPART_LSE, outer),
-            .add_dpart_y = whole->add_dpart_y,
-            .add_dpart_lse = whole->add_dpart_lse};
+        ef_merge_problem problem = problem_at(whole, outer);
+        if (is_bare && !checks_first) problem.part_lse_remainder = check_parts(call, whole, outer);
         call->backend->merge_attention(call, &problem);
+        call->used = used;
     }
 }
 

@@ -1,4 +1,5 @@
 /* ef_softmax and its backward. */
+#include "ops/bare_lse.h"
 #include "ops/gradients.h"
 
 enum {
@@ -76,7 +77,8 @@ ef_status ef_softmax(const ef_softmax_args *given, const ef_exec *exec) {
         !ef_bind_along(&call, operands, FORWARD_SLOTS, args.axis, &problem.space))
         return call.status;
     ef_fold_by_strides(&problem.space, args.y ? RESULT : X, false);
-    return ef_run(&call, plan_forward, &problem);
+    if (!args.lse_is_given) return ef_run(&call, plan_forward, &problem);
+    return ef_run_with_lse(&call, plan_forward, &problem, &problem.space, LSE);
 }
 
 /* ---- Backward -------------------------------------------------------------------------------- */
@@ -196,5 +198,5 @@ ef_status ef_softmax_backward(const ef_softmax_backward_args *given, const ef_ex
     if (!problem.rebuilds)
         space->views[BIAS].dtype = space->views[LSE].dtype = space->views[LSE_REMAINDER].dtype = 0;
     ef_fold_by_strides(space, args.dx.tensor ? RESULT : X, false);
-    return ef_run(&call, plan_backward, &problem);
+    return ef_run_with_lse(&call, plan_backward, &problem, space, LSE);
 }

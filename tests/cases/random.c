@@ -172,7 +172,7 @@ static void merge_case(generator *g, bool backward) {
     append(g->text, " M=%d", 1 + below(g, 9));
     append(g->text, " E=%d", random_extent(g));
     tensor(g, "part_y|part_y[PE]|part_y[PBHME]");
-    choose(g, " part_lse| part_lse:mask| part_lse:+1e6");
+    choose(g, " part_lse| part_lse:mask| part_lse:+1e6 part_lse_remainder");
     layout(g);
     choose(g, "| part_lse_remainder");
     tensor(g, backward ? "dy" : "y");

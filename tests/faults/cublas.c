@@ -33,7 +33,7 @@ static cublasStatus_t propose(void *handle, void *operation, void *a, void *b, v
                               void *preference, int most, cublasLtMatmulHeuristicResult_t *results,
                               int *count) {
     (void)handle, (void)operation, (void)a, (void)b, (void)c, (void)d, (void)preference;
-    static const fake_algorithm unsplit[FAKE_ALGORITHMS] = {{FAKE_UNSPLIT_ID, 1}};
+    static const fake_algorithm unsplit[FAKE_ALGORITHMS] = {{FAKE_UNSPLIT_ID, 1, false}};
     const fake_algorithm *ranked = may_split ? machine.cublas.ranked : unsplit;
     for (*count = 0; *count < most && *count < FAKE_ALGORITHMS && ranked[*count].id; ++*count) {
         results[*count] = (cublasLtMatmulHeuristicResult_t){0};
@@ -59,7 +59,8 @@ static cublasStatus_t multiply(void *handle, void *operation, void *alpha, void 
     (void)beta, (void)c, (void)c_layout, (void)d, (void)d_layout;
     memcpy(&machine.cublas.used, algorithm, sizeof machine.cublas.used);
     machine.cublas.added_bias = has_bias;
-    return CUBLAS_STATUS_SUCCESS;
+    machine.cublas.attempts++;
+    return machine.cublas.used.fails ? CUBLAS_STATUS_NOT_SUPPORTED : CUBLAS_STATUS_SUCCESS;
 }
 
 const fake_function cublas_functions[] = {

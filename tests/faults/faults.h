@@ -12,6 +12,10 @@ typedef struct fake_file {
     const char *path, *contents;
 } fake_file;
 
+/* Contexts are numbers, and a stream is that of its context. Device i's primary one is the first
+ * plus i, and the green one is on device 0. */
+enum { FAKE_PRIMARY_CONTEXT = 0x100, FAKE_GREEN_CONTEXT = 0x200 };
+
 typedef struct fake_gpu {
     bool installed;
     int driver_version; /* 1000 * major + 10 * minor */
@@ -19,14 +23,21 @@ typedef struct fake_gpu {
     const char *missing; /* the name of a function that the driver lacks */
     const char *failing; /* the name of one that returns `error` */
     int error;
+    bool is_tegra;
+    int toolkit_version;        /* that built the library; 0 for one older than any driver */
+    bool is_built_for_sm_80;    /* the library, with no PTX; otherwise for every GPU */
+    int share, largest_cluster; /* of FAKE_GREEN_CONTEXT: its multiprocessors, and its blocks */
 
     /* Counted by the driver. No kernel runs. */
     int launches, live_allocations;
-    void *context;
+    unsigned retained;    /* a bit for each device whose primary context has been */
+    intptr_t context;     /* the current one */
+    intptr_t launched_in; /* that of the last launch */
 } fake_gpu;
 
 typedef struct fake_algorithm {
     int32_t id, splits;
+    bool fails; /* to launch */
 } fake_algorithm;
 
 enum { FAKE_ALGORITHMS = 3, FAKE_UNSPLIT_ID = 1 };
@@ -38,6 +49,7 @@ typedef struct fake_cublas {
     /* Recorded by the last product. */
     fake_algorithm used;
     bool added_bias;
+    int attempts; /* of all products */
 } fake_cublas;
 
 typedef struct fake_machine {

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <string.h>
 
+#include "cuda/architectures.h"
 #include "faults.h"
 
 static bool is_named(const char *name, const char *wanted) {
@@ -28,6 +29,7 @@ static CUresult get_attribute(int *value, CUdevice_attribute which) {
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = machine.gpu.major; break;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = machine.gpu.minor; break;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = 132; break;
+    case CU_DEVICE_ATTRIBUTE_INTEGRATED: *value = machine.gpu.is_tegra; break;
     case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: *value = 50 << 20; break;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: *value = 228 << 10; break;
     default: return CUDA_ERROR_INVALID_VALUE;
@@ -40,13 +42,54 @@ static CUresult give_handle(void **handle) {
     return CUDA_SUCCESS;
 }
 
-static CUresult get_context(void **context) {
+static CUresult get_device(CUdevice *device, int ordinal) {
+    *device = ordinal;
+    return CUDA_SUCCESS;
+}
+
+static CUresult retain_primary(intptr_t *context, CUdevice device) {
+    *context = FAKE_PRIMARY_CONTEXT + device;
+    machine.gpu.retained |= 1U << (unsigned)device;
+    return CUDA_SUCCESS;
+}
+
+static CUresult get_context(intptr_t *context) {
     *context = machine.gpu.context;
     return CUDA_SUCCESS;
 }
 
-static CUresult set_context(void *context) {
+static CUresult set_context(intptr_t context) {
     machine.gpu.context = context;
+    return CUDA_SUCCESS;
+}
+
+static CUresult get_context_of_stream(intptr_t stream, intptr_t *context) {
+    *context = stream;
+    return CUDA_SUCCESS;
+}
+
+static CUresult get_context_id(intptr_t context, unsigned long long *id) {
+    *id = (unsigned long long)context;
+    return CUDA_SUCCESS;
+}
+
+static bool is_green(void) { return machine.gpu.context == FAKE_GREEN_CONTEXT; }
+
+static CUresult get_current_device(CUdevice *device) {
+    *device = is_green() ? 0 : (CUdevice)machine.gpu.context - FAKE_PRIMARY_CONTEXT;
+    return machine.gpu.context ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
+}
+
+static CUresult get_share(intptr_t context, CUdevResource *resource) {
+    resource->sm.smCount = context == FAKE_GREEN_CONTEXT ? (unsigned)machine.gpu.share : 132;
+    return CUDA_SUCCESS;
+}
+
+static CUresult get_largest_cluster(int *blocks) {
+    *blocks = machine.gpu.major < 9    ? 1
+              : is_green()             ? machine.gpu.largest_cluster
+              : machine.gpu.major == 9 ? 16
+                                       : 8;
     return CUDA_SUCCESS;
 }
 
@@ -61,13 +104,19 @@ static CUresult release(void) {
     return CUDA_SUCCESS;
 }
 
-static CUresult fill(void) {
-    machine.gpu.launches++;
-    return CUDA_SUCCESS;
-}
-
+/* No launch may be cooperative, since that waits until the whole grid fits. */
 static CUresult launch(const CUlaunchConfig *grid) {
     machine.gpu.launches++;
+    machine.gpu.launched_in = machine.gpu.context;
+    int largest_cluster;
+    get_largest_cluster(&largest_cluster);
+    for (const CUlaunchAttribute *each = grid->attrs; each < grid->attrs + grid->numAttrs; each++) {
+        if (each->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE)
+            return CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE;
+        if (each->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION &&
+            each->value.clusterDim.x > (unsigned)largest_cluster)
+            return CUDA_ERROR_INVALID_CLUSTER_SIZE;
+    }
     const bool valid = grid->gridDimX >= 1 && grid->gridDimX <= INT32_MAX && grid->blockDimX >= 1 &&
                        grid->blockDimX <= 1024 && grid->sharedMemBytes <= 227 << 10;
     return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
@@ -88,10 +137,14 @@ static CUresult encode_map(CUtensorMap *map, CUtensorMapDataType type, cuuint32_
 
 static const fake_function driver_functions[] = {
     {"cuCtxGetCurrent", (stand_in)get_context},
+    {"cuCtxGetDevResource", (stand_in)get_share},
+    {"cuCtxGetDevice", (stand_in)get_current_device},
+    {"cuCtxGetId", (stand_in)get_context_id},
     {"cuCtxSetCurrent", (stand_in)set_context},
+    {"cuDeviceGet", (stand_in)get_device},
     {"cuDeviceGetAttribute", (stand_in)get_attribute},
     {"cuDeviceGetCount", (stand_in)get_count},
-    {"cuDevicePrimaryCtxRetain", (stand_in)give_handle},
+    {"cuDevicePrimaryCtxRetain", (stand_in)retain_primary},
     {"cuDriverGetVersion", (stand_in)get_version},
     {"cuLaunchKernelEx", (stand_in)launch},
     {"cuLibraryGetKernel", (stand_in)give_handle},
@@ -99,7 +152,8 @@ static const fake_function driver_functions[] = {
     {"cuMemAllocFromPoolAsync", (stand_in)allocate},
     {"cuMemFreeAsync", (stand_in)release},
     {"cuMemPoolCreate", (stand_in)give_handle},
-    {"cuMemsetD8Async", (stand_in)fill},
+    {"cuOccupancyMaxPotentialClusterSize", (stand_in)get_largest_cluster},
+    {"cuStreamGetCtx", (stand_in)get_context_of_stream},
     {"cuTensorMapEncodeTiled", (stand_in)encode_map},
     {0},
 };
@@ -121,6 +175,14 @@ static CUresult get_address(const char *name, void **address) {
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 __typeof__(dlopen) __wrap_dlopen, __real_dlopen;
 __typeof__(dlsym) __wrap_dlsym, __real_dlsym;
+__typeof__(ef_built_architectures) __wrap_ef_built_architectures;
+
+const ef_architectures *__wrap_ef_built_architectures(void) {
+    static ef_architectures all = {{80, 90, 100, 120}, {80, 90}, 0, true, "all"};
+    static const ef_architectures ampere = {{80}, {0}, 0, false, "sm_80"};
+    all.toolkit_version = machine.gpu.toolkit_version;
+    return machine.gpu.is_built_for_sm_80 ? &ampere : &all;
+}
 
 void *__wrap_dlopen(const char *name, int mode) {
     if (is_named(name, "libcuda.so.1") && machine.gpu.installed) return &machine.gpu;

@@ -145,6 +145,11 @@ static const struct gpu_fault {
     {"did not start", EF_DEVICE_UNAVAILABLE, .gpu = {HOPPER, .failing = "cuInit", .error = 803}},
     {"0 are visible", EF_DEVICE_UNAVAILABLE, .gpu = {DRIVER}},
     {"sm_75", EF_DEVICE_UNAVAILABLE, .gpu = {DRIVER, .count = 1, .major = 7, .minor = 5}},
+    {"has only sm_80; build again with EPIFUSE_CUDA_ARCHITECTURES=120", EF_DEVICE_UNAVAILABLE,
+     .gpu = {DRIVER, .count = 1, .major = 12, .is_built_for_sm_80 = true}},
+    {"sm_87, and this build", EF_DEVICE_UNAVAILABLE,
+     .gpu = {DRIVER, .count = 1, .major = 8, .minor = 7, .is_tegra = true,
+             .is_built_for_sm_80 = true}},
     {"opening", EF_DEVICE_UNAVAILABLE,
      .gpu = {HOPPER, .failing = "cuDevicePrimaryCtxRetain", .error = 2}},
     {"give a workspace", EF_OUT_OF_MEMORY,
@@ -163,9 +168,13 @@ static void move_to_the_gpu(trial *t) {
     for (role which = X; which < ROLES; which++) t->operands[which].view.device = EF_CUDA(0);
 }
 
+static void *stream_of(intptr_t context) {
+    return (void *)context; /* NOLINT(performance-no-int-to-ptr) */
+}
+
 static void check_nothing_is_kept(void) {
     CHECK(machine.gpu.live_allocations == 0 && machine.live_allocations == 0);
-    CHECK(machine.gpu.context == NULL);
+    CHECK(machine.gpu.context == 0);
 }
 
 static void with_a_faulty_gpu(const void *facts) {
@@ -193,6 +202,7 @@ static void without_cublaslt(const void *gpu) {
     for (uint64_t i = 0; i < PLANS; i++) {
         trial *t = open_random_trial(i % ENTRY_POINTS, i);
         move_to_the_gpu(t);
+        if (machine.gpu.share) t->exec.stream = stream_of(FAKE_GREEN_CONTEXT);
         call_trial(t);
         for (size_t limit = 500 + i % 500; limit < 1U << 20U; limit += 2 * limit) {
             t->exec.max_workspace = limit;
@@ -206,20 +216,135 @@ static void without_cublaslt(const void *gpu) {
     CHECK(machine.gpu.launches > PLANS);
 }
 
-/* Algorithms are {id, splits}. In two or four parts, 66 would leave out the last of 4,097 terms. */
+/* Each wants large clusters, or has more blocks that share a row than any cluster. */
+static const char *const wide_calls[] = {
+    "softmax f32 M=64 N=151936 y",
+    "softmax f32 M=2 N=2097152 y",
+    "softmax_backward bf16 M=2 N=300000 y dy dx",
+    "softmax bf16 M=4 N=200000 bias mask y",
+    "softmax bf16 M=40 N=30000 x[NM] axis=0 y",
+    "cross_entropy bf16 M=4 N=151936 dlogits",
+    "linear bf16 M=16 N=128 K=16384",
+    "linear_softmax bf16 M=512 N=4096 K=64 y",
+    "attention bf16 M=1 N=2048 D=64",
+};
+
+static void on_a_share(const void *gpu) {
+    machine.gpu = *(const fake_gpu *)gpu;
+    for (int i = 0; i < COUNT(wide_calls); i++) {
+        trial *t = parse_trial(wide_calls[i]);
+        create_operands(t);
+        move_to_the_gpu(t);
+        t->exec.stream = stream_of(FAKE_GREEN_CONTEXT);
+        check(invoke(t, &t->exec) == EF_OK, "%s | %s", wide_calls[i], ef_last_error());
+        close_trial(t);
+    }
+    without_cublaslt(gpu);
+}
+
+/* The launches of the general path, which cannot see the lengths, would grow with their cube. */
+static void with_many_packed_sequences(const void *unused) {
+    (void)unused;
+    machine.gpu = (fake_gpu){HOPPER};
+    trial *t = open_trial("attention f32 S=4001 M=4000 N=4000 D=8 query_starts key_starts");
+    move_to_the_gpu(t);
+    CHECK(invoke(t, NULL) == EF_OK);
+    check(machine.gpu.launches < 1000, "%d launches", machine.gpu.launches);
+}
+
+enum { PRIMARY = FAKE_PRIMARY_CONTEXT, GREEN = FAKE_GREEN_CONTEXT };
+
+/* On a machine with 8 GPUs. A call that is refused runs in context 0. */
+static const struct placement {
+    const char *name;
+    int ordinal;
+    intptr_t current, stream, runs_in;
+    unsigned retained;
+} placements[] = {
+    {"none", 3, 0, 0, PRIMARY + 3, 1U << 3U},
+    {"another device's", 3, PRIMARY, 0, PRIMARY + 3, 1U << 3U},
+    {"a green one", 0, GREEN, 0, GREEN, 0},
+    {"a green one, and the per-thread stream", 0, GREEN, 2, GREEN, 0},
+    {"a green stream", 0, PRIMARY, GREEN, GREEN, 0},
+    {"a primary stream under a green one", 0, GREEN, PRIMARY, PRIMARY, 0},
+    {"a stream of another device", 3, 0, PRIMARY + 1, 0, 0},
+};
+
+static void in_the_callers_context(const void *facts) {
+    const struct placement *place = facts;
+    machine.gpu = (fake_gpu){DRIVER, .count = 8, .major = 9, .share = 32, .largest_cluster = 8};
+    machine.gpu.context = place->current;
+    ef_device_info info = {.size = sizeof info};
+    for (int ordinal = 0; ordinal < machine.gpu.count; ordinal++)
+        CHECK(ef_describe_device(EF_CUDA(ordinal), &info) == EF_OK);
+    CHECK(machine.gpu.retained == 0);
+
+    trial *t = open_trial("softmax M=8 N=64 y");
+    for (role which = X; which < ROLES; which++)
+        t->operands[which].view.device = EF_CUDA(place->ordinal);
+    t->exec.stream = stream_of(place->stream);
+    const ef_status status = invoke(t, &t->exec);
+    if (place->runs_in)
+        CHECK(status == EF_OK);
+    else
+        expect_failure(status, EF_INVALID_ARGUMENT, "another device");
+    CHECK(machine.gpu.launched_in == place->runs_in);
+    CHECK(machine.gpu.context == place->current && machine.gpu.retained == place->retained);
+}
+
+/* A driver that is older than the toolkit runs its machine code, but cannot compile its PTX. */
+static void with_an_older_driver(const void *unused) {
+    (void)unused;
+    machine.gpu = (fake_gpu){DRIVER, .count = 2, .major = 12};
+    machine.gpu.toolkit_version = 99010;
+    ef_device_info info = {.size = sizeof info};
+    CHECK(ef_describe_device(EF_CUDA(0), &info) == EF_OK);
+    machine.gpu.major = 13;
+    expect_failure(ef_describe_device(EF_CUDA(1), &info), EF_DEVICE_UNAVAILABLE, "only PTX");
+}
+
+/* Algorithms are {id, splits, fails}. In two or four parts, 66 would leave out the last of 4,097
+ * terms. */
 static const struct proposal {
     const char *description;
     fake_cublas cublas;
     fake_algorithm used;
     bool adds_bias;
 } proposals[] = {
-    {"linear bf16 M=8 N=16 K=4097", {.ranked = {{66, 2}, {66, 4}, {66, 3}}}, {66, 3}, false},
-    {"linear bf16 M=8 N=16 K=4097 x:t weight:t", {.ranked = {{66, 2}, {21, 4}}}, {21, 4}, false},
-    {"linear f16 M=8 N=16 K=4097", {.ranked = {{66, 2}, {66, 4}}}, {FAKE_UNSPLIT_ID, 1}, false},
-    {"linear bf16 M=8 N=16 K=4096", {.ranked = {{66, 2}, {66, 3}}}, {66, 2}, false},
-    {"linear bf16 M=8 N=16 K=4096 bias", {.ranked = {{66, 2}, {66, 1}}}, {66, 2}, false},
-    {"linear f16 M=8 N=16 K=4096 bias", {.ranked = {{66, 1}, {66, 2}}}, {66, 1}, true},
-    {"linear f32 M=8 N=16 K=4096 bias", {.ranked = {{21, 2}}}, {21, 2}, true},
+    {"linear bf16 M=8 N=16 K=4097",
+     {.ranked = {{66, 2, false}, {66, 4, false}, {66, 3, false}}},
+     {66, 3, false},
+     false},
+    {"linear bf16 M=8 N=16 K=4097 x:t weight:t",
+     {.ranked = {{66, 2, false}, {21, 4, false}}},
+     {21, 4, false},
+     false},
+    {"linear f16 M=8 N=16 K=4097",
+     {.ranked = {{66, 2, false}, {66, 4, false}}},
+     {FAKE_UNSPLIT_ID, 1, false},
+     false},
+    {"linear bf16 M=8 N=16 K=4096",
+     {.ranked = {{66, 2, false}, {66, 3, false}}},
+     {66, 2, false},
+     false},
+    {"linear bf16 M=8 N=16 K=4096 bias",
+     {.ranked = {{66, 2, false}, {66, 1, false}}},
+     {66, 2, false},
+     false},
+    {"linear f16 M=8 N=16 K=4096 bias",
+     {.ranked = {{66, 1, false}, {66, 2, false}}},
+     {66, 1, false},
+     true},
+    {"linear f32 M=8 N=16 K=4096 bias", {.ranked = {{21, 2, false}}}, {21, 2, false}, true},
+    {"linear bf16 M=8 N=16 K=64",
+     {.ranked = {{66, 1, true}, {21, 1, true}, {6, 1, false}}},
+     {6, 1, false},
+     false},
+    {"linear bf16 M=8 N=16 K=128", {.ranked = {{66, 1, true}}}, {FAKE_UNSPLIT_ID, 1, false}, false},
+    {"linear f16 M=8 N=16 K=64 bias",
+     {.ranked = {{66, 1, true}, {66, 2, false}, {6, 1, false}}},
+     {6, 1, false},
+     true},
 };
 
 static void with_a_proposal(const void *facts) {
@@ -234,6 +359,8 @@ static void with_a_proposal(const void *facts) {
     check(used.id == wanted->used.id && used.splits == wanted->used.splits,
           "algorithm %d in %d parts", used.id, used.splits);
     CHECK(machine.cublas.added_bias == wanted->adds_bias);
+    machine.cublas.attempts = 0;
+    CHECK(invoke(t, NULL) == EF_OK && machine.cublas.attempts == 1);
     check_nothing_is_kept();
 }
 
@@ -244,6 +371,16 @@ static void test_gpu_faults(void) {
     for (int i = 0; i < COUNT(gpu_faults); i++)
         if (start_variant("GPU: %s", gpu_faults[i].words))
             in_a_child(with_a_faulty_gpu, &gpu_faults[i]);
+    for (int i = 0; i < COUNT(placements); i++)
+        if (start_variant("context: %s", placements[i].name))
+            in_a_child(in_the_callers_context, &placements[i]);
+    const fake_gpu shares[] = {{HOPPER, .share = 16, .largest_cluster = 8},
+                               {HOPPER, .share = 2, .largest_cluster = 2},
+                               {HOPPER, .share = 1, .largest_cluster = 1}};
+    for (int i = 0; i < COUNT(shares); i++)
+        if (start_variant("a share of %d", shares[i].share)) in_a_child(on_a_share, &shares[i]);
+    if (start_variant("many packed sequences")) in_a_child(with_many_packed_sequences, NULL);
+    if (start_variant("an older driver")) in_a_child(with_an_older_driver, NULL);
     for (int major = 8; major <= 10; major++)
         if (start_variant("no cuBLASLt on sm_%d0", major))
             in_a_child(without_cublaslt, &(fake_gpu){DRIVER, .count = 1, .major = major});

@@ -75,7 +75,7 @@ static float estimate_score(const ef_loss_product *product, int64_t row, int64_t
     enum { RUN = EF_BUFFER_FLOATS / 2 };
     const ef_loss_rule *rule = &product->rows.tokens.rule;
     float *const x = buffer->data, *const weight = x + RUN;
-    ef_vector sums = ef_zero(), magnitudes = ef_zero();
+    ef_vector sums = ef_zero(), magnitudes = ef_zero(), peaks = ef_zero();
     for (int64_t first = 0; first < product->depth; first += RUN) {
         const int64_t count = ef_min(RUN, product->depth - first);
         ef_read_block(&product->a, &(ef_region){0, row, first, 1, count}, (ef_floats){x, 0});
@@ -85,12 +85,12 @@ static float estimate_score(const ef_loss_product *product, int64_t row, int64_t
             const ef_vector terms = ef_load(x + k, EF_F32) * ef_load(weight + k, EF_F32);
             sums += terms;
             magnitudes += ef_abs(terms);
+            peaks = ef_greater(peaks, ef_abs(ef_load(x + k, EF_F32)));
         }
     }
     const strip score = strip_of(&product->rows, x, target, 1);
-    if (!ef_can_estimate_score(rule,
-                               ef_lane_sum(magnitudes) + (score.bias ? fabsf(*score.bias) : 0)))
-        return -INFINITY;
+    const float magnitude = ef_lane_sum(magnitudes) + (score.bias ? fabsf(*score.bias) : 0);
+    if (!ef_can_estimate_score(rule, magnitude, ef_lane_maximum(peaks))) return -INFINITY;
     store_vector(&score, 0, ef_splat(ef_lane_sum(sums)));
     form_scores(false, rule, &score);
     return x[0];
@@ -242,8 +242,8 @@ static ef_scores merge_segments(const segment_scores *parts, int64_t count) {
 }
 
 /* Makes a stored row the gradient itself, but perhaps for the target's entry. Exponentials that
- * kept the offset need `scale`. */
-static void rewrite(const chunk *work, int64_t row, float scale, ef_buffer *buffer) {
+ * kept the offset are probabilities once multiplied by `to_probability`. */
+static void rewrite(const chunk *work, int64_t row, float to_probability, ef_buffer *buffer) {
     const ef_loss_rows *rows = &work->product.rows;
     const row_state *state = &work->states[row];
     const ef_floats values = {buffer->data, 0};
@@ -255,7 +255,8 @@ static void rewrite(const chunk *work, int64_t row, float scale, ef_buffer *buff
         ef_read_block(&rows->dlogits, &region, values);
         if (ef_keeps_offset(work->parts[row * work->segments + segment].maximum, state->offset))
             for (int64_t j = 0; j < part.vectors; j++)
-                store_vector(&part, j, load_vector(&part, j) * scale);
+                store_vector(&part, j,
+                             load_vector(&part, j) * to_probability * state->terms.probability);
         else
             differentiate(&rows->tokens.rule, state, &part);
         ef_write_block(&rows->dlogits, &region, values);
@@ -270,10 +271,10 @@ static float finish_gradient(const chunk *work, int64_t row, const ef_token *tok
     row_state *state = &work->states[row];
     const ef_coefficients terms = ef_coefficients_of(&rows->tokens, token, normalizer);
     state->terms = terms;
-    const float scale =
-        (float)(terms.probability * exp(((double)state->offset - terms.lse) - terms.remainder));
-    const bool keeps = ef_keeps_row(&terms, maximum, state->offset);
-    if (!keeps) rewrite(work, row, scale, buffer);
+    const double to_probability = exp(((double)state->offset - terms.lse) - terms.remainder);
+    const float scale = (float)(terms.probability * to_probability);
+    const bool keeps = ef_keeps_row(&terms, maximum, state->offset, scale);
+    if (!keeps) rewrite(work, row, (float)to_probability, buffer);
 
     if (state->target >= 0) {
         const strip target = strip_of(rows, buffer->data, state->target, 1);

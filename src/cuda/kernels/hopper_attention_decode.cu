@@ -2,6 +2,7 @@
 // rows. A job is a key head of a batch entry, and belongs to a cluster. Its warps take turns at
 // the keys, each with its own copies, products and softmax, and at the end merge their parts in
 // shared memory. So there is no tensor map to fetch, no workspace and no second kernel.
+#include "cuda/kernels/alarm.cuh"
 #include "cuda/kernels/hopper_attention_softmax.cuh"
 #include "cuda/kernels/hopper_warp_product.cuh"
 
@@ -164,6 +165,8 @@ template <typename Element, int Width> struct Decode {
 
         float y[Width / 2] = {};
         Softmax softmax;
+        const bool is_bad = ef_has_bad_length(&problem, place.batch, &sequence);
+        if (is_bad && threadIdx.x == 0 && place.key_head == 0) report_bad_sequence(problem.alarm);
 #pragma unroll 1
         for (; key < end; key += advance) {
             float scores[step_keys / 2] = {};
@@ -196,7 +199,7 @@ template <typename Element, int Width> struct Decode {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const int row = lane / 4 + 8 * half;
-            Statistic statistic = softmax.rows[half];
+            Statistic statistic = is_bad ? Statistic{NAN, NAN} : softmax.rows[half];
             statistic.sum += __shfl_xor_sync(~0u, statistic.sum, 1);
             statistic.sum += __shfl_xor_sync(~0u, statistic.sum, 2);
             if (row >= place.rows) continue;

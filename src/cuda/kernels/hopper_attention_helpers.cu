@@ -4,12 +4,6 @@
 
 constexpr int helper_threads = EF_ATTENTION_HELPER_THREADS;
 
-// Unlike a memset, this lets the next kernel start meanwhile.
-extern "C" __global__ void attention_reset(uint32_t *counter) {
-    join_stream_order();
-    *counter = 0;
-}
-
 // A thread for each 8 columns of a row. An absent source is all zeros.
 __device__ __forceinline__ void copy_block(const ef_attention_copy &copy, unsigned block) {
     const uint64_t pieces = (copy.shape.columns + 7) / 8;

@@ -156,6 +156,10 @@ template <typename Tile, typename Element> struct Epilogue : LossEpilogue<Tile> 
             for_each(values, [&](float &value, int row, int) {
                 value = scaled_term(value, row) * Base::slope_at(loss, value);
             });
+        else if (std::is_same_v<Element, __nv_bfloat16> && loss.stores_margins)
+            for_each(values, [&](float &value, int row, int) {
+                value = CapMargin::store(value, loss.outer_scale, scaled_term(value, row));
+            });
         else
             for_each(values, [&](float &value, int row, int) { value = scaled_term(value, row); });
         add_up(sums);

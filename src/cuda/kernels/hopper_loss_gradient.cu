@@ -5,6 +5,19 @@ template <typename Tile, typename Element> struct Epilogue : LossEpilogue<Tile> 
     using Base = LossEpilogue<Tile>;
     using Block = typename Base::Block;
 
+    // A thread's entries are 0 unless it holds its row's target.
+    static __device__ __forceinline__ void keep_residuals(const ef_hopper_parameters &parameters,
+                                                          const Site &site, int block,
+                                                          const float (&entries)[2]) {
+        constexpr ef_dtype dtype = std::is_same_v<Element, __half> ? EF_F16 : EF_BF16;
+#pragma unroll
+        for (int row = 0; row < 2; row++) {
+            const int index = site.row + site.thread_row(2 * block + row);
+            if (parameters.loss.residuals && entries[row] != 0 && index < parameters.rows)
+                parameters.loss.residuals[index] = residual_of(entries[row], dtype);
+        }
+    }
+
     static __device__ __forceinline__ void finish_block(const ef_hopper_parameters &parameters,
                                                         const Site &site, int block,
                                                         Block &values) {
@@ -23,14 +36,15 @@ template <typename Tile, typename Element> struct Epilogue : LossEpilogue<Tile> 
 
         const bool is_rare =
             is_padding[0] || is_padding[1] || min(offsets[0], offsets[1]) < Tile::columns;
-        if (loss.is_plain && !__any_sync(~0u, is_rare))
+        if (loss.is_plain && !__any_sync(~0u, is_rare)) {
             for_each(values, [&](float &value, int row, int) {
                 const ef_coefficients &own = terms[row];
                 const float probability =
                     power_of_two(fmaf(value - own.lse, log2_e, -own.remainder * log2_e));
                 value = fmaf(probability, own.probability, -own.uniform);
             });
-        else
+        } else {
+            float entries[2] = {};
             for_each(values, [&](float &value, int row, int column) {
                 const float below = (value - terms[row].lse) - terms[row].remainder;
                 const float gradient = ef_gradient_of(&terms[row], below, exponential(below),
@@ -38,7 +52,10 @@ template <typename Tile, typename Element> struct Epilogue : LossEpilogue<Tile> 
                                                       column == offsets[row]) *
                                        Base::slope_at(loss, value);
                 value = is_padding[row] ? 0 : gradient;
+                entries[row] = column == offsets[row] ? gradient : entries[row];
             });
+            keep_residuals(parameters, site, block, entries);
+        }
         Base::template store<Element>(parameters, site, block, values);
     }
 

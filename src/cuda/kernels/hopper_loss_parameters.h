@@ -32,6 +32,7 @@ typedef struct ef_hopper_loss {
     ef_hopper_token *tokens;
     ef_hopper_part *parts;      /* [row, tile] */
     ef_hopper_details *details; /* likewise; null if none is wanted */
+    float *residuals;           /* optional, for a given lse; see ef_target_residuals */
     int32_t tiles;              /* of a whole row */
     int32_t first_column;       /* the product's, in a whole row */
     float outer_scale, inverse_cap;
@@ -40,6 +41,7 @@ typedef struct ef_hopper_loss {
     bool is_bounded; /* every row of a forward has the offset 0, and nothing needs its maximum */
     bool splits_uniform; /* its rows may leave out smoothing's term; see ef_has_uniform_column */
     bool stores_slope;   /* a forward's exponentials are multiplied by the softcap's slope */
+    bool stores_margins; /* or else, near the cap, give way to the scores; see CapMargin */
     bool is_plain;       /* a gradient has no softcap, class weights for smoothing, or dentropy */
 } ef_hopper_loss;
 

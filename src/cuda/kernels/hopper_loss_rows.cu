@@ -9,8 +9,11 @@ __device__ __forceinline__ float estimate_score(const ef_loss_product &product, 
                                                 int64_t target) {
     const ef_loss_rows &rows = product.rows;
     const ef_matrix x = unrolled(product.a, 0, row), weight = unrolled(product.weight, 0, target);
-    float logit = 0, magnitude = 0;
-    const auto take = [&](float term) { logit += term, magnitude += fabsf(term); };
+    float logit = 0, magnitude = 0, peak = 0;
+    const auto take = [&](float element, float factor) {
+        const float term = element * factor;
+        logit += term, magnitude += fabsf(term), peak = fmaxf(peak, fabsf(element));
+    };
     // Both are bf16. Few registers leave room for many warps, and the time goes on waiting.
     const bool in_chunks = x.column_stride == 1 && weight.column_stride == 1 &&
                            (uintptr_t(x.data) | uintptr_t(weight.data)) % sizeof(uint4) == 0;
@@ -22,18 +25,19 @@ __device__ __forceinline__ float estimate_score(const ef_loss_product &product, 
         const Words right = reinterpret_cast<const Words *>(weight.data)[chunk];
 #pragma unroll
         for (int j = 0; j < EF_CHUNK; j++)
-            take(unpack<__nv_bfloat16>(left.at[j / 2], j % 2) *
+            take(unpack<__nv_bfloat16>(left.at[j / 2], j % 2),
                  unpack<__nv_bfloat16>(right.at[j / 2], j % 2));
     }
 #pragma unroll 4
     for (int k = chunks * EF_CHUNK + lane; k < product.depth; k += 32)
-        take(load_element<float>(x.data, EF_BF16, k * x.column_stride) *
+        take(load_element<float>(x.data, EF_BF16, k * x.column_stride),
              load_element<float>(weight.data, EF_BF16, k * weight.column_stride));
     const auto add = [](float a, float b) { return a + b; };
     const float bias = rows.bias.dtype ? ef_real_at(&rows.bias, target) : 0;
     logit = reduce_team(logit, one_warp(), add) + bias;
     magnitude = reduce_team(magnitude, one_warp(), add) + fabsf(bias);
-    return ef_can_estimate_score(&rows.tokens.rule, magnitude)
+    peak = __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(peak)));
+    return ef_can_estimate_score(&rows.tokens.rule, magnitude, peak)
                ? rounded_score(rows.tokens.rule, logit)
                : -INFINITY;
 }
@@ -118,14 +122,27 @@ __device__ __forceinline__ void rewrite(const ef_hopper_loss_rows &parameters, i
 #pragma unroll
                 for (int j = 0; j < EF_CHUNK; j++)
                     values[j] *= ef_real_at(&weights, min(chunk * EF_CHUNK + j, columns - 1));
-#pragma unroll
-            for (int j = 0; j < EF_CHUNK; j++) {
-                const float term = unpack<Element>(words[j / 2], j % 2);
-                values[j] = fmaf(term, scale, -values[j]);
-                if (!Capped) continue;
+            const auto from_exponential = [&](float term, float uniform) {
+                const float gradient = fmaf(term, scale, -uniform);
+                if (!Capped) return gradient;
                 const float capped = (offset + __logf(term)) * loss.inverse_cap;
-                values[j] *= fmaf(-capped, capped, 1);
-            }
+                return gradient * fmaf(-capped, capped, 1);
+            };
+            const auto from_either = [&](float term, float uniform) {
+                if (!signbit(term)) return from_exponential(term, uniform);
+                const CapMargin near(term);
+                const float below = (near.score(loss.outer_scale) - terms.lse) - terms.remainder;
+                return fmaf(exponential(below), factor, -uniform) * near.slope(loss.inverse_cap);
+            };
+            const auto convert = [&](auto gradient_from) {
+#pragma unroll
+                for (int j = 0; j < EF_CHUNK; j++)
+                    values[j] = gradient_from(unpack<Element>(words[j / 2], j % 2), values[j]);
+            };
+            if (Capped && (words[0] | words[1] | words[2] | words[3]) & 0x80008000)
+                convert(from_either);
+            else
+                convert(from_exponential);
 #pragma unroll
             for (int j = 0; j < EF_CHUNK; j += 2)
                 words[j / 2] = pack<Element>(values[j], values[j + 1]);
@@ -170,29 +187,29 @@ __device__ __forceinline__ void finish_row(const ef_hopper_loss_rows &parameters
     if (!stores) return;
 
     ef_coefficients terms = ef_coefficients_of(&rows.tokens, &token, normalizer);
-    float row_scale = ef_take_out_scale(&rows, &terms);
-    const bool keeps = ef_keeps_row(&terms, scores.maximum, known.lse) &&
+    float row_scale = terms.probability * exponential((known.lse - terms.lse) - terms.remainder);
+    const bool keeps = ef_keeps_row(&terms, scores.maximum, known.lse, row_scale) &&
                        (rows.tokens.rule.smoothing == 0 || loss.splits_uniform);
-    const float uniform = keeps ? terms.uniform : 0;
-    terms.uniform -= uniform;
+    const float uniform = keeps && row_scale != 0 ? terms.uniform / row_scale : 0;
+    if (keeps)
+        terms.uniform = 0;
+    else
+        row_scale = ef_take_out_scale(&rows, &terms);
     float entry = target_entry(rows.tokens.rule, token, terms, known.target_score);
-    if (keeps) {
-        row_scale = terms.probability * exponential((known.lse - terms.lse) - terms.remainder);
-        entry = row_scale == 0 ? 0 : entry / row_scale;
-    }
+    if (keeps) entry = row_scale == 0 ? 0 : entry / row_scale;
     const float rounding = rounding_of(entry, rows.dlogits.dtype);
-    row_scale *= rounding;
     if (!keeps) {
         ef_scale_coefficients(&terms, 1 / rounding);
-        if (std::is_same_v<Element, __nv_bfloat16> && loss.capped && !loss.stores_slope)
+        if (std::is_same_v<Element, __nv_bfloat16> && loss.stores_margins)
             rewrite<Element, true>(parameters, row, chunks, terms);
         else
             rewrite<Element, false>(parameters, row, chunks, terms);
         __syncthreads();
     }
-    if (leads) *scale = row_scale;
-    if (leads && has_uniform_column)
-        line[uniform_column] = narrow<Element>(row_scale == 0 ? 0 : -uniform / row_scale);
+    if (leads) *scale = row_scale * rounding;
+    // A row that was rewritten was scaled to suit its target's entry.
+    if (leads) keep_residual(rows, row, keeps ? entry : 0);
+    if (leads && has_uniform_column) line[uniform_column] = narrow<Element>(-uniform);
     if (leads && known.target >= 0) line[known.target] = narrow<Element>(entry);
 }
 

@@ -95,7 +95,12 @@ typedef struct ef_hopper_operand {
 enum { EF_HOPPER_BIAS, EF_HOPPER_LSE, EF_HOPPER_REMAINDER, EF_HOPPER_VECTORS };
 enum { EF_HOPPER_ROW_LSE, EF_HOPPER_ROW_REMAINDER, EF_HOPPER_ROW_FACTOR, EF_HOPPER_ROW_VECTORS };
 
-/* A softmax tile knows the maximum and the sum of its own columns only. */
+/* A softmax tile knows the maximum and the sum of its own columns only.
+ *
+ * An exchange needs all the tiles of a row to run at once, which other streams can prevent. So a
+ * tile waits only so long. It then sets `rows_to_redo`, which ends all waiting, and the launch does
+ * no more than publish its statistics. A second launch, whose live rows those are, finds them all
+ * there and gives the very same bits. Mostly it has no rows. */
 typedef enum ef_hopper_softmax_mode {
     EF_HOPPER_WHOLE,    /* those are all the columns */
     EF_HOPPER_EXCHANGE, /* it publishes them, and waits for those of the rest of its rows */
@@ -110,6 +115,8 @@ typedef struct ef_hopper_softmax {
     void *statistics;
     int32_t row_stride, tile_stride; /* in such pairs; a deferral needs a tile_stride of 1 */
     ef_hopper_softmax_mode mode;
+    int32_t patience;      /* of an exchange: how often a tile looks for the others' statistics */
+    int32_t *rows_to_redo; /* starts negative */
 } ef_hopper_softmax;
 
 /* The sums of A along K, where both operands are transposed. The tiles of a row share out the

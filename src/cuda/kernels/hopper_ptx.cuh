@@ -258,17 +258,6 @@ __device__ __forceinline__ void add_four_to_global(float4 *sums, const float *te
                  : "memory");
 }
 
-// Whoever reads the new count with load_acquiring sees all that came before the increment.
-__device__ __forceinline__ void increment_releasing(uint32_t *count) {
-    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(count) : "memory");
-}
-
-__device__ __forceinline__ uint32_t load_acquiring(const uint32_t *count) {
-    uint32_t value;
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(count) : "memory");
-    return value;
-}
-
 // Opaque, so that the compiler cannot merge stores of different registers into an indexed one.
 __device__ __forceinline__ void store_pair(uint32_t address, float first, float second) {
     asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(first), "f"(second)

@@ -38,17 +38,29 @@ template <typename Tile, typename Element> struct Epilogue : Vectors<Tile, 1> {
                 row.sum += __shfl_xor_sync(~0u, row.sum, distance);
     }
 
+    // Whether to wait no longer, after so many looks.
+    static __device__ __forceinline__ bool gives_up(const ef_hopper_parameters &parameters,
+                                                    int looks) {
+        constexpr int usual_looks = 16;
+        if (looks < usual_looks) return false;
+        volatile int32_t *const rows_to_redo = parameters.softmax.rows_to_redo;
+        if (looks >= parameters.softmax.patience) *rows_to_redo = parameters.rows;
+        return __any_sync(~0u, *rows_to_redo > 0);
+    }
+
     // Waits for the statistics of all the tiles of a row, and merges them. The host has set every
-    // bit of the slots, a NaN that no arithmetic produces. The wait ends: all blocks are resident,
-    // none has two tiles of one row, and every tile publishes before it waits.
-    static __device__ __forceinline__ Statistic gather(const float2 *slots, int stride, int count,
-                                                       bool exists) {
-        constexpr int at_once = 8;
+    // bit of the slots, a NaN that no arithmetic produces. If all blocks are resident they come
+    // soon: none has two tiles of one row, and every tile publishes before it waits.
+    static __device__ __forceinline__ Statistic gather(const ef_hopper_parameters &parameters,
+                                                       const float2 *slots, bool exists) {
+        constexpr int at_once = Tile::blocks == 3 ? 4 : 8; // as far as registers go
+        const int stride = parameters.softmax.tile_stride, count = parameters.schedule.column_tiles;
         Statistic whole;
 #pragma unroll 1
         for (int first = 0; first < count; first += at_once) {
             float2 parts[at_once];
-            spin_until([&] {
+#pragma unroll 1
+            for (int looks = 0;; looks++) {
                 bool complete = true;
 #pragma unroll
                 for (int i = 0; i < at_once; i++) {
@@ -58,8 +70,8 @@ template <typename Tile, typename Element> struct Epilogue : Vectors<Tile, 1> {
                 }
 #pragma unroll
                 for (int i = 0; i < at_once; i++) complete &= __float_as_uint(parts[i].y) != ~0u;
-                return __all_sync(~0u, complete);
-            });
+                if (__all_sync(~0u, complete) || gives_up(parameters, looks)) break;
+            }
             float maximum = whole.maximum;
 #pragma unroll
             for (int i = 0; i < at_once; i++) maximum = maximum_or_nan(maximum, parts[i].x);
@@ -88,8 +100,7 @@ template <typename Tile, typename Element> struct Epilogue : Vectors<Tile, 1> {
 #pragma unroll
         for (int index = 1; index < row_count; index++)
             if (lane_bit >> index & 1) part = rows[index];
-        const int row = site.row + site.thread_row(2 * First + site.lane % 4),
-                  tiles = parameters.schedule.column_tiles;
+        const int row = site.row + site.thread_row(2 * First + site.lane % 4);
         const bool exists = site.lane % 4 < row_count && row < parameters.rows;
         float2 *const slots = static_cast<float2 *>(softmax.statistics) +
                               unsigned((site.batch * parameters.rows + row) * softmax.row_stride);
@@ -98,9 +109,8 @@ template <typename Tile, typename Element> struct Epilogue : Vectors<Tile, 1> {
         if (exists && (softmax.mode == EF_HOPPER_EXCHANGE || softmax.mode == EF_HOPPER_DEFER))
             publish(slot, {part.maximum, part.sum});
         if (softmax.mode != EF_HOPPER_DEFER) {
-            const Statistic whole = softmax.mode == EF_HOPPER_EXCHANGE
-                                        ? gather(slots, softmax.tile_stride, tiles, exists)
-                                        : part;
+            const Statistic whole =
+                softmax.mode == EF_HOPPER_EXCHANGE ? gather(parameters, slots, exists) : part;
             float2 own = finishing_terms(softmax.normalization, part.maximum, whole);
             if (exists && softmax.mode == EF_HOPPER_REPLAY)
                 own = *slot;

@@ -1,5 +1,5 @@
-// y = scale * a * b^T in f32, perhaps plus an f32 matrix, straight from the registers. That is slow
-// beside a short depth, but lets a long one use the largest tiles.
+// y = scale * a * b^T in f32, perhaps times an f32 number and plus an f32 matrix, straight from the
+// registers. That is slow beside a short depth, but lets a long one use the largest tiles.
 #include "cuda/kernels/hopper_loop.cuh"
 
 // The memory does the sum, so nothing waits for y to arrive. Each element gets just one term, so
@@ -31,15 +31,21 @@ template <typename Tile, typename> struct Epilogue : EpilogueDefaults {
 
     __device__ __forceinline__ void finish(const ef_hopper_parameters &parameters, const Site &site,
                                            typename Tile::Accumulators &accumulators) const {
-        const ef_matrix &y = parameters.epilogue.y, &addend = parameters.epilogue.steps[0].operand;
-        const bool adds = parameters.epilogue.step_count > 0;
+        const ef_epilogue &epilogue = parameters.epilogue;
+        const bool multiplies =
+            epilogue.step_count > 0 && epilogue.steps[0].kind == EF_STEP_MULTIPLY;
+        const ef_matrix &y = epilogue.y, &addend = epilogue.steps[multiplies].operand;
+        const bool adds = epilogue.step_count > multiplies;
+        const float scale =
+            parameters.scale *
+            (multiplies ? *reinterpret_cast<const float *>(epilogue.steps[0].operand.data) : 1);
         const bool in_place = adds && addend.data == y.data && addend.row_stride == y.row_stride &&
                               addend.batch_stride == y.batch_stride;
         const bool in_pairs = (uintptr_t(y.data) / sizeof(float) | y.row_stride | y.batch_stride |
                                parameters.columns) %
                                   2 ==
                               0;
-        for_each(accumulators, [&](float &value, int, int) { value *= parameters.scale; });
+        for_each(accumulators, [&](float &value, int, int) { value *= scale; });
         if (adds && !(in_place && in_pairs))
             for_runs<1>(parameters, site, addend, accumulators,
                         [](float *element, float(&values)[1]) { values[0] += *element; });

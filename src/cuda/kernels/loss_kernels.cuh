@@ -78,8 +78,8 @@ __device__ __forceinline__ void absorb(const ef_loss_rows &rows, const Place &pl
 
 // Turns scores into gradients.
 __device__ __forceinline__ void differentiate(const ef_loss_rows &rows, const Place &place,
-                                              const ef_coefficients &terms, int64_t target,
-                                              Turn &values) {
+                                              const ef_coefficients &terms, int64_t row,
+                                              int64_t target, Turn &values) {
     const ef_loss_rule &rule = rows.tokens.rule;
     const uint64_t distance = target - place.column;
     const unsigned offset = target < 0 || distance > UINT32_MAX ? UINT32_MAX : distance;
@@ -95,6 +95,7 @@ __device__ __forceinline__ void differentiate(const ef_loss_rows &rows, const Pl
             chunk[j] =
                 ef_gradient_of(&terms, below, exponential(below), weights.at[0][j], j == hit) *
                 ef_cap_slope(chunk[j], ef_inverse_cap(&rule));
+            if (j == hit && j < place.columns) keep_residual(rows, row, chunk[j]);
         }
     });
 }
@@ -129,13 +130,13 @@ __device__ __forceinline__ ef_normalizer summarize(const ef_loss_parameters &par
     return normalizer;
 }
 
-__device__ __forceinline__ void add_contents(const ef_matrix &row, const Place &place,
-                                             Turn &values) {
+__device__ __forceinline__ void add_contents(const ef_matrix &row, const Place &place, Turn &values,
+                                             ef_real factor = 1) {
     for_chunks(values, place, [&](int i, ef_real *chunk) {
         Chunk old;
         load_fragment(row, {0, 0, place.column + i * place.row_step, 0, 1, place.columns}, old);
 #pragma unroll
-        for (int j = 0; j < EF_CHUNK; j++) chunk[j] += old.at[0][j];
+        for (int j = 0; j < EF_CHUNK; j++) chunk[j] += factor * old.at[0][j];
     });
 }
 
@@ -156,6 +157,7 @@ __device__ __forceinline__ void cross_entropy(const ef_loss_parameters &paramete
             exists ? ef_token_of_row(&rows, batch, row) : ef_token_at(&rows.tokens, 0, -1);
         const ef_matrix logits = unrolled(rows.logits, batch, row);
         const Share share(logits, rows.extents.columns, teams);
+        if (share.rank == 0) check_label(rows.tokens.rule, token);
         ef_normalizer normalizer = ef_begin_token(&rows, &token, share.rank == 0);
         ef_real target_score = 0;
         if (!rows.lse_is_given)
@@ -174,13 +176,33 @@ __device__ __forceinline__ void cross_entropy(const ef_loss_parameters &paramete
             if (token.counted) {
                 load_fragment(logits, place, values);
                 form_scores(rows, place, values);
-                differentiate(rows, place, terms, target, values);
+                differentiate(rows, place, terms, row, target, values);
             }
             if (rows.add) add_contents(dlogits, place, values);
             store_fragment(dlogits, place, values);
         }
     }
 }
+
+// What a row of dx lacks, by ef_target_residuals.
+struct TargetTerm {
+    ef_real residual = 0, divisor = 1;
+    ef_matrix weight = {};
+
+    __device__ __forceinline__ TargetTerm(const ef_target_residuals &all, int64_t row,
+                                          int64_t token) {
+        if (!all.residuals.dtype || (residual = ef_real_at(&all.residuals, row)) == 0) return;
+        const uint64_t column =
+            ef_whole_at(&all.labels, token * all.labels.row_stride) - uint64_t(all.first_class);
+        const bool exists = column < all.classes; // unless the label is not the forward's
+        weight = unrolled(all.weight, 0, exists ? column : 0);
+        if (!exists)
+            residual = NAN;
+        else if (all.d.dtype)
+            divisor += residual / load_element<ef_real>(all.d.data, all.d.dtype,
+                                                        row * all.d.row_stride + column);
+    }
+};
 
 // A warp for each row.
 __device__ __forceinline__ void move_rows(const ef_row_move &move) {
@@ -193,7 +215,10 @@ __device__ __forceinline__ void move_rows(const ef_row_move &move) {
     if (i >= move.rows) return;
     const int64_t token = move.order[i];
     if (token < 0 && move.scatters) return;
-    const ef_real factor = token < 0 ? 0 : ef_move_factor(&move, i) / (move.unit ? *move.unit : 1);
+    const TargetTerm target(move.target, i, token);
+    const ef_real own = token < 0 ? 0 : ef_row_scale(&move, i) / target.divisor;
+    const ef_real upstream =
+        token < 0 ? 0 : ef_token_scale(&move, i) / (move.unit ? *move.unit : 1);
     const ef_matrix source = unrolled(move.source, 0, move.scatters ? i : token);
     const ef_matrix destination = unrolled(move.destination, 0, move.scatters ? token : i);
 
@@ -205,7 +230,8 @@ __device__ __forceinline__ void move_rows(const ef_row_move &move) {
         Turn values;
         update(values, [](ef_real) { return 1; });
         if (source.dtype && token >= 0) load_fragment(source, place, values);
-        update(values, [factor](ef_real value) { return value * factor; });
+        if (target.residual != 0) add_contents(target.weight, place, values, target.residual);
+        update(values, [=](ef_real value) { return value * own * upstream; });
         if (move.add) add_contents(destination, place, values);
         store_fragment(destination, place, values);
     }

@@ -22,4 +22,10 @@ typedef struct ef_loss_parameters {
     ef_loss_teams teams;
 } ef_loss_parameters;
 
+/* For ef_row_move.unit. */
+typedef struct ef_unit_search {
+    ef_row_move move;
+    float *peaks; /* of each row, for f16 */
+} ef_unit_search;
+
 #endif

@@ -3,9 +3,15 @@
 #define EF_CUDA_KERNELS_LOSS_SCORES_CUH
 
 #include "core/loss_formula.h"
+#include "cuda/kernels/alarm.cuh"
 #include "cuda/kernels/loss_parameters.h"
 #include "cuda/kernels/ptx.cuh"
 #include "cuda/kernels/statistics.cuh"
+
+// For one thread of each token.
+__device__ __forceinline__ void check_label(const ef_loss_rule &rule, const ef_token &token) {
+    if (token.counted && !ef_has_class(&rule, &token)) report_bad_label(rule.alarm);
+}
 
 // Never fused with a later subtraction, so that a score has the same bits wherever it is formed.
 __device__ __forceinline__ ef_real rounded_score(const ef_loss_rule &rule, ef_real logit) {
@@ -13,15 +19,31 @@ __device__ __forceinline__ ef_real rounded_score(const ef_loss_rule &rule, ef_re
                            ef_real(rule.outer_scale));
 }
 
+// What a 16-bit D will hold for an entry; or the entry itself, if that will not be a normal number.
+__device__ __forceinline__ ef_real as_stored(ef_real entry, ef_dtype dtype) {
+    if (element_size(dtype) > 2) return entry;
+    const ef_real rounded = dtype == EF_BF16 ? widen<ef_real>(narrow<__nv_bfloat16>(entry))
+                                             : widen<ef_real>(narrow<__half>(entry));
+    return isfinite(rounded) && fabs(rounded) > (dtype == EF_BF16 ? 0x1p-126f : 0x1p-14f) ? rounded
+                                                                                          : entry;
+}
+
 // The target's entry of a gradient outweighs the others, so where the row has a scale that makes up
 // for the entry's rounding. Gives the factor that moves from the entries to the scale.
 __device__ __forceinline__ ef_real rounding_of(ef_real entry, ef_dtype dtype) {
-    if (element_size(dtype) > 2) return 1;
-    const ef_real rounded = dtype == EF_BF16 ? widen<ef_real>(narrow<__nv_bfloat16>(entry))
-                                             : widen<ef_real>(narrow<__half>(entry));
-    return isfinite(rounded) && fabs(rounded) > (dtype == EF_BF16 ? 0x1p-126f : 0x1p-14f)
-               ? entry / rounded
-               : 1;
+    return isfinite(entry) && entry != 0 ? entry / as_stored(entry, dtype) : 1;
+}
+
+// See ef_target_residuals.
+__device__ __forceinline__ float residual_of(ef_real entry, ef_dtype dtype) {
+    return isfinite(entry) ? entry - as_stored(entry, dtype) : 0;
+}
+
+__device__ __forceinline__ void keep_residual(const ef_loss_rows &rows, int64_t row,
+                                              ef_real entry) {
+    if (rows.residuals.dtype)
+        reinterpret_cast<float *>(rows.residuals.data)[row] =
+            residual_of(entry, rows.dlogits.dtype);
 }
 
 __device__ __forceinline__ ef_real target_entry(const ef_loss_rule &rule, const ef_token &token,

@@ -301,6 +301,7 @@ __device__ __forceinline__ void cross_entropy(const ef_loss_streams &streams) {
         exists ? ef_token_of_row(&rows, batch, row) : ef_token_at(&rows.tokens, 0, -1);
     if (is_long && token.counted) stream.fill_ring();
     const int target = ef_target_column(&rows, &token);
+    const bool has_bad_label = leads && token.counted && !ef_has_class(&rule, &token);
     const Element target_logit = stream.logit_at(target);
 
     ef_normalizer normalizer = ef_begin_token(&rows, &token, leads);
@@ -326,13 +327,15 @@ __device__ __forceinline__ void cross_entropy(const ef_loss_streams &streams) {
         const float target_score = scoring(target_logit);
         ef_coefficients terms = ef_start_gradient(&rows, row, &token, normalizer, leads);
         make_target_exact(rows, row, token, target_score, leads, terms);
-        const Gradient entry = narrow<Gradient>(
-            (plain_gradient(terms, target_score) - terms.target) * scoring.slope(target_score));
+        const float entry =
+            (plain_gradient(terms, target_score) - terms.target) * scoring.slope(target_score);
+        if (leads && target >= 0) keep_residual(rows, row, entry);
         Gradient *gradient = kept(row_of<Gradient>(rows.dlogits, batch, row));
         const int own_target = target >= 0 && stream.owns(target) ? target : -1;
         write_gradient(stream, scoring, terms, token.counted, gradient);
-        if (own_target >= 0) gradient[own_target] = entry;
+        if (own_target >= 0) gradient[own_target] = narrow<Gradient>(entry);
     }
+    if (has_bad_label) report_bad_label(rule.alarm);
     wait_for_copies();
 }
 

@@ -292,6 +292,7 @@ __device__ __forceinline__ void cross_entropy(const ef_loss_tiles &tiles) {
 
     constexpr uint32_t none = UINT32_MAX;
     ef_loss_tally tally = {};
+    bool has_bad_label = false;
 #pragma unroll 1
     for (int first = 0; first < tile.tokens; first += (blockDim.x >> bits) * Width) {
         // Teams past the last token go through the motions, in places of their own.
@@ -323,6 +324,7 @@ __device__ __forceinline__ void cross_entropy(const ef_loss_tiles &tiles) {
             const uint32_t target =
                 tile.address_of(offset + i + int(tokens[i].label) * tiles.column_pitch);
             const bool has_target = leads && ef_has_class(&only.rule, &tokens[i]);
+            has_bad_label |= leads && tokens[i].counted && !has_target;
             targets[i] = has_target ? target : none;
             target_scores[i] = has_target ? score_of(*in_shared<Element>(target), scale) : 0;
             if constexpr (Given)
@@ -363,6 +365,7 @@ __device__ __forceinline__ void cross_entropy(const ef_loss_tiles &tiles) {
         tile.store(rows.dlogits);
     }
     if (!Given && tiles.plain.result.dtype) record_tally(tiles.plain, add_over_block(tally));
+    if (has_bad_label) report_bad_label(rows.tokens.rule.alarm);
 }
 
 #define TILE_KERNEL(suffix, Element, Width, blocks)                                                \

@@ -31,8 +31,8 @@ __device__ __forceinline__ ef_real add_over_lone_block(ef_real own) {
 }
 
 // In the first block, each warp counts a range of the tokens, and then lists them after those of
-// the warps before it. The other blocks have a thread for each token, to write its outputs if
-// ignored.
+// the warps before it. The other blocks have a thread for each token, to check its label, and to
+// write its outputs if it is ignored.
 __device__ __forceinline__ void order_tokens(const ef_label_survey &survey) {
     const ef_loss_rule &rule = survey.tokens.rule;
     const int warp = threadIdx.x / warp_threads, lane = threadIdx.x % warp_threads;
@@ -45,6 +45,7 @@ __device__ __forceinline__ void order_tokens(const ef_label_survey &survey) {
     join_stream_order();
     if (blockIdx.x > 0) {
         const ef_token token = token_at(int64_t(blockIdx.x - 1) * blockDim.x + threadIdx.x);
+        check_label(rule, token);
         if (token.exists && !token.counted) ef_write_ignored(&survey.tokens, &token);
         return;
     }

@@ -49,24 +49,17 @@ __device__ __forceinline__ void wait_for_copies() {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-// ---- Meetings of blocks
+// ---- Counters in global memory
 
-// Counts this block in, and waits until the counter reaches `target`, modulo 2^32. Every block of
-// the meeting must be resident, and then sees what the others wrote before.
-__device__ __forceinline__ void meet_blocks(uint32_t *counter, uint32_t target) {
-    __syncthreads();
-    if (threadIdx.x == 0) {
-        asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
-        spin_until([=] {
-            uint32_t count;
-            asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
-                         : "=r"(count)
-                         : "l"(counter)
-                         : "memory");
-            return int32_t(count - target) >= 0;
-        });
-    }
-    __syncthreads();
+// Whoever acquires the count then sees what this thread wrote before.
+__device__ __forceinline__ void increment_releasing(uint32_t *counter) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+__device__ __forceinline__ uint32_t load_acquiring(const uint32_t *counter) {
+    uint32_t count;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+    return count;
 }
 
 // ---- Hints

@@ -66,11 +66,10 @@ struct Band {
     uint32_t job;
     int repeated; // of its rows, by the previous tile
 
-    // Blocks that wait for no other go through memory in its own order: forwards, and in a second
-    // launch back through what is still in L2.
+    // Blocks that wait for no other go through memory in its own order.
     __device__ __forceinline__ explicit Band(const Parameters &p) {
         const ef_softmax_layout &layout = p.layout;
-        int64_t index = p.meeting == EF_MET_EARLIER ? p.blocks - 1 - blockIdx.x : blockIdx.x;
+        int64_t index = first_job(p);
         const bool waits = p.meeting == EF_MEET_IN_CLUSTER;
         const int64_t inner = take_remainder(index, waits ? p.parts : p.row_tiles);
         const int64_t outer = take_remainder(index, waits ? p.row_tiles : p.parts);
@@ -154,7 +153,7 @@ template <typename Operation> __device__ __forceinline__ void run_across(const P
     constexpr int width = EF_SOFTMAX_ABREAST;
     const int rows = p.teams.count;
     const Band band(p);
-    const Meeting<Sum> meeting = {p, rows, band.part, 0, band.job};
+    const Meeting<Sum> meeting = {p, rows, band.part, band.job};
     meeting.open();
 
     const auto start = [&](int slot) { return band.first.in<Element>(p, slot); };

@@ -104,7 +104,7 @@ template <typename Operation> struct Block {
             Operation::settle(p, sum, own);
             terms()[index] = own;
         };
-        merge_band<Operation>(p, Meeting<Sum>{p, count_rows(p), tile.part, tile.jobs_done},
+        merge_band<Operation>(p, Meeting<Sum>{p, count_rows(p), tile.part, uint32_t(tile.job)},
                               conclude);
     }
 

@@ -12,8 +12,7 @@ __shared__ uint64_t sums_arrived;
 template <typename Sum> struct Meeting {
     const Parameters &p;
     int rows, part;
-    uint32_t jobs_done;          // by this block
-    uint32_t block = blockIdx.x; // its place among the mailboxes
+    uint32_t job; // its place among the mailboxes
 
     // At the start of the kernel, with the whole block.
     __device__ __forceinline__ void open() const {
@@ -36,12 +35,10 @@ template <typename Sum> struct Meeting {
 #endif
     }
 
-    // The sums of all parts, as [part][row]. Two mailboxes take turns, since a block can be one
-    // meeting ahead of another but not two.
+    // The sums of all parts, as [part][row].
     __device__ __forceinline__ Sum *sums() const {
         if (p.meeting == EF_MEET_IN_CLUSTER) return shared_at<Sum>(p.block_sums_at);
-        return static_cast<Sum *>(p.mailboxes) +
-               size_t(jobs_done % 2 * p.blocks + block - part) * rows;
+        return static_cast<Sum *>(p.mailboxes) + size_t(job - part) * rows;
     }
 
     // To one block of the cluster.
@@ -72,12 +69,6 @@ template <typename Sum> struct Meeting {
         }
 #pragma unroll 1
         for (int rank = lane; rank < int(p.parts.value); rank += 1 << bits) send(row, sum, rank);
-    }
-
-    __device__ __forceinline__ void wait() const {
-        if (p.meeting == EF_MEET_IN_CLUSTER) return wait_for_cluster();
-        const uint32_t parts = p.parts.value;
-        meet_blocks(p.counters + blockIdx.x / parts, (jobs_done + 1) * parts);
     }
 };
 
@@ -116,10 +107,10 @@ __device__ __forceinline__ void merge_band(const Parameters &p, const Meeting<Su
                 meeting.post(row, sum, p.teams.merge_bits);
             });
             if (p.meeting == EF_MEET_LATER) return;
-            meeting.wait();
+            meeting.wait_for_cluster();
         }
         sums = meeting.sums();
-        count = p.meeting == EF_MET_EARLIER ? 1 : p.parts.value;
+        count = p.merges ? 1 : p.parts.value;
     }
     merge_rows<Operation>(p, sums, count, [&](int row, Sum sum, bool leads) {
         if (leads) conclude(row, sum);

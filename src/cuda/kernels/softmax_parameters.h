@@ -45,12 +45,20 @@ typedef enum ef_softmax_method {
 typedef enum ef_softmax_meeting {
     EF_MEET_NEVER,
     EF_MEET_IN_CLUSTER,
-    EF_MEET_IN_MEMORY,
-    /* In three launches: the first only posts, the second merges, and the third reads the tiles
-     * again. */
+    /* In two launches, since more blocks than a cluster's may never run together. The first only
+     * posts its sums, and the second reads the tiles again. A third may merge the sums between. */
     EF_MEET_LATER,
     EF_MET_EARLIER,
 } ef_softmax_meeting;
+
+/* The blocks of a long plain row mostly do run together. So the first launch waits a little for the
+ * others' sums, and a job that gets them writes its result from the tile that it still holds. Once
+ * one gives up, none waits. The second launch does the jobs that are left, with the same bits. */
+typedef struct ef_softmax_shortcut {
+    uint32_t *has_given_up; /* null: there is no shortcut. This and the counts start at 0 */
+    uint32_t *posted;       /* for each row, its parts that have */
+    bool *is_done;          /* for each job */
+} ef_softmax_shortcut;
 
 /* Of a thread's index, the lowest bits choose a place in a line, the next a line, and the rest a
  * batch entry. */
@@ -131,8 +139,9 @@ typedef struct ef_softmax_parameters {
         threads; /* ptxas would keep gridDim and blockDim in registers, and spill them */
     ef_divisor parts, row_tiles;
     ef_softmax_meeting meeting;
-    uint32_t *counters; /* for EF_MEET_IN_MEMORY: one for each `parts` blocks, starting at 0 */
-    void *mailboxes;    /* a sum of each row: two for each block, or one for EF_MEET_LATER */
+    void *mailboxes; /* for EF_MEET_LATER: each job's sum of each row */
+    bool merges;     /* there is such a third launch */
+    ef_softmax_shortcut shortcut;
 
     const char *ends[EF_SOFTMAX_SLOTS]; /* past the highest element of each input that is copied */
 

@@ -49,7 +49,6 @@ struct Tile {
     // Counts the job's turns down to 0 as they are summed, and on below 0 as they are written. So
     // writing starts with what is still in shared memory, and goes on to what is likeliest in L2.
     int64_t ahead;
-    uint32_t jobs_done;
     int part; // if the blocks meet
     bool starts_job, ends_block;
 };
@@ -61,17 +60,28 @@ __device__ __forceinline__ char *&listed_start(const Parameters &p, int slot, in
     return shared_at<char *>(p.starts_at)[entry * EF_SOFTMAX_SLOTS + slot];
 }
 
+// A second launch goes backwards, to start with what is still in L2.
+__device__ __forceinline__ int64_t first_job(const Parameters &p) {
+    return p.meeting == EF_MET_EARLIER ? p.blocks - 1 - blockIdx.x : blockIdx.x;
+}
+
+// The turns of a job that this launch does; see Tile::ahead.
+__device__ __forceinline__ int64_t first_turn(const Parameters &p) {
+    return p.meeting == EF_MET_EARLIER ? 0 : p.turns - 1;
+}
+__device__ __forceinline__ int64_t last_turn(const Parameters &p) {
+    return has(p, EF_SOFTMAX_RESULT) && p.meeting != EF_MEET_LATER ? 1 - p.turns : 0;
+}
+
 // Moves on to the block's first or next tile, which is empty past the last column. For one warp.
 template <typename Element>
 __device__ __forceinline__ void find_tile(const Parameters &p, bool first) {
     const ef_softmax_layout &layout = p.layout;
-    const int64_t last_ahead = has(p, EF_SOFTMAX_RESULT) ? 1 - p.turns : 0;
-    int64_t job = blockIdx.x, ahead = p.turns - 1;
-    uint32_t jobs_done = 0;
+    const int64_t last_ahead = last_turn(p);
+    int64_t job = first_job(p), ahead = first_turn(p);
     if (!first) {
         const bool done = tile.ahead == last_ahead;
         job = tile.job + done * p.blocks;
-        jobs_done = tile.jobs_done + done;
         if (!done) ahead = tile.ahead - 1;
         __syncwarp(); // the last tile has been read
     }
@@ -111,9 +121,8 @@ __device__ __forceinline__ void find_tile(const Parameters &p, bool first) {
     tile.length = layout.across ? rows : columns;
     tile.job = job;
     tile.ahead = ahead;
-    tile.jobs_done = jobs_done;
     tile.part = part;
-    tile.starts_job = ahead == p.turns - 1;
+    tile.starts_job = ahead == first_turn(p);
     tile.ends_block = ahead == last_ahead && job + p.blocks >= p.jobs;
 }
 
