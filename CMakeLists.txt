@@ -47,7 +47,7 @@ target_compile_definitions(epifuse_internal INTERFACE _GNU_SOURCE
 set(epifuse_system_libraries Threads::Threads m ${CMAKE_DL_LIBS} -Wl,-z,nodelete)
 target_link_libraries(epifuse_internal INTERFACE ${epifuse_system_libraries})
 
-file(GLOB common_sources CONFIGURE_DEPENDS src/core/*.c src/ops/*.c)
+file(GLOB_RECURSE common_sources CONFIGURE_DEPENDS src/core/*.c src/ops/*.c)
 add_library(epifuse_common OBJECT ${common_sources})
 target_link_libraries(epifuse_common PRIVATE epifuse_internal)
 

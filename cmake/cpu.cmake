@@ -3,7 +3,7 @@
 include(CheckCSourceCompiles)
 
 file(GLOB cpu_sources CONFIGURE_DEPENDS src/cpu/*.c)
-file(GLOB cpu_kernel_sources CONFIGURE_DEPENDS src/cpu/kernels/*.c)
+file(GLOB_RECURSE cpu_kernel_sources CONFIGURE_DEPENDS src/cpu/kernels/*.c)
 
 function(epifuse_add_cpu_objects target)
   add_library(${target} OBJECT ${ARGN})
@@ -29,7 +29,7 @@ if(EPIFUSE_X86_64)
   epifuse_add_cpu_kernels(avx512 -DEF_ISA_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
   # On x86, GCC interleaves the long chains of a bundle's activations only if it is asked to.
   set(is_avx2 "$<STREQUAL:$<TARGET_PROPERTY:NAME>,epifuse_cpu_avx2>")
-  set_property(SOURCE src/cpu/kernels/glu.c PROPERTY COMPILE_OPTIONS
+  set_property(SOURCE src/cpu/kernels/elementwise/glu.c PROPERTY COMPILE_OPTIONS
                "$<$<AND:${is_avx2},$<C_COMPILER_ID:GNU>>:-fschedule-insns;-fsched-pressure>")
   target_compile_definitions(epifuse_cpu PRIVATE EF_WITH_AVX)
   list(APPEND epifuse_cpu_objects epifuse_cpu_avx2 epifuse_cpu_avx512)

@@ -1,5 +1,6 @@
-# The CUDA backend: each src/cuda/kernels/NAME.cu becomes a fatbin that is embedded as
-# `ef_image_NAME`. The toolkit supplies a compiler and headers; nothing of it is linked.
+# The CUDA backend: each src/cuda/FOLDER/NAME.cu becomes a fatbin that is embedded as
+# `ef_image_FOLDER_NAME`. Those in a folder named sm90 are built for Hopper alone. The toolkit supplies
+# a compiler and headers; nothing of it is linked.
 
 include(${CMAKE_CURRENT_LIST_DIR}/architectures.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/driver.cmake)
@@ -36,13 +37,14 @@ if(EPIFUSE_WERROR)
   list(APPEND nvcc_flags -Werror=all-warnings)
 endif()
 
-file(GLOB cuda_sources CONFIGURE_DEPENDS src/cuda/*.c)
-file(GLOB kernel_sources CONFIGURE_DEPENDS src/cuda/kernels/*.cu)
+file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/cuda/*.c)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/cuda/*.cu)
 foreach(kernel_source IN LISTS kernel_sources)
-  cmake_path(GET kernel_source STEM name)
+  string(REGEX REPLACE ".*/src/cuda/(.*)\\.cu$" "\\1" path ${kernel_source})
+  string(REPLACE / _ name ${path})
   set(stem ${PROJECT_BINARY_DIR}/kernels/${name})
   list(APPEND cuda_sources ${stem}.c)
-  if(NOT name MATCHES "^hopper")
+  if(NOT path MATCHES "/sm90/")
     set(architectures ${common_architectures})
   elseif(90 IN_LIST machine_code) # sm_90a code runs on no later GPU, even as PTX
     set(architectures -gencode=arch=compute_90a,code=sm_90a)

@@ -1,6 +1,6 @@
 /* epifuse._native: a function for each row of the operator table, and a few questions. */
 #include "invoke.h"
-#include "ops/head.h"
+#include "ops/loss/head.h"
 #include "shortcut.h"
 #include "torch_eager.h"
 #include "torch_results.h"

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "core/backend.h"
+#include "backend/backend.h"
 #include "core/error.h"
 #include "core/tensor.h"
 

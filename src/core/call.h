@@ -7,7 +7,7 @@
 #ifndef EF_CORE_CALL_H
 #define EF_CORE_CALL_H
 
-#include "core/bad_data.h"
+#include "backend/bad_data.h"
 #include "core/matrix.h"
 
 typedef struct ef_backend ef_backend;
@@ -48,8 +48,8 @@ enum { EF_ALIGNMENT_PERIOD = 64 };
 
 /* The start of the step after this one, on the way from 0 to `end`. Measuring visits only the first
  * `measured` steps and the last, so it takes no longer for a huge call than for a large one. */
-static inline int64_t ef_step_on(const ef_call *call, int64_t start, int64_t step, int64_t end,
-                                 int64_t measured) {
+static inline int64_t ef_next_start(const ef_call *call, int64_t start, int64_t step, int64_t end,
+                                    int64_t measured) {
     const int64_t next = start + step;
     if (ef_running(call) || next >= end || next / measured < step) return next;
     return (end - 1) / step * step;

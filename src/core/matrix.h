@@ -2,7 +2,7 @@
 #ifndef EF_CORE_MATRIX_H
 #define EF_CORE_MATRIX_H
 
-#include "core/problem.h"
+#include "backend/problem.h"
 
 /* Far beyond any memory, and small enough that sums of a few byte counts cannot overflow. */
 #define EF_MAX_BYTES (INT64_C(1) << 60)
@@ -20,8 +20,8 @@ static inline int64_t ef_round_up(int64_t a, int64_t b) { return ef_divide_up(a,
 
 /* a * b for non-negative sizes, stopping at INT64_MAX so that an absurd request fails cleanly. */
 static inline int64_t ef_times(int64_t a, int64_t b) {
-    int64_t product;
-    return __builtin_mul_overflow(a, b, &product) ? INT64_MAX : product;
+    int64_t gemm;
+    return __builtin_mul_overflow(a, b, &gemm) ? INT64_MAX : gemm;
 }
 
 /* Bytes in an element of a valid dtype; 0 for an absent operand. */
@@ -50,32 +50,32 @@ static inline ef_matrix ef_transposed(ef_matrix matrix) {
 }
 
 /* Appends a step, unless its operand is absent. */
-static inline void ef_add_step(ef_epilogue *epilogue, ef_step_kind kind, ef_matrix operand) {
+static inline void ef_add_op(ef_epilogue *epilogue, ef_epilogue_op_kind kind, ef_matrix operand) {
     if (ef_present(operand))
-        epilogue->steps[epilogue->step_count++] = (ef_step){.operand = operand, .kind = kind};
+        epilogue->ops[epilogue->op_count++] = (ef_epilogue_op){.operand = operand, .kind = kind};
 }
 
-/* Appends an EF_STEP_ACTIVATE or an EF_STEP_SLOPE, unless the activation is the identity. */
-static inline void ef_add_activation(ef_epilogue *epilogue, ef_step_kind kind,
+/* Appends an EF_OP_ACTIVATE or an EF_OP_SLOPE, unless the activation is the identity. */
+static inline void ef_add_activation(ef_epilogue *epilogue, ef_epilogue_op_kind kind,
                                      ef_activation activation, ef_matrix operand) {
     if (activation != EF_IDENTITY)
-        epilogue->steps[epilogue->step_count++] = (ef_step){operand, kind, activation};
+        epilogue->ops[epilogue->op_count++] = (ef_epilogue_op){operand, kind, activation};
 }
 
 /* Moves every operand of the epilogue to the given element. */
 static inline void ef_shift_epilogue(ef_epilogue *epilogue, int64_t batch, int64_t row,
                                      int64_t column) {
     epilogue->y = ef_matrix_at(epilogue->y, batch, row, column);
-    for (int i = 0; i < epilogue->step_count; i++)
-        epilogue->steps[i].operand = ef_matrix_at(epilogue->steps[i].operand, batch, row, column);
+    for (int i = 0; i < epilogue->op_count; i++)
+        epilogue->ops[i].operand = ef_matrix_at(epilogue->ops[i].operand, batch, row, column);
 }
 
 /* The whole rows of a product from (batch, row) on: as many as `extents` says, or as are left. */
-static inline ef_product ef_product_rows(const ef_product *product, int64_t batch, int64_t row,
-                                         ef_extents extents) {
-    ef_product part = *product;
-    part.extents.batch = ef_min(extents.batch, product->extents.batch - batch);
-    part.extents.rows = ef_min(extents.rows, product->extents.rows - row);
+static inline ef_gemm ef_gemm_rows(const ef_gemm *gemm, int64_t batch, int64_t row,
+                                   ef_extents extents) {
+    ef_gemm part = *gemm;
+    part.extents.batch = ef_min(extents.batch, gemm->extents.batch - batch);
+    part.extents.rows = ef_min(extents.rows, gemm->extents.rows - row);
     part.a = ef_matrix_at(part.a, batch, row, 0);
     part.b = ef_matrix_at(part.b, batch, 0, 0);
     ef_shift_epilogue(&part.epilogue, batch, row, 0);

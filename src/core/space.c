@@ -140,8 +140,8 @@ ef_block ef_first_block(const ef_space *space, ef_extents step) {
 
 void ef_next_block(const ef_call *call, ef_block *block) {
     for (int axis = EF_AXIS_ROWS; axis < block->space->rank; axis++) {
-        block->start[axis] = ef_step_on(call, block->start[axis], step_along(block, axis),
-                                        block->space->extents[axis], EF_ALIGNMENT_PERIOD);
+        block->start[axis] = ef_next_start(call, block->start[axis], step_along(block, axis),
+                                           block->space->extents[axis], EF_ALIGNMENT_PERIOD);
         if (block->start[axis] < block->space->extents[axis]) {
             clip(block);
             return;

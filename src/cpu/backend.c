@@ -1,10 +1,10 @@
 /* The CPU's table: each primitive goes to the f64 kernels or to the best f32 ones. */
-#include "core/backend.h"
+#include "backend/backend.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "cpu/attention_steps.h"
+#include "cpu/attention_general.h"
 #include "cpu/isa.h"
 #include "cpu/loss.h"
 #include "cpu/lse_check.h"
@@ -45,21 +45,21 @@ static bool is_f64(ef_matrix matrix) { return matrix.dtype == EF_F64; }
 
 static bool has_f64(const ef_map *problem) {
     bool found = is_f64(problem->source) || is_f64(problem->epilogue.y);
-    for (int i = 0; i < problem->epilogue.step_count; i++)
-        found = found || is_f64(problem->epilogue.steps[i].operand);
+    for (int i = 0; i < problem->epilogue.op_count; i++)
+        found = found || is_f64(problem->epilogue.ops[i].operand);
     return found;
 }
 
-static bool is_plain(const ef_product *problem) {
+static bool is_plain(const ef_gemm *problem) {
     const ef_matrix y = problem->epilogue.y;
-    return !problem->normalizes && problem->epilogue.step_count == 0 &&
+    return !problem->normalizes && problem->epilogue.op_count == 0 &&
            (y.dtype == EF_F32 || y.dtype == EF_F64);
 }
 
-static bool product(ef_call *call, const ef_product *problem) {
+static bool gemm(ef_call *call, const ef_gemm *problem) {
     if (call->exec.force_general || is_f64(problem->a)) call->general = true;
     if (call->exec.force_general && !is_plain(problem)) return false;
-    return kernels_for(is_f64(problem->a))->product(call, problem);
+    return kernels_for(is_f64(problem->a))->gemm(call, problem);
 }
 
 static void cross_entropy(ef_call *call, const ef_loss_rows *rows) {
@@ -77,8 +77,8 @@ static int64_t loss_scratch(const ef_call *call, const ef_tokens *tokens, ef_dty
     return dtype == EF_F32 && !call->exec.force_general ? EF_CPU_LOSS_SCRATCH : 0;
 }
 
-static void loss_product(ef_call *call, const ef_loss_product *product) {
-    ef_best_kernels()->loss_product(call, product);
+static void loss_gemm(ef_call *call, const ef_loss_gemm *gemm) {
+    ef_best_kernels()->loss_gemm(call, gemm);
 }
 
 static void map(ef_call *call, const ef_map *problem) {
@@ -127,20 +127,20 @@ const ef_backend ef_cpu_backend = {
     .describe = describe,
     .allocate = allocate,
     .release = release,
-    .product = product,
+    .gemm = gemm,
     .survey_labels = ef_cpu_survey_labels,
     .cross_entropy = cross_entropy,
     .sum_losses = ef_cpu_sum_losses,
     .move_rows = move_rows,
     .loss_scratch = loss_scratch,
-    .loss_product = loss_product,
+    .loss_gemm = loss_gemm,
     .map = map,
     .sum = sum,
     .softmax = softmax,
     .softmax_gradient = softmax_gradient,
     .glu = glu,
     .check_lse = ef_cpu_check_lse,
-    .attention_step = ef_cpu_attention_step,
+    .attention_stage = ef_cpu_attention_stage,
     .merge_attention = ef_cpu_merge_attention,
     .attention = attention,
     .attention_gradient = attention_gradient,

@@ -69,41 +69,41 @@ static double slope(ef_activation activation, double x) {
 
 static void finish(const ef_epilogue *epilogue, position at, double value) {
     value *= epilogue->scale;
-    for (int i = 0; i < epilogue->step_count; i++) {
-        const ef_step *step = &epilogue->steps[i];
-        const double operand = step->kind == EF_STEP_STORE ? 0 : get(step->operand, at);
+    for (int i = 0; i < epilogue->op_count; i++) {
+        const ef_epilogue_op *step = &epilogue->ops[i];
+        const double operand = step->kind == EF_OP_STORE ? 0 : get(step->operand, at);
         switch (step->kind) {
-        case EF_STEP_ADD: value += operand; break;
-        case EF_STEP_SUBTRACT: value -= operand; break;
-        case EF_STEP_MULTIPLY: value *= operand; break;
-        case EF_STEP_SLOPE: value *= slope(step->activation, operand); break;
-        case EF_STEP_SUBTRACT_LSE: value = isinf(operand) ? -INFINITY : value - operand; break;
-        case EF_STEP_STORE: put(step->operand, at, value); break;
-        case EF_STEP_ACTIVATE: value = activate(step->activation, value); break;
-        case EF_STEP_EXP: value = exponential(value); break;
+        case EF_OP_ADD: value += operand; break;
+        case EF_OP_SUBTRACT: value -= operand; break;
+        case EF_OP_MULTIPLY: value *= operand; break;
+        case EF_OP_SLOPE: value *= slope(step->activation, operand); break;
+        case EF_OP_SUBTRACT_LSE: value = isinf(operand) ? -INFINITY : value - operand; break;
+        case EF_OP_STORE: put(step->operand, at, value); break;
+        case EF_OP_ACTIVATE: value = activate(step->activation, value); break;
+        case EF_OP_EXP: value = exponential(value); break;
         }
     }
     put(epilogue->y, at, value);
 }
 
 static void product_work(const void *context, ef_worker *worker) {
-    const ef_product *problem = context;
+    const ef_gemm *problem = context;
     while (ef_next_item(worker)) {
         const position at = position_of(problem->extents, worker->item);
         const double *a = ef_element(&problem->a, at.batch, at.row, 0);
         const double *b = ef_element(&problem->b, at.batch, at.column, 0);
         accumulator total = {0};
-        for (int64_t k = 0; k < problem->depth; k++)
+        for (int64_t k = 0; k < problem->k; k++)
             accumulate(&total, a[k * problem->a.column_stride] * b[k * problem->b.column_stride]);
         finish(&problem->epilogue, at, result_of(total));
     }
 }
 
-static bool product(ef_call *call, const ef_product *problem) {
+static bool gemm(ef_call *call, const ef_gemm *problem) {
     if (problem->normalizes) return false;
     const int64_t outputs = ef_count_elements(problem->extents);
     ef_name_kernel(call, "product_f64");
-    ef_run_items(call, ef_times(ef_times(outputs, problem->depth), CYCLES_PER_TERM), outputs,
+    ef_run_items(call, ef_times(ef_times(outputs, problem->k), CYCLES_PER_TERM), outputs,
                  product_work, problem);
     return true;
 }
@@ -291,7 +291,7 @@ static void glu(ef_call *call, const ef_glu_problem *problem) {
 
 const ef_cpu_kernels ef_kernels_f64 = {
     .name = "f64",
-    .product = product,
+    .gemm = gemm,
     .map = map,
     .sum = sum,
     .softmax = softmax,

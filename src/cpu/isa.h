@@ -2,17 +2,17 @@
 #ifndef EF_CPU_ISA_H
 #define EF_CPU_ISA_H
 
-#include "core/attention.h"
+#include "backend/attention.h"
+#include "backend/loss.h"
 #include "core/call.h"
-#include "core/loss.h"
 
-/* The bytes of ef_loss_product.scratch for each row. */
+/* The bytes of ef_loss_gemm.scratch for each row. */
 enum { EF_CPU_LOSS_SCRATCH = 40 };
 
-/* The primitives of core/backend.h in one arithmetic. */
+/* The primitives of backend/backend.h in one arithmetic. */
 typedef struct ef_cpu_kernels {
     const char *name;
-    bool (*product)(ef_call *call, const ef_product *product);
+    bool (*gemm)(ef_call *call, const ef_gemm *gemm);
     void (*map)(ef_call *call, const ef_map *map);
     void (*sum)(ef_call *call, const ef_sum *sum);
     void (*softmax)(ef_call *call, const ef_softmax_problem *softmax);
@@ -21,7 +21,7 @@ typedef struct ef_cpu_kernels {
     void (*cross_entropy)(ef_call *call, const ef_loss_rows *rows);
     void (*move_rows)(ef_call *call, const ef_row_move *move);
     /* Null for f64. */
-    void (*loss_product)(ef_call *call, const ef_loss_product *product);
+    void (*loss_gemm)(ef_call *call, const ef_loss_gemm *gemm);
     bool (*attention)(ef_call *call, const ef_attention_problem *problem);
     bool (*attention_gradient)(ef_call *call, const ef_attention_gradient *gradient);
 } ef_cpu_kernels;

@@ -4,10 +4,10 @@
 
 #include <inttypes.h>
 
-#include "core/backend.h"
-#include "core/loss_formula.h"
+#include "backend/backend.h"
 #include "cpu/f64.h"
 #include "cpu/parallel.h"
+#include "math/loss_formula.h"
 
 void ef_cpu_survey_labels(ef_call *call, const ef_label_survey *survey) {
     if (!ef_running(call)) return;

@@ -2,8 +2,8 @@
 #ifndef EF_CPU_LOSS_H
 #define EF_CPU_LOSS_H
 
+#include "backend/loss.h"
 #include "core/call.h"
-#include "core/loss.h"
 
 void ef_cpu_survey_labels(ef_call *call, const ef_label_survey *survey);
 void ef_cpu_sum_losses(ef_call *call, const ef_loss_sum *sum);

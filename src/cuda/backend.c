@@ -1,24 +1,22 @@
 /* The CUDA backend's table, and the choice among its three ways to multiply. */
-#include "core/backend.h"
+#include "backend/backend.h"
 
 #include <stdio.h>
 
-#include "cuda/attention_steps.h"
-#include "cuda/checks.h"
-#include "cuda/context.h"
-#include "cuda/cublas.h"
-#include "cuda/cublas_library.h"
-#include "cuda/hopper.h"
-#include "cuda/hopper_attention.h"
-#include "cuda/loss.h"
-#include "cuda/rows.h"
-#include "cuda/tiling.h"
+#include "cuda/attention/general.h"
+#include "cuda/attention/sm90/attention.h"
+#include "cuda/checks/checks.h"
+#include "cuda/common/tiling.h"
+#include "cuda/gemm/cublas.h"
+#include "cuda/gemm/sm90/gemm.h"
+#include "cuda/primitives.h"
+#include "cuda/rows/loss/loss.h"
+#include "cuda/runtime/context.h"
+#include "cuda/runtime/cublas_library.h"
 
-extern ef_cuda_image ef_image_plain_product;
-static ef_cuda_kernel plain_f32 = {.image = &ef_image_plain_product,
-                                   .name = "ef_plain_product_f32"};
-static ef_cuda_kernel plain_f64 = {.image = &ef_image_plain_product,
-                                   .name = "ef_plain_product_f64"};
+extern ef_cuda_image ef_image_gemm_plain;
+static ef_cuda_kernel plain_f32 = {.image = &ef_image_gemm_plain, .name = "ef_plain_product_f32"};
+static ef_cuda_kernel plain_f64 = {.image = &ef_image_gemm_plain, .name = "ef_plain_product_f64"};
 
 static void describe(ef_call *call, ef_device_info *info) {
     const ef_cuda_device *device = ef_cuda_find_device(call);
@@ -32,19 +30,19 @@ static void describe(ef_call *call, ef_device_info *info) {
                   "reading the device's name");
 }
 
-static void plain_product(ef_call *call, const ef_product *product) {
-    const ef_extents extents = product->extents;
+static void plain_product(ef_call *call, const ef_gemm *gemm) {
+    const ef_extents extents = gemm->extents;
     const ef_plain_product_parameters parameters = {
         .extents = extents,
-        .depth = product->depth,
-        .a = product->a,
-        .b = product->b,
-        .y = product->epilogue.y,
-        .scale = product->epilogue.scale,
+        .k = gemm->k,
+        .a = gemm->a,
+        .b = gemm->b,
+        .y = gemm->epilogue.y,
+        .scale = gemm->epilogue.scale,
     };
     const int64_t tiles = extents.batch * ef_divide_up(extents.rows, EF_PLAIN_TILE) *
                           ef_divide_up(extents.columns, EF_PLAIN_TILE);
-    ef_cuda_launch(call, product->a.dtype == EF_F64 ? &plain_f64 : &plain_f32,
+    ef_cuda_launch(call, gemm->a.dtype == EF_F64 ? &plain_f64 : &plain_f32,
                    ef_grid_for(tiles, EF_TILE_THREADS), &parameters);
 }
 
@@ -52,25 +50,25 @@ static bool may_use_hopper(const ef_call *call) {
     return !call->exec.force_general && ef_cuda_device_of(call)->is_hopper;
 }
 
-static bool product(ef_call *call, const ef_product *product) {
-    if (may_use_hopper(call) && ef_hopper_product(call, product)) return true;
-    if (product->a_sums || ef_present(product->second_b)) return false;
+static bool gemm(ef_call *call, const ef_gemm *gemm) {
+    if (may_use_hopper(call) && ef_hopper_gemm(call, gemm)) return true;
+    if (gemm->a_sums || ef_present(gemm->second_b)) return false;
     call->general = true;
-    if (product->normalizes) return false;
-    if (ef_cublas_product(call, product)) return true;
+    if (gemm->normalizes) return false;
+    if (ef_cublas_gemm(call, gemm)) return true;
 
     /* The plain kernel is far slower than cuBLASLt and a second pass, so it takes only what has
      * the form of the products that we may not decline. */
-    const ef_matrix y = product->epilogue.y;
-    if (product->epilogue.step_count > 0 || ef_element_size(y.dtype) < 4 ||
-        !ef_rows_are_aligned(y, product->extents))
+    const ef_matrix y = gemm->epilogue.y;
+    if (gemm->epilogue.op_count > 0 || ef_element_size(y.dtype) < 4 ||
+        !ef_rows_are_aligned(y, gemm->extents))
         return false;
-    plain_product(call, product);
+    plain_product(call, gemm);
     return true;
 }
 
-static bool gated_product(ef_call *call, const ef_gated_product *product) {
-    return may_use_hopper(call) && ef_hopper_gated_product(call, product);
+static bool gated_gemm(ef_call *call, const ef_gated_gemm *gemm) {
+    return may_use_hopper(call) && ef_hopper_gated_gemm(call, gemm);
 }
 
 static int64_t loss_scratch(const ef_call *call, const ef_tokens *tokens, ef_dtype dtype,
@@ -100,22 +98,22 @@ const ef_backend ef_cuda_backend = {
     .describe = describe,
     .allocate = ef_cuda_allocate,
     .release = ef_cuda_release,
-    .product = product,
-    .gated_product = gated_product,
+    .gemm = gemm,
+    .gated_gemm = gated_gemm,
     .survey_labels = ef_cuda_survey_labels,
     .cross_entropy = ef_cuda_cross_entropy,
     .reduced_cross_entropy = ef_cuda_reduced_cross_entropy,
     .sum_losses = ef_cuda_sum_losses,
     .move_rows = ef_cuda_move_rows,
     .loss_scratch = loss_scratch,
-    .loss_product = ef_hopper_loss_product,
+    .loss_gemm = ef_hopper_loss_gemm,
     .map = ef_cuda_map,
     .sum = ef_cuda_sum,
     .softmax = ef_cuda_softmax,
     .softmax_gradient = ef_cuda_softmax_gradient,
     .check_lse = ef_cuda_check_lse,
     .check_sequences = ef_cuda_check_sequences,
-    .attention_step = ef_cuda_attention_step,
+    .attention_stage = ef_cuda_attention_stage,
     .merge_attention = ef_cuda_merge_attention,
     .glu = ef_cuda_glu,
     .attention = attention,

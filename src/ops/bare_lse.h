@@ -2,7 +2,7 @@
 #ifndef EF_OPS_BARE_LSE_H
 #define EF_OPS_BARE_LSE_H
 
-#include "core/backend.h"
+#include "backend/backend.h"
 
 /* Checks an lse [B, H, S] of so many parts, and gives what stands in for the remainder: workspace
  * on a GPU, and otherwise nothing. */

@@ -86,7 +86,7 @@ static void deposit(ef_call *call, const ef_space *shape, const ef_view *source,
                       .over_batch = is_summed(&space, folded, EF_AXIS_BATCH),
                       .over_rows = is_summed(&space, folded, EF_AXIS_ROWS),
                       .over_columns = is_summed(&space, folded, EF_AXIS_COLUMNS)};
-        if (add) ef_add_step(&sum.map.epilogue, EF_STEP_ADD, sum.map.epilogue.y);
+        if (add) ef_add_op(&sum.map.epilogue, EF_OP_ADD, sum.map.epilogue.y);
         ef_sum_or_map(call, &sum);
     }
 }
@@ -125,8 +125,8 @@ static void cut(const ef_space *whole, const int64_t *start, const int64_t *step
 static bool advance(const ef_call *call, const ef_space *space, const int64_t *steps,
                     int64_t *start) {
     for (int axis = EF_AXIS_COLUMNS; axis < space->rank; axis++) {
-        start[axis] =
-            ef_step_on(call, start[axis], steps[axis], space->extents[axis], EF_ALIGNMENT_PERIOD);
+        start[axis] = ef_next_start(call, start[axis], steps[axis], space->extents[axis],
+                                    EF_ALIGNMENT_PERIOD);
         if (start[axis] < space->extents[axis]) return true;
         start[axis] = 0;
     }

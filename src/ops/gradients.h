@@ -2,7 +2,7 @@
 #ifndef EF_OPS_GRADIENTS_H
 #define EF_OPS_GRADIENTS_H
 
-#include "core/backend.h"
+#include "backend/backend.h"
 #include "core/operands.h"
 
 /* Writes the sum of nothing, unless the operand is absent or adds. It has been bound. */

@@ -3,7 +3,7 @@
 #include <dlfcn.h>
 #include <string.h>
 
-#include "cuda/architectures.h"
+#include "cuda/runtime/architectures.h"
 #include "faults.h"
 
 static bool is_named(const char *name, const char *wanted) {

@@ -2,21 +2,21 @@
 
 #include "cpu/vector/functions.h"
 
-EF_INLINE bool reads_operand(ef_step_kind kind) {
-    return kind != EF_STEP_STORE && kind != EF_STEP_ACTIVATE && kind != EF_STEP_EXP;
+EF_INLINE bool reads_operand(ef_epilogue_op_kind kind) {
+    return kind != EF_OP_STORE && kind != EF_OP_ACTIVATE && kind != EF_OP_EXP;
 }
 
-EF_INLINE ef_vector step_result(ef_step_kind kind, ef_activation activation, ef_vector v,
+EF_INLINE ef_vector step_result(ef_epilogue_op_kind kind, ef_activation activation, ef_vector v,
                                 ef_vector d) {
     switch (kind) {
-    case EF_STEP_ADD: return v + d;
-    case EF_STEP_SUBTRACT: return v - d;
-    case EF_STEP_MULTIPLY: return v * d;
-    case EF_STEP_SLOPE: return v * ef_slope(activation, d);
-    case EF_STEP_SUBTRACT_LSE:
+    case EF_OP_ADD: return v + d;
+    case EF_OP_SUBTRACT: return v - d;
+    case EF_OP_MULTIPLY: return v * d;
+    case EF_OP_SLOPE: return v * ef_slope(activation, d);
+    case EF_OP_SUBTRACT_LSE:
         return ef_choose(ef_less(ef_splat(FLT_MAX), ef_abs(d)), ef_splat(-INFINITY), v - d);
-    case EF_STEP_ACTIVATE: return ef_activate(activation, v);
-    case EF_STEP_EXP: return ef_exp(v);
+    case EF_OP_ACTIVATE: return ef_activate(activation, v);
+    case EF_OP_EXP: return ef_exp(v);
     default: return v;
     }
 }
@@ -26,7 +26,7 @@ typedef struct step_blocks {
     int64_t rows, columns;
 } step_blocks;
 
-EF_INLINE void sweep(ef_step_kind kind, ef_activation activation, step_blocks blocks) {
+EF_INLINE void sweep(ef_epilogue_op_kind kind, ef_activation activation, step_blocks blocks) {
     for (int64_t i = 0; i < blocks.rows; i++) {
         const float *values = ef_row_of(blocks.values, i), *operand = ef_row_of(blocks.operand, i);
         float *results = ef_row_of(blocks.results, i);
@@ -47,7 +47,8 @@ EF_INLINE void sweep(ef_step_kind kind, ef_activation activation, step_blocks bl
 }
 
 /* These two switches only turn their arguments into constants, outside the loops. */
-EF_INLINE void sweep_activation(ef_step_kind kind, ef_activation activation, step_blocks blocks) {
+EF_INLINE void sweep_activation(ef_epilogue_op_kind kind, ef_activation activation,
+                                step_blocks blocks) {
     switch (activation) {
     case EF_SIGMOID: sweep(kind, EF_SIGMOID, blocks); break;
     case EF_TANH: sweep(kind, EF_TANH, blocks); break;
@@ -60,16 +61,16 @@ EF_INLINE void sweep_activation(ef_step_kind kind, ef_activation activation, ste
     }
 }
 
-static void sweep_step(const ef_step *step, step_blocks blocks) {
+static void sweep_step(const ef_epilogue_op *step, step_blocks blocks) {
     switch (step->kind) {
-    case EF_STEP_ADD: sweep(EF_STEP_ADD, EF_IDENTITY, blocks); break;
-    case EF_STEP_SUBTRACT: sweep(EF_STEP_SUBTRACT, EF_IDENTITY, blocks); break;
-    case EF_STEP_MULTIPLY: sweep(EF_STEP_MULTIPLY, EF_IDENTITY, blocks); break;
-    case EF_STEP_SLOPE: sweep_activation(EF_STEP_SLOPE, step->activation, blocks); break;
-    case EF_STEP_SUBTRACT_LSE: sweep(EF_STEP_SUBTRACT_LSE, EF_IDENTITY, blocks); break;
-    case EF_STEP_ACTIVATE: sweep_activation(EF_STEP_ACTIVATE, step->activation, blocks); break;
-    case EF_STEP_EXP: sweep(EF_STEP_EXP, EF_IDENTITY, blocks); break;
-    case EF_STEP_STORE: break;
+    case EF_OP_ADD: sweep(EF_OP_ADD, EF_IDENTITY, blocks); break;
+    case EF_OP_SUBTRACT: sweep(EF_OP_SUBTRACT, EF_IDENTITY, blocks); break;
+    case EF_OP_MULTIPLY: sweep(EF_OP_MULTIPLY, EF_IDENTITY, blocks); break;
+    case EF_OP_SLOPE: sweep_activation(EF_OP_SLOPE, step->activation, blocks); break;
+    case EF_OP_SUBTRACT_LSE: sweep(EF_OP_SUBTRACT_LSE, EF_IDENTITY, blocks); break;
+    case EF_OP_ACTIVATE: sweep_activation(EF_OP_ACTIVATE, step->activation, blocks); break;
+    case EF_OP_EXP: sweep(EF_OP_EXP, EF_IDENTITY, blocks); break;
+    case EF_OP_STORE: break;
     }
 }
 
@@ -86,15 +87,15 @@ static void apply_to_band(const ef_epilogue *epilogue, const ef_region *band, ef
     ef_buffer buffer;
     ef_floats results = values;
     if (epilogue->scale != 1) scale_block((float)epilogue->scale, band, values);
-    for (int i = 0; i < epilogue->step_count; i++) {
-        const ef_step *step = &epilogue->steps[i];
-        if (step->kind == EF_STEP_STORE) {
+    for (int i = 0; i < epilogue->op_count; i++) {
+        const ef_epilogue_op *step = &epilogue->ops[i];
+        if (step->kind == EF_OP_STORE) {
             ef_write_block(&step->operand, band, values);
             continue;
         }
         ef_floats operand = ef_block_in(&buffer, band->columns);
         if (reads_operand(step->kind)) operand = ef_view_block(&step->operand, band, operand);
-        if (finishes && i == epilogue->step_count - 1)
+        if (finishes && i == epilogue->op_count - 1)
             results = ef_block_or(&epilogue->y, band, values);
         sweep_step(step, (step_blocks){values, operand, results, band->rows, band->columns});
     }

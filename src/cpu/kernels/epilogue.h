@@ -1,4 +1,4 @@
-/* The epilogue of core/problem.h, for products, maps and sums alike. */
+/* The epilogue of backend/problem.h, for products, maps and sums alike. */
 #ifndef EF_CPU_KERNELS_EPILOGUE_H
 #define EF_CPU_KERNELS_EPILOGUE_H
 
@@ -22,7 +22,7 @@ static inline void ef_deposit_block(const ef_matrix *matrix, bool add, const ef_
         return;
     }
     ef_epilogue addition = {.scale = 1, .y = *matrix};
-    ef_add_step(&addition, EF_STEP_ADD, *matrix);
+    ef_add_op(&addition, EF_OP_ADD, *matrix);
     ef_finish_block(&addition, region, values);
 }
 
@@ -31,8 +31,8 @@ static inline void ef_transpose_map(ef_map *map) {
     map->extents = ef_transposed_extents(map->extents);
     map->source = ef_transposed(map->source);
     map->epilogue.y = ef_transposed(map->epilogue.y);
-    for (int i = 0; i < map->epilogue.step_count; i++)
-        map->epilogue.steps[i].operand = ef_transposed(map->epilogue.steps[i].operand);
+    for (int i = 0; i < map->epilogue.op_count; i++)
+        map->epilogue.ops[i].operand = ef_transposed(map->epilogue.ops[i].operand);
 }
 
 #endif

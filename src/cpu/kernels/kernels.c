@@ -4,9 +4,9 @@
 
 const ef_cpu_kernels EF_ISA(ef_kernels) = {
     .name = EF_ISA_NAME,
-    .product = ef_cpu_product,
+    .gemm = ef_cpu_gemm,
     .cross_entropy = ef_cpu_cross_entropy,
-    .loss_product = ef_cpu_loss_product,
+    .loss_gemm = ef_cpu_loss_gemm,
     .move_rows = ef_cpu_move_rows,
     .map = ef_cpu_map,
     .sum = ef_cpu_sum,

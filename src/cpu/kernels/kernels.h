@@ -3,14 +3,14 @@
 #ifndef EF_CPU_KERNELS_KERNELS_H
 #define EF_CPU_KERNELS_KERNELS_H
 
-#include "core/attention.h"
-#include "core/loss.h"
+#include "backend/attention.h"
+#include "backend/loss.h"
 #include "cpu/parallel.h"
 #include "cpu/vector/vector.h"
 
-#define ef_cpu_product EF_ISA(ef_cpu_product)
+#define ef_cpu_gemm EF_ISA(ef_cpu_gemm)
 #define ef_cpu_cross_entropy EF_ISA(ef_cpu_cross_entropy)
-#define ef_cpu_loss_product EF_ISA(ef_cpu_loss_product)
+#define ef_cpu_loss_gemm EF_ISA(ef_cpu_loss_gemm)
 #define ef_cpu_move_rows EF_ISA(ef_cpu_move_rows)
 #define ef_cpu_map EF_ISA(ef_cpu_map)
 #define ef_cpu_sum EF_ISA(ef_cpu_sum)
@@ -20,9 +20,9 @@
 #define ef_cpu_attention EF_ISA(ef_cpu_attention)
 #define ef_cpu_attention_gradient EF_ISA(ef_cpu_attention_gradient)
 
-bool ef_cpu_product(ef_call *call, const ef_product *problem);
+bool ef_cpu_gemm(ef_call *call, const ef_gemm *problem);
 void ef_cpu_cross_entropy(ef_call *call, const ef_loss_rows *rows);
-void ef_cpu_loss_product(ef_call *call, const ef_loss_product *product);
+void ef_cpu_loss_gemm(ef_call *call, const ef_loss_gemm *gemm);
 void ef_cpu_move_rows(ef_call *call, const ef_row_move *move);
 void ef_cpu_map(ef_call *call, const ef_map *problem);
 void ef_cpu_sum(ef_call *call, const ef_sum *problem);

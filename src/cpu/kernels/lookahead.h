@@ -59,7 +59,7 @@ typedef struct ef_span {
     int64_t bytes, stride, count;
 } ef_span;
 
-enum { EF_MAX_SPANS = EF_MAX_STEPS + 4 };
+enum { EF_MAX_SPANS = EF_MAX_EPILOGUE_OPS + 4 };
 
 typedef struct ef_lookahead {
     uintptr_t next, end; /* within the current run */

@@ -1,0 +1,62 @@
+#include "cpu/attention_general.h"
+
+#include <float.h>
+
+#include "cpu/parallel.h"
+#include "cpu/scalar.h"
+
+enum { CYCLES_PER_ROW = 128, CYCLES_PER_ELEMENT = 8 };
+
+/* What math/row_view.h asks for, with one thread as the team. */
+#define EF_TEAM_FUNCTION static inline
+typedef double real;
+enum { LANES = 1 };
+
+static int64_t lane(void) { return 0; }
+static real team_sum(real x) { return x; }
+static real team_maximum(real x) { return x; }
+static real maximum_or_nan(real a, real b) { return a > b || isnan(a) ? a : b; }
+static real settled(ef_dtype arithmetic, real x) { return arithmetic == EF_F64 ? x : (float)x; }
+
+static inline real get(const void *data, ef_dtype dtype, int64_t index) {
+    return dtype == EF_F64 ? ((const double *)data)[index] : ef_get(data, dtype, index);
+}
+
+static inline void put(void *data, ef_dtype dtype, int64_t index, real value) {
+    if (dtype == EF_F64)
+        ((double *)data)[index] = value;
+    else
+        ef_put(data, dtype, index, (float)value);
+}
+
+static real exp_in(ef_dtype arithmetic, real x) {
+    const real result = exp(x);
+    return result < (arithmetic == EF_F64 ? DBL_MIN : FLT_MIN) ? 0 : result;
+}
+
+#include "math/attention_rows.h"
+#include "math/merge_rows.h"
+
+static int64_t cycles_for(int64_t rows, int64_t columns) {
+    return ef_times(rows,
+                    ef_times(columns + CYCLES_PER_ROW / CYCLES_PER_ELEMENT, CYCLES_PER_ELEMENT));
+}
+
+static void step_work(const void *context, ef_worker *worker) {
+    while (ef_next_item(worker)) step_row(context, worker->item);
+}
+
+void ef_cpu_attention_stage(ef_call *call, const ef_attention_stage *step) {
+    ef_name_kernel(call, "attention_stage");
+    ef_run_items(call, cycles_for(step->rows, step->columns), step->rows, step_work, step);
+}
+
+static void merge_work(const void *context, ef_worker *worker) {
+    while (ef_next_item(worker)) merge_row(context, worker->item);
+}
+
+void ef_cpu_merge_attention(ef_call *call, const ef_merge_problem *problem) {
+    ef_name_kernel(call, "merge_attention");
+    ef_run_items(call, cycles_for(ef_times(problem->rows, problem->parts), problem->columns),
+                 problem->rows, merge_work, problem);
+}

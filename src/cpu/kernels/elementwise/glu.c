@@ -1,0 +1,181 @@
+/* activation(gate) * value and its two gradients, in one pass. */
+#include "cpu/kernels/elementwise/map.h"
+#include "cpu/kernels/epilogue.h"
+#include "cpu/kernels/lookahead.h"
+#include "cpu/vector/functions.h"
+
+enum { BLOCK_FLOATS = 1024, AHEAD_BYTES = 4096 };
+
+_Static_assert(sizeof(float[EF_GLU_SLOTS][BLOCK_FLOATS]) <= EF_STACK_SCRATCH,
+               "a worker's scratch holds a block for each operand");
+
+typedef struct glu_plan {
+    ef_matrix matrices[EF_GLU_SLOTS];
+    bool adds[EF_GLU_SLOTS];
+    ef_activation activation;
+    ef_dtype dtype;  /* in which the loop loads and stores */
+    bool joins_rows; /* lays short rows end to end, so that they fill the vectors */
+    ef_grid grid;
+} glu_plan;
+
+/* Operands are in place if they all have dense rows of one dtype. Otherwise the dtype is f32, and
+ * those that are not go through the scratch, as absent ones always do. */
+typedef struct glu_blocks {
+    ef_lines of[EF_GLU_SLOTS];
+    int64_t rows, columns;
+    bool writes_y;
+} glu_blocks;
+
+/* `vectors` vectors of `count` elements each, from row i and column j on. */
+typedef struct place {
+    int64_t i, j;
+    int vectors, count;
+} place;
+
+/* The address of the place's vector k. What follows it is prefetched. */
+EF_INLINE char *visit(ef_lines lines, ef_dtype dtype, place at, int64_t k) {
+    char *address = ef_address(lines, dtype, at.i, at.j + k * EF_LANES);
+    if (ef_starts_line(k)) ef_prefetch((uintptr_t)address + AHEAD_BYTES);
+    return address;
+}
+
+EF_INLINE void load(ef_lines lines, ef_dtype dtype, place at, ef_vector *x) {
+    EF_UNROLL for (int k = 0; k < at.vectors; k++) {
+        x[k] = ef_load_up_to(visit(lines, dtype, at, k), dtype, at.count);
+    }
+}
+
+EF_INLINE void store(ef_lines lines, ef_dtype dtype, place at, const ef_vector *x) {
+    EF_UNROLL for (int k = 0; k < at.vectors; k++) {
+        ef_store_up_to(visit(lines, dtype, at, k), dtype, at.count, x[k]);
+    }
+}
+
+/* Every input is loaded before any output is stored, because they may be the same memory. */
+EF_INLINE void advance(ef_activation activation, bool differentiates, ef_dtype dtype,
+                       const glu_blocks *blocks, place at) {
+    ef_vector value[EF_BUNDLE], gate[EF_BUNDLE], dy[EF_BUNDLE];
+    ef_vector y[EF_BUNDLE], dvalue[EF_BUNDLE], dgate[EF_BUNDLE];
+    load(blocks->of[EF_GLU_GATE], dtype, at, gate);
+    load(blocks->of[EF_GLU_VALUE], dtype, at, value);
+    if (differentiates) load(blocks->of[EF_GLU_DY], dtype, at, dy);
+    EF_UNROLL for (int k = 0; k < at.vectors; k++) {
+        const ef_vector activated = ef_activate(activation, gate[k]);
+        y[k] = activated * value[k];
+        if (!differentiates) continue;
+        dvalue[k] = dy[k] * activated;
+        dgate[k] = dy[k] * (value[k] * ef_slope(activation, gate[k]));
+    }
+    if (differentiates) store(blocks->of[EF_GLU_DVALUE], dtype, at, dvalue);
+    if (differentiates) store(blocks->of[EF_GLU_DGATE], dtype, at, dgate);
+    if (!differentiates || blocks->writes_y) store(blocks->of[EF_GLU_Y], dtype, at, y);
+}
+
+EF_INLINE void sweep(ef_activation activation, bool differentiates, ef_dtype dtype,
+                     glu_blocks blocks) {
+    for (int64_t i = 0; i < blocks.rows; i++) {
+        int64_t j = 0;
+        for (; j + EF_BUNDLE_FLOATS <= blocks.columns; j += EF_BUNDLE_FLOATS)
+            advance(activation, differentiates, dtype, &blocks, (place){i, j, EF_BUNDLE, EF_LANES});
+        for (; j < blocks.columns; j += EF_LANES)
+            advance(activation, differentiates, dtype, &blocks,
+                    (place){i, j, 1, (int)ef_min(EF_LANES, blocks.columns - j)});
+    }
+}
+
+EF_INLINE void sweep_activation(ef_activation activation, bool differentiates, ef_dtype dtype,
+                                const glu_blocks *blocks) {
+    switch (activation) {
+    case EF_SIGMOID: sweep(EF_SIGMOID, differentiates, dtype, *blocks); break;
+    case EF_TANH: sweep(EF_TANH, differentiates, dtype, *blocks); break;
+    case EF_RELU: sweep(EF_RELU, differentiates, dtype, *blocks); break;
+    case EF_SILU: sweep(EF_SILU, differentiates, dtype, *blocks); break;
+    case EF_HARDSWISH: sweep(EF_HARDSWISH, differentiates, dtype, *blocks); break;
+    case EF_GELU: sweep(EF_GELU, differentiates, dtype, *blocks); break;
+    case EF_GELU_TANH: sweep(EF_GELU_TANH, differentiates, dtype, *blocks); break;
+    default: sweep(EF_IDENTITY, differentiates, dtype, *blocks); break;
+    }
+}
+
+static bool is_in_place(const glu_plan *plan, int64_t slot) {
+    const ef_matrix *matrix = &plan->matrices[slot];
+    if (plan->joins_rows && matrix->row_stride != plan->grid.extents.columns) return false;
+    return matrix->dtype == plan->dtype && matrix->column_stride == 1 && !plan->adds[slot];
+}
+
+static void gate_region(const glu_plan *plan, const ef_region *region,
+                        float (*scratch)[BLOCK_FLOATS]) {
+    const ef_matrix *matrices = plan->matrices;
+    glu_blocks blocks = {.rows = region->rows,
+                         .columns = region->columns,
+                         .writes_y = ef_present(matrices[EF_GLU_Y])};
+    if (plan->joins_rows) {
+        blocks.columns *= blocks.rows;
+        blocks.rows = 1;
+    }
+    const int64_t stride = plan->joins_rows ? region->columns : ef_padded(region->columns);
+    ef_floats spares[EF_GLU_SLOTS];
+    for (int64_t slot = 0; slot < EF_GLU_SLOTS; slot++) {
+        spares[slot] = (ef_floats){scratch[slot], stride};
+        blocks.of[slot] = ef_lines_of_floats(spares[slot]);
+        if (is_in_place(plan, slot))
+            blocks.of[slot] = ef_lines_of_matrix(&matrices[slot], region);
+        else if (slot < EF_GLU_Y && ef_present(matrices[slot]) && plan->joins_rows)
+            ef_read_block(&matrices[slot], region, spares[slot]);
+        else if (slot < EF_GLU_Y && ef_present(matrices[slot]))
+            blocks.of[slot] =
+                ef_lines_of_floats(ef_view_block(&matrices[slot], region, spares[slot]));
+    }
+    if (ef_present(matrices[EF_GLU_DY]))
+        sweep_activation(plan->activation, true, plan->dtype, &blocks);
+    else
+        sweep_activation(plan->activation, false, plan->dtype, &blocks);
+    for (int slot = EF_GLU_Y; slot < EF_GLU_SLOTS; slot++)
+        if (ef_present(matrices[slot]) && !is_in_place(plan, slot))
+            ef_deposit_block(&matrices[slot], plan->adds[slot], region, spares[slot]);
+}
+
+static void glu_work(const void *context, ef_worker *worker) {
+    const glu_plan *plan = context;
+    while (ef_next_item(worker)) {
+        const ef_region region = ef_region_of(&plan->grid, worker->item);
+
+        gate_region(plan, &region, worker->scratch);
+    }
+}
+
+static bool gains_by_joining(const glu_plan *plan) {
+    const ef_extents extents = plan->grid.extents;
+    for (int slot = 0; slot < EF_GLU_SLOTS; slot++)
+        if (ef_present(plan->matrices[slot]) && plan->matrices[slot].column_stride != 1)
+            return false;
+    return extents.rows >= EF_LANES && extents.columns < 2 * (int64_t)EF_LANES &&
+           4 * extents.columns <= 3 * ef_padded(extents.columns);
+}
+
+void ef_cpu_glu(ef_call *call, const ef_glu_problem *problem) {
+    ef_name_kernel(call, "glu_" EF_ISA_NAME);
+    if (!ef_running(call)) return;
+    glu_plan plan = {
+        .matrices = {[EF_GLU_VALUE] = problem->value,
+                     [EF_GLU_GATE] = problem->gate,
+                     [EF_GLU_DY] = problem->dy,
+                     [EF_GLU_Y] = problem->y,
+                     [EF_GLU_DVALUE] = problem->dvalue,
+                     [EF_GLU_DGATE] = problem->dgate},
+        .adds = {[EF_GLU_DVALUE] = problem->add_dvalue, [EF_GLU_DGATE] = problem->add_dgate},
+        .activation = problem->activation};
+    ef_matrix *matrices[EF_GLU_SLOTS];
+    for (int slot = 0; slot < EF_GLU_SLOTS; slot++) matrices[slot] = &plan.matrices[slot];
+    plan.grid = ef_tile_elementwise(problem->extents, matrices, EF_GLU_SLOTS, BLOCK_FLOATS);
+    const ef_extents extents = plan.grid.extents;
+    plan.joins_rows = gains_by_joining(&plan);
+    if (plan.joins_rows) /* the last row is stored as whole vectors */
+        plan.grid =
+            ef_make_grid(extents, (BLOCK_FLOATS - EF_LANES) / extents.columns, extents.columns);
+    plan.dtype = problem->gate.dtype;
+    for (int slot = 0; slot < EF_GLU_SLOTS; slot++)
+        if (ef_present(plan.matrices[slot]) && !is_in_place(&plan, slot)) plan.dtype = EF_F32;
+    ef_run_items(call, ef_count_elements(problem->extents), ef_count_regions(&plan.grid), glu_work,
+                 &plan);
+}

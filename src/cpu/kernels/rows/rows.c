@@ -1,0 +1,190 @@
+#include "cpu/kernels/rows/rows.h"
+
+#include <stdlib.h>
+
+#include "cpu/kernels/rows/rows_gathered.h"
+
+_Static_assert(2 * sizeof(ef_buffer) <= EF_STACK_SCRATCH, "a worker's scratch holds two buffers");
+
+enum {
+    BAND_FLOATS = 2048,        /* short rows are banded up to this size */
+    LEAST_RUN = 64,            /* adjacent elements that are worth a visit to their page */
+    LONG_BAND = 16 * EF_LANES, /* across long rows; wider, and its segments would be too short */
+    ENOUGH_ITEMS = 128,        /* bands times parts, to keep the threads busy */
+    PART_SEGMENTS = 4,         /* at least */
+    /* Along rows up to this length, exponentials waste more than two transposes cost. */
+    WASTEFUL_ROW = 20,
+};
+
+static bool is_denser_down(const ef_matrix *matrix, ef_extents extents) {
+    return extents.rows > 1 && matrix->row_stride != 0 &&
+           llabs(matrix->row_stride) < llabs(matrix->column_stride);
+}
+
+void ef_orient_rows(ef_row_job *job, ef_extents extents) {
+    const int64_t columns = ef_max(1, extents.columns), rows = extents.rows;
+    const bool down = is_denser_down(job->operands[0].matrix, extents);
+    job->extents = extents;
+    const bool is_short = job->exponentiates && columns <= WASTEFUL_ROW && rows >= LEAST_RUN;
+    job->across = ef_plan_gathering(job) || is_short ||
+                  (columns < EF_LANES ? rows > columns : down && rows > EF_LANES / 2);
+    if (job->across) {
+        const int64_t fitting = (down ? EF_BUFFER_FLOATS : BAND_FLOATS) / columns & -EF_LANES;
+        const bool whole = fitting >= ef_min(LEAST_RUN, rows);
+        job->band_rows = ef_min(ef_min(ef_padded(rows), EF_BAND_ROWS), whole ? fitting : LONG_BAND);
+        job->segment_columns = EF_BUFFER_FLOATS / job->band_rows;
+        for (int i = 0; i < EF_ROW_OPERANDS && job->operands[i].matrix; i++)
+            *job->operands[i].matrix = ef_transposed(*job->operands[i].matrix);
+    } else {
+        /* Rows that are interleaved in memory stay together. */
+        job->band_rows = down ? rows : ef_max(1, BAND_FLOATS / ef_padded(columns));
+        job->band_rows = ef_min(job->band_rows, EF_BAND_ROWS);
+        job->segment_columns = EF_BUFFER_FLOATS / job->band_rows & -EF_LANES;
+    }
+}
+
+typedef struct row_plan {
+    const ef_row_job *job;
+    ef_grid grid; /* bands down, segments across */
+    int64_t parts, part_segments;
+    ef_totals *totals; /* [bands, parts], if threads share the bands */
+} row_plan;
+
+static ef_region oriented_region(const row_plan *plan, int64_t index) {
+    const ef_region region = ef_region_of(&plan->grid, index);
+    return plan->job->across ? ef_transposed_region(region) : region;
+}
+
+static ef_piece piece_of(const row_plan *plan, int64_t index) {
+    const int64_t next = ef_min(index + 1, ef_count_regions(&plan->grid) - 1);
+    return (ef_piece){oriented_region(plan, index), oriented_region(plan, next), plan->job->across,
+                      NULL};
+}
+
+static void whole_work(const void *context, ef_worker *worker) {
+    const row_plan *plan = context;
+    while (ef_next_item(worker)) {
+        const ef_piece piece = piece_of(plan, worker->item);
+        plan->job->kernels->whole(plan->job->problem, &piece, worker->scratch);
+    }
+}
+
+/* The segments [first, end) of a part, by their index in the grid. */
+typedef struct range {
+    int64_t first, end;
+} range;
+
+static range segments_of(const row_plan *plan, int64_t band, int64_t part) {
+    const int64_t start = band * plan->grid.across, first = part * plan->part_segments;
+    return (range){start + first, start + ef_min(first + plan->part_segments, plan->grid.across)};
+}
+
+static void total_segment(const row_plan *plan, const ef_piece *segment, ef_buffer *buffers,
+                          ef_totals *totals) {
+    ef_findings found;
+    plan->job->kernels->summarize(plan->job->problem, segment, buffers, &found);
+    ef_start_totals(totals, &found, ef_rows_in(segment));
+}
+
+static void total_part(const row_plan *plan, range segments, ef_buffer *buffers,
+                       ef_totals *totals) {
+    ef_totals more;
+    int64_t index = segments.first;
+    do {
+        const ef_piece piece = piece_of(plan, index);
+        total_segment(plan, &piece, buffers, index == segments.first ? totals : &more);
+        if (index > segments.first) plan->job->kernels->combine(totals, &more, ef_rows_in(&piece));
+    } while (++index < segments.end);
+}
+
+/* Combines the parts of a band from left to right, totalling them unless that has been done. */
+static void conclude_band(const row_plan *plan, int64_t band, bool reports, ef_buffer *buffers,
+                          ef_findings *found) {
+    const ef_piece piece = piece_of(plan, band * plan->grid.across);
+    const int64_t rows = ef_rows_in(&piece);
+    ef_totals totals = {0}, more;
+    if (plan->totals)
+        totals = plan->totals[band * plan->parts];
+    else
+        total_part(plan, segments_of(plan, band, 0), buffers, &totals);
+    for (int64_t part = 1; part < plan->parts; part++) {
+        if (!plan->totals) total_part(plan, segments_of(plan, band, part), buffers, &more);
+        plan->job->kernels->combine(
+            &totals, plan->totals ? &plan->totals[band * plan->parts + part] : &more, rows);
+    }
+    ef_end_totals(&totals, found, rows);
+    plan->job->kernels->conclude(plan->job->problem, &piece, reports, found);
+}
+
+static void rewrite(const row_plan *plan, range segments, const ef_findings *found,
+                    ef_buffer *buffers) {
+    for (int64_t index = segments.first; plan->job->rewrites && index < segments.end; index++) {
+        const ef_piece piece = piece_of(plan, index);
+        plan->job->kernels->rewrite(plan->job->problem, &piece, found, buffers);
+    }
+}
+
+static void bands_work(const void *context, ef_worker *worker) {
+    const row_plan *plan = context;
+    ef_findings found;
+    while (ef_next_item(worker)) {
+        const int64_t band = worker->item, segments = plan->grid.across;
+        conclude_band(plan, band, true, worker->scratch, &found);
+        rewrite(plan, (range){band * segments, (band + 1) * segments}, &found, worker->scratch);
+    }
+}
+
+static void total_parts_work(const void *context, ef_worker *worker) {
+    const row_plan *plan = context;
+    while (ef_next_item(worker))
+        total_part(plan, segments_of(plan, worker->item / plan->parts, worker->item % plan->parts),
+                   worker->scratch, plan->totals + worker->item);
+}
+
+/* Items come in rising order, so whoever has a band's first part has not concluded it before. */
+static void rewrite_parts_work(const void *context, ef_worker *worker) {
+    const row_plan *plan = context;
+    ef_findings found;
+    for (int64_t concluded = -1; ef_next_item(worker);) {
+        const int64_t band = worker->item / plan->parts, part = worker->item % plan->parts;
+        if (band != concluded) conclude_band(plan, band, part == 0, worker->scratch, &found);
+        concluded = band;
+        rewrite(plan, segments_of(plan, band, part), &found, worker->scratch);
+    }
+}
+
+void ef_run_rows(ef_call *call, const ef_row_job *job) {
+    const ef_extents extents = job->extents;
+    const int64_t cycles = ef_times(extents.batch * extents.rows, extents.columns + 4);
+    if (job->gathering) {
+        ef_run_gathered(call, job, cycles);
+        return;
+    }
+    row_plan plan = {job, ef_make_grid(extents, job->band_rows, job->segment_columns), 1, 0, NULL};
+    if (plan.grid.across == 1 || !job->kernels->summarize) {
+        ef_run_items(call, cycles, ef_count_regions(&plan.grid), whole_work, &plan);
+        return;
+    }
+
+    const int64_t bands = extents.batch * plan.grid.down, used = call->used;
+    plan.part_segments =
+        ef_max(PART_SEGMENTS, ef_divide_up(plan.grid.across, ef_max(1, ENOUGH_ITEMS / bands)));
+    plan.parts = ef_divide_up(plan.grid.across, plan.part_segments);
+    /* A worker that keeps a band may still have it in cache the second time through. */
+    const int64_t threads = ef_count_threads(call, cycles);
+    const bool shares = threads > 1 && bands < 4 * threads && bands % threads != 0;
+    const int64_t bytes = ef_times(bands * plan.parts, sizeof(ef_totals));
+    /* Under a limit the thread count has no say in what is taken; see ef_take_team. */
+    if (plan.parts > 1 && bytes <= call->block_bytes && (shares || call->exec.max_workspace)) {
+        ef_totals *totals = ef_take(call, bytes);
+        if (shares) plan.totals = totals;
+    }
+    if (plan.totals) {
+        ef_run_items(call, cycles, bands * plan.parts, total_parts_work, &plan);
+        ef_run_items(call, job->rewrites ? cycles : 0, bands * plan.parts, rewrite_parts_work,
+                     &plan);
+    } else {
+        ef_run_items(call, cycles, bands, bands_work, &plan);
+    }
+    call->used = used;
+}

@@ -1,0 +1,181 @@
+/* The driver of operators that reduce each row and then rewrite it.
+ *
+ * It cuts the rows into bands. A band that fits a buffer is done whole. A longer one is cut into
+ * segments and gone through twice, first for its totals and then to write. If there are few bands,
+ * the shape also groups the segments into parts, which threads can share without changing a bit.
+ *
+ * Vectors run along the rows, or else across them, with a row in each lane. The operator then works
+ * on its matrices transposed, so that only its reductions need to know the difference.
+ *
+ * Matrices too small to repay a visit each are gathered side by side in the scratch, and the
+ * operator sees one wide matrix there. */
+#ifndef EF_CPU_KERNELS_ROWS_ROWS_H
+#define EF_CPU_KERNELS_ROWS_ROWS_H
+
+#include "cpu/kernels/lookahead.h"
+
+#define ef_orient_rows EF_ISA(ef_orient_rows)
+#define ef_run_rows EF_ISA(ef_run_rows)
+
+enum { EF_BAND_ROWS = 256 };
+
+/* A band or one of its segments. The regions are those of the matrices as they were oriented. */
+typedef struct ef_piece {
+    ef_region region;
+    ef_region next; /* the one to prefetch */
+    bool across;
+    const ef_stream *ahead; /* if the job's first operands have been gathered: theirs, instead */
+} ef_piece;
+
+enum { EF_STREAMED_OPERANDS = 3 };
+
+/* What to prefetch of the job's operand that has this index and matrix. */
+static inline ef_stream ef_stream_for(const ef_piece *piece, int operand, const ef_matrix *matrix,
+                                      const ef_region *region) {
+    return piece->ahead ? piece->ahead[operand] : ef_stream_of(matrix, region);
+}
+
+static inline int64_t ef_rows_in(const ef_piece *piece) {
+    return piece->across ? piece->region.columns : piece->region.rows;
+}
+
+/* A number for each row of a band. */
+typedef struct ef_per_row {
+    alignas(EF_CACHE_LINE) float of[EF_BAND_ROWS];
+} ef_per_row;
+
+/* The numbers for the vector at row i and column j of a piece's region. */
+EF_INLINE ef_vector ef_numbers_at(bool across, const ef_per_row *numbers, int64_t i, int64_t j) {
+    return across ? ef_load(numbers->of + j, EF_F32) : ef_splat(numbers->of[i]);
+}
+
+/* Rows up to this length are reduced EF_LANES at a time, lane by lane first and then like this. */
+enum { EF_SHORT_ROW = 8 * EF_LANES };
+
+EF_INLINE ef_vector ef_join(bool maximum, ef_vector a, ef_vector b) {
+    return maximum ? ef_greater(a, b) : a + b;
+}
+
+/* Writes the maximum, or else the sum, of the lanes of each of `count` <= EF_LANES vectors to
+ * padded results. Many are cheaper to transpose, and few to fold one by one; both give the same
+ * bits. */
+EF_INLINE void ef_reduce_each(bool maximum, const ef_vector *vectors, int64_t count,
+                              float *results) {
+    if (count < EF_LANES) {
+        ef_store(results, EF_F32, ef_zero());
+        for (int64_t i = 0; i < count; i++) {
+            ef_vector x = vectors[i];
+            EF_UNROLL for (uint32_t half = EF_LANES / 2; half > 0; half /= 2) {
+                x = ef_join(maximum, x, ef_shuffle(x, ef_lane_indices() ^ half));
+            }
+            results[i] = x[0];
+        }
+        return;
+    }
+    ef_vector square[EF_LANES];
+    EF_UNROLL for (int i = 0; i < EF_LANES; i++) square[i] = vectors[i];
+    ef_transpose_square(square);
+    EF_UNROLL for (int i = EF_LANES - 1; i > 0; i--) {
+        const int to = i - (1 << (31 - __builtin_clz((unsigned)i)));
+        square[to] = ef_join(maximum, square[to], square[i]);
+    }
+    ef_store(results, EF_F32, square[0]);
+}
+
+/* An oriented [batch, rows] operand, and the piece's part of it, as one row of a block. */
+static inline ef_matrix ef_per_row_matrix(const ef_piece *piece, ef_matrix matrix) {
+    return piece->across ? matrix : ef_transposed(matrix);
+}
+
+static inline ef_region ef_per_row_region(const ef_piece *piece) {
+    const ef_region *region = &piece->region;
+    return (ef_region){region->batch, 0, piece->across ? region->column : region->row, 1,
+                       ef_rows_in(piece)};
+}
+
+static inline void ef_read_per_row(const ef_piece *piece, ef_matrix matrix, ef_per_row *numbers) {
+    const ef_region region = ef_per_row_region(piece);
+    matrix = ef_per_row_matrix(piece, matrix);
+    ef_read_block(&matrix, &region, (ef_floats){numbers->of, 0});
+}
+
+static inline void ef_write_per_row(const ef_piece *piece, ef_matrix matrix, ef_per_row *numbers) {
+    const ef_region region = ef_per_row_region(piece);
+    matrix = ef_per_row_matrix(piece, matrix);
+    ef_write_block(&matrix, &region, (ef_floats){numbers->of, 0});
+}
+
+/* What an operator finds out about the rows of a piece, and in the end what it writes them with. */
+typedef struct ef_findings {
+    ef_per_row maxima, sums;
+} ef_findings;
+
+/* The same over many segments. */
+typedef struct ef_totals {
+    ef_per_row maxima;
+    double sums[EF_BAND_ROWS];
+} ef_totals;
+
+static inline void ef_start_totals(ef_totals *totals, const ef_findings *found, int64_t rows) {
+    for (int64_t i = 0; i < rows; i++) {
+        totals->maxima.of[i] = found->maxima.of[i];
+        totals->sums[i] = found->sums.of[i];
+    }
+}
+
+static inline void ef_end_totals(const ef_totals *totals, ef_findings *found, int64_t rows) {
+    for (int64_t i = 0; i < rows; i++) {
+        found->maxima.of[i] = totals->maxima.of[i];
+        found->sums.of[i] = (float)totals->sums[i];
+    }
+}
+
+/* `buffers` points to two. */
+typedef struct ef_row_operator {
+    void (*whole)(const void *problem, const ef_piece *band, ef_buffer *buffers);
+    /* The rest is null if the operator reduces nothing; `whole` then gets segments too. */
+    void (*summarize)(const void *problem, const ef_piece *segment, ef_buffer *buffers,
+                      ef_findings *found);
+    void (*combine)(ef_totals *totals, const ef_totals *more, int64_t rows);
+    /* Readies a band's findings for `rewrite`. With `reports`, which is so once for each band, it
+     * also writes the outputs that are per row. */
+    void (*conclude)(const void *problem, const ef_piece *piece, bool reports, ef_findings *found);
+    void (*rewrite)(const void *problem, const ef_piece *segment, const ef_findings *found,
+                    ef_buffer *buffers);
+} ef_row_operator;
+
+enum { EF_READ = 1, EF_WRITTEN = 2, EF_PER_ROW = 4 };
+
+typedef struct ef_row_operand {
+    ef_matrix *matrix; /* within the problem; null in a place that is not used */
+    int use;
+} ef_row_operand;
+
+enum { EF_ROW_OPERANDS = 8 };
+
+/* The order of the lanes in which small matrices are gathered. */
+typedef enum ef_gathering { EF_NOT_GATHERED, EF_BY_MATRIX, EF_BY_ROW } ef_gathering;
+
+typedef struct ef_row_job {
+    const ef_row_operator *kernels;
+    const void *problem; /* an ef_softmax_problem or an ef_softmax_gradient */
+    size_t problem_bytes;
+    ef_row_operand operands[EF_ROW_OPERANDS];
+    bool rewrites;      /* false if all outputs are per row */
+    bool exponentiates; /* and finds maxima first */
+
+    /* Set by ef_orient_rows. */
+    ef_extents extents; /* never transposed */
+    bool across;
+    int64_t band_rows, segment_columns;
+    ef_gathering gathering;
+    int64_t gathered; /* matrices at a time */
+} ef_row_job;
+
+/* Chooses the direction and the pieces from the layout of the first operand, and turns all of them
+ * to suit. */
+void ef_orient_rows(ef_row_job *job, ef_extents extents);
+
+void ef_run_rows(ef_call *call, const ef_row_job *job);
+
+#endif

@@ -1,0 +1,28 @@
+#include "cpu/kernels/rows/scoring.h"
+
+#include "cpu/kernels/epilogue.h"
+
+void ef_mask_block(const ef_matrix *mask, const ef_region *region, float filler, ef_floats values) {
+    const int64_t columns = region->columns, stride = mask->column_stride;
+    const uint32_t filler_bits = ef_bits_of(filler);
+    for (int64_t i = 0; i < region->rows; i++) {
+        const uint8_t *restrict keeps =
+            ef_element(mask, region->batch, region->row + i, region->column);
+        float *restrict row = ef_row_of(values, i);
+        if (stride == 0 && *keeps) continue;
+        /* Without a branch, which a mask would defeat. Compilers vectorise it for a stride of 1. */
+        for (int64_t j = 0; j < columns; j++) {
+            const uint32_t kept = -(uint32_t)(keeps[j * stride] != 0);
+            row[j] = ef_float_of((ef_bits_of(row[j]) & kept) | (filler_bits & ~kept));
+        }
+    }
+}
+
+void ef_read_logits(const ef_matrix *x, const ef_scoring *scoring, const ef_region *region,
+                    ef_floats logits) {
+    ef_epilogue steps = {.scale = scoring->scale};
+    ef_add_op(&steps, EF_OP_ADD, scoring->bias);
+    ef_read_block(x, region, logits);
+    ef_apply_steps(&steps, region, logits);
+    if (ef_present(scoring->mask)) ef_mask_block(&scoring->mask, region, -INFINITY, logits);
+}

@@ -1,0 +1,390 @@
+/* Softmax, log-softmax and log-sum-exp. */
+#include "cpu/kernels/rows/softmax.h"
+
+#include "cpu/kernels/epilogue.h"
+#include "cpu/kernels/rows/exponentials.h"
+#include "cpu/kernels/rows/scoring.h"
+
+static void report_lse(const ef_normalization *options, const ef_piece *piece,
+                       const ef_findings *found) {
+    ef_per_row lses, remainders;
+    const int64_t rows = ef_rows_in(piece);
+    for (int64_t i = 0; i < rows; i += EF_LANES) {
+        const ef_vector maximum = ef_load_up_to(found->maxima.of + i, EF_F32, rows - i);
+        const ef_vector sum = ef_load_up_to(found->sums.of + i, EF_F32, rows - i);
+        const ef_vector logarithm = ef_log(ef_greater(ef_splat(1), sum)), lse = maximum + logarithm;
+        ef_store(lses.of + i, EF_F32, lse);
+        ef_store(remainders.of + i, EF_F32,
+                 ef_choose(ef_less(ef_abs(lse), ef_splat(INFINITY)), (maximum - lse) + logarithm,
+                           ef_zero()));
+    }
+    ef_write_per_row(piece, options->lse, &lses);
+    if (ef_present(options->lse_remainder))
+        ef_write_per_row(piece, options->lse_remainder, &remainders);
+}
+
+/* Turns the maxima into shifts, and the sums into what is subtracted after that, or multiplied by.
+ * That is NaN for a row that has no softmax, and 0 if such a row is to be written as masked. */
+static void conclude(const void *context, const ef_piece *piece, bool reports, ef_findings *found) {
+    const ef_normalization *options = &((const ef_softmax_problem *)context)->normalization;
+    if (reports && ef_present(options->lse)) report_lse(options, piece, found);
+    const int64_t rows = ef_rows_in(piece);
+    const ef_vector if_empty = ef_splat(options->zero_masked_rows ? 0 : NAN);
+    for (int64_t i = 0; i < rows; i += EF_LANES) {
+        const ef_vector maximum = ef_load_up_to(found->maxima.of + i, EF_F32, rows - i);
+        const ef_vector sum = ef_load_up_to(found->sums.of + i, EF_F32, rows - i);
+        ef_vector constant = options->log ? ef_log(sum) : 1 / sum;
+        constant = ef_choose(ef_less(sum, ef_splat(0.5F)), if_empty, constant);
+        constant = ef_choose(ef_less(ef_splat(FLT_MAX), maximum), ef_splat(NAN), constant);
+        ef_store(found->maxima.of + i, EF_F32, ef_shift_of(maximum));
+        ef_store(found->sums.of + i, EF_F32, constant);
+    }
+}
+
+/* How y comes from x, which holds logits or, for the first two, their exponentials. RESCALED ones
+ * were taken from a lower maximum, and those below the "shift" would have underflowed. */
+typedef enum form { SCALED, RESCALED, EXPONENTIATED, LOGARITHMIC } form;
+
+typedef struct writing {
+    ef_floats x;
+    ef_lines y;
+    ef_stream fetched[2]; /* the next x and y, behind exponentials or narrowing */
+} writing;
+
+EF_INLINE ef_vector normalized(form how, ef_vector x, ef_vector shift, ef_vector constant) {
+    if (how == LOGARITHMIC) return (x - shift) - constant;
+    if (how == RESCALED) return ef_choose(ef_less(x, shift), ef_zero(), x) * constant;
+    return (how == SCALED ? x : ef_exp_nonpositive(x - shift)) * constant;
+}
+
+EF_INLINE void write_directed(form how, bool across, ef_dtype dtype, writing work,
+                              const ef_region *region, const ef_findings *restrict found) {
+    const int64_t rows = region->rows, columns = region->columns;
+    for (int64_t i = 0; i < rows; i++) {
+        const float *x = ef_row_of(work.x, i);
+
+        int64_t j = 0;
+        for (; j + EF_LANES <= columns; j += EF_LANES) {
+            if (how == EXPONENTIATED) ef_prefetch_at(work.fetched[0], i, j);
+            if (how == EXPONENTIATED || (how == RESCALED && dtype != EF_F32))
+                ef_prefetch_at(work.fetched[1], i, j);
+            ef_store(ef_address(work.y, dtype, i, j), dtype,
+                     normalized(how, ef_load(x + j, EF_F32),
+                                ef_numbers_at(across, &found->maxima, i, j),
+                                ef_numbers_at(across, &found->sums, i, j)));
+        }
+        const int rest = (int)(columns - j);
+        if (rest > 0)
+            ef_store_part(ef_address(work.y, dtype, i, j), dtype, rest,
+                          normalized(how, ef_load_part(x + j, EF_F32, rest),
+                                     ef_numbers_at(across, &found->maxima, i, j),
+                                     ef_numbers_at(across, &found->sums, i, j)));
+    }
+}
+
+EF_INLINE void write_as(form how, ef_dtype dtype, writing work, const ef_piece *piece,
+                        const ef_findings *found) {
+    if (how != RESCALED && piece->across)
+        write_directed(how, true, dtype, work, &piece->region, found);
+    else
+        write_directed(how, false, dtype, work, &piece->region, found);
+}
+
+/* `spare` is padded, and may be x. */
+EF_INLINE void write_y(form how, const ef_softmax_problem *problem, const ef_piece *piece,
+                       const ef_findings *found, ef_floats x, ef_floats spare) {
+    const bool direct = problem->y.column_stride == 1;
+    writing work = {.x = x,
+                    .y = direct ? ef_lines_of_matrix(&problem->y, &piece->region)
+                                : ef_lines_of_floats(spare)};
+    if (how == EXPONENTIATED || how == RESCALED) {
+        work.fetched[0] = ef_stream_of(&problem->x, &piece->next);
+        work.fetched[1] = ef_stream_of(&problem->y, &piece->next);
+    }
+    if (!direct || problem->y.dtype == EF_F32)
+        write_as(how, EF_F32, work, piece, found);
+    else if (problem->y.dtype == EF_BF16)
+        write_as(how, EF_BF16, work, piece, found);
+    else
+        write_as(how, EF_F16, work, piece, found);
+    if (!direct) ef_write_block(&problem->y, &piece->region, spare);
+}
+
+static void normalize(const ef_softmax_problem *problem, const ef_piece *band, ef_floats logits,
+                      ef_floats spare) {
+    const bool writes = ef_present(problem->y), log = problem->normalization.log;
+    const ef_exponentials work = {.logits = logits,
+                                  .terms = writes && !log ? spare : (ef_floats){0},
+                                  .fetched = {ef_stream_for(band, 0, &problem->x, &band->next),
+                                              ef_stream_for(band, 1, &problem->y, &band->region)}};
+    ef_findings found;
+    ef_sum_exponentials(&work, band, &found);
+    conclude(problem, band, true, &found);
+    if (writes && log) write_y(LOGARITHMIC, problem, band, &found, logits, spare);
+    if (writes && !log) write_y(SCALED, problem, band, &found, spare, spare);
+}
+
+static ef_floats view_logits(const ef_softmax_problem *problem, const ef_piece *piece,
+                             ef_buffer *buffer) {
+    const ef_floats spare = ef_block_in(buffer, piece->region.columns);
+    if (!ef_present(problem->x)) return spare; /* there are no columns */
+    return ef_view_logits(&problem->x, &problem->scoring, &piece->region, spare);
+}
+
+/* Logits that the rows share are in one row of the buffer, so results need the other. */
+static ef_floats spare_beside(ef_floats logits, const ef_piece *piece, ef_buffer *buffers) {
+    return ef_block_in(buffers + (logits.stride == 0), piece->region.columns);
+}
+
+static void whole(const void *problem, const ef_piece *band, ef_buffer *buffers) {
+    const ef_floats logits = view_logits(problem, band, buffers);
+    normalize(problem, band, logits, spare_beside(logits, band, buffers));
+}
+
+static void summarize(const void *context, const ef_piece *segment, ef_buffer *buffers,
+                      ef_findings *found) {
+    const ef_softmax_problem *problem = context;
+    const ef_exponentials work = {
+        .logits = view_logits(problem, segment, buffers),
+        .fetched = {ef_stream_of(&problem->x, &segment->next), ef_idle_stream(found)}};
+    ef_sum_exponentials(&work, segment, found);
+}
+
+static void rewrite(const void *context, const ef_piece *segment, const ef_findings *found,
+                    ef_buffer *buffers) {
+    const ef_softmax_problem *problem = context;
+    const ef_floats logits = view_logits(problem, segment, buffers);
+    const ef_floats spare = spare_beside(logits, segment, buffers);
+    if (problem->normalization.log)
+        write_y(LOGARITHMIC, problem, segment, found, logits, spare);
+    else
+        write_y(EXPONENTIATED, problem, segment, found, logits, spare);
+}
+
+/* Long rows whose exponentials can wait in the second-level cache, and so are taken only once. */
+enum { KEPT_SEGMENTS = 128, KEPT_LEAST_ROWS = 4 };
+_Static_assert((int)KEPT_SEGMENTS <= (int)EF_BAND_ROWS, "findings hold a row's segments");
+
+static ef_piece segment_of(const ef_grid *grid, int64_t index) {
+    const int64_t next = ef_min(index + 1, ef_count_regions(grid) - 1);
+    return (ef_piece){ef_region_of(grid, index), ef_region_of(grid, next), false, NULL};
+}
+
+/* They wait in y if that is f32, except for a last segment that needs padding. */
+static bool is_kept_in_y(const ef_softmax_problem *problem, const ef_region *segment) {
+    return ef_is_block(&problem->y) && segment->columns % EF_LANES == 0;
+}
+
+static ef_floats kept_terms(const ef_softmax_problem *problem, const ef_region *segment,
+                            ef_floats scratch) {
+    if (is_kept_in_y(problem, segment)) return ef_block_or(&problem->y, segment, scratch);
+    return ef_block_at(scratch, 0, ef_is_block(&problem->y) ? 0 : segment->column);
+}
+
+/* Leaves the row's exponentials where they wait, and the findings of each segment. */
+static void exponentiate_kept_row(const ef_softmax_problem *problem, const ef_grid *grid,
+                                  int64_t row, ef_floats scratch, ef_findings *segments) {
+    const ef_region first = ef_region_of(grid, row * grid->across);
+    int64_t i = 0;
+    if (problem->x.column_stride == 1 && !ef_changes_logits(&problem->scoring))
+        i = ef_sum_segments(ef_lines_of_matrix(&problem->x, &first), problem->x.dtype,
+                            problem->extents.columns / EF_SEGMENT,
+                            kept_terms(problem, &first, scratch).data, segments);
+    for (ef_findings found; i < grid->across; i++) {
+        const ef_piece segment = segment_of(grid, row * grid->across + i);
+        const ef_floats terms = kept_terms(problem, &segment.region, scratch);
+        const ef_exponentials work = {
+            .logits = ef_view_logits(&problem->x, &problem->scoring, &segment.region, terms),
+            .terms = terms,
+            .fetched = {ef_stream_of(&problem->x, &segment.next), ef_idle_stream(&found)}};
+        ef_sum_exponentials(&work, &segment, &found);
+        segments->maxima.of[i] = found.maxima.of[0];
+        segments->sums.of[i] = found.sums.of[0];
+    }
+}
+
+static void normalize_kept_row(const ef_softmax_problem *problem, const ef_grid *grid, int64_t row,
+                               ef_floats scratch) {
+    const int64_t count = grid->across;
+    ef_findings segments, found;
+    exponentiate_kept_row(problem, grid, row, scratch, &segments);
+
+    float maximum = -INFINITY;
+    for (int64_t i = 0; i < count; i++)
+        if (segments.maxima.of[i] > maximum) maximum = segments.maxima.of[i];
+    ef_per_row weights;
+    for (int64_t i = 0; i < count; i += EF_LANES) {
+        const ef_vector maxima = ef_load_up_to(segments.maxima.of + i, EF_F32, count - i);
+        const ef_vector drop = ef_shift_of(maxima) - ef_shift_of(ef_splat(maximum));
+        ef_store(weights.of + i, EF_F32, ef_exp_nonpositive(ef_lesser(ef_zero(), drop)));
+    }
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++) sum += (double)weights.of[i] * segments.sums.of[i];
+    found.maxima.of[0] = maximum;
+    found.sums.of[0] = (float)sum;
+    const ef_piece first = segment_of(grid, row * count);
+    conclude(problem, &first, true, &found);
+
+    /* Backwards, so as to start with what is surely still in cache. */
+    const float constant = found.sums.of[0];
+    for (int64_t i = count - 1; i >= 0; i--) {
+        ef_piece segment = first;
+        segment.region.column = i * EF_SEGMENT;
+        segment.region.columns = ef_min(EF_SEGMENT, grid->extents.columns - i * EF_SEGMENT);
+        segment.next.column = ef_max(0, i - 1) * EF_SEGMENT;
+        const ef_floats terms = kept_terms(problem, &segment.region, scratch);
+        found.maxima.of[0] = FLT_MIN / weights.of[i];
+        found.sums.of[0] = weights.of[i] * constant;
+        write_y(RESCALED, problem, &segment, &found, terms, terms);
+    }
+}
+
+static void kept_rows_work(const void *context, ef_worker *worker) {
+    const ef_softmax_problem *problem = context;
+    const ef_grid grid = ef_make_grid(problem->extents, 1, EF_SEGMENT);
+    while (ef_next_item(worker))
+        normalize_kept_row(problem, &grid, worker->item, (ef_floats){worker->scratch, 0});
+}
+
+/* Returns false, having done nothing, unless the job is of that kind. */
+static bool run_kept_rows(ef_call *call, const ef_row_job *job, const ef_softmax_problem *problem) {
+    const int64_t rows = job->extents.batch * job->extents.rows, columns = job->extents.columns;
+    if (job->across || job->band_rows > 1 || !job->rewrites || problem->lse_is_given ||
+        problem->normalization.log || rows < KEPT_LEAST_ROWS || columns <= EF_BUFFER_FLOATS ||
+        columns > (int64_t)KEPT_SEGMENTS * EF_SEGMENT)
+        return false;
+    const int64_t floats = ef_is_block(&problem->y) ? EF_SEGMENT : ef_padded(columns);
+    const int64_t bytes = floats * (int64_t)sizeof(float), used = call->used;
+    if (bytes > ef_max(EF_STACK_SCRATCH, call->block_bytes / 8)) return false;
+    ef_name_kernel(call, "softmax_kept_" EF_ISA_NAME);
+    ef_run_team(call, ef_take_team(call, ef_times(rows, columns), bytes), rows, kept_rows_work,
+                problem);
+    call->used = used;
+    return true;
+}
+
+static void apply_given_lse(const void *context, const ef_piece *piece, ef_buffer *buffers) {
+    const ef_softmax_problem *problem = context;
+    const ef_normalization *given = &problem->normalization;
+    const ef_floats logits = ef_block_in(buffers, piece->region.columns);
+    ef_epilogue steps = ef_subtracting_lse(given->lse, given->lse_remainder, given->log);
+    steps.y = problem->y;
+    ef_read_logits(&problem->x, &problem->scoring, &piece->region, logits);
+    ef_finish_block(&steps, &piece->region, logits);
+}
+
+void ef_cpu_softmax(ef_call *call, const ef_softmax_problem *problem) {
+    static const ef_row_operator reducing = {whole, summarize, ef_combine_exponentials, conclude,
+                                             rewrite};
+    static const ef_row_operator applying = {.whole = apply_given_lse};
+    ef_softmax_problem oriented = *problem;
+    ef_normalization *statistics = &oriented.normalization;
+    statistics->lse.column_stride = statistics->lse_remainder.column_stride = 0;
+    if (problem->extents.columns == 0) oriented.x = oriented.y = (ef_matrix){0};
+    const int statistic = EF_PER_ROW | (problem->lse_is_given ? EF_READ : EF_WRITTEN);
+    ef_row_job job = {.kernels = problem->lse_is_given ? &applying : &reducing,
+                      .problem = &oriented,
+                      .problem_bytes = sizeof oriented,
+                      .operands = {{&oriented.x, EF_READ},
+                                   {&oriented.y, EF_WRITTEN},
+                                   {&oriented.scoring.bias, EF_READ},
+                                   {&oriented.scoring.mask, EF_READ},
+                                   {&statistics->lse, statistic},
+                                   {&statistics->lse_remainder, statistic}},
+                      .rewrites = ef_present(oriented.y),
+                      .exponentiates = !problem->lse_is_given};
+    ef_orient_rows(&job, problem->extents);
+    if (run_kept_rows(call, &job, &oriented)) return;
+    ef_name_kernel(call, job.across ? "softmax_across_" EF_ISA_NAME : "softmax_along_" EF_ISA_NAME);
+    ef_run_rows(call, &job);
+}
+
+void ef_normalize_block(const ef_softmax_problem *problem, const ef_region *region,
+                        ef_floats logits, ef_floats spare) {
+    normalize(problem, &(ef_piece){*region, *region, false, NULL}, logits, spare);
+}
+
+void ef_summarize_block(const ef_region *region, ef_floats logits, ef_summary *summaries,
+                        int64_t stride) {
+    ef_findings found;
+    for (int64_t first = 0; first < region->rows; first += EF_BAND_ROWS) {
+        const ef_piece band = {.region = {.rows = ef_min(EF_BAND_ROWS, region->rows - first),
+                                          .columns = region->columns}};
+        const ef_exponentials work = {.logits = ef_block_at(logits, first, 0),
+                                      .fetched = {ef_idle_stream(&found), ef_idle_stream(&found)}};
+        ef_sum_exponentials(&work, &band, &found);
+        for (int64_t i = 0; i < band.region.rows; i++)
+            summaries[(first + i) * stride] = (ef_summary){found.sums.of[i], found.maxima.of[i]};
+    }
+}
+
+typedef struct finish_plan {
+    const ef_softmax_problem *problem;
+    ef_summary *summaries;
+    int64_t segments;
+    ef_grid grid;
+} finish_plan;
+
+static ef_summary *summaries_of(const finish_plan *plan, const ef_region *region) {
+    return plan->summaries +
+           (region->batch * plan->problem->extents.rows + region->row) * plan->segments;
+}
+
+static void gather_totals(const ef_summary *summaries, int64_t stride, int64_t rows,
+                          ef_totals *totals) {
+    for (int64_t i = 0; i < rows; i++) {
+        totals->maxima.of[i] = summaries[i * stride].maximum;
+        totals->sums[i] = summaries[i * stride].sum;
+    }
+}
+
+/* Leaves each row's conclusion in its first summary. */
+static void conclude_work(const void *context, ef_worker *worker) {
+    const finish_plan *plan = context;
+    ef_totals totals, more;
+    ef_findings found;
+    while (ef_next_item(worker)) {
+        const ef_piece band = {.region = ef_region_of(&plan->grid, worker->item)};
+        const int64_t rows = band.region.rows, stride = plan->segments;
+        ef_summary *summaries = summaries_of(plan, &band.region);
+        gather_totals(summaries, stride, rows, &totals);
+        for (int64_t segment = 1; segment < plan->segments; segment++) {
+            gather_totals(summaries + segment, stride, rows, &more);
+            ef_combine_exponentials(&totals, &more, rows);
+        }
+        ef_end_totals(&totals, &found, rows);
+        conclude(plan->problem, &band, true, &found);
+        for (int64_t i = 0; i < rows; i++)
+            summaries[i * stride] = (ef_summary){found.sums.of[i], found.maxima.of[i]};
+    }
+}
+
+static void rewrite_work(const void *context, ef_worker *worker) {
+    const finish_plan *plan = context;
+    ef_findings found;
+    while (ef_next_item(worker)) {
+        const int64_t next = ef_min(worker->item + 1, worker->end - 1);
+        const ef_piece piece = {ef_region_of(&plan->grid, worker->item),
+                                ef_region_of(&plan->grid, next), false, NULL};
+        const ef_summary *conclusions = summaries_of(plan, &piece.region);
+        for (int64_t i = 0; i < piece.region.rows; i++) {
+            found.maxima.of[i] = conclusions[i * plan->segments].maximum;
+            found.sums.of[i] = (float)conclusions[i * plan->segments].sum;
+        }
+        rewrite(plan->problem, &piece, &found, worker->scratch);
+    }
+}
+
+void ef_finish_summaries(ef_call *call, const ef_softmax_problem *problem, ef_summary *summaries,
+                         int64_t segments) {
+    enum { BAND = 32, CYCLES_PER_SUMMARY = 8, PIECE_FLOATS = 2048 };
+    const ef_extents extents = problem->extents;
+    finish_plan plan = {problem, summaries, segments, ef_make_grid(extents, BAND, extents.columns)};
+    ef_run_items(call, extents.batch * extents.rows * segments * CYCLES_PER_SUMMARY,
+                 ef_count_regions(&plan.grid), conclude_work, &plan);
+    if (!ef_present(problem->y)) return;
+    const int64_t columns = ef_min(ef_padded(extents.columns), PIECE_FLOATS);
+    plan.grid = ef_make_grid(extents, ef_min(BAND, PIECE_FLOATS / columns), columns);
+    ef_run_items(call, ef_count_elements(extents), ef_count_regions(&plan.grid), rewrite_work,
+                 &plan);
+}

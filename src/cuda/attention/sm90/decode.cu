@@ -1,0 +1,286 @@
+// Attention's forward for so few queries that those of a whole group of heads are one warp's 16
+// rows. A job is a key head of a batch entry, and belongs to a cluster. Its warps take turns at
+// the keys, each with its own copies, products and softmax, and at the end merge their parts in
+// shared memory. So there is no tensor map to fetch, no workspace and no second kernel.
+#include "cuda/attention/sm90/softmax.cuh"
+#include "cuda/common/alarm.cuh"
+#include "cuda/ptx/mma.cuh"
+
+constexpr int tile_rows = EF_ATTENTION_DECODE_ROWS;
+
+// Starts to copy the 8 elements of a row from `column` on, or zeros if they do not exist.
+template <typename Tile>
+__device__ __forceinline__ void start_piece(Tile &tile, int row, int column, const char *source,
+                                            bool exists) {
+    cp_async_zfill(shared_address(tile.byte(row, 2 * column)), source + 2 * column, exists);
+}
+
+// What some of the keys give. The padding spreads the rows over the banks.
+template <int Width> struct Part {
+    float y[tile_rows][Width + 8];
+    Statistic rows[2][tile_rows]; // of a warp's part, and of the block's that replaces the first
+};
+
+struct Merged {
+    Statistic row;
+    float4 y;
+};
+
+// Four columns of a row, over part_at(0) to part_at(count - 1) in order. Level 0 merges the warps
+// of a block, and level 1 the blocks of a cluster. All the loads are in flight at once.
+template <int Level, typename PartAt>
+__device__ __forceinline__ Merged merge_parts(PartAt part_at, int count, int row, int column) {
+    constexpr int most = Level == 0 ? EF_ATTENTION_DECODE_WARPS : EF_ATTENTION_DECODE_BLOCKS;
+    Merged parts[most], whole = {};
+#pragma unroll
+    for (int i = 0; i < most; i++) {
+        parts[i] = {};
+        if (i < count)
+            parts[i] = {part_at(i)->rows[Level][row],
+                        *reinterpret_cast<const float4 *>(&part_at(i)->y[row][column])};
+        whole.row.maximum = maximum_or_nan(whole.row.maximum, parts[i].row.maximum);
+    }
+#pragma unroll
+    for (const Merged &part : parts) {
+        const float weight = rebase(part.row.maximum, whole.row.maximum);
+        whole.row.sum = fmaf(weight, part.row.sum, whole.row.sum);
+        whole.y = {fmaf(weight, part.y.x, whole.y.x), fmaf(weight, part.y.y, whole.y.y),
+                   fmaf(weight, part.y.z, whole.y.z), fmaf(weight, part.y.w, whole.y.w)};
+    }
+    return whole;
+}
+
+template <typename Element, int Width> struct Decode {
+    static constexpr int step_keys = EF_ATTENTION_DECODE_STEP_KEYS(Width), row_lanes = Width / 8;
+    using Queries = Slabs<tile_rows, Width>;
+    using Keys = Slabs<step_keys, Width>;
+
+    union alignas(128) Room {
+        struct {
+            Keys k, v;
+        };
+        Part<Width> part;
+    };
+    static_assert(sizeof(Queries) == EF_ATTENTION_DECODE_BYTES(Width, 0));
+    static_assert(sizeof(Queries) + sizeof(Room) == EF_ATTENTION_DECODE_BYTES(Width, 1));
+
+    Queries q;
+    Room rooms[EF_ATTENTION_DECODE_WARPS]; // of which the block has those of its own warps
+
+    // A lane's pieces of a tensor's rows, one step after another.
+    struct Stream {
+        const char *piece;
+        int64_t row_bytes;
+        bool has_column;
+
+        // Copies the first `count` rows and moves on by `advance`. The rest, which in the tensor
+        // may hold NaN, become zeros.
+        __device__ __forceinline__ void start(Keys &tile, int lane, int count, int advance) {
+            const int top = lane / row_lanes, column = lane % row_lanes * 8;
+            if (count > 0) {
+#pragma unroll
+                for (int row = 0; row < step_keys; row += 32 / row_lanes)
+                    start_piece(tile, top + row, column, piece + row * row_bytes,
+                                has_column && top + row < count);
+            }
+            cp_async_commit();
+            piece += advance * row_bytes;
+        }
+    };
+
+    __device__ __forceinline__ void score(Keys &k, int lane, float (&scores)[step_keys / 2]) {
+#pragma unroll
+        for (int column = 0; column < Width; column += 16) {
+            uint32_t a[4], b[4];
+            ldmatrix<false>(a, shared_address(q.byte(lane % 16, 2 * column + (lane & 16))));
+#pragma unroll
+            for (int key = 0; key < step_keys; key += 16) {
+                ldmatrix<false>(b, shared_address(k.byte(key + lane / 16 * 8 + lane % 8,
+                                                         2 * (column + (lane & 8)))));
+                mma_sync<Element>(scores + key / 2, a, b);
+            }
+        }
+    }
+
+    static __device__ __forceinline__ void
+    add_values(Keys &v, int lane, const uint32_t (&weights)[step_keys / 4], float (&y)[Width / 2]) {
+#pragma unroll
+        for (int key = 0; key < step_keys; key += 16)
+#pragma unroll
+            for (int column = 0; column < Width; column += 16) {
+                uint32_t b[4];
+                ldmatrix<true>(b,
+                               shared_address(v.byte(key + lane % 16, 2 * column + (lane & 16))));
+                mma_sync<Element>(y + column / 2, weights + key / 4, b);
+            }
+    }
+
+    // Row r of the tile is query r % Sq of the group's head r / Sq.
+    struct Place {
+        int batch, key_head;
+        int rows, queries, group;
+        uint32_t inverse; // of Sq, in 16 fractional bits
+
+        __device__ __forceinline__ int below(int row) const { return row * inverse >> 16; }
+        __device__ __forceinline__ int head(int row) const { return key_head * group + below(row); }
+        __device__ __forceinline__ int query(int row) const { return row - below(row) * queries; }
+    };
+
+    // Leaves the part of the warp's keys in its room. The next keys are on their way while it
+    // sums the values, and the next values while it scores.
+    __device__ __forceinline__ void attend(const ef_attention_decode &parameters,
+                                           const Place &place) {
+        const ef_attention_problem &problem = parameters.problem;
+        const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+        const int column = lane % row_lanes * 8, warps = blockDim.x / 32;
+        const ef_sequence sequence = ef_sequence_at(&problem, place.batch);
+        const ef_range keys = ef_visible_keys(&problem, &sequence, 0, place.queries);
+        const int end = int(keys.end), advance = parameters.blocks * warps * step_keys;
+        int key = int(keys.first) + (cluster_ctarank() * warps + warp) * step_keys;
+        const auto stream = [&](const ef_heads &tensor, int64_t depth) {
+            return Stream{tensor.data + 2 * ef_row_offset(&tensor, place.batch, place.key_head,
+                                                          key + lane / row_lanes),
+                          2 * tensor.row_stride, column < depth};
+        };
+        Stream k = stream(problem.k, problem.head_dim),
+               v = stream(problem.v, problem.value_head_dim);
+        Room &room = rooms[warp];
+
+#pragma unroll 1
+        for (int row = threadIdx.x / row_lanes; row < tile_rows; row += blockDim.x / row_lanes)
+            start_piece(q, row, column,
+                        problem.q.data + 2 * ef_row_offset(&problem.q, place.batch, place.head(row),
+                                                           place.query(row)),
+                        k.has_column && row < place.rows);
+        k.start(room.k, lane, end - key, advance);
+        v.start(room.v, lane, end - key, advance);
+        int2 spans[2]; // of the keys that its two rows see, less the thread's first column
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const int query = place.query(lane / 4 + 8 * half);
+            const ef_range seen = ef_visible_keys(&problem, &sequence, query, query + 1);
+            spans[half] = {int(seen.first) - 2 * (lane % 4), int(seen.end) - 2 * (lane % 4)};
+        }
+        cp_async_wait_group<1>();
+        __syncthreads();
+
+        float y[Width / 2] = {};
+        Softmax softmax;
+        const bool is_bad = ef_has_bad_length(&problem, place.batch, &sequence);
+        if (is_bad && threadIdx.x == 0 && place.key_head == 0) report_bad_sequence(problem.alarm);
+#pragma unroll 1
+        for (; key < end; key += advance) {
+            float scores[step_keys / 2] = {};
+            uint32_t weights[step_keys / 4];
+            cp_async_wait_group<1>();
+            __syncwarp();
+            score(room.k, lane, scores);
+            __syncwarp();
+            k.start(room.k, lane, end - key - advance, advance);
+
+            Flags<1> in_range = {};
+#pragma unroll
+            for (int half = 0; half < 2; half++)
+                in_range.words[0] |=
+                    (flags_before(spans[half].y - key) & ~flags_before(spans[half].x - key))
+                    << 2 * half;
+            keep_only(scores, in_range, -INFINITY);
+            softmax.observe(scores, parameters.scale);
+            softmax.exponentiate(scores);
+            softmax.rescale(y);
+            pack_all<Element>(weights, scores);
+
+            cp_async_wait_group<1>();
+            __syncwarp();
+            add_values(room.v, lane, weights, y);
+            __syncwarp();
+            v.start(room.v, lane, end - key - advance, advance);
+        }
+
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const int row = lane / 4 + 8 * half;
+            Statistic statistic = is_bad ? Statistic{NAN, NAN} : softmax.rows[half];
+            statistic.sum += __shfl_xor_sync(~0u, statistic.sum, 1);
+            statistic.sum += __shfl_xor_sync(~0u, statistic.sum, 2);
+            if (row >= place.rows) continue;
+            if (lane % 4 == 0) room.part.rows[0][row] = statistic;
+#pragma unroll
+            for (int i = 0; i < Width / 2; i += 4)
+                reinterpret_cast<float2 *>(room.part.y[row])[i + lane % 4] = {y[i + 2 * half],
+                                                                              y[i + 2 * half + 1]};
+        }
+    }
+
+    static __device__ __forceinline__ void finish(const ef_attention_problem &problem,
+                                                  const Place &place, int row, int column,
+                                                  Merged whole) {
+        const int head = place.head(row), query = place.query(row);
+        float factor = problem.sinks.dtype ? add_sink(problem.sinks, head, whole.row) : 1;
+        factor *= normalizer(whole.row);
+        const ef_heads &y = problem.y;
+        const int64_t first = offset_in(y, place.batch, head, query, column);
+        const float sums[] = {whole.y.x, whole.y.y, whole.y.z, whole.y.w};
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            store_element(y.data, y.dtype, first + i * y.column_stride, factor * sums[i]);
+        if (column == 0) write_lse_of(problem, place.batch, head, query, whole.row);
+    }
+
+    __device__ __forceinline__ void run(const ef_attention_decode &parameters) {
+        const ef_attention_problem &problem = parameters.problem;
+        const unsigned job = cluster_index(), key_heads = problem.key_heads;
+        const int queries = int(problem.queries), blocks = parameters.blocks;
+        const Place place = {int(job / key_heads),       int(job % key_heads),
+                             parameters.group * queries, queries,
+                             parameters.group,           parameters.inverse_queries};
+        griddepcontrol_launch_and_wait();
+        attend(parameters, place);
+        __syncthreads();
+
+        // A thread for each 4 columns of a row.
+        constexpr int row_threads = Width / 4;
+        Part<Width> &own = rooms[0].part;
+#pragma unroll 1
+        for (int i = threadIdx.x; i < place.rows * row_threads; i += blockDim.x) {
+            const int row = i / row_threads, column = i % row_threads * 4;
+            if (column >= problem.value_head_dim) continue;
+            const Merged merged = merge_parts<0>([&](int warp) { return &rooms[warp].part; },
+                                                 blockDim.x / 32, row, column);
+            if (blocks == 1) {
+                finish(problem, place, row, column, merged);
+                continue;
+            }
+            *reinterpret_cast<float4 *>(&own.y[row][column]) = merged.y;
+            if (column == 0) own.rows[1][row] = merged.row;
+        }
+        if (blocks == 1) return;
+
+        __cluster_barrier_arrive();
+        __cluster_barrier_wait();
+#pragma unroll 1
+        for (int i = cluster_ctarank() * blockDim.x + threadIdx.x; i < place.rows * row_threads;
+             i += blocks * blockDim.x) {
+            const int row = i / row_threads, column = i % row_threads * 4;
+            if (column >= problem.value_head_dim) continue;
+            const auto part_at = [&](int rank) {
+                return static_cast<const Part<Width> *>(__cluster_map_shared_rank(&own, rank));
+            };
+            finish(problem, place, row, column, merge_parts<1>(part_at, blocks, row, column));
+        }
+        // No block may leave while another reads its part.
+        barrier_cluster_arrive();
+        barrier_cluster_wait();
+    }
+};
+
+#define EF_KERNEL(width, suffix, Element)                                                          \
+    extern "C" __global__ void __launch_bounds__(32 * EF_ATTENTION_DECODE_WARPS,                   \
+                                                 width < 256 ? 2 : 1)                              \
+        mma_attention_decode_##width##suffix(                                                      \
+            const __grid_constant__ ef_attention_decode parameters) {                              \
+        extern __shared__ __align__(128) char dynamic_shared[];                                    \
+        reinterpret_cast<Decode<Element, width> *>(dynamic_shared)->run(parameters);               \
+    }
+#define EF_KERNELS(width) EF_KERNEL(width, _bf16, __nv_bfloat16) EF_KERNEL(width, _f16, __half)
+EF_ATTENTION_WIDTHS(EF_KERNELS)

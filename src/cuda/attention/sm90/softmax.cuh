@@ -1,0 +1,72 @@
+// The softmax of attention's forward kernels.
+#ifndef EF_CUDA_ATTENTION_SM90_SOFTMAX_CUH
+#define EF_CUDA_ATTENTION_SM90_SOFTMAX_CUH
+
+#include "cuda/attention/sm90/scores.cuh"
+
+// The online softmax of a thread's two rows. Each lane sums only its own columns.
+struct Softmax {
+    Statistic rows[2];
+    float factors[2];            // that bring earlier sums to the latest maxima
+    float slopes[2], offsets[2]; // the latest scores' exponents are slope * score - offset
+
+    // Takes in the maxima of scale * scores.
+    template <int Count>
+    __device__ __forceinline__ void observe(float (&scores)[Count], float scale) {
+        float peaks[4] = {scores[0], scores[1], scores[2], scores[3]};
+#pragma unroll
+        for (int i = 4; i < Count; i++) peaks[i % 4] = maximum_or_nan(peaks[i % 4], scores[i]);
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            float peak = maximum_or_nan(peaks[2 * half], peaks[2 * half + 1]);
+            peak = maximum_or_nan(peak, __shfl_xor_sync(~0u, peak, 1));
+            peak = maximum_or_nan(peak, __shfl_xor_sync(~0u, peak, 2));
+            peak = maximum_or_nan(rows[half].maximum, __fmul_rn(peak, scale));
+            factors[half] = rebase(rows[half].maximum, peak);
+            rows[half] = {peak, rows[half].sum * factors[half]};
+            slopes[half] = scale * log2_e;
+            offsets[half] = base_of(peak) * log2_e;
+        }
+        if (__any_sync(~0u, fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) > largest_folded_offset))
+            subtract_huge_maxima(scores, scale);
+    }
+
+    // Leaves other rows exactly as they are, so that no row's bits depend on its neighbours.
+    template <int Count>
+    __device__ __forceinline__ void subtract_huge_maxima(float (&scores)[Count], float scale) {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const bool huge = fabsf(offsets[half]) > largest_folded_offset;
+            const float factor = huge ? scale : 1, base = huge ? rows[half].maximum : 0;
+#pragma unroll
+            for (int i = 0; i < Count; i++)
+                if (i / 2 % 2 == half) scores[i] = __fmul_rn(scores[i], factor) - base;
+            if (huge) slopes[half] = log2_e, offsets[half] = 0;
+        }
+    }
+
+    template <int Count> __device__ __forceinline__ void exponentiate(float (&scores)[Count]) {
+#pragma unroll
+        for (int i = 0; i < Count; i++) {
+            const int half = i / 2 % 2;
+            scores[i] = power_of_two(fmaf(scores[i], slopes[half], -offsets[half]));
+            rows[half].sum += scores[i];
+        }
+    }
+
+    template <int Count> __device__ __forceinline__ void rescale(float (&sums)[Count]) const {
+        // The maxima soon stop rising, but for narrow heads the vote costs more than it saves.
+        if (Count > 32 && __all_sync(~0u, factors[0] == 1 && factors[1] == 1)) return;
+#pragma unroll
+        for (int i = 0; i < Count; i++) sums[i] *= factors[i / 2 % 2];
+    }
+};
+
+// Returns the factor that brings the row's sums of values to its new maximum.
+__device__ __forceinline__ float add_sink(const ef_heads &sinks, int head, Statistic &row) {
+    const float keys_maximum = row.maximum;
+    row = merge(row, {load_element<float>(sinks.data, sinks.dtype, head * sinks.head_stride), 1});
+    return rebase(keys_maximum, row.maximum);
+}
+
+#endif

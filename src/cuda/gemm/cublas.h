@@ -1,0 +1,11 @@
+/* Products through cuBLASLt, which is loaded on first use and may be missing. */
+#ifndef EF_CUDA_GEMM_CUBLAS_H
+#define EF_CUDA_GEMM_CUBLAS_H
+
+#include "core/call.h"
+
+/* Returns false, having done nothing, if there is no cuBLASLt or it cannot do this product with its
+ * whole epilogue. The product must not normalise. */
+bool ef_cublas_gemm(ef_call *call, const ef_gemm *gemm);
+
+#endif

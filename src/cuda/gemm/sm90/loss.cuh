@@ -1,0 +1,87 @@
+// What the epilogues of the loss have in common. They finish a block of 64 rows at a time, of which
+// a thread holds two.
+#ifndef EF_CUDA_GEMM_SM90_LOSS_CUH
+#define EF_CUDA_GEMM_SM90_LOSS_CUH
+
+#include "cuda/common/softcap.cuh"
+#include "cuda/gemm/sm90/store.cuh"
+#include "cuda/gemm/sm90/vectors.cuh"
+#include "cuda/rows/loss/scores.cuh"
+
+// For the whole warp.
+template <int Count> __device__ __forceinline__ bool are_below_cap(const float (&y)[Count]) {
+    return !__any_sync(~0u, reaches_cap(y));
+}
+
+// The vector after the bias holds the class weights.
+template <typename Tile> struct LossEpilogue : Vectors<Tile, 2> {
+    static_assert(Tile::columns == EF_HOPPER_LOSS_COLUMNS && Tile::span == Tile::columns &&
+                  Tile::blocks == 2);
+    using Block = float[1][Tile::registers];
+
+    // Under a softcap the accumulators are y = 2 z / cap. Few blocks hold a logit above the cap. A
+    // tanh has the same bits whether its block does or not.
+    static __device__ __forceinline__ void take_tanh(Block &values) {
+        if (__builtin_expect(are_below_cap(values[0]), true))
+            for_each(values, [](float &y, int, int) { y = TanhBelowCap()(y); });
+        else
+            for_each(values, [](float &y, int, int) { y = tanh_anywhere(y); });
+    }
+
+    // Calls finish(block, values) with the scores of each block, from what form_logits has left.
+    template <typename Finish>
+    static __device__ __forceinline__ void for_blocks(const ef_hopper_loss &loss,
+                                                      typename Tile::Accumulators &accumulators,
+                                                      Finish finish) {
+        // Rolled, because the options make this more code than the instruction cache holds twice.
+        Block &values = reinterpret_cast<Block &>(accumulators[0]);
+#pragma unroll 1
+        for (int block = 0;; block++) {
+            if (loss.capped) take_tanh(values);
+            if (loss.outer_scale != 1)
+                for_each(values, [&](float &value, int, int) {
+                    value = rounded_product(value, loss.outer_scale);
+                });
+            finish(block, values);
+            if (block == 1) break;
+#pragma unroll
+            for (int i = 0; i < Tile::registers; i++) values[0][i] = accumulators[1][i];
+        }
+    }
+
+    // Rows past the last get the last one's.
+    static __device__ __forceinline__ ef_hopper_token &
+    token_of(const ef_hopper_parameters &parameters, const Site &site, int block, int row) {
+        return parameters.loss
+            .tokens[min(site.row + site.thread_row(2 * block + row), parameters.rows - 1)];
+    }
+
+    // The token's column as an offset of for_each; past the tile if the tile lacks it.
+    static __device__ __forceinline__ int offset_of(const ef_hopper_parameters &parameters,
+                                                    const Site &site, int target) {
+        const unsigned column = target - parameters.loss.first_column - site.column;
+        return column < Tile::columns ? column - site.thread_column() : Tile::columns;
+    }
+
+    static __device__ __forceinline__ float class_weight(const ef_hopper_parameters &parameters,
+                                                         const Site &site, int column) {
+        return parameters.vectors[1].dtype ? Vectors<Tile, 2>::at_column(site, 1, column) : 1;
+    }
+
+    // Saturating turns the NaN of inf * 0 into 0.
+    static __device__ __forceinline__ float slope_at(const ef_hopper_loss &loss, float score) {
+        const float capped = __saturatef(fabsf(score) * loss.inverse_cap);
+        return fmaf(-capped, capped, 1);
+    }
+
+    template <typename Element>
+    static __device__ __forceinline__ void store(const ef_hopper_parameters &parameters, Site site,
+                                                 int block, const Block &values) {
+        site.lane = fresh_lane(); // or the addresses are computed early, and spilled
+        store_span<Tile, Element>(parameters, site, values[0], site.row + site.warp_row(block),
+                                  site.column);
+        __syncwarp();
+    }
+};
+
+#endif

@@ -1,0 +1,59 @@
+/* What the Hopper kernels of the loss tell each other. */
+#ifndef EF_CUDA_GEMM_SM90_LOSS_PARAMETERS_H
+#define EF_CUDA_GEMM_SM90_LOSS_PARAMETERS_H
+
+#include "backend/loss.h"
+
+enum { EF_HOPPER_LOSS_COLUMNS = 192, EF_HOPPER_LOSS_THREADS = 256 };
+
+/* What the tiles of a row need to know of its token. */
+typedef struct ef_hopper_token {
+    int32_t target; /* its column; -1 if it has none, and EF_HOPPER_NO_TOKEN for a row of padding */
+    /* In a forward, what the stored exponentials are relative to; see loss_offset.h. Otherwise this
+     * and the rest are the ef_coefficients. */
+    float lse;
+    float remainder, probability, surprise, uniform, target_term;
+    float target_score; /* from the tile that has it */
+} ef_hopper_token;
+
+enum { EF_HOPPER_NO_TOKEN = -2 };
+
+/* The ef_scores of one row of one tile, in two parts since most calls need only the first. */
+typedef struct ef_hopper_part {
+    float maximum, sum;
+} ef_hopper_part;
+
+typedef struct ef_hopper_details {
+    float moment, score_sum;
+    int32_t best;
+} ef_hopper_details;
+
+typedef struct ef_hopper_loss {
+    ef_hopper_token *tokens;
+    ef_hopper_part *parts;      /* [row, tile] */
+    ef_hopper_details *details; /* likewise; null if none is wanted */
+    float *residuals;           /* optional, for a given lse; see ef_target_residuals */
+    int32_t tiles;              /* of a whole row */
+    int32_t first_column;       /* the product's, in a whole row */
+    float outer_scale, inverse_cap;
+    ef_details wanted;
+    bool capped;
+    bool is_bounded; /* every row of a forward has the offset 0, and nothing needs its maximum */
+    bool splits_uniform; /* its rows may leave out smoothing's term; see ef_has_uniform_column */
+    bool stores_slope;   /* a forward's exponentials are multiplied by the softcap's slope */
+    bool stores_margins; /* or else, near the cap, give way to the scores; see CapMargin */
+    bool is_plain;       /* a gradient has no softcap, class weights for smoothing, or dentropy */
+} ef_hopper_loss;
+
+/* For the kernels before and after the product. */
+typedef struct ef_hopper_loss_rows {
+    ef_loss_gemm gemm;
+    ef_hopper_loss loss;
+} ef_hopper_loss_rows;
+
+EF_SHARED_FUNCTION bool ef_hopper_estimates_offsets(const ef_hopper_loss_rows *parameters) {
+    const ef_loss_rows *rows = &parameters->gemm.rows;
+    return !rows->lse_is_given && rows->dlogits.dtype == EF_BF16 && !parameters->loss.is_bounded;
+}
+
+#endif

@@ -1,0 +1,151 @@
+// From accumulators to a 16-bit y. Each warp stages its own 16 rows in shared memory, so warps
+// never wait for each other, and sends them on by TMA or, if y's rows are not aligned, by itself.
+#ifndef EF_CUDA_GEMM_SM90_STORE_CUH
+#define EF_CUDA_GEMM_SM90_STORE_CUH
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "cuda/common/pointwise_math.cuh"
+#include "cuda/gemm/sm90/tile.cuh"
+#include "cuda/ptx/sm90.cuh"
+
+constexpr int staged_slab_bytes = EF_HOPPER_STORE_ROWS * 128;
+
+// Staging holds slabs of 16 x 64 elements in TMA's 128-byte swizzle. A chunk is 8 elements of a
+// row.
+__device__ __forceinline__ int staged_chunk(int row, int chunk) {
+    return chunk / 8 * staged_slab_bytes + row * 128 + (chunk ^ row) % 8 * 16;
+}
+
+// Elements `skip` to `skip` + 7 of the 16 in two chunks.
+__device__ __forceinline__ uint4 shifted(uint4 low, uint4 high, unsigned skip) {
+    uint32_t words[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+    for (int i = 0; i < 6; i++) words[i] = skip & 4 ? words[i + 2] : words[i];
+#pragma unroll
+    for (int i = 0; i < 5; i++) words[i] = skip & 2 ? words[i + 1] : words[i];
+#pragma unroll
+    for (int i = 0; i < 4; i++) words[i] = __funnelshift_r(words[i], words[i + 1], skip * 16);
+    return {words[0], words[1], words[2], words[3]};
+}
+
+// Stores `rows` x `columns` staged elements to rows that start anywhere. Each row's aligned middle
+// goes in 16-byte pieces, and the few elements on either side of that one by one.
+template <int Span>
+__device__ __forceinline__ void store_unaligned(const char *staging, uint16_t *y,
+                                                int64_t row_stride, int rows, int columns,
+                                                int lane) {
+    constexpr int chunks = Span / 8;
+    const auto head_of = [](const uint16_t *row) { return int(-uintptr_t(row) / 2 % 8); };
+#pragma unroll 4
+    for (unsigned item = lane; item < EF_HOPPER_STORE_ROWS * chunks; item += 32) {
+        const int row = item / chunks, chunk = item % chunks;
+        uint16_t *const start = y + row * row_stride;
+        const int head = head_of(start);
+        const uint4 low = *reinterpret_cast<const uint4 *>(staging + staged_chunk(row, chunk));
+        const uint4 high = *reinterpret_cast<const uint4 *>(
+            staging + staged_chunk(row, min(chunk + 1, chunks - 1)));
+        if (row < rows && head + 8 * chunk + 8 <= columns)
+            *reinterpret_cast<uint4 *>(start + head + 8 * chunk) = shifted(low, high, head);
+    }
+    // The two ends of a row have 8 elements between them unless the tile is ragged: then up to 14.
+#pragma unroll 1
+    for (int slot = lane % 8; slot < (columns % 8 ? 16 : 8); slot += 8)
+#pragma unroll
+        for (int i = 0; i < EF_HOPPER_STORE_ROWS / 4; i++) {
+            const int row = lane / 8 + 4 * i;
+            uint16_t *const start = y + row * row_stride;
+            const int head = head_of(start);
+            const unsigned column = slot < head ? slot : slot + (max(columns - head, 0) & ~7);
+            if (row < rows && column < columns)
+                start[column] = *reinterpret_cast<const uint16_t *>(
+                    staging + staged_chunk(row, column / 8) + column % 8 * 2);
+        }
+}
+
+// The warp's 16 rows by Span columns, from the registers at `values`.
+template <typename Tile, typename Element, int Span = Tile::span>
+__device__ __forceinline__ void store_span(const ef_hopper_parameters &parameters, const Site &site,
+                                           const float *values, int row, int column) {
+    const int rows = parameters.rows - row;
+    const int columns = min(Tile::end(parameters, site.column) - column, Span);
+    if (rows <= 0 || columns <= 0) return;
+    // TMA is trusted to clip only at whole 16-byte pieces.
+    const bool in_boxes = parameters.has_y_map && columns % 8 == 0;
+    // A narrow tile may end in part of a slab. Its box is as narrow, and is staged with dense rows.
+    const int width = Tile::elastic ? Tile::width(parameters) - (column - site.column) : Span;
+    const auto is_tail = [&](int first) { return in_boxes && first + EF_HOPPER_SLAB > width; };
+
+    uint32_t words[Span / 4];
+#pragma unroll
+    for (int i = 0; i < Span / 4; i++) {
+        if (i > 0 && 4 * i % EF_HOPPER_SLAB == 0 && 4 * i >= width) break;
+        words[i] = pack<Element>(values[2 * i], values[2 * i + 1]);
+    }
+
+    tma_store_wait_read();
+    __syncwarp();
+    const uint32_t staging = shared_address(site.staging);
+#pragma unroll
+    for (int first = 0; first < Span; first += EF_HOPPER_SLAB) {
+        if (first > 0 && first >= width) break;
+        const uint32_t slab = staging + first / EF_HOPPER_SLAB * staged_slab_bytes;
+        const int line = site.lane % 16, half = site.lane / 16;
+        if (is_tail(first)) {
+#pragma unroll
+            for (int i = 0; i < 3; i++)
+                if (first + 16 * i < width)
+                    stmatrix(slab + line * (width - first) * 2 + 32 * i + 16 * half,
+                             words + first / 4 + 4 * i);
+        } else {
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                stmatrix(slab + staged_chunk(line, 2 * i + half), words + first / 4 + 4 * i);
+        }
+    }
+
+    if (in_boxes) {
+        fence_proxy_async();
+        __syncwarp();
+        if (site.lane != 0) return;
+#pragma unroll
+        for (int first = 0; first < Span; first += EF_HOPPER_SLAB)
+            if (first < columns)
+                tma_store(is_tail(first) ? parameters.y_tail_map : parameters.y_map,
+                          {column + first, row, site.batch},
+                          staging + first / EF_HOPPER_SLAB * staged_slab_bytes);
+        tma_store_commit();
+    } else {
+        __syncwarp();
+        const ef_matrix &y = parameters.epilogue.y;
+        store_unaligned<Span>(site.staging,
+                              reinterpret_cast<uint16_t *>(y.data) + site.batch * y.batch_stride +
+                                  row * y.row_stride + column,
+                              y.row_stride, rows, columns, site.lane);
+    }
+}
+
+template <typename Tile, typename Element>
+__device__ __forceinline__ void
+store_block(const ef_hopper_parameters &parameters, const Site &site,
+            const typename Tile::Accumulators &accumulators, int block) {
+#pragma unroll
+    for (int column = 0; column < Tile::columns; column += Tile::span) {
+        store_span<Tile, Element>(parameters, site, accumulators[block] + column / 2,
+                                  site.row + site.warp_row(block), site.column + column);
+        __syncwarp();
+    }
+}
+
+template <typename Tile, typename Element>
+__device__ __forceinline__ void store_tile(const ef_hopper_parameters &parameters, const Site &site,
+                                           const typename Tile::Accumulators &accumulators) {
+#pragma unroll
+    for (int block = 0; block < Tile::blocks; block++)
+        store_block<Tile, Element>(parameters, site, accumulators, block);
+}
+
+#endif

@@ -1,4 +1,0 @@
-#include "cuda/kernels/hopper_attention_backward.cuh"
-
-#define EF_KERNELS(width) EF_ATTENTION_KERNEL_PAIR(backward, Backward, width, false)
-EF_ATTENTION_WIDTHS(EF_KERNELS)

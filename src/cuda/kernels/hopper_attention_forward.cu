@@ -1,4 +1,0 @@
-#include "cuda/kernels/hopper_attention_forward.cuh"
-
-#define EF_KERNELS(width) EF_ATTENTION_KERNEL_PAIR(forward, Forward, width, false)
-EF_ATTENTION_WIDTHS(EF_KERNELS)

@@ -1,7 +1,0 @@
-/* What every Hopper GPU has. */
-#ifndef EF_CUDA_KERNELS_HOPPER_LIMITS_H
-#define EF_CUDA_KERNELS_HOPPER_LIMITS_H
-
-enum { EF_HOPPER_SHARED_BYTES = 232448 }; /* all that a block can have */
-
-#endif

@@ -1,0 +1,7 @@
+/* What every Hopper GPU has. */
+#ifndef EF_CUDA_PTX_SM90_LIMITS_H
+#define EF_CUDA_PTX_SM90_LIMITS_H
+
+enum { EF_HOPPER_SHARED_BYTES = 232448 }; /* all that a block can have */
+
+#endif

@@ -1,0 +1,88 @@
+#include "cuda/rows/loss/loss.h"
+
+#include <stdlib.h>
+
+#include "cuda/common/tiling.h"
+#include "cuda/rows/loss/parameters.h"
+#include "cuda/runtime/context.h"
+
+extern ef_cuda_image ef_image_rows_loss_loss, ef_image_rows_loss_loss_f64;
+
+/* Indexed by whether the arithmetic is f64. */
+#define BOTH(kernel)                                                                               \
+    {                                                                                              \
+        {.image = &ef_image_rows_loss_loss, .name = kernel "_f32"}, {                              \
+            .image = &ef_image_rows_loss_loss_f64, .name = kernel "_f64"                           \
+        }                                                                                          \
+    }
+
+static const ef_cuda_grid lone_block = {.blocks = 1, .threads = EF_LOSS_LONE_THREADS, .pdl = true};
+
+void ef_cuda_survey_labels(ef_call *call, const ef_label_survey *survey) {
+    static ef_cuda_kernel weigh[] = BOTH("ef_weigh_labels");
+    static ef_cuda_kernel order[] = BOTH("ef_order_tokens");
+    const bool is_f64 = survey->tokens.arithmetic == EF_F64;
+    const int threads = survey->order ? EF_LOSS_LONE_THREADS : EF_LOSS_THREADS;
+    const int64_t blocks = ef_divide_up(survey->batch * survey->rows, threads);
+    if (survey->order)
+        ef_cuda_launch(call, &order[is_f64], ef_pdl_grid_for(1 + blocks, threads), survey);
+    else if (ef_present(survey->weights))
+        ef_cuda_launch(call, &weigh[is_f64], ef_pdl_grid_for(blocks, threads), survey);
+}
+
+void ef_cuda_sum_losses(ef_call *call, const ef_loss_sum *sum) {
+    static ef_cuda_kernel kernels[] = BOTH("ef_sum_losses");
+    ef_cuda_launch(call, &kernels[sum->terms.dtype == EF_F64], lone_block, sum);
+}
+
+static ef_cuda_grid warp_for_each(int64_t rows) {
+    return ef_pdl_grid_for(ef_divide_up(rows, EF_LOSS_THREADS >> EF_WARP_BITS), EF_LOSS_THREADS);
+}
+
+static void find_unit(ef_call *call, const ef_row_move *move) {
+    static ef_cuda_kernel peaks = {.image = &ef_image_rows_loss_loss, .name = "ef_find_peaks"};
+    static ef_cuda_kernel unit = {.image = &ef_image_rows_loss_loss, .name = "ef_find_unit"};
+    const int64_t used = call->used;
+    ef_unit_search search = {*move, NULL};
+    if (move->destination.dtype == EF_F16) {
+        search.peaks = ef_take(call, move->rows * (int64_t)sizeof *search.peaks);
+        ef_cuda_launch(call, &peaks, warp_for_each(move->rows), &search);
+    }
+    ef_cuda_launch(call, &unit, lone_block, &search);
+    call->used = used;
+}
+
+void ef_cuda_move_rows(ef_call *call, const ef_row_move *move) {
+    static ef_cuda_kernel kernels[] = BOTH("ef_move_rows");
+    if (move->unit) find_unit(call, move);
+    ef_cuda_launch(call, &kernels[move->destination.dtype == EF_F64], warp_for_each(move->rows),
+                   move);
+}
+
+void ef_cuda_cross_entropy(ef_call *call, const ef_loss_rows *rows) {
+    enum { LEAST_BLOCK_BITS = 7, LINE_BITS = 3, TURNS = 16, THREADS_PER_MULTIPROCESSOR = 1024 };
+    static ef_cuda_kernel kernels[] = BOTH("ef_cross_entropy");
+    if (ef_cuda_plain_cross_entropy(call, rows)) return;
+    const ef_extents extents = rows->extents;
+    const int64_t tokens = extents.batch * extents.rows;
+    const int64_t enough =
+        (int64_t)ef_cuda_device_of(call)->multiprocessors * THREADS_PER_MULTIPROCESSOR;
+    const bool across = extents.rows > 1 && extents.columns > 1 &&
+                        llabs(rows->logits.row_stride) < llabs(rows->logits.column_stride);
+
+    /* A team pays for its merge, so it is no larger than fills the GPU or, along dense rows, than
+     * reads whole lines and leaves few enough rows open for the gradient to find them in cache. */
+    const int one_turn =
+        ef_bits_for(ef_divide_up(extents.columns, (int64_t)EF_LOSS_TURN_CHUNKS * EF_CHUNK));
+    int64_t bits = ef_bits_for(ef_divide_up(enough, tokens));
+    if (!across) bits = ef_max(bits, ef_max(LINE_BITS, one_turn - ef_bits_for(TURNS)));
+    const int64_t lane_bits = across ? ef_min(ef_bits_for(extents.rows), EF_WARP_BITS) : 0;
+    bits = ef_min(ef_min(bits, one_turn), EF_LOSS_BLOCK_BITS - lane_bits);
+
+    const int64_t block_bits = ef_max(bits + lane_bits, LEAST_BLOCK_BITS);
+    const ef_loss_parameters parameters = {
+        *rows, {.first_bit = across ? (int32_t)(block_bits - bits) : 0, .bits = (int32_t)bits}};
+    const int64_t blocks = ef_divide_up(tokens, INT64_C(1) << (block_bits - bits));
+    ef_cuda_launch(call, &kernels[rows->tokens.arithmetic == EF_F64],
+                   ef_pdl_grid_for(blocks, 1 << block_bits), &parameters);
+}

@@ -1,0 +1,74 @@
+// The losses in f32, and what needs no arithmetic of its own.
+#include "cuda/rows/loss/kernels.cuh"
+#include "cuda/rows/loss/tokens.cuh"
+
+extern "C" __global__ void __launch_bounds__(1 << EF_LOSS_BLOCK_BITS)
+    ef_cross_entropy_f32(const __grid_constant__ ef_loss_parameters parameters) {
+    cross_entropy(parameters);
+}
+
+extern "C" __global__ void ef_weigh_labels_f32(const __grid_constant__ ef_label_survey survey) {
+    weigh_labels(survey);
+}
+
+extern "C" __global__ void ef_move_rows_f32(const __grid_constant__ ef_row_move move) {
+    move_rows(move);
+}
+
+extern "C" __global__ void __launch_bounds__(EF_LOSS_LONE_THREADS)
+    ef_order_tokens_f32(const __grid_constant__ ef_label_survey survey) {
+    order_tokens(survey);
+}
+
+extern "C" __global__ void __launch_bounds__(EF_LOSS_LONE_THREADS)
+    ef_sum_losses_f32(const __grid_constant__ ef_loss_sum sum) {
+    sum_losses(sum);
+}
+
+// A warp for each row. Gives the largest magnitude that it would have without a unit.
+extern "C" __global__ void __launch_bounds__(EF_LOSS_THREADS)
+    ef_find_peaks(const __grid_constant__ ef_unit_search search) {
+    const ef_row_move &move = search.move;
+    const int64_t i = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) / warp_threads;
+    griddepcontrol_launch_and_wait();
+    if (i >= move.rows || move.order[i] < 0) return;
+    const ef_matrix source = unrolled(move.source, 0, move.order[i]);
+    const Share share(source, move.columns, one_warp());
+    float peak = source.dtype ? 0 : 1;
+#pragma unroll 1
+    for (int64_t turn = -1; source.dtype && turn <= share.turns; turn++) {
+        const Place place = share.at(turn);
+        if (place.rows == 0) continue;
+        Turn values;
+        load_fragment(source, place, values);
+        for_chunks(values, place, [&](int, float *chunk) {
+#pragma unroll
+            for (int j = 0; j < EF_CHUNK; j++)
+                if (j < place.columns) peak = fmaxf(peak, fabsf(chunk[j]));
+        });
+    }
+    peak = __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(peak)));
+    if (threadIdx.x % warp_threads == 0)
+        search.peaks[i] = peak * ef_row_scale(&move, i) * ef_token_scale(&move, i);
+}
+
+// One block. What is not finite has no say, since nothing can save its row.
+extern "C" __global__ void __launch_bounds__(EF_LOSS_LONE_THREADS)
+    ef_find_unit(const __grid_constant__ ef_unit_search search) {
+    const ef_row_move &move = search.move;
+    __shared__ unsigned largest;
+    if (threadIdx.x == 0) largest = 0;
+    __syncthreads();
+    griddepcontrol_launch_and_wait();
+    unsigned own = 0;
+    for (int64_t i = threadIdx.x; i < move.rows; i += blockDim.x) {
+        if (move.order[i] < 0) continue;
+        const float magnitude = fabsf(search.peaks ? search.peaks[i] : ef_token_scale(&move, i));
+        if (isfinite(magnitude)) own = max(own, __float_as_uint(magnitude));
+    }
+    own = __reduce_max_sync(~0u, own);
+    if (threadIdx.x % warp_threads == 0) atomicMax(&largest, own);
+    __syncthreads();
+    if (threadIdx.x == 0)
+        *move.unit = largest ? ef_unit_for(__uint_as_float(largest), search.peaks ? 15 : 0) : 1;
+}

@@ -1,0 +1,25 @@
+/* What is known of a GPU without a context on it. */
+#ifndef EF_CUDA_RUNTIME_DEVICE_H
+#define EF_CUDA_RUNTIME_DEVICE_H
+
+#include "cuda/runtime/driver.h"
+
+enum { EF_CUDA_MAX_DEVICES = 64 }; /* the bits of ef_cuda_kernel.prepared_devices */
+
+typedef struct ef_cuda_device {
+    int ordinal;
+    CUdevice handle;
+    int major, minor; /* the compute capability */
+    bool is_hopper;   /* and this build has the kernels for it */
+    int64_t l2_bytes;
+    int shared_bytes; /* of one multiprocessor */
+
+    /* A context may have only a share of the GPU, and its own copy of these two. */
+    int multiprocessors;
+    int largest_cluster; /* in blocks; 1 if there are no clusters, or no context to ask */
+} ef_cuda_device;
+
+/* The call's device. Null after ef_fail, if it is missing or can run none of this build's code. */
+const ef_cuda_device *ef_cuda_find_device(ef_call *call);
+
+#endif

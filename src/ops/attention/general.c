@@ -1,0 +1,412 @@
+/* The host need not know any length. The boxes of a pass have the same extents; the steps copy what
+ * its sequences really hold into the workspace, with zeros for the rest, and the products see only
+ * those copies. So nothing past a length, and nothing of another sequence, can reach a result. */
+#include "ops/attention/general.h"
+
+#include <math.h>
+
+#include "ops/attention/passes.h"
+#include "ops/gemm.h"
+
+/* Larger boxes gain nothing, and smaller ones are mostly overhead. */
+enum { MAX_BOX_BYTES = 256 << 20, MIN_BOX_SIDE = 16 };
+
+typedef struct plan {
+    ef_call *call;
+    ef_attention_stage step;
+    const ef_attention_problem *problem; /* the step's */
+    ef_dtype arithmetic, factor_dtype;
+    int64_t units, query_rows; /* the batch of a box's matrices, and their rows of queries */
+    ef_matrix q, k, v, dy;     /* gathered */
+    ef_matrix dq, key_terms;
+    ef_heads dq_sums, dk_sums, dv_sums, dbias_sums; /* optional: what the boxes add to */
+} plan;
+
+static void start_plan(plan *work, ef_call *call, const ef_attention_gradient *gradient) {
+    *work = (plan){.call = call, .step.gradient = *gradient};
+    const ef_attention_problem *problem = work->problem = &work->step.gradient.forward;
+    const ef_dtype dtype = problem->q.dtype;
+    work->arithmetic = ef_attention_arithmetic(problem);
+    const bool shared = problem->k.dtype == dtype && problem->v.dtype == dtype &&
+                        (!gradient->dy.dtype || gradient->dy.dtype == dtype);
+    work->factor_dtype = shared ? dtype : work->arithmetic;
+}
+
+static void run_step(plan *work, ef_attention_stage_kind kind, int64_t rows, int64_t columns) {
+    work->step.kind = kind;
+    work->step.rows = rows;
+    work->step.columns = columns;
+    if (rows > 0) work->call->backend->attention_stage(work->call, &work->step);
+}
+
+/* ---- Whole tensors --------------------------------------------------------------------------- */
+
+typedef struct shape {
+    int64_t batch, heads, height, columns;
+} shape;
+
+static shape query_shape(const ef_attention_problem *problem, int64_t columns) {
+    return (shape){problem->batch, problem->heads, problem->queries, columns};
+}
+
+static shape key_shape(const ef_attention_problem *problem, int64_t columns) {
+    return (shape){problem->batch, problem->key_heads, problem->keys, columns};
+}
+
+static shape bias_shape(const ef_attention_problem *problem, ef_heads bias) {
+    return (shape){bias.batch_stride ? problem->batch : 1, bias.head_stride ? problem->heads : 1,
+                   bias.row_stride ? problem->queries : 1, bias.column_stride ? problem->keys : 1};
+}
+
+static int64_t count_rows(shape extents) { return extents.batch * extents.heads * extents.height; }
+
+static ef_heads take_tensor(plan *work, shape extents) {
+    const int64_t matrix = extents.height * extents.columns;
+    const int64_t elements = count_rows(extents) * extents.columns;
+    return (ef_heads){
+        .data = ef_take(work->call, ef_times(elements, ef_element_size(work->arithmetic))),
+        .batch_stride = extents.batch > 1 ? extents.heads * matrix : 0,
+        .head_stride = extents.heads > 1 ? matrix : 0,
+        .row_stride = extents.height > 1 ? extents.columns : 0,
+        .column_stride = extents.columns > 1,
+        .dtype = work->arithmetic};
+}
+
+static void assign(plan *work, ef_heads tensor, shape extents, ef_heads source, bool add) {
+    work->step.tensor = tensor;
+    work->step.source = source;
+    work->step.heads = extents.heads;
+    work->step.height = extents.height;
+    work->step.add = add;
+    if (tensor.dtype) run_step(work, EF_ATTENTION_ASSIGN, count_rows(extents), extents.columns);
+}
+
+static void fill(plan *work, ef_heads tensor, shape extents, double number) {
+    work->step.number = number;
+    assign(work, tensor, extents, (ef_heads){0}, false);
+}
+
+/* A gradient that boxes add to. If several add to one 16-bit element, they do so in a wide copy. */
+typedef struct total {
+    ef_heads gradient, sums;
+    shape extents;
+    bool add, copied;
+} total;
+
+static total open_total(plan *work, ef_heads gradient, shape extents, bool add, bool revisited) {
+    const bool copied = revisited && ef_element_size(gradient.dtype) == 2;
+    const ef_heads sums = copied ? take_tensor(work, extents) : gradient;
+    if (copied || !add) fill(work, sums, extents, 0);
+    return (total){gradient, sums, extents, add, copied};
+}
+
+static void close_total(plan *work, const total *open) {
+    if (open->copied) assign(work, open->gradient, open->extents, open->sums, open->add);
+}
+
+/* ---- Boxes ----------------------------------------------------------------------------------- */
+
+static bool has_queries(const ef_attention_problem *problem) {
+    return problem->sequences > 0 && problem->heads > 0 && problem->max_queries > 0;
+}
+
+/* A bound on the keys that these queries of any sequence see. */
+static int64_t bound_keys(const ef_attention_problem *problem, int64_t first_query,
+                          int64_t queries) {
+    const bool has_lengths = problem->query_starts.dtype || problem->key_lengths.dtype;
+    ef_sequence longest = {.keys = problem->max_keys, .diagonal = problem->causal_offset};
+    if (problem->bottom_right)
+        longest.diagonal +=
+            problem->max_keys - (problem->query_starts.dtype ? 0 : problem->queries);
+    ef_range keys = ef_visible_keys(problem, &longest, first_query, first_query + queries);
+    if (!problem->bottom_right || !has_lengths) return keys.end - keys.first;
+    return problem->window ? ef_min(keys.end, queries + problem->window - 1) : keys.end;
+}
+
+/* The size of the fewest equal parts of `whole` that have at most `most`. At least 1. */
+static int64_t equal_part(int64_t whole, int64_t most) {
+    return whole > 1 ? ef_divide_up(whole, ef_divide_up(whole, ef_max(most, 1))) : 1;
+}
+
+/* A bound on a box's workspace for each sequence and key head. */
+static int64_t bytes_per_unit(const plan *work, int64_t queries, int64_t keys) {
+    const ef_attention_problem *problem = work->problem;
+    const int64_t rows = ef_group_size(problem) * queries;
+    const int64_t depths = problem->head_dim + problem->value_head_dim;
+    const int64_t largest = ef_max(ef_times(rows, keys), ef_times(rows + keys, depths));
+    return ef_times(largest, 6 * ef_element_size(work->arithmetic));
+}
+
+/* A causal rule hides more of small boxes, so those are at most an eighth of a long sequence. */
+static void choose_box(plan *work) {
+    const ef_attention_problem *problem = work->problem;
+    const int64_t budget = ef_min(work->call->block_bytes, MAX_BOX_BYTES);
+    int64_t queries =
+        equal_part(problem->max_queries, ef_confine(problem->max_queries / 8, 256, 4096));
+    const int64_t widest = problem->window ? queries + problem->window - 1 : problem->max_keys;
+    int64_t keys = equal_part(ef_min(widest, problem->max_keys),
+                              problem->causal ? ef_confine(65536 / queries, queries, 8192) : 8192);
+    while (bytes_per_unit(work, queries, keys) > budget && ef_max(queries, keys) > MIN_BOX_SIDE) {
+        int64_t *longer = queries > keys ? &queries : &keys;
+        *longer = ef_divide_up(*longer, 2);
+    }
+
+    const int64_t units = budget / bytes_per_unit(work, queries, keys);
+    ef_score_box *box = &work->step.box;
+    box->key_heads = equal_part(problem->key_heads, units);
+    box->sequences = equal_part(box->end_rank - box->first_rank, units / box->key_heads);
+    box->queries = queries;
+    box->keys = keys;
+    work->units = box->sequences * box->key_heads;
+    work->query_rows = ef_group_size(problem) * queries;
+}
+
+/* These two move the box on, and return false at the end. One box measures them all. */
+static bool next_keys(plan *work) {
+    ef_score_box *box = &work->step.box;
+    box->key_offset += box->keys;
+    return ef_running(work->call) &&
+           box->key_offset < bound_keys(work->problem, box->first_query, box->queries);
+}
+
+static bool next_queries(plan *work) {
+    ef_score_box *box = &work->step.box;
+    if (!ef_running(work->call)) return false;
+    box->key_offset = 0;
+    box->first_query += box->queries;
+    if (box->first_query < work->problem->max_queries) return true;
+    box->first_query = 0;
+    box->first_key_head += box->key_heads;
+    if (box->first_key_head < work->problem->key_heads) return true;
+    box->first_key_head = 0;
+    box->first_rank += box->sequences;
+    return box->first_rank < box->end_rank;
+}
+
+static ef_matrix take_for_queries(plan *work, int64_t columns, ef_dtype dtype) {
+    return ef_take_matrix(work->call, (ef_extents){work->units, work->query_rows, columns}, dtype);
+}
+
+static ef_matrix take_for_keys(plan *work, int64_t columns, ef_dtype dtype) {
+    return ef_take_matrix(work->call, (ef_extents){work->units, work->step.box.keys, columns},
+                          dtype);
+}
+
+/* Chooses the box, and takes what both directions need. */
+static void take_box(plan *work) {
+    choose_box(work);
+    work->call->general = true;
+    work->q = take_for_queries(work, work->problem->head_dim, work->factor_dtype);
+    work->k = take_for_keys(work, work->problem->head_dim, work->factor_dtype);
+    work->v = take_for_keys(work, work->problem->value_head_dim, work->factor_dtype);
+    work->step.scores = take_for_queries(work, work->step.box.keys, work->arithmetic);
+    work->step.weights = take_for_queries(work, work->step.box.keys, work->factor_dtype);
+}
+
+static void step_queries(plan *work, ef_attention_stage_kind kind) {
+    run_step(work, kind, work->units * work->query_rows, work->step.box.keys);
+}
+
+/* A gather, or a scatter of `factor` times the matrix. */
+static void move(plan *work, ef_attention_stage_kind kind, ef_heads tensor, ef_matrix matrix,
+                 int64_t columns, double factor) {
+    const bool of_keys = kind == EF_ATTENTION_GATHER_KEYS || kind == EF_ATTENTION_SCATTER_KEYS;
+    work->step.tensor = tensor;
+    work->step.matrix = matrix;
+    work->step.number = factor;
+    run_step(work, kind, work->units * (of_keys ? work->step.box.keys : work->query_rows), columns);
+}
+
+/* y [queries, keys] = a b^T. */
+static void multiply_pairs(plan *work, ef_matrix y, ef_matrix a, ef_matrix b, int64_t depth) {
+    ef_run_gemm(work->call,
+                &(ef_gemm){.extents = {work->units, work->query_rows, work->step.box.keys},
+                           .k = depth,
+                           .a = a,
+                           .b = b,
+                           .epilogue = {.scale = 1, .y = y}});
+}
+
+/* y [queries, columns] = a b, added to what the boxes of earlier keys left there. */
+static void sum_over_keys(plan *work, ef_matrix y, ef_matrix a, ef_matrix b, int64_t columns) {
+    const ef_gemm first = {.extents = {work->units, work->query_rows, columns},
+                           .k = work->step.box.keys,
+                           .a = a,
+                           .b = ef_transposed(b),
+                           .epilogue = {.scale = 1, .y = y}};
+    const bool continues = work->step.box.key_offset > 0, measuring = work->call->measuring;
+    ef_gemm gemm = first;
+    if (!continues) ef_run_gemm(work->call, &gemm);
+    if (!continues && !measuring) return;
+    gemm = first;
+    ef_add_op(&gemm.epilogue, EF_OP_ADD, y);
+    ef_run_gemm(work->call, &gemm);
+}
+
+/* gradient [keys, columns] += factor a^T b. */
+static void sum_over_queries(plan *work, ef_heads gradient, double factor, ef_matrix a, ef_matrix b,
+                             int64_t columns) {
+    if (!gradient.dtype) return;
+    ef_run_gemm(work->call, &(ef_gemm){.extents = {work->units, work->step.box.keys, columns},
+                                       .k = work->query_rows,
+                                       .a = ef_transposed(a),
+                                       .b = ef_transposed(b),
+                                       .epilogue = {.scale = 1, .y = work->key_terms}});
+    move(work, EF_ATTENTION_SCATTER_KEYS, gradient, work->key_terms, columns, factor);
+}
+
+/* Gathers the box's keys and values, and multiplies the former with its queries. */
+static void start_keys(plan *work) {
+    const ef_attention_problem *problem = work->problem;
+    move(work, EF_ATTENTION_GATHER_KEYS, problem->k, work->k, problem->head_dim, 1);
+    move(work, EF_ATTENTION_GATHER_KEYS, problem->v, work->v, problem->value_head_dim, 1);
+    multiply_pairs(work, work->step.scores, work->q, work->k, problem->head_dim);
+}
+
+/* ---- Forward --------------------------------------------------------------------------------- */
+
+static void attend_boxes(void *untyped) {
+    plan *work = untyped;
+    const ef_attention_problem *problem = work->problem;
+    take_box(work);
+    work->step.sums = take_for_queries(work, problem->value_head_dim, work->arithmetic);
+    work->step.statistics = take_for_queries(work, 2, work->arithmetic);
+    do {
+        move(work, EF_ATTENTION_GATHER_QUERIES, problem->q, work->q, problem->head_dim, 1);
+        do {
+            start_keys(work);
+            step_queries(work, EF_ATTENTION_SOFTMAX);
+            sum_over_keys(work, work->step.sums, work->step.weights, work->v,
+                          problem->value_head_dim);
+        } while (next_keys(work));
+        step_queries(work, EF_ATTENTION_FINISH);
+    } while (next_queries(work));
+}
+
+void ef_compose_attention(ef_call *call, const ef_attention_problem *problem) {
+    plan work;
+    start_plan(&work, call, &(ef_attention_gradient){.forward = *problem});
+    if (problem->query_starts.dtype) {
+        fill(&work, problem->y, query_shape(problem, problem->value_head_dim), 0);
+        fill(&work, problem->lse, query_shape(problem, 1), -INFINITY);
+        fill(&work, problem->lse_remainder, query_shape(problem, 1), 0);
+    }
+    if (!has_queries(problem)) return;
+
+    const int64_t used = call->used;
+    ef_run_attention_passes(call, &work.step, attend_boxes, &work);
+    call->used = used;
+}
+
+/* ---- Backward -------------------------------------------------------------------------------- */
+
+static void add_to_dbias(plan *work, ef_heads dbias) {
+    const ef_score_box *box = &work->step.box;
+    const int64_t heads = box->key_heads * ef_group_size(work->problem), used = work->call->used;
+    const ef_extents kept = {box->sequences * heads, dbias.row_stride ? box->queries : 1,
+                             dbias.column_stride ? box->keys : 1};
+    ef_sum sum = {.map = {{kept.batch, box->queries, box->keys}, work->step.scores, {.scale = 1}},
+                  .over_rows = kept.rows < box->queries,
+                  .over_columns = kept.columns < box->keys};
+    sum.map.source.batch_stride = box->queries * sum.map.source.row_stride;
+    work->step.matrix = work->step.scores;
+    if (sum.over_rows || sum.over_columns) {
+        work->step.matrix = sum.map.epilogue.y = ef_take_matrix(work->call, kept, work->arithmetic);
+        work->call->backend->sum(work->call, &sum);
+    }
+    work->step.tensor = dbias;
+    run_step(work, EF_ATTENTION_SCATTER_BIAS,
+             (dbias.batch_stride ? box->sequences : 1) * (dbias.head_stride ? heads : 1) *
+                 kept.rows,
+             kept.columns);
+    work->call->used = used;
+}
+
+static void find_row_terms(plan *work) {
+    run_step(work, EF_ATTENTION_ROW_TERMS, count_rows(query_shape(work->problem, 1)),
+             work->problem->value_head_dim);
+}
+
+static void differentiate_boxes(void *untyped) {
+    plan *work = untyped;
+    const ef_heads dq = work->dq_sums, dk = work->dk_sums, dv = work->dv_sums,
+                   dbias = work->dbias_sums;
+    const ef_attention_problem *problem = work->problem;
+    const int64_t depth = problem->head_dim, value_head_dim = problem->value_head_dim;
+    ef_attention_stage *step = &work->step;
+    if (problem->max_keys == 0) return;
+
+    take_box(work);
+    work->dy = take_for_queries(work, value_head_dim, work->factor_dtype);
+    work->dq = take_for_queries(work, depth, work->arithmetic);
+    work->key_terms = take_for_keys(work, ef_max(depth, value_head_dim), work->arithmetic);
+    step->dweights = take_for_queries(work, step->box.keys, work->arithmetic);
+    step->dproducts = take_for_queries(work, step->box.keys, work->factor_dtype);
+    do {
+        move(work, EF_ATTENTION_GATHER_QUERIES, problem->q, work->q, depth, 1);
+        move(work, EF_ATTENTION_GATHER_QUERIES, step->gradient.dy, work->dy, value_head_dim, 1);
+        do {
+            start_keys(work);
+            multiply_pairs(work, step->dweights, work->dy, work->v, value_head_dim);
+            step_queries(work, EF_ATTENTION_GRADIENT);
+            sum_over_queries(work, dv, problem->dropout_scale, step->weights, work->dy,
+                             value_head_dim);
+            sum_over_queries(work, dk, problem->scale, step->dproducts, work->q, depth);
+            if (dq.dtype) sum_over_keys(work, work->dq, step->dproducts, work->k, depth);
+            if (dbias.dtype) add_to_dbias(work, dbias);
+        } while (next_keys(work));
+        if (dq.dtype) move(work, EF_ATTENTION_SCATTER_QUERIES, dq, work->dq, depth, problem->scale);
+    } while (next_queries(work));
+}
+
+void ef_compose_attention_gradient(ef_call *call, const ef_attention_gradient *gradient) {
+    const ef_attention_problem *problem = &gradient->forward;
+    const int64_t used = call->used;
+    plan work;
+    start_plan(&work, call, gradient);
+    const shape biases = bias_shape(problem, gradient->dbias);
+    const bool broadcast =
+        count_rows(biases) * biases.columns < count_rows(query_shape(problem, 1)) * problem->keys;
+    const total dq = open_total(&work, gradient->dq, query_shape(problem, problem->head_dim),
+                                gradient->add_dq, false);
+    const total dk = open_total(&work, gradient->dk, key_shape(problem, problem->head_dim),
+                                gradient->add_dk, true);
+    const total dv = open_total(&work, gradient->dv, key_shape(problem, problem->value_head_dim),
+                                gradient->add_dv, true);
+    const total dbias = open_total(&work, gradient->dbias, biases, gradient->add_dbias, broadcast);
+    if (has_queries(problem) && problem->max_keys > 0) {
+        work.dq_sums = dq.sums;
+        work.dk_sums = dk.sums;
+        work.dv_sums = dv.sums;
+        work.dbias_sums = dbias.sums;
+        work.step.row_terms = take_tensor(&work, query_shape(problem, 1));
+        find_row_terms(&work);
+        ef_run_attention_passes(call, &work.step, differentiate_boxes, &work);
+    }
+    close_total(&work, &dk);
+    close_total(&work, &dv);
+    close_total(&work, &dbias);
+    call->used = used;
+}
+
+void ef_compose_sink_gradient(ef_call *call, const ef_attention_gradient *gradient, ef_heads dsinks,
+                              bool add) {
+    const ef_attention_problem *problem = &gradient->forward;
+    const int64_t used = call->used;
+    plan work;
+    start_plan(&work, call, gradient);
+    const ef_matrix y = {dsinks.data, .column_stride = dsinks.head_stride, .dtype = dsinks.dtype};
+    ef_sum sum = {.map = {.extents = {1, 1, problem->heads}, .epilogue = {.scale = 1, .y = y}}};
+    if (add) ef_add_op(&sum.map.epilogue, EF_OP_ADD, y);
+    if (problem->batch > 0 && problem->queries > 0) {
+        const ef_heads terms = work.step.sink_terms = take_tensor(&work, query_shape(problem, 1));
+        find_row_terms(&work);
+        sum.map.extents = (ef_extents){problem->batch, problem->queries, problem->heads};
+        sum.map.source = (ef_matrix){terms.data, terms.batch_stride, terms.row_stride,
+                                     terms.head_stride, terms.dtype};
+        sum.over_batch = problem->batch > 1;
+        sum.over_rows = problem->queries > 1;
+    }
+    ef_sum_or_map(call, &sum);
+    call->used = used;
+}

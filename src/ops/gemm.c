@@ -1,0 +1,212 @@
+#include "ops/gemm.h"
+
+#include "core/space.h"
+#include "core/tensor.h"
+
+enum { REGULAR_ALIGNMENT = 16 };
+
+static bool is_regular_stride(int64_t stride, int64_t size) {
+    return stride >= 0 && stride * size % REGULAR_ALIGNMENT == 0 &&
+           stride * size < INT64_C(1) << 40;
+}
+
+/* Whether it is regular with dense rows, once the axes of extent 1 have strides that say so. */
+static bool make_rows_regular(ef_matrix *operand, int64_t rows, int64_t columns) {
+    const int64_t size = ef_element_size(operand->dtype);
+    const int64_t stride =
+        rows > 1 ? operand->row_stride : ef_round_up(columns, REGULAR_ALIGNMENT / size);
+    if (columns > 1 && operand->column_stride != 1) return false;
+    if (stride < columns || !is_regular_stride(stride, size)) return false;
+    operand->row_stride = stride;
+    operand->column_stride = 1;
+    return true;
+}
+
+static bool make_strides_regular(ef_matrix *operand, ef_extents extents) {
+    if (extents.batch == 1) operand->batch_stride = 0;
+    if (!is_regular_stride(operand->batch_stride, ef_element_size(operand->dtype))) return false;
+    if (make_rows_regular(operand, extents.rows, extents.columns)) return true;
+    ef_matrix transposed = ef_transposed(*operand);
+    if (!make_rows_regular(&transposed, extents.columns, extents.rows)) return false;
+    *operand = ef_transposed(transposed);
+    return true;
+}
+
+bool ef_has_usable_strides(const ef_call *call, ef_matrix operand, ef_extents extents) {
+    return !call->backend->needs_regular_operands || make_strides_regular(&operand, extents);
+}
+
+static ef_extents transposed_extents(ef_extents extents) {
+    return (ef_extents){extents.batch, extents.columns, extents.rows};
+}
+
+/* Whether consecutive rows, and not consecutive columns, are neighbours in memory. */
+static bool is_column_major(ef_matrix matrix, ef_extents extents) {
+    return extents.rows > 1 && ef_magnitude(matrix.row_stride) == 1 &&
+           (extents.columns == 1 || ef_magnitude(matrix.column_stride) != 1);
+}
+
+ef_matrix ef_usable_operand(ef_call *call, ef_matrix operand, ef_extents extents, ef_dtype dtype) {
+    if (!call->backend->needs_regular_operands) return operand;
+    if (operand.dtype == dtype && (uintptr_t)operand.data % REGULAR_ALIGNMENT == 0 &&
+        make_strides_regular(&operand, extents))
+        return operand;
+
+    /* The copy keeps the operand's dense axis, and holds a broadcast batch only once. */
+    if (operand.batch_stride == 0) extents.batch = 1;
+    const bool transposes = is_column_major(operand, extents);
+    ef_map copy = {.extents = transposes ? transposed_extents(extents) : extents,
+                   .source = transposes ? ef_transposed(operand) : operand,
+                   .epilogue.scale = 1};
+    ef_matrix result = copy.epilogue.y = ef_take_matrix(call, copy.extents, dtype);
+    call->backend->map(call, &copy);
+    if (extents.batch == 1) result.batch_stride = 0;
+    return transposes ? ef_transposed(result) : result;
+}
+
+/* y^T = b * a^T, so that no kernel needs a second form for column-major outputs. */
+static void transpose(ef_gemm *gemm) {
+    const ef_matrix a = gemm->a;
+    gemm->a = gemm->b;
+    gemm->b = a;
+    gemm->extents = transposed_extents(gemm->extents);
+    gemm->live_rows = NULL;
+    ef_epilogue *epilogue = &gemm->epilogue;
+    epilogue->y = ef_transposed(epilogue->y);
+    for (int i = 0; i < epilogue->op_count; i++)
+        epilogue->ops[i].operand = ef_transposed(epilogue->ops[i].operand);
+}
+
+/* The general path for one block: a plain product into `scratch`, then a pass over that for the
+ * steps, and one for the normalisation. */
+static void compose_block(ef_call *call, const ef_gemm *block, ef_matrix scratch) {
+    ef_map rest = {.extents = block->extents, .epilogue = block->epilogue};
+    rest.epilogue.scale = 1;
+    if (block->k > 0 && block->extents.columns > 0) {
+        const ef_gemm plain = {.extents = block->extents,
+                               .k = block->k,
+                               .a = block->a,
+                               .b = block->b,
+                               .epilogue = {.scale = block->epilogue.scale, .y = scratch}};
+        call->backend->gemm(call, &plain);
+        rest.source = scratch;
+    }
+    if (!block->normalizes) {
+        call->backend->map(call, &rest);
+        return;
+    }
+
+    rest.epilogue.y = scratch;
+    if (block->extents.columns > 0 && (rest.epilogue.op_count > 0 || !ef_present(rest.source)))
+        call->backend->map(call, &rest);
+    call->backend->softmax(call, &(ef_softmax_problem){.extents = block->extents,
+                                                       .x = scratch,
+                                                       .y = block->epilogue.y,
+                                                       .normalization = block->normalization,
+                                                       .scoring.scale = 1});
+}
+
+static void compose(ef_call *call, const ef_gemm *gemm) {
+    call->general = true;
+    const ef_extents whole = gemm->extents;
+    const ef_dtype dtype = gemm->a.dtype == EF_F64 ? EF_F64 : EF_F32;
+    const ef_extents step = ef_fitting_block(whole, ef_element_size(dtype), call->block_bytes);
+    const ef_matrix scratch = ef_take_matrix(call, step, dtype);
+    for (int64_t batch = 0; batch < whole.batch;
+         batch = ef_next_start(call, batch, step.batch, whole.batch, EF_ALIGNMENT_PERIOD))
+        for (int64_t row = 0; row < whole.rows;
+             row = ef_next_start(call, row, step.rows, whole.rows, EF_ALIGNMENT_PERIOD)) {
+            const ef_gemm block = ef_gemm_rows(gemm, batch, row, step);
+            compose_block(call, &block, scratch);
+        }
+}
+
+/* Whether the backend did it. Either way the operands are now usable. */
+static bool try_fused(ef_call *call, ef_gemm *gemm) {
+    const ef_extents extents = gemm->extents;
+    const int64_t depth = gemm->k;
+    if (depth == 0 || extents.columns == 0) return false;
+    if (call->backend->needs_regular_operands) {
+        const ef_dtype dtype = gemm->a.dtype == gemm->b.dtype ? gemm->a.dtype : EF_F32;
+        gemm->a = ef_usable_operand(call, gemm->a, (ef_extents){extents.batch, extents.rows, depth},
+                                    dtype);
+        gemm->b = ef_usable_operand(call, gemm->b,
+                                    (ef_extents){extents.batch, extents.columns, depth}, dtype);
+    }
+    return call->backend->gemm(call, gemm);
+}
+
+static void multiply_alone(ef_call *call, ef_gemm *gemm) {
+    if (gemm->extents.columns == 0 && !gemm->normalizes) return;
+    if (!gemm->normalizes && is_column_major(gemm->epilogue.y, gemm->extents)) transpose(gemm);
+    if (!try_fused(call, gemm)) compose(call, gemm);
+}
+
+static void sum_alone(ef_call *call, const ef_gemm *gemm) {
+    const ef_extents results = {gemm->extents.batch, 1, gemm->extents.rows};
+    if (ef_present(gemm->a_sum_weights)) {
+        multiply_alone(call, &(ef_gemm){.extents = results,
+                                        .k = gemm->k,
+                                        .a = gemm->a_sum_weights,
+                                        .b = gemm->a,
+                                        .epilogue = *gemm->a_sums,
+                                        .live_k = gemm->live_k});
+        return;
+    }
+    ef_sum sum = {.map = {.extents = results, .epilogue = *gemm->a_sums}, .over_rows = gemm->k > 1};
+    sum.map.extents.rows = ef_max(gemm->k, 1);
+    if (gemm->k > 0) sum.map.source = ef_transposed(gemm->a);
+    ef_sum_or_map(call, &sum);
+}
+
+void ef_run_gemm(ef_call *call, ef_gemm *gemm) {
+    if (gemm->extents.batch == 0 || gemm->extents.rows == 0) return;
+    const int64_t used = call->used;
+    if (!gemm->a_sums) {
+        multiply_alone(call, gemm);
+    } else if (!call->backend->fuses_sums || is_column_major(gemm->epilogue.y, gemm->extents) ||
+               !try_fused(call, gemm)) {
+        sum_alone(call, gemm);
+        gemm->a_sums = NULL;
+        multiply_alone(call, gemm);
+    }
+    call->used = used;
+}
+
+bool ef_try_gated_gemm(ef_call *call, const ef_gated_gemm *gemm) {
+    const ef_dtype dtype = gemm->a.dtype;
+    const bool forward = ef_present(gemm->value_b);
+    if (!call->backend->gated_gemm) return false;
+    const int64_t used = call->used;
+    bool done = gemm->k > 0 && gemm->b.dtype == dtype && (!forward || gemm->value_b.dtype == dtype);
+    if (done) {
+        const ef_extents rows = {gemm->extents.batch, gemm->extents.rows, gemm->k};
+        const ef_extents weights = {1, gemm->extents.columns, gemm->k};
+        ef_gated_gemm usable = *gemm;
+        usable.a = ef_usable_operand(call, usable.a, rows, dtype);
+        usable.b = ef_usable_operand(call, usable.b, weights, dtype);
+        if (forward) usable.value_b = ef_usable_operand(call, usable.value_b, weights, dtype);
+        done = call->backend->gated_gemm(call, &usable);
+    }
+    call->general |= !done;
+    call->used = used;
+    return done;
+}
+
+bool ef_try_joined_product(ef_call *call, const ef_gemm *gemm) {
+    const ef_extents extents = gemm->extents;
+    const ef_dtype dtype = gemm->a.dtype;
+    if (!call->backend->takes_second_b || gemm->k == 0 || extents.rows == 0 ||
+        extents.columns == 0 || gemm->b.dtype != dtype || gemm->second_b.dtype != dtype ||
+        is_column_major(gemm->epilogue.y, extents))
+        return false;
+    const int64_t used = call->used;
+    const ef_extents half = {1, extents.columns, gemm->k / 2};
+    ef_gemm usable = *gemm;
+    usable.a = ef_usable_operand(call, usable.a, (ef_extents){1, extents.rows, gemm->k}, dtype);
+    usable.b = ef_usable_operand(call, usable.b, half, dtype);
+    usable.second_b = ef_usable_operand(call, usable.second_b, half, dtype);
+    const bool done = call->backend->gemm(call, &usable);
+    call->used = used;
+    return done;
+}
