@@ -1,8 +1,5 @@
-/* Trains the transformer of transformer.c on the bytes of some text files, then lets it write.
- *
- *     byte_model [--steps COUNT] FILE...
- *
- * Without --steps, it stops after 15 seconds at the latest. */
+/* Trains the transformer of transformer.c on the bytes of some text files, then lets it write. */
+#include <errno.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,6 +11,11 @@
 enum { SEQUENCES = 8, TOKENS = SEQUENCES * CONTEXT };
 enum { DEFAULT_STEPS = 1500, WARM_UP_STEPS = 20, MAX_SECONDS = 15, REPORTS = 10 };
 enum { SAMPLE_BYTES = 600 };
+
+static const char usage[] =
+    "usage: byte_model [--steps COUNT] FILE...\n"
+    "Trains a small transformer on the bytes of the files, and then lets it write.\n"
+    "Without --steps, it stops after 15 seconds at the latest.\n";
 
 static const double learning_rate = 0.005;
 static const double temperature = 0.6;
@@ -32,14 +34,14 @@ static double seconds(void) {
 static void read_file(const char *path, text *corpus) {
     enum { CHUNK = 1 << 20 };
     FILE *file = fopen(path, "rb");
-    if (!file) quit(path, "cannot be opened");
+    if (!file) quit(path, strerror(errno));
     for (size_t count = CHUNK; count == CHUNK; corpus->length += count) {
         unsigned char *grown = realloc(corpus->bytes, corpus->length + CHUNK);
         if (!grown) quit(path, "does not fit in memory");
         corpus->bytes = grown;
         count = fread(grown + corpus->length, 1, CHUNK, file);
     }
-    if (ferror(file) || fclose(file) != 0) quit(path, "cannot be read");
+    if (ferror(file) || fclose(file) != 0) quit(path, strerror(errno));
 }
 
 /* ---- Training -------------------------------------------------------------------------------- */
@@ -136,10 +138,18 @@ static void print_sample(const weights *w, text corpus) {
 }
 
 int main(int count, char **words) {
+    for (int i = 1; i < count; i++)
+        if (strcmp(words[i], "--help") == 0 || strcmp(words[i], "-h") == 0)
+            return fputs(usage, stdout) < 0;
+
     const int has_steps = count > 2 && strcmp(words[1], "--steps") == 0;
-    const long steps = has_steps ? strtol(words[2], NULL, 10) : DEFAULT_STEPS;
+    char *rest = "";
+    const long steps = has_steps ? strtol(words[2], &rest, 10) : DEFAULT_STEPS;
     const int first_file = has_steps ? 3 : 1;
-    if (steps < 1 || first_file >= count) quit("usage", "byte_model [--steps COUNT] FILE...");
+    if (steps < 1 || *rest || first_file >= count) {
+        (void)fputs(usage, stderr);
+        return EXIT_FAILURE;
+    }
 
     static text corpus;
     for (int i = first_file; i < count; i++) read_file(words[i], &corpus);

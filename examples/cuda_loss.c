@@ -54,7 +54,13 @@ static void compute_loss(operands *data, ef_device device, cudaStream_t stream) 
         quit("epifuse", ef_last_error());
 }
 
-int main(void) {
+int main(int count, char **words) {
+    if (count > 1) {
+        puts("usage: cuda_loss\nComputes a language model's loss on the first GPU and on the CPU.");
+        return strcmp(words[1], "--help") == 0 || strcmp(words[1], "-h") == 0 ? EXIT_SUCCESS
+                                                                              : EXIT_FAILURE;
+    }
+
     ef_device_info gpu = {.size = sizeof gpu};
     if (ef_describe_device(EF_CUDA(0), &gpu) != EF_OK) quit("no GPU", ef_last_error());
 

@@ -1,16 +1,19 @@
-"""The examples that load a pretrained model, on tiny random ones in a folder."""
+"""Every example's usage, and those that load a pretrained model on tiny random ones."""
 
 import json
 import re
 import runpy
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import tokenizers
 import torch
 import transformers
 
+import epifuse
 from manual import ROOT
 from tiny_models import VOCABULARY, tiny
 
@@ -32,6 +35,21 @@ def save(model, folder):
 def main_of(example, monkeypatch, *arguments):
     monkeypatch.setattr(sys, "argv", [example, *map(str, arguments)])
     return runpy.run_path(str(ROOT / "examples" / example))["main"]
+
+
+@pytest.mark.parametrize("example", sorted(path.name for path in ROOT.glob("examples/*.py")))
+def test_help(example, monkeypatch, capsys):
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main_of(example, monkeypatch, "--help")()
+    assert capsys.readouterr().out.startswith("usage: ")
+
+
+@pytest.mark.parametrize("example", ["byte_model", "cuda_loss"])
+def test_help_in_c(example):
+    program = Path(epifuse.__file__).parents[2] / "examples" / example
+    if not program.exists():
+        pytest.skip("needs the C examples")
+    assert subprocess.check_output([program, "--help"], text=True).startswith(f"usage: {example}")
 
 
 def test_fill_mask(device, tmp_path, monkeypatch, capsys):
