@@ -12,12 +12,20 @@
 BUILD ?= build
 VENV ?= .venv
 JOBS ?= $(shell nproc)
-TEXT ?= $(wildcard README.md docs/*.md) include/epifuse.h
+TEXT ?= README.md docs/*.md include/epifuse.h
+
+# A file's name may hold any character, so $(TEXT) reaches the shell unexpanded, and no other make.
+export TEXT_AS_GIVEN := $(value TEXT)
+unexport TEXT
+MAKEOVERRIDES =
 
 MAKEFLAGS += --no-print-directory
 PROVIDE = VENV=$(VENV) tools/provide
 WITH_TOOLS = PATH="$(abspath $(VENV))/bin:$$PATH"
 CMAKE = $(WITH_TOOLS) cmake
+# CMake itself reads these only for a new build folder.
+CUDA_FLAGS = $(if $(EPIFUSE_CUDA),-DEPIFUSE_CUDA=$(EPIFUSE_CUDA)) \
+    $(if $(EPIFUSE_CUDA_ARCHITECTURES),"-DEPIFUSE_CUDA_ARCHITECTURES=$(EPIFUSE_CUDA_ARCHITECTURES)")
 PYTHON = PYTHONPATH=$(BUILD)/python $(VENV)/bin/python
 WITH_PYTHON = -DEPIFUSE_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
 
@@ -25,23 +33,27 @@ WITH_PYTHON = -DEPIFUSE_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/pyt
 
 all:
 	@$(PROVIDE) cmake
-	@$(CMAKE) -B $(BUILD) $(CMAKE_FLAGS)
+	@$(CMAKE) -B $(BUILD) $(CUDA_FLAGS) $(CMAKE_FLAGS)
 	@$(CMAKE) --build $(BUILD) -j $(JOBS) $(addprefix --target ,$(TARGETS))
 
-# The example runs on the CPU, and the CUDA kernels take minutes to compile.
+# The example runs on the CPU, and the CUDA kernels take minutes to compile. A TEXT that is not
+# the name of a file is a list of names and patterns.
 run:
 	@$(MAKE) BUILD=$(BUILD)/cpu-only CMAKE_FLAGS=-DEPIFUSE_CUDA=OFF TARGETS=byte_model
-	$(BUILD)/cpu-only/examples/byte_model $(TEXT)
+	@text=$$TEXT_AS_GIVEN; case $$text in "~/"*) text=$$HOME/$${text#??};; esac; \
+	if [ -e "$$text" ]; then set -- "$$text"; else set -- $$text; fi; \
+	$(BUILD)/cpu-only/examples/byte_model "$$@"
 
+# Two processes share the Python tests, file by file, so idle threads must not spin.
 test:
 	@$(PROVIDE) test
 	@$(MAKE) CMAKE_FLAGS="$(CMAKE_FLAGS) $(WITH_PYTHON)"
 	@$(WITH_TOOLS) ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure
-	$(PYTHON) -m pytest tests/python
+	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest tests/python -n 2 --dist loadfile
 
 test-packages: all
 	@$(PROVIDE) test
-	$(WITH_TOOLS) python -m pytest tests/packaging --build=$(BUILD) $(ARGS)
+	$(WITH_TOOLS) python -m pytest tests/packaging -n 2 --dist loadfile --build=$(BUILD) $(ARGS)
 
 test-emulated: all
 	$(WITH_TOOLS) tools/emulate $(ARGS) $(BUILD)
@@ -57,7 +69,7 @@ bench:
 
 lint:
 	@$(PROVIDE) cmake lint
-	@$(CMAKE) -B $(BUILD)/lint $(CMAKE_FLAGS) $(WITH_PYTHON) -DEPIFUSE_FUZZER=ON
+	@$(CMAKE) -B $(BUILD)/lint $(CUDA_FLAGS) $(CMAKE_FLAGS) $(WITH_PYTHON) -DEPIFUSE_FUZZER=ON
 	@$(WITH_TOOLS) tools/lint $(BUILD)/lint
 
 clean:

@@ -4,11 +4,7 @@ function(epifuse_choose_architectures)
   execute_process(COMMAND ${EPIFUSE_NVCC} --list-gpu-code OUTPUT_VARIABLE known)
   string(REGEX MATCHALL "[0-9]+" known "${known}")
 
-  set(asked "${EPIFUSE_CUDA_ARCHITECTURES}")
-  if(asked STREQUAL "")
-    set(asked "$ENV{EPIFUSE_CUDA_ARCHITECTURES}")
-  endif()
-  string(REGEX MATCHALL "[^ ,;]+" asked "${asked}")
+  string(REGEX MATCHALL "[^ ,;]+" asked "${EPIFUSE_CUDA_ARCHITECTURES}")
 
   set(ptx "")
   if(NOT asked AND driver_gpus)
@@ -29,6 +25,9 @@ function(epifuse_choose_architectures)
       endif()
     endforeach()
   endif()
+
+  # These run the code of sm_80, for which the kernels' registers were budgeted.
+  list(TRANSFORM code REPLACE "^8[69]$" 80)
 
   # From sm_90 on, a GPU is asked for clusters and early starts, which compute_80 code ignores. The
   # driver takes the newest PTX that fits, so that of compute_80 never comes without compute_90's.

@@ -6,14 +6,30 @@ include(${CMAKE_CURRENT_LIST_DIR}/architectures.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/driver.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/toolkit.cmake)
 
-if(EPIFUSE_CUDA)
+string(TOUPPER "${EPIFUSE_CUDA}" cuda_mode)
+set(why_no_cuda "EPIFUSE_CUDA was ${EPIFUSE_CUDA}")
+if(cuda_mode)
   epifuse_probe_driver()
-endif()
-epifuse_find_toolkit(why_no_cuda)
-if(why_no_cuda)
-  if(EPIFUSE_CUDA STREQUAL "REQUIRED")
-    message(FATAL_ERROR "epifuse: EPIFUSE_CUDA is REQUIRED, but ${why_no_cuda}")
+  # A driver with no GPU at all is that of a cluster's login node, whose builds run elsewhere.
+  set(may_fetch OFF)
+  if(cuda_mode STREQUAL "FETCH" OR driver_gpus OR (driver_version AND NOT driver_old_gpus))
+    set(may_fetch ON)
   endif()
+  epifuse_find_toolkit(${may_fetch} why_no_cuda)
+endif()
+
+if(why_no_cuda AND cuda_mode AND (driver_gpus OR cuda_mode MATCHES "^(REQUIRED|FETCH)$"))
+  set(remedy "")
+  if(driver_version AND driver_version VERSION_LESS 12)
+    set(remedy "Update the NVIDIA driver to 580 or later.\n")
+  elseif(driver_version AND driver_version VERSION_LESS 13)
+    string(CONCAT remedy "Update the NVIDIA driver to 580 or later, or install a CUDA toolkit from "
+           "12.5 to 12.9, for example with\n"
+           "  conda install -c conda-forge cuda-nvcc libcublas-dev cuda-version=12.8\n")
+  endif()
+  message(FATAL_ERROR "epifuse: the GPU kernels cannot be built, as ${why_no_cuda}.\n${remedy}"
+                      "To build for the CPU only, set EPIFUSE_CUDA=OFF.")
+elseif(why_no_cuda)
   message(STATUS "epifuse: building for the CPU only, as ${why_no_cuda}")
   # pip shows none of this, so the library repeats the reason to whoever asks it for a GPU.
   string(REGEX REPLACE "[^-A-Za-z0-9 _.,:/=+!']" "" why_no_cuda "${why_no_cuda}")
@@ -32,9 +48,6 @@ set(nvcc_flags -fatbin -std=c++17 -Xfatbin=-compress-all -Xptxas=-v
                -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include)
 if(EPIFUSE_DEVELOPMENT)
   list(APPEND nvcc_flags -DEF_DEVELOPMENT -lineinfo)
-endif()
-if(EPIFUSE_WERROR)
-  list(APPEND nvcc_flags -Werror=all-warnings)
 endif()
 
 file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/cuda/*.c)
@@ -58,7 +71,7 @@ foreach(kernel_source IN LISTS kernel_sources)
   add_custom_command(
     OUTPUT ${stem}.fatbin
     COMMAND ${CMAKE_COMMAND} "-DNVCC_COMMAND=${command}" -DSTEM=${stem}
-            -P ${CMAKE_CURRENT_LIST_DIR}/fatbin.cmake
+            -DWERROR=${EPIFUSE_WERROR} -P ${CMAKE_CURRENT_LIST_DIR}/fatbin.cmake
     DEPENDS ${kernel_source} ${CMAKE_CURRENT_LIST_DIR}/fatbin.cmake
     DEPFILE ${stem}.d
     COMMENT "Building CUDA kernels ${name}.fatbin"

@@ -1,6 +1,6 @@
 # Asks this machine's NVIDIA driver what it can run. Sets `driver_version`, such as 13.0, which is
-# empty if there is no driver, and `driver_gpus`, the architectures of its GPUs, such as 86;90.
-# GPUs before sm_80 are left out, as no kernel runs on them.
+# empty if there is no driver. `driver_gpus` has the architectures of its GPUs, such as 86;90, and
+# `driver_old_gpus` those before sm_80, on which no kernel runs.
 function(epifuse_probe_driver)
   set(answer "")
   if(NOT CMAKE_CROSSCOMPILING)
@@ -13,6 +13,8 @@ function(epifuse_probe_driver)
   string(REGEX MATCHALL "sm_([89][0-9]|[0-9][0-9][0-9])" gpus "${answer}")
   list(TRANSFORM gpus REPLACE "sm_" "")
   list(REMOVE_DUPLICATES gpus)
+  string(REGEX MATCHALL "sm_[2-7][0-9]( |$)" old_gpus "${answer}")
+  set(driver_old_gpus "${old_gpus}" PARENT_SCOPE)
   set(driver_version "${version}" PARENT_SCOPE)
   set(driver_gpus "${gpus}" PARENT_SCOPE)
 endfunction()

@@ -40,6 +40,12 @@ def nvcc_of(build):
     return Path(re.search(r"EPIFUSE_NVCC:\w+=(.*)", (build / "CMakeCache.txt").read_text())[1])
 
 
+def hidden_nvccs():
+    """For CMAKE_IGNORE_PATH: every folder in which the build would find one."""
+    places = [*map(Path, os.get_exec_path()), *Path("/usr/local").glob("cuda*/bin")]
+    return ";".join(str(place) for place in places if (place / "nvcc").exists())
+
+
 def needed_libraries(binary):
     return set(re.findall(r"NEEDED +(\S+)", run("objdump", "-p", binary)))
 

@@ -7,6 +7,8 @@ FOLDER is a finished CMake build with CUDA. With ccache, the C is compiled only 
 
 import os
 import shutil
+import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -45,6 +47,7 @@ def _environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("PYTHONPATH", raising=False)
         patch.delenv("EPIFUSE_CUDA", raising=False)
+        patch.delenv("EPIFUSE_CUDA_ARCHITECTURES", raising=False)
         patch.setenv("TMPDIR", str(tmp_path_factory.mktemp("temporary")))
         patch.setenv("SKBUILD_BUILD_DIR", "build")
         patch.setenv("CC", os.environ.get("CC", "cc"))  # pip would choose another name for it
@@ -77,6 +80,30 @@ def checkout(repository, tmp_path):
 def with_nvcc(build, tmp_path_factory, request):
     """The environment of a machine with a good toolkit."""
     if request.config.getoption("full"):
-        return {}
+        return {"CUDACXX": nvcc_of(build)}
     replay = REPLAY.format(nvcc=nvcc_of(build), build=build)
     return {"CUDACXX": write_script(tmp_path_factory.mktemp("replay") / "nvcc", replay)}
+
+
+@pytest.fixture
+def python(tmp_path, monkeypatch):
+    """That of an empty environment, which is activated. Its pip is ours, which saves a copy."""
+    venv.create(tmp_path / "environment", symlinks=True)
+    python = tmp_path / "environment/bin/python"
+    write_script(python.with_name("pip"), f'exec {sys.executable} -m pip --python {python} "$@"')
+    monkeypatch.setenv("PATH", str(python.parent), prepend=os.pathsep)
+    monkeypatch.setenv("PIP_NO_CACHE_DIR", "1")
+    return python
+
+
+@pytest.fixture(scope="session")
+def machine(tmp_path_factory):
+    """machine(driver) is the environment of one with that driver, as driver.c takes it, or none."""
+    present, absent = tmp_path_factory.mktemp("driver"), tmp_path_factory.mktemp("no-driver")
+    run("cc", "-shared", "-fPIC", "-o", present / "libcuda.so.1", ROOT / "tests/packaging/driver.c")
+    (absent / "libcuda.so.1").touch()  # hides any real one
+
+    def machine(driver):
+        return {"LD_LIBRARY_PATH": present if driver else absent, "STAND_IN_DRIVER": driver or ""}
+
+    return machine

@@ -13,7 +13,6 @@ from commands import (
     needed_libraries,
     run,
     run_lines,
-    write_script,
 )
 
 CONSUMER = ROOT / "tests/packaging/consumer"
@@ -102,6 +101,16 @@ def test_make_run(checkout):
     report = run_lines("make run", cwd=checkout, BUILD=".", TEXT="--steps 10 LICENSE")
     assert re.search(r"100% +10 ", report)
 
+    # A text that is too short ends the example at once, and only if it was read.
+    for name in ["a b.txt", 'it\'s "é" $(x) $y `z`; #*\\.txt', "$(open"]:
+        (checkout / name).write_text("Short.")
+        assert "too short" in run(
+            "make", "run", f"TEXT={name}", cwd=checkout, fails=True, BUILD="."
+        )
+    report = run("make", "run", "TEXT=--steps 1 LICENSE README.*", cwd=checkout, BUILD=".")
+    size = sum((checkout / name).stat().st_size for name in ["LICENSE", "README.md"])
+    assert f"from {size} bytes" in report
+
 
 def test_quick_build_for_extending(checkout):
     """tools/sanitize compiles with the same definition."""
@@ -113,22 +122,3 @@ def test_quick_build_for_extending(checkout):
     commands = (checkout / "build/compile_commands.json").read_text()
     assert " -DEF_COMPACT " in commands
     assert set(re.findall(r" -O\w", commands)) == {" -O1"}
-
-
-def test_a_bad_toolkit_is_explained(tmp_path):
-    version = 'case $1 in --version) echo "release 12.8, V12.8.93"; exit;; esac\n'
-    complaint = "echo '#$ gcc -E'; echo 'host.h:1:2: error: unsupported GNU version'; exit 1"
-    toolkits = {
-        "did not run": "exit 127",
-        "is release 12.4, and 12.5 is needed": 'echo "release 12.4, V12.4.131"',
-        "did not work: unsupported GNU version": version + complaint,
-        "came without the driver's headers": version,
-    }
-    for reason, script in toolkits.items():
-        nvcc = write_script(tmp_path / "nvcc", script)
-        configure = ["cmake", "-S", ROOT, "-B", tmp_path / "build", f"-DEPIFUSE_NVCC={nvcc}"]
-        configure += ["-DEPIFUSE_TESTS=OFF", "-DCMAKE_FIND_USE_CMAKE_SYSTEM_PATH=OFF"]
-        expected = f"{nvcc} {reason}"
-        assert f"CPU only, as {expected}" in run(*configure, "-DEPIFUSE_CUDA=ON", CUDA_HOME="")
-        refusal = run(*configure, "-DEPIFUSE_CUDA=REQUIRED", fails=True, CUDA_HOME="")
-        assert expected in " ".join(refusal.split())

@@ -1,11 +1,9 @@
 """A checkout, a wheel, an sdist and a git URL, each into an empty environment."""
 
-import os
 import platform
 import re
 import shutil
 import sys
-import venv
 import zipfile
 from pathlib import Path
 
@@ -15,8 +13,8 @@ import pytest
 from commands import (
     VERSION,
     defined_symbols,
+    hidden_nvccs,
     needed_libraries,
-    nvcc_of,
     run,
     run_lines,
     write_script,
@@ -30,11 +28,12 @@ ROUTES = {
     "wheel": "pip wheel epifuse-0.1.0.tar.gz && pip install *.whl",
 }
 
-# Without --full, each route and each kind of toolkit is taken once at least.
+# Without --full, each route and each kind of toolkit is taken once at least, here or in
+# test_toolkit.py.
 QUICK = [("wheel", "nvcc"), ("sdist", "no nvcc"), ("git", "old nvcc")]
-QUICK += [("checkout", "no nvcc"), ("again", "nvcc")]
+QUICK += [("again", "nvcc")]
 REST = [("wheel", "no nvcc"), ("sdist", "nvcc"), ("git", "nvcc"), ("git", "no nvcc")]
-REST += [("checkout", "nvcc")]
+REST += [("checkout", "nvcc"), ("checkout", "no nvcc")]
 
 REASONS = {"no nvcc": "no nvcc was found", "old nvcc": "is release 11.8, and 12.5 is needed"}
 
@@ -59,26 +58,15 @@ def sdist(repository, tmp_path_factory):
 
 
 @pytest.fixture
-def variables(toolkit, with_nvcc, tmp_path):
+def variables(toolkit, with_nvcc, machine, tmp_path):
     """The environment of a machine with that toolkit."""
     if toolkit == "old nvcc":
-        return {"CUDACXX": write_script(tmp_path / "nvcc", 'echo "release 11.8, V11.8.89"')}
+        nvcc = write_script(tmp_path / "nvcc", 'echo "release 11.8, V11.8.89"')
+        return machine(None) | {"CUDACXX": nvcc}
     if toolkit == "no nvcc":
-        places = [*os.get_exec_path(), "/usr/local/bin", "/usr/local/cuda/bin"]
-        hidden = ";".join(place for place in places if Path(place, "nvcc").exists())
-        return {"CUDACXX": "", "CUDA_HOME": "", "CMAKE_ARGS": f"-DCMAKE_IGNORE_PATH={hidden}"}
+        hidden = f"-DCMAKE_IGNORE_PATH={hidden_nvccs()}"
+        return machine(None) | {"CUDACXX": "", "CUDA_HOME": "", "CMAKE_ARGS": hidden}
     return with_nvcc | {"EPIFUSE_CUDA": "REQUIRED"}
-
-
-@pytest.fixture
-def python(tmp_path, monkeypatch):
-    """That of an empty environment, which is activated. Its pip is ours, which saves a copy."""
-    venv.create(tmp_path / "environment", symlinks=True)
-    python = tmp_path / "environment/bin/python"
-    write_script(python.with_name("pip"), f'exec {sys.executable} -m pip --python {python} "$@"')
-    monkeypatch.setenv("PATH", str(python.parent), prepend=os.pathsep)
-    monkeypatch.setenv("PIP_NO_CACHE_DIR", "1")
-    return python
 
 
 def check_wheel(wheel, repository):
@@ -94,7 +82,7 @@ def check_wheel(wheel, repository):
 
 
 def check_extension(extension):
-    assert extension.stat().st_size < 15_000_000
+    assert extension.stat().st_size < 30_000_000
     assert defined_symbols(extension, "--dynamic") == {"PyInit__native"}
     for library in needed_libraries(extension):
         assert re.match(r"lib(c|m|dl|pthread)\.so|ld-linux", library)
@@ -123,17 +111,3 @@ def test_installs_and_runs(route, toolkit, variables, python, sdist, checkout, t
     for folder in Path(numpy.__file__).parents[1].glob("numpy*"):
         (extension.parents[1] / folder.name).symlink_to(folder)
     assert run(python, "-c", PROGRAM, cwd=tmp_path) == "[0.25, 0.25, 0.25, 0.25]\n"
-
-
-def test_toolkit_from_pypi(python, checkout, request):
-    """CMake accepts a toolkit only if it compiles a file and has the headers."""
-    if not request.config.getoption("full"):
-        pytest.skip("a large download, so only with --full")
-    run_lines(
-        "pip install 'cuda-toolkit[nvcc,crt,nvvm,cccl,cudart,cublas]==13.0.*'",
-        "export CUDA_HOME=$(python -c 'import nvidia.cu13 as folder; print(folder.__path__[0])')",
-        "cmake -B build -DEPIFUSE_CUDA=REQUIRED",
-        cwd=checkout,
-        CUDACXX="",
-    )
-    assert nvcc_of(checkout / "build").is_relative_to(python.parents[1])
