@@ -4,7 +4,7 @@
 #define EF_BACKEND_ATTENTION_GENERAL_H
 
 #include "backend/attention.h"
-#include "backend/problem.h"
+#include "core/matrix.h"
 
 /* A box of the scores. It has these extents even where it overhangs a sequence or the problem, so
  * the host need not know any length. Its matrices come from ef_take_matrix, with one batch entry

@@ -7,6 +7,8 @@
 #define EF_BACKEND_BACKEND_H
 
 #include "backend/attention_general.h"
+#include "backend/elementwise.h"
+#include "backend/gemm.h"
 #include "backend/loss.h"
 #include "core/call.h"
 #include "core/space.h"
@@ -33,6 +35,8 @@ struct ef_backend {
     bool fuses_sums;
     /* If not set, `product` is never given an ef_gemm.second_b. */
     bool takes_second_b;
+    /* If not set, `gemm` is never given EF_FUSE_GATE or EF_FUSE_GATE_GRADIENT. */
+    bool fuses_gates;
     /* If set, any steps cost less in a product's epilogue than in a pass after it. */
     bool favors_epilogues;
 
@@ -56,9 +60,6 @@ struct ef_backend {
      * Unless the product normalises, a y that is dense along one axis is dense along columns. */
     bool (*gemm)(ef_call *call, const ef_gemm *gemm);
 
-    /* Optional, and may decline anything. Its operands are as regular as those of `product`. */
-    bool (*gated_gemm)(ef_call *call, const ef_gated_gemm *gemm);
-
     void (*map)(ef_call *call, const ef_map *map);
     void (*sum)(ef_call *call, const ef_sum *sum);
     void (*softmax)(ef_call *call, const ef_softmax_problem *softmax);
@@ -80,11 +81,11 @@ struct ef_backend {
     bool (*reduced_cross_entropy)(ef_call *call, const ef_loss_rows *rows, bool averages);
     void (*sum_losses)(ef_call *call, const ef_loss_sum *sum);
     void (*move_rows)(ef_call *call, const ef_row_move *move);
-    /* Optional. The first gives the scratch for each row of so many columns, which are 0 if the lse
-     * is given; or 0 if the second does not take operands of this dtype. */
+    /* The bytes of ef_fused_loss.scratch for each row of so many columns, which are 0 if the lse is
+     * given. It is 0 if `gemm` does not take EF_FUSE_LOSS in this dtype; otherwise it always does.
+     */
     int64_t (*loss_scratch)(const ef_call *call, const ef_tokens *tokens, ef_dtype dtype,
                             int64_t columns);
-    void (*loss_gemm)(ef_call *call, const ef_loss_gemm *gemm);
 
     /* The tuned attention kernels, or null. They are not asked under force_general, and return
      * false, having done nothing, to leave a problem to the general path. A forward that they
@@ -92,6 +93,10 @@ struct ef_backend {
     bool (*attention)(ef_call *call, const ef_attention_problem *problem);
     bool (*attention_gradient)(ef_call *call, const ef_attention_gradient *gradient);
 };
+
+static inline ef_alarm ef_alarm_of(const ef_call *call) {
+    return (ef_alarm){call->exec.bad_data, call->exec.assert_on_bad_data != 0};
+}
 
 /* Moves on to the next block of a problem that may have a `space`, if the backend has not done all.
  */

@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-#include "backend/problem.h"
+#include "core/matrix.h"
 
 /* How a kernel reports it; see ef_exec.bad_data. */
 typedef struct ef_alarm {

@@ -91,21 +91,18 @@ typedef struct ef_loss_rows {
     bool add;          /* to dlogits' contents */
 } ef_loss_rows;
 
-/* The same with logits = a * weight^T and a batch of 1, where a is as from ef_take_matrix. So is
- * any dlogits, in a's dtype; unless the lse is given it needs `scales` and is as in loss_offset.h.
- * A GPU then needs no dentropy, and ef_keeps_exponentials; it skips rows from *live on.
+/* The arguments of EF_FUSE_LOSS: `rows` with logits = a weight^T, and a batch of 1. a is as from
+ * ef_take_matrix. So is any dlogits, in a's dtype; unless the lse is given it needs `scales` and is
+ * as in loss_offset.h. A GPU then needs no dentropy, and ef_keeps_exponentials.
  *
- * The weight need not be regular. It comes in consecutive pieces that are, one for each call, and
- * all but the last have a multiple of EF_LOSS_TILES columns. */
-typedef struct ef_loss_gemm {
+ * The weight need not be TMA-aligned, so consecutive GEMMs cover it, each with an aligned chunk as
+ * its b. All chunks but the last have a multiple of EF_LOSS_TILES classes. */
+typedef struct ef_fused_loss {
     ef_loss_rows rows;
-    int64_t k;
-    ef_matrix a, weight;
-    int64_t first_column, columns;
-    ef_matrix b;   /* the piece */
-    void *scratch; /* the same for all pieces; see ef_backend.loss_scratch */
-    const int32_t *live;
-} ef_loss_gemm;
+    ef_matrix weight;
+    int64_t first_column; /* of this GEMM's chunk */
+    void *scratch;        /* the same for all chunks; see ef_backend.loss_scratch */
+} ef_fused_loss;
 
 /* Whole tiles of every width. */
 enum { EF_LOSS_TILES = 768 };

@@ -7,7 +7,6 @@
 #ifndef EF_CORE_CALL_H
 #define EF_CORE_CALL_H
 
-#include "backend/bad_data.h"
 #include "core/matrix.h"
 
 typedef struct ef_backend ef_backend;
@@ -36,10 +35,6 @@ typedef struct ef_call {
 /* Whether to touch data and launch kernels. */
 static inline bool ef_running(const ef_call *call) {
     return !call->measuring && call->status == EF_OK;
-}
-
-static inline ef_alarm ef_alarm_of(const ef_call *call) {
-    return (ef_alarm){call->exec.bad_data, call->exec.assert_on_bad_data != 0};
 }
 
 /* The steps of a loop differ only by their alignment, which repeats within so many, and by being

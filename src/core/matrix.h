@@ -1,8 +1,9 @@
-/* Host-side helpers for the canonical problems. */
+/* Strided batches of matrices, the operands of every backend primitive. Shared with device code. */
 #ifndef EF_CORE_MATRIX_H
 #define EF_CORE_MATRIX_H
 
-#include "backend/problem.h"
+#include "core/dtype.h"
+#include "core/shared_function.h"
 
 /* Far beyond any memory, and small enough that sums of a few byte counts cannot overflow. */
 #define EF_MAX_BYTES (INT64_C(1) << 60)
@@ -20,17 +21,26 @@ static inline int64_t ef_round_up(int64_t a, int64_t b) { return ef_divide_up(a,
 
 /* a * b for non-negative sizes, stopping at INT64_MAX so that an absurd request fails cleanly. */
 static inline int64_t ef_times(int64_t a, int64_t b) {
-    int64_t gemm;
-    return __builtin_mul_overflow(a, b, &gemm) ? INT64_MAX : gemm;
+    int64_t product;
+    return __builtin_mul_overflow(a, b, &product) ? INT64_MAX : product;
 }
 
-/* Bytes in an element of a valid dtype; 0 for an absent operand. */
-static inline int64_t ef_element_size(ef_dtype dtype) {
-    static const int8_t sizes[] = {
-        [EF_F32] = 4,  [EF_BF16] = 2, [EF_F16] = 2, [EF_F64] = 8,
-        [EF_BOOL] = 1, [EF_I32] = 4,  [EF_I64] = 8,
-    };
-    return sizes[dtype];
+typedef struct ef_extents {
+    int64_t batch, rows, columns;
+} ef_extents;
+
+/* A [batch, rows, columns] view whose extents are its problem's. Strides are in elements, may be 0
+ * or negative for inputs, and mean nothing on an axis of extent 1. */
+typedef struct ef_matrix {
+    char *data;
+    int64_t batch_stride, row_stride, column_stride;
+    ef_dtype dtype; /* 0: this operand is absent */
+} ef_matrix;
+
+/* In elements. */
+EF_SHARED_FUNCTION int64_t ef_offset_in(const ef_matrix *matrix, int64_t batch, int64_t row,
+                                        int64_t column) {
+    return batch * matrix->batch_stride + row * matrix->row_stride + column * matrix->column_stride;
 }
 
 static inline bool ef_present(ef_matrix matrix) { return matrix.dtype != 0; }
@@ -47,42 +57,6 @@ static inline ef_matrix ef_transposed(ef_matrix matrix) {
     matrix.row_stride = matrix.column_stride;
     matrix.column_stride = row_stride;
     return matrix;
-}
-
-/* Appends a step, unless its operand is absent. */
-static inline void ef_add_op(ef_epilogue *epilogue, ef_epilogue_op_kind kind, ef_matrix operand) {
-    if (ef_present(operand))
-        epilogue->ops[epilogue->op_count++] = (ef_epilogue_op){.operand = operand, .kind = kind};
-}
-
-/* Appends an EF_OP_ACTIVATE or an EF_OP_SLOPE, unless the activation is the identity. */
-static inline void ef_add_activation(ef_epilogue *epilogue, ef_epilogue_op_kind kind,
-                                     ef_activation activation, ef_matrix operand) {
-    if (activation != EF_IDENTITY)
-        epilogue->ops[epilogue->op_count++] = (ef_epilogue_op){operand, kind, activation};
-}
-
-/* Moves every operand of the epilogue to the given element. */
-static inline void ef_shift_epilogue(ef_epilogue *epilogue, int64_t batch, int64_t row,
-                                     int64_t column) {
-    epilogue->y = ef_matrix_at(epilogue->y, batch, row, column);
-    for (int i = 0; i < epilogue->op_count; i++)
-        epilogue->ops[i].operand = ef_matrix_at(epilogue->ops[i].operand, batch, row, column);
-}
-
-/* The whole rows of a product from (batch, row) on: as many as `extents` says, or as are left. */
-static inline ef_gemm ef_gemm_rows(const ef_gemm *gemm, int64_t batch, int64_t row,
-                                   ef_extents extents) {
-    ef_gemm part = *gemm;
-    part.extents.batch = ef_min(extents.batch, gemm->extents.batch - batch);
-    part.extents.rows = ef_min(extents.rows, gemm->extents.rows - row);
-    part.a = ef_matrix_at(part.a, batch, row, 0);
-    part.b = ef_matrix_at(part.b, batch, 0, 0);
-    ef_shift_epilogue(&part.epilogue, batch, row, 0);
-    ef_normalization *statistics = &part.normalization;
-    statistics->lse = ef_matrix_at(statistics->lse, batch, row, 0);
-    statistics->lse_remainder = ef_matrix_at(statistics->lse_remainder, batch, row, 0);
-    return part;
 }
 
 #endif

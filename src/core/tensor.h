@@ -2,9 +2,7 @@
 #ifndef EF_CORE_TENSOR_H
 #define EF_CORE_TENSOR_H
 
-#include <stdbool.h>
-
-#include "epifuse.h"
+#include "core/dtype.h"
 
 static inline int64_t ef_magnitude(int64_t stride) { return stride < 0 ? -stride : stride; }
 

@@ -52,7 +52,7 @@ static bool has_f64(const ef_map *problem) {
 
 static bool is_plain(const ef_gemm *problem) {
     const ef_matrix y = problem->epilogue.y;
-    return !problem->normalizes && problem->epilogue.op_count == 0 &&
+    return problem->fusion == EF_FUSE_ELEMENTWISE && problem->epilogue.op_count == 0 &&
            (y.dtype == EF_F32 || y.dtype == EF_F64);
 }
 
@@ -75,10 +75,6 @@ static int64_t loss_scratch(const ef_call *call, const ef_tokens *tokens, ef_dty
     (void)tokens;
     (void)columns;
     return dtype == EF_F32 && !call->exec.force_general ? EF_CPU_LOSS_SCRATCH : 0;
-}
-
-static void loss_gemm(ef_call *call, const ef_loss_gemm *gemm) {
-    ef_best_kernels()->loss_gemm(call, gemm);
 }
 
 static void map(ef_call *call, const ef_map *problem) {
@@ -133,7 +129,6 @@ const ef_backend ef_cpu_backend = {
     .sum_losses = ef_cpu_sum_losses,
     .move_rows = move_rows,
     .loss_scratch = loss_scratch,
-    .loss_gemm = loss_gemm,
     .map = map,
     .sum = sum,
     .softmax = softmax,

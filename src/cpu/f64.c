@@ -100,7 +100,7 @@ static void product_work(const void *context, ef_worker *worker) {
 }
 
 static bool gemm(ef_call *call, const ef_gemm *problem) {
-    if (problem->normalizes) return false;
+    if (problem->fusion != EF_FUSE_ELEMENTWISE) return false;
     const int64_t outputs = ef_count_elements(problem->extents);
     ef_name_kernel(call, "product_f64");
     ef_run_items(call, ef_times(ef_times(outputs, problem->k), CYCLES_PER_TERM), outputs,

@@ -2,11 +2,9 @@
 #ifndef EF_CPU_ISA_H
 #define EF_CPU_ISA_H
 
-#include "backend/attention.h"
-#include "backend/loss.h"
-#include "core/call.h"
+#include "backend/backend.h"
 
-/* The bytes of ef_loss_gemm.scratch for each row. */
+/* The bytes of ef_fused_loss.scratch for each row. */
 enum { EF_CPU_LOSS_SCRATCH = 40 };
 
 /* The primitives of backend/backend.h in one arithmetic. */
@@ -21,7 +19,6 @@ typedef struct ef_cpu_kernels {
     void (*cross_entropy)(ef_call *call, const ef_loss_rows *rows);
     void (*move_rows)(ef_call *call, const ef_row_move *move);
     /* Null for f64. */
-    void (*loss_gemm)(ef_call *call, const ef_loss_gemm *gemm);
     bool (*attention)(ef_call *call, const ef_attention_problem *problem);
     bool (*attention_gradient)(ef_call *call, const ef_attention_gradient *gradient);
 } ef_cpu_kernels;

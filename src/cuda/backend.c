@@ -54,7 +54,7 @@ static bool gemm(ef_call *call, const ef_gemm *gemm) {
     if (may_use_hopper(call) && ef_hopper_gemm(call, gemm)) return true;
     if (gemm->a_sums || ef_present(gemm->second_b)) return false;
     call->general = true;
-    if (gemm->normalizes) return false;
+    if (gemm->fusion != EF_FUSE_ELEMENTWISE) return false;
     if (ef_cublas_gemm(call, gemm)) return true;
 
     /* The plain kernel is far slower than cuBLASLt and a second pass, so it takes only what has
@@ -65,10 +65,6 @@ static bool gemm(ef_call *call, const ef_gemm *gemm) {
         return false;
     plain_product(call, gemm);
     return true;
-}
-
-static bool gated_gemm(ef_call *call, const ef_gated_gemm *gemm) {
-    return may_use_hopper(call) && ef_hopper_gated_gemm(call, gemm);
 }
 
 static int64_t loss_scratch(const ef_call *call, const ef_tokens *tokens, ef_dtype dtype,
@@ -91,6 +87,7 @@ const ef_backend ef_cuda_backend = {
     .most_loss_terms = 1 << 15,
     .needs_regular_operands = true,
     .fuses_sums = true,
+    .fuses_gates = true,
     .takes_second_b = true,
     .takes_spaces = true,
     .enter = ef_cuda_enter,
@@ -99,14 +96,12 @@ const ef_backend ef_cuda_backend = {
     .allocate = ef_cuda_allocate,
     .release = ef_cuda_release,
     .gemm = gemm,
-    .gated_gemm = gated_gemm,
     .survey_labels = ef_cuda_survey_labels,
     .cross_entropy = ef_cuda_cross_entropy,
     .reduced_cross_entropy = ef_cuda_reduced_cross_entropy,
     .sum_losses = ef_cuda_sum_losses,
     .move_rows = ef_cuda_move_rows,
     .loss_scratch = loss_scratch,
-    .loss_gemm = ef_hopper_loss_gemm,
     .map = ef_cuda_map,
     .sum = ef_cuda_sum,
     .softmax = ef_cuda_softmax,

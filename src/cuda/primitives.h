@@ -2,7 +2,7 @@
 #ifndef EF_CUDA_PRIMITIVES_H
 #define EF_CUDA_PRIMITIVES_H
 
-#include "core/call.h"
+#include "backend/backend.h"
 
 void ef_cuda_map(ef_call *call, const ef_map *map);
 void ef_cuda_sum(ef_call *call, const ef_sum *sum);

@@ -91,7 +91,7 @@ static void compose_block(ef_call *call, const ef_gemm *block, ef_matrix scratch
         call->backend->gemm(call, &plain);
         rest.source = scratch;
     }
-    if (!block->normalizes) {
+    if (block->fusion != EF_FUSE_SOFTMAX) {
         call->backend->map(call, &rest);
         return;
     }
@@ -137,8 +137,9 @@ static bool try_fused(ef_call *call, ef_gemm *gemm) {
 }
 
 static void multiply_alone(ef_call *call, ef_gemm *gemm) {
-    if (gemm->extents.columns == 0 && !gemm->normalizes) return;
-    if (!gemm->normalizes && is_column_major(gemm->epilogue.y, gemm->extents)) transpose(gemm);
+    if (gemm->extents.columns == 0 && gemm->fusion != EF_FUSE_SOFTMAX) return;
+    if (gemm->fusion != EF_FUSE_SOFTMAX && is_column_major(gemm->epilogue.y, gemm->extents))
+        transpose(gemm);
     if (!try_fused(call, gemm)) compose(call, gemm);
 }
 
@@ -173,40 +174,33 @@ void ef_run_gemm(ef_call *call, ef_gemm *gemm) {
     call->used = used;
 }
 
-bool ef_try_gated_gemm(ef_call *call, const ef_gated_gemm *gemm) {
+/* Offers the backend a GEMM that has no general path here. b and any second_b are [N, b_k]. */
+static bool try_as_given(ef_call *call, const ef_gemm *gemm, int64_t b_k) {
     const ef_dtype dtype = gemm->a.dtype;
-    const bool forward = ef_present(gemm->value_b);
-    if (!call->backend->gated_gemm) return false;
+    const bool has_second = ef_present(gemm->second_b);
+    if (gemm->k == 0 || gemm->b.dtype != dtype || (has_second && gemm->second_b.dtype != dtype))
+        return false;
     const int64_t used = call->used;
-    bool done = gemm->k > 0 && gemm->b.dtype == dtype && (!forward || gemm->value_b.dtype == dtype);
-    if (done) {
-        const ef_extents rows = {gemm->extents.batch, gemm->extents.rows, gemm->k};
-        const ef_extents weights = {1, gemm->extents.columns, gemm->k};
-        ef_gated_gemm usable = *gemm;
-        usable.a = ef_usable_operand(call, usable.a, rows, dtype);
-        usable.b = ef_usable_operand(call, usable.b, weights, dtype);
-        if (forward) usable.value_b = ef_usable_operand(call, usable.value_b, weights, dtype);
-        done = call->backend->gated_gemm(call, &usable);
-    }
-    call->general |= !done;
+    const ef_extents a = {gemm->extents.batch, gemm->extents.rows, gemm->k};
+    const ef_extents b = {1, gemm->extents.columns, b_k};
+    ef_gemm usable = *gemm;
+    usable.a = ef_usable_operand(call, usable.a, a, dtype);
+    usable.b = ef_usable_operand(call, usable.b, b, dtype);
+    if (has_second) usable.second_b = ef_usable_operand(call, usable.second_b, b, dtype);
+    const bool done = call->backend->gemm(call, &usable);
     call->used = used;
     return done;
 }
 
-bool ef_try_joined_product(ef_call *call, const ef_gemm *gemm) {
-    const ef_extents extents = gemm->extents;
-    const ef_dtype dtype = gemm->a.dtype;
-    if (!call->backend->takes_second_b || gemm->k == 0 || extents.rows == 0 ||
-        extents.columns == 0 || gemm->b.dtype != dtype || gemm->second_b.dtype != dtype ||
-        is_column_major(gemm->epilogue.y, extents))
-        return false;
-    const int64_t used = call->used;
-    const ef_extents half = {1, extents.columns, gemm->k / 2};
-    ef_gemm usable = *gemm;
-    usable.a = ef_usable_operand(call, usable.a, (ef_extents){1, extents.rows, gemm->k}, dtype);
-    usable.b = ef_usable_operand(call, usable.b, half, dtype);
-    usable.second_b = ef_usable_operand(call, usable.second_b, half, dtype);
-    const bool done = call->backend->gemm(call, &usable);
-    call->used = used;
+bool ef_try_gated_gemm(ef_call *call, const ef_gemm *gemm) {
+    if (!call->backend->fuses_gates) return false;
+    const bool done = try_as_given(call, gemm, gemm->k);
+    call->general |= !done;
     return done;
+}
+
+bool ef_try_joined_gemm(ef_call *call, const ef_gemm *gemm) {
+    return call->backend->takes_second_b && gemm->extents.rows > 0 && gemm->extents.columns > 0 &&
+           !is_column_major(gemm->epilogue.y, gemm->extents) &&
+           try_as_given(call, gemm, gemm->k / 2);
 }

@@ -8,10 +8,10 @@
 void ef_run_gemm(ef_call *call, ef_gemm *gemm);
 
 /* Whether the backend's fused kernel did it. If not, no output has been written. */
-bool ef_try_gated_gemm(ef_call *call, const ef_gated_gemm *gemm);
+bool ef_try_gated_gemm(ef_call *call, const ef_gemm *gemm);
 
 /* Likewise, for a product with a second_b. */
-bool ef_try_joined_product(ef_call *call, const ef_gemm *gemm);
+bool ef_try_joined_gemm(ef_call *call, const ef_gemm *gemm);
 
 /* Whether the backend's product can take these strides as they are. */
 bool ef_has_usable_strides(const ef_call *call, ef_matrix operand, ef_extents extents);

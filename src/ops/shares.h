@@ -2,7 +2,7 @@
 #ifndef EF_OPS_SHARES_H
 #define EF_OPS_SHARES_H
 
-#include "core/matrix.h"
+#include "backend/epilogue.h"
 
 typedef struct ef_share {
     ef_matrix target; /* the caller's */

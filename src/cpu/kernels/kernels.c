@@ -6,7 +6,6 @@ const ef_cpu_kernels EF_ISA(ef_kernels) = {
     .name = EF_ISA_NAME,
     .gemm = ef_cpu_gemm,
     .cross_entropy = ef_cpu_cross_entropy,
-    .loss_gemm = ef_cpu_loss_gemm,
     .move_rows = ef_cpu_move_rows,
     .map = ef_cpu_map,
     .sum = ef_cpu_sum,

@@ -3,8 +3,7 @@
 #ifndef EF_CPU_KERNELS_KERNELS_H
 #define EF_CPU_KERNELS_KERNELS_H
 
-#include "backend/attention.h"
-#include "backend/loss.h"
+#include "backend/backend.h"
 #include "cpu/parallel.h"
 #include "cpu/vector/vector.h"
 
@@ -22,7 +21,7 @@
 
 bool ef_cpu_gemm(ef_call *call, const ef_gemm *problem);
 void ef_cpu_cross_entropy(ef_call *call, const ef_loss_rows *rows);
-void ef_cpu_loss_gemm(ef_call *call, const ef_loss_gemm *gemm);
+void ef_cpu_loss_gemm(ef_call *call, const ef_gemm *gemm);
 void ef_cpu_move_rows(ef_call *call, const ef_row_move *move);
 void ef_cpu_map(ef_call *call, const ef_map *problem);
 void ef_cpu_sum(ef_call *call, const ef_sum *problem);

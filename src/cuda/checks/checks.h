@@ -2,7 +2,7 @@
 #define EF_CUDA_CHECKS_CHECKS_H
 
 #include "backend/attention_general.h"
-#include "core/call.h"
+#include "backend/backend.h"
 
 /* The entries of the same names in ef_backend. */
 void ef_cuda_check_lse(ef_call *call, const ef_lse_check *check);

@@ -2,7 +2,8 @@
 #ifndef EF_CUDA_COMMON_PARAMETERS_H
 #define EF_CUDA_COMMON_PARAMETERS_H
 
-#include "backend/problem.h"
+#include "backend/elementwise.h"
+#include "backend/softmax.h"
 
 enum { EF_BATCH_AXIS, EF_ROW_AXIS, EF_COLUMN_AXIS, EF_AXES };
 

@@ -6,7 +6,7 @@
 #include <cuda_fp16.h>
 #include <type_traits>
 
-#include "backend/problem.h"
+#include "backend/epilogue.h"
 
 constexpr float log2_e = 1.44269504088896341f;
 

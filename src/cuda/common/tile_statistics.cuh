@@ -2,6 +2,7 @@
 #ifndef EF_CUDA_COMMON_TILE_STATISTICS_CUH
 #define EF_CUDA_COMMON_TILE_STATISTICS_CUH
 
+#include "backend/softmax.h"
 #include "cuda/common/statistics.cuh"
 
 using Statistic = Summary<float>;

@@ -2,7 +2,7 @@
 #ifndef EF_CUDA_GEMM_CUBLAS_H
 #define EF_CUDA_GEMM_CUBLAS_H
 
-#include "core/call.h"
+#include "backend/backend.h"
 
 /* Returns false, having done nothing, if there is no cuBLASLt or it cannot do this product with its
  * whole epilogue. The product must not normalise. */

@@ -106,8 +106,8 @@ ef_block ef_first_gated_block(const ef_call *call, const ef_gated *layer, int64_
 }
 
 /* Two products. The first leaves the value unrounded, and the second gates it in its epilogue. */
-static void gate_in_two(ef_call *call, const ef_gated_gemm *whole, ef_dtype arithmetic) {
-    const ef_gating *gating = &whole->gating;
+static void gate_in_two(ef_call *call, const ef_gemm *whole, ef_dtype arithmetic) {
+    const ef_gating *gating = whole->gating;
     const bool gates = ef_present(gating->hidden);
     const ef_extents step =
         gates ? ef_fitting_block(whole->extents, ef_element_size(arithmetic), call->block_bytes)
@@ -117,7 +117,7 @@ static void gate_in_two(ef_call *call, const ef_gated_gemm *whole, ef_dtype arit
     ef_gemm first = {.extents = whole->extents,
                      .k = whole->k,
                      .a = whole->a,
-                     .b = whole->value_b,
+                     .b = whole->second_b,
                      .epilogue.scale = 1};
     ef_gemm second = first;
     ef_add_op(&first.epilogue, EF_OP_ADD, gating->value_bias);
@@ -144,18 +144,19 @@ static void gate_in_two(ef_call *call, const ef_gated_gemm *whole, ef_dtype arit
 void ef_gate_block(ef_call *call, const ef_gated *layer, const ef_block *block, ef_matrix gate,
                    ef_matrix value, ef_matrix hidden) {
     if (block->extents.rows == 0 || layer->width == 0) return;
-    ef_gated_gemm gemm = {
-        .extents = block->extents,
-        .k = layer->inputs,
-        .a = ef_part(block, EF_GATED_X),
-        .b = ef_gated_parameter(layer, EF_GATED_WEIGHTS + EF_GATE),
-        .value_b = ef_gated_parameter(layer, EF_GATED_WEIGHTS + EF_VALUE),
-        .gating = {.gate_bias = ef_gated_parameter(layer, EF_GATED_BIASES + EF_GATE),
-                   .value_bias = ef_gated_parameter(layer, EF_GATED_BIASES + EF_VALUE),
-                   .gate = gate,
-                   .value = value,
-                   .hidden = hidden,
-                   .activation = layer->activation}};
+    const ef_gating gating = {.gate_bias = ef_gated_parameter(layer, EF_GATED_BIASES + EF_GATE),
+                              .value_bias = ef_gated_parameter(layer, EF_GATED_BIASES + EF_VALUE),
+                              .gate = gate,
+                              .value = value,
+                              .hidden = hidden,
+                              .activation = layer->activation};
+    const ef_gemm gemm = {.extents = block->extents,
+                          .k = layer->inputs,
+                          .a = ef_part(block, EF_GATED_X),
+                          .b = ef_gated_parameter(layer, EF_GATED_WEIGHTS + EF_GATE),
+                          .second_b = ef_gated_parameter(layer, EF_GATED_WEIGHTS + EF_VALUE),
+                          .fusion = EF_FUSE_GATE,
+                          .gating = &gating};
     const int64_t used = call->used;
     if (!ef_try_gated_gemm(call, &gemm)) gate_in_two(call, &gemm, layer->space.arithmetic);
     call->used = used;

@@ -79,7 +79,7 @@ static void reach_x(const pass *state, const ef_gating *gating) {
                       .second_b =
                           ef_transposed(ef_gated_parameter(layer, EF_GATED_WEIGHTS + EF_VALUE))};
     ef_aim_share(&share, 1, NULL, &joined.epilogue);
-    if (layer->width % 8 == 0 && ef_try_joined_product(state->call, &joined)) return;
+    if (layer->width % 8 == 0 && ef_try_joined_gemm(state->call, &joined)) return;
 
     if (share.target.dtype != layer->space.arithmetic)
         share.total = ef_take_matrix(state->call, extents, layer->space.arithmetic);
@@ -108,18 +108,18 @@ static void pass_gate(const pass *state, ef_matrix dy, const ef_gating *gating) 
                           .dgate = gating->dgate,
                           .activation = gating->activation};
     if (projects(layer) && passes_gate(layer)) {
-        ef_gated_gemm fused = {
-            .extents = glu.extents,
-            .k = layer->outputs,
-            .a = dy,
-            .b = ef_transposed(ef_gated_parameter(layer, EF_GATED_WEIGHTS + EF_DOWN)),
-            .gating = *gating};
-        if (ef_try_gated_gemm(call, &fused)) return;
+        ef_gemm gemm = {.extents = glu.extents,
+                        .k = layer->outputs,
+                        .a = dy,
+                        .b = ef_transposed(ef_gated_parameter(layer, EF_GATED_WEIGHTS + EF_DOWN)),
+                        .fusion = EF_FUSE_GATE_GRADIENT,
+                        .gating = gating};
+        if (ef_try_gated_gemm(call, &gemm)) return;
 
         /* The gradient of the hidden layer waits in dvalue. Either the product makes dgate on the
          * way, or the pass after it makes everything. */
-        ef_gemm gemm = {fused.extents, fused.k, fused.a, fused.b,
-                        .epilogue = {.scale = 1, .y = glu.dvalue}};
+        gemm.fusion = EF_FUSE_ELEMENTWISE;
+        gemm.epilogue = (ef_epilogue){.scale = 1, .y = glu.dvalue};
         glu.dy = glu.dvalue;
         if (call->backend->favors_epilogues) {
             ef_add_op(&gemm.epilogue, EF_OP_STORE, glu.dvalue);

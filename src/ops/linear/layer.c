@@ -26,8 +26,7 @@ void ef_start_gemm(const ef_layer *layer, const ef_block *block, ef_gemm *gemm) 
     gemm->b = ef_part(block, EF_WEIGHT);
     gemm->epilogue.scale = layer->scale;
     gemm->epilogue.op_count = 0;
-    gemm->normalization = (ef_normalization){0};
-    gemm->normalizes = false;
+    gemm->fusion = EF_FUSE_ELEMENTWISE;
     gemm->live_rows = gemm->live_k = NULL;
     gemm->a_sums = NULL;
     gemm->a_sum_weights = gemm->second_b = (ef_matrix){0};

@@ -4,7 +4,7 @@
 static void describe_softmax(const ef_layer *layer, const ef_block *block, ef_gemm *gemm) {
     const ef_linear_softmax_args *args = layer->options;
     ef_start_logits(layer, block, gemm);
-    gemm->normalizes = true;
+    gemm->fusion = EF_FUSE_SOFTMAX;
     gemm->normalization = (ef_normalization){.lse = ef_part(block, EF_LSE),
                                              .lse_remainder = ef_part(block, EF_LSE_REMAINDER),
                                              .log = args->log,

@@ -70,8 +70,7 @@ static void score(const ef_head_pass *at, tile part, ef_matrix x, ef_loss_rows *
     rows->first_class = at->head->first_class + part.column;
     rows->order = at->loss.order + part.row;
     rows->bias = ef_matrix_at(at->bias, 0, 0, part.column);
-    ef_loss_gemm fused = {*rows, depth, x, ef_matrix_at(at->weight, 0, part.column, 0),
-                          .live = at->live};
+    ef_fused_loss fused = {.rows = *rows, .weight = ef_matrix_at(at->weight, 0, part.column, 0)};
     if (at->fused)
         fused.scratch = ef_take(
             call, part.rows * ef_logit_bytes(at, rows->lse_is_given ? 0 : part.columns, true));
@@ -83,16 +82,20 @@ static void score(const ef_head_pass *at, tile part, ef_matrix x, ef_loss_rows *
     const int64_t used = call->used;
     for (int64_t done = 0, columns; done < part.columns; done += columns) {
         columns = next_piece(at, part.columns - done);
-        const ef_matrix piece = ef_matrix_at(fused.weight, 0, done, 0);
+        ef_gemm gemm = {.extents = {1, part.rows, columns},
+                        .k = depth,
+                        .a = x,
+                        .b = ef_matrix_at(fused.weight, 0, done, 0)};
         if (at->fused) {
             fused.first_column = done;
-            fused.columns = columns;
-            fused.b = ef_usable_operand(call, piece, (ef_extents){1, columns, depth}, at->dtype);
-            call->backend->loss_gemm(call, &fused);
+            gemm.b = ef_usable_operand(call, gemm.b, (ef_extents){1, columns, depth}, at->dtype);
+            gemm.fusion = EF_FUSE_LOSS;
+            gemm.loss = &fused;
+            gemm.live_rows = at->live;
+            call->backend->gemm(call, &gemm);
         } else {
-            const ef_epilogue plain = {.scale = 1, .y = ef_matrix_at(rows->logits, 0, 0, done)};
-            ef_run_gemm(call,
-                        &(ef_gemm){{1, part.rows, columns}, depth, x, piece, .epilogue = plain});
+            gemm.epilogue = (ef_epilogue){.scale = 1, .y = ef_matrix_at(rows->logits, 0, 0, done)};
+            ef_run_gemm(call, &gemm);
         }
         call->used = used;
     }

@@ -175,13 +175,21 @@ static void multiply_in_parts(ef_call *call, const ef_gemm *problem, int64_t par
     call->used = used;
 }
 
-bool ef_cpu_gemm(ef_call *call, const ef_gemm *problem) {
+static void multiply_elementwise(ef_call *call, const ef_gemm *problem) {
     const int64_t parts = count_depth_parts(call, problem);
-    if (problem->normalizes)
-        normalize(call, problem, loop_of(problem));
-    else if (parts > 1)
+    if (parts > 1)
         multiply_in_parts(call, problem, parts);
     else
         multiply(call, problem);
-    return true;
+}
+
+bool ef_cpu_gemm(ef_call *call, const ef_gemm *problem) {
+    switch (problem->fusion) {
+    case EF_FUSE_ELEMENTWISE: multiply_elementwise(call, problem); return true;
+    case EF_FUSE_SOFTMAX: normalize(call, problem, loop_of(problem)); return true;
+    case EF_FUSE_LOSS: ef_cpu_loss_gemm(call, problem); return true;
+    case EF_FUSE_GATE:
+    case EF_FUSE_GATE_GRADIENT: break;
+    }
+    return false;
 }

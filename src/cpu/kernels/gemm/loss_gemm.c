@@ -25,9 +25,15 @@ typedef struct segment_scores {
     uint32_t best;
 } segment_scores;
 
-/* Some of the product's rows. */
+/* Some rows of the GEMM, and of its loss. */
+typedef struct operands {
+    ef_loss_rows rows;
+    int64_t k;
+    ef_matrix a, b;
+} operands;
+
 typedef struct chunk {
-    ef_loss_gemm gemm;
+    operands gemm;
     ef_details details;
     row_state *states;
     segment_scores *parts; /* [row, segment] */
@@ -70,8 +76,7 @@ static void differentiate(const ef_loss_rule *rule, const row_state *state, cons
 
 /* ---- Before the loop ------------------------------------------------------------------------- */
 
-static float estimate_score(const ef_loss_gemm *gemm, int64_t row, int64_t target,
-                            ef_buffer *buffer) {
+static float estimate_score(const operands *gemm, int64_t row, int64_t target, ef_buffer *buffer) {
     enum { RUN = EF_BUFFER_FLOATS / 2 };
     const ef_loss_rule *rule = &gemm->rows.tokens.rule;
     float *const x = buffer->data, *const weight = x + RUN;
@@ -314,7 +319,8 @@ static void finish_rows(const void *context, ef_worker *worker) {
 
 /* ---- The whole product ----------------------------------------------------------------------- */
 
-static ef_loss_gemm rows_of(ef_loss_gemm gemm, int64_t first, int64_t count) {
+static operands rows_of(const ef_gemm *whole, int64_t first, int64_t count) {
+    operands gemm = {whole->loss->rows, whole->k, whole->a, whole->b};
     ef_loss_rows *rows = &gemm.rows;
     gemm.a = ef_matrix_at(gemm.a, 0, first, 0);
     rows->extents.rows = count;
@@ -342,19 +348,19 @@ static void run_chunk(ef_call *call, const chunk *work, ef_loop loop, const ef_b
 
 /* A sink's work for each row would outweigh so few classes. Their logits are stored instead, in D
  * if there is one, for the kernel that has a token in each lane. */
-static void run_short_rows(ef_call *call, const ef_loss_gemm *gemm) {
+static void run_short_rows(ef_call *call, const ef_gemm *gemm) {
     enum { CACHED_FLOATS = 1 << 18 };
-    const ef_extents extents = gemm->rows.extents;
+    const ef_extents extents = gemm->extents;
     const int64_t floats = ef_min(CACHED_FLOATS, call->block_bytes / 2 / (int64_t)sizeof(float));
     const int64_t step = ef_min(extents.rows, ef_max(1, floats / ef_padded(extents.columns)));
     const int64_t used = call->used;
-    const bool has_d = ef_present(gemm->rows.dlogits);
+    const bool has_d = ef_present(gemm->loss->rows.dlogits);
     const ef_matrix spare =
         has_d ? (ef_matrix){0}
               : ef_take_matrix(call, (ef_extents){1, step, extents.columns}, EF_F32);
     for (int64_t first = 0; first < extents.rows;
          first = ef_next_start(call, first, step, extents.rows, 1)) {
-        ef_loss_gemm part = rows_of(*gemm, first, ef_min(step, extents.rows - first));
+        operands part = rows_of(gemm, first, ef_min(step, extents.rows - first));
         part.rows.logits = has_d ? part.rows.dlogits : spare;
         ef_cpu_gemm(call, &(ef_gemm){part.rows.extents, part.k, part.a, part.b,
                                      .epilogue = {.scale = 1, .y = part.rows.logits}});
@@ -364,17 +370,18 @@ static void run_short_rows(ef_call *call, const ef_loss_gemm *gemm) {
 }
 
 /* The weight is all in one piece. Rows go in chunks so that their segments' scores are bounded. */
-void ef_cpu_loss_gemm(ef_call *call, const ef_loss_gemm *gemm) {
-    const ef_extents extents = gemm->rows.extents;
+void ef_cpu_loss_gemm(ef_call *call, const ef_gemm *gemm) {
+    const ef_extents extents = gemm->extents;
     if (extents.columns <= SHORT_ROW) {
         run_short_rows(call, gemm);
         return;
     }
-    const bool summarizes = !gemm->rows.lse_is_given;
+    const bool summarizes = !gemm->loss->rows.lse_is_given;
     const ef_loop loop = {
         .extents = extents, .k = gemm->k, .a = gemm->a, .b = gemm->b, .fixed_segments = summarizes};
     const ef_blocking blocking = ef_plan_loop(call, &loop);
-    chunk work = {*gemm, ef_details_of(&gemm->rows.tokens), gemm->scratch,
+    chunk work = {.details = ef_details_of(&gemm->loss->rows.tokens),
+                  .states = gemm->loss->scratch,
                   .segment_columns = ef_segment_columns(&blocking)};
     work.segments = summarizes ? ef_divide_up(extents.columns, work.segment_columns) : 0;
 
@@ -384,7 +391,7 @@ void ef_cpu_loss_gemm(ef_call *call, const ef_loss_gemm *gemm) {
     const int64_t step = ef_divide_up(extents.rows, ef_divide_up(extents.rows, fitting));
     work.parts = ef_take(call, step * row_bytes);
     for (int64_t first = 0; first < extents.rows; first += step) {
-        work.gemm = rows_of(*gemm, first, ef_min(step, extents.rows - first));
+        work.gemm = rows_of(gemm, first, ef_min(step, extents.rows - first));
         run_chunk(call, &work, loop, &blocking);
         if (!ef_running(call)) break; /* the first chunk is the largest */
     }

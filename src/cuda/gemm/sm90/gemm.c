@@ -68,7 +68,7 @@ static bool match_epilogue(const ef_gemm *gemm, ef_hopper_parameters *parameters
     const bool only_bias = steps.next == steps.end;
     const bool plain_y = wanted->y.dtype == gemm->a.dtype &&
                          (wanted->y.column_stride == 1 || gemm->extents.columns == 1);
-    if (gemm->normalizes) {
+    if (gemm->fusion == EF_FUSE_SOFTMAX) {
         parameters->softmax.normalization = gemm->normalization;
         *epilogue = EF_EPILOGUE_softmax;
         return only_bias && (plain_y || !ef_present(wanted->y));
@@ -326,7 +326,8 @@ static bool run(ef_call *call, const ef_gemm *gemm) {
     if (plan.mode == EF_HOPPER_EXCHANGE)
         run_exchange(call, gemm, &plan, &parameters);
     else
-        (gemm->normalizes ? run_softmax : run_pointwise)(call, gemm, &plan, &parameters);
+        (gemm->fusion == EF_FUSE_SOFTMAX ? run_softmax : run_pointwise)(call, gemm, &plan,
+                                                                        &parameters);
     call->used = used;
     return true;
 }
@@ -340,11 +341,11 @@ static bool is_in_range(const ef_gemm *gemm) {
            whole.batch * ef_divide_up(whole.rows, 64) * ef_divide_up(whole.columns, 128) <= limit;
 }
 
-bool ef_hopper_gemm(ef_call *call, const ef_gemm *gemm) {
+static bool run_in_blocks(ef_call *call, const ef_gemm *gemm) {
     if (!is_in_range(gemm)) return false;
     const ef_extents whole = gemm->extents;
     const int64_t column_tiles = ef_divide_up(whole.columns, 128);
-    if (!gemm->normalizes || column_tiles == 1) return run(call, gemm);
+    if (gemm->fusion != EF_FUSE_SOFTMAX || column_tiles == 1) return run(call, gemm);
 
     /* A softmax keeps two floats for each row of each tile, so it goes in blocks of rows. If the
      * first is refused, nothing has been done. */
@@ -367,16 +368,15 @@ static ef_matrix copy_of(ef_call *call, ef_matrix matrix, ef_extents extents, ef
     return copy.epilogue.y;
 }
 
-static void run_gate(ef_call *call, const ef_gated_gemm *gated, const ef_gemm *gemm,
-                     const ef_hopper_plan *plan) {
-    const ef_extents weights = {1, gated->extents.columns, gated->k};
-    ef_matrix pair[] = {gated->b, gated->value_b};
+static void run_gate(ef_call *call, const ef_gemm *gemm, const ef_hopper_plan *plan) {
+    const ef_extents weights = {1, gemm->extents.columns, gemm->k};
+    ef_matrix pair[] = {gemm->b, gemm->second_b};
     /* One instruction multiplies by both, so they need the same layout. */
     if (is_transposed(pair[0]) != is_transposed(pair[1])) {
         ef_matrix *odd = &pair[is_transposed(pair[1])];
         *odd = copy_of(call, *odd, weights, odd->dtype);
     }
-    ef_hopper_parameters parameters = {.gating = gated->gating};
+    ef_hopper_parameters parameters = {.gating = *gemm->gating};
     describe_loop(call, gemm, plan, &parameters);
     encode_operand(call, &parameters.extra_map, NULL, pair[1], weights, EF_HOPPER_SLAB, 1);
     parameters.b =
@@ -387,32 +387,41 @@ static void run_gate(ef_call *call, const ef_gated_gemm *gated, const ef_gemm *g
 }
 
 /* The kernel moves its five matrices in aligned runs of 8. The outputs are in the workspace. */
-static void run_gate_gradient(ef_call *call, const ef_gated_gemm *gated, const ef_gemm *gemm,
-                              const ef_hopper_plan *plan) {
-    ef_hopper_parameters parameters = {.gating = gated->gating};
+static void run_gate_gradient(ef_call *call, const ef_gemm *gemm, const ef_hopper_plan *plan) {
+    ef_hopper_parameters parameters = {.gating = *gemm->gating};
     ef_matrix *const inputs[] = {&parameters.gating.gate, &parameters.gating.value};
     for (int i = 0; i < 2; i++) {
         const ef_matrix saved = *inputs[i];
-        if (saved.dtype != gated->a.dtype || saved.column_stride != 1 ||
-            saved.row_stride % 8 != 0 || gated->extents.columns % 8 != 0 ||
-            (uintptr_t)saved.data % 16 != 0)
-            *inputs[i] = copy_of(call, saved, gated->extents, gated->a.dtype);
+        if (saved.dtype != gemm->a.dtype || saved.column_stride != 1 || saved.row_stride % 8 != 0 ||
+            gemm->extents.columns % 8 != 0 || (uintptr_t)saved.data % 16 != 0)
+            *inputs[i] = copy_of(call, saved, gemm->extents, gemm->a.dtype);
     }
     launch_product(call, gemm, plan, &parameters);
 }
 
-bool ef_hopper_gated_gemm(ef_call *call, const ef_gated_gemm *gated) {
-    const bool forward = ef_present(gated->value_b);
-    const ef_gemm gemm = {.extents = gated->extents, .k = gated->k, .a = gated->a, .b = gated->b};
-    ef_gemm tiled = gemm; /* whose columns are those of both weights */
-    if (forward) tiled.extents.columns = 2 * ef_round_up(gated->extents.columns, EF_HOPPER_SLAB);
-    if (!is_in_range(&tiled) || (!forward && gated->gating.dgate.dtype != gated->a.dtype))
+static bool run_gated(ef_call *call, const ef_gemm *gemm) {
+    const bool forward = gemm->fusion == EF_FUSE_GATE;
+    /* Forward, the tiles span the columns of both weights. */
+    ef_gemm tiled = {.extents = gemm->extents, .k = gemm->k, .a = gemm->a, .b = gemm->b};
+    if (forward) tiled.extents.columns = 2 * ef_round_up(gemm->extents.columns, EF_HOPPER_SLAB);
+    if (!is_in_range(&tiled) || (!forward && gemm->gating->dgate.dtype != gemm->a.dtype))
         return false;
 
     const ef_hopper_plan plan =
         ef_plan_hopper(call, &tiled, forward ? EF_EPILOGUE_gated : EF_EPILOGUE_gate_gradient);
     const int64_t used = call->used;
-    (forward ? run_gate : run_gate_gradient)(call, gated, &gemm, &plan);
+    (forward ? run_gate : run_gate_gradient)(call, gemm, &plan);
     call->used = used;
     return true;
+}
+
+bool ef_hopper_gemm(ef_call *call, const ef_gemm *gemm) {
+    switch (gemm->fusion) {
+    case EF_FUSE_ELEMENTWISE:
+    case EF_FUSE_SOFTMAX: return run_in_blocks(call, gemm);
+    case EF_FUSE_GATE:
+    case EF_FUSE_GATE_GRADIENT: return run_gated(call, gemm);
+    case EF_FUSE_LOSS: ef_hopper_loss_gemm(call, gemm); return true;
+    }
+    return false;
 }

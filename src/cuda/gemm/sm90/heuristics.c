@@ -72,7 +72,7 @@ enum { LEAST_STAGES = 4 };
  * is cheap if a wave holds a few rows of tiles, fewer where B stays in L2, or is the only one. */
 static ef_hopper_softmax_mode choose_mode(const ef_gemm *gemm, int64_t row_tiles,
                                           int64_t column_tiles, const ef_cuda_device *device) {
-    if (!gemm->normalizes || column_tiles == 1) return EF_HOPPER_WHOLE;
+    if (gemm->fusion != EF_FUSE_SOFTMAX || column_tiles == 1) return EF_HOPPER_WHOLE;
     if (!ef_present(gemm->epilogue.y)) return EF_HOPPER_DEFER;
     const int blocks = device->multiprocessors;
     const bool in_l2 = gemm->extents.columns * gemm->k * 2 <= device->l2_bytes / 3;

@@ -21,25 +21,25 @@ int64_t ef_hopper_loss_scratch(const ef_tokens *tokens, int64_t columns) {
 }
 
 /* A tile of fewer rows than it holds has stale ones, which must not choose its arithmetic. */
-static bool is_bounded(const ef_loss_gemm *gemm, const ef_hopper_loss *loss) {
+static bool is_bounded(const ef_gemm *gemm, const ef_hopper_loss *loss) {
     enum { TILE_ROWS = 128 };
-    const ef_tokens *tokens = &gemm->rows.tokens;
+    const ef_tokens *tokens = &gemm->loss->rows.tokens;
     const bool has_plain_sums =
         !loss->wanted.score_sum || !(loss->stores_slope || ef_present(tokens->rule.class_weights));
-    return gemm->rows.extents.rows >= TILE_ROWS && loss->capped &&
+    return gemm->loss->rows.extents.rows >= TILE_ROWS && loss->capped &&
            ef_keeps_offset(loss->outer_scale, 0) && gemm->a.dtype == EF_BF16 && has_plain_sums &&
            !loss->wanted.moment && !loss->wanted.best && !ef_has_vector(tokens, EF_TOKEN_TOP_SCORE);
 }
 
-static ef_hopper_loss describe(const ef_loss_gemm *gemm) {
-    const ef_loss_rows *rows = &gemm->rows;
+static ef_hopper_loss describe(const ef_gemm *gemm) {
+    const ef_loss_rows *rows = &gemm->loss->rows;
     const ef_loss_rule *rule = &rows->tokens.rule;
     const bool smooths = rule->smoothing > 0;
-    ef_hopper_loss loss = {.tokens = gemm->scratch,
+    ef_hopper_loss loss = {.tokens = gemm->loss->scratch,
                            .residuals = (float *)(void *)rows->residuals.data,
                            .tiles =
                                (int32_t)ef_divide_up(rows->extents.columns, EF_HOPPER_LOSS_COLUMNS),
-                           .first_column = (int32_t)gemm->first_column,
+                           .first_column = (int32_t)gemm->loss->first_column,
                            .outer_scale = (float)rule->outer_scale,
                            .inverse_cap = ef_inverse_cap(rule),
                            .wanted = ef_details_of(&rows->tokens),
@@ -56,45 +56,43 @@ static ef_hopper_loss describe(const ef_loss_gemm *gemm) {
     return loss;
 }
 
-static void multiply(ef_call *call, const ef_loss_gemm *gemm, const ef_hopper_loss *loss) {
-    const ef_loss_rows *rows = &gemm->rows;
+static void multiply(ef_call *call, const ef_gemm *gemm, const ef_hopper_loss *loss) {
+    const ef_loss_rows *rows = &gemm->loss->rows;
     const ef_loss_rule *rule = &rows->tokens.rule;
-    const int64_t first = gemm->first_column;
+    const int64_t first = gemm->loss->first_column;
     ef_hopper_parameters parameters = {.scale = rule->capped ? (float)(2 * rule->inner_scale) : 1,
                                        .vectors = {ef_matrix_at(rows->bias, 0, 0, first)},
                                        .loss = *loss,
                                        .epilogue.y = ef_matrix_at(rows->dlogits, 0, 0, first)};
     if (rows->lse_is_given ? rule->smoothing > 0 : loss->wanted.score_sum)
         parameters.vectors[1] = ef_matrix_at(rule->class_weights, 0, 0, rows->first_class + first);
-    ef_hopper_launch(call,
-                     &(ef_gemm){.extents = {1, rows->extents.rows, gemm->columns},
-                                .k = gemm->k,
-                                .a = gemm->a,
-                                .b = gemm->b,
-                                .live_rows = gemm->live},
-                     rows->lse_is_given ? EF_EPILOGUE_loss_gradient : EF_EPILOGUE_loss,
+    ef_hopper_launch(call, gemm, rows->lse_is_given ? EF_EPILOGUE_loss_gradient : EF_EPILOGUE_loss,
                      &parameters);
 }
 
-void ef_hopper_loss_gemm(ef_call *call, const ef_loss_gemm *gemm) {
+void ef_hopper_loss_gemm(ef_call *call, const ef_gemm *gemm) {
     static ef_cuda_kernel start = {.image = &ef_image_gemm_sm90_loss_rows, .name = "start_loss"};
     static ef_cuda_kernel finish = {.image = &ef_image_gemm_sm90_loss_rows, .name = "finish_loss"};
-    const ef_hopper_loss_rows parameters = {*gemm, describe(gemm)};
-    const ef_extents extents = gemm->rows.extents;
+    const ef_hopper_loss_rows parameters = {
+        {gemm->loss->rows, gemm->k, gemm->a, gemm->loss->weight, gemm->live_rows}, describe(gemm)};
+    const ef_extents extents = gemm->loss->rows.extents;
     const int64_t per_block =
         EF_HOPPER_LOSS_THREADS >> (ef_hopper_estimates_offsets(&parameters) ? EF_WARP_BITS : 0);
-    if (gemm->first_column == 0)
+    if (gemm->loss->first_column == 0)
         ef_cuda_launch(
             call, &start,
             ef_pdl_grid_for(ef_divide_up(extents.rows, per_block), EF_HOPPER_LOSS_THREADS),
             &parameters);
     multiply(call, gemm, &parameters.loss);
-    if (gemm->rows.lse_is_given || gemm->first_column + gemm->columns < extents.columns) return;
+    if (gemm->loss->rows.lse_is_given ||
+        gemm->loss->first_column + gemm->extents.columns < extents.columns)
+        return;
 
     /* Merging is mostly waiting, so blocks are small unless they will rewrite their rows. */
-    const ef_dtype stored = gemm->rows.dlogits.dtype;
-    const bool rewrites = stored == EF_F16 || (stored && gemm->rows.tokens.rule.smoothing > 0 &&
-                                               !parameters.loss.splits_uniform);
+    const ef_dtype stored = gemm->loss->rows.dlogits.dtype;
+    const bool rewrites =
+        stored == EF_F16 ||
+        (stored && gemm->loss->rows.tokens.rule.smoothing > 0 && !parameters.loss.splits_uniform);
     const int threads = rewrites ? EF_HOPPER_LOSS_THREADS : 1 << EF_WARP_BITS;
     ef_cuda_launch(call, &finish, ef_pdl_grid_for(extents.rows, threads), &parameters);
 }

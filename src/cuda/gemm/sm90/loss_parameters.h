@@ -45,6 +45,14 @@ typedef struct ef_hopper_loss {
     bool is_plain;       /* a gradient has no softcap, class weights for smoothing, or dentropy */
 } ef_hopper_loss;
 
+/* An ef_gemm with EF_FUSE_LOSS, by value. */
+typedef struct ef_loss_gemm {
+    ef_loss_rows rows;
+    int64_t k;
+    ef_matrix a, weight;
+    const int32_t *live;
+} ef_loss_gemm;
+
 /* For the kernels before and after the product. */
 typedef struct ef_hopper_loss_rows {
     ef_loss_gemm gemm;

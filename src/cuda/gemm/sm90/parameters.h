@@ -4,7 +4,7 @@
 
 #include <cuda.h>
 
-#include "backend/problem.h"
+#include "backend/gemm.h"
 #include "cuda/gemm/sm90/loss_parameters.h"
 #include "cuda/ptx/sm90_limits.h"
 

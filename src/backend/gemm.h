@@ -1,0 +1,83 @@
+/* The one GEMM problem that backends solve. Shared with device code. */
+#ifndef EF_BACKEND_GEMM_H
+#define EF_BACKEND_GEMM_H
+
+#include "backend/epilogue.h"
+#include "backend/softmax.h"
+
+/* What a GEMM does with its accumulators. Every tag but the first combines several columns of a
+ * row, which elementwise ops cannot, and has its arguments in the union of ef_gemm. A norm of each
+ * head or a rotation would be one more tag and one more member. */
+typedef enum ef_fusion {
+    /* `epilogue` alone. */
+    EF_FUSE_ELEMENTWISE,
+    /* `epilogue`, which has at most one EF_OP_ADD, then `normalization`. y may be absent. */
+    EF_FUSE_SOFTMAX,
+    /* `gating`, with gate = a b^T + gate_bias and value = a second_b^T + value_bias. */
+    EF_FUSE_GATE,
+    /* `gating`, with a b^T as the gradient of hidden. */
+    EF_FUSE_GATE_GRADIENT,
+    /* `loss`, with a b^T as logits. */
+    EF_FUSE_LOSS,
+} ef_fusion;
+
+/* The elementwise part of a gated layer, whose b and second_b have no batch. All are
+ * [batch, M, N], and optional unless noted. hidden = activation(gate) * value is an output.
+ *
+ * Forward, gate and value are outputs too. Backward they are required inputs, and dgate and dvalue
+ * are required outputs in the workspace, with hidden's strides and rows padded to 8 columns. */
+typedef struct ef_gating {
+    ef_matrix gate_bias, value_bias;
+    ef_matrix gate, value, hidden;
+    ef_matrix dgate, dvalue;
+    ef_activation activation; /* may be EF_IDENTITY */
+} ef_gating;
+
+/* a b^T, with a [batch, M, K] and b [batch, N, K]. Either all operands are f64 or none is. */
+typedef struct ef_gemm {
+    ef_extents extents; /* batch, M and N */
+    int64_t k;
+    ef_matrix a, b;
+    ef_epilogue epilogue; /* empty under the tags that do not mention it */
+    ef_fusion fusion;
+    union {
+        ef_normalization normalization;
+        const ef_gating *gating;
+        const struct ef_fused_loss *loss;
+    };
+
+    /* Optional counts on the device, for the elementwise and loss tags. A backend may leave the
+     * rows of y from *live_rows on unwritten, and may skip the terms from *live_k on. It need not,
+     * and if it does it rounds the counts up, to a multiple of 256 at most. */
+    const int32_t *live_rows, *live_k;
+
+    /* Optional, for the elementwise tag: a second epilogue, over [batch, 1, M], of the sums of a
+     * along K. The terms are weighted by a_sum_weights [batch, 1, K] if that is present. */
+    const ef_epilogue *a_sums;
+    ef_matrix a_sum_weights;
+
+    /* EF_FUSE_GATE's second weight. With the elementwise tag it is optional, and continues b along
+     * K: each covers one half. */
+    ef_matrix second_b;
+} ef_gemm;
+
+/* The rows of an elementwise or softmax GEMM from (batch, row) on: as many as `extents` says, or as
+ * are left. */
+#ifndef __CUDACC__
+static inline ef_gemm ef_gemm_rows(const ef_gemm *gemm, int64_t batch, int64_t row,
+                                   ef_extents extents) {
+    ef_gemm part = *gemm;
+    part.extents.batch = ef_min(extents.batch, gemm->extents.batch - batch);
+    part.extents.rows = ef_min(extents.rows, gemm->extents.rows - row);
+    part.a = ef_matrix_at(part.a, batch, row, 0);
+    part.b = ef_matrix_at(part.b, batch, 0, 0);
+    ef_shift_epilogue(&part.epilogue, batch, row, 0);
+    if (gemm->fusion != EF_FUSE_SOFTMAX) return part;
+    ef_normalization *statistics = &part.normalization;
+    statistics->lse = ef_matrix_at(statistics->lse, batch, row, 0);
+    statistics->lse_remainder = ef_matrix_at(statistics->lse_remainder, batch, row, 0);
+    return part;
+}
+#endif
+
+#endif
