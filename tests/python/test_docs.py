@@ -40,7 +40,10 @@ def gradients_of(names):
 
 @pytest.mark.parametrize(
     "page",
-    sorted({block.page for block in blocks("python")} - {"distributed.md", "transformers.md"}),
+    sorted(
+        {block.page for block in blocks("python")}
+        - {"README.md", "distributed.md", "transformers.md"}
+    ),
 )
 def test_python_page(page, request):
     python = [block for block in blocks_of(page) if block.kind == "python"]
@@ -50,6 +53,18 @@ def test_python_page(page, request):
         request.getfixturevalue("cuda")
     for gradient in gradients_of(run_python(page)):
         assert 0 < gradient.norm() < math.inf
+
+
+def test_readme(monkeypatch):
+    monkeypatch.setattr(
+        transformers.AutoModelForCausalLM, "from_pretrained", lambda _: tiny("llama").train()
+    )
+    names = run_python("README.md")
+    assert 0 < names["x"].grad.norm() < math.inf
+    tokens = torch.randint(2, 9, (2, 7))
+    with epifuse.trace() as calls:
+        names["model"](tokens, labels=tokens)
+    assert {"attention", "gated_mlp", "linear_cross_entropy"} <= {call.operator for call in calls}
 
 
 def test_merged_parts_are_the_whole():
@@ -96,7 +111,7 @@ def shown_output(page):
 def test_report_of_an_installation():
     """Its values depend on the machine, so only the labels of its lines are compared."""
     report = subprocess.check_output([sys.executable, "-m", "epifuse"], text=True)
-    shown, _ = (block.code for block in blocks_of("install.md") if block.kind == "text")
+    shown = shown_output("install.md")
     labels = re.compile(r"^epifuse .*|^\w+(?=:)", re.MULTILINE).findall
     assert list(dict.fromkeys(labels(report))) == labels(shown)
 

@@ -1,4 +1,4 @@
-"""The code of docs/migrating.md, at the shapes that the originals' tests and benchmarks use."""
+"""The calls of docs/migrating.md, at the shapes that the originals' tests and benchmarks use."""
 
 import itertools
 import math
@@ -8,6 +8,8 @@ import pytest
 import torch
 from torch.nn import functional
 
+import epifuse
+import epifuse.torch as ef
 from cases import ACTIVATIONS, assert_near, z
 from manual import run_python
 
@@ -122,7 +124,7 @@ def test_gemm_rcr_bias_softmax(device):
     for dtype, m, n, k in problems + large_on_cuda(device, [(F16, 2048, 4096, 1024)]):
         a, w, bias = layer(device, dtype, m, n, k)
         wider = a.new_full((m, n + 9), 7)
-        y = guide.gemm_rcr_bias_softmax(a, w, bias, wider[:, 3:-6])
+        y = epifuse.linear_softmax(a, w, bias, out=wider[:, 3:-6])
         exact = z(a.double(), w.double(), bias).softmax(-1)
         assert_near(y, exact, dtype)
         assert torch.equal(y.gather(1, exact.argmax(1, keepdim=True))[:, 0], y.amax(1))
@@ -132,7 +134,7 @@ def test_gemm_rcr_bias_softmax(device):
 
 def test_bmm_rcr_softmax(device):
     compare(
-        lambda a, w: guide.gemm_rcr_bias_softmax(a, w, None, a.new_empty(16, 16, 24)),
+        lambda a, w: epifuse.linear_softmax(a, w, out=a.new_empty(16, 16, 24)),
         lambda a, w: z(a, w).softmax(-1),
         randn(device, F16, (16, 16, 64), (16, 24, 64), scale=0.5),
     )
@@ -274,7 +276,7 @@ LARGE_SOFTMAX = [((4096, 3848), -1), ((32768, 260, 4), -2), ((32768, 260, 4), -1
 def test_softmax(device, dtype):
     for shape, axis in SOFTMAX + large_on_cuda(device, LARGE_SOFTMAX if dtype is F16 else []):
         (x,) = randn(device, dtype, shape)
-        assert_near(guide.softmax(x, axis), x.double().softmax(axis), dtype)
+        assert_near(ef.softmax(x, axis), x.double().softmax(axis), dtype)
 
 
 @pytest.mark.parametrize("types", [*itertools.product([*TYPES, F64], repeat=2)], ids=str)
@@ -283,12 +285,12 @@ def test_glu(device, types):
     deep = torch.randn((2,) * 4 + (1,) * 11 + (2,), device=device).permute(*range(15, -1, -1))
     for x, axis in (counting, 0), (counting, 1), (deep, -2):
         exact = functional.glu(x.to(types[0]).double(), axis)
-        y = guide.glu(x.to(types[0]), axis, torch.empty_like(exact, dtype=types[1]))
+        y = epifuse.glu(x.to(types[0]), axis, out=torch.empty_like(exact, dtype=types[1]))
         assert_near(y, exact, types[1])
 
     special = [[math.inf, 1], [-math.inf, 1], [math.inf, -math.inf], [math.nan, 1]]
     x = torch.tensor(special, dtype=types[0], device=device)
-    y = guide.glu(x, -1, x.new_empty(4, 1, dtype=types[1]))
+    y = epifuse.glu(x, -1, out=x.new_empty(4, 1, dtype=types[1]))
     assert str(y.flatten().tolist()) == "[inf, -inf, nan, nan]"
 
 
@@ -298,4 +300,4 @@ def test_glu(device, types):
 )
 def test_glu_refuses(shape, axis, message):
     with pytest.raises(ValueError, match=message):
-        guide.glu(torch.ones(shape), axis, torch.empty(4, 4, 4))
+        epifuse.glu(torch.ones(shape), axis, out=torch.empty(4, 4, 4))
