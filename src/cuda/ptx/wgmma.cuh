@@ -5,9 +5,7 @@
 #ifndef EF_CUDA_PTX_WGMMA_CUH
 #define EF_CUDA_PTX_WGMMA_CUH
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#include <stdint.h>
+#include "cuda/ptx/sm80.cuh"
 
 constexpr int warpgroup_threads = 128;
 
@@ -48,12 +46,6 @@ template <int Count> __device__ __forceinline__ void pin(uint32_t (&a)[Count]) {
 #pragma unroll
     for (int i = 0; i < Count; i++) asm volatile("" : "+r"(a[i])::"memory");
 }
-
-template <typename Element> struct Spelling;
-template <> struct Spelling<__nv_bfloat16> {
-    static constexpr const char types[] = ".f32.bf16.bf16";
-};
-template <> struct Spelling<__half> { static constexpr const char types[] = ".f32.f16.f16"; };
 
 // Inline PTX has no arrays, so each register has to be named twice.
 // clang-format off

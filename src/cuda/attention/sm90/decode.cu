@@ -4,7 +4,7 @@
 // shared memory. So there is no tensor map to fetch, no workspace and no second kernel.
 #include "cuda/attention/sm90/softmax.cuh"
 #include "cuda/common/alarm.cuh"
-#include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/sm80.cuh"
 
 constexpr int tile_rows = EF_ATTENTION_DECODE_ROWS;
 

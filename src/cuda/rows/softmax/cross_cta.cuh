@@ -3,7 +3,7 @@
 #ifndef EF_CUDA_ROWS_SOFTMAX_CROSS_CTA_CUH
 #define EF_CUDA_ROWS_SOFTMAX_CROSS_CTA_CUH
 
-#include "cuda/ptx/sm90.cuh"
+#include "cuda/ptx/cluster.cuh"
 #include "cuda/rows/softmax/thread_rows.cuh"
 
 // A cluster has one job, so this is used once.
