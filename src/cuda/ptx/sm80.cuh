@@ -63,7 +63,18 @@ __device__ __forceinline__ void cp_async(uint32_t target, const void *source) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 }
 
-// 16 aligned bytes from global to shared memory. Zeros are filled in without reading the source.
+// Keeps the bytes in L1 as well.
+__device__ __forceinline__ void cp_async_ca(uint32_t target, const void *source) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+}
+
+// Brings the whole 128-byte line into L2.
+__device__ __forceinline__ void cp_async_l2_128b(uint32_t target, const void *source) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(target), "l"(source)
+                 : "memory");
+}
+
+// Unless it `copies`, zeros are filled in without reading the source.
 __device__ __forceinline__ void cp_async_zfill(uint32_t target, const void *source, bool copies) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                  "r"(copies ? 16 : 0)
