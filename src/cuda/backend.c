@@ -8,7 +8,7 @@
 #include "cuda/checks/checks.h"
 #include "cuda/common/tiling.h"
 #include "cuda/gemm/cublas.h"
-#include "cuda/gemm/sm90/gemm.h"
+#include "cuda/gemm/dispatch.h"
 #include "cuda/primitives.h"
 #include "cuda/rows/loss/loss.h"
 #include "cuda/runtime/context.h"
@@ -51,7 +51,7 @@ static bool may_use_hopper(const ef_call *call) {
 }
 
 static bool gemm(ef_call *call, const ef_gemm *gemm) {
-    if (may_use_hopper(call) && ef_hopper_gemm(call, gemm)) return true;
+    if (may_use_hopper(call) && ef_dispatch_gemm(call, &ef_sm90_gemm, gemm)) return true;
     if (gemm->a_sums || ef_present(gemm->second_b)) return false;
     call->general = true;
     if (gemm->fusion != EF_FUSE_ELEMENTWISE) return false;
@@ -70,7 +70,7 @@ static bool gemm(ef_call *call, const ef_gemm *gemm) {
 static int64_t loss_scratch(const ef_call *call, const ef_tokens *tokens, ef_dtype dtype,
                             int64_t columns) {
     const bool fuses = may_use_hopper(call) && ef_element_size(dtype) == 2;
-    return fuses ? ef_hopper_loss_scratch(tokens, columns) : 0;
+    return fuses ? ef_fused_loss_scratch(tokens, columns) : 0;
 }
 
 static bool attention(ef_call *call, const ef_attention_problem *problem) {

@@ -69,7 +69,7 @@ static cudaDataType type_of(ef_dtype dtype) {
     }
 }
 
-/* Describes `matrix` as its column-major transpose, if its rows are dense and in order. */
+/* Describes `matrix` as its column-major transpose, if its rows are contiguous and in order. */
 static bool set_operand(request *wanted, int operand, ef_matrix matrix, ef_extents extents) {
     const int64_t size = ef_element_size(matrix.dtype);
     if (extents.batch == 1) matrix.batch_stride = 0;
@@ -93,7 +93,7 @@ static bool set_operand(request *wanted, int operand, ef_matrix matrix, ef_exten
     return true;
 }
 
-/* a or b, of `rows` by the depth, either of which may be the dense axis. */
+/* a or b, of `rows` by K, either of which may be the contiguous axis. */
 static bool set_factor(request *wanted, int operand, ef_matrix matrix, int64_t rows,
                        const ef_gemm *gemm) {
     const int64_t batch = gemm->extents.batch;
@@ -136,7 +136,7 @@ static bool set_epilogue(request *wanted, const ef_epilogue *epilogue, ef_extent
     return true;
 }
 
-/* Mostly room for the partial results of a split along the depth. It depends on the shape alone,
+/* Mostly room for the partial results of split-K. It depends on the shape alone,
  * not on the algorithm, so that a query's answer holds for every alignment. */
 static int64_t workspace_bytes(const ef_call *call, const ef_gemm *gemm) {
     const ef_extents extents = gemm->extents;
@@ -175,7 +175,7 @@ static bool make_request(const ef_call *call, const ef_gemm *gemm, request *want
         !set_epilogue(wanted, &gemm->epilogue, extents))
         return false;
 
-    /* Its 16-bit kernels for unaligned rows are several times slower than a product and a copy. */
+    /* Its 16-bit kernels for unaligned rows are several times slower than a GEMM and a copy. */
     const layout *layouts = wanted->signature.layouts;
     return ef_element_size(input) > 2 ||
            ef_min(layouts[C].alignment, layouts[D].alignment) == FULL_ALIGNMENT;
@@ -263,14 +263,13 @@ static int32_t setting_of(const cublasLtMatmulAlgo_t *algorithm,
     return status ? INT32_MAX : value;
 }
 
-/* Algorithm 66 gives each part depth / splits, rounded down and then up to whole steps. If the
- * quotient is whole steps already, the remainder is never summed. Older algorithms do sum it. */
+/* Algorithm 66 gives each range K / splits, rounded down and then up to whole K tiles. If the
+ * quotient is whole K tiles already, the remainder is never summed. Older algorithms do sum it. */
 static bool drops_depth(const signature *wanted, const cublasLtMatmulAlgo_t *algorithm) {
-    enum { FIRST_SUSPECT = 66, LEAST_STEP = 16 };
-    const int64_t depth =
-        wanted->transposes_a ? wanted->layouts[A].rows : wanted->layouts[A].columns;
+    enum { FIRST_SUSPECT = 66, LEAST_TILE_K = 16 };
+    const int64_t k = wanted->transposes_a ? wanted->layouts[A].rows : wanted->layouts[A].columns;
     const int32_t splits = setting_of(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM);
-    return splits > 1 && depth % splits != 0 && depth / splits % LEAST_STEP == 0 &&
+    return splits > 1 && k % splits != 0 && k / splits % LEAST_TILE_K == 0 &&
            setting_of(algorithm, CUBLASLT_ALGO_CONFIG_ID) >= FIRST_SUSPECT;
 }
 
@@ -281,7 +280,7 @@ static bool rounds_twice(const signature *wanted, const cublasLtMatmulAlgo_t *al
            setting_of(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM) > 1;
 }
 
-/* Takes the best algorithm that sums the whole depth, after passing over `*failures` of them and
+/* Takes the best algorithm that sums the whole of K, after passing over `*failures` of them and
  * counting those off. Having none is not a failure. */
 static cublasStatus_t ask_heuristic(cublasLtHandle_t handle, cublasLtReductionScheme_t scheme,
                                     int *failures, choice *chosen) {
@@ -321,7 +320,7 @@ static cublasStatus_t ask_heuristic(cublasLtHandle_t handle, cublasLtReductionSc
 /* Fills in the rest of a choice from its signature and its failures. */
 static cublasStatus_t find_algorithm(cublasLtHandle_t handle, choice *chosen) {
     int failures = chosen->failures;
-    /* The other schemes of splitting the depth round partial sums to the output's dtype. */
+    /* The other schemes of split-K round partial sums to the output's dtype. */
     cublasStatus_t status =
         ask_heuristic(handle, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE, &failures, chosen);
     if (!status && !chosen->exists)

@@ -1,40 +1,40 @@
-// y = scale * a * b^T without tensor cores, for when cuBLASLt is missing or declines. A block
-// stages slices of a and b in shared memory, and each thread owns 4 x 4 results.
+// y = scale * a * b^T without tensor cores, for when cuBLASLt is missing or declines. A CTA
+// stages K tiles of a and b in shared memory, and each thread owns 4 x 4 results.
 #include "cuda/common/tiling.cuh"
 
-constexpr int slice_depth = 16;
+constexpr int tile_k = 16;
 constexpr int side_threads = 16; // along each side of the tile
 constexpr int owned = EF_PLAIN_TILE / side_threads;
 static_assert(side_threads * side_threads == EF_TILE_THREADS);
 
-template <typename Real> using Slice = Real[slice_depth][EF_PLAIN_TILE + 1]; // +1 spreads the banks
+template <typename Real> using KTile = Real[tile_k][EF_PLAIN_TILE + 1]; // +1 spreads the banks
 
-// Neighbouring threads follow the operand's dense axis. What lies outside it is 0.
+// Neighbouring threads follow the operand's contiguous axis. What lies outside it is 0.
 template <typename Real>
 __device__ __forceinline__ void stage(const ef_matrix &operand, int64_t batch, int64_t first_row,
-                                      int64_t rows, int64_t first_k, int64_t depth,
-                                      Slice<Real> &slice) {
-    const bool along_depth = operand.column_stride == 1;
+                                      int64_t rows, int64_t first_k, int64_t total_k,
+                                      KTile<Real> &staged) {
+    const bool k_major = operand.column_stride == 1;
 #pragma unroll
-    for (int turn = 0; turn < slice_depth * EF_PLAIN_TILE / EF_TILE_THREADS; turn++) {
+    for (int turn = 0; turn < tile_k * EF_PLAIN_TILE / EF_TILE_THREADS; turn++) {
         const unsigned index = turn * EF_TILE_THREADS + threadIdx.x;
-        const int k = along_depth ? index % slice_depth : index / EF_PLAIN_TILE;
-        const int row = along_depth ? index / slice_depth : index % EF_PLAIN_TILE;
+        const int k = k_major ? index % tile_k : index / EF_PLAIN_TILE;
+        const int row = k_major ? index / tile_k : index % EF_PLAIN_TILE;
         const int64_t offset = batch * operand.batch_stride +
                                (first_row + row) * operand.row_stride +
                                (first_k + k) * operand.column_stride;
-        const bool exists = first_row + row < rows && first_k + k < depth;
-        slice[k][row] = exists ? load_element<Real>(operand.data, operand.dtype, offset) : 0;
+        const bool exists = first_row + row < rows && first_k + k < total_k;
+        staged[k][row] = exists ? load_element<Real>(operand.data, operand.dtype, offset) : 0;
     }
 }
 
-// Summing each slice on its own first keeps the rounding error of a deep product down.
+// Summing each K tile on its own first keeps the rounding error of a long K down.
 template <typename Real>
-__device__ __forceinline__ void accumulate(const Slice<Real> &a, const Slice<Real> &b, int row,
+__device__ __forceinline__ void accumulate(const KTile<Real> &a, const KTile<Real> &b, int row,
                                            int column, Fragment<Real, owned, owned> &totals) {
     Fragment<Real, owned, owned> subtotals = {};
 #pragma unroll 4
-    for (int k = 0; k < slice_depth; k++)
+    for (int k = 0; k < tile_k; k++)
 #pragma unroll
         for (int i = 0; i < owned; i++)
 #pragma unroll
@@ -43,9 +43,9 @@ __device__ __forceinline__ void accumulate(const Slice<Real> &a, const Slice<Rea
 }
 
 template <typename Real>
-__device__ __forceinline__ void multiply(const ef_plain_product_parameters &product) {
-    __shared__ Slice<Real> a, b;
-    const ef_extents &extents = product.extents;
+__device__ __forceinline__ void multiply(const ef_plain_product_parameters &gemm) {
+    __shared__ KTile<Real> a, b;
+    const ef_extents &extents = gemm.extents;
     const int64_t row_tiles = (extents.rows + EF_PLAIN_TILE - 1) / EF_PLAIN_TILE;
     const int64_t column_tiles = (extents.columns + EF_PLAIN_TILE - 1) / EF_PLAIN_TILE;
     const int row = threadIdx.x / side_threads * owned;
@@ -58,10 +58,10 @@ __device__ __forceinline__ void multiply(const ef_plain_product_parameters &prod
         const int64_t first_column = tile % column_tiles * EF_PLAIN_TILE;
 
         Fragment<Real, owned, owned> totals = {};
-        for (int64_t k = 0; k < product.k; k += slice_depth) {
-            __syncthreads(); // the previous slices have been read
-            stage<Real>(product.a, batch, first_row, extents.rows, k, product.k, a);
-            stage<Real>(product.b, batch, first_column, extents.columns, k, product.k, b);
+        for (int64_t k = 0; k < gemm.k; k += tile_k) {
+            __syncthreads(); // the previous K tiles have been read
+            stage<Real>(gemm.a, batch, first_row, extents.rows, k, gemm.k, a);
+            stage<Real>(gemm.b, batch, first_column, extents.columns, k, gemm.k, b);
             __syncthreads();
             accumulate(a, b, row, column, totals);
         }
@@ -69,17 +69,17 @@ __device__ __forceinline__ void multiply(const ef_plain_product_parameters &prod
         Place place = {batch, first_row + row, first_column + column, 1};
         place.rows = clamp_count(extents.rows - place.row, owned);
         place.columns = clamp_count(extents.columns - place.column, owned);
-        update(totals, [scale = Real(product.scale)](Real total) { return total * scale; });
-        store_fragment(product.y, place, totals);
+        update(totals, [scale = Real(gemm.scale)](Real total) { return total * scale; });
+        store_fragment(gemm.y, place, totals);
     }
 }
 
 extern "C" __global__ void __launch_bounds__(EF_TILE_THREADS)
-    ef_plain_product_f32(const __grid_constant__ ef_plain_product_parameters product) {
-    multiply<float>(product);
+    ef_plain_product_f32(const __grid_constant__ ef_plain_product_parameters gemm) {
+    multiply<float>(gemm);
 }
 
 extern "C" __global__ void __launch_bounds__(EF_TILE_THREADS)
-    ef_plain_product_f64(const __grid_constant__ ef_plain_product_parameters product) {
-    multiply<double>(product);
+    ef_plain_product_f64(const __grid_constant__ ef_plain_product_parameters gemm) {
+    multiply<double>(gemm);
 }

@@ -58,7 +58,7 @@ __device__ __forceinline__ void mbarrier_arrive_expect_tx(uint32_t barrier, int 
                  : "memory");
 }
 
-// Arrives at the barrier with this address in block `rank` of the cluster.
+// Arrives at the barrier with this address in CTA `rank` of the cluster.
 __device__ __forceinline__ void mbarrier_arrive_remote(uint32_t barrier, int rank) {
     asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
                  "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier),
@@ -81,7 +81,7 @@ __device__ __forceinline__ void mbarrier_wait(uint32_t barrier, uint32_t parity)
 
 // ---- Distributed shared memory
 
-// Stores a word at this address in block `rank` of the cluster, and counts it at the barrier there.
+// Stores a word at this address in CTA `rank` of the cluster, and counts it at the barrier there.
 __device__ __forceinline__ void st_async_b32(uint32_t address, uint32_t word, uint32_t barrier,
                                              int rank) {
     asm volatile(

@@ -144,7 +144,7 @@ __device__ __forceinline__ uint32_t ld_acquire(const uint32_t *counter) {
     return count;
 }
 
-// Both floats move as one word, so a block that sees either sees both.
+// Both floats move as one word, so a CTA that sees either sees both.
 __device__ __forceinline__ void st_relaxed(float2 *address, float2 value) {
     asm volatile(
         "{ .reg .b64 word; mov.b64 word, {%1, %2}; st.relaxed.gpu.global.b64 [%0], word; }" ::"l"(

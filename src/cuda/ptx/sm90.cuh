@@ -66,7 +66,7 @@ __device__ __forceinline__ void cp_async_bulk(uint32_t target, const void *sourc
                  : "memory");
 }
 
-// To the same addresses in both blocks of a cluster of two.
+// To the same addresses in both CTAs of a cluster of two.
 __device__ __forceinline__ void tma_load_multicast(uint32_t target, const CUtensorMap &map, int3 at,
                                                    uint32_t barrier) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"

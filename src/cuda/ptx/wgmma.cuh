@@ -1,4 +1,4 @@
-// The warpgroup product, D[64 x N] (+)= A[64 x 16] * B[N x 16]^T, with A and B in shared memory.
+// The warpgroup MMA, D[64 x N] (+)= A[64 x 16] * B[N x 16]^T, with A and B in shared memory.
 //
 // Register i of lane l in warp w holds
 //     row 16 w + l / 4 + 8 (i / 2 % 2),   column 8 (i / 4) + 2 (l % 4) + i % 2.
@@ -9,16 +9,16 @@
 
 constexpr int warpgroup_threads = 128;
 
-// An operand lies in slabs of 64 x 64 elements with the 128-byte swizzle, aligned to 1024 bytes.
-// Rows of a slab run along K, or along M or N if the operand is transposed.
-constexpr int slab_bytes = 64 * 128;
+// An operand lies in swizzle atoms of 64 x 64 elements with the 128-byte swizzle, aligned to 1024
+// bytes. An atom's rows run along K (K-major), or along M or N if the operand is transposed.
+constexpr int atom_bytes = 64 * 128;
 
-// Attention's slabs have other numbers of rows.
-template <bool Transposed, int SlabRows = 64>
+// The matrix descriptor of an operand. Attention's atoms have other numbers of rows.
+template <bool Transposed, int AtomRows = 64>
 __device__ __forceinline__ uint64_t describe(uint32_t address) {
-    constexpr uint64_t next_slab = Transposed ? SlabRows * 128 / 16 : 1;
+    constexpr uint64_t next_atom = Transposed ? AtomRows * 128 / 16 : 1;
     constexpr uint64_t next_eight_rows = 1024 / 16, swizzle_128 = 1;
-    return (address & 0x3ffff) / 16 | next_slab << 16 | next_eight_rows << 32 | swizzle_128 << 62;
+    return (address & 0x3ffff) / 16 | next_atom << 16 | next_eight_rows << 32 | swizzle_128 << 62;
 }
 
 // The bytes from one 16 of K to the next.

@@ -1,53 +1,92 @@
-// The shared memory of a product's block: a ring of stages, and the warps that fill it by TMA.
+// A kernel's configuration, its shared memory, and the mbarrier pipeline through which the producer
+// hands K tiles to the consumers.
 #ifndef EF_CUDA_GEMM_SM90_PIPELINE_CUH
 #define EF_CUDA_GEMM_SM90_PIPELINE_CUH
 
-#include "cuda/gemm/sm90/tile.cuh"
-#include "cuda/ptx/sm90.cuh"
+#include "cuda/gemm/epilogue/tile.cuh"
+#include "cuda/gemm/sm90/store.cuh"
 
-// The ring gets whatever the epilogue leaves.
-template <typename Tile, typename Epilogue> struct Shared {
-    static constexpr bool elastic = Tile::elastic;
+// Cooperative consumers share a tile, which moves the fewest operand bytes but leaves the tensor
+// cores idle during its epilogue. In ping-pong each has a tile of its own, and one multiplies while
+// the other runs the epilogue.
+template <int TileM, int TileN, int Features> struct GemmConfig {
+    static constexpr int tile_m = TileM, tile_n = TileN;
+    static constexpr bool runtime_tile_n = Features & EF_SM90_RUNTIME_TILE_N;
+    static constexpr bool split_k = Features & EF_SM90_SPLIT_K;
+    static constexpr bool second_b = Features & EF_SM90_SECOND_B;
+    static constexpr bool a_sums = Features & EF_SM90_A_SUMS;
+    static constexpr bool paired_b = Features & EF_SM90_PAIRED_B;
+    static constexpr bool cooperative = EF_SM90_IS_COOPERATIVE(TileN);
+    static constexpr int least_tile_n = runtime_tile_n ? EF_SM90_LEAST_TILE_N(TileM, TileN) : TileN;
     // One thread takes longer to ask for a narrow stage than the memory takes to bring it, so the
     // stages are dealt out to this many warps.
-    static constexpr int producers = elastic ? 4 : 1;
-    static constexpr int a_bytes = Tile::rows * 128, stage_bytes = a_bytes + Tile::columns * 128;
-    using Staging = char[8][EF_HOPPER_STORE_ROWS * Tile::span * 2];
-    using Vectors = float[2][Epilogue::vector_count * Tile::columns];
-    static constexpr int ring_bytes =
-        elastic ? EF_HOPPER_RING_BYTES(Tile::columns)
-                : (EF_HOPPER_SHARED_BYTES - sizeof(Staging) - sizeof(Vectors) - 512) / 1024 * 1024;
-    static constexpr int stages = ring_bytes / stage_bytes; // of whole tiles
-    static_assert(stages >= 4, "fewer stages do not cover the latency of L2");
+    static constexpr int producer_warps = runtime_tile_n ? 4 : 1;
+    static_assert(runtime_tile_n || !split_k, "cluster split-K needs room behind packed stages");
 
-    char ring[ring_bytes];
-    Staging staging;
-    uint16_t sum_weights[elastic ? stages + 1 : 1][EF_HOPPER_SLAB]; // wgmma_with_vector reads on
-    Vectors vectors;
-    uint64_t full[EF_HOPPER_MOST_STAGES];  // the stage's bytes have arrived
-    uint64_t empty[EF_HOPPER_MOST_STAGES]; // every warp that reads it, in any block, has finished
-    uint64_t delivered[8];                 // a warp has the sums of the rest of its team
+    // What one consumer holds.
+    using Tile = OutputTile<cooperative ? 1 : TileM / 64, TileN, least_tile_n,
+                            TmaStore<TileN == 192 ? 192 : 128>>;
 };
 
-// A position in the ring. It runs on from tile to tile, so loads overlap the previous epilogue.
-// An elastic kernel packs its stages. The rows that a short operand lacks are then read from
-// whatever follows it, which spoils only results that do not exist.
-template <typename Storage> struct Ring {
-    const ef_hopper_parameters &parameters;
+// The stages get whatever the epilogue leaves.
+template <typename Configuration, int VectorCount> struct SharedStorage {
+    using Config = Configuration;
+    static constexpr int a_bytes = Config::tile_m * EF_SM90_TILE_K * 2;
+    static constexpr int stage_bytes = a_bytes + Config::tile_n * EF_SM90_TILE_K * 2;
+    using Staging = char[8][EF_SM90_STORE_ROWS * Config::Tile::span * 2];
+    using Vectors = float[2][VectorCount * Config::tile_n];
+    static constexpr int pipeline_bytes =
+        Config::runtime_tile_n
+            ? EF_SM90_PIPELINE_BYTES(Config::tile_n)
+            : (EF_HOPPER_SHARED_BYTES - sizeof(Staging) - sizeof(Vectors) - 512) / 1024 * 1024;
+    static constexpr int stages = pipeline_bytes / stage_bytes; // of whole tiles
+    static_assert(stages >= EF_SM90_LEAST_STAGES);
+
+    char operands[pipeline_bytes];
+    Staging staging;
+    // One more than the stages, since wgmma_with_vector reads past its vector.
+    uint16_t sum_weights[Config::a_sums ? stages + 1 : 1][EF_SM90_TILE_K];
+    Vectors vectors;
+    uint64_t full[EF_SM90_MOST_STAGES];  // the stage's bytes have arrived
+    uint64_t empty[EF_SM90_MOST_STAGES]; // every warp that reads it, in any CTA, has finished
+    uint64_t partials_arrived[8];        // for each consumer warp, in cluster split-K
+
+    // Each producer warp initialises the barriers that it will use.
+    __device__ __forceinline__ void init_barriers(const ef_gemm_schedule &schedule, int warp) {
+        constexpr int count = Config::runtime_tile_n ? EF_SM90_MOST_STAGES : stages;
+        if (warp >= Config::producer_warps) return;
+#pragma unroll
+        for (int first = 0; first < count; first += Config::producer_warps) {
+            mbarrier_init(shared_address(&full[first + warp]), 1);
+            mbarrier_init(shared_address(&empty[first + warp]),
+                          (Config::cooperative ? 8 : 4) * schedule.cluster_m);
+            if (Config::split_k && first < 8)
+                mbarrier_init(shared_address(&partials_arrived[first + warp]), 1);
+        }
+        fence_mbarrier_init();
+    }
+};
+
+// A position in the pipeline. It runs on from tile to tile, so loads overlap the previous epilogue.
+// With a run-time tile N the stages are packed. The rows that a short operand lacks are then read
+// from whatever follows it, which spoils only results that do not exist.
+template <typename Storage> struct Pipeline {
+    static constexpr bool packed = Storage::Config::runtime_tile_n;
+    const ef_tma_loader &loader;
     Storage &shared;
     uint32_t stage = 0, parity = 0;
 
     __device__ __forceinline__ uint32_t stages() const {
-        return Storage::elastic ? parameters.stages : Storage::stages;
+        return packed ? loader.stages : Storage::stages;
     }
     __device__ __forceinline__ uint32_t stage_bytes() const {
-        return Storage::elastic ? parameters.a.bytes + parameters.b.bytes : Storage::stage_bytes;
+        return packed ? loader.a.bytes + loader.b.bytes : Storage::stage_bytes;
     }
     __device__ __forceinline__ uint32_t a() const {
-        return shared_address(shared.ring) + stage * stage_bytes();
+        return shared_address(shared.operands) + stage * stage_bytes();
     }
     __device__ __forceinline__ uint32_t b() const {
-        return a() + (Storage::elastic ? parameters.a.bytes : Storage::a_bytes);
+        return a() + (packed ? loader.a.bytes : Storage::a_bytes);
     }
     __device__ __forceinline__ uint32_t full() const { return shared_address(&shared.full[stage]); }
     __device__ __forceinline__ uint32_t empty() const {
@@ -56,128 +95,11 @@ template <typename Storage> struct Ring {
     __device__ __forceinline__ void advance() {
         if (++stage == stages()) stage = 0, parity ^= 1;
     }
-    __device__ __forceinline__ void skip(uint32_t steps) {
-        stage += steps;
+    __device__ __forceinline__ void skip(uint32_t k_tiles) {
+        stage += k_tiles;
         parity ^= stage / stages() & 1;
         stage %= stages();
     }
 };
-
-// Each warp of the first warpgroup opens the barriers that it will use.
-template <typename Tile, typename Storage>
-__device__ __forceinline__ void open_barriers(const ef_hopper_parameters &parameters,
-                                              Storage &shared, int warp) {
-    constexpr int stages = Storage::elastic ? EF_HOPPER_MOST_STAGES : Storage::stages;
-    if (warp >= Storage::producers) return;
-#pragma unroll
-    for (int first = 0; first < stages; first += Storage::producers) {
-        mbarrier_init(shared_address(&shared.full[first + warp]), 1);
-        mbarrier_init(shared_address(&shared.empty[first + warp]),
-                      (Tile::shared ? 8 : 4) * parameters.schedule.cluster);
-        if (Storage::elastic && first < 8)
-            mbarrier_init(shared_address(&shared.delivered[first + warp]), 1);
-    }
-    fence_mbarrier_init();
-}
-
-// Loads 64 of K for `Extent` rows of A or B. In a cluster, each block sends half of B to both.
-template <int Extent, bool MayStream>
-__device__ __forceinline__ void
-load_operand(uint32_t target, const CUtensorMap &map, ef_hopper_operand operand, int batch,
-             int first, int extent, int depth, bool halves, int rank, uint32_t barrier) {
-    const auto load = [&](uint32_t offset, int dense, int other) {
-        const int3 at = {dense, other, operand.batched ? batch : 0};
-        if (halves)
-            tma_load_multicast(target + offset, map, at, barrier);
-        else if (MayStream && operand.streams)
-            tma_load_evict_first(target + offset, map, at, barrier);
-        else
-            tma_load(target + offset, map, at, barrier);
-    };
-    if (operand.transposed) {
-#pragma unroll
-        for (int slab = 0; slab < Extent / EF_HOPPER_SLAB; slab++)
-            load(slab * slab_bytes + rank * (slab_bytes / 2), first + slab * EF_HOPPER_SLAB,
-                 depth + rank * (EF_HOPPER_SLAB / 2));
-    } else {
-        load(rank * extent * 64, depth, first + rank * (extent >> 1));
-    }
-}
-
-// One slab from each of two weights. In a cluster, each block sends one of them to both.
-__device__ __forceinline__ void load_pair(uint32_t target, const ef_hopper_parameters &parameters,
-                                          int first, int depth, bool halves, int rank,
-                                          uint32_t barrier) {
-    const int3 at = parameters.b.transposed ? int3{first, depth, 0} : int3{depth, first, 0};
-    if (halves) {
-        tma_load_multicast(target + rank * slab_bytes,
-                           rank ? parameters.extra_map : parameters.b_map, at, barrier);
-    } else if (parameters.b.streams) {
-        tma_load_evict_first(target, parameters.b_map, at, barrier);
-        tma_load_evict_first(target + slab_bytes, parameters.extra_map, at, barrier);
-    } else {
-        tma_load(target, parameters.b_map, at, barrier);
-        tma_load(target + slab_bytes, parameters.extra_map, at, barrier);
-    }
-}
-
-// What the box of an operand at row `first` brings, if a whole one brings `bytes`.
-__device__ __forceinline__ int box_bytes(const ef_hopper_operand &operand, int first, int bytes) {
-    return first < operand.edge ? bytes : first == operand.edge ? operand.edge_bytes : 0;
-}
-
-template <typename Tile, typename Epilogue, typename Storage>
-__device__ __forceinline__ void produce(const ef_hopper_parameters &parameters,
-                                        const ef_hopper_schedule &schedule, Storage &shared,
-                                        int warp) {
-    constexpr int past_any_depth = 1 << 30;
-    const int shift = schedule.cluster - 1, rank = cluster_ctarank() & shift;
-    const int width = Tile::width(parameters);
-    const bool weighted = Tile::elastic && parameters.sums.weighted;
-    Ring<Storage> ring{parameters, shared};
-    for (int index = cluster_index(); index < schedule.count; index += cluster_count()) {
-        const Work work = locate(schedule, index);
-        const int row = ((work.row_stack << shift) + rank) * Tile::rows;
-        const int column = work.column_tile * width;
-        const int own_column = column + (rank ? width / 2 : 0);
-        const int a_bytes = box_bytes(parameters.a, row, parameters.a.bytes);
-        const int bytes =
-            a_bytes + box_bytes(parameters.b, column, parameters.b.bytes >> shift) +
-            (shift ? box_bytes(parameters.b, column + width / 2, parameters.b.bytes / 2) : 0) +
-            (weighted ? sizeof shared.sum_weights[0] : 0);
-        const CUtensorMap &a_map =
-            row < parameters.a.edge ? parameters.a_map : parameters.a_edge_map;
-        const CUtensorMap &b_map =
-            own_column < parameters.b.edge ? parameters.b_map : parameters.b_edge_map;
-        const bool loads_b = box_bytes(parameters.b, own_column, 1) > 0;
-        const int range = schedule.splits > 1 ? work.batch : cluster_ctarank() >> shift;
-        const int first_step = Tile::elastic ? range * schedule.steps : 0;
-#pragma unroll 1
-        for (int step = first_step; step < first_step + schedule.steps; step++, ring.advance()) {
-            if (ring.stage % Storage::producers != warp) continue;
-            const int depth = step < schedule.total_steps ? step * EF_HOPPER_SLAB : past_any_depth;
-            const uint32_t full = ring.full(), b = ring.b();
-            mbarrier_wait(ring.empty(), ring.parity ^ 1);
-            mbarrier_arrive_expect_tx(full, bytes);
-            if (a_bytes > 0)
-                load_operand<Tile::rows, false>(ring.a(), a_map, parameters.a, work.batch, row,
-                                                Tile::rows, depth, false, 0, full);
-            const bool second = Tile::elastic && parameters.b_depth && depth >= parameters.b_depth;
-            if constexpr (Epilogue::pairs_weights)
-                load_pair(b, parameters, column / 2, depth, shift, rank, full);
-            else if (loads_b)
-                load_operand<Tile::columns, true>(
-                    b, second ? parameters.extra_map : b_map, parameters.b, work.batch, column,
-                    width, second ? depth - parameters.b_depth : depth, shift, rank, full);
-            if (weighted)
-                tma_load(shared_address(shared.sum_weights[ring.stage]), parameters.extra_map,
-                         {depth, 0, 0}, full);
-        }
-    }
-    // The block must outlive the last arrivals of its partner's warps at its barriers.
-#pragma unroll 1
-    for (int i = 0; i < shift * ring.stages(); i++, ring.advance())
-        if (ring.stage % Storage::producers == warp) mbarrier_wait(ring.empty(), ring.parity ^ 1);
-}
 
 #endif

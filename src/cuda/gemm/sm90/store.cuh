@@ -1,23 +1,18 @@
-// From accumulators to a 16-bit y. Each warp stages its own 16 rows in shared memory, so warps
+// Hopper's store of a 16-bit y. Each warp stages its own 16 rows in shared memory, so warps
 // never wait for each other, and sends them on by TMA or, if y's rows are not aligned, by itself.
 #ifndef EF_CUDA_GEMM_SM90_STORE_CUH
 #define EF_CUDA_GEMM_SM90_STORE_CUH
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <type_traits>
-
 #include "cuda/common/pointwise_math.cuh"
-#include "cuda/gemm/sm90/tile.cuh"
+#include "cuda/gemm/sm90/parameters.h"
 #include "cuda/ptx/sm90.cuh"
 
-constexpr int staged_slab_bytes = EF_HOPPER_STORE_ROWS * 128;
+constexpr int staged_atom_bytes = EF_SM90_STORE_ROWS * 128;
 
-// Staging holds slabs of 16 x 64 elements in TMA's 128-byte swizzle. A chunk is 8 elements of a
+// Staging holds boxes of 16 x 64 elements in TMA's 128-byte swizzle. A chunk is 8 elements of a
 // row.
 __device__ __forceinline__ int staged_chunk(int row, int chunk) {
-    return chunk / 8 * staged_slab_bytes + row * 128 + (chunk ^ row) % 8 * 16;
+    return chunk / 8 * staged_atom_bytes + row * 128 + (chunk ^ row) % 8 * 16;
 }
 
 // Elements `skip` to `skip` + 7 of the 16 in two chunks.
@@ -41,7 +36,7 @@ __device__ __forceinline__ void store_unaligned(const char *staging, uint16_t *y
     constexpr int chunks = Span / 8;
     const auto head_of = [](const uint16_t *row) { return int(-uintptr_t(row) / 2 % 8); };
 #pragma unroll 4
-    for (unsigned item = lane; item < EF_HOPPER_STORE_ROWS * chunks; item += 32) {
+    for (unsigned item = lane; item < EF_SM90_STORE_ROWS * chunks; item += 32) {
         const int row = item / chunks, chunk = item % chunks;
         uint16_t *const start = y + row * row_stride;
         const int head = head_of(start);
@@ -55,7 +50,7 @@ __device__ __forceinline__ void store_unaligned(const char *staging, uint16_t *y
 #pragma unroll 1
     for (int slot = lane % 8; slot < (columns % 8 ? 16 : 8); slot += 8)
 #pragma unroll
-        for (int i = 0; i < EF_HOPPER_STORE_ROWS / 4; i++) {
+        for (int i = 0; i < EF_SM90_STORE_ROWS / 4; i++) {
             const int row = lane / 8 + 4 * i;
             uint16_t *const start = y + row * row_stride;
             const int head = head_of(start);
@@ -66,86 +61,80 @@ __device__ __forceinline__ void store_unaligned(const char *staging, uint16_t *y
         }
 }
 
-// The warp's 16 rows by Span columns, from the registers at `values`.
-template <typename Tile, typename Element, int Span = Tile::span>
-__device__ __forceinline__ void store_span(const ef_hopper_parameters &parameters, const Site &site,
-                                           const float *values, int row, int column) {
-    const int rows = parameters.rows - row;
-    const int columns = min(Tile::end(parameters, site.column) - column, Span);
-    if (rows <= 0 || columns <= 0) return;
-    // TMA is trusted to clip only at whole 16-byte pieces.
-    const bool in_boxes = parameters.has_y_map && columns % 8 == 0;
-    // A narrow tile may end in part of a slab. Its box is as narrow, and is staged with dense rows.
-    const int width = Tile::elastic ? Tile::width(parameters) - (column - site.column) : Span;
-    const auto is_tail = [&](int first) { return in_boxes && first + EF_HOPPER_SLAB > width; };
+// The store policy of OutputTile. A warp stages `StagedColumns` columns at once.
+template <int StagedColumns> struct TmaStore {
+    using Params = ef_tma_store;
+    static constexpr int span = StagedColumns;
 
-    uint32_t words[Span / 4];
-#pragma unroll
-    for (int i = 0; i < Span / 4; i++) {
-        if (i > 0 && 4 * i % EF_HOPPER_SLAB == 0 && 4 * i >= width) break;
-        words[i] = pack<Element>(values[2 * i], values[2 * i + 1]);
+    static __device__ __forceinline__ void prefetch_maps(const Params &params,
+                                                         const ef_gemm_shape &shape) {
+        if (params.has_map) prefetch_tensormap(params.map);
+        if (params.has_map && shape.tile_n % EF_SM90_ATOM) prefetch_tensormap(params.tail_map);
     }
 
-    tma_store_wait_read();
-    __syncwarp();
-    const uint32_t staging = shared_address(site.staging);
+    // As store_span.
+    template <typename Element, int Span, typename Tile>
+    static __device__ __forceinline__ void store(const Tile &tile, const float *values, int row,
+                                                 int column) {
+        const Params &params = tile.store;
+        const int rows = tile.shape.m - row;
+        const int columns = min(tile.end(tile.column) - column, Span);
+        if (rows <= 0 || columns <= 0) return;
+        // TMA is trusted to clip only at whole 16-byte pieces.
+        const bool in_boxes = params.has_map && columns % 8 == 0;
+        // A narrow tile may end in part of an atom. Its box is as narrow, and is staged with packed
+        // rows.
+        const int width = Tile::has_runtime_width ? tile.width() - (column - tile.column) : Span;
+        const auto is_tail = [&](int first) { return in_boxes && first + EF_SM90_ATOM > width; };
+
+        uint32_t words[Span / 4];
 #pragma unroll
-    for (int first = 0; first < Span; first += EF_HOPPER_SLAB) {
-        if (first > 0 && first >= width) break;
-        const uint32_t slab = staging + first / EF_HOPPER_SLAB * staged_slab_bytes;
-        const int line = site.lane % 16, half = site.lane / 16;
-        if (is_tail(first)) {
+        for (int i = 0; i < Span / 4; i++) {
+            if (i > 0 && 4 * i % EF_SM90_ATOM == 0 && 4 * i >= width) break;
+            words[i] = pack<Element>(values[2 * i], values[2 * i + 1]);
+        }
+
+        tma_store_wait_read();
+        __syncwarp();
+        const uint32_t staging = shared_address(tile.staging);
 #pragma unroll
-            for (int i = 0; i < 3; i++)
-                if (first + 16 * i < width)
-                    stmatrix(slab + line * (width - first) * 2 + 32 * i + 16 * half,
-                             words + first / 4 + 4 * i);
+        for (int first = 0; first < Span; first += EF_SM90_ATOM) {
+            if (first > 0 && first >= width) break;
+            const uint32_t atom = staging + first / EF_SM90_ATOM * staged_atom_bytes;
+            const int line = tile.lane % 16, half = tile.lane / 16;
+            if (is_tail(first)) {
+#pragma unroll
+                for (int i = 0; i < 3; i++)
+                    if (first + 16 * i < width)
+                        stmatrix(atom + line * (width - first) * 2 + 32 * i + 16 * half,
+                                 words + first / 4 + 4 * i);
+            } else {
+#pragma unroll
+                for (int i = 0; i < 4; i++)
+                    stmatrix(atom + staged_chunk(line, 2 * i + half), words + first / 4 + 4 * i);
+            }
+        }
+
+        if (in_boxes) {
+            fence_proxy_async();
+            __syncwarp();
+            if (tile.lane != 0) return;
+#pragma unroll
+            for (int first = 0; first < Span; first += EF_SM90_ATOM)
+                if (first < columns)
+                    tma_store(is_tail(first) ? params.tail_map : params.map,
+                              {column + first, row, tile.batch},
+                              staging + first / EF_SM90_ATOM * staged_atom_bytes);
+            tma_store_commit();
         } else {
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                stmatrix(slab + staged_chunk(line, 2 * i + half), words + first / 4 + 4 * i);
+            __syncwarp();
+            const ef_matrix &y = params.y;
+            store_unaligned<Span>(tile.staging,
+                                  reinterpret_cast<uint16_t *>(y.data) +
+                                      tile.batch * y.batch_stride + row * y.row_stride + column,
+                                  y.row_stride, rows, columns, tile.lane);
         }
     }
-
-    if (in_boxes) {
-        fence_proxy_async();
-        __syncwarp();
-        if (site.lane != 0) return;
-#pragma unroll
-        for (int first = 0; first < Span; first += EF_HOPPER_SLAB)
-            if (first < columns)
-                tma_store(is_tail(first) ? parameters.y_tail_map : parameters.y_map,
-                          {column + first, row, site.batch},
-                          staging + first / EF_HOPPER_SLAB * staged_slab_bytes);
-        tma_store_commit();
-    } else {
-        __syncwarp();
-        const ef_matrix &y = parameters.epilogue.y;
-        store_unaligned<Span>(site.staging,
-                              reinterpret_cast<uint16_t *>(y.data) + site.batch * y.batch_stride +
-                                  row * y.row_stride + column,
-                              y.row_stride, rows, columns, site.lane);
-    }
-}
-
-template <typename Tile, typename Element>
-__device__ __forceinline__ void
-store_block(const ef_hopper_parameters &parameters, const Site &site,
-            const typename Tile::Accumulators &accumulators, int block) {
-#pragma unroll
-    for (int column = 0; column < Tile::columns; column += Tile::span) {
-        store_span<Tile, Element>(parameters, site, accumulators[block] + column / 2,
-                                  site.row + site.warp_row(block), site.column + column);
-        __syncwarp();
-    }
-}
-
-template <typename Tile, typename Element>
-__device__ __forceinline__ void store_tile(const ef_hopper_parameters &parameters, const Site &site,
-                                           const typename Tile::Accumulators &accumulators) {
-#pragma unroll
-    for (int block = 0; block < Tile::blocks; block++)
-        store_block<Tile, Element>(parameters, site, accumulators, block);
-}
+};
 
 #endif

@@ -1,10 +1,11 @@
-// The kernels before and after a product of the loss.
-#include "cuda/gemm/sm90/loss_offset.cuh"
-#include "cuda/gemm/sm90/loss_parameters.h"
+// The kernels before and after the GEMM of a loss. start_loss describes each row's token for the
+// epilogue; finish_loss merges what the tiles of a row have found, and writes the outputs.
+#include "cuda/gemm/epilogue/loss_offset.cuh"
+#include "cuda/gemm/epilogue/loss_parameters.h"
 #include "cuda/rows/loss/row_slice.cuh"
 #include "cuda/rows/loss/scores.cuh"
 
-// The target's score, near enough for an offset; or -inf if it may be far from the product's.
+// The target's score, near enough for an offset; or -inf if it may be far from the GEMM's.
 __device__ __forceinline__ float estimate_score(const ef_loss_gemm &gemm, int64_t row,
                                                 int64_t target) {
     const ef_loss_rows &rows = gemm.rows;
@@ -43,18 +44,18 @@ __device__ __forceinline__ float estimate_score(const ef_loss_gemm &gemm, int64_
 }
 
 // A warp for each row if there are offsets to estimate, and otherwise a thread.
-extern "C" __global__ void __launch_bounds__(EF_HOPPER_LOSS_THREADS, 4)
-    start_loss(const __grid_constant__ ef_hopper_loss_rows parameters) {
+extern "C" __global__ void __launch_bounds__(EF_LOSS_ROW_THREADS, 4)
+    start_loss(const __grid_constant__ ef_loss_row_params parameters) {
     const ef_loss_gemm &gemm = parameters.gemm;
     const ef_loss_rows &rows = gemm.rows;
-    const int bits = ef_hopper_estimates_offsets(&parameters) ? one_warp().bits : 0;
+    const int bits = ef_estimates_offsets(&parameters) ? one_warp().bits : 0;
     const int64_t row = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) >> bits;
     const bool leads = threadIdx.x % (1 << bits) == 0;
     griddepcontrol_launch_and_wait();
     if (row >= *gemm.live) return;
 
     const ef_token token = ef_token_of_row(&rows, 0, row);
-    const int target = token.counted ? ef_target_column(&rows, &token) : EF_HOPPER_NO_TOKEN;
+    const int target = token.counted ? ef_target_column(&rows, &token) : EF_NO_TOKEN;
     ef_coefficients terms = {parameters.loss.is_bounded ? 0 : -INFINITY};
     if (rows.lse_is_given)
         terms = ef_start_gradient(&rows, row, &token, ef_begin_token(&rows, &token, leads), leads);
@@ -66,12 +67,12 @@ extern "C" __global__ void __launch_bounds__(EF_HOPPER_LOSS_THREADS, 4)
             terms.surprise, terms.uniform, terms.target,    0};
 }
 
-__device__ __forceinline__ ef_scores merge_tiles(const ef_hopper_loss &loss, int64_t row) {
+__device__ __forceinline__ ef_scores merge_tiles(const ef_loss_tiles &loss, int64_t row) {
     ef_scores own = no_scores();
 #pragma unroll 2
     for (int tile = threadIdx.x; tile < loss.tiles; tile += blockDim.x) {
-        const ef_hopper_part part = loss.parts[row * loss.tiles + tile];
-        ef_hopper_details details = {};
+        const ef_tile_sums part = loss.parts[row * loss.tiles + tile];
+        ef_tile_details details = {};
         if (loss.details) details = loss.details[row * loss.tiles + tile];
         ef_scores more = {part.maximum, part.sum, details.moment, details.score_sum, details.best};
         if (more.maximum > own.maximum) own.best = more.best;
@@ -88,13 +89,13 @@ __device__ __forceinline__ ef_scores merge_tiles(const ef_hopper_loss &loss, int
 // Turns a row of exponentials into the gradient that `terms` describe, but for the target's entry.
 // The row is padded to whole chunks.
 template <typename Element, bool Capped>
-__device__ __forceinline__ void rewrite(const ef_hopper_loss_rows &parameters, int64_t row,
+__device__ __forceinline__ void rewrite(const ef_loss_row_params &parameters, int64_t row,
                                         uint4 *line, const ef_coefficients &terms) {
     const ef_loss_rows &rows = parameters.gemm.rows;
-    const ef_hopper_loss &loss = parameters.loss;
+    const ef_loss_tiles &loss = parameters.loss;
     const ef_matrix &weights = rows.tokens.rule.class_weights;
     const bool weighs = weights.dtype && rows.tokens.rule.smoothing > 0;
-    const ef_hopper_part *const parts = loss.parts + row * loss.tiles;
+    const ef_tile_sums *const parts = loss.parts + row * loss.tiles;
     const float row_offset = loss.tokens[row].lse;
     const float factor = terms.probability / boost_for(std::is_same_v<Element, __half>);
     const unsigned columns = rows.extents.columns, chunks = (columns + EF_CHUNK - 1) / EF_CHUNK;
@@ -106,7 +107,7 @@ __device__ __forceinline__ void rewrite(const ef_hopper_loss_rows &parameters, i
         for (int i = 0; i < turn_chunks; i++) {
             const unsigned chunk = first + i * blockDim.x < chunks ? first + i * blockDim.x : first;
             stored[i] = line[chunk];
-            maxima[i] = parts[chunk / (EF_HOPPER_LOSS_COLUMNS / EF_CHUNK)].maximum;
+            maxima[i] = parts[chunk / (EF_LOSS_TILE_N / EF_CHUNK)].maximum;
         }
 #pragma unroll
         for (int i = 0; i < turn_chunks; i++) {
@@ -151,12 +152,12 @@ __device__ __forceinline__ void rewrite(const ef_hopper_loss_rows &parameters, i
     }
 }
 
-// A block for each row. It writes the outputs, and makes stored exponentials the gradient's D. Most
+// A CTA for each row. It writes the outputs, and makes stored exponentials the gradient's D. Most
 // rows are that already, but for their target's entry.
 template <typename Element>
-__device__ __forceinline__ void finish_row(const ef_hopper_loss_rows &parameters) {
+__device__ __forceinline__ void finish_row(const ef_loss_row_params &parameters) {
     const ef_loss_rows &rows = parameters.gemm.rows;
-    const ef_hopper_loss &loss = parameters.loss;
+    const ef_loss_tiles &loss = parameters.loss;
     const int64_t row = blockIdx.x;
     const bool leads = threadIdx.x == 0, stores = rows.dlogits.dtype;
     griddepcontrol_launch_and_wait();
@@ -176,7 +177,7 @@ __device__ __forceinline__ void finish_row(const ef_hopper_loss_rows &parameters
         if (leads && has_uniform_column) line[uniform_column] = narrow<Element>(0.0f);
         return;
     }
-    const ef_hopper_token known = loss.tokens[row];
+    const ef_tile_token known = loss.tokens[row];
     const ef_scores scores = merge_tiles(loss, row);
     ef_normalizer normalizer = ef_normalizer_of(&scores);
     // Without the true maximum, rounding could make a probability more than 1.
@@ -213,8 +214,8 @@ __device__ __forceinline__ void finish_row(const ef_hopper_loss_rows &parameters
     if (leads && known.target >= 0) line[known.target] = narrow<Element>(entry);
 }
 
-extern "C" __global__ void __launch_bounds__(EF_HOPPER_LOSS_THREADS, 4)
-    finish_loss(const __grid_constant__ ef_hopper_loss_rows parameters) {
+extern "C" __global__ void __launch_bounds__(EF_LOSS_ROW_THREADS, 4)
+    finish_loss(const __grid_constant__ ef_loss_row_params parameters) {
     if (parameters.gemm.a.dtype == EF_BF16)
         finish_row<__nv_bfloat16>(parameters);
     else

@@ -2,8 +2,8 @@
 //
 // A tile that cannot keep its row's offset is stored relative to its own maximum. So is every tile
 // in f16, which has too little range for anything else.
-#ifndef EF_CUDA_GEMM_SM90_LOSS_OFFSET_CUH
-#define EF_CUDA_GEMM_SM90_LOSS_OFFSET_CUH
+#ifndef EF_CUDA_GEMM_EPILOGUE_LOSS_OFFSET_CUH
+#define EF_CUDA_GEMM_EPILOGUE_LOSS_OFFSET_CUH
 
 #include "math/loss_offset.h"
 

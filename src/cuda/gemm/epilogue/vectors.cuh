@@ -1,10 +1,10 @@
 // The bias and the other vectors along a tile's columns. Their loads start before the main loop and
 // are looked at after it, when they go to shared memory as f32.
-#ifndef EF_CUDA_GEMM_SM90_VECTORS_CUH
-#define EF_CUDA_GEMM_SM90_VECTORS_CUH
+#ifndef EF_CUDA_GEMM_EPILOGUE_VECTORS_CUH
+#define EF_CUDA_GEMM_EPILOGUE_VECTORS_CUH
 
 #include "cuda/common/pointwise_math.cuh"
-#include "cuda/gemm/sm90/mainloop.cuh"
+#include "cuda/gemm/epilogue/tile.cuh"
 
 // An element as it was loaded, or 0. Widening it would wait for the load, and so would sharing one
 // register between the two widths.
@@ -23,67 +23,66 @@ struct RawElement {
     }
 };
 
-// The first `Count` of the parameters' vectors. If any is present, those that are not read as 0.
+// The first `Count` of the vectors of ef_logits. If any is present, those that are not read as 0.
 template <typename Tile, int Count> struct Vectors : EpilogueDefaults {
     static constexpr int vector_count = Count;
-    static constexpr int per_thread = (Tile::columns + warpgroup_threads - 1) / warpgroup_threads;
+    static constexpr int per_thread = (Tile::columns + Tile::threads - 1) / Tile::threads;
     RawElement elements[Count][per_thread] = {};
 
-    static __device__ __forceinline__ int place(const Site &site, int i) {
-        return i * warpgroup_threads + 32 * site.warp + site.lane;
+    static __device__ __forceinline__ int place(const Tile &tile, int i) {
+        return i * Tile::threads + 32 * tile.warp + tile.lane;
     }
 
-    __device__ __forceinline__ void prepare(const ef_hopper_parameters &parameters,
-                                            const Site &site) {
+    template <typename Params>
+    __device__ __forceinline__ void prepare(const Params &params, const Tile &tile) {
 #pragma unroll
         for (int which = 0; which < Count; which++) {
-            const ef_matrix &vector = parameters.vectors[which];
+            const ef_matrix &vector = params.logits.vectors[which];
             if (!vector.dtype) continue;
 #pragma unroll
             for (int i = 0; i < per_thread; i++) {
-                const int column = site.column + place(site, i);
+                const int column = tile.column + place(tile, i);
                 elements[which][i].load(
-                    vector, site.batch * vector.batch_stride + column * vector.column_stride,
-                    column < parameters.columns);
+                    vector, tile.batch * vector.batch_stride + column * vector.column_stride,
+                    column < tile.shape.n);
             }
         }
     }
 
-    // Shares the vectors, and turns the accumulators into scale * accumulator + bias_scale * bias.
-    __device__ __forceinline__ void form_logits(const ef_hopper_parameters &parameters,
-                                                const Site &site,
+    // Stages the vectors, and turns the accumulators into scale * accumulator + bias_scale * bias.
+    __device__ __forceinline__ void form_logits(const ef_logits &logits, const Tile &tile,
                                                 typename Tile::Accumulators &accumulators,
                                                 float bias_scale = 1) const {
-        const float scale = parameters.scale;
+        const float scale = logits.scale;
         bool any = scale != 1;
 #pragma unroll
-        for (int which = 0; which < Count; which++) any |= parameters.vectors[which].dtype != 0;
+        for (int which = 0; which < Count; which++) any |= logits.vectors[which].dtype != 0;
         if (!any) return;
 
         // Another warp may still be reading the previous tile's.
-        bar_sync(group_barrier + site.group, warpgroup_threads);
+        tile.sync();
 #pragma unroll
         for (int which = 0; which < Count; which++)
 #pragma unroll
             for (int i = 0; i < per_thread; i++)
-                if (place(site, i) < Tile::columns)
-                    site.vectors[which * Tile::columns + place(site, i)] =
-                        elements[which][i].widened(parameters.vectors[which].dtype) *
-                        (which == EF_HOPPER_BIAS ? bias_scale : 1);
-        bar_sync(group_barrier + site.group, warpgroup_threads);
+                if (place(tile, i) < Tile::columns)
+                    tile.vectors[which * Tile::columns + place(tile, i)] =
+                        elements[which][i].widened(logits.vectors[which].dtype) *
+                        (which == EF_COLUMN_BIAS ? bias_scale : 1);
+        tile.sync();
 
         for_each(
             accumulators,
             [&](float &value, int, int column) {
-                value = fmaf(value, scale, at_column(site, EF_HOPPER_BIAS, column));
+                value = fmaf(value, scale, at_column(tile, EF_COLUMN_BIAS, column));
             },
-            Tile::width(parameters));
+            tile.width());
     }
 
     // For a column offset as in for_each.
-    static __device__ __forceinline__ float at_column(const Site &site, int which, int column) {
+    static __device__ __forceinline__ float at_column(const Tile &tile, int which, int column) {
         const float2 pair = *reinterpret_cast<const float2 *>(
-            site.vectors + which * Tile::columns + site.thread_column() + column / 2 * 2);
+            tile.vectors + which * Tile::columns + tile.thread_column() + column / 2 * 2);
         return column % 2 ? pair.y : pair.x;
     }
 };

@@ -1,27 +1,26 @@
 // The kernels that follow a softmax whose tiles have left their statistics for later.
 #include "cuda/common/pointwise.cuh"
 #include "cuda/common/tile_statistics.cuh"
-#include "cuda/gemm/sm90/parameters.h"
-#include "cuda/ptx/sm90.cuh"
+#include "cuda/gemm/epilogue/parameters.h"
+#include "cuda/ptx/sm80.cuh"
 
 // Writes the lse and, if there is a y, each tile's finishing terms. A row has a warp, or the whole
-// block if there are as many blocks as rows.
-extern "C" __global__ void __launch_bounds__(EF_HOPPER_FINISH_THREADS)
-    merge_tiles(const __grid_constant__ ef_hopper_finish finish) {
-    constexpr int warps = EF_HOPPER_FINISH_THREADS / 32;
+// CTA if there are as many CTAs as rows.
+extern "C" __global__ void __launch_bounds__(EF_FINISH_THREADS)
+    merge_tiles(const __grid_constant__ ef_softmax_finish finish) {
+    constexpr int warps = EF_FINISH_THREADS / 32;
     __shared__ float2 of_warps[warps];
     griddepcontrol_launch_and_wait();
     const int64_t rows = finish.extents.batch * finish.extents.rows;
     const bool shares = gridDim.x == rows;
-    const int threads = shares ? EF_HOPPER_FINISH_THREADS : 32, thread = threadIdx.x % threads;
+    const int threads = shares ? EF_FINISH_THREADS : 32, thread = threadIdx.x % threads;
     const int64_t row = shares ? blockIdx.x : int64_t(blockIdx.x) * warps + threadIdx.x / 32;
     if (row >= rows) return;
-    float2 *const parts =
-        static_cast<float2 *>(finish.softmax.statistics) + row * finish.column_tiles;
+    float2 *const parts = static_cast<float2 *>(finish.softmax.statistics) + row * finish.n_tiles;
 
     Statistic whole;
 #pragma unroll 8
-    for (int tile = thread; tile < finish.column_tiles; tile += threads) {
+    for (int tile = thread; tile < finish.n_tiles; tile += threads) {
         const float2 part = parts[tile];
         whole = merge(whole, {part.x, part.y});
     }
@@ -36,26 +35,25 @@ extern "C" __global__ void __launch_bounds__(EF_HOPPER_FINISH_THREADS)
         write_lse(normalization, row / finish.extents.rows, row % finish.extents.rows, whole);
     if (!finish.y.dtype) return;
 #pragma unroll 4
-    for (int tile = thread; tile < finish.column_tiles; tile += threads)
+    for (int tile = thread; tile < finish.n_tiles; tile += threads)
         parts[tile] = finishing_terms(normalization, parts[tile].x, whole);
 }
 
-// Finishes y in place. A block takes EF_HOPPER_RESCALE_SPAN elements of a row, counted from the
+// Finishes y in place. A CTA takes EF_RESCALE_SPAN elements of a row, counted from the
 // 16-byte boundary at or before its start. The last rows come first, being those still in L2.
 template <typename Element>
-__device__ __forceinline__ void rescale(const ef_hopper_finish &finish) {
+__device__ __forceinline__ void rescale(const ef_softmax_finish &finish) {
     using Chunk = Packed<Element, 8>;
-    constexpr int chunks = EF_HOPPER_RESCALE_SPAN / 8 / EF_HOPPER_FINISH_THREADS;
+    constexpr int chunks = EF_RESCALE_SPAN / 8 / EF_FINISH_THREADS;
     const int columns = finish.extents.columns;
-    const unsigned spans = (columns + 7 + EF_HOPPER_RESCALE_SPAN - 1) / EF_HOPPER_RESCALE_SPAN;
+    const unsigned spans = (columns + 7 + EF_RESCALE_SPAN - 1) / EF_RESCALE_SPAN;
     const unsigned item = gridDim.x - 1 - blockIdx.x, row = item / spans;
     const unsigned rows = finish.extents.rows;
     Element *const y = reinterpret_cast<Element *>(finish.y.data) +
                        row / rows * finish.y.batch_stride + row % rows * finish.y.row_stride;
     const float2 *const terms =
-        static_cast<const float2 *>(finish.softmax.statistics) + int64_t(row) * finish.column_tiles;
-    const int first =
-        item % spans * EF_HOPPER_RESCALE_SPAN + 8 * threadIdx.x - uintptr_t(y) / 2 % 8;
+        static_cast<const float2 *>(finish.softmax.statistics) + int64_t(row) * finish.n_tiles;
+    const int first = item % spans * EF_RESCALE_SPAN + 8 * threadIdx.x - uintptr_t(y) / 2 % 8;
     const auto finished = [](Element value, float2 term) {
         return narrow<Element>(multiply_add_flushing(widen<float>(value), term.x, term.y));
     };
@@ -64,17 +62,17 @@ __device__ __forceinline__ void rescale(const ef_hopper_finish &finish) {
     Chunk values[chunks];
 #pragma unroll
     for (int i = 0; i < chunks; i++) {
-        const int column = first + i * 8 * EF_HOPPER_FINISH_THREADS;
+        const int column = first + i * 8 * EF_FINISH_THREADS;
         if (column >= 0 && column + 8 <= columns)
             values[i] = *reinterpret_cast<const Chunk *>(y + column);
     }
 #pragma unroll
     for (int i = 0; i < chunks; i++) {
-        const int column = first + i * 8 * EF_HOPPER_FINISH_THREADS;
+        const int column = first + i * 8 * EF_FINISH_THREADS;
         if (column >= 0 && column + 8 <= columns) {
             // A chunk of a row that is not aligned may lie in two tiles.
-            const unsigned tile = unsigned(column) / unsigned(finish.tile_columns);
-            const int in_tile = (tile + 1) * finish.tile_columns - column;
+            const unsigned tile = unsigned(column) / unsigned(finish.tile_n);
+            const int in_tile = (tile + 1) * finish.tile_n - column;
             const float2 near = terms[tile], far = terms[tile + (in_tile < 8)];
 #pragma unroll
             for (int j = 0; j < 8; j++)
@@ -83,13 +81,13 @@ __device__ __forceinline__ void rescale(const ef_hopper_finish &finish) {
         } else {
 #pragma unroll 1
             for (int j = max(column, 0); j < min(column + 8, columns); j++)
-                y[j] = finished(y[j], terms[j / finish.tile_columns]);
+                y[j] = finished(y[j], terms[j / finish.tile_n]);
         }
     }
 }
 
-extern "C" __global__ void __launch_bounds__(EF_HOPPER_FINISH_THREADS)
-    rescale_tiles(const __grid_constant__ ef_hopper_finish finish) {
+extern "C" __global__ void __launch_bounds__(EF_FINISH_THREADS)
+    rescale_tiles(const __grid_constant__ ef_softmax_finish finish) {
     if (finish.y.dtype == EF_BF16)
         rescale<__nv_bfloat16>(finish);
     else

@@ -1,21 +1,20 @@
 // What the epilogues of the loss have in common. They finish a block of 64 rows at a time, of which
 // a thread holds two.
-#ifndef EF_CUDA_GEMM_SM90_LOSS_CUH
-#define EF_CUDA_GEMM_SM90_LOSS_CUH
+#ifndef EF_CUDA_GEMM_EPILOGUE_LOSS_BASE_CUH
+#define EF_CUDA_GEMM_EPILOGUE_LOSS_BASE_CUH
 
 #include "cuda/common/softcap.cuh"
-#include "cuda/gemm/sm90/store.cuh"
-#include "cuda/gemm/sm90/vectors.cuh"
+#include "cuda/gemm/epilogue/vectors.cuh"
 #include "cuda/rows/loss/scores.cuh"
 
-// For the whole warp.
+// Whether all the values of the warp are.
 template <int Count> __device__ __forceinline__ bool are_below_cap(const float (&y)[Count]) {
     return !__any_sync(~0u, reaches_cap(y));
 }
 
-// The vector after the bias holds the class weights.
-template <typename Tile> struct LossEpilogue : Vectors<Tile, 2> {
-    static_assert(Tile::columns == EF_HOPPER_LOSS_COLUMNS && Tile::span == Tile::columns &&
+template <typename Tile> struct LossBase : Vectors<Tile, 2> {
+    using Params = ef_loss_params;
+    static_assert(Tile::columns == EF_LOSS_TILE_N && Tile::span == Tile::columns &&
                   Tile::blocks == 2);
     using Block = float[1][Tile::registers];
 
@@ -30,7 +29,7 @@ template <typename Tile> struct LossEpilogue : Vectors<Tile, 2> {
 
     // Calls finish(block, values) with the scores of each block, from what form_logits has left.
     template <typename Finish>
-    static __device__ __forceinline__ void for_blocks(const ef_hopper_loss &loss,
+    static __device__ __forceinline__ void for_blocks(const ef_loss_tiles &loss,
                                                       typename Tile::Accumulators &accumulators,
                                                       Finish finish) {
         // Rolled, because the options make this more code than the instruction cache holds twice.
@@ -50,36 +49,37 @@ template <typename Tile> struct LossEpilogue : Vectors<Tile, 2> {
     }
 
     // Rows past the last get the last one's.
-    static __device__ __forceinline__ ef_hopper_token &
-    token_of(const ef_hopper_parameters &parameters, const Site &site, int block, int row) {
-        return parameters.loss
-            .tokens[min(site.row + site.thread_row(2 * block + row), parameters.rows - 1)];
+    static __device__ __forceinline__ ef_tile_token &
+    token_of(const Params &params, const Tile &tile, int block, int row) {
+        return params.loss
+            .tokens[min(tile.row + tile.thread_row(2 * block + row), tile.shape.m - 1)];
     }
 
     // The token's column as an offset of for_each; past the tile if the tile lacks it.
-    static __device__ __forceinline__ int offset_of(const ef_hopper_parameters &parameters,
-                                                    const Site &site, int target) {
-        const unsigned column = target - parameters.loss.first_column - site.column;
-        return column < Tile::columns ? column - site.thread_column() : Tile::columns;
+    static __device__ __forceinline__ int offset_of(const Params &params, const Tile &tile,
+                                                    int target) {
+        const unsigned column = target - params.loss.first_column - tile.column;
+        return column < Tile::columns ? column - tile.thread_column() : Tile::columns;
     }
 
-    static __device__ __forceinline__ float class_weight(const ef_hopper_parameters &parameters,
-                                                         const Site &site, int column) {
-        return parameters.vectors[1].dtype ? Vectors<Tile, 2>::at_column(site, 1, column) : 1;
+    static __device__ __forceinline__ float class_weight(const Params &params, const Tile &tile,
+                                                         int column) {
+        return params.logits.vectors[EF_COLUMN_CLASS_WEIGHT].dtype
+                   ? Vectors<Tile, 2>::at_column(tile, EF_COLUMN_CLASS_WEIGHT, column)
+                   : 1;
     }
 
-    // Saturating turns the NaN of inf * 0 into 0.
-    static __device__ __forceinline__ float slope_at(const ef_hopper_loss &loss, float score) {
+    // The softcap's derivative. Saturating turns the NaN of inf * 0 into 0.
+    static __device__ __forceinline__ float slope_at(const ef_loss_tiles &loss, float score) {
         const float capped = __saturatef(fabsf(score) * loss.inverse_cap);
         return fmaf(-capped, capped, 1);
     }
 
     template <typename Element>
-    static __device__ __forceinline__ void store(const ef_hopper_parameters &parameters, Site site,
-                                                 int block, const Block &values) {
-        site.lane = fresh_lane(); // or the addresses are computed early, and spilled
-        store_span<Tile, Element>(parameters, site, values[0], site.row + site.warp_row(block),
-                                  site.column);
+    static __device__ __forceinline__ void store(Tile tile, int block, const Block &values) {
+        tile.lane = fresh_lane(); // or the addresses are computed early, and spilled
+        store_span<Element, Tile::span>(tile, values[0], tile.row + tile.warp_row(block),
+                                        tile.column);
         __syncwarp();
     }
 };

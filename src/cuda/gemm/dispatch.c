@@ -1,0 +1,227 @@
+#include "cuda/gemm/dispatch.h"
+
+#include "core/space.h"
+#include "cuda/primitives.h"
+
+static bool is_per_column(ef_matrix operand, ef_extents extents) {
+    return operand.row_stride == 0 || extents.rows == 1;
+}
+
+static bool is_per_row(ef_matrix operand, ef_extents extents) {
+    return operand.column_stride == 0 || extents.columns == 1;
+}
+
+/* Reads an epilogue's ops from the front. */
+typedef struct op_reader {
+    const ef_epilogue_op *next, *end;
+    ef_extents extents;
+} op_reader;
+
+/* Takes the next op's operand, if the op is of this kind and varies along the one axis at most. */
+static bool take_vector(op_reader *ops, ef_epilogue_op_kind kind, bool per_column,
+                        ef_matrix *vector) {
+    if (ops->next == ops->end || ops->next->kind != kind ||
+        !(per_column ? is_per_column : is_per_row)(ops->next->operand, ops->extents))
+        return false;
+    *vector = ops->next++->operand;
+    return true;
+}
+
+static bool match_bias(op_reader ops, const ef_logits *logits, ef_bias_params *params) {
+    ef_matrix factor = {0};
+    if (take_vector(&ops, EF_OP_MULTIPLY, true, &factor) &&
+        (factor.dtype != EF_F32 || factor.batch_stride != 0 || !is_per_row(factor, ops.extents)))
+        return false;
+    *params = (ef_bias_params){factor, *logits};
+    return ops.next == ops.end;
+}
+
+static bool match_exp(op_reader ops, const ef_logits *logits, bool per_column,
+                      ef_exp_params *params) {
+    *params = (ef_exp_params){.logits = *logits};
+    ef_matrix *columns = params->logits.vectors, *rows = params->row_vectors;
+    if (!take_vector(&ops, EF_OP_SUBTRACT_LSE, per_column,
+                     per_column ? &columns[EF_COLUMN_LSE] : &rows[EF_ROW_LSE]))
+        return false;
+    take_vector(&ops, EF_OP_SUBTRACT, per_column,
+                per_column ? &columns[EF_COLUMN_REMAINDER] : &rows[EF_ROW_REMAINDER]);
+    if (ops.next == ops.end || ops.next++->kind != EF_OP_EXP) return false;
+    take_vector(&ops, EF_OP_MULTIPLY, false, &rows[EF_ROW_FACTOR]);
+    return ops.next == ops.end;
+}
+
+/* Picks the most specialised epilogue for an elementwise or softmax GEMM, and fills in its
+ * parameters. Only a softmax can be left without one. */
+static bool match_epilogue(const ef_gemm *gemm, ef_kernel_epilogue *epilogue) {
+    const ef_epilogue *wanted = &gemm->epilogue;
+    const ef_matrix y = wanted->y;
+    op_reader ops = {wanted->ops, wanted->ops + wanted->op_count, gemm->extents};
+    ef_logits logits = {.scale = (float)wanted->scale};
+    take_vector(&ops, EF_OP_ADD, true, &logits.vectors[EF_COLUMN_BIAS]);
+    *epilogue = (ef_kernel_epilogue){.y = y};
+    ef_epilogue_params *params = &epilogue->params;
+
+    const bool suits_store =
+        y.dtype == gemm->a.dtype && (y.column_stride == 1 || gemm->extents.columns == 1);
+    if (gemm->fusion == EF_FUSE_SOFTMAX) {
+        epilogue->kind = EF_EPILOGUE_softmax;
+        params->softmax = (ef_softmax_params){logits, {.normalization = gemm->normalization}};
+        return ops.next == ops.end && (suits_store || !ef_present(y));
+    }
+    if (suits_store && match_bias(ops, &logits, &params->bias)) {
+        epilogue->kind = EF_EPILOGUE_bias;
+    } else if (suits_store && (match_exp(ops, &logits, false, &params->exp) ||
+                               match_exp(ops, &logits, true, &params->exp))) {
+        epilogue->kind = EF_EPILOGUE_exp;
+    } else {
+        epilogue->kind = EF_EPILOGUE_ops;
+        params->ops = (ef_ops_params){.logits = logits, .rest.y = y};
+        if (suits_store && ops.next + 1 == ops.end && ops.next->kind == EF_OP_ACTIVATE)
+            params->ops.activation = ops.next++->activation;
+        while (ops.next != ops.end) params->ops.rest.ops[params->ops.rest.op_count++] = *ops.next++;
+    }
+    return true;
+}
+
+bool ef_suits_totals(const ef_gemm *gemm) {
+    const ef_epilogue *epilogue = &gemm->epilogue;
+    const ef_epilogue_op *op = epilogue->ops, *end = op + epilogue->op_count;
+    if (op < end && op->kind == EF_OP_MULTIPLY && op->operand.dtype == EF_F32 &&
+        !(op->operand.batch_stride | op->operand.row_stride | op->operand.column_stride))
+        op++;
+    if (op < end && op->kind == EF_OP_ADD && op->operand.dtype == EF_F32 &&
+        op->operand.column_stride == 1 && op->operand.row_stride != 0)
+        op++;
+    return op == end && gemm->extents.rows > 1 && !gemm->a_sums && !ef_present(gemm->second_b) &&
+           epilogue->y.dtype == EF_F32 && epilogue->y.column_stride == 1;
+}
+
+/* With split-K, each range gives an f32 matrix. A second kernel adds those in order, and applies
+ * the epilogue. The partial sums of A end the same way. */
+static void run_elementwise(ef_call *call, const ef_gemm_architecture *architecture,
+                            const ef_gemm *gemm, ef_kernel_epilogue *epilogue) {
+    const ef_gemm_plan plan = architecture->plan(call, gemm, epilogue->kind);
+    const ef_extents extents = gemm->extents;
+    const int64_t ranges = plan.schedule.split_k;
+    ef_sum of_ranges = {.map.extents = {ranges, extents.rows, extents.columns}, .over_batch = true};
+    if (ranges > 1) {
+        const ef_matrix partials = ef_take_matrix(call, of_ranges.map.extents, EF_F32);
+        of_ranges.map.source = partials;
+        of_ranges.map.epilogue = gemm->epilogue;
+        *epilogue = (ef_kernel_epilogue){.kind = EF_EPILOGUE_ops,
+                                         .params.ops = {.logits.scale = 1, .rest.y = partials}};
+    }
+    ef_sum of_a = {.map.extents = {extents.batch, ranges * plan.n_tiles, extents.rows},
+                   .over_rows = true};
+    if (gemm->a_sums) {
+        of_a.map.source = ef_take_matrix(call, of_a.map.extents, EF_F32);
+        of_a.map.epilogue = *gemm->a_sums;
+        epilogue->a_sums = (ef_a_sums){(float *)of_a.map.source.data, of_a.map.source.row_stride};
+    }
+
+    architecture->launch(call, gemm, &plan, epilogue);
+    if (ranges > 1) ef_cuda_sum(call, &of_ranges);
+    if (gemm->a_sums && of_a.map.extents.rows > 1) ef_cuda_sum(call, &of_a);
+    if (gemm->a_sums && of_a.map.extents.rows == 1) ef_cuda_map(call, &of_a.map);
+}
+
+/* The least tile of any kernel, for bounds on the number of tiles. */
+enum { LEAST_TILE_M = 64, LEAST_TILE_N = 128 };
+
+/* The kernels take 16-bit operands, and count M, N, K and tiles in 32 bits. */
+static bool is_in_range(const ef_gemm *gemm) {
+    const int64_t limit = INT64_C(1) << 30;
+    const int64_t m = gemm->extents.rows, n = gemm->extents.columns;
+    return ef_element_size(gemm->a.dtype) == 2 && m <= limit && n <= limit && gemm->k <= limit &&
+           gemm->extents.batch * ef_divide_up(m, LEAST_TILE_M) * ef_divide_up(n, LEAST_TILE_N) <=
+               limit;
+}
+
+static bool run_matched(ef_call *call, const ef_gemm_architecture *architecture,
+                        const ef_gemm *gemm) {
+    ef_kernel_epilogue epilogue;
+    if (!match_epilogue(gemm, &epilogue) || !architecture->supports(gemm, epilogue.kind))
+        return false;
+    const int64_t used = call->used;
+    if (gemm->fusion == EF_FUSE_SOFTMAX)
+        ef_run_softmax_gemm(call, architecture, gemm, &epilogue);
+    else
+        run_elementwise(call, architecture, gemm, &epilogue);
+    call->used = used;
+    return true;
+}
+
+/* A softmax keeps two floats for each row of each tile, so it goes in blocks of rows whose
+ * statistics fit the workspace. If the first is declined, nothing has been done. */
+static bool run_softmax(ef_call *call, const ef_gemm_architecture *architecture,
+                        const ef_gemm *gemm) {
+    const ef_extents whole = gemm->extents;
+    const int64_t n_tiles = ef_divide_up(whole.columns, LEAST_TILE_N);
+    if (n_tiles == 1) return run_matched(call, architecture, gemm);
+    const ef_extents block = ef_fitting_block((ef_extents){whole.batch, whole.rows, n_tiles},
+                                              2 * sizeof(float), call->block_bytes);
+    for (int64_t batch = 0; batch < whole.batch;
+         batch = ef_next_start(call, batch, block.batch, whole.batch, EF_ALIGNMENT_PERIOD))
+        for (int64_t row = 0; row < whole.rows;
+             row = ef_next_start(call, row, block.rows, whole.rows, EF_ALIGNMENT_PERIOD)) {
+            const ef_gemm part = ef_gemm_rows(gemm, batch, row, block);
+            if (!run_matched(call, architecture, &part)) return false;
+        }
+    return true;
+}
+
+/* A copy in the workspace, which has contiguous, aligned and padded rows. */
+static ef_matrix copy_of(ef_call *call, ef_matrix matrix, ef_extents extents, ef_dtype dtype) {
+    const ef_map copy = {extents, matrix, {.scale = 1, .y = ef_take_matrix(call, extents, dtype)}};
+    ef_cuda_map(call, &copy);
+    return copy.epilogue.y;
+}
+
+/* One instruction multiplies by a gate's two weights, so they need the same layout. */
+static void match_layouts(ef_call *call, ef_gemm *gemm) {
+    if (ef_is_k_major(gemm->b) == ef_is_k_major(gemm->second_b)) return;
+    ef_matrix *odd = ef_is_k_major(gemm->b) ? &gemm->second_b : &gemm->b;
+    *odd = copy_of(call, *odd, (ef_extents){1, gemm->extents.columns, gemm->k}, odd->dtype);
+}
+
+/* `gate_gradient` reads its inputs in aligned runs of 8 elements of the operands' dtype. */
+static void align_input(ef_call *call, const ef_gemm *gemm, ef_matrix *input) {
+    if (input->dtype != gemm->a.dtype || input->column_stride != 1 || input->row_stride % 8 != 0 ||
+        gemm->extents.columns % 8 != 0 || (uintptr_t)input->data % 16 != 0)
+        *input = copy_of(call, *input, gemm->extents, gemm->a.dtype);
+}
+
+static bool run_gated(ef_call *call, const ef_gemm_architecture *architecture, ef_gemm gemm) {
+    const bool forward = gemm.fusion == EF_FUSE_GATE;
+    /* Forward, a tile has a subtile from each of the two weights. */
+    ef_gemm tiled = {.extents = gemm.extents, .k = gemm.k, .a = gemm.a, .b = gemm.b};
+    if (forward) tiled.extents.columns = 2 * ef_round_up(gemm.extents.columns, EF_SUBTILE_N);
+    if (!is_in_range(&tiled) || (!forward && gemm.gating->dgate.dtype != gemm.a.dtype))
+        return false;
+
+    ef_kernel_epilogue epilogue = {.kind = forward ? EF_EPILOGUE_gated : EF_EPILOGUE_gate_gradient,
+                                   .params.gated = *gemm.gating};
+    const ef_gemm_plan plan = architecture->plan(call, &tiled, epilogue.kind);
+    const int64_t used = call->used;
+    if (forward) {
+        match_layouts(call, &gemm);
+    } else {
+        align_input(call, &gemm, &epilogue.params.gate_gradient.gate);
+        align_input(call, &gemm, &epilogue.params.gate_gradient.value);
+    }
+    architecture->launch(call, &gemm, &plan, &epilogue);
+    call->used = used;
+    return true;
+}
+
+bool ef_dispatch_gemm(ef_call *call, const ef_gemm_architecture *architecture,
+                      const ef_gemm *gemm) {
+    switch (gemm->fusion) {
+    case EF_FUSE_ELEMENTWISE: return is_in_range(gemm) && run_matched(call, architecture, gemm);
+    case EF_FUSE_SOFTMAX: return is_in_range(gemm) && run_softmax(call, architecture, gemm);
+    case EF_FUSE_GATE:
+    case EF_FUSE_GATE_GRADIENT: return run_gated(call, architecture, *gemm);
+    case EF_FUSE_LOSS: ef_run_loss_gemm(call, architecture, gemm); return true;
+    }
+    return false;
+}

@@ -1,0 +1,63 @@
+/* The host side of our own GEMM kernels, as far as it is the same for every architecture: which
+ * epilogue serves a problem, and the launches before and after the GEMM itself. */
+#ifndef EF_CUDA_GEMM_DISPATCH_H
+#define EF_CUDA_GEMM_DISPATCH_H
+
+#include "cuda/gemm/epilogue/parameters.h"
+#include "cuda/gemm/parameters.h"
+#include "cuda/runtime/launch.h"
+
+/* Which kernel runs a GEMM, and how its tiles are dealt out. */
+typedef struct ef_gemm_plan {
+    ef_cuda_kernel *kernel;
+    int32_t tile_m, tile_n, n_tiles;
+    int32_t ctas;
+    int32_t pipeline_bytes;    /* for the stages of a kernel whose tile N is chosen at run time */
+    bool streams_b;            /* each element of B is loaded once, so L2 need not keep it */
+    ef_gemm_schedule schedule; /* with split_k, the kernel is `ops`, for f32 partial sums */
+    ef_softmax_mode mode;      /* EF_SOFTMAX_REPLAY stands for both of its GEMMs */
+} ef_gemm_plan;
+
+/* All that one launch does with its accumulators. */
+typedef struct ef_kernel_epilogue {
+    ef_epilogue_kind kind;
+    ef_epilogue_params params;
+    ef_matrix y; /* for the architecture's store; may be absent */
+    ef_a_sums a_sums;
+    /* Its warps vote on their arithmetic, so rows and columns past the matrix must accumulate
+     * zeros, and not whatever shared memory held. */
+    bool needs_zero_fill;
+    const int32_t *rows_to_redo; /* if set, a second launch follows with these live rows */
+} ef_kernel_epilogue;
+
+/* What an architecture brings: a main loop, and the heuristics for it. */
+typedef struct ef_gemm_architecture {
+    /* Whether its kernels of this kind can take the problem's a_sums and second_b, if it has any.
+     */
+    bool (*supports)(const ef_gemm *gemm, ef_epilogue_kind kind);
+    /* Depends on the problem's shape and strides, never on its addresses. */
+    ef_gemm_plan (*plan)(const ef_call *call, const ef_gemm *gemm, ef_epilogue_kind kind);
+    void (*launch)(ef_call *call, const ef_gemm *gemm, const ef_gemm_plan *plan,
+                   const ef_kernel_epilogue *epilogue);
+} ef_gemm_architecture;
+
+extern const ef_gemm_architecture ef_sm90_gemm;
+
+/* As ef_backend.gemm, but it may decline anything except a loss. */
+bool ef_dispatch_gemm(ef_call *call, const ef_gemm_architecture *architecture, const ef_gemm *gemm);
+
+/* As ef_backend.loss_scratch, for 16-bit operands. */
+int64_t ef_fused_loss_scratch(const ef_tokens *tokens, int64_t columns);
+
+/* The parts of ef_dispatch_gemm that have files of their own. */
+void ef_run_softmax_gemm(ef_call *call, const ef_gemm_architecture *architecture,
+                         const ef_gemm *gemm, ef_kernel_epilogue *epilogue);
+void ef_run_loss_gemm(ef_call *call, const ef_gemm_architecture *architecture, const ef_gemm *gemm);
+
+/* Whether `totals` can do the work of `ops`: y has contiguous rows of f32, and the ops at most
+ * multiply by one number and add more such rows. */
+bool ef_suits_totals(const ef_gemm *gemm);
+
+static inline bool ef_is_k_major(ef_matrix operand) { return operand.column_stride == 1; }
+
+#endif

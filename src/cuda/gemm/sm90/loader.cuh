@@ -1,0 +1,121 @@
+// The loaders, which bring one K tile of A and B into a stage by TMA. A loader is made for each
+// tile by the producer's one thread. In a cluster, each CTA multicasts half of B to both.
+#ifndef EF_CUDA_GEMM_SM90_LOADER_CUH
+#define EF_CUDA_GEMM_SM90_LOADER_CUH
+
+#include "cuda/gemm/scheduler.cuh"
+#include "cuda/gemm/sm90/pipeline.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+// Loads a K tile of `extent` rows, at most Extent, of A or B.
+template <int Extent, bool MayStream>
+__device__ __forceinline__ void
+load_operand(uint32_t target, const CUtensorMap &map, ef_tma_operand operand, int batch, int first,
+             int extent, int k, bool multicasts, int rank, uint32_t barrier) {
+    const auto load = [&](uint32_t offset, int contiguous, int other) {
+        const int3 at = {contiguous, other, operand.batched ? batch : 0};
+        if (multicasts)
+            tma_load_multicast(target + offset, map, at, barrier);
+        else if (MayStream && operand.streams)
+            tma_load_evict_first(target + offset, map, at, barrier);
+        else
+            tma_load(target + offset, map, at, barrier);
+    };
+    if (operand.mn_major) {
+#pragma unroll
+        for (int atom = 0; atom < Extent / EF_SM90_ATOM; atom++)
+            load(atom * atom_bytes + rank * (atom_bytes / 2), first + atom * EF_SM90_ATOM,
+                 k + rank * (EF_SM90_TILE_K / 2));
+    } else {
+        load(rank * extent * EF_SM90_TILE_K, k, first + rank * (extent >> 1));
+    }
+}
+
+// What the box of an operand at row `first` brings, if a whole one brings `bytes`.
+__device__ __forceinline__ int box_bytes(const ef_tma_operand &operand, int first, int bytes) {
+    return first < operand.edge ? bytes : first == operand.edge ? operand.edge_bytes : 0;
+}
+
+template <typename Config> struct TmaLoader {
+    const ef_tma_loader &params;
+    int multicasts, rank; // 0 or 1 each
+    int batch, row, column, width;
+    int a_bytes, bytes; // that arrive in this CTA for each K tile
+    const CUtensorMap *a_map, *b_map;
+    bool loads_b, loads_weights;
+
+    static __device__ __forceinline__ void prefetch_maps(const ef_tma_loader &params) {
+        prefetch_tensormap(params.a_map);
+        prefetch_tensormap(params.b_map);
+        if (params.a.edge_bytes) prefetch_tensormap(params.a_edge_map);
+        if (params.b.edge_bytes) prefetch_tensormap(params.b_edge_map);
+    }
+
+    __device__ __forceinline__ TmaLoader(const ef_tma_loader &params, int cluster_m, int width)
+        : params(params), multicasts(cluster_m - 1), rank(cluster_ctarank() & multicasts),
+          width(width), loads_weights(Config::a_sums && params.has_sum_weights) {}
+
+    __device__ __forceinline__ void move_to(const WorkTile &work) {
+        batch = work.batch, row = work.row, column = work.n_tile * width;
+        const int own_column = column + (rank ? width / 2 : 0);
+        a_bytes = box_bytes(params.a, row, params.a.bytes);
+        bytes = a_bytes + box_bytes(params.b, column, params.b.bytes >> multicasts) +
+                (multicasts ? box_bytes(params.b, column + width / 2, params.b.bytes / 2) : 0) +
+                (loads_weights ? EF_SM90_TILE_K * sizeof(uint16_t) : 0);
+        a_map = row < params.a.edge ? &params.a_map : &params.a_edge_map;
+        b_map = own_column < params.b.edge ? &params.b_map : &params.b_edge_map;
+        loads_b = box_bytes(params.b, own_column, 1) > 0;
+    }
+
+    template <typename Pipeline>
+    __device__ __forceinline__ void load_a(const Pipeline &pipeline, int k, uint32_t full) const {
+        mbarrier_arrive_expect_tx(full, bytes);
+        if (a_bytes > 0)
+            load_operand<Config::tile_m, false>(pipeline.a(), *a_map, params.a, batch, row,
+                                                Config::tile_m, k, false, 0, full);
+    }
+
+    // Waits until the pipeline's stage is empty, and fills it with the K tile that starts at `k`.
+    template <typename Pipeline>
+    __device__ __forceinline__ void load(const Pipeline &pipeline, int k) const {
+        const uint32_t full = pipeline.full(), b = pipeline.b();
+        mbarrier_wait(pipeline.empty(), pipeline.parity ^ 1);
+        load_a(pipeline, k, full);
+        const bool second = Config::second_b && params.second_b_k && k >= params.second_b_k;
+        if (loads_b)
+            load_operand<Config::tile_n, true>(
+                b, second ? params.second_b_map : *b_map, params.b, batch, column, width,
+                second ? k - params.second_b_k : k, multicasts, rank, full);
+        if (loads_weights)
+            tma_load(shared_address(pipeline.shared.sum_weights[pipeline.stage]),
+                     params.sum_weights_map, {k, 0, 0}, full);
+    }
+};
+
+// B is 64 rows of a gate's weight and then the same rows of a value's. In a cluster, each CTA
+// multicasts one of the two.
+template <typename Config> struct PairedTmaLoader : TmaLoader<Config> {
+    using TmaLoader<Config>::TmaLoader;
+
+    template <typename Pipeline>
+    __device__ __forceinline__ void load(const Pipeline &pipeline, int k) const {
+        const ef_tma_loader &params = this->params;
+        const uint32_t full = pipeline.full(), b = pipeline.b();
+        mbarrier_wait(pipeline.empty(), pipeline.parity ^ 1);
+        this->load_a(pipeline, k, full);
+        const int first = this->column / 2;
+        const int3 at = params.b.mn_major ? int3{first, k, 0} : int3{k, first, 0};
+        if (this->multicasts) {
+            tma_load_multicast(b + this->rank * atom_bytes,
+                               this->rank ? params.value_map : params.b_map, at, full);
+        } else if (params.b.streams) {
+            tma_load_evict_first(b, params.b_map, at, full);
+            tma_load_evict_first(b + atom_bytes, params.value_map, at, full);
+        } else {
+            tma_load(b, params.b_map, at, full);
+            tma_load(b + atom_bytes, params.value_map, at, full);
+        }
+    }
+};
+
+#endif
