@@ -92,6 +92,17 @@ static bool meet_later(const ef_call *call, ef_softmax_planner *it, int64_t rows
     return true;
 }
 
+/* Over how many blocks to spread a band that is too large for a cluster. If not all bands fit at
+ * once but a few do, a block takes what it can hold, so that nothing is read twice. Otherwise as
+ * many run at once as fit, and share all the `resident` blocks. */
+static int64_t spread_band(const ef_softmax_planner *it, int64_t bytes, int64_t bands,
+                           int64_t resident) {
+    const int64_t held = ef_divide_up(bytes, MIN_MEETING_BYTES);
+    const int64_t at_once = ef_max(resident / ef_divide_up(bytes, MAX_TILE_BYTES), 1);
+    if (bands > at_once && 2 * held <= resident) return held;
+    return ef_min(resident / ef_min(at_once, bands), ef_divide_up(bytes, it->tile_bytes));
+}
+
 /* Into how many parts to cut the columns of `rows` rows, and how those meet. */
 static void choose_parts(const ef_call *call, ef_softmax_planner *it, int64_t rows,
                          ef_softmax_plan *plan) {
@@ -121,9 +132,7 @@ static void choose_parts(const ef_call *call, ef_softmax_planner *it, int64_t ro
     const bool fits_cluster = bytes <= cluster * MAX_TILE_BYTES;
     if (!fits_cluster && meet_later(call, it, rows, plan)) return;
 
-    /* As many bands at once as fit, each spread over all the blocks that are then left for it. */
-    const int64_t groups = ef_max(ef_min(resident / ef_divide_up(bytes, MAX_TILE_BYTES), bands), 1);
-    const int64_t spread = ef_min(resident / groups, ef_divide_up(bytes, it->tile_bytes));
+    const int64_t spread = spread_band(it, bytes, bands, resident);
     const int64_t mailbox_bytes = ef_times(bands, spread * rows * sum_bytes(it));
     if (fits_cluster || mailbox_bytes > call->block_bytes) {
         it->parts = ef_min(it->parts, cluster);

@@ -9,7 +9,7 @@ enum { EF_SOFTMAX_SHARED_BYTES = 98 << 10 };
 
 typedef struct ef_softmax_plan {
     ef_cuda_grid grid;
-    int64_t mailbox_bytes; /* for EF_MEET_IN_MEMORY and EF_MEET_LATER */
+    int64_t mailbox_bytes; /* for EF_MEET_LATER */
 } ef_softmax_plan;
 
 /* Takes a planner with its first group of fields, whose parameters have their extents, operands and
