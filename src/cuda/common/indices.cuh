@@ -4,16 +4,10 @@
 
 #include "cuda/common/parameters.h"
 
-// Leaves the quotient in `index`. Both it and the divisor are under 2^31.
-__device__ __forceinline__ uint32_t take_remainder(uint32_t &index, const ef_divisor &divisor) {
-    const uint32_t whole = index;
-    index = (__umulhi(whole, uint32_t(divisor.multiplier >> 32) + 1) + whole) >> divisor.shift;
-    return whole - index * uint32_t(divisor.value);
-}
-
-// index / divisor, for both under 2^15, given 2^31 / divisor rounded up.
-__device__ __forceinline__ uint32_t small_quotient(uint32_t index, uint32_t reciprocal) {
-    return __umulhi(2 * index, reciprocal);
+// From an address in the shared window. The compiler then keeps that in a register, and does not
+// derive it from the window's base again for every access.
+template <typename Type> __device__ __forceinline__ Type *shared_pointer(int address) {
+    return static_cast<Type *>(__cvta_shared_to_generic(address));
 }
 
 // The same global address, but opaque, so that it is kept and not derived again at every use.

@@ -4,13 +4,6 @@
 
 #include "cuda/common/tiling.cuh"
 
-// Leaves the quotient in `index`.
-__device__ __forceinline__ int64_t take_remainder(int64_t &index, const ef_divisor &divisor) {
-    const int64_t whole = index;
-    index = (__umul64hi(whole, divisor.multiplier) + whole) >> divisor.shift;
-    return whole - index * divisor.value;
-}
-
 // In elements.
 __device__ __forceinline__ int64_t batch_offset(const ef_operand_table &table, int slot,
                                                 int64_t batch) {

@@ -4,6 +4,7 @@
 
 #include "backend/elementwise.h"
 #include "backend/softmax.h"
+#include "cuda/common/divisor.h"
 
 enum { EF_BATCH_AXIS, EF_ROW_AXIS, EF_COLUMN_AXIS, EF_AXES };
 
@@ -50,23 +51,16 @@ typedef struct ef_sum_parameters {
     int64_t chunks, chunk_tiles;
 } ef_sum_parameters;
 
-/* x / value is (x + the upper half of x * multiplier) >> shift, for x under 2^63. */
-typedef struct ef_divisor {
-    int64_t value;
-    uint64_t multiplier;
-    int32_t shift;
-} ef_divisor;
-
-enum { EF_MAX_OUTER_AXES = EF_MAX_RANK - EF_AXES };
+enum { EF_TABLE_SLOTS = 8, EF_MAX_OUTER_AXES = EF_MAX_RANK - EF_AXES };
 
 /* The matrices of a problem, by slot. A batch index counts through the problem's batch axis first,
  * and then through the further axes of its space. */
 typedef struct ef_operand_table {
-    ef_matrix at[EF_SOFTMAX_SLOTS];
+    ef_matrix at[EF_TABLE_SLOTS];
     int32_t outer_axes;
     struct {
         ef_divisor inner_extent; /* of the axis before this one */
-        int64_t strides[EF_SOFTMAX_SLOTS];
+        int64_t strides[EF_TABLE_SLOTS];
     } outer[EF_MAX_OUTER_AXES];
 } ef_operand_table;
 

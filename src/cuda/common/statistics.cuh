@@ -3,7 +3,7 @@
 #ifndef EF_CUDA_COMMON_STATISTICS_CUH
 #define EF_CUDA_COMMON_STATISTICS_CUH
 
-#include "cuda/common/pointwise_math.cuh"
+#include "cuda/common/reduce.cuh"
 
 // sum = the sum of exp(z - base_of(maximum)). A NaN makes the maximum NaN, and +inf the sum.
 template <typename Real> struct Summary { Real maximum = -INFINITY, sum = 0; };

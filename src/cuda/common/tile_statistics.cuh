@@ -7,13 +7,12 @@
 
 using Statistic = Summary<float>;
 
-// Over each aligned group of `Lanes` lanes.
+__device__ __forceinline__ Statistic shuffle_xor(Statistic own, int distance) {
+    return {shuffle_xor(own.maximum, distance), shuffle_xor(own.sum, distance)};
+}
+
 template <int Lanes> __device__ __forceinline__ Statistic merge_lanes(Statistic own) {
-#pragma unroll
-    for (int distance = 1; distance < Lanes; distance *= 2)
-        own = merge(own, {__shfl_xor_sync(~0u, own.maximum, distance),
-                          __shfl_xor_sync(~0u, own.sum, distance)});
-    return own;
+    return reduce_lanes<Lanes>(own, [](Statistic a, Statistic b) { return merge(a, b); });
 }
 
 // A part holds exp(z - base) or, for a log-softmax, z - base. The result is that times x plus y.

@@ -66,8 +66,12 @@ ef_divisor ef_divisor_of(int64_t value) {
                         shift};
 }
 
+ef_small_divisor ef_small_divisor_of(int64_t value) {
+    return (ef_small_divisor){(int32_t)value, (uint32_t)ef_divide_up(INT64_C(1) << 31, value)};
+}
+
 void ef_finish_table(ef_operand_table *table, const ef_space *space, ef_extents *extents) {
-    for (int slot = 0; slot < EF_SOFTMAX_SLOTS; slot++)
+    for (int slot = 0; slot < EF_TABLE_SLOTS; slot++)
         for (int axis = 0; axis < EF_AXES; axis++)
             if (*ef_extent(extents, axis) <= 1) *ef_stride(&table->at[slot], axis) = 0;
 
@@ -77,7 +81,7 @@ void ef_finish_table(ef_operand_table *table, const ef_space *space, ef_extents 
         if (space->extents[axis] == 1) continue;
         const int outer = table->outer_axes++;
         table->outer[outer].inner_extent = ef_divisor_of(inner_extent);
-        for (int slot = 0; slot < EF_SOFTMAX_SLOTS; slot++)
+        for (int slot = 0; slot < EF_TABLE_SLOTS; slot++)
             table->outer[outer].strides[slot] =
                 ef_present(table->at[slot]) ? space->views[slot].strides[axis] : 0;
         inner_extent = space->extents[axis];

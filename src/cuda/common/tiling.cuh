@@ -4,9 +4,8 @@
 
 #include "cuda/common/parameters.h"
 #include "cuda/common/pointwise.cuh"
+#include "cuda/common/reduce.cuh"
 #include "cuda/ptx/sm80.cuh"
-
-constexpr int warp_threads = 32;
 
 // A thread's position in an ef_tiling.
 struct Seat {

@@ -49,8 +49,6 @@ bool ef_map_is_f64(ef_map *map);
 
 void ef_exchange_axes(ef_map *map, int first, int second);
 
-ef_divisor ef_divisor_of(int64_t value);
-
 /* Finishes a table whose matrices are filled in: clears the strides that mean nothing, and adds the
  * further axes of the space, if there is one. They multiply the batch extent. */
 void ef_finish_table(ef_operand_table *table, const struct ef_space *space, ef_extents *extents);

@@ -70,8 +70,7 @@ static bool launch_tiles(ef_call *call, const ef_glu_parameters *glu, ef_extents
         (extents.batch > 1 && pieces < tile))
         return false;
 
-    ef_glu_tiles parameters = {*glu, ef_divisor_of(tiles), (uint32_t)period,
-                               (uint32_t)ef_divide_up(INT64_C(1) << 31, period)};
+    ef_glu_tiles parameters = {*glu, ef_divisor_of(tiles), ef_small_divisor_of(period)};
     parameters.glu.row_chunks = ef_divisor_of(row_pieces);
     parameters.glu.chunks = pieces;
     ef_cuda_launch(call, &(width * size == 4 ? words : singles)[dtype][backward],

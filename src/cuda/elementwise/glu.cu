@@ -50,11 +50,11 @@ template <typename Element, int Width, int Count> struct Pieces {
     __device__ __forceinline__ Pieces(const ef_glu_tiles &tiles, uint32_t batch, uint32_t first)
         : table(tiles.glu.operands), batch(batch), row(first), columns(tiles.glu.columns) {
         column = take_remainder(row, tiles.glu.row_chunks);
-        const uint32_t rest = min(uint32_t(tiles.glu.row_chunks.value) - column, tiles.period);
-        const uint32_t phase = tiles.period - rest + threadIdx.x;
+        const uint32_t rest =
+            min(uint32_t(tiles.glu.row_chunks.value) - column, uint32_t(tiles.period.value));
+        const uint32_t phase = tiles.period.value - rest + threadIdx.x;
 #pragma unroll
-        for (int i = 0; i < Count; i++)
-            rows[i] = small_quotient(phase + i * EF_TILE_THREADS, tiles.reciprocal);
+        for (int i = 0; i < Count; i++) rows[i] = (phase + i * EF_TILE_THREADS) / tiles.period;
         column += threadIdx.x;
     }
 

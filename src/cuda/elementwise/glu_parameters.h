@@ -9,10 +9,9 @@ enum { EF_GLU_FLOATS = 6 };
 
 /* A block takes a tile: a run of one matrix's pieces, which goes on from each row into the next. */
 typedef struct ef_glu_tiles {
-    ef_glu_parameters glu; /* whose chunks are the pieces, and count those of one matrix */
-    ef_divisor tiles;      /* of a matrix */
-    uint32_t period;       /* the pieces of a row, or of a tile if those are fewer */
-    uint32_t reciprocal;   /* 2^31 / period, rounded up */
+    ef_glu_parameters glu;   /* whose chunks are the pieces, and count those of one matrix */
+    ef_divisor tiles;        /* of a matrix */
+    ef_small_divisor period; /* the pieces of a row, or of a tile if those are fewer */
 } ef_glu_tiles;
 
 #endif

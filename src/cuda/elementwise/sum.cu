@@ -57,7 +57,7 @@ __device__ __forceinline__ int64_t threads_along(const ef_tiling &tiling, int ax
     return tiling.tiles[axis] << tiling.bits[axis];
 }
 
-// The thread's share of `extent` terms along an axis, which lie `stride` apart.
+// The thread's slice of `extent` terms along an axis, which lie `stride` apart.
 __device__ __forceinline__ Run share_of(const ef_tiling &tiling, const Seat &seat, int axis,
                                         int64_t extent, int64_t stride) {
     const uint64_t threads = threads_along(tiling, axis);
@@ -149,8 +149,7 @@ template <typename Real>
 __device__ __forceinline__ void add_sharers(Totals<Real> &totals, unsigned sharing) {
 #pragma unroll 1
     for (int bit = 1; bit < warp_threads; bit *= 2)
-        if (sharing & bit)
-            update(totals, [bit](Real v) { return v + __shfl_xor_sync(~0u, v, bit); });
+        if (sharing & bit) update(totals, [bit](Real v) { return v + shuffle_xor(v, bit); });
     if (sharing < warp_threads) return;
 
     __shared__ Real posted[EF_CHUNK][EF_TILE_THREADS];

@@ -35,8 +35,8 @@ __device__ __forceinline__ float estimate_score(const ef_loss_gemm &gemm, int64_
              load_element<float>(weight.data, EF_BF16, k * weight.column_stride));
     const auto add = [](float a, float b) { return a + b; };
     const float bias = rows.bias.dtype ? ef_real_at(&rows.bias, target) : 0;
-    logit = reduce_team(logit, one_warp(), add) + bias;
-    magnitude = reduce_team(magnitude, one_warp(), add) + fabsf(bias);
+    logit = reduce_group(logit, one_warp(), add) + bias;
+    magnitude = reduce_group(magnitude, one_warp(), add) + fabsf(bias);
     peak = __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(peak)));
     return ef_can_estimate_score(&rows.tokens.rule, magnitude, peak)
                ? rounded_score(rows.tokens.rule, logit)
@@ -83,7 +83,7 @@ __device__ __forceinline__ ef_scores merge_tiles(const ef_loss_tiles &loss, int6
         own.moment += more.moment;
         own.score_sum += more.score_sum;
     }
-    return merge_team(own, loss.wanted, {0, __ffs(blockDim.x) - 1});
+    return merge_group(own, loss.wanted, {0, __ffs(blockDim.x) - 1});
 }
 
 // Turns a row of exponentials into the gradient that `terms` describe, but for the target's entry.

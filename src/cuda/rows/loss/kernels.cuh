@@ -1,6 +1,6 @@
 // The bodies of the kernels that exist in both arithmetics, and take any strides and options.
 //
-// A team of threads makes a pass over a row for its loss, and one for its gradient. The second runs
+// A row group makes a pass over its row for the loss, and one for the gradient. The second runs
 // backwards, so it starts with what is still in the cache. A thread writes only the logits that it
 // read itself, which lets the gradient replace them.
 #ifndef EF_CUDA_ROWS_LOSS_KERNELS_CUH
@@ -100,9 +100,10 @@ __device__ __forceinline__ void differentiate(const ef_loss_rows &rows, const Pl
     });
 }
 
-__device__ __forceinline__ ef_normalizer summarize(const ef_loss_parameters &parameters,
-                                                   const ef_matrix &logits, const Share &share,
-                                                   const ef_token &token, ef_real &target_score) {
+__device__ __forceinline__ ef_normalizer reduce_slice(const ef_loss_parameters &parameters,
+                                                      const ef_matrix &logits,
+                                                      const RowSlice &slice, const ef_token &token,
+                                                      ef_real &target_score) {
     const ef_loss_rows &rows = parameters.rows;
     const int64_t target = ef_target_column(&rows, &token);
     ef_real target_logit = 0;
@@ -114,18 +115,18 @@ __device__ __forceinline__ ef_normalizer summarize(const ef_loss_parameters &par
 
     ef_scores scores = no_scores();
 #pragma unroll 1
-    for (int64_t turn = -(share.head > 0); token.counted && turn <= share.turns; turn++) {
-        const Place place = share.at(turn);
+    for (int64_t turn = -(slice.head > 0); token.counted && turn <= slice.turns; turn++) {
+        const Place place = slice.at(turn);
         if (place.rows == 0) continue;
         Turn values;
         load_fragment(logits, place, values);
         form_scores(rows, place, values);
         absorb(rows, place, values, scores);
     }
-    scores = merge_team(scores, ef_details_of(&rows.tokens), parameters.teams);
+    scores = merge_group(scores, ef_details_of(&rows.tokens), parameters.group);
     const ef_normalizer normalizer = ef_normalizer_of(&scores);
     target_score = rounded_score(rows.tokens.rule, target_logit);
-    if (token.counted && share.rank == 0)
+    if (token.counted && slice.rank == 0)
         ef_write_outputs(&rows, &token, &scores, normalizer, target_score);
     return normalizer;
 }
@@ -142,35 +143,36 @@ __device__ __forceinline__ void add_contents(const ef_matrix &row, const Place &
 
 __device__ __forceinline__ void cross_entropy(const ef_loss_parameters &parameters) {
     const ef_loss_rows &rows = parameters.rows;
-    const ef_loss_teams teams = parameters.teams;
-    const int per_block = blockDim.x >> teams.bits;
-    const int seat = teams.first_bit ? threadIdx.x & (per_block - 1) : threadIdx.x >> teams.bits;
+    const ef_row_group group = parameters.group;
+    const int per_block = blockDim.x >> group.bits;
+    const int group_index =
+        group.first_bit ? threadIdx.x & (per_block - 1) : threadIdx.x >> group.bits;
     const int64_t lines = rows.extents.batch * rows.extents.rows;
     griddepcontrol_launch_and_wait();
     for (int64_t first = int64_t(blockIdx.x) * per_block; first < lines;
          first += int64_t(gridDim.x) * per_block) {
-        // Teams past the last row only attend the barriers.
-        const bool exists = first + seat < lines;
-        const uint64_t line = exists ? first + seat : 0;
+        // Groups past the last row only attend the barriers.
+        const bool exists = first + group_index < lines;
+        const uint64_t line = exists ? first + group_index : 0;
         const int64_t batch = line / rows.extents.rows, row = line - batch * rows.extents.rows;
         const ef_token token =
             exists ? ef_token_of_row(&rows, batch, row) : ef_token_at(&rows.tokens, 0, -1);
         const ef_matrix logits = unrolled(rows.logits, batch, row);
-        const Share share(logits, rows.extents.columns, teams);
-        if (share.rank == 0) check_label(rows.tokens.rule, token);
-        ef_normalizer normalizer = ef_begin_token(&rows, &token, share.rank == 0);
+        const RowSlice slice(logits, rows.extents.columns, group);
+        if (slice.rank == 0) check_label(rows.tokens.rule, token);
+        ef_normalizer normalizer = ef_begin_token(&rows, &token, slice.rank == 0);
         ef_real target_score = 0;
         if (!rows.lse_is_given)
-            normalizer = summarize(parameters, logits, share, token, target_score);
+            normalizer = reduce_slice(parameters, logits, slice, token, target_score);
         if (!rows.dlogits.dtype || !exists) continue;
 
-        ef_coefficients terms = ef_start_gradient(&rows, row, &token, normalizer, share.rank == 0);
-        make_target_exact(rows, row, token, target_score, share.rank == 0, terms);
+        ef_coefficients terms = ef_start_gradient(&rows, row, &token, normalizer, slice.rank == 0);
+        make_target_exact(rows, row, token, target_score, slice.rank == 0, terms);
         const int64_t target = ef_target_column(&rows, &token);
         const ef_matrix dlogits = unrolled(rows.dlogits, batch, row);
 #pragma unroll 1
-        for (int64_t turn = share.turns; turn >= -(share.head > 0); turn--) {
-            const Place place = share.at(turn);
+        for (int64_t turn = slice.turns; turn >= -(slice.head > 0); turn--) {
+            const Place place = slice.at(turn);
             if (place.rows == 0) continue;
             Turn values = {};
             if (token.counted) {
@@ -222,10 +224,10 @@ __device__ __forceinline__ void move_rows(const ef_row_move &move) {
     const ef_matrix source = unrolled(move.source, 0, move.scatters ? i : token);
     const ef_matrix destination = unrolled(move.destination, 0, move.scatters ? token : i);
 
-    const Share share(destination, move.columns, one_warp());
+    const RowSlice slice(destination, move.columns, one_warp());
 #pragma unroll 1
-    for (int64_t turn = -1; turn <= share.turns; turn++) {
-        const Place place = share.at(turn);
+    for (int64_t turn = -1; turn <= slice.turns; turn++) {
+        const Place place = slice.at(turn);
         if (place.rows == 0) continue;
         Turn values;
         update(values, [](ef_real) { return 1; });

@@ -70,8 +70,9 @@ void ef_cuda_cross_entropy(ef_call *call, const ef_loss_rows *rows) {
     const bool across = extents.rows > 1 && extents.columns > 1 &&
                         llabs(rows->logits.row_stride) < llabs(rows->logits.column_stride);
 
-    /* A team pays for its merge, so it is no larger than fills the GPU or, along dense rows, than
-     * reads whole lines and leaves few enough rows open for the gradient to find them in cache. */
+    /* A row group pays for its merge, so it is no larger than fills the GPU or, along dense rows,
+     * than reads whole lines and leaves few enough rows open for the gradient to find them in
+     * cache. */
     const int one_turn =
         ef_bits_for(ef_divide_up(extents.columns, (int64_t)EF_LOSS_TURN_CHUNKS * EF_CHUNK));
     int64_t bits = ef_bits_for(ef_divide_up(enough, tokens));

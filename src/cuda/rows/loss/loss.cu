@@ -33,11 +33,11 @@ extern "C" __global__ void __launch_bounds__(EF_LOSS_THREADS)
     griddepcontrol_launch_and_wait();
     if (i >= move.rows || move.order[i] < 0) return;
     const ef_matrix source = unrolled(move.source, 0, move.order[i]);
-    const Share share(source, move.columns, one_warp());
+    const RowSlice slice(source, move.columns, one_warp());
     float peak = source.dtype ? 0 : 1;
 #pragma unroll 1
-    for (int64_t turn = -1; source.dtype && turn <= share.turns; turn++) {
-        const Place place = share.at(turn);
+    for (int64_t turn = -1; source.dtype && turn <= slice.turns; turn++) {
+        const Place place = slice.at(turn);
         if (place.rows == 0) continue;
         Turn values;
         load_fragment(source, place, values);

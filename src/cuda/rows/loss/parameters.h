@@ -13,13 +13,13 @@ enum {
 
 /* A row goes to the threads whose indices differ only in `bits` bits, from `first_bit` on. Those
  * are the lowest bits of the index or the highest, whichever lets a warp read whole lines. */
-typedef struct ef_loss_teams {
+typedef struct ef_row_group {
     int32_t first_bit, bits;
-} ef_loss_teams;
+} ef_row_group;
 
 typedef struct ef_loss_parameters {
     ef_loss_rows rows;
-    ef_loss_teams teams;
+    ef_row_group group;
 } ef_loss_parameters;
 
 /* For ef_row_move.unit. */

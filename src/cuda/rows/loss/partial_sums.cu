@@ -8,7 +8,7 @@ extern "C" __global__ void __launch_bounds__(EF_LOSS_LONE_THREADS)
     const ef_matrix &labels = count.tokens.vectors[EF_TOKEN_TARGET];
     const ef_loss_rule &rule = count.tokens.rule;
     griddepcontrol_launch_and_wait();
-    ef_loss_tally tally = {};
+    ef_partial_loss partial = {};
     // Backwards, so that the labels that are wanted next are the last to leave the cache.
     for (int64_t first = count.count - 1 - int64_t(blockIdx.x) * at_once * blockDim.x - threadIdx.x;
          first >= 0; first -= int64_t(gridDim.x) * at_once * blockDim.x) {
@@ -24,22 +24,22 @@ extern "C" __global__ void __launch_bounds__(EF_LOSS_LONE_THREADS)
         for (int i = 0; i < at_once; i++) {
             tokens[i].counted = first >= i * EF_LOSS_LONE_THREADS &&
                                 (!rule.ignores || tokens[i].label != rule.ignore_index);
-            tally.weight += counted_weight(rule, tokens[i]);
+            partial.weight += counted_weight(rule, tokens[i]);
         }
     }
-    tally = add_over_block(tally);
-    if (threadIdx.x == 0) count.tallies[blockIdx.x] = tally;
+    partial = add_over_block(partial);
+    if (threadIdx.x == 0) count.partials[blockIdx.x] = partial;
 }
 
 extern "C" __global__ void __launch_bounds__(EF_LOSS_LONE_THREADS)
     ef_total_loss(const __grid_constant__ ef_loss_total total) {
     griddepcontrol_launch_and_wait();
-    ef_loss_tally sum = {};
+    ef_partial_loss sum = {};
 #pragma unroll 8
     for (int64_t i = threadIdx.x; i < total.count; i += EF_LOSS_LONE_THREADS) {
-        const ef_loss_tally tally = total.tallies[i];
-        sum.loss += tally.loss;
-        sum.weight += tally.weight;
+        const ef_partial_loss partial = total.partials[i];
+        sum.loss += partial.loss;
+        sum.weight += partial.weight;
     }
     sum = add_over_block(sum);
     if (threadIdx.x != 0) return;

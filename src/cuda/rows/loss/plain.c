@@ -78,15 +78,15 @@ static ef_cuda_kernel *stream_kernel(const ef_loss_rows *rows) {
     return logits == EF_F32 && gradient == EF_BF16 ? &narrowing[kind] : NULL;
 }
 
-/* The most parts of a row, for teams of 2^bits threads. */
+/* The most parts of a row, if each has 2^bits threads. */
 static int64_t most_parts(const ef_cuda_device *device, const ef_loss_rows *rows, int bits) {
-    if (rows->lse_is_given) return INT32_MAX; /* they need not meet */
+    if (rows->lse_is_given) return INT32_MAX; /* there is no cross-CTA reduction */
     const int64_t fitting = ((int64_t)EF_LOSS_MOST_WARPS << EF_WARP_BITS) >> bits;
     return ef_min(ef_min(fitting, EF_LOSS_MOST_PARTS), device->largest_cluster);
 }
 
 static bool plan_streams(const ef_cuda_device *device, const ef_loss_rows *rows, plan *chosen) {
-    enum { LEAST_TEAM_BITS = 3, PLAIN_BLOCK_BITS = 7, THREADS_PER_MULTIPROCESSOR = 1024 };
+    enum { LEAST_GROUP_BITS = 3, PLAIN_BLOCK_BITS = 7, THREADS_PER_MULTIPROCESSOR = 1024 };
     const ef_extents extents = rows->extents;
     const int64_t tokens = extents.batch * extents.rows;
     const int64_t bytes = extents.columns * ef_element_size(rows->logits.dtype);
@@ -102,7 +102,7 @@ static bool plan_streams(const ef_cuda_device *device, const ef_loss_rows *rows,
     const int64_t wanted = ef_divide_up(turns, given ? 3 : differentiates ? 4 : 8);
     const int64_t enough = (int64_t)device->multiprocessors * THREADS_PER_MULTIPROCESSOR;
     const int64_t filling = ef_min(turns, ef_divide_up(enough, tokens));
-    const int bits = (int)clamp(ef_bits_for(ef_max(wanted, filling)), LEAST_TEAM_BITS,
+    const int bits = (int)clamp(ef_bits_for(ef_max(wanted, filling)), LEAST_GROUP_BITS,
                                 given ? EF_WARP_BITS + 1 : EF_LOSS_STREAM_BITS);
     const int64_t threads = differentiates ? ef_max(wanted, filling) : filling;
     const int64_t parts =
@@ -118,7 +118,7 @@ static bool plan_streams(const ef_cuda_device *device, const ef_loss_rows *rows,
     const ef_loss_rule *rule = &rows->tokens.rule;
     chosen->parameters.streams = (ef_loss_streams){.rows = ef_divisor_of(extents.rows),
                                                    .parts = ef_divisor_of(parts),
-                                                   .team_bits = bits,
+                                                   .group_bits = bits,
                                                    .part_vectors = (int32_t)part_vectors,
                                                    .ring_turns = (int32_t)ring_turns,
                                                    .scale = (float)rule->outer_scale,
@@ -186,43 +186,41 @@ static void shape_tile(const ef_cuda_device *device, const ef_loss_rows *rows, b
                        ef_loss_tiles *tiles) {
     const ef_extents extents = rows->extents;
     const int64_t size = ef_element_size(rows->logits.dtype), row_bytes = extents.columns * size;
-    const int64_t share = ef_divide_up(extents.batch * extents.rows, device->multiprocessors);
+    const int64_t slice = ef_divide_up(extents.batch * extents.rows, device->multiprocessors);
     int64_t tokens = EF_CHUNK;
-    while (2 * tokens <= ef_min(TILE_BYTES / row_bytes, share)) tokens *= 2;
+    while (2 * tokens <= ef_min(TILE_BYTES / row_bytes, slice)) tokens *= 2;
     while (!along && tokens * size < LINE_BYTES &&
            (tokens * size < SECTOR_BYTES || 2 * tokens * row_bytes <= TALL_TILE_BYTES))
         tokens *= 2;
 
-    /* Rows of an even number of vectors would meet in the same banks, unless they are parted. */
+    /* Rows of an even number of vectors would have bank conflicts, unless they are padded. */
     const bool dense =
         along ? rows->logits.row_stride == extents.columns && row_bytes % SECTOR_BYTES != 0
               : rows->logits.column_stride == extents.rows;
     const bool whole = dense && extents.rows <= tokens && runs_through_batch(rows);
     tiles->batch = whole ? (int32_t)(tokens / extents.rows) : 1;
-    tiles->rows = (int32_t)ef_min(tokens, extents.rows);
-    tiles->row_tiles = ef_divisor_of(ef_divide_up(extents.rows, tiles->rows));
+    tiles->rows = ef_small_divisor_of(ef_min(tokens, extents.rows));
+    tiles->row_tiles = ef_divisor_of(ef_divide_up(extents.rows, tiles->rows.value));
     tiles->lines = whole || (along && dense) ? EF_ONE_LINE
                    : along                   ? EF_LINE_PER_ROW
                                              : EF_LINE_PER_CLASS;
-    if (whole && !along) {
-        tiles->rows_reciprocal = (uint32_t)ef_divide_up(INT64_C(1) << 31, tiles->rows);
-        tiles->batch_gap = (int32_t)(rows->logits.batch_stride - tiles->rows);
-    }
+    if (whole && !along)
+        tiles->batch_gap = (int32_t)(rows->logits.batch_stride - tiles->rows.value);
 }
 
 /* The least pitch for lines of `length` elements that equals their stride modulo a vector, and puts
  * those that a warp reads at once, `run` bytes of each, in different banks. */
 static int64_t pitch_for(int64_t length, int64_t stride, int64_t size, int64_t run) {
-    const int64_t width = EF_VECTOR_BYTES / size, unit = ef_max(run, EF_VECTOR_BYTES) / size;
-    const int64_t units = ef_divide_up(ef_round_up(length, width) + width, unit) | 1;
-    return units * unit + (stride & (width - 1));
+    const int64_t width = EF_VECTOR_BYTES / size, multiple = ef_max(run, EF_VECTOR_BYTES) / size;
+    const int64_t multiples = ef_divide_up(ef_round_up(length, width) + width, multiple) | 1;
+    return multiples * multiple + (stride & (width - 1));
 }
 
 /* Lays a tile with room for so many tokens out in shared memory, and returns its bytes. */
 static int64_t lay_out_tile(const ef_loss_rows *rows, bool along, int64_t places, int block_bits,
                             ef_loss_tiles *tiles) {
     const int64_t size = ef_element_size(rows->logits.dtype), columns = rows->extents.columns;
-    const int64_t length = along ? columns : places, bits = tiles->team_bits;
+    const int64_t length = along ? columns : places, bits = tiles->group_bits;
     const int64_t stride = along ? rows->logits.row_stride : rows->logits.column_stride;
     const int64_t run = along ? size << bits : bits ? size << (EF_WARP_BITS - bits) : 0;
     const int64_t pitch =
@@ -235,7 +233,7 @@ static int64_t lay_out_tile(const ef_loss_rows *rows, bool along, int64_t places
         (int32_t)ef_min(ef_bits_for(ef_divide_up(length * size, EF_VECTOR_BYTES)), block_bits);
     const int64_t elements = along ? places * pitch
                              : tiles->lines == EF_ONE_LINE
-                                 ? ef_round_up(places, tiles->rows) * columns
+                                 ? ef_round_up(places, tiles->rows.value) * columns
                                  : columns * pitch;
     return elements * size + 2 * (int64_t)EF_VECTOR_BYTES;
 }
@@ -276,18 +274,20 @@ static bool plan_tiles(const ef_cuda_device *device, const ef_loss_rows *rows, p
     find_span(rows, tiles);
     if (along && rows->dlogits.row_stride == extents.columns &&
         (logits.row_stride != extents.columns || is_skewed(rows)))
-        tiles->columns_reciprocal = (uint32_t)ef_divide_up(INT64_C(1) << 31, extents.columns);
+        tiles->columns_reciprocal = ef_small_divisor_of(extents.columns).reciprocal;
 
-    /* A thread takes several tokens at once if there are enough, and else a team takes one. */
-    const int64_t tokens = (int64_t)tiles->batch * tiles->rows, wide = EF_LOSS_WIDE_BYTES / size;
+    /* A thread takes several tokens at once if there are enough, or else several threads take
+     * one. */
+    const int64_t tokens = (int64_t)tiles->batch * tiles->rows.value,
+                  wide = EF_LOSS_WIDE_BYTES / size;
     const bool is_wide = tiles->lines == EF_LINE_PER_CLASS && aligned && extents.rows % wide == 0 &&
                          tokens >= wide << TILE_BLOCK_BITS;
     const int most_bits = tokens * row_bytes > TILE_BYTES ? EF_LOSS_TILE_BITS : TILE_BLOCK_BITS;
-    const int bits = tiles->team_bits =
+    const int bits = tiles->group_bits =
         (int)clamp(most_bits - ef_bits_for(tokens), 0, EF_WARP_BITS);
     const int block_bits = (int)ef_min(most_bits, bits + ef_bits_for(tokens));
 
-    /* Every team has a place in each of its turns, whether or not it has a token. */
+    /* Every row group has a place in each of its turns, whether or not it has a token. */
     const int64_t places = ef_round_up(tokens, (is_wide ? wide : 1) << (block_bits - bits));
     const int64_t bytes = lay_out_tile(rows, along, places, block_bits, tiles);
     chosen->kernel = &kernels[logits.dtype][is_wide];
@@ -324,8 +324,8 @@ static void add_up(ef_call *call, const ef_loss_total *total) {
     ef_cuda_launch(call, &kernel, ef_pdl_grid_for(1, EF_LOSS_LONE_THREADS), total);
 }
 
-static ef_loss_tally *take_tallies(ef_call *call, int64_t count) {
-    return ef_take(call, count * (int64_t)sizeof(ef_loss_tally));
+static ef_partial_loss *take_tallies(ef_call *call, int64_t count) {
+    return ef_take(call, count * (int64_t)sizeof(ef_partial_loss));
 }
 
 /* The sum of the labels' weights, in the workspace. */
@@ -340,8 +340,8 @@ static ef_matrix count_labels(ef_call *call, const ef_loss_rows *rows) {
     const ef_label_count count = {rows->tokens, tokens, ef_divisor_of(rows->extents.rows),
                                   take_tallies(call, blocks)};
     ef_cuda_launch(call, &kernel, ef_pdl_grid_for(blocks, EF_LOSS_LONE_THREADS), &count);
-    float *weight = count.tallies ? &count.tallies->weight : NULL;
-    if (blocks > 1) add_up(call, &(ef_loss_total){count.tallies, blocks, .weight = weight});
+    float *weight = count.partials ? &count.partials->weight : NULL;
+    if (blocks > 1) add_up(call, &(ef_loss_total){count.partials, blocks, .weight = weight});
     return (ef_matrix){.data = (char *)weight, .dtype = EF_F32};
 }
 
@@ -359,10 +359,11 @@ bool ef_cuda_reduced_cross_entropy(ef_call *call, const ef_loss_rows *rows, bool
     plain->result = (ef_loss_result){loss.data, loss.dtype, .divides = averages && !counts_first,
                                      .marks_empty = rows->tokens.rule.marks_empty};
     const bool needs_total = ef_present(loss) && chosen.grid.blocks > 1;
-    if (needs_total) plain->tallies = take_tallies(call, chosen.grid.blocks);
+    if (needs_total) plain->partials = take_tallies(call, chosen.grid.blocks);
     ef_cuda_launch(call, chosen.kernel, chosen.grid, &chosen.parameters);
     if (needs_total)
-        add_up(call, &(ef_loss_total){plain->tallies, chosen.grid.blocks, .result = plain->result});
+        add_up(call,
+               &(ef_loss_total){plain->partials, chosen.grid.blocks, .result = plain->result});
     call->used = used;
     return true;
 }

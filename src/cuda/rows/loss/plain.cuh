@@ -2,16 +2,10 @@
 #ifndef EF_CUDA_ROWS_LOSS_PLAIN_CUH
 #define EF_CUDA_ROWS_LOSS_PLAIN_CUH
 
-#include <cuda_pipeline_primitives.h>
-
 #include "cuda/common/indices.cuh"
 #include "cuda/common/operands.cuh"
 #include "cuda/rows/loss/plain_parameters.h"
 #include "cuda/rows/loss/scores.cuh"
-
-template <typename Element> __device__ __forceinline__ Element *in_shared(uint32_t address) {
-    return static_cast<Element *>(__cvta_shared_to_generic(address));
-}
 
 // How many elements lie between the last boundary of a vector and this one.
 template <typename Element> __device__ __forceinline__ int misalignment(const Element *address) {
@@ -49,7 +43,7 @@ __device__ __forceinline__ ef_scores merge_lanes(ef_scores own, int bits, bool s
     const auto reduce = [bits](float value, auto combine) {
 #pragma unroll
         for (int bit = 0; 1 << bit < warp_threads && bit < bits; bit++)
-            value = combine(value, __shfl_xor_sync(~0u, value, 1 << bit));
+            value = combine(value, shuffle_xor(value, 1 << bit));
         return value;
     };
     const auto add = [](float a, float b) { return a + b; };
@@ -73,39 +67,39 @@ __device__ __forceinline__ float counted_weight(const ef_loss_rule &rule, const 
     return ef_has_class(&rule, &token) ? ef_class_weight(&rule, token.label) : 0;
 }
 
-__device__ __forceinline__ ef_loss_tally add_over_warp(ef_loss_tally own) {
-#pragma unroll
-    for (int distance = 1; distance < warp_threads; distance *= 2) {
-        own.loss += __shfl_xor_sync(~0u, own.loss, distance);
-        own.weight += __shfl_xor_sync(~0u, own.weight, distance);
-    }
-    return own;
+__device__ __forceinline__ ef_partial_loss operator+(ef_partial_loss a, ef_partial_loss b) {
+    return {a.loss + b.loss, a.weight + b.weight};
+}
+
+__device__ __forceinline__ ef_partial_loss shuffle_xor(ef_partial_loss own, int distance) {
+    return {shuffle_xor(own.loss, distance), shuffle_xor(own.weight, distance)};
 }
 
 // The whole block must call it, and only once. Its first thread gets the sum.
-__device__ __forceinline__ ef_loss_tally add_over_block(ef_loss_tally own) {
-    __shared__ ef_loss_tally of_warp[warp_threads];
-    own = add_over_warp(own);
+__device__ __forceinline__ ef_partial_loss add_over_block(ef_partial_loss own) {
+    __shared__ ef_partial_loss of_warp[warp_threads];
+    own = sum_lanes(own);
     if (threadIdx.x % warp_threads == 0) of_warp[threadIdx.x / warp_threads] = own;
     __syncthreads();
     if (threadIdx.x >= warp_threads) return own;
-    return add_over_warp(threadIdx.x < blockDim.x / warp_threads ? of_warp[threadIdx.x]
-                                                                 : ef_loss_tally{});
+    return sum_lanes(threadIdx.x < blockDim.x / warp_threads ? of_warp[threadIdx.x]
+                                                             : ef_partial_loss{});
 }
 
-__device__ __forceinline__ void write_result(const ef_loss_result &result, ef_loss_tally sum) {
+__device__ __forceinline__ void write_result(const ef_loss_result &result, ef_partial_loss sum) {
     if (result.divides) sum.loss = sum.weight == 0 ? sum.loss * 0 : sum.loss / sum.weight;
     if (result.marks_empty && sum.weight == 0) sum.loss = NAN;
     store_element(result.loss, result.dtype, 0, sum.loss);
 }
 
-// Takes the tally of a whole block from its first thread.
-__device__ __forceinline__ void record_tally(const ef_plain_rows &plain, ef_loss_tally tally) {
+// Takes the partial sum of a whole block from its first thread.
+__device__ __forceinline__ void record_partial(const ef_plain_rows &plain,
+                                               ef_partial_loss partial) {
     if (threadIdx.x != 0) return;
     if (gridDim.x == 1)
-        write_result(plain.result, tally);
+        write_result(plain.result, partial);
     else
-        plain.tallies[blockIdx.x] = tally;
+        plain.partials[blockIdx.x] = partial;
 }
 
 #endif

@@ -18,12 +18,12 @@ enum {
 };
 
 /* Sums over some tokens. */
-typedef struct ef_loss_tally {
+typedef struct ef_partial_loss {
     alignas(8) float loss;
     float weight; /* of their labels */
-} ef_loss_tally;
+} ef_partial_loss;
 
-/* What becomes of the tally of all tokens. */
+/* What becomes of the sums over all tokens. */
 typedef struct ef_loss_result {
     char *loss;
     ef_dtype dtype;   /* 0 if there is no loss */
@@ -33,16 +33,16 @@ typedef struct ef_loss_result {
 
 typedef struct ef_plain_rows {
     ef_loss_rows rows;
-    ef_loss_result result;  /* a lone block writes it, and others only their tallies */
-    ef_loss_tally *tallies; /* one for each block */
-    bool sums_scores;       /* as in ef_details */
+    ef_loss_result result;     /* a lone block writes it, and others their partial sums */
+    ef_partial_loss *partials; /* one for each block */
+    bool sums_scores;          /* as in ef_details */
 } ef_plain_rows;
 
-/* Dense rows. A team of threads takes one part of a row. */
+/* Contiguous rows. A group of 2^group_bits threads takes one part of a row. */
 typedef struct ef_loss_streams {
     ef_plain_rows plain;
     ef_divisor rows, parts; /* of a matrix, and of a row */
-    int32_t team_bits;
+    int32_t group_bits;
     int32_t part_vectors;
     int32_t ring_turns;     /* at least 2; with a given lse, no fewer than a part has */
     float scale, cap_scale; /* the rule's outer one, and twice its inner one */
@@ -57,9 +57,9 @@ typedef enum ef_tile_lines { EF_ONE_LINE, EF_LINE_PER_ROW, EF_LINE_PER_CLASS } e
 typedef struct ef_loss_tiles {
     ef_plain_rows plain;
     ef_divisor row_tiles;
-    int32_t batch, rows;         /* of a tile */
-    uint32_t rows_reciprocal;    /* 2^31 / rows, rounded up; 0 if there is no batch_gap */
-    uint32_t columns_reciprocal; /* likewise; 0 unless the gradient is one run, unlike the logits */
+    int32_t batch;               /* entries of a tile */
+    ef_small_divisor rows;       /* in each of them */
+    uint32_t columns_reciprocal; /* 0 unless the gradient is one run, unlike the logits */
     int32_t row_pitch, column_pitch;
     int32_t batch_gap; /* what the batch's pitch exceeds that of all its rows by */
     ef_tile_lines lines;
@@ -67,23 +67,23 @@ typedef struct ef_loss_tiles {
     int64_t line_stride;
     int32_t line_bits; /* of the threads that copy a line */
     int32_t slack;     /* the most by which one is misaligned */
-    int32_t team_bits;
+    int32_t group_bits;
     uintptr_t lowest, highest; /* the whole vectors within the logits' span start in this range */
     float scale;               /* the rule's outer one */
     bool has_terms;            /* class weights, smoothing or a z-loss */
 } ef_loss_tiles;
 
-/* Each block tallies the weights of its share of the labels. */
+/* Each block sums the class weights of some of the labels. */
 typedef struct ef_label_count {
     ef_tokens tokens;
     int64_t count;
     ef_divisor rows;
-    ef_loss_tally *tallies;
+    ef_partial_loss *partials;
 } ef_label_count;
 
-/* One block adds up tallies. Both outputs are optional. */
+/* One block adds up the partial sums. Both outputs are optional. */
 typedef struct ef_loss_total {
-    const ef_loss_tally *tallies;
+    const ef_partial_loss *partials;
     int64_t count;
     ef_loss_result result;
     float *weight;

@@ -1,4 +1,4 @@
-// How a team of threads walks along one row.
+// How a group of threads walks along one row.
 #ifndef EF_CUDA_ROWS_LOSS_ROW_SLICE_CUH
 #define EF_CUDA_ROWS_LOSS_ROW_SLICE_CUH
 
@@ -10,7 +10,7 @@ constexpr int turn_chunks = sizeof(ef_real) == 4 ? EF_LOSS_TURN_CHUNKS : 1;
 using Turn = Fragment<ef_real, turn_chunks, EF_CHUNK>;
 using Chunk = Fragment<ef_real, 1, EF_CHUNK>;
 
-__device__ __forceinline__ ef_loss_teams one_warp() { return {0, 5}; }
+__device__ __forceinline__ ef_row_group one_warp() { return {0, 5}; }
 
 // One row as a matrix in which both axes run along it, so that a Place can take spaced chunks.
 __device__ __forceinline__ ef_matrix unrolled(ef_matrix matrix, int64_t batch, int64_t row) {
@@ -20,16 +20,16 @@ __device__ __forceinline__ ef_matrix unrolled(ef_matrix matrix, int64_t batch, i
     return matrix;
 }
 
-// A thread's share of a row. In each turn the team takes turn_chunks runs of aligned chunks. Turn
+// A thread's slice of a row. In each turn the group takes turn_chunks runs of aligned chunks. Turn
 // -1 is what comes before the first chunk, and turn `turns` is what follows the last.
-struct Share {
+struct RowSlice {
     int rank, bits;
     int head, tail;
     int64_t chunks, turns;
 
-    __device__ __forceinline__ Share(const ef_matrix &row, int64_t columns, ef_loss_teams teams) {
-        bits = teams.bits;
-        rank = threadIdx.x >> teams.first_bit & ((1 << bits) - 1);
+    __device__ __forceinline__ RowSlice(const ef_matrix &row, int64_t columns, ef_row_group group) {
+        bits = group.bits;
+        rank = threadIdx.x >> group.first_bit & ((1 << bits) - 1);
         const int misplaced = row.column_stride == 1 ? find_head(row, 0, 0) : 0;
         head = clamp_count(columns, -misplaced & (EF_CHUNK - 1));
         tail = (columns - head) % EF_CHUNK;

@@ -75,16 +75,16 @@ __device__ __forceinline__ void raise_maximum(ef_scores &scores, ef_real maximum
     scores.maximum = maximum;
 }
 
-// Gives every member of a team the same result. The whole block must call it, and it orders their
-// earlier reads before their later writes.
+// Gives every thread of a row group the same result. The whole block must call it, and it orders
+// their earlier reads before their later writes.
 template <typename Value, typename Combine>
-__device__ __forceinline__ Value reduce_team(Value value, ef_loss_teams teams, Combine combine) {
+__device__ __forceinline__ Value reduce_group(Value value, ef_row_group group, Combine combine) {
     constexpr int warp_bits = 5;
-    const int end_bit = teams.first_bit + teams.bits;
-    int bit = teams.first_bit;
+    const int end_bit = group.first_bit + group.bits;
+    int bit = group.first_bit;
 #pragma unroll 1
     for (; bit < min(end_bit, warp_bits); bit++)
-        value = combine(value, __shfl_xor_sync(~0u, value, 1 << bit));
+        value = combine(value, shuffle_xor(value, 1 << bit));
     __syncwarp();
     if (bit == end_bit) return value;
 
@@ -92,27 +92,27 @@ __device__ __forceinline__ Value reduce_team(Value value, ef_loss_teams teams, C
     __syncthreads(); // the previous reduction has been read
     of_thread[threadIdx.x] = value;
     __syncthreads();
-    const int first = threadIdx.x & ~((1 << end_bit) - (1 << teams.first_bit));
+    const int first = threadIdx.x & ~((1 << end_bit) - (1 << group.first_bit));
     value = of_thread[first];
 #pragma unroll 3
-    for (int member = 1 << bit; member < 1 << end_bit; member += 1 << bit)
-        value = combine(value, of_thread[first + member]);
+    for (int other = 1 << bit; other < 1 << end_bit; other += 1 << bit)
+        value = combine(value, of_thread[first + other]);
     return value;
 }
 
 // Likewise.
-__device__ __forceinline__ ef_scores merge_team(ef_scores own, ef_details details,
-                                                ef_loss_teams teams) {
+__device__ __forceinline__ ef_scores merge_group(ef_scores own, ef_details details,
+                                                 ef_row_group group) {
     const auto add = [](ef_real a, ef_real b) { return a + b; };
     const ef_real maximum =
-        reduce_team(own.maximum, teams, [](ef_real a, ef_real b) { return fmax(a, b); });
+        reduce_group(own.maximum, group, [](ef_real a, ef_real b) { return fmax(a, b); });
     if (details.best)
-        own.best = reduce_team(own.maximum == maximum ? own.best : INT64_MAX, teams,
-                               [](int64_t a, int64_t b) { return min(a, b); });
+        own.best = reduce_group(own.maximum == maximum ? own.best : INT64_MAX, group,
+                                [](int64_t a, int64_t b) { return min(a, b); });
     raise_maximum(own, maximum);
-    own.sum = reduce_team(own.sum, teams, add);
-    if (details.moment) own.moment = reduce_team(own.moment, teams, add);
-    if (details.score_sum) own.score_sum = reduce_team(own.score_sum, teams, add);
+    own.sum = reduce_group(own.sum, group, add);
+    if (details.moment) own.moment = reduce_group(own.moment, group, add);
+    if (details.score_sum) own.score_sum = reduce_group(own.score_sum, group, add);
     return own;
 }
 

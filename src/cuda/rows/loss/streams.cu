@@ -1,6 +1,6 @@
-// The cross-entropy of plain, dense rows.
+// The cross-entropy of plain, contiguous rows.
 //
-// Each thread streams its share of a row through a ring of its own in shared memory, a turn of a
+// Each thread streams its slice of a row through a ring of its own in shared memory, a turn of a
 // few vectors at a time. The pass for the gradient runs backwards, so it starts with what the ring
 // still holds, which is usually all. A thread writes only the logits that it read itself, which
 // lets the gradient replace them.
@@ -52,12 +52,13 @@ template <bool MayCap> struct Scoring {
     }
 };
 
-// A thread's share of a row: every team's-worth of the aligned vectors in its part. In the first
-// part it also has one of the elements before the first vector, and one of those after the last.
+// A thread's slice of a row. The threads of a part take its aligned vectors in turn. In the first
+// part a thread also has one of the elements before the first vector, and one of those after the
+// last.
 //
 // Vectors are aligned in the gradient, if there is one, since narrow stores cost far more than
-// narrow loads. Logits that are `Skewed` against it go no further ahead than to L2, and are read
-// one by one.
+// narrow loads. Logits that are `Skewed` against it are only prefetched to L2, and are read one by
+// one.
 template <typename Element, bool Skewed> struct Stream {
     static constexpr int width = vector_width<Element>;
     using Turn = Fragment<float, turn_vectors, width>;
@@ -66,12 +67,12 @@ template <typename Element, bool Skewed> struct Stream {
     int count, step; // of its vectors, and the columns from one to the next
     int edges[2];    // their columns, or -1
     int ring_vectors;
-    uint32_t ring, ring_end; // a slot for each turn
+    uint32_t ring, ring_end; // a stage for each turn
 
     // `phase` is the address of what the vectors are aligned in, over the size of its elements.
     __device__ __forceinline__ Stream(const ef_loss_streams &streams, const Element *row,
                                       uintptr_t phase, int columns, int part, int rank)
-        : row(kept(row)), step(width << streams.team_bits),
+        : row(kept(row)), step(width << streams.group_bits),
           ring_vectors(streams.ring_turns * turn_vectors) {
         extern __shared__ uint4 rings[];
         const int head = min(columns, int(-phase % width));
@@ -80,9 +81,9 @@ template <typename Element, bool Skewed> struct Stream {
         const int own = max(min(vectors - before, streams.part_vectors), 0);
         // The ranks are rotated, so that every eight lanes take one line of memory.
         const int lead = (phase + head) / width % 8;
-        const int place = (rank - lead) & ((1 << streams.team_bits) - 1);
+        const int place = (rank - lead) & ((1 << streams.group_bits) - 1);
         first = head + (before + place) * width;
-        count = (own - place + (1 << streams.team_bits) - 1) >> streams.team_bits;
+        count = (own - place + (1 << streams.group_bits) - 1) >> streams.group_bits;
         edges[0] = part == 0 && rank < head ? rank : -1;
         edges[1] = part == 0 && end + rank < columns ? end + rank : -1;
         const int lane = threadIdx.x % warp_threads;
@@ -99,7 +100,7 @@ template <typename Element, bool Skewed> struct Stream {
     }
 
     // The turn that starts at that vector, as one group of copies, which is empty if there is none.
-    __device__ __forceinline__ void fetch(int vector, uint32_t slot) const {
+    __device__ __forceinline__ void fetch(int vector, uint32_t stage) const {
         if (unsigned(vector) < count) {
             const Element *source = row + (first + vector * step);
 #pragma unroll
@@ -109,10 +110,10 @@ template <typename Element, bool Skewed> struct Stream {
                 if (Skewed)
                     prefetch_l2(address);
                 else
-                    cp_async(slot + i * vector_pitch, address);
+                    cp_async(stage + i * vector_pitch, address);
             }
         }
-        __pipeline_commit();
+        cp_async_commit();
     }
 
     __device__ __forceinline__ void fill_ring() const {
@@ -121,8 +122,8 @@ template <typename Element, bool Skewed> struct Stream {
             fetch(vector, ring + vector * vector_pitch);
     }
 
-    // The logits of the turn that was fetched to a slot. Where it has no vector they are anything.
-    __device__ __forceinline__ Turn take(int vector, uint32_t slot) const {
+    // The logits of the turn that was fetched to a stage. Where it has no vector they are anything.
+    __device__ __forceinline__ Turn take(int vector, uint32_t stage) const {
         Turn logits;
         if (Skewed) {
 #pragma unroll
@@ -133,11 +134,11 @@ template <typename Element, bool Skewed> struct Stream {
             }
             return logits;
         }
-        __pipeline_wait_prior(1);
+        cp_async_wait_group<1>();
 #pragma unroll
         for (int i = 0; i < turn_vectors; i++) {
             const auto loaded =
-                Vector<Element, width>::load(in_shared<Element>(slot + i * vector_pitch));
+                Vector<Element, width>::load(shared_pointer<Element>(stage + i * vector_pitch));
 #pragma unroll
             for (int j = 0; j < width; j++) logits.at[i][j] = loaded[j];
         }
@@ -150,18 +151,18 @@ template <typename Element, bool Skewed> struct Stream {
 };
 
 template <typename Element, bool MayCap, bool Skewed>
-__device__ __forceinline__ ef_scores summarize(const Stream<Element, Skewed> &stream,
-                                               Scoring<MayCap> scoring, bool sums_scores) {
+__device__ __forceinline__ ef_scores reduce_slice(const Stream<Element, Skewed> &stream,
+                                                  Scoring<MayCap> scoring, bool sums_scores) {
     const Element edges[] = {stream.logit_at(stream.edges[0]), stream.logit_at(stream.edges[1])};
     ef_scores scores = no_scores();
-    uint32_t slot = stream.ring;
+    uint32_t stage = stream.ring;
 #pragma unroll 1
     for (int vector = 0; vector < stream.count; vector += turn_vectors) {
-        auto values = stream.take(vector, slot);
-        stream.fetch(vector + stream.ring_vectors, slot);
+        auto values = stream.take(vector, stage);
+        stream.fetch(vector + stream.ring_vectors, stage);
         scoring(values);
-        slot += turn_vectors * vector_pitch;
-        if (slot == stream.ring_end) slot = stream.ring;
+        stage += turn_vectors * vector_pitch;
+        if (stage == stream.ring_end) stage = stream.ring;
 
         // Combines `total` with what `fold` gives for each vector that exists.
         const auto reduce = [&](float total, auto combine, auto fold) {
@@ -205,7 +206,7 @@ __device__ __forceinline__ ef_scores merge_warps(ef_scores own, const ef_loss_st
                                                  int part) {
     __shared__ float4 of_warp[EF_LOSS_MOST_WARPS];
     const int lane = threadIdx.x % warp_threads, warp = threadIdx.x / warp_threads;
-    const int warps = (1 << streams.team_bits) / warp_threads, parts = streams.parts.value;
+    const int warps = (1 << streams.group_bits) / warp_threads, parts = streams.parts.value;
     const float4 sent = {own.maximum, own.sum, own.score_sum};
     float4 *place = of_warp + part * warps + warp;
     if (parts == 1) {
@@ -239,7 +240,7 @@ write_gradient(const Stream<Element, Skewed> &stream, Scoring<MayCap> scoring,
     const Element edges[] = {stream.logit_at(stream.edges[0]), stream.logit_at(stream.edges[1])};
     int vector = (stream.count - 1) & -turn_vectors, in_ring = vector;
     if (vector >= stream.ring_vectors) in_ring = unsigned(vector) % stream.ring_vectors;
-    uint32_t slot = stream.ring + in_ring * vector_pitch;
+    uint32_t stage = stream.ring + in_ring * vector_pitch;
     cp_async_wait_all();
 #pragma unroll 1
     for (; vector >= 0; vector -= turn_vectors) {
@@ -256,9 +257,9 @@ write_gradient(const Stream<Element, Skewed> &stream, Scoring<MayCap> scoring,
             store({});
             continue;
         }
-        auto values = stream.take(vector, slot);
-        stream.fetch(vector - stream.ring_vectors, slot);
-        slot = (slot == stream.ring ? stream.ring_end : slot) - turn_vectors * vector_pitch;
+        auto values = stream.take(vector, stage);
+        stream.fetch(vector - stream.ring_vectors, stage);
+        stage = (stage == stream.ring ? stream.ring_end : stage) - turn_vectors * vector_pitch;
         scoring(values);
         update(values, gradient_of);
         store(values);
@@ -275,12 +276,12 @@ __device__ __forceinline__ void cross_entropy(const ef_loss_streams &streams) {
     const ef_loss_rows &rows = streams.plain.rows;
     const ef_loss_rule &rule = rows.tokens.rule;
     const Scoring<MayCap> scoring = {streams};
-    const int bits = streams.team_bits, rank = threadIdx.x & ((1 << bits) - 1);
+    const int bits = streams.group_bits, rank = threadIdx.x & ((1 << bits) - 1);
     uint32_t batch = blockIdx.x;
     const int part = take_remainder(batch, streams.parts);
     batch = batch * (blockDim.x >> bits) + (threadIdx.x >> bits);
     const uint32_t row = take_remainder(batch, streams.rows);
-    // Teams past the last row only attend the barriers.
+    // Groups past the last row only attend the barriers.
     const bool exists = batch < uint32_t(rows.extents.batch);
     const bool leads = exists && part == 0 && rank == 0;
     const Element *logits = row_of<Element>(rows.logits, batch, row);
@@ -307,21 +308,21 @@ __device__ __forceinline__ void cross_entropy(const ef_loss_streams &streams) {
     ef_normalizer normalizer = ef_begin_token(&rows, &token, leads);
     if (!rows.lse_is_given) {
         const bool sums_scores = streams.plain.sums_scores;
-        ef_scores scores = token.counted ? summarize(stream, scoring, sums_scores) : no_scores();
+        ef_scores scores = token.counted ? reduce_slice(stream, scoring, sums_scores) : no_scores();
         scores = merge_lanes(scores, bits, sums_scores);
         __syncwarp(); // the target's logit has been read
         if (is_long) scores = merge_warps(scores, streams, part);
         normalizer = ef_normalizer_of(&scores);
-        ef_loss_tally tally = {};
+        ef_partial_loss partial = {};
         if (leads && token.counted) {
             const float target_score = scoring(target_logit);
             ef_write_outputs(&rows, &token, &scores, normalizer, target_score);
             if (streams.plain.result.dtype)
-                tally = {ef_loss_of(&rule, &token, &scores, normalizer, target_score),
-                         counted_weight(rule, token)};
+                partial = {ef_loss_of(&rule, &token, &scores, normalizer, target_score),
+                           counted_weight(rule, token)};
         }
         if (streams.plain.result.dtype)
-            record_tally(streams.plain, is_long ? tally : add_over_block(tally));
+            record_partial(streams.plain, is_long ? partial : add_over_block(partial));
     }
     if (rows.dlogits.dtype && exists) {
         const float target_score = scoring(target_logit);

@@ -18,10 +18,10 @@ template <typename Element> struct Tile {
         extern __shared__ uint4 storage[];
         const ef_loss_rows &rows = tiles.plain.rows;
         batch = blockIdx.x;
-        row = take_remainder(batch, tiles.row_tiles) * tiles.rows;
+        row = take_remainder(batch, tiles.row_tiles) * tiles.rows.value;
         batch *= tiles.batch;
         tokens = min(int(rows.extents.batch - batch), tiles.batch) *
-                 min(int(rows.extents.rows - row), tiles.rows);
+                 min(int(rows.extents.rows - row), tiles.rows.value);
         shift = misalignment(row_of<Element>(rows.logits, batch, row));
         base = only_here(shared_address(storage));
     }
@@ -31,8 +31,7 @@ template <typename Element> struct Tile {
     }
 
     __device__ __forceinline__ int offset_of(int token) const {
-        return shift + token * tiles.row_pitch +
-               small_quotient(token, tiles.rows_reciprocal) * tiles.batch_gap;
+        return shift + token * tiles.row_pitch + uint32_t(token) / tiles.rows * tiles.batch_gap;
     }
 
     // Covers the tile with aligned vectors, and calls whole(in the matrix, in shared memory) on
@@ -89,7 +88,7 @@ template <typename Element> struct Tile {
                 return whole(source, target);
 #pragma unroll 1
             for (int j = max(begin, 0); j < min(end, width); j++)
-                in_shared<Element>(target)[j] = source[j];
+                shared_pointer<Element>(target)[j] = source[j];
         };
         cover(row_of<Element>(logits, batch, row), whole, part);
     }
@@ -98,8 +97,9 @@ template <typename Element> struct Tile {
     __device__ __forceinline__ void gather(Element *first) const {
         const int columns = tiles.plain.rows.extents.columns, count = tokens * columns;
         const auto element = [&](int i) {
-            const int token = small_quotient(i, tiles.columns_reciprocal);
-            return *in_shared<Element>(address_of(shift + i + token * (tiles.row_pitch - columns)));
+            const int token = uint32_t(i) / ef_small_divisor{columns, tiles.columns_reciprocal};
+            return *shared_pointer<Element>(
+                address_of(shift + i + token * (tiles.row_pitch - columns)));
         };
 #pragma unroll 1
         for (int i = threadIdx.x * width - misalignment(first); i < count;
@@ -121,7 +121,7 @@ template <typename Element> struct Tile {
         if (tiles.columns_reciprocal) return gather(first);
         const bool alike = misalignment(first) == shift;
         const auto part = [alike](Element *target, uint32_t address, int begin, int end) {
-            const Element *source = in_shared<Element>(address);
+            const Element *source = shared_pointer<Element>(address);
             if (alike && begin <= 0 && end >= width)
                 return store_whole(Vector<Element, width>::load(source), target);
 #pragma unroll 1
@@ -185,11 +185,11 @@ __device__ __forceinline__ auto evaluate(const ef_loss_tiles &tiles, ef_tokens t
     return formula(tokens);
 }
 
-// A lane's share of `Width` neighbouring rows in shared memory.
-template <typename Element, int Width> struct Sweep {
+// A lane's slice of `Width` neighbouring rows in shared memory.
+template <typename Element, int Width> struct TileSlice {
     using Stored = Vector<Element, Width>;
     uint32_t first, step;
-    int count;  // that the whole team has
+    int count;  // that every lane of the row has
     bool extra; // this lane has one more
     float scale;
 
@@ -198,7 +198,7 @@ template <typename Element, int Width> struct Sweep {
         Stored stored[Count];
 #pragma unroll
         for (int j = 0; j < Count; j++)
-            stored[j] = Stored::load(in_shared<Element>(address + j * step));
+            stored[j] = Stored::load(shared_pointer<Element>(address + j * step));
         float results[Count][Width];
 #pragma unroll
         for (int i = 0; i < Width; i++) {
@@ -212,7 +212,8 @@ template <typename Element, int Width> struct Sweep {
         }
 #pragma unroll
         for (int j = 0; j < Count; j++)
-            if (Writes) Stored::rounding(results[j]).store(in_shared<Element>(address + j * step));
+            if (Writes)
+                Stored::rounding(results[j]).store(shared_pointer<Element>(address + j * step));
         address += Count * step;
     }
 
@@ -232,7 +233,8 @@ template <typename Element, int Width> struct Sweep {
         for (; left > 0; left--) group<1, Writes, true>(address, visit);
     }
 
-    __device__ __forceinline__ void summarize(bool sums_scores, ef_scores (&scores)[Width]) const {
+    __device__ __forceinline__ void reduce_slice(bool sums_scores,
+                                                 ef_scores (&scores)[Width]) const {
 #pragma unroll
         for (int i = 0; i < Width; i++) scores[i] = no_scores();
         run<false>([&](int i, const auto &values) { absorb(values, scores[i]); });
@@ -244,14 +246,14 @@ template <typename Element, int Width> struct Sweep {
     }
 };
 
-// Writes the token's outputs, and adds it to the tally.
+// Writes the token's outputs, and adds it to the partial sum.
 __device__ __forceinline__ void report(const ef_loss_tiles &tiles, const ef_tokens &own,
                                        const ef_token &token, const ef_scores &scores,
-                                       ef_normalizer normalizer, float target_score, float share,
-                                       ef_loss_tally &tally) {
+                                       ef_normalizer normalizer, float target_score,
+                                       float token_scale, ef_partial_loss &partial) {
     const float loss =
-        share * evaluate(tiles, own, [&](const ef_tokens &known) {
-            tally.weight += counted_weight(known.rule, token);
+        token_scale * evaluate(tiles, own, [&](const ef_tokens &known) {
+            partial.weight += counted_weight(known.rule, token);
             return ef_loss_of(&known.rule, &token, &scores, normalizer, target_score);
         });
     const auto write = [&](int which, float value) {
@@ -260,7 +262,7 @@ __device__ __forceinline__ void report(const ef_loss_tiles &tiles, const ef_toke
     write(EF_TOKEN_LOSS, loss);
     write(EF_TOKEN_LSE, normalizer.lse);
     write(EF_TOKEN_LSE_REMAINDER, normalizer.remainder);
-    if (token.counted) tally.loss += loss;
+    if (token.counted) partial.loss += loss;
 }
 
 // Calls visit(i) for each i under `Count`. Asked to unroll loops over this much, nvcc never ends.
@@ -269,38 +271,39 @@ template <int Count, typename Visit> __device__ __forceinline__ void repeat(Visi
     visit(Count - 1);
 }
 
-// A team takes `Width` neighbouring tokens at a time.
+// A row group takes `Width` neighbouring tokens at a time.
 template <typename Element, int Width, bool Given>
 __device__ __forceinline__ void cross_entropy(const ef_loss_tiles &tiles) {
     const ef_loss_rows &rows = tiles.plain.rows;
     const Tile<Element> tile(tiles);
     const Tokens<Given> vectors = {rows.tokens, int(tile.batch), int(tile.row)};
-    const int bits = tiles.team_bits, rank = threadIdx.x & ((1 << bits) - 1);
+    const int bits = tiles.group_bits, rank = threadIdx.x & ((1 << bits) - 1);
     const int columns = rows.extents.columns;
     const float scale = tiles.scale;
     const bool differentiates = Given || rows.dlogits.dtype;
     griddepcontrol_launch_and_wait();
     tile.fetch(rows.logits);
     vectors.prefetch(tile.tokens);
-    const float share = ef_divided(&rows.tokens.rule, 1);
+    const float token_scale = ef_divided(&rows.tokens.rule, 1);
     const ef_matrix &dloss = rows.tokens.vectors[EF_TOKEN_DLOSS];
-    const float upstream = !Given && dloss.dtype ? share * ef_real_at(&dloss, 0) : share;
+    const float upstream =
+        !Given && dloss.dtype ? token_scale * ef_real_at(&dloss, 0) : token_scale;
     cp_async_wait_all();
     __syncthreads();
 
     constexpr uint32_t none = UINT32_MAX;
-    ef_loss_tally tally = {};
+    ef_partial_loss partial = {};
     bool has_bad_label = false;
 #pragma unroll 1
     for (int first = 0; first < tile.tokens; first += (blockDim.x >> bits) * Width) {
-        // Teams past the last token go through the motions, in places of their own.
+        // Groups past the last token go through the motions, in places of their own.
         const int index = first + (threadIdx.x >> bits) * Width, offset = tile.offset_of(index);
         const bool leads = index < tile.tokens && rank == 0;
         const auto own = [&](int i) { return vectors.only(min(index, tile.tokens - Width) + i); };
-        const Sweep<Element, Width> sweep = {tile.address_of(offset + rank * tiles.column_pitch),
-                                             unsigned(tiles.column_pitch * sizeof(Element) << bits),
-                                             columns >> bits, rank < (columns & ((1 << bits) - 1)),
-                                             scale};
+        const TileSlice<Element, Width> slice = {
+            tile.address_of(offset + rank * tiles.column_pitch),
+            unsigned(tiles.column_pitch * sizeof(Element) << bits), columns >> bits,
+            rank < (columns & ((1 << bits) - 1)), scale};
         ef_token tokens[Width];
         repeat<Width>([&](int i) {
             const ef_tokens only = own(i);
@@ -308,7 +311,7 @@ __device__ __forceinline__ void cross_entropy(const ef_loss_tiles &tiles) {
         });
         ef_scores scores[Width];
         if constexpr (!Given) {
-            sweep.summarize(tiles.plain.sums_scores, scores);
+            slice.reduce_slice(tiles.plain.sums_scores, scores);
             repeat<Width>([&](int i) {
                 if (bits) scores[i] = merge_lanes(scores[i], bits, tiles.plain.sums_scores);
             });
@@ -324,7 +327,7 @@ __device__ __forceinline__ void cross_entropy(const ef_loss_tiles &tiles) {
             const bool has_target = leads && ef_has_class(&only.rule, &tokens[i]);
             has_bad_label |= leads && tokens[i].counted && !has_target;
             targets[i] = has_target ? target : none;
-            target_scores[i] = has_target ? score_of(*in_shared<Element>(target), scale) : 0;
+            target_scores[i] = has_target ? score_of(*shared_pointer<Element>(target), scale) : 0;
             if constexpr (Given)
                 normalizers[i] = {ef_real_at(&only.vectors[EF_TOKEN_LSE], 0),
                                   ef_read_token(&only.vectors[EF_TOKEN_LSE_REMAINDER], &tokens[i])};
@@ -333,8 +336,8 @@ __device__ __forceinline__ void cross_entropy(const ef_loss_tiles &tiles) {
         });
         repeat<Width>([&](int i) {
             if (!Given && leads)
-                report(tiles, own(i), tokens[i], scores[i], normalizers[i], target_scores[i], share,
-                       tally);
+                report(tiles, own(i), tokens[i], scores[i], normalizers[i], target_scores[i],
+                       token_scale, partial);
         });
         if (!differentiates) continue;
 
@@ -346,7 +349,7 @@ __device__ __forceinline__ void cross_entropy(const ef_loss_tiles &tiles) {
             ef_scale_coefficients(&terms[i], upstream);
         });
         __syncwarp(); // the targets' logits have been read
-        sweep.template run<true>([&](int i, auto &values) {
+        slice.template run<true>([&](int i, auto &values) {
 #pragma unroll
             for (int j = 0; j < sizeof values / sizeof *values; j++)
                 values[j] = tokens[i].counted ? plain_gradient(terms[i], values[j]) : 0;
@@ -354,7 +357,7 @@ __device__ __forceinline__ void cross_entropy(const ef_loss_tiles &tiles) {
         __syncwarp(); // and their entries written, by whichever lane has them
         repeat<Width>([&](int i) {
             if (targets[i] != none)
-                *in_shared<Element>(targets[i]) =
+                *shared_pointer<Element>(targets[i]) =
                     narrow<Element>(plain_gradient(terms[i], target_scores[i]) - terms[i].target);
         });
     }
@@ -362,7 +365,7 @@ __device__ __forceinline__ void cross_entropy(const ef_loss_tiles &tiles) {
         __syncthreads();
         tile.store(rows.dlogits);
     }
-    if (!Given && tiles.plain.result.dtype) record_tally(tiles.plain, add_over_block(tally));
+    if (!Given && tiles.plain.result.dtype) record_partial(tiles.plain, add_over_block(partial));
     if (has_bad_label) report_bad_label(rows.tokens.rule.alarm);
 }
 

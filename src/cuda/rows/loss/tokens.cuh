@@ -18,16 +18,10 @@ __device__ __forceinline__ void weigh_labels(const ef_label_survey &survey) {
 __device__ __forceinline__ ef_real add_over_lone_block(ef_real own) {
     static_assert(EF_LOSS_LONE_THREADS == warp_threads * warp_threads);
     __shared__ ef_real of_warp[warp_threads];
-    const auto add_over_warp = [](ef_real value) {
-#pragma unroll
-        for (int distance = 1; distance < warp_threads; distance *= 2)
-            value += __shfl_xor_sync(~0u, value, distance);
-        return value;
-    };
-    own = add_over_warp(own);
+    own = sum_lanes(own);
     if (threadIdx.x % warp_threads == 0) of_warp[threadIdx.x / warp_threads] = own;
     __syncthreads();
-    return add_over_warp(of_warp[threadIdx.x % warp_threads]);
+    return sum_lanes(of_warp[threadIdx.x % warp_threads]);
 }
 
 // In the first block, each warp counts a range of the tokens, and then lists them after those of

@@ -1,10 +1,7 @@
 // Softmax, log-softmax and log-sum-exp; backend/problem.h has the formulas.
 #include "cuda/common/statistics.cuh"
-#include "cuda/rows/softmax/across.cuh"
-#include "cuda/rows/softmax/along.cuh"
-#include "cuda/rows/softmax/block.cuh"
-#include "cuda/rows/softmax/mixed.cuh"
-#include "cuda/rows/softmax/staged.cuh"
+#include "cuda/rows/engine/engine.cuh"
+#include "cuda/rows/softmax/options.h"
 
 // exp(scale * difference) is exp_at_rate(difference, rate_for(scale)).
 __device__ __forceinline__ float rate_for(float scale) { return scale * log2_e; }
@@ -19,7 +16,12 @@ template <typename TileElement> struct Softmax {
     using Element = TileElement;
     using Real = RealOf<Element>;
     using Sum = Summary<Real>;
-    static constexpr int inputs = 1;
+    static constexpr int inputs = 1, resident_blocks = 6;
+    static constexpr bool prepares_to_reduce = false;
+
+    static __device__ __forceinline__ const auto &options(const Parameters &p) {
+        return options_of<ef_softmax_options>(p);
+    }
 
     // y = exp(scale * (x - shift)) * norm, or with `log` or a given lse, scale * (x - shift) + norm
     // is the logarithm of the probability. That is -inf whatever x is if the shift is infinite.
@@ -28,7 +30,7 @@ template <typename TileElement> struct Softmax {
     };
 
     // The x that counts for nothing.
-    static __device__ __forceinline__ Real nothing(const Parameters &) { return -INFINITY; }
+    static __device__ __forceinline__ Real padding(const Parameters &) { return -INFINITY; }
 
     template <typename Row>
     static __device__ __forceinline__ Terms prepare(const Parameters &p, Row row) {
@@ -37,41 +39,41 @@ template <typename TileElement> struct Softmax {
         return {lse, -*row.template in<Real>(p, EF_SOFTMAX_LSE_REMAINDER)};
     }
 
-    template <typename Share, int Rows>
-    static __device__ __forceinline__ void summarize(const Parameters &p, const Share &share,
-                                                     const Terms (&)[Rows], Sum (&found)[Rows]) {
-        share.pad(-INFINITY);
-        auto greatest = Vector<Element, Share::width>::repeating(-INFINITY);
-        share.sweep([&](auto handful) {
+    template <typename Slice, int Rows>
+    static __device__ __forceinline__ void reduce(const Parameters &p, const Slice &slice,
+                                                  const Terms (&)[Rows], Sum (&found)[Rows]) {
+        slice.pad(-INFINITY);
+        auto greatest = Vector<Element, Slice::width>::repeating(-INFINITY);
+        slice.sweep([&](auto fragment) {
 #pragma unroll
-            for (int k = 0; k < handful.items; k++)
-                greatest = maximum_or_nan(greatest, handful.item(k));
+            for (int k = 0; k < fragment.items; k++)
+                greatest = maximum_or_nan(greatest, fragment.item(k));
         });
         Real maxima[Rows], bases[Rows], sums[Rows] = {};
 #pragma unroll
-        for (int j = 0; j < Share::width; j++)
+        for (int j = 0; j < Slice::width; j++)
             maxima[j % Rows] =
                 j < Rows ? greatest[j] : maximum_or_nan(maxima[j % Rows], greatest[j]);
-        share.lanes.maximize(maxima);
+        slice.lanes.maximize(maxima);
 #pragma unroll
         for (int j = 0; j < Rows; j++) bases[j] = base_of(maxima[j]);
 
-        const Real rate = rate_for(value_of<Real>(p.late_scale));
-        share.sweep([&](auto handful) {
-            Real values[handful.size];
-            handful.load(values);
+        const Real rate = rate_for(value_of<Real>(options(p).late_scale));
+        slice.sweep([&](auto fragment) {
+            Real values[fragment.size];
+            fragment.load(values);
 #pragma unroll
-            for (int i = 0; i < handful.size; i++)
+            for (int i = 0; i < fragment.size; i++)
                 values[i] = exp_at_rate(values[i] - bases[i % Rows], rate);
             add_up(values, sums);
         });
-        share.lanes.add(sums);
+        slice.lanes.add(sums);
 #pragma unroll
         for (int j = 0; j < Rows; j++) found[j] = {maxima[j], sums[j]};
     }
 
     static __device__ __forceinline__ Sum merge(const Parameters &p, Sum a, Sum b) {
-        return ::merge(a, b, value_of<Real>(p.late_scale));
+        return ::merge(a, b, value_of<Real>(options(p).late_scale));
     }
 
     template <typename Lanes>
@@ -79,120 +81,95 @@ template <typename TileElement> struct Softmax {
         Real maximum[] = {own.maximum};
         lanes.maximize(maximum);
         Real sum[] = {own.sum * exponential((own.maximum - base_of(maximum[0])) *
-                                            value_of<Real>(p.late_scale))};
+                                            value_of<Real>(options(p).late_scale))};
         lanes.add(sum);
         return {maximum[0], sum[0]};
     }
 
-    static __device__ __forceinline__ void settle(const Parameters &p, Sum sum, Terms &terms) {
-        const Real peak = sum.maximum * value_of<Real>(p.late_scale);
-        terms = {sum.maximum, p.log ? -log(sum.sum) : reciprocal(sum.sum)};
+    static __device__ __forceinline__ void finalize(const Parameters &p, Sum sum, Terms &terms) {
+        const Real peak = sum.maximum * value_of<Real>(options(p).late_scale);
+        terms = {sum.maximum, options(p).log ? -log(sum.sum) : reciprocal(sum.sum)};
         if (isfinite(peak)) return;
-        const bool zeros = peak == -INFINITY && p.zero_masked_rows;
-        terms = {base_of(sum.maximum), !zeros ? NAN : p.log ? -INFINITY : 0};
+        const bool zeros = peak == -INFINITY && options(p).zero_masked_rows;
+        terms = {base_of(sum.maximum), !zeros ? NAN : options(p).log ? -INFINITY : 0};
         if (!zeros) terms.shift = NAN;
     }
 
     template <typename Row>
     static __device__ __forceinline__ void record(const Parameters &p, Sum sum, Row row) {
-        write_lse({rounded_product(sum.maximum, value_of<Real>(p.late_scale)), sum.sum},
+        write_lse({rounded_product(sum.maximum, value_of<Real>(options(p).late_scale)), sum.sum},
                   row.template in<Real>(p, EF_SOFTMAX_LSE),
                   has(p, EF_SOFTMAX_LSE_REMAINDER)
                       ? row.template in<Real>(p, EF_SOFTMAX_LSE_REMAINDER)
                       : nullptr);
     }
 
-    template <typename Share, int Rows>
-    static __device__ __forceinline__ void apply(const Parameters &p, const Share &share,
+    template <typename Slice, int Rows>
+    static __device__ __forceinline__ void apply(const Parameters &p, const Slice &slice,
                                                  Terms (&terms)[Rows]) {
-        const Real scale = value_of<Real>(p.late_scale), rate = rate_for(scale);
+        const Real scale = value_of<Real>(options(p).late_scale), rate = rate_for(scale);
         const auto replace = [&](auto function) {
-            share.sweep([&](auto handful) {
-                Real values[handful.size];
-                handful.load(values);
+            slice.sweep([&](auto fragment) {
+                Real values[fragment.size];
+                fragment.load(values);
 #pragma unroll
-                for (int i = 0; i < handful.size; i++)
+                for (int i = 0; i < fragment.size; i++)
                     values[i] = function(values[i], terms[i % Rows]);
-                handful.store(values);
+                fragment.store(values);
             });
         };
         if constexpr (sizeof(Element) == 2) {
             // Adding log2(norm) saves an instruction, and errs far less than the result is rounded.
-            if (!p.log && !p.lse_is_given) {
+            if (!options(p).log && !options(p).lse_is_given) {
 #pragma unroll
                 for (Terms &row : terms) row.norm = __log2f(row.norm);
                 return replace([=](Real x, Terms row) {
                     return power_of_two(fmaf(x - row.shift, rate, row.norm));
                 });
             }
-        } else if (!p.log && !p.lse_is_given) {
+        } else if (!options(p).log && !options(p).lse_is_given) {
             return replace([=](Real x, Terms row) {
                 return multiply_add_flushing(exp_at_rate(x - row.shift, rate), row.norm, Real(0));
             });
         }
-        replace([=, log = p.log](Real x, Terms row) {
+        replace([=, log = options(p).log](Real x, Terms row) {
             const Real logarithm = fma(subtract_lse(x, row.shift), scale, row.norm);
             return log ? logarithm : exponential(logarithm);
         });
     }
 
-    template <typename Share, typename Handful>
-    static __device__ __forceinline__ Sum finish(const Parameters &p, const Share &share,
-                                                 const Handful &handful, Terms terms) {
-        share.pad(-INFINITY);
-        Real values[Handful::size], maximum[1], sum[1] = {};
-        handful.load(values, -INFINITY);
+    template <typename Slice, typename SliceFragment>
+    static __device__ __forceinline__ Sum finish(const Parameters &p, const Slice &slice,
+                                                 const SliceFragment &fragment, Terms terms) {
+        slice.pad(-INFINITY);
+        Real values[SliceFragment::size], maximum[1], sum[1] = {};
+        fragment.load(values, -INFINITY);
         maximum[0] = values[0];
 #pragma unroll
-        for (int i = 1; i < Handful::size; i++) maximum[0] = maximum_or_nan(maximum[0], values[i]);
-        share.lanes.maximize(maximum);
+        for (int i = 1; i < SliceFragment::size; i++)
+            maximum[0] = maximum_or_nan(maximum[0], values[i]);
+        slice.lanes.maximize(maximum);
 
-        const Real base = base_of(maximum[0]), scale = value_of<Real>(p.late_scale),
+        const Real base = base_of(maximum[0]), scale = value_of<Real>(options(p).late_scale),
                    rate = rate_for(scale);
 #pragma unroll
-        for (int i = 0; i < Handful::size; i++) {
+        for (int i = 0; i < SliceFragment::size; i++) {
             const Real below = values[i] - base, term = exp_at_rate(below, rate);
             sum[0] = i == 0 ? term : sum[0] + term;
-            values[i] = p.log ? below : term;
+            values[i] = options(p).log ? below : term;
         }
-        share.lanes.add(sum);
+        slice.lanes.add(sum);
 
-        settle(p, {maximum[0], sum[0]}, terms);
-        const Real factor = p.log ? scale : terms.norm, offset = p.log ? terms.norm : 0;
+        finalize(p, {maximum[0], sum[0]}, terms);
+        const Real factor = options(p).log ? scale : terms.norm,
+                   offset = options(p).log ? terms.norm : 0;
 #pragma unroll
-        for (int i = 0; i < Handful::size; i++)
+        for (int i = 0; i < SliceFragment::size; i++)
             values[i] = multiply_add_flushing(values[i], factor, offset);
-        handful.store(values);
+        fragment.store(values);
         return {maximum[0], sum[0]};
     }
 };
 
-SOFTMAX_KERNEL(ef_softmax_bf16, Softmax, __nv_bfloat16)
-SOFTMAX_KERNEL(ef_softmax_f16, Softmax, __half)
-SOFTMAX_KERNEL(ef_softmax_f32, Softmax, float)
-SOFTMAX_KERNEL(ef_softmax_f64, Softmax, double)
-
-SHORT_SHARES_KERNEL(ef_softmax_rows_bf16, Softmax, __nv_bfloat16, 6)
-SHORT_SHARES_KERNEL(ef_softmax_rows_f16, Softmax, __half, 6)
-SHORT_SHARES_KERNEL(ef_softmax_rows_f32, Softmax, float, 6)
-LONG_SHARES_KERNEL(ef_softmax_rows_long_bf16, Softmax, __nv_bfloat16)
-LONG_SHARES_KERNEL(ef_softmax_rows_long_f16, Softmax, __half)
-LONG_SHARES_KERNEL(ef_softmax_rows_long_f32, Softmax, float)
-ANY_ROWS_KERNEL(ef_softmax_rows_any, Softmax)
-
-STAGED_KERNEL(ef_softmax_staged_bf16, Softmax, __nv_bfloat16)
-STAGED_KERNEL(ef_softmax_staged_f16, Softmax, __half)
-STAGED_KERNEL(ef_softmax_staged_f32, Softmax, float)
-
-ALONG_KERNEL(ef_softmax_along_bf16, Softmax, __nv_bfloat16)
-ALONG_KERNEL(ef_softmax_along_f16, Softmax, __half)
-ALONG_KERNEL(ef_softmax_along_f32, Softmax, float)
-
-ACROSS_KERNEL(ef_softmax_across_bf16, Softmax, __nv_bfloat16)
-ACROSS_KERNEL(ef_softmax_across_f16, Softmax, __half)
-ACROSS_KERNEL(ef_softmax_across_f32, Softmax, float)
-
-MIXED_KERNEL(ef_softmax_mixed, Softmax, false)
-MIXED_KERNEL(ef_softmax_mixed_short, Softmax, true)
-
-MERGE_KERNEL(ef_softmax_merge, Softmax)
+ROW_KERNELS(ef_softmax, Softmax)
+ROW_LONG_KERNELS(ef_softmax, Softmax)

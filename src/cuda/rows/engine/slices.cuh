@@ -1,12 +1,12 @@
-// Shares the rows of a tile out among teams of threads, and a row among the members of its team.
-#ifndef EF_CUDA_ROWS_SOFTMAX_THREAD_ROWS_CUH
-#define EF_CUDA_ROWS_SOFTMAX_THREAD_ROWS_CUH
+// Gives each row group its rows of a tile, and each of the group's threads its slice of a row.
+#ifndef EF_CUDA_ROWS_ENGINE_SLICES_CUH
+#define EF_CUDA_ROWS_ENGINE_SLICES_CUH
 
-#include "cuda/rows/softmax/tile.cuh"
+#include "cuda/rows/engine/tile.cuh"
 
 // Where results skip the tile: vector k goes straight to global memory if it is from `first` up to
 // `end`, and bit k % 4 of `wanted` is set.
-struct Outlet {
+struct DirectStore {
     char *address; // of vector 0
     int step;      // in bytes
     int first, end;
@@ -32,13 +32,13 @@ struct Outlet {
 
 // `Count` vectors of the tile, `step` elements apart. Only the first `count` exist: none, or at
 // least `Sure`.
-template <typename Element, int Width, int Count, int Sure = Count> struct Handful {
+template <typename Element, int Width, int Count, int Sure = Count> struct SliceFragment {
     using Real = RealOf<Element>;
     using Item = Vector<Element, Width>;
     static constexpr int items = Count, size = Count * Width;
     Element *first;
     int step, count;
-    Outlet outlet;
+    DirectStore direct;
 
     __device__ __forceinline__ bool exists(int k) const { return (k < Sure ? 0 : k) < count; }
 
@@ -62,8 +62,8 @@ template <typename Element, int Width, int Count, int Sure = Count> struct Handf
 #pragma unroll
         for (int k = 0; k < Count; k++) {
             const Item rounded = Item::rounding(values + k * Width);
-            if (Width > 1 && outlet.takes(k))
-                rounded.store(outlet.at<Element>(k));
+            if (Width > 1 && direct.takes(k))
+                rounded.store(direct.at<Element>(k));
             else if (exists(k))
                 rounded.store(first + k * step);
         }
@@ -82,10 +82,10 @@ __device__ __forceinline__ void add_up(const Real (&values)[Size], Real (&sums)[
     }
 }
 
-// A row, or a part of one, that is in registers already, in place of both a share and its handful.
+// A row, or a part of one, that is in registers already. It serves as both slice and fragment.
 template <typename Real, int Size> struct HeldRow {
     static constexpr int size = Size, items = Size, width = 1;
-    Real *own, *other; // its part of the tile of x, and of that of dy
+    Real *own, *other; // of x, and of x2
 
     struct {
         template <typename Values> __device__ __forceinline__ void add(Values &) const {}
@@ -113,7 +113,7 @@ template <typename Real, int Size> struct HeldRow {
     }
 };
 
-// The neighbouring lanes of a warp that are in one team.
+// The neighbouring lanes of a warp that are in one row group.
 struct Lanes {
     int count;
 
@@ -123,8 +123,7 @@ struct Lanes {
 #pragma unroll 1
         for (int distance = 1; distance < count; distance *= 2) {
 #pragma unroll
-            for (Real &value : values)
-                value = combine(value, __shfl_xor_sync(~0u, value, distance));
+            for (Real &value : values) value = combine(value, shuffle_xor(value, distance));
         }
     }
 
@@ -142,20 +141,16 @@ struct Lanes {
 // The same for all the lanes of a warp, and unrolled.
 struct WholeWarp {
     template <typename Real> __device__ __forceinline__ void add(Real (&value)[1]) const {
-#pragma unroll
-        for (int distance = 1; distance < warp_threads; distance *= 2)
-            value[0] += __shfl_xor_sync(~0u, value[0], distance);
+        value[0] = sum_lanes(value[0]);
     }
 
     template <typename Real> __device__ __forceinline__ void maximize(Real (&value)[1]) const {
-#pragma unroll
-        for (int distance = 1; distance < warp_threads; distance *= 2)
-            value[0] = maximum_or_nan(value[0], __shfl_xor_sync(~0u, value[0], distance));
+        value[0] = max_lanes(value[0]);
     }
 };
 
-// A thread's share of a row, or of `Width` rows if its vectors lie across them.
-template <typename Element, int Width, bool Across> struct Share {
+// A thread's slice of a row, or of `Width` rows if its vectors lie across them.
+template <typename Element, int Width, bool Across> struct Slice {
     static constexpr int width = Width, rows = Across ? Width : 1;
     Element *first;
     int step, count;
@@ -163,52 +158,52 @@ template <typename Element, int Width, bool Across> struct Share {
     int row[rows];         // among the tile's, or the number of those if there is none
     int partial_sum[rows]; // which of each row's it contributes to
     Lanes lanes;
-    Outlet outlet;
+    DirectStore direct;
     int lacking[2]; // elements before the row in its first vector, and after it in its last
 
-    bool early; // its first vector is taken before those of the other members
+    bool leads_sector; // its first vector is taken before those of the other threads
 
     // Has its whole vectors of results stored straight into the row that starts at `row_start`. If
     // that is in the second vector of a sector, ranks are `skewed` by one: the last thread takes
     // that vector early, and the others then store whole sectors together.
-    __device__ __forceinline__ void let_out(Element *row_start, bool skewed) {
-        outlet = {reinterpret_cast<char *>(row_start + place), step * int(sizeof(Element)),
+    __device__ __forceinline__ void store_directly(Element *row_start, bool skewed) {
+        direct = {reinterpret_cast<char *>(row_start + place), step * int(sizeof(Element)),
                   lacking[0] > 0, count - (lacking[1] > 0), ~0u};
-        early = skewed && place <= 0 && count > 0;
+        leads_sector = skewed && place <= 0 && count > 0;
     }
 
-    // Calls visit(handful) on all of it, in order.
+    // Calls visit(fragment) on all of it, in order.
     template <typename Visit> __device__ __forceinline__ void sweep(Visit visit) const {
         constexpr int items = Width == 1 ? 4 : 16 / Width;
         Element *at = first;
-        Outlet out = outlet;
-        // Each direction needs only one of the outlet's tests.
+        DirectStore out = direct;
+        // Each direction needs only one of the tests of a direct store.
         const auto simplified = [&] {
-            return Across ? Outlet{out.address, out.step, 0, items, out.wanted}
-                          : Outlet{out.address, out.step, out.first, out.end, ~0u};
+            return Across ? DirectStore{out.address, out.step, 0, items, out.wanted}
+                          : DirectStore{out.address, out.step, out.first, out.end, ~0u};
         };
         int left = count;
-        if (early) {
-            visit(Handful<Element, Width, 1>{at, 0, 1, simplified()});
+        if (leads_sector) {
+            visit(SliceFragment<Element, Width, 1>{at, 0, 1, simplified()});
             left--, at += step, out.advance(1);
         }
 #pragma unroll 1
         for (; left >= items; left -= items, at += items * step, out.advance(items))
-            visit(Handful<Element, Width, items>{at, step, items, simplified()});
+            visit(SliceFragment<Element, Width, items>{at, step, items, simplified()});
 #pragma unroll 1
         for (; left > 0; left--, at += step, out.advance(1))
-            visit(Handful<Element, Width, 1>{at, 0, 1, simplified()});
+            visit(SliceFragment<Element, Width, 1>{at, 0, 1, simplified()});
     }
 
-    // After a sweep that had an outlet: the results in vectors that the row fills only in part.
+    // After a sweep that stored directly: the results in vectors that the row fills only in part.
     __device__ __forceinline__ void store_edges() const {
         if constexpr (Width > 1 && !Across) {
             const bool single = count == 1;
 #pragma unroll 1
             for (int j = lacking[0]; j > 0 && j < Width - (single ? lacking[1] : 0); j++)
-                outlet.at<Element>(0)[j] = first[j];
+                direct.at<Element>(0)[j] = first[j];
             if (lacking[1] == 0 || (single && lacking[0] > 0)) return;
-            Element *const last = outlet.at<Element>(count - 1);
+            Element *const last = direct.at<Element>(count - 1);
 #pragma unroll 1
             for (int j = 0; j < Width - lacking[1]; j++) last[j] = first[(count - 1) * step + j];
         }
@@ -228,126 +223,122 @@ template <typename Element, int Width, bool Across> struct Share {
     }
 };
 
-__device__ __forceinline__ int operator/(int dividend, ef_small_divisor divisor) {
-    return __umulhi(2 * dividend, divisor.reciprocal);
-}
-
-// One of 2^bits shares of the row that starts at element `start` of the tile.
+// One of 2^bits slices of the row that starts at element `start` of the tile.
 template <typename Element, int Width>
-__device__ __forceinline__ Share<Element, Width, false>
-share_along(int start, int columns, int item_pitch, int rank, int bits, bool exists, bool ragged) {
+__device__ __forceinline__ Slice<Element, Width, false>
+slice_along(int start, int columns, int item_pitch, int rank, int bits, bool exists, bool ragged) {
     const int size = 1 << bits, head = start % unsigned(Width);
     const int items = (head + columns + Width - 1) / unsigned(Width);
-    Share<Element, Width, false> share = {};
-    share.first = shared_pointer<Element>(
+    Slice<Element, Width, false> slice = {};
+    slice.first = shared_pointer<Element>(
         only_here(tile_address() + (start - head + rank * item_pitch) * sizeof(Element)));
-    share.step = item_pitch << bits;
-    share.count = exists ? (items - rank + size - 1) >> bits : 0;
-    share.place = rank * Width - head;
-    share.partial_sum[0] = rank / unsigned(warp_threads);
-    share.lanes = {min(size, warp_threads)};
-    if (Width > 1 && ragged && share.count) {
-        if (rank == 0) share.lacking[0] = head;
-        if (rank == (items - 1 & size - 1)) share.lacking[1] = items * Width - head - columns;
+    slice.step = item_pitch << bits;
+    slice.count = exists ? (items - rank + size - 1) >> bits : 0;
+    slice.place = rank * Width - head;
+    slice.partial_sum[0] = rank / unsigned(warp_threads);
+    slice.lanes = {min(size, warp_threads)};
+    if (Width > 1 && ragged && slice.count) {
+        if (rank == 0) slice.lacking[0] = head;
+        if (rank == (items - 1 & size - 1)) slice.lacking[1] = items * Width - head - columns;
     }
-    return share;
+    return slice;
 }
 
 // The lane with this index, in a tile of these extents.
 template <typename Element, int Width>
-__device__ __forceinline__ Share<Element, Width, true>
-share_across(const Parameters &p, int index, int origin, int batch, int lines, int length) {
-    const ef_softmax_teams &teams = p.teams;
-    const int lanes = teams.lanes.value, pitch = p.layout.line_pitch;
-    const int entry = index / teams.lanes, lane = index - entry * lanes;
+__device__ __forceinline__ Slice<Element, Width, true>
+slice_across(const Parameters &p, int index, int origin, int batch, int lines, int length) {
+    const ef_row_mapping &mapping = p.mapping;
+    const int lanes = mapping.lanes.value, pitch = p.layout.line_pitch;
+    const int entry = index / mapping.lanes, lane = index - entry * lanes;
     const int start = origin + entry * p.layout.batch_pitch, head = start % unsigned(Width);
     const int end = head + (lines - 1) * pitch + length,
               items = (end + Width - 1) / unsigned(Width);
 
-    Share<Element, Width, true> share = {};
-    share.first = shared_pointer<Element>(
+    Slice<Element, Width, true> slice = {};
+    slice.first = shared_pointer<Element>(
         only_here(tile_address() + (start - head + lane * Width) * sizeof(Element)));
-    share.step = lanes * Width;
-    if (entry < batch && lines > 0) share.count = (items - lane + lanes - 1) / teams.lanes;
-    share.lanes = {1};
-    if (share.count && lane == 0) share.lacking[0] = head;
-    if (share.count && lane + (share.count - 1) * lanes == items - 1)
-        share.lacking[1] = items * Width - end;
+    slice.step = lanes * Width;
+    if (entry < batch && lines > 0) slice.count = (items - lane + lanes - 1) / mapping.lanes;
+    slice.lanes = {1};
+    if (slice.count && lane == 0) slice.lacking[0] = head;
+    if (slice.count && lane + (slice.count - 1) * lanes == items - 1)
+        slice.lacking[1] = items * Width - end;
 #pragma unroll
     for (int j = 0; j < Width; j++) {
         // What comes before the first line belongs with the end of the last.
         int place = lane * Width + j - head;
-        if (place < 0) place += share.step;
-        share.partial_sum[j] = place / teams.line_pitch;
-        const int row = place - share.partial_sum[j] * pitch;
-        share.row[j] =
-            row < p.layout.length ? min(entry * p.layout.length + row, teams.count) : teams.count;
+        if (place < 0) place += slice.step;
+        slice.partial_sum[j] = place / mapping.line_pitch;
+        const int row = place - slice.partial_sum[j] * pitch;
+        slice.row[j] =
+            row < p.layout.length ? min(entry * p.layout.length + row, mapping.rows) : mapping.rows;
     }
-    return share;
+    return slice;
 }
 
-// Calls visit(share) for each row of this thread's team, with the whole warp. For a row that the
-// tile lacks, the share is empty.
+// Calls visit(slice) for each row of this thread's group, with the whole warp. For a row that the
+// tile lacks, the slice is empty.
 template <typename Element, int Width, typename Visit>
-__device__ __forceinline__ void for_each_share(const Parameters &p, Visit visit) {
-    const ef_softmax_teams &teams = p.teams;
+__device__ __forceinline__ void for_each_slice(const Parameters &p, Visit visit) {
+    const ef_row_mapping &mapping = p.mapping;
     const bool across = Width == 1 && p.layout.across;
     const int rows = across ? tile.length : tile.lines, columns = across ? tile.lines : tile.length;
     const int row_pitch = across ? 1 : p.layout.line_pitch;
     const int item_pitch = across ? p.layout.line_pitch : Width;
     const int batch = tile.batch, origin = tile.origin;
 
-    const int thread = fresh_thread(), bits = teams.rank_bits;
+    const int thread = fresh_thread(), bits = mapping.group_bits;
     const int lead = thread % unsigned(warp_threads) >> bits;
 #pragma unroll 1
-    for (int index = thread >> bits; index - lead < teams.count; index += p.threads >> bits) {
-        const int entry = index / teams.per_entry, row = index - entry * teams.per_entry.value;
+    for (int index = thread >> bits; index - lead < mapping.rows; index += p.threads >> bits) {
+        const int entry = index / mapping.per_entry, row = index - entry * mapping.per_entry.value;
         const bool exists = entry < batch && row < rows;
         const bool direct = p.layout.direct && exists;
         char *const result =
-            direct ? address_of(p, EF_SOFTMAX_RESULT, sizeof(Element), entry, row) : nullptr;
-        auto share = share_along<Element, Width>(
+            direct ? address_of(p, EF_ROW_RESULT, sizeof(Element), entry, row) : nullptr;
+        auto slice = slice_along<Element, Width>(
             origin + entry * p.layout.batch_pitch + row * row_pitch, columns, item_pitch,
             thread & (1 << bits) - 1, bits, exists, p.layout.ragged);
-        share.row[0] = min(index, teams.count);
-        if (direct) share.let_out(reinterpret_cast<Element *>(result), false);
-        visit(share);
+        slice.row[0] = min(index, mapping.rows);
+        if (direct) slice.store_directly(reinterpret_cast<Element *>(result), false);
+        visit(slice);
     }
 }
 
-// Calls visit(share) for each of this thread's lanes.
+// Calls visit(slice) for each of this thread's lanes.
 template <typename Element, int Width, typename Visit>
 __device__ __forceinline__ void for_each_lane(const Parameters &p, Visit visit) {
 #pragma unroll 1
-    for (int index = fresh_thread(); index < p.teams.lanes.value * p.layout.batch;
+    for (int index = fresh_thread(); index < p.mapping.lanes.value * p.layout.batch;
          index += p.threads)
-        visit(share_across<Element, Width>(p, index, tile.origin, tile.batch, tile.lines,
+        visit(slice_across<Element, Width>(p, index, tile.origin, tile.batch, tile.lines,
                                            tile.length));
 }
 
-// Calls visit(share) for the sweep that the host chose. f64 goes by single elements.
+// Calls visit(slice) for the sweep that the host chose. f64 goes by single elements.
 template <typename Element, typename Visit>
 __device__ __forceinline__ void for_each_sweep(const Parameters &p, Visit visit) {
     constexpr bool vectors = sizeof(Element) < 8;
-    if (p.teams.method == EF_SWEEP_ACROSS)
-        return for_each_lane < Element, vectors ? EF_SOFTMAX_ABREAST : 1 > (p, visit);
+    if (p.mapping.method == EF_SWEEP_ACROSS)
+        return for_each_lane < Element, vectors ? EF_ROW_ABREAST : 1 > (p, visit);
     if constexpr (vectors) {
-        if (p.teams.method == EF_SWEEP_ALONG)
-            return for_each_share<Element, vector_width<Element>>(p, visit);
+        if (p.mapping.method == EF_SWEEP_ALONG)
+            return for_each_slice<Element, vector_width<Element>>(p, visit);
     }
-    for_each_share<Element, 1>(p, visit);
+    for_each_slice<Element, 1>(p, visit);
 }
 
-// Calls visit(share, handful), where the handful is all of the share. Its size is the first of
+// Calls visit(slice, fragment), where the fragment is all of the slice. Its size is the first of
 // `Size, Larger...` that is enough.
 template <typename Element, int Width, int Smaller, int Size, int... Larger, typename Visit>
 __device__ __forceinline__ void for_each_held(const Parameters &p, Visit visit) {
     if constexpr (sizeof...(Larger) > 0) {
-        if (p.teams.held > Size) return for_each_held<Element, Width, Size, Larger...>(p, visit);
+        if (p.mapping.held > Size) return for_each_held<Element, Width, Size, Larger...>(p, visit);
     }
-    for_each_share<Element, Width>(p, [&](auto share) {
-        visit(share, Handful<Element, Width, Size / Width, Smaller / Width>{share.first, share.step,
-                                                                            share.count});
+    for_each_slice<Element, Width>(p, [&](auto slice) {
+        visit(slice, SliceFragment<Element, Width, Size / Width, Smaller / Width>{
+                         slice.first, slice.step, slice.count});
     });
 }
 

@@ -1,10 +1,10 @@
-// What the kernels for plain tiles share. A tile occupies shared memory from the start of its block
-// to the end, so speed depends on how short that is. They keep their place in registers, and work
-// out a thread's share while the tile is on its way.
-#ifndef EF_CUDA_ROWS_SOFTMAX_PLAIN_CUH
-#define EF_CUDA_ROWS_SOFTMAX_PLAIN_CUH
+// Addresses and copies for plain tiles. A tile occupies shared memory from the start of its block
+// to the end, so speed depends on how short that is. These kernels therefore keep their position in
+// registers, and work out a thread's slice while the tile is on its way.
+#ifndef EF_CUDA_ROWS_ENGINE_PLAIN_CUH
+#define EF_CUDA_ROWS_ENGINE_PLAIN_CUH
 
-#include "cuda/rows/softmax/tile.cuh"
+#include "cuda/rows/engine/tile.cuh"
 
 // A line, and a place in it, of one batch entry.
 struct Spot {
@@ -17,11 +17,6 @@ struct Spot {
                line * matrix.row_stride + place * matrix.column_stride;
     }
 };
-
-// Of the tile of x or of dy, in elements.
-__device__ __forceinline__ int offset_of(const Parameters &p, int slot) {
-    return slot == EF_SOFTMAX_DY ? p.layout.size : 0;
-}
 
 // Elements that follow each other, and start as far past 16 bytes in shared memory as in every
 // operand.

@@ -1,14 +1,14 @@
-/* How a tile of a softmax lies in shared memory, and how threads share it out. */
-#ifndef EF_CUDA_ROWS_SOFTMAX_LAYOUT_H
-#define EF_CUDA_ROWS_SOFTMAX_LAYOUT_H
+/* How a tile lies in shared memory, and how threads map to it. */
+#ifndef EF_CUDA_ROWS_ENGINE_LAYOUT_H
+#define EF_CUDA_ROWS_ENGINE_LAYOUT_H
 
 #include "cuda/common/tiling.h"
-#include "cuda/rows/softmax/parameters.h"
+#include "cuda/rows/engine/parameters.h"
 
 enum { EF_BANK_BYTES = 128 }; /* after which the banks of shared memory repeat */
 
-typedef struct ef_softmax_planner {
-    ef_softmax_parameters *parameters;
+typedef struct ef_row_planner {
+    ef_row_parameters *parameters;
     ef_dtype element;    /* of the tile */
     int inputs;          /* tiles in shared memory */
     uint32_t copyable;   /* a bit for each slot that may be copied, if its layout allows */
@@ -21,13 +21,13 @@ typedef struct ef_softmax_planner {
     int64_t parts;      /* into which the columns are cut */
     int thread_bits;
     bool plain; /* so is the tile, as far as is known yet */
-} ef_softmax_planner;
+} ef_row_planner;
 
-static inline int64_t ef_tile_rows(const ef_softmax_layout *layout) {
+static inline int64_t ef_tile_rows(const ef_row_layout *layout) {
     return layout->across ? layout->length : layout->lines;
 }
 
-static inline int64_t ef_tile_columns(const ef_softmax_layout *layout) {
+static inline int64_t ef_tile_columns(const ef_row_layout *layout) {
     return layout->across ? layout->lines : layout->length;
 }
 
@@ -47,20 +47,21 @@ static inline int64_t ef_congruent(int64_t least, int64_t like, int64_t modulus)
 }
 
 /* Sets the slot's entry of `ends`, for an operand of these extents whose columns are dense. */
-void ef_find_end(ef_softmax_parameters *parameters, int slot, ef_extents whole);
+void ef_find_end(ef_row_parameters *parameters, int slot, ef_extents whole);
 
 /* First: chooses the direction of the lines, and the leader. */
-void ef_orient_tiles(ef_softmax_planner *it);
+void ef_orient_tiles(ef_row_planner *it);
 
 /* Then, as often as need be: all that follows from a tile's extents. Returns its shared memory. */
-int64_t ef_lay_out_tile(ef_softmax_planner *it, int64_t batch, int64_t rows, int64_t columns);
+int64_t ef_lay_out_tile(ef_row_planner *it, int64_t batch, int64_t rows, int64_t columns);
 
 /* Last: which operands are copied, and by which threads. */
-void ef_plan_transfers(ef_softmax_planner *it);
+void ef_plan_transfers(ef_row_planner *it);
 
-/* Whether a few long bands are spread over the whole GPU. */
-static inline bool ef_spreads_bands(const ef_softmax_parameters *parameters) {
-    return parameters->meeting == EF_MEET_LATER && !parameters->merges;
+/* Whether the GPU is filled by splitting the columns of only a few row blocks. A row block is the
+ * rows of one tile, over all their columns. */
+static inline bool ef_spreads_row_blocks(const ef_row_parameters *parameters) {
+    return parameters->cross_cta == EF_CROSS_CTA_POST && !parameters->merges;
 }
 
 #endif

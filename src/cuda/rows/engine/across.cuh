@@ -1,9 +1,10 @@
-// A plain tile across the rows: a run of whole lines, or the same piece of many.
-#ifndef EF_CUDA_ROWS_SOFTMAX_ACROSS_CUH
-#define EF_CUDA_ROWS_SOFTMAX_ACROSS_CUH
+// The kernel for a plain tile that lies across the rows, as in a reduction over a middle axis. The
+// tile is a run of whole lines, or the same piece of many.
+#ifndef EF_CUDA_ROWS_ENGINE_ACROSS_CUH
+#define EF_CUDA_ROWS_ENGINE_ACROSS_CUH
 
-#include "cuda/rows/softmax/cross_cta.cuh"
-#include "cuda/rows/softmax/plain.cuh"
+#include "cuda/rows/engine/cross_cta.cuh"
+#include "cuda/rows/engine/plain.cuh"
 
 // The copies for a tile whose lines lie apart.
 template <typename Element> struct Pieces {
@@ -45,7 +46,7 @@ template <typename Element> struct Pieces {
 
     // Stores the elements before the whole sectors of each line, or after them.
     __device__ __forceinline__ void store_edges(Element *start, bool before, bool after) const {
-        const Places own = in(EF_SOFTMAX_RESULT, start);
+        const Places own = in(EF_ROW_RESULT, start);
         const int bits = p.layout.copiers.place_bits, first = min(to_sector(own.global), bytes);
         const int last = first + (bytes - first & -EF_SECTOR_BYTES);
         const int leading = before ? first : 0, edges = leading + (after ? bytes - last : 0);
@@ -59,23 +60,23 @@ template <typename Element> struct Pieces {
 };
 
 // Where a block's tile lies, and its extents.
-struct Band {
+struct TileAcross {
     Spot first;
     int batch, lines, length;
     int part;
-    uint32_t job;
+    uint32_t work;
     int repeated; // of its rows, by the previous tile
 
     // Blocks that wait for no other go through memory in its own order.
-    __device__ __forceinline__ explicit Band(const Parameters &p) {
-        const ef_softmax_layout &layout = p.layout;
-        int64_t index = first_job(p);
-        const bool waits = p.meeting == EF_MEET_IN_CLUSTER;
+    __device__ __forceinline__ explicit TileAcross(const Parameters &p) {
+        const ef_row_layout &layout = p.layout;
+        int64_t index = first_work(p);
+        const bool waits = p.cross_cta == EF_CROSS_CTA_CLUSTER;
         const int64_t inner = take_remainder(index, waits ? p.parts : p.row_tiles);
         const int64_t outer = take_remainder(index, waits ? p.row_tiles : p.parts);
         const int64_t row_tile = waits ? outer : inner;
         part = waits ? inner : outer;
-        job = (index * p.row_tiles.value + row_tile) * p.parts.value + part;
+        work = (index * p.row_tiles.value + row_tile) * p.parts.value + part;
         first = {index * layout.batch, int64_t(part) * layout.lines,
                  row_tile * (layout.length - layout.overlap)};
         batch = min(p.extents.batch - first.entry, int64_t(layout.batch));
@@ -88,60 +89,62 @@ struct Band {
     template <typename Visit>
     __device__ __forceinline__ void with_row(const Parameters &p, int index, int skipped,
                                              Visit visit) const {
-        const int entry = index / p.teams.per_entry, row = index - entry * p.layout.length;
+        const int entry = index / p.mapping.per_entry, row = index - entry * p.layout.length;
         if (entry < batch && row >= skipped && row < length)
             visit(Spot{first.entry + entry, 0, first.place + row});
     }
 };
 
-template <typename Element> using Lane = Share<Element, EF_SOFTMAX_ABREAST, true>;
+template <typename Element> using Lane = Slice<Element, EF_ROW_ABREAST, true>;
 
 // In bytes, from one of a lane's results to the next.
 template <typename Element> __device__ __forceinline__ int result_step(const Parameters &p) {
-    return int(p.operands.at[EF_SOFTMAX_RESULT].row_stride) * p.teams.partial_sums *
+    return int(p.operands.at[EF_ROW_RESULT].row_stride) * p.mapping.partial_sums *
            int(sizeof(Element));
 }
 
 template <typename Element>
-__device__ __forceinline__ Lane<Element> lane_in_run(const Parameters &p, const Band &band,
+__device__ __forceinline__ Lane<Element> lane_in_run(const Parameters &p, const TileAcross &region,
                                                      int origin, Element *result) {
-    Lane<Element> lane = share_across<Element, EF_SOFTMAX_ABREAST>(
-        p, threadIdx.x, origin, band.batch, band.lines, band.length);
+    Lane<Element> lane = slice_across<Element, EF_ROW_ABREAST>(p, threadIdx.x, origin, region.batch,
+                                                               region.lines, region.length);
     char *const address = reinterpret_cast<char *>(result + (lane.first - shared_at<Element>(0)));
-    if (p.layout.direct) lane.outlet = {address, result_step<Element>(p), 0, 0, ~0u};
+    if (p.layout.direct) lane.direct = {address, result_step<Element>(p), 0, 0, ~0u};
     return lane;
 }
 
 // The lanes of a line are neighbours from the start of a warp or of a part of one. So they can
 // store the sectors that lie wholly within the line, each in one instruction.
 template <typename Element>
-__device__ __forceinline__ Lane<Element> lane_in_pieces(const Parameters &p, const Band &band,
-                                                        int origin, Element *result) {
-    constexpr int width = EF_SOFTMAX_ABREAST, size = sizeof(Element);
-    const int bits = p.teams.rank_bits, line = threadIdx.x >> bits, lines = p.teams.partial_sums;
+__device__ __forceinline__ Lane<Element>
+lane_in_pieces(const Parameters &p, const TileAcross &region, int origin, Element *result) {
+    constexpr int width = EF_ROW_ABREAST, size = sizeof(Element);
+    const int bits = p.mapping.group_bits, line = threadIdx.x >> bits,
+              lines = p.mapping.partial_sums;
     const int start = origin + line * p.layout.line_pitch;
     Lane<Element> lane = {};
     lane.place = (threadIdx.x & (1 << bits) - 1) * width - start % unsigned(width);
     lane.first = shared_pointer<Element>(only_here(tile_address() + (start + lane.place) * size));
     lane.step = lines * p.layout.line_pitch;
-    if (lane.place < band.length) lane.count = (band.lines - line + lines - 1) >> __ffs(lines) - 1;
+    if (lane.place < region.length)
+        lane.count = (region.lines - line + lines - 1) >> __ffs(lines) - 1;
     lane.lanes = {1};
 #pragma unroll
     for (int j = 0; j < width; j++) {
         lane.partial_sum[j] = line;
-        lane.row[j] = min(unsigned(lane.place + j), p.teams.count);
+        lane.row[j] = min(unsigned(lane.place + j), p.mapping.rows);
     }
 
-    const int stride = p.operands.at[EF_SOFTMAX_RESULT].row_stride;
-    Outlet &outlet = lane.outlet;
-    outlet = {reinterpret_cast<char *>(result + line * stride + lane.place),
+    const int stride = p.operands.at[EF_ROW_RESULT].row_stride;
+    DirectStore &direct = lane.direct;
+    direct = {reinterpret_cast<char *>(result + line * stride + lane.place),
               result_step<Element>(p)};
 #pragma unroll
     for (int k = 0; k < 4; k++) {
         const int sector =
-            lane.place * size - int(uintptr_t(outlet.address + k * outlet.step) % EF_SECTOR_BYTES);
-        if (sector >= 0 && sector + EF_SECTOR_BYTES <= band.length * size)
-            outlet.wanted |= 0x11111111u << k;
+            lane.place * size - int(uintptr_t(direct.address + k * direct.step) % EF_SECTOR_BYTES);
+        if (sector >= 0 && sector + EF_SECTOR_BYTES <= region.length * size)
+            direct.wanted |= 0x11111111u << k;
     }
     return lane;
 }
@@ -150,19 +153,20 @@ template <typename Operation> __device__ __forceinline__ void run_across(const P
     using Element = typename Operation::Element;
     using Sum = typename Operation::Sum;
     using Terms = typename Operation::Terms;
-    constexpr int width = EF_SOFTMAX_ABREAST;
-    const int rows = p.teams.count;
-    const Band band(p);
-    const Meeting<Sum> meeting = {p, rows, band.part, band.job};
-    meeting.open();
+    constexpr int width = EF_ROW_ABREAST;
+    const int rows = p.mapping.rows;
+    const TileAcross region(p);
+    const CrossCta<Sum> cross_cta = {p, rows, region.part, region.work};
+    cross_cta.open();
 
-    const auto start = [&](int slot) { return band.first.in<Element>(p, slot); };
-    const Run<Element> run(start(EF_SOFTMAX_X), band.batch * band.lines * band.length);
-    const Pieces<Element> pieces = {p, run.head, band.lines, int(band.length * sizeof(Element))};
+    const auto start = [&](int slot) { return region.first.in<Element>(p, slot); };
+    const Run<Element> run(start(EF_ROW_X), region.batch * region.lines * region.length);
+    const Pieces<Element> pieces = {p, run.head, region.lines,
+                                    int(region.length * sizeof(Element))};
     griddepcontrol_launch_and_wait();
 #pragma unroll
     for (int input = 0; input < Operation::inputs; input++) {
-        const int slot = input ? EF_SOFTMAX_DY : EF_SOFTMAX_X;
+        const int slot = input ? EF_ROW_X2 : EF_ROW_X;
         if (p.layout.joined)
             run.copy_in(p, slot, start(slot), threadIdx.x);
         else
@@ -170,56 +174,50 @@ template <typename Operation> __device__ __forceinline__ void run_across(const P
     }
 
     Terms *const terms = shared_at<Terms>(p.terms_at), own[width] = {};
-    const bool prepares = Operation::inputs == 2 && p.prepares;
+    const bool prepares = Operation::prepares_to_reduce && p.prepares;
 #pragma unroll 1
     for (int index = threadIdx.x; prepares && index < rows; index += p.threads)
-        band.with_row(p, index, 0, [&](Spot row) { terms[index] = Operation::prepare(p, row); });
-    Element *const result = start(EF_SOFTMAX_RESULT);
+        region.with_row(p, index, 0, [&](Spot row) { terms[index] = Operation::prepare(p, row); });
+    Element *const result = start(EF_ROW_RESULT);
     const int origin = run.head / sizeof(Element);
-    const Lane<Element> lane = p.layout.joined ? lane_in_run(p, band, origin, result)
-                                               : lane_in_pieces(p, band, origin, result);
+    const Lane<Element> lane = p.layout.joined ? lane_in_run(p, region, origin, result)
+                                               : lane_in_pieces(p, region, origin, result);
 
-    if (p.meeting != EF_MET_EARLIER) {
+    if (p.cross_cta != EF_CROSS_CTA_GATHER) {
         cp_async_wait_all();
         __syncthreads();
         Sum found[width], *const partial_sums = shared_at<Sum>(p.warp_sums_at);
 #pragma unroll
         for (int j = 0; prepares && j < width; j++) own[j] = terms[lane.row[j]];
-        Operation::summarize(p, lane, own, found);
+        Operation::reduce(p, lane, own, found);
 #pragma unroll
         for (int j = 0; j < width; j++)
             if (lane.row[j] < rows)
                 partial_sums[lane.partial_sum[j] * rows + lane.row[j]] = found[j];
     }
     __syncthreads(); // the partial sums and the prepared terms are there
-    merge_band<Operation>(p, meeting, [&](int index, Sum sum) {
-        if (p.records && band.part == 0)
-            band.with_row(p, index, band.repeated,
-                          [&](Spot row) { Operation::record(p, sum, row); });
-        Terms settled = {};
-        if (prepares) settled = terms[index];
-        Operation::settle(p, sum, settled);
-        terms[index] = settled;
+    merge_row_block<Operation>(p, cross_cta, [&](int index, Sum sum) {
+        if (p.records && region.part == 0)
+            region.with_row(p, index, region.repeated,
+                            [&](Spot row) { Operation::record(p, sum, row); });
+        Terms finalized = {};
+        if (prepares) finalized = terms[index];
+        Operation::finalize(p, sum, finalized);
+        terms[index] = finalized;
     });
-    if (!has(p, EF_SOFTMAX_RESULT) || p.meeting == EF_MEET_LATER) return;
+    if (!has(p, EF_ROW_RESULT) || p.cross_cta == EF_CROSS_CTA_POST) return;
     cp_async_wait_all();
     __syncthreads(); // and so are the settled terms
 
 #pragma unroll
     for (int j = 0; j < width; j++) own[j] = terms[lane.row[j]];
     Operation::apply(p, lane, own);
-    const bool before = band.repeated == 0;
-    const bool after = !p.layout.overlap || band.first.place + band.length == p.extents.rows;
+    const bool before = region.repeated == 0;
+    const bool after = !p.layout.overlap || region.first.place + region.length == p.extents.rows;
     if (p.layout.direct || !(before || after)) return;
     __syncthreads(); // threads store results that others computed
     if (p.layout.joined) return run.copy_out(result);
     pieces.store_edges(result, before, after);
 }
-
-#define ACROSS_KERNEL(name, Operation, Element)                                                    \
-    extern "C" __global__ void __maxnreg__(Operation<Element>::inputs == 1 ? 64 : 80)              \
-        name(const __grid_constant__ Parameters p) {                                               \
-        run_across<Operation<Element>>(p);                                                         \
-    }
 
 #endif

@@ -1,9 +1,9 @@
-// Moves the operands of a softmax that cannot be copied. Strides, dtypes, the bias and the mask all
-// end here: the arithmetic sees only a tile of `Element`.
-#ifndef EF_CUDA_ROWS_SOFTMAX_CONVERSIONS_CUH
-#define EF_CUDA_ROWS_SOFTMAX_CONVERSIONS_CUH
+// Moves the operands that cannot be copied as they are. Strides, dtypes, the bias and the mask all
+// end here: an operation sees only a tile of `Element`.
+#ifndef EF_CUDA_ROWS_ENGINE_CONVERSIONS_CUH
+#define EF_CUDA_ROWS_ENGINE_CONVERSIONS_CUH
 
-#include "cuda/rows/softmax/tile.cuh"
+#include "cuda/rows/engine/tile.cuh"
 
 // Calls visit(entry, line, offset) for the thread's lines, with their offsets in shared memory.
 template <typename Visit>
@@ -59,12 +59,12 @@ template <typename Element, int Rows, int Columns> struct Piece {
     }
 };
 
-// Calls visit(piece) for the thread's share of a line: several of the tile's vectors at a time from
+// Calls visit(piece) for the thread's part of a line: several of the tile's vectors at a time from
 // `head` on, and one by one the elements before and after those.
 template <typename Element, int Inputs, typename Visit>
 __device__ __forceinline__ void for_each_piece(const Parameters &p, int head, Visit visit) {
     constexpr int width = vector_width<Element>,
-                  rows = sizeof(Element) == 8 ? 2 : EF_SOFTMAX_CONVERTED / Inputs / width;
+                  rows = sizeof(Element) == 8 ? 2 : EF_ROW_CONVERTED / Inputs / width;
     const int bits = p.layout.converters.place_bits, lane = fresh_thread() & (1 << bits) - 1;
     const int length = tile.length, step = width << bits;
     head = min(head, length);
@@ -109,15 +109,15 @@ __device__ __forceinline__ void prefetch(const Parameters &p, int slot) {
 template <typename Element, int Inputs>
 __device__ __forceinline__ void convert_in(const Parameters &p, int slot, int shared_offset) {
     using Real = RealOf<Element>;
-    const bool scores = slot == EF_SOFTMAX_X && p.scores;
-    const bool biases = sizeof(Element) > 2 && scores && has(p, EF_SOFTMAX_BIAS),
-               masks = scores && has(p, EF_SOFTMAX_MASK);
-    const Real scale = sizeof(Element) > 2 && scores ? value_of<Real>(p.scale) : 1;
+    const bool transforms_x = slot == EF_ROW_X && p.transforms_x;
+    const bool biases = sizeof(Element) > 2 && transforms_x && has(p, EF_ROW_BIAS),
+               masks = transforms_x && has(p, EF_ROW_MASK);
+    const Real scale = sizeof(Element) > 2 && transforms_x ? value_of<Real>(p.scale) : 1;
     for_each_line(p, [&](int entry, int line, int offset) {
         const ef_matrix source = line_of(p, slot, entry, line);
         ef_matrix bias = {}, mask = {};
-        if (biases) bias = line_of(p, EF_SOFTMAX_BIAS, entry, line);
-        if (masks) mask = line_of(p, EF_SOFTMAX_MASK, entry, line);
+        if (biases) bias = line_of(p, EF_ROW_BIAS, entry, line);
+        if (masks) mask = line_of(p, EF_ROW_MASK, entry, line);
         for_each_piece<Element, Inputs>(p, -offset & vector_width<Element> - 1, [&](auto piece) {
             typename decltype(piece)::Values values, added;
             piece.load(source, values);
@@ -137,9 +137,9 @@ template <typename Element, int Inputs>
 __device__ __forceinline__ void convert_out(const Parameters &p) {
     using Real = RealOf<Element>;
     for_each_line(p, [&](int entry, int line, int offset) {
-        const ef_matrix result = line_of(p, EF_SOFTMAX_RESULT, entry, line);
+        const ef_matrix result = line_of(p, EF_ROW_RESULT, entry, line);
         ef_matrix mask = {};
-        if (p.masks_result) mask = line_of(p, EF_SOFTMAX_MASK, entry, line);
+        if (p.masks_result) mask = line_of(p, EF_ROW_MASK, entry, line);
 
         // In a long line, the lanes that fill a sector do so together.
         constexpr int width = vector_width<Element>;
@@ -161,13 +161,13 @@ __device__ __forceinline__ void convert_out(const Parameters &p) {
 
 // ---- Whole tiles
 
-// Starts to fill the tile of x, and that of dy if there can be two `Inputs`.
+// Starts to fill the tile of x, and that of x2 if there can be two `Inputs`.
 template <typename Element, int Inputs>
 __device__ __forceinline__ void start_loading(const Parameters &p) {
     bool converts = false;
 #pragma unroll
     for (int input = 0; input < Inputs; input++) {
-        const int slot = input ? EF_SOFTMAX_DY : EF_SOFTMAX_X;
+        const int slot = input ? EF_ROW_X2 : EF_ROW_X;
         if (is_copied(p, slot))
             copy_in<Element>(p, slot, input * p.layout.size);
         else
@@ -175,15 +175,15 @@ __device__ __forceinline__ void start_loading(const Parameters &p) {
     }
     if (!converts) return;
 
-    static_assert(EF_SOFTMAX_X == 0 && EF_SOFTMAX_BIAS == 1 && EF_SOFTMAX_MASK == 2);
+    static_assert(EF_ROW_X == 0 && EF_ROW_BIAS == 1 && EF_ROW_MASK == 2);
 #pragma unroll 1
     for (int input = 0; input < 2 + Inputs; input++) {
-        const int slot = input <= EF_SOFTMAX_MASK ? input : EF_SOFTMAX_DY;
+        const int slot = input <= EF_ROW_MASK ? input : EF_ROW_X2;
         if (has(p, slot) && !is_copied(p, slot)) prefetch(p, slot);
     }
 #pragma unroll 1
     for (int input = 0; input < Inputs; input++) {
-        const int slot = input ? EF_SOFTMAX_DY : EF_SOFTMAX_X;
+        const int slot = input ? EF_ROW_X2 : EF_ROW_X;
         if (has(p, slot) && !is_copied(p, slot))
             convert_in<Element, Inputs>(p, slot, input * p.layout.size);
     }
@@ -192,7 +192,7 @@ __device__ __forceinline__ void start_loading(const Parameters &p) {
 // The result has taken the place of x.
 template <typename Element, int Inputs>
 __device__ __forceinline__ void store_result(const Parameters &p) {
-    if (is_copied(p, EF_SOFTMAX_RESULT))
+    if (is_copied(p, EF_ROW_RESULT))
         copy_out<Element>(p);
     else
         convert_out<Element, Inputs>(p);

@@ -1,14 +1,15 @@
-// Rows of whole vectors that fit in the registers of one block need no tile: a team loads its row,
-// applies Operation::finish and stores the result. A thread writes only what it has read.
-#ifndef EF_CUDA_ROWS_SOFTMAX_REGISTERS_CUH
-#define EF_CUDA_ROWS_SOFTMAX_REGISTERS_CUH
+// The kernels for rows of whole vectors that fit in the registers of one block. These need no tile:
+// a row group loads its row, applies Operation::finish and stores the result. A thread writes only
+// what it has read.
+#ifndef EF_CUDA_ROWS_ENGINE_REGISTERS_CUH
+#define EF_CUDA_ROWS_ENGINE_REGISTERS_CUH
 
 #include "cuda/common/statistics.cuh"
-#include "cuda/rows/softmax/conversions.cuh"
-#include "cuda/rows/softmax/thread_rows.cuh"
+#include "cuda/rows/engine/conversions.cuh"
+#include "cuda/rows/engine/slices.cuh"
 
-// Neighbouring threads, of one warp or of several. Each reduction may be called once.
-struct Team {
+// The 2^bits threads of a row, in one warp or in several. Each reduction may be called once.
+struct RowGroup {
     int bits;
 
     template <typename Reduce>
@@ -24,22 +25,22 @@ struct Team {
     }
 
     __device__ __forceinline__ void add(float (&value)[1]) const {
-        __shared__ float sums[EF_SOFTMAX_MAX_THREADS / warp_threads];
+        __shared__ float sums[EF_ROW_MAX_THREADS / warp_threads];
         reduce(value, sums, [&](Lanes lanes) { lanes.add(value); });
     }
 
     __device__ __forceinline__ void maximize(float (&value)[1]) const {
-        __shared__ float maxima[EF_SOFTMAX_MAX_THREADS / warp_threads];
+        __shared__ float maxima[EF_ROW_MAX_THREADS / warp_threads];
         reduce(value, maxima, [&](Lanes lanes) { lanes.maximize(value); });
     }
 };
 
-// A thread's row, and its share of that.
-struct Member {
+// A thread's row, and its slice of that.
+struct RowThread {
     uint32_t batch, row;
     bool exists;
     int rank;
-    Team lanes;
+    RowGroup lanes;
 
     template <typename Element>
     __device__ __forceinline__ Element *in(const Parameters &p, int slot) const {
@@ -56,39 +57,40 @@ struct Member {
     __device__ __forceinline__ void pad(float, int = 0) const {}
 };
 
-// The member's elements where all operands are aligned and of one dtype, and there is no bias, mask
+// A thread's fragment where all operands are aligned and of one dtype, and there is no bias, mask
 // or batch.
 template <typename Element, int Size> struct PlainVectors {
     static constexpr int size = Size, width = vector_width<Element>;
     static constexpr bool batched = false;
     const Parameters &p;
-    const Member &me;
+    const RowThread &me;
 
-    __device__ __forceinline__ Handful<Element, width, Size / width, 0> in(int slot) const {
+    __device__ __forceinline__ SliceFragment<Element, width, Size / width, 0> in(int slot) const {
         return {me.in<Element>(p, slot) + unsigned(me.rank * width), width << me.lanes.bits,
                 me.count(p, width)};
     }
 
     __device__ __forceinline__ void load(float (&values)[Size], float missing) const {
-        in(EF_SOFTMAX_X).load(values, missing);
+        in(EF_ROW_X).load(values, missing);
     }
 
     __device__ __forceinline__ void load(float (&values)[Size], float missing, int) const {
-        in(EF_SOFTMAX_DY).load(values, missing);
+        in(EF_ROW_X2).load(values, missing);
     }
 
-    __device__ __forceinline__ void store(const float (&values)[Size]) const {
-        if (has(p, EF_SOFTMAX_RESULT)) in(EF_SOFTMAX_RESULT).store(values);
+    __device__ __forceinline__ void store(const float (&values)[Size],
+                                          int slot = EF_ROW_RESULT) const {
+        if (has(p, slot)) in(slot).store(values);
     }
 };
 
 // The same for any operands but f64. Its chunks are the rows of a fragment.
-template <bool Backward, int Size = EF_SOFTMAX_HELD / (Backward ? 2 : 1)> struct AnyVectors {
+template <int Inputs, int Size = EF_ROW_HELD / Inputs> struct AnyVectors {
     static constexpr int size = Size;
     static constexpr bool batched = true;
     using Values = Fragment<float, Size / EF_CHUNK, EF_CHUNK>;
     const Parameters &p;
-    const Member &me;
+    const RowThread &me;
 
     __device__ __forceinline__ Place place() const {
         return {0, 0, me.rank * EF_CHUNK, 1, me.count(p, EF_CHUNK), EF_CHUNK};
@@ -103,7 +105,7 @@ template <bool Backward, int Size = EF_SOFTMAX_HELD / (Backward ? 2 : 1)> struct
     }
 
     __device__ __forceinline__ void hide(Values &values, float hidden) const {
-        apply_mask(in(EF_SOFTMAX_MASK), place(), hidden, values);
+        apply_mask(in(EF_ROW_MASK), place(), hidden, values);
     }
 
     __device__ __forceinline__ void deliver(const Values &own, float missing,
@@ -116,82 +118,72 @@ template <bool Backward, int Size = EF_SOFTMAX_HELD / (Backward ? 2 : 1)> struct
 
     __device__ __forceinline__ void load(float (&values)[Size], float missing) const {
         Values own;
-        load_fragment(in(EF_SOFTMAX_X), place(), own);
+        load_fragment(in(EF_ROW_X), place(), own);
         const float scale = p.scale.f32;
-        if (has(p, EF_SOFTMAX_BIAS)) {
+        if (has(p, EF_ROW_BIAS)) {
             Values bias;
-            load_fragment(in(EF_SOFTMAX_BIAS), place(), bias);
+            load_fragment(in(EF_ROW_BIAS), place(), bias);
             update(own, bias, [=](float x, float b) { return fmaf(x, scale, b); });
         } else if (scale != 1) {
             update(own, [=](float x) { return rounded_product(x, scale); });
         }
-        if (p.scores && has(p, EF_SOFTMAX_MASK)) hide(own, -INFINITY);
+        if (p.transforms_x && has(p, EF_ROW_MASK)) hide(own, -INFINITY);
         deliver(own, missing, values);
     }
 
     __device__ __forceinline__ void load(float (&values)[Size], float missing, int) const {
         Values own;
-        load_fragment(in(EF_SOFTMAX_DY), place(), own);
+        load_fragment(in(EF_ROW_X2), place(), own);
         deliver(own, missing, values);
     }
 
-    __device__ __forceinline__ void store(const float (&values)[Size]) const {
-        if (!has(p, EF_SOFTMAX_RESULT)) return;
+    __device__ __forceinline__ void store(const float (&values)[Size],
+                                          int slot = EF_ROW_RESULT) const {
+        if (!has(p, slot)) return;
         Values own;
         memcpy(&own, values, sizeof own);
-        if (Backward && p.masks_result) hide(own, 0);
-        store_fragment(in(EF_SOFTMAX_RESULT), place(), own);
+        if (Inputs == 2 && p.masks_result) hide(own, 0);
+        store_fragment(in(slot), place(), own);
     }
 };
 
 template <typename Operation, typename Elements>
-__device__ __forceinline__ void finish_share(const Parameters &p, const Member &me,
+__device__ __forceinline__ void finish_slice(const Parameters &p, const RowThread &me,
                                              const Elements &elements) {
     typename Operation::Terms terms = {};
-    if (Operation::inputs == 2 && p.prepares && me.exists) terms = Operation::prepare(p, me);
+    if (Operation::prepares_to_reduce && p.prepares && me.exists) terms = Operation::prepare(p, me);
     const auto sum = Operation::finish(p, me, elements, terms);
     if (p.records && me.exists && me.rank == 0) Operation::record(p, sum, me);
 }
 
 template <typename Operation, typename Vectors>
-__device__ __forceinline__ void finish_row(const Parameters &p) {
-    Member me;
-    me.lanes = {p.teams.rank_bits};
+__device__ __forceinline__ void run_registers(const Parameters &p) {
+    RowThread me;
+    me.lanes = {p.mapping.group_bits};
     me.rank = threadIdx.x & (1 << me.lanes.bits) - 1;
     me.batch = 0;
-    me.row = blockIdx.x * p.teams.count + (threadIdx.x >> me.lanes.bits);
-    me.exists = me.row < uint32_t(p.jobs);
+    me.row = blockIdx.x * p.mapping.rows + (threadIdx.x >> me.lanes.bits);
+    me.exists = me.row < uint32_t(p.work_items);
     if constexpr (Vectors::batched) {
         int64_t batch = me.row;
         me.row = take_remainder(batch, p.row_tiles);
         me.batch = batch;
     }
     griddepcontrol_launch_and_wait();
-    finish_share<Operation>(p, me, Vectors{p, me});
+    finish_slice<Operation>(p, me, Vectors{p, me});
 }
 
-// Short shares have a kernel of their own, since they need more threads to keep as many bytes in
-// flight.
-#define SHORT_SHARES_KERNEL(name, Operation, Element, blocks)                                      \
-    extern "C" __global__ void __launch_bounds__(EF_SOFTMAX_MAX_THREADS, blocks)                   \
-        name(const __grid_constant__ Parameters p) {                                               \
-        finish_row<Operation<Element>, PlainVectors<Element, EF_SOFTMAX_HELD / 2>>(p);             \
-    }
+template <typename Operation>
+__device__ __forceinline__ void run_short_slices(const Parameters &p) {
+    run_registers<Operation, PlainVectors<typename Operation::Element, EF_ROW_HELD / 2>>(p);
+}
 
-#define LONG_SHARES_KERNEL(name, Operation, Element)                                               \
-    extern "C" __global__ void __launch_bounds__(EF_SOFTMAX_MAX_THREADS, 4)                        \
-        name(const __grid_constant__ Parameters p) {                                               \
-        if (p.teams.held == EF_SOFTMAX_HELD)                                                       \
-            finish_row<Operation<Element>, PlainVectors<Element, EF_SOFTMAX_HELD>>(p);             \
-        else                                                                                       \
-            finish_row<Operation<Element>, PlainVectors<Element, EF_SOFTMAX_HELD * 3 / 4>>(p);     \
-    }
-
-#define ANY_ROWS_KERNEL(name, Operation)                                                           \
-    extern "C" __global__ void __launch_bounds__(EF_SOFTMAX_MAX_THREADS,                           \
-                                                 2 + Operation<float>::inputs)                     \
-        name(const __grid_constant__ Parameters p) {                                               \
-        finish_row<Operation<float>, AnyVectors<Operation<float>::inputs == 2>>(p);                \
-    }
+template <typename Operation> __device__ __forceinline__ void run_long_slices(const Parameters &p) {
+    using Element = typename Operation::Element;
+    if (p.mapping.held == EF_ROW_HELD)
+        run_registers<Operation, PlainVectors<Element, EF_ROW_HELD>>(p);
+    else
+        run_registers<Operation, PlainVectors<Element, EF_ROW_HELD * 3 / 4>>(p);
+}
 
 #endif

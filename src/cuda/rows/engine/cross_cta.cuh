@@ -1,23 +1,24 @@
-// How blocks that share their rows tell each other their sums. Each first posts a sum for every
-// row, then waits, and then reads those of all the parts.
-#ifndef EF_CUDA_ROWS_SOFTMAX_CROSS_CTA_CUH
-#define EF_CUDA_ROWS_SOFTMAX_CROSS_CTA_CUH
+// The cross-CTA reduction, for rows that are split among blocks. Each block posts its partial sum
+// of every row, waits, and then merges those of all the parts, in the same order as every other. A
+// cluster does that in distributed shared memory, and other blocks in global memory.
+#ifndef EF_CUDA_ROWS_ENGINE_CROSS_CTA_CUH
+#define EF_CUDA_ROWS_ENGINE_CROSS_CTA_CUH
 
 #include "cuda/ptx/cluster.cuh"
-#include "cuda/rows/softmax/thread_rows.cuh"
+#include "cuda/rows/engine/slices.cuh"
 
-// A cluster has one job, so this is used once.
+// An mbarrier. A cluster has one work item, so it has only one phase.
 __shared__ uint64_t sums_arrived;
 
-template <typename Sum> struct Meeting {
+template <typename Sum> struct CrossCta {
     const Parameters &p;
     int rows, part;
-    uint32_t job; // its place among the mailboxes
+    uint32_t work; // its index among the global sums
 
     // At the start of the kernel, with the whole block.
     __device__ __forceinline__ void open() const {
 #if __CUDA_ARCH__ >= 900
-        if (p.meeting != EF_MEET_IN_CLUSTER) return;
+        if (p.cross_cta != EF_CROSS_CTA_CLUSTER) return;
         if (fresh_thread() == p.threads - 1) {
             mbarrier_init(shared_address(&sums_arrived), 1);
             mbarrier_arrive_expect_tx(shared_address(&sums_arrived),
@@ -31,14 +32,14 @@ template <typename Sum> struct Meeting {
     // Before anything is posted.
     __device__ __forceinline__ void begin() const {
 #if __CUDA_ARCH__ >= 900
-        if (p.meeting == EF_MEET_IN_CLUSTER) barrier_cluster_wait();
+        if (p.cross_cta == EF_CROSS_CTA_CLUSTER) barrier_cluster_wait();
 #endif
     }
 
     // The sums of all parts, as [part][row].
     __device__ __forceinline__ Sum *sums() const {
-        if (p.meeting == EF_MEET_IN_CLUSTER) return shared_at<Sum>(p.block_sums_at);
-        return static_cast<Sum *>(p.mailboxes) + size_t(job - part) * rows;
+        if (p.cross_cta == EF_CROSS_CTA_CLUSTER) return shared_at<Sum>(p.block_sums_at);
+        return static_cast<Sum *>(p.global_sums) + size_t(work - part) * rows;
     }
 
     // To one block of the cluster.
@@ -63,7 +64,7 @@ template <typename Sum> struct Meeting {
     // With each of 2^bits neighbouring threads that have the sum.
     __device__ __forceinline__ void post(int row, Sum sum, int bits) const {
         const int lane = fresh_thread() & (1 << bits) - 1;
-        if (p.meeting != EF_MEET_IN_CLUSTER) {
+        if (p.cross_cta != EF_CROSS_CTA_CLUSTER) {
             if (lane == 0) sums()[part * rows + row] = sum;
             return;
         }
@@ -77,7 +78,7 @@ template <typename Sum> struct Meeting {
 template <typename Operation, typename Sum, typename Take>
 __device__ __forceinline__ void merge_rows(const Parameters &p, const Sum *sums, int count,
                                            Take take) {
-    const int rows = p.teams.count, bits = p.teams.merge_bits,
+    const int rows = p.mapping.rows, bits = p.mapping.merge_bits,
               lane = fresh_thread() & (1 << bits) - 1;
     const int lead = fresh_thread() % warp_threads >> bits;
 #pragma unroll 1
@@ -96,20 +97,20 @@ __device__ __forceinline__ void merge_rows(const Parameters &p, const Sum *sums,
 // From the block's partial sums to those of whole rows. Calls conclude(row, sum) in one thread for
 // each, unless that is left to another launch.
 template <typename Operation, typename Sum, typename Conclude>
-__device__ __forceinline__ void merge_band(const Parameters &p, const Meeting<Sum> &meeting,
-                                           Conclude conclude) {
+__device__ __forceinline__ void merge_row_block(const Parameters &p, const CrossCta<Sum> &cross_cta,
+                                                Conclude conclude) {
     const Sum *sums = shared_at<Sum>(p.warp_sums_at);
-    int count = p.teams.partial_sums;
-    if (p.meeting != EF_MEET_NEVER) {
-        meeting.begin();
-        if (p.meeting != EF_MET_EARLIER) {
+    int count = p.mapping.partial_sums;
+    if (p.cross_cta != EF_CROSS_CTA_NONE) {
+        cross_cta.begin();
+        if (p.cross_cta != EF_CROSS_CTA_GATHER) {
             merge_rows<Operation>(p, sums, count, [&](int row, Sum sum, bool) {
-                meeting.post(row, sum, p.teams.merge_bits);
+                cross_cta.post(row, sum, p.mapping.merge_bits);
             });
-            if (p.meeting == EF_MEET_LATER) return;
-            meeting.wait_for_cluster();
+            if (p.cross_cta == EF_CROSS_CTA_POST) return;
+            cross_cta.wait_for_cluster();
         }
-        sums = meeting.sums();
+        sums = cross_cta.sums();
         count = p.merges ? 1 : p.parts.value;
     }
     merge_rows<Operation>(p, sums, count, [&](int row, Sum sum, bool leads) {
@@ -117,20 +118,17 @@ __device__ __forceinline__ void merge_band(const Parameters &p, const Meeting<Su
     });
 }
 
-// Between EF_MEET_LATER and EF_MET_EARLIER. A block leaves a band's sums in its first mailbox.
-template <typename Operation> __device__ __forceinline__ void merge_mailboxes(const Parameters &p) {
+// The launch between the other two. Each block merges the parts of one tile's rows, and leaves the
+// sums in the first part's place.
+template <typename Operation>
+__device__ __forceinline__ void merge_global_sums(const Parameters &p) {
     using Sum = typename Operation::Sum;
-    Sum *const sums = static_cast<Sum *>(p.mailboxes) + blockIdx.x * p.parts.value * p.teams.count;
+    Sum *const sums =
+        static_cast<Sum *>(p.global_sums) + blockIdx.x * p.parts.value * p.mapping.rows;
     griddepcontrol_launch_and_wait();
     merge_rows<Operation>(p, sums, p.parts.value, [&](int row, Sum sum, bool leads) {
         if (leads) sums[row] = sum;
     });
 }
-
-#define MERGE_KERNEL(name, Operation)                                                              \
-    extern "C" __global__ void __launch_bounds__(EF_SOFTMAX_MERGING_THREADS)                       \
-        name(const __grid_constant__ Parameters p) {                                               \
-        merge_mailboxes<Operation<float>>(p);                                                      \
-    }
 
 #endif

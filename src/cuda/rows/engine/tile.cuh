@@ -1,11 +1,12 @@
-// Finds the tile of a softmax, and copies operands between it and global memory.
-#ifndef EF_CUDA_ROWS_SOFTMAX_TILE_CUH
-#define EF_CUDA_ROWS_SOFTMAX_TILE_CUH
+// Finds a block's tile, and copies operands between it and global memory.
+#ifndef EF_CUDA_ROWS_ENGINE_TILE_CUH
+#define EF_CUDA_ROWS_ENGINE_TILE_CUH
 
+#include "cuda/common/indices.cuh"
 #include "cuda/common/operands.cuh"
-#include "cuda/rows/softmax/parameters.h"
+#include "cuda/rows/engine/parameters.h"
 
-using Parameters = ef_softmax_parameters;
+using Parameters = ef_row_parameters;
 
 extern __shared__ __align__(128) char shared_memory[];
 
@@ -13,16 +14,16 @@ template <typename Type> __device__ __forceinline__ Type *shared_at(int bytes) {
     return reinterpret_cast<Type *>(shared_memory + bytes);
 }
 
-// From an address in the shared window. The compiler then keeps that in a register, and does not
-// derive it from the window's base again for every access.
-template <typename Type> __device__ __forceinline__ Type *shared_pointer(int address) {
-    return static_cast<Type *>(__cvta_shared_to_generic(address));
-}
-
 __device__ __forceinline__ int tile_address() { return only_here(shared_address(shared_memory)); }
 
 template <typename Real> __device__ __forceinline__ Real value_of(ef_factor factor) {
     return sizeof(Real) == 4 ? Real(factor.f32) : Real(factor.f64);
+}
+
+template <typename Options>
+__device__ __forceinline__ const Options &options_of(const Parameters &p) {
+    static_assert(sizeof(Options) <= sizeof p.options);
+    return *reinterpret_cast<const Options *>(p.options);
 }
 
 __device__ __forceinline__ bool has(const Parameters &p, int slot) {
@@ -38,70 +39,76 @@ __device__ __forceinline__ int element_size(const Parameters &p, int slot) {
     return dtype == EF_BOOL ? 1 : element_size(dtype);
 }
 
+// Of the tile of x or of x2, in elements.
+__device__ __forceinline__ int offset_of(const Parameters &p, int slot) {
+    return slot == EF_ROW_X2 ? p.layout.size : 0;
+}
+
 // Where a block stands. One warp works this out, since it takes more instructions than a thread
 // spends on dozens of elements, and it stays in shared memory to spare the registers.
 struct Tile {
     int batch, lines, length;
-    int origin;                     // of its first element in shared memory
-    char *starts[EF_SOFTMAX_SLOTS]; // and in each operand
+    int origin;                   // of its first element in shared memory
+    char *starts[EF_TABLE_SLOTS]; // and in each operand
 
-    int64_t job;
-    // Counts the job's turns down to 0 as they are summed, and on below 0 as they are written. So
-    // writing starts with what is still in shared memory, and goes on to what is likeliest in L2.
+    int64_t work;
+    // Counts the work item's turns down to 0 as they are reduced, and on below 0 as they are
+    // written. So writing starts with what is still in shared memory, and goes on to what is
+    // likeliest in L2.
     int64_t ahead;
-    int part; // if the blocks meet
-    bool starts_job, ends_block;
+    int part; // of the row, in a cross-CTA reduction
+    bool starts_work, ends_block;
 };
 
 __shared__ Tile tile;
 
 // Where batch entries are not evenly spaced, each has its own starts.
 __device__ __forceinline__ char *&listed_start(const Parameters &p, int slot, int entry) {
-    return shared_at<char *>(p.starts_at)[entry * EF_SOFTMAX_SLOTS + slot];
+    return shared_at<char *>(p.starts_at)[entry * EF_TABLE_SLOTS + slot];
 }
 
 // A second launch goes backwards, to start with what is still in L2.
-__device__ __forceinline__ int64_t first_job(const Parameters &p) {
-    return p.meeting == EF_MET_EARLIER ? p.blocks - 1 - blockIdx.x : blockIdx.x;
+__device__ __forceinline__ int64_t first_work(const Parameters &p) {
+    return p.cross_cta == EF_CROSS_CTA_GATHER ? p.blocks - 1 - blockIdx.x : blockIdx.x;
 }
 
-// The turns of a job that this launch does; see Tile::ahead.
+// The turns of a work item that this launch does; see Tile::ahead.
 __device__ __forceinline__ int64_t first_turn(const Parameters &p) {
-    return p.meeting == EF_MET_EARLIER ? 0 : p.turns - 1;
+    return p.cross_cta == EF_CROSS_CTA_GATHER ? 0 : p.turns - 1;
 }
 __device__ __forceinline__ int64_t last_turn(const Parameters &p) {
-    return has(p, EF_SOFTMAX_RESULT) && p.meeting != EF_MEET_LATER ? 1 - p.turns : 0;
+    return has(p, EF_ROW_RESULT) && p.cross_cta != EF_CROSS_CTA_POST ? 1 - p.turns : 0;
 }
 
 // Moves on to the block's first or next tile, which is empty past the last column. For one warp.
 template <typename Element>
 __device__ __forceinline__ void find_tile(const Parameters &p, bool first) {
-    const ef_softmax_layout &layout = p.layout;
+    const ef_row_layout &layout = p.layout;
     const int64_t last_ahead = last_turn(p);
-    int64_t job = first_job(p), ahead = first_turn(p);
+    int64_t work = first_work(p), ahead = first_turn(p);
     if (!first) {
         const bool done = tile.ahead == last_ahead;
-        job = tile.job + done * p.blocks;
+        work = tile.work + done * p.blocks;
         if (!done) ahead = tile.ahead - 1;
         __syncwarp(); // the last tile has been read
     }
 
     const int most_rows = layout.across ? layout.length : layout.lines;
     const int most_columns = layout.across ? layout.lines : layout.length;
-    int64_t index = job;
+    int64_t index = work;
     const int64_t part = take_remainder(index, p.parts);
     const int64_t column = ((part + 1) * p.turns - 1 - abs(ahead)) * most_columns;
     const int64_t row = take_remainder(index, p.row_tiles) * most_rows,
                   entry = index * layout.batch;
     const int batch = min(p.extents.batch - entry, int64_t(layout.batch));
 
-    const int lane = fresh_thread(), slot = lane % EF_SOFTMAX_SLOTS;
+    const int lane = fresh_thread(), slot = lane % EF_TABLE_SLOTS;
     const ef_matrix &matrix = p.operands.at[slot];
     const int64_t within = (layout.across ? column : row) * matrix.row_stride +
                            (layout.across ? row : column) * matrix.column_stride;
 #pragma unroll 1
-    for (int own = lane / EF_SOFTMAX_SLOTS; own < (p.operands.outer_axes ? batch : 1);
-         own += warp_threads / EF_SOFTMAX_SLOTS) {
+    for (int own = lane / EF_TABLE_SLOTS; own < (p.operands.outer_axes ? batch : 1);
+         own += warp_threads / EF_TABLE_SLOTS) {
         char *const start = matrix.data + (batch_offset(p.operands, slot, entry + own) + within) *
                                               element_size(p, slot);
         if (p.operands.outer_axes) listed_start(p, slot, own) = start;
@@ -119,11 +126,11 @@ __device__ __forceinline__ void find_tile(const Parameters &p, bool first) {
     tile.batch = batch;
     tile.lines = layout.across ? columns : rows;
     tile.length = layout.across ? rows : columns;
-    tile.job = job;
+    tile.work = work;
     tile.ahead = ahead;
     tile.part = part;
-    tile.starts_job = ahead == first_turn(p);
-    tile.ends_block = ahead == last_ahead && job + p.blocks >= p.jobs;
+    tile.starts_work = ahead == first_turn(p);
+    tile.ends_block = ahead == last_ahead && work + p.blocks >= p.work_items;
 }
 
 // An element of the tile in an operand whose elements have `size` bytes.
@@ -161,11 +168,9 @@ struct Row {
 template <bool Cached = false>
 __device__ __forceinline__ void start_vector_copy(uint32_t target, const void *source) {
     if constexpr (Cached)
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source)
-                     : "memory");
+        cp_async_ca(target, source);
     else
-        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(target), "l"(source)
-                     : "memory");
+        cp_async_l2_128b(target, source);
 }
 
 // Copies read out to the 16-byte boundaries around what they need. The one before is never in
@@ -209,7 +214,7 @@ struct Places {
 template <typename Element, typename Visit>
 __device__ __forceinline__ void for_each_entry(const Parameters &p, int slot, int shared_offset,
                                                Visit visit) {
-    const ef_softmax_layout &layout = p.layout;
+    const ef_row_layout &layout = p.layout;
     int batch = tile.batch, lines = tile.lines, bytes = tile.length * sizeof(Element);
     if (layout.joined >= 1) bytes *= lines, lines = 1;
     if (layout.joined == 2) bytes *= batch, batch = 1;
@@ -262,7 +267,7 @@ __device__ __forceinline__ void copy_in(const Parameters &p, int slot, int share
 }
 
 template <typename Element> __device__ __forceinline__ void copy_out(const Parameters &p) {
-    for_each_entry<Element>(p, EF_SOFTMAX_RESULT, 0, [&](Places runs, int bytes) {
+    for_each_entry<Element>(p, EF_ROW_RESULT, 0, [&](Places runs, int bytes) {
         const auto store_vector = [](char *global, int shared) {
             *reinterpret_cast<uint4 *>(global) = *shared_pointer<uint4>(shared);
         };
