@@ -1,6 +1,6 @@
 // The steps of attention's general path, and ef_merge_attention, with a warp to each row.
 #include "backend/attention_general.h"
-#include "cuda/common/pointwise_math.cuh"
+#include "cuda/common/reduce.cuh"
 
 #define EF_TEAM_FUNCTION static __device__ __forceinline__
 
@@ -13,7 +13,7 @@ template <typename real> struct Warp {
         __syncwarp();
 #pragma unroll
         for (int distance = LANES / 2; distance > 0; distance /= 2)
-            x = combine(x, __shfl_xor_sync(~0u, x, distance));
+            x = combine(x, shuffle_xor(x, distance));
         return x;
     }
     EF_TEAM_FUNCTION real team_sum(real x) {

@@ -11,37 +11,39 @@
 
 extern ef_cuda_image ef_image_attention_sm90_forward, ef_image_attention_sm90_full_forward,
     ef_image_attention_sm90_backward, ef_image_attention_sm90_full_backward,
-    ef_image_attention_sm90_slim_forward, ef_image_attention_sm90_decode,
+    ef_image_attention_sm90_small_forward, ef_image_attention_sm90_decode,
     ef_image_attention_sm90_helpers;
 
 typedef struct kernels {
-    int32_t width;
+    int32_t padded_dim;
     ef_cuda_kernel forward[2][2], backward[2][2]; /* [full][f16] */
     ef_cuda_kernel decode[2];
 } kernels;
 
-#define KERNEL(kind, width, suffix, blocks)                                                        \
+#define KERNEL(kind, padded_dim, suffix, blocks)                                                   \
     {                                                                                              \
         .image = &ef_image_attention_sm90_##kind,                                                  \
-        .name = "wgmma_attention_" #kind "_" #width suffix,                                        \
+        .name = "wgmma_attention_" #kind "_" #padded_dim suffix,                                   \
         .shared_bytes = EF_ATTENTION_SHARED_BYTES(blocks)                                          \
     }
-#define PAIR(kind, width, blocks)                                                                  \
-    { KERNEL(kind, width, "_bf16", blocks), KERNEL(kind, width, "_f16", blocks) }
-#define DECODE(width, suffix)                                                                      \
+#define PAIR(kind, padded_dim, blocks)                                                             \
+    { KERNEL(kind, padded_dim, "_bf16", blocks), KERNEL(kind, padded_dim, "_f16", blocks) }
+#define DECODE(padded_dim, suffix)                                                                 \
     {                                                                                              \
-        .image = &ef_image_attention_sm90_decode, .name = "mma_attention_decode_" #width suffix,   \
-        .shared_bytes = EF_ATTENTION_DECODE_BYTES(width, EF_ATTENTION_DECODE_WARPS)                \
+        .image = &ef_image_attention_sm90_decode,                                                  \
+        .name = "mma_attention_decode_" #padded_dim suffix,                                        \
+        .shared_bytes = EF_ATTENTION_DECODE_BYTES(padded_dim, EF_ATTENTION_DECODE_WARPS)           \
     }
-#define KERNELS(width)                                                                             \
-    {width,                                                                                        \
-     {PAIR(forward, width, 1), PAIR(full_forward, width, 1)},                                      \
-     {PAIR(backward, width, 1), PAIR(full_backward, width, 1)},                                    \
-     {DECODE(width, "_bf16"), DECODE(width, "_f16")}},
-#define SLIM_KERNELS(width) PAIR(slim_forward, width, EF_ATTENTION_SLIM_BLOCKS(width)),
+#define KERNELS(padded_dim)                                                                        \
+    {padded_dim,                                                                                   \
+     {PAIR(forward, padded_dim, 1), PAIR(full_forward, padded_dim, 1)},                            \
+     {PAIR(backward, padded_dim, 1), PAIR(full_backward, padded_dim, 1)},                          \
+     {DECODE(padded_dim, "_bf16"), DECODE(padded_dim, "_f16")}},
+#define SMALL_KERNELS(padded_dim)                                                                  \
+    PAIR(small_forward, padded_dim, EF_ATTENTION_SMALL_BLOCKS(padded_dim)),
 
-static kernels by_width[] = {EF_ATTENTION_WIDTHS(KERNELS)};
-static ef_cuda_kernel slim_by_width[][2] = {EF_ATTENTION_SLIM_WIDTHS(SLIM_KERNELS)};
+static kernels by_head_dim[] = {EF_ATTENTION_HEAD_DIMS(KERNELS)};
+static ef_cuda_kernel small_by_head_dim[][2] = {EF_ATTENTION_SMALL_HEAD_DIMS(SMALL_KERNELS)};
 
 #define HELPER(kernel)                                                                             \
     { .image = &ef_image_attention_sm90_helpers, .name = "attention_" #kernel }
@@ -54,7 +56,7 @@ static kernels *kernels_for(const ef_call *call, const ef_attention_problem *pro
     const ef_dtype dtype = problem->q.dtype;
     if (ef_element_size(dtype) != 2 || problem->k.dtype != dtype || problem->v.dtype != dtype)
         return NULL;
-    /* Places, slots and jobs are counted in 32 bits. */
+    /* Positions and work tiles are counted in 32 bits. */
     const int64_t longest = ef_max(problem->queries, problem->keys);
     const int64_t starts = problem->query_starts.dtype ? problem->sequences : 0;
     const int64_t matrices = ef_times(problem->batch, problem->heads);
@@ -62,9 +64,9 @@ static kernels *kernels_for(const ef_call *call, const ef_attention_problem *pro
     /* Nothing else has fitted max_workspace, so the general path gets the last try. */
     if (call->block_bytes == 0) return NULL;
 
-    for (size_t i = 0; i < sizeof by_width / sizeof *by_width; i++)
-        if (by_width[i].width >= ef_max(problem->head_dim, problem->value_head_dim))
-            return &by_width[i];
+    for (size_t i = 0; i < sizeof by_head_dim / sizeof *by_head_dim; i++)
+        if (by_head_dim[i].padded_dim >= ef_max(problem->head_dim, problem->value_head_dim))
+            return &by_head_dim[i];
     return NULL;
 }
 
@@ -75,8 +77,8 @@ static bool needs_full(const ef_attention_problem *problem) {
            problem->softcap != 0 || !is_ordinary(problem->scale);
 }
 
-static void launch_jobs(ef_call *call, ef_cuda_kernel *kernel, int warpgroups, int64_t blocks,
-                        const ef_attention_parameters *parameters) {
+static void launch_main_loop(ef_call *call, ef_cuda_kernel *kernel, int warpgroups, int64_t blocks,
+                             const ef_attention_parameters *parameters) {
     const ef_cuda_grid grid = {.blocks = ef_min(parameters->schedule.count, blocks),
                                .threads = 128 * (1 + warpgroups),
                                .shared_bytes = kernel->shared_bytes,
@@ -150,7 +152,7 @@ static ef_heads addressable(ef_call *call, ef_heads operand, ef_attention_shape 
     return packed;
 }
 
-/* Boxes are one slab wide. */
+/* TMA boxes are one swizzle atom wide. */
 static void encode_map(ef_call *call, CUtensorMap *map, ef_heads operand, ef_attention_shape shape,
                        int box_rows, int box_heads) {
     const ef_mapped_tensor tensor = {.data = operand.data,
@@ -200,22 +202,22 @@ static void describe(ef_call *call, const ef_attention_problem *problem, int que
     encode_map(call, &parameters->k_map, addressable(call, problem->k, k, dtype), k, keys, 1);
     encode_map(call, &parameters->v_map, addressable(call, problem->v, v, dtype), v, keys, 1);
     parameters->problem = *problem;
-    parameters->group = (int32_t)ef_group_size(problem);
-    parameters->scale = (float)problem->scale;
-    parameters->dropout_scale = (float)problem->dropout_scale;
+    parameters->gqa_group = (int32_t)ef_group_size(problem);
+    parameters->scoring.scale = (float)problem->scale;
+    parameters->scoring.dropout_scale = (float)problem->dropout_scale;
     if (problem->softcap != 0) {
-        parameters->softcap = (float)problem->softcap;
-        parameters->scale_over_softcap = (float)(problem->scale / problem->softcap);
+        parameters->scoring.softcap = (float)problem->softcap;
+        parameters->scoring.scale_over_softcap = (float)(problem->scale / problem->softcap);
     }
-    parameters->scale_is_positive =
+    parameters->scoring.scale_is_positive =
         is_ordinary(problem->softcap != 0 ? problem->softcap : problem->scale);
-    parameters->has_lengths = ef_has_lengths(problem);
+    parameters->scoring.has_lengths = ef_has_lengths(problem);
     /* A box must start on 16 bytes, which the keys of a packed sequence need not. */
     if (problem->key_starts.dtype) return;
     if (stage(call, problem, problem->bias, dtype, queries, heads, &parameters->staged_map))
-        parameters->staged = EF_STAGED_BIAS;
+        parameters->scoring.staged = EF_STAGED_BIAS;
     else if (stage(call, problem, problem->mask, EF_BOOL, queries, heads, &parameters->staged_map))
-        parameters->staged = EF_STAGED_MASK;
+        parameters->scoring.staged = EF_STAGED_MASK;
 }
 
 /* ---- The forward ----------------------------------------------------------------------------- */
@@ -234,7 +236,8 @@ static void decode(ef_call *call, const ef_attention_problem *problem, kernels *
         addressable(call, problem->v, key_shape(problem, problem->value_head_dim), dtype);
     const ef_cuda_grid grid = {.blocks = problem->batch * problem->key_heads * plan.blocks,
                                .threads = 32 * plan.warps,
-                               .shared_bytes = EF_ATTENTION_DECODE_BYTES(choice->width, plan.warps),
+                               .shared_bytes =
+                                   EF_ATTENTION_DECODE_BYTES(choice->padded_dim, plan.warps),
                                .cluster = plan.blocks,
                                .pdl = true};
     ef_cuda_launch(call, &choice->decode[dtype == EF_F16], grid, &parameters);
@@ -245,7 +248,8 @@ bool ef_hopper_attention(ef_call *call, const ef_attention_problem *problem) {
     if (!choice) return false;
     const int64_t used = call->used;
     const bool full = needs_full(problem);
-    const ef_attention_decode_plan few = ef_plan_attention_decode(call, problem, choice->width);
+    const ef_attention_decode_plan few =
+        ef_plan_attention_decode(call, problem, choice->padded_dim);
     if (!full && few.warps) {
         decode(call, problem, choice, few);
         call->used = used;
@@ -254,29 +258,30 @@ bool ef_hopper_attention(ef_call *call, const ef_attention_problem *problem) {
     const ef_dtype dtype = problem->q.dtype;
 
     const ef_attention_forward_plan plan =
-        ef_plan_attention_forward(call, problem, choice->width, full);
+        ef_plan_attention_forward(call, problem, choice->padded_dim, full);
     ef_attention_parameters parameters = {.schedule = plan.schedule, .forward = plan.tile};
     ef_attention_forward_parameters *const forward = &parameters.forward;
-    describe(call, problem, forward->queries, forward->heads, plan.step_keys, &parameters);
+    describe(call, problem, forward->packing.queries, forward->packing.heads, plan.step_keys,
+             &parameters);
     if (plan.needs_counter) {
         parameters.schedule.counter = ef_take(call, sizeof(uint32_t));
         ef_cuda_fill(call, parameters.schedule.counter, 0, 1);
     }
 
-    /* The merge also writes any y that the jobs cannot. */
-    const bool merges = parameters.schedule.parts > 1 ||
+    /* The merge also writes any y that the main loop cannot. */
+    const bool merges = parameters.schedule.splits > 1 ||
                         !takes_rows(problem->y, problem->value_head_dim, dtype, false);
     forward->y = problem->y;
     if (merges) {
-        ef_attention_shape parts = query_shape(problem, problem->value_head_dim);
-        parts.batch *= parameters.schedule.parts;
-        forward->y = take_heads(call, parts, EF_F32, 8);
-        parts.columns = 2;
-        forward->statistics = take_heads(call, parts, EF_F32, 1);
+        ef_attention_shape splits = query_shape(problem, problem->value_head_dim);
+        splits.batch *= parameters.schedule.splits;
+        forward->y = take_heads(call, splits, EF_F32, 8);
+        splits.columns = 2;
+        forward->statistics = take_heads(call, splits, EF_F32, 1);
     }
     ef_cuda_kernel *const pair =
-        plan.slim ? slim_by_width[choice - by_width] : choice->forward[full];
-    launch_jobs(call, &pair[dtype == EF_F16], plan.warpgroups, plan.blocks, &parameters);
+        plan.small ? small_by_head_dim[choice - by_head_dim] : choice->forward[full];
+    launch_main_loop(call, &pair[dtype == EF_F16], plan.warpgroups, plan.blocks, &parameters);
     const int64_t warps = problem->batch * problem->heads * problem->queries *
                           ef_divide_up(problem->value_head_dim, EF_ATTENTION_MERGE_COLUMNS);
     if (merges) launch_helper(call, &merge_kernel, 32 * warps, &parameters);
@@ -290,7 +295,8 @@ bool ef_hopper_attention(ef_call *call, const ef_attention_problem *problem) {
 
 /* ---- The backward ---------------------------------------------------------------------------- */
 
-/* The jobs store dk or dv in its source: the gradient itself, or else f32 workspace. */
+/* The main loop stores dk or dv in the copy's source: the gradient itself, or else f32
+ * workspace. */
 static ef_attention_copy key_copy(ef_call *call, ef_heads gradient, ef_attention_shape shape,
                                   ef_dtype dtype, int terms, bool add) {
     ef_attention_copy copy = {shape, gradient, gradient, terms, add};
@@ -319,13 +325,13 @@ static void prepare_dbias(ef_call *call, const ef_attention_gradient *gradient,
     if (!call->exec.deterministic) return;
 
     ef_attention_schedule *const schedule = &parameters->schedule;
-    const int64_t turns = (int64_t)schedule->units * schedule->slots;
-    backward->dbias_turns = ef_take(call, turns * (int64_t)sizeof(uint32_t));
-    ef_cuda_fill(call, backward->dbias_turns, 0, turns);
-    /* Turns go in the order of the units, and jobs that wait for each other should start apart. */
+    const int64_t counters = (int64_t)schedule->batch_heads * schedule->tiles;
+    backward->dbias_turns = ef_take(call, counters * (int64_t)sizeof(uint32_t));
+    ef_cuda_fill(call, backward->dbias_turns, 0, counters);
+    /* Turns go by batch-head, and work tiles that wait for each other should start apart. */
     schedule->batch_first = false;
-    schedule->section = shape.heads > 1 ? schedule->head_units : 1;
-    schedule->last_section = schedule->units - schedule->section;
+    schedule->section = shape.heads > 1 ? schedule->head_blocks : 1;
+    schedule->last_section = schedule->batch_heads - schedule->section;
 }
 
 /* Brings every gradient that is in the workspace to its place. */
@@ -347,12 +353,12 @@ bool ef_hopper_attention_gradient(ef_call *call, const ef_attention_gradient *gr
     if (!choice || gradient->dy.dtype != dtype) return false;
     if (gradient->dbias.dtype && !can_sum_dbias(call, gradient)) return false;
     const int64_t used = call->used;
-    const int step_queries = EF_ATTENTION_STEP_QUERIES(choice->width);
+    const int step_queries = EF_ATTENTION_STEP_QUERIES(choice->padded_dim);
 
     ef_attention_parameters parameters = {0};
-    describe(call, problem, step_queries, 1, EF_ATTENTION_JOB_KEYS, &parameters);
-    parameters.schedule = ef_plan_attention_backward(call, problem, choice->width);
-    const int units = (int)(parameters.schedule.head_units / problem->key_heads); /* of a group */
+    describe(call, problem, step_queries, 1, EF_ATTENTION_BACKWARD_KEYS, &parameters);
+    parameters.schedule = ef_plan_attention_backward(call, problem, choice->padded_dim);
+    const int head_blocks_per_group = (int)(parameters.schedule.head_blocks / problem->key_heads);
     parameters.schedule.counter = ef_take(call, sizeof(uint32_t));
     parameters.schedule.waits = call->exec.deterministic;
 
@@ -366,33 +372,34 @@ bool ef_hopper_attention_gradient(ef_call *call, const ef_attention_gradient *gr
     backward->add_dq = gradient->add_dq;
     backward->dq_is_aligned = takes_rows(gradient->dq, problem->head_dim, dtype, gradient->add_dq);
     const ef_attention_copy dk = key_copy(call, gradient->dk, key_shape(problem, problem->head_dim),
-                                          dtype, units, gradient->add_dk);
+                                          dtype, head_blocks_per_group, gradient->add_dk);
     const ef_attention_copy dv =
-        key_copy(call, gradient->dv, key_shape(problem, problem->value_head_dim), dtype, units,
-                 gradient->add_dv);
+        key_copy(call, gradient->dv, key_shape(problem, problem->value_head_dim), dtype,
+                 head_blocks_per_group, gradient->add_dv);
     backward->dk = dk.source;
     backward->dv = dv.source;
-    backward->unit_heads = parameters.group / units;
+    backward->block_heads = parameters.gqa_group / head_blocks_per_group;
     if (gradient->dbias.dtype) prepare_dbias(call, gradient, &parameters);
 
     backward->step_queries = step_queries;
-    backward->dq_bands = (int32_t)ef_divide_up(ef_min(problem->max_queries, step_queries), 16);
-    backward->band_pieces = (int32_t)ef_divide_up(problem->head_dim, 8);
-    backward->query_slots =
-        (int32_t)ef_count_attention_slots(problem, problem->queries, step_queries);
-    const int64_t tiles = problem->batch * problem->heads * backward->query_slots;
+    backward->dq_piece_rows = (int32_t)ef_divide_up(ef_min(problem->max_queries, step_queries), 16);
+    backward->dq_piece_columns = (int32_t)ef_divide_up(problem->head_dim, 8);
+    backward->query_tiles =
+        (int32_t)ef_count_attention_tiles(problem, problem->queries, step_queries);
+    const int64_t tiles = problem->batch * problem->heads * backward->query_tiles;
     const int64_t word_a_tile = tiles * (int64_t)sizeof(float);
     backward->row_terms = ef_take(call, word_a_tile * EF_ATTENTION_ROW_TERMS(step_queries));
     if (gradient->dq.dtype) {
-        backward->dq_sums =
-            ef_take(call, word_a_tile * 16 * backward->dq_bands * 8 * backward->band_pieces);
+        backward->dq_sums = ef_take(call, word_a_tile * 16 * backward->dq_piece_rows * 8 *
+                                              backward->dq_piece_columns);
         if (call->exec.deterministic)
-            backward->dq_turns = ef_take(call, word_a_tile * EF_ATTENTION_JOB_WARPS);
+            backward->dq_turns = ef_take(call, word_a_tile * EF_ATTENTION_BACKWARD_WARPS);
     }
 
     launch_helper(call, &prepare_kernel, tiles * EF_ATTENTION_HELPER_THREADS, &parameters);
-    launch_jobs(call, &choice->backward[needs_full(problem)][dtype == EF_F16],
-                EF_ATTENTION_JOB_WARPS / 4, ef_cuda_device_of(call)->multiprocessors, &parameters);
+    launch_main_loop(call, &choice->backward[needs_full(problem)][dtype == EF_F16],
+                     EF_ATTENTION_BACKWARD_WARPS / 4, ef_cuda_device_of(call)->multiprocessors,
+                     &parameters);
     const ef_attention_copy dbias = {own_shape(problem, gradient->dbias), backward->dbias,
                                      gradient->dbias, 1, gradient->add_dbias};
     launch_finish(call, &(ef_attention_finish){parameters, {dk, dv, dbias}, {0}},

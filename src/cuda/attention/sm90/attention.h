@@ -1,4 +1,4 @@
-/* Attention on Hopper's tensor cores, for bf16 and f16 heads of up to 256. */
+/* Attention on Hopper's tensor cores, for bf16 and f16 and head dimensions of up to 256. */
 #ifndef EF_CUDA_ATTENTION_SM90_ATTENTION_H
 #define EF_CUDA_ATTENTION_SM90_ATTENTION_H
 

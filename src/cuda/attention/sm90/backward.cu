@@ -1,4 +1,4 @@
 #include "cuda/attention/sm90/backward.cuh"
 
-#define EF_KERNELS(width) EF_ATTENTION_KERNEL_PAIR(backward, Backward, width, false)
-EF_ATTENTION_WIDTHS(EF_KERNELS)
+#define EF_KERNELS(head_dim) EF_ATTENTION_KERNEL_PAIR(backward, Backward, head_dim, false)
+EF_ATTENTION_HEAD_DIMS(EF_KERNELS)

@@ -1,10 +1,12 @@
-// Attention's forward for so few queries that those of a whole group of heads are one warp's 16
-// rows. A job is a key head of a batch entry, and belongs to a cluster. Its warps take turns at
-// the keys, each with its own copies, products and softmax, and at the end merge their parts in
-// shared memory. So there is no tensor map to fetch, no workspace and no second kernel.
-#include "cuda/attention/sm90/softmax.cuh"
+// Attention's forward for so few queries that those of a whole GQA group are one warp's 16 rows. A
+// cluster takes one key head of one batch entry, and splits the keys among its warps. Each has its
+// own cp.async copies, mma.sync GEMMs and online softmax, and at the end they merge their partial
+// results in shared memory. So there is no tensor map to fetch, no workspace and no second kernel.
+#include "cuda/attention/epilogue.cuh"
+#include "cuda/attention/mask.cuh"
+#include "cuda/attention/sm90/parameters.h"
 #include "cuda/common/alarm.cuh"
-#include "cuda/ptx/sm80.cuh"
+#include "cuda/ptx/cluster.cuh"
 
 constexpr int tile_rows = EF_ATTENTION_DECODE_ROWS;
 
@@ -16,9 +18,9 @@ __device__ __forceinline__ void start_piece(Tile &tile, int row, int column, con
 }
 
 // What some of the keys give. The padding spreads the rows over the banks.
-template <int Width> struct Part {
-    float y[tile_rows][Width + 8];
-    Statistic rows[2][tile_rows]; // of a warp's part, and of the block's that replaces the first
+template <int HeadDim> struct Partial {
+    float y[tile_rows][HeadDim + 8];
+    Statistic rows[2][tile_rows]; // a warp's, and the block's, which is kept with the first warp's
 };
 
 struct Merged {
@@ -26,43 +28,45 @@ struct Merged {
     float4 y;
 };
 
-// Four columns of a row, over part_at(0) to part_at(count - 1) in order. Level 0 merges the warps
-// of a block, and level 1 the blocks of a cluster. All the loads are in flight at once.
-template <int Level, typename PartAt>
-__device__ __forceinline__ Merged merge_parts(PartAt part_at, int count, int row, int column) {
+// Four columns of a row, over partial_at(0) to partial_at(count - 1) in order. Level 0 merges the
+// warps of a block, and level 1 the blocks of a cluster. All the loads are in flight at once.
+template <int Level, typename PartialAt>
+__device__ __forceinline__ Merged merge_partials(PartialAt partial_at, int count, int row,
+                                                 int column) {
     constexpr int most = Level == 0 ? EF_ATTENTION_DECODE_WARPS : EF_ATTENTION_DECODE_BLOCKS;
-    Merged parts[most], whole = {};
+    Merged partials[most], whole = {};
 #pragma unroll
     for (int i = 0; i < most; i++) {
-        parts[i] = {};
+        partials[i] = {};
         if (i < count)
-            parts[i] = {part_at(i)->rows[Level][row],
-                        *reinterpret_cast<const float4 *>(&part_at(i)->y[row][column])};
-        whole.row.maximum = maximum_or_nan(whole.row.maximum, parts[i].row.maximum);
+            partials[i] = {partial_at(i)->rows[Level][row],
+                           *reinterpret_cast<const float4 *>(&partial_at(i)->y[row][column])};
+        whole.row.maximum = maximum_or_nan(whole.row.maximum, partials[i].row.maximum);
     }
 #pragma unroll
-    for (const Merged &part : parts) {
-        const float weight = rebase(part.row.maximum, whole.row.maximum);
-        whole.row.sum = fmaf(weight, part.row.sum, whole.row.sum);
-        whole.y = {fmaf(weight, part.y.x, whole.y.x), fmaf(weight, part.y.y, whole.y.y),
-                   fmaf(weight, part.y.z, whole.y.z), fmaf(weight, part.y.w, whole.y.w)};
+    for (const Merged &partial : partials) {
+        const float weight = rebase(partial.row.maximum, whole.row.maximum);
+        whole.row.sum = fmaf(weight, partial.row.sum, whole.row.sum);
+        whole.y = {fmaf(weight, partial.y.x, whole.y.x), fmaf(weight, partial.y.y, whole.y.y),
+                   fmaf(weight, partial.y.z, whole.y.z), fmaf(weight, partial.y.w, whole.y.w)};
     }
     return whole;
 }
 
-template <typename Element, int Width> struct Decode {
-    static constexpr int step_keys = EF_ATTENTION_DECODE_STEP_KEYS(Width), row_lanes = Width / 8;
-    using Queries = Slabs<tile_rows, Width>;
-    using Keys = Slabs<step_keys, Width>;
+template <typename Element, int HeadDim> struct Decode {
+    static constexpr int step_keys = EF_ATTENTION_DECODE_STEP_KEYS(HeadDim),
+                         row_lanes = HeadDim / 8;
+    using Queries = SwizzledTile<tile_rows, HeadDim>;
+    using Keys = SwizzledTile<step_keys, HeadDim>;
 
     union alignas(128) Room {
         struct {
             Keys k, v;
         };
-        Part<Width> part;
+        Partial<HeadDim> partial;
     };
-    static_assert(sizeof(Queries) == EF_ATTENTION_DECODE_BYTES(Width, 0));
-    static_assert(sizeof(Queries) + sizeof(Room) == EF_ATTENTION_DECODE_BYTES(Width, 1));
+    static_assert(sizeof(Queries) == EF_ATTENTION_DECODE_BYTES(HeadDim, 0));
+    static_assert(sizeof(Queries) + sizeof(Room) == EF_ATTENTION_DECODE_BYTES(HeadDim, 1));
 
     Queries q;
     Room rooms[EF_ATTENTION_DECODE_WARPS]; // of which the block has those of its own warps
@@ -90,7 +94,7 @@ template <typename Element, int Width> struct Decode {
 
     __device__ __forceinline__ void score(Keys &k, int lane, float (&scores)[step_keys / 2]) {
 #pragma unroll
-        for (int column = 0; column < Width; column += 16) {
+        for (int column = 0; column < HeadDim; column += 16) {
             uint32_t a[4], b[4];
             ldmatrix<false>(a, shared_address(q.byte(lane % 16, 2 * column + (lane & 16))));
 #pragma unroll
@@ -102,12 +106,13 @@ template <typename Element, int Width> struct Decode {
         }
     }
 
-    static __device__ __forceinline__ void
-    add_values(Keys &v, int lane, const uint32_t (&weights)[step_keys / 4], float (&y)[Width / 2]) {
+    static __device__ __forceinline__ void add_values(Keys &v, int lane,
+                                                      const uint32_t (&weights)[step_keys / 4],
+                                                      float (&y)[HeadDim / 2]) {
 #pragma unroll
         for (int key = 0; key < step_keys; key += 16)
 #pragma unroll
-            for (int column = 0; column < Width; column += 16) {
+            for (int column = 0; column < HeadDim; column += 16) {
                 uint32_t b[4];
                 ldmatrix<true>(b,
                                shared_address(v.byte(key + lane % 16, 2 * column + (lane & 16))));
@@ -118,16 +123,18 @@ template <typename Element, int Width> struct Decode {
     // Row r of the tile is query r % Sq of the group's head r / Sq.
     struct Place {
         int batch, key_head;
-        int rows, queries, group;
+        int rows, queries, gqa_group;
         uint32_t inverse; // of Sq, in 16 fractional bits
 
         __device__ __forceinline__ int below(int row) const { return row * inverse >> 16; }
-        __device__ __forceinline__ int head(int row) const { return key_head * group + below(row); }
+        __device__ __forceinline__ int head(int row) const {
+            return key_head * gqa_group + below(row);
+        }
         __device__ __forceinline__ int query(int row) const { return row - below(row) * queries; }
     };
 
-    // Leaves the part of the warp's keys in its room. The next keys are on their way while it
-    // sums the values, and the next values while it scores.
+    // Leaves the warp's partial result in its room. The next keys are on their way while it sums
+    // the values, and the next values while it scores.
     __device__ __forceinline__ void attend(const ef_attention_decode &parameters,
                                            const Place &place) {
         const ef_attention_problem &problem = parameters.problem;
@@ -137,10 +144,10 @@ template <typename Element, int Width> struct Decode {
         const ef_range keys = ef_visible_keys(&problem, &sequence, 0, place.queries);
         const int end = int(keys.end), advance = parameters.blocks * warps * step_keys;
         int key = int(keys.first) + (cluster_ctarank() * warps + warp) * step_keys;
-        const auto stream = [&](const ef_heads &tensor, int64_t depth) {
+        const auto stream = [&](const ef_heads &tensor, int64_t head_dim) {
             return Stream{tensor.data + 2 * ef_row_offset(&tensor, place.batch, place.key_head,
                                                           key + lane / row_lanes),
-                          2 * tensor.row_stride, column < depth};
+                          2 * tensor.row_stride, column < head_dim};
         };
         Stream k = stream(problem.k, problem.head_dim),
                v = stream(problem.v, problem.value_head_dim);
@@ -164,8 +171,8 @@ template <typename Element, int Width> struct Decode {
         cp_async_wait_group<1>();
         __syncthreads();
 
-        float y[Width / 2] = {};
-        Softmax softmax;
+        float y[HeadDim / 2] = {};
+        OnlineSoftmax softmax;
         const bool is_bad = ef_has_bad_length(&problem, place.batch, &sequence);
         if (is_bad && threadIdx.x == 0 && place.key_head == 0) report_bad_sequence(problem.alarm);
 #pragma unroll 1
@@ -201,14 +208,13 @@ template <typename Element, int Width> struct Decode {
         for (int half = 0; half < 2; half++) {
             const int row = lane / 4 + 8 * half;
             Statistic statistic = is_bad ? Statistic{NAN, NAN} : softmax.rows[half];
-            statistic.sum += __shfl_xor_sync(~0u, statistic.sum, 1);
-            statistic.sum += __shfl_xor_sync(~0u, statistic.sum, 2);
+            statistic.sum = sum_lanes<4>(statistic.sum);
             if (row >= place.rows) continue;
-            if (lane % 4 == 0) room.part.rows[0][row] = statistic;
+            if (lane % 4 == 0) room.partial.rows[0][row] = statistic;
 #pragma unroll
-            for (int i = 0; i < Width / 2; i += 4)
-                reinterpret_cast<float2 *>(room.part.y[row])[i + lane % 4] = {y[i + 2 * half],
-                                                                              y[i + 2 * half + 1]};
+            for (int i = 0; i < HeadDim / 2; i += 4)
+                reinterpret_cast<float2 *>(room.partial.y[row])[i + lane % 4] = {
+                    y[i + 2 * half], y[i + 2 * half + 1]};
         }
     }
 
@@ -229,24 +235,24 @@ template <typename Element, int Width> struct Decode {
 
     __device__ __forceinline__ void run(const ef_attention_decode &parameters) {
         const ef_attention_problem &problem = parameters.problem;
-        const unsigned job = cluster_index(), key_heads = problem.key_heads;
+        const unsigned work = cluster_index(), key_heads = problem.key_heads;
         const int queries = int(problem.queries), blocks = parameters.blocks;
-        const Place place = {int(job / key_heads),       int(job % key_heads),
-                             parameters.group * queries, queries,
-                             parameters.group,           parameters.inverse_queries};
+        const Place place = {int(work / key_heads),          int(work % key_heads),
+                             parameters.gqa_group * queries, queries,
+                             parameters.gqa_group,           parameters.inverse_queries};
         griddepcontrol_launch_and_wait();
         attend(parameters, place);
         __syncthreads();
 
         // A thread for each 4 columns of a row.
-        constexpr int row_threads = Width / 4;
-        Part<Width> &own = rooms[0].part;
+        constexpr int row_threads = HeadDim / 4;
+        Partial<HeadDim> &own = rooms[0].partial;
 #pragma unroll 1
         for (int i = threadIdx.x; i < place.rows * row_threads; i += blockDim.x) {
             const int row = i / row_threads, column = i % row_threads * 4;
             if (column >= problem.value_head_dim) continue;
-            const Merged merged = merge_parts<0>([&](int warp) { return &rooms[warp].part; },
-                                                 blockDim.x / 32, row, column);
+            const Merged merged = merge_partials<0>([&](int warp) { return &rooms[warp].partial; },
+                                                    blockDim.x / 32, row, column);
             if (blocks == 1) {
                 finish(problem, place, row, column, merged);
                 continue;
@@ -263,24 +269,25 @@ template <typename Element, int Width> struct Decode {
              i += blocks * blockDim.x) {
             const int row = i / row_threads, column = i % row_threads * 4;
             if (column >= problem.value_head_dim) continue;
-            const auto part_at = [&](int rank) {
-                return static_cast<const Part<Width> *>(__cluster_map_shared_rank(&own, rank));
+            const auto partial_at = [&](int rank) {
+                return static_cast<const Partial<HeadDim> *>(__cluster_map_shared_rank(&own, rank));
             };
-            finish(problem, place, row, column, merge_parts<1>(part_at, blocks, row, column));
+            finish(problem, place, row, column, merge_partials<1>(partial_at, blocks, row, column));
         }
-        // No block may leave while another reads its part.
+        // No block may leave while another reads its partial result.
         barrier_cluster_arrive();
         barrier_cluster_wait();
     }
 };
 
-#define EF_KERNEL(width, suffix, Element)                                                          \
+#define EF_KERNEL(head_dim, suffix, Element)                                                       \
     extern "C" __global__ void __launch_bounds__(32 * EF_ATTENTION_DECODE_WARPS,                   \
-                                                 width < 256 ? 2 : 1)                              \
-        mma_attention_decode_##width##suffix(                                                      \
+                                                 head_dim < 256 ? 2 : 1)                           \
+        mma_attention_decode_##head_dim##suffix(                                                   \
             const __grid_constant__ ef_attention_decode parameters) {                              \
         extern __shared__ __align__(128) char dynamic_shared[];                                    \
-        reinterpret_cast<Decode<Element, width> *>(dynamic_shared)->run(parameters);               \
+        reinterpret_cast<Decode<Element, head_dim> *>(dynamic_shared)->run(parameters);            \
     }
-#define EF_KERNELS(width) EF_KERNEL(width, _bf16, __nv_bfloat16) EF_KERNEL(width, _f16, __half)
-EF_ATTENTION_WIDTHS(EF_KERNELS)
+#define EF_KERNELS(head_dim)                                                                       \
+    EF_KERNEL(head_dim, _bf16, __nv_bfloat16) EF_KERNEL(head_dim, _f16, __half)
+EF_ATTENTION_HEAD_DIMS(EF_KERNELS)

@@ -1,4 +1,4 @@
 #include "cuda/attention/sm90/backward.cuh"
 
-#define EF_KERNELS(width) EF_ATTENTION_KERNEL_PAIR(full_backward, Backward, width, true)
-EF_ATTENTION_WIDTHS(EF_KERNELS)
+#define EF_KERNELS(head_dim) EF_ATTENTION_KERNEL_PAIR(full_backward, Backward, head_dim, true)
+EF_ATTENTION_HEAD_DIMS(EF_KERNELS)

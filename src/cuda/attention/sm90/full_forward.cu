@@ -1,4 +1,4 @@
 #include "cuda/attention/sm90/forward.cuh"
 
-#define EF_KERNELS(width) EF_ATTENTION_KERNEL_PAIR(full_forward, Forward, width, true)
-EF_ATTENTION_WIDTHS(EF_KERNELS)
+#define EF_KERNELS(head_dim) EF_ATTENTION_KERNEL_PAIR(full_forward, Forward, head_dim, true)
+EF_ATTENTION_HEAD_DIMS(EF_KERNELS)

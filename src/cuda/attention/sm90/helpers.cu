@@ -1,5 +1,6 @@
-// The small kernels before and after the two of attention.
-#include "cuda/attention/sm90/backward.cuh"
+// The small kernels before and after attention's main loops.
+#include "cuda/attention/epilogue.cuh"
+#include "cuda/attention/sm90/backward_workspace.cuh"
 #include "cuda/common/pointwise.cuh"
 
 constexpr int helper_threads = EF_ATTENTION_HELPER_THREADS;
@@ -59,14 +60,14 @@ extern "C" __global__ void __launch_bounds__(helper_threads)
     copy_block(copy, blockIdx.x);
 }
 
-// Merges the parts of the forward, in order. A warp for each 128 columns of a row. With so few rows
-// the time is all latency, so unlike ef_merge_attention this has no branch between the loads of
-// different parts.
+// Merges the splits of a split-KV forward, in order. A warp for each 128 columns of a row. With so
+// few rows the time is all latency, so unlike ef_merge_attention this has no branch between the
+// loads of different splits.
 extern "C" __global__ void __launch_bounds__(helper_threads)
     attention_merge(const __grid_constant__ ef_attention_parameters parameters) {
     griddepcontrol_launch_and_wait();
     const ef_attention_problem &problem = parameters.problem;
-    const int lane = threadIdx.x % 32, parts = parameters.schedule.parts;
+    const int lane = threadIdx.x % 32, splits = parameters.schedule.splits;
     const unsigned warp = blockIdx.x * (helper_threads / 32) + threadIdx.x / 32;
     const int shift = problem.value_head_dim > EF_ATTENTION_MERGE_COLUMNS; // a row has 1 or 2 warps
     const int column = (warp & shift) * EF_ATTENTION_MERGE_COLUMNS + 4 * lane;
@@ -75,24 +76,24 @@ extern "C" __global__ void __launch_bounds__(helper_threads)
                    batch = matrix / unsigned(problem.heads);
     if (batch >= problem.batch) return;
     const int head = matrix - batch * problem.heads, row = index - matrix * problem.queries;
-    const auto row_of = [&](const ef_heads &tensor, int part) {
-        return tensor.data + 4 * offset_in(tensor, part * problem.batch + batch, head, row);
+    const auto row_of = [&](const ef_heads &tensor, int split) {
+        return tensor.data + 4 * offset_in(tensor, split * problem.batch + batch, head, row);
     };
-    const auto statistic_of = [&](int part) {
-        return *reinterpret_cast<const Statistic *>(row_of(parameters.forward.statistics, part));
+    const auto statistic_of = [&](int split) {
+        return *reinterpret_cast<const Statistic *>(row_of(parameters.forward.statistics, split));
     };
 
     Statistic whole;
-    for (int part = lane; part < parts; part += 32) whole = merge(whole, statistic_of(part));
+    for (int split = lane; split < splits; split += 32) whole = merge(whole, statistic_of(split));
     whole = merge_lanes<32>(whole);
     if (column == 0) write_lse_of(problem, batch, head, row, whole);
     if (column >= problem.value_head_dim) return;
     Fragment<float, 1, 4> y = {};
 #pragma unroll 8
-    for (int part = 0; part < parts; part++) {
-        const float weight = rebase(statistic_of(part).maximum, whole.maximum) * normalizer(whole);
+    for (int split = 0; split < splits; split++) {
+        const float weight = rebase(statistic_of(split).maximum, whole.maximum) * normalizer(whole);
         const Packed<float, 4> sums = *reinterpret_cast<const Packed<float, 4> *>(
-            row_of(parameters.forward.y, part) + 4 * column);
+            row_of(parameters.forward.y, split) + 4 * column);
 #pragma unroll
         for (int i = 0; i < 4; i++) y.at[0][i] = fmaf(weight, sums.at[i], y.at[0][i]);
     }
@@ -100,7 +101,7 @@ extern "C" __global__ void __launch_bounds__(helper_threads)
                    {head, row, column, 0, 1, int(problem.value_head_dim) - column}, y);
 }
 
-// ---- The backward's: a block for each slot of queries
+// ---- The backward's: a block for each tile of queries
 
 struct QueryTile {
     unsigned index;
@@ -113,12 +114,13 @@ __device__ __forceinline__ QueryTile find_tile(const ef_attention_parameters &pa
                                                unsigned tiles) {
     const unsigned index = tiles - 1 - blockIdx.x;
     const ef_attention_problem &problem = parameters.problem;
-    const unsigned slots = parameters.backward.query_slots, matrix = index / slots;
+    const unsigned per_matrix = parameters.backward.query_tiles, matrix = index / per_matrix;
     const unsigned heads = problem.heads;
-    const Slot slot = find_slot(problem, problem.query_starts, int(problem.queries),
-                                parameters.backward.step_queries, 0, index % slots);
-    return {index, int(matrix / heads), int(matrix % heads), slot.start + slot.first,
-            slot.length - slot.first};
+    const SequenceTile found =
+        find_sequence_tile(problem, problem.query_starts, int(problem.queries),
+                           parameters.backward.step_queries, 0, index % per_matrix);
+    return {index, int(matrix / heads), int(matrix % heads), found.start + found.first,
+            found.length - found.first};
 }
 
 // Eight lanes share each of the rows that are this far apart.
@@ -139,7 +141,7 @@ template <int Rows>
 __device__ __forceinline__ void multiply_rows(const ef_attention_parameters &parameters,
                                               const QueryTile &tile, float (&sums)[Rows]) {
     const ef_heads &y = parameters.problem.y, &dy = parameters.backward.dy;
-    const int depth = int(parameters.problem.value_head_dim), top = threadIdx.x / 8,
+    const int head_dim = int(parameters.problem.value_head_dim), top = threadIdx.x / 8,
               lane = threadIdx.x % 8;
     const auto exists = [&](int row) { return top + row * rows_apart < tile.rows; };
     const auto offset = [&](const ef_heads &tensor, int row) {
@@ -149,20 +151,20 @@ __device__ __forceinline__ void multiply_rows(const ef_attention_parameters &par
 #pragma unroll
         for (int row = 0; row < Rows; row++)
 #pragma unroll 1
-            for (int column = lane; exists(row) && column < depth; column += 8)
+            for (int column = lane; exists(row) && column < head_dim; column += 8)
                 sums[row] += load_element<float>(y.data, y.dtype,
                                                  offset(y, row) + column * y.column_stride) *
                              load_element<float>(dy.data, dy.dtype, offset(dy, row) + column);
         return;
     }
-    // Four rows are those of width 64, which need one round.
+    // Four rows are those of head dimension 64, which need one round.
 #pragma unroll 1
-    for (int first = 0; first < (Rows == 4 ? 1 : depth); first += 128) {
+    for (int first = 0; first < (Rows == 4 ? 1 : head_dim); first += 128) {
         uint4 a[4] = {}, b[4] = {};
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             const int row = i % Rows, column = first + i / Rows * 64 + 8 * lane;
-            if (!exists(row) || column >= depth) continue;
+            if (!exists(row) || column >= head_dim) continue;
             a[i] = *reinterpret_cast<const uint4 *>(y.data + 2 * (offset(y, row) + column));
             b[i] = *reinterpret_cast<const uint4 *>(dy.data + 2 * (offset(dy, row) + column));
         }
@@ -193,9 +195,7 @@ __device__ __forceinline__ void write_terms(const ef_attention_parameters &param
     multiply_rows(parameters, tile, sums);
 #pragma unroll
     for (int i = 0; i < rows; i++) {
-        float sum = sums[i];
-        for (int distance = 1; distance < 8; distance *= 2)
-            sum += __shfl_xor_sync(~0u, sum, distance);
+        const float sum = sum_lanes<8>(sums[i]);
         if (i == own) delta = sum - dlse;
     }
 
@@ -210,26 +210,26 @@ __device__ __forceinline__ void write_terms(const ef_attention_parameters &param
     terms.offset[row] = empty ? INFINITY : (subtracts ? remainder : lse + remainder) * log2_e;
 }
 
-// Writes the row terms, and clears what the jobs count and sum in.
+// Writes the row terms, and clears the main loop's counters and sums.
 extern "C" __global__ void __launch_bounds__(helper_threads, 4)
     attention_prepare(const __grid_constant__ ef_attention_parameters parameters) {
     griddepcontrol_launch_and_wait();
     const ef_attention_backward_parameters &backward = parameters.backward;
     if (blockIdx.x == 0 && threadIdx.x == 0) *parameters.schedule.counter = 0;
-    if (backward.dq_turns && threadIdx.x < job_warps)
-        backward.dq_turns[int64_t(blockIdx.x) * job_warps + threadIdx.x] = 0;
+    if (backward.dq_turns && threadIdx.x < consumer_warps)
+        backward.dq_turns[int64_t(blockIdx.x) * consumer_warps + threadIdx.x] = 0;
 
     const QueryTile tile = find_tile(parameters, gridDim.x);
     if (tile.rows <= 0) return;
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 #pragma unroll 1
-    for (int block = 0; backward.dq_sums && 16 * block < backward.band_pieces; block++) {
+    for (int block = 0; backward.dq_sums && 16 * block < backward.dq_piece_columns; block++) {
         const DqPlace place = dq_place(backward.step_queries, block, warp);
-        float4 *const share = dq_share(backward, tile.index, place, lane);
+        float4 *const slice = dq_slice(backward, tile.index, place, lane);
         const int pieces = dq_pieces(backward, tile.rows, place);
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            if (i < pieces) share[32 * i] = {};
+            if (i < pieces) slice[32 * i] = {};
     }
     if (backward.step_queries == 64)
         write_terms<64>(parameters, tile);
@@ -240,20 +240,20 @@ extern "C" __global__ void __launch_bounds__(helper_threads, 4)
 // From the sums to dq. Each thread takes what its namesake in the backward added.
 __device__ __forceinline__ void finish_dq(const ef_attention_parameters &parameters,
                                           const QueryTile &tile) {
-    static_assert(helper_threads == 32 * job_warps);
+    static_assert(helper_threads == 32 * consumer_warps);
     const ef_attention_backward_parameters &backward = parameters.backward;
     const ef_heads &dq = backward.dq;
     if (tile.rows <= 0) return;
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 #pragma unroll 1
-    for (int block = 0; 16 * block < backward.band_pieces; block++) {
+    for (int block = 0; 16 * block < backward.dq_piece_columns; block++) {
         const DqPlace place = dq_place(backward.step_queries, block, warp);
-        const float4 *const share = dq_share(backward, tile.index, place, lane);
+        const float4 *const slice = dq_slice(backward, tile.index, place, lane);
         const int pieces = dq_pieces(backward, tile.rows, place), first = place.column;
         float sums[32];
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            reinterpret_cast<float4 *>(sums)[i] = i < pieces ? __ldcs(share + 32 * i) : float4{};
+            reinterpret_cast<float4 *>(sums)[i] = i < pieces ? __ldcs(slice + 32 * i) : float4{};
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const int row = place.row + lane / 4 + 8 * half;
@@ -261,9 +261,10 @@ __device__ __forceinline__ void finish_dq(const ef_attention_parameters &paramet
             const int64_t offset = offset_in(dq, tile.batch, tile.head, tile.first + row, first);
             if (backward.dq_is_aligned) {
                 if (dq.dtype == EF_F16)
-                    store_row<__half>(dq, offset, columns, sums, half, parameters.scale);
+                    store_row<__half>(dq, offset, columns, sums, half, parameters.scoring.scale);
                 else
-                    store_row<__nv_bfloat16>(dq, offset, columns, sums, half, parameters.scale);
+                    store_row<__nv_bfloat16>(dq, offset, columns, sums, half,
+                                             parameters.scoring.scale);
                 continue;
             }
 #pragma unroll
@@ -272,14 +273,15 @@ __device__ __forceinline__ void finish_dq(const ef_attention_parameters &paramet
                 if (column >= columns) break;
                 const int64_t at = offset + column * dq.column_stride;
                 const float old = backward.add_dq ? load_element<float>(dq.data, dq.dtype, at) : 0;
-                store_element(dq.data, dq.dtype, at,
-                              fmaf(sums[i / 2 * 4 + 2 * half + i % 2], parameters.scale, old));
+                store_element(
+                    dq.data, dq.dtype, at,
+                    fmaf(sums[i / 2 * 4 + 2 * half + i % 2], parameters.scoring.scale, old));
             }
         }
     }
 }
 
-// Brings the gradients that the jobs left in the workspace to their places.
+// Brings the gradients that the main loop left in the workspace to their places.
 extern "C" __global__ void __launch_bounds__(helper_threads, 4)
     attention_finish(const __grid_constant__ ef_attention_finish finish) {
     griddepcontrol_launch_and_wait();

@@ -1,11 +1,26 @@
-// The softmax of attention's forward kernels.
-#ifndef EF_CUDA_ATTENTION_SM90_SOFTMAX_CUH
-#define EF_CUDA_ATTENTION_SM90_SOFTMAX_CUH
+// The online softmax: a running maximum and sum for each query, while tiles of keys go past.
+#ifndef EF_CUDA_ATTENTION_ONLINE_SOFTMAX_CUH
+#define EF_CUDA_ATTENTION_ONLINE_SOFTMAX_CUH
 
-#include "cuda/attention/sm90/scores.cuh"
+#include "backend/attention.h"
+#include "cuda/common/tile_statistics.cuh"
+
+// exp(scale s - m) is one multiply-add and a power of two, with m log2(e) rounded beforehand. Past
+// this size that rounding would show, so m is subtracted first.
+constexpr float largest_folded_offset = 128;
+
+// The factor that brings a sum of exp(score - partial) times values to a maximum of `whole`.
+__device__ __forceinline__ float rebase(float partial, float whole) {
+    return exponential(partial - base_of(whole));
+}
+
+// A row that sees nothing has an output of 0.
+__device__ __forceinline__ float normalizer(Statistic whole) {
+    return whole.sum == 0 ? 0 : reciprocal(whole.sum);
+}
 
 // The online softmax of a thread's two rows. Each lane sums only its own columns.
-struct Softmax {
+struct OnlineSoftmax {
     Statistic rows[2];
     float factors[2];            // that bring earlier sums to the latest maxima
     float slopes[2], offsets[2]; // the latest scores' exponents are slope * score - offset
@@ -18,9 +33,7 @@ struct Softmax {
         for (int i = 4; i < Count; i++) peaks[i % 4] = maximum_or_nan(peaks[i % 4], scores[i]);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            float peak = maximum_or_nan(peaks[2 * half], peaks[2 * half + 1]);
-            peak = maximum_or_nan(peak, __shfl_xor_sync(~0u, peak, 1));
-            peak = maximum_or_nan(peak, __shfl_xor_sync(~0u, peak, 2));
+            float peak = max_lanes<4>(maximum_or_nan(peaks[2 * half], peaks[2 * half + 1]));
             peak = maximum_or_nan(rows[half].maximum, __fmul_rn(peak, scale));
             factors[half] = rebase(rows[half].maximum, peak);
             rows[half] = {peak, rows[half].sum * factors[half]};
