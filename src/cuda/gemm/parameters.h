@@ -17,6 +17,11 @@ typedef struct ef_tile_divisor {
     uint32_t value, inverse;
 } ef_tile_divisor;
 
+EF_SHARED_FUNCTION ef_tile_divisor ef_tile_divisor_of(uint32_t value) {
+    const ef_tile_divisor divisor = {value, UINT32_MAX / (value > 1 ? value : 1)};
+    return divisor;
+}
+
 /* The order of the tiles. A cluster takes a cluster tile: `cluster_m` tiles above each other, which
  * share their B. Cluster tiles are numbered column by column within raster groups, so that those
  * that run together cover a squarish patch and find each other's operands in L2.

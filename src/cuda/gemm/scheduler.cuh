@@ -11,10 +11,6 @@ struct WorkTile {
     int first_k_tile, k_tiles;
 };
 
-__device__ __forceinline__ ef_tile_divisor divisor_of(unsigned value) {
-    return {value, UINT32_MAX / max(value, 1)};
-}
-
 // Returns the quotient of a number below 2^31, and leaves the remainder in its place.
 __device__ __forceinline__ unsigned take_quotient(unsigned &number, ef_tile_divisor divisor) {
     unsigned quotient = __umulhi(number, divisor.inverse);
@@ -44,7 +40,7 @@ template <int TileM, int TileK, bool SplitK, typename Grid> struct DenseSchedule
                 min((tiles + schedule.cluster_m - 1) / schedule.cluster_m, schedule.m_clusters);
             schedule.count = unsigned(schedule.count) / schedule.m_clusters * m_clusters;
             schedule.m_clusters = m_clusters;
-            schedule.per_matrix = divisor_of(m_clusters * shape.n_tiles);
+            schedule.per_matrix = ef_tile_divisor_of(m_clusters * shape.n_tiles);
         }
         if (schedule.live_k) {
             const unsigned k_tiles = (read(schedule.live_k) + TileK - 1) / TileK;
@@ -77,7 +73,7 @@ template <int TileM, int TileK, bool SplitK, typename Grid> struct DenseSchedule
         const unsigned top = group * schedule.group_m.value;
         ef_tile_divisor height = schedule.group_m;
         if (schedule.m_clusters - top < height.value)
-            height = divisor_of(schedule.m_clusters - top);
+            height = ef_tile_divisor_of(schedule.m_clusters - top);
         const unsigned column = take_quotient(rest, height);
         const int m_cluster = top + rest;
         // Every other group runs backwards, and so starts on the columns of B that are still in L2.

@@ -5,6 +5,7 @@
 #ifndef EF_CUDA_GEMM_EPILOGUE_LOSS_CUH
 #define EF_CUDA_GEMM_EPILOGUE_LOSS_CUH
 
+#include "cuda/common/reduce.cuh"
 #include "cuda/gemm/epilogue/loss_base.cuh"
 #include "cuda/gemm/epilogue/loss_offset.cuh"
 
@@ -33,10 +34,7 @@ template <typename Tile, typename Element> struct LossEpilogue : LossBase<Tile> 
     template <typename Value, typename Combine>
     static __device__ __forceinline__ void reduce(Value (&rows)[2], Combine combine) {
 #pragma unroll
-        for (Value &row : rows)
-#pragma unroll
-            for (int distance = 1; distance < 4; distance *= 2)
-                row = combine(row, __shfl_xor_sync(~0u, row, distance));
+        for (Value &row : rows) row = reduce_lanes<4>(row, combine);
     }
 
     static __device__ __forceinline__ void add_up(float (&rows)[2]) {

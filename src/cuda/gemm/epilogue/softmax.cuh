@@ -5,6 +5,7 @@
 #define EF_CUDA_GEMM_EPILOGUE_SOFTMAX_CUH
 
 #include "cuda/common/pointwise.cuh"
+#include "cuda/common/reduce.cuh"
 #include "cuda/common/tile_statistics.cuh"
 #include "cuda/gemm/epilogue/vectors.cuh"
 
@@ -27,10 +28,7 @@ template <typename Tile, typename Element> struct SoftmaxEpilogue : Vectors<Tile
             rows[row].maximum = maximum_or_nan(rows[row].maximum, value);
         });
 #pragma unroll
-        for (Statistic &row : rows)
-            for (int distance = 1; distance < 4; distance *= 2)
-                row.maximum =
-                    maximum_or_nan(row.maximum, __shfl_xor_sync(~0u, row.maximum, distance));
+        for (Statistic &row : rows) row.maximum = max_lanes<4>(row.maximum);
 
         const bool log = params.softmax.normalization.log;
         for_each(accumulators, [&](float &value, int row, int) {
@@ -39,9 +37,7 @@ template <typename Tile, typename Element> struct SoftmaxEpilogue : Vectors<Tile
             value = log ? below : term;
         });
 #pragma unroll
-        for (Statistic &row : rows)
-            for (int distance = 1; distance < 4; distance *= 2)
-                row.sum += __shfl_xor_sync(~0u, row.sum, distance);
+        for (Statistic &row : rows) row.sum = sum_lanes<4>(row.sum);
     }
 
     // Whether to wait no longer, after so many polls.

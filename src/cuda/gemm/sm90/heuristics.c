@@ -336,10 +336,6 @@ static void consider_split_k(search *plans, variant *built, int64_t most) {
     }
 }
 
-static ef_tile_divisor divisor_of(uint32_t value) {
-    return (ef_tile_divisor){value, UINT32_MAX / value};
-}
-
 ef_gemm_plan ef_sm90_plan(const ef_call *call, const ef_gemm *gemm, ef_epilogue_kind kind) {
     search plans = {gemm, ef_cuda_device_of(call), .best_cycles = INFINITY};
     const bool has_totals =
@@ -356,8 +352,10 @@ ef_gemm_plan ef_sm90_plan(const ef_call *call, const ef_gemm *gemm, ef_epilogue_
         if (built->kind == EF_EPILOGUE_ops && most > 1) consider_split_k(&plans, built, most);
     }
     ef_gemm_schedule *schedule = &plans.best.schedule;
-    schedule->group_m = divisor_of(schedule->group_m.value);
-    schedule->per_group = divisor_of(schedule->group_m.value * (uint32_t)plans.best.n_tiles);
-    schedule->per_matrix = divisor_of((uint32_t)(schedule->m_clusters * plans.best.n_tiles));
+    schedule->group_m = ef_tile_divisor_of(schedule->group_m.value);
+    schedule->per_group =
+        ef_tile_divisor_of(schedule->group_m.value * (uint32_t)plans.best.n_tiles);
+    schedule->per_matrix =
+        ef_tile_divisor_of((uint32_t)(schedule->m_clusters * plans.best.n_tiles));
     return plans.best;
 }
