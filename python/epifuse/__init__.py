@@ -20,8 +20,7 @@ from ._arguments import Activation
 from ._arrays import Array
 from ._attention import attention, merge_attention
 from ._execution import Call, options, trace
-from ._gated import gated_mlp, linear_gated
-from ._glu import gated, glu
+from ._gated import gated, gated_mlp, glu, linear_gated
 from ._info import Device, Info, info
 from ._linear import linear, linear_exp, linear_logsumexp, linear_softmax
 from ._loss import cross_entropy, linear_cross_entropy, linear_logprobs

@@ -137,9 +137,3 @@ def is_per_column(axis: int, x: tuple[int, ...], weight: tuple[int, ...]) -> boo
         return True
     allowed = "one of the last two axes" if len(x) > 1 else "the last axis"
     raise ValueError(f"linear_exp: axis must be {allowed} of a result of rank {rank}, not {axis}")
-
-
-def attention_shape(q: tuple[int, ...], v: tuple[int, ...]) -> tuple[int, ...]:
-    if len(q) != 4 or len(v) != 4:
-        raise ValueError(f"attention: q and v must be [B, H, S, D], not {list(q)} and {list(v)}")
-    return q[0], q[1], q[2], v[3]

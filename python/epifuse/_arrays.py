@@ -1,4 +1,4 @@
-"""What differs between array libraries: making outputs, streams, workspace and bf16.
+"""Runs an operator's description on arrays, whose libraries differ in results, streams and bf16.
 
 NumPy and CuPy are never imported here. If an array is theirs, they already are.
 """
@@ -6,11 +6,14 @@ NumPy and CuPy are never imported here. If an array is theirs, they already are.
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from . import _execution, _native, _streams
+from ._arguments import broadcast_shape, without_axis
+from ._descriptions.base import Description, Shape
 
 _ON_HOST = _execution.Runtime()
+_WRITTEN = {name: {**each, "bad_data_out": True} for name, each in _native.tensors.items()}
 
 
 class Array(Protocol):
@@ -40,15 +43,7 @@ def _empty(like: Any, shape: tuple[int, ...], dtype: object) -> Any:
         return sys.modules["cupy"].empty(shape, dtype)
 
 
-def _require_known(name: str, keyword: str, like: object) -> None:
-    if not (_is_from("numpy", like) or _is_from("cupy", like)):
-        raise TypeError(
-            f"{name}: pass {keyword}=, since results are allocated only for NumPy and CuPy arrays, "
-            f"not for {type(like)}; for PyTorch there is epifuse.torch"
-        )
-
-
-def _promoted(like: Any, others: tuple[Any, ...]) -> object:
+def _promoted(like: Any, others: list[Any]) -> object:
     """By PyTorch's rule for floating dtypes, in which an array of rank 0 yields to any larger."""
     if not others:
         return like.dtype
@@ -60,27 +55,63 @@ def _promoted(like: Any, others: tuple[Any, ...]) -> object:
     return like.dtype if voters[0] is like else names.pop()
 
 
-def new_result(name: str, like: Any, shape: tuple[int, ...], *others: Any) -> Any:
-    """In the dtype of `like`, promoted with those of the others."""
-    _require_known(name, "out", like)
-    return _empty(like, shape, _promoted(like, others))
+class _Plan(NamedTuple):
+    """A result that is made only if the caller gave no array for it."""
+
+    like: Any
+    shape: Shape
+    dtype: object
+    keeps_order: bool = False  # of the axes of `like` in memory
 
 
-def new_elementwise_result(name: str, like: Any, shape: tuple[int, ...], *others: Any) -> Any:
-    """The same, with its axes in the order that those of `like` have in memory."""
-    _require_known(name, "out", like)
-    dtype = _promoted(like, others)
-    if _is_from("numpy", like):
+class _Planner:
+    """The Allocator of _descriptions/base.py."""
+
+    int64: Any = "int64"
+
+    def dense(self, like: Any, shape: Shape, dtype: object) -> Any:
+        return _Plan(like, shape, dtype)
+
+    def like(self, x: Any, dtype: object) -> Any:
+        return _Plan(x, x.shape, dtype, True)
+
+    def broadcast(self, x: Any, other: Any, dtype: object) -> Any:
+        return _Plan(x, broadcast_shape(other.shape, x.shape), dtype, True)
+
+    def per_row(self, x: Any, axis: int, dtype: object) -> Any:
+        return _Plan(x, without_axis(x.shape, axis), dtype)
+
+    def heads(self, q: Any, shape: Shape) -> Any:
+        return _Plan(q, shape, None)
+
+    def statistics(self, x: Any, other: Any = None) -> Any:
+        return (x, other)  # `_make` compares their dtypes, which is slow
+
+
+_PLANNER = _Planner()
+
+
+def _make(call: Description, result: str, plan: _Plan, y: object) -> Any:
+    like, shape, dtype, keeps_order = plan
+    on_host = _is_from("numpy", like)
+    if not (on_host or _is_from("cupy", like)):
+        keyword = "out" if result == call.results[0] else f"{result}_out"
+        raise TypeError(
+            f"{call.name}: pass {keyword}=, since results are allocated only for NumPy and CuPy "
+            f"arrays, not for {type(like)}; for PyTorch there is epifuse.torch"
+        )
+    if dtype is None:
+        others = [each for name in call.promotes if (each := getattr(call, name)) is not None]
+        dtype = _promoted(like, others)
+    elif isinstance(dtype, tuple):
+        is_wide = any(getattr(array, "dtype", None) == "float64" for array in (*dtype, y))
+        dtype = "float64" if is_wide else "float32"
+    if not keeps_order:
+        return _empty(like, shape, dtype)
+    if on_host:
         return sys.modules["numpy"].empty_like(like, dtype, shape=shape, subok=False)
     with like.device:
         return sys.modules["cupy"].empty_like(like, dtype, shape=shape)
-
-
-def new_lse(name: str, keyword: str, like: Any, shape: tuple[int, ...], *others: Any) -> Any:
-    """For an lse, a loss or an entropy: f64 if `like` or one of the others is, or else f32."""
-    _require_known(name, keyword, like)
-    wide = any(getattr(array, "dtype", None) == "float64" for array in (like, *others))
-    return _empty(like, shape, "float64" if wide else "float32")
 
 
 @contextmanager
@@ -117,20 +148,49 @@ def _from_torch(torch: Any, name: str, field: str, tensor: Any) -> object:
 
 
 def run(
-    operator: "_native.Operator",
+    call: Description,
     stream: _streams.Stream | None,
+    bad_data: Array | None = None,
     options: _execution.Options | None = None,
-    **fields: Any,
-) -> None:
-    """The first field is an array, whose library lends the workspace if it can.
+    **outputs: Array | None,
+) -> list[Any]:
+    """Returns the description's results.
 
-    `bad_data_out` may be given beside the operator's own fields.
+    `outputs` has the caller's arrays for fields of the C struct. A wanted result that is not among
+    them is made, except for an lse's remainder, which is only ever given.
     """
-    name, torch = operator.__name__, sys.modules.get("torch")
+    for operand in call.operands:
+        shape_of(call.name, operand, getattr(call, operand))
+    call.allocate(_PLANNER)
+    fields, results = vars(call), []
+    for result in call.results:
+        array = outputs.get(result)
+        if array is None and result in fields and result != "lse_remainder":
+            array = _make(call, result, fields[result], outputs.get("y"))
+        outputs[result] = array
+        results.append(array)
+    fields.update(outputs)
+    call.lift_vector()
+    _launch(call.entry, fields, stream, options or _execution.current(), bad_data)
+    return results
+
+
+def _launch(
+    name: str,
+    fields: dict[str, Any],
+    stream: _streams.Stream | None,
+    options: _execution.Options,
+    bad_data: Array | None,
+) -> None:
+    """The library of the first array lends the workspace if it can."""
+    operator, torch = _native.operators[name], sys.modules.get("torch")
+    is_written = _WRITTEN[name]
     numpy_array = getattr(sys.modules.get("numpy"), "ndarray", ())
     libraries: dict[type, Any] = {}  # an array of each that may be on a device
     tensors = {}  # PyTorch's
-    for field, value in fields.items():
+    fields["bad_data_out"] = bad_data
+    for field in is_written:
+        value = fields.get(field)
         if value is None:
             continue
         if isinstance(value, numpy_array):
@@ -141,9 +201,9 @@ def run(
                 fields[field] = _from_torch(torch, name, field, value)
             libraries.setdefault(type(value), value)
 
-    options, bad_data = options or _execution.current(), fields.pop("bad_data_out", None)
+    bad_data = fields["bad_data_out"]
     if not libraries and stream is None and bad_data is None:
-        operator(options, _ON_HOST, **fields)
+        operator(options, _ON_HOST, fields)
         return
     if torch is not None and tensors:
         sample = next(iter(tensors.values()))
@@ -152,9 +212,8 @@ def run(
     allocate = _cupy_workspace if _is_from("cupy", next(iter(fields.values()))) else None
     asserts = bool(tensors) and bad_data is None
     runtime = _execution.Runtime(order.stream, allocate, False, asserts, bad_data)
-    operator(options, runtime, **fields)
+    operator(options, runtime, fields)
     order.hand_back()
     if torch is not None and tensors:  # a backward pass that saved what was overwritten must fail
-        outputs = (*_native.outputs[name], "bad_data_out")
-        written = [tensors[each] for each in outputs if each in tensors]
+        written = [tensor for field, tensor in tensors.items() if is_written[field]]
         torch.autograd.graph.increment_version(written)

@@ -4,9 +4,8 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from . import _native
-from ._arguments import attention_shape
-from ._arrays import Array, library_of, new_lse, new_result, run, shape_of
+from ._arrays import Array, library_of, run
+from ._descriptions.attention import Attention, MergeAttention
 from ._streams import Stream
 
 
@@ -65,41 +64,16 @@ def attention(
         lse_out: Receives the lse.
         remainder_out: Receives what rounding took from it; see `merge_attention`.
     """
-    name = "attention"
-    shape = attention_shape(shape_of(name, "q", q), shape_of(name, "v", v))
-    y = new_result(name, q, shape) if out is None else out
-    if lse_out is None and return_lse:
-        lse_out = new_lse(name, "lse_out", q, shape[:-1])
     if dropout_p and dropout_state is None:
-        with library_of(name, "dropout_state=", q) as library:
+        with library_of("attention", "dropout_state=", q) as library:
             dropout_state = library.array([secrets.randbits(63), 0], "int64")
-    run(
-        _native.attention,
-        stream,
-        q=q,
-        k=k,
-        v=v,
-        bias=bias,
-        mask=mask,
-        sinks=sinks,
-        query_starts=query_starts,
-        key_starts=key_starts,
-        key_lengths=key_lengths,
-        dropout_state=dropout_state,
-        y=y,
-        lse=lse_out,
-        lse_remainder=remainder_out,
-        scale=scale,
-        softcap=softcap,
-        causal_offset=0 if is_causal and causal_offset is None else causal_offset,
-        window=window,
-        dropout=dropout_p,
-        max_queries=max_queries,
-        max_keys=max_keys,
-        bottom_right=bottom_right,
-        bad_data_out=bad_data_out,
-    )
-    return (y, lse_out) if return_lse else y
+    if is_causal and causal_offset is None:
+        causal_offset = 0
+    optional = (bias, mask, sinks, query_starts, key_starts, key_lengths, dropout_state)
+    settings = (scale, softcap, causal_offset, window, dropout_p, max_queries, max_keys)
+    call = Attention(q, k, v, *optional, *settings, bottom_right, keep_lse=return_lse)
+    y, lse, _ = run(call, stream, bad_data_out, y=out, lse=lse_out, lse_remainder=remainder_out)
+    return (y, lse) if return_lse else y
 
 
 def _stacked(argument: str, parts: Array | Sequence[Array] | None) -> Any:
@@ -132,20 +106,7 @@ def merge_attention(
         lse_out: Receives the lse.
         remainder_out: Receives what rounding took from it, for a further merge.
     """
-    name = "merge_attention"
-    part_y, part_lse = _stacked("outputs", outputs), _stacked("lses", lses)
-    shape = shape_of(name, "outputs", part_y)[1:]
-    y = new_result(name, part_y, shape) if out is None else out
-    lse = new_lse(name, "lse_out", part_y, shape[:-1]) if lse_out is None else lse_out
-    run(
-        _native.merge_attention,
-        stream,
-        part_y=part_y,
-        part_lse=part_lse,
-        part_lse_remainder=_stacked("lse_remainders", lse_remainders),
-        y=y,
-        lse=lse,
-        lse_remainder=remainder_out,
-        bad_data_out=bad_data_out,
-    )
+    parts = _stacked("outputs", outputs), _stacked("lses", lses)
+    call = MergeAttention(*parts, _stacked("lse_remainders", lse_remainders))
+    y, lse, _ = run(call, stream, bad_data_out, y=out, lse=lse_out, lse_remainder=remainder_out)
     return y, lse

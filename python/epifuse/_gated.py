@@ -1,19 +1,50 @@
-"""Gated layers for arrays."""
+"""Gates and gated layers for arrays."""
 
 from typing import Any
 
-from . import _native
-from ._arguments import Activation, layer_shape, one_row
-from ._arrays import Array, new_result, run, shape_of
+from ._arguments import Activation, checked_axis, half_extent
+from ._arrays import Array, run, shape_of
+from ._descriptions.gated import Gated, GatedMlp, LinearGated
 from ._streams import Stream
 
 
-def _run(
-    operator: "_native.Operator", stream: Stream | None, x: Array, y: Array, **fields: Any
-) -> None:
-    if len(x.shape) == 1:
-        x, y = one_row(x), one_row(y)
-    run(operator, stream, x=x, y=y, **fields)
+def gated(
+    gate: Array,
+    value: Array,
+    activation: Activation | None = "silu",
+    *,
+    out: Array | None = None,
+    stream: Stream | None = None,
+) -> Any:
+    """Returns activation(gate) * value.
+
+    Args:
+        gate: Broadcasts against `value`. Each has its own floating dtype.
+        value: Any view.
+        activation: None multiplies the two as they are.
+        out: Receives the result, in any floating dtype; may be either input. Default: a new array
+            with the order of axes of `value`, and the two dtypes promoted.
+    """
+    return run(Gated(gate, value, activation), stream, y=out)[0]
+
+
+def glu(
+    x: Array,
+    axis: int = -1,
+    *,
+    activation: Activation | None = "sigmoid",
+    out: Array | None = None,
+    stream: Stream | None = None,
+) -> Any:
+    """Returns the first half of x along `axis`, gated by the second as in `gated`."""
+    shape = shape_of("glu", "x", x)
+    axis = checked_axis("glu", axis, shape)
+    half = half_extent(shape, axis)
+    packed: Any = x
+    value, gate = (packed[(slice(None),) * axis + (slice(i, i + half),)] for i in (0, half))
+    call = Gated(gate, value, activation)
+    call.name = "glu"
+    return run(call, stream, y=out)[0]
 
 
 def linear_gated(
@@ -38,21 +69,8 @@ def linear_gated(
         activation: Applied to the gate.
         out: Receives the result, [..., N]. Default: a new array of x's dtype.
     """
-    name = "linear_gated"
-    shape = layer_shape(name, shape_of(name, "x", x), shape_of(name, "gate_weight", gate_weight))
-    y = new_result(name, x, shape) if out is None else out
-    _run(
-        _native.linear_glu,
-        stream,
-        x,
-        y,
-        gate_weight=gate_weight,
-        value_weight=value_weight,
-        gate_bias=gate_bias,
-        value_bias=value_bias,
-        activation=activation,
-    )
-    return y
+    call = LinearGated(x, gate_weight, value_weight, gate_bias, value_bias, activation)
+    return run(call, stream, y=out)[0]
 
 
 def gated_mlp(
@@ -69,20 +87,5 @@ def gated_mlp(
     stream: Stream | None = None,
 ) -> Any:
     """Returns linear_gated(...) @ down_weight.T + down_bias, with down_weight [P, N]."""
-    name = "gated_mlp"
-    shape = layer_shape(name, shape_of(name, "x", x), shape_of(name, "down_weight", down_weight))
-    y = new_result(name, x, shape) if out is None else out
-    _run(
-        _native.gated_mlp,
-        stream,
-        x,
-        y,
-        gate_weight=gate_weight,
-        value_weight=value_weight,
-        down_weight=down_weight,
-        gate_bias=gate_bias,
-        value_bias=value_bias,
-        down_bias=down_bias,
-        activation=activation,
-    )
-    return y
+    gating = (gate_weight, value_weight, gate_bias, value_bias, activation)
+    return run(GatedMlp(x, *gating, down_weight, down_bias), stream, y=out)[0]

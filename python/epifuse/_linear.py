@@ -3,34 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from . import _native
-from ._arguments import (
-    Activation,
-    Combine,
-    epilogue_operands,
-    is_per_column,
-    one_entry,
-    one_row,
-    product_shape,
-)
-from ._arrays import Array, new_lse, new_result, run, shape_of
+from ._arguments import Activation, Combine, epilogue_operands, is_per_column
+from ._arrays import Array, run, shape_of
+from ._descriptions.linear import Linear, LinearExp, LinearLogsumexp, LinearSoftmax
 from ._streams import Stream
-
-
-def _result_shape(name: str, x: Array, weight: Array) -> tuple[int, ...]:
-    return product_shape(name, shape_of(name, "x", x), shape_of(name, "weight", weight))
-
-
-def _run(
-    operator: "_native.Operator", stream: Stream | None, x: Array, weight: Array, **fields: Any
-) -> None:
-    if len(x.shape) == 1:
-        x = one_row(x)
-        for name in fields.keys() & {"bias", "d0", "d1", "y", "product", "preactivation"}:
-            fields[name] = one_row(fields[name])
-        for name in fields.keys() & {"lse", "lse_remainder"}:
-            fields[name] = one_entry(fields[name])
-    run(operator, stream, x=x, weight=weight, **fields)
 
 
 def linear(
@@ -65,28 +41,11 @@ def linear(
         product_out: Receives z before the bias.
         preactivation_out: Receives z.
     """
-    shape = _result_shape("linear", x, weight)
     d0_combine, d0, d1_combine, d1 = epilogue_operands(then, residual)
-    operands = [each for each in (d0, d1) if each is not None]
-    y = new_result("linear", x, shape, *operands) if out is None else out
-    _run(
-        _native.linear,
-        stream,
-        x,
-        weight,
-        bias=bias,
-        d0=d0,
-        d1=d1,
-        y=y,
-        product=product_out,
-        preactivation=preactivation_out,
-        scale=scale,
-        activation=activation,
-        d0_combine=d0_combine,
-        d1_combine=d1_combine,
-        final_activation=final_activation,
+    call = Linear(
+        x, weight, bias, d0, d1, scale, activation, final_activation, d0_combine, d1_combine
     )
-    return y
+    return run(call, stream, y=out, product=product_out, preactivation=preactivation_out)[0]
 
 
 def linear_softmax(
@@ -117,24 +76,9 @@ def linear_softmax(
         lse_out: Receives the lse.
         remainder_out: Receives what rounding took from the lse; see `linear_exp`.
     """
-    shape = _result_shape("linear_softmax", x, weight)
-    y = new_result("linear_softmax", x, shape) if out is None else out
-    if return_lse and lse_out is None:
-        lse_out = new_lse("linear_softmax", "lse_out", x, shape[:-1])
-    _run(
-        _native.linear_softmax,
-        stream,
-        x,
-        weight,
-        bias=bias,
-        y=y,
-        lse=lse_out,
-        lse_remainder=remainder_out,
-        scale=scale,
-        log=log,
-        zero_masked_rows=zero_masked_rows,
-    )
-    return (y, lse_out) if return_lse else y
+    call = LinearSoftmax(x, weight, bias, scale, log, zero_masked_rows, keep_lse=return_lse)
+    y, lse, _ = run(call, stream, y=out, lse=lse_out, lse_remainder=remainder_out)
+    return (y, lse) if return_lse else y
 
 
 def linear_logsumexp(
@@ -148,19 +92,8 @@ def linear_logsumexp(
     stream: Stream | None = None,
 ) -> Any:
     """Returns the lse of `linear_softmax` alone, without storing any logit."""
-    shape = _result_shape("linear_logsumexp", x, weight)
-    lse = new_lse("linear_logsumexp", "out", x, shape[:-1]) if out is None else out
-    _run(
-        _native.linear_softmax,
-        stream,
-        x,
-        weight,
-        bias=bias,
-        lse=lse,
-        lse_remainder=remainder_out,
-        scale=scale,
-    )
-    return lse
+    call = LinearLogsumexp(x, weight, bias, scale)
+    return run(call, stream, lse=out, lse_remainder=remainder_out)[0]
 
 
 def linear_exp(
@@ -189,20 +122,6 @@ def linear_exp(
             needs it.
         out: Receives the result. Default: a new array of x's dtype.
     """
-    shape = _result_shape("linear_exp", x, weight)
-    per_column = is_per_column(axis, x.shape, weight.shape)
-    y = new_result("linear_exp", x, shape) if out is None else out
-    _run(
-        _native.linear_exp,
-        stream,
-        x,
-        weight,
-        bias=bias,
-        lse=lse,
-        lse_remainder=lse_remainder,
-        y=y,
-        scale=scale,
-        lse_per_column=per_column,
-        bad_data_out=bad_data_out,
-    )
-    return y
+    shapes = shape_of("linear_exp", "x", x), shape_of("linear_exp", "weight", weight)
+    call = LinearExp(x, weight, bias, lse, lse_remainder, scale, is_per_column(axis, *shapes))
+    return run(call, stream, bad_data_out, y=out)[0]

@@ -3,9 +3,10 @@
 from numbers import Real
 from typing import Any
 
-from . import _execution, _native
-from ._arguments import Reduction, check_number, checked_axis, fold_logit_scale, without_axis
-from ._arrays import Array, library_of, new_lse, run, shape_of
+from . import _execution
+from ._arguments import Reduction, check_number, checked_axis, fold_logit_scale
+from ._arrays import Array, library_of, run, shape_of
+from ._descriptions.loss import CrossEntropy, LinearCrossEntropy
 from ._streams import Stream
 
 
@@ -57,39 +58,29 @@ def cross_entropy(
         gradient_out: Receives the logits' gradient, from the same pass; may be `logits`.
     """
     name = "cross_entropy"
-    shape = shape_of(name, "logits", logits)
-    tokens = without_axis(shape, checked_axis(name, axis, shape))
-    if out is None:
-        out = new_lse(name, "out", logits, tokens if reduction == "none" else ())
-    if return_lse and lse_out is None:
-        lse_out = new_lse(name, "lse_out", logits, tokens)
-    run(
-        _native.cross_entropy,
-        stream,
-        logits=logits,
-        target=target,
-        class_weights=weight,
-        divisor=_as_divisor(name, divisor, logits),
-        loss=out,
-        lse=lse_out,
-        dlogits=gradient_out,
-        axis=axis,
-        ignore_index=ignore_index,
-        reduction=reduction,
-        label_smoothing=label_smoothing,
-        z_loss=z_loss,
-        softcap=softcap,
-        temperature=temperature,
-        bad_data_out=bad_data_out,
-    )
-    return (out, lse_out) if return_lse else out
+    axis = checked_axis(name, axis, shape_of(name, "logits", logits))
+    divisor = _as_divisor(name, divisor, logits)
+    formula = (ignore_index, reduction, label_smoothing, z_loss, softcap, temperature)
+    call = CrossEntropy(logits, target, weight, divisor, *formula, axis=axis, keep_lse=return_lse)
+    loss, lse, _ = run(call, stream, bad_data_out, loss=out, lse=lse_out, dlogits=gradient_out)
+    return (loss, lse) if return_lse else loss
 
 
-def _token_shape(name: str, x: Array) -> tuple[int, ...]:
-    shape = shape_of(name, "x", x)
+def _run_head(
+    call: LinearCrossEntropy,
+    logit_scale: float,
+    stream: Stream | None,
+    bad_data_out: Array | None,
+    **outputs: Array | None,
+) -> list[Any]:
+    name, shape = call.name, shape_of(call.name, "x", call.x)
     if len(shape) != 2:
         raise ValueError(f"{name}: x must be [M, K], not {list(shape)}")
-    return shape[:1]
+    call.softcap, call.temperature = fold_logit_scale(
+        name, logit_scale, call.softcap, call.temperature
+    )
+    options = _execution.with_workspace_limit(name, call.max_workspace)
+    return run(call, stream, bad_data_out, options, **outputs)
 
 
 def linear_cross_entropy(
@@ -130,40 +121,14 @@ def linear_cross_entropy(
         prediction_out: Receives each token's likeliest class, in i32 or i64.
         gradients_out: Receive the gradients of x, linear_weight and linear_bias, from this call.
     """
-    name = "linear_cross_entropy"
-    tokens = _token_shape(name, x)
-    if out is None:
-        out = new_lse(name, "out", x, tokens if reduction == "none" else ())
-    if return_lse and lse_out is None:
-        lse_out = new_lse(name, "lse_out", x, tokens)
-    dx, dweight, dbias = gradients_out
-    softcap, temperature = fold_logit_scale(name, logit_scale, softcap, temperature)
-    run(
-        _native.linear_cross_entropy,
-        stream,
-        _execution.with_workspace_limit(name, max_workspace),
-        x=x,
-        weight=linear_weight,
-        bias=linear_bias,
-        target=target,
-        class_weights=weight,
-        divisor=_as_divisor(name, divisor, x),
-        loss=out,
-        lse=lse_out,
-        entropy=entropy_out,
-        prediction=prediction_out,
-        dx=dx,
-        dweight=dweight,
-        dbias=dbias,
-        ignore_index=ignore_index,
-        reduction=reduction,
-        label_smoothing=label_smoothing,
-        z_loss=z_loss,
-        softcap=softcap,
-        temperature=temperature,
-        bad_data_out=bad_data_out,
-    )
-    return (out, lse_out) if return_lse else out
+    divisor = _as_divisor("linear_cross_entropy", divisor, x)
+    tensors = (x, linear_weight, linear_bias, target, weight, divisor)
+    formula = (ignore_index, reduction, label_smoothing, z_loss, softcap, temperature)
+    call = LinearCrossEntropy(*tensors, *formula, max_workspace=max_workspace, keep_lse=return_lse)
+    outputs = {"loss": out, "lse": lse_out, "entropy": entropy_out, "prediction": prediction_out}
+    outputs["dx"], outputs["dweight"], outputs["dbias"] = gradients_out
+    loss, lse, *_ = _run_head(call, logit_scale, stream, bad_data_out, **outputs)
+    return (loss, lse) if return_lse else loss
 
 
 def linear_logprobs(
@@ -188,26 +153,12 @@ def linear_logprobs(
     With `return_entropy` the result is (log-probabilities, entropies), each [M].
     """
     name = "linear_logprobs"
-    tokens = _token_shape(name, x)
     if out is not None and not hasattr(out, "__imul__"):
         raise TypeError(f"{name}: out must be an array that `*=` changes in place, not {type(out)}")
-    if return_entropy and entropy_out is None:
-        entropy_out = new_lse(name, "entropy_out", x, tokens)
-    logprobs = linear_cross_entropy(
-        x,
-        weight,
-        target,
-        linear_bias=bias,
-        ignore_index=ignore_index,
-        reduction="none",
-        logit_scale=logit_scale,
-        softcap=softcap,
-        temperature=temperature,
-        max_workspace=max_workspace,
-        out=new_lse(name, "out", x, tokens) if out is None else out,
-        entropy_out=entropy_out,
-        bad_data_out=bad_data_out,
-        stream=stream,
-    )
+    formula = (ignore_index, "none", 0.0, 0.0, softcap, temperature)
+    call = LinearCrossEntropy(x, weight, bias, target, None, None, *formula)
+    call.name, call.max_workspace, call.keep_entropy = name, max_workspace, return_entropy
+    results = _run_head(call, logit_scale, stream, bad_data_out, loss=out, entropy=entropy_out)
+    logprobs, _, _, entropy, _, _ = results
     logprobs *= -1
-    return (logprobs, entropy_out) if return_entropy else logprobs
+    return (logprobs, entropy) if return_entropy else logprobs

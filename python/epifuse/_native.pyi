@@ -1,47 +1,18 @@
 from collections.abc import Callable
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from ._execution import Options, Path, Runtime
 
 _Tensor = TypeVar("_Tensor")
 
-class Operator(Protocol):
-    """The keywords are the fields of its C argument struct; None leaves one at its default.
-
-    Fields may also come first, as a tuple of names and then their values.
-    """
-
-    __name__: str
-
-    def __call__(
-        self, options: Options, runtime: Runtime, /, *named: Any, **fields: Any
-    ) -> Any: ...
-
-linear: Operator
-linear_backward: Operator
-linear_softmax: Operator
-linear_softmax_backward: Operator
-linear_exp: Operator
-linear_exp_backward: Operator
-softmax: Operator
-softmax_backward: Operator
-glu: Operator
-glu_backward: Operator
-linear_glu: Operator
-linear_glu_backward: Operator
-gated_mlp: Operator
-gated_mlp_backward: Operator
-cross_entropy: Operator
-cross_entropy_backward: Operator
-linear_cross_entropy: Operator
-linear_cross_entropy_backward: Operator
-attention: Operator
-attention_backward: Operator
-merge_attention: Operator
-merge_attention_backward: Operator
-
 version: str
-outputs: dict[str, list[str]]  # for each operator's name, the fields that it writes
+
+# For each entry point, without ef_: a function of the options, the runtime and the fields of its
+# struct by name. None leaves a field at its default, and other names are ignored.
+operators: dict[str, Callable[[Options, Runtime, dict[str, Any]], Any]]
+# And for each of its fields that holds an array, whether it is written.
+tensors: dict[str, dict[str, bool]]
+
 head_memory: tuple[
     int, int, int
 ]  # from ops/head.h: the bounds on the CPU and CUDA, and the padding
@@ -71,16 +42,16 @@ def new_like(like: _Tensor, dtype: object, /) -> _Tensor:
     """torch.empty_like(like, dtype=dtype)"""
 
 def shortcut(
-    operator: str,
-    layout: Literal["elements", "layer", "layer_rows", "attention", "reduction"],
+    entry: str,
+    rule: str,
+    result: str,
     fields: tuple[str, ...],
+    operands: tuple[str, ...],
+    promotes: tuple[str, ...],
     /,
-    *,
-    result: str = "y",
-    promotes: str = ...,
 ) -> Callable[..., Any]:
-    """A function of the values of `fields` that returns a new `result`, or None to decline.
+    """A function that returns a new `result`, or None to decline; see native/shortcut.h.
 
-    The result's layout and dtype follow from the first two tensors. So it declines if the input
-    that `promotes` has another dtype than the first. See native/shortcut.h for the other reasons.
+    Its parameters are `fields`, up to the first that the C struct lacks, and all are optional. It
+    declines if a tensor that promotes has another dtype than the first operand.
     """

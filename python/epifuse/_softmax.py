@@ -2,15 +2,10 @@
 
 from typing import Any
 
-from . import _native
-from ._arguments import checked_axis, without_axis
-from ._arrays import Array, new_elementwise_result, new_lse, run, shape_of
+from ._arguments import checked_axis
+from ._arrays import Array, run, shape_of
+from ._descriptions.softmax import Logsumexp, Softmax
 from ._streams import Stream
-
-
-def _row_shape(name: str, x: Array, axis: int) -> tuple[int, ...]:
-    shape = shape_of(name, "x", x)
-    return without_axis(shape, checked_axis(name, axis, shape))
 
 
 def softmax(
@@ -51,32 +46,14 @@ def softmax(
         remainder_out: Receives what rounding took from it.
     """
     name = "log_softmax" if log else "softmax"
-    rows = _row_shape(name, x, axis)
+    axis = checked_axis(name, axis, shape_of(name, "x", x))
     given = lse is not None or lse_remainder is not None
     if given and (return_lse or lse_out is not None or remainder_out is not None):
         raise ValueError(f"{name}: the lse cannot be both given and asked for")
-    y = new_elementwise_result(name, x, x.shape) if out is None else out
-    if return_lse and lse_out is None:
-        lse_out = new_lse(name, "lse_out", x, rows, bias, y)
-    run(
-        _native.softmax,
-        stream,
-        x=x,
-        bias=bias,
-        mask=mask,
-        y=y,
-        lse=lse_out,
-        lse_remainder=remainder_out,
-        given_lse=lse,
-        given_remainder=lse_remainder,
-        lse_is_given=given,
-        axis=axis,
-        scale=scale,
-        log=log,
-        zero_masked_rows=zero_masked_rows,
-        bad_data_out=bad_data_out,
-    )
-    return (y, lse_out) if return_lse else y
+    call = Softmax(x, bias, mask, axis, scale, log, zero_masked_rows, lse, lse_remainder, given)
+    call.name, call.keep_lse = name, return_lse
+    y, own, _ = run(call, stream, bad_data_out, y=out, lse=lse_out, lse_remainder=remainder_out)
+    return (y, own) if return_lse else y
 
 
 def log_softmax(
@@ -128,17 +105,6 @@ def logsumexp(
     stream: Stream | None = None,
 ) -> Any:
     """Returns the lse of `softmax` alone: log(sum(exp(z))) along `axis`, in f32 (f64 for f64)."""
-    rows = _row_shape("logsumexp", x, axis)
-    lse = new_lse("logsumexp", "out", x, rows, bias) if out is None else out
-    run(
-        _native.softmax,
-        stream,
-        x=x,
-        bias=bias,
-        mask=mask,
-        lse=lse,
-        lse_remainder=remainder_out,
-        axis=axis,
-        scale=scale,
-    )
-    return lse
+    axis = checked_axis("logsumexp", axis, shape_of("logsumexp", "x", x))
+    call = Logsumexp(x, bias, mask, axis, scale)
+    return run(call, stream, lse=out, lse_remainder=remainder_out)[0]

@@ -147,20 +147,13 @@ bool ef_py_set_field(ef_py_call *call, const ef_py_field *field, PyObject *value
     return valid;
 }
 
-/* None leaves a field at its default. */
-static bool set_fields(ef_py_call *call, PyObject *indices, PyObject *names,
-                       PyObject *const *values) {
-    const Py_ssize_t count = names ? PyTuple_Size(names) : 0;
-    for (Py_ssize_t i = 0; i < count; i++) {
-        if (values[i] == Py_None) continue;
-        PyObject *name = PyTuple_GetItem(names, i);
-        PyObject *index = PyDict_GetItem(indices, name);
-        if (!index) {
-            PyErr_Format(PyExc_TypeError, "%s has no field %R", call->entry->name, name);
+/* None leaves a field at its default. A name that the struct lacks is for Python alone. */
+static bool set_fields(ef_py_call *call, PyObject *indices, PyObject *fields) {
+    PyObject *name, *value;
+    for (Py_ssize_t position = 0; PyDict_Next(fields, &position, &name, &value);) {
+        PyObject *index = value == Py_None ? NULL : PyDict_GetItem(indices, name);
+        if (index && !ef_py_set_field(call, &call->entry->fields[PyLong_AsLong(index)], value))
             return false;
-        }
-        const ef_py_field *field = &call->entry->fields[PyLong_AsLong(index)];
-        if (!ef_py_set_field(call, field, values[i])) return false;
     }
     return true;
 }
@@ -302,21 +295,17 @@ static bool set_bad_data(ef_py_call *call, PyObject *array) {
 }
 
 static bool are_well_formed(PyObject *const *arguments, Py_ssize_t count) {
-    return count >= 2 && PyTuple_Size(arguments[0]) >= OPTIONS &&
-           PyTuple_Size(arguments[1]) == RUNTIME &&
-           (count == 2 || PyTuple_Size(arguments[2]) == count - 3);
+    return count == 3 && PyTuple_Size(arguments[0]) >= OPTIONS &&
+           PyTuple_Size(arguments[1]) == RUNTIME && PyDict_Check(arguments[2]);
 }
 
-PyObject *ef_py_invoke(PyObject *self, PyObject *const *arguments, Py_ssize_t count,
-                       PyObject *keywords) {
+PyObject *ef_py_invoke(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
     const ef_py_operator *entry = &ef_py_operators[PyLong_AsLong(PyTuple_GetItem(self, 0))];
     if (!are_well_formed(arguments, count))
         return PyErr_Format(PyExc_TypeError, "%s takes options, a runtime and fields", entry->name);
     ef_py_call call;
     if (!ef_py_begin_call(&call, entry, arguments[0], arguments[1])) return NULL;
-    PyObject *indices = PyTuple_GetItem(self, 1);
-    const bool done = (count == 2 || set_fields(&call, indices, arguments[2], arguments + 3)) &&
-                      set_fields(&call, indices, keywords, arguments + count) &&
+    const bool done = set_fields(&call, PyTuple_GetItem(self, 1), arguments[2]) &&
                       set_bad_data(&call, PyTuple_GetItem(arguments[1], BAD_DATA)) &&
                       ef_py_run_call(&call);
     PyObject *result = done ? Py_NewRef(call.saved ? call.saved : Py_None) : NULL;

@@ -1,5 +1,4 @@
-/* One call of an operator from Python: name(options, runtime, /, **fields). Fields may also come
- * before the keywords, as a tuple of names and then their values, which spares a dict. */
+/* One call of an operator from Python; see `operators` in _native.pyi. */
 #ifndef EF_PYTHON_INVOKE_H
 #define EF_PYTHON_INVOKE_H
 
@@ -34,9 +33,8 @@ void ef_py_end_call(ef_py_call *call);
 /* The `self` of an operator's Python function. */
 PyObject *ef_py_bind(const ef_py_operator *entry);
 
-/* That function, which takes those steps: METH_FASTCALL | METH_KEYWORDS. */
-PyObject *ef_py_invoke(PyObject *self, PyObject *const *arguments, Py_ssize_t count,
-                       PyObject *keywords);
+/* That function, which takes those steps: METH_FASTCALL. */
+PyObject *ef_py_invoke(PyObject *self, PyObject *const *arguments, Py_ssize_t count);
 
 /* Raises the exception that fits a failure, with the library's message. Returns null. */
 PyObject *ef_py_raise(ef_status status);

@@ -1,4 +1,4 @@
-/* epifuse._native: a function for each row of the operator table, and a few questions. */
+/* epifuse._native: a function for each entry point, and a few questions. */
 #include "invoke.h"
 #include "ops/loss/head.h"
 #include "shortcut.h"
@@ -36,40 +36,41 @@ static PyObject *dismiss_torch_threads(PyObject *module, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
-/* {an operator's name: the names of the fields that it writes} */
-static bool add_outputs(PyObject *module) {
-    PyObject *outputs = PyDict_New();
-    for (size_t i = 0; outputs && i < EF_PY_OPERATORS; i++) {
-        PyObject *names = PyList_New(0);
-        for (const ef_py_field *field = ef_py_operators[i].fields; names && field->name; field++) {
-            if (field->kind != EF_PY_OUTPUT) continue;
-            PyObject *name = PyUnicode_FromString(field->name);
-            if (!name || PyList_Append(names, name) != 0) Py_CLEAR(names);
-            Py_XDECREF(name);
-        }
-        if (!names || PyDict_SetItemString(outputs, ef_py_operators[i].name, names) != 0)
-            Py_CLEAR(outputs);
-        Py_XDECREF(names);
+/* {the name of each field that holds an array: whether the operator writes it} */
+static PyObject *describe_tensors(size_t index) {
+    PyObject *tensors = PyDict_New();
+    for (const ef_py_field *field = ef_py_operators[index].fields; tensors && field->name;
+         field++) {
+        const bool is_output = field->kind == EF_PY_OUTPUT;
+        if (!is_output && field->kind != EF_PY_INPUT && field->kind != EF_PY_SAVED) continue;
+        if (PyDict_SetItemString(tensors, field->name, is_output ? Py_True : Py_False) != 0)
+            Py_CLEAR(tensors);
     }
-    const int failed = PyModule_AddObjectRef(module, "outputs", outputs);
-    Py_XDECREF(outputs);
-    return !failed;
+    return tensors;
 }
 
-static bool add_operators(PyObject *module) {
+static PyObject *new_function(size_t index) {
     static PyMethodDef methods[EF_PY_OPERATORS]; /* the functions point into it */
-    for (size_t i = 0; i < EF_PY_OPERATORS; i++) {
-        const ef_py_operator *entry = &ef_py_operators[i];
-        methods[i] = (PyMethodDef){entry->name, (PyCFunction)(void (*)(void))ef_py_invoke,
-                                   METH_FASTCALL | METH_KEYWORDS, NULL};
-        PyObject *self = ef_py_bind(entry);
-        PyObject *function = self ? PyCFunction_NewEx(&methods[i], self, NULL) : NULL;
-        const int failed = PyModule_AddObjectRef(module, entry->name, function);
-        Py_XDECREF(function);
-        Py_XDECREF(self);
-        if (failed) return false;
+    methods[index] = (PyMethodDef){ef_py_operators[index].name,
+                                   (PyCFunction)(void (*)(void))ef_py_invoke, METH_FASTCALL, NULL};
+    PyObject *self = ef_py_bind(&ef_py_operators[index]);
+    PyObject *function = self ? PyCFunction_NewEx(&methods[index], self, NULL) : NULL;
+    Py_XDECREF(self);
+    return function;
+}
+
+/* Adds {each operator's name: make(its index)} to the module. */
+static bool add_table(PyObject *module, const char *name, PyObject *(*make)(size_t)) {
+    PyObject *table = PyDict_New();
+    for (size_t i = 0; table && i < EF_PY_OPERATORS; i++) {
+        PyObject *item = make(i);
+        if (!item || PyDict_SetItemString(table, ef_py_operators[i].name, item) != 0)
+            Py_CLEAR(table);
+        Py_XDECREF(item);
     }
-    return true;
+    const int failed = PyModule_AddObjectRef(module, name, table);
+    Py_XDECREF(table);
+    return !failed;
 }
 
 static bool add_head_memory(PyObject *module) {
@@ -95,15 +96,14 @@ PyMODINIT_FUNC PyInit__native(void) {
         {"find_route", ef_py_find_route, METH_O, NULL},
         {"new_dense", (PyCFunction)(void (*)(void))ef_py_new_dense, METH_FASTCALL, NULL},
         {"new_like", (PyCFunction)(void (*)(void))ef_py_new_like, METH_FASTCALL, NULL},
-        {"shortcut", (PyCFunction)(void (*)(void))ef_py_make_shortcut, METH_VARARGS | METH_KEYWORDS,
-         NULL},
+        {"shortcut", ef_py_make_shortcut, METH_VARARGS, NULL},
         {0},
     };
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "epifuse._native",
                                      .m_size = -1, .m_methods = functions};
     PyObject *module = PyModule_Create(&definition);
-    if (module && (!ef_py_prepare_tensors() || !add_operators(module) || !add_outputs(module) ||
-                   !add_head_memory(module) ||
+    if (module && (!ef_py_prepare_tensors() || !add_table(module, "operators", new_function) ||
+                   !add_table(module, "tensors", describe_tensors) || !add_head_memory(module) ||
                    PyModule_AddStringConstant(module, "version", ef_version()) != 0))
         Py_CLEAR(module);
     return module;

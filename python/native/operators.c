@@ -1,22 +1,14 @@
-/* To bind an operator, list its fields and add it to the table at the end and to _native.pyi;
- * EF_PY_OPERATORS counts them. */
+/* The fields of each entry point that operators.h lists. */
 #include "operators.h"
 
 /* clang-format off */
 /* A field of the struct that ARGS names. */
 #define FIELD(kind, name) {#name, EF_PY_##kind, offsetof(ARGS, name)}
 
-/* Calling an operator through a pointer of another type would be undefined, hence the adapter. */
-#define ADAPT(name)                                                                                \
-    _Static_assert(sizeof(ef_##name##_args) <= EF_PY_MAX_ARGS_SIZE, "too large");                  \
-    static ef_status run_##name(const void *args, const ef_exec *exec) {                           \
-        return ef_##name(args, exec);                                                              \
-    }
-
-#define OPERATOR(name) {#name, run_##name, sizeof(ef_##name##_args), name##_fields}
+/* The same under another name. */
+#define ALIAS(kind, alias, name) {#alias, EF_PY_##kind, offsetof(ARGS, name)}
 
 #define ARGS ef_linear_args
-ADAPT(linear)
 static const ef_py_field linear_fields[] = {
     FIELD(INPUT, x), FIELD(INPUT, weight), FIELD(INPUT, bias), FIELD(INPUT, d0), FIELD(INPUT, d1),
     FIELD(OUTPUT, y), FIELD(OUTPUT, product), FIELD(OUTPUT, preactivation),
@@ -28,7 +20,6 @@ static const ef_py_field linear_fields[] = {
 #undef ARGS
 
 #define ARGS ef_linear_backward_args
-ADAPT(linear_backward)
 static const ef_py_field linear_backward_fields[] = {
     FIELD(INPUT, x), FIELD(INPUT, weight), FIELD(INPUT, bias), FIELD(INPUT, d0), FIELD(INPUT, d1),
     FIELD(INPUT, preactivation), FIELD(INPUT, dy),
@@ -42,7 +33,6 @@ static const ef_py_field linear_backward_fields[] = {
 #undef ARGS
 
 #define ARGS ef_linear_softmax_args
-ADAPT(linear_softmax)
 static const ef_py_field linear_softmax_fields[] = {
     FIELD(INPUT, x), FIELD(INPUT, weight), FIELD(INPUT, bias),
     FIELD(OUTPUT, y), FIELD(OUTPUT, lse), FIELD(OUTPUT, lse_remainder),
@@ -53,7 +43,6 @@ static const ef_py_field linear_softmax_fields[] = {
 #undef ARGS
 
 #define ARGS ef_linear_softmax_backward_args
-ADAPT(linear_softmax_backward)
 static const ef_py_field linear_softmax_backward_fields[] = {
     FIELD(INPUT, x), FIELD(INPUT, weight), FIELD(INPUT, bias), FIELD(INPUT, y), FIELD(INPUT, lse),
     FIELD(INPUT, lse_remainder), FIELD(INPUT, dy), FIELD(INPUT, dlse),
@@ -65,7 +54,6 @@ static const ef_py_field linear_softmax_backward_fields[] = {
 #undef ARGS
 
 #define ARGS ef_linear_exp_args
-ADAPT(linear_exp)
 static const ef_py_field linear_exp_fields[] = {
     FIELD(INPUT, x), FIELD(INPUT, weight), FIELD(INPUT, bias), FIELD(INPUT, lse),
     FIELD(INPUT, lse_remainder),
@@ -77,11 +65,11 @@ static const ef_py_field linear_exp_fields[] = {
 #undef ARGS
 
 #define ARGS ef_linear_exp_backward_args
-ADAPT(linear_exp_backward)
 static const ef_py_field linear_exp_backward_fields[] = {
     FIELD(INPUT, x), FIELD(INPUT, weight), FIELD(INPUT, bias), FIELD(INPUT, lse),
     FIELD(INPUT, lse_remainder), FIELD(INPUT, y), FIELD(INPUT, dy),
-    FIELD(OUTPUT, dx), FIELD(OUTPUT, dweight), FIELD(OUTPUT, dbias), FIELD(OUTPUT, dgiven_lse),
+    FIELD(OUTPUT, dx), FIELD(OUTPUT, dweight), FIELD(OUTPUT, dbias),
+    ALIAS(OUTPUT, dlse, dgiven_lse),
     FIELD(NUMBER, scale),
     FIELD(FLAG, lse_per_column),
     {0},
@@ -89,21 +77,18 @@ static const ef_py_field linear_exp_backward_fields[] = {
 #undef ARGS
 
 #define ARGS ef_softmax_args
-ADAPT(softmax)
 static const ef_py_field softmax_fields[] = {
     FIELD(INPUT, x), FIELD(INPUT, bias), FIELD(INPUT, mask),
     FIELD(OUTPUT, y), FIELD(OUTPUT, lse), FIELD(OUTPUT, lse_remainder),
     FIELD(INTEGER, axis), FIELD(NUMBER, scale),
     FIELD(FLAG, log), FIELD(FLAG, zero_masked_rows), FIELD(FLAG, lse_is_given),
     /* The same two under other names, for when they are only read. */
-    {"given_lse", EF_PY_INPUT, offsetof(ARGS, lse)},
-    {"given_remainder", EF_PY_INPUT, offsetof(ARGS, lse_remainder)},
+    ALIAS(INPUT, given_lse, lse), ALIAS(INPUT, given_remainder, lse_remainder),
     {0},
 };
 #undef ARGS
 
 #define ARGS ef_softmax_backward_args
-ADAPT(softmax_backward)
 static const ef_py_field softmax_backward_fields[] = {
     FIELD(INPUT, x), FIELD(INPUT, bias), FIELD(INPUT, mask), FIELD(INPUT, y), FIELD(INPUT, lse),
     FIELD(INPUT, lse_remainder), FIELD(INPUT, dy), FIELD(INPUT, dlse),
@@ -115,7 +100,6 @@ static const ef_py_field softmax_backward_fields[] = {
 #undef ARGS
 
 #define ARGS ef_glu_args
-ADAPT(glu)
 static const ef_py_field glu_fields[] = {
     FIELD(INPUT, value), FIELD(INPUT, gate),
     FIELD(OUTPUT, y),
@@ -125,7 +109,6 @@ static const ef_py_field glu_fields[] = {
 #undef ARGS
 
 #define ARGS ef_glu_backward_args
-ADAPT(glu_backward)
 static const ef_py_field glu_backward_fields[] = {
     FIELD(INPUT, value), FIELD(INPUT, gate), FIELD(INPUT, dy),
     FIELD(OUTPUT, dvalue), FIELD(OUTPUT, dgate),
@@ -135,7 +118,6 @@ static const ef_py_field glu_backward_fields[] = {
 #undef ARGS
 
 #define ARGS ef_linear_glu_args
-ADAPT(linear_glu)
 static const ef_py_field linear_glu_fields[] = {
     FIELD(INPUT, x), FIELD(INPUT, gate_weight), FIELD(INPUT, value_weight), FIELD(INPUT, gate_bias),
     FIELD(INPUT, value_bias),
@@ -146,7 +128,6 @@ static const ef_py_field linear_glu_fields[] = {
 #undef ARGS
 
 #define ARGS ef_linear_glu_backward_args
-ADAPT(linear_glu_backward)
 static const ef_py_field linear_glu_backward_fields[] = {
     FIELD(INPUT, x), FIELD(INPUT, gate_weight), FIELD(INPUT, value_weight), FIELD(INPUT, gate_bias),
     FIELD(INPUT, value_bias), FIELD(INPUT, gate), FIELD(INPUT, value), FIELD(INPUT, dy),
@@ -158,7 +139,6 @@ static const ef_py_field linear_glu_backward_fields[] = {
 #undef ARGS
 
 #define ARGS ef_gated_mlp_args
-ADAPT(gated_mlp)
 static const ef_py_field gated_mlp_fields[] = {
     FIELD(INPUT, x), FIELD(INPUT, gate_weight), FIELD(INPUT, value_weight),
     FIELD(INPUT, down_weight), FIELD(INPUT, gate_bias), FIELD(INPUT, value_bias),
@@ -170,7 +150,6 @@ static const ef_py_field gated_mlp_fields[] = {
 #undef ARGS
 
 #define ARGS ef_gated_mlp_backward_args
-ADAPT(gated_mlp_backward)
 static const ef_py_field gated_mlp_backward_fields[] = {
     FIELD(INPUT, x), FIELD(INPUT, gate_weight), FIELD(INPUT, value_weight),
     FIELD(INPUT, down_weight), FIELD(INPUT, gate_bias), FIELD(INPUT, value_bias),
@@ -185,22 +164,19 @@ static const ef_py_field gated_mlp_backward_fields[] = {
 
 #define LOSS_OPTIONS                                                                               \
     FIELD(INTEGER, ignore_index), FIELD(REDUCTION, reduction), FIELD(NUMBER, softcap),             \
-    FIELD(NUMBER, temperature), FIELD(DOUBLE, label_smoothing), FIELD(DOUBLE, z_loss),             \
-    {"nan_if_empty", EF_PY_OR_NAN, offsetof(ARGS, reduction)}
+    FIELD(NUMBER, temperature), FIELD(DOUBLE, label_smoothing), FIELD(DOUBLE, z_loss)
 
 #define ARGS ef_cross_entropy_args
-ADAPT(cross_entropy)
 static const ef_py_field cross_entropy_fields[] = {
     FIELD(INPUT, logits), FIELD(INPUT, target), FIELD(INPUT, class_weights), FIELD(INPUT, divisor),
     FIELD(OUTPUT, loss), FIELD(OUTPUT, lse), FIELD(OUTPUT, lse_remainder), FIELD(OUTPUT, dlogits),
     FIELD(INTEGER, axis),
-    LOSS_OPTIONS,
+    LOSS_OPTIONS, ALIAS(OR_NAN, nan_if_empty, reduction),
     {0},
 };
 #undef ARGS
 
 #define ARGS ef_cross_entropy_backward_args
-ADAPT(cross_entropy_backward)
 static const ef_py_field cross_entropy_backward_fields[] = {
     FIELD(INPUT, logits), FIELD(INPUT, target), FIELD(INPUT, class_weights), FIELD(INPUT, divisor),
     FIELD(INPUT, lse), FIELD(INPUT, lse_remainder), FIELD(INPUT, dloss), FIELD(INPUT, dlse),
@@ -212,7 +188,6 @@ static const ef_py_field cross_entropy_backward_fields[] = {
 #undef ARGS
 
 #define ARGS ef_linear_cross_entropy_args
-ADAPT(linear_cross_entropy)
 static const ef_py_field linear_cross_entropy_fields[] = {
     FIELD(INPUT, x), FIELD(INPUT, weight), FIELD(INPUT, bias), FIELD(INPUT, target),
     FIELD(INPUT, class_weights), FIELD(INPUT, divisor),
@@ -220,13 +195,12 @@ static const ef_py_field linear_cross_entropy_fields[] = {
     FIELD(OUTPUT, prediction), FIELD(OUTPUT, top_score), FIELD(OUTPUT, target_score),
     FIELD(OUTPUT, score_sum), FIELD(OUTPUT, dx), FIELD(OUTPUT, dweight), FIELD(OUTPUT, dbias),
     FIELD(FLAG, save), FIELD(SAVED, saved), FIELD(INT64, class_offset), FIELD(INT64, class_count),
-    LOSS_OPTIONS,
+    LOSS_OPTIONS, ALIAS(OR_NAN, nan_if_empty, reduction),
     {0},
 };
 #undef ARGS
 
 #define ARGS ef_linear_cross_entropy_backward_args
-ADAPT(linear_cross_entropy_backward)
 static const ef_py_field linear_cross_entropy_backward_fields[] = {
     FIELD(INPUT, x), FIELD(INPUT, weight), FIELD(INPUT, bias), FIELD(INPUT, target),
     FIELD(INPUT, class_weights), FIELD(INPUT, divisor), FIELD(INPUT, lse),
@@ -248,7 +222,6 @@ static const ef_py_field linear_cross_entropy_backward_fields[] = {
     FIELD(INT64, max_queries), FIELD(INT64, max_keys)
 
 #define ARGS ef_attention_args
-ADAPT(attention)
 static const ef_py_field attention_fields[] = {
     ATTENTION_FIELDS,
     FIELD(OUTPUT, y), FIELD(OUTPUT, lse), FIELD(OUTPUT, lse_remainder),
@@ -257,7 +230,6 @@ static const ef_py_field attention_fields[] = {
 #undef ARGS
 
 #define ARGS ef_attention_backward_args
-ADAPT(attention_backward)
 static const ef_py_field attention_backward_fields[] = {
     ATTENTION_FIELDS,
     FIELD(INPUT, y), FIELD(INPUT, lse), FIELD(INPUT, lse_remainder), FIELD(INPUT, dy),
@@ -269,7 +241,6 @@ static const ef_py_field attention_backward_fields[] = {
 #undef ARGS
 
 #define ARGS ef_merge_attention_args
-ADAPT(merge_attention)
 static const ef_py_field merge_attention_fields[] = {
     FIELD(INPUT, part_y), FIELD(INPUT, part_lse), FIELD(INPUT, part_lse_remainder),
     FIELD(OUTPUT, y), FIELD(OUTPUT, lse), FIELD(OUTPUT, lse_remainder),
@@ -278,7 +249,6 @@ static const ef_py_field merge_attention_fields[] = {
 #undef ARGS
 
 #define ARGS ef_merge_attention_backward_args
-ADAPT(merge_attention_backward)
 static const ef_py_field merge_attention_backward_fields[] = {
     FIELD(INPUT, part_y), FIELD(INPUT, part_lse), FIELD(INPUT, part_lse_remainder),
     FIELD(INPUT, dy), FIELD(INPUT, dlse),
@@ -287,28 +257,14 @@ static const ef_py_field merge_attention_backward_fields[] = {
 };
 #undef ARGS
 
-const ef_py_operator ef_py_operators[EF_PY_OPERATORS] = {
-    OPERATOR(linear),
-    OPERATOR(linear_backward),
-    OPERATOR(linear_softmax),
-    OPERATOR(linear_softmax_backward),
-    OPERATOR(linear_exp),
-    OPERATOR(linear_exp_backward),
-    OPERATOR(softmax),
-    OPERATOR(softmax_backward),
-    OPERATOR(glu),
-    OPERATOR(glu_backward),
-    OPERATOR(linear_glu),
-    OPERATOR(linear_glu_backward),
-    OPERATOR(gated_mlp),
-    OPERATOR(gated_mlp_backward),
-    OPERATOR(cross_entropy),
-    OPERATOR(cross_entropy_backward),
-    OPERATOR(linear_cross_entropy),
-    OPERATOR(linear_cross_entropy_backward),
-    OPERATOR(attention),
-    OPERATOR(attention_backward),
-    OPERATOR(merge_attention),
-    OPERATOR(merge_attention_backward),
-};
+/* Calling an operator through a pointer of another type would be undefined, hence the adapters. */
+#define ADAPTER(name)                                                                              \
+    _Static_assert(sizeof(ef_##name##_args) <= EF_PY_MAX_ARGS_SIZE, "too large");                  \
+    static ef_status run_##name(const void *args, const ef_exec *exec) {                           \
+        return ef_##name(args, exec);                                                              \
+    }
+EF_PY_ENTRY_POINTS(ADAPTER)
+
+#define OPERATOR(name) {#name, run_##name, sizeof(ef_##name##_args), name##_fields},
+const ef_py_operator ef_py_operators[EF_PY_OPERATORS] = {EF_PY_ENTRY_POINTS(OPERATOR)};
 /* clang-format on */

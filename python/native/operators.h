@@ -4,6 +4,21 @@
 
 #include "epifuse.h"
 
+/* The entry points, without ef_. Each has a table of fields in operators.c. */
+#define EF_PY_WITH_BACKWARD(X, name) X(name) X(name##_backward)
+#define EF_PY_ENTRY_POINTS(X)                                                                      \
+    EF_PY_WITH_BACKWARD(X, linear)                                                                 \
+    EF_PY_WITH_BACKWARD(X, linear_softmax)                                                         \
+    EF_PY_WITH_BACKWARD(X, linear_exp)                                                             \
+    EF_PY_WITH_BACKWARD(X, softmax)                                                                \
+    EF_PY_WITH_BACKWARD(X, glu)                                                                    \
+    EF_PY_WITH_BACKWARD(X, linear_glu)                                                             \
+    EF_PY_WITH_BACKWARD(X, gated_mlp)                                                              \
+    EF_PY_WITH_BACKWARD(X, cross_entropy)                                                          \
+    EF_PY_WITH_BACKWARD(X, linear_cross_entropy)                                                   \
+    EF_PY_WITH_BACKWARD(X, attention)                                                              \
+    EF_PY_WITH_BACKWARD(X, merge_attention)
+
 typedef enum ef_py_kind {
     EF_PY_INPUT,      /* const ef_tensor * */
     EF_PY_OUTPUT,     /* const ef_tensor *, or an ef_gradient that is overwritten */
@@ -34,7 +49,9 @@ typedef struct ef_py_operator {
     const ef_py_field *fields; /* ends with a null name */
 } ef_py_operator;
 
-enum { EF_PY_OPERATORS = 22, EF_PY_MAX_ARGS_SIZE = 512 };
+#define EF_PY_INDEX(name) EF_PY_INDEX_##name,
+enum { EF_PY_ENTRY_POINTS(EF_PY_INDEX) EF_PY_OPERATORS };
+enum { EF_PY_MAX_ARGS_SIZE = 512 };
 
 extern const ef_py_operator ef_py_operators[EF_PY_OPERATORS];
 

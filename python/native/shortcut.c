@@ -64,15 +64,33 @@ static result_rule *find_rule(const char *name) {
 
 /* ---- Calls ----------------------------------------------------------------------------------- */
 
-/* The `self` of its function holds these bytes. */
+enum { MOST_ARGUMENTS = EF_PY_MAX_TENSORS };
+
+/* What an operator's description says about its shortcut. It lives as long as the process. */
 typedef struct shortcut {
     const ef_py_operator *entry;
     result_rule *rule;
     const ef_py_field *result;
-    const ef_py_field *promotes; /* optional: an input that must have the first one's dtype */
+    const ef_py_field *operands[2]; /* the second is optional */
+    const ef_py_field *promotes[2]; /* optional: inputs that must have the first operand's dtype */
     Py_ssize_t count;
-    const ef_py_field *fields[EF_PY_MAX_TENSORS];
+    const ef_py_field *fields[MOST_ARGUMENTS];
+    PyObject *names[MOST_ARGUMENTS]; /* interned, as the keywords in Python code are */
 } shortcut;
+
+/* Puts each argument at its field's place, and None at the others. */
+static bool place_arguments(const shortcut *way, PyObject *const *arguments, Py_ssize_t count,
+                            PyObject *keywords, PyObject **values) {
+    for (Py_ssize_t i = 0; i < way->count; i++) values[i] = i < count ? arguments[i] : Py_None;
+    for (Py_ssize_t k = keywords ? PyTuple_Size(keywords) - 1 : -1; k >= 0; k--) {
+        const PyObject *name = PyTuple_GetItem(keywords, k);
+        Py_ssize_t place = count;
+        while (place < way->count && way->names[place] != name) place++;
+        if (place >= way->count) return false;
+        values[place] = arguments[count + k];
+    }
+    return count <= way->count;
+}
 
 /* 1, 0, or -1 with an exception set. */
 static int is_plain_call(const shortcut *way, PyObject *const *values) {
@@ -87,18 +105,24 @@ static int is_plain_call(const shortcut *way, PyObject *const *values) {
     return is_autocast < 0 ? -1 : count > 0 && !is_autocast;
 }
 
+static const ef_tensor *tensor_in(const ef_py_call *call, const ef_py_field *field) {
+    const ef_tensor *tensor = NULL;
+    if (field) memcpy((void *)&tensor, call->args + field->offset, sizeof(const ef_tensor *));
+    return tensor;
+}
+
 /* Fills in the call, and returns its result; or null, perhaps with an exception set. */
 static PyObject *prepare(ef_py_call *call, const shortcut *way, PyObject *const *values) {
-    const ef_py_borrowed *borrowed = &call->borrowed;
-    const ef_tensor *tensors = borrowed->tensors;
-    for (Py_ssize_t i = 0; i < way->count; i++) {
-        if (values[i] == Py_None) continue;
-        if (!ef_py_set_field(call, way->fields[i], values[i])) return NULL;
-        if (way->fields[i] == way->promotes && tensors[borrowed->count - 1].dtype != tensors->dtype)
-            return NULL;
+    for (Py_ssize_t i = 0; i < way->count; i++)
+        if (values[i] != Py_None && !ef_py_set_field(call, way->fields[i], values[i])) return NULL;
+    const ef_tensor *first = tensor_in(call, way->operands[0]);
+    if (!first) return NULL;
+    for (int i = 0; i < 2; i++) {
+        const ef_tensor *other = tensor_in(call, way->promotes[i]);
+        if (other && other->dtype != first->dtype) return NULL;
     }
-    ef_tensor layout = tensors[0];
-    if (layout.dtype > EF_F64 || !way->rule(&layout, borrowed->count > 1 ? &tensors[1] : NULL))
+    ef_tensor layout = *first;
+    if (layout.dtype > EF_F64 || !way->rule(&layout, tensor_in(call, way->operands[1])))
         return NULL;
     PyObject *dtype = PyTuple_GetItem(ef_py_hooks[EF_HOOK_FLOATING_DTYPES], layout.dtype - EF_F32);
     PyObject *result = ef_py_new_tensor(&layout, dtype);
@@ -106,23 +130,24 @@ static PyObject *prepare(ef_py_call *call, const shortcut *way, PyObject *const 
     return result;
 }
 
-static PyObject *take_shortcut(PyObject *self, PyObject *const *values, Py_ssize_t count) {
-    shortcut way;
-    memcpy(&way, PyBytes_AsString(self), sizeof way);
-    if (count != way.count)
-        return PyErr_Format(PyExc_TypeError, "the shortcut takes %zd values", way.count);
-    const int is_plain = is_plain_call(&way, values);
+static PyObject *take_shortcut(PyObject *self, PyObject *const *arguments, Py_ssize_t count,
+                               PyObject *keywords) {
+    const shortcut *way = PyCapsule_GetPointer(self, NULL);
+    PyObject *values[MOST_ARGUMENTS];
+    if (!place_arguments(way, arguments, count, keywords, values))
+        return PyErr_Format(PyExc_TypeError, "%s lacks one of these fields", way->entry->name);
+    const int is_plain = is_plain_call(way, values);
     if (is_plain <= 0) return is_plain < 0 ? NULL : Py_NewRef(Py_None);
 
     ef_py_call call;
     PyObject *options = PySet_Size(ef_py_hooks[EF_HOOK_OPEN_BLOCKS]) == 0
                             ? Py_NewRef(ef_py_hooks[EF_HOOK_DEFAULT_OPTIONS])
                             : PyObject_CallNoArgs(ef_py_hooks[EF_HOOK_CURRENT_OPTIONS]);
-    if (!options || !ef_py_begin_call(&call, way.entry, options, ef_py_hooks[EF_HOOK_RUNTIME])) {
+    if (!options || !ef_py_begin_call(&call, way->entry, options, ef_py_hooks[EF_HOOK_RUNTIME])) {
         Py_XDECREF(options);
         return NULL;
     }
-    PyObject *result = prepare(&call, &way, values);
+    PyObject *result = prepare(&call, way, values);
     /* Once the library has the call, only a refusal is sure to have done nothing. */
     PyObject *harmless = result ? PyExc_ValueError : PyExc_Exception;
     if (result && !ef_py_run_call(&call)) Py_CLEAR(result);
@@ -135,45 +160,51 @@ static PyObject *take_shortcut(PyObject *self, PyObject *const *values, Py_ssize
 
 /* ---- Making one ------------------------------------------------------------------------------ */
 
-static const ef_py_field *find_field(const ef_py_operator *entry, const char *name) {
-    for (const ef_py_field *field = entry->fields; name && field->name; field++)
-        if (strcmp(field->name, name) == 0) return field;
+static const ef_py_field *find_field(const ef_py_operator *entry, PyObject *name) {
+    for (const ef_py_field *field = entry->fields; field->name; field++)
+        if (PyUnicode_CompareWithASCIIString(name, field->name) == 0) return field;
     return NULL;
 }
 
-static bool find_fields(shortcut *way, PyObject *names) {
-    way->count = PyTuple_Size(names);
-    if (way->count >= EF_PY_MAX_TENSORS) return false;
-    for (Py_ssize_t i = 0; i < way->count; i++) {
-        const char *name = PyUnicode_AsUTF8AndSize(PyTuple_GetItem(names, i), NULL);
-        way->fields[i] = find_field(way->entry, name);
-        if (!way->fields[i]) return false;
+/* Returns how many it found before the first name that is no field's. */
+static Py_ssize_t find_fields(const ef_py_operator *entry, PyObject *names, Py_ssize_t most,
+                              const ef_py_field **fields) {
+    Py_ssize_t count = 0;
+    for (; count < most && count < PyTuple_Size(names); count++) {
+        fields[count] = find_field(entry, PyTuple_GetItem(names, count));
+        if (!fields[count]) break;
     }
-    return true;
+    return count;
 }
 
-PyObject *ef_py_make_shortcut(PyObject *module, PyObject *arguments, PyObject *keywords) {
+PyObject *ef_py_make_shortcut(PyObject *module, PyObject *arguments) {
     static PyMethodDef method = {"shortcut", (PyCFunction)(void (*)(void))take_shortcut,
-                                 METH_FASTCALL, NULL};
-    static const char *parameters[] = {"", "", "", "result", "promotes", NULL};
+                                 METH_FASTCALL | METH_KEYWORDS, NULL};
     (void)module;
-    const char *name, *rule, *result = "y", *promotes = NULL;
-    PyObject *names;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "ssO!|$ss", (char **)parameters, &name,
-                                     &rule, &PyTuple_Type, &names, &result, &promotes))
+    const char *name, *rule;
+    PyObject *result, *names, *operands, *promotes;
+    if (!PyArg_ParseTuple(arguments, "ssUO!O!O!", &name, &rule, &result, &PyTuple_Type, &names,
+                          &PyTuple_Type, &operands, &PyTuple_Type, &promotes))
         return NULL;
 
-    shortcut way = {.rule = find_rule(rule)};
+    shortcut found = {.rule = find_rule(rule)};
     for (int i = 0; i < EF_PY_OPERATORS; i++)
-        if (strcmp(ef_py_operators[i].name, name) == 0) way.entry = &ef_py_operators[i];
-    if (way.entry) {
-        way.result = find_field(way.entry, result);
-        way.promotes = find_field(way.entry, promotes);
-    }
-    if (!way.rule || !way.result || (promotes && !way.promotes) || !find_fields(&way, names))
+        if (strcmp(ef_py_operators[i].name, name) == 0) found.entry = &ef_py_operators[i];
+    if (found.entry) found.result = find_field(found.entry, result);
+    if (!found.rule || !found.result ||
+        find_fields(found.entry, operands, 2, found.operands) != PyTuple_Size(operands) ||
+        find_fields(found.entry, promotes, 2, found.promotes) != PyTuple_Size(promotes))
         return PyErr_Format(PyExc_ValueError, "the shortcut for %s has an unknown name", name);
+    found.count = find_fields(found.entry, names, MOST_ARGUMENTS, found.fields);
+    for (Py_ssize_t i = 0; i < found.count; i++) {
+        found.names[i] = Py_NewRef(PyTuple_GetItem(names, i));
+        PyUnicode_InternInPlace(&found.names[i]);
+    }
 
-    PyObject *self = PyBytes_FromStringAndSize((const char *)&way, sizeof way);
+    shortcut *way = PyMem_Malloc(sizeof found);
+    if (!way) return PyErr_NoMemory();
+    *way = found;
+    PyObject *self = PyCapsule_New(way, NULL, NULL);
     PyObject *function = self ? PyCFunction_NewEx(&method, self, NULL) : NULL;
     Py_XDECREF(self);
     return function;

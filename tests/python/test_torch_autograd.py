@@ -34,7 +34,7 @@ def test_every_subset_of_gradients(device, case, dtype):
         ("linear-residual", [3], [], 0),
         ("linear-residual", [0], [1], 1),  # z
         ("linear-multiply-add", [0, 3], [1, 2], 0),
-        ("softmax", [0], [1], 3),  # y, the lse and its remainder
+        ("softmax", [0], [1], 1),  # y
         ("logsumexp", [0], [0, 1, 2], 2),
         ("exp-rows", [2], [], 1),  # y
         ("rows", [0], [], 1),  # y

@@ -39,7 +39,8 @@ def test_each_operator_means_all_that_are_registered():
     registered = {name for name in names if name.startswith("epifuse::")}
     called = {call[0].name() for name in OPERATORS for call in calls_of(BY_NAME[name], "cpu")}
     # test_torch_shards.py has all but the last, which is there once transformers' patch is.
-    others = ("fingerprint", "agreed", "shard_statistics", "merge_shards", "sequence_starts")
+    others = ("fingerprint", "agreed", "shard_statistics", "merge_shards")
+    others += ("merge_shards_backward", "sequence_starts")
     assert registered - {f"epifuse::{name}" for name in others} == called
 
 
@@ -55,7 +56,7 @@ def test_opcheck(device, case):
     assert backward.name().endswith("_backward")
 
     # The other checks would compare, and differentiate, what is kept for the backward pass alone.
-    if forward._schema.arguments[-2].name in ("keep_z", "keep", "save"):
+    if forward._schema.arguments[-2].name.startswith(("keep_preactivation", "keep_saved")):
         torch.library.opcheck(forward, forward_args, test_utils="test_faketensor")
         forward_args = (*forward_args[:-1], False)
     torch.library.opcheck(forward, forward_args)

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import epifuse
 import epifuse.torch as ef
-from epifuse.torch import _eager, _operators
+from epifuse.torch import _eager, _operands, _operators, _results
 
 
 class Watching(TorchDispatchMode):
@@ -30,9 +30,9 @@ class Watching(TorchDispatchMode):
 @pytest.fixture
 def routed(monkeypatch):
     """Has an entry for each call that took no shortcut."""
-    calls, route = [], _operators.Operator.route
+    calls, run = [], _operators.Operator.run
     monkeypatch.setattr(
-        _operators.Operator, "route", lambda *given: calls.append(None) or route(*given)
+        _operators.Operator, "run", lambda *given: calls.append(None) or run(*given)
     )
     return calls
 
@@ -45,7 +45,7 @@ class Operands:
         self.x, self.y, self.cube = random(6, 16), random(6, 16), random(2, 6, 16)
         self.w, self.u, self.down = random(16, 16), random(16, 16), random(24, 16)
         self.b, self.c = random(16), random(16).abs()
-        self.lse = random(6).to(_operators.statistics_dtype(dtype))
+        self.lse = random(6).to(_operands.statistics_dtype(dtype))
         self.q, self.k, self.v = random(2, 4, 6, 16), random(2, 4, 6, 16), random(2, 4, 6, 8)
         self.image = self.q.contiguous(memory_format=torch.channels_last)
         self.labels = torch.tensor([3, -100, 0, 15, 7, 7], device=device)
@@ -170,7 +170,7 @@ def test_new_like_has_the_strides_of_empty_like(device, seed):
         order = range(rank) if torch.rand(()) < 0.7 else torch.randperm(rank).tolist()
         strides = [steps[i] * math.prod(shape[i + 1 :]) if steps[i] > 1 else 1 for i in order]
         for x in memory.as_strided(shape, strides), memory.new_empty(shape).permute([*order]):
-            got, expected = _eager.new_like(x, torch.half), torch.empty_like(x, dtype=torch.half)
+            got, expected = _results.like(x, torch.half), torch.empty_like(x, dtype=torch.half)
             assert (got.shape, got.stride()) == (expected.shape, expected.stride()), x.stride()
             assert (got.dtype, got.device) == (expected.dtype, expected.device)
 
@@ -236,7 +236,7 @@ assert "epifuse::linear" in [event.name for event in profile.function_events]
 """
 
 
-@pytest.mark.parametrize("dropped", ["precision|Device|strided|deterministic", "level", "."])
+@pytest.mark.parametrize("dropped", ["precision|Device|strided", "level", "."])
 def test_pytorch_may_drop_its_private_names(device, dropped):
     """Without the first few, eager calls still skip the dispatcher."""
     paths = re.findall(r'private\("([\w.]+)"', inspect.getsource(_eager))

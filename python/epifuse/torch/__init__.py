@@ -15,13 +15,10 @@ if not _native.find_torch_threads():
 from ._attention import attention, merge_attention
 from ._cross_entropy import cross_entropy
 from ._flops import register_formulas
-from ._gated import gated_mlp, linear_gated
-from ._glu import gated, glu
+from ._gated import gated, gated_mlp, glu, linear_gated
 from ._head_shards import VocabularyShard
-from ._linear import linear
+from ._linear import linear, linear_exp, linear_logsumexp, linear_softmax
 from ._linear_cross_entropy import linear_cross_entropy, linear_logprobs
-from ._linear_exp import linear_exp
-from ._linear_softmax import linear_logsumexp, linear_softmax
 from ._scaled_dot_product_attention import scaled_dot_product_attention
 from ._softmax import log_softmax, logsumexp, softmax
 

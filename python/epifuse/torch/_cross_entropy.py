@@ -1,4 +1,4 @@
-"""epifuse::cross_entropy."""
+"""cross_entropy for PyTorch."""
 
 import math
 from typing import Any
@@ -6,148 +6,51 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _execution, _native
 from .._arguments import check_labels, check_number, checked_axis, without_axis
-from ._eager import RUNTIME, is_compiling, new_dense, new_like
-from ._gradients import Backward, matching_layout
-from ._loss import (
-    FORMULA_SCHEMA,
-    FORMULA_TYPES,
-    Formula,
-    as_divisor,
-    as_labels,
-    loss_dtype,
-    refuse_gradients,
-    written_dtype,
-)
-from ._operators import (
-    Operator,
-    new_per_row,
-    require_data,
-    require_tensor,
-    rounded,
-    statistics_dtype,
-)
+from .._descriptions.loss import CrossEntropy
+from ._eager import is_compiling
+from ._gradients import Differentiable
+from ._loss import as_divisor, as_labels, loss_dtype, refuse_gradients, written_dtype
+from ._operands import require_data, require_tensor, rounded, statistics_dtype
+from ._operators import shortcut
 from ._overwrite import Overwritten, has_alias, is_unread
 from ._softmax import softmax
 
-_INPUTS = ("logits", "target", "class_weights", "divisor")
-_FIELDS = (*_INPUTS, "axis", "loss", "lse", "lse_remainder", *Formula._fields, "nan_if_empty")
 
-Outputs = tuple[Tensor, Tensor | None, Tensor | None]
-
-
-def _outputs(
-    logits: Tensor, axis: int, keep_lse: bool, dtype: torch.dtype, reduction: str
-) -> Outputs:
-    loss = new_per_row(logits, axis, dtype) if reduction == "none" else new_dense(logits, (), dtype)
-    if not keep_lse:
-        return loss, None, None
-    lse = new_per_row(logits, axis, statistics_dtype(logits.dtype))
-    return loss, lse, new_like(lse, lse.dtype)
+def _differentiate(call: Any, upstream: Tensor) -> None:
+    if call.dlogits and call.overwrite_logits and not has_alias(call.logits):
+        call.dlogits = Overwritten(call.logits)
+    _cross_entropy.fill(call, upstream)
 
 
-def _kernel(
-    logits: Tensor,
-    target: Tensor,
-    class_weights: Tensor | None,
-    divisor: Tensor | None,
-    axis: int,
-    overwrite_logits: bool,
-    keep_lse: bool,
-    dtype: torch.dtype,
-    *formula: Any,
-) -> Outputs:
-    outputs = _outputs(logits, axis, keep_lse, dtype, reduction=formula[1])
-    values = (logits, target, class_weights, divisor, axis, *outputs, *formula, divisor is None)
-    _native.cross_entropy(_execution.current(), RUNTIME, _FIELDS, *values)
-    return outputs
+_cross_entropy = Differentiable(CrossEntropy, differentiate=_differentiate)
+_shortcut = shortcut(CrossEntropy)
 
 
-def _fake(logits: Tensor, *rest: Any) -> Outputs:
-    _, _, _, axis, _, keep_lse, dtype, *formula = rest
-    return _outputs(logits, axis, keep_lse, dtype, Formula(*formula).reduction)
-
-
-_forward = Operator(
-    "cross_entropy(Tensor logits, Tensor target, Tensor? class_weights, Tensor? divisor, int axis,"
-    f" bool overwrite_logits, bool keep_lse, ScalarType dtype, {FORMULA_SCHEMA})"
-    " -> (Tensor, Tensor, Tensor)",
-    _kernel,
-    _fake,
-)
-
-_backward = Backward(
-    "cross_entropy",
-    inputs=(*_INPUTS, "lse", "lse_remainder", "dloss", "dlse"),
-    gradients=("dlogits",),
-    settings={"axis": "int", **FORMULA_TYPES},
-)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
-    ctx.save_for_backward(*inputs[:4], *output[1:])
-    ctx.layout = matching_layout(inputs[0])
-    ctx.overwrite_logits = inputs[5]
-    ctx.settings = (inputs[4], *inputs[8:])
-    if output[2] is not None:
-        ctx.mark_non_differentiable(output[2])
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate(ctx: Any, dloss: Tensor | None, dlse: Tensor | None, _: Any) -> tuple[Any, ...]:
-    upstream = dlse if dloss is None else dloss
-    if upstream is None:
-        return (None,) * 14
-    *tensors, lse, remainder = ctx.saved_tensors
-    if lse is None:  # the forward call did not expect a backward one
-        axis, *formula = ctx.settings
-        settings = (axis, False, True, upstream.dtype, *formula)
-        _, lse, remainder = _forward(tuple(tensors), settings)
-    inputs: tuple[Any, ...] = (*tensors, lse, remainder, dloss, dlse)
-    overwrites = ctx.layout and ctx.overwrite_logits and not has_alias(inputs[0])
-    layout: Any = Overwritten(inputs[0]) if overwrites else ctx.layout
-    return (*_backward(upstream, inputs, (layout,), ctx.settings), *(None,) * 13)
-
-
-_forward.differentiate(_save, _differentiate)
-
-
-_PLAIN = Formula(-100, "mean", 0.0, 0.0, None, 1.0)
-_PLAIN_TYPES = tuple(map(type, _PLAIN))
-
-
-def _check_composed(formula: Formula, divisor: Tensor | None) -> None:
+def _check_composed(call: CrossEntropy) -> None:
     """What the extension and the C library would refuse."""
-    for argument, value in formula._asdict().items():
-        check_number("cross_entropy", argument, value)
+    for argument in "ignore_index", "label_smoothing", "z_loss", "softcap", "temperature":
+        check_number("cross_entropy", argument, getattr(call, argument))
     rules = {
-        "reduction must be 'mean', 'sum' or 'none'": formula.reduction in ("mean", "sum", "none"),
-        "label_smoothing must be in [0, 1]": 0 <= formula.label_smoothing <= 1,
-        "softcap must be positive": formula.softcap is None or formula.softcap > 0,
-        "temperature must be positive": formula.temperature > 0,
-        "divisor needs the reduction 'mean'": divisor is None or formula.reduction == "mean",
-        "z_loss must not be NaN": not math.isnan(formula.z_loss),
-        "ignore_index needs labels, not probabilities": formula.ignore_index is None
-        or formula.ignore_index < 0,
+        "reduction must be 'mean', 'sum' or 'none'": call.reduction in ("mean", "sum", "none"),
+        "label_smoothing must be in [0, 1]": 0 <= call.label_smoothing <= 1,
+        "softcap must be positive": call.softcap is None or call.softcap > 0,
+        "temperature must be positive": call.temperature > 0,
+        "divisor needs the reduction 'mean'": call.divisor is None or call.reduction == "mean",
+        "z_loss must not be NaN": not math.isnan(call.z_loss),
+        "ignore_index needs labels, not probabilities": call.ignore_index is None
+        or call.ignore_index < 0,
     }
     for rule, holds in rules.items():
         if not holds:
             raise ValueError(f"cross_entropy: {rule}")
 
 
-def _of_probabilities(
-    logits: Tensor,
-    target: Tensor,
-    class_weights: Tensor | None,
-    divisor: Tensor | None,
-    axis: int,
-    formula: Formula,
-    return_lse: bool,
-) -> tuple[Tensor, Any]:
+def _of_probabilities(call: CrossEntropy) -> tuple[Tensor, Any]:
     """The loss and the lse for a target that is a distribution, composed around log_softmax."""
-    if formula != _PLAIN or divisor is not None or tuple(map(type, formula)) != _PLAIN_TYPES:
-        _check_composed(formula, divisor)
+    _check_composed(call)
+    logits, target, axis = call.logits, call.target, call.axis
+    class_weights, divisor = call.class_weights, call.divisor
     check_labels("cross_entropy", target.shape, logits.shape)
     require_data("cross_entropy", "weight", class_weights)
     require_data("cross_entropy", "divisor", divisor)
@@ -155,11 +58,11 @@ def _of_probabilities(
         raise ValueError(f"cross_entropy: the logits must be floating, not {logits.dtype}")
     dtype = statistics_dtype(torch.promote_types(logits.dtype, target.dtype))
     classes = logits.shape[axis]
-    if formula.softcap is not None:
-        logits = formula.softcap * torch.tanh(logits.to(dtype) / formula.softcap)
-    scale = 1 / formula.temperature
+    if call.softcap is not None:
+        logits = call.softcap * torch.tanh(logits.to(dtype) / call.softcap)
+    scale = 1 / call.temperature
     wider = None if dtype is logits.dtype else dtype
-    if return_lse or formula.z_loss:
+    if call.keep_lse or call.z_loss:
         logprobs, lse = softmax(logits, axis, dtype=wider, scale=scale, log=True, return_lse=True)
     else:
         logprobs, lse = softmax(logits, axis, dtype=wider, scale=scale, log=True), None
@@ -173,25 +76,17 @@ def _of_probabilities(
             )
         weights = class_weights.to(dtype).view(classes, *(1,) * (logits.dim() - 1 - axis))
         labelled = labelled * weights
-    shares, smoothing = labelled, formula.label_smoothing
+    shares, smoothing = labelled, call.label_smoothing
     if smoothing:
         shares = (1 - smoothing) * labelled + smoothing / max(classes, 1) * weights
     terms = shares * logprobs  # of minus the loss
-    if formula.z_loss:
-        terms = terms - formula.z_loss * labelled * lse.square().unsqueeze(axis)
-    if formula.reduction != "mean":
-        return -(terms.sum() if formula.reduction == "sum" else terms.sum(axis)), lse
+    if call.z_loss:
+        terms = terms - call.z_loss * labelled * lse.square().unsqueeze(axis)
+    if call.reduction != "mean":
+        return -(terms.sum() if call.reduction == "sum" else terms.sum(axis)), lse
     if divisor is None:
         return terms.sum() / -(terms.numel() // max(classes, 1)), lse
     return -terms.sum() / divisor, lse
-
-
-_shortcut = _native.shortcut(
-    "cross_entropy",
-    "reduction",
-    (*_INPUTS, "axis", *Formula._fields, "nan_if_empty"),
-    result="loss",
-)
 
 
 def cross_entropy(
@@ -235,7 +130,7 @@ def cross_entropy(
     formula = (ignore_index, reduction, label_smoothing, z_loss, softcap, temperature)
     if not (is_compiling() or return_lse or out_dtype or reduction == "none"):
         axis = 1 if dim is None else dim
-        direct = _shortcut(input, target, weight, divisor, axis, *formula, divisor is None)
+        direct = _shortcut(input, target, weight, divisor, *formula, divisor is None, axis)
         if direct is not None:
             return direct
 
@@ -244,23 +139,20 @@ def cross_entropy(
     require_tensor(name, "target", target)
     axis = checked_axis(name, int(input.dim() > 1) if dim is None else dim, input.shape)
     divisor = as_divisor(divisor, input)
+    call = CrossEntropy(input, target, weight, divisor, *formula, divisor is None, axis)
+    call.keep_lse = return_lse
 
     if target.is_floating_point():
-        loss, lse = _of_probabilities(
-            input, target, weight, divisor, axis, Formula(*formula), return_lse
-        )
+        loss, lse = _of_probabilities(call)
         dtype = out_dtype or loss_dtype(input, target, weight)
     else:
         if input.dim() == 1 and target.shape == (1,):
             target = target[0]
         check_labels(name, target.shape, without_axis(input.shape, axis))
         refuse_gradients(name, weight, divisor)
-        tensors = (input, as_labels(target), weight, divisor)
-        overwrite_logits = overwrite_logits and is_unread(input)
         dtype = out_dtype or loss_dtype(input)
-        written = written_dtype(input, reduction, dtype)
-        call, recorded = _forward.route(tensors)
-        settings = (axis, overwrite_logits, return_lse or recorded, written, *formula)
-        loss, lse, _ = call(*tensors, *settings)
+        call.target, call.dtype = as_labels(target), written_dtype(input, reduction, dtype)
+        call.overwrite_logits = overwrite_logits and is_unread(input)
+        loss, lse, _ = _cross_entropy.run(call)
     loss = rounded(loss, dtype)
     return (loss, lse) if return_lse else loss

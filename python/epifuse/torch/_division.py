@@ -1,7 +1,7 @@
 """Dividing one call on DTensors among the ranks of their mesh.
 
-An operator's rule gives each axis that may be divided a label, as an einsum does. On each dimension
-of the mesh one label is chosen: the one that leaves the most elements where they are. Then
+An operator's description gives each axis that may be divided a label, as an einsum does. On each
+dimension of the mesh one label is chosen: the one that leaves the most elements in place. Then
 
     a tensor with that label     is sharded along it, and so is its gradient;
     an input without it          is replicated, and its gradient is a partial sum;
@@ -19,13 +19,11 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from .._descriptions.base import HEADS, Labels
+from .._descriptions.loss import CLASSES
+
 if torch.__version__ < "2.11":  # whose gradient of a partial sum may stay partial
     raise ImportError(f"epifuse takes DTensors from PyTorch 2.11 on, not in {torch.__version__}")
-
-# One for each axis, aligned with the last as in broadcasting. None is an axis that stays whole.
-Labels = tuple[str | None, ...]
-HEADS = "heads"  # the one label whose extents may differ, as those of grouped heads do
-CLASSES = "classes"  # divided once at most, since a head merges its shards over one group
 
 
 def gathered(tensor: Any, axes: Sequence[int]) -> Any:

@@ -13,13 +13,9 @@ from .. import _execution, _native
 
 is_compiling = torch.compiler.is_dynamo_compiling  # every other tracer has a mode
 
-# For kernels and fake kernels. Elsewhere, a mode or a tracer might miss the allocation.
-new_dense = _native.new_dense
-new_like = _native.new_like
-
 
 def new_bytes(like: Tensor, size: int) -> Tensor:
-    return new_dense(like, (size,), torch.uint8)
+    return _native.new_dense(like, (size,), torch.uint8)
 
 
 RUNTIME = _execution.Runtime(allocate=new_bytes, is_torch=True, asserts=True)
@@ -69,7 +65,7 @@ _native.use_torch(
         Tensor.is_neg,
         torch.is_grad_enabled,
         is_any_autocast,
-        private("_C._get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled),
+        torch.are_deterministic_algorithms_enabled,
         partial(_precision_of, "cuda", "matmul")
         if _precision_of
         else lambda: torch.backends.cuda.matmul.fp32_precision,

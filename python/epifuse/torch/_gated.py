@@ -1,112 +1,101 @@
-"""epifuse::linear_gated and epifuse::gated_mlp."""
+"""Gates and gated layers for PyTorch."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _execution, _native
-from .._arguments import Activation, layer_shape, one_row
-from ._eager import RUNTIME, is_compiling, new_dense, new_like
-from ._gradients import Backward, matching_layout, row_major_layout
-from ._operators import Operator, Tensors, check_inner_extents, product_operands
+from .._arguments import Activation, checked_axis
+from .._descriptions.gated import Gated, GatedMlp, Glu, LinearGated
+from . import _results
+from ._eager import RUNTIME, is_compiling
+from ._gradients import Differentiable
+from ._operands import product_operands, require_tensor
+from ._operators import shortcut
+
+# The extension takes (tensor, axis, 0 or 1) for that half, which spares PyTorch's views.
 
 
-class _Layer:
-    """epifuse::NAME(x, weights..., biases..., activation, dtype, keep) -> (y, gate, value).
-
-    The two pre-activations are kept if `keep` is set. Otherwise the backward pass recomputes them.
-    """
-
-    def __init__(self, name: str, function: str, projections: Sequence[str]) -> None:
-        weights = [f"{projection}_weight" for projection in projections]
-        biases = [f"{projection}_bias" for projection in projections]
-        self._name = name
-        self._native: _native.Operator = getattr(_native, function)
-        self._fields = ("x", *weights, *biases)
-        self._names = (*self._fields, "activation", "y", "gate", "value")
-        self._weights = slice(1, 1 + len(weights))
-        self._needed = slice(3 + len(weights))  # by the backward pass: all but down_bias
-
-        parameters = [f"Tensor {field}" for field in ("x", *weights)]
-        parameters += [f"Tensor? {field}" for field in biases]
-        self._forward = Operator(
-            f"{name}({', '.join(parameters)}, str? activation, ScalarType dtype, bool keep)"
-            " -> (Tensor, Tensor, Tensor)",
-            self._kernel,
-            self._fake,
-        )
-        self._backward = Backward(
-            name,
-            inputs=("dy", *self._fields[self._needed], "gate", "value"),
-            gradients=[f"d{field}" for field in self._fields],
-            settings={"activation": "str?"},
-            function=function,
-        )
-        self._forward.differentiate(self._save, self._differentiate)
-
-    def _outputs(self, inputs: tuple[Any, ...]) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        x, weights, (dtype, keep) = inputs[0], inputs[self._weights], inputs[-2:]
-        y = new_dense(x, layer_shape(self._name, x.shape, weights[-1].shape), dtype)
-        if not keep:
-            return y, None, None
-        gate = new_dense(x, layer_shape(self._name, x.shape, weights[0].shape), x.dtype)
-        return y, gate, new_like(gate, x.dtype)
-
-    def _kernel(self, *inputs: Any) -> tuple[Tensor | None, ...]:
-        y, gate, value = self._outputs(inputs)
-        self._native(_execution.current(), RUNTIME, self._names, *inputs[:-2], y, gate, value)
-        return y, gate, value
-
-    def _fake(self, *inputs: Any) -> tuple[Tensor | None, ...]:
-        outputs = self._outputs(inputs)
-        for weight in inputs[1:3]:
-            check_inner_extents(self._name, inputs[0], weight)
-        return outputs
-
-    def _save(self, ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        ctx.save_for_backward(*inputs[self._needed], *output[1:])
-        ctx.layouts = (row_major_layout(inputs[0]), *map(matching_layout, inputs[1:-3]))
-        ctx.settings = (inputs[-3],)
-        ctx.set_materialize_grads(False)
-
-    def _differentiate(self, ctx: Any, dy: Tensor | None, *others: Tensor | None) -> Tensors:
-        if any(gradient is not None for gradient in others):
-            raise NotImplementedError(
-                f"epifuse::{self._name} keeps gate and value for its own backward pass only"
-            )
-        if dy is None:
-            return (None,) * (len(self._fields) + 3)
-        gradients = self._backward(dy, (dy, *ctx.saved_tensors), ctx.layouts, ctx.settings)
-        return (*gradients, None, None, None)
-
-    def __call__(
-        self,
-        x: Tensor,
-        weights: Sequence[Tensor],
-        biases: Tensors,
-        activation: str | None,
-        recompute: bool,
-        dtype: torch.dtype | None,
-    ) -> Tensor:
-        x, *operands = product_operands(self._name, x, *weights)
-        vector = x.dim() == 1
-        tensors = (one_row(x) if vector else x, *operands, *biases)
-        call, recorded = self._forward.route(tensors)
-        settings = (activation, dtype or x.dtype, recorded and not recompute)
-        y: Tensor = call(*tensors, *settings)[0]
-        return y.squeeze(0) if vector else y
+def _glu_kernel(call: Any) -> None:
+    call.allocate(_results)
+    call.value, call.gate = (call.x, call.axis, 0), (call.x, call.axis, 1)
+    _native.operators["glu"](_execution.current(), RUNTIME, vars(call))
 
 
-_linear_gated = _Layer("linear_gated", "linear_glu", ("gate", "value"))
-_gated_mlp = _Layer("gated_mlp", "gated_mlp", ("gate", "value", "down"))
+def _glu_backward_kernel(call: Any) -> None:
+    call.value, call.gate = (call.x, call.axis, 0), (call.x, call.axis, 1)
+    call.dvalue, call.dgate = (call.dx, call.axis, 0), (call.dx, call.axis, 1)
+    _native.operators["glu_backward"](_execution.current(), RUNTIME, vars(call))
 
-_GATING = ("gate_weight", "value_weight", "gate_bias", "value_bias", "activation")
-_linear_gated_shortcut = _native.shortcut("linear_glu", "layer", ("x", *_GATING))
-_gated_mlp_shortcut = _native.shortcut(
-    "gated_mlp", "layer", ("x", "down_weight", "down_bias", *_GATING)
+
+_gated = Differentiable(Gated)
+_glu = Differentiable(
+    Glu,
+    _glu_kernel,
+    backward_kernel=_glu_backward_kernel,
+    backward_tensors={"x": False, "dy": False, "dx": True},
 )
+_linear_gated = Differentiable(LinearGated)
+_gated_mlp = Differentiable(GatedMlp)
+_gated_shortcut = shortcut(Gated)
+_linear_gated_shortcut = shortcut(LinearGated)
+_gated_mlp_shortcut = shortcut(GatedMlp)
+
+
+def gated(
+    gate: Tensor,
+    value: Tensor,
+    activation: Activation | None = "silu",
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Returns activation(gate) * value. For the halves of one tensor, `glu` is faster backward.
+
+    Args:
+        gate: Broadcasts against `value`. Each has its own floating dtype.
+        value: Any view.
+        activation: None multiplies the two as they are.
+        out_dtype: Default: that of gate * value.
+    """
+    if not (is_compiling() or out_dtype):
+        direct = _gated_shortcut(gate, value, activation)
+        if direct is not None:
+            return direct
+
+    require_tensor("gated", "gate", gate)
+    require_tensor("gated", "value", value)
+    if out_dtype is None:
+        out_dtype = value.dtype
+        if gate.dtype != out_dtype and bool(gate.dim()) == bool(value.dim()):
+            out_dtype = torch.promote_types(gate.dtype, out_dtype)
+        elif gate.dim():
+            out_dtype = gate.dtype
+    y: Tensor = _gated.run(Gated(gate, value, activation, out_dtype))[0]
+    return y
+
+
+def glu(
+    input: Tensor,
+    dim: int = -1,
+    *,
+    activation: Activation | None = "sigmoid",
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """A drop-in for torch.nn.functional.glu: the first half along `dim`, gated by the second.
+
+    With activation="silu" it is SwiGLU. The result has the input's memory format and, unless
+    `out_dtype` is given, its dtype.
+    """
+    if not (is_compiling() or out_dtype):
+        direct = _gated_shortcut((input, dim, 1), (input, dim, 0), activation)
+        if direct is not None:
+            return direct
+
+    require_tensor("glu", "input", input)
+    axis = checked_axis("glu", dim, input.shape)
+    y: Tensor = _glu.run(Glu(input, axis, activation, out_dtype or input.dtype))[0]
+    return y
 
 
 def linear_gated(
@@ -132,12 +121,21 @@ def linear_gated(
         recompute: Save only the inputs, and repeat the two products in the backward pass.
         out_dtype: Default: that of x.
     """
-    weights, biases = (gate_weight, value_weight), (gate_bias, value_bias)
     if not (is_compiling() or out_dtype):
-        direct: Tensor | None = _linear_gated_shortcut(x, *weights, *biases, activation)
+        direct = _linear_gated_shortcut(
+            x, gate_weight, value_weight, gate_bias, value_bias, activation
+        )
         if direct is not None:
             return direct
-    return _linear_gated(x, weights, biases, activation, recompute, out_dtype)
+
+    x, gate_weight, value_weight = product_operands("linear_gated", x, gate_weight, value_weight)
+    dtype = out_dtype or x.dtype
+    call = LinearGated(
+        x, gate_weight, value_weight, gate_bias, value_bias, activation, dtype, recompute
+    )
+    is_vector = x.dim() == 1 and call.lift_vector()
+    y: Tensor = _linear_gated.run(call)[0]
+    return y.squeeze(0) if is_vector else y
 
 
 def gated_mlp(
@@ -158,9 +156,17 @@ def gated_mlp(
     Beside its inputs it saves only the two pre-activations, and with `recompute` not even those.
     """
     if not (is_compiling() or out_dtype):
-        gating = (gate_weight, value_weight, gate_bias, value_bias, activation)
-        direct: Tensor | None = _gated_mlp_shortcut(x, down_weight, down_bias, *gating)
+        direct = _gated_mlp_shortcut(
+            x, gate_weight, value_weight, gate_bias, value_bias, activation, down_weight, down_bias
+        )
         if direct is not None:
             return direct
-    weights, biases = (gate_weight, value_weight, down_weight), (gate_bias, value_bias, down_bias)
-    return _gated_mlp(x, weights, biases, activation, recompute, out_dtype)
+
+    x, gate_weight, value_weight, down_weight = product_operands(
+        "gated_mlp", x, gate_weight, value_weight, down_weight
+    )
+    gating = (gate_weight, value_weight, gate_bias, value_bias, activation)
+    call = GatedMlp(x, *gating, down_weight, down_bias, out_dtype or x.dtype, recompute)
+    is_vector = x.dim() == 1 and call.lift_vector()
+    y: Tensor = _gated_mlp.run(call)[0]
+    return y.squeeze(0) if is_vector else y

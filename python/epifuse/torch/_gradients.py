@@ -1,44 +1,43 @@
-"""What the backward passes share.
+"""An operator's autograd formula, from its description and the struct of its C backward.
 
-A backward operator mirrors its C function: it fills in the gradients that it is given. So a forward
-remembers only the layout of each wanted gradient, and saves no tensor just for its shape.
+The operator epifuse::NAME_backward mirrors that C function: it fills in the gradients that it is
+given. So a forward remembers only the layout of each wanted gradient, and saves no tensor just for
+its shape.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable
+from dataclasses import make_dataclass
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from .. import _execution, _native
-from ._eager import RUNTIME, new_dense
-from ._operators import Operator, Tensors
+from .._descriptions.base import Description
+from .._execution import current
+from .._native import find_route
+from . import _results
+from ._eager import is_compiling
+from ._operators import KERNEL, Call, Operator, getter, library
+from ._options import keep_for_recomputation, saved_tensor_hooks
 
 
-class Layout(NamedTuple):
-    shape: torch.Size
-    strides: tuple[int, ...] | None  # None: row-major
-    dtype: torch.dtype
+class Layout:
+    """That of a tensor's gradient. The tensor's own order of axes spares autograd a copy."""
+
+    __slots__ = ("dtype", "shape", "strides")
+
+    def __init__(self, tensor: Tensor, is_row_major: bool) -> None:
+        self.shape, self.dtype, self.strides = tensor.shape, tensor.dtype, None
+        if not (is_row_major or tensor.is_contiguous()):
+            self.strides = torch.empty_like(tensor, device="meta").stride()
 
     def allocate(self, like: Tensor, is_plain: bool) -> Tensor:
-        shape, strides, dtype = self
-        if strides is not None:
-            return like.new_empty_strided(shape, strides, dtype=dtype)
-        return new_dense(like, shape, dtype) if is_plain else like.new_empty(shape, dtype=dtype)
-
-
-def row_major_layout(tensor: Tensor | None) -> Layout | None:
-    """The layout of a tensor's gradient, or None if it needs none."""
-    if tensor is None or not tensor.requires_grad:
-        return None
-    return Layout(tensor.shape, None, tensor.dtype)
-
-
-def matching_layout(tensor: Tensor | None) -> Layout | None:
-    """The same, with the axes in the tensor's own order, which spares autograd a copy."""
-    if tensor is None or not tensor.requires_grad or tensor.is_contiguous():
-        return row_major_layout(tensor)
-    return Layout(tensor.shape, torch.empty_like(tensor, device="meta").stride(), tensor.dtype)
+        if self.strides is not None:
+            return like.new_empty_strided(self.shape, self.strides, dtype=self.dtype)
+        if is_plain:
+            return _results.dense(like, self.shape, self.dtype)
+        return like.new_empty(self.shape, dtype=self.dtype)
 
 
 class _Undifferentiable(torch.autograd.Function):
@@ -54,59 +53,164 @@ class _Undifferentiable(torch.autograd.Function):
         raise NotImplementedError(f"epifuse.torch.{ctx.operator_name} has no second derivative")
 
 
-class Backward:
-    """The operator epifuse::NAME_backward(inputs..., gradients..., settings...).
+class Differentiable(Operator[Call]):
+    """An operator with its backward.
 
-    Each argument is named after its field in the C struct. `settings` gives their schema types.
-    `function` names the C operator, if that differs. `adapter` stands in for it where the arguments
-    are not quite its fields.
+    A call of the backward has as fields the saved tensors, the upstream gradients, the gradients,
+    and the forward's other arguments. A gradient is None if it is not wanted, and otherwise a
+    Layout until `fill` has made it.
+
+    Args:
+        differentiate: Takes such a call and one of its upstream gradients, in place of `fill`.
+        backward_kernel: As `kernel`, for the backward.
+        backward_tensors: In place of the C struct's, if that kernel takes others.
     """
 
     def __init__(
         self,
-        name: str,
-        inputs: Sequence[str],
-        gradients: Sequence[str],
-        settings: dict[str, str],
-        function: str | None = None,
-        adapter: Callable[..., None] | None = None,
+        description: type[Call],
+        kernel: Callable[[Call], None] | None = None,
+        *,
+        differentiate: Callable[[Any, Tensor], None] | None = None,
+        backward_kernel: Callable[[Any], None] | None = None,
+        backward_tensors: dict[str, bool] | None = None,
     ) -> None:
-        native = getattr(_native, f"{function or name}_backward")
-        fields = (*inputs, *gradients, *settings)
+        super().__init__(description, kernel)
+        entry = f"{description.entry}_backward"
+        is_written = backward_tensors or _native.tensors[entry]
+        saved = [name for name in (*self.tensors, *self.results) if name in is_written]
+        upstream = [f"d{name}" for name in self.results if f"d{name}" in is_written]
+        self._learnt = [name for name in self.tensors if is_written.get(f"d{name}")]
+        self._gradients = [f"d{name}" for name in self._learnt]
+        settings = {name: kind for name, kind in self.fields.items() if name not in self.tensors}
+        fields = {
+            **dict.fromkeys((*saved, *upstream), "Tensor | None"),
+            **dict.fromkeys(self._gradients, "Gradient"),
+            **settings,
+        }
+        facts = {
+            "name": f"{self.name}_backward",
+            "entry": entry,
+            "flops": description.backward_flops,
+            "nothing": None,
+        }
+        backward = make_dataclass(
+            f"{description.__name__}Backward", fields.items(), bases=(Description,), namespace=facts
+        )
+        self._operator: Operator[Any] = Operator(backward, backward_kernel)
+        self._differentiate = differentiate or self.fill
 
-        def kernel(*values: Any) -> None:
-            if adapter is None:
-                native(_execution.current(), RUNTIME, fields, *values)
-            else:
-                adapter(_execution.current(), RUNTIME, **dict(zip(fields, values, strict=True)))
+        self._saved_of, self._settings_of = getter(saved), getter(settings)
+        self._learnt_of = getter(self._learnt)
+        self._gradients_of = getter(("nothing", *self._gradients))
+        # Of the results that carry gradients, the last may be only for the backward pass.
+        self._carriers = [name for name in self.results if name not in description.constants]
+        self._carriers_of, self._upstream_count = getter(self._carriers), len(upstream)
 
-        parameters = [
-            *(f"Tensor? {field}" for field in inputs),
-            *(f"Tensor({field}!)? {field}" for field in gradients),
-            *(f"{kind} {field}" for field, kind in settings.items()),
-        ]
-        schema = f"{name}_backward({', '.join(parameters)}) -> ()"
-        self._name = name
-        self._kernel = kernel
-        self._operator = Operator(schema, kernel, lambda *values: None)
+        # Autograd's Function takes a fifth of the dispatcher's time. Function.apply itself only
+        # sees to functorch, whose tensors are not plain.
+        methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
+        function: Any = type(f"epifuse_{self.name}", (torch.autograd.Function,), methods)
+        self._apply = getattr(super(torch.autograd.Function, function), "apply", function.apply)
+        torch.library.register_autograd(
+            self.registered,
+            self._dispatched_backward,
+            setup_context=self._setup_context,
+            lib=library,
+        )
 
-    def __call__(
-        self,
-        upstream: Tensor,
-        inputs: Tensors,
-        layouts: Sequence[Layout | None],
-        settings: Sequence[object],
-    ) -> list[Tensor | None]:
-        """Returns a gradient for each layout, on the device of `upstream`."""
-        call, _ = self._operator.route(inputs)
-        is_plain = call is self._kernel
-        gradients = [layout.allocate(upstream, is_plain) if layout else None for layout in layouts]
-        if not any(layouts):
-            return gradients
+    def record(self, call: Call) -> tuple[Any, ...]:
+        self._apply(call, *self._learnt_of(call))  # which gives the results their grad_fn in place
+        return call.returned
+
+    def _forward(self, ctx: Any, call: Call, *learnt: Tensor | None) -> tuple[Any, ...]:
+        self.compute(call)
+        call.returned, carriers = self.results_of(call), self._carriers_of(call)
+        self._save(ctx, call, learnt, False)
+        return carriers
+
+    def _setup_context(self, ctx: Any, inputs: Any, keyword_only_inputs: Any, output: Any) -> None:
+        call = self.description(*inputs)
+        for name, result in zip(
+            self.results, output if len(self.results) > 1 else [output], strict=True
+        ):
+            setattr(call, name, result)
+        constants = [getattr(call, name) for name in self.results if name not in self._carriers]
+        ctx.mark_non_differentiable(*(each for each in constants if each is not None))
+        # The lse is missing in a program that was exported without gradients.
+        self._save(ctx, call, self._learnt_of(call), call.needs_lse() and not call.keep_lse)
+
+    def _dispatched_backward(self, ctx: Any, *of_results: Tensor | None) -> tuple[Any, ...]:
+        upstream = dict(zip(self.results, of_results, strict=True))
+        _, *gradients = self._backward(ctx, *[upstream[name] for name in self._carriers])
+        of_fields = dict(zip(self._learnt, gradients, strict=True))
+        return tuple(of_fields.get(name) for name in self.fields)
+
+    def _save(self, ctx: Any, call: Call, learnt: tuple[Any, ...], lacks_lse: bool) -> None:
+        if saved_tensor_hooks(True):
+            keep_for_recomputation()
+        layouts: list[Layout | None] = []
+        for name, tensor in zip(self._learnt, learnt):  # noqa: B905 (a keyword costs 0.1 us)
+            is_wanted = tensor is not None and tensor.requires_grad
+            layouts.append(Layout(tensor, name in call.row_major) if is_wanted else None)
+        call.drop_unneeded()
+        ctx.save_for_backward(*self._saved_of(call))
+        ctx.set_materialize_grads(False)
+        ctx.kept = (current(), layouts, self._settings_of(call), lacks_lse)
+
+    def _backward(self, ctx: Any, *upstream: Tensor | None) -> tuple[Any, ...]:
+        """Returns None for the call, and then the gradients."""
+        count = self._upstream_count
+        for gradient in upstream[count:]:
+            if gradient is not None:
+                names = " and ".join(self._carriers[count:])
+                raise NotImplementedError(
+                    f"epifuse::{self.name} keeps {names} for its own backward pass only"
+                )
+        for like in upstream:
+            if like is not None:
+                break
+        else:
+            return (None,) * (1 + len(self._learnt))
+
+        options, layouts, settings, lacks_lse = ctx.kept
+        call = self._operator.description(
+            *ctx.saved_tensors, *upstream[:count], *layouts, *settings
+        )
+        if lacks_lse:
+            _execution.resume(options, self._recompute_lse, call)
+        if options is current():
+            self._differentiate(call, like)
+        else:
+            _execution.resume(options, self._differentiate, call, like)
+        return self._gradients_of(call)
+
+    def _recompute_lse(self, call: Any) -> None:
+        forward = self.description(*(getattr(call, name, None) for name in self.fields))
+        forward.keep_lse = True
+        results = dict(zip(self.results, self.run(forward), strict=True))
+        call.lse, call.lse_remainder = results["lse"], results["lse_remainder"]
+
+    def fill(self, call: Any, like: Tensor) -> None:
+        """Makes the wanted gradients of a backward's call, on the device of `like`."""
+        backward = self._operator
+        inputs = backward.tensors_of(call)
+        is_plain = not is_compiling() and find_route(inputs) == KERNEL
+        if not is_plain:
+            backward.refuse_tangents(inputs)
+        wanted = []
+        for name in self._gradients:
+            if layout := getattr(call, name):
+                setattr(call, name, layout.allocate(like, is_plain))
+                wanted.append(name)
+        if not wanted:
+            return
+        run = backward.compute if is_plain else backward.dispatch
         if not torch.is_grad_enabled():
-            call(*inputs, *gradients, *settings)
-            return gradients
+            run(call)
+            return
         with torch.no_grad():  # create_graph=True
-            call(*inputs, *gradients, *settings)
+            run(call)
         tie: Any = _Undifferentiable.apply
-        return [None if each is None else tie(self._name, each, *inputs) for each in gradients]
+        for name in wanted:
+            setattr(call, name, tie(self.name, getattr(call, name), *inputs))

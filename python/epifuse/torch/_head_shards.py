@@ -7,23 +7,29 @@ stay outside the operators, where torch.compile sees them. Each pass starts with
 _agreement.py.
 """
 
+from __future__ import annotations
+
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
 from .. import _execution, _native
 from .._arguments import check_number
+from .._descriptions.base import Allocator, Description
+from .._descriptions.loss import LinearCrossEntropy
+from . import _results
 from ._agreement import gather_over, node_that_sums, once_agreed, sum_over
 from ._attention import merge_attention
 from ._eager import RUNTIME
-from ._gradients import matching_layout, row_major_layout
-from ._head import INPUTS, NAME, head_backward, new_outputs
-from ._loss import FORMULA_SCHEMA, Formula
-from ._operators import Operator, check_inner_extents, is_dtensor, statistics_dtype
+from ._gradients import Differentiable
+from ._head import NAME
+from ._operands import is_dtensor, statistics_dtype
+from ._operators import Operator, getter
 
 
 class VocabularyShard:
@@ -41,7 +47,7 @@ class VocabularyShard:
     def __init__(
         self,
         classes: int | Sequence[int],
-        group: "distributed.ProcessGroup | None" = None,
+        group: distributed.ProcessGroup | None = None,
         *,
         sum_input_gradient: bool = True,
     ) -> None:
@@ -71,48 +77,47 @@ class VocabularyShard:
         return f"<VocabularyShard: classes {self.start} up to {self.stop} of {self.classes}>"
 
 
-# Both operators start with the arguments of the whole head's, up to `score_sum`.
-_TENSORS = (
-    "Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weights, Tensor? divisor"
-)
-_SETTINGS = (
-    f"{FORMULA_SCHEMA}, int? max_workspace, bool entropy, bool prediction, bool score_sum,"
-    " int class_offset, int class_count"
-)
-
-
-class _Settings(NamedTuple):
-    formula: Formula
-    max_workspace: int | None
-    entropy: bool
-    prediction: bool
-    score_sum: bool
-    class_offset: int
-    class_count: int
-    group: str = ""
-    ranks_before: int = 0
-    ranks_after: int = 0
-    sums_dx: bool = False
-
-    @classmethod
-    def of(cls, values: Sequence[Any]) -> "_Settings":
-        count = len(Formula._fields)
-        return cls(Formula(*values[:count]), *values[count:])
+@dataclass
+class _Shard(LinearCrossEntropy):
+    class_offset: int = 0
+    class_count: int = 0
 
     def row_names(self) -> list[str]:
         """The C outputs that a shard must share, which are the rows of its statistics."""
         return [
             *("lse", "lse_remainder", "target_score"),
-            *("score_sum",) * (self.score_sum or self.formula.label_smoothing > 0),
-            *("entropy",) * self.entropy,
-            *("top_score", "prediction") * self.prediction,
+            *("score_sum",) * (self.keep_score_sum or self.label_smoothing > 0),
+            *("entropy",) * self.keep_entropy,
+            *("top_score", "prediction") * self.keep_prediction,
         ]
 
 
-def _new_statistics(x: Tensor, names: list[str]) -> Tensor:
-    """Integers, so that the predictions and the bits of all the rest can travel together."""
-    dtype = torch.int64 if x.dtype is torch.float64 else torch.int32
-    return x.new_empty((len(names), x.shape[0]), dtype=dtype)
+@dataclass
+class _Statistics(_Shard):
+    name = "shard_statistics"
+    results = ("statistics",)
+
+    def allocate(self, new: Allocator) -> None:
+        """Integers, so that the predictions and the bits of all the rest can travel together."""
+        dtype = torch.int64 if self.x.dtype is torch.float64 else torch.int32
+        self.statistics = new.dense(self.x, (len(self.row_names()), self.x.shape[0]), dtype)
+
+
+@dataclass
+class _Merge(_Shard):
+    """The head's tensors are here for the backward pass."""
+
+    statistics: Tensor = None  # type: ignore[assignment]  # [ranks, rows, M]
+    group: str = ""
+    ranks_before: int = 0
+    ranks_after: int = 0
+    sums_dx: bool = False
+
+    name = "merge_shards"
+    flops = Description.flops
+
+
+_head_arguments = getter(each.name for each in fields(LinearCrossEntropy))
 
 
 def _rows(statistics: Tensor, names: list[str]) -> dict[str, Tensor]:
@@ -124,130 +129,68 @@ def _rows(statistics: Tensor, names: list[str]) -> dict[str, Tensor]:
     return rows
 
 
-def _statistics_kernel(*inputs: Any) -> Tensor:
-    settings = _Settings.of(inputs[6:])
-    names = settings.row_names()
-    statistics = _new_statistics(inputs[0], names)
-    _native.linear_cross_entropy(
-        _execution.with_workspace_limit(NAME, settings.max_workspace),
-        RUNTIME,
-        **dict(zip(INPUTS, inputs, strict=False)),
-        **_rows(statistics, names),
-        **settings.formula._asdict(),
-        class_offset=settings.class_offset,
-        class_count=settings.class_count,
-    )
-    return statistics
+def _statistics_kernel(call: _Statistics) -> None:
+    call.allocate(_results)
+    options = _execution.with_workspace_limit(NAME, call.max_workspace)
+    rows = _rows(call.statistics, call.row_names())
+    _native.operators[NAME](options, RUNTIME, vars(call) | rows)
 
 
-def _statistics_fake(*inputs: Any) -> Tensor:
-    check_inner_extents(NAME, *inputs[:2])
-    return _new_statistics(inputs[0], _Settings.of(inputs[6:]).row_names())
+_statistics = Operator(_Statistics, _statistics_kernel)
 
 
-_statistics = Operator(
-    f"shard_statistics({_TENSORS}, {_SETTINGS}) -> Tensor", _statistics_kernel, _statistics_fake
-)
-
-
-def _merged_loss(
-    target: Tensor,
-    class_weights: Tensor | None,
-    divisor: Tensor | None,
-    ignored: Tensor,
-    rows: dict[str, Tensor],
-    normalizer: tuple[Tensor, Tensor],
-    settings: _Settings,
-) -> Tensor:
+def _merged_loss(call: _Merge, ignored: Tensor, rows: dict[str, Tensor]) -> Any:
     """The formula of the C library, with its rules for labels and scores that are out of range."""
-    formula, classes, (lse, remainder) = settings.formula, settings.class_count, normalizer
+    target, class_weights, divisor = call.target, call.class_weights, call.divisor
+    classes, lse, remainder = call.class_count, call.lse, call.lse_remainder
     has_class = ~ignored & (target >= 0) & (target < classes)
     weights = has_class.to(lse.dtype)
     weight_sum: Tensor | int = classes
     if class_weights is not None and classes:
         class_weights = class_weights.to(lse.dtype)
         weights = class_weights[target * has_class].where(has_class, 0)
-        weight_sum = class_weights.sum() if formula.label_smoothing else 0
+        weight_sum = class_weights.sum() if call.label_smoothing else 0
 
     # The target's score is NaN for a label that is out of range.
     lse = lse.masked_fill(lse.isposinf(), math.nan)
     loss = weights * ((lse - rows["target_score"].sum(0)) + remainder)
-    if formula.label_smoothing:
+    if call.label_smoothing:
         uniform = (weight_sum * lse - rows["score_sum"].sum(0)) / classes
-        loss = (1 - formula.label_smoothing) * loss + formula.label_smoothing * uniform
-    if formula.z_loss:
-        loss += formula.z_loss * weights * lse * lse
+        loss = (1 - call.label_smoothing) * loss + call.label_smoothing * uniform
+    if call.z_loss:
+        loss += call.z_loss * weights * lse * lse
     loss.masked_fill_(ignored, 0)
 
-    if formula.reduction != "mean":
-        return loss.sum() if formula.reduction == "sum" else loss
+    if call.reduction != "mean":
+        return loss.sum() if call.reduction == "sum" else loss
     loss, total = loss.sum(), weights.sum() if divisor is None else divisor.to(lse.dtype)
     return (loss / total).where(total != 0, math.nan if divisor is None else loss * 0)
 
 
-def _merge_kernel(*inputs: Any) -> tuple[Tensor | None, ...]:
-    """`statistics` is [ranks, rows, M]. The head's tensors are here for the backward pass."""
-    target, class_weights, divisor, statistics = inputs[3:7]
-    settings = _Settings.of(inputs[7:])
-    rows = _rows(statistics, settings.row_names())
+def _merge_kernel(call: _Merge) -> None:
+    target, rows = call.target, _rows(call.statistics, call.row_names())
     lses, remainders = rows["lse"], rows["lse_remainder"]
-    if settings.formula.ignore_index is None:
+    if call.ignore_index is None:
         ignored = torch.zeros_like(target, dtype=torch.bool)
     else:
-        ignored = target == settings.formula.ignore_index
+        ignored = target == call.ignore_index
 
     # Shards merge as the parts of an attention do, with their entropies for values.
     values = rows.get("entropy", lses)[..., None]
     mean, lse, remainder = merge_attention(
         values, lses, lse_remainders=remainders, return_remainder=True
     )
-    entropy = prediction = None
-    if settings.entropy:
+    call.lse, call.lse_remainder = lse, remainder
+    if call.keep_entropy:
         shares = ((lses - lse) + (remainders - remainder)).exp().masked_fill_(lses.isneginf(), 0)
-        entropy = (mean[:, 0] + torch.special.entr(shares).sum(0)).masked_fill_(ignored, 0)
-    if settings.prediction:
+        call.entropy = (mean[:, 0] + torch.special.entr(shares).sum(0)).masked_fill_(ignored, 0)
+    if call.keep_prediction:
         best = rows["top_score"].argmax(0, keepdim=True)
-        prediction = rows["prediction"].gather(0, best)[0].long()
-    loss = _merged_loss(target, class_weights, divisor, ignored, rows, (lse, remainder), settings)
+        call.prediction = rows["prediction"].gather(0, best)[0].long()
+    if call.keep_score_sum:
+        call.score_sum = rows["score_sum"].sum(0)
+    call.loss = _merged_loss(call, ignored, rows)
     lse.masked_fill_(ignored, 0)
-    score_sum = rows["score_sum"].sum(0) if settings.score_sum else None
-    return loss, lse, remainder, entropy, prediction, score_sum
-
-
-def _merge_fake(*inputs: Any) -> tuple[Tensor | None, ...]:
-    settings = _Settings.of(inputs[7:])
-    wanted = (settings.entropy, settings.prediction, settings.score_sum, True)
-    dtype = statistics_dtype(inputs[0].dtype)
-    return new_outputs(inputs[0], settings.formula.reduction, *wanted, dtype)
-
-
-_merge = Operator(
-    f"merge_shards({_TENSORS}, Tensor statistics, {_SETTINGS}, str group, int ranks_before,"
-    " int ranks_after, bool sums_dx) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-    _merge_kernel,
-    _merge_fake,
-)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    x, weight, bias = inputs[:3]
-    ctx.save_for_backward(*inputs[:6], *output[1:4])
-    settings = _Settings.of(inputs[7:])
-    ctx.place = (settings.group, (settings.ranks_before, settings.ranks_after))
-    ctx.sums_dx = settings.sums_dx
-    dx = row_major_layout(x)
-    if dx and ctx.sums_dx:  # its terms are summed before they are rounded
-        dx = dx._replace(dtype=statistics_dtype(x.dtype))
-    ctx.layouts = (dx, matching_layout(weight), row_major_layout(bias))
-    ctx.settings = (
-        *settings.formula,
-        settings.max_workspace,
-        settings.class_offset,
-        settings.class_count,
-        False,
-    )
-    ctx.mark_non_differentiable(*(each for each in (output[2], output[5]) if each is not None))
-    ctx.set_materialize_grads(False)
 
 
 _UNEQUAL_FORWARD = (
@@ -262,67 +205,67 @@ _UNEQUAL_BACKWARD = (
 )
 
 
-def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-    dloss, dlse, _, dentropy = upstream[:4]
-    if dloss is None and dlse is None and dentropy is None:
-        return (None,) * len(ctx.needs_input_grad)
-    *tensors, lse, remainder, entropy = ctx.saved_tensors
-    wanted = f"dx {ctx.layouts[0] is not None}"
-    upstream = (dloss, dlse, dentropy)
-    remainder = once_agreed(remainder, ctx.place, (), upstream, (wanted, []), _UNEQUAL_BACKWARD)
-    inputs: tuple[Any, ...] = (*tensors, lse, remainder, entropy, None, *upstream)
-    dx, dweight, dbias = head_backward(inputs[0], inputs, ctx.layouts, ctx.settings)
-    if dx is not None and ctx.sums_dx:
-        dx = sum_over(ctx.place[0], dx)
-    return (dx, dweight, dbias, *(None,) * (len(ctx.needs_input_grad) - 3))
+def _differentiate(call: Any, like: Tensor) -> None:
+    place = (call.group, (call.ranks_before, call.ranks_after))
+    upstream, wanted = (call.dloss, call.dlse, call.dentropy), f"dx {call.dx is not None}"
+    call.lse_remainder = once_agreed(
+        call.lse_remainder, place, (), upstream, (wanted, []), _UNEQUAL_BACKWARD
+    )
+    sums_dx = call.dx is not None and call.sums_dx
+    if sums_dx:  # its terms are summed before they are rounded
+        call.dx.dtype = statistics_dtype(call.x.dtype)
+    _merge.fill(call, call.x)
+    if sums_dx:
+        call.dx = sum_over(call.group, call.dx)
 
 
-_merge.differentiate(_save, _differentiate)
+def _backward_kernel(call: Any) -> None:
+    options = _execution.with_workspace_limit(NAME, call.max_workspace)
+    _native.operators[f"{NAME}_backward"](options, RUNTIME, vars(call))
 
 
-def _agreed_labels(tensors: tuple[Any, ...], settings: _Settings, shard: VocabularyShard) -> Any:
-    x, _, _, target, class_weights, divisor = tensors
-    formula = settings.formula
-    wanted = f"{settings.entropy} {settings.prediction} {settings.score_sum}"
-    ignored = math.inf if formula.ignore_index is None else formula.ignore_index
-    numbers = [
-        ignored,
-        formula.label_smoothing,
-        formula.z_loss,
-        formula.softcap or 0,
-        formula.temperature,
-    ]
-    options = (f"{shard._description} {formula.reduction} {wanted}", numbers)
-    place, equal = (shard._group, shard._other_ranks), (target, class_weights, divisor)
-    return once_agreed(target, place, equal, (x,), options, _UNEQUAL_FORWARD)
+_merge = Differentiable(
+    _Merge, _merge_kernel, differentiate=_differentiate, backward_kernel=_backward_kernel
+)
 
 
-def sharded_head(
-    name: str,
-    tensors: tuple[Any, ...],
-    settings: tuple[object, ...],
-    shard: VocabularyShard,
-) -> Any:
+def _agreed_labels(call: LinearCrossEntropy, shard: VocabularyShard) -> Any:
+    wanted = f"{call.keep_entropy} {call.keep_prediction} {call.keep_score_sum}"
+    ignored = math.inf if call.ignore_index is None else call.ignore_index
+    numbers = [ignored, call.label_smoothing, call.z_loss, call.softcap or 0, call.temperature]
+    options = (f"{shard._description} {call.reduction} {wanted}", numbers)
+    place, equal = (
+        (shard._group, shard._other_ranks),
+        (call.target, call.class_weights, call.divisor),
+    )
+    return once_agreed(call.target, place, equal, (call.x,), options, _UNEQUAL_FORWARD)
+
+
+def sharded_head(name: str, call: LinearCrossEntropy, shard: VocabularyShard) -> tuple[Any, ...]:
     """What the whole head's operator gives, but for the saved buffer."""
     if not isinstance(shard, VocabularyShard):
         raise TypeError(f"{name}: shard must be a VocabularyShard, not {type(shard)}")
-    if any(map(is_dtensor, tensors)):
+    if any(map(is_dtensor, _statistics.tensors_of(call))):
         raise ValueError(f"{name}: DTensors take no shard, since their placements say it all")
-    if tensors[1].shape[0] != shard.stop - shard.start:
+    if call.weight.shape[0] != shard.stop - shard.start:
         raise ValueError(
-            f"{name}: the weight has {tensors[1].shape[0]} classes, but this rank's shard has"
+            f"{name}: the weight has {call.weight.shape[0]} classes, but this rank's shard has"
             f" {shard.stop - shard.start} of the {shard.classes}"
         )
     looks_back = shard._sum_input_gradient and not torch.compiler.is_compiling()
-    if looks_back and (node := node_that_sums(tensors[0], shard._group)):
+    if looks_back and (node := node_that_sums(call.x, shard._group)):
         raise ValueError(
             f"{name}: the input's gradient would be summed over the ranks twice, here and by"
             f" {node}; make the VocabularyShard with sum_input_gradient=False"
         )
-    settings = (*settings, shard.start, shard.classes)
-    detached = [None if tensor is None else tensor.detach() for tensor in tensors]
-    detached[3] = _agreed_labels(tensors, _Settings.of(settings), shard)
-    own = _statistics(tuple(detached), settings)
-    statistics = gather_over(shard._group, shard._other_ranks, own)
-    place = (shard._group, *shard._other_ranks, shard._sum_input_gradient)
-    return _merge((*tensors, statistics), (*settings, *place))
+    call.keep_lse, call.dtype = True, statistics_dtype(call.x.dtype)
+    arguments: Any = (*_head_arguments(call), shard.start, shard.classes)
+    own = _Statistics(*arguments)
+    for field, tensor in zip(_statistics.tensors, _statistics.tensors_of(own), strict=True):
+        setattr(own, field, None if tensor is None else tensor.detach())
+    own.target = _agreed_labels(call, shard)
+    statistics = gather_over(shard._group, shard._other_ranks, *_statistics.run(own))
+    merge = _Merge(*arguments)
+    merge.statistics, merge.sums_dx = statistics, shard._sum_input_gradient
+    merge.group, (merge.ranks_before, merge.ranks_after) = shard._group, shard._other_ranks
+    return _merge.run(merge)

@@ -1,151 +1,54 @@
-"""epifuse::linear."""
+"""The linear family for PyTorch."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
-from .. import _execution, _native
-from .._arguments import Activation, Combine, epilogue_operands, one_row, product_shape
-from ._eager import RUNTIME, is_compiling, new_dense, new_like
-from ._gradients import Backward, matching_layout, row_major_layout
-from ._operators import Operator, Tensors, check_inner_extents, product_operands
+from .._arguments import Activation, Combine, epilogue_operands, is_per_column
+from .._descriptions.linear import Linear, LinearExp, LinearLogsumexp, LinearSoftmax
+from ._eager import is_compiling
+from ._gradients import Differentiable
+from ._operands import product_operands, require_data
+from ._operators import shortcut
 
 
-def _outputs(
-    x: Tensor, weight: Tensor, dtype: torch.dtype, keep_z: bool
-) -> tuple[Tensor, Tensor | None]:
-    y = new_dense(x, product_shape("linear", x.shape, weight.shape), dtype)
-    return y, new_like(y, dtype) if keep_z else None
+def _differentiate_linear(call: Any, dy: Tensor) -> None:
+    """An operand that is added last gets dy itself as its gradient, unless it was broadcast."""
+    passed = {}
+    if call.d1_combine == "add" and call.final_activation is None:
+        if call.dd1 and call.dd1.shape == dy.shape:
+            call.dd1, passed["dd1"] = None, dy
+        if call.dd0 and call.dd0.shape == dy.shape and call.d0_combine == "add":
+            call.dd0, passed["dd0"] = None, dy
+    _linear.fill(call, dy)
+    for name, gradient in passed.items():
+        setattr(call, name, gradient)
 
 
-def _kernel(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    d0: Tensor | None,
-    d1: Tensor | None,
-    scale: float,
-    activation: str | None,
-    d0_combine: str,
-    d1_combine: str,
-    final_activation: str | None,
-    dtype: torch.dtype,
-    keep_z: bool,
-) -> tuple[Tensor, Tensor | None]:
-    y, z = _outputs(x, weight, dtype, keep_z)
-    _native.linear(
-        _execution.current(),
-        RUNTIME,
-        x=x,
-        weight=weight,
-        bias=bias,
-        d0=d0,
-        d1=d1,
-        y=y,
-        preactivation=z,
-        scale=scale,
-        activation=activation,
-        d0_combine=d0_combine,
-        d1_combine=d1_combine,
-        final_activation=final_activation,
-    )
-    return y, z
+def _differentiate_softmax(call: Any, upstream: Tensor) -> None:
+    if call.y is not None:
+        if call.dy is None:  # a row of all -inf is NaN in y, but its lse's gradient is 0
+            require_data("linear_softmax", "y", call.y)
+            require_data("linear_softmax", "lse", call.lse)
+            call.y = call.y.masked_fill(
+                call.lse.isneginf()[..., None], -math.inf if call.log else 0
+            )
+        # With the lse, the GEMM might be recomputed, and the bias was not saved.
+        call.lse = call.lse_remainder = None
+    _linear_softmax.fill(call, upstream)
 
 
-def _fake(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None]:
-    outputs = _outputs(x, weight, *rest[-2:])
-    check_inner_extents("linear", x, weight)
-    return outputs
-
-
-_forward = Operator(
-    "linear(Tensor x, Tensor weight, Tensor? bias, Tensor? d0, Tensor? d1, float scale,"
-    " str? activation, str d0_combine, str d1_combine, str? final_activation, ScalarType dtype,"
-    " bool keep_z) -> (Tensor, Tensor)",
-    _kernel,
-    _fake,
-)
-
-_backward = Backward(
-    "linear",
-    inputs=("dy", "x", "weight", "bias", "d0", "d1", "preactivation"),
-    gradients=("dx", "dweight", "dbias", "dd0", "dd1"),
-    settings={
-        "scale": "float",
-        "activation": "str?",
-        "d0_combine": "str",
-        "d1_combine": "str",
-        "final_activation": "str?",
-    },
-)
-
-
-def _backward_needs_z(
-    tensors: Tensors,
-    activation: str | None,
-    d0_combine: str,
-    d1_combine: str,
-    final_activation: str | None,
-) -> bool:
-    *through_z, dd0, dd1 = (tensor is not None and tensor.requires_grad for tensor in tensors)
-    return (
-        final_activation is not None
-        or (activation is not None and any(through_z))
-        or (dd0 and d0_combine == "multiply")
-        or (dd1 and d1_combine == "multiply")
-    )
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None]) -> None:
-    x, weight, bias, d0, d1, scale, activation, d0_combine, d1_combine, final = inputs[:10]
-    z = output[1]
-    dx, dbias, dd0, dd1 = map(row_major_layout, (x, bias, d0, d1))
-    dweight = matching_layout(weight)
-    recompute = z is None and _backward_needs_z(inputs[:5], *inputs[6:10])
-    # An added operand matters only if something after it needs the sum.
-    keep_d1 = d1_combine == "multiply" or final is not None
-    keep_d0 = d0_combine == "multiply" or final is not None or (dd1 and d1_combine == "multiply")
-    ctx.save_for_backward(
-        x if dweight or recompute else None,
-        weight if dx or recompute else None,
-        bias if recompute else None,
-        d0 if keep_d0 else None,
-        d1 if keep_d1 else None,
-        z,
-    )
-    ctx.layouts = (dx, dweight, dbias, dd0, dd1)
-    ctx.settings = (scale, activation, d0_combine, d1_combine, final)
-    # Which operands get the upstream gradient as it is, if they were not broadcast.
-    ctx.added_last = () if keep_d1 else (4,) if keep_d0 else (3, 4)
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate(ctx: Any, dy: Tensor | None, dz: Tensor | None) -> tuple[Tensor | None, ...]:
-    if dz is not None:
-        raise NotImplementedError("epifuse::linear keeps z for its own backward pass only")
-    if dy is None:
-        return (None,) * 12
-    layouts = list(ctx.layouts)
-    shared = [i for i in ctx.added_last if layouts[i] and layouts[i].shape == dy.shape]
-    for i in shared:
-        layouts[i] = None
-    gradients = _backward(dy, (dy, *ctx.saved_tensors), layouts, ctx.settings)
-    for i in shared:
-        gradients[i] = dy
-    return (*gradients, *(None,) * 7)
-
-
-_forward.differentiate(_save, _differentiate)
-
-
-_shortcut = _native.shortcut(
-    "linear",
-    "layer",
-    ("x", "weight", "bias", "d0", "scale", "activation", "final_activation"),
-    promotes="d0",
-)
+_linear = Differentiable(Linear, differentiate=_differentiate_linear)
+_linear_softmax = Differentiable(LinearSoftmax, differentiate=_differentiate_softmax)
+_linear_logsumexp = Differentiable(LinearLogsumexp)
+_linear_exp = Differentiable(LinearExp)
+_linear_shortcut = shortcut(Linear)
+_linear_softmax_shortcut = shortcut(LinearSoftmax)
+_linear_logsumexp_shortcut = shortcut(LinearLogsumexp)
+_linear_exp_shortcut = shortcut(LinearExp)
 
 
 def linear(
@@ -176,8 +79,8 @@ def linear(
             stream stays f32 under autocast.
     """
     if not (is_compiling() or then or out_dtype):
-        direct: Tensor | None = _shortcut(
-            x, weight, bias, residual, scale, activation, final_activation
+        direct = _linear_shortcut(
+            x, weight, bias, residual, None, scale, activation, final_activation
         )
         if direct is not None:
             return direct
@@ -189,13 +92,184 @@ def linear(
         for operand in d0, d1:
             if operand is not None and operand.dim() > 0:
                 out_dtype = torch.promote_types(out_dtype, operand.dtype)
-    vector = x.dim() == 1
-    if vector:
-        x, bias, d0, d1 = map(one_row, (x, bias, d0, d1))
+    call = Linear(
+        x,
+        weight,
+        bias,
+        d0,
+        d1,
+        scale,
+        activation,
+        final_activation,
+        d0_combine,
+        d1_combine,
+        out_dtype,
+    )
+    is_vector = x.dim() == 1 and call.lift_vector()
+    y: Tensor = _linear.run(call)[0]
+    return y.squeeze(-2) if is_vector else y
 
-    tensors = (x, weight, bias, d0, d1)
-    formula = (activation, d0_combine, d1_combine, final_activation)
-    call, recorded = _forward.route(tensors)
-    keep_z = recorded and _backward_needs_z(tensors, *formula)
-    y: Tensor = call(*tensors, scale, *formula, out_dtype, keep_z)[0]
-    return y.squeeze(-2) if vector else y
+
+@overload
+def linear_softmax(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = ...,
+    *,
+    scale: float = ...,
+    log: bool = ...,
+    return_lse: Literal[False] = ...,
+    return_remainder: Literal[False] = ...,
+    zero_masked_rows: bool = ...,
+    out_dtype: torch.dtype | None = ...,
+) -> Tensor: ...
+@overload
+def linear_softmax(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = ...,
+    *,
+    scale: float = ...,
+    log: bool = ...,
+    return_lse: Literal[True],
+    return_remainder: Literal[False] = ...,
+    zero_masked_rows: bool = ...,
+    out_dtype: torch.dtype | None = ...,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def linear_softmax(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = ...,
+    *,
+    scale: float = ...,
+    log: bool = ...,
+    return_lse: bool = ...,
+    return_remainder: Literal[True],
+    zero_masked_rows: bool = ...,
+    out_dtype: torch.dtype | None = ...,
+) -> tuple[Tensor, Tensor, Tensor]: ...
+def linear_softmax(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    scale: float = 1.0,
+    log: bool = False,
+    return_lse: bool = False,
+    return_remainder: bool = False,
+    zero_masked_rows: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor | tuple[Tensor, ...]:
+    """Returns the softmax of scale * x @ weight.mT + bias along its last axis.
+
+    Args:
+        x: [..., M, K], or [K].
+        weight: [..., N, K]. Its leading axes and those of x broadcast against each other.
+        bias: Broadcasts to the result, [..., M, N].
+        scale: Multiplies the product, not the bias.
+        log: Give the log-softmax.
+        return_lse: Return (result, lse). The log-sum-exp is [..., M] in f32 (f64 for f64), and
+            gradients flow through it.
+        return_remainder: Return (result, lse, what rounding took from the lse); see `linear_exp`.
+        zero_masked_rows: A row of all -inf gets probabilities of 0 instead of NaN.
+        out_dtype: Default: that of x.
+    """
+    if not (is_compiling() or return_lse or return_remainder or out_dtype):
+        direct = _linear_softmax_shortcut(x, weight, bias, scale, log, zero_masked_rows)
+        if direct is not None:
+            return direct
+
+    x, weight = product_operands("linear_softmax", x, weight)
+    statistics = 2 if return_remainder else int(return_lse)
+    call = LinearSoftmax(
+        x, weight, bias, scale, log, zero_masked_rows, out_dtype or x.dtype, keep_lse=statistics > 0
+    )
+    is_vector = x.dim() == 1 and call.lift_vector()
+    y, *others = _linear_softmax.run(call)
+    result: Tensor = y.squeeze(-2) if is_vector else y
+    if not statistics:
+        return result
+    return result, *(each.squeeze(-1) if is_vector else each for each in others[:statistics])
+
+
+@overload
+def linear_logsumexp(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = ...,
+    *,
+    scale: float = ...,
+    return_remainder: Literal[False] = ...,
+) -> Tensor: ...
+@overload
+def linear_logsumexp(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = ...,
+    *,
+    scale: float = ...,
+    return_remainder: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+def linear_logsumexp(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    scale: float = 1.0,
+    return_remainder: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Returns the lse of `linear_softmax` alone, without storing any logit.
+
+    With `return_remainder` the result is (lse, what rounding took from it); see `linear_exp`.
+    """
+    if not (is_compiling() or return_remainder):
+        direct = _linear_logsumexp_shortcut(x, weight, bias, scale)
+        if direct is not None:
+            return direct
+
+    x, weight = product_operands("linear_logsumexp", x, weight)
+    call = LinearLogsumexp(x, weight, bias, scale)
+    is_vector = x.dim() == 1 and call.lift_vector()
+    lse: Tensor
+    lse, remainder = _linear_logsumexp.run(call)
+    if is_vector:
+        lse, remainder = lse.squeeze(-1), remainder.squeeze(-1)
+    return (lse, remainder) if return_remainder else lse
+
+
+def linear_exp(
+    x: Tensor,
+    weight: Tensor,
+    lse: Tensor,
+    bias: Tensor | None = None,
+    *,
+    scale: float = 1.0,
+    axis: int = -1,
+    lse_remainder: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Returns exp(scale * x @ weight.mT + bias - lse), and 0 where the lse is infinite.
+
+    Args:
+        x: [..., M, K], or [K].
+        weight: [..., N, K]. Its leading axes and those of x broadcast against each other.
+        lse: In f32 (f64 for f64). Broadcasts to the result's shape without `axis`.
+        bias: Broadcasts to the result, [..., M, N].
+        scale: Multiplies the product, not the bias.
+        axis: The one the lse was taken over: -1 for an lse per row, -2 for one per column.
+        lse_remainder: What rounding took from the lse, as `linear_logsumexp` gives it. An lse
+            with a size of 4,096 or more needs it. It gets no gradient.
+        out_dtype: Default: that of x.
+    """
+    if not (is_compiling() or axis != -1 or out_dtype):
+        direct = _linear_exp_shortcut(x, weight, bias, lse, lse_remainder, scale)
+        if direct is not None:
+            return direct
+
+    x, weight = product_operands("linear_exp", x, weight)
+    per_column = is_per_column(axis, x.shape, weight.shape)
+    call = LinearExp(x, weight, bias, lse, lse_remainder, scale, per_column, out_dtype or x.dtype)
+    is_vector = x.dim() == 1 and call.lift_vector()
+    y: Tensor = _linear_exp.run(call)[0]
+    return y.squeeze(-2) if is_vector else y

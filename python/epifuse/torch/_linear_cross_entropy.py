@@ -1,20 +1,20 @@
 """linear_cross_entropy and linear_logprobs."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _native
 from .._arguments import check_labels, check_number, fold_logit_scale, layer_shape
 from ._cross_entropy import cross_entropy
 from ._eager import is_compiling
-from ._head import INPUTS, NAME, room_to_save, whole_head
+from ._head import NAME, WholeHead, whole_head
 from ._head_shards import VocabularyShard, sharded_head
 from ._linear import linear
-from ._loss import Formula, as_divisor, as_labels, loss_dtype, refuse_gradients, written_dtype
-from ._operators import (
+from ._loss import as_divisor, as_labels, loss_dtype, refuse_gradients, written_dtype
+from ._operands import (
     is_dtensor,
     product_operands,
     require_data,
@@ -22,56 +22,33 @@ from ._operators import (
     rounded,
     statistics_dtype,
 )
+from ._operators import shortcut
+
+_shortcut = shortcut(WholeHead)
 
 
-def _fused(
-    name: str,
-    tensors: tuple[Any, ...],
-    formula: Formula,
-    dtype: torch.dtype,
-    max_workspace: int | None,
-    shard: VocabularyShard | None,
-    *,
-    lse: bool = False,
-    entropy: bool = False,
-    prediction: bool = False,
-    score_sum: bool = False,
-) -> list[Any]:
+def _fused(name: str, call: WholeHead, shard: VocabularyShard | None) -> Sequence[Any]:
     """The loss, lse, entropy, prediction and sum of the scores for x [..., K].
 
-    `tensors` are the operator's. The loss has the given dtype, or is still to be rounded to it.
+    The loss has the call's dtype, or is still to be rounded to it.
     """
-    x, weight, bias, target, class_weights, divisor = tensors
-    tokens = layer_shape(name, x.shape, weight.shape)[:-1]
+    x, target = call.x, call.target
+    tokens = layer_shape(name, x.shape, call.weight.shape)[:-1]
     check_labels(name, target.shape, tokens)
-    refuse_gradients(name, class_weights, divisor)
+    refuse_gradients(name, call.class_weights, call.divisor)
     if shard is None and is_dtensor(x):
         from ._sharding_rules import head
 
-        def run(local: tuple[Any, ...], shard: VocabularyShard | None) -> list[Any]:
-            wanted = {
-                "lse": lse,
-                "entropy": entropy,
-                "prediction": prediction,
-                "score_sum": score_sum,
-            }
-            wide = statistics_dtype(x.dtype)
-            return _fused(name, local, formula, wide, max_workspace, shard, **wanted)
-
-        return head(name, tensors, formula, run)
+        return head(name, whole_head, call, lambda own: _fused(name, call, own))
     if len(tokens) != 1:
         require_data(name, "x", x)
-        x, target = x.reshape(target.numel(), x.shape[-1]), target.flatten()
-    tensors = (x, weight, bias, as_labels(target), class_weights, divisor)
-    settings = (*formula, max_workspace, entropy, prediction, score_sum)
+        call.x, target = x.reshape(target.numel(), x.shape[-1]), target.flatten()
+    call.target, call.dtype = as_labels(target), written_dtype(x, call.reduction, call.dtype)
     if shard is None:
-        call, recorded = whole_head.route(tensors)
-        room = room_to_save(x, weight, max_workspace) if recorded else None
-        written = written_dtype(x, formula.reduction, dtype)
-        outputs = call(*tensors, *settings, lse or recorded, written, room, recorded)
+        loss, lse, _, entropy, prediction, score_sum, _ = whole_head.run(call)
     else:
-        outputs = sharded_head(name, tensors, settings, shard)
-    results = [*outputs[:2], *outputs[3:6]]
+        loss, lse, _, entropy, prediction, score_sum = sharded_head(name, call, shard)
+    results = (loss, lse, entropy, prediction, score_sum)
     if len(tokens) == 1:
         return results
     return [each if each is None or not each.dim() else each.view(tokens) for each in results]
@@ -93,11 +70,6 @@ def _logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     bias = None if bias is None else bias.flatten()
     logits = linear(x, weight, bias, out_dtype=statistics_dtype(x.dtype))
     return logits.view(*x.shape[:-1], *classes)
-
-
-_shortcut = _native.shortcut(
-    NAME, "reduction", (*INPUTS, *Formula._fields, "nan_if_empty"), result="loss"
-)
 
 
 def linear_cross_entropy(
@@ -141,7 +113,7 @@ def linear_cross_entropy(
     """
     ignored = -100 if ignore_index is None else ignore_index
     softcap, temperature = fold_logit_scale(NAME, logit_scale, softcap, temperature)
-    formula = Formula(ignored, reduction, label_smoothing, z_loss, softcap, temperature)
+    formula = (ignored, reduction, label_smoothing, z_loss, softcap, temperature)
     is_simple = max_workspace is None and shard is None and reduction != "none"
     if is_simple and not (is_compiling() or return_lse or return_prediction or out_dtype):
         direct = _shortcut(
@@ -159,17 +131,28 @@ def linear_cross_entropy(
             target = target[0]
         tensors = (x, linear_weight, linear_bias, target, weight, as_divisor(divisor, x))
         dtype = out_dtype or loss_dtype(x)
-        wanted = {"lse": return_lse, "prediction": return_prediction}
-        loss, lse, _, prediction, _ = _fused(
-            NAME, tensors, formula, dtype, max_workspace, shard, **wanted
-        )
+        call = WholeHead(*tensors, *formula, divisor is None, max_workspace, dtype)
+        call.keep_lse, call.keep_prediction = return_lse, return_prediction
+        loss, lse, _, prediction, _ = _fused(NAME, call, shard)
     elif shard is not None:
         raise ValueError(f"{NAME}: a shard needs labels and a linear_weight of rank 2")
     else:
         check_number(NAME, "max_workspace", max_workspace)
         logits, axis = _logits(x, linear_weight, linear_bias), x.dim() - 1
-        keywords: dict[str, Any] = {"dim": axis, "divisor": divisor, **formula._asdict()}
-        loss, lse = cross_entropy(logits, target, weight, return_lse=True, **keywords)
+        loss, lse = cross_entropy(
+            logits,
+            target,
+            weight,
+            ignore_index=ignored,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+            dim=axis,
+            z_loss=z_loss,
+            softcap=softcap,
+            temperature=temperature,
+            divisor=divisor,
+            return_lse=True,
+        )
         prediction = logits.argmax(axis) if return_prediction else None
         if prediction is not None and not target.is_floating_point():
             prediction = prediction.masked_fill(target == ignored, -1)
@@ -222,19 +205,11 @@ def linear_logprobs(
     x, weight = product_operands(name, x, weight)
     require_tensor(name, "target", target)
     softcap, temperature = fold_logit_scale(name, logit_scale, softcap, temperature)
-    formula = Formula(ignore_index, "none", 0.0, 0.0, softcap, temperature)
-    tensors = (x, weight, bias, target, None, None)
-    loss, _, entropy, prediction, score_sum = _fused(
-        name,
-        tensors,
-        formula,
-        x.dtype,
-        max_workspace,
-        shard,
-        entropy=return_entropy,
-        prediction=return_prediction,
-        score_sum=return_mean_logit,
-    )
+    formula = (ignore_index, "none", 0.0, 0.0, softcap, temperature)
+    call = WholeHead(x, weight, bias, target, None, None, *formula, True, max_workspace, x.dtype)
+    call.keep_entropy, call.keep_prediction = return_entropy, return_prediction
+    call.keep_score_sum = return_mean_logit
+    loss, _, entropy, prediction, score_sum = _fused(name, call, shard)
     further = []
     if return_entropy:  # the backward pass reads the operator's own
         further.append(entropy.clone() if entropy.requires_grad else entropy)

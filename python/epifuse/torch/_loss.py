@@ -1,30 +1,10 @@
 """What the two cross-entropy operators share."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from .._arguments import check_number
-from ._operators import is_autocast, needs_gradient, statistics_dtype
-
-
-class Formula(NamedTuple):
-    """The options of the loss, named after their fields in the C structs."""
-
-    ignore_index: int | None
-    reduction: str
-    label_smoothing: float
-    z_loss: float
-    softcap: float | None
-    temperature: float
-
-
-FORMULA_TYPES = dict(
-    zip(Formula._fields, ("int?", "str", "float", "float", "float?", "float"), strict=True)
-)
-FORMULA_SCHEMA = ", ".join(f"{kind} {field}" for field, kind in FORMULA_TYPES.items())
-
+from ._operands import is_autocast, needs_gradient, statistics_dtype
 
 _NARROW = (torch.bfloat16, torch.float16)
 

@@ -5,15 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from .. import _native
+from .._descriptions.attention import Attention
 from ._attention import attention
 from ._eager import is_compiling
-from ._operators import require_tensor
+from ._operands import require_tensor
+from ._operators import shortcut
 
 _NAME = "scaled_dot_product_attention"
-_shortcut = _native.shortcut(
-    "attention", "attention", ("q", "v", "k", "scale", "causal_offset", "dropout")
-)
+_shortcut = shortcut(Attention)
 
 
 def _heads(tensor: Tensor) -> int:
@@ -76,8 +75,13 @@ def scaled_dot_product_attention(
     dropout draws other bits, and nested tensors are refused.
     """
     if attn_mask is None and not (dropout_p or is_compiling()):
-        direct: Tensor | None = _shortcut(
-            query, value, key, scale, 0 if is_causal else None, dropout_p
+        direct = _shortcut(
+            query,
+            key,
+            value,
+            scale=scale,
+            causal_offset=0 if is_causal else None,
+            dropout=dropout_p,
         )
         # The library groups heads unasked, where PyTorch raises an error.
         if direct is not None and (enable_gqa or key.shape[1] in (1, query.shape[1])):

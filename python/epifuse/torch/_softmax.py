@@ -1,4 +1,4 @@
-"""epifuse::softmax and epifuse::logsumexp."""
+"""Softmax and its relatives for PyTorch."""
 
 import math
 from collections.abc import Sequence
@@ -7,150 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _execution, _native
 from .._arguments import checked_axis
-from ._eager import RUNTIME, is_compiling, new_like
-from ._gradients import Backward, matching_layout
-from ._operators import (
-    Operator,
-    is_autocast,
-    is_dtensor,
-    new_per_row,
-    require_tensor,
-    rounded,
-    statistics_dtype,
-)
+from .._descriptions.softmax import Logsumexp, Softmax
+from ._eager import is_compiling
+from ._gradients import Differentiable
+from ._operands import is_autocast, is_dtensor, require_tensor, rounded, statistics_dtype
+from ._operators import shortcut
 
-
-def _new_statistics(x: Tensor, bias: Tensor | None, axis: int) -> tuple[Tensor, Tensor]:
-    """The lse and its remainder."""
-    widest = bias if bias is not None and bias.dtype is torch.float64 else x
-    lse = new_per_row(x, axis, statistics_dtype(widest.dtype))
-    return lse, new_like(lse, lse.dtype)
-
-
-def _softmax_outputs(
-    x: Tensor, bias: Tensor | None, axis: int, dtype: torch.dtype, keep_lse: bool
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    lse, remainder = _new_statistics(x, bias, axis) if keep_lse else (None, None)
-    return new_like(x, dtype), lse, remainder
-
-
-def _softmax_kernel(
-    x: Tensor,
-    bias: Tensor | None,
-    mask: Tensor | None,
-    given_lse: Tensor | None,
-    given_remainder: Tensor | None,
-    axis: int,
-    scale: float,
-    log: bool,
-    zero_masked_rows: bool,
-    dtype: torch.dtype,
-    keep_lse: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    given = given_lse is not None or given_remainder is not None
-    if given and keep_lse:
-        raise ValueError("softmax: the lse cannot be both given and asked for")
-    y, lse, remainder = _softmax_outputs(x, bias, axis, dtype, keep_lse)
-    _native.softmax(
-        _execution.current(),
-        RUNTIME,
-        x=x,
-        bias=bias,
-        mask=mask,
-        y=y,
-        lse=lse,
-        lse_remainder=remainder,
-        given_lse=given_lse,
-        given_remainder=given_remainder,
-        lse_is_given=given,
-        axis=axis,
-        scale=scale,
-        log=log,
-        zero_masked_rows=zero_masked_rows,
-    )
-    return y, lse, remainder
-
-
-def _logsumexp_kernel(
-    x: Tensor, bias: Tensor | None, mask: Tensor | None, axis: int, scale: float
-) -> tuple[Tensor, Tensor]:
-    lse, remainder = _new_statistics(x, bias, axis)
-    _native.softmax(
-        _execution.current(),
-        RUNTIME,
-        x=x,
-        bias=bias,
-        mask=mask,
-        lse=lse,
-        lse_remainder=remainder,
-        axis=axis,
-        scale=scale,
-    )
-    return lse, remainder
-
-
-_softmax = Operator(
-    "softmax(Tensor x, Tensor? bias, Tensor? mask, Tensor? given_lse, Tensor? given_remainder,"
-    " int axis, float scale, bool log, bool zero_masked_rows, ScalarType dtype, bool keep_lse)"
-    " -> (Tensor, Tensor, Tensor)",
-    _softmax_kernel,
-    lambda *inputs: _softmax_outputs(inputs[0], inputs[1], inputs[5], *inputs[-2:]),
-)
-
-_logsumexp = Operator(
-    "logsumexp(Tensor x, Tensor? bias, Tensor? mask, int axis, float scale) -> (Tensor, Tensor)",
-    _logsumexp_kernel,
-    lambda x, bias, mask, axis, scale: _new_statistics(x, bias, axis),
-)
-
-_backward = Backward(
-    "softmax",
-    inputs=("x", "bias", "mask", "y", "lse", "lse_remainder", "dy", "dlse"),
-    gradients=("dx", "dbias", "dgiven_lse"),
-    settings={"axis": "int", "scale": "float", "log": "bool", "lse_is_given": "bool"},
-)
-
-
-def _save_softmax(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    """Where the call made an lse, the probabilities are rebuilt from it; otherwise y is kept."""
-    x, bias, mask, given_lse, given_remainder, axis, scale, log = inputs[:8]
-    y, lse, remainder = output
-    if lse is None:
-        ctx.save_for_backward(None, None, mask, y, given_lse, given_remainder)
-    else:
-        ctx.save_for_backward(x, bias, mask, None, lse, remainder)
-        ctx.mark_non_differentiable(remainder)
-    ctx.layouts = tuple(map(matching_layout, (x, bias, given_lse)))
-    ctx.settings = (axis, scale, log, given_lse is not None)
-    ctx.set_materialize_grads(False)
-
-
-def _save_logsumexp(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    x, bias, mask, axis, scale = inputs
-    _save_softmax(ctx, (x, bias, mask, None, None, axis, scale, False), (None, *output))
-
-
-def _gradients(ctx: Any, dy: Tensor | None, dlse: Tensor | None) -> list[Tensor | None]:
-    """Of x, the bias, the mask and a given lse."""
-    upstream = dlse if dy is None else dy
-    if upstream is None:
-        return [None] * 4
-    inputs = (*ctx.saved_tensors, dy, dlse)
-    dx, dbias, dgiven_lse = _backward(upstream, inputs, ctx.layouts, ctx.settings)
-    return [dx, dbias, None, dgiven_lse]
-
-
-_softmax.differentiate(
-    _save_softmax, lambda ctx, dy, dlse, _: (*_gradients(ctx, dy, dlse), *(None,) * 7)
-)
-_logsumexp.differentiate(_save_logsumexp, lambda ctx, dlse, _: (*_gradients(ctx, None, dlse), None))
-
-
-_shortcut = _native.shortcut(
-    "softmax", "elements", ("x", "axis", "scale", "bias", "mask", "log", "zero_masked_rows")
-)
+_softmax = Differentiable(Softmax)
+_logsumexp = Differentiable(Logsumexp)
+_shortcut = shortcut(Softmax)
 
 
 def _default_dtype(input: Tensor) -> torch.dtype:
@@ -196,9 +62,12 @@ def softmax(
     """
     if isinstance(_stacklevel, torch.dtype):
         dtype = _stacklevel
-    has_lse = return_lse or return_remainder or lse is not None or lse_remainder is not None
-    if not (is_compiling() or has_lse or dim is None or dtype):
-        direct = _shortcut(input, dim, scale, bias, mask, log, zero_masked_rows)
+    is_given, keep_lse = (
+        lse is not None or lse_remainder is not None,
+        return_lse or return_remainder,
+    )
+    if not (is_compiling() or is_given or keep_lse or dim is None or dtype):
+        direct = _shortcut(input, bias, mask, dim, scale, log, zero_masked_rows)
         if direct is not None:
             return direct
 
@@ -213,13 +82,9 @@ def softmax(
     x = input if rank else input[None]
     axis = int(rank not in (0, 1, 3)) if dim is None else checked_axis(name, dim, x.shape)
 
-    tensors = (x, bias, mask, lse, lse_remainder)
-    call, recorded = _softmax.route(tensors)
-    # A 16-bit log-softmax is too coarse to rebuild the probabilities from.
-    too_coarse = recorded and log and dtype.itemsize == 2 and lse is None
-    keep_lse = return_lse or return_remainder or too_coarse
-    settings = (axis, scale, log, zero_masked_rows, dtype, keep_lse)
-    y, own_lse, remainder = call(*tensors, *settings)
+    given = (lse, lse_remainder, is_given)
+    call = Softmax(x, bias, mask, axis, scale, log, zero_masked_rows, *given, dtype, keep_lse)
+    y, own_lse, remainder = _softmax.run(call)
     y = y if rank else y[0]
     if return_remainder:
         return y, own_lse, remainder
@@ -298,13 +163,13 @@ def logsumexp(
     if len(axes) < len(listed) or (not axes and input.dim()):
         raise ValueError(f"logsumexp: dim must name one or more different axes, not {dim}")
 
-    tensors, axis = (x, bias, mask), axes[0] if axes else 0
+    axis = axes[0] if axes else 0
     if len(axes) > 1:
         bias, mask = (
-            None if each is None else _folded(each, x.shape, axes) for each in tensors[1:]
+            None if each is None else _folded(each, x.shape, axes) for each in (bias, mask)
         )
-        tensors, axis = (_folded(x, x.shape, axes), bias, mask), x.dim() - len(axes)
-    lse, remainder = _logsumexp(tensors, (axis, scale))
+        x, axis = _folded(x, x.shape, axes), x.dim() - len(axes)
+    lse, remainder = _logsumexp.run(Logsumexp(x, bias, mask, axis, scale))
     if keepdim and input.dim():
         for axis in axes:
             lse, remainder = lse.unsqueeze(axis), remainder.unsqueeze(axis)

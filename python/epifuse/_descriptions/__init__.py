@@ -1,0 +1,1 @@
+"""One description of each operator, from which its array and PyTorch forms follow. See base.py."""
