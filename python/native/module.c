@@ -74,8 +74,10 @@ static bool add_table(PyObject *module, const char *name, PyObject *(*make)(size
 }
 
 static bool add_head_memory(PyObject *module) {
-    PyObject *sizes = Py_BuildValue("(LLi)", (long long)ef_head_bound(EF_CPU),
-                                    (long long)ef_head_bound(EF_CUDA(0)), EF_SAVED_PADDING);
+    const ef_saved_bound cpu = ef_bound_saved(EF_CPU, EF_F32, EF_F32, 0);
+    const ef_saved_bound cuda = ef_bound_saved(EF_CUDA(0), EF_F32, EF_F32, 0);
+    PyObject *sizes = Py_BuildValue("(LLL)", (long long)cpu.limit, (long long)cuda.limit,
+                                    (long long)cpu.token_bytes);
     const int failed = PyModule_AddObjectRef(module, "head_memory", sizes);
     Py_XDECREF(sizes);
     return !failed;

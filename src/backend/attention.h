@@ -6,6 +6,7 @@
 #define EF_BACKEND_ATTENTION_H
 
 #include "backend/bad_data.h"
+#include "math/philox.h"
 
 /* A [batch, heads, rows, columns] view. Strides are in elements, may be negative, and are 0 on
  * every axis that the tensor lacks, is broadcast along, or has with extent 1. */
@@ -164,17 +165,6 @@ EF_SHARED_FUNCTION ef_range ef_seeing_queries(const ef_attention_problem *proble
  *
  * One draw serves queries i and i + 8 with keys j and j + 8 of an aligned 16 x 16 block. A thread
  * holds all four in a tensor core's accumulator, whether that is the scores or their transpose. */
-
-/* Philox2x32-10. */
-EF_SHARED_FUNCTION uint64_t ef_philox(uint64_t counter, uint32_t key) {
-    uint32_t low = (uint32_t)counter, high = (uint32_t)(counter >> 32);
-    for (int round = 0; round < 10; round++, key += 0x9E3779B9U) {
-        const uint64_t product = (uint64_t)low * 0xD256D193U;
-        low = (uint32_t)(product >> 32) ^ key ^ high;
-        high = (uint32_t)product;
-    }
-    return (uint64_t)high << 32 | low;
-}
 
 EF_SHARED_FUNCTION uint64_t ef_dropout_stream(const ef_attention_problem *problem, int64_t sequence,
                                               int64_t head) {

@@ -1,8 +1,11 @@
-/* The one table through which operators reach a device.
+/* The one table through which operators reach a device. Each architecture has its own.
  *
- * Every primitive is called in both passes of a plan (see call.h). It takes what workspace it needs
- * and gives it back, names its kernels, works only if ef_running(call), and reports a failure of
- * the device through ef_fail. */
+ * Every primitive is called in both passes of a plan (see core/call.h). It takes what workspace it
+ * needs and gives it back, names its kernels, works only if ef_running(call), and reports a failure
+ * of the device through ef_fail.
+ *
+ * Problems are plain data, which backends never validate. Extents are at least 1 unless noted.
+ * Arithmetic is f64 if any operand is f64, and otherwise f32. */
 #ifndef EF_BACKEND_BACKEND_H
 #define EF_BACKEND_BACKEND_H
 
@@ -13,51 +16,49 @@
 #include "core/call.h"
 #include "core/space.h"
 
-struct ef_backend {
-    /* The default for ef_call.block_bytes. */
-    int64_t block_bytes;
-
-    /* The rows that a product needs to repay a pass over an f32 total of its other operand's size.
-     */
+/* What plans weigh when they choose. None of it limits what a primitive must take. */
+typedef struct ef_tuning {
+    /* What the head's matrices and `saved` may take together if there is no max_workspace. */
+    int64_t head_bytes;
+    /* The K at which a GEMM repays a pass over an f32 total of its result. */
     int64_t repaying_rows;
-    /* The most that `sum_losses` takes. More are for `sum`, which can divide its work. */
+    /* The most terms for `sum_losses`. More go to `sum`, which can divide its work. */
     int64_t most_loss_terms;
-    /* If set, a plan can read what a primitive has written, so no kernel needs a live count. */
+    /* From this extent on, a general GEMM whose extent is no multiple of 8 is faster as two: the
+     * bulk and the ragged end. 0 if it never is. */
+    int64_t least_ragged_extent;
+    /* Whether any ops cost less in a GEMM's epilogue than in a pass after it. */
+    bool favors_epilogues;
+} ef_tuning;
+
+struct ef_backend {
+    const ef_tuning *tuning;
+
+    /* Whether a plan can read what a primitive has written. It then needs no counts on the device,
+     * and bad data fails the call at once. */
     bool is_synchronous;
 
-    /* If set, `product` sees only an a and b that share a dtype and are regular: the base is
-     * aligned to 16 bytes; the rows or the columns have stride 1; the other stride is a multiple of
-     * 16 bytes and at least the extent of the first; and the batch stride is 0 or a positive
-     * multiple of 16 bytes. That holds on axes of extent 1 too, and every stride is under 2^40
-     * bytes. Other operands are copied first. */
-    bool needs_regular_operands;
-    /* If not set, `product` is never asked for ef_gemm.a_sums. */
-    bool fuses_sums;
-    /* If not set, `product` is never given an ef_gemm.second_b. */
-    bool takes_second_b;
-    /* If not set, `gemm` is never given EF_FUSE_GATE or EF_FUSE_GATE_GRADIENT. */
+    /* If set, `gemm` sees only an a and b that are aligned as TMA wants: the base is on 16 bytes;
+     * the rows or the columns have stride 1; the other stride is a multiple of 16 bytes and at
+     * least the extent of the first; and the batch stride is 0 or a positive multiple of 16 bytes.
+     * That holds on axes of extent 1 too, and every stride is under 2^40 bytes. Others are copied.
+     */
+    bool needs_aligned_operands;
+    /* If set, `gemm` multiplies in its operands' own dtype, as tensor cores do. So a and b always
+     * share one, and plans round the matrices that they make to the dtype of their partners.
+     * Otherwise it widens whatever it gets, and plans keep those in the arithmetic's dtype. */
+    bool multiplies_narrow;
+    /* If not set, `gemm` never sees the tags of gates, or a second_b. */
     bool fuses_gates;
-    /* If set, any steps cost less in a product's epilogue than in a pass after it. */
-    bool favors_epilogues;
 
-    /* If set, a softmax, its gradient or a GLU comes once, with its `space`. Otherwise it comes
-     * once for each block, with none. */
+    /* If set, a softmax, its gradient or a GLU comes once, with its `space`: each matrix is the
+     * first block of the view in its slot, any of the three axes may be the contiguous one, and the
+     * backend covers all the blocks. Otherwise it comes once for each block, with no space. */
     bool takes_spaces;
 
-    /* Takes nothing from the device, so it needs no `enter`. */
-    void (*describe)(ef_call *call, ef_device_info *info);
-
-    /* Bracket every call of an operator. If `enter` fails, nothing else is called. */
-    bool (*enter)(ef_call *call);
-    void (*leave)(ef_call *call);
-
-    /* The library's own workspace, at any alignment. Returns null after ef_fail. */
-    void *(*allocate)(ef_call *call, size_t bytes);
-    void (*release)(ef_call *call, void *memory);
-
-    /* Returns false, having done nothing, if it cannot fuse this epilogue. It always takes one with
-     * no steps and no normalisation whose y comes from ef_take_matrix in the arithmetic's dtype.
-     * Unless the product normalises, a y that is dense along one axis is dense along columns. */
+    /* Returns false, having done nothing, if it cannot fuse what is asked. It always takes a bare
+     * GEMM whose y comes from ef_take_matrix in the arithmetic's dtype. With the elementwise tag, a
+     * y that is contiguous along one axis is so along N. */
     bool (*gemm)(ef_call *call, const ef_gemm *gemm);
 
     void (*map)(ef_call *call, const ef_map *map);
@@ -71,7 +72,7 @@ struct ef_backend {
      * the kernels that used the starts and the lengths. */
     void (*check_sequences)(ef_call *call, const ef_sequence_check *check);
 
-    void (*attention_stage)(ef_call *call, const ef_attention_stage *step);
+    void (*attention_stage)(ef_call *call, const ef_attention_stage *stage);
     void (*merge_attention)(ef_call *call, const ef_merge_problem *problem);
 
     void (*survey_labels)(ef_call *call, const ef_label_survey *survey);
@@ -81,11 +82,15 @@ struct ef_backend {
     bool (*reduced_cross_entropy)(ef_call *call, const ef_loss_rows *rows, bool averages);
     void (*sum_losses)(ef_call *call, const ef_loss_sum *sum);
     void (*move_rows)(ef_call *call, const ef_row_move *move);
-    /* The bytes of ef_fused_loss.scratch for each row of so many columns, which are 0 if the lse is
-     * given. It is 0 if `gemm` does not take EF_FUSE_LOSS in this dtype; otherwise it always does.
+    /* Optional. The bytes of ef_fused_loss.scratch for each row of so many columns, which are 0 if
+     * the lse is given. It is 0 if `gemm` does not take EF_FUSE_LOSS in this dtype; otherwise it
+     * always does.
      */
     int64_t (*loss_scratch)(const ef_call *call, const ef_tokens *tokens, ef_dtype dtype,
                             int64_t columns);
+    /* Optional: the time, in any unit, that a chunk of so many classes adds to a fused backward of
+     * the head: its GEMM for dweight [classes, k], and one more pass over dx. */
+    int64_t (*chunk_cost)(const ef_call *call, int64_t classes, int64_t k);
 
     /* The tuned attention kernels, or null. They are not asked under force_general, and return
      * false, having done nothing, to leave a problem to the general path. A forward that they
@@ -114,8 +119,5 @@ static inline void ef_sum_or_map(ef_call *call, const ef_sum *sum) {
     else
         call->backend->map(call, &sum->map);
 }
-
-extern const ef_backend ef_cpu_backend;
-extern const ef_backend ef_cuda_backend; /* only if EF_WITH_CUDA */
 
 #endif

@@ -4,7 +4,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "backend/backend.h"
 #include "core/error.h"
 #include "core/tensor.h"
 
@@ -116,19 +115,27 @@ bool ef_begin(ef_call *call, const char *name, const ef_exec *exec) {
     return !call->exec.query || stated_size(call, "exec.query", call->exec.query) != 0;
 }
 
-static bool find_backend(ef_call *call) {
-    if (call->device == EF_CPU) {
-        call->backend = &ef_cpu_backend;
-        return true;
-    }
+const ef_runtime *ef_runtime_of(ef_device device) {
+    if (device == EF_CPU) return &ef_cpu_runtime;
 #ifdef EF_WITH_CUDA
-    call->backend = &ef_cuda_backend;
-    return true;
+    return &ef_cuda_runtime;
 #else
-    return ef_fail(call, EF_DEVICE_UNAVAILABLE,
-                   "%s is unavailable: the library was built without CUDA, as %s",
-                   ef_device_text(call->device).text, EF_WHY_NO_CUDA);
+    return NULL;
 #endif
+}
+
+static bool find_runtime(ef_call *call) {
+    call->runtime = ef_runtime_of(call->device);
+#ifndef EF_WITH_CUDA
+    if (!call->runtime) {
+        ef_fail(call, EF_DEVICE_UNAVAILABLE,
+                "%s is unavailable: the library was built without CUDA, as %s",
+                ef_device_text(call->device).text, EF_WHY_NO_CUDA);
+        return false;
+    }
+#endif
+    call->backend = call->runtime->backend;
+    return true;
 }
 
 /* The bytes that the plan needs at any alignment, in the largest blocks that fit the limit. */
@@ -140,7 +147,7 @@ static size_t measure(ef_call *call, ef_plan *plan, const void *problem) {
 
     call->measuring = true;
     call->workspace = ef_stand_in(0);
-    for (call->block_bytes = call->backend->block_bytes;; call->block_bytes /= 2) {
+    for (call->block_bytes = call->runtime->block_bytes;; call->block_bytes /= 2) {
         call->used = call->peak = call->saved_bytes = 0;
         call->general = false;
         if (exec->query) call->query = (ef_query){0};
@@ -170,18 +177,18 @@ static bool check_workspace(ef_call *call, size_t needed) {
 static void execute(ef_call *call, ef_plan *plan, const void *problem, size_t needed) {
     char *memory = call->exec.workspace;
     const bool own = !memory && needed > 0;
-    if (own) memory = call->backend->allocate(call, needed);
+    if (own) memory = call->runtime->allocate(call, needed);
     if (own && !memory) return;
 
     call->measuring = false;
     call->used = call->saved_bytes = 0;
     if (needed > 0) call->workspace = memory + (-(uintptr_t)memory % EF_WORKSPACE_ALIGNMENT);
     plan(call, problem);
-    if (own) call->backend->release(call, memory);
+    if (own) call->runtime->release(call, memory);
 }
 
 ef_status ef_run(ef_call *call, ef_plan *plan, const void *problem) {
-    if (!find_backend(call) || !call->backend->enter(call)) return call->status;
+    if (!find_runtime(call) || !call->runtime->enter(call)) return call->status;
     const size_t needed = measure(call, plan, problem);
     if (check_workspace(call, needed)) {
         if (call->exec.query) {
@@ -193,7 +200,7 @@ ef_status ef_run(ef_call *call, ef_plan *plan, const void *problem) {
             execute(call, plan, problem, needed);
         }
     }
-    call->backend->leave(call);
+    call->runtime->leave(call);
     return call->status;
 }
 
@@ -203,10 +210,10 @@ ef_status ef_describe_device(ef_device device, ef_device_info *info) {
     call.device = device;
     if (!ef_valid_device(device))
         return ef_refuse(__func__, "device %" PRId32 " is invalid", device);
-    if (stated_size(&call, "info", info) == 0 || !find_backend(&call)) return call.status;
+    if (stated_size(&call, "info", info) == 0 || !find_runtime(&call)) return call.status;
 
     ef_device_info answer = {0};
-    call.backend->describe(&call, &answer);
+    call.runtime->describe(&call, &answer);
     if (call.status == EF_OK) export(info, &answer, sizeof answer);
     return call.status;
 }

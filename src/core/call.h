@@ -9,20 +9,46 @@
 
 #include "core/matrix.h"
 
-typedef struct ef_backend ef_backend;
+typedef struct ef_call ef_call;
+typedef struct ef_backend ef_backend; /* see backend/backend.h */
 
-typedef struct ef_call {
+/* How calls get onto one kind of device, and get memory there. */
+typedef struct ef_runtime {
+    /* What serves every device of the kind. `enter` may give the call a tuned one in its place. */
+    const ef_backend *backend;
+    int64_t block_bytes; /* the default for ef_call.block_bytes */
+
+    /* Takes nothing from the device, so it needs no `enter`. */
+    void (*describe)(ef_call *call, ef_device_info *info);
+
+    /* Bracket every call of an operator. If `enter` fails, nothing else is called. */
+    bool (*enter)(ef_call *call);
+    void (*leave)(ef_call *call);
+
+    /* The library's own workspace, at any alignment. Returns null after ef_fail. */
+    void *(*allocate)(ef_call *call, size_t bytes);
+    void (*release)(ef_call *call, void *memory);
+} ef_runtime;
+
+extern const ef_runtime ef_cpu_runtime;
+extern const ef_runtime ef_cuda_runtime; /* only if EF_WITH_CUDA */
+
+/* Null if the library was built without it. */
+const ef_runtime *ef_runtime_of(ef_device device);
+
+struct ef_call {
     const char *name; /* the operator's */
     ef_exec exec;
     ef_status status; /* the first failure */
     ef_device device;
+    const ef_runtime *runtime;
     const ef_backend *backend;
-    void *device_state;  /* the backend's, set by `enter` */
+    void *device_state;  /* the runtime's, set by `enter` */
     int multiprocessors; /* set by a GPU's `enter` */
 
     bool measuring;
     bool general; /* set by whoever falls back on EF_PATH_GENERAL */
-    /* Plans and backends size their optional scratch by this. It starts at the backend's default
+    /* Plans and backends size their optional scratch by this. It starts at the runtime's default
      * and is halved, down to 0, until the plan fits max_workspace. */
     int64_t block_bytes;
     char *workspace;
@@ -30,19 +56,20 @@ typedef struct ef_call {
     int64_t peak;
     int64_t saved_bytes; /* set by a plan that uses a `saved` buffer; the limit covers them too */
     ef_query query;      /* last, and uninitialised unless exec.query is set */
-} ef_call;
+};
 
 /* Whether to touch data and launch kernels. */
 static inline bool ef_running(const ef_call *call) {
     return !call->measuring && call->status == EF_OK;
 }
 
-/* The steps of a loop differ only by their alignment, which repeats within so many, and by being
- * the last. */
+/* The iterations of a loop differ only by their alignment, which repeats within so many, and by
+ * being the last. */
 enum { EF_ALIGNMENT_PERIOD = 64 };
 
-/* The start of the step after this one, on the way from 0 to `end`. Measuring visits only the first
- * `measured` steps and the last, so it takes no longer for a huge call than for a large one. */
+/* The start of the next iteration, on the way from 0 to `end`. Measuring visits only the first
+ * `measured` iterations and the last, so it takes no longer for a huge call than for a large one.
+ */
 static inline int64_t ef_next_start(const ef_call *call, int64_t start, int64_t step, int64_t end,
                                     int64_t measured) {
     const int64_t next = start + step;

@@ -38,11 +38,3 @@ ef_text ef_device_text(ef_device device) {
         (void)snprintf(result.text, sizeof result.text, "CUDA device %d", device - EF_CUDA(0));
     return result;
 }
-
-const char *ef_dtype_name(ef_dtype dtype) {
-    static const char *const names[] = {
-        [EF_F32] = "f32",   [EF_BF16] = "bf16", [EF_F16] = "f16", [EF_F64] = "f64",
-        [EF_BOOL] = "bool", [EF_I32] = "i32",   [EF_I64] = "i64",
-    };
-    return names[dtype];
-}

@@ -4,7 +4,7 @@
 
 #include <stdarg.h>
 
-#include "epifuse.h"
+#include "core/dtype.h"
 
 /* Sets this thread's message to "function: ...". */
 __attribute__((format(printf, 2, 0))) void ef_set_error(const char *function, const char *format,
@@ -22,6 +22,5 @@ ef_text ef_shape_text(int64_t rank, const int64_t *shape);
 ef_text ef_shape_of(const ef_tensor *tensor);
 
 ef_text ef_device_text(ef_device device);
-const char *ef_dtype_name(ef_dtype dtype);
 
 #endif

@@ -3,7 +3,6 @@
 #define EF_CORE_MATRIX_H
 
 #include "core/dtype.h"
-#include "core/shared_function.h"
 
 /* Far beyond any memory, and small enough that sums of a few byte counts cannot overflow. */
 #define EF_MAX_BYTES (INT64_C(1) << 60)

@@ -16,10 +16,9 @@ typedef struct operand_list {
 static const char *wanted_dtypes(const ef_operand *operand) {
     const ef_dtype dtype = operand->tensor->dtype;
     if (operand->flags & EF_BOOLEAN) return dtype == EF_BOOL ? NULL : "bool";
-    if (operand->flags & EF_INDICES)
-        return dtype == EF_I32 || dtype == EF_I64 ? NULL : "i32 or i64";
+    if (operand->flags & EF_INDICES) return ef_is_integer(dtype) ? NULL : "i32 or i64";
     if (operand->flags & EF_NUMERIC) return dtype != EF_BOOL ? NULL : "a floating or integer one";
-    return dtype <= EF_F64 ? NULL : "a floating one";
+    return ef_is_float(dtype) ? NULL : "a floating one";
 }
 
 static int64_t count_repeats(const ef_tensor *tensor) {
@@ -278,7 +277,7 @@ bool ef_check_unmixed_f64(ef_call *call, const ef_operand *operands, int count) 
     const ef_operand *wide = NULL, *narrow = NULL;
     for (int slot = count - 1; slot >= 0; slot--) {
         const ef_tensor *tensor = operands[slot].tensor;
-        if (tensor && tensor->dtype <= EF_F64 && !(operands[slot].flags & EF_NUMERIC))
+        if (tensor && ef_is_float(tensor->dtype) && !(operands[slot].flags & EF_NUMERIC))
             *(tensor->dtype == EF_F64 ? &wide : &narrow) = &operands[slot];
     }
     if (!wide || !narrow) return true;

@@ -3,7 +3,7 @@
 #include "core/matrix.h"
 
 size_t ef_dtype_size(ef_dtype dtype) {
-    return dtype >= EF_F32 && dtype <= EF_I64 ? (size_t)ef_element_size(dtype) : 0;
+    return ef_valid_dtype(dtype) ? (size_t)ef_element_size(dtype) : 0;
 }
 
 const char *ef_tensor_fault(const ef_tensor *tensor) {

@@ -57,6 +57,7 @@ static bool is_plain(const ef_gemm *problem) {
 }
 
 static bool gemm(ef_call *call, const ef_gemm *problem) {
+    if (problem->a_sums) return false;
     if (call->exec.force_general || is_f64(problem->a)) call->general = true;
     if (call->exec.force_general && !is_plain(problem)) return false;
     return kernels_for(is_f64(problem->a))->gemm(call, problem);
@@ -112,17 +113,16 @@ static bool attention_gradient(ef_call *call, const ef_attention_gradient *gradi
            ef_best_kernels()->attention_gradient(call, gradient);
 }
 
-const ef_backend ef_cpu_backend = {
-    .block_bytes = 64 << 20,
+static const ef_tuning tuning = {
+    .head_bytes = INT64_C(2048) << 20,
     .repaying_rows = 64,
     .most_loss_terms = 256,
-    .is_synchronous = true,
     .favors_epilogues = true,
-    .enter = enter,
-    .leave = leave,
-    .describe = describe,
-    .allocate = allocate,
-    .release = release,
+};
+
+static const ef_backend backend = {
+    .tuning = &tuning,
+    .is_synchronous = true,
     .gemm = gemm,
     .survey_labels = ef_cpu_survey_labels,
     .cross_entropy = cross_entropy,
@@ -139,4 +139,14 @@ const ef_backend ef_cpu_backend = {
     .merge_attention = ef_cpu_merge_attention,
     .attention = attention,
     .attention_gradient = attention_gradient,
+};
+
+const ef_runtime ef_cpu_runtime = {
+    .backend = &backend,
+    .block_bytes = 64 << 20,
+    .describe = describe,
+    .enter = enter,
+    .leave = leave,
+    .allocate = allocate,
+    .release = release,
 };

@@ -4,6 +4,7 @@
 #include "cpu/isa.h"
 #include "cpu/loss.h"
 #include "cpu/parallel.h"
+#include "math/lse.h"
 
 enum { CYCLES_PER_TERM = 4, CYCLES_PER_ELEMENT = 32 };
 
@@ -45,7 +46,8 @@ static double activate(ef_activation activation, double x) {
     case EF_HARDSWISH: return x * (clamp(x + 3, 0, 6) / 6);
     case EF_GELU: return x * normal_cdf(x);
     case EF_GELU_TANH: return x * sigmoid(gelu_tanh_argument(x));
-    default: return x;
+    case EF_IDENTITY: return x;
+    default: __builtin_trap();
     }
 }
 
@@ -63,7 +65,8 @@ static double slope(ef_activation activation, double x) {
         const double z = clamp(x, -100, 100), u = gelu_tanh_argument(z); /* flat beyond */
         return sigmoid(u) + z * sigmoid_slope(u) * GELU_SCALE * (1 + 3 * GELU_CUBIC * z * z);
     }
-    default: return 1;
+    case EF_IDENTITY: return 1;
+    default: __builtin_trap();
     }
 }
 
@@ -193,7 +196,7 @@ static void normalize_row(const ef_softmax_problem *problem, position row) {
 
     const double divisor = result_of(total), logarithm = log(divisor), lse = shift + logarithm;
     put(options->lse, row, lse);
-    put(options->lse_remainder, row, isfinite(lse) ? (shift - lse) + logarithm : 0);
+    put(options->lse_remainder, row, isfinite(lse) ? EF_LSE_REMAINDER(shift, logarithm, lse) : 0);
     if (!ef_present(problem->y)) return;
     for (position at = row; at.column < columns; at.column++) {
         const double shifted = logit(problem->x, &problem->scoring, at) - shift;

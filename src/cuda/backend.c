@@ -1,4 +1,4 @@
-/* The CUDA backend's table, and the choice among its three ways to multiply. */
+/* The CUDA backends: one table for any GPU, and one that adds Hopper's kernels to it. */
 #include "backend/backend.h"
 
 #include <stdio.h>
@@ -30,7 +30,7 @@ static void describe(ef_call *call, ef_device_info *info) {
                   "reading the device's name");
 }
 
-static void plain_product(ef_call *call, const ef_gemm *gemm) {
+static void plain_gemm(ef_call *call, const ef_gemm *gemm) {
     const ef_extents extents = gemm->extents;
     const ef_plain_product_parameters parameters = {
         .extents = extents,
@@ -46,71 +46,102 @@ static void plain_product(ef_call *call, const ef_gemm *gemm) {
                    ef_grid_for(tiles, EF_TILE_THREADS), &parameters);
 }
 
-static bool may_use_hopper(const ef_call *call) {
-    return !call->exec.force_general && ef_cuda_device_of(call)->is_hopper;
-}
+/* ---- Any GPU --------------------------------------------------------------------------------- */
 
-static bool gemm(ef_call *call, const ef_gemm *gemm) {
-    if (may_use_hopper(call) && ef_dispatch_gemm(call, &ef_sm90_gemm, gemm)) return true;
+static bool general_gemm(ef_call *call, const ef_gemm *gemm) {
     if (gemm->a_sums || ef_present(gemm->second_b)) return false;
     call->general = true;
     if (gemm->fusion != EF_FUSE_ELEMENTWISE) return false;
     if (ef_cublas_gemm(call, gemm)) return true;
 
-    /* The plain kernel is far slower than cuBLASLt and a second pass, so it takes only what has
-     * the form of the products that we may not decline. */
+    /* The plain kernel is far slower than cuBLASLt and a second pass, so it takes only the bare
+     * GEMMs that a backend may not decline. */
     const ef_matrix y = gemm->epilogue.y;
     if (gemm->epilogue.op_count > 0 || ef_element_size(y.dtype) < 4 ||
         !ef_rows_are_aligned(y, gemm->extents))
         return false;
-    plain_product(call, gemm);
+    plain_gemm(call, gemm);
     return true;
 }
 
-static int64_t loss_scratch(const ef_call *call, const ef_tokens *tokens, ef_dtype dtype,
-                            int64_t columns) {
-    const bool fuses = may_use_hopper(call) && ef_element_size(dtype) == 2;
-    return fuses ? ef_fused_loss_scratch(tokens, columns) : 0;
-}
-
-static bool attention(ef_call *call, const ef_attention_problem *problem) {
-    return may_use_hopper(call) && ef_hopper_attention(call, problem);
-}
-
-static bool attention_gradient(ef_call *call, const ef_attention_gradient *gradient) {
-    return may_use_hopper(call) && ef_hopper_attention_gradient(call, gradient);
-}
-
-const ef_backend ef_cuda_backend = {
-    .block_bytes = INT64_C(1) << 30,
+static const ef_tuning tuning = {
+    .head_bytes = INT64_C(5632) << 20,
     .repaying_rows = 1024,
     .most_loss_terms = 1 << 15,
-    .needs_regular_operands = true,
-    .fuses_sums = true,
+    .least_ragged_extent = 1024, /* cuBLASLt is several times slower on those */
+};
+
+/* The entries that every architecture has. */
+// clang-format off
+#define ANY_GPU \
+    .tuning = &tuning, \
+    .needs_aligned_operands = true, \
+    .multiplies_narrow = true, \
+    .takes_spaces = true, \
+    .survey_labels = ef_cuda_survey_labels, \
+    .cross_entropy = ef_cuda_cross_entropy, \
+    .reduced_cross_entropy = ef_cuda_reduced_cross_entropy, \
+    .sum_losses = ef_cuda_sum_losses, \
+    .move_rows = ef_cuda_move_rows, \
+    .map = ef_cuda_map, \
+    .sum = ef_cuda_sum, \
+    .softmax = ef_cuda_softmax, \
+    .softmax_gradient = ef_cuda_softmax_gradient, \
+    .check_lse = ef_cuda_check_lse, \
+    .check_sequences = ef_cuda_check_sequences, \
+    .attention_stage = ef_cuda_attention_stage, \
+    .merge_attention = ef_cuda_merge_attention, \
+    .glu = ef_cuda_glu
+// clang-format on
+
+static const ef_backend general_backend = {ANY_GPU, .gemm = general_gemm};
+
+/* ---- Hopper ---------------------------------------------------------------------------------- */
+
+static bool hopper_gemm(ef_call *call, const ef_gemm *gemm) {
+    return ef_dispatch_gemm(call, &ef_sm90_gemm, gemm) || general_gemm(call, gemm);
+}
+
+static int64_t hopper_loss_scratch(const ef_call *call, const ef_tokens *tokens, ef_dtype dtype,
+                                   int64_t columns) {
+    (void)call;
+    return ef_element_size(dtype) == 2 ? ef_fused_loss_scratch(tokens, columns) : 0;
+}
+
+/* dweight takes whole waves, in each of which a cluster of two SMs does 256 x 256 of it. A pass
+ * over dx takes as long as a wave when K is 6000. */
+static int64_t hopper_chunk_cost(const ef_call *call, int64_t classes, int64_t k) {
+    enum { CLUSTER_TILE = 256, WAVE_COST = 6000 };
+    const int64_t clusters = ef_max(ef_cuda_device_of(call)->multiprocessors / 2, 1);
+    const int64_t tiles = ef_divide_up(classes, CLUSTER_TILE) * ef_divide_up(k, CLUSTER_TILE);
+    return ef_divide_up(tiles, clusters) * WAVE_COST + k;
+}
+
+static const ef_backend hopper_backend = {
+    ANY_GPU,
     .fuses_gates = true,
-    .takes_second_b = true,
-    .takes_spaces = true,
-    .enter = ef_cuda_enter,
-    .leave = ef_cuda_leave,
+    .gemm = hopper_gemm,
+    .loss_scratch = hopper_loss_scratch,
+    .chunk_cost = hopper_chunk_cost,
+    .attention = ef_hopper_attention,
+    .attention_gradient = ef_hopper_attention_gradient,
+};
+
+/* ---- The choice ------------------------------------------------------------------------------ */
+
+static bool enter(ef_call *call) {
+    if (!ef_cuda_enter(call)) return false;
+    if (ef_cuda_device_of(call)->is_hopper && !call->exec.force_general)
+        call->backend = &hopper_backend;
+    return true;
+}
+
+const ef_runtime ef_cuda_runtime = {
+    .backend = &general_backend,
+    .block_bytes = INT64_C(1) << 30,
     .describe = describe,
+    .enter = enter,
+    .leave = ef_cuda_leave,
     .allocate = ef_cuda_allocate,
     .release = ef_cuda_release,
-    .gemm = gemm,
-    .survey_labels = ef_cuda_survey_labels,
-    .cross_entropy = ef_cuda_cross_entropy,
-    .reduced_cross_entropy = ef_cuda_reduced_cross_entropy,
-    .sum_losses = ef_cuda_sum_losses,
-    .move_rows = ef_cuda_move_rows,
-    .loss_scratch = loss_scratch,
-    .map = ef_cuda_map,
-    .sum = ef_cuda_sum,
-    .softmax = ef_cuda_softmax,
-    .softmax_gradient = ef_cuda_softmax_gradient,
-    .check_lse = ef_cuda_check_lse,
-    .check_sequences = ef_cuda_check_sequences,
-    .attention_stage = ef_cuda_attention_stage,
-    .merge_attention = ef_cuda_merge_attention,
-    .glu = ef_cuda_glu,
-    .attention = attention,
-    .attention_gradient = attention_gradient,
 };

@@ -7,6 +7,7 @@
 #include <math.h>
 
 #include "backend/loss.h"
+#include "math/lse.h"
 
 #ifdef EF_LOSS_F64
 typedef double ef_real;
@@ -111,8 +112,9 @@ EF_SHARED_FUNCTION ef_real ef_weight_sum(const ef_loss_rule *rule) {
 /* A divisor of 0 gives 0. */
 EF_SHARED_FUNCTION ef_real ef_divided(const ef_loss_rule *rule, ef_real value) {
     if (!rule->divisor.dtype) return value;
-    const ef_real divisor = rule->divisor.dtype > EF_F64 ? (ef_real)ef_whole_at(&rule->divisor, 0)
-                                                         : ef_real_at(&rule->divisor, 0);
+    const ef_real divisor = ef_is_integer(rule->divisor.dtype)
+                                ? (ef_real)ef_whole_at(&rule->divisor, 0)
+                                : ef_real_at(&rule->divisor, 0);
     return divisor == 0 ? value * 0 : value / divisor;
 }
 
@@ -162,7 +164,8 @@ typedef struct ef_normalizer {
 EF_SHARED_FUNCTION ef_normalizer ef_normalizer_of(const ef_scores *row) {
     const ef_real shift = ef_shift_for(row->maximum), log_sum = EF_REAL(log)(row->sum);
     ef_normalizer normalizer = {shift + log_sum, 0, 0};
-    if (isfinite(normalizer.lse)) normalizer.remainder = (shift - normalizer.lse) + log_sum;
+    if (isfinite(normalizer.lse))
+        normalizer.remainder = EF_LSE_REMAINDER(shift, log_sum, normalizer.lse);
     if (row->sum != 0) normalizer.entropy = log_sum - row->moment / row->sum;
     return normalizer;
 }

@@ -1,6 +1,6 @@
 /* The base of the row kernels that are written once for every backend. A team of lanes does each
  * row: one thread on the CPU, and a warp on CUDA, where this text is the body of a class template.
- * So these headers include nothing but each other, and their includer first defines:
+ * So these headers include only macros and each other, and their includer first defines:
  *
  *   EF_TEAM_FUNCTION              what every function here is declared with
  *   real                          float or double, at least as wide as the arithmetic
@@ -12,6 +12,8 @@
  *   exp_in(arithmetic, x)         exp(x), exactly 0 below that dtype's normal range */
 #ifndef EF_MATH_ROW_VIEW_H
 #define EF_MATH_ROW_VIEW_H
+
+#include "math/lse.h"
 
 /* A row of a tensor. */
 typedef struct row_place {
@@ -63,7 +65,7 @@ EF_TEAM_FUNCTION void write_lse(ef_dtype arithmetic, row_view lse, row_view rema
     const real logarithm = finite ? log(total) : 0;
     const real rounded = settled(arithmetic, maximum + logarithm);
     write_at(lse, 0, rounded);
-    write_at(remainder, 0, finite ? (maximum - rounded) + logarithm : 0);
+    write_at(remainder, 0, finite ? EF_LSE_REMAINDER(maximum, logarithm, rounded) : 0);
 }
 
 #endif

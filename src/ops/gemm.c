@@ -3,37 +3,44 @@
 #include "core/space.h"
 #include "core/tensor.h"
 
-enum { REGULAR_ALIGNMENT = 16 };
+enum { OPERAND_ALIGNMENT = 16 };
 
-static bool is_regular_stride(int64_t stride, int64_t size) {
-    return stride >= 0 && stride * size % REGULAR_ALIGNMENT == 0 &&
+static bool is_aligned_stride(int64_t stride, int64_t size) {
+    return stride >= 0 && stride * size % OPERAND_ALIGNMENT == 0 &&
            stride * size < INT64_C(1) << 40;
 }
 
-/* Whether it is regular with dense rows, once the axes of extent 1 have strides that say so. */
-static bool make_rows_regular(ef_matrix *operand, int64_t rows, int64_t columns) {
+/* Whether it is row-major and aligned, once its axes of extent 1 have strides that say so. */
+static bool describe_as_row_major(ef_matrix *operand, int64_t rows, int64_t columns) {
     const int64_t size = ef_element_size(operand->dtype);
     const int64_t stride =
-        rows > 1 ? operand->row_stride : ef_round_up(columns, REGULAR_ALIGNMENT / size);
+        rows > 1 ? operand->row_stride : ef_round_up(columns, OPERAND_ALIGNMENT / size);
     if (columns > 1 && operand->column_stride != 1) return false;
-    if (stride < columns || !is_regular_stride(stride, size)) return false;
+    if (stride < columns || !is_aligned_stride(stride, size)) return false;
     operand->row_stride = stride;
     operand->column_stride = 1;
     return true;
 }
 
-static bool make_strides_regular(ef_matrix *operand, ef_extents extents) {
+static bool describe_as_aligned(ef_matrix *operand, ef_extents extents) {
     if (extents.batch == 1) operand->batch_stride = 0;
-    if (!is_regular_stride(operand->batch_stride, ef_element_size(operand->dtype))) return false;
-    if (make_rows_regular(operand, extents.rows, extents.columns)) return true;
+    if (!is_aligned_stride(operand->batch_stride, ef_element_size(operand->dtype))) return false;
+    if (describe_as_row_major(operand, extents.rows, extents.columns)) return true;
     ef_matrix transposed = ef_transposed(*operand);
-    if (!make_rows_regular(&transposed, extents.columns, extents.rows)) return false;
+    if (!describe_as_row_major(&transposed, extents.columns, extents.rows)) return false;
     *operand = ef_transposed(transposed);
     return true;
 }
 
 bool ef_has_usable_strides(const ef_call *call, ef_matrix operand, ef_extents extents) {
-    return !call->backend->needs_regular_operands || make_strides_regular(&operand, extents);
+    return !call->backend->needs_aligned_operands || describe_as_aligned(&operand, extents);
+}
+
+bool ef_is_usable(const ef_call *call, ef_matrix *operand, ef_extents extents, ef_dtype dtype) {
+    const ef_backend *backend = call->backend;
+    if (backend->multiplies_narrow && operand->dtype != dtype) return false;
+    return !backend->needs_aligned_operands || ((uintptr_t)operand->data % OPERAND_ALIGNMENT == 0 &&
+                                                describe_as_aligned(operand, extents));
 }
 
 static ef_extents transposed_extents(ef_extents extents) {
@@ -47,12 +54,9 @@ static bool is_column_major(ef_matrix matrix, ef_extents extents) {
 }
 
 ef_matrix ef_usable_operand(ef_call *call, ef_matrix operand, ef_extents extents, ef_dtype dtype) {
-    if (!call->backend->needs_regular_operands) return operand;
-    if (operand.dtype == dtype && (uintptr_t)operand.data % REGULAR_ALIGNMENT == 0 &&
-        make_strides_regular(&operand, extents))
-        return operand;
+    if (ef_is_usable(call, &operand, extents, dtype)) return operand;
 
-    /* The copy keeps the operand's dense axis, and holds a broadcast batch only once. */
+    /* The copy keeps the operand's major axis, and holds a broadcast batch only once. */
     if (operand.batch_stride == 0) extents.batch = 1;
     const bool transposes = is_column_major(operand, extents);
     ef_map copy = {.extents = transposes ? transposed_extents(extents) : extents,
@@ -126,13 +130,11 @@ static bool try_fused(ef_call *call, ef_gemm *gemm) {
     const ef_extents extents = gemm->extents;
     const int64_t depth = gemm->k;
     if (depth == 0 || extents.columns == 0) return false;
-    if (call->backend->needs_regular_operands) {
-        const ef_dtype dtype = gemm->a.dtype == gemm->b.dtype ? gemm->a.dtype : EF_F32;
-        gemm->a = ef_usable_operand(call, gemm->a, (ef_extents){extents.batch, extents.rows, depth},
-                                    dtype);
-        gemm->b = ef_usable_operand(call, gemm->b,
-                                    (ef_extents){extents.batch, extents.columns, depth}, dtype);
-    }
+    const ef_dtype dtype = gemm->a.dtype == gemm->b.dtype ? gemm->a.dtype : EF_F32;
+    gemm->a =
+        ef_usable_operand(call, gemm->a, (ef_extents){extents.batch, extents.rows, depth}, dtype);
+    gemm->b = ef_usable_operand(call, gemm->b, (ef_extents){extents.batch, extents.columns, depth},
+                                dtype);
     return call->backend->gemm(call, gemm);
 }
 
@@ -165,8 +167,7 @@ void ef_run_gemm(ef_call *call, ef_gemm *gemm) {
     const int64_t used = call->used;
     if (!gemm->a_sums) {
         multiply_alone(call, gemm);
-    } else if (!call->backend->fuses_sums || is_column_major(gemm->epilogue.y, gemm->extents) ||
-               !try_fused(call, gemm)) {
+    } else if (is_column_major(gemm->epilogue.y, gemm->extents) || !try_fused(call, gemm)) {
         sum_alone(call, gemm);
         gemm->a_sums = NULL;
         multiply_alone(call, gemm);
@@ -200,7 +201,7 @@ bool ef_try_gated_gemm(ef_call *call, const ef_gemm *gemm) {
 }
 
 bool ef_try_joined_gemm(ef_call *call, const ef_gemm *gemm) {
-    return call->backend->takes_second_b && gemm->extents.rows > 0 && gemm->extents.columns > 0 &&
+    return call->backend->fuses_gates && gemm->extents.rows > 0 && gemm->extents.columns > 0 &&
            !is_column_major(gemm->epilogue.y, gemm->extents) &&
            try_as_given(call, gemm, gemm->k / 2);
 }

@@ -16,6 +16,10 @@ bool ef_try_joined_gemm(ef_call *call, const ef_gemm *gemm);
 /* Whether the backend's product can take these strides as they are. */
 bool ef_has_usable_strides(const ef_call *call, ef_matrix operand, ef_extents extents);
 
+/* Whether it can take this operand as it is, beside one of `dtype`. If so, the strides of any axes
+ * of extent 1 are made to suit it. */
+bool ef_is_usable(const ef_call *call, ef_matrix *operand, ef_extents extents, ef_dtype dtype);
+
 /* The operand as the backend's product needs it beside one of `dtype`: itself if it will do, and
  * otherwise a copy in the workspace. */
 ef_matrix ef_usable_operand(ef_call *call, ef_matrix operand, ef_extents extents, ef_dtype dtype);

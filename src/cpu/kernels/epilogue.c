@@ -17,8 +17,9 @@ EF_INLINE ef_vector step_result(ef_epilogue_op_kind kind, ef_activation activati
         return ef_choose(ef_less(ef_splat(FLT_MAX), ef_abs(d)), ef_splat(-INFINITY), v - d);
     case EF_OP_ACTIVATE: return ef_activate(activation, v);
     case EF_OP_EXP: return ef_exp(v);
-    default: return v;
+    case EF_OP_STORE: break;
     }
+    return v;
 }
 
 typedef struct step_blocks {
@@ -57,7 +58,7 @@ EF_INLINE void sweep_activation(ef_epilogue_op_kind kind, ef_activation activati
     case EF_HARDSWISH: sweep(kind, EF_HARDSWISH, blocks); break;
     case EF_GELU: sweep(kind, EF_GELU, blocks); break;
     case EF_GELU_TANH: sweep(kind, EF_GELU_TANH, blocks); break;
-    default: break;
+    default: __builtin_trap();
     }
 }
 

@@ -119,7 +119,8 @@ EF_INLINE ef_vector ef_activate(ef_activation activation, ef_vector x) {
     case EF_HARDSWISH: return x * (ef_clamp(x + 3, 0, 6) * (1.0F / 6));
     case EF_GELU: return x * ef_normal(x).value;
     case EF_GELU_TANH: return x * ef_cubic_logistic(x).value;
-    default: return x;
+    case EF_IDENTITY: return x;
+    default: __builtin_trap();
     }
 }
 
@@ -142,7 +143,8 @@ EF_INLINE ef_vector ef_slope(ef_activation activation, ef_vector x) {
     }
     case EF_GELU: return ef_gated_slope(x, ef_normal(x));
     case EF_GELU_TANH: return ef_gated_slope(x, ef_cubic_logistic(x));
-    default: return ef_splat(1);
+    case EF_IDENTITY: return ef_splat(1);
+    default: __builtin_trap();
     }
 }
 

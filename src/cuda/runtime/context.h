@@ -23,7 +23,7 @@ static inline const ef_cuda_device *ef_cuda_device_of(const ef_call *call) {
     return &ef_cuda_context_of(call)->device;
 }
 
-/* The entries of the same names in ef_backend. */
+/* The entries of the same names in ef_runtime. */
 bool ef_cuda_enter(ef_call *call);
 void ef_cuda_leave(ef_call *call);
 void *ef_cuda_allocate(ef_call *call, size_t bytes);

@@ -224,13 +224,14 @@ static bool check_promise(ef_call *call, const char *name, int64_t promised, int
                    name, promised, found);
 }
 
-/* Only the CPU's lengths can be read without waiting for a device. */
+/* Lengths in tensors are checked here only if the host can read them without waiting. */
 static bool check_lengths(ef_call *call, const ef_attention_problem *problem) {
     const bool varies = ef_has_lengths(problem);
     if (!problem->query_starts.dtype && problem->sequences > 0 &&
         !check_promise(call, "max_queries", problem->max_queries, problem->queries))
         return false;
-    if (varies && (call->device != EF_CPU || call->exec.query)) return true;
+    const ef_runtime *runtime = ef_runtime_of(call->device);
+    if (varies && (!runtime || !runtime->backend->is_synchronous || call->exec.query)) return true;
     if (!check_starts(call, "query_starts", problem->query_starts, problem->sequences,
                       problem->queries) ||
         !check_starts(call, "key_starts", problem->key_starts, problem->sequences, problem->keys))

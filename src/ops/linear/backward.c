@@ -54,12 +54,12 @@ static bool wants_products(const ef_layer *layer) {
     return ef_has(layer, EF_DX) || ef_has(layer, EF_DWEIGHT);
 }
 
-/* A backend that multiplies like by like gets dz rounded to the dtype of its partners. */
+/* For tensor cores, dz is rounded to the dtype of its partners. */
 static ef_dtype dz_dtype(const ef_call *call, const ef_layer *layer) {
     const ef_view *views = layer->space.views;
     const ef_dtype for_dx = ef_has(layer, EF_DX) ? views[EF_WEIGHT].dtype : 0;
     const ef_dtype for_dweight = ef_has(layer, EF_DWEIGHT) ? views[EF_X].dtype : 0;
-    if (!call->backend->needs_regular_operands || !wants_products(layer) ||
+    if (!call->backend->multiplies_narrow || !wants_products(layer) ||
         (for_dx && for_dweight && for_dx != for_dweight))
         return layer->space.arithmetic;
     return for_dx ? for_dx : for_dweight;
@@ -166,9 +166,9 @@ static ef_extents choose_step(const ef_pass *pass) {
     ef_extents step = ef_space_extents(&layer->space);
 
     bool stores_dz = pass->backward->stores_dz;
-    if (!stores_dz && call->backend->needs_regular_operands && wants_products(layer)) {
+    if (!stores_dz && call->backend->needs_aligned_operands && wants_products(layer)) {
         const ef_block whole = ef_first_block(&layer->space, step);
-        stores_dz = call->block_bytes < call->backend->block_bytes ||
+        stores_dz = call->block_bytes < call->runtime->block_bytes ||
                     views[EF_DY].dtype != pass->dz_dtype ||
                     !ef_has_usable_strides(call, ef_part(&whole, EF_DY), step);
     }

@@ -91,7 +91,7 @@ ef_matrix ef_gated_parameter(const ef_gated *layer, int slot) {
 }
 
 ef_dtype ef_gated_scratch_dtype(const ef_call *call, const ef_gated *layer) {
-    if (!call->backend->needs_regular_operands) return layer->space.arithmetic;
+    if (!call->backend->multiplies_narrow) return layer->space.arithmetic;
     const ef_dtype dtype = layer->operands[EF_GATED_X].tensor->dtype;
     for (int slot = EF_GATED_WEIGHTS; slot < EF_GATED_BIASES; slot++)
         if (ef_gated_has(layer, slot) && layer->operands[slot].tensor->dtype != dtype)

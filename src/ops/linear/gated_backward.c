@@ -121,7 +121,7 @@ static void pass_gate(const pass *state, ef_matrix dy, const ef_gating *gating) 
         gemm.fusion = EF_FUSE_ELEMENTWISE;
         gemm.epilogue = (ef_epilogue){.scale = 1, .y = glu.dvalue};
         glu.dy = glu.dvalue;
-        if (call->backend->favors_epilogues) {
+        if (call->backend->tuning->favors_epilogues) {
             ef_add_op(&gemm.epilogue, EF_OP_STORE, glu.dvalue);
             ef_add_op(&gemm.epilogue, EF_OP_MULTIPLY, glu.value);
             ef_add_activation(&gemm.epilogue, EF_OP_SLOPE, glu.activation, glu.gate);

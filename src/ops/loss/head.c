@@ -15,8 +15,8 @@ static int64_t x_bytes(const ef_head_pass *at) { return at->head->k * ef_element
 /* What the plan's own matrices may take. The rest of a limit is for the products' scratch. */
 static int64_t find_budget(const ef_head_pass *at) {
     const ef_call *call = at->call;
-    const int64_t usual = call->backend->block_bytes;
-    if (!call->exec.max_workspace) return ef_head_bound(call->device);
+    const int64_t usual = call->runtime->block_bytes;
+    if (!call->exec.max_workspace) return call->backend->tuning->head_bytes;
     const size_t limit = call->exec.max_workspace;
     const int64_t left = (limit < (size_t)EF_MAX_BYTES ? (int64_t)limit : EF_MAX_BYTES) -
                          call->used - call->saved_bytes -
@@ -91,7 +91,7 @@ static bool try_with_loss(const ef_head_pass *at) {
                           ef_logit_bytes(at, classes, true);
     if (ef_times(at->rows, bytes) > budget) {
         const int64_t left = budget - classes * class_bytes(at);
-        if (left / bytes < at->call->backend->repaying_rows) return false;
+        if (left / bytes < at->call->backend->tuning->repaying_rows) return false;
         walk.row_step = fit_rows(at, left, bytes);
     }
     ef_run_sweep(at, &walk);
@@ -104,24 +104,20 @@ static bool fits_one_block(const ef_head_pass *at, const ef_sweep *walk, int64_t
     return ef_times(at->rows, row_bytes(at, walk) + chunk_bytes) <= budget;
 }
 
-/* The time that chunks of this width take over dweight and over their passes through dx. The unit
- * is a wave: 256 x 256 elements of dweight for each pair of multiprocessors. */
-static double count_waves(const ef_head_pass *at, int64_t columns, int64_t step) {
-    const int64_t across = ef_divide_up(at->head->k, 256),
-                  pairs = ef_max(at->call->multiprocessors / 2, 1);
-    const int64_t full = ef_divide_up(ef_divide_up(step, 256) * across, pairs);
-    const int64_t last = ef_divide_up(ef_divide_up(columns % step, 256) * across, pairs);
-    const int64_t waves = columns / step * full + last;
-    return (double)waves + (double)(ef_divide_up(columns, step) * at->head->k) / 6000;
+static int64_t cost_of_chunks(const ef_head_pass *at, int64_t columns, int64_t step) {
+    const ef_call *call = at->call;
+    const int64_t k = at->head->k, rest = columns % step;
+    return columns / step * call->backend->chunk_cost(call, step, k) +
+           (rest ? call->backend->chunk_cost(call, rest, k) : 0);
 }
 
-/* A somewhat narrower chunk, if that leaves fewer waves partly empty. */
-static int64_t fill_waves(const ef_head_pass *at, const ef_sweep *walk) {
+/* A somewhat narrower chunk, if the backend expects that to take less time. */
+static int64_t cheapest_chunk(const ef_head_pass *at, const ef_sweep *walk) {
     int64_t best = walk->column_step;
-    if (!at->fused || !at->call->multiprocessors || !walk->for_layer || best >= walk->columns)
+    if (!at->fused || !at->call->backend->chunk_cost || !walk->for_layer || best >= walk->columns)
         return best;
     for (int64_t step = best - EF_LOSS_TILES; step > walk->column_step / 2; step -= EF_LOSS_TILES)
-        if (count_waves(at, walk->columns, step) < count_waves(at, walk->columns, best))
+        if (cost_of_chunks(at, walk->columns, step) < cost_of_chunks(at, walk->columns, best))
             best = step;
     return best;
 }
@@ -134,10 +130,10 @@ static void fit_and_run(const ef_head_pass *at, ef_sweep walk, int64_t budget) {
         walk.row_step = fit_rows(at, budget / 2, bytes + LEAST_COLUMNS * element_bytes(at));
     }
     const int64_t column_bytes = walk.row_step * element_bytes(at);
-    const int64_t ample = ef_max(at->call->backend->block_bytes, 8 * column_bytes * EF_LOSS_TILES);
+    const int64_t ample = ef_max(at->call->runtime->block_bytes, 8 * column_bytes * EF_LOSS_TILES);
     walk.column_step =
         fit_columns(walk.columns, ef_min(budget - walk.row_step * bytes, ample), column_bytes);
-    walk.column_step = fill_waves(at, &walk);
+    walk.column_step = cheapest_chunk(at, &walk);
     ef_run_sweep(at, &walk);
 }
 
@@ -169,7 +165,7 @@ static void run_forward(const ef_head_pass *at) {
     ef_call *call = at->call;
     const int64_t classes = at->head->classes;
     const int64_t ample =
-        at->fused ? ef_max(60 * MEBIBYTE, call->saved_bytes / 12) : call->backend->block_bytes;
+        at->fused ? ef_max(60 * MEBIBYTE, call->saved_bytes / 12) : call->runtime->block_bytes;
     const int64_t step = fit_rows(at, ef_min(find_budget(at), ample),
                                   x_bytes(at) + ef_logit_bytes(at, classes, ef_present(at->saved)));
     ef_run_blocks(at, step);
@@ -181,8 +177,39 @@ static bool has_room_beside(const ef_head_pass *at, int64_t saved_bytes) {
     return bytes <= find_budget(at) - saved_bytes;
 }
 
-/* Decides whether this call uses `saved`, which holds the scales, any residuals, and D. A query
- * decides for the forward, which then follows the buffer that it is given. */
+/* `saved` holds the rows' scales, any residuals, and D. Each part starts on a cache line. */
+enum { SAVED_LINE = 128 };
+
+static ef_dtype dtype_of_d(const ef_backend *backend, ef_dtype x, ef_dtype weight,
+                           ef_dtype arithmetic) {
+    return backend->multiplies_narrow && x == weight ? x : arithmetic;
+}
+
+ef_saved_bound ef_bound_saved(ef_device device, ef_dtype x, ef_dtype weight,
+                              int64_t max_workspace) {
+    /* A row has a scale and a residual, 16 bytes for smoothing's column, and the rest of a line. */
+    enum { ROW_PADDING = sizeof(double) + 16 + SAVED_LINE };
+    const ef_runtime *runtime = ef_runtime_of(device);
+    if (!runtime) return (ef_saved_bound){.fixed_bytes = 1};
+    const ef_dtype arithmetic = x == EF_F64 ? EF_F64 : EF_F32;
+    const int64_t scratch = ef_max(max_workspace / 8, 128 * MEBIBYTE);
+    return (ef_saved_bound){
+        .class_bytes = ef_element_size(dtype_of_d(runtime->backend, x, weight, arithmetic)),
+        .token_bytes = ROW_PADDING,
+        .fixed_bytes = 2 * (int64_t)ROW_PADDING,
+        .total_bytes = ef_element_size(arithmetic),
+        .limit = max_workspace ? ef_max(max_workspace - scratch, 0)
+                               : runtime->backend->tuning->head_bytes};
+}
+
+/* Decides whether this call uses `saved`. A query decides for the forward, which then follows the
+ * buffer that it is given.
+ *
+ * The layout is the same on every path, but a fused forward on an asynchronous device leaves the
+ * rows of ignored tokens unwritten. Only fused GEMMs can skip those; a general one would multiply
+ * whatever they hold. On one device the two meet only through force_general, and the host must
+ * choose its plan without reading the buffer. So a forward under force_general asks for one more
+ * line, and a backward under it recomputes unless the buffer has exactly that size. */
 static void place_saved(ef_head_pass *at) {
     ef_call *call = at->call;
     const ef_head *head = at->head;
@@ -195,26 +222,23 @@ static void place_saved(ef_head_pass *at) {
 
     const int64_t size = ef_element_size(at->dtype);
     const int64_t stride =
-        ef_round_up(ef_stored_columns(at), (head->classes >= 512 ? EF_SAVED_LINE : 16) / size);
+        ef_round_up(ef_stored_columns(at), (head->classes >= 512 ? SAVED_LINE : 16) / size);
     const int64_t vector_bytes = head->tokens * ef_element_size(arithmetic);
     const int64_t scale_bytes =
-        ef_round_up(vector_bytes * (1 + ef_has_residuals(at, EF_FROM_SAVED)), EF_SAVED_LINE);
-    const int64_t fused_bytes =
+        ef_round_up(vector_bytes * (1 + ef_has_residuals(at, EF_FROM_SAVED)), SAVED_LINE);
+    const int64_t layout_bytes =
         scale_bytes + ef_min(ef_times(head->tokens, stride * size), EF_MAX_BYTES);
-    /* A GPU's fused forward skips rows that other products would read. The size tells which. */
-    const int64_t bytes =
-        fused_bytes + (at->fused || call->backend->is_synchronous ? 0 : EF_SAVED_LINE);
+    const bool needs_all_rows = call->exec.force_general && !call->backend->is_synchronous;
+    const int64_t bytes = layout_bytes + (needs_all_rows ? SAVED_LINE : 0);
     if (head->loss.backward || call->exec.query) {
         if (!has_room_beside(at, head->loss.backward && !call->exec.max_workspace ? 0 : bytes))
             return;
     } else if (head->saved_bytes == 0) {
         return;
     }
-    /* A buffer with room to spare does not, but then only force_general can have changed the path.
-     */
-    const bool may_be_fused =
-        head->saved_bytes == fused_bytes || (call->exec.force_general && head->saved_bytes > bytes);
-    if (head->loss.backward && may_be_fused && bytes > fused_bytes) return;
+    if (head->loss.backward && needs_all_rows && head->saved_bytes >= layout_bytes &&
+        head->saved_bytes != bytes)
+        return;
     if (head->saved_bytes > 0 && head->saved_bytes < bytes) {
         ef_fail(call, EF_INVALID_ARGUMENT, "saved_size is %" PRId64 ", but the call needs %" PRId64,
                 head->saved_bytes, bytes);
@@ -281,11 +305,8 @@ static void prepare_weight(ef_head_pass *at) {
     ef_call *call = at->call;
     const ef_extents extents = {1, at->head->classes, at->head->k};
     const int64_t room = find_budget(at) / 4;
-    const bool is_usable = !call->backend->needs_regular_operands ||
-                           (at->weight.dtype == at->dtype && (uintptr_t)at->weight.data % 16 == 0 &&
-                            ef_has_usable_strides(call, at->weight, extents));
     if (!call->exec.max_workspace || ef_times(extents.rows, x_bytes(at)) <= room ||
-        extents.rows <= EF_LOSS_TILES || is_usable)
+        extents.rows <= EF_LOSS_TILES || ef_is_usable(call, &at->weight, extents, at->dtype))
         at->weight = ef_usable_operand(call, at->weight, extents, at->dtype);
     else
         at->piece = even_step(extents.rows, room / x_bytes(at), EF_LOSS_TILES, EF_LOSS_TILES);
@@ -295,9 +316,7 @@ static void prepare_layer(ef_head_pass *at) {
     ef_call *call = at->call;
     const ef_head *head = at->head;
     const bool has_terms = head->classes > 0 && head->k > 0;
-    const bool stays_narrow =
-        call->backend->needs_regular_operands && head->x.dtype == head->weight.dtype;
-    at->dtype = stays_narrow ? head->x.dtype : at->tokens.arithmetic;
+    at->dtype = dtype_of_d(call->backend, head->x.dtype, head->weight.dtype, at->tokens.arithmetic);
     at->fused = has_terms && call->backend->loss_scratch &&
                 call->backend->loss_scratch(call, &at->tokens, at->dtype, 0) > 0;
     if (!at->fused) call->general = true;

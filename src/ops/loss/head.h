@@ -25,16 +25,16 @@ static inline bool ef_head_has_gradients(const ef_head *head) {
            ef_present(head->dbias.matrix);
 }
 
-/* These two also let a binding size `saved` by a formula of the shapes, where it cannot query. */
+/* For a binding whose shapes are symbolic, so that it cannot query. With T tokens, V classes and K,
+ *     room = T * (V * class_bytes + token_bytes) + fixed_bytes
+ * is more than any query's saved_size, and saving pays if the backward's total of dx fits beside
+ * it: room + T * (K + 2) * total_bytes <= limit. */
+typedef struct ef_saved_bound {
+    int64_t class_bytes, token_bytes, fixed_bytes, total_bytes, limit;
+} ef_saved_bound;
 
-/* What the plans' matrices and `saved` may take together if there is no max_workspace. */
-static inline int64_t ef_head_bound(ef_device device) {
-    return (int64_t)(device == EF_CPU ? 2048 : 5632) << 20;
-}
-
-/* `saved` needs no more than this beside each row of D, and twice as much beside them all: a scale
- * and perhaps a residual, up to 16 bytes for smoothing's column, and the rest of a line. */
-enum { EF_SAVED_LINE = 128, EF_SAVED_PADDING = sizeof(double) + 16 + EF_SAVED_LINE };
+/* The dtypes must be valid. A max_workspace of 0 means none. */
+ef_saved_bound ef_bound_saved(ef_device device, ef_dtype x, ef_dtype weight, int64_t max_workspace);
 
 /* An ef_plan for an ef_head. */
 void ef_plan_head(ef_call *call, const void *problem);

@@ -12,13 +12,13 @@ static ef_matrix take_rows(const ef_head_pass *at, int64_t rows, int64_t columns
     return ef_take_matrix(at->call, (ef_extents){1, rows, columns}, dtype);
 }
 
-enum { WORTH_SPLITTING = 1024, WHOLE_PIECE = 64 };
+enum { WHOLE_PIECE = 64 };
 
-/* How many of the classes that are left go into the next product. cuBLASLt is several times slower
- * on an extent that is no multiple of 8, so the last few get a product of their own. */
+/* How many of the classes that are left go into the next product. The last few may get one of their
+ * own; see ef_tuning.least_ragged_extent. */
 static int64_t next_piece(const ef_head_pass *at, int64_t left) {
-    const bool splits = at->call->backend->needs_regular_operands && !at->fused &&
-                        left >= WORTH_SPLITTING && left % 8 != 0;
+    const int64_t least = at->call->backend->tuning->least_ragged_extent;
+    const bool splits = !at->fused && least > 0 && left >= least && left % 8 != 0;
     return ef_min(at->piece, splits ? left / WHOLE_PIECE * WHOLE_PIECE : left);
 }
 
@@ -245,7 +245,7 @@ static void add_to_layer(const ef_head_pass *at, const block *held, tile part) {
             .a_sums = ef_present(ones) ? &sums : NULL,
             .a_sum_weights = ef_transposed(ones)};
         if (done > 0 && columns < WHOLE_PIECE && !at->fused) {
-            /* cuBLASLt is slow on the last few classes, unless they are dense along the tokens. */
+            /* The ragged end is slow too, unless it is contiguous along the tokens. */
             const ef_matrix copy = take_rows(at, columns, part.rows, at->dtype);
             at->call->backend->map(
                 at->call, &(ef_map){{1, columns, part.rows}, gemm.a, {.scale = 1, .y = copy}});

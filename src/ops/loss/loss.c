@@ -149,8 +149,8 @@ void ef_prepare_loss(ef_loss_pass *pass, ef_call *call, const ef_loss *loss) {
         add_up(call, rule->class_weights, rule->class_count, rule->weight_sum);
     }
     const ef_matrix divisor = shared_by_tokens(space, EF_LOSS_DIVISOR);
-    const bool is_floating = divisor.dtype <= EF_F64;
-    rule->divisor = is_floating ? ef_dense_vector(call, divisor, 1, arithmetic) : divisor;
+    rule->divisor =
+        ef_is_integer(divisor.dtype) ? divisor : ef_dense_vector(call, divisor, 1, arithmetic);
 
     const ef_matrix dloss = shared_by_tokens(space, EF_TOKEN_DLOSS);
     if (ef_present(dloss) && dloss.dtype != arithmetic) {
@@ -189,7 +189,7 @@ void ef_end_loss(const ef_loss_pass *pass) {
                        .terms = ef_transposed(pass->terms),
                        .weight = pass->rule.marks_empty ? pass->rule.divisor : (ef_matrix){0},
                        .loss = shared_by_tokens(&pass->loss->space, EF_TOKEN_LOSS)};
-    if (sum.count > call->backend->most_loss_terms) {
+    if (sum.count > call->backend->tuning->most_loss_terms) {
         const ef_matrix total = ef_take_vector(call, 1, sum.terms.dtype);
         add_up(call, sum.terms, sum.count, total);
         sum.terms = total;

@@ -2,6 +2,7 @@
 #include "cpu/attention_general.h"
 #include "cpu/kernels/attention/tile.h"
 #include "cpu/kernels/rows/exponentials.h"
+#include "math/lse.h"
 
 enum {
     BAND = 24,
@@ -163,7 +164,8 @@ static void finish_rows(const scratch *room, const ef_query_tile *tile, const ou
             const float logarithm = logf(total), lse = maximum + logarithm;
             float *remainder = ef_statistic_at(&out->lse_remainder, tile, strand, i);
             *ef_statistic_at(&out->lse, tile, strand, i) = lse;
-            if (remainder) *remainder = isfinite(lse) ? (maximum - lse) + logarithm : 0;
+            if (remainder)
+                *remainder = isfinite(lse) ? EF_LSE_REMAINDER(maximum, logarithm, lse) : 0;
         }
     }
     ef_deposit_rows(tile, &out->y, false, value_head_dim, room->sums);

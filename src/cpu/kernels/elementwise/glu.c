@@ -93,7 +93,8 @@ EF_INLINE void sweep_activation(ef_activation activation, bool differentiates, e
     case EF_HARDSWISH: sweep(EF_HARDSWISH, differentiates, dtype, *blocks); break;
     case EF_GELU: sweep(EF_GELU, differentiates, dtype, *blocks); break;
     case EF_GELU_TANH: sweep(EF_GELU_TANH, differentiates, dtype, *blocks); break;
-    default: sweep(EF_IDENTITY, differentiates, dtype, *blocks); break;
+    case EF_IDENTITY: sweep(EF_IDENTITY, differentiates, dtype, *blocks); break;
+    default: __builtin_trap();
     }
 }
 

@@ -4,6 +4,7 @@
 #include "cpu/kernels/epilogue.h"
 #include "cpu/kernels/rows/exponentials.h"
 #include "cpu/kernels/rows/scoring.h"
+#include "math/lse.h"
 
 static void report_lse(const ef_normalization *options, const ef_piece *piece,
                        const ef_findings *found) {
@@ -15,8 +16,8 @@ static void report_lse(const ef_normalization *options, const ef_piece *piece,
         const ef_vector logarithm = ef_log(ef_greater(ef_splat(1), sum)), lse = maximum + logarithm;
         ef_store(lses.of + i, EF_F32, lse);
         ef_store(remainders.of + i, EF_F32,
-                 ef_choose(ef_less(ef_abs(lse), ef_splat(INFINITY)), (maximum - lse) + logarithm,
-                           ef_zero()));
+                 ef_choose(ef_less(ef_abs(lse), ef_splat(INFINITY)),
+                           EF_LSE_REMAINDER(maximum, logarithm, lse), ef_zero()));
     }
     ef_write_per_row(piece, options->lse, &lses);
     if (ef_present(options->lse_remainder))
