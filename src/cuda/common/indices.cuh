@@ -1,4 +1,4 @@
-// Index arithmetic in 32 bits, for kernels that have few instructions to spare.
+// Address arithmetic for kernels that have few instructions to spare.
 #ifndef EF_CUDA_COMMON_INDICES_CUH
 #define EF_CUDA_COMMON_INDICES_CUH
 

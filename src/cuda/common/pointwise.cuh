@@ -50,7 +50,7 @@ struct alignas(Count * sizeof(Element) < 16 ? Count * sizeof(Element) : 16) Pack
 };
 
 // The same count, but opaque. Otherwise the tests for a ragged edge, which few fragments need, are
-// all hoisted out of the loop over the steps and cost every fragment more than its arithmetic.
+// all hoisted out of the loop over the ops and cost every fragment more than its arithmetic.
 __device__ __forceinline__ int only_here(int count) {
     asm volatile("" : "+r"(count));
     return count;
@@ -163,7 +163,7 @@ __device__ __forceinline__ void update(Fragment<Real, Rows, Columns> &values,
 }
 
 // The activation is known and is not the identity: every operator passes it through
-// ef_check_activation, and ef_add_activation makes no step of the identity. So the last case needs
+// ef_check_activation, and ef_add_activation makes no op of the identity. So the last case needs
 // no test of its own, here or in the derivative.
 template <typename Real, int Rows, int Columns>
 __device__ __forceinline__ void activate(Fragment<Real, Rows, Columns> &values,
@@ -214,26 +214,26 @@ __device__ __forceinline__ void activate_with_slope(Fragment<Real, Rows, Columns
     }
 }
 
-// Runs the epilogue's steps on `values`, which have been scaled, and stores them to its y. The loop
-// is rolled, and the last store is one more turn of it, so each kind of step is compiled once.
+// Runs the epilogue's ops on `values`, which have been scaled, and stores them to its y. The loop
+// is rolled, and the last store is one more turn of it, so each kind of op is compiled once.
 template <typename Real, int Rows, int Columns>
-__device__ __forceinline__ void run_steps(const ef_epilogue &epilogue, const Place &place,
-                                          Fragment<Real, Rows, Columns> &values) {
+__device__ __forceinline__ void run_ops(const ef_epilogue &epilogue, const Place &place,
+                                        Fragment<Real, Rows, Columns> &values) {
 #pragma unroll 1
     for (int index = 0; index <= epilogue.op_count; index++) {
         const bool last = index == epilogue.op_count;
-        const ef_epilogue_op &step = epilogue.ops[last ? 0 : index];
-        const ef_epilogue_op_kind kind = last ? EF_OP_STORE : step.kind;
+        const ef_epilogue_op &op = epilogue.ops[last ? 0 : index];
+        const ef_epilogue_op_kind kind = last ? EF_OP_STORE : op.kind;
         if (kind == EF_OP_STORE) {
-            store_fragment(last ? epilogue.y : step.operand, place, values);
+            store_fragment(last ? epilogue.y : op.operand, place, values);
         } else if (kind == EF_OP_ACTIVATE) {
-            activate(values, step.activation);
+            activate(values, op.activation);
         } else if (kind == EF_OP_EXP) {
             update(values, [](Real v) { return exponential(v); });
         } else {
             Fragment<Real, Rows, Columns> operand;
-            load_fragment(step.operand, place, operand);
-            if (kind == EF_OP_SLOPE) differentiate(operand, step.activation);
+            load_fragment(op.operand, place, operand);
+            if (kind == EF_OP_SLOPE) differentiate(operand, op.activation);
             if (kind == EF_OP_ADD)
                 update(values, operand, [](Real v, Real d) { return v + d; });
             else if (kind == EF_OP_SUBTRACT)
@@ -252,7 +252,7 @@ __device__ __forceinline__ void run_epilogue(const ef_epilogue &epilogue, const 
                                              Fragment<Real, Rows, Columns> &values) {
     const Real scale = Real(epilogue.scale);
     update(values, [scale](Real v) { return v * scale; });
-    run_steps(epilogue, place, values);
+    run_ops(epilogue, place, values);
 }
 
 #endif

@@ -2,7 +2,7 @@
 #ifndef EF_CUDA_COMMON_SOFTCAP_CUH
 #define EF_CUDA_COMMON_SOFTCAP_CUH
 
-#include "cuda/common/statistics.cuh"
+#include "cuda/common/pointwise_math.cuh"
 
 // For |y| <= 2, tanh(y / 2) / y is a line in y^2 plus the term of its nearest pole, to within
 // 2.6 * 2^-24. A polynomial would take three more instructions.
@@ -24,7 +24,7 @@ __device__ __forceinline__ float tanh_anywhere(float y, float scale = 1) {
 }
 
 // Whether some |y| is not under 2. The top bit of a float's exponent is set from there on, and one
-// instruction gathers the bits of two values. A cast would copy a product's accumulators.
+// instruction gathers the bits of two values. A cast would copy a GEMM's accumulators.
 template <int Count> __device__ __forceinline__ bool reaches_cap(const float (&y)[Count]) {
     uint32_t bits[4] = {};
 #pragma unroll

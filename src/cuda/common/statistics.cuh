@@ -13,10 +13,6 @@ template <typename Real> __device__ __forceinline__ Real base_of(Real maximum) {
     return maximum == -INFINITY ? 0 : maximum;
 }
 
-// Never fused into a sum.
-__device__ __forceinline__ float rounded_product(float a, float b) { return __fmul_rn(a, b); }
-__device__ __forceinline__ double rounded_product(double a, double b) { return __dmul_rn(a, b); }
-
 // Two lanes that merge each other's parts get the same bits. With a positive `scale`, the maxima
 // are those of z / scale.
 template <typename Real>

@@ -1,4 +1,4 @@
-// Softmax statistics as the Hopper kernels hold them: by lanes, and by tiles of a row.
+// Softmax statistics as the tensor-core kernels hold them: by lanes, and by tiles of a row.
 #ifndef EF_CUDA_COMMON_TILE_STATISTICS_CUH
 #define EF_CUDA_COMMON_TILE_STATISTICS_CUH
 

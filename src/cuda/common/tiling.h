@@ -40,7 +40,7 @@ static inline int64_t ef_count_chunks(int64_t columns, bool peels) {
  * win ties. */
 int ef_densest_axis(ef_matrix matrix, ef_extents extents);
 
-/* Points to the source, y and the operand of every step, present or not. Returns their number. */
+/* Points to the source, y and the operand of every op, present or not. Returns their number. */
 enum { EF_MAX_OPERANDS = EF_MAX_EPILOGUE_OPS + 2 };
 int ef_list_operands(ef_map *map, ef_matrix *operands[EF_MAX_OPERANDS]);
 

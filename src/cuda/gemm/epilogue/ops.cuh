@@ -47,7 +47,7 @@ template <typename Tile, typename> struct OpsEpilogue : Vectors<Tile, 1> {
             for_each_subtile<subtiles_across>(
                 tile, tile.column, [&](int block, int across, const Place &place) {
                     Subtile values = take_subtile(tile, accumulators, block, across);
-                    if (has_elements(place)) run_steps(params.rest, place, values);
+                    if (has_elements(place)) run_ops(params.rest, place, values);
                 });
     }
 };

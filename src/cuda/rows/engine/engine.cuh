@@ -17,6 +17,10 @@
 //     void apply(p, slice, terms)      turns x into the result
 //     Sum finish(p, slice, fragment, terms)  reduce, finalize and apply, for a row in registers
 //
+// engine.c chooses among the kernels: registers.cuh and staged.cuh for short rows, along.cuh for
+// long ones, across.cuh for a strided axis, mixed.cuh for a bias, a mask or unlike dtypes, and
+// general.cuh for all else.
+//
 // A block writes only what it has read itself, and only after every block of its rows has reduced,
 // so the result may be any of the inputs.
 #ifndef EF_CUDA_ROWS_ENGINE_ENGINE_CUH

@@ -5,7 +5,6 @@
 #ifndef EF_CUDA_ROWS_ENGINE_MIXED_CUH
 #define EF_CUDA_ROWS_ENGINE_MIXED_CUH
 
-#include "cuda/common/statistics.cuh"
 #include "cuda/rows/engine/along.cuh"
 
 // A thread's place in its row group, and the group's row. A `Short` group is a part of a warp. Any

@@ -4,7 +4,6 @@
 #ifndef EF_CUDA_ROWS_ENGINE_REGISTERS_CUH
 #define EF_CUDA_ROWS_ENGINE_REGISTERS_CUH
 
-#include "cuda/common/statistics.cuh"
 #include "cuda/rows/engine/conversions.cuh"
 #include "cuda/rows/engine/slices.cuh"
 

@@ -1,29 +1,6 @@
 // The losses in f32, and what needs no arithmetic of its own.
-#include "cuda/rows/loss/kernels.cuh"
-#include "cuda/rows/loss/tokens.cuh"
-
-extern "C" __global__ void __launch_bounds__(1 << EF_LOSS_BLOCK_BITS)
-    ef_cross_entropy_f32(const __grid_constant__ ef_loss_parameters parameters) {
-    cross_entropy(parameters);
-}
-
-extern "C" __global__ void ef_weigh_labels_f32(const __grid_constant__ ef_label_survey survey) {
-    weigh_labels(survey);
-}
-
-extern "C" __global__ void ef_move_rows_f32(const __grid_constant__ ef_row_move move) {
-    move_rows(move);
-}
-
-extern "C" __global__ void __launch_bounds__(EF_LOSS_LONE_THREADS)
-    ef_order_tokens_f32(const __grid_constant__ ef_label_survey survey) {
-    order_tokens(survey);
-}
-
-extern "C" __global__ void __launch_bounds__(EF_LOSS_LONE_THREADS)
-    ef_sum_losses_f32(const __grid_constant__ ef_loss_sum sum) {
-    sum_losses(sum);
-}
+#define LOSS_KERNEL(name) name##_f32
+#include "cuda/rows/loss/entry_points.cuh"
 
 // A warp for each row. Gives the largest magnitude that it would have without a unit.
 extern "C" __global__ void __launch_bounds__(EF_LOSS_THREADS)
