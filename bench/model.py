@@ -39,6 +39,7 @@ CONTENDERS = {
     "epifuse+liger": "ours, with Liger's norms and RoPE",
 }
 COMPILATIONS = {"layers": "each layer, the last norm and the loss", "whole": "the whole model"}
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 # contender: (its peer, least speed over it, largest share of its memory)
 CUDA_MARKS = {
     "epifuse": ("stock", 1.25, 0.6),
@@ -54,6 +55,7 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--model", help="a hub name or a folder; default: Qwen3-0.6B's shape, with random weights")
+    add("--dtype", choices=DTYPES, help="default: bf16, or f32 on the CPU")
     add("--layers", type=int, help="of the default model; default: 28, or 2 on the CPU")
     add("--batch", type=int, help="default: 8, or 2 on the CPU")
     add("--tokens", type=int, help="in each sequence; default: 2048, or 128 on the CPU")
@@ -61,13 +63,17 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     suffixes = " and ".join(f"NAME:{name} compiles {text}" for name, text in COMPILATIONS.items())
     add("--contender", nargs="+", metavar="NAME", help=f"{names}. {suffixes}")
     add("--rounds", type=int, default=3, help="turns of each contender")
+    add("--cpu-time", action="store_true", help="use one thread, and count its time on the CPU")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     arguments = parser.parse_args(words)
 
     on_gpu = arguments.device == "cuda"
+    arguments.dtype = arguments.dtype or ("bf16" if on_gpu else "f32")
     arguments.layers = arguments.layers or (28 if on_gpu else 2)
     arguments.batch = arguments.batch or (8 if on_gpu else 2)
     arguments.tokens = arguments.tokens or (2048 if on_gpu else 128)
+    if on_gpu and arguments.cpu_time:
+        parser.error("--cpu-time needs --device cpu")
     if not arguments.contender:
         has_liger = importlib.util.find_spec("liger_kernel")
         arguments.contender = [name for name in CONTENDERS if has_liger or "liger" not in name]
@@ -82,21 +88,22 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
 
 
 def load(arguments: argparse.Namespace) -> Any:
-    """In bf16 on a GPU and in f32 on the CPU, without dropout so that results can be compared."""
-    from transformers import AutoModelForCausalLM, Qwen3Config, logging
+    """Without dropout, so that results can be compared."""
+    import transformers
+    from transformers import AutoConfig, AutoModelForCausalLM, Qwen3Config, logging
 
     logging.disable_progress_bar()
     torch.manual_seed(0)
-    settings = {"dtype": torch.bfloat16 if arguments.device == "cuda" else torch.float32}
+    settings = {"dtype": DTYPES[arguments.dtype]}
     if arguments.model:
-        model = AutoModelForCausalLM.from_pretrained(arguments.model, **settings)
+        config = AutoConfig.from_pretrained(arguments.model)
+        config.update({name: 0.0 for name in vars(config) if "dropout" in name or "pdrop" in name})
+        kind = getattr(transformers, config.architectures[0])
+        model = kind.from_pretrained(arguments.model, config=config, **settings)
     else:
         config = Qwen3Config(**{**QWEN3_06B, "num_hidden_layers": arguments.layers})
         with torch.device(arguments.device):
             model = AutoModelForCausalLM.from_config(config, **settings)
-    for module in model.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0
     for parameter in model.parameters():  # off the file's mapping, which may be unaligned
         parameter.data = parameter.data.clone()
     return model.to(arguments.device).train()
@@ -129,13 +136,30 @@ def prepare(model: Any, contender: str) -> None:
             model.loss_function = torch.compile(model.loss_function)
 
 
+def make_inputs(model: Any, arguments: argparse.Namespace) -> dict[str, Any]:
+    """Random tokens with themselves as labels, and an image or a spectrogram if it takes one."""
+    config, batch, seeded = model.config, arguments.batch, torch.Generator().manual_seed(0)
+    if model.main_input_name == "pixel_values":
+        given = torch.randn(batch, config.num_channels, *[config.image_size] * 2, generator=seeded)
+        labels = torch.randint(config.num_labels, (batch,), generator=seeded)
+    else:
+        given = labels = torch.randint(
+            config.vocab_size, (batch, arguments.tokens), generator=seeded
+        )
+    if model.main_input_name == "input_features":
+        shape = (batch, config.num_mel_bins, 2 * config.max_source_positions)
+        given = torch.randn(shape, generator=seeded)
+    given = given.to(model.device, model.dtype if given.is_floating_point() else given.dtype)
+    uncached = {"use_cache": False} if model.can_generate() else {}
+    return {model.main_input_name: given, "labels": labels.to(model.device), **uncached}
+
+
 def make_step(model: Any, arguments: argparse.Namespace) -> Callable[[], float]:
-    shape, seeded = (arguments.batch, arguments.tokens), torch.Generator().manual_seed(0)
-    tokens = torch.randint(model.config.vocab_size, shape, generator=seeded).to(arguments.device)
+    inputs = make_inputs(model, arguments)
 
     def step() -> float:
         model.zero_grad()
-        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        loss = model(**inputs).loss
         loss.backward()
         return float(loss.detach())  # which waits for the device
 
@@ -144,6 +168,9 @@ def make_step(model: Any, arguments: argparse.Namespace) -> Callable[[], float]:
 
 def work(contender: str, arguments: argparse.Namespace, pipe: Connection) -> None:
     on_gpu = arguments.device == "cuda"
+    clock = time.process_time if arguments.cpu_time else time.perf_counter
+    if arguments.cpu_time:
+        torch.set_num_threads(1)
     model = load(arguments)
     prepare(model, contender)
     step = make_step(model, arguments)
@@ -167,9 +194,9 @@ def work(contender: str, arguments: argparse.Namespace, pipe: Connection) -> Non
             torch.cuda.reset_peak_memory_stats()
         seconds = []
         for _ in range(3 if on_gpu else 1):
-            start = time.perf_counter()
+            start = clock()
             step()
-            seconds.append(time.perf_counter() - start)
+            seconds.append(clock() - start)
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         peak = torch.cuda.max_memory_allocated() if on_gpu else resident
         release()
@@ -244,9 +271,8 @@ def main(words: Sequence[str]) -> int:
             )
 
     # Stock's own roundings to bf16 add up to a few percent over the layers.
-    wrong = [
-        name for name in results if not results[name]["difference"] < (0.1 if on_gpu else 1e-3)
-    ]
+    bound = 0.1 if arguments.dtype == "bf16" else 1e-3
+    wrong = [name for name in results if not results[name]["difference"] < bound]
     if wrong:
         print(f"the gradients of {', '.join(wrong)} differ by more than rounding")
     return 1 if wrong else 0

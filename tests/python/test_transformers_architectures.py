@@ -244,10 +244,10 @@ def test_generate(name, device):
 
 @pytest.mark.parametrize("name", ALL)
 def test_compile(name, device):
-    """Ours adds no graph break where stock has none."""
+    """To one graph, unless the model's own code breaks it."""
     torch.compiler.reset()
     stock, run = build(name, device), step(inputs_of(name, device))
-    has_breaks = name in (*ONLY_EXPERTS, *WITH_IMAGES, "deepseek_v3", "opt", "whisper")
+    has_breaks = name in (*ONLY_EXPERTS, *WITH_IMAGES, "deepseek_v3", "opt", "t5", "whisper")
     unfused = {"loss"} if name in ("bert", "t5", "whisper") else set()
     prepare = lambda model: model.compile(backend="eager", fullgraph=not has_breaks)  # noqa: E731
     assert compare(run, stock, prepare=prepare) == parts_of(name, device) - unfused

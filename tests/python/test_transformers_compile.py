@@ -63,3 +63,22 @@ def test_compiled_decoding(device, graphs):
 
     check(run, stock, ours)
     assert graphs() == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "form"), [("gemma2", "left"), ("llama", "packed"), ("gpt2", "right")]
+)
+def test_compiles_with_checkpoints_for_any_length(family, form, device, graphs):
+    if transformers.utils.is_kernels_available():
+        pytest.skip(
+            "the kernels package gives stock attention a side effect, which breaks the graph"
+        )
+    stock = tiny(family, device, num_hidden_layers=1)
+    ours = patched(stock)
+    ours.gradient_checkpointing_enable({"use_reentrant": False})
+    ours.compile(backend="aot_eager", fullgraph=True)
+    for length in 19, 23, 26:
+        assert check(step(batch(form, device, length)), stock, ours) == step_operators(
+            family, device
+        )
+    assert graphs() <= 2

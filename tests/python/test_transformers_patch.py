@@ -191,6 +191,8 @@ def test_unwrapping_from_accelerate_keeps_the_patch(keep):
     with epifuse.trace() as calls:
         assert logprobs(model, batch("plain")["input_ids"]).shape == (3, 18)
     assert "linear_cross_entropy" in {call.operator for call in calls}
+    patch(model, mlp=False)
+    assert operators(model) == ALL - MLP
     unpatch(model)
     assert not operators(model)
 
@@ -303,6 +305,16 @@ def test_bf16_products_stay_pytorchs_with_amx(monkeypatch):
     used = check(step(batch("plain")), stock, ours)
     assert used == {"attention", "attention_backward", "glu", "glu_backward"}
     assert operators(ours.float()) == ALL
+
+
+def test_only_large_bf16_products_stay_pytorchs_with_avx512_bf16(monkeypatch):
+    monkeypatch.setattr(epifuse.transformers._devices, "_HAS_AVX512_BF16", True)
+    model = tiny("llama", dtype=torch.bfloat16, hidden_size=704, num_hidden_layers=1)
+    assert "AVX-512 BF16" in patch(model).left_alone["loss"]
+    assert operators(model) == {"attention", "attention_backward", "glu", "glu_backward"}
+    with epifuse.trace() as calls:
+        model(torch.ones(2, 1, dtype=torch.int64))
+    assert [call.operator for call in calls] == ["attention", "gated_mlp"]
 
 
 def test_only_the_models_gpu_is_asked_about(monkeypatch):

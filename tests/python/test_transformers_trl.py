@@ -1,6 +1,8 @@
 """TRL's trainers with their default settings, on a patched model and on a stock one."""
 
 import math
+import runpy
+import sys
 
 import peft
 import pytest
@@ -9,6 +11,7 @@ import transformers
 
 import epifuse
 from epifuse.transformers import patch, unpatch
+from manual import ROOT
 from tiny_models import LOSS, VOCABULARY, batch, fresh_accelerate, patched, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -59,12 +62,12 @@ def dataset(name):
     return datasets.Dataset.from_dict(ROWS[name])
 
 
-def train(trl, kind, folder, rows, order, *, loading=None, keywords=None, **settings):
+def train(trl, kind, folder, rows, order, *, loading=None, keywords=None, parts=None, **settings):
     """One step of SGD. Gives the trainer, its log, the change in the weights, and our calls."""
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, **loading or {})
     if order == "before":
-        patch(model)
+        patch(model, **parts or {})
     settings = {"per_device_train_batch_size": 4, "max_grad_norm": 0, **settings}
     arguments = getattr(trl, f"{kind}Config")(
         f"{folder}/out",
@@ -81,7 +84,8 @@ def train(trl, kind, folder, rows, order, *, loading=None, keywords=None, **sett
         model, args=arguments, train_dataset=dataset(rows), **keywords or {}
     )
     if order == "after":
-        assert patch(trainer.model).patched["loss"] == "fused inside TRL's head"
+        report = patch(trainer.model, **parts or {})
+        assert parts or report.patched["loss"] == "fused inside TRL's head"
     trained = [each for each in trainer.model.parameters() if each.requires_grad]
     before = torch.cat([each.detach().flatten() for each in trained])
     with epifuse.trace() as calls:
@@ -161,10 +165,16 @@ def test_dpo(trl, order, tmp_path):
 
 
 @pytest.mark.parametrize("order", ["before", "after"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_dpo_starts_level_with_its_reference(trl, order, dtype, tmp_path):
-    _, log, _, _ = train(trl, "DPO", save_tiny(tmp_path), "pairs", order, loading={"dtype": dtype})
+@pytest.mark.parametrize(
+    ("dtype", "parts"),
+    [(torch.float32, {}), (torch.bfloat16, {}), (torch.bfloat16, {"loss": False})],
+    ids=str,
+)
+def test_dpo_starts_level_with_its_reference(trl, order, dtype, parts, tmp_path):
+    settings = {"loading": {"dtype": dtype}, "parts": parts}
+    _, log, _, operators = train(trl, "DPO", save_tiny(tmp_path), "pairs", order, **settings)
     assert log["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    assert ("linear_cross_entropy" in operators) == (not parts)
 
 
 def reward(completions, **_):
@@ -233,6 +243,16 @@ def test_trls_head_can_be_given_back(trl, undo):
     with epifuse.trace() as calls:
         model(**batch("plain"), fused_lm_head=True)
     assert not calls
+
+
+@pytest.mark.skipif(not (ROOT / "examples").exists(), reason="needs the examples")
+@pytest.mark.parametrize("trainer", ["trainer", "sft", "dpo", "grpo"])
+def test_example(trl, trainer, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(
+        sys, "argv", ["trainers.py", trainer, "--model", save_tiny(tmp_path), "--steps", "1"]
+    )
+    runpy.run_path(str(ROOT / "examples/trainers.py"))["main"]()
+    assert "linear_cross_entropy_backward: 1 calls" in capsys.readouterr().out
 
 
 SMALL_CACHE = {"num_blocks": 16, "max_batch_tokens": 32}

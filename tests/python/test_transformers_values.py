@@ -135,15 +135,16 @@ def test_no_dense_mask_is_made(family, form):
     assert not any(shape[-2:] == [19, 19] for shape in shapes)
 
 
-@pytest.mark.parametrize("family", ["mistral", "gpt2"])
-def test_a_plain_batch_never_waits_for_the_device(family, cuda):
-    model, inputs = patched(tiny(family, cuda)), batch("plain", cuda)
-    step(inputs)(model)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        model(**inputs).loss.backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_plain_batch_never_waits_for_the_device(family, device):
+    def reads_a_value(model):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            model(**inputs).loss.backward()
+        return any(event.name in ("aten::item", "aten::nonzero") for event in profile.events())
+
+    stock, inputs = tiny(family, device), batch("plain", device)
+    assert reads_a_value(stock)
+    assert not reads_a_value(patched(stock))
 
 
 @pytest.mark.parametrize("path", ["ours", "eager", "sdpa stands in", "weights are wanted"])

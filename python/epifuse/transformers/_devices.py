@@ -7,16 +7,17 @@ from torch import Tensor
 
 from .. import _native
 from .._info import Device
+from ..torch._eager import is_any_autocast, is_compiling
 
 _WIDEST_HOPPER_HEAD = 256
 _HALVES = (torch.bfloat16, torch.float16)
 _FLOATS = (*_HALVES, torch.float32, torch.float64)
 
-# Our CPU products widen bf16 to f32, and PyTorch's use these instructions. AVX-512's make up for
-# the cost of its calls only with a large weight, and never for the logits that a loss stores.
+# Our CPU products widen bf16 to f32, and PyTorch's use these instructions. Against AVX-512's, ours
+# are still level with a small weight or a few rows, and in the loss of a narrow head.
 _HAS_AMX = torch.cpu._is_amx_tile_supported()
 _HAS_AVX512_BF16 = torch.cpu._is_avx512_bf16_supported()
-_LARGE_WEIGHT = 2**16
+_SMALL_WEIGHT, _FEW_ROWS, _NARROW_HEAD = 2**14, 8, 640
 
 
 @functools.cache
@@ -35,30 +36,45 @@ def _gpu_path(index: int | None) -> str:
     return gpu if isinstance(gpu, str) else gpu.path
 
 
+def _unless_meta(device: torch.device) -> torch.device:
+    """The report takes a model that has no memory yet for one on the CPU."""
+    return torch.device("cpu") if device.type == "meta" else device
+
+
 def computing_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """That of a product of such operands, under autocast if it is on."""
-    if dtype is torch.float64 or device.type not in ("cpu", "cuda"):
+    if dtype is torch.float64 or not (is_compiling() or is_any_autocast()):
+        return dtype
+    if device.type not in ("cpu", "cuda"):
         return dtype
     return (
         torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else dtype
     )
 
 
+def is_same_in_product(a: torch.dtype, b: torch.dtype, device: torch.device) -> bool:
+    return a is b or computing_dtype(a, device) is computing_dtype(b, device)
+
+
 def why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
     if dtype not in _FLOATS:
         return f"epifuse has no kernels for {dtype}"
-    if device.type != "cuda":
-        return None if device.type == "cpu" else f"epifuse does not run on {device}"
+    if (kind := device.type) != "cuda":
+        return None if kind == "cpu" else f"epifuse does not run on {device}"
     path = _gpu_path(device.index)
     return None if path in ("tuned", "general") else f"epifuse does not run on {device} ({path})"
 
 
-def why_no_product(weight: Tensor, device: torch.device, *, is_loss: bool = False) -> str | None:
+def why_no_product(weight: Tensor, x: Tensor | None = None, *, is_loss: bool = False) -> str | None:
+    """Of x with the weight, or for the report of any large batch with it."""
+    device = _unless_meta(weight.device) if x is None else x.device
     if device.type == "cpu" and computing_dtype(weight.dtype, device) is torch.bfloat16:
         if _HAS_AMX:
             return "PyTorch's bf16 products are faster on a processor with AMX"
-        if _HAS_AVX512_BF16 and not is_loss and weight.numel() >= _LARGE_WEIGHT:
-            return "PyTorch's bf16 products are faster on a processor with AVX-512 BF16"
+        has_few_rows = x is not None and x.numel() <= _FEW_ROWS * x.shape[-1]
+        is_level = weight.numel() <= _SMALL_WEIGHT or has_few_rows
+        if _HAS_AVX512_BF16 and not (is_level or (is_loss and weight.shape[-1] <= _NARROW_HEAD)):
+            return "PyTorch's large bf16 products are faster on a processor with AVX-512 BF16"
     return why_no_kernels(device, weight.dtype)
 
 
@@ -71,12 +87,10 @@ def why_sdpa(device: torch.device, dtype: torch.dtype, head_dimension: int = 0) 
         return "only Hopper GPUs have a tuned kernel, and sdpa is faster here"
     if head_dimension > _WIDEST_HOPPER_HEAD:
         return f"sdpa is faster with heads wider than {_WIDEST_HOPPER_HEAD}"
-    if computing_dtype(dtype, device) not in _HALVES:
+    if dtype not in _HALVES and computing_dtype(dtype, device) not in _HALVES:
         return f"sdpa is faster in {dtype}; ours runs under autocast"
     return None
 
 
 def home(module: torch.nn.Module) -> torch.device:
-    """Where the report expects a module to run. One that is still on "meta" counts as the CPU's."""
-    device = next((each.device for each in module.parameters()), torch.device("cpu"))
-    return torch.device("cpu") if device.type == "meta" else device
+    return _unless_meta(next((each.device for each in module.parameters()), torch.device("cpu")))

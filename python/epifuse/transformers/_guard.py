@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import _are_functorch_transforms_active, _is_torch_function_mode_enabled, _is_tracing
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as _hooks
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
@@ -62,11 +64,11 @@ def is_watched_globally() -> bool:
         or _hooks._global_backward_pre_hooks
     ):
         return True
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return False
-    if torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
+    if _are_functorch_transforms_active() or _is_tracing():
         return True
-    if not torch._C._is_torch_function_mode_enabled():
+    if not _is_torch_function_mode_enabled():
         return False
     return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
 

@@ -4,6 +4,7 @@ The model's own forward runs whole, with a stand-in for `self` whose head return
 """
 
 import ast
+import contextlib
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from transformers import PreTrainedModel
 from transformers.loss import loss_utils
 
 from . import _steps, _structure, _trl
-from ._devices import computing_dtype, home, why_no_product
+from ._devices import is_same_in_product, why_no_product
 from ._guard import LINEAR, LeftAlone, Stock, is_dense, is_sharded, is_unwatched
 from ._logits import Logits, deferred_logits
 from ._operands import Operands
@@ -84,8 +85,8 @@ class _Call:
         weight, device = head.weight, hidden.device
         if (
             not (is_dense(hidden) and is_dense(weight))
-            or computing_dtype(hidden.dtype, device) is not computing_dtype(weight.dtype, device)
-            or why_no_product(weight, device, is_loss=True)
+            or not is_same_in_product(hidden.dtype, weight.dtype, device)
+            or why_no_product(weight, hidden, is_loss=True)
         ):
             return nn.Linear.forward(head, hidden)
         is_compiled = torch.compiler.is_compiling()  # which leaves no way to copy later
@@ -228,14 +229,14 @@ def _why_not_fused(model: Any, step: FusedHead) -> str | None:
     if not _has_stock_loss(model, step.uses_loss_function):
         return "the model has a loss_function of its own"
     head = model.get_output_embeddings()
-    return _why_unreachable(model, step.path) or why_no_product(
-        head.weight, home(head), is_loss=True
-    )
+    return _why_unreachable(model, step.path) or why_no_product(head.weight, is_loss=True)
 
 
 def install(model: PreTrainedModel) -> str:
     if _trl.has_head(model):
-        return _trl.install(model)
+        with contextlib.suppress(LeftAlone):  # for the calls that TRL hands on
+            attach(model)
+        return _trl.describe(model)
     step = attach(model)
     if reason := _why_not_fused(model, step):
         raise LeftAlone(reason)
@@ -247,4 +248,3 @@ def install(model: PreTrainedModel) -> str:
 
 def remove(model: PreTrainedModel) -> None:
     _steps.remove(model, FusedHead)
-    _trl.remove(model)

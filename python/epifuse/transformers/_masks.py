@@ -63,8 +63,10 @@ class Mask(_Unchanged):
 
     visibility: Visibility
 
-    def is_as_made(self) -> bool:
-        """False once somebody has written to it."""
+    def describes(self, q: Tensor, k: Tensor) -> bool:
+        """False if it is to be broadcast, or once somebody has written to it."""
+        if self.shape != (q.shape[0], 1, q.shape[2], k.shape[2]):
+            return False
         if self._value is None:
             return True
         return not torch.compiler.is_compiling() and self._value._version == 0
@@ -290,14 +292,15 @@ def _only_makes_masks(forward: Forward) -> bool:
     given_to_builder = {
         keyword
         for call in ast.walk(method.tree)
-        if isinstance(call, ast.Call) and ast.unparse(call.func).startswith("create_")
+        if isinstance(call, ast.Call)
+        and {"config", "inputs_embeds"} <= {each.arg for each in call.keywords}
         for keyword in call.keywords
     }
     return "attention_mask" in method.parameters and all(
         parent in given_to_builder
         or isinstance(parent, (ast.Dict, ast.NamedExpr))
         or (isinstance(parent, ast.Attribute) and parent.attr in ("ndim", "view"))
-        or ast.unparse(parent) == "attention_mask is not None"
+        or ast.unparse(parent).startswith(("attention_mask is not None", "self.warn_if_padding"))
         for _, parent in method.uses("attention_mask")
     )
 

@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from .._arguments import Activation
 from ..torch import gated, gated_mlp, linear, linear_gated
 from . import _steps, _structure
-from ._devices import computing_dtype, home, why_no_kernels, why_no_product
+from ._devices import home, is_same_in_product, why_no_kernels, why_no_product
 from ._guard import LINEAR, LeftAlone, Stock, is_dense, is_sharded, is_unwatched
 from ._steps import Forward
 
@@ -71,18 +71,39 @@ def _is_stock_layer(layer: Any) -> bool:
 Projection = tuple[Tensor, Tensor | None]  # a weight of [N, K], and a bias
 
 
+def _projections(x: Tensor, *layers: Any) -> list[Projection] | None:
+    """None unless our products with the layers' parameters are as good as calling the layers."""
+    if not is_dense(x):
+        return None
+    found, dtype, device = [], x.dtype, x.device
+    for layer in layers:
+        if not _is_stock_layer(layer):
+            return None
+        own = layer._parameters  # which is much quicker than the attributes, if it has both
+        weight, bias = (own["weight"], own["bias"]) if len(own) == 2 else (layer.weight, layer.bias)
+        if not is_dense(weight) or not is_same_in_product(dtype, weight.dtype, device):
+            return None
+        found.append((weight if type(layer) is nn.Linear else weight.T, bias))
+    return None if why_no_product(found[0][0], x) else found
+
+
 def _projection(layer: Any, x: Tensor) -> Projection | None:
-    """None unless our product of x with the layer's parameters is as good as calling it."""
-    if not (_is_stock_layer(layer) and is_dense(x)):
-        return None
-    weight, device = layer.weight, x.device
-    if not is_dense(weight) or why_no_product(weight, device):
-        return None
-    if x.dtype is not weight.dtype and (
-        computing_dtype(x.dtype, device) is not computing_dtype(weight.dtype, device)
-    ):
-        return None
-    return weight.T if type(layer) is Conv1D else weight, layer.bias
+    found = _projections(x, layer)
+    return found[0] if found else None
+
+
+def _gated_mlp(x: Tensor, projections: list[Projection], activation: Activation) -> Tensor:
+    (gate, gate_bias), (value, value_bias), (down, down_bias) = projections
+    return gated_mlp(
+        x,
+        gate,
+        value,
+        down,
+        activation=activation,
+        gate_bias=gate_bias,
+        value_bias=value_bias,
+        down_bias=down_bias,
+    )
 
 
 class _Factor:
@@ -95,8 +116,8 @@ class _Factor:
         if self.projection is None:
             return [_Factor(self.call, half, None) for half in self.x.chunk(chunks, dim)]
         weight, bias = self.projection
-        biases = (None, None) if bias is None else bias.chunk(2)
-        return [_Factor(self.call, self.x, (weight.chunk(2)[i], biases[i])) for i in (0, 1)]
+        halves = zip(weight.chunk(2), (None, None) if bias is None else bias.chunk(2), strict=True)
+        return [_Factor(self.call, self.x, half) for half in halves]
 
     def computed(self) -> Tensor:
         return self.x if self.projection is None else functional.linear(self.x, *self.projection)
@@ -147,16 +168,7 @@ class _Call:
         down = _projection(layer, gate.x) if gate.projection and value.projection else None
         if not (down and gate.projection and value.projection):
             return layer(self.gate(gate, value))
-        return gated_mlp(
-            gate.x,
-            gate.projection[0],
-            value.projection[0],
-            down[0],
-            activation=self.activation,
-            gate_bias=gate.projection[1],
-            value_bias=value.projection[1],
-            down_bias=down[1],
-        )
+        return _gated_mlp(gate.x, [gate.projection, value.projection, down], self.activation)
 
 
 def _unchanged(x: Tensor) -> Tensor:
@@ -176,11 +188,17 @@ class Form(NamedTuple):
     first: str
     second: str = ""
     down: str = ""
+    is_all: bool = False  # the forward is three projections and a gate, and nothing else
 
     def run(self, forward: Forward, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        activation = _activation_name(getattr(module, self.activation))
+        children = module._modules
+        activation = _activation_name(children.get(self.activation))
         if activation is None:
             return forward(module, *arguments, **keywords)
+        if self.is_all and len(arguments) == 1 and not keywords:  # then no stand-in is needed
+            layers = children.get(self.first), children.get(self.second), children.get(self.down)
+            if projections := _projections(arguments[0], *layers):
+                return _gated_mlp(arguments[0], projections, activation)
         call = _Call(self, module, activation)
         replaced: dict[str, Any] = {self.first: call.activated, self.activation: _unchanged}
         if self.is_gated:
@@ -210,7 +228,11 @@ def _forms(forward: Forward) -> list[Form]:
     if method is None or not method.takes_a_stand_in():
         return []
     return [
-        Form(pattern != _PLAIN, **{key.lower(): name for key, name in found.items()})
+        Form(
+            pattern != _PLAIN,
+            is_all=len(found) == 4 and method.returns(pattern) is not None,
+            **{key.lower(): name for key, name in found.items()},
+        )
         for pattern in (*_GATED, _PLAIN)
         for found in method.find(pattern)
     ]
@@ -228,7 +250,11 @@ def _recognise(module: nn.Module) -> Form | None:
         is_activation = activation is not None and not list(activation.parameters())
         if isinstance(activation, (nn.Dropout, nn.Identity)) or not is_activation:
             continue
-        if all(_is_projection(children.get(name)) for name in form[2:] if name):
+        if all(
+            _is_projection(children.get(name))
+            for name in (form.first, form.second, form.down)
+            if name
+        ):
             return form
     return None
 
@@ -240,13 +266,12 @@ def _what_runs(module: Any, form: Form) -> tuple[bool, str]:
         return False, f"the forward of {type(module).__name__} was replaced on the instance"
     if _activation_name(activation) is None:
         return False, f"{type(activation).__name__} has no kernel, or has hooks"
-    device = home(module)
-    if reason := why_no_kernels(device, torch.float32):
+    if reason := why_no_kernels(home(module), torch.float32):
         return False, reason
     for layer in (getattr(module, name) for name in layers if name):
         if not (_is_stock_layer(layer) and (is_sharded(layer) or is_dense(layer.weight))):
             return form.is_gated, "projections are adapted, quantised, sharded or hooked"
-        if reason := why_no_product(layer.weight, device):
+        if reason := why_no_product(layer.weight):
             return form.is_gated, reason
     return True, ""
 

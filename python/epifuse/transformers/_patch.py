@@ -13,14 +13,14 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .._execution import trace
-from . import _attention, _head, _mlp, _norm, _verify
+from . import _head, _interface, _mlp, _norm, _steps, _trl, _verify
 from ._devices import computing_dtype
 from ._guard import LeftAlone, is_watched_globally
 from ._report import Report
 
 # Each part, and the library's operators that show it at work.
 _PARTS: dict[str, tuple[Any, set[str]]] = {
-    "attention": (_attention, {"attention"}),
+    "attention": (_interface, {"attention"}),
     "mlp": (_mlp, {"gated_mlp", "linear_glu", "glu", "linear"}),
     "loss": (_head, {"linear_cross_entropy"}),
     "norm": (_norm, set()),
@@ -49,6 +49,9 @@ def _install(model: Any, wanted: tuple[str, ...]) -> Report:
             report.patched[name] = what
         except LeftAlone as reason:
             report.left_alone[name] = str(reason)
+    if wanted and not _steps.is_bypassed(model):
+        _steps.prepare(model)
+    _trl.adopt(model)
     return report
 
 
@@ -117,7 +120,9 @@ def patch(
 
 
 def patch_like(model: nn.Module, patched: nn.Module) -> None:
-    _install(inner_model(model), vars(patched).get("_epifuse_parts", ()))
+    inner, wanted = inner_model(model), vars(patched)["_epifuse_parts"]
+    if vars(inner).get("_epifuse_parts") != wanted:
+        _install(inner, wanted)
 
 
 def unpatch(model: nn.Module) -> None:
@@ -126,3 +131,4 @@ def unpatch(model: nn.Module) -> None:
     vars(inner).pop("_epifuse_parts", None)
     for part, _ in _PARTS.values():
         part.remove(inner)
+    _steps.restore_class(inner)

@@ -75,7 +75,7 @@ def _subclass(stock: Any, recognised: Forward) -> type:
 
     def set_attribute(self: nn.Module, name: str, value: Any) -> None:
         stock.__setattr__(self, name, value)
-        if name == "forward" and step_of(self) is not None:
+        if name == "forward":
             _trl.adopt(self)
 
     def load(self: nn.Module, *arguments: Any, **keywords: Any) -> None:
@@ -117,19 +117,30 @@ def is_bypassed(module: nn.Module) -> bool:
     return "forward" in vars(module) and not hasattr(module, "_epifuse_stock")
 
 
-def install(module: nn.Module, step: Step) -> None:
+def prepare(module: nn.Module) -> None:
+    """Gives the module our subclass, which also notices when a trainer sets its forward."""
     if not hasattr(module, "_epifuse_stock"):
         stock: Any = type(module)
         module.__class__ = _subclass(stock, stock.forward)
+
+
+def install(module: nn.Module, step: Step) -> None:
+    prepare(module)
     vars(module)["_epifuse_step"] = step
 
 
+def restore_class(module: nn.Module) -> None:
+    """Ours stays under a derived class, such as FSDP's, and under a wrapper of its forward."""
+    if "forward" not in vars(module):
+        module.__class__ = vars(type(module)).get("_epifuse_stock", type(module))
+
+
 def remove(model: nn.Module, kind: type) -> None:
-    """Removes the steps of one kind. A class that was derived from ours, as FSDP's is, stays."""
     for module in model.modules():
         if isinstance(step_of(module), kind):
             del module._epifuse_step
-            module.__class__ = vars(type(module)).get("_epifuse_stock", type(module))
+            if "_epifuse_parts" not in vars(module):
+                restore_class(module)
 
 
 @torch.inference_mode(False)

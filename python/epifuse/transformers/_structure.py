@@ -140,14 +140,14 @@ class Method:
                 yield attributes
 
     def _returns(self, pattern: str) -> dict[str, str] | None:
-        """The attributes of `self`, if the method does nothing but return this of its input X."""
+        """The attributes of `self`, if the method does nothing but return this of its input."""
         bound: Bindings = {}
         inside: set[ast.AST] = set()
         *steps, last = self._roots
         wanted = ast.parse(f"return {pattern}").body[0]
         if not _matches(wanted, last, bound, inside) or len(self.parameters) != 2:
             return None
-        is_of_input = getattr(bound["X"], "id", None) == self.parameters[1]
+        is_of_input = getattr(bound.get("X") or bound["ONLY"], "id", None) == self.parameters[1]
         has_more = not inside.issuperset(steps)
         attributes = {key: name for key, name in bound.items() if isinstance(name, str)}
         return attributes if is_of_input and not has_more else None

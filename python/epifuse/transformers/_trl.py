@@ -9,6 +9,7 @@ it nor the model is told who is calling, so both look up the stack.
 import inspect
 import sys
 import warnings
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..torch import linear_logprobs
-from ._devices import computing_dtype, home, why_no_product
+from ._devices import computing_dtype, why_no_product
 from ._guard import LeftAlone, is_defined_in, is_dense
 
 _MODULE, _FUNCTION = "trl.trainer.utils", "_ChunkedLogProbFunction"
@@ -32,6 +33,7 @@ _PARAMETERS = (
         "vocab_size",
     ),
 )
+_UNKNOWN = "this version of TRL computes the loss in a way that we do not know"
 _OUTPUTS = {"log_probs", "entropy", "mean_logits", "is_top1"}
 
 
@@ -48,11 +50,13 @@ def _patch_reference(policy: Any) -> None:
     from ._patch import inner_model, patch_like
 
     for trainer in _callers():
-        if hasattr(trainer, "ref_model") and inner_model(trainer.model) is policy:
-            policy._epifuse_trl = "with its reference"
-            if trainer.ref_model is not None:
-                patch_like(trainer.ref_model, policy)
+        reference = getattr(trainer, "ref_model", None)
+        if reference is not None and inner_model(trainer.model) is policy:
+            patch_like(reference, policy)
             return
+
+
+_seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class _LogProbabilities:
@@ -61,14 +65,14 @@ class _LogProbabilities:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def apply(self, *arguments: Any) -> Any:
-        model = next(_callers(), None)
-        state = getattr(model, "_epifuse_trl", None)
-        if state == "alone":
-            model._epifuse_trl = "looked"  # type: ignore[union-attr]
+        model: Any = next(_callers(), None)
+        parts = getattr(model, "_epifuse_parts", None)
+        if parts is not None and model not in _seen:  # it may be patched after its trainer is made
+            _seen.add(model)
             _patch_reference(model)
         bound = self._signature.bind(None, *arguments)
         bound.apply_defaults()
-        results = _fused(*bound.args[1:]) if state else None
+        results = _fused(*bound.args[1:]) if parts and "loss" in parts else None
         return self.stock.apply(*arguments) if results is None else results
 
 
@@ -91,7 +95,7 @@ def _fused(
         return None
     if not (is_dense(hidden) and is_dense(weight)) or hasattr(weight, "ds_id") or not scale > 0:
         return None
-    if why_no_product(weight, hidden.device, is_loss=True):
+    if why_no_product(weight, hidden, is_loss=True):
         return None
     if classes is not None:
         weight, bias = weight[:classes], None if bias is None else bias[:classes]
@@ -119,36 +123,33 @@ def has_head(model: nn.Module) -> bool:
     return any(is_defined_in(getattr(each, "__func__", None), "trl") for each in forwards)
 
 
-def install(model: PreTrainedModel) -> str:
+def _take_over() -> bool:
+    """False for a version of TRL whose function we do not know."""
     utilities = sys.modules.get(_MODULE)
     function = getattr(utilities, _FUNCTION, None)
-    if not isinstance(function, _LogProbabilities):
-        forward: Any = getattr(function, "forward", None)
-        if (
-            not is_defined_in(forward, "trl")
-            or (*inspect.signature(forward).parameters,) != _PARAMETERS
-        ):
-            raise LeftAlone("this version of TRL computes the loss in a way that we do not know")
-        setattr(utilities, _FUNCTION, _LogProbabilities(function))
-    vars(model).setdefault("_epifuse_trl", "alone")
-    head = model.get_output_embeddings()
-    if reason := why_no_product(head.weight, home(head), is_loss=True):
+    if isinstance(function, _LogProbabilities):
+        return True
+    forward: Any = getattr(function, "forward", None)
+    if (
+        not is_defined_in(forward, "trl")
+        or (*inspect.signature(forward).parameters,) != _PARAMETERS
+    ):
+        return False
+    setattr(utilities, _FUNCTION, _LogProbabilities(function))
+    return True
+
+
+def describe(model: PreTrainedModel) -> str:
+    if not _take_over():
+        raise LeftAlone(_UNKNOWN)
+    if reason := why_no_product(model.get_output_embeddings().weight, is_loss=True):
         raise LeftAlone(reason)
     return "fused inside TRL's head"
 
 
-def adopt(model: Any) -> None:
-    """Called when a forward is set on a patched module."""
-    if not (isinstance(model, PreTrainedModel) and has_head(model)) or "_epifuse_trl" in vars(
-        model
-    ):
-        return
-    try:
-        install(model)
-    except LeftAlone as reason:
-        warnings.warn(f"epifuse leaves the loss to TRL, as {reason}", stacklevel=3)
-    _patch_reference(model)
-
-
-def remove(model: nn.Module) -> None:
-    vars(model).pop("_epifuse_trl", None)
+def adopt(model: nn.Module) -> None:
+    """Called when a model is patched, and when a forward is set on it afterwards."""
+    if "_epifuse_parts" in vars(model) and has_head(model):
+        if not _take_over():
+            warnings.warn(f"epifuse leaves the loss to TRL, as {_UNKNOWN}", stacklevel=3)
+        _patch_reference(model)
