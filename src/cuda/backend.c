@@ -9,14 +9,11 @@
 #include "cuda/common/tiling.h"
 #include "cuda/gemm/cublas.h"
 #include "cuda/gemm/dispatch.h"
+#include "cuda/gemm/plain.h"
 #include "cuda/primitives.h"
 #include "cuda/rows/loss/loss.h"
 #include "cuda/runtime/context.h"
 #include "cuda/runtime/cublas_library.h"
-
-extern ef_cuda_image ef_image_gemm_plain;
-static ef_cuda_kernel plain_f32 = {.image = &ef_image_gemm_plain, .name = "ef_plain_product_f32"};
-static ef_cuda_kernel plain_f64 = {.image = &ef_image_gemm_plain, .name = "ef_plain_product_f64"};
 
 static void describe(ef_call *call, ef_device_info *info) {
     const ef_cuda_device *device = ef_cuda_find_device(call);
@@ -28,22 +25,6 @@ static void describe(ef_call *call, ef_device_info *info) {
                    ef_cublas_description());
     ef_cuda_check(call, ef_driver.cuDeviceGetName(info->name, sizeof info->name, device->handle),
                   "reading the device's name");
-}
-
-static void plain_gemm(ef_call *call, const ef_gemm *gemm) {
-    const ef_extents extents = gemm->extents;
-    const ef_plain_product_parameters parameters = {
-        .extents = extents,
-        .k = gemm->k,
-        .a = gemm->a,
-        .b = gemm->b,
-        .y = gemm->epilogue.y,
-        .scale = gemm->epilogue.scale,
-    };
-    const int64_t tiles = extents.batch * ef_divide_up(extents.rows, EF_PLAIN_TILE) *
-                          ef_divide_up(extents.columns, EF_PLAIN_TILE);
-    ef_cuda_launch(call, gemm->a.dtype == EF_F64 ? &plain_f64 : &plain_f32,
-                   ef_grid_for(tiles, EF_TILE_THREADS), &parameters);
 }
 
 /* ---- Any GPU --------------------------------------------------------------------------------- */
@@ -60,7 +41,7 @@ static bool general_gemm(ef_call *call, const ef_gemm *gemm) {
     if (gemm->epilogue.op_count > 0 || ef_element_size(y.dtype) < 4 ||
         !ef_rows_are_aligned(y, gemm->extents))
         return false;
-    plain_gemm(call, gemm);
+    ef_plain_gemm(call, gemm);
     return true;
 }
 

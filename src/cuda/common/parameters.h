@@ -14,7 +14,6 @@ enum {
     EF_CHUNK = 8,       /* neighbouring columns that a thread handles at once */
     EF_THREAD_ROWS = 4, /* in a copy or a map, so that enough loads are in flight */
     EF_SUM_BLOCKS_PER_MULTIPROCESSOR = 3,
-    EF_PLAIN_TILE = 64, /* rows and columns of a block of the plain product */
 };
 
 /* A block's threads form a box with 2^bits[axis] of them along each axis, columns fastest. A tile
@@ -74,13 +73,5 @@ typedef struct ef_glu_parameters {
     bool add_dvalue, add_dgate;
     ef_operand_table operands;
 } ef_glu_parameters;
-
-/* y = scale * a * b^T. */
-typedef struct ef_plain_product_parameters {
-    ef_extents extents;
-    int64_t k;
-    ef_matrix a, b, y;
-    double scale;
-} ef_plain_product_parameters;
 
 #endif

@@ -1,6 +1,7 @@
 // y = scale * a * b^T without tensor cores, for when cuBLASLt is missing or declines. A CTA
 // stages K tiles of a and b in shared memory, and each thread owns 4 x 4 results.
 #include "cuda/common/tiling.cuh"
+#include "cuda/gemm/plain.h"
 
 constexpr int tile_k = 16;
 constexpr int side_threads = 16; // along each side of the tile
@@ -43,7 +44,7 @@ __device__ __forceinline__ void accumulate(const KTile<Real> &a, const KTile<Rea
 }
 
 template <typename Real>
-__device__ __forceinline__ void multiply(const ef_plain_product_parameters &gemm) {
+__device__ __forceinline__ void multiply(const ef_plain_gemm_params &gemm) {
     __shared__ KTile<Real> a, b;
     const ef_extents &extents = gemm.extents;
     const int64_t row_tiles = (extents.rows + EF_PLAIN_TILE - 1) / EF_PLAIN_TILE;
@@ -75,11 +76,11 @@ __device__ __forceinline__ void multiply(const ef_plain_product_parameters &gemm
 }
 
 extern "C" __global__ void __launch_bounds__(EF_TILE_THREADS)
-    ef_plain_product_f32(const __grid_constant__ ef_plain_product_parameters gemm) {
+    ef_plain_gemm_f32(const __grid_constant__ ef_plain_gemm_params gemm) {
     multiply<float>(gemm);
 }
 
 extern "C" __global__ void __launch_bounds__(EF_TILE_THREADS)
-    ef_plain_product_f64(const __grid_constant__ ef_plain_product_parameters gemm) {
+    ef_plain_gemm_f64(const __grid_constant__ ef_plain_gemm_params gemm) {
     multiply<double>(gemm);
 }
