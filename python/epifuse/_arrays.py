@@ -6,14 +6,20 @@ NumPy and CuPy are never imported here. If an array is theirs, they already are.
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from . import _execution, _native, _streams
 from ._arguments import broadcast_shape, without_axis
 from ._descriptions.base import Description, Shape
 
 _ON_HOST = _execution.Runtime()
-_WRITTEN = {name: {**each, "bad_data_out": True} for name, each in _native.tensors.items()}
+
+# For each entry point, the fields that hold arrays, and whether each is written.
+_WRITTEN = {
+    entry: {name: role == "output" for name, role in roles.items() if role != "option"}
+    | {"bad_data_out": True}
+    for entry, roles in _native.fields.items()
+}
 
 
 class Array(Protocol):
@@ -30,9 +36,13 @@ def _is_from(library: str, array: object) -> bool:
     return module is not None and isinstance(array, module.ndarray)
 
 
-def shape_of(name: str, argument: str, array: Array) -> tuple[int, ...]:
+def _require_array(name: str, argument: str, array: object) -> None:
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"{name}: {argument} must be a DLPack array, not {type(array)}")
+
+
+def shape_of(name: str, argument: str, array: Array) -> tuple[int, ...]:
+    _require_array(name, argument, array)
     return tuple(array.shape)
 
 
@@ -55,13 +65,9 @@ def _promoted(like: Any, others: list[Any]) -> object:
     return like.dtype if voters[0] is like else names.pop()
 
 
-class _Plan(NamedTuple):
-    """A result that is made only if the caller gave no array for it."""
-
-    like: Any
-    shape: Shape
-    dtype: object
-    keeps_order: bool = False  # of the axes of `like` in memory
+# A result that is made only if the caller gave no array for it: the array that it is like, its
+# shape, its dtype, and whether it keeps that array's order of axes in memory.
+_Plan = tuple[Any, Shape, object, bool]
 
 
 class _Planner:
@@ -70,19 +76,19 @@ class _Planner:
     int64: Any = "int64"
 
     def dense(self, like: Any, shape: Shape, dtype: object) -> Any:
-        return _Plan(like, shape, dtype)
+        return like, shape, dtype, False
 
     def like(self, x: Any, dtype: object) -> Any:
-        return _Plan(x, x.shape, dtype, True)
+        return x, x.shape, dtype, True
 
     def broadcast(self, x: Any, other: Any, dtype: object) -> Any:
-        return _Plan(x, broadcast_shape(other.shape, x.shape), dtype, True)
+        return x, broadcast_shape(other.shape, x.shape), dtype, True
 
     def per_row(self, x: Any, axis: int, dtype: object) -> Any:
-        return _Plan(x, without_axis(x.shape, axis), dtype)
+        return x, without_axis(x.shape, axis), dtype, False
 
     def heads(self, q: Any, shape: Shape) -> Any:
-        return _Plan(q, shape, None)
+        return q, shape, None, False
 
     def statistics(self, x: Any, other: Any = None) -> Any:
         return (x, other)  # `_make` compares their dtypes, which is slow
@@ -159,10 +165,10 @@ def run(
     `outputs` has the caller's arrays for fields of the C struct. A wanted result that is not among
     them is made, except for an lse's remainder, which is only ever given.
     """
-    for operand in call.operands:
-        shape_of(call.name, operand, getattr(call, operand))
-    call.allocate(_PLANNER)
     fields, results = vars(call), []
+    for operand in call.operands:
+        _require_array(call.name, operand, fields[operand])
+    call.allocate(_PLANNER)
     for result in call.results:
         array = outputs.get(result)
         if array is None and result in fields and result != "lse_remainder":

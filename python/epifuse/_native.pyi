@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from ._execution import Options, Path, Runtime
 
@@ -10,8 +10,7 @@ version: str
 # For each entry point, without ef_: a function of the options, the runtime and the fields of its
 # struct by name. None leaves a field at its default, and other names are ignored.
 operators: dict[str, Callable[[Options, Runtime, dict[str, Any]], Any]]
-# And for each of its fields that holds an array, whether it is written.
-tensors: dict[str, dict[str, bool]]
+fields: dict[str, dict[str, Literal["input", "output", "option"]]]
 
 head_memory: tuple[
     int, int, int
@@ -28,7 +27,7 @@ def find_torch_threads() -> bool: ...
 def dismiss_torch_threads() -> None: ...
 
 # For PyTorch. The first must be called before the others; see torch/_eager.py.
-def use_torch(hooks: tuple[object, ...], /) -> None: ...
+def use_torch(**hooks: object) -> None: ...
 def find_route(tensors: tuple[object, ...], /) -> int:
     """0 if a call may go straight to its kernel, 1 if only autograd must see it, and else 2."""
 

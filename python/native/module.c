@@ -36,17 +36,17 @@ static PyObject *dismiss_torch_threads(PyObject *module, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
-/* {the name of each field that holds an array: whether the operator writes it} */
-static PyObject *describe_tensors(size_t index) {
-    PyObject *tensors = PyDict_New();
-    for (const ef_py_field *field = ef_py_operators[index].fields; tensors && field->name;
-         field++) {
-        const bool is_output = field->kind == EF_PY_OUTPUT;
-        if (!is_output && field->kind != EF_PY_INPUT && field->kind != EF_PY_SAVED) continue;
-        if (PyDict_SetItemString(tensors, field->name, is_output ? Py_True : Py_False) != 0)
-            Py_CLEAR(tensors);
+/* {each field's name: its role} */
+static PyObject *describe_fields(size_t index) {
+    PyObject *roles = PyDict_New();
+    for (const ef_py_field *field = ef_py_operators[index].fields; roles && field->name; field++) {
+        const bool is_input = field->kind == EF_PY_INPUT || field->kind == EF_PY_SAVED;
+        const char *other = field->kind == EF_PY_OUTPUT ? "output" : "option";
+        PyObject *role = PyUnicode_FromString(is_input ? "input" : other);
+        if (!role || PyDict_SetItemString(roles, field->name, role) != 0) Py_CLEAR(roles);
+        Py_XDECREF(role);
     }
-    return tensors;
+    return roles;
 }
 
 static PyObject *new_function(size_t index) {
@@ -94,7 +94,8 @@ PyMODINIT_FUNC PyInit__native(void) {
         {"watch_storages", ef_py_watch_storages, METH_VARARGS, NULL},
         {"check_storage", (PyCFunction)(void (*)(void))ef_py_check_plain_storage, METH_FASTCALL,
          NULL},
-        {"use_torch", ef_py_use_torch, METH_O, NULL},
+        {"use_torch", (PyCFunction)(void (*)(void))ef_py_use_torch, METH_VARARGS | METH_KEYWORDS,
+         NULL},
         {"find_route", ef_py_find_route, METH_O, NULL},
         {"new_dense", (PyCFunction)(void (*)(void))ef_py_new_dense, METH_FASTCALL, NULL},
         {"new_like", (PyCFunction)(void (*)(void))ef_py_new_like, METH_FASTCALL, NULL},
@@ -105,7 +106,7 @@ PyMODINIT_FUNC PyInit__native(void) {
                                      .m_size = -1, .m_methods = functions};
     PyObject *module = PyModule_Create(&definition);
     if (module && (!ef_py_prepare_tensors() || !add_table(module, "operators", new_function) ||
-                   !add_table(module, "tensors", describe_tensors) || !add_head_memory(module) ||
+                   !add_table(module, "fields", describe_fields) || !add_head_memory(module) ||
                    PyModule_AddStringConstant(module, "version", ef_version()) != 0))
         Py_CLEAR(module);
     return module;

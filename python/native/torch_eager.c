@@ -4,21 +4,23 @@
 #include "torch_storage.h"
 #include "torch_threads.h"
 
-enum { MOST_HOOKS = 32 };
-
-PyObject *ef_py_hooks[MOST_HOOKS + 1];
+PyObject *ef_py_hooks[EF_HOOK_COUNT];
 static const DLPackExchangeAPI *exchange; /* without it, no tensor counts as plain */
 static PyObject *requires_grad, *current_level;
 
-PyObject *ef_py_use_torch(PyObject *module, PyObject *hooks) {
+#define NAME(name) #name,
+
+PyObject *ef_py_use_torch(PyObject *module, PyObject *unused, PyObject *hooks) {
+    static const char *const names[] = {EF_PY_HOOKS(NAME)};
     (void)module;
-    const Py_ssize_t count = PyTuple_Size(hooks);
-    if (count < EF_HOOK_FIRST_INTERCEPTOR || count > MOST_HOOKS)
-        return PyErr_Format(PyExc_TypeError, "use_torch takes a tuple of hooks");
+    (void)unused;
+    for (int i = 0; i < EF_HOOK_COUNT; i++) {
+        ef_py_hooks[i] = PyMapping_GetItemString(hooks, names[i]);
+        if (!ef_py_hooks[i]) return NULL;
+    }
     requires_grad = PyUnicode_InternFromString("requires_grad");
     current_level = PyUnicode_InternFromString("_current_level");
     if (!requires_grad || !current_level) return NULL;
-    for (Py_ssize_t i = 0; i < count; i++) ef_py_hooks[i] = Py_NewRef(PyTuple_GetItem(hooks, i));
     exchange = ef_py_find_exchange(ef_py_hooks[EF_HOOK_TENSOR]);
     if (exchange && !exchange->dltensor_from_py_object_no_sync) exchange = NULL;
     Py_RETURN_NONE;
@@ -34,12 +36,14 @@ static int truth_of(PyObject *answer) {
 int ef_py_ask(ef_py_hook hook) { return truth_of(PyObject_CallNoArgs(ef_py_hooks[hook])); }
 
 bool ef_py_follow_torch(ef_exec *exec, const ef_tensor *first) {
+    if (first->device == EF_CPU) { /* which is always deterministic */
+        ef_py_use_torch_threads(exec);
+        return true;
+    }
     const int is_deterministic = ef_py_ask(EF_HOOK_IS_DETERMINISTIC);
     if (is_deterministic < 0) return false;
     exec->deterministic |= is_deterministic;
-    if (first->device == EF_CPU) {
-        ef_py_use_torch_threads(exec);
-    } else if (first->dtype == EF_F32) {
+    if (first->dtype == EF_F32) {
         PyObject *precision = PyObject_CallNoArgs(ef_py_hooks[EF_HOOK_CUDA_PRECISION]);
         if (!precision) return false;
         exec->allow_tf32 |= PyUnicode_CompareWithASCIIString(precision, "tf32") == 0;
@@ -86,8 +90,9 @@ PyObject *ef_py_check_plain_storage(PyObject *module, PyObject *const *arguments
 
 /* Whether something wants to see every operator, or may have given the tensors tangents. */
 static int is_intercepted(void) {
-    for (ef_py_hook hook = EF_HOOK_FIRST_INTERCEPTOR; ef_py_hooks[hook]; hook++) {
-        const int intercepts = ef_py_ask(hook);
+    PyObject *interceptors = ef_py_hooks[EF_HOOK_INTERCEPTORS];
+    for (Py_ssize_t i = 0, count = PyTuple_Size(interceptors); i < count; i++) {
+        const int intercepts = truth_of(PyObject_CallNoArgs(PyTuple_GetItem(interceptors, i)));
         if (intercepts) return intercepts;
     }
     PyObject *level = PyObject_GetAttr(ef_py_hooks[EF_HOOK_FORWARD_MODE], current_level);

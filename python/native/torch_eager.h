@@ -10,34 +10,27 @@
 #include "dlpack.h"
 #include "epifuse.h"
 
-/* The places in the tuple of torch/_eager.py. */
-typedef enum ef_py_hook {
-    EF_HOOK_TENSOR,
-    EF_HOOK_PARAMETER,
-    EF_HOOK_FLOATING_DTYPES, /* a tuple, from EF_F32 to EF_F64 */
-    EF_HOOK_OPEN_BLOCKS,     /* a set; while it is empty, the current options are the defaults */
-    EF_HOOK_DEFAULT_OPTIONS,
-    EF_HOOK_CURRENT_OPTIONS,
-    EF_HOOK_RUNTIME,
-    EF_HOOK_FORWARD_MODE,
-    EF_HOOK_IS_NEGATED,
-    EF_HOOK_IS_GRAD_ENABLED,
-    EF_HOOK_IS_AUTOCAST,
-    EF_HOOK_IS_DETERMINISTIC,
-    EF_HOOK_CUDA_PRECISION,
-    EF_HOOK_CURRENT_DEVICE,
-    EF_HOOK_EMPTY_ON_CPU,
-    EF_HOOK_EMPTY_ON_CUDA,
-    EF_HOOK_NEW_EMPTY,
-    EF_HOOK_EMPTY_LIKE,
-    EF_HOOK_FIRST_INTERCEPTOR,
-} ef_py_hook;
+/* The keywords of use_torch in torch/_eager.py. */
+/* clang-format off */
+#define EF_PY_HOOKS(X)                                                                             \
+    X(TENSOR) X(PARAMETER)                                                                         \
+    X(FLOATING_DTYPES) /* a tuple, from EF_F32 to EF_F64 */                                        \
+    X(OPEN_BLOCKS)     /* a set; while it is empty, the current options are the defaults */        \
+    X(DEFAULT_OPTIONS) X(CURRENT_OPTIONS) X(RUNTIME)                                               \
+    X(FORWARD_MODE) X(IS_NEGATED) X(IS_GRAD_ENABLED) X(IS_AUTOCAST) X(IS_DETERMINISTIC)            \
+    X(CUDA_PRECISION) X(CURRENT_DEVICE)                                                            \
+    X(EMPTY_ON_CPU) X(EMPTY_ON_CUDA) X(NEW_EMPTY) X(EMPTY_LIKE)                                    \
+    X(INTERCEPTORS) /* a tuple; if one says yes, something may want to see every operator */
+/* clang-format on */
 
-/* They end with null, and live as long as the process. */
-extern PyObject *ef_py_hooks[];
+#define EF_PY_HOOK(name) EF_HOOK_##name,
+typedef enum ef_py_hook { EF_PY_HOOKS(EF_PY_HOOK) EF_HOOK_COUNT } ef_py_hook;
+
+/* They live as long as the process. */
+extern PyObject *ef_py_hooks[EF_HOOK_COUNT];
 
 /* The module's functions use_torch, find_route and check_storage; see _native.pyi. */
-PyObject *ef_py_use_torch(PyObject *module, PyObject *hooks);
+PyObject *ef_py_use_torch(PyObject *module, PyObject *unused, PyObject *hooks);
 PyObject *ef_py_find_route(PyObject *module, PyObject *tensors);
 PyObject *ef_py_check_plain_storage(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 

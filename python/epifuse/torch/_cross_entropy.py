@@ -12,7 +12,7 @@ from ._eager import is_compiling
 from ._gradients import Differentiable
 from ._loss import as_divisor, as_labels, loss_dtype, refuse_gradients, written_dtype
 from ._operands import require_data, require_tensor, rounded, statistics_dtype
-from ._operators import shortcut
+from ._operators import getter, shortcut
 from ._overwrite import Overwritten, has_alias, is_unread
 from ._softmax import softmax
 
@@ -25,6 +25,13 @@ def _differentiate(call: Any, upstream: Tensor) -> None:
 
 _cross_entropy = Differentiable(CrossEntropy, differentiate=_differentiate)
 _shortcut = shortcut(CrossEntropy)
+
+
+_formula_of = getter(
+    ("ignore_index", "reduction", "label_smoothing", "z_loss", "softcap", "temperature")
+)
+_PLAIN = (-100, "mean", 0.0, 0.0, None, 1.0)
+_PLAIN_TYPES = tuple(map(type, _PLAIN))
 
 
 def _check_composed(call: CrossEntropy) -> None:
@@ -48,7 +55,9 @@ def _check_composed(call: CrossEntropy) -> None:
 
 def _of_probabilities(call: CrossEntropy) -> tuple[Tensor, Any]:
     """The loss and the lse for a target that is a distribution, composed around log_softmax."""
-    _check_composed(call)
+    formula = _formula_of(call)
+    if formula != _PLAIN or call.divisor is not None or tuple(map(type, formula)) != _PLAIN_TYPES:
+        _check_composed(call)
     logits, target, axis = call.logits, call.target, call.axis
     class_weights, divisor = call.class_weights, call.divisor
     check_labels("cross_entropy", target.shape, logits.shape)

@@ -1,7 +1,6 @@
 """What lets a plain eager call skip the dispatcher, which would take longer than all the rest."""
 
 import os
-from collections.abc import Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -19,14 +18,6 @@ def new_bytes(like: Tensor, size: int) -> Tensor:
 
 
 RUNTIME = _execution.Runtime(allocate=new_bytes, is_torch=True, asserts=True)
-
-
-def _new_empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return like.new_empty(shape, dtype=dtype)
-
-
-def _empty_like(like: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.empty_like(like, dtype=dtype)
 
 
 def private(path: str, otherwise: object = None) -> Any:
@@ -51,35 +42,37 @@ _native.watch_storages(Tensor, _sample, _sample._cdata)
 # PyTorch's workers may have been started by our calls, and would hang the same calls in a child.
 os.register_at_fork(before=_native.dismiss_torch_threads)
 
-# In the order of native/torch_eager.h.
+# By the names in native/torch_eager.h. Each private name here is one that a user would miss. On a
+# call of 2 us, Inductor's allocator saves 0.5 us, the getter of the precision 0.5 us (for f32 on
+# CUDA), and the one question about autocast 0.15 us.
 _native.use_torch(
-    (
-        Tensor,
-        torch.nn.Parameter,
-        (torch.float32, torch.bfloat16, torch.float16, torch.float64),
-        _execution.open_blocks,
-        _execution.DEFAULTS,
-        _execution.current,
-        RUNTIME,
-        torch.autograd.forward_ad,
-        Tensor.is_neg,
-        torch.is_grad_enabled,
-        is_any_autocast,
-        torch.are_deterministic_algorithms_enabled,
-        partial(_precision_of, "cuda", "matmul")
-        if _precision_of
-        else lambda: torch.backends.cuda.matmul.fp32_precision,
-        private("_C._cuda_getDevice", torch.cuda.current_device),
-        private("_C._dynamo.guards._empty_strided_cpu"),
-        private("_C._dynamo.guards._empty_strided_cuda"),
-        _new_empty,
-        _empty_like,
-        # If one of the rest says yes, something may want to see every operator.
+    TENSOR=Tensor,
+    PARAMETER=torch.nn.Parameter,
+    FLOATING_DTYPES=(torch.float32, torch.bfloat16, torch.float16, torch.float64),
+    OPEN_BLOCKS=_execution.open_blocks,
+    DEFAULT_OPTIONS=_execution.DEFAULTS,
+    CURRENT_OPTIONS=_execution.current,
+    RUNTIME=RUNTIME,
+    FORWARD_MODE=torch.autograd.forward_ad,
+    IS_NEGATED=Tensor.is_neg,
+    IS_GRAD_ENABLED=torch.is_grad_enabled,
+    IS_AUTOCAST=is_any_autocast,
+    IS_DETERMINISTIC=torch.are_deterministic_algorithms_enabled,
+    CUDA_PRECISION=partial(_precision_of, "cuda", "matmul")
+    if _precision_of
+    else lambda: torch.backends.cuda.matmul.fp32_precision,
+    CURRENT_DEVICE=private("_C._cuda_getDevice", torch.cuda.current_device),
+    EMPTY_ON_CPU=private("_C._dynamo.guards._empty_strided_cpu"),
+    EMPTY_ON_CUDA=private("_C._dynamo.guards._empty_strided_cuda"),
+    NEW_EMPTY=lambda like, shape, dtype: like.new_empty(shape, dtype=dtype),
+    EMPTY_LIKE=lambda like, dtype: torch.empty_like(like, dtype=dtype),
+    # These have no public form, and without them every call would need the dispatcher.
+    INTERCEPTORS=(
         private("_C._len_torch_dispatch_stack", _always),
         private("_C._is_torch_function_mode_enabled", _always),
         private("_C._are_functorch_transforms_active", _always),
         private("_C._is_tracing", _always),
         private("_C._autograd._profiler_enabled", _always),
         *(() if knows_forward_level else (_always,)),
-    )
+    ),
 )

@@ -34,7 +34,7 @@ _glu = Differentiable(
     Glu,
     _glu_kernel,
     backward_kernel=_glu_backward_kernel,
-    backward_tensors={"x": False, "dy": False, "dx": True},
+    backward_fields={"x": "input", "dy": "input", "dx": "output"},
 )
 _linear_gated = Differentiable(LinearGated)
 _gated_mlp = Differentiable(GatedMlp)

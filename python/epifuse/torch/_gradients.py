@@ -63,7 +63,7 @@ class Differentiable(Operator[Call]):
     Args:
         differentiate: Takes such a call and one of its upstream gradients, in place of `fill`.
         backward_kernel: As `kernel`, for the backward.
-        backward_tensors: In place of the C struct's, if that kernel takes others.
+        backward_fields: In place of the C struct's, if that kernel takes others.
     """
 
     def __init__(
@@ -73,14 +73,14 @@ class Differentiable(Operator[Call]):
         *,
         differentiate: Callable[[Any, Tensor], None] | None = None,
         backward_kernel: Callable[[Any], None] | None = None,
-        backward_tensors: dict[str, bool] | None = None,
+        backward_fields: dict[str, str] | None = None,
     ) -> None:
         super().__init__(description, kernel)
         entry = f"{description.entry}_backward"
-        is_written = backward_tensors or _native.tensors[entry]
-        saved = [name for name in (*self.tensors, *self.results) if name in is_written]
-        upstream = [f"d{name}" for name in self.results if f"d{name}" in is_written]
-        self._learnt = [name for name in self.tensors if is_written.get(f"d{name}")]
+        roles = backward_fields or _native.fields[entry]
+        saved = [name for name in (*self.tensors, *self.results) if name in roles]
+        upstream = [f"d{name}" for name in self.results if f"d{name}" in roles]
+        self._learnt = [name for name in self.tensors if roles.get(f"d{name}") == "output"]
         self._gradients = [f"d{name}" for name in self._learnt]
         settings = {name: kind for name, kind in self.fields.items() if name not in self.tensors}
         fields = {
