@@ -66,8 +66,8 @@ def _promoted(like: Any, others: list[Any]) -> object:
 
 
 # A result that is made only if the caller gave no array for it: the array that it is like, its
-# shape, its dtype, and whether it keeps that array's order of axes in memory.
-_Plan = tuple[Any, Shape, object, bool]
+# shape (None: the same), its dtype, and whether it keeps that array's order of axes.
+_Plan = tuple[Any, Any, object, bool]
 
 
 class _Planner:
@@ -79,7 +79,7 @@ class _Planner:
         return like, shape, dtype, False
 
     def like(self, x: Any, dtype: object) -> Any:
-        return x, x.shape, dtype, True
+        return x, None, dtype, True
 
     def broadcast(self, x: Any, other: Any, dtype: object) -> Any:
         return x, broadcast_shape(other.shape, x.shape), dtype, True

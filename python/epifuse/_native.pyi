@@ -12,10 +12,6 @@ version: str
 operators: dict[str, Callable[[Options, Runtime, dict[str, Any]], Any]]
 fields: dict[str, dict[str, Literal["input", "output", "option"]]]
 
-head_memory: tuple[
-    int, int, int
-]  # from ops/head.h: the bounds on the CPU and CUDA, and the padding
-
 def describe_device(cuda_ordinal: int | None, /) -> tuple[str, str, int, Path, str]: ...
 def exchange_place(array: object, /) -> tuple[int, int, int] | None:
     """DLPack's device type, the ordinal and the current stream; None without a C exchange table."""
@@ -33,6 +29,11 @@ def find_route(tensors: tuple[object, ...], /) -> int:
 
 def check_storage(operator: str, argument: str, tensor: object, /) -> None:
     """The check of `watch_storages`, for a plain tensor that PyTorch may read before we do."""
+
+def bound_saved(
+    is_cuda: bool, x_dtype: object, weight_dtype: object, max_workspace: int, /
+) -> tuple[int, int, int, int, int]:
+    """The fields of ef_saved_bound, in src/ops/loss/head.h."""
 
 def new_dense(like: _Tensor, shape: tuple[int, ...], dtype: object, /) -> _Tensor:
     """like.new_empty(shape, dtype=dtype)"""

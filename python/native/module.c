@@ -21,6 +21,27 @@ static PyObject *describe_device(PyObject *module, PyObject *argument) {
                          ef_py_path_name(info.path), info.detail);
 }
 
+/* Any other dtype counts as f32, since the call itself will refuse it. */
+static ef_dtype floating_dtype(const PyObject *dtype) {
+    for (ef_dtype each = EF_F32; each <= EF_F64; each++)
+        if (PyTuple_GetItem(ef_py_hooks[EF_HOOK_FLOATING_DTYPES], each - EF_F32) == dtype)
+            return each;
+    return EF_F32;
+}
+
+static PyObject *bound_saved(PyObject *module, PyObject *arguments) {
+    (void)module;
+    int is_cuda;
+    PyObject *x, *weight;
+    long long max_workspace;
+    if (!PyArg_ParseTuple(arguments, "pOOL", &is_cuda, &x, &weight, &max_workspace)) return NULL;
+    const ef_saved_bound bound = ef_bound_saved(is_cuda ? EF_CUDA(0) : EF_CPU, floating_dtype(x),
+                                                floating_dtype(weight), max_workspace);
+    return Py_BuildValue("(LLLLL)", (long long)bound.class_bytes, (long long)bound.token_bytes,
+                         (long long)bound.fixed_bytes, (long long)bound.total_bytes,
+                         (long long)bound.limit);
+}
+
 static PyObject *find_torch_threads(PyObject *module, PyObject *unused) {
     (void)module;
     (void)unused;
@@ -73,16 +94,6 @@ static bool add_table(PyObject *module, const char *name, PyObject *(*make)(size
     return !failed;
 }
 
-static bool add_head_memory(PyObject *module) {
-    const ef_saved_bound cpu = ef_bound_saved(EF_CPU, EF_F32, EF_F32, 0);
-    const ef_saved_bound cuda = ef_bound_saved(EF_CUDA(0), EF_F32, EF_F32, 0);
-    PyObject *sizes = Py_BuildValue("(LLL)", (long long)cpu.limit, (long long)cuda.limit,
-                                    (long long)cpu.token_bytes);
-    const int failed = PyModule_AddObjectRef(module, "head_memory", sizes);
-    Py_XDECREF(sizes);
-    return !failed;
-}
-
 PyMODINIT_FUNC PyInit__native(void);
 
 PyMODINIT_FUNC PyInit__native(void) {
@@ -99,6 +110,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         {"find_route", ef_py_find_route, METH_O, NULL},
         {"new_dense", (PyCFunction)(void (*)(void))ef_py_new_dense, METH_FASTCALL, NULL},
         {"new_like", (PyCFunction)(void (*)(void))ef_py_new_like, METH_FASTCALL, NULL},
+        {"bound_saved", bound_saved, METH_VARARGS, NULL},
         {"shortcut", ef_py_make_shortcut, METH_VARARGS, NULL},
         {0},
     };
@@ -106,7 +118,7 @@ PyMODINIT_FUNC PyInit__native(void) {
                                      .m_size = -1, .m_methods = functions};
     PyObject *module = PyModule_Create(&definition);
     if (module && (!ef_py_prepare_tensors() || !add_table(module, "operators", new_function) ||
-                   !add_table(module, "fields", describe_fields) || !add_head_memory(module) ||
+                   !add_table(module, "fields", describe_fields) ||
                    PyModule_AddStringConstant(module, "version", ef_version()) != 0))
         Py_CLEAR(module);
     return module;

@@ -1,5 +1,6 @@
 #include "shortcut.h"
 
+#include "core/dtype.h"
 #include "invoke.h"
 #include "torch_eager.h"
 #include "torch_results.h"
@@ -122,7 +123,7 @@ static PyObject *prepare(ef_py_call *call, const shortcut *way, PyObject *const 
         if (other && other->dtype != first->dtype) return NULL;
     }
     ef_tensor layout = *first;
-    if (layout.dtype > EF_F64 || !way->rule(&layout, tensor_in(call, way->operands[1])))
+    if (!ef_is_float(layout.dtype) || !way->rule(&layout, tensor_in(call, way->operands[1])))
         return NULL;
     PyObject *dtype = PyTuple_GetItem(ef_py_hooks[EF_HOOK_FLOATING_DTYPES], layout.dtype - EF_F32);
     PyObject *result = ef_py_new_tensor(&layout, dtype);

@@ -10,7 +10,7 @@ from epifuse import _native
 from epifuse.torch._operators import OPERATORS
 
 FOR_PYTHON = re.compile(
-    r"keep_\w+|dtype|recompute|overwrite_logits|contiguous_dq_dk|max_workspace|room"
+    r"keep_\w+|dtype|recompute|overwrite_logits|contiguous_dq_dk|max_workspace|assumed_limit"
 )
 WITH_OTHER_FIELDS = re.compile("^glu|shard|fingerprint|agreed")
 

@@ -27,7 +27,7 @@ from ._agreement import gather_over, node_that_sums, once_agreed, sum_over
 from ._attention import merge_attention
 from ._eager import RUNTIME
 from ._gradients import Differentiable
-from ._head import NAME
+from ._head import NAME, backward_kernel
 from ._operands import is_dtensor, statistics_dtype
 from ._operators import Operator, getter
 
@@ -219,13 +219,8 @@ def _differentiate(call: Any, like: Tensor) -> None:
         call.dx = sum_over(call.group, call.dx)
 
 
-def _backward_kernel(call: Any) -> None:
-    options = _execution.with_workspace_limit(NAME, call.max_workspace)
-    _native.operators[f"{NAME}_backward"](options, RUNTIME, vars(call))
-
-
 _merge = Differentiable(
-    _Merge, _merge_kernel, differentiate=_differentiate, backward_kernel=_backward_kernel
+    _Merge, _merge_kernel, differentiate=_differentiate, backward_kernel=backward_kernel
 )
 
 
