@@ -12,11 +12,26 @@ function(epifuse_add_cpu_objects target)
   target_compile_options(${target} PRIVATE -ffp-contract=off -fno-math-errno)
 endfunction()
 
-# Further arguments are compiler options. Vectors never cross the library's boundary, so warnings
-# about their calling convention do not apply.
+# A copy of the kernels, as the target epifuse_cpu_<isa>. Further arguments are compiler options.
+# The copies define the same functions, so each is merged into one object that shows only its table.
 function(epifuse_add_cpu_kernels isa)
-  epifuse_add_cpu_objects(epifuse_cpu_${isa} ${cpu_kernel_sources})
-  target_compile_options(epifuse_cpu_${isa} PRIVATE -Wno-psabi ${ARGN})
+  set(compiled epifuse_cpu_${isa}_sources)
+  epifuse_add_cpu_objects(${compiled} ${cpu_kernel_sources})
+  # Vectors never cross the library's boundary, so their calling convention does not matter.
+  target_compile_options(${compiled} PRIVATE -Wno-psabi ${ARGN})
+
+  set(merged ${PROJECT_BINARY_DIR}/cpu_${isa}.o)
+  add_custom_command(
+    OUTPUT ${merged}
+    COMMAND ${CMAKE_LINKER} -r -o ${merged} $<TARGET_OBJECTS:${compiled}>
+    COMMAND ${CMAKE_OBJCOPY} --wildcard --localize-symbol=!ef_kernels_* --localize-symbol=ef_* ${merged}
+    DEPENDS ${compiled} $<TARGET_OBJECTS:${compiled}>
+    COMMENT "Merging the ${isa} kernels"
+    COMMAND_EXPAND_LISTS VERBATIM)
+  add_custom_target(epifuse_cpu_${isa}_merged DEPENDS ${merged})
+  add_library(epifuse_cpu_${isa} OBJECT IMPORTED GLOBAL)
+  set_property(TARGET epifuse_cpu_${isa} PROPERTY IMPORTED_OBJECTS ${merged})
+  add_dependencies(epifuse_cpu_${isa} epifuse_cpu_${isa}_merged)
 endfunction()
 
 epifuse_add_cpu_objects(epifuse_cpu ${cpu_sources})
@@ -28,7 +43,7 @@ if(EPIFUSE_X86_64)
   epifuse_add_cpu_kernels(avx2 -DEF_ISA_AVX2 -mavx2 -mfma -mf16c)
   epifuse_add_cpu_kernels(avx512 -DEF_ISA_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
   # On x86, GCC interleaves the long chains of a bundle's activations only if it is asked to.
-  set(is_avx2 "$<STREQUAL:$<TARGET_PROPERTY:NAME>,epifuse_cpu_avx2>")
+  set(is_avx2 "$<STREQUAL:$<TARGET_PROPERTY:NAME>,epifuse_cpu_avx2_sources>")
   set_property(SOURCE src/cpu/kernels/elementwise/glu.c PROPERTY COMPILE_OPTIONS
                "$<$<AND:${is_avx2},$<C_COMPILER_ID:GNU>>:-fschedule-insns;-fsched-pressure>")
   target_compile_definitions(epifuse_cpu PRIVATE EF_WITH_AVX)
@@ -37,7 +52,7 @@ endif()
 
 check_c_source_compiles("int main(void) { return !__AARCH64EL__; }" EPIFUSE_AARCH64)
 if(EPIFUSE_AARCH64)
-  # GCC's early scheduler lifts all of a step's loads above its multiplies, and so spills the tile.
+  # GCC's early scheduler lifts all of an iteration's loads above its multiplies, and so spills the tile.
   epifuse_add_cpu_kernels(neon -DEF_ISA_NEON $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
   target_compile_definitions(epifuse_cpu PRIVATE EF_WITH_NEON)
   list(APPEND epifuse_cpu_objects epifuse_cpu_neon)

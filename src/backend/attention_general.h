@@ -1,4 +1,4 @@
-/* What attention's general path and ef_merge_attention ask of a backend, besides products. Plain
+/* What attention's general path and ef_merge_attention ask of a backend, besides GEMMs. Plain
  * data, shared with device code. math/attention_rows.h and math/merge_rows.h do the work. */
 #ifndef EF_BACKEND_ATTENTION_GENERAL_H
 #define EF_BACKEND_ATTENTION_GENERAL_H
@@ -48,7 +48,7 @@ typedef enum ef_attention_stage_kind {
 
 typedef struct ef_attention_stage {
     ef_attention_stage_kind kind;
-    int64_t rows;                   /* independent pieces of work */
+    int64_t rows;                   /* which are independent */
     ef_attention_gradient gradient; /* in a forward, only its `forward` is set */
     ef_score_box box;
 
@@ -64,7 +64,7 @@ typedef struct ef_attention_stage {
     ef_matrix sums;                 /* of weights times values */
     ef_matrix statistics;           /* each row's maximum and its sum of exponentials */
 
-    /* In the products' dtype. Neither weights nor sums have dropout's scale yet. */
+    /* In the GEMMs' dtype. Neither weights nor sums have dropout's scale yet. */
     ef_matrix weights, dproducts; /* dproducts: the gradient of scale * q k^T */
 } ef_attention_stage;
 

@@ -84,7 +84,7 @@ typedef struct ef_loss_rows {
     /* Optional output [rows]. The gradient is then these times dlogits, whose entries fit f16 if
      * that is their dtype. With a given lse, the scales do not depend on the logits. */
     ef_matrix scales;
-    /* Optional output [rows] on a GPU; see ef_target_residuals. A product that is not given the lse
+    /* Optional output [rows] on a GPU; see ef_target_residuals. A GEMM that is not given the lse
      * writes them all, and any other kernel only those that the columns and the scales call for. */
     ef_matrix residuals;
     bool lse_is_given; /* and its remainder and the entropy; there is only the gradient to do */

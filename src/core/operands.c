@@ -99,7 +99,7 @@ typedef struct extent_sources {
 
 static bool has_axis(const extent_sources *sources, ef_form form, int axis) {
     if (!sources->along) return axis >= EF_AXIS_BATCH || form >> axis & 1;
-    return axis != EF_AXIS_DEPTH && form & (axis == sources->along ? EF_FORM_N : EF_FORM_M);
+    return axis != EF_AXIS_K && form & (axis == sources->along ? EF_FORM_N : EF_FORM_M);
 }
 
 /* The next axis of the space that a form has. A tensor's axes, last first, lie along these. */

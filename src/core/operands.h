@@ -51,7 +51,7 @@ bool ef_bind_along(ef_call *call, const ef_operand *operands, int count, ef_inte
  * not looked at. Gives the arithmetic's dtype, or 0 after ef_fail. */
 ef_dtype ef_check_operands(ef_call *call, const ef_operand *operands, int count);
 
-/* Fails if some floating operands are f64 and others are not, which no product takes. */
+/* Fails if some floating operands are f64 and others are not, which no GEMM takes. */
 bool ef_check_unmixed_f64(ef_call *call, const ef_operand *operands, int count);
 
 /* Fails unless the operand, which has been checked, is absent or has this shape. */

@@ -8,7 +8,7 @@
 #include "core/matrix.h"
 #include "core/tensor.h"
 
-enum { SEARCH_STEPS = 1 << 16 };
+enum { SEARCH_TRIES = 1 << 16 };
 
 typedef struct term {
     int64_t stride, last_index;
@@ -20,7 +20,7 @@ typedef struct equation {
     term terms[2 * EF_MAX_RANK]; /* by increasing stride, in bytes */
     int count;
     int64_t last_byte;
-    int steps_left;
+    int tries_left;
 } equation;
 
 static void add_term(equation *sum, int64_t stride, int64_t last_index) {
@@ -72,7 +72,7 @@ static bool may_reach(equation *sum, int count, int64_t target) { // NOLINT(misc
     const int64_t last = ef_min(top->last_index, target / top->stride);
     for (int64_t index = ef_divide_up(ef_max(target - rest, 0), top->stride); index <= last;
          index++)
-        if (--sum->steps_left < 0 || may_reach(sum, count - 1, target - index * top->stride))
+        if (--sum->tries_left < 0 || may_reach(sum, count - 1, target - index * top->stride))
             return true;
     return false;
 }
@@ -82,7 +82,7 @@ bool ef_may_overlap(const ef_tensor *a, const ef_tensor *b) {
     if (first.last < second.first || second.last < first.first) return false;
 
     equation sum = {.last_byte = ef_element_size(a->dtype) + ef_element_size(b->dtype) - 2,
-                    .steps_left = SEARCH_STEPS};
+                    .tries_left = SEARCH_TRIES};
     add_axes(&sum, a);
     add_axes(&sum, b);
     prepare(&sum);

@@ -53,7 +53,7 @@ static bool may_be_rows(const ef_space *space, int axis, uint32_t shared) {
         const ef_view *view = &space->views[slot];
         if (!view->dtype) continue;
         if (shared >> slot & 1 && view->strides[axis] != 0) return false;
-        /* A product cannot sum its output over its own rows. */
+        /* A GEMM cannot sum its output over its own rows. */
         if (view->output && view->form == EF_FORM_MK && view->strides[axis] == 0) return false;
     }
     return true;
@@ -155,12 +155,12 @@ ef_matrix ef_part_of(const ef_block *block, const ef_view *view) {
     int64_t offset = 0;
     for (int axis = EF_AXIS_ROWS; axis < block->space->rank; axis++)
         offset += block->start[axis] * view->strides[axis];
-    const bool has_depth = view->form & 1 << EF_AXIS_DEPTH;
+    const bool has_depth = view->form & 1 << EF_AXIS_K;
     return (ef_matrix){.data = view->data + offset * ef_element_size(view->dtype),
                        .batch_stride = view->strides[EF_AXIS_BATCH],
                        .row_stride =
                            view->strides[view->form == EF_FORM_NK ? EF_AXIS_COLUMNS : EF_AXIS_ROWS],
-                       .column_stride = view->strides[has_depth ? EF_AXIS_DEPTH : EF_AXIS_COLUMNS],
+                       .column_stride = view->strides[has_depth ? EF_AXIS_K : EF_AXIS_COLUMNS],
                        .dtype = view->dtype};
 }
 

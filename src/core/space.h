@@ -8,8 +8,8 @@
 
 #include "core/call.h"
 
-/* K, N and M of a product, then the leading axes from the innermost outwards. */
-enum { EF_AXIS_DEPTH, EF_AXIS_COLUMNS, EF_AXIS_ROWS, EF_AXIS_BATCH, EF_MAX_AXES = EF_MAX_RANK + 2 };
+/* K, N and M of a GEMM, then the leading axes from the innermost outwards. */
+enum { EF_AXIS_K, EF_AXIS_COLUMNS, EF_AXIS_ROWS, EF_AXIS_BATCH, EF_MAX_AXES = EF_MAX_RANK + 2 };
 
 /* The trailing axes of an operand: a bit for each of the first three axes that it has. */
 typedef enum ef_form {
@@ -17,8 +17,8 @@ typedef enum ef_form {
     EF_FORM_N = 1 << EF_AXIS_COLUMNS,
     EF_FORM_M = 1 << EF_AXIS_ROWS,
     EF_FORM_MN = EF_FORM_M | EF_FORM_N,
-    EF_FORM_MK = EF_FORM_M | 1 << EF_AXIS_DEPTH,
-    EF_FORM_NK = EF_FORM_N | 1 << EF_AXIS_DEPTH,
+    EF_FORM_MK = EF_FORM_M | 1 << EF_AXIS_K,
+    EF_FORM_NK = EF_FORM_N | 1 << EF_AXIS_K,
 } ef_form;
 
 typedef struct ef_view {
@@ -43,17 +43,17 @@ typedef struct ef_space {
  * the batch. `widen` lets leading axes join the columns too, which a normalisation must not. */
 void ef_fold(ef_space *space, bool widen);
 
-/* For operators without a product. Joins what axes it can, then makes the one along which the view
+/* For operators without a GEMM. Joins what axes it can, then makes the one along which the view
  * in `leader` moves least the rows, and the longest other one the batch. With `widen`, the columns
  * are an axis like the others, and get first choice. */
 void ef_fold_by_strides(ef_space *space, int leader, bool widen);
 
 void ef_swap_axes(ef_space *space, int first, int second);
 
-/* Whether any axis but the depth and the columns is empty. */
+/* Whether any axis but K and the columns is empty. */
 bool ef_has_no_rows(const ef_space *space);
 
-/* Whether any axis but the depth is empty. */
+/* Whether any axis but K is empty. */
 static inline bool ef_has_no_elements(const ef_space *space) {
     return ef_has_no_rows(space) || space->extents[EF_AXIS_COLUMNS] == 0;
 }

@@ -7,14 +7,14 @@
 
 enum { CYCLES_PER_ROW = 128, CYCLES_PER_ELEMENT = 8 };
 
-/* What math/row_view.h asks for, with one thread as the team. */
-#define EF_TEAM_FUNCTION static inline
+/* What math/row_view.h asks for, with one thread as the only lane. */
+#define EF_ROW_FUNCTION static inline
 typedef double real;
 enum { LANES = 1 };
 
 static int64_t lane(void) { return 0; }
-static real team_sum(real x) { return x; }
-static real team_maximum(real x) { return x; }
+static real sum_over_lanes(real x) { return x; }
+static real maximum_over_lanes(real x) { return x; }
 static real maximum_or_nan(real a, real b) { return a > b || isnan(a) ? a : b; }
 static real settled(ef_dtype arithmetic, real x) { return arithmetic == EF_F64 ? x : (float)x; }
 
@@ -42,13 +42,13 @@ static int64_t cycles_for(int64_t rows, int64_t columns) {
                     ef_times(columns + CYCLES_PER_ROW / CYCLES_PER_ELEMENT, CYCLES_PER_ELEMENT));
 }
 
-static void step_work(const void *context, ef_worker *worker) {
-    while (ef_next_item(worker)) step_row(context, worker->item);
+static void stage_work(const void *context, ef_worker *worker) {
+    while (ef_next_item(worker)) run_stage_row(context, worker->item);
 }
 
-void ef_cpu_attention_stage(ef_call *call, const ef_attention_stage *step) {
+void ef_cpu_attention_stage(ef_call *call, const ef_attention_stage *stage) {
     ef_name_kernel(call, "attention_stage");
-    ef_run_items(call, cycles_for(step->rows, step->columns), step->rows, step_work, step);
+    ef_run_items(call, cycles_for(stage->rows, stage->columns), stage->rows, stage_work, stage);
 }
 
 static void merge_work(const void *context, ef_worker *worker) {

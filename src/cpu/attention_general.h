@@ -5,7 +5,7 @@
 #include "backend/attention_general.h"
 #include "core/call.h"
 
-void ef_cpu_attention_stage(ef_call *call, const ef_attention_stage *step);
+void ef_cpu_attention_stage(ef_call *call, const ef_attention_stage *stage);
 void ef_cpu_merge_attention(ef_call *call, const ef_merge_problem *problem);
 
 #endif

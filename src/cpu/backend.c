@@ -37,8 +37,8 @@ static void release(ef_call *call, void *memory) {
     free(memory);
 }
 
-static const ef_cpu_kernels *kernels_for(bool f64) {
-    return f64 ? &ef_kernels_f64 : ef_best_kernels();
+static const ef_backend *kernels_for(bool f64) {
+    return &(f64 ? &ef_kernels_f64 : ef_best_kernels())->primitives;
 }
 
 static bool is_f64(ef_matrix matrix) { return matrix.dtype == EF_F64; }
@@ -105,12 +105,12 @@ static void glu(ef_call *call, const ef_glu_problem *problem) {
 }
 
 static bool attention(ef_call *call, const ef_attention_problem *problem) {
-    return problem->q.dtype != EF_F64 && ef_best_kernels()->attention(call, problem);
+    return problem->q.dtype != EF_F64 && kernels_for(false)->attention(call, problem);
 }
 
 static bool attention_gradient(ef_call *call, const ef_attention_gradient *gradient) {
     return gradient->forward.q.dtype != EF_F64 &&
-           ef_best_kernels()->attention_gradient(call, gradient);
+           kernels_for(false)->attention_gradient(call, gradient);
 }
 
 static const ef_tuning tuning = {

@@ -73,23 +73,23 @@ static double slope(ef_activation activation, double x) {
 static void finish(const ef_epilogue *epilogue, position at, double value) {
     value *= epilogue->scale;
     for (int i = 0; i < epilogue->op_count; i++) {
-        const ef_epilogue_op *step = &epilogue->ops[i];
-        const double operand = step->kind == EF_OP_STORE ? 0 : get(step->operand, at);
-        switch (step->kind) {
+        const ef_epilogue_op *op = &epilogue->ops[i];
+        const double operand = op->kind == EF_OP_STORE ? 0 : get(op->operand, at);
+        switch (op->kind) {
         case EF_OP_ADD: value += operand; break;
         case EF_OP_SUBTRACT: value -= operand; break;
         case EF_OP_MULTIPLY: value *= operand; break;
-        case EF_OP_SLOPE: value *= slope(step->activation, operand); break;
+        case EF_OP_SLOPE: value *= slope(op->activation, operand); break;
         case EF_OP_SUBTRACT_LSE: value = isinf(operand) ? -INFINITY : value - operand; break;
-        case EF_OP_STORE: put(step->operand, at, value); break;
-        case EF_OP_ACTIVATE: value = activate(step->activation, value); break;
+        case EF_OP_STORE: put(op->operand, at, value); break;
+        case EF_OP_ACTIVATE: value = activate(op->activation, value); break;
         case EF_OP_EXP: value = exponential(value); break;
         }
     }
     put(epilogue->y, at, value);
 }
 
-static void product_work(const void *context, ef_worker *worker) {
+static void gemm_work(const void *context, ef_worker *worker) {
     const ef_gemm *problem = context;
     while (ef_next_item(worker)) {
         const position at = position_of(problem->extents, worker->item);
@@ -105,9 +105,9 @@ static void product_work(const void *context, ef_worker *worker) {
 static bool gemm(ef_call *call, const ef_gemm *problem) {
     if (problem->fusion != EF_FUSE_ELEMENTWISE) return false;
     const int64_t outputs = ef_count_elements(problem->extents);
-    ef_name_kernel(call, "product_f64");
-    ef_run_items(call, ef_times(ef_times(outputs, problem->k), CYCLES_PER_TERM), outputs,
-                 product_work, problem);
+    ef_name_kernel(call, "gemm_f64");
+    ef_run_items(call, ef_times(ef_times(outputs, problem->k), CYCLES_PER_TERM), outputs, gemm_work,
+                 problem);
     return true;
 }
 
@@ -294,12 +294,15 @@ static void glu(ef_call *call, const ef_glu_problem *problem) {
 
 const ef_cpu_kernels ef_kernels_f64 = {
     .name = "f64",
-    .gemm = gemm,
-    .map = map,
-    .sum = sum,
-    .softmax = softmax,
-    .softmax_gradient = softmax_gradient,
-    .glu = glu,
-    .cross_entropy = ef_cpu_cross_entropy_f64,
-    .move_rows = ef_cpu_move_rows_f64,
+    .primitives =
+        {
+            .gemm = gemm,
+            .map = map,
+            .sum = sum,
+            .softmax = softmax,
+            .softmax_gradient = softmax_gradient,
+            .glu = glu,
+            .cross_entropy = ef_cpu_cross_entropy_f64,
+            .move_rows = ef_cpu_move_rows_f64,
+        },
 };

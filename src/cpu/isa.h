@@ -7,20 +7,10 @@
 /* The bytes of ef_fused_loss.scratch for each row. */
 enum { EF_CPU_LOSS_SCRATCH = 40 };
 
-/* The primitives of backend/backend.h in one arithmetic. */
+/* The primitives that compute, in one arithmetic and instruction set. f64 has no attention. */
 typedef struct ef_cpu_kernels {
     const char *name;
-    bool (*gemm)(ef_call *call, const ef_gemm *gemm);
-    void (*map)(ef_call *call, const ef_map *map);
-    void (*sum)(ef_call *call, const ef_sum *sum);
-    void (*softmax)(ef_call *call, const ef_softmax_problem *softmax);
-    void (*softmax_gradient)(ef_call *call, const ef_softmax_gradient *gradient);
-    void (*glu)(ef_call *call, const ef_glu_problem *glu);
-    void (*cross_entropy)(ef_call *call, const ef_loss_rows *rows);
-    void (*move_rows)(ef_call *call, const ef_row_move *move);
-    /* Null for f64. */
-    bool (*attention)(ef_call *call, const ef_attention_problem *problem);
-    bool (*attention_gradient)(ef_call *call, const ef_attention_gradient *gradient);
+    ef_backend primitives;
 } ef_cpu_kernels;
 
 extern const ef_cpu_kernels ef_kernels_f64;

@@ -1,68 +1,68 @@
-/* The steps of attention's general path, a row at a time. See math/row_view.h. */
+/* The stages of attention's general path, a row at a time. See math/row_view.h. */
 #ifndef EF_MATH_ATTENTION_ROWS_H
 #define EF_MATH_ATTENTION_ROWS_H
 
 #include "math/row_view.h"
 
-EF_TEAM_FUNCTION ef_dtype arithmetic_of(const ef_attention_stage *step) {
-    return ef_attention_arithmetic(&step->gradient.forward);
+EF_ROW_FUNCTION ef_dtype arithmetic_of(const ef_attention_stage *stage) {
+    return ef_attention_arithmetic(&stage->gradient.forward);
 }
 
 /* exp(score - lse), for an lse that is not -inf. */
-EF_TEAM_FUNCTION real probability_of(const ef_attention_stage *step, real score, real lse,
-                                     real remainder) {
-    return isinf(lse) ? NAN : exp_in(arithmetic_of(step), (score - lse) - remainder);
+EF_ROW_FUNCTION real probability_of(const ef_attention_stage *stage, real score, real lse,
+                                    real remainder) {
+    return isinf(lse) ? NAN : exp_in(arithmetic_of(stage), (score - lse) - remainder);
 }
 
 /* ---- Whole tensors --------------------------------------------------------------------------- */
 
-EF_TEAM_FUNCTION void assign_row(const ef_attention_stage *step, int64_t index) {
-    const row_place place = place_of_row(index, step->heads, step->height);
-    const row_view target = tensor_row(&step->tensor, place);
-    const row_view source = tensor_row(&step->source, place);
-    for (int64_t j = lane(); j < step->columns; j += LANES)
-        update_at(target, j, step->add, source.dtype ? read_at(source, j) : (real)step->number);
+EF_ROW_FUNCTION void assign_row(const ef_attention_stage *stage, int64_t index) {
+    const row_place place = place_of_row(index, stage->heads, stage->height);
+    const row_view target = tensor_row(&stage->tensor, place);
+    const row_view source = tensor_row(&stage->source, place);
+    for (int64_t j = lane(); j < stage->columns; j += LANES)
+        update_at(target, j, stage->add, source.dtype ? read_at(source, j) : (real)stage->number);
 }
 
 /* Sequences of a packed batch follow each other without gaps. */
-EF_TEAM_FUNCTION bool is_in_a_sequence(const ef_attention_problem *problem, int64_t query) {
+EF_ROW_FUNCTION bool is_in_a_sequence(const ef_attention_problem *problem, int64_t query) {
     return !problem->query_starts.dtype ||
            (ef_integer_at(problem->query_starts, 0) <= query &&
             query < ef_integer_at(problem->query_starts, problem->sequences));
 }
 
-EF_TEAM_FUNCTION void find_row_terms(const ef_attention_stage *step, int64_t index) {
-    const ef_attention_gradient *gradient = &step->gradient;
+EF_ROW_FUNCTION void find_row_terms(const ef_attention_stage *stage, int64_t index) {
+    const ef_attention_gradient *gradient = &stage->gradient;
     const ef_attention_problem *problem = &gradient->forward;
     const row_place place = place_of_row(index, problem->heads, problem->queries);
     const real term = dot_rows(tensor_row(&gradient->dy, place), tensor_row(&problem->y, place),
                                problem->value_head_dim) -
                       read_at(tensor_row(&gradient->dlse, place), 0);
     if (lane() != 0) return;
-    write_at(tensor_row(&step->row_terms, place), 0, term);
-    if (!step->sink_terms.dtype) return;
+    write_at(tensor_row(&stage->row_terms, place), 0, term);
+    if (!stage->sink_terms.dtype) return;
 
     const real lse = read_at(tensor_row(&problem->lse, place), 0);
-    const real weight = probability_of(step, read_at(tensor_row(&problem->sinks, place), 0), lse,
+    const real weight = probability_of(stage, read_at(tensor_row(&problem->sinks, place), 0), lse,
                                        read_at(tensor_row(&problem->lse_remainder, place), 0));
     const bool counts = is_in_a_sequence(problem, place.row) && lse != -INFINITY;
-    write_at(tensor_row(&step->sink_terms, place), 0, counts ? -weight * term : 0);
+    write_at(tensor_row(&stage->sink_terms, place), 0, counts ? -weight * term : 0);
 }
 
 /* The largest comes first, and equal ones keep their order. */
-EF_TEAM_FUNCTION void rank_sequence(const ef_attention_stage *step, int64_t index) {
-    const ef_attention_problem *problem = &step->gradient.forward;
+EF_ROW_FUNCTION void rank_sequence(const ef_attention_stage *stage, int64_t index) {
+    const ef_attention_problem *problem = &stage->gradient.forward;
     const int64_t own = ef_sequence_size(problem, index);
     real ahead = 0;
     for (int64_t other = lane(); other < problem->sequences; other += LANES)
         if (ef_sequence_size(problem, other) + (other < index) > own) ahead += 1;
-    ahead = team_sum(ahead);
-    if (lane() == 0) step->box.ranking[(int64_t)ahead] = (int32_t)index;
+    ahead = sum_over_lanes(ahead);
+    if (lane() == 0) stage->box.ranking[(int64_t)ahead] = (int32_t)index;
 }
 
 /* ---- Rows of a box --------------------------------------------------------------------------- */
 
-EF_TEAM_FUNCTION row_view box_row(const ef_matrix *matrix, int64_t index) {
+EF_ROW_FUNCTION row_view box_row(const ef_matrix *matrix, int64_t index) {
     const row_view row = {matrix->data, index * matrix->row_stride, 1, matrix->dtype};
     return row;
 }
@@ -78,9 +78,9 @@ typedef struct box_place {
 } box_place;
 
 /* `local` counts sequences, heads and rows from the box's corner. */
-EF_TEAM_FUNCTION box_place locate(const ef_attention_stage *step, row_place local, bool is_key) {
-    const ef_attention_problem *problem = &step->gradient.forward;
-    const ef_score_box *box = &step->box;
+EF_ROW_FUNCTION box_place locate(const ef_attention_stage *stage, row_place local, bool is_key) {
+    const ef_attention_problem *problem = &stage->gradient.forward;
+    const ef_score_box *box = &stage->box;
     box_place at;
     const int64_t rank = box->first_rank + local.batch;
     at.exists = rank < box->end_rank;
@@ -104,59 +104,61 @@ EF_TEAM_FUNCTION box_place locate(const ef_attention_stage *step, row_place loca
     return at;
 }
 
-EF_TEAM_FUNCTION int64_t query_heads_of(const ef_attention_stage *step) {
-    return step->box.key_heads * ef_group_size(&step->gradient.forward);
+EF_ROW_FUNCTION int64_t query_heads_of(const ef_attention_stage *stage) {
+    return stage->box.key_heads * ef_group_size(&stage->gradient.forward);
 }
 
-EF_TEAM_FUNCTION box_place locate_query(const ef_attention_stage *step, int64_t index) {
-    return locate(step, place_of_row(index, query_heads_of(step), step->box.queries), false);
+EF_ROW_FUNCTION box_place locate_query(const ef_attention_stage *stage, int64_t index) {
+    return locate(stage, place_of_row(index, query_heads_of(stage), stage->box.queries), false);
 }
 
-EF_TEAM_FUNCTION box_place locate_key(const ef_attention_stage *step, int64_t index) {
-    return locate(step, place_of_row(index, step->box.key_heads, step->box.keys), true);
+EF_ROW_FUNCTION box_place locate_key(const ef_attention_stage *stage, int64_t index) {
+    return locate(stage, place_of_row(index, stage->box.key_heads, stage->box.keys), true);
 }
 
 /* In a backward, a query that saw no key is treated as absent, so even its NaNs add nothing. */
-EF_TEAM_FUNCTION box_place locate_live_query(const ef_attention_stage *step, int64_t index) {
-    box_place at = locate_query(step, index);
-    if (at.exists && step->gradient.dy.dtype)
-        at.exists = read_at(tensor_row(&step->gradient.forward.lse, at.place), 0) != -INFINITY;
+EF_ROW_FUNCTION box_place locate_live_query(const ef_attention_stage *stage, int64_t index) {
+    box_place at = locate_query(stage, index);
+    if (at.exists && stage->gradient.dy.dtype)
+        at.exists = read_at(tensor_row(&stage->gradient.forward.lse, at.place), 0) != -INFINITY;
     return at;
 }
 
-EF_TEAM_FUNCTION void gather_row(const ef_attention_stage *step, int64_t index, box_place at) {
-    const row_view source = tensor_row(&step->tensor, at.place);
-    const row_view target = box_row(&step->matrix, index);
-    for (int64_t j = lane(); j < step->columns; j += LANES)
+EF_ROW_FUNCTION void gather_row(const ef_attention_stage *stage, int64_t index, box_place at) {
+    const row_view source = tensor_row(&stage->tensor, at.place);
+    const row_view target = box_row(&stage->matrix, index);
+    for (int64_t j = lane(); j < stage->columns; j += LANES)
         write_at(target, j, at.exists ? read_at(source, j) : 0);
 }
 
-EF_TEAM_FUNCTION void scatter_row(const ef_attention_stage *step, int64_t index, box_place at) {
+EF_ROW_FUNCTION void scatter_row(const ef_attention_stage *stage, int64_t index, box_place at) {
     if (!at.exists) return;
-    const row_view source = box_row(&step->matrix, index);
-    const row_view target = tensor_row(&step->tensor, at.place);
-    for (int64_t j = lane(); j < step->columns; j += LANES)
-        update_at(target, j, true, (real)step->number * read_at(source, j));
+    const row_view source = box_row(&stage->matrix, index);
+    const row_view target = tensor_row(&stage->tensor, at.place);
+    for (int64_t j = lane(); j < stage->columns; j += LANES)
+        update_at(target, j, true, (real)stage->number * read_at(source, j));
 }
 
-/* A team takes all the rows that may share a row of dbias, in turn, and a lane always takes the
- * same columns of dbias. So no two threads meet, and the order of the additions is fixed. */
-EF_TEAM_FUNCTION void scatter_bias_rows(const ef_attention_stage *step, int64_t index) {
-    const ef_heads *dbias = &step->tensor;
-    const int64_t heads = query_heads_of(step), height = dbias->row_stride ? step->box.queries : 1;
+/* One thread or warp takes all the rows that may share a row of dbias, in turn, and a lane always
+ * takes the same columns of dbias. So no two threads meet, and the order of the additions is fixed.
+ */
+EF_ROW_FUNCTION void scatter_bias_rows(const ef_attention_stage *stage, int64_t index) {
+    const ef_heads *dbias = &stage->tensor;
+    const int64_t heads = query_heads_of(stage),
+                  height = dbias->row_stride ? stage->box.queries : 1;
     const int64_t shared_heads = dbias->head_stride ? 1 : heads;
-    const int64_t shared_sequences = dbias->batch_stride ? 1 : step->box.sequences;
+    const int64_t shared_sequences = dbias->batch_stride ? 1 : stage->box.sequences;
     const row_place first = place_of_row(index, heads / shared_heads, height);
     for (int64_t turn = 0; turn < shared_sequences * shared_heads; turn++) {
         const row_place local = {first.batch + turn / shared_heads,
                                  first.head + turn % shared_heads, first.row};
-        const box_place at = locate(step, local, false);
+        const box_place at = locate(stage, local, false);
         if (!at.exists) continue;
         const row_view target = tensor_row(dbias, at.place);
         const row_view source =
-            box_row(&step->matrix, (local.batch * heads + local.head) * height + local.row);
+            box_row(&stage->matrix, (local.batch * heads + local.head) * height + local.row);
         const int64_t start = target.stride ? at.sequence.first_key + at.first_key : 0;
-        const int64_t count = ef_confine(at.sequence.keys - at.first_key, 0, step->columns);
+        const int64_t count = ef_confine(at.sequence.keys - at.first_key, 0, stage->columns);
         for (int64_t j = (lane() - start) & (LANES - 1); j < count; j += LANES)
             update_at(target, start + j, true, read_at(source, j));
     }
@@ -173,8 +175,8 @@ typedef struct score_rules {
     uint64_t stream;
 } score_rules;
 
-EF_TEAM_FUNCTION score_rules rules_for(const ef_attention_stage *step, const box_place *at) {
-    const ef_attention_problem *problem = &step->gradient.forward;
+EF_ROW_FUNCTION score_rules rules_for(const ef_attention_stage *stage, const box_place *at) {
+    const ef_attention_problem *problem = &stage->gradient.forward;
     const ef_range keys = ef_visible_keys(problem, &at->sequence, at->position, at->position + 1);
     score_rules rules = {problem,
                          at->position,
@@ -190,13 +192,13 @@ EF_TEAM_FUNCTION score_rules rules_for(const ef_attention_stage *step, const box
     return rules;
 }
 
-EF_TEAM_FUNCTION bool is_visible(const score_rules *rules, int64_t column) {
+EF_ROW_FUNCTION bool is_visible(const score_rules *rules, int64_t column) {
     return column >= rules->visible.first && column < rules->visible.end &&
            (!rules->mask.dtype ||
             rules->mask.data[rules->mask.start + column * rules->mask.stride]);
 }
 
-EF_TEAM_FUNCTION bool is_kept(const score_rules *rules, int64_t column) {
+EF_ROW_FUNCTION bool is_kept(const score_rules *rules, int64_t column) {
     const int64_t key = rules->first_key + column;
     return !rules->problem->dropout_state.dtype ||
            ef_dropout_keeps(ef_dropout_draw(rules->stream, rules->query, key), rules->query, key,
@@ -209,7 +211,7 @@ typedef struct capped_score {
     real value, slope;
 } capped_score;
 
-EF_TEAM_FUNCTION capped_score score_at(const score_rules *rules, int64_t column, real product) {
+EF_ROW_FUNCTION capped_score score_at(const score_rules *rules, int64_t column, real product) {
     const ef_dtype arithmetic = ef_attention_arithmetic(rules->problem);
     const real softcap = (real)rules->problem->softcap;
     capped_score score = {settled(arithmetic, (real)rules->problem->scale * product), 1};
@@ -222,36 +224,36 @@ EF_TEAM_FUNCTION capped_score score_at(const score_rules *rules, int64_t column,
     return score;
 }
 
-EF_TEAM_FUNCTION void update_softmax(const ef_attention_stage *step, int64_t index) {
-    const ef_attention_problem *problem = &step->gradient.forward;
-    const box_place at = locate_query(step, index);
-    const score_rules rules = rules_for(step, &at);
-    const row_view scores = box_row(&step->scores, index), sums = box_row(&step->sums, index);
-    const row_view weights = box_row(&step->weights, index);
-    const row_view statistics = box_row(&step->statistics, index);
+EF_ROW_FUNCTION void update_softmax(const ef_attention_stage *stage, int64_t index) {
+    const ef_attention_problem *problem = &stage->gradient.forward;
+    const box_place at = locate_query(stage, index);
+    const score_rules rules = rules_for(stage, &at);
+    const row_view scores = box_row(&stage->scores, index), sums = box_row(&stage->sums, index);
+    const row_view weights = box_row(&stage->weights, index);
+    const row_view statistics = box_row(&stage->statistics, index);
 
-    const bool continues = step->box.key_offset > 0;
+    const bool continues = stage->box.key_offset > 0;
     real earlier = continues ? read_at(statistics, 0) : -INFINITY;
     if (!continues && at.exists && problem->sinks.dtype)
         earlier = read_at(tensor_row(&problem->sinks, at.place), 0);
     real maximum = earlier;
-    for (int64_t j = lane(); j < step->box.keys; j += LANES) {
+    for (int64_t j = lane(); j < stage->box.keys; j += LANES) {
         const real score =
             is_visible(&rules, j) ? score_at(&rules, j, read_at(scores, j)).value : -INFINITY;
         write_at(scores, j, score);
         maximum = maximum_or_nan(maximum, score);
     }
-    maximum = team_maximum(maximum);
+    maximum = maximum_over_lanes(maximum);
 
     const real shift = maximum == -INFINITY ? 0 : maximum;
-    const real factor = exp_in(arithmetic_of(step), earlier - shift);
+    const real factor = exp_in(arithmetic_of(stage), earlier - shift);
     real total = 0;
-    for (int64_t j = lane(); j < step->box.keys; j += LANES) {
-        const real weight = exp_in(arithmetic_of(step), read_at(scores, j) - shift);
+    for (int64_t j = lane(); j < stage->box.keys; j += LANES) {
+        const real weight = exp_in(arithmetic_of(stage), read_at(scores, j) - shift);
         write_at(weights, j, is_kept(&rules, j) ? weight : 0);
         total += weight;
     }
-    total = team_sum(total);
+    total = sum_over_lanes(total);
     for (int64_t j = lane(); continues && j < problem->value_head_dim; j += LANES)
         write_at(sums, j, factor * read_at(sums, j));
     if (lane() != 0) return;
@@ -259,63 +261,63 @@ EF_TEAM_FUNCTION void update_softmax(const ef_attention_stage *step, int64_t ind
     write_at(statistics, 1, factor * (continues ? read_at(statistics, 1) : 1) + total);
 }
 
-EF_TEAM_FUNCTION void finish_softmax(const ef_attention_stage *step, int64_t index) {
-    const ef_attention_problem *problem = &step->gradient.forward;
-    const box_place at = locate_query(step, index);
+EF_ROW_FUNCTION void finish_softmax(const ef_attention_stage *stage, int64_t index) {
+    const ef_attention_problem *problem = &stage->gradient.forward;
+    const box_place at = locate_query(stage, index);
     if (!at.exists) return;
-    const row_view statistics = box_row(&step->statistics, index);
-    const row_view sums = box_row(&step->sums, index), y = tensor_row(&problem->y, at.place);
+    const row_view statistics = box_row(&stage->statistics, index);
+    const row_view sums = box_row(&stage->sums, index), y = tensor_row(&problem->y, at.place);
     const real maximum = read_at(statistics, 0), total = read_at(statistics, 1);
     const real factor = (real)problem->dropout_scale / total;
     for (int64_t j = lane(); j < problem->value_head_dim; j += LANES)
         write_at(y, j, maximum == -INFINITY ? 0 : factor * read_at(sums, j));
-    write_lse(arithmetic_of(step), tensor_row(&problem->lse, at.place),
+    write_lse(arithmetic_of(stage), tensor_row(&problem->lse, at.place),
               tensor_row(&problem->lse_remainder, at.place), maximum, total);
 }
 
-EF_TEAM_FUNCTION void differentiate_scores(const ef_attention_stage *step, int64_t index) {
-    const ef_attention_problem *problem = &step->gradient.forward;
-    const box_place at = locate_live_query(step, index);
-    const score_rules rules = rules_for(step, &at);
-    const row_view scores = box_row(&step->scores, index);
-    const row_view dweights = box_row(&step->dweights, index);
+EF_ROW_FUNCTION void differentiate_scores(const ef_attention_stage *stage, int64_t index) {
+    const ef_attention_problem *problem = &stage->gradient.forward;
+    const box_place at = locate_live_query(stage, index);
+    const score_rules rules = rules_for(stage, &at);
+    const row_view scores = box_row(&stage->scores, index);
+    const row_view dweights = box_row(&stage->dweights, index);
     const real lse = at.exists ? read_at(tensor_row(&problem->lse, at.place), 0) : 0;
     const real remainder =
         at.exists ? read_at(tensor_row(&problem->lse_remainder, at.place), 0) : 0;
-    const real term = at.exists ? read_at(tensor_row(&step->row_terms, at.place), 0) : 0;
-    for (int64_t j = lane(); j < step->box.keys; j += LANES) {
+    const real term = at.exists ? read_at(tensor_row(&stage->row_terms, at.place), 0) : 0;
+    for (int64_t j = lane(); j < stage->box.keys; j += LANES) {
         real weight = 0, dscore = 0, dproduct = 0;
         if (is_visible(&rules, j)) {
             const capped_score score = score_at(&rules, j, read_at(scores, j));
-            const real p = probability_of(step, score.value, lse, remainder);
+            const real p = probability_of(stage, score.value, lse, remainder);
             const bool kept = is_kept(&rules, j);
             weight = kept ? p : 0;
             dscore = p * ((kept ? (real)problem->dropout_scale * read_at(dweights, j) : 0) - term);
             dproduct = dscore * score.slope;
         }
-        write_at(box_row(&step->weights, index), j, weight);
-        write_at(box_row(&step->dproducts, index), j, dproduct);
-        if (step->gradient.dbias.dtype) write_at(scores, j, dscore);
+        write_at(box_row(&stage->weights, index), j, weight);
+        write_at(box_row(&stage->dproducts, index), j, dproduct);
+        if (stage->gradient.dbias.dtype) write_at(scores, j, dscore);
     }
 }
 
-EF_TEAM_FUNCTION void step_row(const ef_attention_stage *step, int64_t index) {
-    switch (step->kind) {
-    case EF_ATTENTION_ASSIGN: assign_row(step, index); break;
-    case EF_ATTENTION_ROW_TERMS: find_row_terms(step, index); break;
-    case EF_ATTENTION_RANK: rank_sequence(step, index); break;
+EF_ROW_FUNCTION void run_stage_row(const ef_attention_stage *stage, int64_t index) {
+    switch (stage->kind) {
+    case EF_ATTENTION_ASSIGN: assign_row(stage, index); break;
+    case EF_ATTENTION_ROW_TERMS: find_row_terms(stage, index); break;
+    case EF_ATTENTION_RANK: rank_sequence(stage, index); break;
     case EF_ATTENTION_GATHER_QUERIES:
-        gather_row(step, index, locate_live_query(step, index));
+        gather_row(stage, index, locate_live_query(stage, index));
         break;
-    case EF_ATTENTION_GATHER_KEYS: gather_row(step, index, locate_key(step, index)); break;
+    case EF_ATTENTION_GATHER_KEYS: gather_row(stage, index, locate_key(stage, index)); break;
     case EF_ATTENTION_SCATTER_QUERIES:
-        scatter_row(step, index, locate_live_query(step, index));
+        scatter_row(stage, index, locate_live_query(stage, index));
         break;
-    case EF_ATTENTION_SCATTER_KEYS: scatter_row(step, index, locate_key(step, index)); break;
-    case EF_ATTENTION_SCATTER_BIAS: scatter_bias_rows(step, index); break;
-    case EF_ATTENTION_SOFTMAX: update_softmax(step, index); break;
-    case EF_ATTENTION_FINISH: finish_softmax(step, index); break;
-    case EF_ATTENTION_GRADIENT: differentiate_scores(step, index); break;
+    case EF_ATTENTION_SCATTER_KEYS: scatter_row(stage, index, locate_key(stage, index)); break;
+    case EF_ATTENTION_SCATTER_BIAS: scatter_bias_rows(stage, index); break;
+    case EF_ATTENTION_SOFTMAX: update_softmax(stage, index); break;
+    case EF_ATTENTION_FINISH: finish_softmax(stage, index); break;
+    case EF_ATTENTION_GRADIENT: differentiate_scores(stage, index); break;
     }
 }
 

@@ -1,4 +1,4 @@
-/* How a product stores the gradient of its logits before it knows the lse.
+/* How a GEMM stores the gradient of its logits before it knows the lse.
  *
  * It stores exp(score - offset), with one offset for the whole row. The row is then its gradient
  * but for a scale and the target's entry. The offset is the target's score, from a dot product
@@ -40,13 +40,13 @@ EF_SHARED_FUNCTION bool ef_has_uniform_column(const ef_loss_rule *rule, ef_dtype
     return dtype == EF_BF16 && rule->smoothing > 0 && !rule->capped && !rule->class_weights.dtype;
 }
 
-/* It starts on 16 bytes, like any operand of a product. */
+/* It starts on 16 bytes, like any operand of a GEMM. */
 EF_SHARED_FUNCTION int64_t ef_uniform_column(int64_t classes) { return (classes + 7) / 8 * 8; }
 
 /* Using that column costs a pass over the weight, in place of one over these rows of D. */
 EF_SHARED_FUNCTION bool ef_splits_uniform(const ef_loss_rule *rule, ef_dtype dtype, int64_t rows,
-                                          int64_t depth) {
-    return ef_has_uniform_column(rule, dtype) && rows >= depth;
+                                          int64_t k) {
+    return ef_has_uniform_column(rule, dtype) && rows >= k;
 }
 
 #endif

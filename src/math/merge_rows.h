@@ -13,41 +13,41 @@ typedef struct merged_row {
     real maximum, total;
 } merged_row;
 
-EF_TEAM_FUNCTION row_view part_row(const ef_parts *parts, row_place place, int64_t part) {
+EF_ROW_FUNCTION row_view part_row(const ef_parts *parts, row_place place, int64_t part) {
     row_view row = tensor_row(&parts->first, place);
     row.start += part * parts->stride;
     return row;
 }
 
-EF_TEAM_FUNCTION real lse_of_part(const merged_row *row, int64_t part) {
+EF_ROW_FUNCTION real lse_of_part(const merged_row *row, int64_t part) {
     return read_at(part_row(&row->problem->part_lse, row->place, part), 0);
 }
 
-EF_TEAM_FUNCTION bool is_skipped(const merged_row *row, int64_t part) {
+EF_ROW_FUNCTION bool is_skipped(const merged_row *row, int64_t part) {
     return lse_of_part(row, part) == -INFINITY;
 }
 
 /* Of a part that is not skipped. */
-EF_TEAM_FUNCTION real weight_of_part(const merged_row *row, int64_t part) {
+EF_ROW_FUNCTION real weight_of_part(const merged_row *row, int64_t part) {
     const real remainder =
         read_at(part_row(&row->problem->part_lse_remainder, row->place, part), 0);
     const real exponent = (lse_of_part(row, part) - row->maximum) + remainder;
     return exp_in(row->problem->part_lse.first.dtype, exponent) / row->total;
 }
 
-EF_TEAM_FUNCTION merged_row weigh_parts(const ef_merge_problem *problem, int64_t index) {
+EF_ROW_FUNCTION merged_row weigh_parts(const ef_merge_problem *problem, int64_t index) {
     merged_row row = {problem, place_of_row(index, problem->heads, problem->height), -INFINITY, 1};
     for (int64_t part = lane(); part < problem->parts; part += LANES)
         row.maximum = maximum_or_nan(row.maximum, lse_of_part(&row, part));
-    row.maximum = team_maximum(row.maximum);
+    row.maximum = maximum_over_lanes(row.maximum);
     real total = 0;
     for (int64_t part = lane(); part < problem->parts; part += LANES)
         if (!is_skipped(&row, part)) total += weight_of_part(&row, part);
-    row.total = team_sum(total);
+    row.total = sum_over_lanes(total);
     return row;
 }
 
-EF_TEAM_FUNCTION void merge_values(const merged_row *row) {
+EF_ROW_FUNCTION void merge_values(const merged_row *row) {
     const ef_merge_problem *problem = row->problem;
     const int64_t columns = problem->columns;
     const row_view y = tensor_row(&problem->y, row->place);
@@ -68,14 +68,14 @@ EF_TEAM_FUNCTION void merge_values(const merged_row *row) {
 }
 
 /* The gradient of a part's weight. */
-EF_TEAM_FUNCTION real dweight_of_part(const merged_row *row, int64_t part) {
+EF_ROW_FUNCTION real dweight_of_part(const merged_row *row, int64_t part) {
     const ef_merge_problem *problem = row->problem;
     if (!problem->dy.dtype) return 0;
     return dot_rows(tensor_row(&problem->dy, row->place),
                     part_row(&problem->part_y, row->place, part), problem->columns);
 }
 
-EF_TEAM_FUNCTION void differentiate_lses(const merged_row *row) {
+EF_ROW_FUNCTION void differentiate_lses(const merged_row *row) {
     const ef_merge_problem *problem = row->problem;
     real shift = -read_at(tensor_row(&problem->dlse, row->place), 0);
     for (int64_t part = 0; part < problem->parts; part++)
@@ -90,7 +90,7 @@ EF_TEAM_FUNCTION void differentiate_lses(const merged_row *row) {
     }
 }
 
-EF_TEAM_FUNCTION void differentiate_values(const merged_row *row) {
+EF_ROW_FUNCTION void differentiate_values(const merged_row *row) {
     const ef_merge_problem *problem = row->problem;
     const row_view dy = tensor_row(&problem->dy, row->place);
     for (int64_t part = 0; part < problem->parts; part++) {
@@ -102,7 +102,7 @@ EF_TEAM_FUNCTION void differentiate_values(const merged_row *row) {
     }
 }
 
-EF_TEAM_FUNCTION void merge_row(const ef_merge_problem *problem, int64_t index) {
+EF_ROW_FUNCTION void merge_row(const ef_merge_problem *problem, int64_t index) {
     const merged_row row = weigh_parts(problem, index);
     if (problem->y.dtype) merge_values(&row);
     if (problem->dpart_lse.first.dtype) differentiate_lses(&row);

@@ -81,8 +81,8 @@ static void transpose(ef_gemm *gemm) {
         epilogue->ops[i].operand = ef_transposed(epilogue->ops[i].operand);
 }
 
-/* The general path for one block: a plain product into `scratch`, then a pass over that for the
- * steps, and one for the normalisation. */
+/* The general path for one block: a plain GEMM into `scratch`, then a pass over that for the
+ * ops, and one for the normalisation. */
 static void compose_block(ef_call *call, const ef_gemm *block, ef_matrix scratch) {
     ef_map rest = {.extents = block->extents, .epilogue = block->epilogue};
     rest.epilogue.scale = 1;
@@ -128,13 +128,12 @@ static void compose(ef_call *call, const ef_gemm *gemm) {
 /* Whether the backend did it. Either way the operands are now usable. */
 static bool try_fused(ef_call *call, ef_gemm *gemm) {
     const ef_extents extents = gemm->extents;
-    const int64_t depth = gemm->k;
-    if (depth == 0 || extents.columns == 0) return false;
+    const int64_t k = gemm->k;
+    if (k == 0 || extents.columns == 0) return false;
     const ef_dtype dtype = gemm->a.dtype == gemm->b.dtype ? gemm->a.dtype : EF_F32;
-    gemm->a =
-        ef_usable_operand(call, gemm->a, (ef_extents){extents.batch, extents.rows, depth}, dtype);
-    gemm->b = ef_usable_operand(call, gemm->b, (ef_extents){extents.batch, extents.columns, depth},
-                                dtype);
+    gemm->a = ef_usable_operand(call, gemm->a, (ef_extents){extents.batch, extents.rows, k}, dtype);
+    gemm->b =
+        ef_usable_operand(call, gemm->b, (ef_extents){extents.batch, extents.columns, k}, dtype);
     return call->backend->gemm(call, gemm);
 }
 

@@ -91,7 +91,7 @@ static void deposit(ef_call *call, const ef_space *shape, const ef_view *source,
     }
 }
 
-/* The extents of a piece. The columns are the last to be cut, and before them the summed axes,
+/* The extents of a chunk. The columns are the last to be cut, and before them the summed axes,
  * since each cut there costs a pass over the gradient. */
 static void choose_steps(const ef_call *call, const ef_space *space, const ef_view *gradient,
                          bool whole_rows, int64_t *steps) {
@@ -109,19 +109,19 @@ static void choose_steps(const ef_call *call, const ef_space *space, const ef_vi
 }
 
 static void cut(const ef_space *whole, const int64_t *start, const int64_t *steps,
-                ef_space *piece) {
-    *piece = *whole;
+                ef_space *chunk) {
+    *chunk = *whole;
     for (int axis = EF_AXIS_COLUMNS; axis < whole->rank; axis++) {
-        piece->extents[axis] = ef_min(steps[axis], whole->extents[axis] - start[axis]);
-        for (ef_view *view = piece->views; view < piece->views + piece->view_count; view++) {
+        chunk->extents[axis] = ef_min(steps[axis], whole->extents[axis] - start[axis]);
+        for (ef_view *view = chunk->views; view < chunk->views + chunk->view_count; view++) {
             if (!view->dtype) continue;
             view->data += start[axis] * view->strides[axis] * ef_element_size(view->dtype);
-            if (piece->extents[axis] == 1) view->strides[axis] = 0;
+            if (chunk->extents[axis] == 1) view->strides[axis] = 0;
         }
     }
 }
 
-/* Returns false after the last piece. */
+/* Returns false after the last chunk. */
 static bool advance(const ef_call *call, const ef_space *space, const int64_t *steps,
                     int64_t *start) {
     for (int axis = EF_AXIS_COLUMNS; axis < space->rank; axis++) {
@@ -133,7 +133,7 @@ static bool advance(const ef_call *call, const ef_space *space, const int64_t *s
     return false;
 }
 
-static void sum_pieces(ef_call *call, const ef_space *space, int slot, bool add, ef_terms terms,
+static void sum_chunks(ef_call *call, const ef_space *space, int slot, bool add, ef_terms terms,
                        const int64_t *steps) {
     int64_t start[EF_MAX_AXES] = {0};
     do {
@@ -142,12 +142,12 @@ static void sum_pieces(ef_call *call, const ef_space *space, int slot, bool add,
             adds |= start[axis] > 0 && is_summed(space, &space->views[slot], axis);
 
         const int64_t used = call->used;
-        ef_space piece;
-        cut(space, start, steps, &piece);
-        const ef_view target = piece.views[slot];
-        piece.views[slot] = take_terms(call, &piece, &target);
-        terms.write(call, &piece, slot, terms.options);
-        deposit(call, &piece, &piece.views[slot], &target, adds);
+        ef_space chunk;
+        cut(space, start, steps, &chunk);
+        const ef_view target = chunk.views[slot];
+        chunk.views[slot] = take_terms(call, &chunk, &target);
+        terms.write(call, &chunk, slot, terms.options);
+        deposit(call, &chunk, &chunk.views[slot], &target, adds);
         call->used = used;
     } while (advance(call, space, steps, start));
 }
@@ -160,15 +160,15 @@ void ef_sum_gradient(ef_call *call, const ef_space *space, int slot, bool add, e
     for (int axis = EF_AXIS_COLUMNS; axis < space->rank; axis++)
         revisits |= steps[axis] < space->extents[axis] && is_summed(space, gradient, axis);
     if (!revisits || gradient->dtype == space->arithmetic) {
-        sum_pieces(call, space, slot, add, terms, steps);
+        sum_chunks(call, space, slot, add, terms, steps);
         return;
     }
 
-    /* A narrow gradient is rounded once, from a total of all the pieces. */
+    /* A narrow gradient is rounded once, from a total of all the chunks. */
     const int64_t used = call->used;
     ef_space totaling = *space;
     totaling.views[slot] = ef_take_total(call, space, gradient);
-    sum_pieces(call, &totaling, slot, false, terms, steps);
+    sum_chunks(call, &totaling, slot, false, terms, steps);
     for (int axis = EF_AXIS_COLUMNS; axis < space->rank; axis++)
         if (is_summed(space, gradient, axis)) totaling.extents[axis] = 1;
     deposit(call, &totaling, &totaling.views[slot], gradient, add);

@@ -24,7 +24,7 @@ typedef struct ef_terms {
 } ef_terms;
 
 /* Computes the gradient in `slot` of a space that is not empty. Its terms go through the workspace,
- * in pieces of bounded size. */
+ * in chunks of bounded size. */
 void ef_sum_gradient(ef_call *call, const ef_space *space, int slot, bool add, ef_terms terms);
 
 #endif

@@ -1,4 +1,4 @@
-/* A gradient that several products or sums each add a share to. */
+/* A gradient that several GEMMs or sums each add a share to. */
 #ifndef EF_OPS_SHARES_H
 #define EF_OPS_SHARES_H
 
@@ -13,7 +13,7 @@ typedef struct ef_share {
 
 /* The epilogue that sends scale * share on its way. The last share meets the total of the others as
  * it goes to the target, so a 16-bit gradient is rounded once and nothing is ever cleared. `factor`
- * is an optional step that multiplies the whole gradient. */
+ * is an optional op that multiplies the whole gradient. */
 static inline void ef_aim_share(const ef_share *share, double scale, const ef_epilogue_op *factor,
                                 ef_epilogue *epilogue) {
     const bool has_total = ef_present(share->total);

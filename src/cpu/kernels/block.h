@@ -8,9 +8,6 @@
 #include "cpu/kernels/kernels.h"
 #include "cpu/scalar.h"
 
-#define ef_read_block EF_ISA(ef_read_block)
-#define ef_write_block EF_ISA(ef_write_block)
-
 /* A rectangle of one matrix of a batch. */
 typedef struct ef_region {
     int64_t batch, row, column;

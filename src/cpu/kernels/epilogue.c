@@ -6,8 +6,8 @@ EF_INLINE bool reads_operand(ef_epilogue_op_kind kind) {
     return kind != EF_OP_STORE && kind != EF_OP_ACTIVATE && kind != EF_OP_EXP;
 }
 
-EF_INLINE ef_vector step_result(ef_epilogue_op_kind kind, ef_activation activation, ef_vector v,
-                                ef_vector d) {
+EF_INLINE ef_vector op_result(ef_epilogue_op_kind kind, ef_activation activation, ef_vector v,
+                              ef_vector d) {
     switch (kind) {
     case EF_OP_ADD: return v + d;
     case EF_OP_SUBTRACT: return v - d;
@@ -22,12 +22,12 @@ EF_INLINE ef_vector step_result(ef_epilogue_op_kind kind, ef_activation activati
     return v;
 }
 
-typedef struct step_blocks {
+typedef struct op_blocks {
     ef_floats values, operand, results;
     int64_t rows, columns;
-} step_blocks;
+} op_blocks;
 
-EF_INLINE void sweep(ef_epilogue_op_kind kind, ef_activation activation, step_blocks blocks) {
+EF_INLINE void run_op(ef_epilogue_op_kind kind, ef_activation activation, op_blocks blocks) {
     for (int64_t i = 0; i < blocks.rows; i++) {
         const float *values = ef_row_of(blocks.values, i), *operand = ef_row_of(blocks.operand, i);
         float *results = ef_row_of(blocks.results, i);
@@ -35,42 +35,42 @@ EF_INLINE void sweep(ef_epilogue_op_kind kind, ef_activation activation, step_bl
         for (; j + EF_LANES <= blocks.columns; j += EF_LANES) {
             const ef_vector d = reads_operand(kind) ? ef_load(operand + j, EF_F32) : ef_zero();
             ef_store(results + j, EF_F32,
-                     step_result(kind, activation, ef_load(values + j, EF_F32), d));
+                     op_result(kind, activation, ef_load(values + j, EF_F32), d));
         }
         const int rest = (int)(blocks.columns - j);
         if (rest > 0) {
             const ef_vector d =
                 reads_operand(kind) ? ef_load_part(operand + j, EF_F32, rest) : ef_zero();
             ef_store_part(results + j, EF_F32, rest,
-                          step_result(kind, activation, ef_load(values + j, EF_F32), d));
+                          op_result(kind, activation, ef_load(values + j, EF_F32), d));
         }
     }
 }
 
 /* These two switches only turn their arguments into constants, outside the loops. */
-EF_INLINE void sweep_activation(ef_epilogue_op_kind kind, ef_activation activation,
-                                step_blocks blocks) {
+EF_INLINE void dispatch_activation(ef_epilogue_op_kind kind, ef_activation activation,
+                                   op_blocks blocks) {
     switch (activation) {
-    case EF_SIGMOID: sweep(kind, EF_SIGMOID, blocks); break;
-    case EF_TANH: sweep(kind, EF_TANH, blocks); break;
-    case EF_RELU: sweep(kind, EF_RELU, blocks); break;
-    case EF_SILU: sweep(kind, EF_SILU, blocks); break;
-    case EF_HARDSWISH: sweep(kind, EF_HARDSWISH, blocks); break;
-    case EF_GELU: sweep(kind, EF_GELU, blocks); break;
-    case EF_GELU_TANH: sweep(kind, EF_GELU_TANH, blocks); break;
+    case EF_SIGMOID: run_op(kind, EF_SIGMOID, blocks); break;
+    case EF_TANH: run_op(kind, EF_TANH, blocks); break;
+    case EF_RELU: run_op(kind, EF_RELU, blocks); break;
+    case EF_SILU: run_op(kind, EF_SILU, blocks); break;
+    case EF_HARDSWISH: run_op(kind, EF_HARDSWISH, blocks); break;
+    case EF_GELU: run_op(kind, EF_GELU, blocks); break;
+    case EF_GELU_TANH: run_op(kind, EF_GELU_TANH, blocks); break;
     default: __builtin_trap();
     }
 }
 
-static void sweep_step(const ef_epilogue_op *step, step_blocks blocks) {
-    switch (step->kind) {
-    case EF_OP_ADD: sweep(EF_OP_ADD, EF_IDENTITY, blocks); break;
-    case EF_OP_SUBTRACT: sweep(EF_OP_SUBTRACT, EF_IDENTITY, blocks); break;
-    case EF_OP_MULTIPLY: sweep(EF_OP_MULTIPLY, EF_IDENTITY, blocks); break;
-    case EF_OP_SLOPE: sweep_activation(EF_OP_SLOPE, step->activation, blocks); break;
-    case EF_OP_SUBTRACT_LSE: sweep(EF_OP_SUBTRACT_LSE, EF_IDENTITY, blocks); break;
-    case EF_OP_ACTIVATE: sweep_activation(EF_OP_ACTIVATE, step->activation, blocks); break;
-    case EF_OP_EXP: sweep(EF_OP_EXP, EF_IDENTITY, blocks); break;
+static void dispatch_op(const ef_epilogue_op *op, op_blocks blocks) {
+    switch (op->kind) {
+    case EF_OP_ADD: run_op(EF_OP_ADD, EF_IDENTITY, blocks); break;
+    case EF_OP_SUBTRACT: run_op(EF_OP_SUBTRACT, EF_IDENTITY, blocks); break;
+    case EF_OP_MULTIPLY: run_op(EF_OP_MULTIPLY, EF_IDENTITY, blocks); break;
+    case EF_OP_SLOPE: dispatch_activation(EF_OP_SLOPE, op->activation, blocks); break;
+    case EF_OP_SUBTRACT_LSE: run_op(EF_OP_SUBTRACT_LSE, EF_IDENTITY, blocks); break;
+    case EF_OP_ACTIVATE: dispatch_activation(EF_OP_ACTIVATE, op->activation, blocks); break;
+    case EF_OP_EXP: run_op(EF_OP_EXP, EF_IDENTITY, blocks); break;
     case EF_OP_STORE: break;
     }
 }
@@ -82,23 +82,23 @@ static void scale_block(float scale, const ef_region *region, ef_floats values) 
             ef_store(v, EF_F32, ef_load(v, EF_F32) * scale);
 }
 
-/* With `finishes`, the last step writes straight to y if it can. */
+/* With `finishes`, the last op writes straight to y if it can. */
 static void apply_to_band(const ef_epilogue *epilogue, const ef_region *band, ef_floats values,
                           bool finishes) {
     ef_buffer buffer;
     ef_floats results = values;
     if (epilogue->scale != 1) scale_block((float)epilogue->scale, band, values);
     for (int i = 0; i < epilogue->op_count; i++) {
-        const ef_epilogue_op *step = &epilogue->ops[i];
-        if (step->kind == EF_OP_STORE) {
-            ef_write_block(&step->operand, band, values);
+        const ef_epilogue_op *op = &epilogue->ops[i];
+        if (op->kind == EF_OP_STORE) {
+            ef_write_block(&op->operand, band, values);
             continue;
         }
         ef_floats operand = ef_block_in(&buffer, band->columns);
-        if (reads_operand(step->kind)) operand = ef_view_block(&step->operand, band, operand);
+        if (reads_operand(op->kind)) operand = ef_view_block(&op->operand, band, operand);
         if (finishes && i == epilogue->op_count - 1)
             results = ef_block_or(&epilogue->y, band, values);
-        sweep_step(step, (step_blocks){values, operand, results, band->rows, band->columns});
+        dispatch_op(op, (op_blocks){values, operand, results, band->rows, band->columns});
     }
     if (finishes && results.data == values.data) ef_write_block(&epilogue->y, band, values);
 }
@@ -116,7 +116,7 @@ static void apply(const ef_epilogue *epilogue, const ef_region *region, ef_float
     }
 }
 
-void ef_apply_steps(const ef_epilogue *epilogue, const ef_region *region, ef_floats values) {
+void ef_apply_ops(const ef_epilogue *epilogue, const ef_region *region, ef_floats values) {
     apply(epilogue, region, values, false);
 }
 

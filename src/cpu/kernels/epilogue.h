@@ -1,15 +1,12 @@
-/* The epilogue of backend/problem.h, for products, maps and sums alike. */
+/* The elementwise ops of backend/epilogue.h, for GEMMs, maps and sums alike. */
 #ifndef EF_CPU_KERNELS_EPILOGUE_H
 #define EF_CPU_KERNELS_EPILOGUE_H
 
 #include "cpu/kernels/block.h"
 
-#define ef_apply_steps EF_ISA(ef_apply_steps)
-#define ef_finish_block EF_ISA(ef_finish_block)
-
-/* Applies the scale and the steps to a padded block, in place. It has at most EF_BUFFER_FLOATS
- * columns. Each step is one tight loop over the block, so interpreting them costs little. */
-void ef_apply_steps(const ef_epilogue *epilogue, const ef_region *region, ef_floats values);
+/* Applies the scale and the ops to a padded block, in place. It has at most EF_BUFFER_FLOATS
+ * columns. Each op is one tight loop over the block, so interpreting them costs little. */
+void ef_apply_ops(const ef_epilogue *epilogue, const ef_region *region, ef_floats values);
 
 /* The same, and then the block goes to y. Its own contents are left undefined. */
 void ef_finish_block(const ef_epilogue *epilogue, const ef_region *region, ef_floats values);

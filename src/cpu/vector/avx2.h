@@ -4,7 +4,7 @@
 
 #include <immintrin.h>
 
-#define EF_ISA(name) name##_avx2
+#define EF_ISA_KERNELS ef_kernels_avx2
 #define EF_ISA_NAME "avx2"
 
 enum { EF_LANES = 8, EF_TILE_ROWS = 6, EF_TILE_VECTORS = 2, EF_DOT_VECTORS = 12 };
@@ -73,7 +73,7 @@ EF_INLINE ef_vector ef_load_part(const void *data, ef_dtype dtype, int count) {
     return ef_widen(_mm_or_si128(pairs, _mm_and_si128(last, is_last)), dtype);
 }
 
-/* In pieces of 16, 8, 4 and 2 bytes: masked stores are microcoded on many processors. */
+/* In stores of 16, 8, 4 and 2 bytes: masked stores are microcoded on many processors. */
 EF_INLINE void ef_store_part(void *data, ef_dtype dtype, int count, ef_vector x) {
     const int bytes = count * (dtype == EF_F32 ? 4 : 2);
     __m128i rest = dtype == EF_F32 ? _mm256_castsi256_si128((__m256i)x) : ef_narrow(x, dtype);

@@ -4,7 +4,7 @@
 
 #include <immintrin.h>
 
-#define EF_ISA(name) name##_avx512
+#define EF_ISA_KERNELS ef_kernels_avx512
 #define EF_ISA_NAME "avx512"
 
 enum { EF_LANES = 16, EF_TILE_ROWS = 6, EF_TILE_VECTORS = 4, EF_DOT_VECTORS = 24 };

@@ -4,11 +4,11 @@
 
 #include <arm_neon.h>
 
-#define EF_ISA(name) name##_neon
+#define EF_ISA_KERNELS ef_kernels_neon
 #define EF_ISA_NAME "neon"
 
 /* Of the 32 registers, either tile keeps 24 for sums: enough for four pipes with a latency of four.
- * The rest hold one step's operands. */
+ * The rest hold one iteration's operands. */
 enum { EF_LANES = 4, EF_TILE_ROWS = 6, EF_TILE_VECTORS = 4, EF_DOT_VECTORS = 24 };
 
 typedef float32x4_t ef_vector;

@@ -4,7 +4,7 @@
 
 #include "cpu/scalar.h"
 
-#define EF_ISA(name) name##_portable
+#define EF_ISA_KERNELS ef_kernels_portable
 #ifdef EF_PORTABLE_16
 #define EF_ISA_NAME "portable16"
 enum { EF_LANES = 16 };

@@ -3,7 +3,7 @@
  * ef_vector holds EF_LANES floats and ef_bits as many 32-bit words. Both are GCC vector types, so
  * C's arithmetic operators work on them, and a cast between them keeps the bits. Each header gives:
  *
- *   EF_ISA(name), EF_ISA_NAME          this copy's name for a symbol, and for people
+ *   EF_ISA_KERNELS, EF_ISA_NAME        this copy's table of kernels, and its name for people
  *   EF_TILE_ROWS, EF_TILE_VECTORS      the tile of a product that fits the registers
  *   EF_DOT_VECTORS                     the sums that fit them in a tile of dot products
  *   ef_splat, ef_fma                   a * b + c is rounded once where the hardware can

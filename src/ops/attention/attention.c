@@ -333,9 +333,9 @@ static void plan_gradient(ef_call *call, const void *untyped) {
     const backward *whole = untyped;
     ef_attention_gradient gradient = whole->gradient;
     ef_attention_problem *problem = &gradient.forward;
-    const bool has_products =
+    const bool has_gemms =
         gradient.dq.dtype || gradient.dk.dtype || gradient.dv.dtype || gradient.dbias.dtype;
-    if (!has_products && !whole->dsinks.dtype) return;
+    if (!has_gemms && !whole->dsinks.dtype) return;
     if (!problem->lse_remainder.dtype)
         problem->lse_remainder = ef_check_bare_heads(
             call, problem->lse, (ef_extents){problem->batch, problem->heads, problem->queries}, 1,
@@ -343,8 +343,8 @@ static void plan_gradient(ef_call *call, const void *untyped) {
     if (!gradient.dy.dtype) gradient.dy = take_zeros(call, problem);
     if (whole->dsinks.dtype)
         ef_compose_sink_gradient(call, &gradient, whole->dsinks, whole->add_dsinks);
-    if (has_products && (!may_be_tuned(call, problem) || !call->backend->attention_gradient ||
-                         !call->backend->attention_gradient(call, &gradient)))
+    if (has_gemms && (!may_be_tuned(call, problem) || !call->backend->attention_gradient ||
+                      !call->backend->attention_gradient(call, &gradient)))
         ef_compose_attention_gradient(call, &gradient);
     if (has_unchecked_lengths(call, problem)) check_gradient_sequences(call, whole);
 }

@@ -1,6 +1,7 @@
-/* The host need not know any length. The boxes of a pass have the same extents; the steps copy what
- * its sequences really hold into the workspace, with zeros for the rest, and the products see only
- * those copies. So nothing past a length, and nothing of another sequence, can reach a result. */
+/* The host need not know any length. The boxes of a pass have the same extents; the stages copy
+ * what its sequences really hold into the workspace, with zeros for the rest, and the GEMMs see
+ * only those copies. So nothing past a length, and nothing of another sequence, can reach a result.
+ */
 #include "ops/attention/general.h"
 
 #include <math.h>
@@ -13,8 +14,8 @@ enum { MAX_BOX_BYTES = 256 << 20, MIN_BOX_SIDE = 16 };
 
 typedef struct plan {
     ef_call *call;
-    ef_attention_stage step;
-    const ef_attention_problem *problem; /* the step's */
+    ef_attention_stage stage;
+    const ef_attention_problem *problem; /* the stage's */
     ef_dtype arithmetic, factor_dtype;
     int64_t units, query_rows; /* the batch of a box's matrices, and their rows of queries */
     ef_matrix q, k, v, dy;     /* gathered */
@@ -23,8 +24,8 @@ typedef struct plan {
 } plan;
 
 static void start_plan(plan *work, ef_call *call, const ef_attention_gradient *gradient) {
-    *work = (plan){.call = call, .step.gradient = *gradient};
-    const ef_attention_problem *problem = work->problem = &work->step.gradient.forward;
+    *work = (plan){.call = call, .stage.gradient = *gradient};
+    const ef_attention_problem *problem = work->problem = &work->stage.gradient.forward;
     const ef_dtype dtype = problem->q.dtype;
     work->arithmetic = ef_attention_arithmetic(problem);
     const bool shared = problem->k.dtype == dtype && problem->v.dtype == dtype &&
@@ -32,11 +33,11 @@ static void start_plan(plan *work, ef_call *call, const ef_attention_gradient *g
     work->factor_dtype = shared ? dtype : work->arithmetic;
 }
 
-static void run_step(plan *work, ef_attention_stage_kind kind, int64_t rows, int64_t columns) {
-    work->step.kind = kind;
-    work->step.rows = rows;
-    work->step.columns = columns;
-    if (rows > 0) work->call->backend->attention_stage(work->call, &work->step);
+static void run_stage(plan *work, ef_attention_stage_kind kind, int64_t rows, int64_t columns) {
+    work->stage.kind = kind;
+    work->stage.rows = rows;
+    work->stage.columns = columns;
+    if (rows > 0) work->call->backend->attention_stage(work->call, &work->stage);
 }
 
 /* ---- Whole tensors --------------------------------------------------------------------------- */
@@ -73,16 +74,16 @@ static ef_heads take_tensor(plan *work, shape extents) {
 }
 
 static void assign(plan *work, ef_heads tensor, shape extents, ef_heads source, bool add) {
-    work->step.tensor = tensor;
-    work->step.source = source;
-    work->step.heads = extents.heads;
-    work->step.height = extents.height;
-    work->step.add = add;
-    if (tensor.dtype) run_step(work, EF_ATTENTION_ASSIGN, count_rows(extents), extents.columns);
+    work->stage.tensor = tensor;
+    work->stage.source = source;
+    work->stage.heads = extents.heads;
+    work->stage.height = extents.height;
+    work->stage.add = add;
+    if (tensor.dtype) run_stage(work, EF_ATTENTION_ASSIGN, count_rows(extents), extents.columns);
 }
 
 static void fill(plan *work, ef_heads tensor, shape extents, double number) {
-    work->step.number = number;
+    work->stage.number = number;
     assign(work, tensor, extents, (ef_heads){0}, false);
 }
 
@@ -132,8 +133,8 @@ static int64_t equal_part(int64_t whole, int64_t most) {
 static int64_t bytes_per_unit(const plan *work, int64_t queries, int64_t keys) {
     const ef_attention_problem *problem = work->problem;
     const int64_t rows = ef_group_size(problem) * queries;
-    const int64_t depths = problem->head_dim + problem->value_head_dim;
-    const int64_t largest = ef_max(ef_times(rows, keys), ef_times(rows + keys, depths));
+    const int64_t head_dims = problem->head_dim + problem->value_head_dim;
+    const int64_t largest = ef_max(ef_times(rows, keys), ef_times(rows + keys, head_dims));
     return ef_times(largest, 6 * ef_element_size(work->arithmetic));
 }
 
@@ -152,7 +153,7 @@ static void choose_box(plan *work) {
     }
 
     const int64_t units = budget / bytes_per_unit(work, queries, keys);
-    ef_score_box *box = &work->step.box;
+    ef_score_box *box = &work->stage.box;
     box->key_heads = equal_part(problem->key_heads, units);
     box->sequences = equal_part(box->end_rank - box->first_rank, units / box->key_heads);
     box->queries = queries;
@@ -163,14 +164,14 @@ static void choose_box(plan *work) {
 
 /* These two move the box on, and return false at the end. One box measures them all. */
 static bool next_keys(plan *work) {
-    ef_score_box *box = &work->step.box;
+    ef_score_box *box = &work->stage.box;
     box->key_offset += box->keys;
     return ef_running(work->call) &&
            box->key_offset < bound_keys(work->problem, box->first_query, box->queries);
 }
 
 static bool next_queries(plan *work) {
-    ef_score_box *box = &work->step.box;
+    ef_score_box *box = &work->stage.box;
     if (!ef_running(work->call)) return false;
     box->key_offset = 0;
     box->first_query += box->queries;
@@ -188,7 +189,7 @@ static ef_matrix take_for_queries(plan *work, int64_t columns, ef_dtype dtype) {
 }
 
 static ef_matrix take_for_keys(plan *work, int64_t columns, ef_dtype dtype) {
-    return ef_take_matrix(work->call, (ef_extents){work->units, work->step.box.keys, columns},
+    return ef_take_matrix(work->call, (ef_extents){work->units, work->stage.box.keys, columns},
                           dtype);
 }
 
@@ -199,29 +200,30 @@ static void take_box(plan *work) {
     work->q = take_for_queries(work, work->problem->head_dim, work->factor_dtype);
     work->k = take_for_keys(work, work->problem->head_dim, work->factor_dtype);
     work->v = take_for_keys(work, work->problem->value_head_dim, work->factor_dtype);
-    work->step.scores = take_for_queries(work, work->step.box.keys, work->arithmetic);
-    work->step.weights = take_for_queries(work, work->step.box.keys, work->factor_dtype);
+    work->stage.scores = take_for_queries(work, work->stage.box.keys, work->arithmetic);
+    work->stage.weights = take_for_queries(work, work->stage.box.keys, work->factor_dtype);
 }
 
-static void step_queries(plan *work, ef_attention_stage_kind kind) {
-    run_step(work, kind, work->units * work->query_rows, work->step.box.keys);
+static void run_on_queries(plan *work, ef_attention_stage_kind kind) {
+    run_stage(work, kind, work->units * work->query_rows, work->stage.box.keys);
 }
 
 /* A gather, or a scatter of `factor` times the matrix. */
 static void move(plan *work, ef_attention_stage_kind kind, ef_heads tensor, ef_matrix matrix,
                  int64_t columns, double factor) {
     const bool of_keys = kind == EF_ATTENTION_GATHER_KEYS || kind == EF_ATTENTION_SCATTER_KEYS;
-    work->step.tensor = tensor;
-    work->step.matrix = matrix;
-    work->step.number = factor;
-    run_step(work, kind, work->units * (of_keys ? work->step.box.keys : work->query_rows), columns);
+    work->stage.tensor = tensor;
+    work->stage.matrix = matrix;
+    work->stage.number = factor;
+    run_stage(work, kind, work->units * (of_keys ? work->stage.box.keys : work->query_rows),
+              columns);
 }
 
 /* y [queries, keys] = a b^T. */
-static void multiply_pairs(plan *work, ef_matrix y, ef_matrix a, ef_matrix b, int64_t depth) {
+static void multiply_pairs(plan *work, ef_matrix y, ef_matrix a, ef_matrix b, int64_t head_dim) {
     ef_run_gemm(work->call,
-                &(ef_gemm){.extents = {work->units, work->query_rows, work->step.box.keys},
-                           .k = depth,
+                &(ef_gemm){.extents = {work->units, work->query_rows, work->stage.box.keys},
+                           .k = head_dim,
                            .a = a,
                            .b = b,
                            .epilogue = {.scale = 1, .y = y}});
@@ -230,11 +232,11 @@ static void multiply_pairs(plan *work, ef_matrix y, ef_matrix a, ef_matrix b, in
 /* y [queries, columns] = a b, added to what the boxes of earlier keys left there. */
 static void sum_over_keys(plan *work, ef_matrix y, ef_matrix a, ef_matrix b, int64_t columns) {
     const ef_gemm first = {.extents = {work->units, work->query_rows, columns},
-                           .k = work->step.box.keys,
+                           .k = work->stage.box.keys,
                            .a = a,
                            .b = ef_transposed(b),
                            .epilogue = {.scale = 1, .y = y}};
-    const bool continues = work->step.box.key_offset > 0, measuring = work->call->measuring;
+    const bool continues = work->stage.box.key_offset > 0, measuring = work->call->measuring;
     ef_gemm gemm = first;
     if (!continues) ef_run_gemm(work->call, &gemm);
     if (!continues && !measuring) return;
@@ -247,7 +249,7 @@ static void sum_over_keys(plan *work, ef_matrix y, ef_matrix a, ef_matrix b, int
 static void sum_over_queries(plan *work, ef_heads gradient, double factor, ef_matrix a, ef_matrix b,
                              int64_t columns) {
     if (!gradient.dtype) return;
-    ef_run_gemm(work->call, &(ef_gemm){.extents = {work->units, work->step.box.keys, columns},
+    ef_run_gemm(work->call, &(ef_gemm){.extents = {work->units, work->stage.box.keys, columns},
                                        .k = work->query_rows,
                                        .a = ef_transposed(a),
                                        .b = ef_transposed(b),
@@ -260,7 +262,7 @@ static void start_keys(plan *work) {
     const ef_attention_problem *problem = work->problem;
     move(work, EF_ATTENTION_GATHER_KEYS, problem->k, work->k, problem->head_dim, 1);
     move(work, EF_ATTENTION_GATHER_KEYS, problem->v, work->v, problem->value_head_dim, 1);
-    multiply_pairs(work, work->step.scores, work->q, work->k, problem->head_dim);
+    multiply_pairs(work, work->stage.scores, work->q, work->k, problem->head_dim);
 }
 
 /* ---- Forward --------------------------------------------------------------------------------- */
@@ -269,17 +271,17 @@ static void attend_boxes(void *untyped) {
     plan *work = untyped;
     const ef_attention_problem *problem = work->problem;
     take_box(work);
-    work->step.sums = take_for_queries(work, problem->value_head_dim, work->arithmetic);
-    work->step.statistics = take_for_queries(work, 2, work->arithmetic);
+    work->stage.sums = take_for_queries(work, problem->value_head_dim, work->arithmetic);
+    work->stage.statistics = take_for_queries(work, 2, work->arithmetic);
     do {
         move(work, EF_ATTENTION_GATHER_QUERIES, problem->q, work->q, problem->head_dim, 1);
         do {
             start_keys(work);
-            step_queries(work, EF_ATTENTION_SOFTMAX);
-            sum_over_keys(work, work->step.sums, work->step.weights, work->v,
+            run_on_queries(work, EF_ATTENTION_SOFTMAX);
+            sum_over_keys(work, work->stage.sums, work->stage.weights, work->v,
                           problem->value_head_dim);
         } while (next_keys(work));
-        step_queries(work, EF_ATTENTION_FINISH);
+        run_on_queries(work, EF_ATTENTION_FINISH);
     } while (next_queries(work));
 }
 
@@ -294,37 +296,38 @@ void ef_compose_attention(ef_call *call, const ef_attention_problem *problem) {
     if (!has_queries(problem)) return;
 
     const int64_t used = call->used;
-    ef_run_attention_passes(call, &work.step, attend_boxes, &work);
+    ef_run_attention_passes(call, &work.stage, attend_boxes, &work);
     call->used = used;
 }
 
 /* ---- Backward -------------------------------------------------------------------------------- */
 
 static void add_to_dbias(plan *work, ef_heads dbias) {
-    const ef_score_box *box = &work->step.box;
+    const ef_score_box *box = &work->stage.box;
     const int64_t heads = box->key_heads * ef_group_size(work->problem), used = work->call->used;
     const ef_extents kept = {box->sequences * heads, dbias.row_stride ? box->queries : 1,
                              dbias.column_stride ? box->keys : 1};
-    ef_sum sum = {.map = {{kept.batch, box->queries, box->keys}, work->step.scores, {.scale = 1}},
+    ef_sum sum = {.map = {{kept.batch, box->queries, box->keys}, work->stage.scores, {.scale = 1}},
                   .over_rows = kept.rows < box->queries,
                   .over_columns = kept.columns < box->keys};
     sum.map.source.batch_stride = box->queries * sum.map.source.row_stride;
-    work->step.matrix = work->step.scores;
+    work->stage.matrix = work->stage.scores;
     if (sum.over_rows || sum.over_columns) {
-        work->step.matrix = sum.map.epilogue.y = ef_take_matrix(work->call, kept, work->arithmetic);
+        work->stage.matrix = sum.map.epilogue.y =
+            ef_take_matrix(work->call, kept, work->arithmetic);
         work->call->backend->sum(work->call, &sum);
     }
-    work->step.tensor = dbias;
-    run_step(work, EF_ATTENTION_SCATTER_BIAS,
-             (dbias.batch_stride ? box->sequences : 1) * (dbias.head_stride ? heads : 1) *
-                 kept.rows,
-             kept.columns);
+    work->stage.tensor = dbias;
+    run_stage(work, EF_ATTENTION_SCATTER_BIAS,
+              (dbias.batch_stride ? box->sequences : 1) * (dbias.head_stride ? heads : 1) *
+                  kept.rows,
+              kept.columns);
     work->call->used = used;
 }
 
 static void find_row_terms(plan *work) {
-    run_step(work, EF_ATTENTION_ROW_TERMS, count_rows(query_shape(work->problem, 1)),
-             work->problem->value_head_dim);
+    run_stage(work, EF_ATTENTION_ROW_TERMS, count_rows(query_shape(work->problem, 1)),
+              work->problem->value_head_dim);
 }
 
 static void differentiate_boxes(void *untyped) {
@@ -332,30 +335,31 @@ static void differentiate_boxes(void *untyped) {
     const ef_heads dq = work->dq_sums, dk = work->dk_sums, dv = work->dv_sums,
                    dbias = work->dbias_sums;
     const ef_attention_problem *problem = work->problem;
-    const int64_t depth = problem->head_dim, value_head_dim = problem->value_head_dim;
-    ef_attention_stage *step = &work->step;
+    const int64_t head_dim = problem->head_dim, value_head_dim = problem->value_head_dim;
+    ef_attention_stage *stage = &work->stage;
     if (problem->max_keys == 0) return;
 
     take_box(work);
     work->dy = take_for_queries(work, value_head_dim, work->factor_dtype);
-    work->dq = take_for_queries(work, depth, work->arithmetic);
-    work->key_terms = take_for_keys(work, ef_max(depth, value_head_dim), work->arithmetic);
-    step->dweights = take_for_queries(work, step->box.keys, work->arithmetic);
-    step->dproducts = take_for_queries(work, step->box.keys, work->factor_dtype);
+    work->dq = take_for_queries(work, head_dim, work->arithmetic);
+    work->key_terms = take_for_keys(work, ef_max(head_dim, value_head_dim), work->arithmetic);
+    stage->dweights = take_for_queries(work, stage->box.keys, work->arithmetic);
+    stage->dproducts = take_for_queries(work, stage->box.keys, work->factor_dtype);
     do {
-        move(work, EF_ATTENTION_GATHER_QUERIES, problem->q, work->q, depth, 1);
-        move(work, EF_ATTENTION_GATHER_QUERIES, step->gradient.dy, work->dy, value_head_dim, 1);
+        move(work, EF_ATTENTION_GATHER_QUERIES, problem->q, work->q, head_dim, 1);
+        move(work, EF_ATTENTION_GATHER_QUERIES, stage->gradient.dy, work->dy, value_head_dim, 1);
         do {
             start_keys(work);
-            multiply_pairs(work, step->dweights, work->dy, work->v, value_head_dim);
-            step_queries(work, EF_ATTENTION_GRADIENT);
-            sum_over_queries(work, dv, problem->dropout_scale, step->weights, work->dy,
+            multiply_pairs(work, stage->dweights, work->dy, work->v, value_head_dim);
+            run_on_queries(work, EF_ATTENTION_GRADIENT);
+            sum_over_queries(work, dv, problem->dropout_scale, stage->weights, work->dy,
                              value_head_dim);
-            sum_over_queries(work, dk, problem->scale, step->dproducts, work->q, depth);
-            if (dq.dtype) sum_over_keys(work, work->dq, step->dproducts, work->k, depth);
+            sum_over_queries(work, dk, problem->scale, stage->dproducts, work->q, head_dim);
+            if (dq.dtype) sum_over_keys(work, work->dq, stage->dproducts, work->k, head_dim);
             if (dbias.dtype) add_to_dbias(work, dbias);
         } while (next_keys(work));
-        if (dq.dtype) move(work, EF_ATTENTION_SCATTER_QUERIES, dq, work->dq, depth, problem->scale);
+        if (dq.dtype)
+            move(work, EF_ATTENTION_SCATTER_QUERIES, dq, work->dq, head_dim, problem->scale);
     } while (next_queries(work));
 }
 
@@ -379,9 +383,9 @@ void ef_compose_attention_gradient(ef_call *call, const ef_attention_gradient *g
         work.dk_sums = dk.sums;
         work.dv_sums = dv.sums;
         work.dbias_sums = dbias.sums;
-        work.step.row_terms = take_tensor(&work, query_shape(problem, 1));
+        work.stage.row_terms = take_tensor(&work, query_shape(problem, 1));
         find_row_terms(&work);
-        ef_run_attention_passes(call, &work.step, differentiate_boxes, &work);
+        ef_run_attention_passes(call, &work.stage, differentiate_boxes, &work);
     }
     close_total(&work, &dk);
     close_total(&work, &dv);
@@ -399,7 +403,7 @@ void ef_compose_sink_gradient(ef_call *call, const ef_attention_gradient *gradie
     ef_sum sum = {.map = {.extents = {1, 1, problem->heads}, .epilogue = {.scale = 1, .y = y}}};
     if (add) ef_add_op(&sum.map.epilogue, EF_OP_ADD, y);
     if (problem->batch > 0 && problem->queries > 0) {
-        const ef_heads terms = work.step.sink_terms = take_tensor(&work, query_shape(problem, 1));
+        const ef_heads terms = work.stage.sink_terms = take_tensor(&work, query_shape(problem, 1));
         find_row_terms(&work);
         sum.map.extents = (ef_extents){problem->batch, problem->queries, problem->heads};
         sum.map.source = (ef_matrix){terms.data, terms.batch_stride, terms.row_stride,

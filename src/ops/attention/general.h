@@ -1,4 +1,4 @@
-/* Attention on any device, box by box, from products and the steps of backend/attention_general.h.
+/* Attention on any device, box by box, from GEMMs and the stages of backend/attention_general.h.
  * Here every extent may be 0, but a gradient with no elements must be absent. */
 #ifndef EF_OPS_ATTENTION_GENERAL_H
 #define EF_OPS_ATTENTION_GENERAL_H

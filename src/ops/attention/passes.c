@@ -2,7 +2,7 @@
 
 typedef struct passes {
     ef_call *call;
-    ef_attention_stage *step;
+    ef_attention_stage *stage;
     const ef_attention_problem *whole; /* with the caller's maxima */
     void (*run)(void *work);
     void *work;
@@ -10,12 +10,12 @@ typedef struct passes {
 
 static void run_pass(const passes *all, int64_t first_rank, int64_t end_rank, int64_t queries,
                      int64_t keys) {
-    ef_attention_problem *problem = &all->step->gradient.forward;
+    ef_attention_problem *problem = &all->stage->gradient.forward;
     problem->max_queries = ef_min(queries, all->whole->max_queries);
     problem->max_keys = ef_min(keys, all->whole->max_keys);
     if (problem->max_queries == 0) return;
-    all->step->box = (ef_score_box){
-        .first_rank = first_rank, .end_rank = end_rank, .ranking = all->step->box.ranking};
+    all->stage->box = (ef_score_box){
+        .first_rank = first_rank, .end_rank = end_rank, .ranking = all->stage->box.ranking};
     const int64_t used = all->call->used;
     all->run(all->work);
     all->call->used = used;
@@ -83,24 +83,24 @@ static void run_by_ranks(const passes *all) {
         return;
     }
 
-    ef_attention_stage *step = all->step;
-    step->box.ranking = ef_take(all->call, count * (int64_t)sizeof(int32_t));
-    step->kind = EF_ATTENTION_RANK;
-    step->rows = count;
-    all->call->backend->attention_stage(all->call, step);
+    ef_attention_stage *stage = all->stage;
+    stage->box.ranking = ef_take(all->call, count * (int64_t)sizeof(int32_t));
+    stage->kind = EF_ATTENTION_RANK;
+    stage->rows = count;
+    all->call->backend->attention_stage(all->call, stage);
     for (int64_t first = 0, end = vouched; first < count; first = end, end *= 2)
         run_pass(all, first, ef_min(end, count), queries / (first + 1), keys / (first + 1));
 }
 
-void ef_run_attention_passes(ef_call *call, ef_attention_stage *step, void (*run)(void *work),
+void ef_run_attention_passes(ef_call *call, ef_attention_stage *stage, void (*run)(void *work),
                              void *work) {
-    const ef_attention_problem whole = step->gradient.forward;
-    const passes all = {call, step, &whole, run, work};
+    const ef_attention_problem whole = stage->gradient.forward;
+    const passes all = {call, stage, &whole, run, work};
     if (call->backend->is_synchronous && ef_has_lengths(&whole))
         run_by_lengths(&all);
     else if (whole.query_starts.dtype)
         run_by_ranks(&all);
     else
         run_together(&all);
-    step->gradient.forward = whole;
+    stage->gradient.forward = whole;
 }

@@ -5,9 +5,9 @@
 
 #include "backend/backend.h"
 
-/* Calls run(work) for each pass, having set the ranks in the step's box and the maxima in its
+/* Calls run(work) for each pass, having set the ranks in the stage's box and the maxima in its
  * problem. The workspace that a pass takes is given back. */
-void ef_run_attention_passes(ef_call *call, ef_attention_stage *step, void (*run)(void *work),
+void ef_run_attention_passes(ef_call *call, ef_attention_stage *stage, void (*run)(void *work),
                              void *work);
 
 #endif

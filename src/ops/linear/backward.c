@@ -50,7 +50,7 @@ bool ef_bind_backward(ef_call *call, ef_backward *backward, ef_number scale) {
     return true;
 }
 
-static bool wants_products(const ef_layer *layer) {
+static bool wants_gemms(const ef_layer *layer) {
     return ef_has(layer, EF_DX) || ef_has(layer, EF_DWEIGHT);
 }
 
@@ -59,7 +59,7 @@ static ef_dtype dz_dtype(const ef_call *call, const ef_layer *layer) {
     const ef_view *views = layer->space.views;
     const ef_dtype for_dx = ef_has(layer, EF_DX) ? views[EF_WEIGHT].dtype : 0;
     const ef_dtype for_dweight = ef_has(layer, EF_DWEIGHT) ? views[EF_X].dtype : 0;
-    if (!call->backend->multiplies_narrow || !wants_products(layer) ||
+    if (!call->backend->multiplies_narrow || !wants_gemms(layer) ||
         (for_dx && for_dweight && for_dx != for_dweight))
         return layer->space.arithmetic;
     return for_dx ? for_dx : for_dweight;
@@ -112,23 +112,22 @@ void ef_deposit(ef_pass *pass, int slot, ef_matrix source, double scale) {
     ef_sum_or_map(pass->call, &sum);
 }
 
-/* The gradient [batch, rows, K] in `slot`, from dz [batch, rows, depth] and the other input of the
- * forward product, [batch, depth, K]. */
-static void multiply_into(ef_pass *pass, int slot, ef_matrix dz, int64_t rows, int64_t depth,
-                          int other, const ef_epilogue *dz_sums) {
+/* The gradient [batch, rows, K] in `slot`, from dz [batch, rows, k] and the other input of the
+ * forward GEMM, [batch, k, K]. */
+static void multiply_into(ef_pass *pass, int slot, ef_matrix dz, int64_t rows, int64_t k, int other,
+                          const ef_epilogue *dz_sums) {
     const ef_layer *layer = &pass->backward->layer;
     if (!ef_has(layer, slot)) return;
-    ef_gemm gemm = {
-        .extents = {pass->block.extents.batch, rows, layer->space.extents[EF_AXIS_DEPTH]},
-        .k = depth,
-        .a = dz,
-        .b = ef_transposed(ef_part(&pass->block, other)),
-        .a_sums = dz_sums};
+    ef_gemm gemm = {.extents = {pass->block.extents.batch, rows, layer->space.extents[EF_AXIS_K]},
+                    .k = k,
+                    .a = dz,
+                    .b = ef_transposed(ef_part(&pass->block, other)),
+                    .a_sums = dz_sums};
     aim_at_gradient(pass, slot, layer->scale, &gemm.epilogue);
     ef_run_gemm(pass->call, &gemm);
 }
 
-/* Whether the block's dbias is the sums of dz's columns, which dweight's product can give. */
+/* Whether the block's dbias is the sums of dz's columns, which dweight's GEMM can give. */
 static bool sums_with_dweight(const ef_pass *pass) {
     const ef_layer *layer = &pass->backward->layer;
     if (!ef_has(layer, EF_DBIAS) || !ef_has(layer, EF_DWEIGHT)) return false;
@@ -142,8 +141,8 @@ static void run_block(ef_pass *pass) {
     const ef_extents extents = pass->block.extents;
     const int64_t used = call->used;
     const ef_matrix dz = pass->backward->derive(pass);
-    /* If the products need a copy of dz, they share one. So does dbias, unless it rounded. */
-    const ef_matrix operand = wants_products(&pass->backward->layer)
+    /* If the GEMMs need a copy of dz, they share one. So does dbias, unless it rounded. */
+    const ef_matrix operand = wants_gemms(&pass->backward->layer)
                                   ? ef_usable_operand(call, dz, extents, pass->dz_dtype)
                                   : dz;
     const bool exact = operand.dtype == dz.dtype, together = exact && sums_with_dweight(pass);
@@ -166,7 +165,7 @@ static ef_extents choose_step(const ef_pass *pass) {
     ef_extents step = ef_space_extents(&layer->space);
 
     bool stores_dz = pass->backward->stores_dz;
-    if (!stores_dz && call->backend->needs_aligned_operands && wants_products(layer)) {
+    if (!stores_dz && call->backend->needs_aligned_operands && wants_gemms(layer)) {
         const ef_block whole = ef_first_block(&layer->space, step);
         stores_dz = call->block_bytes < call->runtime->block_bytes ||
                     views[EF_DY].dtype != pass->dz_dtype ||
@@ -177,7 +176,7 @@ static ef_extents choose_step(const ef_pass *pass) {
         (stores_dz ? ef_element_size(pass->dz_dtype) : 0);
     if (bytes > 0) step = ef_fitting_block(step, bytes, call->block_bytes);
 
-    /* A product cannot sum over its batch, so such a gradient gets one matrix at a time. */
+    /* A GEMM cannot sum over its batch, so such a gradient gets one matrix at a time. */
     for (int slot = EF_DX; slot <= EF_DWEIGHT; slot++)
         if (ef_has(layer, slot) && views[slot].strides[EF_AXIS_BATCH] == 0) step.batch = 1;
     return step;

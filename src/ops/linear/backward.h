@@ -12,7 +12,7 @@ typedef struct ef_pass {
     ef_call *call;
     const ef_backward *backward;
     ef_block block;
-    ef_dtype dz_dtype; /* the one in which the products take dz without converting it */
+    ef_dtype dz_dtype; /* the one in which the GEMMs take dz without converting it */
     /* Sums so far, in the arithmetic's dtype, of 16-bit gradients that several blocks add to. */
     ef_view totals[EF_BACKWARD_SLOTS];
 } ef_pass;

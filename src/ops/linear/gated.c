@@ -105,7 +105,7 @@ ef_block ef_first_gated_block(const ef_call *call, const ef_gated *layer, int64_
     return ef_first_block(&layer->space, step);
 }
 
-/* Two products. The first leaves the value unrounded, and the second gates it in its epilogue. */
+/* Two GEMMs. The first leaves the value unrounded, and the second gates it in its epilogue. */
 static void gate_in_two(ef_call *call, const ef_gemm *whole, ef_dtype arithmetic) {
     const ef_gating *gating = whole->gating;
     const bool gates = ef_present(gating->hidden);

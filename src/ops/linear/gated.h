@@ -43,7 +43,7 @@ static inline bool ef_gated_has(const ef_gated *layer, int slot) {
 /* A weight as [1, N, K], or a bias as a row; absent if its tensor is. */
 ef_matrix ef_gated_parameter(const ef_gated *layer, int slot);
 
-/* The dtype in which the layer's own [M, N] matrices are kept between products. */
+/* The dtype in which the layer's own [M, N] matrices are kept between GEMMs. */
 ef_dtype ef_gated_scratch_dtype(const ef_call *call, const ef_gated *layer);
 
 /* The first of the blocks of rows that each need `bytes` for each element of the hidden layer. */

@@ -1,5 +1,5 @@
 /* The backward of ef_linear_glu and ef_gated_mlp. For each block of rows it gets dgate and dvalue,
- * and with a down projection the hidden layer too; all else is products with those. */
+ * and with a down projection the hidden layer too; all else is GEMMs with those. */
 #include "ops/linear/gated.h"
 #include "ops/shares.h"
 
@@ -70,7 +70,7 @@ static void reach_x(const pass *state, const ef_gating *gating) {
     const ef_extents extents = {1, state->block.extents.rows, layer->inputs};
     ef_share share = {.target = ef_part(&state->block, EF_GATED_DX),
                       .add = ef_adds(&layer->operands[EF_GATED_DX])};
-    /* One product over both weights, if dvalue follows dgate without a gap and the backend can. */
+    /* One GEMM over both weights, if dvalue follows dgate without a gap and the backend can. */
     share.first = share.last = true;
     ef_gemm joined = {.extents = extents,
                       .k = 2 * layer->width,
@@ -116,7 +116,7 @@ static void pass_gate(const pass *state, ef_matrix dy, const ef_gating *gating) 
                         .gating = gating};
         if (ef_try_gated_gemm(call, &gemm)) return;
 
-        /* The gradient of the hidden layer waits in dvalue. Either the product makes dgate on the
+        /* The gradient of the hidden layer waits in dvalue. Either the GEMM makes dgate on the
          * way, or the pass after it makes everything. */
         gemm.fusion = EF_FUSE_ELEMENTWISE;
         gemm.epilogue = (ef_epilogue){.scale = 1, .y = glu.dvalue};

@@ -21,7 +21,7 @@ bool ef_bind_layer(ef_call *call, ef_layer *layer, const ef_operand *operands, i
 
 void ef_start_gemm(const ef_layer *layer, const ef_block *block, ef_gemm *gemm) {
     gemm->extents = block->extents;
-    gemm->k = layer->space.extents[EF_AXIS_DEPTH];
+    gemm->k = layer->space.extents[EF_AXIS_K];
     gemm->a = ef_part(block, EF_X);
     gemm->b = ef_part(block, EF_WEIGHT);
     gemm->epilogue.scale = layer->scale;

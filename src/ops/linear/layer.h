@@ -48,19 +48,19 @@ void ef_layer_inputs(ef_operand *operands, const ef_tensor *x, const ef_tensor *
 bool ef_bind_layer(ef_call *call, ef_layer *layer, const ef_operand *operands, int count,
                    ef_number scale);
 
-/* The block's product with the scale and nothing more: the caller adds the steps and y. */
+/* The block's GEMM with the scale and nothing more: the caller adds the ops and y. */
 void ef_start_gemm(const ef_layer *layer, const ef_block *block, ef_gemm *gemm);
 
-/* The same with the bias, so that the steps that follow start from z. */
+/* The same with the bias, so that the ops that follow start from z. */
 void ef_start_logits(const ef_layer *layer, const ef_block *block, ef_gemm *gemm);
 
-/* Appends the steps that turn z into exp(z - lse - lse_remainder). */
+/* Appends the ops that turn z into exp(z - lse - lse_remainder). */
 void ef_add_exp_ops(ef_epilogue *epilogue, const ef_block *block);
 
 /* The block's z, in the workspace and in the arithmetic's dtype. */
 ef_matrix ef_recompute_logits(ef_call *call, const ef_layer *layer, const ef_block *block);
 
-/* Runs a forward whose every block is the one product that `describe` fills in. */
+/* Runs a forward whose every block is the one GEMM that `describe` fills in. */
 typedef void ef_describe_gemm(const ef_layer *layer, const ef_block *block, ef_gemm *gemm);
 ef_status ef_run_forward(ef_call *call, ef_layer *layer, ef_describe_gemm *describe);
 

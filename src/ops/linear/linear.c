@@ -23,7 +23,7 @@ static bool check_formula(ef_call *call, const formula *options) {
 
 typedef enum stage { STAGE_A, STAGE_U, STAGE_V } stage;
 
-/* The steps from z to a, u or v. */
+/* The ops from z to a, u or v. */
 static void add_stages(ef_epilogue *epilogue, const formula *options, const ef_block *block,
                        stage last) {
     ef_add_activation(epilogue, EF_OP_ACTIVATE, options->activation, (ef_matrix){0});

@@ -42,7 +42,7 @@ static bool reads_y(const ef_linear_softmax_backward_args *args) {
     return args->y && !(args->log && ef_dtype_size(args->y->dtype) == 2);
 }
 
-/* With only the lse upstream, dz = exp(z - lse) * dlse is the epilogue of one product. */
+/* With only the lse upstream, dz = exp(z - lse) * dlse is the epilogue of one GEMM. */
 static ef_matrix derive_from_dlse(ef_pass *pass) {
     ef_call *call = pass->call;
     const ef_layer *layer = &pass->backward->layer;

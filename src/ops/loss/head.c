@@ -1,4 +1,4 @@
-/* Chooses the plan with the fewest products that fits the memory, and the sizes of its steps. */
+/* Chooses the plan with the fewest GEMMs that fits the memory, and the sizes of its steps. */
 #include "ops/loss/head.h"
 
 #include <inttypes.h>
@@ -12,15 +12,16 @@
 
 static int64_t x_bytes(const ef_head_pass *at) { return at->head->k * ef_element_size(at->dtype); }
 
-/* What the plan's own matrices may take. The rest of a limit is for the products' scratch. */
+/* What the plan's own matrices may take. The rest of a limit is for the GEMMs' scratch. */
 static int64_t find_budget(const ef_head_pass *at) {
     const ef_call *call = at->call;
     const int64_t usual = call->runtime->block_bytes;
     if (!call->exec.max_workspace) return call->backend->tuning->head_bytes;
     const size_t limit = call->exec.max_workspace;
-    const int64_t left = (limit < (size_t)EF_MAX_BYTES ? (int64_t)limit : EF_MAX_BYTES) -
-                         call->used - call->saved_bytes -
-                         (at->piece < at->head->classes ? at->piece * x_bytes(at) : 0);
+    const int64_t left =
+        (limit < (size_t)EF_MAX_BYTES ? (int64_t)limit : EF_MAX_BYTES) - call->used -
+        call->saved_bytes -
+        (at->gemm_classes < at->head->classes ? at->gemm_classes * x_bytes(at) : 0);
     const int64_t budget = ef_max(left - ef_min(left / 8, usual / 16), 0);
     return call->block_bytes < usual ? ef_min(budget, 64 * call->block_bytes) : budget;
 }
@@ -138,7 +139,7 @@ static void fit_and_run(const ef_head_pass *at, ef_sweep walk, int64_t budget) {
 }
 
 /* One block writes each chunk of dweight once. Several blocks need its total; if that does not fit
- * either, dweight goes range by range in sweeps of its own, which costs a fifth product. */
+ * either, dweight goes range by range in sweeps of its own, which costs a fifth GEMM. */
 static void recompute(const ef_head_pass *at) {
     const int64_t classes = at->head->classes, budget = find_budget(at);
     ef_sweep walk = whole_sweep(at, EF_RECOMPUTED);
@@ -300,7 +301,7 @@ static void clear(ef_call *call, ef_head_gradient gradient, int64_t rows, int64_
 }
 
 /* A weight that the backend cannot use as it is gets copied: once if there is room, and otherwise
- * piece by piece for each product. */
+ * a few classes at a time, for each GEMM. */
 static void prepare_weight(ef_head_pass *at) {
     ef_call *call = at->call;
     const ef_extents extents = {1, at->head->classes, at->head->k};
@@ -309,7 +310,8 @@ static void prepare_weight(ef_head_pass *at) {
         extents.rows <= EF_LOSS_TILES || ef_is_usable(call, &at->weight, extents, at->dtype))
         at->weight = ef_usable_operand(call, at->weight, extents, at->dtype);
     else
-        at->piece = even_step(extents.rows, room / x_bytes(at), EF_LOSS_TILES, EF_LOSS_TILES);
+        at->gemm_classes =
+            even_step(extents.rows, room / x_bytes(at), EF_LOSS_TILES, EF_LOSS_TILES);
 }
 
 static void prepare_layer(ef_head_pass *at) {
@@ -322,7 +324,7 @@ static void prepare_layer(ef_head_pass *at) {
     if (!at->fused) call->general = true;
     at->bias = ef_dense_vector(call, head->bias, head->classes, at->tokens.arithmetic);
     at->weight = head->weight;
-    at->piece = ef_max(head->classes, 1);
+    at->gemm_classes = ef_max(head->classes, 1);
     if (has_terms) prepare_weight(at);
     if (at->fused && !call->backend->is_synchronous) at->live = ef_take(call, sizeof *at->live);
 }

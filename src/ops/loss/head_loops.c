@@ -12,14 +12,14 @@ static ef_matrix take_rows(const ef_head_pass *at, int64_t rows, int64_t columns
     return ef_take_matrix(at->call, (ef_extents){1, rows, columns}, dtype);
 }
 
-enum { WHOLE_PIECE = 64 };
+enum { BULK_MULTIPLE = 64 };
 
-/* How many of the classes that are left go into the next product. The last few may get one of their
+/* How many of the classes that are left go into the next GEMM. The last few may get one of their
  * own; see ef_tuning.least_ragged_extent. */
-static int64_t next_piece(const ef_head_pass *at, int64_t left) {
+static int64_t next_gemm_classes(const ef_head_pass *at, int64_t left) {
     const int64_t least = at->call->backend->tuning->least_ragged_extent;
     const bool splits = !at->fused && least > 0 && left >= least && left % 8 != 0;
-    return ef_min(at->piece, splits ? left / WHOLE_PIECE * WHOLE_PIECE : left);
+    return ef_min(at->gemm_classes, splits ? left / BULK_MULTIPLE * BULK_MULTIPLE : left);
 }
 
 /* ---- The logits of a tile -------------------------------------------------------------------- */
@@ -64,7 +64,7 @@ int64_t ef_logit_bytes(const ef_head_pass *at, int64_t columns, bool has_d) {
 /* Completes and runs `rows`, of which the tokens and what concerns the gradient are set. */
 static void score(const ef_head_pass *at, tile part, ef_matrix x, ef_loss_rows *rows) {
     ef_call *call = at->call;
-    const int64_t before = call->used, depth = at->head->k;
+    const int64_t before = call->used, k = at->head->k;
     const ef_dtype arithmetic = at->tokens.arithmetic;
     rows->extents = (ef_extents){1, part.rows, part.columns};
     rows->first_class = at->head->first_class + part.column;
@@ -81,14 +81,14 @@ static void score(const ef_head_pass *at, tile part, ef_matrix x, ef_loss_rows *
 
     const int64_t used = call->used;
     for (int64_t done = 0, columns; done < part.columns; done += columns) {
-        columns = next_piece(at, part.columns - done);
+        columns = next_gemm_classes(at, part.columns - done);
         ef_gemm gemm = {.extents = {1, part.rows, columns},
-                        .k = depth,
+                        .k = k,
                         .a = x,
                         .b = ef_matrix_at(fused.weight, 0, done, 0)};
         if (at->fused) {
             fused.first_column = done;
-            gemm.b = ef_usable_operand(call, gemm.b, (ef_extents){1, columns, depth}, at->dtype);
+            gemm.b = ef_usable_operand(call, gemm.b, (ef_extents){1, columns, k}, at->dtype);
             gemm.fusion = EF_FUSE_LOSS;
             gemm.loss = &fused;
             gemm.live_rows = at->live;
@@ -222,19 +222,19 @@ static ef_matrix uniform_share(const ef_head_pass *at, const block *held, tile p
 static void add_to_layer(const ef_head_pass *at, const block *held, tile part) {
     const ef_head *head = at->head;
     const int64_t used = at->call->used;
-    const int64_t depth = ef_present(head->dweight.matrix) ? head->k : 0;
+    const int64_t k = ef_present(head->dweight.matrix) ? head->k : 0;
     const ef_matrix x = held->x.rows, ones = held->ones.rows;
-    const ef_matrix common_dweight = uniform_share(at, held, part, x, depth);
+    const ef_matrix common_dweight = uniform_share(at, held, part, x, k);
     const ef_matrix common_dbias = uniform_share(at, held, part, ones, 1);
 
     for (int64_t done = 0, columns; done < part.columns; done += columns) {
-        columns = next_piece(at, part.columns - done);
+        columns = next_gemm_classes(at, part.columns - done);
         const int64_t column = part.column + done, in_sweep = column - held->walk->first_column;
         const ef_epilogue sums =
             aim_at(at, part, ef_matrix_at(head->dbias.matrix, 0, 0, column), head->dbias.add,
                    ef_matrix_at(held->dbias_total, 0, 0, in_sweep), common_dbias, held->ones.unit);
         ef_gemm gemm = {
-            .extents = {1, columns, depth},
+            .extents = {1, columns, k},
             .k = part.rows,
             .a = ef_transposed(ef_matrix_at(held->d, 0, 0, done)),
             .b = ef_transposed(x),
@@ -244,7 +244,7 @@ static void add_to_layer(const ef_head_pass *at, const block *held, tile part) {
             .live_k = held->live,
             .a_sums = ef_present(ones) ? &sums : NULL,
             .a_sum_weights = ef_transposed(ones)};
-        if (done > 0 && columns < WHOLE_PIECE && !at->fused) {
+        if (done > 0 && columns < BULK_MULTIPLE && !at->fused) {
             /* The ragged end is slow too, unless it is contiguous along the tokens. */
             const ef_matrix copy = take_rows(at, columns, part.rows, at->dtype);
             at->call->backend->map(
@@ -259,15 +259,15 @@ static void add_to_layer(const ef_head_pass *at, const block *held, tile part) {
 /* Starts the total with the uniform column times the sum of the weight's rows. */
 static void start_with_uniform(const ef_head_pass *at, const block *held, tile part) {
     ef_call *call = at->call;
-    const int64_t used = call->used, classes = at->head->classes, depth = at->head->k;
-    ef_matrix sum = take_rows(at, 1, depth, at->tokens.arithmetic), uniform = held->uniform;
-    const ef_map rows = {{1, classes, depth}, at->weight, {.scale = 1, .y = sum}};
+    const int64_t used = call->used, classes = at->head->classes, k = at->head->k;
+    ef_matrix sum = take_rows(at, 1, k, at->tokens.arithmetic), uniform = held->uniform;
+    const ef_map rows = {{1, classes, k}, at->weight, {.scale = 1, .y = sum}};
     if (classes > 1)
         call->backend->sum(call, &(ef_sum){rows, .over_rows = true});
     else
         call->backend->map(call, &rows);
     sum.row_stride = uniform.column_stride = 0;
-    ef_map outer = {{1, part.rows, depth}, sum, {.scale = 1, .y = held->dx_total}};
+    ef_map outer = {{1, part.rows, k}, sum, {.scale = 1, .y = held->dx_total}};
     ef_add_op(&outer.epilogue, EF_OP_MULTIPLY, uniform);
     call->backend->map(call, &outer);
     call->used = used;
@@ -279,7 +279,7 @@ static void add_to_dx(const ef_head_pass *at, block *held, tile part) {
         held->dx_total = take_rows(at, part.rows, head->k, at->tokens.arithmetic);
     if (ef_present(held->uniform)) start_with_uniform(at, held, part);
     for (int64_t done = 0, columns; done < part.columns; done += columns) {
-        columns = next_piece(at, part.columns - done);
+        columns = next_gemm_classes(at, part.columns - done);
         const int64_t column = part.column + done;
         ef_gemm gemm = {.extents = {1, part.rows, head->k},
                         .k = columns,

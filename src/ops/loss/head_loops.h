@@ -3,7 +3,7 @@
  * The tokens that count are gathered into rows. Every plan for the gradients then finds a matrix D
  * and a scale r for each of its rows, such that the logits' gradient is r * D, and ends with
  *     dx = r * (D weight),     dweight = D^T (r * x),     dbias = D^T r.
- * D comes from `saved`, from the product that also gives the loss, or from one more product. */
+ * D comes from `saved`, from the GEMM that also gives the loss, or from one more GEMM. */
 #ifndef EF_OPS_LOSS_HEAD_LOOPS_H
 #define EF_OPS_LOSS_HEAD_LOOPS_H
 
@@ -17,11 +17,11 @@ typedef struct ef_head_pass {
     ef_loss_pass loss;
     ef_tokens tokens;
     ef_matrix weight, bias;
-    int64_t piece;  /* the classes in one product: all, unless it has to copy their weights */
-    ef_dtype dtype; /* of the gathered rows and of D */
-    bool fused;     /* the logits never reach memory */
-    int64_t rows;   /* those of the order that need looking at */
-    int32_t *live;  /* if fused on a GPU: how many of the current block do */
+    int64_t gemm_classes; /* the classes in one GEMM: all, unless it has to copy their weights */
+    ef_dtype dtype;       /* of the gathered rows and of D */
+    bool fused;           /* the logits never reach memory */
+    int64_t rows;         /* those of the order that need looking at */
+    int32_t *live;        /* if fused on a GPU: how many of the current block do */
     ef_matrix saved, saved_scales, saved_residuals;
 } ef_head_pass;
 

@@ -111,7 +111,7 @@ static ef_matrix matrix_of(const ef_tensor *tensor) {
 static void make_space(ef_head *head, const ef_operand *operands) {
     ef_space *space = &head->loss.space;
     space->rank = EF_AXIS_BATCH + 1;
-    space->extents[EF_AXIS_DEPTH] = space->extents[EF_AXIS_BATCH] = 1;
+    space->extents[EF_AXIS_K] = space->extents[EF_AXIS_BATCH] = 1;
     space->extents[EF_AXIS_COLUMNS] = head->loss.rule.class_count;
     space->extents[EF_AXIS_ROWS] = head->tokens;
     space->view_count = EF_LOSS_SLOTS;

@@ -54,7 +54,7 @@ typedef struct ef_loss_pass {
 /* Looks at the labels, and completes the rule. With `orders` it lists the tokens that count. */
 void ef_begin_loss(ef_loss_pass *pass, ef_call *call, const ef_loss *loss, bool orders);
 
-/* Its two steps. The first completes the rule but for the divisor that the labels determine. */
+/* Its two halves. The first completes the rule but for the divisor that the labels determine. */
 void ef_prepare_loss(ef_loss_pass *pass, ef_call *call, const ef_loss *loss);
 void ef_survey_loss(ef_loss_pass *pass, bool orders);
 

@@ -17,7 +17,7 @@ typedef struct job {
 } job;
 
 /* What outlasts a stage's visit to a tile of rows. dk and dv are transposed, tile after tile of
- * keys, so that their products take the weights as they lie. */
+ * keys, so that their GEMMs take the weights as they lie. */
 typedef struct unit_sums {
     ef_floats dq; /* a tile for each stage */
     ef_floats dk, dv;
@@ -51,10 +51,10 @@ static scratch carve_scratch(const job *work, ef_arena *arena) {
 
 /* ---- One tile of rows against one of keys ---------------------------------------------------- */
 
-/* sums [depth, keys] += the transpose of a [rows, depth] times b [rows, keys]. */
-static void sum_rows(ef_floats sums, int64_t depth, int64_t keys, ef_floats a, ef_floats b,
+/* sums [head_dim, keys] += the transpose of a [rows, head_dim] times b [rows, keys]. */
+static void sum_rows(ef_floats sums, int64_t head_dim, int64_t keys, ef_floats a, ef_floats b,
                      int64_t rows, ef_lookahead *ahead) {
-    ef_multiply_tiles(&(ef_strip){.rows = depth,
+    ef_multiply_tiles(&(ef_strip){.rows = head_dim,
                                   .columns = keys,
                                   .k = rows,
                                   .a = a,
@@ -72,13 +72,13 @@ static void sum_rows(ef_floats sums, int64_t depth, int64_t keys, ef_floats a, e
 static void differentiate(const job *work, scratch *room, const ef_query_tile *tile, ef_range keys,
                           const unit_sums *sums, ef_upcoming *upcoming) {
     const ef_attention_gradient *gradient = work->gradient;
-    const int64_t depth = gradient->forward.head_dim,
+    const int64_t head_dim = gradient->forward.head_dim,
                   value_head_dim = gradient->forward.value_head_dim;
     const int64_t key_tile = keys.first / work->sizes.keys;
     ef_band_scratch *shared = &room->shared;
     ef_start_keys(shared, tile, keys);
     const ef_key_tile k = gradient->dq.dtype
-                              ? ef_stack_keys(tile, &gradient->forward.k, keys, depth, room->k)
+                              ? ef_stack_keys(tile, &gradient->forward.k, keys, head_dim, room->k)
                               : (ef_key_tile){0};
     ef_lookahead ahead;
     for (int64_t first = 0; first < tile->rows; first += work->sizes.band) {
@@ -91,7 +91,7 @@ static void differentiate(const job *work, scratch *room, const ef_query_tile *t
             ef_sum_keys(band.rows, shared->dscores, &k, seen, ef_block_at(sums->dq, first, 0),
                         ef_expect_shares(&ahead, upcoming, first + band.rows / 3, tile->rows));
         if (gradient->dk.dtype)
-            sum_rows(ef_block_at(sums->dk, key_tile * depth, column), depth, columns,
+            sum_rows(ef_block_at(sums->dk, key_tile * head_dim, column), head_dim, columns,
                      ef_block_at(shared->q, first, 0), shared->dscores, band.rows,
                      ef_expect_shares(&ahead, upcoming, first + 2 * band.rows / 3, tile->rows));
         if (gradient->dv.dtype)

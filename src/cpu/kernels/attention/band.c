@@ -2,7 +2,7 @@
 
 #include "cpu/vector/functions.h"
 
-/* The band is also the depth of the products for dk and dv, so it is taller than the forward's. */
+/* The band is also the K of the GEMMs for dk and dv, so it is taller than the forward's. */
 enum { BAND = 48, ROW_FLOATS = 49152, KEY_FLOATS = 16384 };
 
 ef_tile_sizes ef_size_gradient_tiles(const ef_attention_problem *problem) {

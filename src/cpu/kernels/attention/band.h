@@ -5,13 +5,6 @@
 
 #include "cpu/kernels/attention/tile.h"
 
-#define ef_size_gradient_tiles EF_ISA(ef_size_gradient_tiles)
-#define ef_carve_band_scratch EF_ISA(ef_carve_band_scratch)
-#define ef_start_rows EF_ISA(ef_start_rows)
-#define ef_start_keys EF_ISA(ef_start_keys)
-#define ef_differentiate_band EF_ISA(ef_differentiate_band)
-#define ef_sum_bias_gradient EF_ISA(ef_sum_bias_gradient)
-
 typedef struct ef_band_scratch {
     /* For a tile of rows. q has the scale, and dy that of dropout. */
     ef_floats q, dy, y;

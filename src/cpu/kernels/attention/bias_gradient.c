@@ -1,5 +1,5 @@
 /* The gradient of attention's bias. A worker owns a tile of dbias, and rebuilds the gradient of
- * every score that shares it. That costs two more products than the other gradients need, but keeps
+ * every score that shares it. That costs two more GEMMs than the other gradients need, but keeps
  * the sums in f32, in a fixed order, and in no more memory than a tile. */
 #include "cpu/kernels/attention/band.h"
 #include "cpu/kernels/epilogue.h"

@@ -10,7 +10,7 @@ enum {
     KEY_FLOATS = 32768,
     /* A problem with fewer bands than this has its keys split too, into parts of that many or more.
      */
-    MIN_PIECES = 64,
+    MIN_ITEMS = 64,
     MIN_PART_KEYS = 2048,
 };
 
@@ -241,8 +241,8 @@ static ef_parts take_parts(ef_call *call, const job *work, int64_t columns) {
 static void split_keys(ef_call *call, job *work) {
     const ef_attention_problem *problem = work->problem;
     const int64_t rows = problem->batch * problem->heads * problem->queries;
-    const int64_t pieces = ef_max(problem->sequences * problem->key_heads, rows / BAND);
-    int64_t parts = ef_min(MIN_PIECES / pieces, problem->max_keys / MIN_PART_KEYS);
+    const int64_t items = ef_max(problem->sequences * problem->key_heads, rows / BAND);
+    int64_t parts = ef_min(MIN_ITEMS / items, problem->max_keys / MIN_PART_KEYS);
     parts = ef_min(parts, call->block_bytes / rows / (problem->value_head_dim + 2) /
                               (int64_t)sizeof(float));
     work->part_keys =
@@ -274,12 +274,12 @@ static void run_forward(ef_call *call, job *work, ef_team team) {
     if (rows == 0) return;
 
     /* Equal tiles, as tall as leaves each thread a few. */
-    const int64_t pieces = problem->sequences * problem->key_heads * work->parts;
-    const int64_t wanted = team.threads > 1 ? ef_divide_up(4 * (int64_t)team.threads, pieces) : 1;
+    const int64_t items = problem->sequences * problem->key_heads * work->parts;
+    const int64_t wanted = team.threads > 1 ? ef_divide_up(4 * (int64_t)team.threads, items) : 1;
     const int64_t tiles = ef_max(ef_divide_up(rows, work->sizes.rows), wanted);
     work->tile_rows = ef_round_up(ef_divide_up(rows, tiles), work->sizes.band);
     work->tiles = ef_divide_up(rows, work->tile_rows);
-    ef_run_team(call, team, pieces * work->tiles, forward_work, work);
+    ef_run_team(call, team, items * work->tiles, forward_work, work);
 }
 
 bool ef_cpu_attention(ef_call *call, const ef_attention_problem *problem) {

@@ -16,21 +16,21 @@ _Static_assert((int)EF_MAX_DOTTED_ROWS <= (int)EF_DOT_ROWS, "a band of dots is o
 
 ef_tile_sizes ef_size_tiles(const ef_attention_problem *problem, int64_t row_floats, int64_t band,
                             int64_t key_floats) {
-    const int64_t depths = problem->head_dim + problem->value_head_dim;
+    const int64_t head_dims = problem->head_dim + problem->value_head_dim;
     const int64_t unit_rows = ef_group_size(problem) * problem->max_queries;
-    const int64_t rows = ef_min(row_floats / depths, MAX_TILE_ROWS);
-    const int64_t keys = ef_confine(key_floats / depths / 64 * 64, 64, MAX_TILE_KEYS);
+    const int64_t rows = ef_min(row_floats / head_dims, MAX_TILE_ROWS);
+    const int64_t keys = ef_confine(key_floats / head_dims / 64 * 64, 64, MAX_TILE_KEYS);
     band = ef_min(band, unit_rows);
     return (ef_tile_sizes){band * ef_confine(rows / band, 1, ef_divide_up(unit_rows, band)), band,
-                           ef_min(keys, ef_round_up(problem->max_keys, EF_KEY_STEP))};
+                           ef_min(keys, ef_round_up(problem->max_keys, EF_KEY_GROUP))};
 }
 
 int64_t ef_count_cycles(const ef_attention_problem *problem) {
     /* Reading a key costs about as much as multiplying it with this many rows. */
     const int64_t rows = problem->batch * problem->heads * problem->queries +
                          16 * problem->batch * problem->key_heads;
-    const int64_t depths = problem->head_dim + problem->value_head_dim + 16;
-    return ef_times(ef_times(rows, problem->max_keys + 32), depths) / (2 * (int64_t)EF_LANES);
+    const int64_t head_dims = problem->head_dim + problem->value_head_dim + 16;
+    return ef_times(ef_times(rows, problem->max_keys + 32), head_dims) / (2 * (int64_t)EF_LANES);
 }
 
 int64_t ef_count_longest_rows(const ef_attention_problem *problem) {
@@ -277,7 +277,7 @@ void ef_finish_scores(const ef_query_tile *band, ef_range keys, ef_floats scores
         if (problem->bias.dtype) {
             ef_epilogue addition = {.scale = 1};
             ef_add_op(&addition, EF_OP_ADD, ef_entry_of(&problem->bias, band->sequence.batch));
-            ef_apply_steps(&addition, &region, rows);
+            ef_apply_ops(&addition, &region, rows);
         }
         if (problem->mask.dtype) {
             const ef_matrix mask = ef_entry_of(&problem->mask, band->sequence.batch);
@@ -290,8 +290,8 @@ void ef_finish_scores(const ef_query_tile *band, ef_range keys, ef_floats scores
 /* `words` has a query's half of each draw: 16 bits for a key, and 16 for the one 8 further on. */
 static void spread_draws(const uint32_t *restrict words, int64_t draws, uint32_t threshold,
                          float *restrict kept) {
-    enum { HALF = EF_KEY_STEP / 2 };
-    for (int64_t first = 0; first < draws; first += HALF, kept += EF_KEY_STEP) {
+    enum { HALF = EF_KEY_GROUP / 2 };
+    for (int64_t first = 0; first < draws; first += HALF, kept += EF_KEY_GROUP) {
         for (int i = 0; i < HALF; i++) kept[i] = (words[first + i] & 0xFFFF) >= threshold ? 1 : 0;
         for (int i = 0; i < HALF; i++) kept[HALF + i] = words[first + i] >> 16 >= threshold ? 1 : 0;
     }
@@ -299,7 +299,7 @@ static void spread_draws(const uint32_t *restrict words, int64_t draws, uint32_t
 
 void ef_draw_dropout(const ef_query_tile *band, ef_range keys, ef_floats kept) {
     const uint32_t threshold = band->problem->dropout_threshold;
-    const int64_t draws = ef_round_up(ef_length(keys), EF_KEY_STEP) / 2;
+    const int64_t draws = ef_round_up(ef_length(keys), EF_KEY_GROUP) / 2;
     for (int64_t index = 0; index < ef_count_strands(band); index++) {
         const ef_strand strand = ef_strand_at(band, index);
         const ef_floats rows = rows_of(band, strand, kept);

@@ -10,25 +10,8 @@
 
 #include "cpu/kernels/gemm/tile.h"
 
-#define ef_size_tiles EF_ISA(ef_size_tiles)
-#define ef_count_cycles EF_ISA(ef_count_cycles)
-#define ef_count_longest_rows EF_ISA(ef_count_longest_rows)
-#define ef_fill_rows EF_ISA(ef_fill_rows)
-#define ef_fill_unowned_rows EF_ISA(ef_fill_unowned_rows)
-#define ef_read_rows EF_ISA(ef_read_rows)
-#define ef_deposit_rows EF_ISA(ef_deposit_rows)
-#define ef_transpose_keys EF_ISA(ef_transpose_keys)
-#define ef_stack_keys EF_ISA(ef_stack_keys)
-#define ef_multiply_keys EF_ISA(ef_multiply_keys)
-#define ef_sum_keys EF_ISA(ef_sum_keys)
-#define ef_upcoming_keys EF_ISA(ef_upcoming_keys)
-#define ef_add_upcoming_rows EF_ISA(ef_add_upcoming_rows)
-#define ef_expect_shares EF_ISA(ef_expect_shares)
-#define ef_finish_scores EF_ISA(ef_finish_scores)
-#define ef_draw_dropout EF_ISA(ef_draw_dropout)
-
 /* Ranges of keys start on multiples of this, which is whole vectors and whole blocks of dropout. */
-enum { EF_KEY_STEP = 16 };
+enum { EF_KEY_GROUP = 16 };
 
 /* Up to these many rows in a unit, copying k or v would cost more than it saves. */
 enum { EF_MAX_DOTTED_ROWS = 4, EF_MAX_STREAMED_ROWS = 2 * EF_TILE_ROWS };
@@ -36,7 +19,7 @@ enum { EF_MAX_DOTTED_ROWS = 4, EF_MAX_STREAMED_ROWS = 2 * EF_TILE_ROWS };
 /* ---- Planning -------------------------------------------------------------------------------- */
 
 typedef struct ef_tile_sizes {
-    int64_t rows, band, keys; /* `rows` is a multiple of `band`, and `keys` of EF_KEY_STEP */
+    int64_t rows, band, keys; /* `rows` is a multiple of `band`, and `keys` of EF_KEY_GROUP */
 } ef_tile_sizes;
 
 /* The largest sizes that the problem can fill, in which its rows and its keys each take about that
@@ -167,14 +150,14 @@ static inline void ef_clear_rows(ef_floats block, int64_t rows) {
 
 static inline int64_t ef_length(ef_range range) { return range.end - range.first; }
 
-/* The keys within `bounds` that any row of a tile sees, and those before them back to a step. */
+/* The keys within `bounds` that any row of a tile sees, and those before them back to a group. */
 static inline ef_range ef_keys_seen(const ef_query_tile *tile, ef_range bounds) {
     const int64_t last = (tile->first_row + tile->rows - 1) / tile->group;
     ef_range keys =
         ef_visible_keys(tile->problem, &tile->sequence, tile->first_row / tile->group, last + 1);
     keys = (ef_range){ef_max(keys.first, bounds.first), ef_min(keys.end, bounds.end)};
     if (tile->rows == 0 || keys.first >= keys.end) return (ef_range){0, 0};
-    return (ef_range){keys.first & -EF_KEY_STEP, keys.end};
+    return (ef_range){keys.first & -EF_KEY_GROUP, keys.end};
 }
 
 /* The keys from `first` up to the end of their tile, or up to `end`. */
@@ -187,7 +170,7 @@ static inline ef_region ef_key_region(const ef_query_tile *tile, ef_range keys, 
                        columns};
 }
 
-/* Rows of k or v as the second factor of a product: in place for a unit with few rows, and
+/* Rows of k or v as the second factor of a GEMM: in place for a unit with few rows, and
  * otherwise as f32 in `spare`. */
 typedef struct ef_key_tile {
     const char *data; /* of key `first` */
@@ -213,7 +196,7 @@ void ef_sum_keys(int64_t rows, ef_floats weights, const ef_key_tile *b, ef_range
 
 /* ---- Prefetching ----------------------------------------------------------------------------- */
 
-/* What the next tile will read, to be fetched a share at a time during this one's products. */
+/* What the next tile will read, to be fetched a share at a time during this one's GEMMs. */
 typedef struct ef_upcoming {
     ef_span spans[5];
     int count;
@@ -235,7 +218,7 @@ ef_lookahead *ef_expect_shares(ef_lookahead *ahead, ef_upcoming *upcoming, int64
  * unless the data is null. */
 void ef_finish_scores(const ef_query_tile *band, ef_range keys, ef_floats scores, ef_floats slopes);
 
-/* 1 where dropout keeps a weight and 0 elsewhere, up to a whole step of keys. */
+/* 1 where dropout keeps a weight and 0 elsewhere, up to a whole group of keys. */
 void ef_draw_dropout(const ef_query_tile *band, ef_range keys, ef_floats kept);
 
 #endif

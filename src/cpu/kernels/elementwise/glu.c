@@ -71,8 +71,8 @@ EF_INLINE void advance(ef_activation activation, bool differentiates, ef_dtype d
     if (!differentiates || blocks->writes_y) store(blocks->of[EF_GLU_Y], dtype, at, y);
 }
 
-EF_INLINE void sweep(ef_activation activation, bool differentiates, ef_dtype dtype,
-                     glu_blocks blocks) {
+EF_INLINE void run_glu(ef_activation activation, bool differentiates, ef_dtype dtype,
+                       glu_blocks blocks) {
     for (int64_t i = 0; i < blocks.rows; i++) {
         int64_t j = 0;
         for (; j + EF_BUNDLE_FLOATS <= blocks.columns; j += EF_BUNDLE_FLOATS)
@@ -83,17 +83,17 @@ EF_INLINE void sweep(ef_activation activation, bool differentiates, ef_dtype dty
     }
 }
 
-EF_INLINE void sweep_activation(ef_activation activation, bool differentiates, ef_dtype dtype,
-                                const glu_blocks *blocks) {
+EF_INLINE void dispatch_activation(ef_activation activation, bool differentiates, ef_dtype dtype,
+                                   const glu_blocks *blocks) {
     switch (activation) {
-    case EF_SIGMOID: sweep(EF_SIGMOID, differentiates, dtype, *blocks); break;
-    case EF_TANH: sweep(EF_TANH, differentiates, dtype, *blocks); break;
-    case EF_RELU: sweep(EF_RELU, differentiates, dtype, *blocks); break;
-    case EF_SILU: sweep(EF_SILU, differentiates, dtype, *blocks); break;
-    case EF_HARDSWISH: sweep(EF_HARDSWISH, differentiates, dtype, *blocks); break;
-    case EF_GELU: sweep(EF_GELU, differentiates, dtype, *blocks); break;
-    case EF_GELU_TANH: sweep(EF_GELU_TANH, differentiates, dtype, *blocks); break;
-    case EF_IDENTITY: sweep(EF_IDENTITY, differentiates, dtype, *blocks); break;
+    case EF_SIGMOID: run_glu(EF_SIGMOID, differentiates, dtype, *blocks); break;
+    case EF_TANH: run_glu(EF_TANH, differentiates, dtype, *blocks); break;
+    case EF_RELU: run_glu(EF_RELU, differentiates, dtype, *blocks); break;
+    case EF_SILU: run_glu(EF_SILU, differentiates, dtype, *blocks); break;
+    case EF_HARDSWISH: run_glu(EF_HARDSWISH, differentiates, dtype, *blocks); break;
+    case EF_GELU: run_glu(EF_GELU, differentiates, dtype, *blocks); break;
+    case EF_GELU_TANH: run_glu(EF_GELU_TANH, differentiates, dtype, *blocks); break;
+    case EF_IDENTITY: run_glu(EF_IDENTITY, differentiates, dtype, *blocks); break;
     default: __builtin_trap();
     }
 }
@@ -128,9 +128,9 @@ static void gate_region(const glu_plan *plan, const ef_region *region,
                 ef_lines_of_floats(ef_view_block(&matrices[slot], region, spares[slot]));
     }
     if (ef_present(matrices[EF_GLU_DY]))
-        sweep_activation(plan->activation, true, plan->dtype, &blocks);
+        dispatch_activation(plan->activation, true, plan->dtype, &blocks);
     else
-        sweep_activation(plan->activation, false, plan->dtype, &blocks);
+        dispatch_activation(plan->activation, false, plan->dtype, &blocks);
     for (int slot = EF_GLU_Y; slot < EF_GLU_SLOTS; slot++)
         if (ef_present(matrices[slot]) && !is_in_place(plan, slot))
             ef_deposit_block(&matrices[slot], plan->adds[slot], region, spares[slot]);

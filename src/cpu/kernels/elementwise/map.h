@@ -4,8 +4,6 @@
 
 #include "cpu/kernels/block.h"
 
-#define ef_tile_elementwise EF_ISA(ef_tile_elementwise)
-
 /* Transposes all the matrices if that gives most of them dense rows, and returns regions that fit
  * padded blocks of `floats`. */
 ef_grid ef_tile_elementwise(ef_extents extents, ef_matrix *const *matrices, int count,

@@ -10,19 +10,19 @@ static int64_t count_run(const ef_row_move *move, int64_t first, int64_t end) {
     return i - first;
 }
 
-/* `piece` is such a run. */
-static void move_piece(const ef_row_move *move, ef_region piece, ef_floats spare) {
-    const int64_t first = piece.row, token = move->order[first];
+/* `run` is such a run. */
+static void move_run(const ef_row_move *move, ef_region run, ef_floats spare) {
+    const int64_t first = run.row, token = move->order[first];
     const bool reads = token >= 0 && ef_present(move->source);
     const float unit = move->unit ? *move->unit : 1;
-    ef_region from = piece, to = piece;
+    ef_region from = run, to = run;
     (move->scatters ? &to : &from)->row = token;
     const ef_floats values = reads ? ef_view_block(&move->source, &from, spare) : spare;
     const ef_floats results = move->add ? spare : ef_block_or(&move->destination, &to, spare);
-    for (int64_t i = piece.rows - 1; i >= 0; i--) { /* a broadcast source is in the first row */
+    for (int64_t i = run.rows - 1; i >= 0; i--) { /* a broadcast source is in the first row */
         const ef_vector own = ef_splat(token >= 0 ? ef_row_scale(move, first + i) : 0);
         const float upstream = token >= 0 ? ef_token_scale(move, first + i) / unit : 0;
-        for (int64_t j = 0, left = piece.columns; left > 0; j += EF_LANES, left -= EF_LANES)
+        for (int64_t j = 0, left = run.columns; left > 0; j += EF_LANES, left -= EF_LANES)
             ef_store_up_to(
                 ef_row_of(results, i) + j, EF_F32, left,
                 (reads ? ef_load_up_to(ef_row_of(values, i) + j, EF_F32, left) * own : own) *
@@ -40,11 +40,11 @@ static void work(const void *context, ef_worker *worker) {
     const move_plan *plan = context;
     const ef_row_move *move = plan->move;
     while (ef_next_item(worker)) {
-        ef_region piece = ef_region_of(&plan->grid, worker->item);
-        for (const int64_t end = piece.row + piece.rows; piece.row < end; piece.row += piece.rows) {
-            piece.rows = count_run(move, piece.row, end);
-            if (!move->scatters || move->order[piece.row] >= 0)
-                move_piece(move, piece, ef_block_in(worker->scratch, piece.columns));
+        ef_region run = ef_region_of(&plan->grid, worker->item);
+        for (const int64_t end = run.row + run.rows; run.row < end; run.row += run.rows) {
+            run.rows = count_run(move, run.row, end);
+            if (!move->scatters || move->order[run.row] >= 0)
+                move_run(move, run, ef_block_in(worker->scratch, run.columns));
         }
     }
 }

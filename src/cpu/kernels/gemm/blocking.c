@@ -1,4 +1,4 @@
-/* How a product is cut up: its method, its blocks, and its regions for each thread. */
+/* How a GEMM is cut up: its method, its blocks, and its regions for each thread. */
 #include <math.h>
 
 #include "cpu/isa.h"
@@ -11,11 +11,11 @@ enum {
     MODERATE_ROWS = 192,  /* up to here, transposing b costs more than transposing the result */
     MOST_ROWS = 1056,     /* enough to hide the packing of b */
     MOST_COLUMNS = 1024,  /* enough to hide the reading of a */
-    PACKED_DEPTH = 1024,  /* enough to hide the sums' trips through the scratch */
-    STREAMED_DEPTH = 32,  /* rows of b that are in flight at once */
+    PACKED_K = 1024,      /* enough to hide the sums' trips through the scratch */
+    STREAMED_K = 32,      /* rows of b that are in flight at once */
     LONG_DOT = 64,        /* enough to repay the sums over lanes */
-    DOTTED_DEPTH = 4096,  /* enough to hide them */
-    NEAR_DEPTH = 1024,    /* a few rows of this fit the first-level cache */
+    DOTTED_K = 4096,      /* enough to hide them */
+    NEAR_K = 1024,        /* a few rows of this fit the first-level cache */
     DOTTED_COLUMNS = 192, /* whole tiles of either kind */
     GROUP_FLOATS = 3072,  /* sums that reach the sink in the first-level cache */
     SQUARE_ROWS = 48,     /* whole tiles, and whole squares for a transposition */
@@ -33,29 +33,29 @@ _Static_assert(SQUARE_ROWS % EF_TILE_ROWS == 0 && SQUARE_ROWS % EF_LANES == 0 &&
                "groups are made of whole tiles and squares");
 
 /* For a * b^T. A dot product ends in a sum over lanes, which a short one cannot repay. */
-static ef_method method_for(int64_t rows, int64_t columns, int64_t depth, const ef_matrix *a,
+static ef_method method_for(int64_t rows, int64_t columns, int64_t k_extent, const ef_matrix *a,
                             const ef_matrix *b) {
-    if (rows <= EF_DOT_ROWS && b->column_stride == 1 && depth >= rows * rows) return EF_DOTTED;
+    if (rows <= EF_DOT_ROWS && b->column_stride == 1 && k_extent >= rows * rows) return EF_DOTTED;
     if (rows <= FEW_ROWS && b->row_stride == 1) return EF_STREAMED;
     if (columns <= QUAD_COLUMNS && a->column_stride == 1 &&
-        depth >= ef_max(LONG_DOT, columns * columns / 4))
+        k_extent >= ef_max(LONG_DOT, columns * columns / 4))
         return EF_QUADS;
     return EF_PACKED;
 }
 
 static bool gains_by_exchange(const ef_loop *loop) {
-    const int64_t rows = loop->extents.rows, columns = loop->extents.columns, depth = loop->k;
-    const ef_method method = method_for(rows, columns, depth, &loop->a, &loop->b);
+    const int64_t rows = loop->extents.rows, columns = loop->extents.columns, k_extent = loop->k;
+    const ef_method method = method_for(rows, columns, k_extent, &loop->a, &loop->b);
     if (method == EF_DOTTED || method == EF_STREAMED) return false;
-    const ef_method instead = method_for(columns, rows, depth, &loop->b, &loop->a);
+    const ef_method instead = method_for(columns, rows, k_extent, &loop->b, &loop->a);
     if (instead == EF_QUADS && rows < columns) return true;
     if (rows <= FEW_ROWS) return false;
-    /* Narrow tiles read a in place too, but waste lanes, and need a dense along the depth. */
+    /* Narrow tiles read a in place too, but waste lanes, and need a contiguous along K. */
     if (columns <= FEW_ROWS)
         return !loop->fixed_segments &&
-               (instead == EF_STREAMED || (instead == EF_DOTTED && depth >= LONG_DOT));
+               (instead == EF_STREAMED || (instead == EF_DOTTED && k_extent >= LONG_DOT));
     return loop->b.column_stride == 1 && rows <= MODERATE_ROWS && columns >= 2 * rows &&
-           depth >= 4 * rows && ef_padded(rows) - rows < 12;
+           k_extent >= 4 * rows && ef_padded(rows) - rows < 12;
 }
 
 /* Regions are cut at multiples of this, which is also the largest group. */
@@ -79,22 +79,22 @@ static bool needs_near_rows(const ef_loop *loop) {
 static void choose_blocks(const ef_loop *loop, ef_blocking *blocks) {
     /* The panels leave room for the next block of b, which arrives while they are in use. */
     const int64_t panel_floats = ef_second_level_cache() * 3 / 8 / (int64_t)sizeof(float);
-    int64_t depth = STREAMED_DEPTH / (loop->extents.rows == 1 ? 2 : 1), columns = MOST_COLUMNS;
+    int64_t k_extent = STREAMED_K / (loop->extents.rows == 1 ? 2 : 1), columns = MOST_COLUMNS;
     if (blocks->method == EF_DOTTED) {
-        depth = needs_near_rows(loop) ? NEAR_DEPTH : DOTTED_DEPTH;
+        k_extent = needs_near_rows(loop) ? NEAR_K : DOTTED_K;
         columns = DOTTED_COLUMNS;
     } else if (blocks->method == EF_QUADS) {
-        depth = ef_min(DOTTED_DEPTH, panel_floats / loop->extents.columns);
+        k_extent = ef_min(DOTTED_K, panel_floats / loop->extents.columns);
     } else if (blocks->method == EF_PACKED) {
         /* a is read again for each block of columns, so the dearer that is, the wider they are. */
         const int64_t width = ef_min(ef_is_block(&loop->a) ? 128 : 256,
                                      ef_round_up(loop->extents.columns, EF_TILE_COLUMNS));
-        depth = panel_floats / width;
+        k_extent = panel_floats / width;
         /* Narrower blocks are a small price for sums that never leave the cache. */
-        if (loop->k <= depth + depth / 3) depth = ef_max(depth, loop->k);
-        depth = ef_min(depth, PACKED_DEPTH);
+        if (loop->k <= k_extent + k_extent / 3) k_extent = ef_max(k_extent, loop->k);
+        k_extent = ef_min(k_extent, PACKED_K);
     }
-    blocks->k = ef_min(loop->k, even_block(loop->k, depth, LINE_FLOATS));
+    blocks->k = ef_min(loop->k, even_block(loop->k, k_extent, LINE_FLOATS));
     if (blocks->method == EF_PACKED && columns * blocks->k > panel_floats)
         columns = ef_max(1, panel_floats / blocks->k / EF_TILE_COLUMNS) * EF_TILE_COLUMNS;
     blocks->columns = blocks->method == EF_QUADS
@@ -154,13 +154,13 @@ ef_blocking ef_plan_loop(const ef_call *call, const ef_loop *loop) {
     return blocks;
 }
 
-/* The time that the slowest thread takes, in multiply-adds per element of depth. */
-static double estimate(const ef_grid *grid, const ef_blocking *blocks, int64_t depth,
+/* The time that the slowest thread takes, in multiply-adds per element of K. */
+static double estimate(const ef_grid *grid, const ef_blocking *blocks, int64_t k_extent,
                        int64_t threads) {
     const double columns = (double)grid->rows, rows = (double)grid->columns;
     const double regions = (double)ef_count_regions(grid) / (double)threads;
     /* Each region pays for reading its a, and for packing its b unless that is still in place. */
-    const bool repacks = blocks->k < depth || grid->down * grid->extents.batch > 1;
+    const bool repacks = blocks->k < k_extent || grid->down * grid->extents.batch > 1;
     const double extra = 8 * rows + (blocks->method == EF_PACKED && repacks ? 16 * columns : 0);
     const double products = (double)ef_count_elements(grid->extents) / (double)threads;
     /* Threads finish unevenly: a little always, and more when the regions do not divide. */

@@ -62,7 +62,7 @@ EF_INLINE ef_vector load_held(tile_shape shape, ef_floats held, int i, int count
 }
 
 /* `held` has a row for each vector. The registers suffice to load the shorter side ahead. */
-EF_INLINE void step_tile(tile_shape shape, tile *sums, ef_floats held, int64_t k, int count) {
+EF_INLINE void accumulate_tile(tile_shape shape, tile *sums, ef_floats held, int64_t k, int count) {
     const int vectors = shape.vectors, streams = shape.streams;
     const bool keeps_held = vectors <= streams;
     const int shorter = keeps_held ? vectors : streams, longer = keeps_held ? streams : vectors;
@@ -108,24 +108,25 @@ EF_INLINE void finish_dots(tile_shape shape, const tile *sums, const ef_dots *do
 EF_INLINE void multiply_dots(int rows, ef_dtype dtype, const ef_dots *dots, ef_floats held) {
     if (rows > EF_DOT_ROWS) return;
     const tile_shape shape = {false, dtype, rows, (int)ef_min(MOST_STREAMS, EF_DOT_VECTORS / rows)};
-    const int64_t run = ef_divide_up(dots->streamed_rows, shape.streams), depth = dots->k;
+    const int64_t run = ef_divide_up(dots->streamed_rows, shape.streams), k_extent = dots->k;
     /* One row of f32 does little but load, and then the processor's own prefetcher is better. */
     const bool prefetches = rows > 1 || dtype != EF_F32;
     const int64_t size = ef_element_size(dtype), ahead = bytes_ahead(dots);
-    /* Rows of f32 may come in pieces. Near the end of one, what is ahead lies in the next row. */
-    const bool wraps = dtype == EF_F32 && depth * size > AHEAD_BYTES;
-    const int64_t turn = wraps ? depth * size - AHEAD_BYTES : INT64_MAX;
-    const int64_t wrapped = ahead + dots->streamed.stride - depth * size;
+    /* Rows of f32 may come in chunks. Near the end of one, what is ahead lies in the next row. */
+    const bool wraps = dtype == EF_F32 && k_extent * size > AHEAD_BYTES;
+    const int64_t turn = wraps ? k_extent * size - AHEAD_BYTES : INT64_MAX;
+    const int64_t wrapped = ahead + dots->streamed.stride - k_extent * size;
     for (int64_t row = 0; row < run; row++) {
         tile sums;
         start_tile(shape, &sums, dots, row, run);
         int64_t k = 0;
-        for (; k + EF_LANES <= depth; k += EF_LANES) {
+        for (; k + EF_LANES <= k_extent; k += EF_LANES) {
             if (prefetches)
                 prefetch_streams(shape, &sums, k * size + (k * size < turn ? ahead : wrapped));
-            step_tile(shape, &sums, ef_block_at(held, 0, k), k, EF_LANES);
+            accumulate_tile(shape, &sums, ef_block_at(held, 0, k), k, EF_LANES);
         }
-        if (k < depth) step_tile(shape, &sums, ef_block_at(held, 0, k), k, (int)(depth % EF_LANES));
+        if (k < k_extent)
+            accumulate_tile(shape, &sums, ef_block_at(held, 0, k), k, (int)(k_extent % EF_LANES));
         finish_dots(shape, &sums, dots, row, run);
     }
 }
@@ -162,23 +163,23 @@ static int64_t panel_rows(int64_t rows) {
 }
 
 void ef_pack_quads(const ef_matrix *held, const ef_region *block, float *panels) {
-    enum { PIECE = EF_BUFFER_FLOATS / EF_LANES };
+    enum { CHUNK = EF_BUFFER_FLOATS / EF_LANES };
     ef_buffer buffer;
-    const ef_floats piece = {buffer.data, PIECE};
+    const ef_floats chunk = {buffer.data, CHUNK};
     for (int64_t row = 0, height; row < block->rows; row += height) {
         height = panel_rows(block->rows - row);
-        for (int64_t k = 0; k < block->columns; k += PIECE) {
+        for (int64_t k = 0; k < block->columns; k += CHUNK) {
             const ef_region part = {block->batch, block->row + row, block->column + k,
                                     ef_min(height, block->rows - row),
-                                    ef_min(PIECE, block->columns - k)};
-            ef_read_block(held, &part, piece);
+                                    ef_min(CHUNK, block->columns - k)};
+            ef_read_block(held, &part, chunk);
             ef_read_block(&(ef_matrix){0},
                           &(ef_region){.rows = height - part.rows, .columns = part.columns},
-                          ef_block_at(piece, part.rows, 0));
+                          ef_block_at(chunk, part.rows, 0));
             for (int64_t j = 0; j < part.columns; j += EF_QUAD)
                 for (int64_t first = 0; first < height; first += QUADS) {
                     EF_UNROLL for (int i = 0; i < QUADS; i++, panels += EF_QUAD) {
-                        memcpy(panels, ef_row_of(piece, first + i) + j, sizeof(float[EF_QUAD]));
+                        memcpy(panels, ef_row_of(chunk, first + i) + j, sizeof(float[EF_QUAD]));
                     }
                 }
         }
@@ -193,19 +194,19 @@ typedef struct cursor {
 EF_INLINE void multiply_panel(int vectors, ef_dtype dtype, const ef_dots *dots, float *panels,
                               int64_t row, int64_t run, int64_t column, cursor ahead) {
     const tile_shape shape = {true, dtype, vectors, QUAD_STREAMS};
-    const int64_t depth = dots->k, whole = depth & -EF_QUAD;
-    const ef_floats panel = {panels + column * ef_round_up(depth, EF_QUAD), EF_LANES};
+    const int64_t k_extent = dots->k, whole = k_extent & -EF_QUAD;
+    const ef_floats panel = {panels + column * ef_round_up(k_extent, EF_QUAD), EF_LANES};
     tile sums;
     start_tile(shape, &sums, dots, row, run);
     for (int64_t k = 0; k < whole; ahead.bytes += ahead.pace) {
         prefetch_streams(shape, &sums, ahead.bytes);
         const int64_t end = ef_min(k + EF_CACHE_LINE / ef_element_size(dtype), whole);
-        do step_tile(shape, &sums, ef_block_at(panel, 0, k * vectors * QUADS), k, EF_QUAD);
+        do accumulate_tile(shape, &sums, ef_block_at(panel, 0, k * vectors * QUADS), k, EF_QUAD);
         while ((k += EF_QUAD) < end);
     }
-    if (whole < depth)
-        step_tile(shape, &sums, ef_block_at(panel, 0, whole * vectors * QUADS), whole,
-                  (int)(depth - whole));
+    if (whole < k_extent)
+        accumulate_tile(shape, &sums, ef_block_at(panel, 0, whole * vectors * QUADS), whole,
+                        (int)(k_extent - whole));
 
     const ef_bits order = ef_lane_indices() % QUADS * EF_QUAD + ef_lane_indices() / QUADS;
     EF_UNROLL for (int j = 0; j < QUAD_STREAMS; j++) {

@@ -1,14 +1,10 @@
-/* The innermost loops of a product with one short side, whose long operand is dense along the
- * depth. That operand is streamed: read once, in place, in any dtype. The short one is held in
- * cache. Each sum runs along the depth in several lanes, which are added at the end. */
+/* The innermost loops of a GEMM with one short side, whose long operand is contiguous along
+ * K. That operand is streamed: read once, in place, in any dtype. The short one is held in
+ * cache. Each sum runs along K in several lanes, which are added at the end. */
 #ifndef EF_CPU_KERNELS_GEMM_DOTS_H
 #define EF_CPU_KERNELS_GEMM_DOTS_H
 
 #include "cpu/kernels/block.h"
-
-#define ef_multiply_dots EF_ISA(ef_multiply_dots)
-#define ef_pack_quads EF_ISA(ef_pack_quads)
-#define ef_multiply_quads EF_ISA(ef_multiply_quads)
 
 /* The most held rows for ef_multiply_dots: all their sums with a few streamed rows fit a tile. */
 enum { EF_DOT_ROWS = EF_DOT_VECTORS < 24 ? 4 : 6 };
@@ -24,8 +20,8 @@ typedef struct ef_dots {
 /* sums [held_rows, streamed_rows], each from a whole vector of lanes. */
 void ef_multiply_dots(const ef_dots *dots, ef_floats held);
 
-/* Copies a block [held_rows, depth] to panels [depth / EF_QUAD, rows, EF_QUAD] of up to EF_LANES
- * rows. They need room for the rows padded, times the depth in whole quads. */
+/* Copies a block [held_rows, K] to panels [K / EF_QUAD, rows, EF_QUAD] of up to EF_LANES
+ * rows. They need room for the rows padded, times K in whole quads. */
 void ef_pack_quads(const ef_matrix *held, const ef_region *block, float *panels);
 
 /* sums [streamed_rows, held_rows], each from a quad of lanes. A vector thus serves several held

@@ -1,4 +1,4 @@
-/* Products: the main loop with the sink that the epilogue calls for. */
+/* GEMMs: the main loop with the sink that the epilogue calls for. */
 #include "cpu/kernels/epilogue.h"
 #include "cpu/kernels/gemm/main_loop.h"
 #include "cpu/kernels/rows/softmax.h"
@@ -8,13 +8,13 @@ static void finish_sink(const void *epilogue, const ef_region *region, ef_floats
 }
 
 static bool only_adds(const ef_epilogue *epilogue) {
-    const ef_epilogue_op *step = epilogue->ops;
+    const ef_epilogue_op *op = epilogue->ops;
     return epilogue->scale == 1 && ef_is_block(&epilogue->y) &&
            (epilogue->op_count == 0 ||
-            (epilogue->op_count == 1 && step->kind == EF_OP_ADD && ef_is_block(&step->operand)));
+            (epilogue->op_count == 1 && op->kind == EF_OP_ADD && ef_is_block(&op->operand)));
 }
 
-/* A normalising product, or some of its rows. */
+/* A normalising GEMM, or some of its rows. */
 typedef struct normalizer {
     ef_epilogue epilogue;
     ef_softmax_problem softmax; /* x keeps the logits of rows that span several blocks */
@@ -24,7 +24,7 @@ typedef struct normalizer {
 
 static void whole_rows_sink(const void *context, const ef_region *region, ef_floats sums) {
     const normalizer *rows = context;
-    ef_apply_steps(&rows->epilogue, region, sums);
+    ef_apply_ops(&rows->epilogue, region, sums);
     ef_normalize_block(&rows->softmax, region, sums, sums);
 }
 
@@ -37,7 +37,7 @@ static void summarize(const void *context, const ef_region *region, ef_floats lo
 
 static void segments_sink(const void *context, const ef_region *region, ef_floats sums) {
     const normalizer *rows = context;
-    ef_apply_steps(&rows->epilogue, region, sums);
+    ef_apply_ops(&rows->epilogue, region, sums);
     if (ef_present(rows->softmax.x)) ef_write_block(&rows->softmax.x, region, sums);
     summarize(context, region, sums);
 }
@@ -132,23 +132,22 @@ static void multiply(ef_call *call, const ef_gemm *problem) {
     ef_run_loop(call, &loop, &blocking);
 }
 
-/* A small result has too few regions to share out, so a long depth is cut into parts instead. */
-static int64_t count_depth_parts(const ef_call *call, const ef_gemm *problem) {
-    enum { SMALL_RESULT = 1 << 16, MOST_PARTS = 32, LEAST_DEPTH = 1024, DEPTH_PER_SIDE = 16 };
+/* A small result has too few regions to share out, so a long K is cut into parts instead. */
+static int64_t count_k_splits(const ef_call *call, const ef_gemm *problem) {
+    enum { SMALL_RESULT = 1 << 16, MOST_PARTS = 32, LEAST_K = 1024, K_PER_SIDE = 16 };
     const ef_extents extents = problem->extents;
     const int64_t outputs = ef_count_elements(extents);
-    if (extents.batch > 1 || outputs > SMALL_RESULT || problem->k < 4 * (int64_t)LEAST_DEPTH ||
-        problem->k < DEPTH_PER_SIDE * ef_max(extents.rows, extents.columns))
+    if (extents.batch > 1 || outputs > SMALL_RESULT || problem->k < 4 * (int64_t)LEAST_K ||
+        problem->k < K_PER_SIDE * ef_max(extents.rows, extents.columns))
         return 1;
     const int64_t part_bytes = extents.rows * ef_padded(extents.columns) * (int64_t)sizeof(float);
-    return ef_min(ef_min(MOST_PARTS, problem->k / LEAST_DEPTH),
-                  call->block_bytes / 2 / part_bytes - 1);
+    return ef_min(ef_min(MOST_PARTS, problem->k / LEAST_K), call->block_bytes / 2 / part_bytes - 1);
 }
 
-/* The equal parts are a batch of plain products, what is left over is one more, and their sum takes
+/* The equal parts are a batch of plain GEMMs, what is left over is one more, and their sum takes
  * the epilogue. */
-static void multiply_in_parts(ef_call *call, const ef_gemm *problem, int64_t parts) {
-    const int64_t depth = problem->k / parts & -EF_LANES, done = parts * depth;
+static void multiply_split_k(ef_call *call, const ef_gemm *problem, int64_t parts) {
+    const int64_t k_extent = problem->k / parts & -EF_LANES, done = parts * k_extent;
     ef_sum sum = {.map = {.extents = problem->extents, .epilogue = problem->epilogue},
                   .over_batch = true};
     sum.map.extents.batch = parts + (done < problem->k);
@@ -156,12 +155,12 @@ static void multiply_in_parts(ef_call *call, const ef_gemm *problem, int64_t par
     sum.map.source = ef_take_matrix(call, sum.map.extents, EF_F32);
 
     ef_gemm part = {.extents = {parts, problem->extents.rows, problem->extents.columns},
-                    .k = depth,
+                    .k = k_extent,
                     .a = problem->a,
                     .b = problem->b,
                     .epilogue = {.scale = 1, .y = sum.map.source}};
-    part.a.batch_stride = depth * part.a.column_stride;
-    part.b.batch_stride = depth * part.b.column_stride;
+    part.a.batch_stride = k_extent * part.a.column_stride;
+    part.b.batch_stride = k_extent * part.b.column_stride;
     multiply(call, &part);
     if (done < problem->k) {
         part.extents.batch = 1;
@@ -176,9 +175,9 @@ static void multiply_in_parts(ef_call *call, const ef_gemm *problem, int64_t par
 }
 
 static void multiply_elementwise(ef_call *call, const ef_gemm *problem) {
-    const int64_t parts = count_depth_parts(call, problem);
+    const int64_t parts = count_k_splits(call, problem);
     if (parts > 1)
-        multiply_in_parts(call, problem, parts);
+        multiply_split_k(call, problem, parts);
     else
         multiply(call, problem);
 }

@@ -1,4 +1,4 @@
-/* The products of the loss: the main loop with a sink that sums up each segment of a row, or with
+/* The GEMMs of the loss: the main loop with a sink that sums up each segment of a row, or with
  * one that turns logits into their gradient. Only the gradient's D ever leaves the cache.
  *
  * A forward stores D as in math/loss_offset.h. Segments that cannot keep the offset are stored as
@@ -160,7 +160,7 @@ static void find_details(ef_details wanted, const strip *scores, const float *te
     part->best = (uint32_t)(scores->column + best);
 }
 
-/* Replaces the scores. Subnormal entries would slow the products that read them. */
+/* Replaces the scores. Subnormal entries would slow the GEMMs that read them. */
 static void keep_exponentials(const strip *scores, const float *terms, float factor,
                               float inverse_cap) {
     const strip part = *scores;
@@ -190,7 +190,7 @@ static void summarize_band(const chunk *work, const ef_region *band, ef_floats s
     const ef_floats terms = ef_block_in(&buffer, band->columns);
     ef_sum_exponentials(
         &(ef_exponentials){sums, terms, {ef_idle_stream(&found), ef_idle_stream(&found)}},
-        &(ef_piece){.region = *band}, &found);
+        &(ef_row_tile){.region = *band}, &found);
 
     segment_scores *parts =
         work->parts + band->row * work->segments + band->column / work->segment_columns;
@@ -317,7 +317,7 @@ static void finish_rows(const void *context, ef_worker *worker) {
     }
 }
 
-/* ---- The whole product ----------------------------------------------------------------------- */
+/* ---- The whole GEMM ----------------------------------------------------------------------- */
 
 static operands rows_of(const ef_gemm *whole, int64_t first, int64_t count) {
     operands gemm = {whole->loss->rows, whole->k, whole->a, whole->b};
@@ -369,7 +369,7 @@ static void run_short_rows(ef_call *call, const ef_gemm *gemm) {
     call->used = used;
 }
 
-/* The weight is all in one piece. Rows go in chunks so that their segments' scores are bounded. */
+/* The weight comes in one chunk. Rows go in chunks so that their segments' scores are bounded. */
 void ef_cpu_loss_gemm(ef_call *call, const ef_gemm *gemm) {
     const ef_extents extents = gemm->extents;
     if (extents.columns <= SHORT_ROW) {

@@ -7,7 +7,7 @@
 
 enum {
     CACHED_BYTES = 4 << 20, /* an operand up to this size is not worth prefetching in a hurry */
-    SMALL_CYCLES = 1 << 16, /* nor is anything, in a product as short as this */
+    SMALL_CYCLES = 1 << 16, /* nor is anything, in a GEMM as short as this */
     FETCHING_ROWS =
         128, /* the last rows of a stage fetch the next b; sooner, it would be evicted */
 };
@@ -19,7 +19,7 @@ typedef struct schedule {
     bool prefetches, prefetches_b;
 } schedule;
 
-/* One block of the depth of one region. */
+/* One block of K of one region. */
 typedef struct stage {
     ef_region region;
     int64_t first_k, k;
@@ -69,17 +69,18 @@ static int64_t columns_in_place(ef_method method, int64_t columns) {
     return method == EF_DOTTED ? columns : columns - columns % EF_TILE_COLUMNS;
 }
 
-/* Copies a block of b to panels [depth, EF_TILE_COLUMNS], in the order in which b lies. */
+/* Copies a block of b to panels [K, EF_TILE_COLUMNS], in the order in which b lies. */
 static void pack(const ef_matrix *b, const ef_region *block, float *panels) {
     const ef_matrix transposed = ef_transposed(*b);
-    const int64_t depth = block->columns, step = b->row_stride == 1 ? 16 : depth;
-    for (int64_t k = 0; k < depth; k += step)
+    const int64_t k_extent = block->columns, step = b->row_stride == 1 ? 16 : k_extent;
+    for (int64_t k = 0; k < k_extent; k += step)
         for (int64_t j = 0; j < block->rows; j += EF_TILE_COLUMNS) {
             const ef_region part = {block->batch, block->column + k, block->row + j,
-                                    ef_min(step, depth - k),
+                                    ef_min(step, k_extent - k),
                                     ef_min(EF_TILE_COLUMNS, block->rows - j)};
-            ef_read_block(&transposed, &part,
-                          (ef_floats){panels + j * depth + k * EF_TILE_COLUMNS, EF_TILE_COLUMNS});
+            ef_read_block(
+                &transposed, &part,
+                (ef_floats){panels + j * k_extent + k * EF_TILE_COLUMNS, EF_TILE_COLUMNS});
         }
 }
 
@@ -274,10 +275,10 @@ static bool is_worth_prefetching_b(const ef_loop *loop) {
 }
 
 void ef_run_loop(ef_call *call, const ef_loop *loop, const ef_blocking *blocking) {
-    static const char *const names[] = {[EF_PACKED] = "product_packed_" EF_ISA_NAME,
-                                        [EF_STREAMED] = "product_streamed_" EF_ISA_NAME,
-                                        [EF_DOTTED] = "product_dotted_" EF_ISA_NAME,
-                                        [EF_QUADS] = "product_quads_" EF_ISA_NAME};
+    static const char *const names[] = {[EF_PACKED] = "gemm_packed_" EF_ISA_NAME,
+                                        [EF_STREAMED] = "gemm_streamed_" EF_ISA_NAME,
+                                        [EF_DOTTED] = "gemm_dotted_" EF_ISA_NAME,
+                                        [EF_QUADS] = "gemm_quads_" EF_ISA_NAME};
     ef_name_kernel(call, names[blocking->method]);
     ef_loop exchanged;
     if (blocking->exchanged) {

@@ -1,34 +1,30 @@
-/* The main loop of every product: a * b^T, handed to a sink a few rows at a time.
+/* The main loop of every GEMM: a * b^T, handed to a sink a few rows at a time.
  *
- * A worker takes a region of the result and goes through the depth in blocks. It holds one block of
+ * A worker takes a region of the result and goes through K in blocks. It holds one block of
  * b in its second-level cache and runs each group of a's rows past it, prefetching meanwhile what
  * comes next. The sums stay f32 in the worker's scratch until the last block, so the sink sees each
  * of them once, complete and in cache. Workers share nothing, and the order of a sum depends on the
- * method and the depth block alone. */
+ * method and the block of K alone. */
 #ifndef EF_CPU_KERNELS_GEMM_MAIN_LOOP_H
 #define EF_CPU_KERNELS_GEMM_MAIN_LOOP_H
 
 #include "cpu/kernels/block.h"
 
-#define ef_plan_loop EF_ISA(ef_plan_loop)
-#define ef_share_loop EF_ISA(ef_share_loop)
-#define ef_run_loop EF_ISA(ef_run_loop)
-
-/* How b reaches the registers. With few rows, packing would cost more than the product. */
+/* How b reaches the registers. With few rows, packing would cost more than the GEMM. */
 typedef enum ef_method {
     EF_PACKED,   /* copied to f32 panels */
     EF_STREAMED, /* in place, if it is dense along the result's columns */
-    EF_DOTTED,   /* in place, if it is dense along the depth */
-    EF_QUADS,    /* copied to f32 quads, if it is narrow and a is dense along the depth */
+    EF_DOTTED,   /* in place, if it is contiguous along K */
+    EF_QUADS,    /* copied to f32 quads, if it is narrow and a is contiguous along K */
 } ef_method;
 
 /* Chosen from the shape, the layout and call->block_bytes; never from the thread count. */
 typedef struct ef_blocking {
     /* Whether to compute b * a^T instead, and transpose the sums for the sink. That puts the short
-     * side where it is cheap. The rest of this struct describes the product after the exchange. */
+     * side where it is cheap. The rest of this struct describes the GEMM after the exchange. */
     bool exchanged;
     ef_method method;
-    bool turns_a;             /* a's columns are dense, so a group is copied as [depth, group] */
+    bool turns_a;             /* a's columns are dense, so a group is copied as [K, group] */
     int64_t rows, columns, k; /* of the largest region, and of a block */
     int64_t group;            /* rows that are multiplied together */
 

@@ -3,13 +3,13 @@
 _Static_assert(EF_TILE_ROWS == 6 && EF_TILE_VECTORS <= 4,
                "the switches below cover every size of tile");
 
-enum { BEAT = 16 }; /* steps of a tile between prefetches */
+enum { BEAT = 16 }; /* iterations along K between prefetches */
 
 typedef ef_vector outer_tile[EF_TILE_ROWS][EF_TILE_VECTORS];
 
 /* A few vectors of b times one element from each row of a. */
-EF_INLINE void step_tile(int rows, int vectors, ef_dtype dtype, const float *a, int64_t a_stride,
-                         const char *b, outer_tile tile) {
+EF_INLINE void accumulate_tile(int rows, int vectors, ef_dtype dtype, const float *a,
+                               int64_t a_stride, const char *b, outer_tile tile) {
     ef_vector b_row[EF_TILE_VECTORS];
     EF_UNROLL for (int64_t j = 0; j < vectors; j++) {
         b_row[j] = ef_load(b + j * EF_LANES * ef_element_size(dtype), dtype);
@@ -51,7 +51,7 @@ EF_INLINE void multiply_tile(int rows, int vectors, ef_dtype dtype, const ef_str
         left -= steps;
         ef_beat(strip->ahead);
         do {
-            step_tile(rows, vectors, dtype, a, a_stride, b, tile);
+            accumulate_tile(rows, vectors, dtype, a, a_stride, b, tile);
             a += a_step;
             b += b_stride;
         } while (--steps > 0);

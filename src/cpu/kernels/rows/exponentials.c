@@ -85,8 +85,8 @@ EF_INLINE void advance_rows(bool maxima, int rows, const ef_exponentials *work, 
 }
 
 /* The same for all their columns, lane by lane. */
-EF_INLINE void sweep_rows(bool maxima, int rows, const ef_exponentials *work, int64_t i,
-                          int64_t columns, const ef_findings *found, ef_vector *results) {
+EF_INLINE void fold_rows(bool maxima, int rows, const ef_exponentials *work, int64_t i,
+                         int64_t columns, const ef_findings *found, ef_vector *results) {
     ef_vector shifts[EF_BUNDLE], own[EF_BUNDLE];
     EF_UNROLL for (int k = 0; k < rows; k++) {
         shifts[k] = maxima ? ef_zero() : ef_shift_of(ef_splat(found->maxima.of[i + k]));
@@ -99,8 +99,8 @@ EF_INLINE void sweep_rows(bool maxima, int rows, const ef_exponentials *work, in
     EF_UNROLL for (int k = 0; k < rows; k++) results[k] = own[k];
 }
 
-EF_INLINE void sweep_short_rows(bool maxima, const ef_exponentials *work, int64_t rows,
-                                int64_t columns, ef_findings *found) {
+EF_INLINE void fold_short_rows(bool maxima, const ef_exponentials *work, int64_t rows,
+                               int64_t columns, ef_findings *found) {
     /* The exponentials of a bundle of rows would spill from 16 registers. */
     const bool bundles = maxima || EF_DOT_VECTORS > 16;
     ef_vector square[EF_LANES];
@@ -108,16 +108,16 @@ EF_INLINE void sweep_short_rows(bool maxima, const ef_exponentials *work, int64_
         const int64_t count = ef_min(EF_LANES, rows - first);
         int64_t i = 0;
         for (; bundles && i + EF_BUNDLE <= count; i += EF_BUNDLE)
-            sweep_rows(maxima, EF_BUNDLE, work, first + i, columns, found, square + i);
-        for (; i < count; i++) sweep_rows(maxima, 1, work, first + i, columns, found, square + i);
+            fold_rows(maxima, EF_BUNDLE, work, first + i, columns, found, square + i);
+        for (; i < count; i++) fold_rows(maxima, 1, work, first + i, columns, found, square + i);
         ef_reduce_each(maxima, square, count, (maxima ? found->maxima.of : found->sums.of) + first);
     }
 }
 
 static void reduce_short_rows(ef_exponentials work, int64_t rows, int64_t columns,
                               ef_findings *found) {
-    sweep_short_rows(true, &work, rows, columns, found);
-    sweep_short_rows(false, &work, rows, columns, found);
+    fold_short_rows(true, &work, rows, columns, found);
+    fold_short_rows(false, &work, rows, columns, found);
 }
 
 /* Each column of the block is a row of the softmax. Does `vectors` vectors from column j on, of
@@ -165,13 +165,13 @@ static void reduce_across(ef_exponentials work, int64_t rows, int64_t columns, e
     if (j < columns) reduce_columns(1, (columns - j) % EF_LANES, &work, rows, j, found);
 }
 
-void ef_sum_exponentials(const ef_exponentials *work, const ef_piece *piece, ef_findings *found) {
-    if (piece->across)
-        reduce_across(*work, piece->region.rows, piece->region.columns, found);
-    else if (piece->region.columns <= EF_SHORT_ROW)
-        reduce_short_rows(*work, piece->region.rows, piece->region.columns, found);
+void ef_sum_exponentials(const ef_exponentials *work, const ef_row_tile *tile, ef_findings *found) {
+    if (tile->across)
+        reduce_across(*work, tile->region.rows, tile->region.columns, found);
+    else if (tile->region.columns <= EF_SHORT_ROW)
+        reduce_short_rows(*work, tile->region.rows, tile->region.columns, found);
     else
-        reduce_long_rows(*work, piece->region.rows, piece->region.columns, found);
+        reduce_long_rows(*work, tile->region.rows, tile->region.columns, found);
 }
 
 /* A segment's maximum is found behind the exponentials of the one before. */

@@ -10,10 +10,6 @@
 #include "cpu/kernels/rows/rows.h"
 #include "cpu/vector/functions.h"
 
-#define ef_sum_exponentials EF_ISA(ef_sum_exponentials)
-#define ef_sum_segments EF_ISA(ef_sum_segments)
-#define ef_combine_exponentials EF_ISA(ef_combine_exponentials)
-
 typedef struct ef_exponentials {
     ef_floats logits;
     ef_floats terms;      /* padded, and may be `logits`; null data if they are not wanted */
@@ -23,7 +19,7 @@ typedef struct ef_exponentials {
 EF_INLINE ef_vector ef_shift_of(ef_vector maximum) { return ef_clamp(maximum, -FLT_MAX, FLT_MAX); }
 
 /* A row's bits do not depend on its neighbours. */
-void ef_sum_exponentials(const ef_exponentials *work, const ef_piece *piece, ef_findings *found);
+void ef_sum_exponentials(const ef_exponentials *work, const ef_row_tile *tile, ef_findings *found);
 
 /* The same, and faster, for a dense row of `count` > 0 segments, each of which is reduced by
  * itself. The terms may replace the row. Stops at a segment that holds +inf, and returns how many

@@ -1,5 +1,5 @@
-/* Cross-entropy of rows of logits, which pass through a buffer a piece at a time. Strips lie across
- * tokens if rows are short, or the class axis is not the densest. */
+/* Cross-entropy of rows of logits, which pass through a buffer a segment at a time. Strips lie
+ * across tokens if rows are short, or the class axis is not the densest. */
 #include <stdlib.h>
 
 #include "cpu/kernels/epilogue.h"
@@ -9,7 +9,7 @@ enum {
     ALONG_CLASSES = 2048,
     ACROSS_TOKENS = 128,
     ACROSS_CLASSES = EF_BUFFER_FLOATS / ACROSS_TOKENS,
-    RUN_PIECES = 64, /* that a lane sums in f32 */
+    RUN_SEGMENTS = 64, /* that a lane sums in f32 */
 };
 
 /* One item of work: a token, or up to ACROSS_TOKENS of them. */
@@ -69,7 +69,7 @@ EF_INLINE void absorb(bool across, const strip *scores, ef_details details, lane
     lanes->score_sum += score_sum;
 }
 
-/* What a lane found in its earlier runs of pieces. In f32, equal terms would round each addition
+/* What a lane found in its earlier runs of segments. In f32, equal terms would round each addition
  * the same way, as would each step of a slowly rising maximum. */
 typedef struct earlier_scores {
     double shift, sum, moment, score_sum;
@@ -92,26 +92,28 @@ static void finish_run(lane_scores *lanes, earlier_scores earlier[EF_LANES], boo
     }
 }
 
-/* ---- Pieces of a group ----------------------------------------------------------------------- */
+/* ---- Segments of a group -----------------------------------------------------------------------
+ */
 
-typedef struct piece {
+typedef struct segment {
     ef_region region; /* of the group's matrices */
     ef_floats values;
     int64_t column, columns;
-} piece;
+} segment;
 
-EF_INLINE piece piece_at(bool across, const group *work, int64_t column) {
+EF_INLINE segment segment_at(bool across, const group *work, int64_t column) {
     const int64_t columns =
         ef_min(across ? ACROSS_CLASSES : ALONG_CLASSES, work->rows->extents.columns - column);
     const ef_region region = {work->batch, work->row, column, work->count, columns};
-    return (piece){across ? ef_transposed_region(region) : region,
-                   {work->buffer->data, across ? ACROSS_TOKENS : ALONG_CLASSES},
-                   column,
-                   columns};
+    return (segment){across ? ef_transposed_region(region) : region,
+                     {work->buffer->data, across ? ACROSS_TOKENS : ALONG_CLASSES},
+                     column,
+                     columns};
 }
 
-/* The strip whose first lane has the given token, prefetching what follows the piece in `next`. */
-EF_INLINE strip strip_of(bool across, const group *work, const piece *part, int64_t token,
+/* The strip whose first lane has the given token, prefetching what follows the segment in `next`.
+ */
+EF_INLINE strip strip_of(bool across, const group *work, const segment *part, int64_t token,
                          const ef_matrix *next) {
     const ef_loss_rows *rows = work->rows;
     const ef_matrix *weights = &rows->tokens.rule.class_weights;
@@ -133,7 +135,7 @@ EF_INLINE strip strip_of(bool across, const group *work, const piece *part, int6
     return result;
 }
 
-EF_INLINE void read_scores(bool across, const group *work, const piece *part) {
+EF_INLINE void read_scores(bool across, const group *work, const segment *part) {
     ef_read_block(&work->logits, &part->region, part->values);
     for (int64_t token = 0; token < work->count; token += EF_LANES) {
         const strip scores = strip_of(across, work, part, token, &work->logits);
@@ -141,8 +143,8 @@ EF_INLINE void read_scores(bool across, const group *work, const piece *part) {
     }
 }
 
-/* Where among its values the piece holds the token's target, or -1. */
-EF_INLINE int64_t target_in(bool across, const group *work, const piece *part, int64_t token) {
+/* Where among its values the segment holds the token's target, or -1. */
+EF_INLINE int64_t target_in(bool across, const group *work, const segment *part, int64_t token) {
     const int64_t column = work->targets[token] - part->column;
     if (column < 0 || column >= part->columns) return -1;
     return across ? column * ACROSS_TOKENS + token : column;
@@ -158,8 +160,8 @@ EF_INLINE void summarize(bool across, group *work) {
         lanes[token / EF_LANES] = (lane_scores){.maximum = ef_splat(-INFINITY)};
     for (int64_t token = 0; token < work->count; token++) target_scores[token] = 0;
 
-    for (int64_t column = 0, pieces = 1; column < rows->extents.columns; pieces++) {
-        const piece part = piece_at(across, work, column);
+    for (int64_t column = 0, segments = 1; column < rows->extents.columns; segments++) {
+        const segment part = segment_at(across, work, column);
         read_scores(across, work, &part);
         for (int64_t token = 0; token < work->count; token++) {
             const int64_t target = target_in(across, work, &part, token);
@@ -171,9 +173,10 @@ EF_INLINE void summarize(bool across, group *work) {
         }
         column += part.columns;
         const bool ends = column == rows->extents.columns;
-        if (ends ? pieces > RUN_PIECES : pieces % RUN_PIECES == 0)
+        if (ends ? segments > RUN_SEGMENTS : segments % RUN_SEGMENTS == 0)
             for (int64_t token = 0; token < work->count; token += EF_LANES)
-                finish_run(&lanes[token / EF_LANES], earlier + token, pieces == RUN_PIECES, ends);
+                finish_run(&lanes[token / EF_LANES], earlier + token, segments == RUN_SEGMENTS,
+                           ends);
     }
 
     if (!across) merge_lanes(lanes, details.best);
@@ -205,7 +208,7 @@ EF_INLINE void differentiate(bool across, const group *work) {
     /* After a summary the logits are in cache, and it is the gradient's lines that are missing. */
     const ef_matrix *next = rows->lse_is_given ? &work->logits : &work->dlogits;
     for (int64_t column = 0; column < rows->extents.columns;) {
-        const piece part = piece_at(across, work, column);
+        const segment part = segment_at(across, work, column);
         column += part.columns;
         if (!across && !work->tokens[0].counted) {
             ef_read_block(&(ef_matrix){0}, &part.region, part.values);

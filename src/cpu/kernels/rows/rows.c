@@ -55,17 +55,17 @@ static ef_region oriented_region(const row_plan *plan, int64_t index) {
     return plan->job->across ? ef_transposed_region(region) : region;
 }
 
-static ef_piece piece_of(const row_plan *plan, int64_t index) {
+static ef_row_tile tile_of(const row_plan *plan, int64_t index) {
     const int64_t next = ef_min(index + 1, ef_count_regions(&plan->grid) - 1);
-    return (ef_piece){oriented_region(plan, index), oriented_region(plan, next), plan->job->across,
-                      NULL};
+    return (ef_row_tile){oriented_region(plan, index), oriented_region(plan, next),
+                         plan->job->across, NULL};
 }
 
 static void whole_work(const void *context, ef_worker *worker) {
     const row_plan *plan = context;
     while (ef_next_item(worker)) {
-        const ef_piece piece = piece_of(plan, worker->item);
-        plan->job->kernels->whole(plan->job->problem, &piece, worker->scratch);
+        const ef_row_tile tile = tile_of(plan, worker->item);
+        plan->job->operation->whole(plan->job->problem, &tile, worker->scratch);
     }
 }
 
@@ -79,10 +79,10 @@ static range segments_of(const row_plan *plan, int64_t band, int64_t part) {
     return (range){start + first, start + ef_min(first + plan->part_segments, plan->grid.across)};
 }
 
-static void total_segment(const row_plan *plan, const ef_piece *segment, ef_buffer *buffers,
+static void total_segment(const row_plan *plan, const ef_row_tile *segment, ef_buffer *buffers,
                           ef_totals *totals) {
     ef_findings found;
-    plan->job->kernels->summarize(plan->job->problem, segment, buffers, &found);
+    plan->job->operation->summarize(plan->job->problem, segment, buffers, &found);
     ef_start_totals(totals, &found, ef_rows_in(segment));
 }
 
@@ -91,17 +91,17 @@ static void total_part(const row_plan *plan, range segments, ef_buffer *buffers,
     ef_totals more;
     int64_t index = segments.first;
     do {
-        const ef_piece piece = piece_of(plan, index);
-        total_segment(plan, &piece, buffers, index == segments.first ? totals : &more);
-        if (index > segments.first) plan->job->kernels->combine(totals, &more, ef_rows_in(&piece));
+        const ef_row_tile tile = tile_of(plan, index);
+        total_segment(plan, &tile, buffers, index == segments.first ? totals : &more);
+        if (index > segments.first) plan->job->operation->combine(totals, &more, ef_rows_in(&tile));
     } while (++index < segments.end);
 }
 
 /* Combines the parts of a band from left to right, totalling them unless that has been done. */
 static void conclude_band(const row_plan *plan, int64_t band, bool reports, ef_buffer *buffers,
                           ef_findings *found) {
-    const ef_piece piece = piece_of(plan, band * plan->grid.across);
-    const int64_t rows = ef_rows_in(&piece);
+    const ef_row_tile tile = tile_of(plan, band * plan->grid.across);
+    const int64_t rows = ef_rows_in(&tile);
     ef_totals totals = {0}, more;
     if (plan->totals)
         totals = plan->totals[band * plan->parts];
@@ -109,18 +109,18 @@ static void conclude_band(const row_plan *plan, int64_t band, bool reports, ef_b
         total_part(plan, segments_of(plan, band, 0), buffers, &totals);
     for (int64_t part = 1; part < plan->parts; part++) {
         if (!plan->totals) total_part(plan, segments_of(plan, band, part), buffers, &more);
-        plan->job->kernels->combine(
+        plan->job->operation->combine(
             &totals, plan->totals ? &plan->totals[band * plan->parts + part] : &more, rows);
     }
     ef_end_totals(&totals, found, rows);
-    plan->job->kernels->conclude(plan->job->problem, &piece, reports, found);
+    plan->job->operation->conclude(plan->job->problem, &tile, reports, found);
 }
 
 static void rewrite(const row_plan *plan, range segments, const ef_findings *found,
                     ef_buffer *buffers) {
     for (int64_t index = segments.first; plan->job->rewrites && index < segments.end; index++) {
-        const ef_piece piece = piece_of(plan, index);
-        plan->job->kernels->rewrite(plan->job->problem, &piece, found, buffers);
+        const ef_row_tile tile = tile_of(plan, index);
+        plan->job->operation->rewrite(plan->job->problem, &tile, found, buffers);
     }
 }
 
@@ -161,7 +161,7 @@ void ef_run_rows(ef_call *call, const ef_row_job *job) {
         return;
     }
     row_plan plan = {job, ef_make_grid(extents, job->band_rows, job->segment_columns), 1, 0, NULL};
-    if (plan.grid.across == 1 || !job->kernels->summarize) {
+    if (plan.grid.across == 1 || !job->operation->summarize) {
         ef_run_items(call, cycles, ef_count_regions(&plan.grid), whole_work, &plan);
         return;
     }

@@ -1,42 +1,39 @@
-/* The driver of operators that reduce each row and then rewrite it.
+/* The row engine, for operations that reduce each row and then rewrite it.
  *
  * It cuts the rows into bands. A band that fits a buffer is done whole. A longer one is cut into
  * segments and gone through twice, first for its totals and then to write. If there are few bands,
  * the shape also groups the segments into parts, which threads can share without changing a bit.
  *
- * Vectors run along the rows, or else across them, with a row in each lane. The operator then works
- * on its matrices transposed, so that only its reductions need to know the difference.
+ * Vectors run along the rows, or else across them, with a row in each lane. The operation then
+ * works on its matrices transposed, so that only its reductions need to know the difference.
  *
  * Matrices too small to repay a visit each are gathered side by side in the scratch, and the
- * operator sees one wide matrix there. */
+ * operation sees one wide matrix there. */
 #ifndef EF_CPU_KERNELS_ROWS_ROWS_H
 #define EF_CPU_KERNELS_ROWS_ROWS_H
 
 #include "cpu/kernels/lookahead.h"
 
-#define ef_orient_rows EF_ISA(ef_orient_rows)
-#define ef_run_rows EF_ISA(ef_run_rows)
-
 enum { EF_BAND_ROWS = 256 };
 
 /* A band or one of its segments. The regions are those of the matrices as they were oriented. */
-typedef struct ef_piece {
+typedef struct ef_row_tile {
     ef_region region;
     ef_region next; /* the one to prefetch */
     bool across;
     const ef_stream *ahead; /* if the job's first operands have been gathered: theirs, instead */
-} ef_piece;
+} ef_row_tile;
 
 enum { EF_STREAMED_OPERANDS = 3 };
 
 /* What to prefetch of the job's operand that has this index and matrix. */
-static inline ef_stream ef_stream_for(const ef_piece *piece, int operand, const ef_matrix *matrix,
+static inline ef_stream ef_stream_for(const ef_row_tile *tile, int operand, const ef_matrix *matrix,
                                       const ef_region *region) {
-    return piece->ahead ? piece->ahead[operand] : ef_stream_of(matrix, region);
+    return tile->ahead ? tile->ahead[operand] : ef_stream_of(matrix, region);
 }
 
-static inline int64_t ef_rows_in(const ef_piece *piece) {
-    return piece->across ? piece->region.columns : piece->region.rows;
+static inline int64_t ef_rows_in(const ef_row_tile *tile) {
+    return tile->across ? tile->region.columns : tile->region.rows;
 }
 
 /* A number for each row of a band. */
@@ -44,7 +41,7 @@ typedef struct ef_per_row {
     alignas(EF_CACHE_LINE) float of[EF_BAND_ROWS];
 } ef_per_row;
 
-/* The numbers for the vector at row i and column j of a piece's region. */
+/* The numbers for the vector at row i and column j of a tile's region. */
 EF_INLINE ef_vector ef_numbers_at(bool across, const ef_per_row *numbers, int64_t i, int64_t j) {
     return across ? ef_load(numbers->of + j, EF_F32) : ef_splat(numbers->of[i]);
 }
@@ -82,30 +79,31 @@ EF_INLINE void ef_reduce_each(bool maximum, const ef_vector *vectors, int64_t co
     ef_store(results, EF_F32, square[0]);
 }
 
-/* An oriented [batch, rows] operand, and the piece's part of it, as one row of a block. */
-static inline ef_matrix ef_per_row_matrix(const ef_piece *piece, ef_matrix matrix) {
-    return piece->across ? matrix : ef_transposed(matrix);
+/* An oriented [batch, rows] operand, and the tile's part of it, as one row of a block. */
+static inline ef_matrix ef_per_row_matrix(const ef_row_tile *tile, ef_matrix matrix) {
+    return tile->across ? matrix : ef_transposed(matrix);
 }
 
-static inline ef_region ef_per_row_region(const ef_piece *piece) {
-    const ef_region *region = &piece->region;
-    return (ef_region){region->batch, 0, piece->across ? region->column : region->row, 1,
-                       ef_rows_in(piece)};
+static inline ef_region ef_per_row_region(const ef_row_tile *tile) {
+    const ef_region *region = &tile->region;
+    return (ef_region){region->batch, 0, tile->across ? region->column : region->row, 1,
+                       ef_rows_in(tile)};
 }
 
-static inline void ef_read_per_row(const ef_piece *piece, ef_matrix matrix, ef_per_row *numbers) {
-    const ef_region region = ef_per_row_region(piece);
-    matrix = ef_per_row_matrix(piece, matrix);
+static inline void ef_read_per_row(const ef_row_tile *tile, ef_matrix matrix, ef_per_row *numbers) {
+    const ef_region region = ef_per_row_region(tile);
+    matrix = ef_per_row_matrix(tile, matrix);
     ef_read_block(&matrix, &region, (ef_floats){numbers->of, 0});
 }
 
-static inline void ef_write_per_row(const ef_piece *piece, ef_matrix matrix, ef_per_row *numbers) {
-    const ef_region region = ef_per_row_region(piece);
-    matrix = ef_per_row_matrix(piece, matrix);
+static inline void ef_write_per_row(const ef_row_tile *tile, ef_matrix matrix,
+                                    ef_per_row *numbers) {
+    const ef_region region = ef_per_row_region(tile);
+    matrix = ef_per_row_matrix(tile, matrix);
     ef_write_block(&matrix, &region, (ef_floats){numbers->of, 0});
 }
 
-/* What an operator finds out about the rows of a piece, and in the end what it writes them with. */
+/* What an operation finds out about the rows of a tile, and in the end what it writes them with. */
 typedef struct ef_findings {
     ef_per_row maxima, sums;
 } ef_findings;
@@ -131,18 +129,19 @@ static inline void ef_end_totals(const ef_totals *totals, ef_findings *found, in
 }
 
 /* `buffers` points to two. */
-typedef struct ef_row_operator {
-    void (*whole)(const void *problem, const ef_piece *band, ef_buffer *buffers);
-    /* The rest is null if the operator reduces nothing; `whole` then gets segments too. */
-    void (*summarize)(const void *problem, const ef_piece *segment, ef_buffer *buffers,
+typedef struct ef_row_operation {
+    void (*whole)(const void *problem, const ef_row_tile *band, ef_buffer *buffers);
+    /* The rest is null if the operation reduces nothing; `whole` then gets segments too. */
+    void (*summarize)(const void *problem, const ef_row_tile *segment, ef_buffer *buffers,
                       ef_findings *found);
     void (*combine)(ef_totals *totals, const ef_totals *more, int64_t rows);
     /* Readies a band's findings for `rewrite`. With `reports`, which is so once for each band, it
      * also writes the outputs that are per row. */
-    void (*conclude)(const void *problem, const ef_piece *piece, bool reports, ef_findings *found);
-    void (*rewrite)(const void *problem, const ef_piece *segment, const ef_findings *found,
+    void (*conclude)(const void *problem, const ef_row_tile *tile, bool reports,
+                     ef_findings *found);
+    void (*rewrite)(const void *problem, const ef_row_tile *segment, const ef_findings *found,
                     ef_buffer *buffers);
-} ef_row_operator;
+} ef_row_operation;
 
 enum { EF_READ = 1, EF_WRITTEN = 2, EF_PER_ROW = 4 };
 
@@ -151,15 +150,15 @@ typedef struct ef_row_operand {
     int use;
 } ef_row_operand;
 
-enum { EF_ROW_OPERANDS = 8 };
+enum { EF_ROW_OPERANDS = 8, EF_ROW_PROBLEM_BYTES = 512 };
 
 /* The order of the lanes in which small matrices are gathered. */
 typedef enum ef_gathering { EF_NOT_GATHERED, EF_BY_MATRIX, EF_BY_ROW } ef_gathering;
 
 typedef struct ef_row_job {
-    const ef_row_operator *kernels;
-    const void *problem; /* an ef_softmax_problem or an ef_softmax_gradient */
-    size_t problem_bytes;
+    const ef_row_operation *operation;
+    const void *problem;  /* the operation's own, which holds its matrices */
+    size_t problem_bytes; /* at most EF_ROW_PROBLEM_BYTES */
     ef_row_operand operands[EF_ROW_OPERANDS];
     bool rewrites;      /* false if all outputs are per row */
     bool exponentiates; /* and finds maxima first */
@@ -172,7 +171,7 @@ typedef struct ef_row_job {
     int64_t gathered; /* matrices at a time */
 } ef_row_job;
 
-/* Chooses the direction and the pieces from the layout of the first operand, and turns all of them
+/* Chooses the direction and the tiles from the layout of the first operand, and turns all of them
  * to suit. */
 void ef_orient_rows(ef_row_job *job, ef_extents extents);
 

@@ -1,10 +1,13 @@
 /* Small matrices are copied to a stage, side by side, so that their rows fill the lanes of whole
- * vectors. The operator is then given a copy of its problem whose operands are on the stage.
+ * vectors. The operation is then given a copy of its problem whose operands are on the stage.
  *
  * Row r of matrix m has lane m * rows + r if they are gathered by matrix, which moves short runs as
- * they are. By row it has lane r * matrices + m, which takes transposes, and suits shorter runs. */
+ * they are. By row it has lane r * matrices + m, which takes transposes, and suits shorter runs.
+ *
+ * This makes a softmax over axis 1 of [65536, 3, 7] or [16384, 21, 4] over four times as fast. */
 #include "cpu/kernels/rows/rows_gathered.h"
 
+#include <stddef.h>
 #include <string.h>
 
 enum {
@@ -125,12 +128,9 @@ static ef_stream stream_ahead(const group *at, const ef_matrix *matrix) {
 
 static void gathered_work(const void *context, ef_worker *worker) {
     const ef_row_job *job = context;
-    union {
-        ef_softmax_problem softmax;
-        ef_softmax_gradient gradient;
-    } problem;
     alignas(EF_CACHE_LINE) float stage[STAGE_FLOATS];
-    memcpy(&problem, job->problem, job->problem_bytes);
+    alignas(max_align_t) char problem[EF_ROW_PROBLEM_BYTES];
+    memcpy(problem, job->problem, job->problem_bytes);
     while (ef_next_item(worker)) {
         const group at = group_of(job, worker->item);
         float *places[EF_ROW_OPERANDS] = {0}, *next = stage;
@@ -147,7 +147,7 @@ static void gathered_work(const void *context, ef_worker *worker) {
             const ef_matrix staged = {(char *)next, 0, operand->use & EF_PER_ROW ? 0 : at.stride, 1,
                                       is_mask ? EF_BOOL : EF_F32};
             const ptrdiff_t offset = (const char *)matrix - (const char *)job->problem;
-            memcpy((char *)&problem + offset, &staged, sizeof staged);
+            memcpy(problem + offset, &staged, sizeof staged);
             places[i] = next;
             next += height * at.stride + EF_LANES; /* the last run is stored as a whole vector */
         }
@@ -155,7 +155,8 @@ static void gathered_work(const void *context, ef_worker *worker) {
         ef_stream ahead[EF_STREAMED_OPERANDS];
         for (int i = 0; i < EF_STREAMED_OPERANDS; i++)
             ahead[i] = stream_ahead(&at, job->operands[i].matrix);
-        job->kernels->whole(&problem, &(ef_piece){region, region, true, ahead}, worker->scratch);
+        job->operation->whole(problem, &(ef_row_tile){region, region, true, ahead},
+                              worker->scratch);
         for (int i = 0; i < EF_ROW_OPERANDS; i++) {
             const ef_row_operand *operand = &job->operands[i];
             if (places[i] && operand->use & EF_WRITTEN)

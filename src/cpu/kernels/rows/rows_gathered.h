@@ -4,9 +4,6 @@
 
 #include "cpu/kernels/rows/rows.h"
 
-#define ef_plan_gathering EF_ISA(ef_plan_gathering)
-#define ef_run_gathered EF_ISA(ef_run_gathered)
-
 /* Sets the job's gathering from its extents and operands, and returns whether there is any. If so,
  * the operands are then to be transposed. */
 bool ef_plan_gathering(ef_row_job *job);

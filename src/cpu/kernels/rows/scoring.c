@@ -20,9 +20,9 @@ void ef_mask_block(const ef_matrix *mask, const ef_region *region, float filler,
 
 void ef_read_logits(const ef_matrix *x, const ef_scoring *scoring, const ef_region *region,
                     ef_floats logits) {
-    ef_epilogue steps = {.scale = scoring->scale};
-    ef_add_op(&steps, EF_OP_ADD, scoring->bias);
+    ef_epilogue epilogue = {.scale = scoring->scale};
+    ef_add_op(&epilogue, EF_OP_ADD, scoring->bias);
     ef_read_block(x, region, logits);
-    ef_apply_steps(&steps, region, logits);
+    ef_apply_ops(&epilogue, region, logits);
     if (ef_present(scoring->mask)) ef_mask_block(&scoring->mask, region, -INFINITY, logits);
 }

@@ -1,12 +1,9 @@
-/* The elementwise steps that a softmax and its gradient have in common. They hold in either
+/* The elementwise ops that a softmax and its gradient have in common. They hold in either
  * direction of rows.h. */
 #ifndef EF_CPU_KERNELS_ROWS_SCORING_H
 #define EF_CPU_KERNELS_ROWS_SCORING_H
 
 #include "cpu/kernels/block.h"
-
-#define ef_mask_block EF_ISA(ef_mask_block)
-#define ef_read_logits EF_ISA(ef_read_logits)
 
 /* Puts `filler` in a padded block wherever the mask is false. */
 void ef_mask_block(const ef_matrix *mask, const ef_region *region, float filler, ef_floats values);
@@ -26,13 +23,13 @@ static inline ef_floats ef_view_logits(const ef_matrix *x, const ef_scoring *sco
     return spare;
 }
 
-/* The steps from logits to log-probabilities, or on to probabilities. */
+/* The ops from logits to log-probabilities, or on to probabilities. */
 static inline ef_epilogue ef_subtracting_lse(ef_matrix lse, ef_matrix remainder, bool log) {
-    ef_epilogue steps = {.scale = 1};
-    ef_add_op(&steps, EF_OP_SUBTRACT_LSE, lse);
-    ef_add_op(&steps, EF_OP_SUBTRACT, remainder);
-    if (!log) steps.ops[steps.op_count++].kind = EF_OP_EXP;
-    return steps;
+    ef_epilogue epilogue = {.scale = 1};
+    ef_add_op(&epilogue, EF_OP_SUBTRACT_LSE, lse);
+    ef_add_op(&epilogue, EF_OP_SUBTRACT, remainder);
+    if (!log) epilogue.ops[epilogue.op_count++].kind = EF_OP_EXP;
+    return epilogue;
 }
 
 #endif

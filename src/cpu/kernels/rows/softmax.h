@@ -1,13 +1,9 @@
-/* The parts of the softmax that a normalising product runs on its own sums. They take the logits as
+/* The parts of the softmax that a normalising GEMM runs on its own sums. They take the logits as
  * they are, and vectors run along the rows. */
 #ifndef EF_CPU_KERNELS_ROWS_SOFTMAX_H
 #define EF_CPU_KERNELS_ROWS_SOFTMAX_H
 
 #include "cpu/kernels/block.h"
-
-#define ef_normalize_block EF_ISA(ef_normalize_block)
-#define ef_summarize_block EF_ISA(ef_summarize_block)
-#define ef_finish_summaries EF_ISA(ef_finish_summaries)
 
 /* Of some logits: their maximum, and their sum of exp(logit - maximum). maximum + log(sum) is their
  * lse even if they are not all finite. */

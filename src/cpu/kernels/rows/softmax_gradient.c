@@ -1,4 +1,4 @@
-/* The gradient of softmax, log-softmax and log-sum-exp; backend/problem.h has the formulas. With a
+/* The gradient of softmax, log-softmax and log-sum-exp; backend/softmax.h has the formulas. With a
  * given lse they are the same, except that the row's sum is an output instead of a term. */
 #include "cpu/kernels/epilogue.h"
 #include "cpu/kernels/lookahead.h"
@@ -20,12 +20,12 @@ static ef_floats view_probabilities(const ef_softmax_gradient *problem, const ef
     if (problem->log && problem->lse_is_given) return ef_view_block(&(ef_matrix){0}, region, spare);
     if (!problem->log && !ef_present(problem->lse))
         return ef_view_block(&problem->source, region, spare);
-    const ef_epilogue steps = ef_subtracting_lse(problem->lse, problem->lse_remainder, false);
+    const ef_epilogue epilogue = ef_subtracting_lse(problem->lse, problem->lse_remainder, false);
     if (ef_present(problem->lse))
         ef_read_logits(&problem->source, &problem->scoring, region, spare);
     else
         ef_read_block(&problem->source, region, spare);
-    ef_apply_steps(&steps, region, spare);
+    ef_apply_ops(&epilogue, region, spare);
     return spare;
 }
 
@@ -130,32 +130,33 @@ static void sum_rows(bool log, bool across, const operands *in, ef_findings *fou
         sum_along(false, *in, found->sums.of);
 }
 
-static void report_dlse(const ef_softmax_gradient *problem, const ef_piece *piece,
+static void report_dlse(const ef_softmax_gradient *problem, const ef_row_tile *tile,
                         const float *sums) {
     ef_per_row dlse;
-    ef_read_per_row(piece, problem->add_dlse ? problem->dlse : (ef_matrix){0}, &dlse);
-    for (int64_t i = 0; i < ef_rows_in(piece); i++) dlse.of[i] -= sums[i];
-    ef_write_per_row(piece, problem->dlse, &dlse);
+    ef_read_per_row(tile, problem->add_dlse ? problem->dlse : (ef_matrix){0}, &dlse);
+    for (int64_t i = 0; i < ef_rows_in(tile); i++) dlse.of[i] -= sums[i];
+    ef_write_per_row(tile, problem->dlse, &dlse);
 }
 
 /* Turns each sum into the row's shift in p * (dy - shift) or dy - p * shift. */
-static void conclude(const void *context, const ef_piece *piece, bool reports, ef_findings *found) {
+static void conclude(const void *context, const ef_row_tile *tile, bool reports,
+                     ef_findings *found) {
     const ef_softmax_gradient *problem = context;
-    const int64_t rows = ef_rows_in(piece);
+    const int64_t rows = ef_rows_in(tile);
     float *sums = found->sums.of;
     ef_per_row numbers;
     for (int64_t i = rows; i < ef_padded(rows); i++) sums[i] = 0;
     if (problem->lse_is_given) {
-        if (reports && ef_present(problem->dlse)) report_dlse(problem, piece, sums);
+        if (reports && ef_present(problem->dlse)) report_dlse(problem, tile, sums);
         for (int64_t i = 0; i < rows; i++) sums[i] = 0;
         return;
     }
     if (ef_present(problem->dlse)) {
-        ef_read_per_row(piece, problem->dlse, &numbers);
+        ef_read_per_row(tile, problem->dlse, &numbers);
         for (int64_t i = 0; i < rows; i++) sums[i] -= numbers.of[i];
     }
     if (ef_present(problem->lse)) {
-        ef_read_per_row(piece, problem->lse, &numbers);
+        ef_read_per_row(tile, problem->lse, &numbers);
         for (int64_t i = 0; i < rows; i++) sums[i] = numbers.of[i] == INFINITY ? NAN : sums[i];
     }
 }
@@ -179,15 +180,15 @@ EF_INLINE void write_dz(bool log, bool across, operands in, const ef_per_row *re
         }
 }
 
-static void write_dx(const ef_softmax_gradient *problem, const ef_piece *piece, operands *in,
+static void write_dx(const ef_softmax_gradient *problem, const ef_row_tile *tile, operands *in,
                      const ef_findings *found, ef_buffer *buffers) {
-    const ef_region *region = &piece->region;
+    const ef_region *region = &tile->region;
     const bool direct = writes_directly(problem);
     const ef_floats spare = ef_block_in(buffers + 1, region->columns);
     const ef_floats dz = direct ? ef_block_or(&problem->dx, region, spare) : spare;
-    in->fetched[0] = ef_stream_for(piece, 0, &problem->source, &piece->next);
-    in->fetched[1] = ef_stream_for(piece, 1, &problem->dy, &piece->next);
-    if (piece->across)
+    in->fetched[0] = ef_stream_for(tile, 0, &problem->source, &tile->next);
+    in->fetched[1] = ef_stream_for(tile, 1, &problem->dy, &tile->next);
+    if (tile->across)
         write_dz(problem->log, true, *in, &found->sums, (float)problem->dx_scale, dz);
     else
         write_dz(problem->log, false, *in, &found->sums, (float)problem->dx_scale, dz);
@@ -197,7 +198,7 @@ static void write_dx(const ef_softmax_gradient *problem, const ef_piece *piece, 
     ef_deposit_block(&problem->dx, problem->add, region, dz);
 }
 
-static void whole(const void *context, const ef_piece *band, ef_buffer *buffers) {
+static void whole(const void *context, const ef_row_tile *band, ef_buffer *buffers) {
     const ef_softmax_gradient *problem = context;
     operands in = view_operands(problem, &band->region, true, buffers);
     ef_findings found;
@@ -208,7 +209,7 @@ static void whole(const void *context, const ef_piece *band, ef_buffer *buffers)
     if (ef_present(problem->dx)) write_dx(problem, band, &in, &found, buffers);
 }
 
-static void summarize(const void *context, const ef_piece *segment, ef_buffer *buffers,
+static void summarize(const void *context, const ef_row_tile *segment, ef_buffer *buffers,
                       ef_findings *found) {
     const ef_softmax_gradient *problem = context;
     operands in = view_operands(problem, &segment->region, !problem->log, buffers);
@@ -223,7 +224,7 @@ static void combine(ef_totals *totals, const ef_totals *more, int64_t rows) {
     for (int64_t i = 0; i < rows; i++) totals->sums[i] += more->sums[i];
 }
 
-static void rewrite(const void *context, const ef_piece *segment, const ef_findings *found,
+static void rewrite(const void *context, const ef_row_tile *segment, const ef_findings *found,
                     ef_buffer *buffers) {
     const ef_softmax_gradient *problem = context;
     operands in = view_operands(problem, &segment->region, true, buffers);
@@ -234,13 +235,14 @@ static void rewrite(const void *context, const ef_piece *segment, const ef_findi
 }
 
 void ef_cpu_softmax_gradient(ef_call *call, const ef_softmax_gradient *problem) {
-    static const ef_row_operator kernels = {whole, summarize, combine, conclude, rewrite};
+    static const ef_row_operation operation = {whole, summarize, combine, conclude, rewrite};
+    _Static_assert(sizeof *problem <= EF_ROW_PROBLEM_BYTES, "the engine may copy it");
     ef_softmax_gradient oriented = *problem;
     oriented.lse.column_stride = oriented.lse_remainder.column_stride = 0;
     const int dlse_use = !problem->lse_is_given ? EF_READ
                          : problem->add_dlse    ? EF_READ | EF_WRITTEN
                                                 : EF_WRITTEN;
-    ef_row_job job = {.kernels = &kernels,
+    ef_row_job job = {.operation = &operation,
                       .problem = &oriented,
                       .problem_bytes = sizeof oriented,
                       .operands = {{&oriented.source, EF_READ},
