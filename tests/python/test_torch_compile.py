@@ -193,3 +193,17 @@ def test_meta_tensors(case):
 def test_fake_kernel_refuses_unequal_k():
     with pytest.raises(ValueError, match="differ in K"):
         ef.linear(torch.empty(3, 4, device="meta"), torch.empty(5, 6, device="meta"))
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
+def test_compiled_autograd_after_an_eager_forward():
+    x, weight = (torch.randn(8, 8, requires_grad=True) for _ in range(2))
+
+    def loss():
+        hidden = ef.glu(ef.linear(x, weight, activation="gelu", residual=x).repeat(1, 2))
+        return ef.linear_cross_entropy(hidden, weight, torch.arange(8))
+
+    expected, recorded = torch.autograd.grad(loss(), (x, weight)), loss()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        recorded.backward()
+    torch.testing.assert_close((x.grad, weight.grad), expected, rtol=0, atol=0)

@@ -7,6 +7,7 @@ its shape.
 
 from collections.abc import Callable
 from dataclasses import make_dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -89,13 +90,14 @@ class Differentiable(Operator[Call]):
             **settings,
         }
         facts = {
+            "__doc__": f"The backward of {self.name}.",
             "name": f"{self.name}_backward",
             "entry": entry,
             "flops": description.backward_flops,
-            "nothing": None,
+            "nothing": None,  # the gradient of the call, which is the Function's first input
         }
         backward = make_dataclass(
-            f"{description.__name__}Backward", fields.items(), bases=(Description,), namespace=facts
+            "Backward", fields.items(), bases=(Description,), namespace=facts, repr=False, eq=False
         )
         self._operator: Operator[Any] = Operator(backward, backward_kernel)
         self._differentiate = differentiate or self.fill
@@ -103,12 +105,14 @@ class Differentiable(Operator[Call]):
         self._saved_of, self._settings_of = getter(saved), getter(settings)
         self._learnt_of = getter(self._learnt)
         self._gradients_of = getter(("nothing", *self._gradients))
-        # Of the results that carry gradients, the last may be only for the backward pass.
+        # The results that carry gradients, and those of them that only the backward pass may use.
         self._carriers = [name for name in self.results if name not in description.constants]
-        self._carriers_of, self._upstream_count = getter(self._carriers), len(upstream)
+        self._private = self._carriers[len(upstream) :]
+        self._carriers_of = getter(self._carriers)
 
         # Autograd's Function takes a fifth of the dispatcher's time. Function.apply itself only
         # sees to functorch, whose tensors are not plain.
+        self._backward = self._make_backward()
         methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
         function: Any = type(f"epifuse_{self.name}", (torch.autograd.Function,), methods)
         self._apply = getattr(super(torch.autograd.Function, function), "apply", function.apply)
@@ -126,19 +130,18 @@ class Differentiable(Operator[Call]):
     def _forward(self, ctx: Any, call: Call, *learnt: Tensor | None) -> tuple[Any, ...]:
         self.compute(call)
         call.returned, carriers = self.results_of(call), self._carriers_of(call)
-        self._save(ctx, call, learnt, False)
+        self._save(ctx, call, False)
         return carriers
 
     def _setup_context(self, ctx: Any, inputs: Any, keyword_only_inputs: Any, output: Any) -> None:
         call = self.description(*inputs)
-        for name, result in zip(
-            self.results, output if len(self.results) > 1 else [output], strict=True
-        ):
+        results = output if len(self.results) > 1 else [output]
+        for name, result in zip(self.results, results, strict=True):
             setattr(call, name, result)
         constants = [getattr(call, name) for name in self.results if name not in self._carriers]
         ctx.mark_non_differentiable(*(each for each in constants if each is not None))
         # The lse is missing in a program that was exported without gradients.
-        self._save(ctx, call, self._learnt_of(call), call.needs_lse() and not call.keep_lse)
+        self._save(ctx, call, call.needs_lse() and not call.keep_lse)
 
     def _dispatched_backward(self, ctx: Any, *of_results: Tensor | None) -> tuple[Any, ...]:
         upstream = dict(zip(self.results, of_results, strict=True))
@@ -146,11 +149,12 @@ class Differentiable(Operator[Call]):
         of_fields = dict(zip(self._learnt, gradients, strict=True))
         return tuple(of_fields.get(name) for name in self.fields)
 
-    def _save(self, ctx: Any, call: Call, learnt: tuple[Any, ...], lacks_lse: bool) -> None:
+    def _save(self, ctx: Any, call: Call, lacks_lse: bool) -> None:
         if saved_tensor_hooks(True):
             keep_for_recomputation()
         layouts: list[Layout | None] = []
-        for name, tensor in zip(self._learnt, learnt):  # noqa: B905 (a keyword costs 0.1 us)
+        for name in self._learnt:
+            tensor = getattr(call, name)
             is_wanted = tensor is not None and tensor.requires_grad
             layouts.append(Layout(tensor, name in call.row_major) if is_wanted else None)
         call.drop_unneeded()
@@ -158,32 +162,38 @@ class Differentiable(Operator[Call]):
         ctx.set_materialize_grads(False)
         ctx.kept = (current(), layouts, self._settings_of(call), lacks_lse)
 
-    def _backward(self, ctx: Any, *upstream: Tensor | None) -> tuple[Any, ...]:
-        """Returns None for the call, and then the gradients."""
-        count = self._upstream_count
-        for gradient in upstream[count:]:
-            if gradient is not None:
-                names = " and ".join(self._carriers[count:])
-                raise NotImplementedError(
-                    f"epifuse::{self.name} keeps {names} for its own backward pass only"
-                )
-        for like in upstream:
-            if like is not None:
-                break
-        else:
-            return (None,) * (1 + len(self._learnt))
+    def _make_backward(self) -> Callable[..., Any]:
+        """Compiled autograd takes a function, but no method."""
 
-        options, layouts, settings, lacks_lse = ctx.kept
-        call = self._operator.description(
-            *ctx.saved_tensors, *upstream[:count], *layouts, *settings
-        )
-        if lacks_lse:
-            _execution.resume(options, self._recompute_lse, call)
-        if options is current():
+        def backward(ctx: Any, *upstream: Tensor | None, is_resumed: bool = False) -> Any:
+            """Returns None for the call, and then the gradients."""
+            options, layouts, settings, lacks_lse = ctx.kept
+            if options is not current() and not is_resumed:
+                return _execution.resume(
+                    options, partial(backward, is_resumed=True), ctx, *upstream
+                )
+            if self._private:
+                count = -len(self._private)
+                upstream, others = upstream[:count], upstream[count:]
+                for gradient in others:
+                    if gradient is not None:
+                        names = " and ".join(self._private)
+                        raise NotImplementedError(
+                            f"epifuse::{self.name} keeps {names} for its own backward pass only"
+                        )
+            for like in upstream:
+                if like is not None:
+                    break
+            else:
+                return (None,) * (1 + len(layouts))
+
+            call = self._operator.description(*ctx.saved_tensors, *upstream, *layouts, *settings)
+            if lacks_lse:
+                self._recompute_lse(call)
             self._differentiate(call, like)
-        else:
-            _execution.resume(options, self._differentiate, call, like)
-        return self._gradients_of(call)
+            return self._gradients_of(call)
+
+        return backward
 
     def _recompute_lse(self, call: Any) -> None:
         forward = self.description(*(getattr(call, name, None) for name in self.fields))
@@ -200,7 +210,7 @@ class Differentiable(Operator[Call]):
             backward.refuse_tangents(inputs)
         wanted = []
         for name in self._gradients:
-            if layout := getattr(call, name):
+            if (layout := getattr(call, name)) is not None:
                 setattr(call, name, layout.allocate(like, is_plain))
                 wanted.append(name)
         if not wanted:

@@ -17,15 +17,12 @@ from ._operators import shortcut
 
 def _differentiate_linear(call: Any, dy: Tensor) -> None:
     """An operand that is added last gets dy itself as its gradient, unless it was broadcast."""
-    passed = {}
-    if call.d1_combine == "add" and call.final_activation is None:
-        if call.dd1 and call.dd1.shape == dy.shape:
-            call.dd1, passed["dd1"] = None, dy
-        if call.dd0 and call.dd0.shape == dy.shape and call.d0_combine == "add":
-            call.dd0, passed["dd0"] = None, dy
+    is_added = call.d1_combine == "add" and call.final_activation is None
+    passes_d1 = is_added and call.dd1 and call.dd1.shape == dy.shape
+    passes_d0 = is_added and call.d0_combine == "add" and call.dd0 and call.dd0.shape == dy.shape
+    call.dd0, call.dd1 = None if passes_d0 else call.dd0, None if passes_d1 else call.dd1
     _linear.fill(call, dy)
-    for name, gradient in passed.items():
-        setattr(call, name, gradient)
+    call.dd0, call.dd1 = dy if passes_d0 else call.dd0, dy if passes_d1 else call.dd1
 
 
 def _differentiate_softmax(call: Any, upstream: Tensor) -> None:
