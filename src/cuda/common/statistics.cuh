@@ -4,6 +4,7 @@
 #define EF_CUDA_COMMON_STATISTICS_CUH
 
 #include "cuda/common/reduce.cuh"
+#include "math/lse.h"
 
 // sum = the sum of exp(z - base_of(maximum)). A NaN makes the maximum NaN, and +inf the sum.
 template <typename Real> struct Summary { Real maximum = -INFINITY, sum = 0; };
@@ -28,7 +29,7 @@ __device__ __forceinline__ void write_lse(Summary<Real> whole, Real *lse, Real *
     const bool finite = isfinite(whole.maximum);
     const Real log_sum = log(whole.sum), rounded = finite ? whole.maximum + log_sum : whole.maximum;
     *lse = rounded;
-    if (remainder) *remainder = finite ? (whole.maximum - rounded) + log_sum : 0;
+    if (remainder) *remainder = finite ? EF_LSE_REMAINDER(whole.maximum, log_sum, rounded) : 0;
 }
 
 #endif

@@ -201,8 +201,8 @@ static void launch_tiles(ef_call *call, ef_row_operation *operation, ef_row_para
         parameters->cross_cta = EF_CROSS_CTA_GATHER;
         /* This launch then mostly has nothing to do. */
         if (is_along)
-            plan.grid.blocks = parameters->blocks =
-                (int32_t)ef_min(plan.grid.blocks, 2 * (int64_t)call->multiprocessors);
+            plan.grid.blocks = parameters->blocks = (int32_t)ef_min(
+                plan.grid.blocks, 2 * (int64_t)ef_cuda_device_of(call)->multiprocessors);
     }
     ef_cuda_launch(call, kernel, plan.grid, parameters);
     call->used = used;

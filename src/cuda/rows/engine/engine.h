@@ -17,7 +17,7 @@ typedef struct ef_row_operation {
 } ef_row_operation;
 
 #define EF_ROW_KERNEL(from, called, bytes)                                                         \
-    { .image = &(from), .name = called, .shared_bytes = (bytes), .wide_clusters = (bytes) > 0 }
+    { .image = &(from), .name = (called), .shared_bytes = (bytes), .wide_clusters = (bytes) > 0 }
 #define EF_ROW_DTYPES(from, called, bytes)                                                         \
     [EF_F32] = EF_ROW_KERNEL(from, called "_f32", bytes),                                          \
     [EF_BF16] = EF_ROW_KERNEL(from, called "_bf16", bytes),                                        \
