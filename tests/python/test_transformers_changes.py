@@ -307,6 +307,15 @@ def test_attention_weights_are_those_of_eager(family):
     assert sum(call.operator == "attention" for call in calls) == 2
 
 
+def test_a_layer_that_is_asked_for_its_weights_by_name_keeps_them_in_the_graph():
+    stock, found = tiny("falcon"), []
+    stock.set_attn_implementation("eager")
+    for model in patched(stock), stock:
+        output = model(**batch("right"), output_attentions=True)
+        found.append(torch.autograd.grad(output.loss, output.attentions))
+    torch.testing.assert_close(*found)
+
+
 def test_a_hook_on_a_layer_sees_the_stock_mask():
     stock, masks = tiny("mistral"), []
     for model in patched(stock), stock:

@@ -26,6 +26,7 @@ from tiny_models import (
     VOCABULARY,
     assert_as_exact,
     batch,
+    computes_logits,
     gradients,
     in_f64,
     patched,
@@ -100,6 +101,11 @@ def checkpointed(model):
 
 WRAPPERS = {
     "ddp": DistributedDataParallel,
+    "ddp-unused": lambda model: DistributedDataParallel(model, find_unused_parameters=True),
+    "ddp-static": lambda model: DistributedDataParallel(model, static_graph=True),
+    "ddp-compiled": lambda model: DistributedDataParallel(
+        torch.compile(model, backend="eager"), find_unused_parameters=True
+    ),
     "fsdp": sharded,
     "fsdp-checkpoints": lambda model: sharded(checkpointed(model), reshard_after_forward=True),
     "fsdp-head": lambda model: sharded(model, lambda model: model.lm_head),
@@ -142,6 +148,8 @@ def _compare(device, family, wrapper, order, way):
         ("llama", "ddp", "patch-first", "labels"),
         ("qwen3", "ddp", "wrap-first", "labels"),
         ("gpt2", "ddp", "patch-first", "logprobs"),
+        ("llama", "ddp-unused", "patch-first", "logprobs"),
+        ("llama", "ddp-static", "patch-first", "logprobs"),
         ("llama", "fsdp", "patch-first", "labels"),
         ("qwen3", "fsdp", "wrap-first", "labels"),
         ("gpt2", "fsdp", "patch-first", "labels"),
@@ -171,6 +179,7 @@ def _read_logits(wrapper, when):
         optimizer.step()
         results.append((output.logits, found))
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)
+    assert not computes_logits(lambda: ours(**inputs).loss.backward())
     unpatch(ours)
     with epifuse.trace() as calls:
         ours(**inputs).loss.backward()
@@ -178,7 +187,9 @@ def _read_logits(wrapper, when):
 
 
 @pytest.mark.parametrize("when", ["for the loss", "after the step"])
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp-checkpoints", "fsdp-head"])
+@pytest.mark.parametrize(
+    "wrapper", ["ddp", "ddp-unused", "ddp-static", "ddp-compiled", "fsdp-checkpoints", "fsdp-head"]
+)
 def test_logits_outlast_sharding(ranks, wrapper, when):
     ranks(_read_logits, wrapper, when)
 

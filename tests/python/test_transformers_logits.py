@@ -11,16 +11,9 @@ import torch
 from torch.nn import functional
 
 import epifuse
-from tiny_models import batch, gradients, patched, tiny
+from tiny_models import batch, computes_logits, gradients, patched, tiny
 
 close = lambda found, expected: torch.testing.assert_close(found, expected, atol=5e-5, rtol=1e-4)  # noqa: E731
-
-
-def computes_logits(run):
-    with torch.profiler.profile(record_shapes=True) as profile:
-        run()
-    products = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
-    return any([64, 97] in event.input_shapes for event in products)
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -96,6 +89,16 @@ class _Doubled(torch.autograd.Function):
         return 2 * dy
 
 
+class _Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, step):
+        return step(x)
+
+    @staticmethod
+    def backward(ctx, dy):
+        return -dy, None
+
+
 def _in_place(logits):
     before = logits.double()
     logits[..., 3] = 0
@@ -113,6 +116,9 @@ def _first_without_gradients(logits):
     "use",
     [
         _Doubled.apply,
+        lambda logits: _Reversed.apply(logits, torch.Tensor.float) + 2 * logits,
+        lambda logits: _Reversed.apply(logits, torch.Tensor.double),
+        lambda logits: _Reversed.apply(logits, torch.Tensor.clone),
         _in_place,
         _first_without_gradients,
         lambda logits: torch.cat([logits, logits]),
@@ -142,6 +148,8 @@ def test_a_function_refuses_compiled_logits_rather_than_lose_their_gradient():
     with pytest.raises(RuntimeError, match=r"pass logits.clone\(\)"):
         _Doubled.apply(logits)
     assert _Doubled.apply(logits.clone()).requires_grad
+    with pytest.raises(RuntimeError, match=r"pass logits.clone\(\)"):
+        _Doubled.apply(logits)
 
 
 @pytest.mark.parametrize("way", ["retain_grad", "hook"])

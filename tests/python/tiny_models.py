@@ -145,6 +145,13 @@ def check(run, stock, ours=None, dtype=None):
     return {call.operator for call in calls}
 
 
+def computes_logits(run):
+    with torch.profiler.profile(record_shapes=True) as profile:
+        run()
+    products = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
+    return any([64, VOCABULARY] in event.input_shapes for event in products)
+
+
 @contextlib.contextmanager
 def fresh_accelerate():
     """Accelerate keeps the first precision that it is given for the whole process."""

@@ -148,7 +148,11 @@ def attend(stock: Function, /, module: Any, *arguments: Any, **keywords: Any) ->
     mark, found = getattr(module, "_epifuse_attention", None), _implementations.known[stock]
     if mark is not None and len(arguments) == 3 and "attention_mask" in keywords:
         arguments = (*arguments, keywords.pop("attention_mask"))
-    if mark is None or len(arguments) != 4:
+    if (
+        mark is None
+        or len(arguments) != 4
+        or (found.is_eager and stock not in mark.eager_functions)
+    ):
         return stock(module, *arguments, **keywords)
 
     q, k, v, mask = arguments

@@ -24,7 +24,7 @@ from ._guard import LeftAlone
 Function = Callable[..., Any]
 
 
-def _eager_functions(kind: type) -> list[Function] | None:
+def _eager_functions(kind: type, is_collected: bool) -> list[Function] | None:
     """The defaults that a class gives to the interface. None if it does not use the interface."""
     for owner in kind.__mro__:
         forward = inspect.unwrap(vars(owner).get("forward", kind))
@@ -32,6 +32,8 @@ def _eager_functions(kind: type) -> list[Function] | None:
         if "get_interface" in names and any(
             forward.__globals__.get(name) is ALL_ATTENTION_FUNCTIONS for name in names
         ):
+            if not is_collected and "output_attentions" in inspect.signature(forward).parameters:
+                return []  # it returns eager's weights, and may not tell the interface when
             found = [forward.__globals__.get(name) for name in names if "eager_attention" in name]
             return list(filter(None, found))
     return None
@@ -68,7 +70,7 @@ def _why_stock(module: Any, eager_functions: list[Function], dtype: torch.dtype)
     )
     found = [_implementations.known.get(function) for function in functions]
     if not found or not all(each and each.stock.is_intact() for each in found):
-        return f"its {name} function was replaced, or computes something else"
+        return f"its {name} function was replaced, or is not used in a way that we know"
     device = home(module)
     if name == "eager":
         if wants_weights(module, {}):
@@ -82,9 +84,13 @@ def _why_stock(module: Any, eager_functions: list[Function], dtype: torch.dtype)
 
 def install(model: PreTrainedModel) -> str:
     reasons: collections.Counter[str | None] = collections.Counter()
+    is_collected = any(
+        "attentions" in (getattr(module, "_can_record_outputs", None) or ())
+        for module in model.modules()
+    )
     has_rope = any("Rotary" in type(module).__name__ for module in model.modules())
     for module in model.modules():
-        eager_functions = _eager_functions(type(module))
+        eager_functions = _eager_functions(type(module), is_collected)
         if eager_functions is not None:
             vars(module)["_epifuse_attention"] = _Mark(eager_functions, has_rope)
             reasons[_why_stock(module, eager_functions, model.dtype)] += 1

@@ -5,10 +5,8 @@ reshaping or slicing of the tokens. `cross_entropy` of them is the fused loss. A
 computes them, by the very steps that they absorbed.
 """
 
-import itertools
+import functools
 import math
-import operator
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -17,11 +15,11 @@ from torch.nn import functional
 from torch.utils.hooks import RemovableHandle
 
 from ..torch import linear_cross_entropy
-from ._deferred import Arguments, Deferred, Keywords, conversion, defer, placeholder, real
-from ._guard import is_defined_in, is_dense
+from . import _graph
+from ._deferred import Arguments, Deferred, Keywords, conversion, defer, real
+from ._graph import Steps
+from ._guard import is_dense
 from ._operands import Operands
-
-Steps = tuple[tuple[Callable[..., Tensor], Arguments, Keywords], ...]
 
 _CROSS_ENTROPY = functional.cross_entropy
 _PRODUCTS = (Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul)
@@ -44,19 +42,8 @@ class Formula(NamedTuple):
         return Formula(hidden, added, scale, cap * factor)
 
 
-def _applied(steps: Steps, logits: Tensor) -> Tensor:
-    for function, arguments, keywords in steps:
-        logits = function(logits, *arguments, **keywords)
-    return logits
-
-
-def _replay(hidden: Tensor, weight: Tensor, bias: Tensor | None, steps: Steps) -> Tensor:
-    bias = None if bias is None else bias.to(hidden.dtype)
-    return _applied(steps, functional.linear(hidden, weight.to(hidden.dtype), bias))
-
-
 def _compute(operands: Operands, steps: Steps) -> Tensor:
-    return operands.hooked(_replay(operands.hidden, *operands.parameters(), steps))
+    return _graph.replay(operands.hidden, *operands.parameters(), steps)
 
 
 def _keeps_classes(index: Any, rank: int) -> bool:
@@ -68,40 +55,33 @@ def _keeps_classes(index: Any, rank: int) -> bool:
     return is_plain and (len(items) < rank or items[-1] == slice(None))
 
 
-def _is_fsdps(hook: Any) -> bool:
-    function = getattr(hook, "func", hook)
-    return is_defined_in(getattr(function, "__func__", function), "torch.distributed")
-
-
-class _Rerouted(torch.autograd.Function):
-    """Sends a fused loss's gradient through the logits, if somebody waits for it there."""
-
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, watched: list["Logits"], steps: Steps, *_: Any) -> Tensor:
-        ctx.watched, ctx.steps = watched, steps
-        return loss.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        on_the_way = (each for each in ctx.watched if all(map(operator.is_, each.steps, ctx.steps)))
-        logits = next(on_the_way, None)
-        if logits is None:
-            return gradient, None, None, None, None, None
-        with torch.enable_grad():
-            loss = _applied(ctx.steps[len(logits.steps) :], logits.materialize())
-        operands, needed = logits.operands, ctx.needs_input_grad[3:]
-        inputs = list(itertools.compress((operands.hidden, *operands.parameters()), needed))
-        found = iter(torch.autograd.grad(loss, inputs, gradient, retain_graph=True))
-        return None, None, None, *(next(found) if is_needed else None for is_needed in needed)
-
-
-_reroute: Callable[..., Tensor] = _Rerouted.apply
-
-
 class Logits(Deferred):
     operands: Operands
     formula: Formula
     steps: Steps
+    is_ddps: bool  # it came out of DDP's identity, whose backward pass must run
+
+    def needs_gradient(self) -> bool:
+        inputs = (self.operands.hidden, self.operands.weight, self.operands.bias)
+        return self._records_gradients and any(
+            each is not None and each.requires_grad for each in inputs
+        )
+
+    def followed(self, result: Tensor) -> Tensor:
+        """What is computed in place of these logits, made known to FSDP and DDP."""
+        return self.operands.hooked(_graph.beside(result, self) if self.is_ddps else result)
+
+    def compute(self) -> Tensor:
+        value = super().compute()
+        if torch.compiler.is_compiling() or not value.requires_grad:
+            return value
+        with torch.inference_mode(False), torch.enable_grad():
+            return self.followed(value)
+
+    def materialize(self) -> Tensor:
+        """A function that returned our own tensor would become its history."""
+        value = super().materialize()
+        return value.detach() if _graph.is_in_function() else value
 
     def kernel_arguments(self) -> tuple[Tensor, Tensor, Tensor | None, Keywords]:
         """The hidden states, weight, bias and keywords for `linear_logprobs` and its like."""
@@ -121,14 +101,14 @@ class Logits(Deferred):
         loss = linear_cross_entropy(
             hidden, weight, target, linear_bias=bias, out_dtype=dtype, **scaling, **keywords
         )
-        return self.operands.hooked(self._reroutable(loss, target, keywords))
+        return self.followed(self._reroutable(loss, target, keywords))
 
     def _reroutable(self, loss: Tensor, target: Tensor, keywords: Keywords) -> Tensor:
         if torch.compiler.is_compiling() or not loss.requires_grad:
             return loss
         operands, steps = self.operands, (*self.steps, (_CROSS_ENTROPY, (target,), keywords))
         inputs = (operands.hidden, operands.weight, operands.bias)
-        return _reroute(loss, operands.watched, steps, *inputs)
+        return _graph.reroute(loss, operands.watched, steps, *inputs)
 
     def _formula_after(self, function: Any, arguments: Arguments) -> Formula | None:
         formula = self.formula
@@ -152,27 +132,38 @@ class Logits(Deferred):
             return Formula(hidden[first], added, scale, cap)
         return None
 
+    def _for_ddp(self) -> "Logits":
+        records = self._records_gradients
+        twin = _deferred(self.operands, self.formula, self.steps, self.dtype, records, type(self))
+        twin.is_ddps = True
+        return twin
+
     def absorb(self, function: Any, arguments: Arguments, keywords: Keywords) -> Any:
         operands = self.operands
         # What DDP, FSDP and Accelerate do to every output of a model.
         if function == Tensor.requires_grad.__get__:  # type: ignore[attr-defined]
-            needed = any(
-                each is not None and each.requires_grad
-                for each in (operands.hidden, operands.weight, operands.bias)
-            )
-            return self._records_gradients and needed
+            return self.needs_gradient()
+        if function == Tensor.grad_fn.__get__:  # type: ignore[union-attr]
+            with torch._C.DisableTorchFunctionSubclass():
+                return self.grad_fn or (operands.hidden.grad_fn if self.needs_gradient() else None)
         if function == Tensor._base.__get__:  # type: ignore[union-attr]
             return None
-        if function is Tensor.register_hook and _is_fsdps(arguments[0]):
+        if function is Tensor.register_hook and _graph.is_fsdps(arguments[0]):
             handle = RemovableHandle(operands.sharding_hooks)
             operands.sharding_hooks[handle.id] = arguments[0]
             return handle
+        if _graph.is_in_function():
+            return (
+                self._for_ddp()
+                if function is Tensor.clone and _graph.is_in_ddp()
+                else NotImplemented
+            )
         dtype = conversion(self, function, arguments, keywords)
         if dtype is self.dtype:
             return self
         step = (function, arguments, keywords)
         records = self._records_gradients and torch.is_grad_enabled()
-        if dtype is not None and dtype.is_floating_point:
+        if dtype is not None and dtype.is_floating_point and not self.is_ddps:
             return _deferred(operands, self.formula, (*self.steps, step), dtype, records)
 
         # A caller may write through a view, or change an operand, so theirs see real logits.
@@ -194,7 +185,7 @@ class _EagerLogits(Logits):
         self.materialize().retain_grad()
 
     def register_hook(self, hook: Any) -> Any:
-        if not _is_fsdps(hook):
+        if not _graph.is_fsdps(hook):
             self.operands.watched.append(self)
         return super().register_hook(hook)  # type: ignore[no-untyped-call]
 
@@ -205,64 +196,41 @@ class _EagerLogits(Logits):
         return function(*real(arguments), **real(keywords or {}))
 
 
-class _Connected(torch.autograd.Function):
-    """Gives the logits a place in the graph, for a caller's own `autograd.Function` to find."""
-
-    @staticmethod
-    def forward(ctx: Any, operands: Operands, steps: Steps, shape: Any, dtype: Any, *_: Any) -> Any:
-        ctx.operands, ctx.steps = operands, steps
-        device = operands.hidden.device
-        return Tensor._make_wrapper_subclass(_EagerLogits, shape, dtype=dtype, device=device)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        operands, needed = ctx.operands, ctx.needs_input_grad[4:]
-        for hook in operands.sharding_hooks.values():
-            hook(gradient)
-        leaves: list[Any] = [
-            None if each is None else each.detach().requires_grad_(is_needed)
-            for each, is_needed in zip(
-                (operands.hidden, *operands.parameters()), needed, strict=True
-            )
-        ]
-        with torch.enable_grad():
-            logits = _replay(leaves[0], leaves[1], leaves[2], ctx.steps)
-        logits.backward(gradient)
-        return (None,) * 4 + tuple(None if leaf is None else leaf.grad for leaf in leaves)
-
-
-_connect: Callable[..., Tensor] = _Connected.apply
-
-
 class _CompiledLogits(Logits):
     """Have no place in the graph: torch.compile would fill their gradient with zeros."""
 
     def materialize(self) -> Tensor:
-        if not torch.compiler.is_compiling() and not torch.is_inference_mode_enabled():
-            is_in_function = not torch._C._is_fwd_grad_enabled()
-            if is_in_function and self.requires_grad:
-                raise RuntimeError(
-                    "an autograd.Function cannot take the logits of a compiled call with labels"
-                    " as they are: pass logits.clone(), or call the model with skip_logits=False"
-                )
+        if _graph.is_in_function() and self.needs_gradient():
+            raise RuntimeError(
+                "an autograd.Function cannot take the logits of a compiled call with labels as they"
+                " are: pass logits.clone(), or call the model with skip_logits=False"
+            )
         return super().materialize()
 
 
 def _deferred(
-    operands: Operands, formula: Formula, steps: Steps, dtype: torch.dtype, records_gradients: bool
+    operands: Operands,
+    formula: Formula,
+    steps: Steps,
+    dtype: torch.dtype,
+    records_gradients: bool,
+    kind: type[Logits] = _EagerLogits,
 ) -> Logits:
     shape = (*formula.hidden.shape[:-1], operands.weight.shape[0])
     logits: Logits
-    if torch.compiler.is_compiling():
-        like = placeholder(shape, dtype, operands.hidden.device)
+    if torch.compiler.is_compiling() or kind is _CompiledLogits:
+        like = operands.hidden.new_full((), math.nan, dtype=dtype).expand(shape)
         logits = defer(_CompiledLogits, like, _compute, operands, steps)
     else:
         inputs = (operands.hidden, operands.weight, operands.bias)
-        like = _connect(operands, steps, shape, dtype, *inputs)
+        make = functools.partial(
+            Tensor._make_wrapper_subclass, kind, shape, dtype=dtype, device=inputs[0].device
+        )
+        like = _graph.connect(operands, steps, make, *inputs)
         logits = defer(_EagerLogits, like, _compute, operands, steps)
         operands.keep_for(logits)
     logits.operands, logits.formula, logits.steps = operands, formula, steps
-    logits._records_gradients = records_gradients
+    logits._records_gradients, logits.is_ddps = records_gradients, False
     return logits
 
 

@@ -56,7 +56,7 @@ def _from_head(logits: Logits, targets: Tensor, temperature: float, entropy: boo
         ignore_index=_SKIPPED,
         **scaling,
     )
-    return [logits.operands.hooked(each) for each in (results if entropy else [results])]
+    return [logits.followed(each) for each in (results if entropy else [results])]
 
 
 @contextlib.contextmanager
