@@ -141,7 +141,12 @@ def test_the_compiled_head_saves_what_fits(device, limit, saves):
 
 @pytest.mark.parametrize(
     ("name", "operator"),
-    [("linear-residual", "linear"), ("loss", "cross_entropy"), ("head", "linear_cross_entropy")],
+    [
+        ("linear-residual", "linear"),
+        ("loss", "cross_entropy"),
+        ("head", "linear_cross_entropy"),
+        ("attention", "attention"),
+    ],
 )
 def test_exported_without_gradients_and_run_with_them(name, operator):
     case = BY_NAME[name]
@@ -191,7 +196,7 @@ def test_meta_tensors(case):
 
 
 def test_fake_kernel_refuses_unequal_k():
-    with pytest.raises(ValueError, match="differ in K"):
+    with pytest.raises(ValueError, match="differ in their last extent"):
         ef.linear(torch.empty(3, 4, device="meta"), torch.empty(5, 6, device="meta"))
 
 

@@ -65,11 +65,8 @@ class Operator(Generic[Call]):
     def __init__(
         self, description: type[Call], kernel: Callable[[Call], None] | None = None
     ) -> None:
-        self.description, self.name, self.results = (
-            description,
-            description.name,
-            description.results,
-        )
+        self.description = description
+        self.name, self.results = description.name, description.results
         self.fields = _fields(description)
         kinds = {name: kind.removesuffix(" | None") for name, kind in self.fields.items()}
         self.tensors = [name for name, kind in kinds.items() if kind == "Tensor"]
@@ -119,7 +116,7 @@ class Operator(Generic[Call]):
         call = self.description(*arguments)
         call.allocate(_results)
         for name in call.contracted[1:]:
-            _check_k(call, call.contracted[0], name)
+            _check_contraction(call, call.contracted[0], name)
         return self._returned(call)
 
     def dispatch(self, call: Call) -> tuple[Any, ...]:
@@ -177,10 +174,13 @@ def shortcut(description: type[Description]) -> Callable[..., Tensor | None]:
     )
 
 
-def _check_k(call: Description, first: str, second: str) -> None:
+def _check_contraction(call: Description, first: str, second: str) -> None:
     a, b = getattr(call, first).shape, getattr(call, second).shape
     torch._check_value(
-        a[-1] == b[-1], lambda: f"{call.name}: {first} {list(a)} and {second} {list(b)} differ in K"
+        a[-1] == b[-1],
+        lambda: (
+            f"{call.name}: {first} {list(a)} and {second} {list(b)} differ in their last extent"
+        ),
     )
 
 
