@@ -10,6 +10,8 @@
 #include "cpu/kernels/rows/loss_strips.h"
 #include "math/loss_offset.h"
 
+enum { SHORT_ROW = 4 * EF_LANES }; /* see run_short_rows */
+
 typedef struct row_state {
     ef_coefficients terms;
     float offset, target_score;
@@ -39,23 +41,6 @@ typedef struct chunk {
     segment_scores *parts; /* [row, segment] */
     int64_t segments, segment_columns;
 } chunk;
-
-static const float *floats_of(const ef_matrix *vector, int64_t first) {
-    return ef_present(*vector) ? (const float *)(void *)vector->data + first : NULL;
-}
-
-/* Of a padded row of a block. */
-EF_INLINE strip strip_of(const ef_loss_rows *rows, float *values, int64_t column, int64_t columns) {
-    return (strip){.data = values,
-                   .vectors = ef_divide_up(columns, EF_LANES),
-                   .stride = EF_LANES,
-                   .column = column,
-                   .columns = columns,
-                   .bias = floats_of(&rows->bias, column),
-                   .weights =
-                       floats_of(&rows->tokens.rule.class_weights, rows->first_class + column),
-                   .ahead = ef_idle_stream(values)};
-}
 
 EF_INLINE bool covers(const strip *part, int64_t column) {
     return column >= part->column && column < part->column + part->columns;
@@ -92,7 +77,7 @@ static float estimate_score(const operands *gemm, int64_t row, int64_t target, e
             peaks = ef_greater(peaks, ef_abs(ef_load(x + k, EF_F32)));
         }
     }
-    const strip score = strip_of(&gemm->rows, x, target, 1);
+    const strip score = strip_over(&gemm->rows, target, 1, x, 0);
     const float magnitude = ef_lane_sum(magnitudes) + (score.bias ? fabsf(*score.bias) : 0);
     if (!ef_can_estimate_score(rule, magnitude, ef_lane_maximum(peaks))) return -INFINITY;
     store_vector(&score, 0, ef_splat(ef_lane_sum(sums)));
@@ -128,7 +113,8 @@ static void gradient_sink(const void *context, const ef_region *region, ef_float
     const ef_loss_rows *rows = &work->gemm.rows;
     for (int64_t i = 0; i < region->rows; i++) {
         const row_state *state = &work->states[region->row + i];
-        const strip scores = strip_of(rows, ef_row_of(sums, i), region->column, region->columns);
+        const strip scores =
+            strip_over(rows, region->column, region->columns, ef_row_of(sums, i), 0);
         if (state->counted) {
             form_scores(false, &rows->tokens.rule, &scores);
             differentiate(&rows->tokens.rule, state, &scores);
@@ -137,27 +123,6 @@ static void gradient_sink(const void *context, const ef_region *region, ef_float
         }
     }
     ef_write_block(&rows->dlogits, region, sums);
-}
-
-static void find_details(ef_details wanted, const strip *scores, const float *terms,
-                         segment_scores *part) {
-    const ef_vector shift = ef_shift_of(ef_splat(part->maximum));
-    ef_vector moment = ef_zero(), score_sum = ef_zero();
-    for (int64_t j = 0, left = scores->columns; wanted.moment && left > 0; j++, left -= EF_LANES) {
-        const ef_vector below = ef_clamp(load_vector(scores, j) - shift, EF_NEGLIGIBLE, 0);
-        moment += ef_keep_up_to(ef_load(terms + j * EF_LANES, EF_F32) * below, left, 0);
-    }
-    for (int64_t j = 0, left = scores->columns; wanted.score_sum && left > 0;
-         j++, left -= EF_LANES) {
-        const ef_vector weight =
-            scores->weights ? per_class(false, scores, scores->weights, j) : ef_splat(1);
-        score_sum += ef_keep_up_to(load_vector(scores, j) * weight, left, 0);
-    }
-    int64_t best = 0;
-    while (wanted.best && best + 1 < scores->columns && scores->data[best] < part->maximum) best++;
-    part->moment = ef_lane_sum(moment);
-    part->score_sum = ef_lane_sum(score_sum);
-    part->best = (uint32_t)(scores->column + best);
 }
 
 /* Replaces the scores. Subnormal entries would slow the GEMMs that read them. */
@@ -176,7 +141,7 @@ static void summarize_band(const chunk *work, const ef_region *band, ef_floats s
     const ef_loss_rows *rows = &work->gemm.rows;
     const ef_loss_rule *rule = &rows->tokens.rule;
     const ef_details wanted = work->details;
-    strip scores = strip_of(rows, sums.data, band->column, band->columns);
+    strip scores = strip_over(rows, band->column, band->columns, sums.data, 0);
     for (int64_t i = 0; i < band->rows; i++) {
         row_state *state = &work->states[band->row + i];
         scores.data = ef_row_of(sums, i);
@@ -198,8 +163,13 @@ static void summarize_band(const chunk *work, const ef_region *band, ef_floats s
         segment_scores *part = parts + i * work->segments;
         *part = (segment_scores){.maximum = found.maxima.of[i], .sum = found.sums.of[i]};
         scores.data = ef_row_of(sums, i);
-        if (wanted.moment || wanted.score_sum || wanted.best)
-            find_details(wanted, &scores, ef_row_of(terms, i), part);
+        if (wanted.moment || wanted.score_sum || wanted.best) {
+            lane_scores lanes = {.maximum = ef_splat(part->maximum)};
+            find_details(false, wanted, &scores, ef_row_of(terms, i), &lanes);
+            part->moment = lanes.moment[0];
+            part->score_sum = lanes.score_sum[0];
+            part->best = lanes.best[0];
+        }
         const float offset = work->states[band->row + i].offset;
         if (ef_keeps_offset(part->maximum, offset))
             keep_exponentials(&scores, ef_row_of(terms, i),
@@ -255,7 +225,7 @@ static void rewrite(const chunk *work, int64_t row, float to_probability, ef_buf
         const int64_t column = segment * work->segment_columns;
         const ef_region region = {0, row, column, 1,
                                   ef_min(work->segment_columns, rows->extents.columns - column)};
-        const strip part = strip_of(rows, values.data, column, region.columns);
+        const strip part = strip_over(rows, column, region.columns, values.data, 0);
         ef_read_block(&rows->dlogits, &region, values);
         if (ef_keeps_offset(work->parts[row * work->segments + segment].maximum, state->offset))
             for (int64_t j = 0; j < part.vectors; j++)
@@ -281,7 +251,7 @@ static float finish_gradient(const chunk *work, int64_t row, const ef_token *tok
     if (!keeps) rewrite(work, row, (float)to_probability, buffer);
 
     if (state->target >= 0) {
-        const strip target = strip_of(rows, buffer->data, state->target, 1);
+        const strip target = strip_over(rows, state->target, 1, buffer->data, 0);
         store_vector(&target, 0, ef_splat(state->target_score));
         differentiate(rule, state, &target);
         const float entry = target.data[0];
@@ -347,7 +317,7 @@ static void run_chunk(ef_call *call, const chunk *work, ef_loop loop, const ef_b
 }
 
 /* A sink's work for each row would outweigh so few classes. Their logits are stored instead, in D
- * if there is one, for the kernel that has a token in each lane. */
+ * if there is one, for the row engine. */
 static void run_short_rows(ef_call *call, const ef_gemm *gemm) {
     enum { CACHED_FLOATS = 1 << 18 };
     const ef_extents extents = gemm->extents;

@@ -10,6 +10,31 @@
 #include "cpu/kernels/rows/rows.h"
 #include "cpu/vector/functions.h"
 
+/* For each row of a tile. A softmax then turns them into what it writes the rows with. */
+typedef struct ef_findings {
+    ef_per_row maxima, sums;
+} ef_findings;
+
+/* The same over many segments. */
+typedef struct ef_totals {
+    ef_per_row maxima;
+    double sums[EF_BAND_ROWS];
+} ef_totals;
+
+static inline void ef_start_totals(ef_totals *totals, const ef_findings *found, int64_t rows) {
+    for (int64_t i = 0; i < rows; i++) {
+        totals->maxima.of[i] = found->maxima.of[i];
+        totals->sums[i] = found->sums.of[i];
+    }
+}
+
+static inline void ef_end_totals(const ef_totals *totals, ef_findings *found, int64_t rows) {
+    for (int64_t i = 0; i < rows; i++) {
+        found->maxima.of[i] = totals->maxima.of[i];
+        found->sums.of[i] = (float)totals->sums[i];
+    }
+}
+
 typedef struct ef_exponentials {
     ef_floats logits;
     ef_floats terms;      /* padded, and may be `logits`; null data if they are not wanted */

@@ -1,275 +1,288 @@
-/* Cross-entropy of rows of logits, which pass through a buffer a segment at a time. Strips lie
- * across tokens if rows are short, or the class axis is not the densest. */
-#include <stdlib.h>
-
+/* Cross-entropy of rows of logits, as an operation of the row engine. It reduces scores as a
+ * softmax does logits, and finds the details that the loss's options ask for beside them. */
 #include "cpu/kernels/epilogue.h"
 #include "cpu/kernels/rows/loss_strips.h"
 
-enum {
-    ALONG_CLASSES = 2048,
-    ACROSS_TOKENS = 128,
-    ACROSS_CLASSES = EF_BUFFER_FLOATS / ACROSS_TOKENS,
-    RUN_SEGMENTS = 64, /* that a lane sums in f32 */
-};
+/* The ef_scores of each row of a band, and its target's score if the columns hold that. */
+typedef struct row_totals {
+    ef_totals exponentials;
+    double moments[EF_BAND_ROWS], score_sums[EF_BAND_ROWS];
+    float target_scores[EF_BAND_ROWS];
+    uint32_t best[EF_BAND_ROWS];
+} row_totals;
 
-/* One item of work: a token, or up to ACROSS_TOKENS of them. */
-typedef struct group {
+/* What the rows' gradients are written with: their ef_coefficients, and 1 or 0 for `counted`. */
+typedef struct row_terms {
+    ef_per_row lse, remainder, probability, surprise, uniform, target, counted;
+    int64_t target_columns[EF_BAND_ROWS]; /* or -1 */
+} row_terms;
+
+_Static_assert(sizeof(row_totals) <= EF_ROW_STATE_BYTES && sizeof(row_terms) <= EF_ROW_STATE_BYTES,
+               "the engine holds these");
+
+/* A tile in a buffer. Its region counts tokens and classes, whichever way the tile lies. */
+typedef struct score_tile {
     const ef_loss_rows *rows;
-    ef_matrix logits, dlogits; /* transposed if `across` */
-    ef_buffer *buffer;
-    int64_t batch, row, count;
-    ef_token tokens[ACROSS_TOKENS];
-    int64_t targets[ACROSS_TOKENS]; /* their columns */
-    ef_normalizer normalizers[ACROSS_TOKENS];
-} group;
+    const ef_row_tile *tile;
+    ef_region region;
+    ef_floats scores;
+} score_tile;
 
-EF_INLINE ef_vector find_maximum(bool across, const strip *scores, bool locates,
-                                 lane_scores *lanes) {
-    ef_vector even = lanes->maximum, odd = even;
-    int64_t i = 0;
-    for (; !locates && i + 2 <= scores->vectors; i += 2) {
-        even = ef_greater(load_vector(scores, i), even);
-        odd = ef_greater(load_vector(scores, i + 1), odd);
-    }
-    for (; i < scores->vectors; i++) {
-        const ef_vector score = load_vector(scores, i);
-        const ef_bits column =
-            (ef_bits)ef_zero() + (uint32_t)(scores->column + i * (across ? 1 : EF_LANES));
-        lanes->best =
-            (ef_bits)ef_choose(ef_less(even, score), (ef_vector)column, (ef_vector)lanes->best);
-        even = ef_greater(score, even);
-    }
-    return ef_greater(even, odd);
+static score_tile place_tile(const ef_loss_rows *rows, const ef_row_tile *tile, ef_buffer *buffer) {
+    return (score_tile){rows, tile,
+                        tile->across ? ef_transposed_region(tile->region) : tile->region,
+                        ef_block_in(buffer, tile->region.columns)};
 }
 
-EF_INLINE void absorb(bool across, const strip *scores, ef_details details, lane_scores *lanes) {
-    const strip part = *scores;
-    ef_vector sum = ef_zero(), moment = ef_zero(), score_sum = ef_zero();
-    for (int64_t i = 0; details.score_sum && i < part.vectors; i++) {
-        const ef_vector weight = part.weights ? per_class(across, &part, part.weights, i) : sum + 1;
-        score_sum = ef_fma(load_vector(&part, i), weight, score_sum);
-    }
-    const int64_t last = part.vectors - 1;
-    if (!across)
-        store_vector(
-            &part, last,
-            ef_keep_up_to(load_vector(&part, last), part.columns - last * EF_LANES, -INFINITY));
-
-    raise_maximum(lanes, find_maximum(across, &part, details.best, lanes));
-    const ef_vector shift = ef_shift_of(lanes->maximum);
-    for (int64_t i = 0; i < part.vectors; i++) {
-        ef_prefetch_at(part.ahead, i, 0);
-        const ef_vector below = ef_lesser(ef_zero(), load_vector(&part, i) - shift);
-        const ef_vector term = ef_exp_nonpositive(below);
-        sum += term;
-        if (details.moment) moment += term * ef_greater(ef_splat(EF_NEGLIGIBLE), below);
-    }
-    lanes->sum += sum;
-    lanes->moment += moment;
-    lanes->score_sum += score_sum;
+static ef_token token_of(const score_tile *at, int64_t i) {
+    return ef_token_of_row(at->rows, at->region.batch, at->region.row + i);
 }
 
-/* What a lane found in its earlier runs of segments. In f32, equal terms would round each addition
- * the same way, as would each step of a slowly rising maximum. */
-typedef struct earlier_scores {
-    double shift, sum, moment, score_sum;
-} earlier_scores;
-
-/* Moves the lanes' sums to `earlier`, or with `ends`, leaves the totals in the lanes. */
-static void finish_run(lane_scores *lanes, earlier_scores earlier[EF_LANES], bool starts,
-                       bool ends) {
-    const ef_vector shifts = ef_shift_of(lanes->maximum);
-    for (int lane = 0; lane < EF_LANES; lane++) {
-        const earlier_scores old = starts ? (earlier_scores){.shift = shifts[lane]} : earlier[lane];
-        const double drop = old.shift - shifts[lane], factor = drop == 0 ? 1 : exp(drop);
-        const earlier_scores total = {shifts[lane], old.sum * factor + lanes->sum[lane],
-                                      (old.moment + old.sum * drop) * factor + lanes->moment[lane],
-                                      old.score_sum + lanes->score_sum[lane]};
-        earlier[lane] = total;
-        lanes->sum[lane] = ends ? (float)total.sum : 0;
-        lanes->moment[lane] = ends ? (float)total.moment : 0;
-        lanes->score_sum[lane] = ends ? (float)total.score_sum : 0;
-    }
+/* The score of the tile's token i in a column of the whole row, or null if the tile lacks that. */
+static float *score_in(const score_tile *at, int64_t i, int64_t column) {
+    const int64_t j = column - at->region.column;
+    if (j < 0 || j >= at->region.columns) return NULL;
+    return at->tile->across ? ef_row_of(at->scores, j) + i : ef_row_of(at->scores, i) + j;
 }
 
-/* ---- Segments of a group -----------------------------------------------------------------------
+/* The strip that starts with the tile's token i. Across, it has EF_LANES tokens, and otherwise one.
  */
-
-typedef struct segment {
-    ef_region region; /* of the group's matrices */
-    ef_floats values;
-    int64_t column, columns;
-} segment;
-
-EF_INLINE segment segment_at(bool across, const group *work, int64_t column) {
-    const int64_t columns =
-        ef_min(across ? ACROSS_CLASSES : ALONG_CLASSES, work->rows->extents.columns - column);
-    const ef_region region = {work->batch, work->row, column, work->count, columns};
-    return (segment){across ? ef_transposed_region(region) : region,
-                     {work->buffer->data, across ? ACROSS_TOKENS : ALONG_CLASSES},
-                     column,
-                     columns};
+EF_INLINE strip strip_at(bool across, const score_tile *at, int64_t i) {
+    const int64_t column = at->region.column, columns = at->region.columns;
+    return strip_over(at->rows, column, columns,
+                      across ? at->scores.data + i : ef_row_of(at->scores, i),
+                      across ? at->scores.stride : 0);
 }
 
-/* The strip whose first lane has the given token, prefetching what follows the segment in `next`.
- */
-EF_INLINE strip strip_of(bool across, const group *work, const segment *part, int64_t token,
-                         const ef_matrix *next) {
-    const ef_loss_rows *rows = work->rows;
-    const ef_matrix *weights = &rows->tokens.rule.class_weights;
-    const bool is_last = part->column + part->columns == rows->extents.columns;
-    strip result = {.data = part->values.data + token,
-                    .vectors = across ? part->columns : ef_divide_up(part->columns, EF_LANES),
-                    .stride = across ? ACROSS_TOKENS : EF_LANES,
-                    .column = part->column,
-                    .columns = part->columns};
-    if (ef_present(rows->bias)) result.bias = (const float *)(void *)rows->bias.data + part->column;
-    if (ef_present(*weights))
-        result.weights = (const float *)(void *)weights->data + rows->first_class + part->column;
-    ef_region following = {work->batch, work->row + token + (is_last ? work->count : 0),
-                           is_last ? 0 : part->column + part->columns, 1, 1};
-    if (following.row >= rows->extents.rows) following.row = work->row;
-    if (across) following = ef_transposed_region(following);
-    result.ahead = ef_stream_of(next, &following);
-    if (!across) result.ahead.row_bytes = result.ahead.column_bytes * EF_LANES;
-    return result;
-}
+EF_INLINE int64_t tokens_per_strip(bool across) { return across ? EF_LANES : 1; }
 
-EF_INLINE void read_scores(bool across, const group *work, const segment *part) {
-    ef_read_block(&work->logits, &part->region, part->values);
-    for (int64_t token = 0; token < work->count; token += EF_LANES) {
-        const strip scores = strip_of(across, work, part, token, &work->logits);
-        form_scores(across, &work->rows->tokens.rule, &scores);
+EF_INLINE void read_scores(bool across, const score_tile *at) {
+    const ef_loss_rule *rule = &at->rows->tokens.rule;
+    if (at->region.columns == 0) return;
+    ef_read_block(&at->rows->logits, &at->tile->region, at->scores);
+    if (!ef_present(at->rows->bias) && !rule->capped && rule->outer_scale == 1) return;
+    for (int64_t i = 0; i < at->region.rows; i += tokens_per_strip(across)) {
+        const strip scores = strip_at(across, at, i);
+        form_scores(across, rule, &scores);
     }
 }
 
-/* Where among its values the segment holds the token's target, or -1. */
-EF_INLINE int64_t target_in(bool across, const group *work, const segment *part, int64_t token) {
-    const int64_t column = work->targets[token] - part->column;
-    if (column < 0 || column >= part->columns) return -1;
-    return across ? column * ACROSS_TOKENS + token : column;
+/* ---- Totals ---------------------------------------------------------------------------------- */
+
+static bool wants_any(ef_details wanted) {
+    return wanted.moment || wanted.score_sum || wanted.best;
 }
 
-EF_INLINE void summarize(bool across, group *work) {
-    const ef_loss_rows *rows = work->rows;
-    const ef_details details = ef_details_of(&rows->tokens);
-    lane_scores lanes[ACROSS_TOKENS / EF_LANES];
-    earlier_scores earlier[ACROSS_TOKENS];
-    float target_scores[ACROSS_TOKENS];
-    for (int64_t token = 0; token < work->count; token += EF_LANES)
-        lanes[token / EF_LANES] = (lane_scores){.maximum = ef_splat(-INFINITY)};
-    for (int64_t token = 0; token < work->count; token++) target_scores[token] = 0;
+/* Leaves the scores in the tile, unless none of its tokens counts. Those get totals of nothing. */
+EF_INLINE void total_tile(bool across, const score_tile *at, ef_buffer *spare, row_totals *totals) {
+    const int64_t count = at->region.rows;
+    const ef_details wanted = ef_details_of(&at->rows->tokens);
+    int64_t targets[EF_BAND_ROWS];
+    bool any_counted = false;
+    for (int64_t i = 0; i < count; i++) {
+        const ef_token token = token_of(at, i);
+        targets[i] = ef_target_column(at->rows, &token);
+        any_counted |= token.counted;
+    }
+    for (int64_t i = 0; i < count; i++) {
+        totals->exponentials.maxima.of[i] = totals->target_scores[i] = 0;
+        totals->exponentials.sums[i] = totals->moments[i] = totals->score_sums[i] = 0;
+        totals->best[i] = 0;
+    }
+    if (!any_counted) return;
 
-    for (int64_t column = 0, segments = 1; column < rows->extents.columns; segments++) {
-        const segment part = segment_at(across, work, column);
-        read_scores(across, work, &part);
-        for (int64_t token = 0; token < work->count; token++) {
-            const int64_t target = target_in(across, work, &part, token);
-            if (target >= 0) target_scores[token] = part.values.data[target];
+    read_scores(across, at);
+    ef_findings found;
+    const ef_exponentials work = {
+        .logits = at->scores,
+        .terms = {wanted.moment ? spare->data : NULL, at->scores.stride},
+        .fetched = {ef_stream_of(&at->rows->logits, &at->tile->next), ef_idle_stream(&found)}};
+    ef_sum_exponentials(&work, at->tile, &found);
+    ef_start_totals(&totals->exponentials, &found, count);
+    for (int64_t i = 0; i < count; i++) {
+        const float *target = score_in(at, i, targets[i]);
+        if (target) totals->target_scores[i] = *target;
+    }
+    for (int64_t i = 0; wants_any(wanted) && i < count; i += tokens_per_strip(across)) {
+        const strip scores = strip_at(across, at, i);
+        lane_scores lanes = {.maximum = ef_numbers_at(across, &found.maxima, i, i)};
+        find_details(across, wanted, &scores, spare->data + (scores.data - at->scores.data),
+                     &lanes);
+        for (int lane = 0; lane < ef_min(tokens_per_strip(across), count - i); lane++) {
+            totals->moments[i + lane] = lanes.moment[lane];
+            totals->score_sums[i + lane] = lanes.score_sum[lane];
+            totals->best[i + lane] = lanes.best[lane];
         }
-        for (int64_t token = 0; token < work->count; token += EF_LANES) {
-            const strip scores = strip_of(across, work, &part, token, &work->logits);
-            absorb(across, &scores, details, &lanes[token / EF_LANES]);
-        }
-        column += part.columns;
-        const bool ends = column == rows->extents.columns;
-        if (ends ? segments > RUN_SEGMENTS : segments % RUN_SEGMENTS == 0)
-            for (int64_t token = 0; token < work->count; token += EF_LANES)
-                finish_run(&lanes[token / EF_LANES], earlier + token, segments == RUN_SEGMENTS,
-                           ends);
     }
+}
 
-    if (!across) merge_lanes(lanes, details.best);
-    for (int64_t i = 0; i < work->count; i++) {
-        if (!work->tokens[i].counted) continue;
-        const ef_scores scores = scores_in_lane(&lanes[i / EF_LANES], (int)(i % EF_LANES));
-        work->normalizers[i] = ef_normalizer_of(&scores);
-        ef_write_outputs(rows, &work->tokens[i], &scores, work->normalizers[i], target_scores[i]);
+static void total(const score_tile *at, ef_buffer *spare, row_totals *totals) {
+    if (at->tile->across)
+        total_tile(true, at, spare, totals);
+    else
+        total_tile(false, at, spare, totals);
+}
+
+static void summarize(const void *rows, const ef_row_tile *segment, ef_buffer *buffers,
+                      void *totals) {
+    const score_tile at = place_tile(rows, segment, buffers);
+    total(&at, buffers + 1, totals);
+}
+
+/* Row i's moment, relative to a maximum that is no smaller than its own. */
+static double moment_below(const row_totals *totals, int64_t i, float maximum) {
+    const double drop = (double)ef_shift_of(ef_splat(totals->exponentials.maxima.of[i]))[0] -
+                        ef_shift_of(ef_splat(maximum))[0];
+    return drop == 0 ? totals->moments[i]
+                     : (totals->moments[i] + totals->exponentials.sums[i] * drop) * exp(drop);
+}
+
+static void combine(const void *rows, void *untyped, const void *later, int64_t count) {
+    row_totals *totals = untyped;
+    const row_totals *more = later;
+    const ef_details wanted = ef_details_of(&((const ef_loss_rows *)rows)->tokens);
+    for (int64_t i = 0; i < count; i++) totals->target_scores[i] += more->target_scores[i];
+    for (int64_t i = 0; wants_any(wanted) && i < count; i++) {
+        const bool rises = more->exponentials.maxima.of[i] > totals->exponentials.maxima.of[i];
+        const float maximum = (rises ? more : totals)->exponentials.maxima.of[i];
+        if (wanted.moment)
+            totals->moments[i] = moment_below(totals, i, maximum) + moment_below(more, i, maximum);
+        totals->score_sums[i] += more->score_sums[i];
+        totals->best[i] = rises ? more->best[i] : totals->best[i];
     }
+    ef_combine_exponentials(&totals->exponentials, &more->exponentials, count);
+}
+
+static void set_terms(row_terms *found, int64_t i, const ef_coefficients *terms,
+                      int64_t target_column, bool counted) {
+    found->lse.of[i] = terms->lse;
+    found->remainder.of[i] = terms->remainder;
+    found->probability.of[i] = terms->probability;
+    found->surprise.of[i] = terms->surprise;
+    found->uniform.of[i] = terms->uniform;
+    found->target.of[i] = terms->target;
+    found->counted.of[i] = counted;
+    found->target_columns[i] = target_column;
+}
+
+/* There are no totals if the lse is given. */
+static void conclude(const void *problem, const ef_row_tile *tile, bool reports,
+                     const void *untyped, void *found) {
+    const ef_loss_rows *rows = problem;
+    const row_totals *totals = untyped;
+    const ef_region region = tile->across ? ef_transposed_region(tile->region) : tile->region;
+    for (int64_t i = 0; i < region.rows; i++) {
+        const ef_token token = ef_token_of_row(rows, region.batch, region.row + i);
+        ef_normalizer normalizer = ef_begin_token(rows, &token, reports);
+        if (totals && token.counted) {
+            const float maximum = totals->exponentials.maxima.of[i];
+            const ef_scores scores = {
+                maximum, (float)totals->exponentials.sums[i] + (maximum == INFINITY ? maximum : 0),
+                (float)totals->moments[i], (float)totals->score_sums[i], totals->best[i]};
+            normalizer = ef_normalizer_of(&scores);
+            if (reports)
+                ef_write_outputs(rows, &token, &scores, normalizer, totals->target_scores[i]);
+        }
+        if (!ef_present(rows->dlogits)) continue;
+        const ef_coefficients terms =
+            ef_start_gradient(rows, region.row + i, &token, normalizer, reports);
+        set_terms(found, i, &terms, ef_target_column(rows, &token), token.counted);
+    }
+    for (int64_t i = region.rows; tile->across && i < ef_padded(region.rows); i++)
+        set_terms(found, i, &(ef_coefficients){0}, -1, false);
 }
 
 /* ---- Gradients ------------------------------------------------------------------------------- */
 
-EF_INLINE void differentiate(bool across, const group *work) {
-    const ef_loss_rows *rows = work->rows;
-    const float inverse_cap = ef_inverse_cap(&rows->tokens.rule);
-    lane_terms lanes[ACROSS_TOKENS / EF_LANES];
-    float target_terms[ACROSS_TOKENS];
-    lanes[(work->count - 1) / EF_LANES] = (lane_terms){0};
-    for (int64_t i = 0; i < work->count; i++) {
-        const ef_token *token = &work->tokens[i];
-        const ef_coefficients terms =
-            ef_start_gradient(rows, work->row + i, token, work->normalizers[i], true);
-        target_terms[i] = terms.target;
-        if (across) set_lane(&lanes[i / EF_LANES], (int)(i % EF_LANES), terms, token->counted);
-        for (int lane = 0; !across && lane < EF_LANES; lane++) set_lane(lanes, lane, terms, true);
-    }
+/* Turns the tile's scores into dlogits, prefetching `ahead`. With `reads`, it first gets them. */
+EF_INLINE void differentiate_tile(bool across, const score_tile *at, const row_terms *found,
+                                  bool reads, ef_stream ahead) {
+    const int64_t count = at->region.rows;
+    const float inverse_cap = ef_inverse_cap(&at->rows->tokens.rule);
+    bool any_counted = false;
+    for (int64_t i = 0; i < count; i++) any_counted |= found->counted.of[i] != 0;
+    if (reads && any_counted) read_scores(across, at);
 
-    /* After a summary the logits are in cache, and it is the gradient's lines that are missing. */
-    const ef_matrix *next = rows->lse_is_given ? &work->logits : &work->dlogits;
-    for (int64_t column = 0; column < rows->extents.columns;) {
-        const segment part = segment_at(across, work, column);
-        column += part.columns;
-        if (!across && !work->tokens[0].counted) {
-            ef_read_block(&(ef_matrix){0}, &part.region, part.values);
-            ef_deposit_block(&work->dlogits, rows->add, &part.region, part.values);
+    float target_terms[EF_BAND_ROWS], *places[EF_BAND_ROWS];
+    int64_t targets = 0;
+    for (int64_t i = 0; i < count; i++) {
+        float *target = score_in(at, i, found->target_columns[i]);
+        if (!target) continue;
+        places[targets] = target;
+        target_terms[targets++] = found->target.of[i] * ef_cap_slope(*target, inverse_cap);
+    }
+    for (int64_t i = 0; i < count; i += tokens_per_strip(across)) {
+        strip scores = strip_at(across, at, i);
+        if (across ? !any_counted : found->counted.of[i] == 0) {
+            for (int64_t j = 0; j < scores.vectors; j++) store_vector(&scores, j, ef_zero());
             continue;
         }
-        read_scores(across, work, &part);
-        for (int64_t token = 0; inverse_cap != 0 && token < work->count; token++) {
-            const int64_t target = target_in(across, work, &part, token);
-            if (target >= 0)
-                target_terms[token] *= ef_cap_slope(part.values.data[target], inverse_cap);
-        }
-        for (int64_t token = 0; token < work->count; token += EF_LANES) {
-            const strip scores = strip_of(across, work, &part, token, next);
-            differentiate_strip(across, &scores, lanes[token / EF_LANES], inverse_cap);
-        }
-        for (int64_t token = 0; token < work->count; token++) {
-            const int64_t target = target_in(across, work, &part, token);
-            if (target >= 0) part.values.data[target] -= target_terms[token];
-        }
-        ef_deposit_block(&work->dlogits, rows->add, &part.region, part.values);
+        scores.ahead = (ef_stream){
+            ahead.start + (uintptr_t)(i * (across ? ahead.column_bytes : ahead.row_bytes)),
+            across ? ahead.row_bytes : ahead.column_bytes * EF_LANES, 0};
+        const lane_terms lanes = {ef_numbers_at(across, &found->lse, i, i),
+                                  ef_numbers_at(across, &found->remainder, i, i),
+                                  ef_numbers_at(across, &found->probability, i, i),
+                                  ef_numbers_at(across, &found->surprise, i, i),
+                                  ef_numbers_at(across, &found->uniform, i, i),
+                                  ef_numbers_at(across, &found->counted, i, i)};
+        differentiate_strip(across, &scores, lanes, inverse_cap);
     }
+    for (int64_t i = 0; i < targets; i++) *places[i] -= target_terms[i];
+    ef_deposit_block(&at->rows->dlogits, at->rows->add, &at->tile->region, at->scores);
 }
 
-/* ---- Workers --------------------------------------------------------------------------------- */
-
-EF_INLINE void do_groups(bool across, const ef_loss_rows *rows, ef_worker *worker) {
-    const int64_t size = across ? ACROSS_TOKENS : 1;
-    const int64_t per_batch = ef_divide_up(rows->extents.rows, size);
-    group work;
-    work.rows = rows;
-    work.logits = across ? ef_transposed(rows->logits) : rows->logits;
-    work.dlogits = across ? ef_transposed(rows->dlogits) : rows->dlogits;
-    work.buffer = worker->scratch;
-    while (ef_next_item(worker)) {
-        work.batch = worker->item / per_batch;
-        work.row = worker->item % per_batch * size;
-        work.count = across ? ef_min(size, rows->extents.rows - work.row) : 1;
-        bool any_counted = false;
-        for (int64_t i = 0; i < work.count; i++) {
-            const ef_token token = work.tokens[i] = ef_token_of_row(rows, work.batch, work.row + i);
-            work.targets[i] = ef_target_column(rows, &token);
-            work.normalizers[i] = ef_begin_token(rows, &token, true);
-            any_counted |= token.counted;
-        }
-        if (!rows->lse_is_given && any_counted) summarize(across, &work);
-        if (ef_present(rows->dlogits)) differentiate(across, &work);
-    }
+static void differentiate(const score_tile *at, const row_terms *found, bool reads) {
+    const ef_loss_rows *rows = at->rows;
+    if (!ef_present(rows->dlogits) || at->region.columns == 0) return;
+    /* After the totals the logits are in cache, and it is the gradient's lines that are missing. */
+    const ef_stream ahead =
+        ef_stream_of(rows->lse_is_given ? &rows->logits : &rows->dlogits, &at->tile->next);
+    if (at->tile->across)
+        differentiate_tile(true, at, found, reads, ahead);
+    else
+        differentiate_tile(false, at, found, reads, ahead);
 }
 
-static void work_along(const void *rows, ef_worker *worker) { do_groups(false, rows, worker); }
-static void work_across(const void *rows, ef_worker *worker) { do_groups(true, rows, worker); }
+static void rewrite(const void *rows, const ef_row_tile *segment, const void *found,
+                    ef_buffer *buffers) {
+    const score_tile at = place_tile(rows, segment, buffers);
+    differentiate(&at, found, true);
+}
+
+/* ---- The operation --------------------------------------------------------------------------- */
+
+static void whole(const void *rows, const ef_row_tile *band, ef_buffer *buffers) {
+    const score_tile at = place_tile(rows, band, buffers);
+    row_totals totals;
+    row_terms found;
+    total(&at, buffers + 1, &totals);
+    conclude(rows, band, true, &totals, &found);
+    differentiate(&at, &found, false);
+}
+
+static void apply_given_lse(const void *rows, const ef_row_tile *tile, ef_buffer *buffers) {
+    const score_tile at = place_tile(rows, tile, buffers);
+    row_terms found;
+    conclude(rows, tile, at.region.column == 0, NULL, &found);
+    differentiate(&at, &found, true);
+}
 
 void ef_cpu_cross_entropy(ef_call *call, const ef_loss_rows *rows) {
     enum { CYCLES_PER_TOKEN = 64 };
+    static const ef_row_operation reducing = {whole,   sizeof(row_totals), summarize,
+                                              combine, conclude,           rewrite};
+    static const ef_row_operation applying = {.whole = apply_given_lse};
+    ef_loss_rows oriented = *rows;
+    ef_row_job job = {
+        .operation = rows->lse_is_given ? &applying : &reducing,
+        .problem = &oriented,
+        .operands = {{&oriented.logits, EF_READ},
+                     {&oriented.dlogits, rows->add ? EF_READ | EF_WRITTEN : EF_WRITTEN}},
+        .rewrites = ef_present(rows->dlogits),
+        .exponentiates = true,
+        .row_cycles = CYCLES_PER_TOKEN};
+    ef_orient_rows(&job, rows->extents);
     ef_name_kernel(call, "cross_entropy_" EF_ISA_NAME);
-    const ef_extents extents = rows->extents;
-    const bool across = extents.rows >= EF_LANES / 4 &&
-                        (extents.columns <= SHORT_ROW ||
-                         llabs(rows->logits.row_stride) < llabs(rows->logits.column_stride));
-    ef_run_items(call, ef_times(extents.batch * extents.rows, extents.columns + CYCLES_PER_TOKEN),
-                 extents.batch * ef_divide_up(extents.rows, across ? ACROSS_TOKENS : 1),
-                 across ? work_across : work_along, rows);
+    ef_run_rows(call, &job);
 }

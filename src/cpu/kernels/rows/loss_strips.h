@@ -8,8 +8,6 @@
 #include "cpu/kernels/rows/exponentials.h"
 #include "math/loss_formula.h"
 
-enum { SHORT_ROW = 4 * EF_LANES }; /* up to so many classes, strips lie across tokens */
-
 typedef struct strip {
     float *data;
     int64_t vectors, stride;
@@ -21,8 +19,27 @@ typedef struct strip {
 /* As in ef_scores, but relative to the maximum clamped to finite numbers. */
 typedef struct lane_scores {
     ef_vector maximum, sum, moment, score_sum;
-    ef_bits best; /* the column of the vector's first lane */
+    ef_bits best;
 } lane_scores;
+
+static inline const float *floats_of(const ef_matrix *vector, int64_t first) {
+    return ef_present(*vector) ? (const float *)(void *)vector->data + first : NULL;
+}
+
+/* A strip over some classes. It lies across tokens if it has a `class_stride`, and otherwise along
+ * a padded row. */
+EF_INLINE strip strip_over(const ef_loss_rows *rows, int64_t column, int64_t columns, float *values,
+                           int64_t class_stride) {
+    return (strip){.data = values,
+                   .vectors = class_stride ? columns : ef_divide_up(columns, EF_LANES),
+                   .stride = class_stride ? class_stride : EF_LANES,
+                   .column = column,
+                   .columns = columns,
+                   .bias = floats_of(&rows->bias, column),
+                   .weights =
+                       floats_of(&rows->tokens.rule.class_weights, rows->first_class + column),
+                   .ahead = ef_idle_stream(values)};
+}
 
 EF_INLINE ef_vector load_vector(const strip *part, int64_t i) {
     return ef_load(part->data + i * part->stride, EF_F32);
@@ -36,6 +53,10 @@ EF_INLINE void store_vector(const strip *part, int64_t i, ef_vector value) {
 EF_INLINE ef_vector per_class(bool across, const strip *part, const float *values, int64_t i) {
     if (across) return ef_splat(values[i]);
     return ef_load_up_to(values + i * EF_LANES, EF_F32, part->columns - i * EF_LANES);
+}
+
+EF_INLINE ef_vector without_padding(bool across, const strip *part, int64_t i, ef_vector values) {
+    return across ? values : ef_keep_up_to(values, part->columns - i * EF_LANES, 0);
 }
 
 EF_INLINE void form_scores(bool across, const ef_loss_rule *rule, const strip *part) {
@@ -64,33 +85,48 @@ static inline ef_scores scores_in_lane(const lane_scores *lanes, int lane) {
                        lanes->moment[lane], lanes->score_sum[lane], lanes->best[lane]};
 }
 
-/* Leaves the scores of all the lanes in the first. */
-static inline void merge_lanes(lane_scores *lanes, bool locates) {
-    const float maximum = ef_lane_maximum(lanes->maximum);
-    uint32_t best = UINT32_MAX;
-    for (uint32_t lane = 0; locates && lane < EF_LANES; lane++)
-        if (lanes->maximum[lane] == maximum && lanes->best[lane] + lane < best)
-            best = lanes->best[lane] + lane;
-    raise_maximum(lanes, ef_splat(maximum));
-    lanes->sum = ef_splat(ef_lane_sum(lanes->sum));
-    lanes->moment = ef_splat(ef_lane_sum(lanes->moment));
-    lanes->score_sum = ef_splat(ef_lane_sum(lanes->score_sum));
-    lanes->best[0] = best;
+/* Sets the wanted details of a strip's rows, whose maxima are in `lanes`. `terms` holds their
+ * exponentials in the strip's layout, if the moment is wanted. A strip along a row gets its details
+ * in the first lane. */
+EF_INLINE void find_details(bool across, ef_details wanted, const strip *scores, const float *terms,
+                            lane_scores *lanes) {
+    const strip part = *scores;
+    const ef_vector shift = ef_shift_of(lanes->maximum);
+    ef_vector moment = ef_zero(), score_sum = ef_zero();
+    for (int64_t i = 0; wanted.moment && i < part.vectors; i++) {
+        const ef_vector below = ef_clamp(load_vector(&part, i) - shift, EF_NEGLIGIBLE, 0);
+        moment +=
+            without_padding(across, &part, i, ef_load(terms + i * part.stride, EF_F32) * below);
+    }
+    for (int64_t i = 0; wanted.score_sum && i < part.vectors; i++) {
+        const ef_vector weight =
+            part.weights ? per_class(across, &part, part.weights, i) : ef_splat(1);
+        score_sum += without_padding(across, &part, i, load_vector(&part, i) * weight);
+    }
+    lanes->moment = across ? moment : ef_splat(ef_lane_sum(moment));
+    lanes->score_sum = across ? score_sum : ef_splat(ef_lane_sum(score_sum));
+    lanes->best = (ef_bits)ef_zero() + (uint32_t)part.column;
+    if (!wanted.best) return;
+
+    /* Backwards, so that each lane ends with its first maximum. Counts are exact in f32. */
+    const ef_vector none = ef_splat((float)(part.columns - 1));
+    ef_vector first = none;
+    for (int64_t i = part.vectors - 1; i >= 0; i--) {
+        const ef_vector places =
+            across ? ef_splat((float)i)
+                   : __builtin_convertvector(ef_lane_indices(), ef_vector) + (float)(i * EF_LANES);
+        const ef_vector score =
+            ef_greater(load_vector(&part, i), ef_splat(-INFINITY)); /* not NaN */
+        first = ef_choose(ef_less(score, lanes->maximum), first, ef_lesser(places, none));
+    }
+    if (!across) first = ef_splat(-ef_lane_maximum(-first));
+    lanes->best += __builtin_convertvector(ef_greater(first, ef_zero()), ef_bits);
 }
 
 /* As in ef_coefficients. `counted` is 1 or 0. */
 typedef struct lane_terms {
     ef_vector lse, remainder, probability, surprise, uniform, counted;
 } lane_terms;
-
-static inline void set_lane(lane_terms *lanes, int lane, ef_coefficients terms, bool counted) {
-    lanes->lse[lane] = terms.lse;
-    lanes->remainder[lane] = terms.remainder;
-    lanes->probability[lane] = terms.probability;
-    lanes->surprise[lane] = terms.surprise;
-    lanes->uniform[lane] = terms.uniform;
-    lanes->counted[lane] = counted;
-}
 
 EF_INLINE ef_vector cap_slopes(ef_vector scores, float inverse_cap) {
     return ef_greater(ef_zero(), ef_fma(-scores * inverse_cap, scores * inverse_cap, ef_splat(1)));

@@ -1,6 +1,7 @@
 #include "cpu/kernels/rows/rows.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "cpu/kernels/rows/rows_gathered.h"
 
@@ -31,7 +32,9 @@ void ef_orient_rows(ef_row_job *job, ef_extents extents) {
     if (job->across) {
         const int64_t fitting = (down ? EF_BUFFER_FLOATS : BAND_FLOATS) / columns & -EF_LANES;
         const bool whole = fitting >= ef_min(LEAST_RUN, rows);
-        job->band_rows = ef_min(ef_min(ef_padded(rows), EF_BAND_ROWS), whole ? fitting : LONG_BAND);
+        /* Scalar work for each row comes again in every segment, so it calls for longer ones. */
+        const int64_t long_band = job->row_cycles > 0 ? LEAST_RUN : LONG_BAND;
+        job->band_rows = ef_min(ef_min(ef_padded(rows), EF_BAND_ROWS), whole ? fitting : long_band);
         job->segment_columns = EF_BUFFER_FLOATS / job->band_rows;
         for (int i = 0; i < EF_ROW_OPERANDS && job->operands[i].matrix; i++)
             *job->operands[i].matrix = ef_transposed(*job->operands[i].matrix);
@@ -43,11 +46,16 @@ void ef_orient_rows(ef_row_job *job, ef_extents extents) {
     }
 }
 
+/* Room for an operation's totals, or for what it has found. */
+typedef struct state {
+    alignas(EF_CACHE_LINE) char bytes[EF_ROW_STATE_BYTES];
+} state;
+
 typedef struct row_plan {
     const ef_row_job *job;
     ef_grid grid; /* bands down, segments across */
     int64_t parts, part_segments;
-    ef_totals *totals; /* [bands, parts], if threads share the bands */
+    char *totals; /* [bands, parts], if threads share the bands */
 } row_plan;
 
 static ef_region oriented_region(const row_plan *plan, int64_t index) {
@@ -79,45 +87,42 @@ static range segments_of(const row_plan *plan, int64_t band, int64_t part) {
     return (range){start + first, start + ef_min(first + plan->part_segments, plan->grid.across)};
 }
 
-static void total_segment(const row_plan *plan, const ef_row_tile *segment, ef_buffer *buffers,
-                          ef_totals *totals) {
-    ef_findings found;
-    plan->job->operation->summarize(plan->job->problem, segment, buffers, &found);
-    ef_start_totals(totals, &found, ef_rows_in(segment));
+static void *shared_totals(const row_plan *plan, int64_t part) {
+    return plan->totals + (size_t)part * plan->job->operation->totals_bytes;
 }
 
-static void total_part(const row_plan *plan, range segments, ef_buffer *buffers,
-                       ef_totals *totals) {
-    ef_totals more;
-    int64_t index = segments.first;
-    do {
+static void total_part(const row_plan *plan, range segments, ef_buffer *buffers, void *totals) {
+    const ef_row_job *job = plan->job;
+    state more;
+    for (int64_t index = segments.first; index < segments.end; index++) {
         const ef_row_tile tile = tile_of(plan, index);
-        total_segment(plan, &tile, buffers, index == segments.first ? totals : &more);
-        if (index > segments.first) plan->job->operation->combine(totals, &more, ef_rows_in(&tile));
-    } while (++index < segments.end);
+        const bool is_first = index == segments.first;
+        job->operation->summarize(job->problem, &tile, buffers, is_first ? totals : &more);
+        if (!is_first) job->operation->combine(job->problem, totals, &more, ef_rows_in(&tile));
+    }
 }
 
 /* Combines the parts of a band from left to right, totalling them unless that has been done. */
 static void conclude_band(const row_plan *plan, int64_t band, bool reports, ef_buffer *buffers,
-                          ef_findings *found) {
+                          state *found) {
+    const ef_row_job *job = plan->job;
     const ef_row_tile tile = tile_of(plan, band * plan->grid.across);
-    const int64_t rows = ef_rows_in(&tile);
-    ef_totals totals = {0}, more;
+    const int64_t first = band * plan->parts;
+    state totals, more;
     if (plan->totals)
-        totals = plan->totals[band * plan->parts];
+        memcpy(&totals, shared_totals(plan, first), job->operation->totals_bytes);
     else
         total_part(plan, segments_of(plan, band, 0), buffers, &totals);
     for (int64_t part = 1; part < plan->parts; part++) {
         if (!plan->totals) total_part(plan, segments_of(plan, band, part), buffers, &more);
-        plan->job->operation->combine(
-            &totals, plan->totals ? &plan->totals[band * plan->parts + part] : &more, rows);
+        job->operation->combine(job->problem, &totals,
+                                plan->totals ? shared_totals(plan, first + part) : &more,
+                                ef_rows_in(&tile));
     }
-    ef_end_totals(&totals, found, rows);
-    plan->job->operation->conclude(plan->job->problem, &tile, reports, found);
+    job->operation->conclude(job->problem, &tile, reports, &totals, found);
 }
 
-static void rewrite(const row_plan *plan, range segments, const ef_findings *found,
-                    ef_buffer *buffers) {
+static void rewrite(const row_plan *plan, range segments, const state *found, ef_buffer *buffers) {
     for (int64_t index = segments.first; plan->job->rewrites && index < segments.end; index++) {
         const ef_row_tile tile = tile_of(plan, index);
         plan->job->operation->rewrite(plan->job->problem, &tile, found, buffers);
@@ -126,7 +131,7 @@ static void rewrite(const row_plan *plan, range segments, const ef_findings *fou
 
 static void bands_work(const void *context, ef_worker *worker) {
     const row_plan *plan = context;
-    ef_findings found;
+    state found;
     while (ef_next_item(worker)) {
         const int64_t band = worker->item, segments = plan->grid.across;
         conclude_band(plan, band, true, worker->scratch, &found);
@@ -138,13 +143,13 @@ static void total_parts_work(const void *context, ef_worker *worker) {
     const row_plan *plan = context;
     while (ef_next_item(worker))
         total_part(plan, segments_of(plan, worker->item / plan->parts, worker->item % plan->parts),
-                   worker->scratch, plan->totals + worker->item);
+                   worker->scratch, shared_totals(plan, worker->item));
 }
 
 /* Items come in rising order, so whoever has a band's first part has not concluded it before. */
 static void rewrite_parts_work(const void *context, ef_worker *worker) {
     const row_plan *plan = context;
-    ef_findings found;
+    state found;
     for (int64_t concluded = -1; ef_next_item(worker);) {
         const int64_t band = worker->item / plan->parts, part = worker->item % plan->parts;
         if (band != concluded) conclude_band(plan, band, part == 0, worker->scratch, &found);
@@ -155,7 +160,8 @@ static void rewrite_parts_work(const void *context, ef_worker *worker) {
 
 void ef_run_rows(ef_call *call, const ef_row_job *job) {
     const ef_extents extents = job->extents;
-    const int64_t cycles = ef_times(extents.batch * extents.rows, extents.columns + 4);
+    const int64_t cycles =
+        ef_times(extents.batch * extents.rows, extents.columns + 4 + job->row_cycles);
     if (job->gathering) {
         ef_run_gathered(call, job, cycles);
         return;
@@ -173,10 +179,10 @@ void ef_run_rows(ef_call *call, const ef_row_job *job) {
     /* A worker that keeps a band may still have it in cache the second time through. */
     const int64_t threads = ef_count_threads(call, cycles);
     const bool shares = threads > 1 && bands < 4 * threads && bands % threads != 0;
-    const int64_t bytes = ef_times(bands * plan.parts, sizeof(ef_totals));
+    const int64_t bytes = ef_times(bands * plan.parts, (int64_t)job->operation->totals_bytes);
     /* Under a limit the thread count has no say in what is taken; see ef_take_team. */
     if (plan.parts > 1 && bytes <= call->block_bytes && (shares || call->exec.max_workspace)) {
-        ef_totals *totals = ef_take(call, bytes);
+        char *totals = ef_take(call, bytes);
         if (shares) plan.totals = totals;
     }
     if (plan.totals) {

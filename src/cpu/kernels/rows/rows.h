@@ -103,45 +103,28 @@ static inline void ef_write_per_row(const ef_row_tile *tile, ef_matrix matrix,
     ef_write_block(&matrix, &region, (ef_floats){numbers->of, 0});
 }
 
-/* What an operation finds out about the rows of a tile, and in the end what it writes them with. */
-typedef struct ef_findings {
-    ef_per_row maxima, sums;
-} ef_findings;
-
-/* The same over many segments. */
-typedef struct ef_totals {
-    ef_per_row maxima;
-    double sums[EF_BAND_ROWS];
-} ef_totals;
-
-static inline void ef_start_totals(ef_totals *totals, const ef_findings *found, int64_t rows) {
-    for (int64_t i = 0; i < rows; i++) {
-        totals->maxima.of[i] = found->maxima.of[i];
-        totals->sums[i] = found->sums.of[i];
-    }
-}
-
-static inline void ef_end_totals(const ef_totals *totals, ef_findings *found, int64_t rows) {
-    for (int64_t i = 0; i < rows; i++) {
-        found->maxima.of[i] = totals->maxima.of[i];
-        found->sums.of[i] = (float)totals->sums[i];
-    }
-}
-
-/* `buffers` points to two. */
+/* An operation on rows. `buffers` points to two.
+ *
+ * What it reduces is its own affair: the engine only keeps `totals`, a struct of the operation's
+ * with an entry for each row of a band, and `found`, which the rows are then written with. Both may
+ * take up to EF_ROW_STATE_BYTES. It may write any number of outputs. */
 typedef struct ef_row_operation {
     void (*whole)(const void *problem, const ef_row_tile *band, ef_buffer *buffers);
     /* The rest is null if the operation reduces nothing; `whole` then gets segments too. */
+    size_t totals_bytes;
     void (*summarize)(const void *problem, const ef_row_tile *segment, ef_buffer *buffers,
-                      ef_findings *found);
-    void (*combine)(ef_totals *totals, const ef_totals *more, int64_t rows);
-    /* Readies a band's findings for `rewrite`. With `reports`, which is so once for each band, it
-     * also writes the outputs that are per row. */
-    void (*conclude)(const void *problem, const ef_row_tile *tile, bool reports,
-                     ef_findings *found);
-    void (*rewrite)(const void *problem, const ef_row_tile *segment, const ef_findings *found,
+                      void *totals);
+    /* `more` is of the columns after those of `totals`. */
+    void (*combine)(const void *problem, void *totals, const void *more, int64_t rows);
+    /* With `reports`, which is so once for each band, it also writes the outputs that are per row.
+     */
+    void (*conclude)(const void *problem, const ef_row_tile *tile, bool reports, const void *totals,
+                     void *found);
+    void (*rewrite)(const void *problem, const ef_row_tile *segment, const void *found,
                     ef_buffer *buffers);
 } ef_row_operation;
+
+enum { EF_ROW_STATE_BYTES = 40 * EF_BAND_ROWS };
 
 enum { EF_READ = 1, EF_WRITTEN = 2, EF_PER_ROW = 4 };
 
@@ -157,11 +140,13 @@ typedef enum ef_gathering { EF_NOT_GATHERED, EF_BY_MATRIX, EF_BY_ROW } ef_gather
 
 typedef struct ef_row_job {
     const ef_row_operation *operation;
-    const void *problem;  /* the operation's own, which holds its matrices */
-    size_t problem_bytes; /* at most EF_ROW_PROBLEM_BYTES */
+    const void *problem; /* the operation's own, which holds its matrices */
+    size_t
+        problem_bytes; /* to copy for gathering: up to EF_ROW_PROBLEM_BYTES, or 0 to forbid that */
     ef_row_operand operands[EF_ROW_OPERANDS];
     bool rewrites;      /* false if all outputs are per row */
     bool exponentiates; /* and finds maxima first */
+    int64_t row_cycles; /* of any scalar work for each row */
 
     /* Set by ef_orient_rows. */
     ef_extents extents; /* never transposed */

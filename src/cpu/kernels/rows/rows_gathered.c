@@ -33,7 +33,7 @@ static bool is_worth_gathering(const ef_row_job *job) {
 }
 
 bool ef_plan_gathering(ef_row_job *job) {
-    if (!is_worth_gathering(job)) return false;
+    if (job->problem_bytes == 0 || !is_worth_gathering(job)) return false;
     const ef_extents extents = job->extents;
     int64_t lane_floats = 1;
     bool has_runs = extents.rows >= LEAST_RUN / 2;

@@ -144,15 +144,28 @@ static void whole(const void *problem, const ef_row_tile *band, ef_buffer *buffe
 }
 
 static void summarize(const void *context, const ef_row_tile *segment, ef_buffer *buffers,
-                      ef_findings *found) {
+                      void *totals) {
+    ef_findings found;
     const ef_softmax_problem *problem = context;
     const ef_exponentials work = {
         .logits = view_logits(problem, segment, buffers),
-        .fetched = {ef_stream_of(&problem->x, &segment->next), ef_idle_stream(found)}};
-    ef_sum_exponentials(&work, segment, found);
+        .fetched = {ef_stream_of(&problem->x, &segment->next), ef_idle_stream(&found)}};
+    ef_sum_exponentials(&work, segment, &found);
+    ef_start_totals(totals, &found, ef_rows_in(segment));
 }
 
-static void rewrite(const void *context, const ef_row_tile *segment, const ef_findings *found,
+static void combine(const void *problem, void *totals, const void *more, int64_t rows) {
+    (void)problem;
+    ef_combine_exponentials(totals, more, rows);
+}
+
+static void conclude_totals(const void *problem, const ef_row_tile *tile, bool reports,
+                            const void *totals, void *found) {
+    ef_end_totals(totals, found, ef_rows_in(tile));
+    conclude(problem, tile, reports, found);
+}
+
+static void rewrite(const void *context, const ef_row_tile *segment, const void *found,
                     ef_buffer *buffers) {
     const ef_softmax_problem *problem = context;
     const ef_floats logits = view_logits(problem, segment, buffers);
@@ -277,8 +290,8 @@ static void apply_given_lse(const void *context, const ef_row_tile *tile, ef_buf
 }
 
 void ef_cpu_softmax(ef_call *call, const ef_softmax_problem *problem) {
-    static const ef_row_operation reducing = {whole, summarize, ef_combine_exponentials, conclude,
-                                              rewrite};
+    static const ef_row_operation reducing = {whole,   sizeof(ef_totals), summarize,
+                                              combine, conclude_totals,   rewrite};
     static const ef_row_operation applying = {.whole = apply_given_lse};
     _Static_assert(sizeof *problem <= EF_ROW_PROBLEM_BYTES, "the engine may copy it");
     ef_softmax_problem oriented = *problem;
@@ -356,8 +369,7 @@ static void conclude_work(const void *context, ef_worker *worker) {
             gather_totals(summaries + segment, stride, rows, &more);
             ef_combine_exponentials(&totals, &more, rows);
         }
-        ef_end_totals(&totals, &found, rows);
-        conclude(plan->problem, &band, true, &found);
+        conclude_totals(plan->problem, &band, true, &totals, &found);
         for (int64_t i = 0; i < rows; i++)
             summaries[i * stride] = (ef_summary){found.sums.of[i], found.maxima.of[i]};
     }

@@ -119,15 +119,15 @@ EF_INLINE void sum_across(bool log, operands in, float *sums) {
 }
 
 /* Each row's sum of p * dy, or of dy with `log`. */
-static void sum_rows(bool log, bool across, const operands *in, ef_findings *found) {
+static void sum_rows(bool log, bool across, const operands *in, ef_per_row *found) {
     if (across && log)
-        sum_across(true, *in, found->sums.of);
+        sum_across(true, *in, found->of);
     else if (across)
-        sum_across(false, *in, found->sums.of);
+        sum_across(false, *in, found->of);
     else if (log)
-        sum_along(true, *in, found->sums.of);
+        sum_along(true, *in, found->of);
     else
-        sum_along(false, *in, found->sums.of);
+        sum_along(false, *in, found->of);
 }
 
 static void report_dlse(const ef_softmax_gradient *problem, const ef_row_tile *tile,
@@ -140,10 +140,10 @@ static void report_dlse(const ef_softmax_gradient *problem, const ef_row_tile *t
 
 /* Turns each sum into the row's shift in p * (dy - shift) or dy - p * shift. */
 static void conclude(const void *context, const ef_row_tile *tile, bool reports,
-                     ef_findings *found) {
+                     ef_per_row *found) {
     const ef_softmax_gradient *problem = context;
     const int64_t rows = ef_rows_in(tile);
-    float *sums = found->sums.of;
+    float *sums = found->of;
     ef_per_row numbers;
     for (int64_t i = rows; i < ef_padded(rows); i++) sums[i] = 0;
     if (problem->lse_is_given) {
@@ -181,7 +181,7 @@ EF_INLINE void write_dz(bool log, bool across, operands in, const ef_per_row *re
 }
 
 static void write_dx(const ef_softmax_gradient *problem, const ef_row_tile *tile, operands *in,
-                     const ef_findings *found, ef_buffer *buffers) {
+                     const ef_per_row *found, ef_buffer *buffers) {
     const ef_region *region = &tile->region;
     const bool direct = writes_directly(problem);
     const ef_floats spare = ef_block_in(buffers + 1, region->columns);
@@ -189,9 +189,9 @@ static void write_dx(const ef_softmax_gradient *problem, const ef_row_tile *tile
     in->fetched[0] = ef_stream_for(tile, 0, &problem->source, &tile->next);
     in->fetched[1] = ef_stream_for(tile, 1, &problem->dy, &tile->next);
     if (tile->across)
-        write_dz(problem->log, true, *in, &found->sums, (float)problem->dx_scale, dz);
+        write_dz(problem->log, true, *in, found, (float)problem->dx_scale, dz);
     else
-        write_dz(problem->log, false, *in, &found->sums, (float)problem->dx_scale, dz);
+        write_dz(problem->log, false, *in, found, (float)problem->dx_scale, dz);
     if (in->bypasses_cache) ef_drain();
     if (direct) return;
     if (ef_present(problem->scoring.mask)) ef_mask_block(&problem->scoring.mask, region, 0, dz);
@@ -201,7 +201,7 @@ static void write_dx(const ef_softmax_gradient *problem, const ef_row_tile *tile
 static void whole(const void *context, const ef_row_tile *band, ef_buffer *buffers) {
     const ef_softmax_gradient *problem = context;
     operands in = view_operands(problem, &band->region, true, buffers);
-    ef_findings found;
+    ef_per_row found;
     in.fetched[0] = in.fetched[1] = in.fetched[2] = ef_idle_stream(&found);
     if (!in.bypasses_cache) in.fetched[0] = ef_stream_for(band, 2, &problem->dx, &band->region);
     sum_rows(problem->log, band->across, &in, &found);
@@ -209,22 +209,32 @@ static void whole(const void *context, const ef_row_tile *band, ef_buffer *buffe
     if (ef_present(problem->dx)) write_dx(problem, band, &in, &found, buffers);
 }
 
+/* The engine's totals are a double for each row. */
 static void summarize(const void *context, const ef_row_tile *segment, ef_buffer *buffers,
-                      ef_findings *found) {
+                      void *totals) {
     const ef_softmax_gradient *problem = context;
+    ef_per_row sums;
     operands in = view_operands(problem, &segment->region, !problem->log, buffers);
     in.fetched[0] =
-        problem->log ? ef_idle_stream(found) : ef_stream_of(&problem->source, &segment->next);
+        problem->log ? ef_idle_stream(&sums) : ef_stream_of(&problem->source, &segment->next);
     in.fetched[1] = ef_stream_of(&problem->dy, &segment->next);
-    sum_rows(problem->log, segment->across, &in, found);
-    for (int64_t i = 0; i < ef_rows_in(segment); i++) found->maxima.of[i] = 0;
+    sum_rows(problem->log, segment->across, &in, &sums);
+    for (int64_t i = 0; i < ef_rows_in(segment); i++) ((double *)totals)[i] = sums.of[i];
 }
 
-static void combine(ef_totals *totals, const ef_totals *more, int64_t rows) {
-    for (int64_t i = 0; i < rows; i++) totals->sums[i] += more->sums[i];
+static void combine(const void *problem, void *totals, const void *more, int64_t rows) {
+    (void)problem;
+    for (int64_t i = 0; i < rows; i++) ((double *)totals)[i] += ((const double *)more)[i];
 }
 
-static void rewrite(const void *context, const ef_row_tile *segment, const ef_findings *found,
+static void conclude_totals(const void *problem, const ef_row_tile *tile, bool reports,
+                            const void *totals, void *found) {
+    ef_per_row *sums = found;
+    for (int64_t i = 0; i < ef_rows_in(tile); i++) sums->of[i] = (float)((const double *)totals)[i];
+    conclude(problem, tile, reports, sums);
+}
+
+static void rewrite(const void *context, const ef_row_tile *segment, const void *found,
                     ef_buffer *buffers) {
     const ef_softmax_gradient *problem = context;
     operands in = view_operands(problem, &segment->region, true, buffers);
@@ -235,7 +245,8 @@ static void rewrite(const void *context, const ef_row_tile *segment, const ef_fi
 }
 
 void ef_cpu_softmax_gradient(ef_call *call, const ef_softmax_gradient *problem) {
-    static const ef_row_operation operation = {whole, summarize, combine, conclude, rewrite};
+    static const ef_row_operation operation = {
+        whole, sizeof(double[EF_BAND_ROWS]), summarize, combine, conclude_totals, rewrite};
     _Static_assert(sizeof *problem <= EF_ROW_PROBLEM_BYTES, "the engine may copy it");
     ef_softmax_gradient oriented = *problem;
     oriented.lse.column_stride = oriented.lse_remainder.column_stride = 0;
