@@ -26,12 +26,13 @@ typedef struct score_tile {
     const ef_row_tile *tile;
     ef_region region;
     ef_floats scores;
+    bool is_in_place; /* then `scores` is the logits themselves, and is not padded */
 } score_tile;
 
 static score_tile place_tile(const ef_loss_rows *rows, const ef_row_tile *tile, ef_buffer *buffer) {
     return (score_tile){rows, tile,
                         tile->across ? ef_transposed_region(tile->region) : tile->region,
-                        ef_block_in(buffer, tile->region.columns)};
+                        ef_block_in(buffer, tile->region.columns), false};
 }
 
 static ef_token token_of(const score_tile *at, int64_t i) {
@@ -56,11 +57,16 @@ EF_INLINE strip strip_at(bool across, const score_tile *at, int64_t i) {
 
 EF_INLINE int64_t tokens_per_strip(bool across) { return across ? EF_LANES : 1; }
 
+static bool scores_are_logits(const ef_loss_rows *rows) {
+    const ef_loss_rule *rule = &rows->tokens.rule;
+    return !ef_present(rows->bias) && !rule->capped && rule->outer_scale == 1;
+}
+
 EF_INLINE void read_scores(bool across, const score_tile *at) {
     const ef_loss_rule *rule = &at->rows->tokens.rule;
-    if (at->region.columns == 0) return;
+    if (at->region.columns == 0 || at->is_in_place) return;
     ef_read_block(&at->rows->logits, &at->tile->region, at->scores);
-    if (!ef_present(at->rows->bias) && !rule->capped && rule->outer_scale == 1) return;
+    if (scores_are_logits(at->rows)) return;
     for (int64_t i = 0; i < at->region.rows; i += tokens_per_strip(across)) {
         const strip scores = strip_at(across, at, i);
         form_scores(across, rule, &scores);
@@ -123,9 +129,18 @@ static void total(const score_tile *at, ef_buffer *spare, row_totals *totals) {
         total_tile(false, at, spare, totals);
 }
 
+/* Spares a tile that is only to be totalled its copy, if it can. Details need the padding. */
+static void try_in_place(score_tile *at) {
+    const ef_loss_rows *rows = at->rows;
+    at->is_in_place = at->region.columns > 0 && ef_is_block(&rows->logits) &&
+                      scores_are_logits(rows) && !wants_any(ef_details_of(&rows->tokens));
+    if (at->is_in_place) at->scores = ef_block_or(&rows->logits, &at->tile->region, at->scores);
+}
+
 static void summarize(const void *rows, const ef_row_tile *segment, ef_buffer *buffers,
                       void *totals) {
-    const score_tile at = place_tile(rows, segment, buffers);
+    score_tile at = place_tile(rows, segment, buffers);
+    try_in_place(&at);
     total(&at, buffers + 1, totals);
 }
 
@@ -253,7 +268,8 @@ static void rewrite(const void *rows, const ef_row_tile *segment, const void *fo
 /* ---- The operation --------------------------------------------------------------------------- */
 
 static void whole(const void *rows, const ef_row_tile *band, ef_buffer *buffers) {
-    const score_tile at = place_tile(rows, band, buffers);
+    score_tile at = place_tile(rows, band, buffers);
+    if (!ef_present(at.rows->dlogits)) try_in_place(&at);
     row_totals totals;
     row_terms found;
     total(&at, buffers + 1, &totals);

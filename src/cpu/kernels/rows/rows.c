@@ -33,7 +33,7 @@ void ef_orient_rows(ef_row_job *job, ef_extents extents) {
         const int64_t fitting = (down ? EF_BUFFER_FLOATS : BAND_FLOATS) / columns & -EF_LANES;
         const bool whole = fitting >= ef_min(LEAST_RUN, rows);
         /* Scalar work for each row comes again in every segment, so it calls for longer ones. */
-        const int64_t long_band = job->row_cycles > 0 ? LEAST_RUN : LONG_BAND;
+        const int64_t long_band = job->row_cycles > 0 ? 2 * LEAST_RUN : LONG_BAND;
         job->band_rows = ef_min(ef_min(ef_padded(rows), EF_BAND_ROWS), whole ? fitting : long_band);
         job->segment_columns = EF_BUFFER_FLOATS / job->band_rows;
         for (int i = 0; i < EF_ROW_OPERANDS && job->operands[i].matrix; i++)
