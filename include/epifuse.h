@@ -315,9 +315,9 @@ typedef struct ef_linear_softmax_args {
 
 EF_API ef_status ef_linear_softmax(const ef_linear_softmax_args *args, const ef_exec *exec);
 
-/* Give dy, dlse or both, and y, lse or both. Probabilities are read from y if there is a dy, and
- * otherwise rebuilt from x, weight, bias and lse; either stands in if the other is missing. A
- * 16-bit log-softmax is too coarse to read, so it needs the lse. */
+/* Give dy, dlse or both, and y, lse or both. Probabilities are read from y if there are a y and a
+ * dy. Otherwise they are rebuilt from x, weight, bias and lse, so dlse alone needs those. So does a
+ * 16-bit log-softmax, which is too coarse to read. */
 typedef struct ef_linear_softmax_backward_args {
     size_t size;
     const ef_tensor *x;

@@ -14,7 +14,8 @@ static const char *const patterns[] = {
     "{identity,sigmoid,tanh,relu,silu,hardswish,gelu,gelu_tanh}",
     "linear_backward" SHAPES GRADIENTS " activation=silu final_activation=tanh d0[M1] dd0 dd1"
     " d0_combine={add,multiply} d1_combine={add,multiply} {,preactivation x[A1MK] weight[BNK]}",
-    "linear_softmax_backward" SHAPES GRADIENTS " {,log} {y,lse} {dy,dlse,dy dlse} x[AMK]",
+    "linear_softmax_backward" SHAPES GRADIENTS
+    " {,log} {y dy,y dy dlse,lse dy,lse dlse,lse dy dlse} x[AMK]",
     "linear_exp_backward" SHAPES GRADIENTS
     " dgiven_lse {,y} {,lse_per_column} {,weight[ANK] lse[1]}",
     "softmax_backward f64 M=3 N=5 dx {,log} {y,lse} {dy,dlse,dy dlse}",

@@ -156,14 +156,16 @@ static const struct {
 } bad_calls[] = {
     {"x", "{linear,linear_softmax y,linear_exp,softmax y,linear_backward dweight,"
           "linear_backward activation=gelu dx,linear_softmax_backward lse dy dx,"
-          "linear_exp_backward dx,softmax_backward lse dy dx} x:omit" SHAPE},
+          "linear_softmax_backward y lse dlse dx,linear_exp_backward dx,"
+          "softmax_backward lse dy dx} x:omit" SHAPE},
     {"weight", "{linear,linear_softmax y,linear_exp,linear_backward dx} weight:omit" SHAPE},
     {"y", "{linear y:omit,linear_exp y:omit,linear_softmax,softmax,linear_softmax_backward dy dx,"
           "softmax_backward dy dx}" SHAPE},
     {"dy", "{linear_backward,linear_exp_backward,linear_softmax_backward y,softmax_backward y}"
            " dy:omit dx" SHAPE},
     {"lse", "{linear_exp lse:omit,linear_exp_backward lse:omit dx,linear_softmax y lse_remainder,"
-            "softmax y lse_remainder,linear_softmax_backward bf16 log y dy dx}" SHAPE},
+            "softmax y lse_remainder,linear_softmax_backward bf16 log y dy dx,"
+            "linear_softmax_backward y dlse dx}" SHAPE},
     {"x_preactivation", "linear_backward x_activation=gelu x_preactivation:omit dx" SHAPE},
     {"d0", "linear_backward d0:omit d0_combine=multiply dd0" SHAPE},
     {"scale", "{linear,linear_backward dx,linear_softmax y,linear_softmax_backward y dy dx,"

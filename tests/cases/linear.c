@@ -111,7 +111,7 @@ const char *const linear_cases[] = {
     "linear_softmax_backward" BOTH EVEN_SIZE
     " bias {y,lse} dy {dx,dx:add,} {dweight,dweight:f32:add,}"
     " {dbias,}",
-    "linear_softmax_backward {f32,f64}" ODD_SIZE " log y {dy,dlse}" GRADIENTS,
+    "linear_softmax_backward {f32,f64}" ODD_SIZE " log y {dy,dy dlse}" GRADIENTS,
     "linear_softmax_backward f32 M=1 N=19094 K=2 y:f16 lse dlse dweight",
     "linear_softmax_backward" BOTH ODD_SIZE " y dy bias:omit {x:omit dx,weight:omit dweight}",
     "linear_softmax_backward" BOTH " M={9,1} N={1000,1,4097} K=16 {y dy,lse dy,lse dlse}" GRADIENTS,
@@ -120,8 +120,8 @@ const char *const linear_cases[] = {
     "linear_softmax_backward" BOTH ODD_SIZE " bias" BIAS_AXES " lse dy" GRADIENTS,
     "linear_softmax_backward" HALVES ODD_SIZE
     " bias:f32:+200 lse lse_remainder {dy,dlse}" GRADIENTS,
-    "linear_softmax_backward" BOTH " M=40 N={2,100} K=8 bias[MN]:mask zero_masked_rows {y,lse}"
-    " {dy,dlse}" GRADIENTS,
+    "linear_softmax_backward" BOTH " M=40 N={2,100} K=8 bias[MN]:mask zero_masked_rows"
+    " {y dy,lse dy,lse dlse,y lse dlse}" GRADIENTS,
     "linear_softmax_backward" BOTH TINY_SIZE BATCHES " {y dy,lse dy dlse}" GRADIENTS,
     "linear_softmax_backward" BOTH " A=2" TINY_SIZE
     " {K=0,M=0,N=0,A=0} x[AMK] {y,lse} dy dlse" GRADIENTS,

@@ -33,6 +33,7 @@ def _differentiate_softmax(call: Any, upstream: Tensor) -> None:
             call.y = call.y.masked_fill(
                 call.lse.isneginf()[..., None], -math.inf if call.log else 0
             )
+            call.dy = call.y.new_zeros(()).expand_as(call.y)  # y is read only beside a dy
         # With the lse, the GEMM might be recomputed, and the bias was not saved.
         call.lse = call.lse_remainder = None
     _linear_softmax.fill(call, upstream)

@@ -38,8 +38,7 @@ ef_status ef_linear_softmax(const ef_linear_softmax_args *given, const ef_exec *
 /* exp(y) would magnify the rounding of a 16-bit log-softmax: by 3% where y is -10 in bf16. And only
  * the lse tells a wholly masked row, whose dlse counts for nothing, from one that holds a NaN. */
 static bool reads_y(const ef_linear_softmax_backward_args *args) {
-    if (!args->dy && args->lse && args->x && args->weight) return false;
-    return args->y && !(args->log && ef_dtype_size(args->y->dtype) == 2);
+    return args->dy && args->y && !(args->log && ef_dtype_size(args->y->dtype) == 2);
 }
 
 /* With only the lse upstream, dz = exp(z - lse) * dlse is the epilogue of one GEMM. */
@@ -73,7 +72,7 @@ static ef_matrix derive_softmax(ef_pass *pass) {
     const ef_layer *layer = &pass->backward->layer;
     const ef_linear_softmax_backward_args *args = layer->options;
     const ef_block *block = &pass->block;
-    if (!reads_y(args) && !args->dy) return derive_from_dlse(pass);
+    if (!args->dy) return derive_from_dlse(pass);
 
     ef_softmax_gradient gradient = {.extents = block->extents,
                                     .source = ef_part(block, EF_Y),
@@ -103,6 +102,9 @@ ef_status ef_linear_softmax_backward(const ef_linear_softmax_backward_args *give
         !ef_require(&call, args.dy || args.dlse, "dy and dlse are both null") ||
         !ef_require(&call, args.y || args.lse, "y and lse are both null") ||
         !ef_check_remainder(&call, args.lse, args.lse_remainder) ||
+        !ef_require(&call, args.dy || args.lse,
+                    "lse is null, but dlse without dy needs it: y cannot tell a wholly masked row "
+                    "from one with a NaN") ||
         !ef_require(&call, args.lse || reads_y(&args),
                     "lse is null, but the gradient of a 16-bit log-softmax needs it"))
         return call.status;
