@@ -43,8 +43,7 @@ struct ef_call {
     ef_device device;
     const ef_runtime *runtime;
     const ef_backend *backend;
-    void *device_state;  /* the runtime's, set by `enter` */
-    int multiprocessors; /* set by a GPU's `enter` */
+    void *device_state; /* the runtime's, set by `enter` */
 
     bool measuring;
     bool general; /* set by whoever falls back on EF_PATH_GENERAL */

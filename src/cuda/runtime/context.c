@@ -148,10 +148,7 @@ bool ef_cuda_enter(ef_call *call) {
     callers_context = NULL;
     ef_driver.cuCtxGetCurrent(&callers_context);
     current_context = callers_context;
-    if (switch_context(call, device) && find_context(call, device)) {
-        call->multiprocessors = ef_cuda_device_of(call)->multiprocessors;
-        return true;
-    }
+    if (switch_context(call, device) && find_context(call, device)) return true;
     ef_cuda_leave(call);
     return false;
 }

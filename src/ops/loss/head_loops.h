@@ -10,7 +10,7 @@
 #include "math/loss_offset.h"
 #include "ops/loss/head.h"
 
-/* Where a plan stands. */
+/* What one call has prepared, for all its loops. */
 typedef struct ef_head_pass {
     ef_call *call;
     const ef_head *head;
@@ -20,14 +20,15 @@ typedef struct ef_head_pass {
     int64_t gemm_classes; /* the classes in one GEMM: all, unless it has to copy their weights */
     ef_dtype dtype;       /* of the gathered rows and of D */
     bool fused;           /* the logits never reach memory */
-    int64_t rows;         /* those of the order that need looking at */
-    int32_t *live;        /* if fused on a GPU: how many of the current block do */
+    int64_t rows;         /* how many of the gathered rows to visit */
+    int32_t *live;        /* if fused on a GPU: how many of the current block count */
     ef_matrix saved, saved_scales, saved_residuals;
 } ef_head_pass;
 
 typedef enum ef_origin { EF_FROM_SAVED, EF_WITH_LOSS, EF_RECOMPUTED } ef_origin;
 
-/* A walk over all rows and some classes: block of rows by block, and in each, chunk by chunk. */
+/* A sweep finds gradients from all rows and a range of classes. Its outer loop takes blocks of
+ * row_step rows, and its inner one chunks of column_step classes. */
 typedef struct ef_sweep {
     ef_origin origin;
     int64_t first_column, columns;

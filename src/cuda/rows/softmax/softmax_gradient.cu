@@ -1,4 +1,4 @@
-// The gradient of softmax, log-softmax and log-sum-exp; backend/problem.h has the formulas.
+// The gradient of softmax, log-softmax and log-sum-exp; backend/softmax.h has the formulas.
 #include "cuda/common/statistics.cuh"
 #include "cuda/rows/engine/engine.cuh"
 #include "cuda/rows/softmax/options.h"
