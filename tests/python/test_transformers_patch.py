@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import pickle
+import re
 import subprocess
 import sys
 import warnings
@@ -172,6 +173,48 @@ with epifuse.trace() as calls:
 print(*{{call.operator for call in calls}})
 """
     assert set(subprocess.check_output([sys.executable, "-c", program], text=True).split()) == ALL
+
+
+# What release 0.1 wrote for each class of module that it had patched.
+METHODS_OF_0_1 = {
+    "LlamaForCausalLM": "_head.model_methods",
+    "LlamaModel": "_attention.backbone_methods",
+    "LlamaMLP": "_mlp.gated_methods",
+    "LlamaRMSNorm": "_norm.norm_methods",
+    "Linear": "_head.head_methods",
+}
+
+
+def pickle_as_0_1_did(model):
+    """Placeholders stand for its functions, and are then replaced by their names' opcodes."""
+
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, module):
+            methods = METHODS_OF_0_1.get(type(module).__name__)
+            return (divmod, (type(module), methods), vars(module)) if methods else NotImplemented
+
+        def persistent_id(self, value):
+            return value if isinstance(value, str) and value in METHODS_OF_0_1.values() else None
+
+    model.model._epifuse_stock_attention = model.config._attn_implementation
+    model.config._attn_implementation = "epifuse"
+    Pickler(file := io.BytesIO(), protocol=0, fix_imports=False).dump(model)
+    data = file.getvalue().replace(b"cbuiltins\ndivmod", b"P_modules._restore")
+    return re.sub(
+        rb"P(_[a-z]+)\.(_restore|\w+_methods)\n", rb"cepifuse.transformers.\1\n\2\n", data
+    )
+
+
+def test_a_pickle_of_release_0_1_opens_as_the_stock_model():
+    stock = tiny("llama")
+    data = pickle_as_0_1_did(copy.deepcopy(stock))
+    assert b"_modules\n_restore" in data
+    model = pickle.loads(data)
+    assert [type(module) for module in model.modules()] == [type(m) for m in stock.modules()]
+    assert model.config._attn_implementation == stock.config._attn_implementation
+    assert torch.equal(model(**batch("right")).loss, stock(**batch("right")).loss)
+    patch(model)
+    assert operators(model) == ALL
 
 
 def test_every_projection_is_still_exactly_a_linear():
