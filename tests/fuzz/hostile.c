@@ -59,9 +59,14 @@ static void call_and_judge(generator *g, trial *t, unsigned stages) {
     if (!intact && ask(t, &args) == EF_OK) return;
 
     const ef_status status = call_entry_point(t->entry, &args, &t->exec);
-    if (status == EF_OK && intact)
+    if (status == EF_OK && intact) {
         check_trial(t);
-    else if (check(starved || (stages & STRUCT), "refused after its query: %s", ef_last_error()))
+        return;
+    }
+    /* A query cannot see that an lse is too large for the loss of its remainder. */
+    const bool bare_lse = (stages & OPERANDS) && strstr(ef_last_error(), "without its remainder");
+    if (check(starved || (stages & STRUCT) || bare_lse, "refused after its query: %s",
+              ef_last_error()))
         check_refusal(t, status);
 }
 
