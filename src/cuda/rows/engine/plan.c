@@ -17,6 +17,7 @@ enum {
     MIN_MERGED_ROW_BLOCKS = 4, /* for a launch that merges each in one block */
     MAX_LISTED_ENTRIES = 128,
     BLOCK_OVERHEAD_BYTES = 1280, /* of shared memory: the driver's, and the kernel's static part */
+    SPREAD_SPARE_BYTES = 1536,   /* of a spread block's share, for its sums and its tile's ends */
 };
 
 /* The size of equal pieces that are multiples of `multiple`, and at most about `most`. */
@@ -71,6 +72,12 @@ static int64_t blocks_per_multiprocessor(const ef_call *call) {
                   ef_cuda_device_of(call)->shared_bytes / MIN_SPREAD_BYTES);
 }
 
+/* The shared memory of a block that has part of a spread row block. */
+static int64_t spread_shared_bytes(const ef_call *call) {
+    const int64_t portion = ef_cuda_device_of(call)->shared_bytes / blocks_per_multiprocessor(call);
+    return ef_min(portion - BLOCK_OVERHEAD_BYTES, EF_ROW_SHARED_BYTES);
+}
+
 static int64_t sum_bytes(const ef_row_planner *it) { return 2 * ef_max(it->size, sizeof(float)); }
 
 /* Returns false, having done nothing, unless there are many row blocks and room for all their
@@ -95,9 +102,9 @@ static bool plan_three_launches(const ef_call *call, ef_row_planner *it, int64_t
 /* Over how many blocks to spread a row block that is too large for a cluster. If not all row blocks
  * fit at once but a few do, a block takes what it can hold, so that nothing is read twice.
  * Otherwise as many run at once as fit, and share all the `resident` blocks. */
-static int64_t spread_row_block(const ef_row_planner *it, int64_t bytes, int64_t row_blocks,
-                                int64_t resident) {
-    const int64_t held = ef_divide_up(bytes, MIN_SPREAD_BYTES);
+static int64_t spread_row_block(const ef_call *call, const ef_row_planner *it, int64_t bytes,
+                                int64_t row_blocks, int64_t resident) {
+    const int64_t held = ef_divide_up(bytes, spread_shared_bytes(call) - SPREAD_SPARE_BYTES);
     const int64_t at_once = ef_max(resident / ef_divide_up(bytes, MAX_TILE_BYTES), 1);
     if (row_blocks > at_once && 2 * held <= resident) return held;
     return ef_min(resident / ef_min(at_once, row_blocks), ef_divide_up(bytes, it->tile_bytes));
@@ -131,7 +138,7 @@ static void choose_parts(const ef_call *call, ef_row_planner *it, int64_t rows, 
     const bool fits_cluster = bytes <= cluster * MAX_TILE_BYTES;
     if (!fits_cluster && plan_three_launches(call, it, rows, plan)) return;
 
-    const int64_t spread = spread_row_block(it, bytes, row_blocks, resident);
+    const int64_t spread = spread_row_block(call, it, bytes, row_blocks, resident);
     const int64_t global_sum_bytes = ef_times(row_blocks, spread * rows * sum_bytes(it));
     if (fits_cluster || global_sum_bytes > call->block_bytes) {
         it->parts = ef_min(it->parts, cluster);
@@ -221,9 +228,7 @@ static int64_t choose_tile(const ef_call *call, ef_row_planner *it, ef_row_plan 
     parameters->turns = 1;
     if (ef_spreads_row_blocks(parameters)) {
         it->thread_bits = ef_bits_for(EF_ROW_MAX_THREADS);
-        const int64_t portion =
-            ef_cuda_device_of(call)->shared_bytes / blocks_per_multiprocessor(call);
-        return cut_columns(it, rows, ef_min(portion - BLOCK_OVERHEAD_BYTES, EF_ROW_SHARED_BYTES));
+        return cut_columns(it, rows, spread_shared_bytes(call));
     }
 
     const bool whole = bytes / it->parts <= EF_ROW_SHARED_BYTES;
