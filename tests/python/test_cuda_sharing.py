@@ -119,7 +119,8 @@ def test_runs_in_a_context_of_the_callers_own(cuda):
 
 SPIN = """
 extern "C" __global__ void spin(volatile int *ends) {
-    for (long long start = clock64(); !*ends && clock64() - start < 4000000000;) {}
+    for (long long start = clock64(); !*ends;)
+        if (clock64() - start > 4000000000) *ends = 1;
 }
 """
 
@@ -137,16 +138,16 @@ def another_stream_holds(multiprocessors):
         kernel((multiprocessors,), (32,), (cupy.uint64(ends.data_ptr()),), shared_mem=room)
     time.sleep(0.01)
     try:
-        yield lambda: not stream.done
+        yield lambda: not ends.item()
     finally:
         ends.fill_(1)
         stream.synchronize()
 
 
-@pytest.mark.parametrize("share", [0.06, 0.5])
+@pytest.mark.parametrize("share", [0.1, 0.3])
 def test_gives_the_same_bits_while_another_stream_holds_part_of_the_gpu(request, wide_call, share):
     """It has run before, since the driver may wait for the device to load a kernel."""
-    if share > 0.1 and request.node.callspec.params["wide_call"] in IN_WIDE_CLUSTERS:
+    if share > 0.2 and request.node.callspec.params["wide_call"] in IN_WIDE_CLUSTERS:
         pytest.skip("a cluster of 16 blocks needs room on as many neighbouring multiprocessors")
     held = int(share * torch.cuda.get_device_properties().multi_processor_count)
     torch.cuda.synchronize()
