@@ -17,9 +17,10 @@ static void expect_rows(const trial *t, role which, span rows, double want, doub
         expect(t, which, i, want, tolerance);
 }
 
+/* `values` has one for each of the operand's elements, which the analyzer cannot know. */
 static void set_list(trial *t, role which, const double *values) {
     for (int64_t i = 0; i < element_count(&t->operands[which]); i++)
-        set_element(t, which, i, values[i]);
+        set_element(t, which, i, values[i]); // NOLINT(clang-analyzer-core.CallAndMessage)
 }
 
 /* ---- Values ---------------------------------------------------------------------------------- */

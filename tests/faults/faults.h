@@ -17,15 +17,14 @@ typedef struct fake_file {
 enum { FAKE_PRIMARY_CONTEXT = 0x100, FAKE_GREEN_CONTEXT = 0x200 };
 
 typedef struct fake_gpu {
-    bool installed;
-    int driver_version; /* 1000 * major + 10 * minor */
+    bool installed, is_tegra;
+    bool is_built_for_sm_80; /* the library, with no PTX; otherwise for every GPU */
+    int driver_version;      /* 1000 * major + 10 * minor */
     int count, major, minor;
+    int toolkit_version; /* that built the library; 0 for one older than any driver */
     const char *missing; /* the name of a function that the driver lacks */
     const char *failing; /* the name of one that returns `error` */
     int error;
-    bool is_tegra;
-    int toolkit_version;        /* that built the library; 0 for one older than any driver */
-    bool is_built_for_sm_80;    /* the library, with no PTX; otherwise for every GPU */
     int share, largest_cluster; /* of FAKE_GREEN_CONTEXT: its multiprocessors, and its blocks */
 
     /* Counted by the driver. No kernel runs. */

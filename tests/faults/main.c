@@ -257,17 +257,17 @@ enum { PRIMARY = FAKE_PRIMARY_CONTEXT, GREEN = FAKE_GREEN_CONTEXT };
 /* On a machine with 8 GPUs. A call that is refused runs in context 0. */
 static const struct placement {
     const char *name;
-    int ordinal;
     intptr_t current, stream, runs_in;
+    int ordinal;
     unsigned retained;
 } placements[] = {
-    {"none", 3, 0, 0, PRIMARY + 3, 1U << 3U},
-    {"another device's", 3, PRIMARY, 0, PRIMARY + 3, 1U << 3U},
-    {"a green one", 0, GREEN, 0, GREEN, 0},
-    {"a green one, and the per-thread stream", 0, GREEN, 2, GREEN, 0},
-    {"a green stream", 0, PRIMARY, GREEN, GREEN, 0},
-    {"a primary stream under a green one", 0, GREEN, PRIMARY, PRIMARY, 0},
-    {"a stream of another device", 3, 0, PRIMARY + 1, 0, 0},
+    {"none", 0, 0, PRIMARY + 3, 3, 1U << 3U},
+    {"another device's", PRIMARY, 0, PRIMARY + 3, 3, 1U << 3U},
+    {"a green one", GREEN, 0, GREEN, 0, 0},
+    {"a green one, and the per-thread stream", GREEN, 2, GREEN, 0, 0},
+    {"a green stream", PRIMARY, GREEN, GREEN, 0, 0},
+    {"a primary stream under a green one", GREEN, PRIMARY, PRIMARY, 0, 0},
+    {"a stream of another device", 0, PRIMARY + 1, 0, 3, 0},
 };
 
 static void in_the_callers_context(const void *facts) {

@@ -63,7 +63,7 @@ def test_architectures(configure, build, folder, driver, asked, expected):
     assert f"backend for {expected} with" in report
     has_hopper = "sm_90" in expected
     assert ("-DEF_WITH_HOPPER" in (folder / "compile_commands.json").read_text()) == has_hopper
-    assert (".incbin" in (folder / "kernels/hopper_bias.c").read_text()) == has_hopper
+    assert (".incbin" in (folder / "kernels/gemm_sm90_bias.c").read_text()) == has_hopper
 
 
 def test_architectures_that_the_compiler_lacks(configure, build, tmp_path):
@@ -75,8 +75,16 @@ def test_architectures_that_the_compiler_lacks(configure, build, tmp_path):
 
 def test_each_architecture_compiles(configure, build, folder):
     configure(None, "-DEPIFUSE_WERROR=ON", "-G", "Unix Makefiles", CUDACXX=nvcc_of(build))
-    run("make", "-f", "CMakeFiles/epifuse_cuda.dir/build.make", "kernels/copy.fatbin", cwd=folder)
-    compiled = set(re.findall(r"for '(sm_\d+)'", (folder / "kernels/copy.txt").read_text()))
+    run(
+        "make",
+        "-f",
+        "CMakeFiles/epifuse_cuda.dir/build.make",
+        "kernels/elementwise_copy.fatbin",
+        cwd=folder,
+    )
+    compiled = set(
+        re.findall(r"for '(sm_\d+)'", (folder / "kernels/elementwise_copy.txt").read_text())
+    )
     assert compiled == {"sm_80", "sm_90", "sm_100", "sm_120"}
 
 

@@ -11,8 +11,8 @@ typedef struct ef_cuda_device {
     CUdevice handle;
     int major, minor; /* the compute capability */
     bool is_hopper;   /* and this build has the kernels for it */
-    int64_t l2_bytes;
     int shared_bytes; /* of one multiprocessor */
+    int64_t l2_bytes;
 
     /* A context may have only a share of the GPU, and its own copy of these two. */
     int multiprocessors;

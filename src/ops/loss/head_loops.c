@@ -305,29 +305,40 @@ static void add_to_dx(const ef_head_pass *at, block *held, tile part) {
     at->call->backend->move_rows(at->call, &move);
 }
 
+/* Gives the block the D that the forward has saved. */
+static void hold_saved(const ef_head_pass *at, block *held) {
+    held->d = at->saved;
+    held->scaling.scales = at->saved_scales;
+    held->scaling.token_scales = at->tokens.vectors[EF_TOKEN_DLOSS];
+    held->residuals = at->saved_residuals;
+    held->live = at->live ? at->loss.live : NULL;
+}
+
+/* Gives it room for a D that is yet to be computed. */
+static void hold_room(const ef_head_pass *at, block *held, int64_t rows) {
+    const ef_sweep *walk = held->walk;
+    const int64_t columns =
+        walk->origin == EF_WITH_LOSS ? ef_stored_columns(at) : walk->column_step;
+    held->d = take_rows(at, rows, columns, at->dtype);
+    if (ef_has_scales(at, walk->origin))
+        held->scaling.scales = ef_take_vector(at->call, rows, at->tokens.arithmetic);
+    if (walk->for_x && ef_has_residuals(at, walk->origin)) {
+        held->residuals = ef_take_vector(at->call, rows, EF_F32);
+        if (!at->fused || walk->origin == EF_RECOMPUTED)
+            clear_column(at->call, held->residuals, rows);
+    }
+    held->live = at->live;
+}
+
 static void run_block(const ef_head_pass *at, block held, tile part) {
     const ef_sweep *walk = held.walk;
     ef_matrix x = {0};
     held.scaling = move_of(at, part);
     if (walk->origin == EF_FROM_SAVED) {
-        held.d = at->saved;
-        held.scaling.scales = at->saved_scales;
-        held.scaling.token_scales = at->tokens.vectors[EF_TOKEN_DLOSS];
-        held.residuals = at->saved_residuals;
-        held.live = at->live ? at->loss.live : NULL;
+        hold_saved(at, &held);
     } else {
         x = gather_x(at, part);
-        held.d = take_rows(at, part.rows,
-                           walk->origin == EF_WITH_LOSS ? ef_stored_columns(at) : walk->column_step,
-                           at->dtype);
-        if (ef_has_scales(at, walk->origin))
-            held.scaling.scales = ef_take_vector(at->call, part.rows, at->tokens.arithmetic);
-        if (walk->for_x && ef_has_residuals(at, walk->origin)) {
-            held.residuals = ef_take_vector(at->call, part.rows, EF_F32);
-            if (!at->fused || walk->origin == EF_RECOMPUTED)
-                clear_column(at->call, held.residuals, part.rows);
-        }
-        held.live = at->live;
+        hold_room(at, &held, part.rows);
     }
     const bool may_be_split =
         walk->origin == EF_FROM_SAVED || (walk->origin == EF_WITH_LOSS && at->fused);

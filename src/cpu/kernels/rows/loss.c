@@ -39,10 +39,14 @@ static ef_token token_of(const score_tile *at, int64_t i) {
     return ef_token_of_row(at->rows, at->region.batch, at->region.row + i);
 }
 
-/* The score of the tile's token i in a column of the whole row, or null if the tile lacks that. */
+/* Whether the tile has this column of the whole row. */
+static bool has_column(const score_tile *at, int64_t column) {
+    return column >= at->region.column && column < at->region.column + at->region.columns;
+}
+
+/* The score of the tile's token i in such a column. */
 static float *score_in(const score_tile *at, int64_t i, int64_t column) {
     const int64_t j = column - at->region.column;
-    if (j < 0 || j >= at->region.columns) return NULL;
     return at->tile->across ? ef_row_of(at->scores, j) + i : ef_row_of(at->scores, i) + j;
 }
 
@@ -106,8 +110,7 @@ EF_INLINE void total_tile(bool across, const score_tile *at, ef_buffer *spare, r
     ef_sum_exponentials(&work, at->tile, &found);
     ef_start_totals(&totals->exponentials, &found, count);
     for (int64_t i = 0; i < count; i++) {
-        const float *target = score_in(at, i, targets[i]);
-        if (target) totals->target_scores[i] = *target;
+        if (has_column(at, targets[i])) totals->target_scores[i] = *score_in(at, i, targets[i]);
     }
     for (int64_t i = 0; wants_any(wanted) && i < count; i += tokens_per_strip(across)) {
         const strip scores = strip_at(across, at, i);
@@ -221,8 +224,8 @@ EF_INLINE void differentiate_tile(bool across, const score_tile *at, const row_t
     float target_terms[EF_BAND_ROWS], *places[EF_BAND_ROWS];
     int64_t targets = 0;
     for (int64_t i = 0; i < count; i++) {
+        if (!has_column(at, found->target_columns[i])) continue;
         float *target = score_in(at, i, found->target_columns[i]);
-        if (!target) continue;
         places[targets] = target;
         target_terms[targets++] = found->target.of[i] * ef_cap_slope(*target, inverse_cap);
     }
