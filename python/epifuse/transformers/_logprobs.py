@@ -75,7 +75,7 @@ def _deferring(model: Any) -> Iterator[dict[str, Any]]:
         yield {"skip_logits": _head.DEFER} if takes_it else {}
     finally:
         if is_borrowed:
-            _steps.remove(model, _head.FusedHead)
+            _head.remove(model)
 
 
 def logprobs(
