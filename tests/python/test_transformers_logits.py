@@ -232,3 +232,15 @@ def test_nothing_outlives_the_output():
         loss.backward()
     finally:
         gc.enable()
+
+
+@pytest.mark.usefixtures("large_head")
+@pytest.mark.parametrize("row", [0, 5, -1])
+def test_a_write_through_data_to_any_row_is_noticed(device, row):
+    """Such a write leaves the weight's version as it is."""
+    model = patched(tiny("llama", device))
+    untouched, output = (model(**batch("right", device)) for _ in range(2))
+    assert untouched.logits.isfinite().all()
+    model.lm_head.weight.data[row] *= 2
+    with pytest.raises(RuntimeError, match="changed in place"):
+        output.logits.sum()

@@ -31,6 +31,11 @@ def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def _fingerprint(weight: Tensor) -> Tensor:
+    """The first row, and the sum of each. The dtype is stated, so that autocast leaves it."""
+    return torch.cat([weight[0], weight.sum(1, dtype=weight.dtype)])
+
+
 class Operands:
     """With `copy` the weight is copied now.
 
@@ -53,14 +58,14 @@ class Operands:
         if copy:
             self._weight = self._weight.to(self.hidden.dtype, copy=True)
         else:
-            self._weight_state = _version(weight), self._weight[:1].clone()
+            self._weight_state = _version(weight), _fingerprint(self._weight)
 
     def _is_weight_changed(self) -> bool:
-        """A write through `.data` leaves the version as it is, but hardly the first row."""
+        """A write through `.data` leaves the version as it is, but hardly the fingerprint."""
         if self._weight_state is None:
             return False
-        version, row = self._weight_state
-        is_same = torch.allclose(self._weight[:1], row, rtol=0, atol=0, equal_nan=True)
+        version, before = self._weight_state
+        is_same = torch.allclose(_fingerprint(self._weight), before, rtol=0, atol=0, equal_nan=True)
         return _version(self._weight) != version or not is_same
 
     def parameters(self) -> tuple[Tensor, Tensor | None]:
