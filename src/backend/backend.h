@@ -5,7 +5,7 @@
  * of the device through ef_fail.
  *
  * Problems are plain data, which backends never validate. Extents are at least 1 unless noted.
- * Arithmetic is f64 if any operand is f64, and otherwise f32. */
+ * Arithmetic is f64 if any operand is f64, and otherwise f32; on the CPU it is the whole call's. */
 #ifndef EF_BACKEND_BACKEND_H
 #define EF_BACKEND_BACKEND_H
 
@@ -15,6 +15,30 @@
 #include "backend/loss.h"
 #include "core/call.h"
 #include "core/space.h"
+
+/* The primitives that every backend has and none declines, as X(name, its problem's type). The
+ * tables and the declarations all follow from these lists: a primitive is ef_cuda_<name> on a GPU
+ * and ef_cpu_<name> on the CPU. There a vector primitive is an f32 kernel in cpu/kernels with a
+ * scalar twin, ef_cpu_<name>_f64, and a scalar primitive is one function for every dtype. */
+// clang-format off
+#define EF_VECTOR_PRIMITIVES(X) \
+    X(map, ef_map) \
+    X(sum, ef_sum) \
+    X(softmax, ef_softmax_problem) \
+    X(softmax_gradient, ef_softmax_gradient) \
+    X(glu, ef_glu_problem) \
+    X(cross_entropy, ef_loss_rows) \
+    X(move_rows, ef_row_move)
+
+#define EF_SCALAR_PRIMITIVES(X) \
+    X(check_lse, ef_lse_check) \
+    X(survey_labels, ef_label_survey) \
+    X(sum_losses, ef_loss_sum) \
+    X(attention_stage, ef_attention_stage) \
+    X(merge_attention, ef_merge_problem)
+// clang-format on
+
+#define EF_PRIMITIVES(X) EF_VECTOR_PRIMITIVES(X) EF_SCALAR_PRIMITIVES(X)
 
 /* What plans weigh when they choose. None of it limits what a primitive must take. */
 typedef struct ef_tuning {
@@ -61,27 +85,18 @@ struct ef_backend {
      * y that is contiguous along one axis is so along N. */
     bool (*gemm)(ef_call *call, const ef_gemm *gemm);
 
-    void (*map)(ef_call *call, const ef_map *map);
-    void (*sum)(ef_call *call, const ef_sum *sum);
-    void (*softmax)(ef_call *call, const ef_softmax_problem *softmax);
-    void (*softmax_gradient)(ef_call *call, const ef_softmax_gradient *gradient);
-    void (*glu)(ef_call *call, const ef_glu_problem *glu);
+#define EF_ENTRY(name, type) void (*(name))(ef_call *, const type *);
+    EF_PRIMITIVES(EF_ENTRY)
+#undef EF_ENTRY
 
-    void (*check_lse)(ef_call *call, const ef_lse_check *check);
     /* Only if the backend is not synchronous, since the host checks what it can read. It follows
      * the kernels that used the starts and the lengths. */
     void (*check_sequences)(ef_call *call, const ef_sequence_check *check);
 
-    void (*attention_stage)(ef_call *call, const ef_attention_stage *stage);
-    void (*merge_attention)(ef_call *call, const ef_merge_problem *problem);
-
-    void (*survey_labels)(ef_call *call, const ef_label_survey *survey);
-    void (*cross_entropy)(ef_call *call, const ef_loss_rows *rows);
-    /* Optional, and may decline anything. The same for all the tokens of a call, without a survey:
-     * their loss, if they have one, is a single sum. If it `averages`, it finds the divisor too. */
+    /* Optional, and may decline anything. `cross_entropy` for all the tokens of a call, without a
+     * survey: their loss, if they have one, is a single sum. If it `averages`, it finds the divisor
+     * too. */
     bool (*reduced_cross_entropy)(ef_call *call, const ef_loss_rows *rows, bool averages);
-    void (*sum_losses)(ef_call *call, const ef_loss_sum *sum);
-    void (*move_rows)(ef_call *call, const ef_row_move *move);
     /* Optional. The bytes of ef_fused_loss.scratch for each row of so many columns, which are 0 if
      * the lse is given. It is 0 if `gemm` does not take EF_FUSE_LOSS in this dtype; otherwise it
      * always does.

@@ -45,6 +45,7 @@ struct ef_call {
     const ef_backend *backend;
     void *device_state; /* the runtime's, set by `enter` */
 
+    bool has_f64; /* whether an operand that has a say in the arithmetic is f64 */
     bool measuring;
     bool general; /* set by whoever falls back on EF_PATH_GENERAL */
     /* Plans and backends size their optional scratch by this. It starts at the runtime's default

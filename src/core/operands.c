@@ -82,6 +82,7 @@ static ef_dtype check_tensors(ef_call *call, const ef_operand *operands, int cou
                            operand->name, ef_dtype_name(operand->tensor->dtype),
                            ef_dtype_name(arithmetic));
     }
+    call->has_f64 |= arithmetic == EF_F64;
     return arithmetic;
 }
 

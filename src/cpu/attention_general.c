@@ -1,8 +1,8 @@
-#include "cpu/attention_general.h"
-
+/* The CPU's side of backend/attention_general.h, in scalar f64. */
 #include <float.h>
 
 #include "cpu/parallel.h"
+#include "cpu/primitives.h"
 #include "cpu/scalar.h"
 
 enum { CYCLES_PER_ROW = 128, CYCLES_PER_ELEMENT = 8 };

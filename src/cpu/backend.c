@@ -4,11 +4,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "cpu/attention_general.h"
 #include "cpu/isa.h"
-#include "cpu/loss.h"
-#include "cpu/lse_check.h"
 #include "cpu/pool.h"
+#include "cpu/primitives.h"
 
 static bool enter(ef_call *call) {
     (void)call;
@@ -37,18 +35,13 @@ static void release(ef_call *call, void *memory) {
     free(memory);
 }
 
-static const ef_backend *kernels_for(bool f64) {
-    return &(f64 ? &ef_kernels_f64 : ef_best_kernels())->primitives;
-}
+static const ef_backend *f32_kernels(void) { return &ef_best_kernels()->primitives; }
 
-static bool is_f64(ef_matrix matrix) { return matrix.dtype == EF_F64; }
-
-static bool has_f64(const ef_map *problem) {
-    bool found = is_f64(problem->source) || is_f64(problem->epilogue.y);
-    for (int i = 0; i < problem->epilogue.op_count; i++)
-        found = found || is_f64(problem->epilogue.ops[i].operand);
-    return found;
-}
+#define DISPATCH(name, type)                                                                       \
+    static void name(ef_call *call, const type *problem) {                                         \
+        (call->has_f64 ? ef_cpu_##name##_f64 : f32_kernels()->name)(call, problem);                \
+    }
+EF_VECTOR_PRIMITIVES(DISPATCH)
 
 static bool is_plain(const ef_gemm *problem) {
     const ef_matrix y = problem->epilogue.y;
@@ -58,17 +51,10 @@ static bool is_plain(const ef_gemm *problem) {
 
 static bool gemm(ef_call *call, const ef_gemm *problem) {
     if (problem->a_sums) return false;
-    if (call->exec.force_general || is_f64(problem->a)) call->general = true;
+    const bool is_f64 = problem->a.dtype == EF_F64;
+    if (call->exec.force_general || is_f64) call->general = true;
     if (call->exec.force_general && !is_plain(problem)) return false;
-    return kernels_for(is_f64(problem->a))->gemm(call, problem);
-}
-
-static void cross_entropy(ef_call *call, const ef_loss_rows *rows) {
-    kernels_for(rows->tokens.arithmetic == EF_F64)->cross_entropy(call, rows);
-}
-
-static void move_rows(ef_call *call, const ef_row_move *move) {
-    kernels_for(is_f64(move->source) || is_f64(move->destination))->move_rows(call, move);
+    return (is_f64 ? ef_cpu_gemm_f64 : f32_kernels()->gemm)(call, problem);
 }
 
 static int64_t loss_scratch(const ef_call *call, const ef_tokens *tokens, ef_dtype dtype,
@@ -78,39 +64,12 @@ static int64_t loss_scratch(const ef_call *call, const ef_tokens *tokens, ef_dty
     return dtype == EF_F32 && !call->exec.force_general ? EF_CPU_LOSS_SCRATCH : 0;
 }
 
-static void map(ef_call *call, const ef_map *problem) {
-    kernels_for(has_f64(problem))->map(call, problem);
-}
-
-static void sum(ef_call *call, const ef_sum *problem) {
-    kernels_for(has_f64(&problem->map))->sum(call, problem);
-}
-
-static void softmax(ef_call *call, const ef_softmax_problem *problem) {
-    kernels_for(is_f64(problem->x) || is_f64(problem->y) || is_f64(problem->normalization.lse) ||
-                is_f64(problem->scoring.bias))
-        ->softmax(call, problem);
-}
-
-static void softmax_gradient(ef_call *call, const ef_softmax_gradient *problem) {
-    kernels_for(is_f64(problem->source) || is_f64(problem->dy) || is_f64(problem->dx) ||
-                is_f64(problem->lse) || is_f64(problem->dlse) || is_f64(problem->scoring.bias))
-        ->softmax_gradient(call, problem);
-}
-
-static void glu(ef_call *call, const ef_glu_problem *problem) {
-    kernels_for(is_f64(problem->value) || is_f64(problem->gate) || is_f64(problem->dy) ||
-                is_f64(problem->y) || is_f64(problem->dvalue) || is_f64(problem->dgate))
-        ->glu(call, problem);
-}
-
 static bool attention(ef_call *call, const ef_attention_problem *problem) {
-    return problem->q.dtype != EF_F64 && kernels_for(false)->attention(call, problem);
+    return problem->q.dtype != EF_F64 && f32_kernels()->attention(call, problem);
 }
 
 static bool attention_gradient(ef_call *call, const ef_attention_gradient *gradient) {
-    return gradient->forward.q.dtype != EF_F64 &&
-           kernels_for(false)->attention_gradient(call, gradient);
+    return gradient->forward.q.dtype != EF_F64 && f32_kernels()->attention_gradient(call, gradient);
 }
 
 static const ef_tuning tuning = {
@@ -120,26 +79,21 @@ static const ef_tuning tuning = {
     .favors_epilogues = true,
 };
 
+#define VECTOR_ENTRY(name, type) .name = (name),
+#define SCALAR_ENTRY(name, type) .name = ef_cpu_##name,
+
+// clang-format off
 static const ef_backend backend = {
     .tuning = &tuning,
     .is_synchronous = true,
     .gemm = gemm,
-    .survey_labels = ef_cpu_survey_labels,
-    .cross_entropy = cross_entropy,
-    .sum_losses = ef_cpu_sum_losses,
-    .move_rows = move_rows,
     .loss_scratch = loss_scratch,
-    .map = map,
-    .sum = sum,
-    .softmax = softmax,
-    .softmax_gradient = softmax_gradient,
-    .glu = glu,
-    .check_lse = ef_cpu_check_lse,
-    .attention_stage = ef_cpu_attention_stage,
-    .merge_attention = ef_cpu_merge_attention,
     .attention = attention,
     .attention_gradient = attention_gradient,
+    EF_VECTOR_PRIMITIVES(VECTOR_ENTRY)
+    EF_SCALAR_PRIMITIVES(SCALAR_ENTRY)
 };
+// clang-format on
 
 const ef_runtime ef_cpu_runtime = {
     .backend = &backend,

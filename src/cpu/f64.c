@@ -1,9 +1,8 @@
 /* Every primitive in scalar f64 arithmetic. Gradient checks need it to be right, not fast. */
 #include "cpu/f64.h"
 
-#include "cpu/isa.h"
-#include "cpu/loss.h"
 #include "cpu/parallel.h"
+#include "cpu/primitives.h"
 #include "math/lse.h"
 
 enum { CYCLES_PER_TERM = 4, CYCLES_PER_ELEMENT = 32 };
@@ -102,7 +101,7 @@ static void gemm_work(const void *context, ef_worker *worker) {
     }
 }
 
-static bool gemm(ef_call *call, const ef_gemm *problem) {
+bool ef_cpu_gemm_f64(ef_call *call, const ef_gemm *problem) {
     if (problem->fusion != EF_FUSE_ELEMENTWISE) return false;
     const int64_t outputs = ef_count_elements(problem->extents);
     ef_name_kernel(call, "gemm_f64");
@@ -123,7 +122,7 @@ static void map_work(const void *context, ef_worker *worker) {
     }
 }
 
-static void map(ef_call *call, const ef_map *problem) {
+void ef_cpu_map_f64(ef_call *call, const ef_map *problem) {
     ef_name_kernel(call, "map_f64");
     ef_run_items(call, cycles_for(problem->extents), ef_count_elements(problem->extents), map_work,
                  problem);
@@ -152,7 +151,7 @@ static void sum_work(const void *context, ef_worker *worker) {
     }
 }
 
-static void sum(ef_call *call, const ef_sum *problem) {
+void ef_cpu_sum_f64(ef_call *call, const ef_sum *problem) {
     ef_name_kernel(call, "sum_f64");
     ef_run_items(call, cycles_for(problem->map.extents), ef_count_elements(axes_of(problem, false)),
                  sum_work, problem);
@@ -220,7 +219,7 @@ static void softmax_work(const void *context, ef_worker *worker) {
     }
 }
 
-static void softmax(ef_call *call, const ef_softmax_problem *problem) {
+void ef_cpu_softmax_f64(ef_call *call, const ef_softmax_problem *problem) {
     ef_name_kernel(call, "softmax_f64");
     ef_run_items(call, cycles_for(problem->extents), problem->extents.batch * problem->extents.rows,
                  softmax_work, problem);
@@ -266,7 +265,7 @@ static void softmax_gradient_work(const void *context, ef_worker *worker) {
         differentiate_row(problem, start_of_row(problem->extents, worker->item));
 }
 
-static void softmax_gradient(ef_call *call, const ef_softmax_gradient *problem) {
+void ef_cpu_softmax_gradient_f64(ef_call *call, const ef_softmax_gradient *problem) {
     ef_name_kernel(call, "softmax_gradient_f64");
     ef_run_items(call, cycles_for(problem->extents), problem->extents.batch * problem->extents.rows,
                  softmax_gradient_work, problem);
@@ -286,23 +285,8 @@ static void glu_work(const void *context, ef_worker *worker) {
     }
 }
 
-static void glu(ef_call *call, const ef_glu_problem *problem) {
+void ef_cpu_glu_f64(ef_call *call, const ef_glu_problem *problem) {
     ef_name_kernel(call, "glu_f64");
     ef_run_items(call, cycles_for(problem->extents), ef_count_elements(problem->extents), glu_work,
                  problem);
 }
-
-const ef_cpu_kernels ef_kernels_f64 = {
-    .name = "f64",
-    .primitives =
-        {
-            .gemm = gemm,
-            .map = map,
-            .sum = sum,
-            .softmax = softmax,
-            .softmax_gradient = softmax_gradient,
-            .glu = glu,
-            .cross_entropy = ef_cpu_cross_entropy_f64,
-            .move_rows = ef_cpu_move_rows_f64,
-        },
-};

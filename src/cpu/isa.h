@@ -7,13 +7,12 @@
 /* The bytes of ef_fused_loss.scratch for each row. */
 enum { EF_CPU_LOSS_SCRATCH = 40 };
 
-/* The primitives that compute, in one arithmetic and instruction set. f64 has no attention. */
+/* The f32 primitives, in one instruction set. */
 typedef struct ef_cpu_kernels {
     const char *name;
     ef_backend primitives;
 } ef_cpu_kernels;
 
-extern const ef_cpu_kernels ef_kernels_f64;
 extern const ef_cpu_kernels ef_kernels_portable;
 extern const ef_cpu_kernels ef_kernels_avx2;   /* only if EF_WITH_AVX */
 extern const ef_cpu_kernels ef_kernels_avx512; /* only if EF_WITH_AVX */

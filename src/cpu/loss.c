@@ -1,12 +1,10 @@
 /* The parts of the losses that are the same for every instruction set: labels, and f64. */
 #define EF_LOSS_F64
-#include "cpu/loss.h"
-
 #include <inttypes.h>
 
-#include "backend/backend.h"
 #include "cpu/f64.h"
 #include "cpu/parallel.h"
+#include "cpu/primitives.h"
 #include "math/loss_formula.h"
 
 void ef_cpu_survey_labels(ef_call *call, const ef_label_survey *survey) {

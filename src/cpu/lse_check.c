@@ -1,4 +1,4 @@
-#include "cpu/lse_check.h"
+#include "cpu/primitives.h"
 
 void ef_cpu_check_lse(ef_call *call, const ef_lse_check *check) {
     const ef_extents extents = check->extents;

@@ -3,15 +3,12 @@
 
 #include <stdio.h>
 
-#include "cuda/attention/general.h"
 #include "cuda/attention/sm90/attention.h"
-#include "cuda/checks/checks.h"
 #include "cuda/common/tiling.h"
 #include "cuda/gemm/cublas.h"
 #include "cuda/gemm/dispatch.h"
 #include "cuda/gemm/plain.h"
 #include "cuda/primitives.h"
-#include "cuda/rows/loss/loss.h"
 #include "cuda/runtime/context.h"
 #include "cuda/runtime/cublas_library.h"
 
@@ -52,6 +49,8 @@ static const ef_tuning tuning = {
     .least_ragged_extent = 1024, /* cuBLASLt is several times slower on those */
 };
 
+#define ENTRY(name, type) .name = ef_cuda_##name,
+
 /* The entries that every architecture has. */
 // clang-format off
 #define ANY_GPU \
@@ -59,20 +58,9 @@ static const ef_tuning tuning = {
     .needs_aligned_operands = true, \
     .multiplies_narrow = true, \
     .takes_spaces = true, \
-    .survey_labels = ef_cuda_survey_labels, \
-    .cross_entropy = ef_cuda_cross_entropy, \
-    .reduced_cross_entropy = ef_cuda_reduced_cross_entropy, \
-    .sum_losses = ef_cuda_sum_losses, \
-    .move_rows = ef_cuda_move_rows, \
-    .map = ef_cuda_map, \
-    .sum = ef_cuda_sum, \
-    .softmax = ef_cuda_softmax, \
-    .softmax_gradient = ef_cuda_softmax_gradient, \
-    .check_lse = ef_cuda_check_lse, \
+    EF_PRIMITIVES(ENTRY) \
     .check_sequences = ef_cuda_check_sequences, \
-    .attention_stage = ef_cuda_attention_stage, \
-    .merge_attention = ef_cuda_merge_attention, \
-    .glu = ef_cuda_glu
+    .reduced_cross_entropy = ef_cuda_reduced_cross_entropy
 // clang-format on
 
 static const ef_backend general_backend = {ANY_GPU, .gemm = general_gemm};

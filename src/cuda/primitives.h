@@ -1,13 +1,14 @@
-/* The primitives of ef_backend that run at the speed of memory. */
+/* The primitives of ef_backend that are the same on every GPU. */
 #ifndef EF_CUDA_PRIMITIVES_H
 #define EF_CUDA_PRIMITIVES_H
 
 #include "backend/backend.h"
 
-void ef_cuda_map(ef_call *call, const ef_map *map);
-void ef_cuda_sum(ef_call *call, const ef_sum *sum);
-void ef_cuda_softmax(ef_call *call, const ef_softmax_problem *softmax);
-void ef_cuda_softmax_gradient(ef_call *call, const ef_softmax_gradient *gradient);
-void ef_cuda_glu(ef_call *call, const ef_glu_problem *glu);
+#define EF_DECLARE(name, type) void ef_cuda_##name(ef_call *call, const type *);
+EF_PRIMITIVES(EF_DECLARE)
+#undef EF_DECLARE
+
+void ef_cuda_check_sequences(ef_call *call, const ef_sequence_check *check);
+bool ef_cuda_reduced_cross_entropy(ef_call *call, const ef_loss_rows *rows, bool averages);
 
 #endif

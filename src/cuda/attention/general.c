@@ -1,5 +1,5 @@
-#include "cuda/attention/general.h"
-
+/* CUDA's side of backend/attention_general.h, for every GPU. */
+#include "cuda/primitives.h"
 #include "cuda/runtime/launch.h"
 
 extern ef_cuda_image ef_image_attention_general;

@@ -1,7 +1,6 @@
-#include "cuda/checks/checks.h"
-
 #include "cuda/checks/checks_parameters.h"
 #include "cuda/common/tiling.h"
+#include "cuda/primitives.h"
 
 extern ef_cuda_image ef_image_checks_checks;
 

@@ -1,7 +1,7 @@
 /* Attention's forward: an online softmax over tiles of keys. See attention_tile.h. */
-#include "cpu/attention_general.h"
 #include "cpu/kernels/attention/tile.h"
 #include "cpu/kernels/rows/exponentials.h"
+#include "cpu/primitives.h"
 #include "math/lse.h"
 
 enum {

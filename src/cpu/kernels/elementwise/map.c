@@ -2,6 +2,7 @@
 #include "cpu/kernels/elementwise/map.h"
 
 #include "cpu/kernels/epilogue.h"
+#include "cpu/primitives.h"
 
 enum { BLOCK_FLOATS = 2048, TRANSPOSING_COLUMNS = 64 };
 
@@ -40,6 +41,11 @@ static void map_work(const void *context, ef_worker *worker) {
 }
 
 void ef_cpu_map(ef_call *call, const ef_map *problem) {
+    /* A loss's divisor is the one operand that can be f64 in a call that is not. */
+    if (problem->source.dtype == EF_F64) {
+        ef_cpu_map_f64(call, problem);
+        return;
+    }
     ef_name_kernel(call, "map_" EF_ISA_NAME);
     if (!ef_running(call)) return;
     map_plan plan = {.map = *problem};

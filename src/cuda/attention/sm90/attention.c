@@ -3,7 +3,7 @@
 #include <float.h>
 
 #include "cuda/attention/sm90/heuristics.h"
-#include "cuda/checks/checks.h"
+#include "cuda/primitives.h"
 #include "cuda/runtime/context.h"
 #include "cuda/runtime/tensor_map.h"
 
