@@ -1,5 +1,5 @@
 /* The parts of the losses that are the same for every instruction set: labels, and f64. */
-#define EF_LOSS_F64
+#define EF_REAL_F64
 #include <inttypes.h>
 
 #include "cpu/f64.h"

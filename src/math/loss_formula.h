@@ -1,23 +1,11 @@
 /* The cross-entropy of one token, for every backend: from the sums over its row to its outputs, and
- * to the coefficients of its gradient. It is f32, or f64 where EF_LOSS_F64 is defined first. */
+ * to the coefficients of its gradient. */
 #ifndef EF_MATH_LOSS_FORMULA_H
 #define EF_MATH_LOSS_FORMULA_H
 
-#include <float.h>
-#include <math.h>
-
 #include "backend/loss.h"
 #include "math/lse.h"
-
-#ifdef EF_LOSS_F64
-typedef double ef_real;
-#define EF_REAL(function) function
-#define EF_REAL_EPSILON DBL_EPSILON
-#else
-typedef float ef_real;
-#define EF_REAL(function) function##f
-#define EF_REAL_EPSILON FLT_EPSILON
-#endif
+#include "math/real.h"
 
 /* Every exponential is 0 below this. Raising an argument to it keeps 0 * inf out of a product. */
 #define EF_NEGLIGIBLE ((ef_real)-1000)
