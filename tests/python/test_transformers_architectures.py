@@ -192,6 +192,13 @@ def test_packing(name, device):
     assert compare(run, build(name, device)) == parts_of(name, device)
 
 
+@pytest.mark.parametrize("name", ["llava", "whisper"])
+def test_the_texts_starts_do_not_divide_images_or_sound(name):
+    starts = torch.tensor([0, LENGTH, 2 * LENGTH], dtype=torch.int32)
+    inputs = {**inputs_of(name, "cpu"), "cu_seq_lens_q": starts, "cu_seq_lens_k": starts}
+    assert compare(step(inputs), build(name, "cpu")) == parts_of(name, "cpu")
+
+
 @pytest.mark.parametrize("name", ALL)
 def test_adapters(name, device):
     stock = build(name, device)

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers import masking_utils
@@ -227,6 +228,16 @@ EVERYWHERE = {
     "MLP's class": ("llama", "sdpa", replacing(llama.LlamaMLP, "forward")),
     "attention's class": ("llama", "sdpa", replacing(llama.LlamaAttention, "forward")),
     "Linear": ("llama", "sdpa", replacing(nn.Linear, "forward")),
+    "Linear's call": ("llama", "sdpa", replacing(nn.Linear, "__call__")),
+    "another's method": (
+        "llama",
+        "sdpa",
+        lambda patcher: patcher.setattr(
+            transformers.activations.SiLUActivation,
+            "forward",
+            transformers.activations.ReLUSquaredActivation.forward,
+        ),
+    ),
     "linear": ("llama", "sdpa", replacing(functional, "linear")),
     "Conv1D": ("gpt2", "sdpa", replacing(transformers.pytorch_utils.Conv1D, "forward")),
     "activation's class": (
@@ -336,6 +347,15 @@ def test_transforms_and_export_get_the_stock_model():
     torch.testing.assert_close(gradient(patched(stock)), gradient(stock))
     exported = torch.export.export(patched(stock), (tokens,), {"use_cache": False}).module()
     torch.testing.assert_close(exported(tokens, use_cache=False).logits, stock(tokens).logits)
+
+
+def test_forward_mode_gets_the_stock_model():
+    stock, x, tangent, found = tiny("gemma2"), torch.randn(2, 5, 64), torch.randn(2, 5, 64), []
+    for model in patched(stock), stock:
+        with forward_ad.dual_level():
+            logits = model(inputs_embeds=forward_ad.make_dual(x, tangent)).logits
+            found.append(forward_ad.unpack_dual(logits).tangent)
+    torch.testing.assert_close(*found)
 
 
 class _Block(nn.Module):

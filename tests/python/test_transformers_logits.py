@@ -8,6 +8,7 @@ import weakref
 import accelerate
 import pytest
 import torch
+import transformers
 from torch.nn import functional
 
 import epifuse
@@ -164,6 +165,61 @@ def test_their_gradient_can_be_watched(way):
         (3 * output.loss).backward()
         results.append((gradients(model), None if way == "hook" else output.logits.grad))
     close(*results)
+
+
+def test_a_watched_gradient_includes_that_of_a_conversion():
+    stock, found = tiny("gemma2"), []
+    for model in patched(stock), stock:
+        logits = model(**batch("plain")).logits
+        logits.retain_grad()
+        logits.double().sin().sum().backward()
+        found.append(logits.grad)
+    close(*found)
+
+
+def _write_under_a_view(model, logits):
+    view = logits[:, 1:]
+    logits[..., 0] = 5.0
+    return view
+
+
+def _write_through_a_view(model, logits):
+    logits[:, :4].mul_(3)
+    return logits[:, 1:]
+
+
+def _write_after_a_copy(model, logits):
+    copy = logits[:, 1:].contiguous()
+    logits[..., 0] = 5.0
+    return copy
+
+
+@pytest.mark.parametrize(
+    "between", [_write_under_a_view, _write_through_a_view, _write_after_a_copy]
+)
+def test_a_forward_may_do_anything_before_its_loss(between):
+    class Own(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels, use_cache):
+            logits = between(self, self.lm_head(self.model(input_ids)[0]))
+            return functional.cross_entropy(logits.reshape(-1, 97), labels[:, 1:].flatten())
+
+    stock, results = tiny("llama"), []
+    stock.__class__ = Own
+    for model in patched(stock), stock:
+        (loss := model(**batch("plain"))).backward()
+        results.append((loss, gradients(model)))
+    close(*results)
+
+
+def test_a_forward_that_tests_the_class_of_its_head_is_left_alone():
+    class Own(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels):
+            scale = 2 if isinstance(self.lm_head, torch.nn.Linear) else 1
+            return self.loss_function(scale * self.lm_head(self.model(input_ids)[0]), labels, 97)
+
+    model = tiny("llama")
+    model.__class__ = Own
+    assert "tests classes" in epifuse.transformers.patch(model).left_alone["loss"]
 
 
 def _by_hand(model):

@@ -3,6 +3,7 @@
 import peft
 import pytest
 import torch
+import transformers
 
 from epifuse.transformers import logprobs, patch
 from tiny_models import FAMILIES, batch, check, gradients, patched, step_operators, tiny
@@ -135,3 +136,9 @@ def test_compiles_to_one_graph():
 def test_refusals(keywords, message):
     with pytest.raises(ValueError, match=message):
         logprobs(tiny("llama"), **{"input_ids": torch.ones(2, 4, dtype=torch.int64), **keywords})
+
+
+def test_a_masked_model_is_refused():
+    model = tiny("bert", kind=transformers.AutoModelForMaskedLM, intermediate_size=32)
+    with pytest.raises(TypeError, match="no causal language model"):
+        logprobs(model, batch("plain")["input_ids"])

@@ -302,6 +302,16 @@ def test_nothing_to_fuse_is_said():
         patch(nn.Linear(1, 1))
 
 
+def test_a_second_model_in_a_wrapper_is_named():
+    both = nn.ModuleDict({"policy": tiny("llama"), "critic": tiny("gpt2")})
+    with pytest.warns(UserWarning, match="not critic"):
+        patch(both)
+    patch(both.critic)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        patch(both)
+
+
 def test_a_report_is_not_taken_for_the_model():
     model = patch(tiny("llama"))
     with pytest.raises(AttributeError, match="in place"):

@@ -160,7 +160,7 @@ def attend(stock: Function, /, module: Any, *arguments: Any, **keywords: Any) ->
     sinks = module.sinks if found.has_sinks else None
     tensors = (q, k, v, mask, bias, sinks)
     is_causal = _is_causal(found, module, q, keywords)
-    starts = _sequences.stated(keywords)
+    starts = _sequences.stated(keywords) if mark.is_on_text else None
     if starts is not None and (
         q.shape[2] != k.shape[2] or getattr(module, "is_cross_attention", False)
     ):

@@ -14,10 +14,11 @@ from ._deferred import Arguments, Keywords
 from ._guard import is_defined_in
 from ._operands import Operands
 
-Steps = tuple[tuple[Callable[..., Tensor], Arguments, Keywords], ...]
+Step = tuple[Callable[..., Tensor], Arguments, Keywords]
+Steps = tuple[Step, ...]
 
 
-def _applied(steps: Steps, logits: Tensor) -> Tensor:
+def applied(steps: Steps, logits: Tensor) -> Tensor:
     for function, arguments, keywords in steps:
         logits = function(logits, *arguments, **keywords)
     return logits
@@ -25,7 +26,15 @@ def _applied(steps: Steps, logits: Tensor) -> Tensor:
 
 def replay(hidden: Tensor, weight: Tensor, bias: Tensor | None, steps: Steps) -> Tensor:
     bias = None if bias is None else bias.to(hidden.dtype)
-    return _applied(steps, functional.linear(hidden, weight.to(hidden.dtype), bias))
+    return applied(steps, functional.linear(hidden, weight.to(hidden.dtype), bias))
+
+
+def first_watched(watched: list[Any], steps: Steps) -> Any:
+    """Logits on the way of these steps whose gradient somebody waits for, or None."""
+    for logits in watched:
+        if len(logits.steps) <= len(steps) and all(map(operator.is_, logits.steps, steps)):
+            return logits
+    return None
 
 
 def is_in_function() -> bool:
@@ -58,12 +67,11 @@ class _Rerouted(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        on_the_way = (each for each in ctx.watched if all(map(operator.is_, each.steps, ctx.steps)))
-        logits = next(on_the_way, None)
+        logits = first_watched(ctx.watched, ctx.steps)
         if logits is None:
             return gradient, None, None, None, None, None
         with torch.enable_grad():
-            loss = _applied(ctx.steps[len(logits.steps) :], logits.materialize())
+            loss = applied(ctx.steps[len(logits.steps) :], logits.materialize())
         operands, needed = logits.operands, ctx.needs_input_grad[3:]
         inputs = list(itertools.compress((operands.hidden, *operands.parameters()), needed))
         found = iter(torch.autograd.grad(loss, inputs, gradient, retain_graph=True))
@@ -104,18 +112,3 @@ class _Connected(torch.autograd.Function):
 
 
 connect: Callable[..., Tensor] = _Connected.apply
-
-
-class _Beside(torch.autograd.Function):
-    """Has the backward pass of a result also visit another tensor's node, with no gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, result: Tensor, other: Tensor) -> Tensor:
-        return result.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
-
-
-beside: Callable[[Tensor, Tensor], Tensor] = _Beside.apply

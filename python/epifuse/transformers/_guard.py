@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._C import _are_functorch_transforms_active, _is_torch_function_mode_enabled, _is_tracing
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as _hooks
 from torch.overrides import _get_current_function_mode_stack
@@ -29,10 +30,13 @@ def is_defined_in(function: Any, package: str) -> bool:
 
 
 def _if_original(owner: Any, name: str) -> Any:
-    home = owner.__name__ if inspect.ismodule(owner) else owner.__module__
     function = getattr(owner, name)
-    is_original = is_defined_in(function, home.partition(".")[0]) and function.__name__ == name
-    return function if is_original else None
+    if inspect.ismodule(owner):
+        home, is_namesake = owner.__name__, getattr(function, "__name__", None) == name
+    else:  # a method may be taken from another class
+        home = owner.__module__
+        is_namesake = getattr(function, "__qualname__", None) == f"{owner.__name__}.{name}"
+    return function if is_namesake and is_defined_in(function, home.partition(".")[0]) else None
 
 
 class Stock:
@@ -66,16 +70,24 @@ def is_watched_globally() -> bool:
         return True
     if is_dynamo_compiling():
         return False
-    if _are_functorch_transforms_active() or _is_tracing():
+    if _are_functorch_transforms_active() or _is_tracing() or forward_ad._current_level >= 0:
         return True
     if not _is_torch_function_mode_enabled():
         return False
     return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
 
 
+_CALL, _CALL_IMPL = nn.Module._wrapped_call_impl, nn.Module._call_impl
+
+
+def has_stock_call(module: nn.Module) -> bool:
+    kind = type(module)
+    return kind.__call__ is _CALL and kind._call_impl is _CALL_IMPL
+
+
 def is_unwatched(module: nn.Module) -> bool:
     """Whether calling the module runs its class's forward, and nothing else."""
-    return not (
+    return has_stock_call(module) and not (
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks

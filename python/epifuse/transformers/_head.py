@@ -5,6 +5,7 @@ The model's own forward runs whole, with a stand-in for `self` whose head return
 
 import ast
 import contextlib
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from transformers.loss import loss_utils
 
 from . import _steps, _structure, _trl
 from ._devices import is_same_in_product, why_no_product
-from ._guard import LINEAR, LeftAlone, Stock, is_dense, is_sharded, is_unwatched
+from ._guard import LINEAR, LeftAlone, Stock, has_stock_call, is_dense, is_sharded, is_unwatched
 from ._logits import Logits, deferred_logits
 from ._operands import Operands
 from ._steps import Forward
@@ -36,7 +37,7 @@ def _why_not_linear(head: Any) -> str | None:
     """Why the head may compute more than a product, or has someone waiting for its logits."""
     is_group = isinstance(head, FSDPModule)  # then one hook is FSDP's, and gathers the weight
     kind = type(head).__mro__[2] if is_group else type(head)
-    if kind is not nn.Linear or not LINEAR.is_intact():
+    if kind is not nn.Linear or not (LINEAR.is_intact() and has_stock_call(head)):
         return "the head is adapted, wrapped or quantised"
     if (
         len(head._forward_hooks) > is_group
@@ -134,17 +135,16 @@ def _first_on(path: tuple[str, ...], module: Any, call: _Call) -> dict[str, Any]
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _can_stand_in(forward: Forward) -> bool:
+def _can_stand_in(forward: Forward, child: str) -> bool:
     method = _structure.read(forward)
-    return method is not None and method.takes_a_stand_in() and not hasattr(forward, "__wrapped__")
+    return bool(method and method.takes_a_stand_in(child)) and not hasattr(forward, "__wrapped__")
 
 
 def _why_unreachable(model: Any, path: tuple[str, ...]) -> str | None:
     module = model
-    for name in path[:-1]:
+    for name, child in itertools.pairwise(path):
         module = getattr(module, name)
-        is_plain = type(module).__call__ is nn.Module.__call__ and is_unwatched(module)
-        if not (is_plain and _can_stand_in(type(module).forward)):
+        if not (is_unwatched(module) and _can_stand_in(type(module).forward, child)):
             return f"{name}, which holds the head, has hooks or a forward that cannot be read"
     return _why_not_linear(getattr(module, path[-1], None))
 
@@ -183,6 +183,7 @@ class FusedHead(NamedTuple):
         output = forward(_steps.stand_in(model, replaced), *arguments, **keywords)
         for operands in call.products:
             operands.is_in_forward = False
+            operands.history.clear()
         return _without_logits(output) if skip and skip != DEFER else output
 
 
@@ -205,8 +206,8 @@ def attach(model: PreTrainedModel) -> FusedHead:
     path, name = _path(model), type(model).__name__
     forward = _steps.stock_forward(model)
     method = _structure.read(forward)
-    if method is None or not method.takes_a_stand_in():
-        raise LeftAlone(f"the forward of {name} was replaced, or hands the call on")
+    if method is None or not method.takes_a_stand_in(path[0]):
+        raise LeftAlone(f"the forward of {name} was replaced, hands the call on, or tests classes")
     if _steps.is_bypassed(model):
         raise LeftAlone(f"the forward of {name} was replaced on the instance; patch first")
     if not any(getattr(node, "attr", None) == path[0] for node in ast.walk(method.tree)):
@@ -244,7 +245,3 @@ def install(model: PreTrainedModel) -> str:
     return (
         f"fused with {'.'.join(step.path)}{unless}; the logits are computed only if they are used"
     )
-
-
-def remove(model: PreTrainedModel) -> None:
-    _steps.remove(model, FusedHead)

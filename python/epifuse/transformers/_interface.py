@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from transformers.integrations import sdpa_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from . import _implementations, _masks, _steps
+from . import _implementations, _masks
 from ._attention import attend, wants_weights
 from ._devices import home, why_no_kernels, why_sdpa
 from ._guard import LeftAlone
@@ -42,15 +42,16 @@ def _eager_functions(kind: type, is_collected: bool) -> list[Function] | None:
 class _Mark:
     """Says that a module is patched. A copy of it prepares the process that it arrives in."""
 
-    def __init__(self, eager_functions: list[Function], has_rope: bool) -> None:
+    def __init__(self, eager_functions: list[Function], has_rope: bool, is_on_text: bool) -> None:
         self.has_rope = has_rope
+        self.is_on_text = is_on_text  # an image tower or an encoder is also told the text's starts
         if "get_interface" not in vars(ALL_ATTENTION_FUNCTIONS):
             ALL_ATTENTION_FUNCTIONS.get_interface = _get_interface
         _implementations.learn(sdpa_attention.sdpa_attention_forward)
         self.eager_functions = list(filter(_implementations.learn, eager_functions))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Mark, (self.eager_functions, self.has_rope)
+        return _Mark, (self.eager_functions, self.has_rope, self.is_on_text)
 
 
 def _get_interface(name: str, default: Function) -> Function:
@@ -89,10 +90,12 @@ def install(model: PreTrainedModel) -> str:
         for module in model.modules()
     )
     has_rope = any("Rotary" in type(module).__name__ for module in model.modules())
+    text_kind = None if model.config.is_encoder_decoder else type(model.config.get_text_config())
     for module in model.modules():
         eager_functions = _eager_functions(type(module), is_collected)
         if eager_functions is not None:
-            vars(module)["_epifuse_attention"] = _Mark(eager_functions, has_rope)
+            is_on_text = type(getattr(module, "config", model.config)) is text_kind
+            vars(module)["_epifuse_attention"] = _Mark(eager_functions, has_rope, is_on_text)
             reasons[_why_stock(module, eager_functions, model.dtype)] += 1
     if not reasons:
         raise LeftAlone("no module goes through transformers' attention interface")
@@ -105,10 +108,3 @@ def install(model: PreTrainedModel) -> str:
     if not fused:
         raise LeftAlone(why)
     return f"fused in {fused} of {fused + reasons.total()} layers; {why}" if reasons else "fused"
-
-
-def remove(model: PreTrainedModel) -> None:
-    for module in model.modules():
-        vars(module).pop("_epifuse_attention", None)
-        vars(module).pop("_epifuse_masks", None)
-    _steps.remove(model, _masks.Unpacked)

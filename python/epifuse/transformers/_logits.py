@@ -17,9 +17,9 @@ from torch.utils.hooks import RemovableHandle
 from ..torch import linear_cross_entropy
 from . import _graph
 from ._deferred import Arguments, Deferred, Keywords, conversion, defer, real
-from ._graph import Steps
+from ._graph import Step, Steps
 from ._guard import is_dense
-from ._operands import Operands
+from ._operands import Operands, with_gradient_to
 
 _CROSS_ENTROPY = functional.cross_entropy
 _PRODUCTS = (Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul)
@@ -43,6 +43,9 @@ class Formula(NamedTuple):
 
 
 def _compute(operands: Operands, steps: Steps) -> Tensor:
+    earlier = _graph.first_watched(operands.watched, steps[:-1]) if steps else None
+    if earlier is not None:
+        return _graph.applied(steps[len(earlier.steps) :], earlier.materialize())
     return _graph.replay(operands.hidden, *operands.parameters(), steps)
 
 
@@ -69,7 +72,9 @@ class Logits(Deferred):
 
     def followed(self, result: Tensor) -> Tensor:
         """What is computed in place of these logits, made known to FSDP and DDP."""
-        return self.operands.hooked(_graph.beside(result, self) if self.is_ddps else result)
+        return self.operands.hooked(
+            with_gradient_to(result, result, self) if self.is_ddps else result
+        )
 
     def compute(self) -> Tensor:
         value = super().compute()
@@ -79,9 +84,28 @@ class Logits(Deferred):
             return self.followed(value)
 
     def materialize(self) -> Tensor:
-        """A function that returned our own tensor would become its history."""
+        if self._value is None and self.operands.history:
+            self._catch_up()
+        # A function that returned our own tensor would become its history.
         value = super().materialize()
         return value.detach() if _graph.is_in_function() else value
+
+    def _catch_up(self) -> None:
+        """The model's forward may be about to write to logits, which their views have to see.
+
+        So every step that it has taken is taken now, each from the real tensor before it.
+        """
+        history, self.operands.history = self.operands.history, []
+        for before, after in history:
+            after._recipe = (_graph.applied, (after.steps[-1:], before.materialize()), {})
+            after.materialize()
+
+    def _after(self, step: Step, formula: Formula, dtype: torch.dtype) -> "Logits":
+        records = self._records_gradients and torch.is_grad_enabled()
+        logits = _deferred(self.operands, formula, (*self.steps, step), dtype, records)
+        if self.operands.is_in_forward:
+            self.operands.history.append((self, logits))
+        return logits
 
     def kernel_arguments(self) -> tuple[Tensor, Tensor, Tensor | None, Keywords]:
         """The hidden states, weight, bias and keywords for `linear_logprobs` and its like."""
@@ -159,12 +183,12 @@ class Logits(Deferred):
                 else NotImplemented
             )
         dtype = conversion(self, function, arguments, keywords)
-        if dtype is self.dtype:
+        may_copy = function is Tensor.contiguous and operands.is_in_forward  # as of a slice
+        if dtype is self.dtype and not may_copy:
             return self
         step = (function, arguments, keywords)
-        records = self._records_gradients and torch.is_grad_enabled()
         if dtype is not None and dtype.is_floating_point and not self.is_ddps:
-            return _deferred(operands, self.formula, (*self.steps, step), dtype, records)
+            return self._after(step, self.formula, dtype)
 
         # A caller may write through a view, or change an operand, so theirs see real logits.
         if not operands.is_in_forward:
@@ -172,9 +196,7 @@ class Logits(Deferred):
         if function is _CROSS_ENTROPY and len(arguments) == 1:
             return self._loss(arguments[0], **keywords)
         formula = None if keywords else self._formula_after(function, arguments)
-        if formula is None:
-            return NotImplemented
-        return _deferred(operands, formula, (*self.steps, step), self.dtype, records)
+        return NotImplemented if formula is None else self._after(step, formula, self.dtype)
 
 
 class _EagerLogits(Logits):

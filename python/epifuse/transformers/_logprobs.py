@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import GenerationMixin
 
 from ..torch import linear_logprobs
 from . import _head, _sequences, _steps
@@ -75,7 +76,7 @@ def _deferring(model: Any) -> Iterator[dict[str, Any]]:
         yield {"skip_logits": _head.DEFER} if takes_it else {}
     finally:
         if is_borrowed:
-            _head.remove(model)
+            _steps.remove(model)
 
 
 def logprobs(
@@ -112,7 +113,7 @@ def logprobs(
     if not temperature > 0:
         raise ValueError(f"logprobs: temperature must be above 0, not {temperature}")
     inner = inner_model(model)
-    if inner.get_output_embeddings() is None:
+    if inner.get_output_embeddings() is None or not isinstance(inner, GenerationMixin):
         raise TypeError(f"logprobs: {type(inner).__name__} is no causal language model")
 
     # The final position predicts nothing. Skipping it is cheaper than slicing the hidden states.

@@ -294,7 +294,3 @@ def install(model: nn.Module) -> str:
         if reason
     ]
     return "; ".join([f"fused in {outcomes[True, '']} of {outcomes.total()} layers", *notes])
-
-
-def remove(model: nn.Module) -> None:
-    _steps.remove(model, Form)

@@ -76,7 +76,3 @@ def install(model: nn.Module) -> str:
     for module, norm in norms:
         _steps.install(module, norm)
     return "PyTorch's fused rms_norm, on a GPU and unless compiled"
-
-
-def remove(model: nn.Module) -> None:
-    _steps.remove(model, Norm)

@@ -12,19 +12,19 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ._devices import computing_dtype
 
 
-class _StraightThrough(torch.autograd.Function):
-    """The value that a parameter had, with the gradient going to the parameter."""
+class _Diverted(torch.autograd.Function):
+    """A value whose gradient goes to `receiver`. The backward pass also visits `other`'s node."""
 
     @staticmethod
-    def forward(ctx: Any, parameter: Tensor, value: Tensor) -> Tensor:
-        return value.view_as(value)
+    def forward(ctx: Any, value: Tensor, receiver: Tensor, other: Tensor | None) -> Tensor:
+        return value.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, None]:
+        return None, gradient, None
 
 
-_attach: Callable[..., Tensor] = _StraightThrough.apply
+with_gradient_to: Callable[..., Tensor] = _Diverted.apply
 
 
 def _version(tensor: Tensor) -> int:
@@ -49,6 +49,7 @@ class Operands:
         self.is_in_forward = True
         self.sharding_hooks: collections.OrderedDict[int, Any] = collections.OrderedDict()
         self.watched: list[Any] = []  # logits whose gradient somebody waits for
+        self.history: list[tuple[Any, Any]] = []  # logits, and those that the forward made of them
 
         self._weight = weight.detach()
         self._bias = None if bias is None else bias.detach().clone()
@@ -81,8 +82,8 @@ class Operands:
             )
         if self._attached is None:
             with torch.inference_mode(False), torch.enable_grad():
-                bias = None if self._bias is None else _attach(self.bias, self._bias)
-                self._attached = _attach(self.weight, self._weight), bias
+                bias = None if self._bias is None else with_gradient_to(self._bias, self.bias, None)
+                self._attached = with_gradient_to(self._weight, self.weight, None), bias
         return self._attached
 
     def for_kernel(self) -> tuple[Tensor, Tensor | None]:

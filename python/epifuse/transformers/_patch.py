@@ -1,8 +1,8 @@
 """Patching each part of a model, saying what runs, and undoing it.
 
-A part is a module with `install(model)`, which returns what now runs or raises `LeftAlone`, and
-`remove(model)`. What it installs asks the guard on each call, so a part that is left alone for the
-model's present device or hooks starts to run when those change.
+A part is a module with `install(model)`, which returns what now runs or raises `LeftAlone`. What it
+installs asks the guard on each call, so a part that is left alone for the model's present device or
+hooks starts to run when those change.
 """
 
 import warnings
@@ -33,6 +33,13 @@ def inner_model(model: object) -> Any:
         if isinstance(module, PreTrainedModel):
             return module
     raise TypeError(f"{type(model).__name__} is no transformers model and holds none")
+
+
+def _stock_models(wrapper: nn.Module) -> list[str]:
+    """The names of the transformers models in it that are no part of a patched one."""
+    patched = (each for each in wrapper.modules() if "_epifuse_parts" in vars(each))
+    modules = wrapper.named_modules(memo=set(patched))
+    return [name for name, module in modules if isinstance(module, PreTrainedModel)]
 
 
 def _install(model: Any, wanted: tuple[str, ...]) -> Report:
@@ -110,6 +117,9 @@ def patch(
     else:
         report = _install(inner, wanted)
 
+    if others := _stock_models(model):
+        warnings.warn(f"only the first model was patched, not {others[0]}", stacklevel=2)
+
     runs = report.patched.keys() - (() if inner.device.type == "cuda" else ("norm",))
     if not runs and (attention or mlp or loss):
         if strict:
@@ -127,8 +137,8 @@ def patch_like(model: nn.Module, patched: nn.Module) -> None:
 
 def unpatch(model: nn.Module) -> None:
     """Undoes `patch`, also on a copy of the patched model."""
-    inner = inner_model(model)
-    vars(inner).pop("_epifuse_parts", None)
-    for part, _ in _PARTS.values():
-        part.remove(inner)
-    _steps.restore_class(inner)
+    for module in inner_model(model).modules():
+        for name in "_epifuse_parts", "_epifuse_attention", "_epifuse_masks":
+            vars(module).pop(name, None)
+        if hasattr(type(module), "_epifuse_stock"):
+            _steps.remove(module)

@@ -103,7 +103,9 @@ class _Index:
 
     def __ge__(self, other: Any) -> Rule:
         is_zero = isinstance(other, int) and other == 0
-        return Rule(is_known=is_zero and self.name == "query" and self.less == 0)
+        return Rule(
+            is_known=is_zero and self.name == "query" and self.less == 0 and self.table is None
+        )
 
     def __eq__(self, other: Any) -> Rule:  # type: ignore[override]
         is_known = isinstance(other, _Index) and other._is_key_and_query(self) and self.less == 0

@@ -129,18 +129,11 @@ def install(module: nn.Module, step: Step) -> None:
     vars(module)["_epifuse_step"] = step
 
 
-def restore_class(module: nn.Module) -> None:
-    """Ours stays under a derived class, such as FSDP's, and under a wrapper of its forward."""
-    if "forward" not in vars(module):
+def remove(module: nn.Module) -> None:
+    """Our class stays under a derived one, such as FSDP's, and under a wrapper of its forward."""
+    vars(module).pop("_epifuse_step", None)
+    if "forward" not in vars(module) and "_epifuse_parts" not in vars(module):
         module.__class__ = vars(type(module)).get("_epifuse_stock", type(module))
-
-
-def remove(model: nn.Module, kind: type) -> None:
-    for module in model.modules():
-        if isinstance(step_of(module), kind):
-            del module._epifuse_step
-            if "_epifuse_parts" not in vars(module):
-                restore_class(module)
 
 
 @torch.inference_mode(False)

@@ -75,6 +75,10 @@ def _matches(pattern: Any, node: Any, bound: Bindings, inside: set[ast.AST]) -> 
     )
 
 
+def _attributes(bound: Bindings) -> dict[str, str]:
+    return {key: name for key, name in bound.items() if isinstance(name, str)}
+
+
 class Method:
     """The source of a method. `tree` is as it was written."""
 
@@ -95,6 +99,7 @@ class Method:
                 self._users.setdefault(child, set()).add(node)
 
         self.returns = functools.cache(self._returns)
+        self.takes_a_stand_in = functools.cache(self._takes_a_stand_in)
         self.parameters = list(inspect.signature(function).parameters)
         self.names: set[str] = set(function.__code__.co_names)
         self._mentions = collections.Counter(
@@ -116,9 +121,15 @@ class Method:
                 if isinstance(node, ast.Name) and node.id == name and type(node.ctx) is ast.Load:
                     yield node, parent
 
-    def takes_a_stand_in(self) -> bool:
-        """Whether an object that only has the module's attributes will do for `self`."""
-        return self.parameters[:1] == ["self"] and "super" not in self.names
+    def _takes_a_stand_in(self, child: str = "") -> bool:
+        """Whether objects that only have their attributes will do for `self` and its child."""
+        tested = {
+            ast.unparse(node.args[0])
+            for node in ast.walk(self.tree)
+            if isinstance(node, ast.Call) and ast.unparse(node.func) in ("isinstance", "type")
+        }
+        is_method = self.parameters[:1] == ["self"] and "super" not in self.names
+        return is_method and tested.isdisjoint(("self", f"self.{child}"))
 
     def find(self, pattern: str) -> Iterator[dict[str, str]]:
         """The attributes of `self` in each expression of this form that can be computed as a whole.
@@ -133,7 +144,7 @@ class Method:
             if not _matches(wanted, node, bound, inside):
                 continue
             private = [*(inside - {node}), *filter(None, [bound.get("ONLY")])]
-            attributes = {key: name for key, name in bound.items() if isinstance(name, str)}
+            attributes = _attributes(bound)
             if all(self._users[each] <= inside for each in private) and all(
                 self._mentions[name] == 1 for name in attributes.values()
             ):
@@ -149,8 +160,7 @@ class Method:
             return None
         is_of_input = getattr(bound.get("X") or bound["ONLY"], "id", None) == self.parameters[1]
         has_more = not inside.issuperset(steps)
-        attributes = {key: name for key, name in bound.items() if isinstance(name, str)}
-        return attributes if is_of_input and not has_more else None
+        return _attributes(bound) if is_of_input and not has_more else None
 
 
 @functools.cache

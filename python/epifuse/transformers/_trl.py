@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 
 from ..torch import linear_logprobs
 from ._devices import computing_dtype, why_no_product
-from ._guard import LeftAlone, is_defined_in, is_dense
+from ._guard import LeftAlone, is_defined_in, is_dense, is_watched_globally
 
 _MODULE, _FUNCTION = "trl.trainer.utils", "_ChunkedLogProbFunction"
 _PARAMETERS = (
@@ -72,7 +72,8 @@ class _LogProbabilities:
             _patch_reference(model)
         bound = self._signature.bind(None, *arguments)
         bound.apply_defaults()
-        results = _fused(*bound.args[1:]) if parts and "loss" in parts else None
+        is_stock = is_defined_in(self.stock.forward, "trl") and not is_watched_globally()
+        results = _fused(*bound.args[1:]) if parts and "loss" in parts and is_stock else None
         return self.stock.apply(*arguments) if results is None else results
 
 
