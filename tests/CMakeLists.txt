@@ -1,11 +1,18 @@
 # One program holds every test. CTest runs it once for each device, instruction set and path.
 
-file(GLOB test_sources CONFIGURE_DEPENDS *.c cases/*.c operators/*.c fuzz/*.c support/*.c)
+file(GLOB test_sources CONFIGURE_DEPENDS *.c operators/*.c operators/*/*.c fuzz/*.c support/*.c)
 list(FILTER test_sources EXCLUDE REGEX "/main\\.c$")
 add_library(test_objects OBJECT ${test_sources})
 target_include_directories(test_objects PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(test_objects PUBLIC _GNU_SOURCE
                            LIBRARY_HAS_CUDA=$<TARGET_EXISTS:epifuse_cuda>)
+
+# Each file or folder of operators/ is a family; see support/family.h.
+file(GLOB families CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/operators operators/*)
+list(FILTER families INCLUDE REGEX "^[a-z0-9_]+(\\.c)?$")
+list(TRANSFORM families REPLACE "^([^.]+).*" "FAMILY(\\1)")
+list(JOIN families "" families)
+set_property(SOURCE support/family.c PROPERTY COMPILE_DEFINITIONS "FAMILIES=${families}")
 
 # Any further arguments are sources, one of which has the entry point.
 function(add_test_program name library)

@@ -8,7 +8,6 @@ static void run_suites(void) {
     if (target.cuda) test_cold_capture();
     if (target.cuda && options.large) test_full_device();
     test_table(run_case);
-    if (target.cuda || options.large) test_large_table(run_case);
     test_semantics();
     test_loss_semantics();
     test_random_cases();
@@ -16,7 +15,6 @@ static void run_suites(void) {
     test_gradients();
     test_bad_data();
     test_refusals();
-    test_attention_table(run_case);
     test_attention_semantics();
     test_interface();
     test_views();

@@ -7,10 +7,8 @@ void test_cold_capture(void);
 /* Takes all of the GPU's memory. Must come before the library has any to reuse. */
 void test_full_device(void);
 
-/* These give each case of a table to `test`. */
+/* Gives each case of every family's tables to `test`. */
 void test_table(void (*test)(const char *description));
-void test_large_table(void (*test)(const char *description));
-void test_attention_table(void (*test)(const char *description));
 
 void test_random_cases(void);
 void test_bounds(void);

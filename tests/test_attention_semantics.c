@@ -1,9 +1,9 @@
 /* Attention on inputs that are known to break kernels of its kind, and what no table can spell. */
-#include "cases/cases.h"
-#include "operators/attention.h"
+#include "operators/attention/attention.h"
 #include "suites.h"
 #include "support/driver.h"
 #include "support/expect.h"
+#include "support/patterns.h"
 
 /* Rows are counted over all batch entries and heads. */
 static void set_rows(trial *t, role which, span rows, double value) {
@@ -155,7 +155,8 @@ static void late_key_that_is_not_finite(const char *description) {
 
 static void merged_rows_that_are_not_finite(const char *description) {
     trial *t = open_trial(description);
-    set_list(t, PART_LSE, (double[]){-INFINITY, NAN, INFINITY, 1e8, -INFINITY, -INFINITY, 0, 1e8});
+    set_list(t, role_named(t, "part_lse"),
+             (double[]){-INFINITY, NAN, INFINITY, 1e8, -INFINITY, -INFINITY, 0, 1e8});
     run_trial(t);
     const double lses[] = {-INFINITY, NAN, INFINITY, 1e8};
     for (int i = 0; i < COUNT(lses); i++) expect(t, LSE, i, lses[i], 1);
@@ -292,7 +293,7 @@ static void bad_offsets_are_refused(const char *description) {
         set_all(t, KEY_LENGTHS, 0);
         set_element(t, faults[i].which, faults[i].index, faults[i].value);
         load_trial(t);
-        const char *name = roles[faults[i].which].name;
+        const char *name = facts_of(t, faults[i].which)->name;
         check(invoke(t, &t->exec) == EF_INVALID_ARGUMENT && strstr(ef_last_error(), name),
               "%s[%" PRId64 "] = %.0f is not refused by name", name, faults[i].index,
               faults[i].value);

@@ -1,8 +1,8 @@
 /* What is wrong in a tensor's contents. The CPU refuses it. A GPU gives NaN in the rows concerned,
  * leaves the others right, and says what it found. */
-#include "cases/cases.h"
 #include "suites.h"
 #include "support/expect.h"
+#include "support/patterns.h"
 
 /* Makes a call whose tensors have changed since it ran and was checked, and fetches them. Returns
  * whether there are results to look at. `words` are of the CPU's message. */
@@ -89,14 +89,15 @@ static void lse_without_its_remainder(const char *description) {
 /* A part far below the other has no weight, however it was rounded. */
 static void parts_without_their_remainders(const char *description) {
     trial *t = open_trial(description);
-    const int64_t rows = element_count(&t->operands[PART_LSE]) / 2;
-    set_element(t, PART_LSE, rows - 1, -1e9);
+    const role part_lse = role_named(t, "part_lse");
+    const int64_t rows = element_count(&t->operands[part_lse]) / 2;
+    set_element(t, part_lse, rows - 1, -1e9);
     run_with_good_data(t);
-    set_element(t, PART_LSE, 2 * rows - 1, -1e9);
+    set_element(t, part_lse, 2 * rows - 1, -1e9);
     if (call_with_bad_data(t, EF_BAD_LSE, "remainder")) {
         expect_nan_in_last_row(t, Y, rows);
         expect_nan_in_last_row(t, LSE, rows);
-        if (has(t, DPART_LSE)) expect(t, DPART_LSE, rows - 1, NAN, 0);
+        if (is_backward(t)) expect(t, role_named(t, "dpart_lse"), rows - 1, NAN, 0);
     }
     close_trial(t);
 }

@@ -82,7 +82,8 @@ static void emulate(const char *description, double scale) {
     expect_outputs(t);
     for (role which = X; which < ROLES; which++) {
         if (!is_output(t, which)) continue;
-        if (options.margin > 0) report_margin(roles[which].name, worst_error(&t->operands[which]));
+        if (options.margin > 0)
+            report_margin(facts_of(t, which)->name, worst_error(&t->operands[which]));
         check_elements(&t->operands[which], "emulated");
     }
     close_trial(t);

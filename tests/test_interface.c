@@ -10,8 +10,7 @@ static const char plain_calls[] =
 
 static void call_and_check(trial *t, const arguments *args, const ef_exec *exec) {
     load_trial(t);
-    if (check(call_entry_point(t->entry, args, exec) == EF_OK, "%s", ef_last_error()))
-        check_trial(t);
+    if (check(call_entry_point(t, args, exec) == EF_OK, "%s", ef_last_error())) check_trial(t);
 }
 
 /* An earlier caller's struct ends sooner, and whatever follows it in memory must be ignored. */

@@ -2,18 +2,20 @@
  * EPIFUSE_TESTS_SEED chooses others. */
 #include <stdlib.h>
 
-#include "cases/random.h"
 #include "fuzz/hostile.h"
 #include "suites.h"
+#include "support/family.h"
 
 enum { CASES = 100, QUICK_CASES = 8 };
 
 void test_random_cases(void) {
     const char *seed = getenv("EPIFUSE_TESTS_SEED");
-    for (entry_point entry = LINEAR; entry < ENTRY_POINTS; entry++) {
+    for (int entry = 0; entry < count_entry_points(); entry++) {
+        const uint64_t first =
+            scramble(hash_text(seed ? seed : "") + hash_text(entry_point_name(entry)));
         start_group();
         for (uint64_t i = 0; i < (options.quick ? QUICK_CASES : CASES); i++) {
-            generator g = {.counter = scramble(scramble(hash_text(seed ? seed : "") + entry) + i)};
+            generator g = {.counter = scramble(first + i)};
             describe_random_case(&g, entry);
             if (start_variant("random: %s", g.text)) run_case(g.text);
             generator trained = g;

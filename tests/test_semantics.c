@@ -151,7 +151,7 @@ static void huge_logits_are_ordinary(const char *description) {
     for (int i = 0; i < COUNT(values); i++) {
         trial *t = open_trial(description);
         set_all(t, logits(t), values[i]);
-        if (t->entry == LINEAR_EXP) {
+        if (is_entry(t, "linear_exp")) {
             set_all(t, LSE, values[i]);
             set_all(t, LSE_REMAINDER, log(4));
         }
@@ -205,8 +205,8 @@ static void activations_at_their_limits(const char *description) {
 
 static void sigmoid_of_minus_infinity(const char *description) {
     trial *t = open_trial(description);
-    set_all(t, t->entry == GLU ? GATE : BIAS, -INFINITY);
-    set_element(t, t->entry == GLU ? VALUE : D0, 1, INFINITY);
+    set_all(t, is_entry(t, "glu") ? GATE : BIAS, -INFINITY);
+    set_element(t, is_entry(t, "glu") ? VALUE : D0, 1, INFINITY);
     run_trial(t);
     expect(t, Y, 0, 0, 0);
     expect(t, Y, 1, NAN, 0);

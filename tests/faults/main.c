@@ -5,8 +5,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cases/random.h"
 #include "faults.h"
+#include "support/family.h"
 
 static void in_a_child(void (*test)(const void *), const void *facts) {
     const pid_t child = fork();
@@ -26,9 +26,10 @@ static void expect_failure(ef_status got, ef_status want, const char *words) {
           want, words, got ? ef_last_error() : "");
 }
 
-static trial *open_random_trial(entry_point entry, uint64_t number) {
-    generator g = {.counter = scramble(number * ENTRY_POINTS + entry)};
-    describe_random_case(&g, entry);
+/* Consecutive numbers take the entry points in turn. */
+static trial *open_random_trial(int number) {
+    generator g = {.counter = scramble((uint64_t)number)};
+    describe_random_case(&g, number % count_entry_points());
     start_variant("%s", g.text);
     return open_trial(g.text);
 }
@@ -38,8 +39,8 @@ static trial *open_random_trial(entry_point entry, uint64_t number) {
 static void without_memory(const void *unused) {
     (void)unused;
     int refusals = 0;
-    for (uint64_t i = 0; i < (uint64_t)4 * ENTRY_POINTS; i++) {
-        trial *t = open_random_trial(i % ENTRY_POINTS, i);
+    for (int i = 0; i < 4 * count_entry_points(); i++) {
+        trial *t = open_random_trial(i);
         t->shrink = t->own_workspace = false;
         load_trial(t);
         machine.malloc_fails = true;
@@ -49,7 +50,7 @@ static void without_memory(const void *unused) {
             expect_failure(status, EF_OUT_OF_MEMORY, "workspace");
             check_unwritten(t);
             /* Given its workspace, the call needs no memory; otherwise it returns what it takes. */
-            machine.malloc_fails = i / ENTRY_POINTS % 2;
+            machine.malloc_fails = i / count_entry_points() % 2;
             if (machine.malloc_fails) plan_trial(t);
             call_trial(t);
         }
@@ -58,7 +59,7 @@ static void without_memory(const void *unused) {
         machine.malloc_fails = false;
         close_trial(t);
     }
-    CHECK(refusals > ENTRY_POINTS && machine.allocations > 0);
+    CHECK(refusals > count_entry_points() && machine.allocations > 0);
 }
 
 static const char threaded_call[] = "linear_softmax M=200 N=700 K=64 y lse";
@@ -190,8 +191,6 @@ static void with_a_faulty_gpu(const void *facts) {
     run_case("linear M=8 N=8 K=8");
 }
 
-enum { PLANS = 40 * ENTRY_POINTS };
-
 /* Also the only test of the GPU's plans on a machine that has none. */
 static void without_cublaslt(const void *gpu) {
     machine.gpu = *(const fake_gpu *)gpu;
@@ -199,12 +198,13 @@ static void without_cublaslt(const void *gpu) {
     ef_device_info info = {.size = sizeof info};
     CHECK(ef_describe_device(EF_CUDA(0), &info) == EF_OK && strstr(info.detail, "no cuBLASLt"));
     CHECK(info.path == (machine.gpu.major == 9 ? EF_PATH_TUNED : EF_PATH_GENERAL));
-    for (uint64_t i = 0; i < PLANS; i++) {
-        trial *t = open_random_trial(i % ENTRY_POINTS, i);
+    const int plans = 40 * count_entry_points();
+    for (int i = 0; i < plans; i++) {
+        trial *t = open_random_trial(i);
         move_to_the_gpu(t);
         if (machine.gpu.share) t->exec.stream = stream_of(FAKE_GREEN_CONTEXT);
         call_trial(t);
-        for (size_t limit = 500 + i % 500; limit < 1U << 20U; limit += 2 * limit) {
+        for (size_t limit = (size_t)(500 + i % 500); limit < 1U << 20U; limit += 2 * limit) {
             t->exec.max_workspace = limit;
             const ef_status status = invoke(t, &t->exec);
             check(status == EF_OK || status == EF_WORKSPACE_TOO_SMALL, "max_workspace=%zu: %s",
@@ -213,7 +213,7 @@ static void without_cublaslt(const void *gpu) {
         check_nothing_is_kept();
         close_trial(t);
     }
-    CHECK(machine.gpu.launches > PLANS);
+    CHECK(machine.gpu.launches > plans);
 }
 
 /* Each wants large clusters, or has more blocks that share a row than any cluster. */

@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "support/family.h"
+
 /* Some tensor that the call has. */
 static role pick_role(generator *g, const trial *t) {
     role passed[ROLES];
@@ -21,7 +23,7 @@ static bool shares_a_buffer(const trial *t, const operand *tensor) {
 /* Whether any values will do, because they are not labels, lengths or an earlier call's results. */
 static bool takes_any_values(const trial *t, role which) {
     if (which == DY) return !has(t, Q); /* attention's tests poison the rows that are not used */
-    return which <= DOWN_BIAS || which == LOGITS;
+    return facts_of(t, which)->any_values;
 }
 
 /* On or beside a power of two at which something overflows. */
@@ -34,35 +36,21 @@ static int64_t extreme(generator *g) {
 
 /* ---- The text -------------------------------------------------------------------------------- */
 
-static bool has_option(const trial *t, const char *name) {
-    for (int i = 0; i < MAX_OPTIONS && family_of(t)->options[i]; i++)
-        if (strcmp(name, family_of(t)->options[i]) == 0) return true;
-    return false;
-}
-
 static void append_option(generator *g, const trial *t) {
     static const char integers[] = "0|-1|1|-2|3|15|-16|16|2147483647|2147483648|-2147483649|"
                                    "4294967297|0x1.fffffffffffffp62|-0x1p63";
     static const char limits[] = "-1|2147483648|4294967297|0x1.fffffffffffffp62|-0x1p63";
     static const char reals[] = "0|-0|1|-1|0.5|1.5|nan|inf|-inf|1e300|1e-300";
-    static const struct {
-        const char *name, *values;
-    } fields[] = {
-        {"axis", integers},   {"ignore_index", integers}, {"causal_offset", integers},
-        {"window", integers}, {"max_queries", limits},    {"max_keys", limits},
-        {"softcap", reals},   {"temperature", reals},     {"label_smoothing", reals},
-        {"z_loss", reals},    {"dropout", reals},
-    };
-    const int first = below(g, COUNT(fields));
-    for (int i = first; i < COUNT(fields); i++) {
-        if (!has_option(t, fields[i].name)) continue;
-        append(g->text, " %s=", fields[i].name);
-        choose(g, fields[i].values);
-        return;
-    }
-    if (t->entry > SOFTMAX_BACKWARD && !has(t, Q)) return;
-    append(g->text, " scale=");
-    choose(g, reals);
+    const char *const values[] = {
+        [ANY_INTEGER] = integers, [ANY_LIMIT] = limits, [ANY_REAL] = reals};
+    option_facts fields[MAX_OPTIONS + 1] = {{"scale", ANY_REAL}};
+    int count = t->family->takes_scale;
+    for (int i = 0; i < MAX_OPTIONS; i++)
+        if (t->family->options[i].damage != NEVER_DAMAGED) fields[count++] = t->family->options[i];
+    if (count == 0) return;
+    const option_facts field = fields[below(g, count)];
+    append(g->text, " %s=", field.name);
+    choose(g, values[field.damage]);
 }
 
 void damage_text(generator *g) {
@@ -71,7 +59,8 @@ void damage_text(generator *g) {
     if (one_in(g, 2))
         append_option(g, t);
     else
-        append(g->text, " %s:%s", roles[pick_role(g, t)].name, formats[1 + below(g, EF_I64)].name);
+        append(g->text, " %s:%s", t->operands[pick_role(g, t)].name,
+               formats[1 + below(g, EF_I64)].name);
     annotate(" +%s", g->text + length);
     free(t);
 }

@@ -18,11 +18,11 @@ static ef_status ask(const trial *t, const arguments *args) {
     ef_query query = {.size = sizeof query};
     ef_exec exec = t->exec;
     exec.query = &query;
-    return call_entry_point(t->entry, args, &exec);
+    return call_entry_point(t, args, &exec);
 }
 
 static void check_refusal(trial *t, ef_status status) {
-    const bool explained = strstr(ef_last_error(), entry_points[t->entry].name) != NULL;
+    const bool explained = strstr(ef_last_error(), name_of(t)) != NULL;
     check(status != EF_OK, "the call was not refused");
     check(status != EF_DEVICE_FAILURE && explained, "status %d: %s", status, ef_last_error());
     check_unwritten(t);
@@ -58,7 +58,7 @@ static void call_and_judge(generator *g, trial *t, unsigned stages) {
      */
     if (!intact && ask(t, &args) == EF_OK) return;
 
-    const ef_status status = call_entry_point(t->entry, &args, &t->exec);
+    const ef_status status = call_entry_point(t, &args, &t->exec);
     if (status == EF_OK && intact) {
         check_trial(t);
         return;

@@ -2,8 +2,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "cases/random.h"
 #include "hostile.h"
+#include "support/family.h"
 
 int LLVMFuzzerInitialize(int *count, char ***words);
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size);
@@ -20,7 +20,7 @@ int LLVMFuzzerInitialize(int *count, char ***words) { // NOLINT(readability-non-
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
     generator g = {.bytes = bytes, .end = bytes + size, .counter = scramble(size), .room = 40000};
-    const entry_point entry = (entry_point)below(&g, ENTRY_POINTS);
+    const int entry = below(&g, count_entry_points());
     target.general = one_in(&g, 4);
     describe_random_case(&g, entry);
     start_group();

@@ -1,9 +1,11 @@
-/* ef_merge_attention and its backward. */
+/* ef_merge_attention and its backward. In their notation, part_y is [PHME]. */
 #include <ctype.h>
 #include <stdlib.h>
 
-#include "support/notation.h"
+#include "support/family.h"
 #include "support/reference.h"
+
+enum { PART_Y = OWN_ROLES, PART_LSE, PART_LSE_REMAINDER, DPART_Y, DPART_LSE };
 
 static void complete(trial *t) {
     operand *operands = t->operands;
@@ -119,7 +121,81 @@ static void compute_expected(trial *t) {
     free(weights.elements);
 }
 
+/* ---- Cases ----------------------------------------------------------------------------------- */
+
+static const char *const table[] = {
+    "merge_attention" EVERY " P={3,1,40} H=2 M=9 E={64,19} {,lse,lse lse_remainder}",
+    "merge_attention" BOTH " P=2 H=3 M=20 E=40 part_lse{:mask,:*100,:+1e6} part_lse_remainder lse"
+    " lse_remainder",
+    "merge_attention" BOTH " P=3 H=2 M=9 E=16 {part_y,y}{:t,:outer,:odd,:step,:shift,:mirror,:f16}",
+    "merge_attention" BOTH " P=3 B=2 H=2 M=9 E=300 part_y{[PE],[PBHME]:gap} part_lse:step lse",
+    "merge_attention" BOTH " P=2 M=3 E=4 {P=0,M=0,E=0} lse",
+    "merge_attention_backward" EVERY
+    " P={3,1} H=2 M=9 E={64,19} {dy,dlse,dy dlse} dpart_y dpart_lse",
+    "merge_attention_backward" BOTH " P=2 H=3 M=20 E=40 part_lse{:mask,:+1e6} part_lse_remainder"
+    " dy{,:t} dlse {dpart_y:odd,dpart_lse:step,dpart_y:add dpart_lse:add}",
+    "merge_attention_backward" BOTH " P=2 M=3 E=4 {P=0,M=0,E=0} dy dlse dpart_y dpart_lse",
+    NULL,
+};
+
+static const char *const gradients[] = {
+    "merge_attention_backward f64 P=3 H=2 M=3 E=4 dpart_y dpart_lse"
+    " {dy,dlse,dy dlse part_lse_remainder}",
+    NULL,
+};
+
+static const char *const full_calls[] = {
+    "{merge_attention lse lse_remainder,merge_attention_backward dy dlse dpart_y dpart_lse}"
+    " P=2 H=2 M=3 E=4 part_lse_remainder",
+    NULL,
+};
+
+static const bad_call bad_calls[] = {
+    {"dy", "merge_attention_backward dpart_y M=3 N=5 D=8"},
+    {"part_lse", "merge_attention P=2 M=3 E=4 part_lse{:omit,[HM]}"},
+    {0},
+};
+
+static const case_lists cases = {
+    .table = table, .gradients = gradients, .full_calls = full_calls, .bad_calls = bad_calls};
+
+static void describe(generator *g, int entry, bool backward) {
+    (void)entry;
+    append(g->text, " P=%d H=%d", below(g, 6), 1 + below(g, 3));
+    append(g->text, " M=%d", 1 + below(g, 9));
+    append(g->text, " E=%d", random_extent(g));
+    tensor(g, "part_y|part_y[PE]|part_y[PBHME]");
+    choose(g, " part_lse| part_lse:mask| part_lse:+1e6 part_lse_remainder");
+    layout(g);
+    choose(g, "| part_lse_remainder");
+    tensor(g, backward ? "dy" : "y");
+    if (!backward) {
+        choose(g, "| lse| lse:step lse_remainder");
+        return;
+    }
+    choose(g, "| dlse");
+    maybe_gradients(g, "dpart_y");
+    choose(g, "| dpart_lse| dpart_lse:add");
+}
+
+static const char trained[] = " part_y:outliers| part_y:common part_lse:+100| part_lse:peaked";
+
 const family merge_attention_family = {
+    .entry_points =
+        {
+            {.name = "merge_attention", .shaped_by = "part_y", .trained_values = trained},
+            {.name = "merge_attention_backward", .shaped_by = "part_y", .trained_values = trained},
+        },
+    .roles =
+        {
+            {.name = "part_y"},
+            {.name = "part_lse", .statistic = true, .amplitude = 3},
+            {.name = "part_lse_remainder", .statistic = true, .amplitude = 0.05},
+            {.name = "dpart_y", .kind = GRADIENT, .of = PART_Y},
+            {.name = "dpart_lse", .kind = GRADIENT, .of = PART_LSE, .statistic = true},
+        },
+    .cases = &cases,
+    .describe = describe,
     .complete = complete,
     .populate = populate,
     .fill = fill,

@@ -6,7 +6,7 @@
 #include "faults/faults.h"
 #include "suites.h"
 #include "support/driver.h"
-#include "support/notation.h"
+#include "support/family.h"
 
 enum { MAX_KERNELS = 1024, NAME_SIZE = 128, GPU_ALIGNMENT = 256 };
 
@@ -64,8 +64,8 @@ static int skip_wait(void) { return 0; }
 static void note_plan(const char *description) {
     trial *t = parse_trial(description);
     create_operands(t);
-    if (family_of(t)->populate) family_of(t)->populate(t);
-    if (family_of(t)->after_load) family_of(t)->after_load(t);
+    if (t->family->populate) t->family->populate(t);
+    if (t->family->after_load) t->family->after_load(t);
     if (plan_trial(t))
         for (char *rest = t->query.kernels; rest && *rest;)
             kernel_named(strsep(&rest, " "))->is_reached = true;
@@ -84,8 +84,6 @@ int main(int count, char **words) {
         target =
             (test_target){.device = EF_CUDA(0), .cuda = true, .general = general, .tuned = true};
         test_table(note_plan);
-        test_large_table(note_plan);
-        test_attention_table(note_plan);
     }
 
     /* A plan that names a kernel of no fatbin would fail on a GPU. */

@@ -1,7 +1,7 @@
 /* From a trial to a call of the library. */
 #include <dlfcn.h>
 
-#include "trial.h"
+#include "family.h"
 
 const ef_tensor *view_of(const trial *t, role which) {
     return is_passed(t, which) ? &t->operands[which].view : NULL;
@@ -21,12 +21,12 @@ void set_arguments(arguments *args, const void *filled) {
     memcpy(args, filled, *(const size_t *)filled);
 }
 
-void fill_arguments(const trial *t, arguments *args) { family_of(t)->fill(t, args); }
+void fill_arguments(const trial *t, arguments *args) { t->family->fill(t, args); }
 
 /* By name, as a binding for another language would call it. */
-ef_status call_entry_point(entry_point entry, const void *args, const ef_exec *exec) {
+ef_status call_entry_point(const trial *t, const void *args, const ef_exec *exec) {
     char name[TEXT_SIZE] = "";
-    append(name, "ef_%s", entry_points[entry].name);
+    append(name, "ef_%s", name_of(t));
     void *address = dlsym(RTLD_DEFAULT, name);
     if (!address) abandon("the library does not export %s", name);
     ef_status (*function)(const void *, const ef_exec *) = NULL;
@@ -37,5 +37,5 @@ ef_status call_entry_point(entry_point entry, const void *args, const ef_exec *e
 ef_status invoke(const trial *t, const ef_exec *exec) {
     arguments args;
     fill_arguments(t, &args);
-    return call_entry_point(t->entry, &args, exec);
+    return call_entry_point(t, &args, exec);
 }

@@ -88,3 +88,16 @@ void maybe_gradients(generator *g, const char *names) {
         choose(g, "|:add");
     }
 }
+
+void choose_rows(generator *g, int least) {
+    for (const char *letter = "MNK"; *letter; letter++)
+        append(g->text, " %c=%d", *letter, random_extent(g) + least);
+    choose_leading_axes(g);
+}
+
+void softmax_options(generator *g, bool backward) {
+    choose(g, "| log");
+    choose(g, " lse| lse:step| lse lse_remainder");
+    if (!one_in(g, 4)) tensor(g, "y");
+    if (backward) choose(g, "| dlse| dlse:mirror");
+}

@@ -32,5 +32,9 @@ void tensor(generator *g, const char *names);
 void maybe_tensor(generator *g, const char *names);
 /* Appends some of the gradients, which are separated by spaces. */
 void maybe_gradients(generator *g, const char *names);
+/* Appends M, N and K, each at least so large, and the leading axes. */
+void choose_rows(generator *g, int least);
+/* Appends the outputs of a softmax, or what its backward takes in their place. */
+void softmax_options(generator *g, bool backward);
 
 #endif

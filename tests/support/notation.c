@@ -3,6 +3,8 @@
 #include <ctype.h>
 #include <stdlib.h>
 
+#include "family.h"
+
 const char *const activation_names[] = {"identity", "sigmoid",   "tanh", "relu",
                                         "silu",     "hardswish", "gelu", "gelu_tanh"};
 static const char *const combine_names[] = {"add", "multiply"};
@@ -31,14 +33,14 @@ static ef_dtype find_dtype(const char *word) {
 }
 
 static operand *find_tensor(trial *t, const char *name) {
-    for (role which = X; which < ROLES; which++)
-        if (strcmp(name, roles[which].name) == 0) return &t->operands[which];
-    abandon("unknown word \"%s\" in the case", name);
+    const role which = role_named(t, name);
+    if (which == ROLES) abandon("unknown word \"%s\" in the case", name);
+    return &t->operands[which];
 }
 
 static int find_option(const trial *t, const char *name) {
-    for (int i = 0; i < MAX_OPTIONS && family_of(t)->options[i]; i++)
-        if (strcmp(name, family_of(t)->options[i]) == 0) return i;
+    for (int i = 0; i < MAX_OPTIONS && t->family->options[i].name; i++)
+        if (strcmp(name, t->family->options[i].name) == 0) return i;
     return -1;
 }
 
@@ -216,8 +218,8 @@ static void measure_space(trial *t) {
 
 static void choose_shape(trial *t, role which) {
     operand *tensor = &t->operands[which];
-    if (which >= DX || which == LSE_REMAINDER) {
-        const operand *model = &t->operands[which == LSE_REMAINDER ? LSE : roles[which].input];
+    if (is_gradient(t, which) || which == LSE_REMAINDER) {
+        const operand *model = &t->operands[which == LSE_REMAINDER ? LSE : facts_of(t, which)->of];
         tensor->form = model->form;
         default_axes(t, which, model->axes);
     }
@@ -236,8 +238,8 @@ static void choose_dtypes(trial *t, ef_dtype of_case) {
     for (role which = X; which < ROLES; which++) {
         ef_dtype *dtype = &t->operands[which].layout.dtype;
         if (t->operands[which].twin) *dtype = t->operands[which].twin->layout.dtype;
-        if (roles[which].statistic) continue;
-        if (!*dtype) *dtype = roles[which].dtype ? roles[which].dtype : of_case;
+        if (facts_of(t, which)->statistic) continue;
+        if (!*dtype) *dtype = facts_of(t, which)->dtype ? facts_of(t, which)->dtype : of_case;
         if (is_passed(t, which) && *dtype == EF_F64) t->arithmetic = EF_F64;
     }
     for (role which = X; which < ROLES; which++)
@@ -249,38 +251,33 @@ static void choose_dtypes(trial *t, ef_dtype of_case) {
     t->staging[1] = t->operands[weight].layout.dtype;
 }
 
-static entry_point find_entry_point(const char *name) {
-    for (entry_point entry = LINEAR; entry < ENTRY_POINTS; entry++)
-        if (strcmp(name, entry_points[entry].name) == 0) return entry;
-    abandon("unknown entry point \"%s\"", name);
-}
-
 void parse_case(const char *description, trial *t) {
-    for (int i = 0; i < COUNT(t->extents); i++) t->extents[i] = 1;
-    for (role which = X; which < ROLES; which++)
-        t->operands[which] = (operand){.name = roles[which].name,
-                                       .output = which >= DX,
-                                       .form = roles[which].form,
-                                       .center = roles[which].center,
-                                       .amplitude = NAN};
     char text[TEXT_SIZE] = "";
     append(text, "%s", description);
     char *rest = text;
+    choose_entry_point(t, strsep(&rest, " "));
+    for (int i = 0; i < COUNT(t->extents); i++) t->extents[i] = 1;
+    for (role which = X; which < ROLES; which++)
+        t->operands[which] = (operand){.name = facts_of(t, which)->name,
+                                       .output = is_gradient(t, which),
+                                       .form = facts_of(t, which)->form,
+                                       .center = facts_of(t, which)->center,
+                                       .amplitude = NAN};
     ef_dtype dtype = EF_F32;
-    t->entry = find_entry_point(strsep(&rest, " "));
     while (rest) {
         char *word = strsep(&rest, " ");
         if (*word) parse_word(t, word, &dtype);
     }
-    for (role which = DX; which < ROLES; which++)
-        t->operands[roles[which].input].present |= has(t, which);
+    for (role which = X; which < ROLES; which++)
+        if (is_gradient(t, which)) t->operands[facts_of(t, which)->of].present |= has(t, which);
 
-    family_of(t)->complete(t);
+    t->family->complete(t);
     measure_space(t);
     choose_dtypes(t, dtype);
     for (role which = X; which < ROLES; which++) {
         choose_shape(t, which);
-        default_amplitude(t, which, roles[which].amplitude ? roles[which].amplitude : 1);
+        default_amplitude(t, which,
+                          facts_of(t, which)->amplitude ? facts_of(t, which)->amplitude : 1);
     }
 }
 
@@ -319,4 +316,9 @@ void for_each_case(const char *prefix, const char *pattern, void (*test)(const c
         if (options.quick && number > 0 && hash_text(description) >> 60U != 0) continue;
         if (start_variant("%s: %s", prefix, description)) test(description);
     }
+}
+
+void for_each_listed(const char *prefix, const char *const *patterns,
+                     void (*test)(const char *description)) {
+    for (; patterns && *patterns; patterns++) for_each_case(prefix, *patterns, test);
 }

@@ -60,5 +60,8 @@ void choose_row_axis(trial *t);
 /* Starts a group, and in it a test called "prefix: case" for each case of the pattern. With
  * --quick, only for the first and for one in sixteen of the rest. */
 void for_each_case(const char *prefix, const char *pattern, void (*test)(const char *description));
+/* The same for a list that ends in null, if there is one. */
+void for_each_listed(const char *prefix, const char *const *patterns,
+                     void (*test)(const char *description));
 
 #endif

@@ -186,7 +186,7 @@ matrix expect_projection_gradients(const trial *t, matrix dz, role dweight, role
         free(by_column.elements);
     }
     if (!has(t, DX)) return (matrix){0};
-    return times(t, dz, roles[dweight].input, t->k, terms_per_element(t, DX, t->m, t->k));
+    return times(t, dz, facts_of(t, dweight)->of, t->k, terms_per_element(t, DX, t->m, t->k));
 }
 
 /* ---- Rows ------------------------------------------------------------------------------------ */

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "estimate.h"
-#include "notation.h"
+#include "family.h"
 
 enum { WORKSPACE_GUARD = 256 };
 
@@ -35,7 +35,7 @@ void populate_trial(trial *t) {
         if (tensor->present && (!tensor->output || (tensor->flags & ADDED_TO)))
             randomize(tensor, which);
     }
-    if (family_of(t)->populate) family_of(t)->populate(t);
+    if (t->family->populate) t->family->populate(t);
 }
 
 trial *open_trial(const char *description) {
@@ -74,9 +74,9 @@ void upload_trial(const trial *t) {
 }
 
 void load_trial(trial *t) {
-    if (is_backward(t) && family_of(t)->compute_saved_inputs) family_of(t)->compute_saved_inputs(t);
+    if (is_backward(t) && t->family->compute_saved_inputs) t->family->compute_saved_inputs(t);
     upload_trial(t);
-    if (family_of(t)->after_load) family_of(t)->after_load(t);
+    if (t->family->after_load) t->family->after_load(t);
 }
 
 /* ---- Planning -------------------------------------------------------------------------------- */
@@ -133,7 +133,7 @@ bool plan_trial(trial *t) {
     if (ask_without_data(t, &bare) != EF_OK)
         return check(false, "query without data refused: %s", ef_last_error());
 
-    const ef_path path = family_of(t)->promised_path ? family_of(t)->promised_path(t) : 0;
+    const ef_path path = t->family->promised_path ? t->family->promised_path(t) : 0;
     const size_t needed = t->query.workspace_size;
     const size_t limit = t->exec.max_workspace;
     check(!path || (t->query.path == path && bare.path == path),
@@ -209,7 +209,7 @@ static bool is_predictable(const trial *t, role which) {
 void expect_outputs(trial *t) {
     for (role which = X; which < ROLES; which++)
         if (is_predictable(t, which)) start_expectation(t, &t->operands[which]);
-    family_of(t)->compute_expected(t);
+    t->family->compute_expected(t);
 }
 
 bool check_trial(trial *t) {

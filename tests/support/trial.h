@@ -6,54 +6,42 @@
 #include "operand.h"
 #include "target.h"
 
-typedef enum entry_point {
-    LINEAR,
-    LINEAR_BACKWARD,
-    LINEAR_SOFTMAX,
-    LINEAR_SOFTMAX_BACKWARD,
-    LINEAR_EXP,
-    LINEAR_EXP_BACKWARD,
-    SOFTMAX,
-    SOFTMAX_BACKWARD,
-    GLU,
-    GLU_BACKWARD,
-    LINEAR_GLU,
-    LINEAR_GLU_BACKWARD,
-    GATED_MLP,
-    GATED_MLP_BACKWARD,
-    CROSS_ENTROPY,
-    CROSS_ENTROPY_BACKWARD,
-    LINEAR_CROSS_ENTROPY,
-    LINEAR_CROSS_ENTROPY_BACKWARD,
-    ATTENTION,
-    ATTENTION_BACKWARD,
-    MERGE_ATTENTION,
-    MERGE_ATTENTION_BACKWARD,
-    ENTRY_POINTS,
-} entry_point;
+enum { MAX_OWN_ROLES = 16, MAX_OPTIONS = 16 };
 
-/* Every tensor argument of every entry point. A tensor can share the buffer of an earlier one. */
+/* The tensor arguments that families or tests share, and then those of the trial's own family. A
+ * tensor can share the buffer of an earlier one. */
 /* clang-format off */
-typedef enum role {
+typedef int role;
+enum {
     X, WEIGHT, BIAS, MASK, D0, D1, X_PREACTIVATION,
     VALUE_WEIGHT, GATE_WEIGHT, DOWN_WEIGHT, VALUE_BIAS, GATE_BIAS, DOWN_BIAS, VALUE, GATE,
     LOGITS, TARGET, CLASS_WEIGHTS, DIVISOR, SAVED,
     Q, K, V, SINKS, QUERY_STARTS, KEY_STARTS, KEY_LENGTHS, DROPOUT_STATE,
-    PART_Y, PART_LSE, PART_LSE_REMAINDER,
     DY, Y, PRODUCT, PREACTIVATION, LSE, LSE_REMAINDER,
     LOSS, ENTROPY, PREDICTION, TOP_SCORE, TARGET_SCORE, SCORE_SUM, DLOSS, DENTROPY, DLSE,
-    /* From here on, each is an output: a gradient. */
     DX, DWEIGHT, DBIAS, DD0, DD1, DGIVEN_LSE, DLOGITS, DVALUE, DGATE,
     DVALUE_WEIGHT, DGATE_WEIGHT, DDOWN_WEIGHT, DVALUE_BIAS, DGATE_BIAS, DDOWN_BIAS,
-    DQ, DK, DV, DSINKS, DPART_Y, DPART_LSE,
-    ROLES,
-} role;
+    DQ, DK, DV, DSINKS,
+    OWN_ROLES,
+    ROLES = OWN_ROLES + MAX_OWN_ROLES,
+};
 /* clang-format on */
 
-enum { MAX_OPTIONS = 16 };
+typedef struct role_facts {
+    const char *name;
+    /* A gradient is an output and belongs to an input. An upstream is the reverse. */
+    enum { PLAIN, GRADIENT, UPSTREAM } kind;
+    role of;
+    form form;
+    bool statistic;           /* has the dtype of the arithmetic */
+    bool any_values;          /* is no label, length or result of an earlier call */
+    ef_dtype dtype;           /* by default; 0 for the case's */
+    double center, amplitude; /* of its random values; 0 for an amplitude of 1 */
+} role_facts;
 
 typedef struct trial {
-    entry_point entry;
+    const struct family *family;
+    int entry; /* in the family's list */
     operand operands[ROLES];
     int64_t extents['Z' - 'A' + 1];
     ef_dtype arithmetic;
@@ -90,46 +78,18 @@ typedef union arguments {
     unsigned char bytes[640];
 } arguments;
 
-/* What the tests know about some related entry points. */
-typedef struct family {
-    const char *options[MAX_OPTIONS]; /* names, for `option` */
-    /* Adds the tensors that a case implies, marks its outputs, and sets t->space and whatever
-     * default axes are not those of the tensor's form. */
-    void (*complete)(trial *t);
-    void (*populate)(trial *t);   /* optional: replaces random inputs that would be invalid */
-    void (*after_load)(trial *t); /* optional: once the inputs are on the target */
-    /* Copies the entry point's struct into `args` with set_arguments. */
-    void (*fill)(const trial *t, arguments *args);
-    /* Optional: the path that the documentation promises, or 0. */
-    ef_path (*promised_path)(const trial *t);
-    /* Optional: fills the inputs of a backward that are outputs of its forward. */
-    void (*compute_saved_inputs)(trial *t);
-    /* Fills `expected` of every output, which starts as 0 or as the contents that are added to.
-     * The results have been fetched, since a right remainder depends on how the lse was rounded. */
-    void (*compute_expected)(trial *t);
-} family;
+/* The name of the entry point, without "ef_". */
+const char *name_of(const trial *t);
+const role_facts *facts_of(const trial *t, role which);
+/* ROLES if the trial's family knows no tensor of that name. */
+role role_named(const trial *t, const char *name);
 
-typedef struct entry_point_facts {
-    const char *name; /* without "ef_" */
-    const family *family;
-} entry_point_facts;
-
-typedef struct role_facts {
-    const char *name;
-    role input; /* of a gradient */
-    form form;
-    bool statistic;           /* has the dtype of the arithmetic */
-    ef_dtype dtype;           /* by default; 0 for the case's */
-    double center, amplitude; /* of its random values; 0 for an amplitude of 1 */
-} role_facts;
-
-/* In registry.c. */
-extern const entry_point_facts entry_points[ENTRY_POINTS];
-extern const role_facts roles[ROLES];
-
-static inline const family *family_of(const trial *t) { return entry_points[t->entry].family; }
-static inline bool is_backward(const trial *t) {
-    return strstr(entry_points[t->entry].name, "_backward") != NULL;
+static inline bool is_entry(const trial *t, const char *name) {
+    return strcmp(name_of(t), name) == 0;
+}
+static inline bool is_backward(const trial *t) { return strstr(name_of(t), "_backward") != NULL; }
+static inline bool is_gradient(const trial *t, role which) {
+    return facts_of(t, which)->kind == GRADIENT;
 }
 static inline bool has(const trial *t, role which) { return t->operands[which].present; }
 static inline bool is_passed(const trial *t, role which) {
@@ -192,7 +152,7 @@ void set_arguments(arguments *args, const void *filled);
 ef_path product_path(const trial *t, const role *factors);
 
 void fill_arguments(const trial *t, arguments *args);
-ef_status call_entry_point(entry_point entry, const void *args, const ef_exec *exec);
+ef_status call_entry_point(const trial *t, const void *args, const ef_exec *exec);
 /* The two together. Safe on any thread. */
 ef_status invoke(const trial *t, const ef_exec *exec);
 

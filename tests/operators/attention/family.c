@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "support/notation.h"
+#include "support/family.h"
 
 static void choose_axes(trial *t) {
     const ef_number value_size = option(t, "value_size");
@@ -150,9 +150,78 @@ static ef_path promised_path(const trial *t) {
     return suits_hopper(t) ? EF_PATH_TUNED : 0;
 }
 
+static void describe(generator *g, int entry, bool backward) {
+    (void)entry;
+    /* Every query and key brings thousands of elements, over the batch and the heads. */
+    enum { LONGEST = 1200 };
+    append(g->text, " M=%d", random_extent(g) % LONGEST);
+    append(g->text, " N=%d", random_extent(g) % LONGEST);
+    choose(g, " H=1| H=2| H=4 G=2| H=3 G=3");
+    choose(g, "| B=1 S=5 query_starts key_starts| B=1 S=3 query_starts key_starts promise|");
+    /* Half of the cases keep the head sizes and layouts that tuned kernels like. */
+    if (one_in(g, 2)) {
+        g->mixes_dtypes = false;
+        choose(g, " D=8| D=32| D=64| D=72| D=128| D=192 value_size=64| D=256");
+        choose(g, "| q:tokens k:tokens v:tokens y:tokens dy:tokens| k:pad v:gap");
+    } else {
+        append(g->text, " D=%d value_size=%d", 1 + below(g, 40), 1 + below(g, 40));
+        const char *const names[] = {"q", "k", "v", "y", "dy"};
+        for (int i = 0; i < COUNT(names); i++) tensor(g, names[i]);
+    }
+    if (one_in(g, 2)) {
+        choose(g, " causal_offset=0| causal_offset=-5| bottom_right| bottom_right causal_offset=7");
+        choose(g, "|| window=5| window=70");
+    }
+    if (one_in(g, 3)) tensor(g, "bias|bias[HMN]|bias[B11N]|bias[MN]");
+    choose(g, "|||| mask| mask[B11N]:step| mask[MN]:t");
+    choose(g, "|| key_lengths");
+    choose(g, "||| sinks");
+    choose(g, "||| softcap=2.5");
+    choose(g, "|||| scale=-0.1");
+    choose(g, "||| dropout=0.2");
+    choose(g, "||| deterministic");
+    choose(g, "| lse:step| lse lse_remainder");
+    if (!backward) return;
+    choose(g, "|| dlse");
+    maybe_gradients(g, strstr(g->text, "bias") ? "dbias" : "dsinks");
+    if (one_in(g, 2))
+        choose(g, " dq dk dv| dq:tokens dk:tokens dv:tokens");
+    else
+        maybe_gradients(g, "dq dk dv");
+}
+
+static const char trained[] =
+    " q:outliers k:outliers v:outliers| q:common k:common| k:common v:common| q:*15|"
+    " bias:*3:peaked v:peaked";
+
+extern const case_lists attention_cases;
+
 const family attention_family = {
-    .options = {"softcap", "causal_offset", "window", "bottom_right", "dropout", "max_queries",
-                "max_keys", "value_size", "promise", "chained", "sample"},
+    .entry_points =
+        {
+            {.name = "attention",
+             .reserved = offsetof(ef_attention_args, reserved),
+             .shaped_by = "q v query_starts",
+             .trained_values = trained},
+            {.name = "attention_backward",
+             .reserved = offsetof(ef_attention_backward_args, reserved),
+             .shaped_by = "q v query_starts",
+             .trained_values = trained},
+        },
+    .options = {{"softcap", ANY_REAL},
+                {"causal_offset", ANY_INTEGER},
+                {"window", ANY_INTEGER},
+                {"bottom_right", NEVER_DAMAGED},
+                {"dropout", ANY_REAL},
+                {"max_queries", ANY_LIMIT},
+                {"max_keys", ANY_LIMIT},
+                {"value_size", NEVER_DAMAGED},
+                {"promise", NEVER_DAMAGED},
+                {"chained", NEVER_DAMAGED},
+                {"sample", NEVER_DAMAGED}},
+    .takes_scale = true,
+    .cases = &attention_cases,
+    .describe = describe,
     .complete = complete,
     .populate = populate,
     .after_load = after_load,

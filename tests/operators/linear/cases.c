@@ -1,6 +1,6 @@
-#include "cases.h"
+#include "support/family.h"
 
-const char *const linear_cases[] = {
+static const char *const table[] = {
     "linear_softmax bf16 M=75 N={300,9000} K=16 x:t:pad y{,:t} lse {shrink,max_workspace=1300000}",
     "linear" EVERY SIZES " {bias,} x{,:t} weight{,:t} y{,:t}",
     "linear" BOTH " M={129,1,2,3,4,5,7,8,9,16,17,65} N={264,1,7,33} K={72,1,13} bias",
@@ -156,7 +156,7 @@ const char *const linear_cases[] = {
     NULL,
 };
 
-const char *const large_linear_cases[] = {
+static const char *const large[] = {
     "linear bf16 M=2950 N={3000,3001} K=72 bias {,activation=gelu d0}",
     "linear f16 M=2950 N=3000 K=72 {x:t weight:t,bias y:f32}",
     "linear" BOTH " M=40000 N={130,128} K=40 bias",
@@ -202,3 +202,67 @@ const char *const large_linear_cases[] = {
     "linear_exp_backward bf16 A=3 M=1100 N=776 K=64 x[AMK] weight[ANK] {y,} dgiven_lse" GRADIENTS,
     NULL,
 };
+
+static const char *const gradients[] = {
+    "linear_backward" DIFFERENCE_SIZE GRADIENTS " {activation,final_activation}="
+    "{identity,sigmoid,tanh,relu,silu,hardswish,gelu,gelu_tanh}",
+    "linear_backward" DIFFERENCE_SIZE GRADIENTS
+    " activation=silu final_activation=tanh d0[M1] dd0 dd1"
+    " d0_combine={add,multiply} d1_combine={add,multiply} {,preactivation x[A1MK] weight[BNK]}",
+    "linear_softmax_backward" DIFFERENCE_SIZE GRADIENTS
+    " {,log} {y dy,y dy dlse,lse dy,lse dlse,lse dy dlse} x[AMK]",
+    "linear_exp_backward" DIFFERENCE_SIZE GRADIENTS
+    " dgiven_lse {,y} {,lse_per_column} {,weight[ANK] lse[1]}",
+    NULL,
+};
+
+static const char *const full_calls[] = {
+    "linear bias d0 d1 product preactivation" REFUSED_SIZE,
+    "linear_backward preactivation activation=silu x_activation=relu dx dweight dbias dd0 "
+    "dd1" REFUSED_SIZE,
+    "linear_softmax bias y lse lse_remainder" REFUSED_SIZE,
+    "linear_softmax_backward y lse lse_remainder dy dlse dx dweight dbias" REFUSED_SIZE,
+    "linear_exp bias lse_remainder" REFUSED_SIZE,
+    "linear_exp_backward y lse_remainder dx dweight dbias dgiven_lse" REFUSED_SIZE,
+    NULL,
+};
+
+static const char *const enumerated[] = {
+    "{linear d0 d1,linear_backward d0 d1 x_preactivation dx}" REFUSED_SIZE,
+    NULL,
+};
+
+static const bad_call bad_calls[] = {
+    {"x", "{linear,linear_softmax y,linear_exp,linear_backward dweight,"
+          "linear_backward activation=gelu dx,linear_softmax_backward lse dy dx,"
+          "linear_softmax_backward y lse dlse dx,linear_exp_backward dx} x:omit" REFUSED_SIZE},
+    {"weight", "{linear,linear_softmax y,linear_exp,linear_backward dx} weight:omit" REFUSED_SIZE},
+    {"y",
+     "{linear y:omit,linear_exp y:omit,linear_softmax,linear_softmax_backward dy dx}" REFUSED_SIZE},
+    {"dy", "{linear_backward,linear_exp_backward,linear_softmax_backward y}"
+           " dy:omit dx" REFUSED_SIZE},
+    {"lse", "{linear_exp lse:omit,linear_exp_backward lse:omit dx,linear_softmax y lse_remainder,"
+            "linear_softmax_backward bf16 log y dy dx,"
+            "linear_softmax_backward y dlse dx}" REFUSED_SIZE},
+    {"x_preactivation", "linear_backward x_activation=gelu x_preactivation:omit dx" REFUSED_SIZE},
+    {"d0", "linear_backward d0:omit d0_combine=multiply dd0" REFUSED_SIZE},
+    {"scale", "{linear,linear_backward dx,linear_softmax y,linear_softmax_backward y dy dx,"
+              "linear_exp,linear_exp_backward dx} scale={nan,inf,-1e19}" REFUSED_SIZE},
+    {"weight", "linear {weight:f64,f64 weight:f32,A=2 B=3 x[AMK] weight[BNK]}" REFUSED_SIZE},
+    {"bias", "linear A=2 {bias[M],bias[AMN],bias:f64}" REFUSED_SIZE},
+    {"y", "linear A=2 {y[NM],y[N],y[1N],y[AMN],x[AMK] y[MN]}" REFUSED_SIZE},
+    {"y", "{linear y:@x,linear y:@weight,linear bias[MN] y:@bias,linear_softmax y:@x,"
+          "linear_exp y:@x} M=8 N=8 K=8"},
+    {"preactivation", "linear {preactivation:@y,d0 preactivation:@d0}" REFUSED_SIZE},
+    {"dx", "{linear_backward dx:@dy,linear_backward dweight dx:@x}"
+           " M=8 N=8 K=8"},
+    {"threads", "linear threads=-1" REFUSED_SIZE},
+    {0},
+};
+
+const case_lists linear_cases = {.table = table,
+                                 .large = large,
+                                 .gradients = gradients,
+                                 .full_calls = full_calls,
+                                 .enumerated = enumerated,
+                                 .bad_calls = bad_calls};

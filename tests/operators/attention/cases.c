@@ -1,8 +1,6 @@
-/* The table of attention cases. See operators/attention.h for their notation. */
-#include "cases/cases.h"
-#include "operators/attention.h"
-#include "suites.h"
-#include "support/notation.h"
+/* See attention.h for the notation of these cases. */
+#include "attention.h"
+#include "support/family.h"
 
 #define TINY " B=2 H=2 M=19 N=35"
 #define SMALL " H=2 M=70 N=135 D=16" /* more than one tile each way */
@@ -64,7 +62,7 @@ static const char *const cases[] = {
          "} bias dbias sinks dsinks dlse",
 };
 
-static const char *const one_way_cases[] = {
+static const char *const table[] = {
     "attention" BOTH " H=2 M={70,1} N={135,1100} D=16 {,lse}",
     "attention_backward" BOTH SMALL " G=2 bias sinks {dq,dk,dv,dbias,dsinks,dq dk,dk dv,dq dv}",
     "attention_backward bf16 H=2 M=70 N=135 D=256 {dq,dk,dv}",
@@ -74,18 +72,7 @@ static const char *const one_way_cases[] = {
     "attention_backward" BOTH TINY " D=16 dq dk dv {dy,dq,dk,dv}" LAYOUT,
     "attention_backward" BOTH TINY " D=16 dq dk dv {dy[bhme],dy[BHMe],dlse[bhm],dbias:t,dbias:f32}",
     "attention_backward" EVERY SMALL " dq dk dv chained {causal_offset=-9,bias:+1000,sinks dsinks}",
-
-    "merge_attention" EVERY " P={3,1,40} H=2 M=9 E={64,19} {,lse,lse lse_remainder}",
-    "merge_attention" BOTH " P=2 H=3 M=20 E=40 part_lse{:mask,:*100,:+1e6} part_lse_remainder lse"
-    " lse_remainder",
-    "merge_attention" BOTH " P=3 H=2 M=9 E=16 {part_y,y}{:t,:outer,:odd,:step,:shift,:mirror,:f16}",
-    "merge_attention" BOTH " P=3 B=2 H=2 M=9 E=300 part_y{[PE],[PBHME]:gap} part_lse:step lse",
-    "merge_attention" BOTH " P=2 M=3 E=4 {P=0,M=0,E=0} lse",
-    "merge_attention_backward" EVERY
-    " P={3,1} H=2 M=9 E={64,19} {dy,dlse,dy dlse} dpart_y dpart_lse",
-    "merge_attention_backward" BOTH " P=2 H=3 M=20 E=40 part_lse{:mask,:+1e6} part_lse_remainder"
-    " dy{,:t} dlse {dpart_y:odd,dpart_lse:step,dpart_y:add dpart_lse:add}",
-    "merge_attention_backward" BOTH " P=2 M=3 E=4 {P=0,M=0,E=0} dy dlse dpart_y dpart_lse",
+    NULL,
 };
 
 /* Sized for a GPU of 132 multiprocessors and tiles of up to 192 by 192: each edge of a tile at
@@ -180,9 +167,8 @@ static void every_head_size(const char *start, void (*test)(const char *descript
     }
 }
 
-void test_attention_table(void (*test)(const char *description)) {
+static void more(void (*test)(const char *description)) {
     for (int i = 0; i < COUNT(cases); i++) for_each_direction("table", cases[i], test);
-    for (int i = 0; i < COUNT(one_way_cases); i++) for_each_case("table", one_way_cases[i], test);
     every_head_size("attention lse", test);
     every_head_size("attention_backward dq dk dv", test);
     for (int i = 0; (target.cuda || options.large) && i < COUNT(large_cases); i++)
@@ -193,3 +179,49 @@ void test_attention_table(void (*test)(const char *description)) {
         for_each_case("decoding", text, test);
     }
 }
+
+static const char *const gradients[] = {
+    "attention_backward f64 B=2 H=4 G=2 M=5 N=7 D=3 value_size=2 dq dk dv {dy,dy dlse}"
+    " {,softcap=1.5 dbias bias[HMN],mask sinks dsinks,key_lengths bottom_right window=3 sinks,"
+    "dropout=0.4 scale=-0.7}",
+    NULL,
+};
+
+static const char *const full_calls[] = {
+    "{attention lse lse_remainder,attention_backward lse_remainder dlse dq dk dv dbias dsinks}"
+    " H=4 G=2 M=6 N=6 D=4 bias mask sinks key_lengths:i64 dropout=0.5"
+    " {B=2,S=3 query_starts:i64 key_starts:i64}",
+    NULL,
+};
+
+#define ATTENTIONS "{attention,attention_backward dq} B=2 H=4 M=3 N=5 D=8"
+
+static const bad_call bad_calls[] = {
+    {"q", ATTENTIONS " {q:omit,q[HMD],S=3 query_starts key_starts}"},
+    {"k", ATTENTIONS " {k:omit,k[1KND],k[BKNM],k[BMND] v[BMNE],k:f64}"},
+    {"v", ATTENTIONS " {v:omit,v[BKME],v[B1NE]}"},
+    {"y", ATTENTIONS " {y:omit,y[BHNE]}"},
+    {"y", "attention M=8 N=8 D=8 {y:@q,y:@v}"},
+    {"dq", "attention_backward M=8 N=8 D=8 {dq:@q,dq:@dy,dq dk:@dq}"},
+    {"lse", "{attention lse_remainder,attention_backward dq lse:omit} M=3 N=5 D=8"},
+    {"dy", "attention_backward dq dy:omit M=3 N=5 D=8"},
+    {"bias", ATTENTIONS " bias[NM]"},
+    {"mask", ATTENTIONS " {mask[NM],mask:f32}"},
+    {"sinks", ATTENTIONS " {sinks[M],sinks[BH]}"},
+    {"key_starts", ATTENTIONS " B=1 S=3 {query_starts,key_starts,query_starts key_starts[H]}"},
+    {"key_lengths", ATTENTIONS " key_lengths[H]"},
+    {"scale", ATTENTIONS " scale={nan,inf,-1e19}"},
+    {"softcap", ATTENTIONS " softcap={0,-1,nan,1e19,1e-19}"},
+    {"window", ATTENTIONS " {window=3,bottom_right window=0,causal_offset=0 window=-1}"},
+    {"dropout", ATTENTIONS " dropout={-0.1,1.1,nan}"},
+    {"dropout_state", ATTENTIONS " dropout=0.5 dropout_state{:omit,:i32,[M]}"},
+    {"max_keys", ATTENTIONS " max_keys=-1"},
+    {"max_queries", ATTENTIONS " max_queries=2 {,key_lengths}"},
+    {0},
+};
+
+const case_lists attention_cases = {.table = table,
+                                    .more = more,
+                                    .gradients = gradients,
+                                    .full_calls = full_calls,
+                                    .bad_calls = bad_calls};

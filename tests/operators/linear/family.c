@@ -1,8 +1,17 @@
 /* ef_linear, ef_linear_softmax, ef_linear_exp and their backwards. */
 #include <stdlib.h>
 
-#include "support/notation.h"
+#include "support/family.h"
 #include "support/reference.h"
+
+enum {
+    LINEAR,
+    LINEAR_BACKWARD,
+    LINEAR_SOFTMAX,
+    LINEAR_SOFTMAX_BACKWARD,
+    LINEAR_EXP,
+    LINEAR_EXP_BACKWARD
+};
 
 static bool takes_lse(const trial *t) {
     return t->entry == LINEAR_EXP || t->entry == LINEAR_EXP_BACKWARD;
@@ -234,8 +243,90 @@ static void compute_expected(trial *t) {
         forward(t);
 }
 
-const family linear_family = {.complete = complete,
-                              .fill = fill,
-                              .promised_path = promised_path,
-                              .compute_saved_inputs = compute_saved_inputs,
-                              .compute_expected = compute_expected};
+/* ---- Cases ----------------------------------------------------------------------------------- */
+
+static void maybe_activation(generator *g, const char *field) {
+    if (one_in(g, 3))
+        append(g->text, " %s=%s", field, activation_names[1 + below(g, LAST_ACTIVATION)]);
+}
+
+static void linear_options(generator *g, bool backward) {
+    maybe_activation(g, "activation");
+    maybe_activation(g, "final_activation");
+    maybe_tensor(g, "preactivation");
+    if (backward)
+        maybe_activation(g, "x_activation");
+    else
+        maybe_tensor(g, "product");
+    if (one_in(g, 2)) {
+        tensor(g, "d0|d0[MN]|d0[N]|d0[M1]");
+        choose(g, "| d0_combine=multiply");
+        if (backward) maybe_gradients(g, "dd0");
+    }
+    if (one_in(g, 3)) {
+        tensor(g, "d1|d1[mN]|d1[]");
+        choose(g, "| d1_combine=multiply");
+        if (backward) maybe_gradients(g, "dd1");
+    }
+    if (!backward) tensor(g, "y");
+}
+
+static void exp_options(generator *g, bool backward) {
+    /* A larger lse keeps the sums of a backward within the range of f16. */
+    choose(g, " lse:+6| lse:+6:step| lse:+6 lse_remainder");
+    choose(g, "| lse_per_column");
+    if (!backward || one_in(g, 2)) tensor(g, "y");
+    if (backward) choose(g, "| dgiven_lse| dgiven_lse:add");
+}
+
+static void describe(generator *g, int entry, bool backward) {
+    choose_rows(g, 0);
+    /* The weight's leading axes must line up with those of x. */
+    const bool has_a_last = one_in(g, 3);
+    tensor(g, has_a_last ? "x[AMK]|x[aMK]" : "x|x|x|x[ABMK]|x[A1MK]");
+    tensor(g, has_a_last ? "weight|weight[ANK]" : "weight|weight|weight|weight[BNK]");
+    maybe_tensor(g, "bias|bias|bias[M1]|bias[MN]");
+    choose(g, "|| scale=0.25| scale=-1");
+    if (entry <= LINEAR_BACKWARD)
+        linear_options(g, backward);
+    else if (entry <= LINEAR_SOFTMAX_BACKWARD)
+        softmax_options(g, backward);
+    else
+        exp_options(g, backward);
+    if (backward) maybe_gradients(g, "dx dweight dbias");
+    if (backward) tensor(g, "dy");
+}
+
+/* Nothing normalizes these, so the lse has to follow the logits. */
+static const char trained_exp[] =
+    " x:outliers:*0.25| x:common:*0.25| bias:+100 lse:+106| bias:peaked lse:+12";
+
+extern const case_lists linear_cases;
+
+const family linear_family = {
+    .entry_points =
+        {
+            {.name = "linear", .trained_values = TRAINED_LOGITS},
+            {.name = "linear_backward",
+             .reserved = offsetof(ef_linear_backward_args, reserved),
+             .trained_values = TRAINED_LOGITS},
+            {.name = "linear_softmax", .trained_values = TRAINED_LOGITS},
+            {.name = "linear_softmax_backward",
+             .reserved = offsetof(ef_linear_softmax_backward_args, reserved),
+             .trained_values = TRAINED_LOGITS},
+            {.name = "linear_exp",
+             .reserved = offsetof(ef_linear_exp_args, reserved),
+             .trained_values = trained_exp},
+            {.name = "linear_exp_backward",
+             .reserved = offsetof(ef_linear_exp_backward_args, reserved),
+             .trained_values = trained_exp},
+        },
+    .takes_scale = true,
+    .cases = &linear_cases,
+    .describe = describe,
+    .complete = complete,
+    .fill = fill,
+    .promised_path = promised_path,
+    .compute_saved_inputs = compute_saved_inputs,
+    .compute_expected = compute_expected,
+};

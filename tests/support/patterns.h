@@ -1,16 +1,6 @@
-/* The table of cases that every target runs against the reference. See support/notation.h. */
-#ifndef TESTS_CASES_H
-#define TESTS_CASES_H
-
-#include <stddef.h>
-
-/* Lists of patterns that end in null. The large ones are sized for a GPU of 132 multiprocessors and
- * tiles of up to 128 by 256: several tiles for each block, ragged edges, odd counts of tiles, long
- * sums over few tiles, and rows of many tiles. */
-extern const char *const linear_cases[], *const large_linear_cases[];
-extern const char *const softmax_cases[], *const large_softmax_cases[];
-extern const char *const gate_cases[], *const large_gate_cases[];
-extern const char *const loss_cases[], *const large_loss_cases[];
+/* Parts of patterns that several families use. See notation.h. */
+#ifndef TESTS_PATTERNS_H
+#define TESTS_PATTERNS_H
 
 #define EVERY " {bf16,f16,f32,f64}"
 #define TUNED " {bf16,f16,f32}"
@@ -20,8 +10,14 @@ extern const char *const loss_cases[], *const large_loss_cases[];
 #define ODD_SIZE " M=37 N=51 K=19"
 #define EVEN_SIZE " M=72 N=136 K=80" /* rows of whole 16-byte units, and more than one tile */
 #define TINY_SIZE " M=5 N=11 K=7"
+#define REFUSED_SIZE " M=4 N=6 K=8"
+#define DIFFERENCE_SIZE " f64 A=2 B=3 M=3 N=5 K=4 scale=0.7"
 #define SIZES " {M=72 N=136 K=80,M=37 N=51 K=19}"
 #define OUTPUT_LAYOUT "{:t,:pad,:odd,:step,:shift,:flip,:mirror,:t:pad,:t:odd:shift}"
+/* Alternatives for `choose`: the factors and the bias of logits, as training leaves them. */
+#define TRAINED_LOGITS                                                                             \
+    " x:outliers| x:outliers weight:outliers| x:common weight:common| weight:common|"              \
+    " bias:+100| bias:*3:peaked| x:*6"
 #define PACKED " query_starts key_starts"
 #define GRADIENTS " dx dweight dbias"
 #define BIAS_AXES "{[N],[M1],[MN],[1N],[],[mn],[MN]:t,[N]:step,[N]:mirror,[N]:shift,[N]:f32}"

@@ -1,4 +1,4 @@
-#include "cases.h"
+#include "support/family.h"
 
 #define SMALL " M=20 N=300 K=24"
 #define EACH_OPTION                                                                                \
@@ -19,7 +19,7 @@
     "{linear_cross_entropy loss,linear_cross_entropy_backward save "                               \
     "dloss,linear_cross_entropy_backward dloss}"
 
-const char *const loss_cases[] = {
+static const char *const table[] = {
     "cross_entropy {bf16,f32} M=9 N=136" EACH_OPTION " {reduction=mean,reduction=none} lse dlogits",
     "cross_entropy" EVERY " M=37 N=51 {," ALL_OPTIONS "}" REDUCTIONS
     " {,lse lse_remainder,dlogits dloss}",
@@ -167,7 +167,7 @@ const char *const loss_cases[] = {
     NULL,
 };
 
-const char *const large_loss_cases[] = {
+static const char *const large[] = {
     "cross_entropy bf16 {M=1100 N=4096,M=90 N=50257,A=3 N=21 M=65536 logits[ANM] axis=1} "
     "{," ALL_OPTIONS "} dlogits:@logits",
     /* Enough tokens for tiles of full size and for rings that wrap around. */
@@ -185,3 +185,63 @@ const char *const large_loss_cases[] = {
     PLANS " bf16 M=9000 N=520 K=40 ignore_index=-100 ignored=0.75 reduction=none dloss dx",
     NULL,
 };
+
+#define FEW_OPTIONS                                                                                \
+    " {,reduction=none} {,ignore_index=2 class_weights label_smoothing=0.1 z_loss=0.01 softcap=3 " \
+    "temperature=0.7}"
+
+static const char *const gradients[] = {
+    "cross_entropy_backward f64 M=6 N=5 dlogits {dloss,dlse}" FEW_OPTIONS,
+    "linear_cross_entropy_backward f64 M=6 N=5 K=4 {dloss,dloss save,dlse,dentropy}" GRADIENTS
+        FEW_OPTIONS,
+    NULL,
+};
+
+static const char *const full_calls[] = {
+    "cross_entropy reduction=none class_weights lse lse_remainder dloss dlogits" REFUSED_SIZE,
+    "cross_entropy_backward reduction=none class_weights lse_remainder dloss dlse "
+    "dlogits" REFUSED_SIZE,
+    "linear_cross_entropy reduction=none class_weights loss lse lse_remainder entropy prediction"
+    " top_score target_score score_sum dloss dlse dentropy dx dweight dbias" REFUSED_SIZE,
+    "linear_cross_entropy_backward reduction=none class_weights lse_remainder dloss dlse dentropy"
+    " dx dweight dbias" REFUSED_SIZE,
+    NULL,
+};
+
+#define LOSSES                                                                                     \
+    "{cross_entropy,cross_entropy_backward dloss dlogits,linear_cross_entropy "                    \
+    "loss,linear_cross_entropy_backward dloss dx}"
+
+static const char *const enumerated[] = {
+    LOSSES REFUSED_SIZE,
+    NULL,
+};
+
+static const bad_call bad_calls[] = {
+    {"axis", "{cross_entropy,cross_entropy_backward dloss dlogits} axis={2,-3}" REFUSED_SIZE},
+    {"target", LOSSES " target:omit" REFUSED_SIZE},
+    {"temperature", LOSSES " temperature={0,-1,nan,inf,1e-19}" REFUSED_SIZE},
+    {"softcap", LOSSES " softcap={0,-1,nan,1e19,1e-19}" REFUSED_SIZE},
+    {"label_smoothing", LOSSES " label_smoothing={-0.1,1.1,nan}" REFUSED_SIZE},
+    {"z_loss", LOSSES " z_loss={nan,inf}" REFUSED_SIZE},
+    {"divisor", LOSSES " divisor[M]" REFUSED_SIZE},
+    {"divisor", LOSSES " divisor reduction={sum,mean_or_nan}" REFUSED_SIZE},
+    {"loss", "{cross_entropy,linear_cross_entropy} {f64 loss:bf16,f32 loss:f64}" REFUSED_SIZE},
+    {"class_weights", LOSSES " class_weights[K]" REFUSED_SIZE},
+    {"loss", "{cross_entropy,linear_cross_entropy} {loss[M],reduction=none loss[]}" REFUSED_SIZE},
+    {"dloss", "{cross_entropy_backward dlogits,linear_cross_entropy_backward dx}" REFUSED_SIZE},
+    {"lse", "{cross_entropy_backward dlogits,linear_cross_entropy_backward dx} dloss "
+            "lse:omit" REFUSED_SIZE},
+    {"entropy", "linear_cross_entropy_backward dentropy entropy:omit dx" REFUSED_SIZE},
+    {"dlogits", "cross_entropy dlogits:@logits:add" REFUSED_SIZE},
+    {"class_offset", "linear_cross_entropy lse V=10 class_offset={-1,5}" REFUSED_SIZE},
+    {"loss", "linear_cross_entropy loss V=10 class_offset=2" REFUSED_SIZE},
+    {0},
+};
+
+const case_lists loss_cases = {.table = table,
+                               .large = large,
+                               .gradients = gradients,
+                               .full_calls = full_calls,
+                               .enumerated = enumerated,
+                               .bad_calls = bad_calls};

@@ -5,8 +5,10 @@
  *     save         in a backward, first run the forward to fill `saved` */
 #include <stdlib.h>
 
-#include "support/notation.h"
+#include "support/family.h"
 #include "support/reference.h"
+
+enum { CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD, LINEAR_CROSS_ENTROPY, LINEAR_CROSS_ENTROPY_BACKWARD };
 
 static bool is_linear(const trial *t) { return t->entry >= LINEAR_CROSS_ENTROPY; }
 static bool is_shard(const trial *t) { return option(t, "class_offset").given; }
@@ -419,9 +421,67 @@ static void compute_expected(trial *t) {
     evaluate(t, is_backward(t) ? backward_row : forward_row, true);
 }
 
+/* ---- Cases ----------------------------------------------------------------------------------- */
+
+static void describe(generator *g, int entry, bool backward) {
+    choose_rows(g, 1); /* with no classes, no label would be valid */
+    choose(g, "| ignore_index=-100| ignore_index=0 ignored=0.75");
+    choose(g, "| target:i32| target:mirror");
+    maybe_tensor(g, "class_weights");
+    choose(g, "| label_smoothing=0.2");
+    choose(g, "| z_loss=0.003");
+    choose(g, "| softcap=2.5");
+    choose(g, "| temperature=1.5");
+    choose(g, "| divisor| reduction=sum| reduction=none| reduction=mean_or_nan");
+    choose(g, backward ? " dloss| dlse| dloss dlse lse_remainder" : " loss| loss lse");
+    if (!strstr(g->text, "f64") && !strstr(g->text, "reduction=none"))
+        choose(g, backward ? "|| dloss:bf16" : "|| loss:bf16");
+    if (entry <= CROSS_ENTROPY_BACKWARD) {
+        tensor(g, "logits|logits[AMN]|logits[ABMN]");
+        choose(g, "|| axis=0| axis=1");
+        maybe_gradients(g, "dlogits");
+        return;
+    }
+    tensor(g, "x");
+    tensor(g, "weight");
+    maybe_tensor(g, "bias");
+    choose(g, backward ? "|| dentropy" : "| entropy prediction| top_score target_score score_sum");
+    if (backward && !strstr(g->text, "shrink")) choose(g, "| save");
+    maybe_gradients(g, "dx dweight dbias");
+}
+
+static const char trained[] =
+    " logits:outliers| logits:common| logits:-100| logits:peaked| logits:peaked:+100";
+
+extern const case_lists loss_cases;
+
 const family loss_family = {
-    .options = {"axis", "ignore_index", "ignored", "softcap", "temperature", "label_smoothing",
-                "z_loss", "class_offset", "save"},
+    .entry_points =
+        {
+            {.name = "cross_entropy",
+             .reserved = offsetof(ef_cross_entropy_args, reserved),
+             .shaped_by = "logits",
+             .trained_values = trained},
+            {.name = "cross_entropy_backward",
+             .reserved = offsetof(ef_cross_entropy_backward_args, reserved),
+             .shaped_by = "logits",
+             .trained_values = trained},
+            {.name = "linear_cross_entropy", .trained_values = TRAINED_LOGITS},
+            {.name = "linear_cross_entropy_backward",
+             .reserved = offsetof(ef_linear_cross_entropy_backward_args, reserved),
+             .trained_values = TRAINED_LOGITS},
+        },
+    .options = {{"axis", ANY_INTEGER},
+                {"ignore_index", ANY_INTEGER},
+                {"ignored", NEVER_DAMAGED},
+                {"softcap", ANY_REAL},
+                {"temperature", ANY_REAL},
+                {"label_smoothing", ANY_REAL},
+                {"z_loss", ANY_REAL},
+                {"class_offset", NEVER_DAMAGED},
+                {"save", NEVER_DAMAGED}},
+    .cases = &loss_cases,
+    .describe = describe,
     .complete = complete,
     .populate = populate,
     .after_load = after_load,

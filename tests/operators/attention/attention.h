@@ -8,7 +8,7 @@
  *     sample=30       check about one row in 30
  *
  * A forward ignores the tensors that only a backward has. Whatever no result may depend on is NaN:
- * rows in no sequence, and the bias of keys that are hidden or masked. A merge has part_y[PHME]. */
+ * rows in no sequence, and the bias of keys that are hidden or masked. */
 #ifndef TESTS_ATTENTION_H
 #define TESTS_ATTENTION_H
 
