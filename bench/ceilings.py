@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from .linear import Linear
+from .marks import cpu, gpu
+from .operators.linear import Linear
 from .peers import PEERS
-from .rows import cpu, gpu
 from .timing import median_seconds
 
 

@@ -3,7 +3,8 @@
 import random
 from dataclasses import dataclass
 
-from .rows import EAGER, LIBRARIES, SDPA_BACKENDS, Row, cpu, gpu
+from .marks import EAGER, LIBRARIES, Row, cpu, gpu
+from .operators.attention import SDPA_BACKENDS
 
 
 @dataclass(frozen=True)

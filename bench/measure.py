@@ -13,10 +13,10 @@ import epifuse
 
 from .accuracy import Expected, largest_error
 from .ceilings import Ceilings
+from .marks import Mark, MemoryMark, Row
 from .operators import PROBLEMS
 from .peers import APPROXIMATE, PEERS, REFERENCES
 from .problems import Contender, Problem
-from .rows import Mark, MemoryMark, Row
 from .timing import median_seconds
 
 OURS = "epifuse"

@@ -13,12 +13,11 @@ import torch
 import torch._functorch.config
 from torch import Tensor
 
-from . import attention
-from .linear import Linear, LinearBackward, LinearSoftmax
-from .loss import cut_cross_entropy, liger
-from .operators import PROBLEMS
+from .operators import PROBLEMS, attention
+from .operators.head import cut_cross_entropy, liger
+from .operators.linear import Linear, LinearBackward, LinearSoftmax
+from .operators.softmax import Softmax
 from .problems import Contender, Problem
-from .row_operators import Softmax
 
 # Shown for reference: they do something else than the row asks, and are not checked or ranked.
 REFERENCES = {"bare", "copy", "own-plain"}

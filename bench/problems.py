@@ -7,12 +7,16 @@ import torch
 from torch import Tensor
 
 from .accuracy import Expected
-from .rows import Row
+from .marks import Row
 
 Contender = Callable[[], Sequence[Tensor]]
 Function = Callable[..., Sequence[Tensor]]
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+
+
+# In f32, an exponential's error is that of a sum of so many terms.
+EXPONENTIAL_TERMS = 64
 
 
 class Problem(ABC):
@@ -61,3 +65,30 @@ def step(
         return (y.detach(), *torch.autograd.grad(y, leaves, dy))
 
     return run
+
+
+class RowOperator(Problem):
+    """y = f(x, *constants) along `axis`. For *_backward, only the backward pass is timed."""
+
+    def __init__(self, row: Row, y_shape: Sequence[int], constants: Sequence[Tensor] = ()) -> None:
+        super().__init__(row)
+        self.axis: int = row.options.get("axis", -1)
+        self.backward = self.retains_graph = row.operator.endswith("_backward")
+        self.x = self.random(*row.shape)
+        self.y_dtype = torch.float32 if row.options.get("to_f32") else None
+        self.inputs = (self.x, *constants)
+        if self.backward:
+            self.inputs += (self.random(*y_shape).to(self.y_dtype or self.x.dtype),)
+
+    def timed(self, function: Function, inputs: Sequence[Tensor]) -> Contender:
+        if not self.backward:
+            return lambda: function(*inputs)
+        x = inputs[0].detach().requires_grad_()
+        y = function(x, *inputs[1:-1])
+        return lambda: torch.autograd.grad(y, x, inputs[-1], retain_graph=True)
+
+    @abstractmethod
+    def fused(self, *inputs: Tensor) -> Tensor: ...
+
+    def ours(self, *inputs: Tensor) -> Contender:
+        return self.timed(lambda *inputs: (self.fused(*inputs),), inputs)

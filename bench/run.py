@@ -13,10 +13,11 @@ import epifuse
 from . import report
 from .ceilings import Ceilings, measure_ceilings
 from .drawn import draw_rows
+from .marks import Row
 from .measure import OURS, Result, describe_failure, measure
 from .overheads import Overhead, measure_overheads
 from .peers import COMPILING, PEERS
-from .rows import EXTRA, MARKED, SWEEP, TENFOLD, Row
+from .rows import EXTRA, MARKED, SWEEP, TENFOLD
 from .warm import warm_caches
 
 

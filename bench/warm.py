@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
+from .marks import Row
 from .operators import PROBLEMS
 from .peers import PEERS
-from .rows import Row
 
 
 def _call_once(row: Row, peer: str, threads: int) -> None:

@@ -1,4 +1,4 @@
-"""The gated layers, with SwiGLU. The shape is (M, intermediate size, K)."""
+"""The gates, and the layers with SwiGLU, whose shape is (M, intermediate size, K)."""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +9,41 @@ from torch.nn import functional
 
 import epifuse.torch
 
-from .accuracy import Expected, product, sample_rows
-from .problems import Contender, Function, Problem, step
-from .rows import Row
+from ..accuracy import Expected, product, sample_rows
+from ..marks import COMPILED, EAGER, Mark, Row, both_ways, cpu, cpu_rows, gpu, tenfold
+from ..problems import EXPONENTIAL_TERMS, Contender, Function, Problem, RowOperator, step
+
+
+class Glu(RowOperator):
+    """The second half gates the first, by a sigmoid or, for SwiGLU, by "silu"."""
+
+    def __init__(self, row: Row) -> None:
+        halved = list(row.shape)
+        halved[row.options.get("axis", -1)] //= 2
+        super().__init__(row, halved)
+        self.activation = row.options.get("activation", "sigmoid")
+
+    def fused(self, *inputs: Tensor) -> Tensor:
+        return epifuse.torch.glu(inputs[0], self.axis, activation=self.activation)
+
+    def composed(self, *inputs: Tensor) -> Sequence[Tensor]:
+        if self.activation == "sigmoid":
+            return (functional.glu(inputs[0], self.axis),)
+        value, gate = inputs[0].chunk(2, self.axis)
+        return (functional.silu(gate) * value,)
+
+    def expected(self) -> list[Expected]:
+        x = self.x.double().requires_grad_(self.backward)
+        (y,) = self.composed(x)
+        if not self.backward:
+            return [Expected(None, y, y.abs(), EXPONENTIAL_TERMS)]
+        dy = self.inputs[1].double()
+        (dx,) = torch.autograd.grad(y, x, dy)
+        value, gate = x.detach().chunk(2, self.axis)
+        # The slope is a sum whose terms may cancel.
+        slope = (dy * value).abs() * gate.sigmoid() * (1 + gate.abs())
+        magnitude = torch.cat([dx.chunk(2, self.axis)[0].abs(), slope], self.axis)
+        return [Expected(None, dx, magnitude, EXPONENTIAL_TERMS)]
 
 
 class LinearGated(Problem):
@@ -80,3 +112,40 @@ class GatedMlpStep(Problem):
             magnitude = exact[rows].abs() + 3 * typical
             expected.append(Expected(rows, exact[rows], magnitude, max(self.row.shape)))
         return expected
+
+
+PROBLEMS = {
+    "glu": Glu,
+    "glu_backward": Glu,
+    "linear_gated": LinearGated,
+    "gated_mlp_step": GatedMlpStep,
+}
+
+MARKED = [
+    *both_ways("glu", (8192, 28672), 0.95),
+    *both_ways("glu", (8192, 28672), 0.97, activation="silu"),
+    gpu("linear_gated", (8192, 14336, 4096), COMPILED, Mark(1.03)),
+    gpu("linear_gated", (16384, 3072, 1024), COMPILED, Mark(1.15)),
+    gpu("gated_mlp_step", (8192, 14336, 4096), COMPILED, Mark(1.0)),
+    gpu("gated_mlp_step", (16384, 3072, 1024), COMPILED, Mark(1.05)),
+    *cpu_rows("glu", (2048, 8192), 1.3),
+    *cpu_rows("glu", (2048, 8192), 1.8, activation="silu"),
+    *cpu_rows("glu_backward", (2048, 8192), 2.5, activation="silu"),
+]
+
+EXTRA = [
+    *both_ways("glu", (8192, 2 * 11007), activation="silu"),
+    *both_ways("glu", (256, 512, 1000), axis=1),
+    *both_ways("glu", (2**24, 8)),
+    gpu("linear_gated", (16, 14336, 4096), COMPILED),
+    gpu("linear_gated", (5000, 2731, 1000), COMPILED),
+    gpu("gated_mlp_step", (4100, 11008, 4096), COMPILED),
+    cpu("linear_gated", (512, 2048, 768), EAGER),
+    cpu("gated_mlp_step", (512, 2048, 768), EAGER),
+]
+
+TENFOLD = [
+    *tenfold(gpu("glu", (4096, 28672), (), activation="silu"), 0),
+    *tenfold(gpu("gated_mlp_step", (16384, 3072, 1024), ()), 0),
+    *tenfold(cpu("gated_mlp_step", (512, 2048, 768), ()), 0),
+]

@@ -12,9 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import epifuse.torch
 
-from .accuracy import Expected
-from .problems import Contender, Function, Problem, step
-from .rows import Row
+from ..accuracy import Expected
+from ..marks import Mark, Row, cpu, gpu, marked_cpu, tenfold
+from ..problems import Contender, Function, Problem, step
 
 
 class Attention(Problem):
@@ -192,3 +192,54 @@ flash = _sdpa_peer(SDPBackend.FLASH_ATTENTION, torch.backends.cuda.can_use_flash
 efficient = _sdpa_peer(
     SDPBackend.EFFICIENT_ATTENTION, torch.backends.cuda.can_use_efficient_attention
 )
+
+
+SDPA_BACKENDS = ("cudnn", "flash", "efficient")
+
+
+def gpu_attention(shape: tuple[int, ...], *marks: float, **options: Any) -> list[Row]:
+    """The forward pass and the step, with a mark for each or for neither."""
+    return [
+        gpu("attention", shape, SDPA_BACKENDS, *map(Mark, marks[:1]), **options),
+        gpu("attention", shape, SDPA_BACKENDS, *map(Mark, marks[1:]), **options, step=True),
+    ]
+
+
+def cpu_attention(shape: tuple[int, ...], forward: float, step: float, **options: Any) -> list[Row]:
+    return [
+        *marked_cpu("attention", shape, forward, peers=("eager",), **options),
+        *marked_cpu("attention", shape, step, peers=("eager",), **options, step=True),
+    ]
+
+
+PROBLEMS = {"attention": Attention}
+
+MARKED = [
+    *gpu_attention((2, 16, 8192, 128), 0.95, 0.9),
+    *gpu_attention((2, 16, 8192, 128), 1.0, 0.95, causal=True),
+    *gpu_attention((16, 12, 1024, 64), 0.95, 0.9, causal=True),
+    *gpu_attention((2, 8, 8192, 256), 0.9, 0.85, causal=True),
+    *gpu_attention((8, 16, 2048, 64), 0.95, 2.0, bias=True),
+    *gpu_attention((2, 32, 4096, 128), causal=True, key_heads=8),
+    gpu("attention", (4, 32, 1, 128), SDPA_BACKENDS, key_heads=8, keys=32768),
+    *gpu_attention((16, 16, 1024, 128), causal=True, packed=True),
+    *cpu_attention((1, 12, 1024, 64), 1.05, 1.2),
+    *cpu_attention((1, 12, 1024, 64), 1.7, 1.8, causal=True),
+    *cpu_attention((1, 8, 2048, 128), 1.3, 1.4, causal=True),
+]
+
+EXTRA = [
+    *gpu_attention((4, 16, 3000, 128), causal=True, dtype="f16"),
+    *gpu_attention((64, 16, 197, 80)),
+    *gpu_attention((4, 16, 4096, 96), causal=True),
+    gpu("attention", (1, 16, 4, 128), SDPA_BACKENDS, keys=50000),
+    cpu("attention", (1, 1, 4096, 64), ("eager",)),
+    cpu("attention", (4, 12, 197, 80), ("eager",), step=True),
+    cpu("attention", (1, 32, 1, 128), ("eager",), key_heads=8, keys=8192),
+    cpu("attention", (1, 12, 512, 64), ("eager", "own-plain"), masked=True),
+]
+
+TENFOLD = [
+    *tenfold(gpu("attention", (1, 16, 4096, 128), (), causal=True, step=True), 2, work=100),
+    *tenfold(cpu("attention", (1, 4, 1024, 64), (), causal=True, step=True), 2, work=100),
+]

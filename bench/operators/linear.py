@@ -9,9 +9,9 @@ from torch.nn import functional
 
 import epifuse.torch
 
-from .accuracy import Expected, product, sample_rows
-from .problems import Contender, Problem
-from .rows import Row
+from ..accuracy import Expected, product, sample_rows
+from ..marks import COMPILED, EAGER, Mark, Row, cpu, gpu, marked_cpu, tenfold
+from ..problems import Contender, Problem
 
 
 class Layer(Problem):
@@ -156,3 +156,86 @@ class LinearExp(Layer):
         z, spread = self.logits()
         y = (z - self.lse[:, self.rows, None]).exp()
         return [Expected(self.rows, y, y * (1 + spread), self.k)]
+
+
+PROBLEMS = {
+    "linear": Linear,
+    "linear_backward": LinearBackward,
+    "linear_softmax": LinearSoftmax,
+    "linear_logsumexp": LinearLogsumexp,
+    "linear_exp": LinearExp,
+}
+
+MARKED = [
+    gpu("linear", (8192, 12288, 4096), EAGER, Mark(0.97)),
+    gpu("linear", (4096, 4096, 4096), EAGER, Mark(0.97)),
+    gpu("linear", (16384, 2304, 768), EAGER, Mark(0.97)),
+    gpu("linear", (16, 12288, 4096), EAGER, Mark(0.9)),
+    gpu("linear", (8192, 50257, 768), COMPILED, Mark(5, "eager"), Mark(0.9, "compile")),
+    gpu("linear_backward", (8192, 12288, 4096), EAGER, Mark(1.0)),
+    gpu("linear_backward", (16384, 2304, 768), EAGER, Mark(1.05)),
+    gpu("linear_backward", (8192, 50257, 768), COMPILED, Mark(3, "eager")),
+    gpu("linear_softmax", (262144, 128, 128), COMPILED, Mark(2.0)),
+    gpu("linear_softmax", (65536, 1000, 512), COMPILED, Mark(1.25)),
+    gpu("linear_softmax", (16384, 4096, 1024), COMPILED, Mark(1.1)),
+    gpu("linear_softmax", (8192, 30522, 768), COMPILED, Mark(1.15)),
+    gpu("linear_softmax", (4096, 128256, 4096), COMPILED, Mark(1.0)),
+    gpu("linear_softmax", (16384, 4096, 1024), COMPILED, Mark(0.9), log=True),
+    gpu("linear_exp", (16, 4096, 4096, 128), COMPILED, Mark(2.2)),
+    *marked_cpu("linear", (512, 3072, 768), 1.15),
+    *marked_cpu("linear", (2048, 2048, 2048), 1.0),
+    *marked_cpu("linear", (1, 4096, 4096), 1.4, narrow_time=0.7),
+    *marked_cpu("linear", (8, 4096, 4096), 2.2),
+    *marked_cpu("linear_backward", (512, 3072, 768), 1.05),
+    *marked_cpu("linear_softmax", (256, 30522, 768), 1.6),
+    *marked_cpu("linear_softmax", (4096, 1000, 512), 1.2),
+    *marked_cpu("linear_softmax", (16384, 128, 64), 1.4),
+]
+
+EXTRA = [
+    gpu("linear", (4096, 4096, 4096), EAGER, dtype="f16"),
+    gpu("linear", (4100, 4104, 4088), EAGER),
+    gpu("linear", (4095, 4097, 4099), EAGER),
+    gpu("linear", (2048, 2048, 2048), EAGER),
+    gpu("linear", (1024, 1024, 1024), EAGER),
+    gpu("linear", (8192, 768, 3072), EAGER),
+    gpu("linear", (1, 4096, 4096), EAGER),
+    gpu("linear", (64, 4096, 14336), EAGER),
+    gpu("linear", (256, 12288, 4096), EAGER),
+    gpu("linear", (16384, 3072, 768), COMPILED, activation="gelu"),
+    gpu("linear", (8192, 4096, 4096), COMPILED, activation="relu"),
+    gpu("linear", (16384, 768, 3072), COMPILED, residual=True),
+    gpu("linear", (8192, 4096, 1024), COMPILED, activation="silu", residual=True),
+    gpu("linear_backward", (4096, 4096, 4096), EAGER),
+    gpu("linear_backward", (16384, 768, 768), EAGER),
+    gpu("linear_backward", (5000, 3000, 1000), EAGER),
+    gpu("linear_softmax", (262144, 10, 256), COMPILED),
+    gpu("linear_softmax", (131072, 256, 256), COMPILED),
+    gpu("linear_softmax", (65536, 257, 512), COMPILED),
+    gpu("linear_softmax", (32768, 2048, 512), COMPILED),
+    gpu("linear_softmax", (16, 50257, 768), COMPILED),
+    gpu("linear_logsumexp", (8192, 50257, 768), COMPILED),
+    gpu("linear_exp", (32, 2000, 2000, 64), COMPILED),
+    cpu("linear", (511, 3071, 769)),
+    cpu("linear", (128, 128, 128)),
+    cpu("linear", (3, 4096, 4096)),
+    cpu("linear", (32, 4096, 4096)),
+    cpu("linear", (4096, 64, 1024)),
+    cpu("linear", (512, 3072, 768), activation="gelu"),
+    cpu("linear", (512, 768, 3072), activation="relu", residual=True),
+    cpu("linear_backward", (1000, 1000, 1000)),
+    cpu("linear_softmax", (1, 50257, 768)),
+    cpu("linear_softmax", (16384, 10, 256)),
+    cpu("linear_softmax", (4096, 1000, 512), log=True),
+    cpu("linear_logsumexp", (256, 30522, 768)),
+    cpu("linear_exp", (8, 1024, 1024, 64)),
+]
+
+TENFOLD = [
+    *tenfold(gpu("linear", (8192, 4096, 4096), ()), 0),
+    *tenfold(gpu("linear_backward", (8192, 4096, 4096), ()), 0),
+    *tenfold(gpu("linear_softmax", (4096, 30522, 768), ()), 1),
+    *tenfold(cpu("linear", (512, 3072, 768), ()), 0),
+    *tenfold(cpu("linear_backward", (512, 3072, 768), ()), 0),
+    *tenfold(cpu("linear_softmax", (256, 30522, 768), ()), 0),
+]

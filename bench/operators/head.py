@@ -10,9 +10,9 @@ from torch.nn import functional
 import epifuse
 import epifuse.torch
 
-from .accuracy import Expected, product, sample_rows
-from .problems import Contender, Function, Problem, step
-from .rows import Row
+from ..accuracy import Expected, product, sample_rows
+from ..marks import COMPILED, Mark, MemoryMark, Row, cpu, gpu, marked_cpu, tenfold
+from ..problems import Contender, Function, Problem, step
 
 IGNORED = -100
 
@@ -170,3 +170,58 @@ def cut_cross_entropy(problem: Problem, **settings: object) -> Contender | None:
     return problem.timed(
         lambda *inputs: (linear_cross_entropy(*inputs, **settings),), problem.inputs
     )
+
+
+HEADS = ("eager", "compile", "liger", "cce", "cce-exact", "bare")
+
+
+def head_rows(shape: tuple[int, int, int], over_best: float, alone_over_best: float) -> list[Row]:
+    """The training step and its variants, then the loss alone."""
+    step, own = "linear_cross_entropy_step", ("own-plain",)
+    return [
+        gpu(step, shape, HEADS, Mark(over_best), MemoryMark(1.1, "compile")),
+        gpu(step, shape, own, Mark(1 / 1.1, "own-plain"), everything=True),
+        gpu(step, shape, own, Mark(1 / 1.45, "own-plain"), limit=512),
+        gpu(step, shape, ("compile",), Mark(1 / 1.5, "compile"), general=True),
+        gpu(step, (10 * shape[0], *shape[1:]), (), MemoryMark(6 * 1024)),
+        gpu(
+            "linear_cross_entropy",
+            shape,
+            ("eager", "compile", "cce", "bare"),
+            Mark(alone_over_best),
+            MemoryMark(64),
+        ),
+    ]
+
+
+PROBLEMS = {
+    "linear_cross_entropy": LinearCrossEntropy,
+    "linear_cross_entropy_step": LinearCrossEntropy,
+    "linear_logprobs_step": LinearLogprobsStep,
+}
+
+MARKED = [
+    *head_rows((16384, 50257, 768), 1.2, 1.3),
+    *head_rows((16384, 151936, 1024), 1.15, 1.3),
+    *head_rows((8192, 256000, 2304), 1.08, 1.08),
+    *head_rows((8192, 128256, 4096), 1.0, 1.0),
+    gpu(
+        "linear_logprobs_step",
+        (16384, 151936, 1024),
+        ("own-plain",),
+        Mark(1 / 0.4, "own-plain"),
+        ignored=0.75,
+    ),
+    *marked_cpu("linear_cross_entropy_step", (1024, 50257, 768), 1.2, peers=COMPILED),
+]
+
+EXTRA = [
+    gpu("linear_cross_entropy_step", (4099, 32001, 2048), HEADS),
+    gpu("linear_cross_entropy_step", (512, 128256, 2048), HEADS),
+    gpu("linear_cross_entropy_step", (16384, 151936, 1024), ("own-plain",), ignored=0.9),
+]
+
+TENFOLD = [
+    *tenfold(gpu("linear_cross_entropy_step", (16384, 50257, 768), ()), 1),
+    *tenfold(cpu("linear_cross_entropy_step", (512, 50257, 256), ()), 0),
+]
