@@ -1,5 +1,5 @@
-# The CPU backend. src/cpu/kernels is compiled once per instruction set, and src/cpu/isa.c chooses
-# among the copies at run time.
+# The CPU backend. src/cpu/kernels is compiled in f32 for each instruction set, among which
+# src/cpu/isa.c chooses at run time, and once in f64.
 include(CheckCSourceCompiles)
 
 file(GLOB cpu_sources CONFIGURE_DEPENDS src/cpu/*.c)
@@ -16,6 +16,9 @@ endfunction()
 # The copies define the same functions, so each is merged into one object that shows only its table.
 function(epifuse_add_cpu_kernels isa)
   set(compiled epifuse_cpu_${isa}_sources)
+  if(isa STREQUAL "f64")
+    list(FILTER cpu_kernel_sources EXCLUDE REGEX "kernels/(attention/[a-z_]+|gemm/loss_gemm)\\.c$")
+  endif()
   epifuse_add_cpu_objects(${compiled} ${cpu_kernel_sources})
   # Vectors never cross the library's boundary, so their calling convention does not matter.
   target_compile_options(${compiled} PRIVATE -Wno-psabi ${ARGN})
@@ -35,6 +38,7 @@ function(epifuse_add_cpu_kernels isa)
 endfunction()
 
 epifuse_add_cpu_objects(epifuse_cpu ${cpu_sources})
+epifuse_add_cpu_kernels(f64 -DEF_REAL_F64 -DEF_COMPACT)
 epifuse_add_cpu_kernels(portable)
 set(epifuse_cpu_objects epifuse_cpu epifuse_cpu_portable)
 
@@ -57,7 +61,7 @@ if(EPIFUSE_AARCH64)
   target_compile_definitions(epifuse_cpu PRIVATE EF_WITH_NEON)
   list(APPEND epifuse_cpu_objects epifuse_cpu_neon)
 endif()
-list(APPEND epifuse_objects ${epifuse_cpu_objects})
+list(APPEND epifuse_objects ${epifuse_cpu_objects} epifuse_cpu_f64)
 
 # For tests: the library with portable vectors of 16 lanes, so that any machine can show that no
 # kernel assumes a width. It is defined last, when every backend has added its objects.

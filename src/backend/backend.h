@@ -18,8 +18,8 @@
 
 /* The primitives that every backend has and none declines, as X(name, its problem's type). The
  * tables and the declarations all follow from these lists: a primitive is ef_cuda_<name> on a GPU
- * and ef_cpu_<name> on the CPU. There a vector primitive is an f32 kernel in cpu/kernels with a
- * scalar twin, ef_cpu_<name>_f64, and a scalar primitive is one function for every dtype. */
+ * and ef_cpu_<name> on the CPU. There a vector primitive is a kernel in cpu/kernels, which is
+ * compiled in f32 and in f64, and a scalar primitive is one function for every dtype. */
 // clang-format off
 #define EF_VECTOR_PRIMITIVES(X) \
     X(map, ef_map) \

@@ -1,6 +1,5 @@
 /* The CPU's side of backend/attention_general.h, in scalar f64. */
-#include <float.h>
-
+#define EF_REAL_F64
 #include "cpu/parallel.h"
 #include "cpu/primitives.h"
 #include "cpu/scalar.h"
@@ -9,6 +8,8 @@ enum { CYCLES_PER_ROW = 128, CYCLES_PER_ELEMENT = 8 };
 
 /* What math/row_view.h asks for, with one thread as the only lane. */
 #define EF_ROW_FUNCTION static inline
+#define get ef_get
+#define put ef_put
 typedef double real;
 enum { LANES = 1 };
 
@@ -17,17 +18,6 @@ static real sum_over_lanes(real x) { return x; }
 static real maximum_over_lanes(real x) { return x; }
 static real maximum_or_nan(real a, real b) { return a > b || isnan(a) ? a : b; }
 static real settled(ef_dtype arithmetic, real x) { return arithmetic == EF_F64 ? x : (float)x; }
-
-static inline real get(const void *data, ef_dtype dtype, int64_t index) {
-    return dtype == EF_F64 ? ((const double *)data)[index] : ef_get(data, dtype, index);
-}
-
-static inline void put(void *data, ef_dtype dtype, int64_t index, real value) {
-    if (dtype == EF_F64)
-        ((double *)data)[index] = value;
-    else
-        ef_put(data, dtype, index, (float)value);
-}
 
 static real exp_in(ef_dtype arithmetic, real x) {
     const real result = exp(x);

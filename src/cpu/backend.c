@@ -35,11 +35,13 @@ static void release(ef_call *call, void *memory) {
     free(memory);
 }
 
-static const ef_backend *f32_kernels(void) { return &ef_best_kernels()->primitives; }
+static const ef_backend *kernels_for(bool f64) {
+    return &(f64 ? &ef_kernels_f64 : ef_best_kernels())->primitives;
+}
 
 #define DISPATCH(name, type)                                                                       \
     static void name(ef_call *call, const type *problem) {                                         \
-        (call->has_f64 ? ef_cpu_##name##_f64 : f32_kernels()->name)(call, problem);                \
+        kernels_for(call->has_f64)->name(call, problem);                                           \
     }
 EF_VECTOR_PRIMITIVES(DISPATCH)
 
@@ -54,7 +56,8 @@ static bool gemm(ef_call *call, const ef_gemm *problem) {
     const bool is_f64 = problem->a.dtype == EF_F64;
     if (call->exec.force_general || is_f64) call->general = true;
     if (call->exec.force_general && !is_plain(problem)) return false;
-    return (is_f64 ? ef_cpu_gemm_f64 : f32_kernels()->gemm)(call, problem);
+    if (is_f64 && problem->fusion != EF_FUSE_ELEMENTWISE) return false;
+    return kernels_for(is_f64)->gemm(call, problem);
 }
 
 static int64_t loss_scratch(const ef_call *call, const ef_tokens *tokens, ef_dtype dtype,
@@ -65,11 +68,12 @@ static int64_t loss_scratch(const ef_call *call, const ef_tokens *tokens, ef_dty
 }
 
 static bool attention(ef_call *call, const ef_attention_problem *problem) {
-    return problem->q.dtype != EF_F64 && f32_kernels()->attention(call, problem);
+    return problem->q.dtype != EF_F64 && kernels_for(false)->attention(call, problem);
 }
 
 static bool attention_gradient(ef_call *call, const ef_attention_gradient *gradient) {
-    return gradient->forward.q.dtype != EF_F64 && f32_kernels()->attention_gradient(call, gradient);
+    return gradient->forward.q.dtype != EF_F64 &&
+           kernels_for(false)->attention_gradient(call, gradient);
 }
 
 static const ef_tuning tuning = {

@@ -4,40 +4,26 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #ifdef EF_WITH_AVX
 #include <cpuid.h>
 
-static bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
-
-/* The registers that the system saves on a context switch (XCR0). */
-enum { SAVES_YMM = 0x06, SAVES_ZMM = 0xE6 };
-static unsigned saved_registers(void) {
-    unsigned low, high;
-    __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
-    return low;
-}
-
 static const ef_cpu_kernels *const ladder[] = {&ef_kernels_portable, &ef_kernels_avx2,
                                                &ef_kernels_avx512};
 
+/* The compiler's tests also ask whether the system saves the registers. */
 static const char *missing_for(const ef_cpu_kernels *kernels) {
     unsigned eax, ebx, ecx, edx;
-    if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || !has_all(ecx, bit_AVX | bit_FMA | bit_F16C))
+    __builtin_cpu_init();
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") ||
+        !__get_cpuid(1, &eax, &ebx, &ecx, &edx) || !(ecx & bit_F16C))
         return "a processor with AVX2, FMA and F16C";
-    const unsigned saved = has_all(ecx, bit_OSXSAVE) ? saved_registers() : 0;
-    if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) || !has_all(ebx, bit_AVX2))
-        return "a processor with AVX2, FMA and F16C";
-    if (!has_all(saved, SAVES_YMM)) return "a system that saves the AVX registers";
-    if (kernels == &ef_kernels_avx2) return NULL;
-    if (!has_all(ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL))
-        return "a processor with AVX-512 F, BW, DQ and VL";
-    return has_all(saved, SAVES_ZMM) ? NULL : "a system that saves the AVX-512 registers";
-}
-
-static int64_t reported_cache(void) {
-    unsigned eax, ebx, ecx, edx;
-    return __get_cpuid(0x80000006, &eax, &ebx, &ecx, &edx) ? (int64_t)(ecx >> 16) << 10 : 0;
+    const bool has_avx512 =
+        __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    return kernels == &ef_kernels_avx2 || has_avx512 ? NULL
+                                                     : "a processor with AVX-512 F, BW, DQ and VL";
 }
 
 void ef_name_processor(char *name, size_t size) {
@@ -65,9 +51,6 @@ static const char *missing_for(const ef_cpu_kernels *kernels) {
     return getauxval(AT_HWCAP) & HWCAP_ASIMD ? NULL : "a processor with Advanced SIMD";
 }
 
-/* The registers that describe the caches are the kernel's alone. */
-static int64_t reported_cache(void) { return 0; }
-
 /* An Arm core has numbers for a name. Linux answers for this register if it sets HWCAP_CPUID. */
 void ef_name_processor(char *name, size_t size) {
     if (!(getauxval(AT_HWCAP) & HWCAP_CPUID)) {
@@ -86,8 +69,6 @@ static const char *missing_for(const ef_cpu_kernels *kernels) {
     (void)kernels;
     return NULL;
 }
-
-static int64_t reported_cache(void) { return 0; }
 
 void ef_name_processor(char *name, size_t size) { (void)snprintf(name, size, "CPU"); }
 #endif
@@ -128,8 +109,8 @@ int64_t ef_second_level_cache(void) {
     static _Atomic int64_t known;
     int64_t bytes = atomic_load_explicit(&known, memory_order_relaxed);
     if (bytes == 0) {
-        bytes = reported_cache();
-        bytes = bytes ? ef_max(256 << 10, ef_min(bytes, 1 << 20)) : 512 << 10;
+        bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+        bytes = bytes > 0 ? ef_max(256 << 10, ef_min(bytes, 1 << 20)) : 512 << 10;
         atomic_store_explicit(&known, bytes, memory_order_relaxed);
     }
     return bytes;

@@ -7,12 +7,13 @@
 /* The bytes of ef_fused_loss.scratch for each row. */
 enum { EF_CPU_LOSS_SCRATCH = 40 };
 
-/* The f32 primitives, in one instruction set. */
+/* The vector primitives and the GEMM, in one arithmetic and instruction set. */
 typedef struct ef_cpu_kernels {
     const char *name;
     ef_backend primitives;
 } ef_cpu_kernels;
 
+extern const ef_cpu_kernels ef_kernels_f64; /* has no attention */
 extern const ef_cpu_kernels ef_kernels_portable;
 extern const ef_cpu_kernels ef_kernels_avx2;   /* only if EF_WITH_AVX */
 extern const ef_cpu_kernels ef_kernels_avx512; /* only if EF_WITH_AVX */

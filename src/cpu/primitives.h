@@ -8,10 +8,4 @@
 EF_SCALAR_PRIMITIVES(EF_DECLARE)
 #undef EF_DECLARE
 
-#define EF_DECLARE(name, type) void ef_cpu_##name##_f64(ef_call *call, const type *);
-EF_VECTOR_PRIMITIVES(EF_DECLARE)
-#undef EF_DECLARE
-
-bool ef_cpu_gemm_f64(ef_call *call, const ef_gemm *problem);
-
 #endif

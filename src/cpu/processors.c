@@ -10,7 +10,6 @@
 #include "core/matrix.h"
 #include "cpu/pool.h"
 
-#ifdef __linux__
 enum { PATH_SIZE = 1024 };
 
 static int64_t allowed_processors(void) {
@@ -76,6 +75,3 @@ static int64_t process_quota(void) {
 int ef_count_processors(void) {
     return (int)ef_max(1, ef_min(allowed_processors(), process_quota()));
 }
-#else
-int ef_count_processors(void) { return (int)ef_max(1, sysconf(_SC_NPROCESSORS_ONLN)); }
-#endif

@@ -2,10 +2,17 @@
 #ifndef EF_CPU_SCALAR_H
 #define EF_CPU_SCALAR_H
 
-#include <math.h>
 #include <string.h>
 
 #include "core/matrix.h"
+#include "math/real.h"
+
+/* For the bits of an ef_real. */
+#ifdef EF_REAL_F64
+typedef uint64_t ef_word;
+#else
+typedef uint32_t ef_word;
+#endif
 
 static inline uint32_t ef_bits_of(float value) {
     uint32_t bits;
@@ -49,23 +56,32 @@ static inline uint16_t ef_to_f16(float value) {
 /* The address of an element of a matrix that is present. */
 static inline void *ef_element(const ef_matrix *matrix, int64_t batch, int64_t row,
                                int64_t column) {
-    const int64_t offset =
-        batch * matrix->batch_stride + row * matrix->row_stride + column * matrix->column_stride;
-    return matrix->data + offset * ef_element_size(matrix->dtype);
+    return matrix->data + ef_offset_in(matrix, batch, row, column) * ef_element_size(matrix->dtype);
 }
 
-/* Element `index` of an f32, bf16 or f16 array. */
-static inline float ef_get(const void *data, ef_dtype dtype, int64_t index) {
+/* Element `index` of an array that is no wider than ef_real. */
+static inline ef_real ef_get(const void *data, ef_dtype dtype, int64_t index) {
+    if (dtype == EF_REAL_DTYPE) return ((const ef_real *)data)[index];
     if (dtype == EF_F32) return ((const float *)data)[index];
     const uint16_t half = ((const uint16_t *)data)[index];
     return dtype == EF_BF16 ? ef_from_bf16(half) : ef_from_f16(half);
 }
 
-static inline void ef_put(void *data, ef_dtype dtype, int64_t index, float value) {
-    if (dtype == EF_F32)
-        ((float *)data)[index] = value;
+/* After rounding to odd, a second rounding to 16 bits gives what a single one would. */
+static inline float ef_round_to_odd(ef_real value) {
+    const float nearest = (float)value;
+    if (EF_REAL_DTYPE == EF_F32 || nearest == value || isnan(value)) return nearest;
+    return ef_float_of((ef_bits_of(nearest) - (fabsf(nearest) > EF_REAL(fabs)(value))) | 1);
+}
+
+static inline void ef_put(void *data, ef_dtype dtype, int64_t index, ef_real value) {
+    if (dtype == EF_REAL_DTYPE)
+        ((ef_real *)data)[index] = value;
+    else if (dtype == EF_F32)
+        ((float *)data)[index] = (float)value;
     else
-        ((uint16_t *)data)[index] = dtype == EF_BF16 ? ef_to_bf16(value) : ef_to_f16(value);
+        ((uint16_t *)data)[index] =
+            (dtype == EF_BF16 ? ef_to_bf16 : ef_to_f16)(ef_round_to_odd(value));
 }
 
 #endif

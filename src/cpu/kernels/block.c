@@ -24,13 +24,12 @@ EF_INLINE void read_rows(runs from, ef_dtype dtype, ef_floats to) {
         from = (runs){from.data, 0, 1, from.lines * from.length}; /* no gaps on either side */
     for (int64_t i = 0; i < from.lines; i++) {
         const char *source = from.data + i * from.stride;
-        float *row = ef_row_of(to, i);
+        ef_real *row = ef_row_of(to, i);
         int64_t j = 0;
         for (; j + EF_LANES <= from.length; j += EF_LANES)
-            ef_store(row + j, EF_F32, ef_load(source + j * size, dtype));
+            ef_store(row + j, ef_read(source + j * size, dtype, EF_LANES));
         if (j < from.length)
-            ef_store(row + j, EF_F32,
-                     ef_load_part(source + j * size, dtype, (int)(from.length - j)));
+            ef_store(row + j, ef_load_part(source + j * size, dtype, (int)(from.length - j)));
     }
 }
 
@@ -38,12 +37,12 @@ EF_INLINE void write_rows(runs to, ef_dtype dtype, ef_floats from) {
     const int64_t size = ef_element_size(dtype);
     for (int64_t i = 0; i < to.lines; i++) {
         char *target = to.data + i * to.stride;
-        const float *row = ef_row_of(from, i);
+        const ef_real *row = ef_row_of(from, i);
         int64_t j = 0;
         for (; j + EF_LANES <= to.length; j += EF_LANES)
-            ef_store(target + j * size, dtype, ef_load(row + j, EF_F32));
+            ef_write(target + j * size, dtype, EF_LANES, ef_load(row + j));
         if (j < to.length)
-            ef_store_part(target + j * size, dtype, (int)(to.length - j), ef_load(row + j, EF_F32));
+            ef_store_part(target + j * size, dtype, (int)(to.length - j), ef_load(row + j));
     }
 }
 
@@ -51,13 +50,13 @@ EF_INLINE void write_rows(runs to, ef_dtype dtype, ef_floats from) {
 EF_INLINE void read_square(runs from, ef_dtype dtype, ef_floats to) {
     ef_vector square[EF_LANES];
     EF_UNROLL for (int i = 0; i < EF_LANES; i++) {
-        square[i] = i < from.lines ? ef_load_up_to(from.data + i * from.stride, dtype, from.length)
-                                   : ef_zero();
+        square[i] =
+            i < from.lines ? ef_read(from.data + i * from.stride, dtype, from.length) : ef_zero();
     }
 
     ef_transpose_square(square);
     EF_UNROLL for (int i = 0; i < EF_LANES; i++) {
-        if (i < from.length) ef_store(ef_row_of(to, i), EF_F32, square[i]);
+        if (i < from.length) ef_store(ef_row_of(to, i), square[i]);
     }
 }
 
@@ -83,13 +82,12 @@ EF_INLINE void write_columns(runs to, ef_dtype dtype, ef_floats from) {
         for (int64_t i = 0; i < to.length; i += EF_LANES) {
             ef_vector square[EF_LANES];
             EF_UNROLL for (int k = 0; k < EF_LANES; k++) {
-                square[k] =
-                    i + k < to.length ? ef_load(ef_row_of(from, i + k) + j, EF_F32) : ef_zero();
+                square[k] = i + k < to.length ? ef_load(ef_row_of(from, i + k) + j) : ef_zero();
             }
             ef_transpose_square(square);
             char *corner = to.data + j * to.stride + i * ef_element_size(dtype);
             for (int64_t k = 0; k < ef_min(EF_LANES, to.lines - j); k++)
-                ef_store_up_to(corner + k * to.stride, dtype, to.length - i, square[k]);
+                ef_write(corner + k * to.stride, dtype, to.length - i, square[k]);
         }
 }
 
@@ -100,29 +98,28 @@ static bool is_woven(runs side, ef_dtype dtype) {
            side.stride == side.length * ef_element_size(dtype);
 }
 
-EF_INLINE ef_vector lane_numbers(void) {
-    static const float numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return ef_load(numbers, EF_F32);
-}
+/* From this power of two on, numbers are whole, and their lowest bits count up. */
+#define WHOLE (1 / EF_REAL_EPSILON)
 
-/* For small whole numbers: the lowest bits of the result are theirs. */
-EF_INLINE ef_bits as_indices(ef_vector numbers) { return (ef_bits)(numbers + 0x1p23F); }
+EF_INLINE ef_bits as_indices(ef_vector numbers) { return (ef_bits)(numbers + WHOLE); }
 
 /* These two do the first whole vectors of lines, and return the rest. */
 EF_INLINE runs read_woven(runs from, ef_dtype dtype, ef_floats to) {
     const int64_t whole = from.lines & -EF_LANES, vector_bytes = EF_LANES * ef_element_size(dtype);
     for (int64_t i = 0; i < from.length; i++) {
-        const ef_vector sources = lane_numbers() * (float)from.length + (float)i;
+        const ef_vector sources = ef_lane_numbers() * (ef_real)from.length + (ef_real)i;
         const ef_bits indices = as_indices(sources);
         for (int64_t j = 0; j < whole; j += EF_LANES) {
             const char *source = from.data + j * from.stride;
-            ef_vector row = ef_shuffle(ef_load(source, dtype), indices), start = ef_zero();
+            ef_vector row = ef_shuffle(ef_read(source, dtype, EF_LANES), indices),
+                      start = ef_zero();
             for (int64_t k = 1; k < from.length; k++) {
-                start += (float)EF_LANES;
-                row = ef_choose(ef_less(sources, start), row,
-                                ef_shuffle(ef_load(source + k * vector_bytes, dtype), indices));
+                start += (ef_real)EF_LANES;
+                row = ef_choose(
+                    ef_less(sources, start), row,
+                    ef_shuffle(ef_read(source + k * vector_bytes, dtype, EF_LANES), indices));
             }
-            ef_store(ef_row_of(to, i) + j, EF_F32, row);
+            ef_store(ef_row_of(to, i) + j, row);
         }
     }
     return (runs){from.data + whole * from.stride, from.stride, from.lines - whole, from.length};
@@ -130,21 +127,21 @@ EF_INLINE runs read_woven(runs from, ef_dtype dtype, ef_floats to) {
 
 EF_INLINE runs write_woven(runs to, ef_dtype dtype, ef_floats from) {
     const int64_t whole = to.lines & -EF_LANES, vector_bytes = EF_LANES * ef_element_size(dtype);
-    const float length = (float)to.length;
+    const ef_real length = (ef_real)to.length;
     for (int64_t k = 0; k < to.length; k++) {
         /* Element e comes from column e / length and row e % length. */
-        const ef_vector elements = lane_numbers() + (float)(k * EF_LANES);
+        const ef_vector elements = ef_lane_numbers() + (ef_real)(k * EF_LANES);
         const ef_bits indices =
             as_indices(ef_greater((elements + 0.5F) / length - 0.5F, ef_zero()));
-        const ef_vector rows = elements - ((ef_vector)indices - 0x1p23F) * length;
+        const ef_vector rows = elements - ((ef_vector)indices - WHOLE) * length;
         for (int64_t j = 0; j < whole; j += EF_LANES) {
-            ef_vector woven = ef_shuffle(ef_load(from.data + j, EF_F32), indices), row = ef_zero();
+            ef_vector woven = ef_shuffle(ef_load(from.data + j), indices), row = ef_zero();
             for (int64_t i = 1; i < to.length; i++) {
                 row += 1;
                 woven = ef_choose(ef_less(rows, row), woven,
-                                  ef_shuffle(ef_load(ef_row_of(from, i) + j, EF_F32), indices));
+                                  ef_shuffle(ef_load(ef_row_of(from, i) + j), indices));
             }
-            ef_store(to.data + j * to.stride + k * vector_bytes, dtype, woven);
+            ef_write(to.data + j * to.stride + k * vector_bytes, dtype, EF_LANES, woven);
         }
     }
     return (runs){to.data + whole * to.stride, to.stride, to.lines - whole, to.length};
@@ -152,14 +149,13 @@ EF_INLINE runs write_woven(runs to, ef_dtype dtype, ef_floats from) {
 
 /* Rows that each repeat one element, or zeros. */
 static void read_constant_rows(const ef_matrix *matrix, const ef_region *region, ef_floats to) {
-
     for (int64_t i = 0; i < region->rows; i++) {
         const ef_vector value =
             ef_splat(ef_present(*matrix)
                          ? ef_get(ef_corner(matrix, region), matrix->dtype, i * matrix->row_stride)
                          : 0);
         for (int64_t j = 0; j < region->columns; j += EF_LANES)
-            ef_store(ef_row_of(to, i) + j, EF_F32, ef_keep_up_to(value, region->columns - j, 0));
+            ef_store(ef_row_of(to, i) + j, ef_keep_up_to(value, region->columns - j, 0));
     }
 }
 
@@ -174,8 +170,8 @@ EF_INLINE void read_as(ef_dtype dtype, const ef_matrix *matrix, const ef_region 
     } else {
         const runs from = rows_of(matrix, region);
         for (int64_t i = 0; i < from.lines; i++) {
-            float *row = ef_row_of(block, i);
-            ef_store(row + ef_padded(from.length) - EF_LANES, EF_F32, ef_zero());
+            ef_real *row = ef_row_of(block, i);
+            ef_store(row + ef_padded(from.length) - EF_LANES, ef_zero());
             for (int64_t j = 0; j < from.length; j++)
                 row[j] = ef_get(from.data + i * from.stride, dtype, j * matrix->column_stride);
         }
@@ -202,19 +198,10 @@ EF_INLINE void write_as(ef_dtype dtype, const ef_matrix *matrix, const ef_region
 void ef_read_block(const ef_matrix *matrix, const ef_region *region, ef_floats block) {
     if (!ef_present(*matrix) || matrix->column_stride == 0)
         read_constant_rows(matrix, region, block);
-    else if (matrix->dtype == EF_F32)
-        read_as(EF_F32, matrix, region, block);
-    else if (matrix->dtype == EF_BF16)
-        read_as(EF_BF16, matrix, region, block);
     else
-        read_as(EF_F16, matrix, region, block);
+        EF_WITH_DTYPE(read_as, matrix->dtype, matrix, region, block);
 }
 
 void ef_write_block(const ef_matrix *matrix, const ef_region *region, ef_floats block) {
-    if (matrix->dtype == EF_F32)
-        write_as(EF_F32, matrix, region, block);
-    else if (matrix->dtype == EF_BF16)
-        write_as(EF_BF16, matrix, region, block);
-    else
-        write_as(EF_F16, matrix, region, block);
+    EF_WITH_DTYPE(write_as, matrix->dtype, matrix, region, block);
 }

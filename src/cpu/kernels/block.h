@@ -1,4 +1,4 @@
-/* Moving rectangles between a matrix of any dtype and strides, and rows of f32. Only these
+/* Moving rectangles between a matrix of any dtype and strides, and rows of ef_real. Only these
  * functions know about layouts, so packing, epilogues and row kernels all accept every one. */
 #ifndef EF_CPU_KERNELS_BLOCK_H
 #define EF_CPU_KERNELS_BLOCK_H
@@ -6,7 +6,6 @@
 #include <stdalign.h>
 
 #include "cpu/kernels/kernels.h"
-#include "cpu/scalar.h"
 
 /* A rectangle of one matrix of a batch. */
 typedef struct ef_region {
@@ -28,16 +27,16 @@ static inline void ef_exchange_batch_and_rows(ef_matrix *matrix) {
     matrix->row_stride = batch_stride;
 }
 
-/* Rows of f32. A block is padded if each row has room for whole vectors. */
+/* Rows in the arithmetic's dtype. A block is padded if each row has room for whole vectors. */
 typedef struct ef_floats {
-    float *data;
+    ef_real *data;
     int64_t stride;
 } ef_floats;
 
 /* Room for a padded block that stays in the first-level cache. */
-enum { EF_BUFFER_FLOATS = 4096 };
+enum { EF_BUFFER_FLOATS = 16384 / sizeof(ef_real) };
 typedef struct ef_buffer {
-    alignas(EF_CACHE_LINE) float data[EF_BUFFER_FLOATS];
+    alignas(EF_CACHE_LINE) ef_real data[EF_BUFFER_FLOATS];
 } ef_buffer;
 
 static inline int64_t ef_padded(int64_t columns) { return (columns + EF_LANES - 1) & -EF_LANES; }
@@ -46,12 +45,22 @@ static inline ef_floats ef_block_in(ef_buffer *buffer, int64_t columns) {
     return (ef_floats){buffer->data, ef_padded(columns)};
 }
 
-static inline float *ef_row_of(ef_floats block, int64_t row) {
+static inline ef_real *ef_row_of(ef_floats block, int64_t row) {
     return block.data + row * block.stride;
 }
 
 static inline ef_floats ef_block_at(ef_floats block, int64_t row, int64_t column) {
     return (ef_floats){ef_row_of(block, row) + column, block.stride};
+}
+
+/* Of padded blocks. */
+static inline void ef_scale_row(ef_real *row, int64_t columns, ef_real factor) {
+    for (int64_t j = 0; j < columns; j += EF_LANES) ef_store(row + j, ef_load(row + j) * factor);
+}
+
+static inline void ef_scale_rows(ef_floats block, int64_t rows, int64_t columns, ef_real factor) {
+    for (int64_t i = 0; factor != 1 && i < rows; i++)
+        ef_scale_row(ef_row_of(block, i), columns, factor);
 }
 
 static inline char *ef_corner(const ef_matrix *matrix, const ef_region *region) {
@@ -65,10 +74,10 @@ void ef_read_block(const ef_matrix *matrix, const ef_region *region, ef_floats b
 void ef_write_block(const ef_matrix *matrix, const ef_region *region, ef_floats block);
 
 static inline bool ef_is_block(const ef_matrix *matrix) {
-    return matrix->dtype == EF_F32 && matrix->column_stride == 1;
+    return matrix->dtype == EF_REAL_DTYPE && matrix->column_stride == 1;
 }
 
-/* The region in place, and so not padded, if it is rows of f32. Otherwise `spare`. */
+/* The region in place, and so not padded, if it is such a block. Otherwise `spare`. */
 static inline ef_floats ef_block_or(const ef_matrix *matrix, const ef_region *region,
                                     ef_floats spare) {
     if (!ef_is_block(matrix)) return spare;
@@ -100,11 +109,11 @@ static inline ef_lines ef_lines_of_matrix(const ef_matrix *matrix, const ef_regi
 }
 
 static inline ef_lines ef_lines_of_floats(ef_floats block) {
-    return (ef_lines){(char *)block.data, block.stride * (int64_t)sizeof(float)};
+    return (ef_lines){(char *)block.data, block.stride * (int64_t)sizeof(ef_real)};
 }
 
 EF_INLINE char *ef_address(ef_lines rows, ef_dtype dtype, int64_t row, int64_t column) {
-    return rows.data + row * rows.stride + column * (dtype == EF_F32 ? 4 : 2);
+    return rows.data + row * rows.stride + column * ef_element_size(dtype);
 }
 
 /* Extents cut into regions, which are numbered along columns, then rows, then the batch. */

@@ -14,7 +14,7 @@ EF_INLINE ef_vector op_result(ef_epilogue_op_kind kind, ef_activation activation
     case EF_OP_MULTIPLY: return v * d;
     case EF_OP_SLOPE: return v * ef_slope(activation, d);
     case EF_OP_SUBTRACT_LSE:
-        return ef_choose(ef_less(ef_splat(FLT_MAX), ef_abs(d)), ef_splat(-INFINITY), v - d);
+        return ef_choose(ef_less(ef_splat(EF_REAL_MAX), ef_abs(d)), ef_splat(-INFINITY), v - d);
     case EF_OP_ACTIVATE: return ef_activate(activation, v);
     case EF_OP_EXP: return ef_exp(v);
     case EF_OP_STORE: break;
@@ -29,20 +29,18 @@ typedef struct op_blocks {
 
 EF_INLINE void run_op(ef_epilogue_op_kind kind, ef_activation activation, op_blocks blocks) {
     for (int64_t i = 0; i < blocks.rows; i++) {
-        const float *values = ef_row_of(blocks.values, i), *operand = ef_row_of(blocks.operand, i);
-        float *results = ef_row_of(blocks.results, i);
+        const ef_real *values = ef_row_of(blocks.values, i),
+                      *operand = ef_row_of(blocks.operand, i);
+        ef_real *results = ef_row_of(blocks.results, i);
         int64_t j = 0;
         for (; j + EF_LANES <= blocks.columns; j += EF_LANES) {
-            const ef_vector d = reads_operand(kind) ? ef_load(operand + j, EF_F32) : ef_zero();
-            ef_store(results + j, EF_F32,
-                     op_result(kind, activation, ef_load(values + j, EF_F32), d));
+            const ef_vector d = reads_operand(kind) ? ef_load(operand + j) : ef_zero();
+            ef_store(results + j, op_result(kind, activation, ef_load(values + j), d));
         }
         const int rest = (int)(blocks.columns - j);
         if (rest > 0) {
-            const ef_vector d =
-                reads_operand(kind) ? ef_load_part(operand + j, EF_F32, rest) : ef_zero();
-            ef_store_part(results + j, EF_F32, rest,
-                          op_result(kind, activation, ef_load(values + j, EF_F32), d));
+            const ef_vector d = reads_operand(kind) ? ef_load_up_to(operand + j, rest) : ef_zero();
+            ef_store_up_to(results + j, rest, op_result(kind, activation, ef_load(values + j), d));
         }
     }
 }
@@ -51,13 +49,9 @@ EF_INLINE void run_op(ef_epilogue_op_kind kind, ef_activation activation, op_blo
 EF_INLINE void dispatch_activation(ef_epilogue_op_kind kind, ef_activation activation,
                                    op_blocks blocks) {
     switch (activation) {
-    case EF_SIGMOID: run_op(kind, EF_SIGMOID, blocks); break;
-    case EF_TANH: run_op(kind, EF_TANH, blocks); break;
-    case EF_RELU: run_op(kind, EF_RELU, blocks); break;
-    case EF_SILU: run_op(kind, EF_SILU, blocks); break;
-    case EF_HARDSWISH: run_op(kind, EF_HARDSWISH, blocks); break;
-    case EF_GELU: run_op(kind, EF_GELU, blocks); break;
-    case EF_GELU_TANH: run_op(kind, EF_GELU_TANH, blocks); break;
+#define RUN(constant)                                                                              \
+    case constant: run_op(kind, constant, blocks); break;
+        EF_ACTIVATIONS(RUN)
     default: __builtin_trap();
     }
 }
@@ -75,19 +69,12 @@ static void dispatch_op(const ef_epilogue_op *op, op_blocks blocks) {
     }
 }
 
-static void scale_block(float scale, const ef_region *region, ef_floats values) {
-    const int64_t rows = region->rows, columns = region->columns;
-    for (int64_t i = 0; i < rows; i++)
-        for (float *v = ef_row_of(values, i), *end = v + columns; v < end; v += EF_LANES)
-            ef_store(v, EF_F32, ef_load(v, EF_F32) * scale);
-}
-
 /* With `finishes`, the last op writes straight to y if it can. */
 static void apply_to_band(const ef_epilogue *epilogue, const ef_region *band, ef_floats values,
                           bool finishes) {
     ef_buffer buffer;
     ef_floats results = values;
-    if (epilogue->scale != 1) scale_block((float)epilogue->scale, band, values);
+    ef_scale_rows(values, band->rows, band->columns, (ef_real)epilogue->scale);
     for (int i = 0; i < epilogue->op_count; i++) {
         const ef_epilogue_op *op = &epilogue->ops[i];
         if (op->kind == EF_OP_STORE) {

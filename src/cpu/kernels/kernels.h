@@ -1,5 +1,6 @@
-/* The f32 primitives. This folder is compiled once per instruction set. cmake/cpu.cmake hides all
- * of a copy's names but that of its table, so the copies can share a library. */
+/* The vector primitives. This folder is compiled in f32 for each instruction set, and once in f64.
+ * cmake/cpu.cmake hides all of a copy's names but that of its table, so they can share a library.
+ */
 #ifndef EF_CPU_KERNELS_KERNELS_H
 #define EF_CPU_KERNELS_KERNELS_H
 

@@ -50,16 +50,12 @@ EF_INLINE __m128i ef_narrow(ef_vector x, ef_dtype dtype) {
     return _mm256_castsi256_si128(_mm256_permute4x64_epi64(upper_halves, 0x08));
 }
 
-EF_INLINE ef_vector ef_load(const void *data, ef_dtype dtype) {
-    if (dtype == EF_F32) return _mm256_loadu_ps(data);
+EF_INLINE ef_vector ef_load_narrow(const void *data, ef_dtype dtype) {
     return ef_widen(_mm_loadu_si128(data), dtype);
 }
 
-EF_INLINE void ef_store(void *data, ef_dtype dtype, ef_vector x) {
-    if (dtype == EF_F32)
-        _mm256_storeu_ps(data, x);
-    else
-        _mm_storeu_si128(data, ef_narrow(x, dtype));
+EF_INLINE void ef_store_narrow(void *data, ef_dtype dtype, ef_vector x) {
+    _mm_storeu_si128(data, ef_narrow(x, dtype));
 }
 
 /* Masks cover 32 bits, so 16-bit elements load in pairs and the last one by itself. */
@@ -98,18 +94,6 @@ EF_INLINE void ef_store_part(void *data, ef_dtype dtype, int count, ef_vector x)
 
 EF_INLINE void ef_store_uncached(float *data, ef_vector x) { _mm256_stream_ps(data, x); }
 EF_INLINE void ef_drain(void) { _mm_sfence(); }
-
-EF_INLINE float ef_lane_sum(ef_vector x) {
-    x += _mm256_permute2f128_ps(x, x, 1);
-    x += _mm256_permute_ps(x, 0x4E);
-    return _mm256_cvtss_f32(x + _mm256_permute_ps(x, 0xB1));
-}
-
-EF_INLINE float ef_lane_maximum(ef_vector x) {
-    x = ef_greater(x, _mm256_permute2f128_ps(x, x, 1));
-    x = ef_greater(x, _mm256_permute_ps(x, 0x4E));
-    return _mm256_cvtss_f32(ef_greater(x, _mm256_permute_ps(x, 0xB1)));
-}
 
 EF_INLINE ef_vector ef_repeat_quad(const void *data, ef_dtype dtype) {
     if (dtype == EF_F32) return _mm256_broadcast_ps(data);

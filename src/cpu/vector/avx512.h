@@ -49,16 +49,12 @@ EF_INLINE __m256i ef_narrow(ef_vector x, ef_dtype dtype) {
         _mm512_permutexvar_epi16(_mm512_zextsi256_si512(upper_halves), kept));
 }
 
-EF_INLINE ef_vector ef_load(const void *data, ef_dtype dtype) {
-    if (dtype == EF_F32) return _mm512_loadu_ps(data);
+EF_INLINE ef_vector ef_load_narrow(const void *data, ef_dtype dtype) {
     return ef_widen(_mm256_loadu_si256(data), dtype);
 }
 
-EF_INLINE void ef_store(void *data, ef_dtype dtype, ef_vector x) {
-    if (dtype == EF_F32)
-        _mm512_storeu_ps(data, x);
-    else
-        _mm256_storeu_si256(data, ef_narrow(x, dtype));
+EF_INLINE void ef_store_narrow(void *data, ef_dtype dtype, ef_vector x) {
+    _mm256_storeu_si256(data, ef_narrow(x, dtype));
 }
 
 EF_INLINE ef_vector ef_load_part(const void *data, ef_dtype dtype, int count) {
@@ -75,9 +71,6 @@ EF_INLINE void ef_store_part(void *data, ef_dtype dtype, int count, ef_vector x)
 
 EF_INLINE void ef_store_uncached(float *data, ef_vector x) { _mm512_stream_ps(data, x); }
 EF_INLINE void ef_drain(void) { _mm_sfence(); }
-
-EF_INLINE float ef_lane_sum(ef_vector x) { return _mm512_reduce_add_ps(x); }
-EF_INLINE float ef_lane_maximum(ef_vector x) { return _mm512_reduce_max_ps(x); }
 
 EF_INLINE ef_vector ef_repeat_quad(const void *data, ef_dtype dtype) {
     if (dtype == EF_F32) return _mm512_broadcast_f32x4(_mm_loadu_ps(data));

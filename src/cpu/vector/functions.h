@@ -3,18 +3,46 @@
 #ifndef EF_CPU_VECTOR_FUNCTIONS_H
 #define EF_CPU_VECTOR_FUNCTIONS_H
 
-#include <float.h>
-#include <math.h>
-
 #include "cpu/vector/vector.h"
-
-/* The least float whose exponential is a normal number. */
-#define EF_EXP_LOWEST (-87.33654F)
 
 /* exp(x) = power * (1 + r * series), where x = n log(2) + r and power = 2^n. */
 typedef struct ef_exp_parts {
     ef_vector n, power, r, series;
 } ef_exp_parts;
+
+/* A distribution function and its derivative, each with a small relative error in both tails. */
+typedef struct ef_curve {
+    ef_vector value, slope;
+} ef_curve;
+
+#ifdef EF_REAL_F64
+/* f64 is for checking results, so the C library does what f32 approximates below. */
+#define EF_EXP_LOWEST (-708.3964185322641)
+
+static inline ef_vector ef_each(double (*function)(double), ef_vector x) {
+    for (int i = 0; i < EF_LANES; i++) x[i] = function(x[i]);
+    return x;
+}
+
+static inline ef_vector ef_exp(ef_vector x) {
+    return ef_choose(ef_less(x, ef_splat(EF_EXP_LOWEST)), ef_zero(), ef_each(exp, x));
+}
+
+static inline ef_exp_parts ef_split_exp(ef_vector x, ef_vector lowered) {
+    return (ef_exp_parts){.power = ef_exp(x - lowered * M_LN2)};
+}
+
+static inline ef_vector ef_exp_nonpositive(ef_vector x) { return ef_exp(x); }
+static inline ef_vector ef_log(ef_vector x) { return ef_each(log, x); }
+static inline ef_vector ef_tanh(ef_vector x) { return ef_each(tanh, x); }
+
+static inline ef_curve ef_normal(ef_vector x) {
+    return (ef_curve){0.5 * ef_each(erfc, -x * M_SQRT1_2),
+                      ef_exp(-0.5 * x * x) * (M_2_SQRTPI * M_SQRT1_2 / 2)};
+}
+#else
+/* The least number whose exponential is normal. */
+#define EF_EXP_LOWEST (-87.33654F)
 
 /* For x from EF_EXP_LOWEST to 89, with n then lowered so that `power` stays finite. The
  * series is the minimax fit of (exp(r) - 1) / r on |r| <= log(2) / 2, good to 0.3 * 2^-24. */
@@ -48,10 +76,6 @@ EF_INLINE ef_vector ef_exp(ef_vector x) {
     return ef_exp_lowered(ef_lesser(ef_splat(89), x), lowered) * (lowered + 1);
 }
 
-EF_INLINE ef_vector ef_clamp(ef_vector x, float low, float high) {
-    return ef_lesser(ef_splat(high), ef_greater(ef_splat(low), x));
-}
-
 /* For finite x >= 1, within 2.5 units in the last place. With x = 2^n * m and m within a factor of
  * sqrt(2) of 1, log(m) is twice the series of atanh((m - 1) / (m + 1)). */
 EF_INLINE ef_vector ef_log(ef_vector x) {
@@ -63,16 +87,6 @@ EF_INLINE ef_vector ef_log(ef_vector x) {
     series = ef_fma(square, series, ef_splat(2.0F / 5));
     series = ef_fma(square, series, ef_splat(2.0F / 3));
     return ef_fma(n, ef_splat(0.693147181F), ef_fma(s, square * series, s + s));
-}
-
-/* A distribution function and its derivative, each with a small relative error in both tails. */
-typedef struct ef_curve {
-    ef_vector value, slope;
-} ef_curve;
-
-EF_INLINE ef_curve ef_logistic(ef_vector x) {
-    const ef_vector e = ef_exp_nonpositive(-ef_abs(x)), upper = 1 / (1 + e), lower = e * upper;
-    return (ef_curve){ef_choose(ef_less(x, ef_zero()), lower, upper), lower * upper};
 }
 
 /* The standard normal distribution. With t = 3 / (3 + |x|), its tail is exp(-x^2 / 2) * t times a
@@ -100,15 +114,30 @@ EF_INLINE ef_vector ef_tanh(ef_vector x) {
     const ef_vector m = ef_fma(parts.power, parts.r * parts.series, parts.power - 1);
     return (ef_vector)((ef_bits)ef_abs(m / (2 + m)) | ((ef_bits)x & 0x80000000));
 }
+#endif
+
+EF_INLINE ef_vector ef_clamp(ef_vector x, ef_real low, ef_real high) {
+    return ef_lesser(ef_splat(high), ef_greater(ef_splat(low), x));
+}
+
+EF_INLINE ef_curve ef_logistic(ef_vector x) {
+    const ef_vector e = ef_exp_nonpositive(-ef_abs(x)), upper = 1 / (1 + e), lower = e * upper;
+    return (ef_curve){ef_choose(ef_less(x, ef_zero()), lower, upper), lower * upper};
+}
 
 /* gelu_tanh(x) is x times this curve: the logistic of sqrt(8 / pi) * (x + 0.044715 x^3). */
 EF_INLINE ef_curve ef_cubic_logistic(ef_vector x) {
-    const float linear = 1.59576912F, cubic = 0.0713548163F;
-    const ef_vector z = ef_clamp(x, -11, 11), square = z * z; /* flat beyond */
+    const ef_real linear = (ef_real)(M_2_SQRTPI * M_SQRT2);
+    const ef_real cubic = (ef_real)(M_2_SQRTPI * M_SQRT2 * 0.044715);
+    const ef_vector z = ef_clamp(x, -22, 22), square = z * z; /* flat beyond */
     const ef_curve curve = ef_logistic(z * ef_fma(square, ef_splat(cubic), ef_splat(linear)));
     return (ef_curve){curve.value,
                       curve.slope * ef_fma(square, ef_splat(3 * cubic), ef_splat(linear))};
 }
+
+/* The activations besides the identity, for a switch that makes one a constant. */
+#define EF_ACTIVATIONS(X)                                                                          \
+    X(EF_SIGMOID) X(EF_TANH) X(EF_RELU) X(EF_SILU) X(EF_HARDSWISH) X(EF_GELU) X(EF_GELU_TANH)
 
 EF_INLINE ef_vector ef_activate(ef_activation activation, ef_vector x) {
     switch (activation) {
@@ -116,7 +145,7 @@ EF_INLINE ef_vector ef_activate(ef_activation activation, ef_vector x) {
     case EF_TANH: return ef_tanh(x);
     case EF_RELU: return ef_greater(ef_zero(), x);
     case EF_SILU: return x * ef_logistic(x).value;
-    case EF_HARDSWISH: return x * (ef_clamp(x + 3, 0, 6) * (1.0F / 6));
+    case EF_HARDSWISH: return x * (ef_clamp(x + 3, 0, 6) * ((ef_real)1 / 6));
     case EF_GELU: return x * ef_normal(x).value;
     case EF_GELU_TANH: return x * ef_cubic_logistic(x).value;
     case EF_IDENTITY: return x;
@@ -133,12 +162,14 @@ EF_INLINE ef_vector ef_slope(ef_activation activation, ef_vector x) {
     switch (activation) {
     case EF_SIGMOID: return ef_logistic(x).slope;
     case EF_TANH: return 4 * ef_logistic(x + x).slope;
-    case EF_RELU: return ef_choose(ef_less(x, ef_splat(FLT_TRUE_MIN)), ef_zero(), ef_splat(1));
+    case EF_RELU:
+        return ef_choose(ef_less(x, ef_splat(EF_REAL_MIN * EF_REAL_EPSILON)), ef_zero(),
+                         ef_splat(1));
     case EF_SILU: return ef_gated_slope(x, ef_logistic(x));
     case EF_HARDSWISH: {
-        const float below_three = 0x1.7FFFFEp1F;
+        const ef_real below_three = 3 - 2 * EF_REAL_EPSILON;
         const ef_vector rising =
-            ef_choose(ef_less(x, ef_splat(-below_three)), ef_zero(), (x + 1.5F) * (1.0F / 3));
+            ef_choose(ef_less(x, ef_splat(-below_three)), ef_zero(), (x + 1.5F) * ((ef_real)1 / 3));
         return ef_choose(ef_less(ef_splat(below_three), x), ef_splat(1), rising);
     }
     case EF_GELU: return ef_gated_slope(x, ef_normal(x));

@@ -13,22 +13,10 @@ enum { EF_LANES = 4, EF_TILE_ROWS = 6, EF_TILE_VECTORS = 4, EF_DOT_VECTORS = 24 
 
 typedef float32x4_t ef_vector;
 typedef uint32x4_t ef_bits;
-typedef uint32x4_t ef_mask;
 
-EF_INLINE ef_vector ef_splat(float x) { return vdupq_n_f32(x); }
+#include "cpu/vector/generic.h"
+
 EF_INLINE ef_vector ef_fma(ef_vector a, ef_vector b, ef_vector c) { return vfmaq_f32(c, a, b); }
-
-EF_INLINE ef_mask ef_less(ef_vector a, ef_vector b) { return vcltq_f32(a, b); }
-EF_INLINE ef_mask ef_first_lanes(int count) {
-    return vcltq_s32((int32x4_t){0, 1, 2, 3}, vdupq_n_s32(count));
-}
-EF_INLINE ef_vector ef_choose(ef_mask mask, ef_vector yes, ef_vector no) {
-    return vbslq_f32(mask, yes, no);
-}
-
-/* FMIN keeps a NaN from either side and FMINNM from neither, so neither will do. */
-EF_INLINE ef_vector ef_lesser(ef_vector a, ef_vector b) { return ef_choose(ef_less(a, b), a, b); }
-EF_INLINE ef_vector ef_greater(ef_vector a, ef_vector b) { return ef_choose(ef_less(b, a), a, b); }
 
 /* Arm's cores multiply subnormals in hardware, so the lanes can be cleared after the product. */
 EF_INLINE ef_vector ef_scale_unless_below(ef_vector x, ef_vector n, ef_vector power, ef_vector test,
@@ -48,16 +36,12 @@ EF_INLINE uint16x4_t ef_narrow(ef_vector x, ef_dtype dtype) {
     return vshrn_n_u32(vbslq_u32(vceqq_f32(x, x), rounded, bits | 0x400000), 16);
 }
 
-EF_INLINE ef_vector ef_load(const void *data, ef_dtype dtype) {
-    if (dtype == EF_F32) return vld1q_f32(data);
+EF_INLINE ef_vector ef_load_narrow(const void *data, ef_dtype dtype) {
     return ef_widen(vld1_u16(data), dtype);
 }
 
-EF_INLINE void ef_store(void *data, ef_dtype dtype, ef_vector x) {
-    if (dtype == EF_F32)
-        vst1q_f32(data, x);
-    else
-        vst1_u16(data, ef_narrow(x, dtype));
+EF_INLINE void ef_store_narrow(void *data, ef_dtype dtype, ef_vector x) {
+    vst1_u16(data, ef_narrow(x, dtype));
 }
 
 /* There are no masked loads or stores, but a part is at most three elements. The middle and the
@@ -89,15 +73,8 @@ EF_INLINE void ef_store_part(void *data, ef_dtype dtype, int count, ef_vector x)
     }
 }
 
-/* Arm's cores see for themselves when whole lines are being written, and stop reading them. */
-EF_INLINE void ef_store_uncached(float *data, ef_vector x) { vst1q_f32(data, x); }
-EF_INLINE void ef_drain(void) {}
-
-EF_INLINE float ef_lane_sum(ef_vector x) { return vaddvq_f32(x); }
-EF_INLINE float ef_lane_maximum(ef_vector x) { return vmaxvq_f32(x); }
-
 EF_INLINE ef_vector ef_repeat_quad(const void *data, ef_dtype dtype) {
-    return ef_load(data, dtype);
+    return dtype == EF_F32 ? vld1q_f32(data) : ef_load_narrow(data, dtype);
 }
 
 EF_INLINE ef_vector ef_sum_quads(const ef_vector x[EF_QUAD]) {

@@ -2,13 +2,16 @@
 #ifndef EF_CPU_VECTOR_PORTABLE_H
 #define EF_CPU_VECTOR_PORTABLE_H
 
-#include "cpu/scalar.h"
-
+#if defined(EF_REAL_F64)
+#define EF_ISA_KERNELS ef_kernels_f64
+#define EF_ISA_NAME "f64"
+enum { EF_LANES = 4 };
+#elif defined(EF_PORTABLE_16)
 #define EF_ISA_KERNELS ef_kernels_portable
-#ifdef EF_PORTABLE_16
 #define EF_ISA_NAME "portable16"
 enum { EF_LANES = 16 };
 #else
+#define EF_ISA_KERNELS ef_kernels_portable
 #define EF_ISA_NAME "portable"
 enum { EF_LANES = 4 };
 #endif
@@ -16,38 +19,22 @@ enum { EF_LANES = 4 };
 /* For 16 registers, with room for a product that is not fused with its addition. */
 enum { EF_TILE_ROWS = 6, EF_TILE_VECTORS = 2, EF_DOT_VECTORS = 8 };
 
-typedef float ef_vector __attribute__((vector_size(4 * EF_LANES)));
-typedef uint32_t ef_bits __attribute__((vector_size(4 * EF_LANES)));
-typedef ef_bits ef_mask;
+typedef ef_real ef_vector __attribute__((vector_size(sizeof(ef_real) * EF_LANES)));
+typedef ef_word ef_bits __attribute__((vector_size(sizeof(ef_vector))));
 
-EF_INLINE ef_vector ef_splat(float x) { return x - (ef_vector){0}; }
+#include "cpu/vector/generic.h"
 
 EF_INLINE ef_vector ef_fma(ef_vector a, ef_vector b, ef_vector c) {
 #if defined(FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
-    for (int i = 0; i < EF_LANES; i++) c[i] = fmaf(a[i], b[i], c[i]);
+    for (int i = 0; i < EF_LANES; i++) c[i] = EF_REAL(fma)(a[i], b[i], c[i]);
     return c;
 #else
     return a * b + c;
 #endif
 }
 
-static inline ef_mask ef_less(ef_vector a, ef_vector b) { return (ef_mask)(a < b); }
-
-static inline ef_mask ef_first_lanes(int count) {
-    ef_mask mask = {0};
-    for (int i = 0; i < EF_LANES; i++) mask[i] = i < count ? UINT32_MAX : 0;
-    return mask;
-}
-
-EF_INLINE ef_vector ef_choose(ef_mask mask, ef_vector yes, ef_vector no) {
-    return (ef_vector)((mask & (ef_bits)yes) | (~mask & (ef_bits)no));
-}
-
-EF_INLINE ef_vector ef_lesser(ef_vector a, ef_vector b) { return ef_choose(ef_less(a, b), a, b); }
-EF_INLINE ef_vector ef_greater(ef_vector a, ef_vector b) { return ef_choose(ef_less(b, a), a, b); }
-
 EF_INLINE ef_vector ef_scale_unless_below(ef_vector x, ef_vector n, ef_vector power, ef_vector test,
-                                          float limit) {
+                                          ef_real limit) {
     (void)n;
     const ef_bits kept = ~(ef_bits)ef_less(test, ef_splat(limit));
     return (ef_vector)((ef_bits)x & kept) * (ef_vector)((ef_bits)power & kept);
@@ -75,44 +62,22 @@ EF_INLINE ef_vector ef_widen_f16(ef_bits halves) {
     return (ef_vector)((ef_bits)x | (halves & 0x8000) << 16);
 }
 
-EF_INLINE ef_vector ef_load(const void *data, ef_dtype dtype) {
-    if (dtype == EF_F32) {
-        ef_vector x;
-        memcpy(&x, data, sizeof x);
-        return x;
-    }
+EF_INLINE ef_vector ef_load_narrow(const void *data, ef_dtype dtype) {
+    if (EF_REAL_DTYPE == EF_F64) return ef_load_part(data, dtype, EF_LANES);
     uint16_t halves __attribute__((vector_size(2 * EF_LANES)));
     memcpy(&halves, data, sizeof halves);
     const ef_bits words = __builtin_convertvector(halves, ef_bits);
     return dtype == EF_BF16 ? (ef_vector)(words << 16) : ef_widen_f16(words);
 }
 
-EF_INLINE void ef_store(void *data, ef_dtype dtype, ef_vector x) {
-    if (dtype == EF_F32)
-        memcpy(data, &x, sizeof x);
-    else
-        ef_store_part(data, dtype, EF_LANES, x);
-}
-
-EF_INLINE void ef_store_uncached(float *data, ef_vector x) { ef_store(data, EF_F32, x); }
-EF_INLINE void ef_drain(void) {}
-
-static inline float ef_lane_sum(ef_vector x) {
-    for (int half = EF_LANES / 2; half > 0; half /= 2)
-        for (int i = 0; i < half; i++) x[i] += x[i + half];
-    return x[0];
-}
-
-static inline float ef_lane_maximum(ef_vector x) {
-    float maximum = x[0];
-    for (int i = 1; i < EF_LANES; i++) maximum = x[i] > maximum ? x[i] : maximum;
-    return maximum;
+EF_INLINE void ef_store_narrow(void *data, ef_dtype dtype, ef_vector x) {
+    ef_store_part(data, dtype, EF_LANES, x);
 }
 
 EF_INLINE ef_vector ef_repeat_quad(const void *data, ef_dtype dtype) {
-    if ((int)EF_LANES == (int)EF_QUAD) return ef_load(data, dtype);
-    ef_vector x = ef_load_part(data, dtype, EF_QUAD);
-    for (int i = EF_QUAD; i < EF_LANES; i++) x[i] = x[i - EF_QUAD];
+    if ((int)EF_LANES == (int)EF_QUAD && dtype != EF_REAL_DTYPE) return ef_load_narrow(data, dtype);
+    ef_vector x = {0};
+    for (int i = 0; i < EF_LANES; i++) x[i] = ef_get(data, dtype, i % EF_QUAD);
     return x;
 }
 
@@ -135,7 +100,7 @@ static inline ef_vector ef_shuffle(ef_vector x, ef_bits indices) {
 static inline void ef_transpose_square(ef_vector rows[EF_LANES]) {
     for (int i = 0; i < EF_LANES; i++)
         for (int j = 0; j < i; j++) {
-            const float below = rows[i][j];
+            const ef_real below = rows[i][j];
             rows[i][j] = rows[j][i];
             rows[j][i] = below;
         }

@@ -1,7 +1,7 @@
-/* The vector layer: one header per instruction set, all with the same names.
- *
- * ef_vector holds EF_LANES floats and ef_bits as many 32-bit words. Both are GCC vector types, so
- * C's arithmetic operators work on them, and a cast between them keeps the bits. Each header gives:
+/* The vector layer. ef_vector holds EF_LANES numbers of the type ef_real, and ef_bits as many words
+ * of their size. Both are GCC vector types, so C's arithmetic operators work on them, and a cast
+ * between them keeps the bits. This header has what those types can say, and a header for each
+ * instruction set has the rest:
  *
  *   EF_ISA_KERNELS, EF_ISA_NAME        this copy's table of kernels, and its name for people
  *   EF_TILE_ROWS, EF_TILE_VECTORS      the tile of a product that fits the registers
@@ -11,36 +11,42 @@
  *   ef_less, ef_choose, ef_first_lanes masks; a comparison with NaN is false
  *   ef_scale_unless_below              x * 2^n, given both n and that power; but 0, at no cost in
  *                                      time, wherever a test value is below a limit
- *   ef_load, ef_store                  f32, bf16 or f16, at element alignment
- *   ef_store_uncached, ef_drain        f32 at vector alignment, without reading the line first;
- *                                      other threads see such stores only after a drain
+ *   ef_load_narrow, ef_store_narrow    a dtype that is narrower than ef_real
  *   ef_load_part, ef_store_part        the first 0 < count < EF_LANES elements; other lanes load 0
- *   ef_lane_sum, ef_lane_maximum       in a fixed order
+ *   ef_store_uncached, ef_drain        at vector alignment, without reading the line first; other
+ *                                      threads see such stores only after a drain
  *   ef_repeat_quad                     loads EF_QUAD elements into every quad of lanes
  *   ef_sum_quads                       lane i of each quad is the sum of that quad of x[i]
  *   ef_shuffle                         lane i is x[indices[i] % EF_LANES]
  *   ef_transpose_square                a square of EF_LANES vectors, in place
  *
- * Stores to 16 bits round to nearest even and keep NaN. */
+ * Element alignment suffices. Stores to 16 bits round to nearest even and keep NaN. */
 #ifndef EF_CPU_VECTOR_VECTOR_H
 #define EF_CPU_VECTOR_VECTOR_H
 
-#include "core/matrix.h"
+#include "cpu/scalar.h"
 
-/* For functions whose constant arguments must fold away, and loops over registers. Under a
- * sanitizer all those copies take minutes to compile, so EF_COMPACT leaves them out. */
+/* EF_INLINE and EF_UNROLL are for functions whose constant arguments must fold away, and for loops
+ * over registers. EF_WITH_DTYPE calls such a function with its first argument made a constant.
+ * All those copies take long to compile, so EF_COMPACT leaves them out. */
 #if defined(EF_COMPACT)
 #define EF_INLINE static inline
 #define EF_UNROLL
-#elif defined(__clang__)
-#define EF_INLINE static inline __attribute__((always_inline))
-#define EF_UNROLL _Pragma("clang loop unroll(full)")
+#define EF_WITH_DTYPE(function, dtype, ...) function(dtype, __VA_ARGS__)
 #else
 #define EF_INLINE static inline __attribute__((always_inline))
+#if defined(__clang__)
+#define EF_UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define EF_UNROLL _Pragma("GCC unroll 16")
 #endif
+#define EF_WITH_DTYPE(function, dtype, ...)                                                        \
+    ((dtype) == EF_F32    ? function(EF_F32, __VA_ARGS__)                                          \
+     : (dtype) == EF_BF16 ? function(EF_BF16, __VA_ARGS__)                                         \
+                          : function(EF_F16, __VA_ARGS__))
+#endif
 
-enum { EF_QUAD = 4 }; /* the lanes of 128 bits */
+enum { EF_QUAD = 4 }; /* the f32 lanes of 128 bits */
 
 #if defined(EF_ISA_AVX512)
 #include "cpu/vector/avx512.h"
@@ -56,28 +62,64 @@ enum { EF_QUAD = 4 }; /* the lanes of 128 bits */
 enum { EF_BUNDLE = 4, EF_BUNDLE_FLOATS = EF_BUNDLE * EF_LANES };
 
 EF_INLINE ef_vector ef_zero(void) { return ef_splat(0); }
-EF_INLINE ef_vector ef_abs(ef_vector x) { return (ef_vector)((ef_bits)x & 0x7FFFFFFF); }
+EF_INLINE ef_vector ef_abs(ef_vector x) { return (ef_vector)((ef_bits)x & ~(ef_bits)-ef_zero()); }
 
-EF_INLINE ef_bits ef_lane_indices(void) {
-    static const uint32_t indices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return (ef_bits)ef_load(indices, EF_F32);
-}
+typedef ef_real ef_unaligned
+    __attribute__((vector_size(sizeof(ef_vector)), aligned(sizeof(ef_real))));
+
+EF_INLINE ef_vector ef_load(const ef_real *data) { return *(const ef_unaligned *)data; }
+EF_INLINE void ef_store(ef_real *data, ef_vector x) { *(ef_unaligned *)data = x; }
 
 /* The vector at the start of `count` remaining elements, which may be fewer than a whole one. */
-EF_INLINE ef_vector ef_load_up_to(const void *data, ef_dtype dtype, int64_t count) {
-    return count >= EF_LANES ? ef_load(data, dtype) : ef_load_part(data, dtype, (int)count);
+EF_INLINE ef_vector ef_read(const void *data, ef_dtype dtype, int64_t count) {
+    if (count < EF_LANES) return ef_load_part(data, dtype, (int)count);
+    return dtype == EF_REAL_DTYPE ? ef_load(data) : ef_load_narrow(data, dtype);
 }
 
-EF_INLINE void ef_store_up_to(void *data, ef_dtype dtype, int64_t count, ef_vector x) {
-    if (count >= EF_LANES)
-        ef_store(data, dtype, x);
-    else
+EF_INLINE void ef_write(void *data, ef_dtype dtype, int64_t count, ef_vector x) {
+    if (count < EF_LANES)
         ef_store_part(data, dtype, (int)count, x);
+    else if (dtype == EF_REAL_DTYPE)
+        ef_store(data, x);
+    else
+        ef_store_narrow(data, dtype, x);
+}
+
+EF_INLINE ef_vector ef_load_up_to(const ef_real *data, int64_t count) {
+    return ef_read(data, EF_REAL_DTYPE, count);
+}
+
+EF_INLINE void ef_store_up_to(ef_real *data, int64_t count, ef_vector x) {
+    ef_write(data, EF_REAL_DTYPE, count, x);
 }
 
 /* x, with `filler` in the lanes from `count` on. */
-EF_INLINE ef_vector ef_keep_up_to(ef_vector x, int64_t count, float filler) {
+EF_INLINE ef_vector ef_keep_up_to(ef_vector x, int64_t count, ef_real filler) {
     return count >= EF_LANES ? x : ef_choose(ef_first_lanes((int)count), x, ef_splat(filler));
 }
+
+EF_INLINE ef_vector ef_lane_numbers(void) {
+    static const ef_real numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return ef_load(numbers);
+}
+
+EF_INLINE ef_bits ef_lane_indices(void) {
+    return __builtin_convertvector(ef_lane_numbers(), ef_bits);
+}
+
+EF_INLINE ef_vector ef_join(bool maximum, ef_vector a, ef_vector b) {
+    return maximum ? ef_greater(a, b) : a + b;
+}
+
+/* The maximum or else the sum of the lanes, by halves. */
+EF_INLINE ef_real ef_join_lanes(bool maximum, ef_vector x) {
+    EF_UNROLL for (uint32_t half = EF_LANES / 2; half > 0; half /= 2) {
+        x = ef_join(maximum, x, ef_shuffle(x, ef_lane_indices() ^ half));
+    }
+    return x[0];
+}
+
+EF_INLINE ef_real ef_lane_sum(ef_vector x) { return ef_join_lanes(false, x); }
+EF_INLINE ef_real ef_lane_maximum(ef_vector x) { return ef_join_lanes(true, x); }
 
 #endif

@@ -37,7 +37,7 @@ static void multiply_dy_and_y(const ef_band_scratch *room, const ef_query_tile *
             const float *dy = ef_row_of(room->dy, first + i), *y = ef_row_of(room->y, i);
             ef_vector sum = ef_zero();
             for (int64_t j = 0; j < value_head_dim; j += EF_LANES)
-                sum = ef_fma(ef_load(dy + j, EF_F32), ef_load(y + j, EF_F32), sum);
+                sum = ef_fma(ef_load(dy + j), ef_load(y + j), sum);
             room->terms[first + i] = ef_lane_sum(sum);
         }
     }
@@ -83,18 +83,18 @@ EF_INLINE void differentiate_row(const ef_band_scratch *room, int64_t i, int64_t
     float *weights = ef_row_of(room->weights, i), *dscores = ef_row_of(room->dscores, i);
     const float lse = room->lses[row], remainder = room->remainders[row], term = room->terms[row];
     for (int64_t j = 0; j < columns; j += EF_LANES) {
-        const ef_vector score = ef_load(weights + j, EF_F32);
+        const ef_vector score = ef_load(weights + j);
         const ef_mask hidden = ef_less(score, ef_splat(-FLT_MAX));
         const ef_vector p = ef_exp_nonpositive((score - lse) - remainder);
-        ef_vector weight = p, dweight = ef_load(dscores + j, EF_F32);
+        ef_vector weight = p, dweight = ef_load(dscores + j);
         if (kept) {
-            weight *= ef_load(kept + j, EF_F32);
-            dweight *= ef_load(kept + j, EF_F32);
+            weight *= ef_load(kept + j);
+            dweight *= ef_load(kept + j);
         }
         ef_vector dscore = p * (dweight - term);
-        if (slopes) dscore *= ef_load(slopes + j, EF_F32);
-        ef_store(weights + j, EF_F32, ef_choose(hidden, ef_zero(), weight));
-        ef_store(dscores + j, EF_F32, ef_choose(hidden, ef_zero(), dscore));
+        if (slopes) dscore *= ef_load(slopes + j);
+        ef_store(weights + j, ef_choose(hidden, ef_zero(), weight));
+        ef_store(dscores + j, ef_choose(hidden, ef_zero(), dscore));
     }
 }
 

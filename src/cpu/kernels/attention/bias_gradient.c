@@ -38,7 +38,7 @@ static ef_query_tile find_tile(const job *work, int64_t item, int64_t visit, ef_
 
 static void add_row(float *sums, const float *terms, int64_t columns) {
     for (int64_t j = 0; j < columns; j += EF_LANES)
-        ef_store(sums + j, EF_F32, ef_load(sums + j, EF_F32) + ef_load(terms + j, EF_F32));
+        ef_store(sums + j, ef_load(sums + j) + ef_load(terms + j));
 }
 
 /* `sums` starts at the tile's first row and at key `origin`. */
@@ -65,7 +65,7 @@ static void deposit(const ef_heads *dbias, int64_t batch, ef_region region, ef_f
     for (int64_t i = 0; !dbias->column_stride && i < region.rows; i++) {
         float *row = ef_row_of(sums, i);
         for (int64_t j = EF_LANES; j < region.columns; j += EF_LANES) add_row(row, row + j, 1);
-        row[0] = ef_lane_sum(ef_load(row, EF_F32));
+        row[0] = ef_lane_sum(ef_load(row));
     }
     if (!dbias->column_stride) region.columns = 1;
     const ef_matrix entry = ef_entry_of(dbias, batch);

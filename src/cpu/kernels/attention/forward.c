@@ -61,10 +61,10 @@ static float raise_maximum(const float *scores, int64_t columns, float earlier) 
     ef_vector even = ef_splat(earlier), odd = even;
     int64_t j = 0;
     for (; j + EF_LANES < columns; j += 2 * (int64_t)EF_LANES) {
-        even = ef_greater(ef_load(scores + j, EF_F32), even);
-        odd = ef_greater(ef_load(scores + j + EF_LANES, EF_F32), odd);
+        even = ef_greater(ef_load(scores + j), even);
+        odd = ef_greater(ef_load(scores + j + EF_LANES), odd);
     }
-    if (j < columns) even = ef_greater(ef_load(scores + j, EF_F32), even);
+    if (j < columns) even = ef_greater(ef_load(scores + j), even);
     return ef_lane_maximum(ef_greater(even, odd));
 }
 
@@ -78,20 +78,19 @@ static void weigh_scores(const scratch *room, int64_t first, int64_t rows, int64
         maxima[i] = raise_maximum(ef_row_of(room->scores, i), columns, maxima[i]);
     }
     for (int64_t i = 0; i < rows; i += EF_LANES) {
-        const ef_vector shifts = ef_shift_of(ef_load_up_to(maxima + i, EF_F32, rows - i));
-        ef_store(factors + i, EF_F32,
-                 weight_of(ef_load_up_to(factors + i, EF_F32, rows - i), shifts));
+        const ef_vector shifts = ef_shift_of(ef_load_up_to(maxima + i, rows - i));
+        ef_store(factors + i, weight_of(ef_load_up_to(factors + i, rows - i), shifts));
     }
     for (int64_t i = 0; i < rows; i++) {
         float *scores = ef_row_of(room->scores, i), *total = ef_row_of(room->totals, first + i);
         const ef_vector shift = ef_shift_of(ef_splat(maxima[i]));
         ef_vector sum = ef_zero();
         for (int64_t j = 0; j < columns; j += EF_LANES) {
-            const ef_vector weights = weight_of(ef_load(scores + j, EF_F32), shift);
-            ef_store(scores + j, EF_F32, weights);
+            const ef_vector weights = weight_of(ef_load(scores + j), shift);
+            ef_store(scores + j, weights);
             sum += weights;
         }
-        ef_store(total, EF_F32, ef_fma(ef_load(total, EF_F32), ef_splat(factors[i]), sum));
+        ef_store(total, ef_fma(ef_load(total), ef_splat(factors[i]), sum));
         ef_scale_row(ef_row_of(room->sums, first + i), value_head_dim, factors[i]);
     }
 }
@@ -101,8 +100,7 @@ static void drop_weights(const scratch *room, const ef_query_tile *band, ef_rang
     for (int64_t i = 0; i < band->rows; i++) {
         float *weights = ef_row_of(room->scores, i);
         for (int64_t j = 0; j < ef_length(keys); j += EF_LANES)
-            ef_store(weights + j, EF_F32,
-                     ef_load(weights + j, EF_F32) * ef_load(ef_row_of(room->kept, i) + j, EF_F32));
+            ef_store(weights + j, ef_load(weights + j) * ef_load(ef_row_of(room->kept, i) + j));
     }
 }
 
@@ -154,7 +152,7 @@ static void finish_rows(const scratch *room, const ef_query_tile *tile, const ou
         const ef_strand strand = ef_strand_at(tile, index);
         for (int64_t i = 0, row = index; i < strand.rows; i++, row += tile->group) {
             const float maximum = room->maxima[row];
-            const float total = ef_lane_sum(ef_load(ef_row_of(room->totals, row), EF_F32));
+            const float total = ef_lane_sum(ef_load(ef_row_of(room->totals, row)));
             if (total == 0)
                 ef_clear_rows(ef_block_at(room->sums, row, 0), 1);
             else

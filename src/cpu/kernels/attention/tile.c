@@ -226,9 +226,9 @@ static void cap_scores(float softcap, int64_t rows, int64_t columns, ef_floats s
                        ef_floats slopes) {
     for (int64_t i = 0; i < rows; i++)
         for (int64_t j = 0; j < columns; j += EF_LANES) {
-            const ef_vector ratio = ef_load(ef_row_of(scores, i) + j, EF_F32) / softcap;
-            ef_store(ef_row_of(scores, i) + j, EF_F32, ef_tanh(ratio) * softcap);
-            if (slopes.data) ef_store(ef_row_of(slopes, i) + j, EF_F32, ef_slope(EF_TANH, ratio));
+            const ef_vector ratio = ef_load(ef_row_of(scores, i) + j) / softcap;
+            ef_store(ef_row_of(scores, i) + j, ef_tanh(ratio) * softcap);
+            if (slopes.data) ef_store(ef_row_of(slopes, i) + j, ef_slope(EF_TANH, ratio));
         }
 }
 
@@ -237,16 +237,14 @@ static void hide_others(float *row, int64_t columns, ef_range shown) {
     const ef_vector hidden = ef_splat(-INFINITY);
     const int64_t first = ef_confine(shown.first, 0, columns);
     int64_t j = 0;
-    for (; j + EF_LANES <= first; j += EF_LANES) ef_store(row + j, EF_F32, hidden);
+    for (; j + EF_LANES <= first; j += EF_LANES) ef_store(row + j, hidden);
     if (j < first)
-        ef_store(row + j, EF_F32,
-                 ef_choose(ef_first_lanes((int)(first - j)), hidden, ef_load(row + j, EF_F32)));
+        ef_store(row + j, ef_choose(ef_first_lanes((int)(first - j)), hidden, ef_load(row + j)));
 
     const int64_t end = ef_confine(shown.end, 0, columns);
     j = end & -EF_LANES;
-    if (j < columns)
-        ef_store(row + j, EF_F32, ef_keep_up_to(ef_load(row + j, EF_F32), end - j, -INFINITY));
-    for (j += EF_LANES; j < columns; j += EF_LANES) ef_store(row + j, EF_F32, hidden);
+    if (j < columns) ef_store(row + j, ef_keep_up_to(ef_load(row + j), end - j, -INFINITY));
+    for (j += EF_LANES; j < columns; j += EF_LANES) ef_store(row + j, hidden);
 }
 
 static void hide_unseen(const ef_query_tile *band, ef_strand strand, ef_range keys,

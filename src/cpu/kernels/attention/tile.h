@@ -132,16 +132,6 @@ void ef_fill_rows(const ef_heads *tensor, int64_t batch, ef_region region, float
 void ef_fill_unowned_rows(const ef_attention_problem *problem, bool of_keys, const ef_heads *tensor,
                           int64_t columns, float value);
 
-static inline void ef_scale_row(float *row, int64_t columns, float factor) {
-    for (int64_t j = 0; j < columns; j += EF_LANES)
-        ef_store(row + j, EF_F32, ef_load(row + j, EF_F32) * factor);
-}
-
-static inline void ef_scale_rows(ef_floats block, int64_t rows, int64_t columns, float factor) {
-    for (int64_t i = 0; factor != 1 && i < rows; i++)
-        ef_scale_row(ef_row_of(block, i), columns, factor);
-}
-
 static inline void ef_clear_rows(ef_floats block, int64_t rows) {
     memset(block.data, 0, (size_t)(rows * block.stride) * sizeof(float));
 }

@@ -4,9 +4,9 @@
 #include "cpu/kernels/lookahead.h"
 #include "cpu/vector/functions.h"
 
-enum { BLOCK_FLOATS = 1024, AHEAD_BYTES = 4096 };
+enum { BLOCK_FLOATS = EF_BUFFER_FLOATS / 4, AHEAD_BYTES = 4096 };
 
-_Static_assert(sizeof(float[EF_GLU_SLOTS][BLOCK_FLOATS]) <= EF_STACK_SCRATCH,
+_Static_assert(sizeof(ef_real[EF_GLU_SLOTS][BLOCK_FLOATS]) <= EF_STACK_SCRATCH,
                "a worker's scratch holds a block for each operand");
 
 typedef struct glu_plan {
@@ -41,13 +41,13 @@ EF_INLINE char *visit(ef_lines lines, ef_dtype dtype, place at, int64_t k) {
 
 EF_INLINE void load(ef_lines lines, ef_dtype dtype, place at, ef_vector *x) {
     EF_UNROLL for (int k = 0; k < at.vectors; k++) {
-        x[k] = ef_load_up_to(visit(lines, dtype, at, k), dtype, at.count);
+        x[k] = ef_read(visit(lines, dtype, at, k), dtype, at.count);
     }
 }
 
 EF_INLINE void store(ef_lines lines, ef_dtype dtype, place at, const ef_vector *x) {
     EF_UNROLL for (int k = 0; k < at.vectors; k++) {
-        ef_store_up_to(visit(lines, dtype, at, k), dtype, at.count, x[k]);
+        ef_write(visit(lines, dtype, at, k), dtype, at.count, x[k]);
     }
 }
 
@@ -86,14 +86,10 @@ EF_INLINE void run_glu(ef_activation activation, bool differentiates, ef_dtype d
 EF_INLINE void dispatch_activation(ef_activation activation, bool differentiates, ef_dtype dtype,
                                    const glu_blocks *blocks) {
     switch (activation) {
-    case EF_SIGMOID: run_glu(EF_SIGMOID, differentiates, dtype, *blocks); break;
-    case EF_TANH: run_glu(EF_TANH, differentiates, dtype, *blocks); break;
-    case EF_RELU: run_glu(EF_RELU, differentiates, dtype, *blocks); break;
-    case EF_SILU: run_glu(EF_SILU, differentiates, dtype, *blocks); break;
-    case EF_HARDSWISH: run_glu(EF_HARDSWISH, differentiates, dtype, *blocks); break;
-    case EF_GELU: run_glu(EF_GELU, differentiates, dtype, *blocks); break;
-    case EF_GELU_TANH: run_glu(EF_GELU_TANH, differentiates, dtype, *blocks); break;
-    case EF_IDENTITY: run_glu(EF_IDENTITY, differentiates, dtype, *blocks); break;
+#define RUN(constant)                                                                              \
+    case constant: run_glu(constant, differentiates, dtype, *blocks); break;
+        EF_ACTIVATIONS(RUN)
+        RUN(EF_IDENTITY)
     default: __builtin_trap();
     }
 }
@@ -105,7 +101,7 @@ static bool is_in_place(const glu_plan *plan, int64_t slot) {
 }
 
 static void gate_region(const glu_plan *plan, const ef_region *region,
-                        float (*scratch)[BLOCK_FLOATS]) {
+                        ef_real (*scratch)[BLOCK_FLOATS]) {
     const ef_matrix *matrices = plan->matrices;
     glu_blocks blocks = {.rows = region->rows,
                          .columns = region->columns,
@@ -176,7 +172,8 @@ void ef_cpu_glu(ef_call *call, const ef_glu_problem *problem) {
             ef_make_grid(extents, (BLOCK_FLOATS - EF_LANES) / extents.columns, extents.columns);
     plan.dtype = problem->gate.dtype;
     for (int slot = 0; slot < EF_GLU_SLOTS; slot++)
-        if (ef_present(plan.matrices[slot]) && !is_in_place(&plan, slot)) plan.dtype = EF_F32;
+        if (ef_present(plan.matrices[slot]) && !is_in_place(&plan, slot))
+            plan.dtype = EF_REAL_DTYPE;
     ef_run_items(call, ef_count_elements(problem->extents), ef_count_regions(&plan.grid), glu_work,
                  &plan);
 }

@@ -1,8 +1,8 @@
 /* Elementwise work: a block of the source goes through the epilogue while it is in cache. */
 #include "cpu/kernels/elementwise/map.h"
 
+#include "cpu/isa.h"
 #include "cpu/kernels/epilogue.h"
-#include "cpu/primitives.h"
 
 enum { BLOCK_FLOATS = 2048, TRANSPOSING_COLUMNS = 64 };
 
@@ -42,8 +42,8 @@ static void map_work(const void *context, ef_worker *worker) {
 
 void ef_cpu_map(ef_call *call, const ef_map *problem) {
     /* A loss's divisor is the one operand that can be f64 in a call that is not. */
-    if (problem->source.dtype == EF_F64) {
-        ef_cpu_map_f64(call, problem);
+    if (problem->source.dtype == EF_F64 && EF_REAL_DTYPE != EF_F64) {
+        ef_kernels_f64.primitives.map(call, problem);
         return;
     }
     ef_name_kernel(call, "map_" EF_ISA_NAME);

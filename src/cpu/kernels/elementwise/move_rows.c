@@ -14,19 +14,18 @@ static int64_t count_run(const ef_row_move *move, int64_t first, int64_t end) {
 static void move_run(const ef_row_move *move, ef_region run, ef_floats spare) {
     const int64_t first = run.row, token = move->order[first];
     const bool reads = token >= 0 && ef_present(move->source);
-    const float unit = move->unit ? *move->unit : 1;
+    const ef_real unit = move->unit ? *move->unit : 1;
     ef_region from = run, to = run;
     (move->scatters ? &to : &from)->row = token;
     const ef_floats values = reads ? ef_view_block(&move->source, &from, spare) : spare;
     const ef_floats results = move->add ? spare : ef_block_or(&move->destination, &to, spare);
     for (int64_t i = run.rows - 1; i >= 0; i--) { /* a broadcast source is in the first row */
         const ef_vector own = ef_splat(token >= 0 ? ef_row_scale(move, first + i) : 0);
-        const float upstream = token >= 0 ? ef_token_scale(move, first + i) / unit : 0;
+        const ef_real upstream = token >= 0 ? ef_token_scale(move, first + i) / unit : 0;
         for (int64_t j = 0, left = run.columns; left > 0; j += EF_LANES, left -= EF_LANES)
-            ef_store_up_to(
-                ef_row_of(results, i) + j, EF_F32, left,
-                (reads ? ef_load_up_to(ef_row_of(values, i) + j, EF_F32, left) * own : own) *
-                    upstream);
+            ef_store_up_to(ef_row_of(results, i) + j, left,
+                           (reads ? ef_load_up_to(ef_row_of(values, i) + j, left) * own : own) *
+                               upstream);
     }
     if (results.data == spare.data) ef_deposit_block(&move->destination, move->add, &to, spare);
 }
@@ -51,12 +50,12 @@ static void work(const void *context, ef_worker *worker) {
 
 /* Scales that are not finite have no say, since nothing can save their rows. */
 static float find_unit(const ef_row_move *move) {
-    float largest = 0;
+    ef_real largest = 0;
     for (int64_t i = 0; i < move->rows && move->order[i] >= 0; i++) {
-        const float scale = fabsf(ef_token_scale(move, i));
+        const ef_real scale = EF_REAL(fabs)(ef_token_scale(move, i));
         if (isfinite(scale) && scale > largest) largest = scale;
     }
-    return ef_unit_for(largest, 0);
+    return ef_unit_for((float)largest, 0);
 }
 
 void ef_cpu_move_rows(ef_call *call, const ef_row_move *move) {

@@ -24,7 +24,7 @@ typedef struct sum_plan {
 
 /* Adds each column of the region to its own total, or all to the first. */
 static void add_region(const ef_sum *sum, ef_region region, double *totals, ef_buffer *buffer) {
-    alignas(EF_CACHE_LINE) float run[WIDTH];
+    alignas(EF_CACHE_LINE) ef_real run[WIDTH];
     const ef_matrix *source = &sum->map.source;
     const int64_t columns = region.columns, end = region.row + region.rows;
     const int64_t height = ef_min(RUN / 2, EF_BUFFER_FLOATS / ef_padded(columns));
@@ -33,10 +33,10 @@ static void add_region(const ef_sum *sum, ef_region region, double *totals, ef_b
         region.rows = ef_min(height, end - region.row);
         const ef_floats block = ef_view_block(source, &region, ef_block_in(buffer, columns));
         for (int64_t j = 0; j < columns; j += EF_LANES) {
-            ef_vector total = ef_load(run + j, EF_F32);
+            ef_vector total = ef_load(run + j);
             for (int64_t i = 0; i < region.rows; i++)
-                total += ef_load_up_to(ef_row_of(block, i) + j, EF_F32, columns - j);
-            ef_store(run + j, EF_F32, total);
+                total += ef_load_up_to(ef_row_of(block, i) + j, columns - j);
+            ef_store(run + j, total);
         }
     }
     if (!sum->over_columns) {
@@ -45,8 +45,7 @@ static void add_region(const ef_sum *sum, ef_region region, double *totals, ef_b
     }
     for (int64_t j = 0; j < columns;) {
         ef_vector total = ef_zero();
-        for (int i = 0; i < RUN && j < columns; i++, j += EF_LANES)
-            total += ef_load(run + j, EF_F32);
+        for (int i = 0; i < RUN && j < columns; i++, j += EF_LANES) total += ef_load(run + j);
         totals[0] += ef_lane_sum(total);
     }
 }
@@ -92,8 +91,8 @@ static void outputs_work(const void *context, ef_worker *worker) {
                     totals[j] += partials[part * stride + j];
         }
         const ef_floats values = ef_block_in(worker->scratch, output.columns);
-        ef_store(values.data + values.stride - EF_LANES, EF_F32, ef_zero());
-        for (int64_t j = 0; j < output.columns; j++) values.data[j] = (float)totals[j];
+        ef_store(values.data + values.stride - EF_LANES, ef_zero());
+        for (int64_t j = 0; j < output.columns; j++) values.data[j] = (ef_real)totals[j];
         ef_finish_block(&plan->sum.map.epilogue, &output, values);
     }
 }

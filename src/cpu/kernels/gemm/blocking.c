@@ -25,7 +25,7 @@ enum {
     /* Up to here, quads are faster than outer products. */
     QUAD_COLUMNS = EF_LANES > 8 ? 48 : 24,
     CACHED_FLOATS = 6 << 20, /* a larger b is unlikely to be in any cache */
-    LINE_FLOATS = EF_CACHE_LINE / sizeof(float),
+    LINE_FLOATS = EF_CACHE_LINE / sizeof(ef_real),
 };
 
 _Static_assert(SQUARE_ROWS % EF_TILE_ROWS == 0 && SQUARE_ROWS % EF_LANES == 0 &&
@@ -72,13 +72,13 @@ EF_INLINE int64_t even_block(int64_t extent, int64_t limit, int64_t unit) {
 /* If b arrives as fast as a cache can send it, several rows of a must stay in the first level to
  * keep up. From memory, b comes faster in longer runs. */
 static bool needs_near_rows(const ef_loop *loop) {
-    return loop->extents.rows > 2 && loop->b.dtype == EF_F32 &&
+    return loop->extents.rows > 2 && loop->b.dtype == EF_REAL_DTYPE &&
            ef_times(loop->extents.columns, loop->k) <= CACHED_FLOATS;
 }
 
 static void choose_blocks(const ef_loop *loop, ef_blocking *blocks) {
     /* The panels leave room for the next block of b, which arrives while they are in use. */
-    const int64_t panel_floats = ef_second_level_cache() * 3 / 8 / (int64_t)sizeof(float);
+    const int64_t panel_floats = ef_second_level_cache() * 3 / 8 / (int64_t)sizeof(ef_real);
     int64_t k_extent = STREAMED_K / (loop->extents.rows == 1 ? 2 : 1), columns = MOST_COLUMNS;
     if (blocks->method == EF_DOTTED) {
         k_extent = needs_near_rows(loop) ? NEAR_K : DOTTED_K;
@@ -149,7 +149,8 @@ ef_blocking ef_plan_loop(const ef_call *call, const ef_loop *loop) {
     blocks.turns_a =
         blocks.method == EF_PACKED && loop->a.row_stride == 1 && loop->a.column_stride != 1;
     choose_blocks(loop, &blocks);
-    const int64_t budget = ef_max(EF_STACK_SCRATCH, call->block_bytes / 8) / (int64_t)sizeof(float);
+    const int64_t budget =
+        ef_max(EF_STACK_SCRATCH, call->block_bytes / 8) / (int64_t)sizeof(ef_real);
     for (lay_out(loop, &blocks); blocks.scratch > budget; lay_out(loop, &blocks)) shrink(&blocks);
     return blocks;
 }

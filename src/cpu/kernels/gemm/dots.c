@@ -52,13 +52,13 @@ EF_INLINE void prefetch_streams(tile_shape shape, const tile *sums, int64_t byte
 /* The `count` elements from k on, at most a vector or a quad of them. */
 EF_INLINE ef_vector load_streamed(tile_shape shape, const tile *sums, int j, int64_t k, int count) {
     const char *data = sums->streamed[j] + k * ef_element_size(shape.dtype);
-    if (!shape.quads) return ef_load_up_to(data, shape.dtype, count);
+    if (!shape.quads) return ef_read(data, shape.dtype, count);
     if (count == EF_QUAD) return ef_repeat_quad(data, shape.dtype);
     return ef_shuffle(ef_load_part(data, shape.dtype, count), ef_lane_indices() % EF_QUAD);
 }
 
 EF_INLINE ef_vector load_held(tile_shape shape, ef_floats held, int i, int count) {
-    return ef_load_up_to(ef_row_of(held, i), EF_F32, shape.quads ? EF_LANES : count);
+    return ef_load_up_to(ef_row_of(held, i), shape.quads ? EF_LANES : count);
 }
 
 /* `held` has a row for each vector. The registers suffice to load the shorter side ahead. */
@@ -86,7 +86,7 @@ EF_INLINE void accumulate_tile(tile_shape shape, tile *sums, ef_floats held, int
 EF_INLINE void finish_dots(tile_shape shape, const tile *sums, const ef_dots *dots, int64_t row,
                            int64_t run) {
     const int vectors = shape.vectors, count = vectors * shape.streams;
-    float totals[EF_DOT_VECTORS] = {0};
+    ef_real totals[EF_DOT_VECTORS] = {0};
     EF_UNROLL for (int first = 0; first < count; first += EF_QUAD) {
         ef_vector four[EF_QUAD];
         EF_UNROLL for (int i = 0; i < EF_QUAD; i++) {
@@ -96,7 +96,7 @@ EF_INLINE void finish_dots(tile_shape shape, const tile *sums, const ef_dots *do
         EF_UNROLL for (uint32_t half = EF_LANES / 2; half >= EF_QUAD; half /= 2) {
             total += ef_shuffle(total, ef_lane_indices() ^ half);
         }
-        memcpy(totals + first, &total, sizeof(float[EF_QUAD]));
+        memcpy(totals + first, &total, sizeof(ef_real[EF_QUAD]));
     }
     for (int j = 0; j < shape.streams && row < dots->streamed_rows; j++, row += run) {
         EF_UNROLL for (int i = 0; i < vectors; i++) {
@@ -110,10 +110,10 @@ EF_INLINE void multiply_dots(int rows, ef_dtype dtype, const ef_dots *dots, ef_f
     const tile_shape shape = {false, dtype, rows, (int)ef_min(MOST_STREAMS, EF_DOT_VECTORS / rows)};
     const int64_t run = ef_divide_up(dots->streamed_rows, shape.streams), k_extent = dots->k;
     /* One row of f32 does little but load, and then the processor's own prefetcher is better. */
-    const bool prefetches = rows > 1 || dtype != EF_F32;
+    const bool prefetches = rows > 1 || dtype != EF_REAL_DTYPE;
     const int64_t size = ef_element_size(dtype), ahead = bytes_ahead(dots);
     /* Rows of f32 may come in chunks. Near the end of one, what is ahead lies in the next row. */
-    const bool wraps = dtype == EF_F32 && k_extent * size > AHEAD_BYTES;
+    const bool wraps = dtype == EF_REAL_DTYPE && k_extent * size > AHEAD_BYTES;
     const int64_t turn = wraps ? k_extent * size - AHEAD_BYTES : INT64_MAX;
     const int64_t wrapped = ahead + dots->streamed.stride - k_extent * size;
     for (int64_t row = 0; row < run; row++) {
@@ -145,13 +145,8 @@ EF_INLINE void multiply_dots_as(ef_dtype dtype, const ef_dots *dots, ef_floats h
 void ef_multiply_dots(const ef_dots *dots, ef_floats held) {
     for (int64_t i = 0; !dots->continues && i < dots->held_rows; i++)
         for (int64_t j = 0; j < dots->streamed_rows; j += EF_LANES)
-            ef_store(ef_row_of(dots->sums, i) + j, EF_F32, ef_zero());
-    if (dots->dtype == EF_F32)
-        multiply_dots_as(EF_F32, dots, held);
-    else if (dots->dtype == EF_BF16)
-        multiply_dots_as(EF_BF16, dots, held);
-    else
-        multiply_dots_as(EF_F16, dots, held);
+            ef_store(ef_row_of(dots->sums, i) + j, ef_zero());
+    EF_WITH_DTYPE(multiply_dots_as, dots->dtype, dots, held);
 }
 
 /* ---- Quads ----------------------------------------------------------------------------------- */
@@ -162,7 +157,7 @@ static int64_t panel_rows(int64_t rows) {
     return ef_round_up(ef_divide_up(rows, ef_divide_up(rows, EF_LANES)), QUADS);
 }
 
-void ef_pack_quads(const ef_matrix *held, const ef_region *block, float *panels) {
+void ef_pack_quads(const ef_matrix *held, const ef_region *block, ef_real *panels) {
     enum { CHUNK = EF_BUFFER_FLOATS / EF_LANES };
     ef_buffer buffer;
     const ef_floats chunk = {buffer.data, CHUNK};
@@ -179,7 +174,7 @@ void ef_pack_quads(const ef_matrix *held, const ef_region *block, float *panels)
             for (int64_t j = 0; j < part.columns; j += EF_QUAD)
                 for (int64_t first = 0; first < height; first += QUADS) {
                     EF_UNROLL for (int i = 0; i < QUADS; i++, panels += EF_QUAD) {
-                        memcpy(panels, ef_row_of(chunk, first + i) + j, sizeof(float[EF_QUAD]));
+                        memcpy(panels, ef_row_of(chunk, first + i) + j, sizeof(ef_real[EF_QUAD]));
                     }
                 }
         }
@@ -191,7 +186,7 @@ typedef struct cursor {
     int64_t bytes, pace;
 } cursor;
 
-EF_INLINE void multiply_panel(int vectors, ef_dtype dtype, const ef_dots *dots, float *panels,
+EF_INLINE void multiply_panel(int vectors, ef_dtype dtype, const ef_dots *dots, ef_real *panels,
                               int64_t row, int64_t run, int64_t column, cursor ahead) {
     const tile_shape shape = {true, dtype, vectors, QUAD_STREAMS};
     const int64_t k_extent = dots->k, whole = k_extent & -EF_QUAD;
@@ -211,13 +206,13 @@ EF_INLINE void multiply_panel(int vectors, ef_dtype dtype, const ef_dots *dots, 
     const ef_bits order = ef_lane_indices() % QUADS * EF_QUAD + ef_lane_indices() / QUADS;
     EF_UNROLL for (int j = 0; j < QUAD_STREAMS; j++) {
         if (row + j * run >= dots->streamed_rows) break;
-        float *sum = ef_row_of(dots->sums, row + j * run) + column;
+        ef_real *sum = ef_row_of(dots->sums, row + j * run) + column;
         const ef_vector totals = ef_shuffle(ef_sum_quads(sums.sums[j]), order);
-        ef_store(sum, EF_F32, dots->continues ? totals + ef_load(sum, EF_F32) : totals);
+        ef_store(sum, dots->continues ? totals + ef_load(sum) : totals);
     }
 }
 
-EF_INLINE void multiply_quads_as(ef_dtype dtype, const ef_dots *dots, float *panels) {
+EF_INLINE void multiply_quads_as(ef_dtype dtype, const ef_dots *dots, ef_real *panels) {
     const int64_t run = ef_divide_up(dots->streamed_rows, QUAD_STREAMS);
     const int64_t passes = ef_divide_up(dots->held_rows, EF_LANES);
     const int64_t near = bytes_ahead(dots);
@@ -239,11 +234,6 @@ EF_INLINE void multiply_quads_as(ef_dtype dtype, const ef_dots *dots, float *pan
     }
 }
 
-void ef_multiply_quads(const ef_dots *dots, float *panels) {
-    if (dots->dtype == EF_F32)
-        multiply_quads_as(EF_F32, dots, panels);
-    else if (dots->dtype == EF_BF16)
-        multiply_quads_as(EF_BF16, dots, panels);
-    else
-        multiply_quads_as(EF_F16, dots, panels);
+void ef_multiply_quads(const ef_dots *dots, ef_real *panels) {
+    EF_WITH_DTYPE(multiply_quads_as, dots->dtype, dots, panels);
 }

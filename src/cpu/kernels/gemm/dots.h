@@ -22,10 +22,10 @@ void ef_multiply_dots(const ef_dots *dots, ef_floats held);
 
 /* Copies a block [held_rows, K] to panels [K / EF_QUAD, rows, EF_QUAD] of up to EF_LANES
  * rows. They need room for the rows padded, times K in whole quads. */
-void ef_pack_quads(const ef_matrix *held, const ef_region *block, float *panels);
+void ef_pack_quads(const ef_matrix *held, const ef_region *block, ef_real *panels);
 
 /* sums [streamed_rows, held_rows], each from a quad of lanes. A vector thus serves several held
  * rows, and a tile more of them in one pass. */
-void ef_multiply_quads(const ef_dots *dots, float *panels);
+void ef_multiply_quads(const ef_dots *dots, ef_real *panels);
 
 #endif

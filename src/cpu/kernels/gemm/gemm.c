@@ -56,12 +56,12 @@ static void shift_normalizer(normalizer *rows, int64_t batch, int64_t row) {
 static void normalize_long_rows(ef_call *call, const ef_loop *whole, const ef_blocking *blocking,
                                 normalizer all) {
     const ef_extents extents = whole->extents;
-    const bool buffers = ef_present(all.softmax.y) && all.softmax.y.dtype != EF_F32;
+    const bool buffers = ef_present(all.softmax.y) && all.softmax.y.dtype != EF_REAL_DTYPE;
     all.segment_columns = ef_segment_columns(blocking);
     all.segments = ef_divide_up(extents.columns, all.segment_columns);
     const int64_t summary_bytes = all.segments * (int64_t)sizeof(ef_summary);
     const int64_t row_bytes =
-        summary_bytes + (buffers ? ef_times(extents.columns, sizeof(float)) : 0);
+        summary_bytes + (buffers ? ef_times(extents.columns, sizeof(ef_real)) : 0);
     const int64_t fitting = ef_max(1, call->block_bytes / row_bytes);
     const ef_extents chunk = {ef_min(extents.batch, ef_max(1, fitting / extents.rows)),
                               ef_divide_up(extents.rows, ef_divide_up(extents.rows, fitting)),
@@ -69,7 +69,7 @@ static void normalize_long_rows(ef_call *call, const ef_loop *whole, const ef_bl
 
     const int64_t used = call->used;
     all.summaries = ef_take(call, chunk.batch * chunk.rows * summary_bytes);
-    if (buffers) all.softmax.x = ef_take_matrix(call, chunk, EF_F32);
+    if (buffers) all.softmax.x = ef_take_matrix(call, chunk, EF_REAL_DTYPE);
     for (int64_t batch = 0; batch < extents.batch; batch += chunk.batch)
         for (int64_t row = 0; row < extents.rows; row += chunk.rows) {
             normalizer rows = all;
@@ -140,7 +140,7 @@ static int64_t count_k_splits(const ef_call *call, const ef_gemm *problem) {
     if (extents.batch > 1 || outputs > SMALL_RESULT || problem->k < 4 * (int64_t)LEAST_K ||
         problem->k < K_PER_SIDE * ef_max(extents.rows, extents.columns))
         return 1;
-    const int64_t part_bytes = extents.rows * ef_padded(extents.columns) * (int64_t)sizeof(float);
+    const int64_t part_bytes = extents.rows * ef_padded(extents.columns) * (int64_t)sizeof(ef_real);
     return ef_min(ef_min(MOST_PARTS, problem->k / LEAST_K), call->block_bytes / 2 / part_bytes - 1);
 }
 
@@ -152,7 +152,7 @@ static void multiply_split_k(ef_call *call, const ef_gemm *problem, int64_t part
                   .over_batch = true};
     sum.map.extents.batch = parts + (done < problem->k);
     const int64_t used = call->used;
-    sum.map.source = ef_take_matrix(call, sum.map.extents, EF_F32);
+    sum.map.source = ef_take_matrix(call, sum.map.extents, EF_REAL_DTYPE);
 
     ef_gemm part = {.extents = {parts, problem->extents.rows, problem->extents.columns},
                     .k = k_extent,
@@ -186,9 +186,9 @@ bool ef_cpu_gemm(ef_call *call, const ef_gemm *problem) {
     switch (problem->fusion) {
     case EF_FUSE_ELEMENTWISE: multiply_elementwise(call, problem); return true;
     case EF_FUSE_SOFTMAX: normalize(call, problem, loop_of(problem)); return true;
+#ifndef EF_REAL_F64
     case EF_FUSE_LOSS: ef_cpu_loss_gemm(call, problem); return true;
-    case EF_FUSE_GATE:
-    case EF_FUSE_GATE_GRADIENT: break;
+#endif
+    default: return false;
     }
-    return false;
 }

@@ -71,10 +71,10 @@ static float estimate_score(const operands *gemm, int64_t row, int64_t target, e
         ef_read_block(&gemm->a, &(ef_region){0, row, first, 1, count}, (ef_floats){x, 0});
         ef_read_block(&gemm->b, &(ef_region){0, target, first, 1, count}, (ef_floats){weight, 0});
         for (int64_t k = 0; k < count; k += EF_LANES) {
-            const ef_vector terms = ef_load(x + k, EF_F32) * ef_load(weight + k, EF_F32);
+            const ef_vector terms = ef_load(x + k) * ef_load(weight + k);
             sums += terms;
             magnitudes += ef_abs(terms);
-            peaks = ef_greater(peaks, ef_abs(ef_load(x + k, EF_F32)));
+            peaks = ef_greater(peaks, ef_abs(ef_load(x + k)));
         }
     }
     const strip score = strip_over(&gemm->rows, target, 1, x, 0);
@@ -130,7 +130,7 @@ static void keep_exponentials(const strip *scores, const float *terms, float fac
                               float inverse_cap) {
     const strip part = *scores;
     for (int64_t j = 0; j < part.vectors; j++) {
-        ef_vector entries = ef_load(terms + j * EF_LANES, EF_F32) * factor;
+        ef_vector entries = ef_load(terms + j * EF_LANES) * factor;
         if (inverse_cap != 0) entries *= cap_slopes(load_vector(&part, j), inverse_cap);
         store_vector(&part, j, ef_choose(ef_less(entries, ef_splat(FLT_MIN)), ef_zero(), entries));
     }

@@ -70,7 +70,7 @@ static int64_t columns_in_place(ef_method method, int64_t columns) {
 }
 
 /* Copies a block of b to panels [K, EF_TILE_COLUMNS], in the order in which b lies. */
-static void pack(const ef_matrix *b, const ef_region *block, float *panels) {
+static void pack(const ef_matrix *b, const ef_region *block, ef_real *panels) {
     const ef_matrix transposed = ef_transposed(*b);
     const int64_t k_extent = block->columns, step = b->row_stride == 1 ? 16 : k_extent;
     for (int64_t k = 0; k < k_extent; k += step)
@@ -85,7 +85,7 @@ static void pack(const ef_matrix *b, const ef_region *block, float *panels) {
 }
 
 /* The strip arrives with b in place, and is consumed. */
-static void multiply_tiles(const schedule *plan, ef_strip *strip, const float *panels) {
+static void multiply_tiles(const schedule *plan, ef_strip *strip, const ef_real *panels) {
     const int64_t size = ef_element_size(strip->b_dtype), columns = strip->columns;
     strip->columns = columns_in_place(plan->blocks->method, columns);
     strip->b_stride = plan->loop->b.column_stride * size;
@@ -94,8 +94,8 @@ static void multiply_tiles(const schedule *plan, ef_strip *strip, const float *p
     strip->sums.data += strip->columns;
     strip->columns = columns - strip->columns;
     strip->b = (const char *)panels;
-    strip->b_dtype = EF_F32;
-    strip->b_stride = EF_TILE_COLUMNS * (int64_t)sizeof(float);
+    strip->b_dtype = EF_REAL_DTYPE;
+    strip->b_stride = EF_TILE_COLUMNS * (int64_t)sizeof(ef_real);
     ef_multiply_tiles(strip, strip->k * strip->b_stride);
 }
 
@@ -110,7 +110,7 @@ static ef_dots dots_of(const ef_matrix *streamed, const ef_region *block, int64_
                      .continues = block->column > 0};
 }
 
-static ef_floats view_a(const schedule *plan, const ef_region *group, float *scratch) {
+static ef_floats view_a(const schedule *plan, const ef_region *group, ef_real *scratch) {
     const ef_floats spare = {scratch + plan->blocks->a_start, plan->blocks->a_stride};
     if (!plan->blocks->turns_a) return ef_view_block(&plan->loop->a, group, spare);
     const ef_matrix turned = ef_transposed(plan->loop->a);
@@ -121,7 +121,7 @@ static ef_floats view_a(const schedule *plan, const ef_region *group, float *scr
 
 /* A group of a times the stage's block of b. */
 static void multiply(const schedule *plan, const stage *at, const ef_region *group, ef_floats sums,
-                     ef_lookahead *ahead, float *scratch) {
+                     ef_lookahead *ahead, ef_real *scratch) {
     const ef_loop *loop = plan->loop;
     const ef_blocking *blocks = plan->blocks;
     const ef_region b = block_of_b(plan, at);
@@ -158,7 +158,7 @@ static void multiply(const schedule *plan, const stage *at, const ef_region *gro
 /* Undoes the exchange on the way to the sink. */
 static void deliver_transposed(const ef_loop *loop, const ef_region *done, ef_floats sums) {
     ef_buffer buffer;
-    const ef_matrix turned = {(char *)sums.data, 0, 1, sums.stride, EF_F32};
+    const ef_matrix turned = {(char *)sums.data, 0, 1, sums.stride, EF_REAL_DTYPE};
     const ef_floats block = ef_block_in(&buffer, done->rows);
     const int64_t height = EF_BUFFER_FLOATS / block.stride & -EF_LANES;
     for (int64_t row = 0; row < done->columns; row += height) {
@@ -192,7 +192,7 @@ static void look_ahead(const schedule *plan, const stage *now, const stage *next
     }
     if (end < rows && now->k < loop->k) {
 
-        const ef_matrix matrix = {(char *)sums.data, 0, sums.stride, 1, EF_F32};
+        const ef_matrix matrix = {(char *)sums.data, 0, sums.stride, 1, EF_REAL_DTYPE};
         const ef_region region = {0, group.rows, 0, ef_min(group.rows, rows - end),
                                   now->region.columns};
         ef_expect(ahead, ef_span_of(&matrix, &region));
@@ -209,7 +209,7 @@ static void look_ahead(const schedule *plan, const stage *now, const stage *next
 }
 
 /* `next` has no rows if it is unknown. */
-static void run_stage(const schedule *plan, const stage *now, const stage *next, float *scratch) {
+static void run_stage(const schedule *plan, const stage *now, const stage *next, ef_real *scratch) {
     const ef_loop *loop = plan->loop;
     const ef_blocking *blocks = plan->blocks;
     for (int64_t first = 0; first < now->region.rows; first += blocks->group) {
@@ -271,7 +271,7 @@ static bool is_worth_prefetching_b(const ef_loop *loop) {
                           loop->k};
     /* One row of f32 does little but load, and then the processor's own prefetcher is better. */
     return ef_count_elements(b) > CACHED_BYTES / ef_element_size(loop->b.dtype) &&
-           (loop->extents.rows > 1 || loop->b.dtype != EF_F32);
+           (loop->extents.rows > 1 || loop->b.dtype != EF_REAL_DTYPE);
 }
 
 void ef_run_loop(ef_call *call, const ef_loop *loop, const ef_blocking *blocking) {
@@ -291,7 +291,7 @@ void ef_run_loop(ef_call *call, const ef_loop *loop, const ef_blocking *blocking
     const int64_t cycles = ef_times(ef_count_elements(charged), loop->k + 16) / EF_LANES / 2;
 
     const int64_t used = call->used;
-    const ef_team team = ef_take_team(call, cycles, blocking->scratch * (int64_t)sizeof(float));
+    const ef_team team = ef_take_team(call, cycles, blocking->scratch * (int64_t)sizeof(ef_real));
     if (ef_running(call)) {
 
         const schedule plan = {.loop = loop,

@@ -8,11 +8,11 @@ enum { BEAT = 16 }; /* iterations along K between prefetches */
 typedef ef_vector outer_tile[EF_TILE_ROWS][EF_TILE_VECTORS];
 
 /* A few vectors of b times one element from each row of a. */
-EF_INLINE void accumulate_tile(int rows, int vectors, ef_dtype dtype, const float *a,
+EF_INLINE void accumulate_tile(int rows, int vectors, ef_dtype dtype, const ef_real *a,
                                int64_t a_stride, const char *b, outer_tile tile) {
     ef_vector b_row[EF_TILE_VECTORS];
     EF_UNROLL for (int64_t j = 0; j < vectors; j++) {
-        b_row[j] = ef_load(b + j * EF_LANES * ef_element_size(dtype), dtype);
+        b_row[j] = ef_read(b + j * EF_LANES * ef_element_size(dtype), dtype, EF_LANES);
     }
     EF_UNROLL for (int i = 0; i < rows; i++) {
         const ef_vector element = ef_splat(a[i * a_stride]);
@@ -24,14 +24,14 @@ EF_INLINE void accumulate_tile(int rows, int vectors, ef_dtype dtype, const floa
 EF_INLINE void add_to_tile(int rows, int vectors, outer_tile tile, ef_floats terms) {
     EF_UNROLL for (int i = 0; i < rows; i++) {
         EF_UNROLL for (int64_t j = 0; j < vectors; j++) tile[i][j] +=
-            ef_load(ef_row_of(terms, i) + j * EF_LANES, EF_F32);
+            ef_load(ef_row_of(terms, i) + j * EF_LANES);
     }
 }
 
 EF_INLINE void store_tile(int rows, int vectors, outer_tile tile, ef_floats sums) {
     EF_UNROLL for (int i = 0; i < rows; i++) {
         EF_UNROLL for (int64_t j = 0; j < vectors; j++)
-            ef_store(ef_row_of(sums, i) + j * EF_LANES, EF_F32, tile[i][j]);
+            ef_store(ef_row_of(sums, i) + j * EF_LANES, tile[i][j]);
     }
 }
 
@@ -44,7 +44,7 @@ EF_INLINE void multiply_tile(int rows, int vectors, ef_dtype dtype, const ef_str
     EF_UNROLL for (int i = 0; i < rows; i++) {
         EF_UNROLL for (int j = 0; j < vectors; j++) tile[i][j] = ef_zero();
     }
-    const float *a = strip->a.data + row * a_stride;
+    const ef_real *a = strip->a.data + row * a_stride;
     int64_t left = strip->k;
     do {
         int64_t steps = strip->ahead->lines_per_beat ? ef_min(BEAT, left) : left;
@@ -64,7 +64,7 @@ EF_INLINE void multiply_tile(int rows, int vectors, ef_dtype dtype, const ef_str
     store_tile(rows, vectors, tile, ef_block_at(results, row, column));
 }
 
-EF_INLINE void multiply_panel(int vectors, ef_dtype dtype, const ef_strip *strip, int64_t column,
+EF_INLINE void multiply_panel(ef_dtype dtype, int vectors, const ef_strip *strip, int64_t column,
                               const char *b) {
     for (int64_t row = 0; row < strip->rows; row += EF_TILE_ROWS) switch (strip->rows - row) {
         case 1: multiply_tile(1, vectors, dtype, strip, row, column, b); break;
@@ -83,17 +83,13 @@ void ef_multiply_tiles(const ef_strip *strip, int64_t panel_stride) {
     for (int64_t column = 0; column < strip->columns; column += EF_TILE_COLUMNS) {
         const char *b = strip->b + column / EF_TILE_COLUMNS * panel_stride;
         const int64_t vectors = ef_padded(strip->columns - column) / EF_LANES;
-        if (strip->b_dtype == EF_BF16)
-            multiply_panel(EF_TILE_VECTORS, EF_BF16, strip, column, b);
-        else if (strip->b_dtype == EF_F16)
-            multiply_panel(EF_TILE_VECTORS, EF_F16, strip, column, b);
-        else if (vectors >= EF_TILE_VECTORS)
-            multiply_panel(EF_TILE_VECTORS, EF_F32, strip, column, b);
+        if (vectors >= EF_TILE_VECTORS)
+            EF_WITH_DTYPE(multiply_panel, strip->b_dtype, EF_TILE_VECTORS, strip, column, b);
         else if (vectors == 3)
-            multiply_panel(3, EF_F32, strip, column, b);
+            multiply_panel(EF_REAL_DTYPE, 3, strip, column, b);
         else if (vectors == 2)
-            multiply_panel(2, EF_F32, strip, column, b);
+            multiply_panel(EF_REAL_DTYPE, 2, strip, column, b);
         else
-            multiply_panel(1, EF_F32, strip, column, b);
+            multiply_panel(EF_REAL_DTYPE, 1, strip, column, b);
     }
 }

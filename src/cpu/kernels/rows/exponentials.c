@@ -11,15 +11,15 @@ EF_INLINE ef_vector exponentiate(const ef_exponentials *work, int64_t i, int64_t
     j += k * EF_LANES;
     ef_prefetch_pair(work->fetched, i, j, k);
     const ef_vector terms = ef_exp_nonpositive(ef_lesser(ef_zero(), shifted));
-    if (work->terms.data) ef_store(ef_row_of(work->terms, i) + j, EF_F32, terms);
+    if (work->terms.data) ef_store(ef_row_of(work->terms, i) + j, terms);
     return terms;
 }
 
 /* Of whole bundles, lane by lane. Maxima ignore NaN, which the sums will show. */
 EF_INLINE void raise_maxima(ef_lines x, ef_dtype dtype, int64_t j, ef_vector maxima[EF_BUNDLE]) {
     EF_UNROLL for (int64_t k = 0; k < EF_BUNDLE; k++) {
-        maxima[k] =
-            ef_greater(ef_load(ef_address(x, dtype, 0, j + k * EF_LANES), dtype), maxima[k]);
+        maxima[k] = ef_greater(ef_read(ef_address(x, dtype, 0, j + k * EF_LANES), dtype, EF_LANES),
+                               maxima[k]);
     }
 }
 
@@ -33,7 +33,7 @@ EF_INLINE ef_vector join_maxima(const ef_vector maxima[EF_BUNDLE]) {
 
 /* The `count` elements from column j on, and then -inf. */
 EF_INLINE ef_vector load_logits(ef_floats x, int64_t i, int64_t j, int64_t count) {
-    return ef_keep_up_to(ef_load_up_to(ef_row_of(x, i) + j, EF_F32, count), count, -INFINITY);
+    return ef_keep_up_to(ef_load_up_to(ef_row_of(x, i) + j, count), count, -INFINITY);
 }
 
 static void reduce_long_rows(ef_exponentials work, int64_t rows, int64_t columns,
@@ -43,7 +43,8 @@ static void reduce_long_rows(ef_exponentials work, int64_t rows, int64_t columns
         start_maxima(maxima);
         int64_t j = 0;
         for (; j + EF_BUNDLE_FLOATS <= columns; j += EF_BUNDLE_FLOATS)
-            raise_maxima(ef_lines_of_floats(ef_block_at(work.logits, i, 0)), EF_F32, j, maxima);
+            raise_maxima(ef_lines_of_floats(ef_block_at(work.logits, i, 0)), EF_REAL_DTYPE, j,
+                         maxima);
         for (; j < columns; j += EF_LANES)
             maxima[0] = ef_greater(load_logits(work.logits, i, j, columns - j), maxima[0]);
         found->maxima.of[i] = ef_lane_maximum(join_maxima(maxima));
@@ -127,23 +128,23 @@ EF_INLINE void reduce_columns(int vectors, int64_t count, const ef_exponentials 
     ef_vector shifts[EF_BUNDLE], totals[EF_BUNDLE], runs[EF_BUNDLE];
     start_maxima(shifts);
     for (int64_t i = 0; i < rows; i++) {
-        const float *x = ef_row_of(work->logits, i) + j;
+        const ef_real *x = ef_row_of(work->logits, i) + j;
         EF_UNROLL for (int64_t k = 0; k < vectors; k++) {
-            shifts[k] = ef_greater(ef_load_up_to(x + k * EF_LANES, EF_F32, count), shifts[k]);
+            shifts[k] = ef_greater(ef_load_up_to(x + k * EF_LANES, count), shifts[k]);
         }
     }
     EF_UNROLL for (int64_t k = 0; k < vectors; k++) {
-        ef_store(found->maxima.of + j + k * EF_LANES, EF_F32, shifts[k]);
+        ef_store(found->maxima.of + j + k * EF_LANES, shifts[k]);
         shifts[k] = ef_shift_of(shifts[k]);
         totals[k] = ef_zero();
     }
     for (int64_t i = 0; i < rows;) {
         EF_UNROLL for (int k = 0; k < vectors; k++) runs[k] = ef_zero();
         for (const int64_t end = ef_min(i + RUN, rows); i < end; i++) {
-            const float *x = ef_row_of(work->logits, i) + j;
+            const ef_real *x = ef_row_of(work->logits, i) + j;
             ef_vector shifted[EF_BUNDLE];
             EF_UNROLL for (int64_t k = 0; k < vectors; k++) {
-                shifted[k] = ef_load_up_to(x + k * EF_LANES, EF_F32, count) - shifts[k];
+                shifted[k] = ef_load_up_to(x + k * EF_LANES, count) - shifts[k];
             }
             EF_UNROLL for (int64_t k = 0; k < vectors; k++) {
                 runs[k] += exponentiate(work, i, j, k, shifted[k]);
@@ -152,7 +153,7 @@ EF_INLINE void reduce_columns(int vectors, int64_t count, const ef_exponentials 
         EF_UNROLL for (int k = 0; k < vectors; k++) totals[k] += runs[k];
     }
     EF_UNROLL for (int64_t k = 0; k < vectors; k++) {
-        ef_store(found->sums.of + j + k * EF_LANES, EF_F32, totals[k]);
+        ef_store(found->sums.of + j + k * EF_LANES, totals[k]);
     }
 }
 
@@ -175,14 +176,14 @@ void ef_sum_exponentials(const ef_exponentials *work, const ef_row_tile *tile, e
 }
 
 /* A segment's maximum is found behind the exponentials of the one before. */
-EF_INLINE int64_t sum_segments(ef_lines x, ef_dtype dtype, int64_t count, float *terms,
+EF_INLINE int64_t sum_segments(ef_lines x, ef_dtype dtype, int64_t count, ef_real *terms,
                                ef_findings *found) {
     enum { AHEAD_BYTES = 2048 };
     ef_vector maxima[EF_BUNDLE];
     start_maxima(maxima);
     for (int64_t j = 0; j < EF_SEGMENT; j += EF_BUNDLE_FLOATS) raise_maxima(x, dtype, j, maxima);
     for (int64_t i = 0; i < count; i++, terms += EF_SEGMENT) {
-        const float maximum = ef_lane_maximum(join_maxima(maxima));
+        const ef_real maximum = ef_lane_maximum(join_maxima(maxima));
         if (maximum == INFINITY) return i;
         const ef_vector shift = ef_shift_of(ef_splat(maximum));
         const ef_lines next = {.data = ef_address(x, dtype, 0, i + 1 < count ? EF_SEGMENT : 0)};
@@ -199,11 +200,12 @@ EF_INLINE int64_t sum_segments(ef_lines x, ef_dtype dtype, int64_t count, float 
                                             AHEAD_BYTES));
                 raise_maxima(next, dtype, j, maxima);
                 EF_UNROLL for (int64_t k = 0; k < EF_BUNDLE; k++) {
-                    values[k] = ef_load(ef_address(x, dtype, 0, j + k * EF_LANES), dtype) - shift;
+                    values[k] =
+                        ef_read(ef_address(x, dtype, 0, j + k * EF_LANES), dtype, EF_LANES) - shift;
                 }
                 EF_UNROLL for (int64_t k = 0; k < EF_BUNDLE; k++) {
                     values[k] = ef_exp_nonpositive(values[k]);
-                    ef_store(terms + j + k * EF_LANES, EF_F32, values[k]);
+                    ef_store(terms + j + k * EF_LANES, values[k]);
                 }
                 run += (values[0] + values[1]) + (values[2] + values[3]);
             }
@@ -216,9 +218,9 @@ EF_INLINE int64_t sum_segments(ef_lines x, ef_dtype dtype, int64_t count, float 
     return count;
 }
 
-int64_t ef_sum_segments(ef_lines x, ef_dtype dtype, int64_t count, float *terms,
+int64_t ef_sum_segments(ef_lines x, ef_dtype dtype, int64_t count, ef_real *terms,
                         ef_findings *found) {
-    if (dtype == EF_F32) return sum_segments(x, EF_F32, count, terms, found);
+    if (dtype == EF_REAL_DTYPE) return sum_segments(x, EF_REAL_DTYPE, count, terms, found);
     if (dtype == EF_BF16) return sum_segments(x, EF_BF16, count, terms, found);
     return sum_segments(x, EF_F16, count, terms, found);
 }
@@ -228,15 +230,15 @@ int64_t ef_sum_segments(ef_lines x, ef_dtype dtype, int64_t count, float *terms,
 void ef_combine_exponentials(ef_totals *totals, const ef_totals *more, int64_t rows) {
     ef_per_row rises, powers, fractions;
     for (int64_t i = 0; i < rows; i += EF_LANES) {
-        const ef_vector earlier = ef_load_up_to(totals->maxima.of + i, EF_F32, rows - i);
-        const ef_vector added = ef_load_up_to(more->maxima.of + i, EF_F32, rows - i);
+        const ef_vector earlier = ef_load_up_to(totals->maxima.of + i, rows - i);
+        const ef_vector added = ef_load_up_to(more->maxima.of + i, rows - i);
         const ef_vector rise = ef_shift_of(added) - ef_shift_of(earlier);
         const ef_exp_parts factor =
             ef_split_exp(ef_greater(ef_splat(EF_EXP_LOWEST), -ef_abs(rise)), ef_zero());
-        ef_store(totals->maxima.of + i, EF_F32, ef_greater(earlier, added));
-        ef_store(rises.of + i, EF_F32, rise);
-        ef_store(powers.of + i, EF_F32, factor.power);
-        ef_store(fractions.of + i, EF_F32, factor.r * factor.series);
+        ef_store(totals->maxima.of + i, ef_greater(earlier, added));
+        ef_store(rises.of + i, rise);
+        ef_store(powers.of + i, factor.power);
+        ef_store(fractions.of + i, factor.r * factor.series);
     }
     for (int64_t i = 0; i < rows; i++) {
         const double earlier = totals->sums[i], added = more->sums[i];

@@ -31,7 +31,7 @@ static inline void ef_start_totals(ef_totals *totals, const ef_findings *found, 
 static inline void ef_end_totals(const ef_totals *totals, ef_findings *found, int64_t rows) {
     for (int64_t i = 0; i < rows; i++) {
         found->maxima.of[i] = totals->maxima.of[i];
-        found->sums.of[i] = (float)totals->sums[i];
+        found->sums.of[i] = (ef_real)totals->sums[i];
     }
 }
 
@@ -41,7 +41,9 @@ typedef struct ef_exponentials {
     ef_stream fetched[2]; /* prefetched behind the exponentials, which leave the memory idle */
 } ef_exponentials;
 
-EF_INLINE ef_vector ef_shift_of(ef_vector maximum) { return ef_clamp(maximum, -FLT_MAX, FLT_MAX); }
+EF_INLINE ef_vector ef_shift_of(ef_vector maximum) {
+    return ef_clamp(maximum, -EF_REAL_MAX, EF_REAL_MAX);
+}
 
 /* A row's bits do not depend on its neighbours. */
 void ef_sum_exponentials(const ef_exponentials *work, const ef_row_tile *tile, ef_findings *found);
@@ -50,7 +52,7 @@ void ef_sum_exponentials(const ef_exponentials *work, const ef_row_tile *tile, e
  * itself. The terms may replace the row. Stops at a segment that holds +inf, and returns how many
  * it did. */
 enum { EF_SEGMENT = 2048 };
-int64_t ef_sum_segments(ef_lines x, ef_dtype dtype, int64_t count, float *terms,
+int64_t ef_sum_segments(ef_lines x, ef_dtype dtype, int64_t count, ef_real *terms,
                         ef_findings *found);
 
 void ef_combine_exponentials(ef_totals *totals, const ef_totals *more, int64_t rows);

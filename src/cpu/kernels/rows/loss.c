@@ -7,7 +7,7 @@
 typedef struct row_totals {
     ef_totals exponentials;
     double moments[EF_BAND_ROWS], score_sums[EF_BAND_ROWS];
-    float target_scores[EF_BAND_ROWS];
+    ef_real target_scores[EF_BAND_ROWS];
     uint32_t best[EF_BAND_ROWS];
 } row_totals;
 
@@ -45,7 +45,7 @@ static bool has_column(const score_tile *at, int64_t column) {
 }
 
 /* The score of the tile's token i in such a column. */
-static float *score_in(const score_tile *at, int64_t i, int64_t column) {
+static ef_real *score_in(const score_tile *at, int64_t i, int64_t column) {
     const int64_t j = column - at->region.column;
     return at->tile->across ? ef_row_of(at->scores, j) + i : ef_row_of(at->scores, i) + j;
 }
@@ -148,7 +148,7 @@ static void summarize(const void *rows, const ef_row_tile *segment, ef_buffer *b
 }
 
 /* Row i's moment, relative to a maximum that is no smaller than its own. */
-static double moment_below(const row_totals *totals, int64_t i, float maximum) {
+static double moment_below(const row_totals *totals, int64_t i, ef_real maximum) {
     const double drop = (double)ef_shift_of(ef_splat(totals->exponentials.maxima.of[i]))[0] -
                         ef_shift_of(ef_splat(maximum))[0];
     return drop == 0 ? totals->moments[i]
@@ -162,7 +162,7 @@ static void combine(const void *rows, void *untyped, const void *later, int64_t 
     for (int64_t i = 0; i < count; i++) totals->target_scores[i] += more->target_scores[i];
     for (int64_t i = 0; wants_any(wanted) && i < count; i++) {
         const bool rises = more->exponentials.maxima.of[i] > totals->exponentials.maxima.of[i];
-        const float maximum = (rises ? more : totals)->exponentials.maxima.of[i];
+        const ef_real maximum = (rises ? more : totals)->exponentials.maxima.of[i];
         if (wanted.moment)
             totals->moments[i] = moment_below(totals, i, maximum) + moment_below(more, i, maximum);
         totals->score_sums[i] += more->score_sums[i];
@@ -193,10 +193,11 @@ static void conclude(const void *problem, const ef_row_tile *tile, bool reports,
         const ef_token token = ef_token_of_row(rows, region.batch, region.row + i);
         ef_normalizer normalizer = ef_begin_token(rows, &token, reports);
         if (totals && token.counted) {
-            const float maximum = totals->exponentials.maxima.of[i];
+            const ef_real maximum = totals->exponentials.maxima.of[i];
             const ef_scores scores = {
-                maximum, (float)totals->exponentials.sums[i] + (maximum == INFINITY ? maximum : 0),
-                (float)totals->moments[i], (float)totals->score_sums[i], totals->best[i]};
+                maximum,
+                (ef_real)totals->exponentials.sums[i] + (maximum == INFINITY ? maximum : 0),
+                (ef_real)totals->moments[i], (ef_real)totals->score_sums[i], totals->best[i]};
             normalizer = ef_normalizer_of(&scores);
             if (reports)
                 ef_write_outputs(rows, &token, &scores, normalizer, totals->target_scores[i]);
@@ -216,16 +217,16 @@ static void conclude(const void *problem, const ef_row_tile *tile, bool reports,
 EF_INLINE void differentiate_tile(bool across, const score_tile *at, const row_terms *found,
                                   bool reads, ef_stream ahead) {
     const int64_t count = at->region.rows;
-    const float inverse_cap = ef_inverse_cap(&at->rows->tokens.rule);
+    const ef_real inverse_cap = ef_inverse_cap(&at->rows->tokens.rule);
     bool any_counted = false;
     for (int64_t i = 0; i < count; i++) any_counted |= found->counted.of[i] != 0;
     if (reads && any_counted) read_scores(across, at);
 
-    float target_terms[EF_BAND_ROWS], *places[EF_BAND_ROWS];
+    ef_real target_terms[EF_BAND_ROWS], *places[EF_BAND_ROWS];
     int64_t targets = 0;
     for (int64_t i = 0; i < count; i++) {
         if (!has_column(at, found->target_columns[i])) continue;
-        float *target = score_in(at, i, found->target_columns[i]);
+        ef_real *target = score_in(at, i, found->target_columns[i]);
         places[targets] = target;
         target_terms[targets++] = found->target.of[i] * ef_cap_slope(*target, inverse_cap);
     }

@@ -9,11 +9,11 @@
 #include "math/loss_formula.h"
 
 typedef struct strip {
-    float *data;
+    ef_real *data;
     int64_t vectors, stride;
-    int64_t column, columns;     /* the classes that it covers */
-    const float *bias, *weights; /* optional, from `column` on */
-    ef_stream ahead;             /* a row for each vector, to prefetch */
+    int64_t column, columns;       /* the classes that it covers */
+    const ef_real *bias, *weights; /* optional, from `column` on */
+    ef_stream ahead;               /* a row for each vector, to prefetch */
 } strip;
 
 /* As in ef_scores, but relative to the maximum clamped to finite numbers. */
@@ -22,14 +22,14 @@ typedef struct lane_scores {
     ef_bits best;
 } lane_scores;
 
-static inline const float *floats_of(const ef_matrix *vector, int64_t first) {
-    return ef_present(*vector) ? (const float *)(void *)vector->data + first : NULL;
+static inline const ef_real *floats_of(const ef_matrix *vector, int64_t first) {
+    return ef_present(*vector) ? (const ef_real *)(void *)vector->data + first : NULL;
 }
 
 /* A strip over some classes. It lies across tokens if it has a `class_stride`, and otherwise along
  * a padded row. */
-EF_INLINE strip strip_over(const ef_loss_rows *rows, int64_t column, int64_t columns, float *values,
-                           int64_t class_stride) {
+EF_INLINE strip strip_over(const ef_loss_rows *rows, int64_t column, int64_t columns,
+                           ef_real *values, int64_t class_stride) {
     return (strip){.data = values,
                    .vectors = class_stride ? columns : ef_divide_up(columns, EF_LANES),
                    .stride = class_stride ? class_stride : EF_LANES,
@@ -42,17 +42,17 @@ EF_INLINE strip strip_over(const ef_loss_rows *rows, int64_t column, int64_t col
 }
 
 EF_INLINE ef_vector load_vector(const strip *part, int64_t i) {
-    return ef_load(part->data + i * part->stride, EF_F32);
+    return ef_load(part->data + i * part->stride);
 }
 
 EF_INLINE void store_vector(const strip *part, int64_t i, ef_vector value) {
-    ef_store(part->data + i * part->stride, EF_F32, value);
+    ef_store(part->data + i * part->stride, value);
 }
 
 /* What vector i of a strip finds in an array over its classes. */
-EF_INLINE ef_vector per_class(bool across, const strip *part, const float *values, int64_t i) {
+EF_INLINE ef_vector per_class(bool across, const strip *part, const ef_real *values, int64_t i) {
     if (across) return ef_splat(values[i]);
-    return ef_load_up_to(values + i * EF_LANES, EF_F32, part->columns - i * EF_LANES);
+    return ef_load_up_to(values + i * EF_LANES, part->columns - i * EF_LANES);
 }
 
 EF_INLINE ef_vector without_padding(bool across, const strip *part, int64_t i, ef_vector values) {
@@ -60,7 +60,7 @@ EF_INLINE ef_vector without_padding(bool across, const strip *part, int64_t i, e
 }
 
 EF_INLINE void form_scores(bool across, const ef_loss_rule *rule, const strip *part) {
-    const float inner = (float)rule->inner_scale, outer = (float)rule->outer_scale;
+    const ef_real inner = (ef_real)rule->inner_scale, outer = (ef_real)rule->outer_scale;
     for (int64_t i = 0; part->bias && i < part->vectors; i++)
         store_vector(part, i, load_vector(part, i) + per_class(across, part, part->bias, i));
     for (int64_t i = 0; rule->capped && i < part->vectors; i++)
@@ -80,7 +80,7 @@ EF_INLINE void raise_maximum(lane_scores *lanes, ef_vector maximum) {
 }
 
 static inline ef_scores scores_in_lane(const lane_scores *lanes, int lane) {
-    const float maximum = lanes->maximum[lane];
+    const ef_real maximum = lanes->maximum[lane];
     return (ef_scores){maximum, lanes->sum[lane] + (maximum == INFINITY ? maximum : 0),
                        lanes->moment[lane], lanes->score_sum[lane], lanes->best[lane]};
 }
@@ -88,15 +88,14 @@ static inline ef_scores scores_in_lane(const lane_scores *lanes, int lane) {
 /* Sets the wanted details of a strip's rows, whose maxima are in `lanes`. `terms` holds their
  * exponentials in the strip's layout, if the moment is wanted. A strip along a row gets its details
  * in the first lane. */
-EF_INLINE void find_details(bool across, ef_details wanted, const strip *scores, const float *terms,
-                            lane_scores *lanes) {
+EF_INLINE void find_details(bool across, ef_details wanted, const strip *scores,
+                            const ef_real *terms, lane_scores *lanes) {
     const strip part = *scores;
     const ef_vector shift = ef_shift_of(lanes->maximum);
     ef_vector moment = ef_zero(), score_sum = ef_zero();
     for (int64_t i = 0; wanted.moment && i < part.vectors; i++) {
         const ef_vector below = ef_clamp(load_vector(&part, i) - shift, EF_NEGLIGIBLE, 0);
-        moment +=
-            without_padding(across, &part, i, ef_load(terms + i * part.stride, EF_F32) * below);
+        moment += without_padding(across, &part, i, ef_load(terms + i * part.stride) * below);
     }
     for (int64_t i = 0; wanted.score_sum && i < part.vectors; i++) {
         const ef_vector weight =
@@ -105,16 +104,16 @@ EF_INLINE void find_details(bool across, ef_details wanted, const strip *scores,
     }
     lanes->moment = across ? moment : ef_splat(ef_lane_sum(moment));
     lanes->score_sum = across ? score_sum : ef_splat(ef_lane_sum(score_sum));
-    lanes->best = (ef_bits)ef_zero() + (uint32_t)part.column;
+    lanes->best = (ef_bits)ef_zero() + (ef_word)part.column;
     if (!wanted.best) return;
 
     /* Backwards, so that each lane ends with its first maximum. Counts are exact in f32. */
-    const ef_vector none = ef_splat((float)(part.columns - 1));
+    const ef_vector none = ef_splat((ef_real)(part.columns - 1));
     ef_vector first = none;
     for (int64_t i = part.vectors - 1; i >= 0; i--) {
-        const ef_vector places =
-            across ? ef_splat((float)i)
-                   : __builtin_convertvector(ef_lane_indices(), ef_vector) + (float)(i * EF_LANES);
+        const ef_vector places = across ? ef_splat((ef_real)i)
+                                        : __builtin_convertvector(ef_lane_indices(), ef_vector) +
+                                              (ef_real)(i * EF_LANES);
         const ef_vector score =
             ef_greater(load_vector(&part, i), ef_splat(-INFINITY)); /* not NaN */
         first = ef_choose(ef_less(score, lanes->maximum), first, ef_lesser(places, none));
@@ -128,13 +127,13 @@ typedef struct lane_terms {
     ef_vector lse, remainder, probability, surprise, uniform, counted;
 } lane_terms;
 
-EF_INLINE ef_vector cap_slopes(ef_vector scores, float inverse_cap) {
+EF_INLINE ef_vector cap_slopes(ef_vector scores, ef_real inverse_cap) {
     return ef_greater(ef_zero(), ef_fma(-scores * inverse_cap, scores * inverse_cap, ef_splat(1)));
 }
 
 /* Turns scores into gradients, but for the target's term. */
 EF_INLINE void differentiate_strip(bool across, const strip *scores, lane_terms terms,
-                                   float inverse_cap) {
+                                   ef_real inverse_cap) {
     const strip part = *scores;
     const ef_mask counted = ef_less(ef_zero(), terms.counted);
     for (int64_t i = 0; i < part.vectors; i++) {

@@ -14,7 +14,7 @@
 
 #include "cpu/kernels/lookahead.h"
 
-enum { EF_BAND_ROWS = 256 };
+enum { EF_BAND_ROWS = EF_BUFFER_FLOATS / 16 };
 
 /* A band or one of its segments. The regions are those of the matrices as they were oriented. */
 typedef struct ef_row_tile {
@@ -38,28 +38,24 @@ static inline int64_t ef_rows_in(const ef_row_tile *tile) {
 
 /* A number for each row of a band. */
 typedef struct ef_per_row {
-    alignas(EF_CACHE_LINE) float of[EF_BAND_ROWS];
+    alignas(EF_CACHE_LINE) ef_real of[EF_BAND_ROWS];
 } ef_per_row;
 
 /* The numbers for the vector at row i and column j of a tile's region. */
 EF_INLINE ef_vector ef_numbers_at(bool across, const ef_per_row *numbers, int64_t i, int64_t j) {
-    return across ? ef_load(numbers->of + j, EF_F32) : ef_splat(numbers->of[i]);
+    return across ? ef_load(numbers->of + j) : ef_splat(numbers->of[i]);
 }
 
 /* Rows up to this length are reduced EF_LANES at a time, lane by lane first and then like this. */
 enum { EF_SHORT_ROW = 8 * EF_LANES };
 
-EF_INLINE ef_vector ef_join(bool maximum, ef_vector a, ef_vector b) {
-    return maximum ? ef_greater(a, b) : a + b;
-}
-
 /* Writes the maximum, or else the sum, of the lanes of each of `count` <= EF_LANES vectors to
  * padded results. Many are cheaper to transpose, and few to fold one by one; both give the same
  * bits. */
 EF_INLINE void ef_reduce_each(bool maximum, const ef_vector *vectors, int64_t count,
-                              float *results) {
+                              ef_real *results) {
     if (count < EF_LANES) {
-        ef_store(results, EF_F32, ef_zero());
+        ef_store(results, ef_zero());
         for (int64_t i = 0; i < count; i++) {
             ef_vector x = vectors[i];
             EF_UNROLL for (uint32_t half = EF_LANES / 2; half > 0; half /= 2) {
@@ -76,7 +72,7 @@ EF_INLINE void ef_reduce_each(bool maximum, const ef_vector *vectors, int64_t co
         const int to = i - (1 << (31 - __builtin_clz((unsigned)i)));
         square[to] = ef_join(maximum, square[to], square[i]);
     }
-    ef_store(results, EF_F32, square[0]);
+    ef_store(results, square[0]);
 }
 
 /* An oriented [batch, rows] operand, and the tile's part of it, as one row of a block. */
@@ -124,7 +120,7 @@ typedef struct ef_row_operation {
                     ef_buffer *buffers);
 } ef_row_operation;
 
-enum { EF_ROW_STATE_BYTES = 40 * EF_BAND_ROWS };
+enum { EF_ROW_STATE_BYTES = 12 << 10 };
 
 enum { EF_READ = 1, EF_WRITTEN = 2, EF_PER_ROW = 4 };
 

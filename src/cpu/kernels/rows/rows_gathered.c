@@ -11,7 +11,7 @@
 #include <string.h>
 
 enum {
-    STAGE_FLOATS = 6144,
+    STAGE_FLOATS = 3 * EF_BUFFER_FLOATS / 2,
     SMALL_MATRIX = 16 * EF_LANES, /* elements */
     SMALL_ALONG = 6 * EF_LANES,   /* the same, if its rows are dense and fill a vector */
     LONG_SIDE = 2 * EF_LANES,     /* beyond which a small matrix has half as many */
@@ -81,7 +81,7 @@ static void move_block(bool writes, const ef_matrix *matrix, ef_region region, e
 }
 
 /* Between an operand, which has been transposed and has `height` rows, and the stage. */
-static void move(bool writes, const group *at, ef_matrix matrix, int64_t height, float *stage) {
+static void move(bool writes, const group *at, ef_matrix matrix, int64_t height, ef_real *stage) {
     const int64_t width = at->job->extents.rows;
     if (at->job->gathering == EF_BY_MATRIX) {
         ef_exchange_batch_and_rows(&matrix);
@@ -128,12 +128,12 @@ static ef_stream stream_ahead(const group *at, const ef_matrix *matrix) {
 
 static void gathered_work(const void *context, ef_worker *worker) {
     const ef_row_job *job = context;
-    alignas(EF_CACHE_LINE) float stage[STAGE_FLOATS];
+    alignas(EF_CACHE_LINE) ef_real stage[STAGE_FLOATS];
     alignas(max_align_t) char problem[EF_ROW_PROBLEM_BYTES];
     memcpy(problem, job->problem, job->problem_bytes);
     while (ef_next_item(worker)) {
         const group at = group_of(job, worker->item);
-        float *places[EF_ROW_OPERANDS] = {0}, *next = stage;
+        ef_real *places[EF_ROW_OPERANDS] = {0}, *next = stage;
         for (int i = 0; i < EF_ROW_OPERANDS && job->operands[i].matrix; i++) {
             const ef_row_operand *operand = &job->operands[i];
             const ef_matrix *matrix = operand->matrix;
@@ -145,7 +145,7 @@ static void gathered_work(const void *context, ef_worker *worker) {
             else if (operand->use & EF_READ)
                 move(false, &at, *matrix, height, next);
             const ef_matrix staged = {(char *)next, 0, operand->use & EF_PER_ROW ? 0 : at.stride, 1,
-                                      is_mask ? EF_BOOL : EF_F32};
+                                      is_mask ? EF_BOOL : EF_REAL_DTYPE};
             const ptrdiff_t offset = (const char *)matrix - (const char *)job->problem;
             memcpy(problem + offset, &staged, sizeof staged);
             places[i] = next;

@@ -2,18 +2,22 @@
 
 #include "cpu/kernels/epilogue.h"
 
-void ef_mask_block(const ef_matrix *mask, const ef_region *region, float filler, ef_floats values) {
+void ef_mask_block(const ef_matrix *mask, const ef_region *region, ef_real filler,
+                   ef_floats values) {
     const int64_t columns = region->columns, stride = mask->column_stride;
-    const uint32_t filler_bits = ef_bits_of(filler);
+    ef_word filler_bits, bits;
+    memcpy(&filler_bits, &filler, sizeof filler);
     for (int64_t i = 0; i < region->rows; i++) {
         const uint8_t *restrict keeps =
             ef_element(mask, region->batch, region->row + i, region->column);
-        float *restrict row = ef_row_of(values, i);
+        ef_real *restrict row = ef_row_of(values, i);
         if (stride == 0 && *keeps) continue;
         /* Without a branch, which a mask would defeat. Compilers vectorise it for a stride of 1. */
         for (int64_t j = 0; j < columns; j++) {
-            const uint32_t kept = -(uint32_t)(keeps[j * stride] != 0);
-            row[j] = ef_float_of((ef_bits_of(row[j]) & kept) | (filler_bits & ~kept));
+            const ef_word kept = -(ef_word)(keeps[j * stride] != 0);
+            memcpy(&bits, row + j, sizeof bits);
+            bits = (bits & kept) | (filler_bits & ~kept);
+            memcpy(row + j, &bits, sizeof bits);
         }
     }
 }

@@ -6,7 +6,8 @@
 #include "cpu/kernels/block.h"
 
 /* Puts `filler` in a padded block wherever the mask is false. */
-void ef_mask_block(const ef_matrix *mask, const ef_region *region, float filler, ef_floats values);
+void ef_mask_block(const ef_matrix *mask, const ef_region *region, ef_real filler,
+                   ef_floats values);
 
 /* Fills a padded block with the logits of x. */
 void ef_read_logits(const ef_matrix *x, const ef_scoring *scoring, const ef_region *region,

@@ -11,11 +11,11 @@ static void report_lse(const ef_normalization *options, const ef_row_tile *tile,
     ef_per_row lses, remainders;
     const int64_t rows = ef_rows_in(tile);
     for (int64_t i = 0; i < rows; i += EF_LANES) {
-        const ef_vector maximum = ef_load_up_to(found->maxima.of + i, EF_F32, rows - i);
-        const ef_vector sum = ef_load_up_to(found->sums.of + i, EF_F32, rows - i);
+        const ef_vector maximum = ef_load_up_to(found->maxima.of + i, rows - i);
+        const ef_vector sum = ef_load_up_to(found->sums.of + i, rows - i);
         const ef_vector logarithm = ef_log(ef_greater(ef_splat(1), sum)), lse = maximum + logarithm;
-        ef_store(lses.of + i, EF_F32, lse);
-        ef_store(remainders.of + i, EF_F32,
+        ef_store(lses.of + i, lse);
+        ef_store(remainders.of + i,
                  ef_choose(ef_less(ef_abs(lse), ef_splat(INFINITY)),
                            EF_LSE_REMAINDER(maximum, logarithm, lse), ef_zero()));
     }
@@ -33,13 +33,13 @@ static void conclude(const void *context, const ef_row_tile *tile, bool reports,
     const int64_t rows = ef_rows_in(tile);
     const ef_vector if_empty = ef_splat(options->zero_masked_rows ? 0 : NAN);
     for (int64_t i = 0; i < rows; i += EF_LANES) {
-        const ef_vector maximum = ef_load_up_to(found->maxima.of + i, EF_F32, rows - i);
-        const ef_vector sum = ef_load_up_to(found->sums.of + i, EF_F32, rows - i);
+        const ef_vector maximum = ef_load_up_to(found->maxima.of + i, rows - i);
+        const ef_vector sum = ef_load_up_to(found->sums.of + i, rows - i);
         ef_vector constant = options->log ? ef_log(sum) : 1 / sum;
         constant = ef_choose(ef_less(sum, ef_splat(0.5F)), if_empty, constant);
-        constant = ef_choose(ef_less(ef_splat(FLT_MAX), maximum), ef_splat(NAN), constant);
-        ef_store(found->maxima.of + i, EF_F32, ef_shift_of(maximum));
-        ef_store(found->sums.of + i, EF_F32, constant);
+        constant = ef_choose(ef_less(ef_splat(EF_REAL_MAX), maximum), ef_splat(NAN), constant);
+        ef_store(found->maxima.of + i, ef_shift_of(maximum));
+        ef_store(found->sums.of + i, constant);
     }
 }
 
@@ -63,28 +63,27 @@ EF_INLINE void write_directed(form how, bool across, ef_dtype dtype, writing wor
                               const ef_region *region, const ef_findings *restrict found) {
     const int64_t rows = region->rows, columns = region->columns;
     for (int64_t i = 0; i < rows; i++) {
-        const float *x = ef_row_of(work.x, i);
+        const ef_real *x = ef_row_of(work.x, i);
 
         int64_t j = 0;
         for (; j + EF_LANES <= columns; j += EF_LANES) {
             if (how == EXPONENTIATED) ef_prefetch_at(work.fetched[0], i, j);
-            if (how == EXPONENTIATED || (how == RESCALED && dtype != EF_F32))
+            if (how == EXPONENTIATED || (how == RESCALED && dtype != EF_REAL_DTYPE))
                 ef_prefetch_at(work.fetched[1], i, j);
-            ef_store(ef_address(work.y, dtype, i, j), dtype,
-                     normalized(how, ef_load(x + j, EF_F32),
-                                ef_numbers_at(across, &found->maxima, i, j),
+            ef_write(ef_address(work.y, dtype, i, j), dtype, EF_LANES,
+                     normalized(how, ef_load(x + j), ef_numbers_at(across, &found->maxima, i, j),
                                 ef_numbers_at(across, &found->sums, i, j)));
         }
         const int rest = (int)(columns - j);
         if (rest > 0)
             ef_store_part(ef_address(work.y, dtype, i, j), dtype, rest,
-                          normalized(how, ef_load_part(x + j, EF_F32, rest),
+                          normalized(how, ef_load_up_to(x + j, rest),
                                      ef_numbers_at(across, &found->maxima, i, j),
                                      ef_numbers_at(across, &found->sums, i, j)));
     }
 }
 
-EF_INLINE void write_as(form how, ef_dtype dtype, writing work, const ef_row_tile *tile,
+EF_INLINE void write_as(ef_dtype dtype, form how, writing work, const ef_row_tile *tile,
                         const ef_findings *found) {
     if (how != RESCALED && tile->across)
         write_directed(how, true, dtype, work, &tile->region, found);
@@ -103,12 +102,8 @@ EF_INLINE void write_y(form how, const ef_softmax_problem *problem, const ef_row
         work.fetched[0] = ef_stream_of(&problem->x, &tile->next);
         work.fetched[1] = ef_stream_of(&problem->y, &tile->next);
     }
-    if (!direct || problem->y.dtype == EF_F32)
-        write_as(how, EF_F32, work, tile, found);
-    else if (problem->y.dtype == EF_BF16)
-        write_as(how, EF_BF16, work, tile, found);
-    else
-        write_as(how, EF_F16, work, tile, found);
+    const ef_dtype dtype = direct ? problem->y.dtype : EF_REAL_DTYPE;
+    EF_WITH_DTYPE(write_as, dtype, how, work, tile, found);
     if (!direct) ef_write_block(&problem->y, &tile->region, spare);
 }
 
@@ -225,31 +220,31 @@ static void normalize_kept_row(const ef_softmax_problem *problem, const ef_grid 
     ef_findings segments, found;
     exponentiate_kept_row(problem, grid, row, scratch, &segments);
 
-    float maximum = -INFINITY;
+    ef_real maximum = -INFINITY;
     for (int64_t i = 0; i < count; i++)
         if (segments.maxima.of[i] > maximum) maximum = segments.maxima.of[i];
     ef_per_row weights;
     for (int64_t i = 0; i < count; i += EF_LANES) {
-        const ef_vector maxima = ef_load_up_to(segments.maxima.of + i, EF_F32, count - i);
+        const ef_vector maxima = ef_load_up_to(segments.maxima.of + i, count - i);
         const ef_vector drop = ef_shift_of(maxima) - ef_shift_of(ef_splat(maximum));
-        ef_store(weights.of + i, EF_F32, ef_exp_nonpositive(ef_lesser(ef_zero(), drop)));
+        ef_store(weights.of + i, ef_exp_nonpositive(ef_lesser(ef_zero(), drop)));
     }
     double sum = 0;
     for (int64_t i = 0; i < count; i++) sum += (double)weights.of[i] * segments.sums.of[i];
     found.maxima.of[0] = maximum;
-    found.sums.of[0] = (float)sum;
+    found.sums.of[0] = (ef_real)sum;
     const ef_row_tile first = segment_of(grid, row * count);
     conclude(problem, &first, true, &found);
 
     /* Backwards, so as to start with what is surely still in cache. */
-    const float constant = found.sums.of[0];
+    const ef_real constant = found.sums.of[0];
     for (int64_t i = count - 1; i >= 0; i--) {
         ef_row_tile segment = first;
         segment.region.column = i * EF_SEGMENT;
         segment.region.columns = ef_min(EF_SEGMENT, grid->extents.columns - i * EF_SEGMENT);
         segment.next.column = ef_max(0, i - 1) * EF_SEGMENT;
         const ef_floats terms = kept_terms(problem, &segment.region, scratch);
-        found.maxima.of[0] = FLT_MIN / weights.of[i];
+        found.maxima.of[0] = EF_REAL_MIN / weights.of[i];
         found.sums.of[0] = weights.of[i] * constant;
         write_y(RESCALED, problem, &segment, &found, terms, terms);
     }
@@ -270,7 +265,7 @@ static bool run_kept_rows(ef_call *call, const ef_row_job *job, const ef_softmax
         columns > (int64_t)KEPT_SEGMENTS * EF_SEGMENT)
         return false;
     const int64_t floats = ef_is_block(&problem->y) ? EF_SEGMENT : ef_padded(columns);
-    const int64_t bytes = floats * (int64_t)sizeof(float), used = call->used;
+    const int64_t bytes = floats * (int64_t)sizeof(ef_real), used = call->used;
     if (bytes > ef_max(EF_STACK_SCRATCH, call->block_bytes / 8)) return false;
     ef_name_kernel(call, "softmax_kept_" EF_ISA_NAME);
     ef_run_team(call, ef_take_team(call, ef_times(rows, columns), bytes), rows, kept_rows_work,
@@ -385,7 +380,7 @@ static void rewrite_work(const void *context, ef_worker *worker) {
         const ef_summary *conclusions = summaries_of(plan, &tile.region);
         for (int64_t i = 0; i < tile.region.rows; i++) {
             found.maxima.of[i] = conclusions[i * plan->segments].maximum;
-            found.sums.of[i] = (float)conclusions[i * plan->segments].sum;
+            found.sums.of[i] = (ef_real)conclusions[i * plan->segments].sum;
         }
         rewrite(plan->problem, &tile, &found, worker->scratch);
     }

@@ -9,7 +9,7 @@
  * lse even if they are not all finite. */
 typedef struct ef_summary {
     double sum;
-    float maximum;
+    ef_real maximum;
 } ef_summary;
 
 /* Normalises at most EF_BAND_ROWS whole rows into the problem's y and lse, without reading its x.

@@ -36,7 +36,7 @@ static bool writes_directly(const ef_softmax_gradient *problem) {
 /* A dx that no cache could hold is not read before it is written, which saves a quarter of the
  * traffic. That takes whole cache lines, and is no gain in place. */
 static bool bypasses_cache(const ef_softmax_gradient *problem, const ef_region *region) {
-    enum { LEAST_ELEMENTS = 8 << 20, LINE = EF_CACHE_LINE / sizeof(float) };
+    enum { LEAST_ELEMENTS = 8 << 20, LINE = EF_CACHE_LINE / sizeof(ef_real) };
     const ef_matrix *dx = &problem->dx;
     return ef_count_elements(problem->extents) >= LEAST_ELEMENTS && writes_directly(problem) &&
            dx->data != problem->source.data && dx->data != problem->dy.data &&
@@ -62,8 +62,8 @@ EF_INLINE ef_vector term_at(bool log, const operands *in, int64_t i, int64_t j, 
                             int64_t count) {
     j += k * EF_LANES;
     ef_prefetch_pair(in->fetched, i, j, k);
-    const ef_vector dy = ef_load_up_to(ef_row_of(in->dy, i) + j, EF_F32, count);
-    return log ? dy : dy * ef_load_up_to(ef_row_of(in->p, i) + j, EF_F32, count);
+    const ef_vector dy = ef_load_up_to(ef_row_of(in->dy, i) + j, count);
+    return log ? dy : dy * ef_load_up_to(ef_row_of(in->p, i) + j, count);
 }
 
 /* Lane by lane. */
@@ -79,7 +79,7 @@ EF_INLINE ef_vector sums_along(bool log, const operands *in, int64_t i) {
     return j < in->columns ? total + term_at(log, in, i, j, 0, in->columns % EF_LANES) : total;
 }
 
-EF_INLINE void sum_along(bool log, operands in, float *sums) {
+EF_INLINE void sum_along(bool log, operands in, ef_real *sums) {
     if (in.columns > EF_SHORT_ROW) {
         for (int64_t i = 0; i < in.rows; i++) sums[i] = ef_lane_sum(sums_along(log, &in, i));
         return;
@@ -94,7 +94,7 @@ EF_INLINE void sum_along(bool log, operands in, float *sums) {
 
 /* Of `vectors` vectors from column j on, each of `count` elements. */
 EF_INLINE void sum_columns(bool log, int vectors, int64_t count, const operands *in, int64_t j,
-                           float *sums) {
+                           ef_real *sums) {
     ef_vector totals[EF_BUNDLE], runs[EF_BUNDLE];
     EF_UNROLL for (int k = 0; k < vectors; k++) totals[k] = ef_zero();
     for (int64_t i = 0; i < in->rows;) {
@@ -107,11 +107,11 @@ EF_INLINE void sum_columns(bool log, int vectors, int64_t count, const operands 
         EF_UNROLL for (int k = 0; k < vectors; k++) totals[k] += runs[k];
     }
     EF_UNROLL for (int64_t k = 0; k < vectors; k++) {
-        ef_store(sums + j + k * EF_LANES, EF_F32, totals[k]);
+        ef_store(sums + j + k * EF_LANES, totals[k]);
     }
 }
 
-EF_INLINE void sum_across(bool log, operands in, float *sums) {
+EF_INLINE void sum_across(bool log, operands in, ef_real *sums) {
     int64_t j = 0;
     for (; j + EF_BUNDLE_FLOATS <= in.columns; j += EF_BUNDLE_FLOATS)
         sum_columns(log, EF_BUNDLE, EF_LANES, &in, j, sums);
@@ -131,7 +131,7 @@ static void sum_rows(bool log, bool across, const operands *in, ef_per_row *foun
 }
 
 static void report_dlse(const ef_softmax_gradient *problem, const ef_row_tile *tile,
-                        const float *sums) {
+                        const ef_real *sums) {
     ef_per_row dlse;
     ef_read_per_row(tile, problem->add_dlse ? problem->dlse : (ef_matrix){0}, &dlse);
     for (int64_t i = 0; i < ef_rows_in(tile); i++) dlse.of[i] -= sums[i];
@@ -143,7 +143,7 @@ static void conclude(const void *context, const ef_row_tile *tile, bool reports,
                      ef_per_row *found) {
     const ef_softmax_gradient *problem = context;
     const int64_t rows = ef_rows_in(tile);
-    float *sums = found->of;
+    ef_real *sums = found->of;
     ef_per_row numbers;
     for (int64_t i = rows; i < ef_padded(rows); i++) sums[i] = 0;
     if (problem->lse_is_given) {
@@ -162,21 +162,21 @@ static void conclude(const void *context, const ef_row_tile *tile, bool reports,
 }
 
 EF_INLINE void write_dz(bool log, bool across, operands in, const ef_per_row *restrict shifts,
-                        float scale, ef_floats dz) {
+                        ef_real scale, ef_floats dz) {
     for (int64_t i = 0; i < in.rows; i++)
         for (int64_t j = 0; j < in.columns; j += EF_LANES) {
             ef_prefetch_at(in.fetched[0], i, j);
             ef_prefetch_at(in.fetched[1], i, j);
             ef_prefetch_at(in.fetched[2], i, j);
             const int64_t count = in.columns - j;
-            const ef_vector p = ef_load_up_to(ef_row_of(in.p, i) + j, EF_F32, count);
-            const ef_vector dy = ef_load_up_to(ef_row_of(in.dy, i) + j, EF_F32, count);
+            const ef_vector p = ef_load_up_to(ef_row_of(in.p, i) + j, count);
+            const ef_vector dy = ef_load_up_to(ef_row_of(in.dy, i) + j, count);
             const ef_vector shift = ef_numbers_at(across, shifts, i, j);
             const ef_vector result = (log ? ef_fma(p, -shift, dy) : p * (dy - shift)) * scale;
             if (in.bypasses_cache)
                 ef_store_uncached(ef_row_of(dz, i) + j, result);
             else
-                ef_store_up_to(ef_row_of(dz, i) + j, EF_F32, count, result);
+                ef_store_up_to(ef_row_of(dz, i) + j, count, result);
         }
 }
 
@@ -189,9 +189,9 @@ static void write_dx(const ef_softmax_gradient *problem, const ef_row_tile *tile
     in->fetched[0] = ef_stream_for(tile, 0, &problem->source, &tile->next);
     in->fetched[1] = ef_stream_for(tile, 1, &problem->dy, &tile->next);
     if (tile->across)
-        write_dz(problem->log, true, *in, found, (float)problem->dx_scale, dz);
+        write_dz(problem->log, true, *in, found, (ef_real)problem->dx_scale, dz);
     else
-        write_dz(problem->log, false, *in, found, (float)problem->dx_scale, dz);
+        write_dz(problem->log, false, *in, found, (ef_real)problem->dx_scale, dz);
     if (in->bypasses_cache) ef_drain();
     if (direct) return;
     if (ef_present(problem->scoring.mask)) ef_mask_block(&problem->scoring.mask, region, 0, dz);
@@ -230,7 +230,8 @@ static void combine(const void *problem, void *totals, const void *more, int64_t
 static void conclude_totals(const void *problem, const ef_row_tile *tile, bool reports,
                             const void *totals, void *found) {
     ef_per_row *sums = found;
-    for (int64_t i = 0; i < ef_rows_in(tile); i++) sums->of[i] = (float)((const double *)totals)[i];
+    for (int64_t i = 0; i < ef_rows_in(tile); i++)
+        sums->of[i] = (ef_real)((const double *)totals)[i];
     conclude(problem, tile, reports, sums);
 }
 
