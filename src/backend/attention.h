@@ -6,6 +6,7 @@
 #define EF_BACKEND_ATTENTION_H
 
 #include "backend/bad_data.h"
+#include "core/call.h"
 #include "math/philox.h"
 
 /* A [batch, heads, rows, columns] view. Strides are in elements, may be negative, and are 0 on
@@ -15,6 +16,10 @@ typedef struct ef_heads {
     int64_t batch_stride, head_stride, row_stride, column_stride;
     ef_dtype dtype; /* 0: this operand is absent */
 } ef_heads;
+
+typedef struct ef_heads_shape {
+    int64_t batch, heads, rows, columns;
+} ef_heads_shape;
 
 /* A vector of i32 or i64 on the operands' device. */
 typedef struct ef_integers {
@@ -75,6 +80,42 @@ EF_SHARED_FUNCTION int64_t ef_row_offset(const ef_heads *tensor, int64_t batch, 
                                          int64_t row) {
     return batch * tensor->batch_stride + head * tensor->head_stride + row * tensor->row_stride;
 }
+
+#ifndef __CUDACC__
+
+static inline ef_heads_shape ef_query_shape(const ef_attention_problem *problem, int64_t columns) {
+    return (ef_heads_shape){problem->batch, problem->heads, problem->queries, columns};
+}
+
+static inline ef_heads_shape ef_key_shape(const ef_attention_problem *problem, int64_t columns) {
+    return (ef_heads_shape){problem->batch, problem->key_heads, problem->keys, columns};
+}
+
+/* The extents of a bias or a mask, which are 1 where it is broadcast. */
+static inline ef_heads_shape ef_bias_shape(const ef_attention_problem *problem, ef_heads bias) {
+    return (ef_heads_shape){
+        bias.batch_stride ? problem->batch : 1, bias.head_stride ? problem->heads : 1,
+        bias.row_stride ? problem->queries : 1, bias.column_stride ? problem->keys : 1};
+}
+
+static inline int64_t ef_count_rows(ef_heads_shape shape) {
+    return shape.batch * shape.heads * shape.rows;
+}
+
+/* A tensor in the workspace, dense but for rows that are padded to a multiple of `padding`. */
+static inline ef_heads ef_take_heads(ef_call *call, ef_heads_shape shape, ef_dtype dtype,
+                                     int padding) {
+    const int64_t row = ef_round_up(shape.columns, padding), head = ef_times(shape.rows, row);
+    const int64_t entry = ef_times(shape.heads, head);
+    return (ef_heads){ef_take(call, ef_times(ef_times(shape.batch, entry), ef_element_size(dtype))),
+                      shape.batch > 1 ? entry : 0,
+                      shape.heads > 1 ? head : 0,
+                      shape.rows > 1 ? row : 0,
+                      shape.columns > 1,
+                      dtype};
+}
+
+#endif
 
 /* ---- Sequences ------------------------------------------------------------------------------- */
 

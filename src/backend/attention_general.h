@@ -73,7 +73,7 @@ typedef enum ef_rows_of { EF_OF_QUERIES, EF_OF_KEYS, EF_OF_ALL } ef_rows_of;
 
 typedef struct ef_checked_output {
     ef_heads tensor; /* optional */
-    int64_t batch, heads, rows, columns;
+    ef_heads_shape shape;
     ef_rows_of rows_of;
 } ef_checked_output;
 
@@ -86,14 +86,14 @@ typedef struct ef_sequence_check {
     ef_checked_output outputs[EF_CHECKED_OUTPUTS];
 } ef_sequence_check;
 
+#ifndef __CUDACC__
 static inline ef_sequence_check ef_forward_check(const ef_attention_problem *problem) {
-    const int64_t batch = problem->batch, heads = problem->heads, rows = problem->queries;
-    const ef_sequence_check check = {
+    return (ef_sequence_check){
         *problem,
-        {{problem->y, batch, heads, rows, problem->value_head_dim, EF_OF_QUERIES},
-         {problem->lse, batch, heads, rows, 1, EF_OF_QUERIES}}};
-    return check;
+        {{problem->y, ef_query_shape(problem, problem->value_head_dim), EF_OF_QUERIES},
+         {problem->lse, ef_query_shape(problem, 1), EF_OF_QUERIES}}};
 }
+#endif
 
 /* P views that lie `stride` elements apart. */
 typedef struct ef_parts {

@@ -127,12 +127,32 @@ static inline void ef_next_problem(const ef_call *call, ef_block *block) {
         ef_next_block(call, block);
 }
 
-/* A sum over no axis is a map, and backends do not take it as a sum. */
-static inline void ef_sum_or_map(ef_call *call, const ef_sum *sum) {
-    if (sum->over_batch || sum->over_rows || sum->over_columns)
-        call->backend->sum(call, sum);
+/* y = source, or zeros if that is absent. Extents may be 0. Gives y. */
+static inline ef_matrix ef_copy(ef_call *call, ef_extents extents, ef_matrix source, ef_matrix y) {
+    if (!ef_has_none(extents)) call->backend->map(call, &(ef_map){extents, source, ef_into(y)});
+    return y;
+}
+
+/* The same into a matrix from ef_take_matrix. */
+static inline ef_matrix ef_copy_of(ef_call *call, ef_matrix source, ef_extents extents,
+                                   ef_dtype dtype) {
+    return ef_copy(call, extents, source, ef_take_matrix(call, extents, dtype));
+}
+
+/* The epilogue of `source`, summed over the axes on which the extents shrink to 1, if any. Those of
+ * the source may be 0. */
+static inline void ef_reduce(ef_call *call, ef_extents from, ef_extents to, ef_matrix source,
+                             ef_epilogue epilogue) {
+    ef_sum sum = {{from, source, epilogue},
+                  to.batch < from.batch,
+                  to.rows < from.rows,
+                  to.columns < from.columns};
+    if (ef_has_none(from))
+        call->backend->map(call, &(ef_map){to, .epilogue = epilogue});
+    else if (sum.over_batch || sum.over_rows || sum.over_columns)
+        call->backend->sum(call, &sum);
     else
-        call->backend->map(call, &sum->map);
+        call->backend->map(call, &sum.map);
 }
 
 #endif

@@ -35,6 +35,9 @@ typedef struct ef_epilogue {
 
 #ifndef __CUDACC__
 
+/* The epilogue that only stores. */
+static inline ef_epilogue ef_into(ef_matrix y) { return (ef_epilogue){.scale = 1, .y = y}; }
+
 /* Appends an op, unless its operand is absent. */
 static inline void ef_add_op(ef_epilogue *epilogue, ef_epilogue_op_kind kind, ef_matrix operand) {
     if (ef_present(operand))

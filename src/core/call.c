@@ -76,17 +76,15 @@ static size_t stated_size(ef_call *call, const char *name, const void *given) {
     return size;
 }
 
-bool ef_import(ef_call *call, const char *name, const void *given, void *copy, size_t size) {
+static void import(ef_call *call, const char *name, const void *given, void *copy, size_t size) {
     const size_t stated = stated_size(call, name, given);
-    if (stated == 0) return false;
-    memcpy(copy, given, stated < size ? stated : size);
+    if (stated > 0) memcpy(copy, given, stated < size ? stated : size);
     if (stated < size) memset((char *)copy + stated, 0, size - stated);
     for (size_t offset = size; offset < stated; offset++)
         if (((const char *)given)[offset] != 0)
-            return ef_fail(call, EF_INVALID_ARGUMENT,
-                           "%s has a size of %zu and sets byte %zu, which version %s does not know",
-                           name, stated, offset, ef_version());
-    return true;
+            ef_fail(call, EF_INVALID_ARGUMENT,
+                    "%s has a size of %zu and sets byte %zu, which version %s does not know", name,
+                    stated, offset, ef_version());
 }
 
 /* Fills in as much of the caller's struct as its `size` covers, with zeros where we know less. */
@@ -97,22 +95,23 @@ static void export(void *given, const void *answer, size_t size) {
     *(size_t *)given = stated;
 }
 
-bool ef_begin(ef_call *call, const char *name, const ef_exec *exec) {
+void ef_begin(ef_call *call, const char *name, const ef_exec *exec, const void *given, void *args,
+              size_t size) {
     /* The query is large, and most calls never look at it. */
     memset(call, 0, offsetof(ef_call, query));
     call->name = name;
-    if (!exec) return true;
-    if (!ef_import(call, "exec", exec, &call->exec, sizeof call->exec)) return false;
-    if (call->exec.threads < 0)
-        return ef_fail(call, EF_INVALID_ARGUMENT, "exec.threads is %d", call->exec.threads);
-    if (call->exec.reserved != 0)
-        return ef_fail(call, EF_INVALID_ARGUMENT, "exec.reserved must be 0");
-    if ((uintptr_t)call->exec.bad_data % sizeof(ef_bad_data) != 0)
-        return ef_fail(call, EF_INVALID_ARGUMENT, "exec.bad_data is not aligned");
-    if (!call->exec.workspace && call->exec.workspace_size > 0)
-        return ef_fail(call, EF_INVALID_ARGUMENT, "exec.workspace is null, but has a size of %zu",
-                       call->exec.workspace_size);
-    return !call->exec.query || stated_size(call, "exec.query", call->exec.query) != 0;
+    if (exec) import(call, "exec", exec, &call->exec, sizeof call->exec);
+    exec = &call->exec;
+    ef_require(call, exec->threads >= 0, "exec.threads is negative");
+    ef_require(call, exec->reserved == 0, "exec.reserved must be 0");
+    ef_require(call, (uintptr_t)exec->bad_data % sizeof(ef_bad_data) == 0,
+               "exec.bad_data is not aligned");
+    ef_require(call, exec->workspace || !exec->workspace_size,
+               "exec.workspace is null, but has a size");
+    ef_require(call, exec->workspace_size <= (size_t)EF_MAX_BYTES,
+               "exec.workspace_size is larger than any memory");
+    if (exec->query && call->status == EF_OK) stated_size(call, "exec.query", exec->query);
+    import(call, "args", call->status == EF_OK ? given : NULL, args, size);
 }
 
 const ef_runtime *ef_runtime_of(ef_device device) {
@@ -127,12 +126,10 @@ const ef_runtime *ef_runtime_of(ef_device device) {
 static bool find_runtime(ef_call *call) {
     call->runtime = ef_runtime_of(call->device);
 #ifndef EF_WITH_CUDA
-    if (!call->runtime) {
-        ef_fail(call, EF_DEVICE_UNAVAILABLE,
-                "%s is unavailable: the library was built without CUDA, as %s",
-                ef_device_text(call->device).text, EF_WHY_NO_CUDA);
-        return false;
-    }
+    if (!call->runtime)
+        return ef_fail(call, EF_DEVICE_UNAVAILABLE,
+                       "%s is unavailable: the library was built without CUDA, as %s",
+                       ef_device_text(call->device).text, EF_WHY_NO_CUDA);
 #endif
     call->backend = call->runtime->backend;
     return true;
@@ -188,7 +185,8 @@ static void execute(ef_call *call, ef_plan *plan, const void *problem, size_t ne
 }
 
 ef_status ef_run(ef_call *call, ef_plan *plan, const void *problem) {
-    if (!find_runtime(call) || !call->runtime->enter(call)) return call->status;
+    if (call->status != EF_OK || !find_runtime(call) || !call->runtime->enter(call))
+        return call->status;
     const size_t needed = measure(call, plan, problem);
     if (check_workspace(call, needed)) {
         if (call->exec.query) {
@@ -205,9 +203,7 @@ ef_status ef_run(ef_call *call, ef_plan *plan, const void *problem) {
 }
 
 ef_status ef_describe_device(ef_device device, ef_device_info *info) {
-    ef_call call;
-    ef_begin(&call, __func__, NULL);
-    call.device = device;
+    ef_call call = {.name = __func__, .device = device};
     if (!ef_valid_device(device))
         return ef_refuse(__func__, "device %" PRId32 " is invalid", device);
     if (stated_size(&call, "info", info) == 0 || !find_runtime(&call)) return call.status;

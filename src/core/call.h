@@ -3,7 +3,10 @@
  * A plan runs twice. The first pass only measures: it takes workspace and names kernels, but
  * touches no data, and its pointers may be stand-ins that have the right alignment and nothing
  * else. So a query, a refusal and the real run all come from the same code. Both passes must take
- * the same workspace. */
+ * the same workspace.
+ *
+ * A call keeps its first failure. So checks simply follow one another, and whatever binds tensors
+ * or runs a plan does nothing once one has failed. */
 #ifndef EF_CORE_CALL_H
 #define EF_CORE_CALL_H
 
@@ -87,6 +90,11 @@ static inline char *ef_stand_in(int64_t misalignment) {
 __attribute__((format(printf, 3, 4), cold)) bool ef_fail(ef_call *call, ef_status status,
                                                          const char *format, ...);
 
+/* Fails with the message unless the condition holds. */
+static inline bool ef_require(ef_call *call, bool condition, const char *message) {
+    return condition || ef_fail(call, EF_INVALID_ARGUMENT, "%s", message);
+}
+
 /* Adds a kernel's name, which has no spaces, to the answer of a query. Free on other calls. */
 void ef_name_kernel(ef_call *call, const char *name);
 
@@ -99,11 +107,15 @@ void *ef_take(ef_call *call, int64_t bytes);
 /* An uninitialised row-major matrix in the workspace, each row starting on 16 bytes at least. */
 ef_matrix ef_take_matrix(ef_call *call, ef_extents extents, ef_dtype dtype);
 
-/* Copies a size-prefixed struct of the caller's into `copy`, zeroing the fields it lacks. */
-bool ef_import(ef_call *call, const char *name, const void *given, void *copy, size_t size);
+/* Likewise, `count` rows of one element with nothing between them. */
+static inline ef_matrix ef_take_vector(ef_call *call, int64_t count, ef_dtype dtype) {
+    return (ef_matrix){ef_take(call, ef_times(count, ef_element_size(dtype))), 0, 1, 0, dtype};
+}
 
-/* Starts a call. Null `exec` means the defaults. */
-bool ef_begin(ef_call *call, const char *name, const ef_exec *exec);
+/* Starts a call, and copies the caller's struct into `args`, with zeros for the fields that it
+ * lacks or after a failure. Null `exec` means the defaults. */
+void ef_begin(ef_call *call, const char *name, const ef_exec *exec, const void *given, void *args,
+              size_t size);
 
 /* Measures the plan on call->device, then answers the query or runs it. */
 typedef void ef_plan(ef_call *call, const void *problem);

@@ -28,6 +28,8 @@ typedef struct ef_extents {
     int64_t batch, rows, columns;
 } ef_extents;
 
+static inline bool ef_has_none(ef_extents all) { return !all.batch || !all.rows || !all.columns; }
+
 /* A [batch, rows, columns] view whose extents are its problem's. Strides are in elements, may be 0
  * or negative for inputs, and mean nothing on an axis of extent 1. */
 typedef struct ef_matrix {

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
 #include "core/error.h"
 #include "core/tensor.h"
@@ -36,10 +37,11 @@ static bool check_tensor(ef_call *call, const ef_operand *operand, const ef_oper
     if (dtypes)
         return ef_fail(call, EF_INVALID_ARGUMENT, "%s has dtype %s; it must be %s", operand->name,
                        ef_dtype_name(tensor->dtype), dtypes);
-    if (tensor->device != first->tensor->device)
+    call->device = first->tensor->device;
+    if (tensor->device != call->device)
         return ef_fail(call, EF_INVALID_ARGUMENT, "%s is on another device (%s) than %s (%s)",
                        operand->name, ef_device_text(tensor->device).text, first->name,
-                       ef_device_text(first->tensor->device).text);
+                       ef_device_text(call->device).text);
     if (!tensor->data && !call->exec.query && !ef_is_empty(tensor))
         return ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but null data", operand->name,
                        ef_shape_of(operand->tensor).text);
@@ -61,15 +63,11 @@ static ef_dtype check_tensors(ef_call *call, const ef_operand *operands, int cou
                               operand_list *list) {
     ef_dtype arithmetic = EF_F32;
     list->count = 0;
+    if (call->status != EF_OK) return 0;
     for (const ef_operand *operand = operands; operand < operands + count; operand++) {
-        if (!operand->tensor) {
-            if (!(operand->flags & EF_REQUIRED)) continue;
-            ef_fail(call, EF_INVALID_ARGUMENT, "%s is null", operand->name);
-            return 0;
-        }
+        if (!operand->tensor && !(operand->flags & EF_REQUIRED)) continue;
         list->items[list->count++] = operand;
         if (!check_tensor(call, operand, list->items[0])) return 0;
-        call->device = operand->tensor->device;
         if (!(operand->flags & (EF_STATISTIC | EF_NUMERIC)) && operand->tensor->dtype == EF_F64)
             arithmetic = EF_F64;
     }
@@ -84,6 +82,13 @@ static ef_dtype check_tensors(ef_call *call, const ef_operand *operands, int cou
     }
     call->has_f64 |= arithmetic == EF_F64;
     return arithmetic;
+}
+
+static ef_form form_of(const ef_operand *operand) {
+    unsigned form = 0;
+    for (const char *letter = operand->axes; *letter; letter++)
+        form |= *letter == 'M' ? EF_FORM_M : *letter == 'N' ? EF_FORM_N : 1U << EF_AXIS_K;
+    return (ef_form)form;
 }
 
 static bool may_stretch(const ef_operand *operand, int axis) {
@@ -115,9 +120,10 @@ static void define_extents(const operand_list *list, ef_space *space, extent_sou
     for (int i = 0; i < list->count; i++) {
         const ef_operand *operand = list->items[i];
         if (!(operand->flags & EF_DEFINES)) continue;
+        const ef_form form = form_of(operand);
         int axis = -1;
         for (int64_t own = operand->tensor->rank - 1; own >= 0; own--) {
-            axis = next_axis(sources, operand->form, axis);
+            axis = next_axis(sources, form, axis);
             const ef_operand *source = sources->of[axis];
             if (source && !(space->extents[axis] == 1 && may_stretch(source, axis))) continue;
             space->extents[axis] = operand->tensor->shape[own];
@@ -137,8 +143,7 @@ __attribute__((cold)) static bool refuse_shape(ef_call *call, const ef_operand *
                        ef_shape_of(source->tensor).text);
 
     int64_t wanted[EF_MAX_AXES], *first = wanted + EF_MAX_AXES;
-    for (int axis = next_axis(sources, operand->form, -1); axis < sources->axis_count;
-         axis = next_axis(sources, operand->form, axis))
+    for (int axis = -1; (axis = next_axis(sources, form_of(operand), axis)) < sources->axis_count;)
         *--first = space->extents[axis];
     const bool stretches = operand->flags & (EF_BROADCASTS | EF_BATCH_BROADCASTS);
     return ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but must %s %s", operand->name,
@@ -151,13 +156,13 @@ static bool make_view(ef_call *call, const ef_operand *operand, const ef_space *
     const ef_tensor *tensor = operand->tensor;
     view->data = ef_data_of(tensor);
     view->dtype = tensor->dtype;
-    view->form = operand->form;
+    view->form = form_of(operand);
     view->output = operand->flags & EF_OUTPUT;
     for (int axis = 0; axis < space->rank; axis++) view->strides[axis] = 0;
 
-    int axis = next_axis(sources, operand->form, -1);
+    int axis = next_axis(sources, view->form, -1);
     for (int64_t own = tensor->rank - 1; own >= 0;
-         own--, axis = next_axis(sources, operand->form, axis)) {
+         own--, axis = next_axis(sources, view->form, axis)) {
         if (axis >= sources->axis_count) return refuse_shape(call, operand, space, sources, NULL);
         const int64_t extent = tensor->shape[own];
         if (extent != space->extents[axis] && !(extent == 1 && may_stretch(operand, axis)))
@@ -201,11 +206,8 @@ static bool check_overlaps(ef_call *call, const operand_list *list) {
     }
 
     ef_tensor bytes;
-    const ef_operand workspace = {"exec.workspace", &bytes, EF_FORM_N, EF_OUTPUT};
+    const ef_operand workspace = {"exec.workspace", &bytes, "N", EF_OUTPUT};
     if (call->exec.workspace_size > 0) {
-        if (!ef_require(call, call->exec.workspace_size <= (size_t)EF_MAX_BYTES,
-                        "exec.workspace_size is larger than any memory"))
-            return false;
         bytes = EF_TENSOR(call->exec.workspace, EF_BOOL, call->device,
                           (int64_t)call->exec.workspace_size);
         held[count++] = &workspace;
@@ -242,22 +244,15 @@ bool ef_bind(ef_call *call, const ef_operand *operands, int count, ef_space *spa
     return space->arithmetic && make_space(call, operands, count, &list, 0, space);
 }
 
-bool ef_check_given(ef_call *call, const char *name, bool given, bool has_value) {
-    return given || !has_value ||
-           ef_fail(call, EF_INVALID_ARGUMENT,
-                   "%s has a value but is not marked as given; use EF_NUMBER or EF_INTEGER", name);
-}
-
 bool ef_bind_along(ef_call *call, const ef_operand *operands, int count, ef_integer axis,
                    ef_space *space) {
     operand_list list;
     space->arithmetic = check_tensors(call, operands, count, &list);
-    if (!space->arithmetic || !ef_check_given(call, "axis", axis.given, axis.value != 0))
-        return false;
+    if (!space->arithmetic) return false;
 
     const ef_operand *shaper = operands;
     while (!shaper->tensor || !(shaper->flags & EF_DEFINES)) shaper++;
-    const int64_t rank = shaper->tensor->rank, index = axis.given ? axis.value : -1;
+    const int64_t rank = shaper->tensor->rank, index = ef_read_integer(call, "axis", axis, -1);
     if (index < -rank || index >= rank)
         return ef_fail(call, EF_INVALID_ARGUMENT,
                        "axis %" PRId64 " is out of range: %s has rank %" PRId64, index,
@@ -268,11 +263,89 @@ bool ef_bind_along(ef_call *call, const ef_operand *operands, int count, ef_inte
     return true;
 }
 
-ef_dtype ef_check_operands(ef_call *call, const ef_operand *operands, int count) {
-    operand_list list;
-    const ef_dtype arithmetic = check_tensors(call, operands, count, &list);
-    return arithmetic && check_overlaps(call, &list) ? arithmetic : 0;
+/* ---- Named axes ------------------------------------------------------------------------------ */
+
+static bool match_axes(ef_call *call, const ef_operand *operand, ef_named_axes *named) {
+    const ef_tensor *tensor = operand->tensor;
+    const char *rows = strchr(operand->axes, 'M');
+    const int64_t others = (int64_t)strlen(operand->axes) - (rows != NULL);
+    if (rows && !named->sources['M']) {
+        named->sources['M'] = operand;
+        named->extents['M'] = ef_max(tensor->rank - others, 0);
+        named->rows = tensor->shape + (rows - operand->axes);
+    }
+    const bool stretches = operand->flags & EF_BROADCASTS;
+    const int64_t rank = others + (rows ? named->extents['M'] : 0), missing = rank - tensor->rank;
+    if (stretches ? missing < 0 : missing != 0)
+        return ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but needs a rank of %" PRId64,
+                       operand->name, ef_shape_of(tensor).text, rank);
+
+    int64_t wanted[EF_MAX_AXES], axis = 0;
+    const ef_operand *misfit = NULL;
+    for (const unsigned char *letter = (const void *)operand->axes; *letter; letter++) {
+        if (!named->sources[*letter]) {
+            named->sources[*letter] = operand;
+            named->extents[*letter] = tensor->shape[axis];
+        }
+        for (int64_t i = 0; i < (*letter == 'M' ? named->extents['M'] : 1); i++, axis++) {
+            wanted[axis] = *letter == 'M' ? named->rows[i] : named->extents[*letter];
+            const int64_t extent = axis < missing ? 1 : tensor->shape[axis - missing];
+            if (extent != wanted[axis] && !(stretches && extent == 1))
+                misfit = named->sources[*letter];
+        }
+    }
+    return !misfit ||
+           ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but must %s %s to fit %s",
+                   operand->name, ef_shape_of(tensor).text, stretches ? "broadcast to" : "be",
+                   ef_shape_text(rank, wanted).text, misfit->name);
 }
+
+bool ef_bind_named(ef_call *call, const ef_operand *operands, int count, ef_named_axes *named) {
+    operand_list list;
+    *named = (ef_named_axes){.arithmetic = check_tensors(call, operands, count, &list)};
+    if (!named->arithmetic) return false;
+    for (int later = 0; later <= 1; later++)
+        for (int i = 0; i < list.count; i++)
+            if (((list.items[i]->flags & EF_DEFINES) == 0) == later &&
+                !match_axes(call, list.items[i], named))
+                return false;
+    return check_overlaps(call, &list);
+}
+
+bool ef_lay_out(ef_call *call, const ef_operand *operands, int count, const ef_named_axes *named,
+                int64_t columns, ef_space *space) {
+    const int64_t last_row = EF_AXIS_ROWS + named->extents['M'] - 1;
+    space->rank = (int)ef_max(last_row, EF_AXIS_BATCH) + 1;
+    for (int axis = 0; axis < EF_MAX_AXES; axis++)
+        space->extents[axis] =
+            axis >= EF_AXIS_ROWS && axis <= last_row ? named->rows[last_row - axis] : 1;
+    space->extents[EF_AXIS_COLUMNS] = columns;
+    space->arithmetic = named->arithmetic;
+    space->view_count = count;
+    for (int slot = 0; slot < count; slot++) {
+        const ef_tensor *tensor = operands[slot].tensor;
+        ef_view *view = &space->views[slot];
+        view->dtype = 0;
+        if (!tensor) continue;
+        *view = (ef_view){ef_data_of(tensor), tensor->dtype, .form = EF_FORM_MN};
+        const char *rows = strchr(operands[slot].axes, 'M');
+        int64_t axis = rows && !rows[1] ? EF_AXIS_ROWS : EF_AXIS_COLUMNS;
+        for (int64_t own = tensor->rank - 1; own >= 0 && axis <= last_row; own--, axis++)
+            if (tensor->shape[own] > 1) view->strides[axis] = tensor->strides[own];
+    }
+    return check_size(call, space);
+}
+
+ef_matrix ef_matrix_of(const ef_tensor *tensor) {
+    if (!tensor) return (ef_matrix){0};
+    const int64_t last = tensor->rank - 1;
+    return (ef_matrix){.data = ef_data_of(tensor),
+                       .row_stride = last > 0 && tensor->shape[0] > 1 ? tensor->strides[0] : 0,
+                       .column_stride = tensor->shape[last] > 1 ? tensor->strides[last] : 1,
+                       .dtype = tensor->dtype};
+}
+
+/* ---- Further checks -------------------------------------------------------------------------- */
 
 bool ef_check_unmixed_f64(ef_call *call, const ef_operand *operands, int count) {
     const ef_operand *wide = NULL, *narrow = NULL;
@@ -287,51 +360,45 @@ bool ef_check_unmixed_f64(ef_call *call, const ef_operand *operands, int count) 
                    ef_dtype_name(narrow->tensor->dtype), wide->name);
 }
 
-bool ef_check_shape(ef_call *call, const ef_operand *operand, int64_t rank, const int64_t *shape) {
-    if (!operand->tensor) return true;
-    bool same = operand->tensor->rank == rank;
-    for (int64_t axis = 0; same && axis < rank; axis++)
-        same = operand->tensor->shape[axis] == shape[axis];
-    return same ||
-           ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but must be %s", operand->name,
-                   ef_shape_of(operand->tensor).text, ef_shape_text(rank, shape).text);
+void ef_check_same_shape(ef_call *call, const ef_operand *first, const ef_operand *second) {
+    if (first->tensor && second->tensor && !ef_same_shape(first->tensor, second->tensor))
+        ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but must have %s's, %s", second->name,
+                ef_shape_of(second->tensor).text, first->name, ef_shape_of(first->tensor).text);
 }
 
-bool ef_check_same_shape(ef_call *call, const ef_operand *first, const ef_operand *second) {
-    if (!first->tensor || !second->tensor || ef_same_shape(first->tensor, second->tensor))
-        return true;
-    return ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but must have %s's, %s",
-                   second->name, ef_shape_of(second->tensor).text, first->name,
-                   ef_shape_of(first->tensor).text);
+int64_t ef_read_integer(ef_call *call, const char *name, ef_integer integer, int64_t fallback) {
+    if (!integer.given && integer.value != 0)
+        ef_fail(call, EF_INVALID_ARGUMENT,
+                "%s has a value but is not marked as given; use EF_NUMBER or EF_INTEGER", name);
+    return integer.given ? integer.value : fallback;
 }
 
 /* Products and quotients of two options then stay within the normal range of f32. */
 static const double option_limit = 0x1p60;
 
-bool ef_read_number(ef_call *call, const char *name, ef_number number, double fallback,
-                    double *value) {
-    *value = number.given ? number.value : fallback;
-    if (isnan(*value)) return ef_fail(call, EF_INVALID_ARGUMENT, "%s is NaN", name);
-    if (fabs(*value) > option_limit)
-        return ef_fail(call, EF_INVALID_ARGUMENT, "%s is %g; its magnitude must be at most 2^60",
-                       name, *value);
-    return ef_check_given(call, name, number.given, number.value != 0);
+double ef_read_number(ef_call *call, const char *name, ef_number number, double fallback) {
+    ef_read_integer(call, name, (ef_integer){number.value != 0, number.given}, 0);
+    if (isnan(number.value)) ef_fail(call, EF_INVALID_ARGUMENT, "%s is NaN", name);
+    if (fabs(number.value) > option_limit)
+        ef_fail(call, EF_INVALID_ARGUMENT, "%s is %g; its magnitude must be at most 2^60", name,
+                number.value);
+    return number.given ? number.value : fallback;
 }
 
-bool ef_read_positive(ef_call *call, const char *name, ef_number number, double fallback,
-                      double *value) {
-    if (!ef_read_number(call, name, number, fallback, value)) return false;
-    return !number.given || *value >= 1 / option_limit ||
-           ef_fail(call, EF_INVALID_ARGUMENT, "%s is %g; it must be positive, and at least 2^-60",
-                   name, *value);
+double ef_read_positive(ef_call *call, const char *name, ef_number number, double fallback) {
+    const double value = ef_read_number(call, name, number, fallback);
+    if (!number.given || value >= 1 / option_limit) return value;
+    ef_fail(call, EF_INVALID_ARGUMENT, "%s is %g; it must be positive, and at least 2^-60", name,
+            value);
+    return fallback;
 }
 
-bool ef_read_softcap(ef_call *call, ef_number number, double *value) {
-    if (number.given && number.value == INFINITY) number = (ef_number){0};
-    return ef_read_positive(call, "softcap", number, 0, value);
+double ef_read_softcap(ef_call *call, ef_number number) {
+    return number.given && number.value == INFINITY ? 0
+                                                    : ef_read_positive(call, "softcap", number, 0);
 }
 
-bool ef_check_activation(ef_call *call, const char *name, ef_activation activation) {
-    return (activation >= EF_IDENTITY && activation <= EF_GELU_TANH) ||
-           ef_fail(call, EF_INVALID_ARGUMENT, "%s is %d, which is no activation", name, activation);
+void ef_check_activation(ef_call *call, const char *name, ef_activation activation) {
+    if (activation < EF_IDENTITY || activation > EF_GELU_TANH)
+        ef_fail(call, EF_INVALID_ARGUMENT, "%s is %d, which is no activation", name, activation);
 }

@@ -24,38 +24,46 @@ enum {
 typedef struct ef_operand {
     const char *name;
     const ef_tensor *tensor; /* null: absent */
-    ef_form form;
+    const char *axes;        /* a capital letter for each; M is the rows and any axes before them */
     uint32_t flags;
 } ef_operand;
 
 /* A gradient as an output. One that adds reads its contents, so it is never in place. */
-static inline ef_operand ef_gradient_operand(const char *name, ef_gradient gradient, ef_form form,
-                                             uint32_t flags) {
+static inline ef_operand ef_gradient_operand(const char *name, ef_gradient gradient,
+                                             const char *axes, uint32_t flags) {
     if (gradient.add) flags = (flags & ~(uint32_t)EF_IN_PLACE) | EF_ADDS;
-    return (ef_operand){name, gradient.tensor, form, flags | EF_OUTPUT};
+    return (ef_operand){name, gradient.tensor, axes, flags | EF_OUTPUT};
 }
 
 static inline bool ef_adds(const ef_operand *gradient) { return gradient->flags & EF_ADDS; }
 
 /* Checks each tensor, their shapes, devices and overlaps, and sets call->device. Operand i becomes
- * view i of the space, which is not yet folded. */
+ * view i of the space, which is not yet folded. The axes are M, N and K of a GEMM. */
 bool ef_bind(ef_call *call, const ef_operand *operands, int count, ef_space *space);
 
-/* The same, where the columns are `axis` of the first operand that defines the space, and by
- * default its last. An EF_FORM_M operand has every axis but that one, an EF_FORM_N operand has only
- * that one, and an EF_FORM_SCALAR operand has none. */
+/* The same, where N is `axis` of the first operand that defines the space, and by default its last.
+ * M is all its other axes. */
 bool ef_bind_along(ef_call *call, const ef_operand *operands, int count, ef_integer axis,
                    ef_space *space);
 
-/* The same checks but for those of shapes, for operators that have no single index space. Forms are
- * not looked at. Gives the arithmetic's dtype, or 0 after ef_fail. */
-ef_dtype ef_check_operands(ef_call *call, const ef_operand *operands, int count);
+/* What the letters stand for, where an operator has more axes than one index space holds. */
+typedef struct ef_named_axes {
+    const ef_operand *sources['Z' + 1]; /* the first operand to have each */
+    int64_t extents['Z' + 1];           /* for M, how many axes it is */
+    const int64_t *rows;                /* the extents of those */
+    ef_dtype arithmetic;
+} ef_named_axes;
+
+/* The checks of ef_bind, for any letters. Operands with EF_DEFINES are read before the others. */
+bool ef_bind_named(ef_call *call, const ef_operand *operands, int count, ef_named_axes *named);
+
+/* The space of M and so many columns, for some of those operands. Any last letter of theirs but M
+ * lies along the columns, whatever its extent, and a letter before M is left out. */
+bool ef_lay_out(ef_call *call, const ef_operand *operands, int count, const ef_named_axes *named,
+                int64_t columns, ef_space *space);
 
 /* Fails if some floating operands are f64 and others are not, which no GEMM takes. */
 bool ef_check_unmixed_f64(ef_call *call, const ef_operand *operands, int count);
-
-/* Fails unless the operand, which has been checked, is absent or has this shape. */
-bool ef_check_shape(ef_call *call, const ef_operand *operand, int64_t rank, const int64_t *shape);
 
 /* A checked tensor's data. If that is null, a stand-in that is aligned as badly as the dtype
  * allows, so that a query bounds every case. */
@@ -63,35 +71,26 @@ static inline char *ef_data_of(const ef_tensor *tensor) {
     return tensor->data ? tensor->data : ef_stand_in(ef_element_size(tensor->dtype));
 }
 
+/* A checked tensor of rank 2, or one of rank 1 as a single row. Absent if it is null. */
+ef_matrix ef_matrix_of(const ef_tensor *tensor);
+
 /* Fails unless the two have one shape, or either is absent. They have been bound. */
-bool ef_check_same_shape(ef_call *call, const ef_operand *first, const ef_operand *second);
+void ef_check_same_shape(ef_call *call, const ef_operand *first, const ef_operand *second);
 
-/* Fails on an ef_number or ef_integer whose value was set alone. */
-bool ef_check_given(ef_call *call, const char *name, bool given, bool has_value);
-
-/* Gives the number, or `fallback` if it is not given. Fails on NaN and beyond 2^60. */
-bool ef_read_number(ef_call *call, const char *name, ef_number number, double fallback,
-                    double *value);
+/* These give the option, or `fallback` if it is not given. They fail on a value that was set alone.
+ */
+int64_t ef_read_integer(ef_call *call, const char *name, ef_integer integer, int64_t fallback);
+/* Also fails on NaN and beyond 2^60. */
+double ef_read_number(ef_call *call, const char *name, ef_number number, double fallback);
 /* Also fails below 2^-60. */
-bool ef_read_positive(ef_call *call, const char *name, ef_number number, double fallback,
-                      double *value);
+double ef_read_positive(ef_call *call, const char *name, ef_number number, double fallback);
 /* Gives 0 for none, which an infinite cap is too. */
-bool ef_read_softcap(ef_call *call, ef_number number, double *value);
+double ef_read_softcap(ef_call *call, ef_number number);
 
-bool ef_check_activation(ef_call *call, const char *name, ef_activation activation);
+void ef_check_activation(ef_call *call, const char *name, ef_activation activation);
 
-/* Fails with the message unless the condition holds. */
-static inline bool ef_require(ef_call *call, bool condition, const char *message) {
-    return condition || ef_fail(call, EF_INVALID_ARGUMENT, "%s", message);
-}
-
-static inline bool ef_check_reserved(ef_call *call, int32_t reserved) {
-    return ef_require(call, reserved == 0, "reserved must be 0");
-}
-
-static inline bool ef_check_remainder(ef_call *call, const ef_tensor *lse,
-                                      const ef_tensor *remainder) {
-    return ef_require(call, lse || !remainder, "lse_remainder needs lse");
+static inline void ef_check_reserved(ef_call *call, int32_t reserved) {
+    ef_require(call, reserved == 0, "reserved must be 0");
 }
 
 #endif

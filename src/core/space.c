@@ -21,6 +21,15 @@ void ef_swap_axes(ef_space *space, int first, int second) {
         if (view->dtype) swap(&view->strides[first], &view->strides[second]);
 }
 
+void ef_pair_views(ef_space *space, const ef_space *like, const ef_view *first,
+                   const ef_view *second) {
+    space->rank = like->rank;
+    for (int axis = 0; axis < like->rank; axis++) space->extents[axis] = like->extents[axis];
+    space->view_count = 2;
+    space->views[0] = *first;
+    space->views[1] = *second;
+}
+
 /* If every view steps along `outer` by the whole length of `inner`, moves it into `inner`. */
 static bool join(ef_space *space, int outer, int inner) {
     if (outer == inner || space->extents[outer] == 1 || space->extents[inner] <= 1) return false;

@@ -13,7 +13,6 @@ enum { EF_AXIS_K, EF_AXIS_COLUMNS, EF_AXIS_ROWS, EF_AXIS_BATCH, EF_MAX_AXES = EF
 
 /* The trailing axes of an operand: a bit for each of the first three axes that it has. */
 typedef enum ef_form {
-    EF_FORM_SCALAR = 0, /* only for ef_bind_along */
     EF_FORM_N = 1 << EF_AXIS_COLUMNS,
     EF_FORM_M = 1 << EF_AXIS_ROWS,
     EF_FORM_MN = EF_FORM_M | EF_FORM_N,
@@ -50,6 +49,10 @@ void ef_fold_by_strides(ef_space *space, int leader, bool widen);
 
 void ef_swap_axes(ef_space *space, int first, int second);
 
+/* A space with the extents of `like`, and these two views. */
+void ef_pair_views(ef_space *space, const ef_space *like, const ef_view *first,
+                   const ef_view *second);
+
 /* Whether any axis but K and the columns is empty. */
 bool ef_has_no_rows(const ef_space *space);
 
@@ -79,6 +82,11 @@ typedef struct ef_block {
 
 ef_block ef_first_block(const ef_space *space, ef_extents step);
 void ef_next_block(const ef_call *call, ef_block *block);
+
+/* The first of the largest blocks, which differ only on the further axes. */
+static inline ef_block ef_whole_block(const ef_space *space) {
+    return ef_first_block(space, ef_space_extents(space));
+}
 
 /* The block's part of a view: [batch, M, K], [batch, N, K] or [batch, M, N], by its form. */
 ef_matrix ef_part_of(const ef_block *block, const ef_view *view);

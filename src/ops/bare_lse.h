@@ -4,14 +4,19 @@
 
 #include "backend/backend.h"
 
-/* Checks an lse [B, H, S] of so many parts, and gives what stands in for the remainder: workspace
- * on a GPU, and otherwise nothing. */
-ef_heads ef_check_bare_heads(ef_call *call, ef_heads lse, ef_extents extents, int64_t parts,
-                             int64_t part_stride);
+/* Checks an lse of so many parts, and gives what stands in for the remainder: workspace on a GPU,
+ * and otherwise nothing. */
+ef_view ef_check_bare_lse(ef_call *call, const ef_space *space, const ef_view *lse, int64_t parts,
+                          int64_t part_stride);
 
 /* ef_run for a plan that reads the lse in a slot of this folded space, which is its problem's. The
  * remainder is in the next slot. */
 ef_status ef_run_with_lse(ef_call *call, ef_plan *plan, const void *problem, ef_space *space,
                           int lse);
+
+static inline void ef_check_remainder(ef_call *call, const ef_tensor *lse,
+                                      const ef_tensor *remainder) {
+    ef_require(call, lse || !remainder, "lse_remainder needs lse");
+}
 
 #endif

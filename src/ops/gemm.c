@@ -1,6 +1,5 @@
 #include "ops/gemm.h"
 
-#include "core/space.h"
 #include "core/tensor.h"
 
 enum { OPERAND_ALIGNMENT = 16 };
@@ -58,14 +57,13 @@ ef_matrix ef_usable_operand(ef_call *call, ef_matrix operand, ef_extents extents
 
     /* The copy keeps the operand's major axis, and holds a broadcast batch only once. */
     if (operand.batch_stride == 0) extents.batch = 1;
-    const bool transposes = is_column_major(operand, extents);
-    ef_map copy = {.extents = transposes ? transposed_extents(extents) : extents,
-                   .source = transposes ? ef_transposed(operand) : operand,
-                   .epilogue.scale = 1};
-    ef_matrix result = copy.epilogue.y = ef_take_matrix(call, copy.extents, dtype);
-    call->backend->map(call, &copy);
-    if (extents.batch == 1) result.batch_stride = 0;
-    return transposes ? ef_transposed(result) : result;
+    if (is_column_major(operand, extents))
+        operand = ef_transposed(
+            ef_copy_of(call, ef_transposed(operand), transposed_extents(extents), dtype));
+    else
+        operand = ef_copy_of(call, operand, extents, dtype);
+    if (extents.batch == 1) operand.batch_stride = 0;
+    return operand;
 }
 
 /* y^T = b * a^T, so that no kernel needs a second form for column-major outputs. */
@@ -87,12 +85,9 @@ static void compose_block(ef_call *call, const ef_gemm *block, ef_matrix scratch
     ef_map rest = {.extents = block->extents, .epilogue = block->epilogue};
     rest.epilogue.scale = 1;
     if (block->k > 0 && block->extents.columns > 0) {
-        const ef_gemm plain = {.extents = block->extents,
-                               .k = block->k,
-                               .a = block->a,
-                               .b = block->b,
-                               .epilogue = {.scale = block->epilogue.scale, .y = scratch}};
-        call->backend->gemm(call, &plain);
+        const ef_epilogue scaled = {.scale = block->epilogue.scale, .y = scratch};
+        call->backend->gemm(
+            call, &(ef_gemm){block->extents, block->k, block->a, block->b, .epilogue = scaled});
         rest.source = scratch;
     }
     if (block->fusion != EF_FUSE_SOFTMAX) {
@@ -145,20 +140,13 @@ static void multiply_alone(ef_call *call, ef_gemm *gemm) {
 }
 
 static void sum_alone(ef_call *call, const ef_gemm *gemm) {
-    const ef_extents results = {gemm->extents.batch, 1, gemm->extents.rows};
-    if (ef_present(gemm->a_sum_weights)) {
-        multiply_alone(call, &(ef_gemm){.extents = results,
-                                        .k = gemm->k,
-                                        .a = gemm->a_sum_weights,
-                                        .b = gemm->a,
-                                        .epilogue = *gemm->a_sums,
+    const ef_extents terms = {gemm->extents.batch, gemm->k, gemm->extents.rows},
+                     sums = {terms.batch, 1, terms.columns};
+    if (ef_present(gemm->a_sum_weights))
+        multiply_alone(call, &(ef_gemm){sums, gemm->k, gemm->a_sum_weights, gemm->a, *gemm->a_sums,
                                         .live_k = gemm->live_k});
-        return;
-    }
-    ef_sum sum = {.map = {.extents = results, .epilogue = *gemm->a_sums}, .over_rows = gemm->k > 1};
-    sum.map.extents.rows = ef_max(gemm->k, 1);
-    if (gemm->k > 0) sum.map.source = ef_transposed(gemm->a);
-    ef_sum_or_map(call, &sum);
+    else
+        ef_reduce(call, terms, sums, ef_transposed(gemm->a), *gemm->a_sums);
 }
 
 void ef_run_gemm(ef_call *call, ef_gemm *gemm) {

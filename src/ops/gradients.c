@@ -5,13 +5,11 @@
 void ef_clear_gradient(ef_call *call, const ef_operand *gradient) {
     if (!gradient->tensor || ef_adds(gradient) || ef_is_empty(gradient->tensor)) return;
     ef_space space;
-    const ef_operand alone = {gradient->name, gradient->tensor, EF_FORM_MN, EF_DEFINES};
+    const ef_operand alone = {gradient->name, gradient->tensor, "MN", EF_DEFINES};
     if (!ef_bind(call, &alone, 1, &space)) return;
     ef_fold_by_strides(&space, 0, true);
-    for (ef_block block = ef_first_block(&space, ef_space_extents(&space)); block.valid;
-         ef_next_block(call, &block))
-        call->backend->map(call, &(ef_map){.extents = block.extents,
-                                           .epilogue = {.scale = 1, .y = ef_part(&block, 0)}});
+    for (ef_block block = ef_whole_block(&space); block.valid; ef_next_block(call, &block))
+        ef_copy(call, block.extents, (ef_matrix){0}, ef_part(&block, 0));
 }
 
 /* Strides that are dense over the axes along which `view` moves, in its order, counting in `unit`s.
@@ -65,29 +63,19 @@ static ef_view take_terms(ef_call *call, const ef_space *space, const ef_view *g
 /* Sums `source`, whose summed axes fold into one, into `target`. */
 static void deposit(ef_call *call, const ef_space *shape, const ef_view *source,
                     const ef_view *target, bool add) {
-    enum { SOURCE, TARGET, SLOTS };
+    enum { SOURCE, TARGET };
     ef_space space;
-    space.rank = shape->rank;
-    for (int axis = 0; axis < space.rank; axis++) space.extents[axis] = shape->extents[axis];
-    space.view_count = SLOTS;
-    space.views[SOURCE] = *source;
-    space.views[TARGET] = *target;
+    ef_pair_views(&space, shape, source, target);
     ef_fold_by_strides(&space, SOURCE, true);
     for (int axis = EF_AXIS_BATCH + 1; axis < space.rank; axis++)
         if (is_summed(&space, &space.views[TARGET], axis))
             ef_swap_axes(&space, EF_AXIS_BATCH, axis);
 
-    const ef_view *folded = &space.views[TARGET];
-    for (ef_block block = ef_first_block(&space, ef_space_extents(&space)); block.valid;
-         ef_next_block(call, &block)) {
-        ef_sum sum = {.map = {.extents = block.extents,
-                              .source = ef_part(&block, SOURCE),
-                              .epilogue = {.scale = 1, .y = ef_part(&block, TARGET)}},
-                      .over_batch = is_summed(&space, folded, EF_AXIS_BATCH),
-                      .over_rows = is_summed(&space, folded, EF_AXIS_ROWS),
-                      .over_columns = is_summed(&space, folded, EF_AXIS_COLUMNS)};
-        if (add) ef_add_op(&sum.map.epilogue, EF_OP_ADD, sum.map.epilogue.y);
-        ef_sum_or_map(call, &sum);
+    for (ef_block block = ef_whole_block(&space); block.valid; ef_next_block(call, &block)) {
+        ef_epilogue epilogue = ef_into(ef_part(&block, TARGET));
+        if (add) ef_add_op(&epilogue, EF_OP_ADD, epilogue.y);
+        ef_reduce(call, block.extents, ef_own_extents(epilogue.y, block.extents),
+                  ef_part(&block, SOURCE), epilogue);
     }
 }
 

@@ -48,14 +48,16 @@ __device__ __noinline__ void spoil(const ef_checked_output &output, ef_range ent
                                    ef_range rows) {
     const int64_t height = rows.end - rows.first;
     const ef_heads &tensor = output.tensor;
-    share_out(
-        (entries.end - entries.first) * output.heads * height * output.columns, [&](int64_t index) {
-            const int64_t line = index / output.columns, matrix = line / height;
-            const int64_t offset = ef_row_offset(&tensor, entries.first + matrix / output.heads,
-                                                 matrix % output.heads, rows.first + line % height);
-            store_element(tensor.data, tensor.dtype,
-                          offset + index % output.columns * tensor.column_stride, double(NAN));
-        });
+    share_out((entries.end - entries.first) * output.shape.heads * height * output.shape.columns,
+              [&](int64_t index) {
+                  const int64_t line = index / output.shape.columns, matrix = line / height;
+                  const int64_t offset =
+                      ef_row_offset(&tensor, entries.first + matrix / output.shape.heads,
+                                    matrix % output.shape.heads, rows.first + line % height);
+                  store_element(tensor.data, tensor.dtype,
+                                offset + index % output.shape.columns * tensor.column_stride,
+                                double(NAN));
+              });
 }
 
 __device__ __forceinline__ void spoil_sequence(const ef_sequence_check &check, int64_t index) {
@@ -85,7 +87,7 @@ extern "C" __global__ void __launch_bounds__(EF_CHECK_THREADS)
     has_bad_start = __syncthreads_or(has_bad_start);
     for (const ef_checked_output &output : check.outputs)
         if (output.tensor.dtype && (has_bad_start || output.rows_of == EF_OF_ALL))
-            spoil(output, {0, output.batch}, {0, output.rows});
+            spoil(output, {0, output.shape.batch}, {0, output.shape.rows});
     for (int64_t index = 0; !has_bad_start && index < problem.sequences; index++)
         if (is_bad_sequence(problem, index)) spoil_sequence(check, index);
     if (blockIdx.x == 0 && threadIdx.x == 0) report_bad_sequence(problem.alarm);

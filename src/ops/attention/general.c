@@ -6,11 +6,17 @@
 
 #include <math.h>
 
-#include "ops/attention/passes.h"
 #include "ops/gemm.h"
 
 /* Larger boxes gain nothing, and smaller ones are mostly overhead. */
 enum { MAX_BOX_BYTES = 256 << 20, MIN_BOX_SIDE = 16 };
+
+/* A gradient that boxes add to. If several add to one 16-bit element, they do so in a wide copy. */
+typedef struct total {
+    ef_heads gradient, sums; /* optional */
+    ef_heads_shape extents;
+    bool add, copied;
+} total;
 
 typedef struct plan {
     ef_call *call;
@@ -19,8 +25,8 @@ typedef struct plan {
     ef_dtype arithmetic, factor_dtype;
     int64_t units, query_rows; /* the batch of a box's matrices, and their rows of queries */
     ef_matrix q, k, v, dy;     /* gathered */
-    ef_matrix dq, key_terms;
-    ef_heads dq_sums, dk_sums, dv_sums, dbias_sums; /* optional: what the boxes add to */
+    ef_matrix query_terms, key_terms;
+    total dq, dk, dv, dbias;
 } plan;
 
 static void start_plan(plan *work, ef_call *call, const ef_attention_gradient *gradient) {
@@ -42,59 +48,26 @@ static void run_stage(plan *work, ef_attention_stage_kind kind, int64_t rows, in
 
 /* ---- Whole tensors --------------------------------------------------------------------------- */
 
-typedef struct shape {
-    int64_t batch, heads, height, columns;
-} shape;
-
-static shape query_shape(const ef_attention_problem *problem, int64_t columns) {
-    return (shape){problem->batch, problem->heads, problem->queries, columns};
+static ef_heads take_tensor(plan *work, ef_heads_shape extents) {
+    return ef_take_heads(work->call, extents, work->arithmetic, 1);
 }
 
-static shape key_shape(const ef_attention_problem *problem, int64_t columns) {
-    return (shape){problem->batch, problem->key_heads, problem->keys, columns};
-}
-
-static shape bias_shape(const ef_attention_problem *problem, ef_heads bias) {
-    return (shape){bias.batch_stride ? problem->batch : 1, bias.head_stride ? problem->heads : 1,
-                   bias.row_stride ? problem->queries : 1, bias.column_stride ? problem->keys : 1};
-}
-
-static int64_t count_rows(shape extents) { return extents.batch * extents.heads * extents.height; }
-
-static ef_heads take_tensor(plan *work, shape extents) {
-    const int64_t matrix = extents.height * extents.columns;
-    const int64_t elements = count_rows(extents) * extents.columns;
-    return (ef_heads){
-        .data = ef_take(work->call, ef_times(elements, ef_element_size(work->arithmetic))),
-        .batch_stride = extents.batch > 1 ? extents.heads * matrix : 0,
-        .head_stride = extents.heads > 1 ? matrix : 0,
-        .row_stride = extents.height > 1 ? extents.columns : 0,
-        .column_stride = extents.columns > 1,
-        .dtype = work->arithmetic};
-}
-
-static void assign(plan *work, ef_heads tensor, shape extents, ef_heads source, bool add) {
+static void assign(plan *work, ef_heads tensor, ef_heads_shape extents, ef_heads source, bool add) {
     work->stage.tensor = tensor;
     work->stage.source = source;
     work->stage.heads = extents.heads;
-    work->stage.height = extents.height;
+    work->stage.height = extents.rows;
     work->stage.add = add;
-    if (tensor.dtype) run_stage(work, EF_ATTENTION_ASSIGN, count_rows(extents), extents.columns);
+    if (tensor.dtype) run_stage(work, EF_ATTENTION_ASSIGN, ef_count_rows(extents), extents.columns);
 }
 
-static void fill(plan *work, ef_heads tensor, shape extents, double number) {
+static void fill(plan *work, ef_heads tensor, ef_heads_shape extents, double number) {
     work->stage.number = number;
     assign(work, tensor, extents, (ef_heads){0}, false);
 }
 
-/* A gradient that boxes add to. If several add to one 16-bit element, they do so in a wide copy. */
-typedef struct total {
-    ef_heads gradient, sums;
-    shape extents;
-    bool add, copied;
-} total;
-
-static total open_total(plan *work, ef_heads gradient, shape extents, bool add, bool revisited) {
+static total open_total(plan *work, ef_heads gradient, ef_heads_shape extents, bool add,
+                        bool revisited) {
     const bool copied = revisited && ef_element_size(gradient.dtype) == 2;
     const ef_heads sums = copied ? take_tensor(work, extents) : gradient;
     if (copied || !add) fill(work, sums, extents, 0);
@@ -114,13 +87,12 @@ static bool has_queries(const ef_attention_problem *problem) {
 /* A bound on the keys that these queries of any sequence see. */
 static int64_t bound_keys(const ef_attention_problem *problem, int64_t first_query,
                           int64_t queries) {
-    const bool has_lengths = problem->query_starts.dtype || problem->key_lengths.dtype;
     ef_sequence longest = {.keys = problem->max_keys, .diagonal = problem->causal_offset};
     if (problem->bottom_right)
         longest.diagonal +=
             problem->max_keys - (problem->query_starts.dtype ? 0 : problem->queries);
     ef_range keys = ef_visible_keys(problem, &longest, first_query, first_query + queries);
-    if (!problem->bottom_right || !has_lengths) return keys.end - keys.first;
+    if (!problem->bottom_right || !ef_has_lengths(problem)) return keys.end - keys.first;
     return problem->window ? ef_min(keys.end, queries + problem->window - 1) : keys.end;
 }
 
@@ -221,28 +193,20 @@ static void move(plan *work, ef_attention_stage_kind kind, ef_heads tensor, ef_m
 
 /* y [queries, keys] = a b^T. */
 static void multiply_pairs(plan *work, ef_matrix y, ef_matrix a, ef_matrix b, int64_t head_dim) {
-    ef_run_gemm(work->call,
-                &(ef_gemm){.extents = {work->units, work->query_rows, work->stage.box.keys},
-                           .k = head_dim,
-                           .a = a,
-                           .b = b,
-                           .epilogue = {.scale = 1, .y = y}});
+    const ef_extents extents = {work->units, work->query_rows, work->stage.box.keys};
+    ef_run_gemm(work->call, &(ef_gemm){extents, head_dim, a, b, .epilogue = ef_into(y)});
 }
 
 /* y [queries, columns] = a b, added to what the boxes of earlier keys left there. */
 static void sum_over_keys(plan *work, ef_matrix y, ef_matrix a, ef_matrix b, int64_t columns) {
-    const ef_gemm first = {.extents = {work->units, work->query_rows, columns},
-                           .k = work->stage.box.keys,
-                           .a = a,
-                           .b = ef_transposed(b),
-                           .epilogue = {.scale = 1, .y = y}};
-    const bool continues = work->stage.box.key_offset > 0, measuring = work->call->measuring;
-    ef_gemm gemm = first;
-    if (!continues) ef_run_gemm(work->call, &gemm);
-    if (!continues && !measuring) return;
-    gemm = first;
-    ef_add_op(&gemm.epilogue, EF_OP_ADD, y);
-    ef_run_gemm(work->call, &gemm);
+    const ef_extents extents = {work->units, work->query_rows, columns};
+    /* The one box that is measured stands for the later ones too. */
+    const int continues = work->stage.box.key_offset > 0;
+    for (int adds = continues; adds <= (continues || work->call->measuring); adds++) {
+        ef_gemm gemm = {extents, work->stage.box.keys, a, ef_transposed(b), .epilogue = ef_into(y)};
+        if (adds) ef_add_op(&gemm.epilogue, EF_OP_ADD, y);
+        ef_run_gemm(work->call, &gemm);
+    }
 }
 
 /* gradient [keys, columns] += factor a^T b. */
@@ -253,7 +217,7 @@ static void sum_over_queries(plan *work, ef_heads gradient, double factor, ef_ma
                                        .k = work->query_rows,
                                        .a = ef_transposed(a),
                                        .b = ef_transposed(b),
-                                       .epilogue = {.scale = 1, .y = work->key_terms}});
+                                       .epilogue = ef_into(work->key_terms)});
     move(work, EF_ATTENTION_SCATTER_KEYS, gradient, work->key_terms, columns, factor);
 }
 
@@ -289,9 +253,9 @@ void ef_compose_attention(ef_call *call, const ef_attention_problem *problem) {
     plan work;
     start_plan(&work, call, &(ef_attention_gradient){.forward = *problem});
     if (problem->query_starts.dtype) {
-        fill(&work, problem->y, query_shape(problem, problem->value_head_dim), 0);
-        fill(&work, problem->lse, query_shape(problem, 1), -INFINITY);
-        fill(&work, problem->lse_remainder, query_shape(problem, 1), 0);
+        fill(&work, problem->y, ef_query_shape(problem, problem->value_head_dim), 0);
+        fill(&work, problem->lse, ef_query_shape(problem, 1), -INFINITY);
+        fill(&work, problem->lse_remainder, ef_query_shape(problem, 1), 0);
     }
     if (!has_queries(problem)) return;
 
@@ -307,15 +271,12 @@ static void add_to_dbias(plan *work, ef_heads dbias) {
     const int64_t heads = box->key_heads * ef_group_size(work->problem), used = work->call->used;
     const ef_extents kept = {box->sequences * heads, dbias.row_stride ? box->queries : 1,
                              dbias.column_stride ? box->keys : 1};
-    ef_sum sum = {.map = {{kept.batch, box->queries, box->keys}, work->stage.scores, {.scale = 1}},
-                  .over_rows = kept.rows < box->queries,
-                  .over_columns = kept.columns < box->keys};
-    sum.map.source.batch_stride = box->queries * sum.map.source.row_stride;
-    work->stage.matrix = work->stage.scores;
-    if (sum.over_rows || sum.over_columns) {
-        work->stage.matrix = sum.map.epilogue.y =
-            ef_take_matrix(work->call, kept, work->arithmetic);
-        work->call->backend->sum(work->call, &sum);
+    ef_matrix terms = work->stage.matrix = work->stage.scores;
+    terms.batch_stride = box->queries * terms.row_stride;
+    if (kept.rows < box->queries || kept.columns < box->keys) {
+        work->stage.matrix = ef_take_matrix(work->call, kept, work->arithmetic);
+        ef_reduce(work->call, (ef_extents){kept.batch, box->queries, box->keys}, kept, terms,
+                  ef_into(work->stage.matrix));
     }
     work->stage.tensor = dbias;
     run_stage(work, EF_ATTENTION_SCATTER_BIAS,
@@ -326,14 +287,14 @@ static void add_to_dbias(plan *work, ef_heads dbias) {
 }
 
 static void find_row_terms(plan *work) {
-    run_stage(work, EF_ATTENTION_ROW_TERMS, count_rows(query_shape(work->problem, 1)),
+    run_stage(work, EF_ATTENTION_ROW_TERMS, ef_count_rows(ef_query_shape(work->problem, 1)),
               work->problem->value_head_dim);
 }
 
 static void differentiate_boxes(void *untyped) {
     plan *work = untyped;
-    const ef_heads dq = work->dq_sums, dk = work->dk_sums, dv = work->dv_sums,
-                   dbias = work->dbias_sums;
+    const ef_heads dq = work->dq.sums, dk = work->dk.sums, dv = work->dv.sums,
+                   dbias = work->dbias.sums;
     const ef_attention_problem *problem = work->problem;
     const int64_t head_dim = problem->head_dim, value_head_dim = problem->value_head_dim;
     ef_attention_stage *stage = &work->stage;
@@ -341,7 +302,7 @@ static void differentiate_boxes(void *untyped) {
 
     take_box(work);
     work->dy = take_for_queries(work, value_head_dim, work->factor_dtype);
-    work->dq = take_for_queries(work, head_dim, work->arithmetic);
+    work->query_terms = take_for_queries(work, head_dim, work->arithmetic);
     work->key_terms = take_for_keys(work, ef_max(head_dim, value_head_dim), work->arithmetic);
     stage->dweights = take_for_queries(work, stage->box.keys, work->arithmetic);
     stage->dproducts = take_for_queries(work, stage->box.keys, work->factor_dtype);
@@ -355,11 +316,13 @@ static void differentiate_boxes(void *untyped) {
             sum_over_queries(work, dv, problem->dropout_scale, stage->weights, work->dy,
                              value_head_dim);
             sum_over_queries(work, dk, problem->scale, stage->dproducts, work->q, head_dim);
-            if (dq.dtype) sum_over_keys(work, work->dq, stage->dproducts, work->k, head_dim);
+            if (dq.dtype)
+                sum_over_keys(work, work->query_terms, stage->dproducts, work->k, head_dim);
             if (dbias.dtype) add_to_dbias(work, dbias);
         } while (next_keys(work));
         if (dq.dtype)
-            move(work, EF_ATTENTION_SCATTER_QUERIES, dq, work->dq, head_dim, problem->scale);
+            move(work, EF_ATTENTION_SCATTER_QUERIES, dq, work->query_terms, head_dim,
+                 problem->scale);
     } while (next_queries(work));
 }
 
@@ -368,28 +331,24 @@ void ef_compose_attention_gradient(ef_call *call, const ef_attention_gradient *g
     const int64_t used = call->used;
     plan work;
     start_plan(&work, call, gradient);
-    const shape biases = bias_shape(problem, gradient->dbias);
-    const bool broadcast =
-        count_rows(biases) * biases.columns < count_rows(query_shape(problem, 1)) * problem->keys;
-    const total dq = open_total(&work, gradient->dq, query_shape(problem, problem->head_dim),
-                                gradient->add_dq, false);
-    const total dk = open_total(&work, gradient->dk, key_shape(problem, problem->head_dim),
-                                gradient->add_dk, true);
-    const total dv = open_total(&work, gradient->dv, key_shape(problem, problem->value_head_dim),
-                                gradient->add_dv, true);
-    const total dbias = open_total(&work, gradient->dbias, biases, gradient->add_dbias, broadcast);
+    const ef_heads_shape biases = ef_bias_shape(problem, gradient->dbias);
+    const bool broadcast = ef_count_rows(biases) * biases.columns <
+                           ef_count_rows(ef_query_shape(problem, 1)) * problem->keys;
+    work.dq = open_total(&work, gradient->dq, ef_query_shape(problem, problem->head_dim),
+                         gradient->add_dq, false);
+    work.dk = open_total(&work, gradient->dk, ef_key_shape(problem, problem->head_dim),
+                         gradient->add_dk, true);
+    work.dv = open_total(&work, gradient->dv, ef_key_shape(problem, problem->value_head_dim),
+                         gradient->add_dv, true);
+    work.dbias = open_total(&work, gradient->dbias, biases, gradient->add_dbias, broadcast);
     if (has_queries(problem) && problem->max_keys > 0) {
-        work.dq_sums = dq.sums;
-        work.dk_sums = dk.sums;
-        work.dv_sums = dv.sums;
-        work.dbias_sums = dbias.sums;
-        work.stage.row_terms = take_tensor(&work, query_shape(problem, 1));
+        work.stage.row_terms = take_tensor(&work, ef_query_shape(problem, 1));
         find_row_terms(&work);
         ef_run_attention_passes(call, &work.stage, differentiate_boxes, &work);
     }
-    close_total(&work, &dk);
-    close_total(&work, &dv);
-    close_total(&work, &dbias);
+    close_total(&work, &work.dk);
+    close_total(&work, &work.dv);
+    close_total(&work, &work.dbias);
     call->used = used;
 }
 
@@ -400,17 +359,14 @@ void ef_compose_sink_gradient(ef_call *call, const ef_attention_gradient *gradie
     plan work;
     start_plan(&work, call, gradient);
     const ef_matrix y = {dsinks.data, .column_stride = dsinks.head_stride, .dtype = dsinks.dtype};
-    ef_sum sum = {.map = {.extents = {1, 1, problem->heads}, .epilogue = {.scale = 1, .y = y}}};
-    if (add) ef_add_op(&sum.map.epilogue, EF_OP_ADD, y);
-    if (problem->batch > 0 && problem->queries > 0) {
-        const ef_heads terms = work.stage.sink_terms = take_tensor(&work, query_shape(problem, 1));
-        find_row_terms(&work);
-        sum.map.extents = (ef_extents){problem->batch, problem->queries, problem->heads};
-        sum.map.source = (ef_matrix){terms.data, terms.batch_stride, terms.row_stride,
-                                     terms.head_stride, terms.dtype};
-        sum.over_batch = problem->batch > 1;
-        sum.over_rows = problem->queries > 1;
-    }
-    ef_sum_or_map(call, &sum);
+    ef_epilogue epilogue = ef_into(y);
+    if (add) ef_add_op(&epilogue, EF_OP_ADD, y);
+    const ef_heads terms = work.stage.sink_terms = take_tensor(&work, ef_query_shape(problem, 1));
+    find_row_terms(&work);
+    ef_reduce(call, (ef_extents){problem->batch, problem->queries, problem->heads},
+              (ef_extents){1, 1, problem->heads},
+              (ef_matrix){terms.data, terms.batch_stride, terms.row_stride, terms.head_stride,
+                          terms.dtype},
+              epilogue);
     call->used = used;
 }

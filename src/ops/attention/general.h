@@ -12,4 +12,9 @@ void ef_compose_attention_gradient(ef_call *call, const ef_attention_gradient *g
 void ef_compose_sink_gradient(ef_call *call, const ef_attention_gradient *gradient, ef_heads dsinks,
                               bool add);
 
+/* Calls run(work) for each pass, having set the ranks in the stage's box and the maxima in its
+ * problem. The workspace that a pass takes is given back. */
+void ef_run_attention_passes(ef_call *call, ef_attention_stage *stage, void (*run)(void *work),
+                             void *work);
+
 #endif

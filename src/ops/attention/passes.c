@@ -1,4 +1,6 @@
-#include "ops/attention/passes.h"
+/* The general path does as much work for each sequence as for the longest that it may have. So it
+ * takes the sequences in passes, each with maxima of its own. */
+#include "ops/attention/general.h"
 
 typedef struct passes {
     ef_call *call;

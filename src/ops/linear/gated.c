@@ -1,93 +1,26 @@
 /* ef_linear_glu and ef_gated_mlp. */
 #include "ops/linear/gated.h"
 
-/* The shape must be the leading extents of x, if the operand has rows, and then these. */
-static bool check_shape(ef_call *call, const ef_gated *layer, int slot, int count, int64_t first,
-                        int64_t second) {
-    const ef_tensor *x = layer->operands[EF_GATED_X].tensor;
-    if (!ef_gated_has(layer, slot)) return true;
-    int64_t shape[EF_MAX_RANK], rank = 0;
-    for (; slot < EF_GATED_ROW_SLOTS && rank < x->rank - 1; rank++) shape[rank] = x->shape[rank];
-    shape[rank++] = first;
-    if (count == 2) shape[rank++] = second;
-    return ef_check_shape(call, &layer->operands[slot], rank, shape);
-}
-
-static bool check_shapes(ef_call *call, ef_gated *layer) {
-    const ef_tensor *x = layer->operands[EF_GATED_X].tensor;
-    const ef_tensor *gate = layer->operands[EF_GATED_WEIGHTS + EF_GATE].tensor;
-    const ef_tensor *down = layer->operands[EF_GATED_WEIGHTS + EF_DOWN].tensor;
-    if (!ef_require(call, x->rank >= 2, "x needs a rank of 2 or more") ||
-        !ef_require(call, gate->rank == 2, "gate_weight needs a rank of 2") ||
-        !ef_require(call, !down || down->rank == 2, "down_weight needs a rank of 2"))
-        return false;
-    layer->inputs = x->shape[x->rank - 1];
-    layer->width = gate->shape[0];
-    layer->outputs = down ? down->shape[0] : layer->width;
-
-    bool fits = true;
-    for (int which = EF_GATE; which <= EF_DOWN; which++) {
-        const int64_t outputs = which == EF_DOWN ? layer->outputs : layer->width;
-        const int64_t inputs = which == EF_DOWN ? layer->width : layer->inputs;
-        fits = fits && check_shape(call, layer, EF_GATED_WEIGHTS + which, 2, outputs, inputs) &&
-               check_shape(call, layer, EF_GATED_DWEIGHTS + which, 2, outputs, inputs) &&
-               check_shape(call, layer, EF_GATED_BIASES + which, 1, outputs, 0) &&
-               check_shape(call, layer, EF_GATED_DBIASES + which, 1, outputs, 0);
-    }
-    return fits && check_shape(call, layer, EF_GATED_DX, 1, layer->inputs, 0) &&
-           check_shape(call, layer, EF_GATED_GATE, 1, layer->width, 0) &&
-           check_shape(call, layer, EF_GATED_VALUE, 1, layer->width, 0) &&
-           check_shape(call, layer, EF_GATED_Y, 1, layer->outputs, 0);
-}
-
-/* The operands differ in width, so the space's columns stand for the last axis of each. */
-static bool make_space(ef_call *call, ef_gated *layer) {
-    ef_space *space = &layer->space;
-    const ef_tensor *x = layer->operands[EF_GATED_X].tensor;
-    space->rank = (int)ef_max(x->rank + 1, EF_AXIS_BATCH + 1);
-    space->view_count = EF_GATED_ROW_SLOTS;
-    int64_t hidden_bytes = ef_times(layer->width, sizeof(double));
-    for (int axis = 0; axis < space->rank; axis++) {
-        space->extents[axis] =
-            axis >= EF_AXIS_ROWS && axis <= x->rank ? x->shape[x->rank - axis] : 1;
-        hidden_bytes = ef_times(hidden_bytes, space->extents[axis]);
-    }
-    space->extents[EF_AXIS_COLUMNS] = layer->width;
-
-    for (int slot = 0; slot < EF_GATED_ROW_SLOTS; slot++) {
-        const ef_tensor *tensor = layer->operands[slot].tensor;
-        ef_view *view = &space->views[slot];
-        *view = (ef_view){.form = EF_FORM_MN};
-        if (!tensor) continue;
-        view->data = ef_data_of(tensor);
-        view->dtype = tensor->dtype;
-        for (int64_t own = 0; own < tensor->rank; own++)
-            if (tensor->shape[own] > 1) view->strides[tensor->rank - own] = tensor->strides[own];
-    }
-    ef_fold(space, false);
-    return ef_require(call, hidden_bytes <= EF_MAX_BYTES,
-                      "the hidden layer's byte count overflows");
-}
-
-bool ef_bind_gated(ef_call *call, ef_gated *layer, int32_t reserved) {
-    if (!ef_check_reserved(call, reserved) ||
-        !ef_check_activation(call, "activation", layer->activation) ||
-        !ef_require(call, ef_gated_has(layer, EF_GATED_GATE) == ef_gated_has(layer, EF_GATED_VALUE),
-                    "give both gate and value, or neither"))
-        return false;
-    layer->space.arithmetic = ef_check_operands(call, layer->operands, EF_GATED_SLOTS);
-    return layer->space.arithmetic && ef_check_unmixed_f64(call, layer->operands, EF_GATED_SLOTS) &&
-           check_shapes(call, layer) && make_space(call, layer);
-}
-
-ef_matrix ef_gated_parameter(const ef_gated *layer, int slot) {
-    const ef_tensor *tensor = layer->operands[slot].tensor;
-    if (!tensor) return (ef_matrix){0};
-    const int64_t last = tensor->rank - 1;
-    return (ef_matrix){.data = ef_data_of(tensor),
-                       .row_stride = last > 0 && tensor->shape[0] > 1 ? tensor->strides[0] : 0,
-                       .column_stride = tensor->shape[last] > 1 ? tensor->strides[last] : 0,
-                       .dtype = tensor->dtype};
+ef_status ef_run_gated(ef_call *call, const ef_operand *operands, ef_activation activation,
+                       ef_plan *plan) {
+    const ef_tensor *x = operands[EF_GATED_X].tensor;
+    ef_check_activation(call, "activation", activation);
+    ef_require(call, !x || x->rank >= 2, "x needs a rank of 2 or more");
+    ef_require(call, !operands[EF_GATED_GATE].tensor == !operands[EF_GATED_VALUE].tensor,
+               "give both gate and value, or neither");
+    ef_named_axes named;
+    ef_gated layer;
+    if (!ef_bind_named(call, operands, EF_GATED_SLOTS, &named) ||
+        !ef_check_unmixed_f64(call, operands, EF_GATED_SLOTS) ||
+        !ef_lay_out(call, operands, EF_GATED_ROW_SLOTS, &named, named.extents['N'], &layer.space))
+        return call->status;
+    layer.operands = operands;
+    layer.activation = activation;
+    layer.inputs = named.extents['K'];
+    layer.width = named.extents['N'];
+    layer.outputs = named.extents[named.sources['P'] ? 'P' : 'N'];
+    ef_fold(&layer.space, false);
+    return ef_run(call, plan, &layer);
 }
 
 ef_dtype ef_gated_scratch_dtype(const ef_call *call, const ef_gated *layer) {
@@ -114,11 +47,7 @@ static void gate_in_two(ef_call *call, const ef_gemm *whole, ef_dtype arithmetic
               : whole->extents;
     const ef_matrix value = gates ? ef_take_matrix(call, step, arithmetic) : gating->value;
 
-    ef_gemm first = {.extents = whole->extents,
-                     .k = whole->k,
-                     .a = whole->a,
-                     .b = whole->second_b,
-                     .epilogue.scale = 1};
+    ef_gemm first = {whole->extents, whole->k, whole->a, whole->second_b, .epilogue.scale = 1};
     ef_gemm second = first;
     ef_add_op(&first.epilogue, EF_OP_ADD, gating->value_bias);
     second.b = whole->b;
@@ -178,53 +107,35 @@ static void plan_forward(ef_call *call, const void *problem) {
                         .k = layer->width,
                         .a = scratch,
                         .b = ef_gated_parameter(layer, EF_GATED_WEIGHTS + EF_DOWN),
-                        .epilogue = {.scale = 1, .y = y}};
+                        .epilogue = ef_into(y)};
         ef_add_op(&down.epilogue, EF_OP_ADD, ef_gated_parameter(layer, EF_GATED_BIASES + EF_DOWN));
         ef_run_gemm(call, &down);
     }
 }
 
-static ef_status run_forward(ef_call *call, const ef_gated_mlp_args *args, uint32_t down_flags) {
-    ef_gated layer = {
-        .activation = args->activation,
-        .operands = {
-            [EF_GATED_X] = {"x", args->x, .flags = EF_REQUIRED},
-            [EF_GATED_GATE] = {"gate", args->gate, .flags = EF_OUTPUT},
-            [EF_GATED_VALUE] = {"value", args->value, .flags = EF_OUTPUT},
-            [EF_GATED_Y] = {"y", args->y, .flags = EF_REQUIRED | EF_OUTPUT},
-            [EF_GATED_WEIGHTS] = {"gate_weight", args->gate_weight, .flags = EF_REQUIRED},
-            {"value_weight", args->value_weight, .flags = EF_REQUIRED},
-            {"down_weight", args->down_weight, .flags = down_flags},
-            [EF_GATED_BIASES] = {"gate_bias", args->gate_bias, .flags = 0},
-            {"value_bias", args->value_bias, .flags = 0},
-            {"down_bias", args->down_bias, .flags = 0},
-        }};
-    if (!ef_bind_gated(call, &layer, args->reserved)) return call->status;
-    return ef_run(call, plan_forward, &layer);
-}
-
 ef_status ef_gated_mlp(const ef_gated_mlp_args *given, const ef_exec *exec) {
     ef_call call;
     ef_gated_mlp_args args;
-    if (!ef_begin(&call, __func__, exec) || !ef_import(&call, "args", given, &args, sizeof args))
-        return call.status;
-    return run_forward(&call, &args, EF_REQUIRED);
+    ef_begin(&call, __func__, exec, given, &args, sizeof args);
+    ef_check_reserved(&call, args.reserved);
+    const ef_operand operands[EF_GATED_SLOTS] = {
+        EF_GATED_OPERANDS(args, EF_OUTPUT),
+        [EF_GATED_Y] = {"y", args.y, "MP", EF_REQUIRED | EF_OUTPUT},
+        [EF_GATED_WEIGHTS +
+            EF_DOWN] = {"down_weight", args.down_weight, "PN", EF_REQUIRED | EF_DEFINES},
+        [EF_GATED_BIASES + EF_DOWN] = {"down_bias", args.down_bias, "P", 0},
+    };
+    return ef_run_gated(&call, operands, args.activation, plan_forward);
 }
 
 ef_status ef_linear_glu(const ef_linear_glu_args *given, const ef_exec *exec) {
     ef_call call;
     ef_linear_glu_args args;
-    if (!ef_begin(&call, __func__, exec) || !ef_import(&call, "args", given, &args, sizeof args))
-        return call.status;
-    const ef_gated_mlp_args without_down = {.x = args.x,
-                                            .gate_weight = args.gate_weight,
-                                            .value_weight = args.value_weight,
-                                            .gate_bias = args.gate_bias,
-                                            .value_bias = args.value_bias,
-                                            .y = args.y,
-                                            .gate = args.gate,
-                                            .value = args.value,
-                                            .activation = args.activation,
-                                            .reserved = args.reserved};
-    return run_forward(&call, &without_down, 0);
+    ef_begin(&call, __func__, exec, given, &args, sizeof args);
+    ef_check_reserved(&call, args.reserved);
+    const ef_operand operands[EF_GATED_SLOTS] = {
+        EF_GATED_OPERANDS(args, EF_OUTPUT),
+        [EF_GATED_Y] = {"y", args.y, "MN", EF_REQUIRED | EF_OUTPUT},
+    };
+    return ef_run_gated(&call, operands, args.activation, plan_forward);
 }

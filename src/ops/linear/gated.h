@@ -24,24 +24,37 @@ enum {
 };
 enum { EF_GATE, EF_VALUE, EF_DOWN };
 
-typedef struct ef_gated {
-    ef_operand operands[EF_GATED_SLOTS];
-    ef_activation activation;
+/* The rows of the table that all four entry points have. `stage` has the flags of gate and value.
+ */
+#define EF_GATED_OPERANDS(args, stage)                                                             \
+    [EF_GATED_X] = {"x", (args).x, "MK", EF_REQUIRED | EF_DEFINES},                                \
+    [EF_GATED_GATE] = {"gate", (args).gate, "MN", stage},                                          \
+    [EF_GATED_VALUE] = {"value", (args).value, "MN", stage},                                       \
+    [EF_GATED_WEIGHTS +                                                                            \
+        EF_GATE] = {"gate_weight", (args).gate_weight, "NK", EF_REQUIRED | EF_DEFINES},            \
+    [EF_GATED_WEIGHTS + EF_VALUE] = {"value_weight", (args).value_weight, "NK", EF_REQUIRED},      \
+    [EF_GATED_BIASES + EF_GATE] = {"gate_bias", (args).gate_bias, "N", 0},                         \
+    [EF_GATED_BIASES + EF_VALUE] = {"value_bias", (args).value_bias, "N", 0}
 
-    /* Filled in by ef_bind_gated. */
+typedef struct ef_gated {
+    const ef_operand *operands;
+    ef_activation activation;
     int64_t inputs, width, outputs; /* K, N, and the last extent of y */
     ef_space space;                 /* of the operands that have rows */
 } ef_gated;
 
-/* Checks the operands, the activation and the caller's reserved field, and folds the rows. */
-bool ef_bind_gated(ef_call *call, ef_gated *layer, int32_t reserved);
+/* Checks the operands and the activation, folds the rows, and runs a plan for an ef_gated. */
+ef_status ef_run_gated(ef_call *call, const ef_operand *operands, ef_activation activation,
+                       ef_plan *plan);
 
 static inline bool ef_gated_has(const ef_gated *layer, int slot) {
     return layer->operands[slot].tensor;
 }
 
 /* A weight as [1, N, K], or a bias as a row; absent if its tensor is. */
-ef_matrix ef_gated_parameter(const ef_gated *layer, int slot);
+static inline ef_matrix ef_gated_parameter(const ef_gated *layer, int slot) {
+    return ef_matrix_of(layer->operands[slot].tensor);
+}
 
 /* The dtype in which the layer's own [M, N] matrices are kept between GEMMs. */
 ef_dtype ef_gated_scratch_dtype(const ef_call *call, const ef_gated *layer);

@@ -1,7 +1,7 @@
 /* The backward of ef_linear_glu and ef_gated_mlp. For each block of rows it gets dgate and dvalue,
  * and with a down projection the hidden layer too; all else is GEMMs with those. */
+#include "ops/gradients.h"
 #include "ops/linear/gated.h"
-#include "ops/shares.h"
 
 /* Where a running backward stands. */
 typedef struct pass {
@@ -119,7 +119,7 @@ static void pass_gate(const pass *state, ef_matrix dy, const ef_gating *gating) 
         /* The gradient of the hidden layer waits in dvalue. Either the GEMM makes dgate on the
          * way, or the pass after it makes everything. */
         gemm.fusion = EF_FUSE_ELEMENTWISE;
-        gemm.epilogue = (ef_epilogue){.scale = 1, .y = glu.dvalue};
+        gemm.epilogue = ef_into(glu.dvalue);
         glu.dy = glu.dvalue;
         if (call->backend->tuning->favors_epilogues) {
             ef_add_op(&gemm.epilogue, EF_OP_STORE, glu.dvalue);
@@ -206,63 +206,39 @@ static void plan_backward(ef_call *call, const void *problem) {
     } while (!alone && state.block.valid);
 }
 
-static ef_operand gradient(const char *name, ef_gradient wanted) {
-    return ef_gradient_operand(name, wanted, EF_FORM_MN, 0);
-}
-
-static ef_status run_backward(ef_call *call, const ef_gated_mlp_backward_args *args,
-                              uint32_t down_flags) {
-    ef_gated layer = {
-        .activation = args->activation,
-        .operands = {
-            [EF_GATED_X] = {"x", args->x, .flags = EF_REQUIRED},
-            [EF_GATED_GATE] = {"gate", args->gate, .flags = 0},
-            [EF_GATED_VALUE] = {"value", args->value, .flags = 0},
-            [EF_GATED_Y] = {"dy", args->dy, .flags = EF_REQUIRED},
-            [EF_GATED_WEIGHTS] = {"gate_weight", args->gate_weight, .flags = EF_REQUIRED},
-            {"value_weight", args->value_weight, .flags = EF_REQUIRED},
-            {"down_weight", args->down_weight, .flags = down_flags},
-            [EF_GATED_BIASES] = {"gate_bias", args->gate_bias, .flags = 0},
-            {"value_bias", args->value_bias, .flags = 0},
-            [EF_GATED_DX] = gradient("dx", args->dx),
-            [EF_GATED_DWEIGHTS] = gradient("dgate_weight", args->dgate_weight),
-            gradient("dvalue_weight", args->dvalue_weight),
-            gradient("ddown_weight", args->ddown_weight),
-            [EF_GATED_DBIASES] = gradient("dgate_bias", args->dgate_bias),
-            gradient("dvalue_bias", args->dvalue_bias),
-            gradient("ddown_bias", args->ddown_bias),
-        }};
-    if (!ef_bind_gated(call, &layer, args->reserved)) return call->status;
-    return ef_run(call, plan_backward, &layer);
-}
+/* The gradients that both entry points have. */
+#define GRADIENTS(args)                                                                            \
+    [EF_GATED_DX] = ef_gradient_operand("dx", (args).dx, "MK", 0),                                 \
+    [EF_GATED_DWEIGHTS] = ef_gradient_operand("dgate_weight", (args).dgate_weight, "NK", 0),       \
+    ef_gradient_operand("dvalue_weight", (args).dvalue_weight, "NK", 0),                           \
+    [EF_GATED_DBIASES] = ef_gradient_operand("dgate_bias", (args).dgate_bias, "N", 0),             \
+    ef_gradient_operand("dvalue_bias", (args).dvalue_bias, "N", 0)
 
 ef_status ef_gated_mlp_backward(const ef_gated_mlp_backward_args *given, const ef_exec *exec) {
     ef_call call;
     ef_gated_mlp_backward_args args;
-    if (!ef_begin(&call, __func__, exec) || !ef_import(&call, "args", given, &args, sizeof args))
-        return call.status;
-    return run_backward(&call, &args, EF_REQUIRED);
+    ef_begin(&call, __func__, exec, given, &args, sizeof args);
+    ef_check_reserved(&call, args.reserved);
+    const ef_operand operands[EF_GATED_SLOTS] = {
+        EF_GATED_OPERANDS(args, 0),
+        GRADIENTS(args),
+        [EF_GATED_Y] = {"dy", args.dy, "MP", EF_REQUIRED},
+        [EF_GATED_WEIGHTS +
+            EF_DOWN] = {"down_weight", args.down_weight, "PN", EF_REQUIRED | EF_DEFINES},
+        [EF_GATED_DWEIGHTS + EF_DOWN] =
+            ef_gradient_operand("ddown_weight", args.ddown_weight, "PN", 0),
+        [EF_GATED_DBIASES + EF_DOWN] = ef_gradient_operand("ddown_bias", args.ddown_bias, "P", 0),
+    };
+    return ef_run_gated(&call, operands, args.activation, plan_backward);
 }
 
 ef_status ef_linear_glu_backward(const ef_linear_glu_backward_args *given, const ef_exec *exec) {
     ef_call call;
     ef_linear_glu_backward_args args;
-    if (!ef_begin(&call, __func__, exec) || !ef_import(&call, "args", given, &args, sizeof args))
-        return call.status;
-    const ef_gated_mlp_backward_args without_down = {.x = args.x,
-                                                     .gate_weight = args.gate_weight,
-                                                     .value_weight = args.value_weight,
-                                                     .gate_bias = args.gate_bias,
-                                                     .value_bias = args.value_bias,
-                                                     .gate = args.gate,
-                                                     .value = args.value,
-                                                     .dy = args.dy,
-                                                     .dx = args.dx,
-                                                     .dgate_weight = args.dgate_weight,
-                                                     .dvalue_weight = args.dvalue_weight,
-                                                     .dgate_bias = args.dgate_bias,
-                                                     .dvalue_bias = args.dvalue_bias,
-                                                     .activation = args.activation,
-                                                     .reserved = args.reserved};
-    return run_backward(&call, &without_down, 0);
+    ef_begin(&call, __func__, exec, given, &args, sizeof args);
+    ef_check_reserved(&call, args.reserved);
+    const ef_operand operands[EF_GATED_SLOTS] = {
+        EF_GATED_OPERANDS(args, 0),
+        GRADIENTS(args), [EF_GATED_Y] = {"dy", args.dy, "MN", EF_REQUIRED}};
+    return ef_run_gated(&call, operands, args.activation, plan_backward);
 }

@@ -1,8 +1,12 @@
-/* What the operators built on z = scale * x * weight^T + bias have in common. */
+/* What the operators built on z = scale * x * weight^T + bias have in common.
+ *
+ * Their forward is one GEMM for each block. Backward, the operator derives a block's dz, from which
+ * follow dx = scale * dz * weight, dweight = scale * dz^T * x and dbias = sum(dz). */
 #ifndef EF_OPS_LINEAR_LAYER_H
 #define EF_OPS_LINEAR_LAYER_H
 
 #include "core/operands.h"
+#include "ops/bare_lse.h"
 #include "ops/gemm.h"
 
 /* The place of each tensor in a table of operands, and in the space. */
@@ -30,38 +34,69 @@ enum {
     EF_BACKWARD_SLOTS,
 };
 
+enum { EF_FACTOR = EF_DEFINES | EF_BATCH_BROADCASTS }; /* the flags of x, weight and their like */
+
+/* The rows that every table has, and those that every backward's has too. */
+#define EF_LAYER_INPUTS(args, flags)                                                               \
+    [EF_X] = {"x", (args).x, "MK", EF_FACTOR | (flags)},                                           \
+    [EF_WEIGHT] = {"weight", (args).weight, "NK", EF_FACTOR | (flags)},                            \
+    [EF_BIAS] = {"bias", (args).bias, "MN", EF_BROADCASTS}
+#define EF_LAYER_GRADIENTS(args)                                                                   \
+    [EF_DX] = ef_gradient_operand("dx", (args).dx, "MK", EF_FACTOR),                               \
+    [EF_DWEIGHT] = ef_gradient_operand("dweight", (args).dweight, "NK", EF_FACTOR),                \
+    [EF_DBIAS] = ef_gradient_operand("dbias", (args).dbias, "MN", EF_BROADCASTS)
+
+typedef struct ef_pass ef_pass;
+
+/* What an operator tells the plans. */
 typedef struct ef_layer {
-    ef_space space;
-    double scale;
+    ef_operand *operands;
+    ef_number scale;
     const void *options; /* the operator's own */
+    bool normalizes;     /* each row, so no other axis may join the columns */
+
+    /* Forward: adds the ops that follow the scale to the block's GEMM. */
+    void (*describe)(const ef_pass *pass, ef_gemm *gemm);
+
+    /* Backward: gives the block's dz. It may take workspace, and deposit further gradients. */
+    ef_matrix (*derive)(ef_pass *pass);
+    ef_activation x_activation; /* whose slope at EF_X_PREACTIVATION multiplies dx */
+    bool recomputes;            /* z, and so reads any lse */
+    bool dz_is_dy;
+    int scratch_matrices; /* how many `derive` holds at once beside dz, in the arithmetic's dtype */
 } ef_layer;
 
-static inline bool ef_has(const ef_layer *layer, int slot) {
-    return layer->space.views[slot].dtype != 0;
-}
+/* Where a plan stands. */
+struct ef_pass {
+    ef_call *call;
+    const ef_layer *layer;
+    const ef_space *space;
+    double scale;
+    ef_block block;
+    ef_dtype dz_dtype; /* the one in which the GEMMs take dz without converting it */
+    /* Sums so far, in the arithmetic's dtype, of 16-bit gradients that several blocks add to. */
+    ef_view *totals;
+};
 
-/* Fills in the operands x, weight and bias; `flags` are added to those of the first two. */
-void ef_layer_inputs(ef_operand *operands, const ef_tensor *x, const ef_tensor *weight,
-                     const ef_tensor *bias, uint32_t flags);
+static inline bool ef_has(const ef_pass *pass, int slot) { return pass->space->views[slot].dtype; }
 
-/* Checks and binds the operands and the scale. The space is left to be folded. */
-bool ef_bind_layer(ef_call *call, ef_layer *layer, const ef_operand *operands, int count,
-                   ef_number scale);
+/* These check and bind the layer's operands, and run it. */
+ef_status ef_run_forward(ef_call *call, const ef_layer *layer);
+ef_status ef_run_backward(ef_call *call, const ef_layer *layer);
+
+/* The part that they share. It gives the plan an ef_pass that has no block yet. */
+ef_status ef_run_layer(ef_call *call, const ef_layer *layer, int slots, ef_plan *plan);
 
 /* The block's GEMM with the scale and nothing more: the caller adds the ops and y. */
-void ef_start_gemm(const ef_layer *layer, const ef_block *block, ef_gemm *gemm);
+void ef_start_gemm(const ef_pass *pass, ef_gemm *gemm);
 
-/* The same with the bias, so that the ops that follow start from z. */
-void ef_start_logits(const ef_layer *layer, const ef_block *block, ef_gemm *gemm);
+/* For `derive`. These three give workspace: the block's z, in the arithmetic's dtype; dz =
+ * exp(z - lse) * factor, with z never stored; and the result of a map. */
+ef_matrix ef_recompute_logits(const ef_pass *pass);
+ef_matrix ef_recompute_exp_times(const ef_pass *pass, ef_matrix factor);
+ef_matrix ef_map_to_scratch(const ef_pass *pass, ef_map *map, ef_dtype dtype);
 
-/* Appends the ops that turn z into exp(z - lse - lse_remainder). */
-void ef_add_exp_ops(ef_epilogue *epilogue, const ef_block *block);
-
-/* The block's z, in the workspace and in the arithmetic's dtype. */
-ef_matrix ef_recompute_logits(ef_call *call, const ef_layer *layer, const ef_block *block);
-
-/* Runs a forward whose every block is the one GEMM that `describe` fills in. */
-typedef void ef_describe_gemm(const ef_layer *layer, const ef_block *block, ef_gemm *gemm);
-ef_status ef_run_forward(ef_call *call, ef_layer *layer, ef_describe_gemm *describe);
+/* For `derive`: sends scale * source, summed where the slot is broadcast, to that gradient. */
+void ef_deposit(const ef_pass *pass, int slot, ef_matrix source, double scale);
 
 #endif

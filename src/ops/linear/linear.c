@@ -1,6 +1,6 @@
 /* ef_linear and its backward. With a = activation(z), u = a op d0 and v = u op d1, the result is
  * y = final_activation(v). */
-#include "ops/linear/backward.h"
+#include "ops/linear/layer.h"
 
 /* The options that the two argument structs share. */
 typedef struct formula {
@@ -8,17 +8,15 @@ typedef struct formula {
     ef_combine d0_combine, d1_combine;
 } formula;
 
-static bool check_combine(ef_call *call, const char *name, ef_combine combine) {
-    return combine == EF_COMBINE_ADD || combine == EF_COMBINE_MULTIPLY ||
-           ef_fail(call, EF_INVALID_ARGUMENT,
-                   "%s is %d; it must be EF_COMBINE_ADD or EF_COMBINE_MULTIPLY", name, combine);
-}
-
-static bool check_formula(ef_call *call, const formula *options) {
-    return ef_check_activation(call, "activation", options->activation) &&
-           ef_check_activation(call, "final_activation", options->final_activation) &&
-           check_combine(call, "d0_combine", options->d0_combine) &&
-           check_combine(call, "d1_combine", options->d1_combine);
+static void check_formula(ef_call *call, const formula *options) {
+    ef_check_activation(call, "activation", options->activation);
+    ef_check_activation(call, "final_activation", options->final_activation);
+    const ef_combine combines[] = {options->d0_combine, options->d1_combine};
+    for (int i = 0; i < 2; i++)
+        if (combines[i] != EF_COMBINE_ADD && combines[i] != EF_COMBINE_MULTIPLY)
+            ef_fail(call, EF_INVALID_ARGUMENT,
+                    "d%d_combine is %d; it must be EF_COMBINE_ADD or EF_COMBINE_MULTIPLY", i,
+                    combines[i]);
 }
 
 typedef enum stage { STAGE_A, STAGE_U, STAGE_V } stage;
@@ -35,10 +33,10 @@ static void add_stages(ef_epilogue *epilogue, const formula *options, const ef_b
                   ef_part(block, EF_D1));
 }
 
-static void describe_linear(const ef_layer *layer, const ef_block *block, ef_gemm *gemm) {
-    const formula *options = layer->options;
+static void describe_linear(const ef_pass *pass, ef_gemm *gemm) {
+    const formula *options = pass->layer->options;
+    const ef_block *block = &pass->block;
     ef_epilogue *epilogue = &gemm->epilogue;
-    ef_start_gemm(layer, block, gemm);
     ef_add_op(epilogue, EF_OP_STORE, ef_part(block, EF_PRODUCT));
     ef_add_op(epilogue, EF_OP_ADD, ef_part(block, EF_BIAS));
     ef_add_op(epilogue, EF_OP_STORE, ef_part(block, EF_PREACTIVATION));
@@ -49,27 +47,20 @@ static void describe_linear(const ef_layer *layer, const ef_block *block, ef_gem
 ef_status ef_linear(const ef_linear_args *given, const ef_exec *exec) {
     ef_call call;
     ef_linear_args args;
-    if (!ef_begin(&call, __func__, exec) || !ef_import(&call, "args", given, &args, sizeof args))
-        return call.status;
-
+    ef_begin(&call, __func__, exec, given, &args, sizeof args);
     const formula options = {args.activation, args.final_activation, args.d0_combine,
                              args.d1_combine};
+    check_formula(&call, &options);
     ef_operand operands[EF_FORWARD_SLOTS] = {
-        [EF_D0] = {"d0", args.d0, EF_FORM_MN, EF_BROADCASTS | EF_IN_PLACE},
-        [EF_D1] = {"d1", args.d1, EF_FORM_MN, EF_BROADCASTS | EF_IN_PLACE},
-        [EF_Y] = {"y", args.y, EF_FORM_MN, EF_REQUIRED | EF_OUTPUT | EF_IN_PLACE},
-        [EF_PRODUCT] = {"product", args.product, EF_FORM_MN, EF_OUTPUT},
-        [EF_PREACTIVATION] = {"preactivation", args.preactivation, EF_FORM_MN, EF_OUTPUT},
+        EF_LAYER_INPUTS(args, EF_REQUIRED),
+        [EF_D0] = {"d0", args.d0, "MN", EF_BROADCASTS | EF_IN_PLACE},
+        [EF_D1] = {"d1", args.d1, "MN", EF_BROADCASTS | EF_IN_PLACE},
+        [EF_Y] = {"y", args.y, "MN", EF_REQUIRED | EF_OUTPUT | EF_IN_PLACE},
+        [EF_PRODUCT] = {"product", args.product, "MN", EF_OUTPUT},
+        [EF_PREACTIVATION] = {"preactivation", args.preactivation, "MN", EF_OUTPUT},
     };
-    ef_layer_inputs(operands, args.x, args.weight, args.bias, EF_REQUIRED);
-
-    ef_layer layer;
-    layer.options = &options;
-    if (!check_formula(&call, &options) ||
-        !ef_bind_layer(&call, &layer, operands, EF_FORWARD_SLOTS, args.scale))
-        return call.status;
-    ef_fold(&layer.space, true);
-    return ef_run_forward(&call, &layer, describe_linear);
+    return ef_run_forward(&call,
+                          &(ef_layer){operands, args.scale, &options, .describe = describe_linear});
 }
 
 /* Whether any gradient that is wanted depends on z. */
@@ -89,38 +80,35 @@ static ef_matrix factor(const ef_block *block, int slot, ef_combine combine) {
  * the factor that came after it. */
 static void deposit_operand(ef_pass *pass, int slot, ef_combine combine, stage partner, ef_matrix z,
                             ef_matrix dv, ef_matrix later_factor) {
-    const ef_layer *layer = &pass->backward->layer;
-    if (!ef_has(layer, slot)) return;
+    if (!ef_has(pass, slot)) return;
     ef_map map = {.source = dv};
     if (combine == EF_COMBINE_MULTIPLY) {
         map.source = z;
-        add_stages(&map.epilogue, layer->options, &pass->block, partner);
+        add_stages(&map.epilogue, pass->layer->options, &pass->block, partner);
         ef_add_op(&map.epilogue, EF_OP_MULTIPLY, dv);
     }
     ef_add_op(&map.epilogue, EF_OP_MULTIPLY, later_factor);
 
     const int64_t used = pass->call->used;
     const bool is_dv = map.epilogue.op_count == 0;
-    ef_deposit(pass, slot, is_dv ? dv : ef_map_to_scratch(pass, &map, layer->space.arithmetic), 1);
+    ef_deposit(pass, slot, is_dv ? dv : ef_map_to_scratch(pass, &map, pass->space->arithmetic), 1);
     pass->call->used = used;
 }
 
 static ef_matrix derive_linear(ef_pass *pass) {
-    const ef_layer *layer = &pass->backward->layer;
-    const formula *options = layer->options;
+    const formula *options = pass->layer->options;
     const ef_block *block = &pass->block;
-    const bool wants_dz =
-        ef_has(layer, EF_DX) || ef_has(layer, EF_DWEIGHT) || ef_has(layer, EF_DBIAS);
+    const bool wants_dz = ef_has(pass, EF_DX) || ef_has(pass, EF_DWEIGHT) || ef_has(pass, EF_DBIAS);
 
     ef_matrix z = ef_part(block, EF_PREACTIVATION);
-    if (!ef_present(z) && needs_z(options, wants_dz, ef_has(layer, EF_DD0), ef_has(layer, EF_DD1)))
-        z = ef_recompute_logits(pass->call, layer, block);
+    if (!ef_present(z) && needs_z(options, wants_dz, ef_has(pass, EF_DD0), ef_has(pass, EF_DD1)))
+        z = ef_recompute_logits(pass);
 
     ef_matrix dv = ef_part(block, EF_DY);
     if (options->final_activation != EF_IDENTITY) {
         ef_map map = {.source = z};
         add_stages(&map.epilogue, options, block, STAGE_V);
-        const ef_matrix v = ef_map_to_scratch(pass, &map, layer->space.arithmetic);
+        const ef_matrix v = ef_map_to_scratch(pass, &map, pass->space->arithmetic);
         map.source = dv;
         map.epilogue.op_count = 0;
         ef_add_activation(&map.epilogue, EF_OP_SLOPE, options->final_activation, v);
@@ -141,29 +129,27 @@ static ef_matrix derive_linear(ef_pass *pass) {
 }
 
 /* An operand that was only added can be left out, unless what came after it needs the sum. */
-static bool check_backward_inputs(ef_call *call, const ef_linear_backward_args *args) {
+static void check_backward_inputs(ef_call *call, const ef_linear_backward_args *args) {
     const bool has_final = args->final_activation != EF_IDENTITY;
     const bool needs_d0 = has_final || args->d0_combine == EF_COMBINE_MULTIPLY ||
                           (args->dd1.tensor && args->d1_combine == EF_COMBINE_MULTIPLY);
     const bool needs_d1 = has_final || args->d1_combine == EF_COMBINE_MULTIPLY;
-    return ef_check_reserved(call, args->reserved) &&
-           ef_check_activation(call, "x_activation", args->x_activation) &&
-           ef_require(call, args->x_activation == EF_IDENTITY || args->x_preactivation,
-                      "x_preactivation is null, but x_activation needs it") &&
-           ef_require(call, args->d0 || !args->dd0.tensor || !needs_d0,
-                      "dd0 is wanted, but d0 is null") &&
-           ef_require(call, args->d1 || !args->dd1.tensor || !needs_d1,
-                      "dd1 is wanted, but d1 is null");
+    ef_check_reserved(call, args->reserved);
+    ef_check_activation(call, "x_activation", args->x_activation);
+    ef_require(call, args->x_activation == EF_IDENTITY || args->x_preactivation,
+               "x_preactivation is null, but x_activation needs it");
+    ef_require(call, args->d0 || !args->dd0.tensor || !needs_d0, "dd0 is wanted, but d0 is null");
+    ef_require(call, args->d1 || !args->dd1.tensor || !needs_d1, "dd1 is wanted, but d1 is null");
 }
 
 ef_status ef_linear_backward(const ef_linear_backward_args *given, const ef_exec *exec) {
     ef_call call;
     ef_linear_backward_args args;
-    if (!ef_begin(&call, __func__, exec) || !ef_import(&call, "args", given, &args, sizeof args))
-        return call.status;
+    ef_begin(&call, __func__, exec, given, &args, sizeof args);
     const formula options = {args.activation, args.final_activation, args.d0_combine,
                              args.d1_combine};
-    if (!check_formula(&call, &options) || !check_backward_inputs(&call, &args)) return call.status;
+    check_formula(&call, &options);
+    check_backward_inputs(&call, &args);
 
     const bool wants_dz = args.dx.tensor || args.dweight.tensor || args.dbias.tensor;
     const bool recomputes =
@@ -172,25 +158,24 @@ ef_status ef_linear_backward(const ef_linear_backward_args *given, const ef_exec
                             (args.d1 && args.d1_combine == EF_COMBINE_MULTIPLY);
     const bool has_final = args.final_activation != EF_IDENTITY;
 
-    ef_backward backward;
-    ef_start_backward(&backward, args.x, args.weight, args.bias, recomputes);
-    ef_operand *operands = backward.operands;
-    operands[EF_D0] = (ef_operand){"d0", args.d0, EF_FORM_MN, EF_BROADCASTS};
-    operands[EF_D1] = (ef_operand){"d1", args.d1, EF_FORM_MN, EF_BROADCASTS};
-    operands[EF_PREACTIVATION] = (ef_operand){"preactivation", args.preactivation, EF_FORM_MN, 0};
-    operands[EF_DY] = (ef_operand){"dy", args.dy, EF_FORM_MN, EF_REQUIRED};
-    operands[EF_X_PREACTIVATION] = (ef_operand){"x_preactivation", args.x_preactivation, EF_FORM_MK,
-                                                EF_DEFINES | EF_BATCH_BROADCASTS};
-    ef_add_gradients(&backward, args.dx, args.dweight, args.dbias);
-    ef_add_gradient(&backward, EF_DD0, "dd0", args.dd0, EF_D0);
-    ef_add_gradient(&backward, EF_DD1, "dd1", args.dd1, EF_D1);
-    backward.layer.options = &options;
-    backward.x_activation = args.x_activation;
-    backward.derive = derive_linear;
-    backward.stores_dz = has_factor || has_final || args.activation != EF_IDENTITY;
-    backward.scratch_matrices = recomputes + has_final + has_factor;
-
-    if (!ef_bind_backward(&call, &backward, args.scale)) return call.status;
-    ef_fold(&backward.layer.space, true);
-    return ef_run_backward(&call, &backward);
+    ef_operand operands[EF_BACKWARD_SLOTS] = {
+        EF_LAYER_INPUTS(args, recomputes ? EF_REQUIRED : 0),
+        EF_LAYER_GRADIENTS(args),
+        [EF_D0] = {"d0", args.d0, "MN", EF_BROADCASTS},
+        [EF_D1] = {"d1", args.d1, "MN", EF_BROADCASTS},
+        [EF_PREACTIVATION] = {"preactivation", args.preactivation, "MN", 0},
+        [EF_DY] = {"dy", args.dy, "MN", EF_REQUIRED},
+        [EF_X_PREACTIVATION] = {"x_preactivation", args.x_preactivation, "MK", EF_FACTOR},
+        [EF_DD0] = ef_gradient_operand("dd0", args.dd0, "MN", EF_BROADCASTS),
+        [EF_DD1] = ef_gradient_operand("dd1", args.dd1, "MN", EF_BROADCASTS),
+    };
+    const ef_layer layer = {.operands = operands,
+                            .scale = args.scale,
+                            .options = &options,
+                            .derive = derive_linear,
+                            .x_activation = args.x_activation,
+                            .recomputes = recomputes,
+                            .dz_is_dy = !has_factor && !has_final && args.activation == EF_IDENTITY,
+                            .scratch_matrices = recomputes + has_final + has_factor};
+    return ef_run_backward(&call, &layer);
 }

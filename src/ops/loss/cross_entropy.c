@@ -1,5 +1,4 @@
 /* ef_cross_entropy and its backward. */
-#include "ops/bare_lse.h"
 #include "ops/loss/loss.h"
 
 enum { LOGITS = EF_LOSS_SLOTS, DLOGITS, SLOTS };
@@ -33,7 +32,7 @@ static void plan(ef_call *call, const void *untyped) {
     const problem *asked = untyped;
     const ef_space *space = &asked->loss.space;
     const bool has_output = !asked->loss.backward || space->views[DLOGITS].dtype;
-    ef_block block = ef_first_block(space, ef_space_extents(space));
+    ef_block block = ef_whole_block(space);
     ef_loss_pass pass;
     ef_prepare_loss(&pass, call, &asked->loss);
     if (has_output && try_reducing(call, asked, &pass, &block)) return;
@@ -52,10 +51,8 @@ static ef_status run(ef_call *call, problem *asked, ef_operand *operands, const 
                      ef_gradient dlogits, ef_integer axis) {
     ef_space *space = &asked->loss.space;
     asked->add = dlogits.add;
-    operands[LOGITS] =
-        (ef_operand){"logits", logits, EF_FORM_MN, EF_REQUIRED | EF_DEFINES | EF_IN_PLACE};
-    operands[DLOGITS] = (ef_operand){"dlogits", dlogits.tensor, EF_FORM_MN,
-                                     EF_OUTPUT | (dlogits.add ? 0 : EF_IN_PLACE)};
+    operands[LOGITS] = (ef_operand){"logits", logits, "MN", EF_REQUIRED | EF_DEFINES | EF_IN_PLACE};
+    operands[DLOGITS] = ef_gradient_operand("dlogits", dlogits, "MN", EF_IN_PLACE);
     if (!ef_bind_along(call, operands, SLOTS, axis, space)) return call->status;
     ef_fold_by_strides(space, LOGITS, false);
     asked->loss.rule.class_count = space->extents[EF_AXIS_COLUMNS];
@@ -66,15 +63,12 @@ static ef_status run(ef_call *call, problem *asked, ef_operand *operands, const 
 ef_status ef_cross_entropy(const ef_cross_entropy_args *given, const ef_exec *exec) {
     ef_call call;
     ef_cross_entropy_args args;
-    if (!ef_begin(&call, __func__, exec) || !ef_import(&call, "args", given, &args, sizeof args))
-        return call.status;
-
+    ef_begin(&call, __func__, exec, given, &args, sizeof args);
     ef_operand operands[SLOTS] = {0};
     problem asked;
-    if (!ef_check_reserved(&call, args.reserved) ||
-        !ef_require(&call, args.dlogits.tensor || !args.dloss, "dloss needs dlogits") ||
-        !ef_start_loss(&call, &asked.loss, operands, EF_LOSS_OPTIONS(args), args.loss, false))
-        return call.status;
+    ef_check_reserved(&call, args.reserved);
+    ef_require(&call, args.dlogits.tensor || !args.dloss, "dloss needs dlogits");
+    ef_start_loss(&call, &asked.loss, operands, EF_LOSS_OPTIONS(args), args.loss, false);
     operands[EF_TOKEN_LOSS].flags |= EF_REQUIRED;
     return run(&call, &asked, operands, args.logits, args.dlogits, args.axis);
 }
@@ -83,14 +77,11 @@ ef_status ef_cross_entropy_backward(const ef_cross_entropy_backward_args *given,
                                     const ef_exec *exec) {
     ef_call call;
     ef_cross_entropy_backward_args args;
-    if (!ef_begin(&call, __func__, exec) || !ef_import(&call, "args", given, &args, sizeof args))
-        return call.status;
-
-    ef_operand operands[SLOTS] = {[EF_TOKEN_DLSE] = {"dlse", args.dlse, EF_FORM_M, EF_STATISTIC}};
+    ef_begin(&call, __func__, exec, given, &args, sizeof args);
+    ef_operand operands[SLOTS] = {[EF_TOKEN_DLSE] = {"dlse", args.dlse, "M", EF_STATISTIC}};
     problem asked;
-    if (!ef_check_reserved(&call, args.reserved) ||
-        !ef_require(&call, args.dloss || args.dlse, "dloss and dlse are both null") ||
-        !ef_start_loss(&call, &asked.loss, operands, EF_LOSS_OPTIONS(args), NULL, true))
-        return call.status;
+    ef_check_reserved(&call, args.reserved);
+    ef_require(&call, args.dloss || args.dlse, "dloss and dlse are both null");
+    ef_start_loss(&call, &asked.loss, operands, EF_LOSS_OPTIONS(args), NULL, true);
     return run(&call, &asked, operands, args.logits, args.dlogits, args.axis);
 }

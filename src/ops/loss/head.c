@@ -206,11 +206,9 @@ ef_saved_bound ef_bound_saved(ef_device device, ef_dtype x, ef_dtype weight,
 /* Decides whether this call uses `saved`. A query decides for the forward, which then follows the
  * buffer that it is given.
  *
- * The layout is the same on every path, but a fused forward on an asynchronous device leaves the
- * rows of ignored tokens unwritten. Only fused GEMMs can skip those; a general one would multiply
- * whatever they hold. On one device the two meet only through force_general, and the host must
- * choose its plan without reading the buffer. So a forward under force_general asks for one more
- * line, and a backward under it recomputes unless the buffer has exactly that size. */
+ * A buffer means the same whichever path wrote it, but for one case: a fused forward on an
+ * asynchronous device leaves the rows of ignored tokens unwritten, and only fused GEMMs can skip
+ * those. On one device the two paths meet only through force_general, so that does without. */
 static void place_saved(ef_head_pass *at) {
     ef_call *call = at->call;
     const ef_head *head = at->head;
@@ -218,6 +216,8 @@ static void place_saved(ef_head_pass *at) {
     const bool only_dloss = !ef_has_vector(&at->tokens, EF_TOKEN_DLSE) &&
                             !ef_has_vector(&at->tokens, EF_TOKEN_DENTROPY);
     if (!head->save || head->classes == 0 || (head->loss.backward && !only_dloss)) return;
+    if (call->exec.force_general && !call->backend->is_synchronous && at->tokens.rule.ignores)
+        return;
     /* This holds on the general path too, since a backward may take another than its forward. */
     if (!ef_keeps_exponentials(&at->tokens.rule, at->dtype)) return;
 
@@ -227,19 +227,13 @@ static void place_saved(ef_head_pass *at) {
     const int64_t vector_bytes = head->tokens * ef_element_size(arithmetic);
     const int64_t scale_bytes =
         ef_round_up(vector_bytes * (1 + ef_has_residuals(at, EF_FROM_SAVED)), SAVED_LINE);
-    const int64_t layout_bytes =
-        scale_bytes + ef_min(ef_times(head->tokens, stride * size), EF_MAX_BYTES);
-    const bool needs_all_rows = call->exec.force_general && !call->backend->is_synchronous;
-    const int64_t bytes = layout_bytes + (needs_all_rows ? SAVED_LINE : 0);
+    const int64_t bytes = scale_bytes + ef_min(ef_times(head->tokens, stride * size), EF_MAX_BYTES);
     if (head->loss.backward || call->exec.query) {
         if (!has_room_beside(at, head->loss.backward && !call->exec.max_workspace ? 0 : bytes))
             return;
     } else if (head->saved_bytes == 0) {
         return;
     }
-    if (head->loss.backward && needs_all_rows && head->saved_bytes >= layout_bytes &&
-        head->saved_bytes != bytes)
-        return;
     if (head->saved_bytes > 0 && head->saved_bytes < bytes) {
         ef_fail(call, EF_INVALID_ARGUMENT, "saved_size is %" PRId64 ", but the call needs %" PRId64,
                 head->saved_bytes, bytes);
@@ -295,9 +289,8 @@ static void run_counted_rows(ef_head_pass at) {
 }
 
 static void clear(ef_call *call, ef_head_gradient gradient, int64_t rows, int64_t columns) {
-    if (ef_present(gradient.matrix) && !gradient.add && rows > 0 && columns > 0)
-        call->backend->map(
-            call, &(ef_map){{1, rows, columns}, .epilogue = {.scale = 1, .y = gradient.matrix}});
+    if (ef_present(gradient.matrix) && !gradient.add)
+        ef_copy(call, (ef_extents){1, rows, columns}, (ef_matrix){0}, gradient.matrix);
 }
 
 /* A weight that the backend cannot use as it is gets copied: once if there is room, and otherwise
@@ -333,12 +326,13 @@ void ef_plan_head(ef_call *call, const void *problem) {
     const ef_head *head = problem;
     const ef_space *space = &head->loss.space;
     ef_head_pass at = {.call = call, .head = head, .rows = head->tokens};
-    ef_begin_loss(&at.loss, call, &head->loss, true);
+    ef_prepare_loss(&at.loss, call, &head->loss);
+    ef_survey_loss(&at.loss, true);
     if (head->tokens == 0) {
         clear(call, head->dweight, head->classes, head->k);
         clear(call, head->dbias, 1, head->classes);
     } else {
-        const ef_block all = ef_first_block(space, ef_space_extents(space));
+        const ef_block all = ef_whole_block(space);
         at.tokens = ef_tokens_of(&at.loss, &all, 0);
         if (at.tokens.rule.ignores || head->classes == 0)
             clear(call, head->dx, head->tokens, head->k);

@@ -1,7 +1,7 @@
 #include "ops/loss/head_loops.h"
 
 #include "ops/gemm.h"
-#include "ops/shares.h"
+#include "ops/gradients.h"
 
 /* Some rows, and some classes. */
 typedef struct tile {
@@ -82,10 +82,7 @@ static void score(const ef_head_pass *at, tile part, ef_matrix x, ef_loss_rows *
     const int64_t used = call->used;
     for (int64_t done = 0, columns; done < part.columns; done += columns) {
         columns = next_gemm_classes(at, part.columns - done);
-        ef_gemm gemm = {.extents = {1, part.rows, columns},
-                        .k = k,
-                        .a = x,
-                        .b = ef_matrix_at(fused.weight, 0, done, 0)};
+        ef_gemm gemm = {{1, part.rows, columns}, k, x, .b = ef_matrix_at(fused.weight, 0, done, 0)};
         if (at->fused) {
             fused.first_column = done;
             gemm.b = ef_usable_operand(call, gemm.b, (ef_extents){1, columns, k}, at->dtype);
@@ -94,7 +91,7 @@ static void score(const ef_head_pass *at, tile part, ef_matrix x, ef_loss_rows *
             gemm.live_rows = at->live;
             call->backend->gemm(call, &gemm);
         } else {
-            gemm.epilogue = (ef_epilogue){.scale = 1, .y = ef_matrix_at(rows->logits, 0, 0, done)};
+            gemm.epilogue = ef_into(ef_matrix_at(rows->logits, 0, 0, done));
             ef_run_gemm(call, &gemm);
         }
         call->used = used;
@@ -108,7 +105,7 @@ static ef_matrix uniform_column_of(const ef_head_pass *at, ef_matrix d) {
 }
 
 static void clear_column(ef_call *call, ef_matrix column, int64_t rows) {
-    call->backend->map(call, &(ef_map){{1, rows, 1}, .epilogue = {.scale = 1, .y = column}});
+    ef_copy(call, (ef_extents){1, rows, 1}, (ef_matrix){0}, column);
 }
 
 void ef_run_blocks(const ef_head_pass *at, int64_t step) {
@@ -195,8 +192,8 @@ static ef_epilogue aim_at(const ef_head_pass *at, tile part, ef_matrix target, b
     ef_epilogue share, epilogue;
     ef_aim_share(&(ef_share){target, total, add, part.row == 0, part.row + part.rows == at->rows},
                  1, NULL, &share);
-    epilogue = (ef_epilogue){.scale = 1, .y = share.y};
-    if (ef_present(common)) ef_add_op(&epilogue, EF_OP_ADD, common);
+    epilogue = ef_into(share.y);
+    ef_add_op(&epilogue, EF_OP_ADD, common);
     if (unit && !at->call->backend->is_synchronous)
         ef_add_op(&epilogue, EF_OP_MULTIPLY, (ef_matrix){.data = (char *)unit, .dtype = EF_F32});
     else if (unit && ef_running(at->call))
@@ -210,12 +207,9 @@ static ef_matrix uniform_share(const ef_head_pass *at, const block *held, tile p
                                ef_matrix factors, int64_t columns) {
     if (!ef_present(held->uniform) || !ef_present(factors)) return (ef_matrix){0};
     const ef_matrix share = take_rows(at, 1, columns, at->tokens.arithmetic);
-    ef_run_gemm(at->call, &(ef_gemm){{1, 1, columns},
-                                     part.rows,
-                                     ef_transposed(held->uniform),
-                                     ef_transposed(factors),
-                                     .epilogue = {.scale = 1, .y = share},
-                                     .live_k = held->live});
+    const ef_matrix a = ef_transposed(held->uniform), b = ef_transposed(factors);
+    ef_run_gemm(at->call,
+                &(ef_gemm){{1, 1, columns}, part.rows, a, b, ef_into(share), .live_k = held->live});
     return (ef_matrix){.data = share.data, .column_stride = columns > 1, .dtype = share.dtype};
 }
 
@@ -244,13 +238,9 @@ static void add_to_layer(const ef_head_pass *at, const block *held, tile part) {
             .live_k = held->live,
             .a_sums = ef_present(ones) ? &sums : NULL,
             .a_sum_weights = ef_transposed(ones)};
-        if (done > 0 && columns < BULK_MULTIPLE && !at->fused) {
-            /* The ragged end is slow too, unless it is contiguous along the tokens. */
-            const ef_matrix copy = take_rows(at, columns, part.rows, at->dtype);
-            at->call->backend->map(
-                at->call, &(ef_map){{1, columns, part.rows}, gemm.a, {.scale = 1, .y = copy}});
-            gemm.a = copy;
-        }
+        /* The ragged end is slow too, unless it is contiguous along the tokens. */
+        if (done > 0 && columns < BULK_MULTIPLE && !at->fused)
+            gemm.a = ef_copy_of(at->call, gemm.a, (ef_extents){1, columns, part.rows}, at->dtype);
         ef_run_gemm(at->call, &gemm);
     }
     at->call->used = used;
@@ -261,13 +251,9 @@ static void start_with_uniform(const ef_head_pass *at, const block *held, tile p
     ef_call *call = at->call;
     const int64_t used = call->used, classes = at->head->classes, k = at->head->k;
     ef_matrix sum = take_rows(at, 1, k, at->tokens.arithmetic), uniform = held->uniform;
-    const ef_map rows = {{1, classes, k}, at->weight, {.scale = 1, .y = sum}};
-    if (classes > 1)
-        call->backend->sum(call, &(ef_sum){rows, .over_rows = true});
-    else
-        call->backend->map(call, &rows);
+    ef_reduce(call, (ef_extents){1, classes, k}, (ef_extents){1, 1, k}, at->weight, ef_into(sum));
     sum.row_stride = uniform.column_stride = 0;
-    ef_map outer = {{1, part.rows, k}, sum, {.scale = 1, .y = held->dx_total}};
+    ef_map outer = {{1, part.rows, k}, sum, ef_into(held->dx_total)};
     ef_add_op(&outer.epilogue, EF_OP_MULTIPLY, uniform);
     call->backend->map(call, &outer);
     call->used = used;
@@ -285,7 +271,7 @@ static void add_to_dx(const ef_head_pass *at, block *held, tile part) {
                         .k = columns,
                         .a = ef_matrix_at(held->d, 0, 0, done),
                         .b = ef_transposed(ef_matrix_at(at->weight, 0, column, 0)),
-                        .epilogue = {.scale = 1, .y = held->dx_total},
+                        .epilogue = ef_into(held->dx_total),
                         .live_rows = held->live};
         if (column > 0 || ef_present(held->uniform))
             ef_add_op(&gemm.epilogue, EF_OP_ADD, held->dx_total);

@@ -1,88 +1,67 @@
 #include "ops/loss/loss.h"
 
-#include <math.h>
-
-static bool read_rule(ef_call *call, const ef_loss_options *options, ef_loss_rule *rule) {
-    const double smoothing = options->label_smoothing;
-    const ef_integer ignored = options->ignore_index;
-    double softcap, temperature, z_loss;
-    if (!ef_read_softcap(call, options->softcap, &softcap) ||
-        !ef_read_positive(call, "temperature", options->temperature, 1, &temperature) ||
-        !ef_read_number(call, "z_loss", (ef_number)EF_NUMBER(options->z_loss), 0, &z_loss) ||
-        !ef_check_given(call, "ignore_index", ignored.given, ignored.value != 0))
-        return false;
+static ef_loss_rule read_rule(ef_call *call, const ef_loss_options *options) {
+    const double smoothing = options->label_smoothing,
+                 softcap = ef_read_softcap(call, options->softcap);
+    const double temperature = ef_read_positive(call, "temperature", options->temperature, 1);
+    const double z_loss = ef_read_number(call, "z_loss", (ef_number)EF_NUMBER(options->z_loss), 0);
+    const int64_t ignored = ef_read_integer(call, "ignore_index", options->ignore_index, 0);
     if (!(smoothing >= 0 && smoothing <= 1))
-        return ef_fail(call, EF_INVALID_ARGUMENT, "label_smoothing is %g; it must be in [0, 1]",
-                       smoothing);
+        ef_fail(call, EF_INVALID_ARGUMENT, "label_smoothing is %g; it must be in [0, 1]",
+                smoothing);
     const bool capped = softcap > 0;
-    *rule = (ef_loss_rule){.inner_scale = capped ? 1 / softcap : 0,
-                           .outer_scale = (capped ? softcap : 1) / temperature,
-                           .inverse_cap = capped ? temperature / softcap : 0,
-                           .inverse_temperature = 1 / temperature,
-                           .smoothing = smoothing,
-                           .z_loss = z_loss,
-                           .ignore_index = ignored.value,
-                           .alarm = ef_alarm_of(call),
-                           .capped = capped,
-                           .ignores = ignored.given != 0,
-                           .marks_empty = options->reduction == EF_REDUCE_MEAN_OR_NAN};
-    return true;
+    return (ef_loss_rule){.inner_scale = capped ? 1 / softcap : 0,
+                          .outer_scale = (capped ? softcap : 1) / temperature,
+                          .inverse_cap = capped ? temperature / softcap : 0,
+                          .inverse_temperature = 1 / temperature,
+                          .smoothing = smoothing,
+                          .z_loss = z_loss,
+                          .ignore_index = ignored,
+                          .alarm = ef_alarm_of(call),
+                          .capped = capped,
+                          .ignores = options->ignore_index.given != 0,
+                          .marks_empty = options->reduction == EF_REDUCE_MEAN_OR_NAN};
 }
 
-bool ef_start_loss(ef_call *call, ef_loss *loss, ef_operand *operands,
+void ef_start_loss(ef_call *call, ef_loss *loss, ef_operand *operands,
                    const ef_loss_options *options, const ef_tensor *output, bool backward) {
     const ef_reduction reduction = options->reduction;
     loss->reduction = reduction == EF_REDUCE_MEAN_OR_NAN ? EF_REDUCE_MEAN : reduction;
     loss->backward = backward;
-    const ef_form form = reduction == EF_REDUCE_NONE ? EF_FORM_M : EF_FORM_SCALAR;
+    const char *axes = reduction == EF_REDUCE_NONE ? "M" : "";
     const uint32_t narrows = reduction == EF_REDUCE_NONE ? 0 : EF_MAY_NARROW;
     const uint32_t statistic = EF_STATISTIC | (backward ? 0 : EF_OUTPUT);
     operands[EF_TOKEN_TARGET] =
-        (ef_operand){"target", options->target, EF_FORM_M, EF_REQUIRED | EF_INDICES};
-    operands[EF_TOKEN_LOSS] = (ef_operand){"loss", output, form, statistic | narrows};
+        (ef_operand){"target", options->target, "M", EF_REQUIRED | EF_INDICES};
+    operands[EF_TOKEN_LOSS] = (ef_operand){"loss", output, axes, statistic | narrows};
     operands[EF_TOKEN_LSE] =
-        (ef_operand){"lse", options->lse, EF_FORM_M, statistic | (backward ? EF_REQUIRED : 0)};
+        (ef_operand){"lse", options->lse, "M", statistic | (backward ? EF_REQUIRED : 0)};
     operands[EF_TOKEN_LSE_REMAINDER] =
-        (ef_operand){"lse_remainder", options->lse_remainder, EF_FORM_M, statistic};
-    operands[EF_TOKEN_DLOSS] = (ef_operand){"dloss", options->dloss, form, EF_STATISTIC | narrows};
-    operands[EF_LOSS_CLASS_WEIGHTS] =
-        (ef_operand){"class_weights", options->class_weights, EF_FORM_N, 0};
-    operands[EF_LOSS_DIVISOR] =
-        (ef_operand){"divisor", options->divisor, EF_FORM_SCALAR, EF_NUMERIC};
+        (ef_operand){"lse_remainder", options->lse_remainder, "M", statistic};
+    operands[EF_TOKEN_DLOSS] = (ef_operand){"dloss", options->dloss, axes, EF_STATISTIC | narrows};
+    operands[EF_LOSS_CLASS_WEIGHTS] = (ef_operand){"class_weights", options->class_weights, "N", 0};
+    operands[EF_LOSS_DIVISOR] = (ef_operand){"divisor", options->divisor, "", EF_NUMERIC};
 
     if (reduction < EF_REDUCE_MEAN || reduction > EF_REDUCE_MEAN_OR_NAN)
-        return ef_fail(call, EF_INVALID_ARGUMENT, "reduction is %d, which is no reduction",
-                       reduction);
-    return ef_require(call, !options->divisor || reduction == EF_REDUCE_MEAN,
-                      "divisor needs a reduction of EF_REDUCE_MEAN") &&
-           ef_check_remainder(call, options->lse, options->lse_remainder) &&
-           read_rule(call, options, &loss->rule);
-}
-
-ef_matrix ef_take_vector(ef_call *call, int64_t count, ef_dtype dtype) {
-    return (ef_matrix){.data = ef_take(call, ef_times(count, ef_element_size(dtype))),
-                       .row_stride = 1,
-                       .dtype = dtype};
+        ef_fail(call, EF_INVALID_ARGUMENT, "reduction is %d, which is no reduction", reduction);
+    ef_require(call, !options->divisor || reduction == EF_REDUCE_MEAN,
+               "divisor needs a reduction of EF_REDUCE_MEAN");
+    ef_check_remainder(call, options->lse, options->lse_remainder);
+    loss->rule = read_rule(call, options);
 }
 
 ef_matrix ef_dense_vector(ef_call *call, ef_matrix vector, int64_t count, ef_dtype dtype) {
     if (!ef_present(vector) || count == 0) return (ef_matrix){0};
     if (count == 1) vector.column_stride = 1;
     if (vector.dtype == dtype && vector.column_stride == 1) return vector;
-    const ef_matrix copy = ef_transposed(ef_take_vector(call, count, dtype));
-    call->backend->map(call, &(ef_map){{1, 1, count}, vector, {.scale = 1, .y = copy}});
-    return copy;
+    return ef_copy(call, (ef_extents){1, 1, count}, vector,
+                   ef_transposed(ef_take_vector(call, count, dtype)));
 }
 
 /* Of a [1, count] vector. */
-static void add_up(ef_call *call, ef_matrix vector, int64_t count, ef_matrix total) {
-    ef_sum sum = {{{1, 1, ef_max(count, 1)}, .epilogue = {.scale = 1, .y = total}},
-                  .over_columns = true};
-    if (count > 0) sum.map.source = vector;
-    if (count > 1)
-        call->backend->sum(call, &sum);
-    else
-        call->backend->map(call, &sum.map);
+static ef_matrix add_up(ef_call *call, ef_matrix vector, int64_t count, ef_matrix total) {
+    ef_reduce(call, (ef_extents){1, 1, count}, (ef_extents){1, 1, 1}, vector, ef_into(total));
+    return total;
 }
 
 /* A view that has no axis but perhaps the columns. */
@@ -118,8 +97,7 @@ ef_tokens ef_tokens_of(const ef_loss_pass *pass, const ef_block *block, int64_t 
 static void survey_labels(const ef_loss_pass *pass, bool weighs, ef_matrix total_weight) {
     const ef_space *space = &pass->loss->space;
     int64_t before = 0;
-    for (ef_block block = ef_first_block(space, ef_space_extents(space)); block.valid;
-         ef_next_block(pass->call, &block)) {
+    for (ef_block block = ef_whole_block(space); block.valid; ef_next_block(pass->call, &block)) {
         ef_label_survey survey = {.tokens = ef_tokens_of(pass, &block, before),
                                   .batch = block.extents.batch,
                                   .rows = block.extents.rows,
@@ -144,10 +122,9 @@ void ef_prepare_loss(ef_loss_pass *pass, ef_call *call, const ef_loss *loss) {
     ef_loss_rule *rule = &pass->rule;
     rule->class_weights = ef_dense_vector(call, shared_by_tokens(space, EF_LOSS_CLASS_WEIGHTS),
                                           rule->class_count, arithmetic);
-    if (ef_present(rule->class_weights) && rule->smoothing > 0) {
-        rule->weight_sum = ef_take_vector(call, 1, arithmetic);
-        add_up(call, rule->class_weights, rule->class_count, rule->weight_sum);
-    }
+    if (ef_present(rule->class_weights) && rule->smoothing > 0)
+        rule->weight_sum = add_up(call, rule->class_weights, rule->class_count,
+                                  ef_take_vector(call, 1, arithmetic));
     const ef_matrix divisor = shared_by_tokens(space, EF_LOSS_DIVISOR);
     rule->divisor =
         ef_is_integer(divisor.dtype) ? divisor : ef_dense_vector(call, divisor, 1, arithmetic);
@@ -177,11 +154,6 @@ void ef_survey_loss(ef_loss_pass *pass, bool orders) {
     if (averages) pass->rule.divisor = divisor;
 }
 
-void ef_begin_loss(ef_loss_pass *pass, ef_call *call, const ef_loss *loss, bool orders) {
-    ef_prepare_loss(pass, call, loss);
-    ef_survey_loss(pass, orders);
-}
-
 void ef_end_loss(const ef_loss_pass *pass) {
     if (!reduces(pass->loss)) return;
     ef_call *call = pass->call;
@@ -190,9 +162,7 @@ void ef_end_loss(const ef_loss_pass *pass) {
                        .weight = pass->rule.marks_empty ? pass->rule.divisor : (ef_matrix){0},
                        .loss = shared_by_tokens(&pass->loss->space, EF_TOKEN_LOSS)};
     if (sum.count > call->backend->tuning->most_loss_terms) {
-        const ef_matrix total = ef_take_vector(call, 1, sum.terms.dtype);
-        add_up(call, sum.terms, sum.count, total);
-        sum.terms = total;
+        sum.terms = add_up(call, sum.terms, sum.count, ef_take_vector(call, 1, sum.terms.dtype));
         sum.count = 1;
     }
     call->backend->sum_losses(call, &sum);

@@ -3,9 +3,8 @@
 #ifndef EF_OPS_LOSS_LOSS_H
 #define EF_OPS_LOSS_LOSS_H
 
-#include "backend/backend.h"
-#include "backend/loss.h"
 #include "core/operands.h"
+#include "ops/bare_lse.h"
 
 /* The slots that follow the vectors of ef_tokens in a table of operands, and in the space. */
 enum { EF_LOSS_CLASS_WEIGHTS = EF_TOKEN_VECTORS, EF_LOSS_DIVISOR, EF_LOSS_SLOTS };
@@ -35,7 +34,7 @@ typedef struct ef_loss {
 
 /* Checks the options, and fills in their operands and `output`, the loss's. What is left is to bind
  * the space, and to set the rule's class_count. */
-bool ef_start_loss(ef_call *call, ef_loss *loss, ef_operand *operands,
+void ef_start_loss(ef_call *call, ef_loss *loss, ef_operand *operands,
                    const ef_loss_options *options, const ef_tensor *output, bool backward);
 
 /* Where a plan stands. */
@@ -51,11 +50,10 @@ typedef struct ef_loss_pass {
     int32_t *order, *live; /* as in ef_label_survey */
 } ef_loss_pass;
 
-/* Looks at the labels, and completes the rule. With `orders` it lists the tokens that count. */
-void ef_begin_loss(ef_loss_pass *pass, ef_call *call, const ef_loss *loss, bool orders);
-
-/* Its two halves. The first completes the rule but for the divisor that the labels determine. */
+/* Completes the rule, but for the divisor that the labels determine. */
 void ef_prepare_loss(ef_loss_pass *pass, ef_call *call, const ef_loss *loss);
+
+/* Looks at the labels, and finds that divisor. With `orders` it lists the tokens that count. */
 void ef_survey_loss(ef_loss_pass *pass, bool orders);
 
 static inline bool ef_lacks_divisor(const ef_loss_pass *pass) {
@@ -67,9 +65,6 @@ ef_tokens ef_tokens_of(const ef_loss_pass *pass, const ef_block *block, int64_t 
 
 /* Reduces the tokens' losses, if that was asked for. */
 void ef_end_loss(const ef_loss_pass *pass);
-
-/* Workspace for `count` rows of one element. */
-ef_matrix ef_take_vector(ef_call *call, int64_t count, ef_dtype dtype);
 
 /* A [1, count] vector, dense and of the given dtype: itself if it is so, and otherwise a copy. */
 ef_matrix ef_dense_vector(ef_call *call, ef_matrix vector, int64_t count, ef_dtype dtype);

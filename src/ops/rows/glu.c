@@ -6,7 +6,7 @@ enum { INPUT = EF_REQUIRED | EF_DEFINES | EF_BROADCASTS | EF_IN_PLACE };
 
 typedef struct gating {
     ef_activation activation;
-    ef_operand operands[EF_GLU_SLOTS];
+    const ef_operand *operands;
     ef_space space;
 } gating;
 
@@ -14,8 +14,7 @@ typedef struct gating {
 static void apply(ef_call *call, const gating *problem, const ef_space *space, bool may_add) {
     const bool add_dvalue = may_add && ef_adds(&problem->operands[EF_GLU_DVALUE]);
     const bool add_dgate = may_add && ef_adds(&problem->operands[EF_GLU_DGATE]);
-    for (ef_block block = ef_first_block(space, ef_space_extents(space)); block.valid;
-         ef_next_problem(call, &block)) {
+    for (ef_block block = ef_whole_block(space); block.valid; ef_next_problem(call, &block)) {
         const ef_glu_problem glu = {.extents = block.extents,
                                     .value = ef_part(&block, EF_GLU_VALUE),
                                     .gate = ef_part(&block, EF_GLU_GATE),
@@ -31,18 +30,12 @@ static void apply(ef_call *call, const gating *problem, const ef_space *space, b
     }
 }
 
-static void start(gating *problem, const ef_tensor *value, const ef_tensor *gate,
-                  ef_activation activation) {
+static bool bind(ef_call *call, gating *problem, const ef_operand *operands,
+                 ef_activation activation) {
+    problem->operands = operands;
     problem->activation = activation;
-    for (int slot = 0; slot < EF_GLU_SLOTS; slot++) problem->operands[slot] = (ef_operand){0};
-    problem->operands[EF_GLU_VALUE] = (ef_operand){"value", value, EF_FORM_MN, INPUT};
-    problem->operands[EF_GLU_GATE] = (ef_operand){"gate", gate, EF_FORM_MN, INPUT};
-}
-
-static bool bind(ef_call *call, gating *problem, int32_t reserved) {
-    return ef_check_reserved(call, reserved) &&
-           ef_check_activation(call, "activation", problem->activation) &&
-           ef_bind(call, problem->operands, EF_GLU_SLOTS, &problem->space);
+    ef_check_activation(call, "activation", activation);
+    return ef_bind(call, operands, EF_GLU_SLOTS, &problem->space);
 }
 
 static void plan_forward(ef_call *call, const void *untyped) {
@@ -53,14 +46,15 @@ static void plan_forward(ef_call *call, const void *untyped) {
 ef_status ef_glu(const ef_glu_args *given, const ef_exec *exec) {
     ef_call call;
     ef_glu_args args;
-    if (!ef_begin(&call, __func__, exec) || !ef_import(&call, "args", given, &args, sizeof args))
-        return call.status;
-
+    ef_begin(&call, __func__, exec, given, &args, sizeof args);
+    ef_check_reserved(&call, args.reserved);
+    const ef_operand operands[EF_GLU_SLOTS] = {
+        [EF_GLU_VALUE] = {"value", args.value, "MN", INPUT},
+        [EF_GLU_GATE] = {"gate", args.gate, "MN", INPUT},
+        [EF_GLU_Y] = {"y", args.y, "MN", EF_REQUIRED | EF_OUTPUT | EF_IN_PLACE},
+    };
     gating problem;
-    start(&problem, args.value, args.gate, args.activation);
-    problem.operands[EF_GLU_Y] =
-        (ef_operand){"y", args.y, EF_FORM_MN, EF_REQUIRED | EF_OUTPUT | EF_IN_PLACE};
-    if (!bind(&call, &problem, args.reserved)) return call.status;
+    if (!bind(&call, &problem, operands, args.activation)) return call.status;
     ef_fold_by_strides(&problem.space, EF_GLU_Y, true);
     return ef_run(&call, plan_forward, &problem);
 }
@@ -92,30 +86,28 @@ static void plan_backward(ef_call *call, const void *untyped) {
         apply(call, problem, &rest, true);
 }
 
-static void add_gradient(gating *problem, int slot, const char *name, ef_gradient gradient) {
-    const ef_tensor *dy = problem->operands[EF_GLU_DY].tensor;
-    const bool in_place = gradient.tensor && !ef_tensor_fault(gradient.tensor) &&
-                          !ef_tensor_fault(dy) && ef_same_shape(gradient.tensor, dy);
-    problem->operands[slot] = ef_gradient_operand(name, gradient, EF_FORM_MN,
-                                                  EF_BROADCASTS | (in_place ? EF_IN_PLACE : 0));
+static ef_operand gradient_of(const char *name, ef_gradient gradient, const ef_tensor *dy) {
+    const bool in_place = !ef_tensor_fault(gradient.tensor) && !ef_tensor_fault(dy) &&
+                          ef_same_shape(gradient.tensor, dy);
+    return ef_gradient_operand(name, gradient, "MN", EF_BROADCASTS | (in_place ? EF_IN_PLACE : 0));
 }
 
 ef_status ef_glu_backward(const ef_glu_backward_args *given, const ef_exec *exec) {
     ef_call call;
     ef_glu_backward_args args;
-    if (!ef_begin(&call, __func__, exec) || !ef_import(&call, "args", given, &args, sizeof args))
-        return call.status;
-
+    ef_begin(&call, __func__, exec, given, &args, sizeof args);
+    ef_check_reserved(&call, args.reserved);
+    const ef_operand operands[EF_GLU_SLOTS] = {
+        [EF_GLU_VALUE] = {"value", args.value, "MN", INPUT},
+        [EF_GLU_GATE] = {"gate", args.gate, "MN", INPUT},
+        [EF_GLU_DY] = {"dy", args.dy, "MN", EF_REQUIRED | EF_IN_PLACE},
+        [EF_GLU_DVALUE] = gradient_of("dvalue", args.dvalue, args.dy),
+        [EF_GLU_DGATE] = gradient_of("dgate", args.dgate, args.dy),
+    };
     gating problem;
-    ef_operand *operands = problem.operands;
-    start(&problem, args.value, args.gate, args.activation);
-    operands[EF_GLU_DY] = (ef_operand){"dy", args.dy, EF_FORM_MN, EF_REQUIRED | EF_IN_PLACE};
-    add_gradient(&problem, EF_GLU_DVALUE, "dvalue", args.dvalue);
-    add_gradient(&problem, EF_GLU_DGATE, "dgate", args.dgate);
-    if (!bind(&call, &problem, args.reserved) ||
-        !ef_check_same_shape(&call, &operands[EF_GLU_VALUE], &operands[EF_GLU_DVALUE]) ||
-        !ef_check_same_shape(&call, &operands[EF_GLU_GATE], &operands[EF_GLU_DGATE]))
-        return call.status;
+    if (!bind(&call, &problem, operands, args.activation)) return call.status;
+    ef_check_same_shape(&call, &operands[EF_GLU_VALUE], &operands[EF_GLU_DVALUE]);
+    ef_check_same_shape(&call, &operands[EF_GLU_GATE], &operands[EF_GLU_DGATE]);
 
     int leader = EF_GLU_DY;
     for (int slot = EF_GLU_DVALUE; slot <= EF_GLU_DGATE; slot++)

@@ -34,8 +34,7 @@ static void plan_forward(ef_call *call, const void *untyped) {
     const ef_softmax_args *args = problem->args;
     const ef_space *space = &problem->space;
     if (space->extents[EF_AXIS_COLUMNS] == 0 && (args->lse_is_given || !args->lse)) return;
-    for (ef_block block = ef_first_block(space, ef_space_extents(space)); block.valid;
-         ef_next_problem(call, &block)) {
+    for (ef_block block = ef_whole_block(space); block.valid; ef_next_problem(call, &block)) {
         const ef_softmax_problem softmax = {
             .extents = block.extents,
             .x = ef_part(&block, X),
@@ -54,27 +53,25 @@ static void plan_forward(ef_call *call, const void *untyped) {
 ef_status ef_softmax(const ef_softmax_args *given, const ef_exec *exec) {
     ef_call call;
     ef_softmax_args args;
-    if (!ef_begin(&call, __func__, exec) || !ef_import(&call, "args", given, &args, sizeof args))
-        return call.status;
-
+    ef_begin(&call, __func__, exec, given, &args, sizeof args);
+    ef_check_reserved(&call, args.reserved);
+    ef_require(&call, args.y || args.lse, "y and lse are both null");
+    ef_check_remainder(&call, args.lse, args.lse_remainder);
+    ef_require(&call, !args.lse_is_given || (args.y && args.lse),
+               "lse_is_given needs both lse and y");
     const uint32_t statistic = EF_STATISTIC | (args.lse_is_given ? 0 : EF_OUTPUT);
     const ef_operand operands[FORWARD_SLOTS] = {
-        [X] = {"x", args.x, EF_FORM_MN, EF_REQUIRED | EF_DEFINES | EF_IN_PLACE},
-        [BIAS] = {"bias", args.bias, EF_FORM_MN, EF_BROADCASTS},
-        [MASK] = {"mask", args.mask, EF_FORM_MN, EF_BROADCASTS | EF_BOOLEAN},
-        [RESULT] = {"y", args.y, EF_FORM_MN, EF_OUTPUT | EF_IN_PLACE},
-        [LSE] = {"lse", args.lse, EF_FORM_M, statistic},
-        [LSE_REMAINDER] = {"lse_remainder", args.lse_remainder, EF_FORM_M, statistic},
+        [X] = {"x", args.x, "MN", EF_REQUIRED | EF_DEFINES | EF_IN_PLACE},
+        [BIAS] = {"bias", args.bias, "MN", EF_BROADCASTS},
+        [MASK] = {"mask", args.mask, "MN", EF_BROADCASTS | EF_BOOLEAN},
+        [RESULT] = {"y", args.y, "MN", EF_OUTPUT | EF_IN_PLACE},
+        [LSE] = {"lse", args.lse, "M", statistic},
+        [LSE_REMAINDER] = {"lse_remainder", args.lse_remainder, "M", statistic},
     };
     forward problem;
     problem.args = &args;
-    if (!ef_check_reserved(&call, args.reserved) ||
-        !ef_require(&call, args.y || args.lse, "y and lse are both null") ||
-        !ef_check_remainder(&call, args.lse, args.lse_remainder) ||
-        !ef_require(&call, !args.lse_is_given || (args.y && args.lse),
-                    "lse_is_given needs both lse and y") ||
-        !ef_read_number(&call, "scale", args.scale, 1, &problem.scale) ||
-        !ef_bind_along(&call, operands, FORWARD_SLOTS, args.axis, &problem.space))
+    problem.scale = ef_read_number(&call, "scale", args.scale, 1);
+    if (!ef_bind_along(&call, operands, FORWARD_SLOTS, args.axis, &problem.space))
         return call.status;
     ef_fold_by_strides(&problem.space, args.y ? RESULT : X, false);
     if (!args.lse_is_given) return ef_run(&call, plan_forward, &problem);
@@ -95,8 +92,7 @@ typedef struct backward {
 static void differentiate(ef_call *call, const backward *problem, const ef_space *space,
                           double factor, bool add) {
     const ef_softmax_backward_args *args = problem->args;
-    for (ef_block block = ef_first_block(space, ef_space_extents(space)); block.valid;
-         ef_next_problem(call, &block)) {
+    for (ef_block block = ef_whole_block(space); block.valid; ef_next_problem(call, &block)) {
         const ef_softmax_gradient gradient = {
             .extents = block.extents,
             .source = ef_part(&block, X),
@@ -148,52 +144,41 @@ static void plan_backward(ef_call *call, const void *untyped) {
         differentiate(call, problem, space, problem->scale, args->dx.add);
 }
 
-static bool check_backward(ef_call *call, const ef_softmax_backward_args *args) {
-    return ef_require(call, args->dy || args->dlse, "dy and dlse are both null") &&
-           ef_require(call, args->y || (args->x && args->lse),
-                      "y is null, so x and lse are needed") &&
-           ef_check_remainder(call, args->lse, args->lse_remainder) &&
-           ef_require(call, !args->lse_is_given || !args->dlse,
-                      "dlse cannot be given with lse_is_given") &&
-           ef_require(call, args->lse_is_given || !args->dgiven_lse.tensor,
-                      "dgiven_lse needs lse_is_given");
-}
-
 ef_status ef_softmax_backward(const ef_softmax_backward_args *given, const ef_exec *exec) {
     ef_call call;
     ef_softmax_backward_args args;
-    if (!ef_begin(&call, __func__, exec) || !ef_import(&call, "args", given, &args, sizeof args))
-        return call.status;
-
+    ef_begin(&call, __func__, exec, given, &args, sizeof args);
+    ef_require(&call, args.dy || args.dlse, "dy and dlse are both null");
+    ef_require(&call, args.y || (args.x && args.lse), "y is null, so x and lse are needed");
+    ef_check_remainder(&call, args.lse, args.lse_remainder);
+    ef_require(&call, !args.lse_is_given || !args.dlse, "dlse cannot be given with lse_is_given");
+    ef_require(&call, args.lse_is_given || !args.dgiven_lse.tensor,
+               "dgiven_lse needs lse_is_given");
     ef_operand operands[BACKWARD_SLOTS] = {
-        [BIAS] = {"bias", args.bias, EF_FORM_MN, EF_BROADCASTS},
-        [MASK] = {"mask", args.mask, EF_FORM_MN, EF_BROADCASTS | EF_BOOLEAN},
-        [RESULT] = ef_gradient_operand("dx", args.dx, EF_FORM_MN, EF_IN_PLACE),
-        [LSE] = {"lse", args.lse, EF_FORM_M, EF_STATISTIC},
-        [LSE_REMAINDER] = {"lse_remainder", args.lse_remainder, EF_FORM_M, EF_STATISTIC},
-        [DY] = {"dy", args.dy, EF_FORM_MN, EF_IN_PLACE},
-        [DLSE] = {"dlse", args.dlse, EF_FORM_M, EF_STATISTIC},
-        [DBIAS] = ef_gradient_operand("dbias", args.dbias, EF_FORM_MN, EF_BROADCASTS),
+        [BIAS] = {"bias", args.bias, "MN", EF_BROADCASTS},
+        [MASK] = {"mask", args.mask, "MN", EF_BROADCASTS | EF_BOOLEAN},
+        [RESULT] = ef_gradient_operand("dx", args.dx, "MN", EF_IN_PLACE),
+        [LSE] = {"lse", args.lse, "M", EF_STATISTIC},
+        [LSE_REMAINDER] = {"lse_remainder", args.lse_remainder, "M", EF_STATISTIC},
+        [DY] = {"dy", args.dy, "MN", EF_IN_PLACE},
+        [DLSE] = {"dlse", args.dlse, "M", EF_STATISTIC},
+        [DBIAS] = ef_gradient_operand("dbias", args.dbias, "MN", EF_BROADCASTS),
     };
     if (args.lse_is_given)
-        operands[DLSE] =
-            ef_gradient_operand("dgiven_lse", args.dgiven_lse, EF_FORM_M, EF_STATISTIC);
+        operands[DLSE] = ef_gradient_operand("dgiven_lse", args.dgiven_lse, "M", EF_STATISTIC);
 
     backward problem;
     problem.args = &args;
     problem.operands = operands;
     problem.rebuilds = args.x && args.lse;
-    operands[problem.rebuilds ? X : UNREAD] = (ef_operand){"x", args.x, EF_FORM_MN, EF_IN_PLACE};
-    operands[problem.rebuilds ? UNREAD : X] = (ef_operand){"y", args.y, EF_FORM_MN, EF_IN_PLACE};
+    operands[problem.rebuilds ? X : UNREAD] = (ef_operand){"x", args.x, "MN", EF_IN_PLACE};
+    operands[problem.rebuilds ? UNREAD : X] = (ef_operand){"y", args.y, "MN", EF_IN_PLACE};
     operands[args.x && !problem.rebuilds ? UNREAD : X].flags |= EF_DEFINES;
 
     ef_space *space = &problem.space;
-    if (!check_backward(&call, &args) ||
-        !ef_read_number(&call, "scale", args.scale, 1, &problem.scale) ||
-        !ef_bind_along(&call, operands, BACKWARD_SLOTS, args.axis, space) ||
-        !ef_check_same_shape(&call, &operands[BIAS], &operands[DBIAS]))
-        return call.status;
-
+    problem.scale = ef_read_number(&call, "scale", args.scale, 1);
+    if (!ef_bind_along(&call, operands, BACKWARD_SLOTS, args.axis, space)) return call.status;
+    ef_check_same_shape(&call, &operands[BIAS], &operands[DBIAS]);
     space->views[UNREAD].dtype = 0;
     if (!problem.rebuilds)
         space->views[BIAS].dtype = space->views[LSE].dtype = space->views[LSE_REMAINDER].dtype = 0;

@@ -96,31 +96,11 @@ static void launch_helper(ef_call *call, ef_cuda_kernel *kernel, int64_t threads
 
 /* ---- Operands -------------------------------------------------------------------------------- */
 
-static ef_attention_shape query_shape(const ef_attention_problem *problem, int64_t columns) {
-    return (ef_attention_shape){problem->batch, problem->heads, problem->queries, columns};
+static int64_t count_pieces(ef_heads_shape shape) {
+    return ef_count_rows(shape) * ef_divide_up(shape.columns, 8);
 }
 
-static ef_attention_shape key_shape(const ef_attention_problem *problem, int64_t columns) {
-    return (ef_attention_shape){problem->batch, problem->key_heads, problem->keys, columns};
-}
-
-/* A dense tensor in the workspace, with strides of 0 on its axes of extent 1. */
-static ef_heads take_heads(ef_call *call, ef_attention_shape shape, ef_dtype dtype, int padding) {
-    const int64_t row = ef_round_up(shape.columns, padding), head = ef_times(shape.rows, row);
-    const int64_t entry = ef_times(shape.heads, head);
-    return (ef_heads){ef_take(call, ef_times(ef_times(shape.batch, entry), ef_element_size(dtype))),
-                      shape.batch > 1 ? entry : 0,
-                      shape.heads > 1 ? head : 0,
-                      shape.rows > 1 ? row : 0,
-                      shape.columns > 1,
-                      dtype};
-}
-
-static int64_t count_pieces(ef_attention_shape shape) {
-    return shape.batch * shape.heads * shape.rows * ef_divide_up(shape.columns, 8);
-}
-
-static void copy(ef_call *call, ef_attention_shape shape, ef_heads source, ef_heads target) {
+static void copy(ef_call *call, ef_heads_shape shape, ef_heads source, ef_heads target) {
     launch_helper(call, &copy_kernel, count_pieces(shape),
                   &(ef_attention_copy){shape, source, target, 1, false});
 }
@@ -144,16 +124,23 @@ static bool takes_rows(ef_heads output, int64_t columns, ef_dtype dtype, bool ad
 }
 
 /* The operand, or a copy if the TMA cannot address it. */
-static ef_heads addressable(ef_call *call, ef_heads operand, ef_attention_shape shape,
-                            ef_dtype dtype) {
+static ef_heads addressable(ef_call *call, ef_heads operand, ef_heads_shape shape, ef_dtype dtype) {
     if (suits_tma(operand, shape.columns, dtype)) return operand;
-    const ef_heads packed = take_heads(call, shape, dtype, dtype == EF_BOOL ? 16 : 8);
+    const ef_heads packed = ef_take_heads(call, shape, dtype, dtype == EF_BOOL ? 16 : 8);
     copy(call, shape, operand, packed);
     return packed;
 }
 
+static ef_attention_problem with_addressable_operands(ef_call *call, ef_attention_problem problem) {
+    const ef_dtype dtype = problem.q.dtype;
+    problem.q = addressable(call, problem.q, ef_query_shape(&problem, problem.head_dim), dtype);
+    problem.k = addressable(call, problem.k, ef_key_shape(&problem, problem.head_dim), dtype);
+    problem.v = addressable(call, problem.v, ef_key_shape(&problem, problem.value_head_dim), dtype);
+    return problem;
+}
+
 /* TMA boxes are one swizzle atom wide. */
-static void encode_map(ef_call *call, CUtensorMap *map, ef_heads operand, ef_attention_shape shape,
+static void encode_map(ef_call *call, CUtensorMap *map, ef_heads operand, ef_heads_shape shape,
                        int box_rows, int box_heads) {
     const ef_mapped_tensor tensor = {.data = operand.data,
                                      .dtype = operand.dtype,
@@ -164,29 +151,21 @@ static void encode_map(ef_call *call, CUtensorMap *map, ef_heads operand, ef_att
     ef_encode_tensor_map(call, map, &tensor);
 }
 
-/* The extents of a bias or a mask, which are 1 where it is broadcast. */
-static ef_attention_shape own_shape(const ef_attention_problem *problem, ef_heads tensor) {
-    return (ef_attention_shape){
-        tensor.batch_stride ? problem->batch : 1, tensor.head_stride ? problem->heads : 1,
-        tensor.row_stride ? problem->queries : 1, tensor.column_stride ? problem->keys : 1};
-}
-
 /* Whether to spend workspace on a copy that grows with the square of the length. */
-static bool is_small(const ef_call *call, ef_attention_shape shape, ef_dtype dtype) {
-    return shape.batch * shape.heads * shape.rows * shape.columns * ef_element_size(dtype) <=
-           call->block_bytes;
+static bool is_small(const ef_call *call, ef_heads_shape shape, ef_dtype dtype) {
+    return ef_count_rows(shape) * shape.columns * ef_element_size(dtype) <= call->block_bytes;
 }
 
 /* Maps a bias or a mask of this dtype, or an aligned copy: threads would take thrice as long. */
 static bool stage(ef_call *call, const ef_attention_problem *problem, ef_heads tensor,
                   ef_dtype dtype, int box_rows, int box_heads, CUtensorMap *map) {
-    ef_attention_shape shape = own_shape(problem, tensor);
+    ef_heads_shape shape = ef_bias_shape(problem, tensor);
     shape.columns = problem->keys;
     if (tensor.dtype != dtype ||
         !(suits_tma(tensor, shape.columns, dtype) || is_small(call, shape, dtype)))
         return false;
     encode_map(call, map, addressable(call, tensor, shape, dtype),
-               query_shape(problem, problem->keys), box_rows, box_heads);
+               ef_query_shape(problem, problem->keys), box_rows, box_heads);
     return true;
 }
 
@@ -194,13 +173,13 @@ static bool stage(ef_call *call, const ef_attention_problem *problem, ef_heads t
 static void describe(ef_call *call, const ef_attention_problem *problem, int queries, int heads,
                      int keys, ef_attention_parameters *parameters) {
     const ef_dtype dtype = problem->q.dtype;
-    const ef_attention_shape q = query_shape(problem, problem->head_dim);
-    const ef_attention_shape k = key_shape(problem, problem->head_dim);
-    const ef_attention_shape v = key_shape(problem, problem->value_head_dim);
-    encode_map(call, &parameters->q_map, addressable(call, problem->q, q, dtype), q, queries,
-               heads);
-    encode_map(call, &parameters->k_map, addressable(call, problem->k, k, dtype), k, keys, 1);
-    encode_map(call, &parameters->v_map, addressable(call, problem->v, v, dtype), v, keys, 1);
+    const ef_attention_problem usable = with_addressable_operands(call, *problem);
+    encode_map(call, &parameters->q_map, usable.q, ef_query_shape(problem, problem->head_dim),
+               queries, heads);
+    encode_map(call, &parameters->k_map, usable.k, ef_key_shape(problem, problem->head_dim), keys,
+               1);
+    encode_map(call, &parameters->v_map, usable.v, ef_key_shape(problem, problem->value_head_dim),
+               keys, 1);
     parameters->problem = *problem;
     parameters->gqa_group = (int32_t)ef_group_size(problem);
     parameters->scoring.scale = (float)problem->scale;
@@ -227,13 +206,8 @@ static void decode(ef_call *call, const ef_attention_problem *problem, kernels *
     const ef_dtype dtype = problem->q.dtype;
     ef_attention_decode parameters = {plan.blocks, (int32_t)ef_group_size(problem),
                                       (uint32_t)ef_divide_up(1 << 16, problem->queries),
-                                      (float)problem->scale, *problem};
-    parameters.problem.q =
-        addressable(call, problem->q, query_shape(problem, problem->head_dim), dtype);
-    parameters.problem.k =
-        addressable(call, problem->k, key_shape(problem, problem->head_dim), dtype);
-    parameters.problem.v =
-        addressable(call, problem->v, key_shape(problem, problem->value_head_dim), dtype);
+                                      (float)problem->scale,
+                                      with_addressable_operands(call, *problem)};
     const ef_cuda_grid grid = {.blocks = problem->batch * problem->key_heads * plan.blocks,
                                .threads = 32 * plan.warps,
                                .shared_bytes =
@@ -273,11 +247,11 @@ bool ef_hopper_attention(ef_call *call, const ef_attention_problem *problem) {
                         !takes_rows(problem->y, problem->value_head_dim, dtype, false);
     forward->y = problem->y;
     if (merges) {
-        ef_attention_shape splits = query_shape(problem, problem->value_head_dim);
+        ef_heads_shape splits = ef_query_shape(problem, problem->value_head_dim);
         splits.batch *= parameters.schedule.splits;
-        forward->y = take_heads(call, splits, EF_F32, 8);
+        forward->y = ef_take_heads(call, splits, EF_F32, 8);
         splits.columns = 2;
-        forward->statistics = take_heads(call, splits, EF_F32, 1);
+        forward->statistics = ef_take_heads(call, splits, EF_F32, 1);
     }
     ef_cuda_kernel *const pair =
         plan.small ? small_by_head_dim[choice - by_head_dim] : choice->forward[full];
@@ -297,19 +271,19 @@ bool ef_hopper_attention(ef_call *call, const ef_attention_problem *problem) {
 
 /* The main loop stores dk or dv in the copy's source: the gradient itself, or else f32
  * workspace. */
-static ef_attention_copy key_copy(ef_call *call, ef_heads gradient, ef_attention_shape shape,
+static ef_attention_copy key_copy(ef_call *call, ef_heads gradient, ef_heads_shape shape,
                                   ef_dtype dtype, int terms, bool add) {
     ef_attention_copy copy = {shape, gradient, gradient, terms, add};
     shape.heads *= terms;
     if (gradient.dtype && (terms > 1 || !takes_rows(gradient, shape.columns, dtype, add)))
-        copy.source = take_heads(call, shape, EF_F32, 8);
+        copy.source = ef_take_heads(call, shape, EF_F32, 8);
     return copy;
 }
 
 /* A 16-bit dbias is summed in an f32 copy, which has to be of bounded size. Turns order the sums
  * over batch entries and heads, but not those within one matrix. */
 static bool can_sum_dbias(const ef_call *call, const ef_attention_gradient *gradient) {
-    const ef_attention_shape shape = own_shape(&gradient->forward, gradient->dbias);
+    const ef_heads_shape shape = ef_bias_shape(&gradient->forward, gradient->dbias);
     if (gradient->dbias.dtype != EF_F32 && !is_small(call, shape, EF_F32)) return false;
     return !call->exec.deterministic ||
            (shape.rows == gradient->forward.queries && shape.columns == gradient->forward.keys);
@@ -318,9 +292,9 @@ static bool can_sum_dbias(const ef_call *call, const ef_attention_gradient *grad
 static void prepare_dbias(ef_call *call, const ef_attention_gradient *gradient,
                           ef_attention_parameters *parameters) {
     ef_attention_backward_parameters *const backward = &parameters->backward;
-    const ef_attention_shape shape = own_shape(&gradient->forward, gradient->dbias);
+    const ef_heads_shape shape = ef_bias_shape(&gradient->forward, gradient->dbias);
     const bool in_place = gradient->dbias.dtype == EF_F32;
-    backward->dbias = in_place ? gradient->dbias : take_heads(call, shape, EF_F32, 8);
+    backward->dbias = in_place ? gradient->dbias : ef_take_heads(call, shape, EF_F32, 8);
     if (!in_place || !gradient->add_dbias) copy(call, shape, (ef_heads){0}, backward->dbias);
     if (!call->exec.deterministic) return;
 
@@ -362,7 +336,7 @@ bool ef_hopper_attention_gradient(ef_call *call, const ef_attention_gradient *gr
     parameters.schedule.counter = ef_take(call, sizeof(uint32_t));
     parameters.schedule.waits = call->exec.deterministic;
 
-    const ef_attention_shape dy = query_shape(problem, problem->value_head_dim);
+    const ef_heads_shape dy = ef_query_shape(problem, problem->value_head_dim);
     ef_attention_backward_parameters *const backward = &parameters.backward;
     backward->dy = addressable(call, gradient->dy, dy, dtype);
     encode_map(call, &parameters.dy_map, backward->dy, dy, step_queries, 1);
@@ -371,10 +345,11 @@ bool ef_hopper_attention_gradient(ef_call *call, const ef_attention_gradient *gr
     backward->dq = gradient->dq;
     backward->add_dq = gradient->add_dq;
     backward->dq_is_aligned = takes_rows(gradient->dq, problem->head_dim, dtype, gradient->add_dq);
-    const ef_attention_copy dk = key_copy(call, gradient->dk, key_shape(problem, problem->head_dim),
-                                          dtype, head_blocks_per_group, gradient->add_dk);
+    const ef_attention_copy dk =
+        key_copy(call, gradient->dk, ef_key_shape(problem, problem->head_dim), dtype,
+                 head_blocks_per_group, gradient->add_dk);
     const ef_attention_copy dv =
-        key_copy(call, gradient->dv, key_shape(problem, problem->value_head_dim), dtype,
+        key_copy(call, gradient->dv, ef_key_shape(problem, problem->value_head_dim), dtype,
                  head_blocks_per_group, gradient->add_dv);
     backward->dk = dk.source;
     backward->dv = dv.source;
@@ -400,7 +375,7 @@ bool ef_hopper_attention_gradient(ef_call *call, const ef_attention_gradient *gr
     launch_main_loop(call, &choice->backward[needs_full(problem)][dtype == EF_F16],
                      EF_ATTENTION_BACKWARD_WARPS / 4, ef_cuda_device_of(call)->multiprocessors,
                      &parameters);
-    const ef_attention_copy dbias = {own_shape(problem, gradient->dbias), backward->dbias,
+    const ef_attention_copy dbias = {ef_bias_shape(problem, gradient->dbias), backward->dbias,
                                      gradient->dbias, 1, gradient->add_dbias};
     launch_finish(call, &(ef_attention_finish){parameters, {dk, dv, dbias}, {0}},
                   gradient->dq.dtype ? tiles : 0);

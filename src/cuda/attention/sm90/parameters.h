@@ -62,13 +62,9 @@ typedef struct ef_attention_decode {
     ef_attention_problem problem;
 } ef_attention_decode;
 
-typedef struct ef_attention_shape {
-    int64_t batch, heads, rows, columns;
-} ef_attention_shape;
-
 /* target = source, or their sum. Each head of the target takes `terms` of the source, in order. */
 typedef struct ef_attention_copy {
-    ef_attention_shape shape;
+    ef_heads_shape shape;
     ef_heads source, target;
     int32_t terms;
     bool add;
