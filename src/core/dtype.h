@@ -4,8 +4,14 @@
 
 #include <stdbool.h>
 
-#include "core/shared_function.h"
 #include "epifuse.h"
+
+/* For small functions that host and device code both compile. */
+#ifdef __CUDACC__
+#define EF_SHARED_FUNCTION static __host__ __device__ __forceinline__
+#else
+#define EF_SHARED_FUNCTION static inline
+#endif
 
 typedef struct ef_dtype_traits {
     const char *name;

@@ -23,31 +23,32 @@ ef_tensor ef_dense(void *data, ef_dtype dtype, ef_device device, int64_t rank,
     return tensor;
 }
 
-static ef_status check_view(const char *function, const ef_tensor *tensor, const ef_tensor *view) {
+static bool check_view(const char *function, const ef_tensor *tensor, const ef_tensor *view) {
     const char *fault = ef_tensor_fault(tensor);
-    if (fault) return ef_refuse(function, "tensor %s", fault);
-    return view ? EF_OK : ef_refuse(function, "view is null");
+    if (fault || !view)
+        ef_refuse(function, "%s %s", fault ? "tensor" : "view", fault ? fault : "is null");
+    return !fault && view;
 }
 
 /* Also turns a negative axis into its positive twin. */
-static ef_status check_axis(const char *function, const ef_tensor *tensor, const ef_tensor *view,
-                            int64_t *axis) {
-    const ef_status status = check_view(function, tensor, view);
-    if (status != EF_OK) return status;
-    if (*axis < -tensor->rank || *axis >= tensor->rank)
-        return ef_refuse(function, "axis %" PRId64 " is out of range for shape %s", *axis,
-                         ef_shape_of(tensor).text);
+static bool check_axis(const char *function, const ef_tensor *tensor, const ef_tensor *view,
+                       int64_t *axis) {
+    if (!check_view(function, tensor, view)) return false;
+    const bool fits = *axis >= -tensor->rank && *axis < tensor->rank;
+    if (!fits)
+        ef_refuse(function, "axis %" PRId64 " is out of range for shape %s", *axis,
+                  ef_shape_of(tensor).text);
     if (*axis < 0) *axis += tensor->rank;
-    return EF_OK;
+    return fits;
 }
 
 /* A dense tensor like `tensor` but of the new shape, to be given its strides by the caller. */
-static ef_status check_new_shape(const char *function, const ef_tensor *tensor, int64_t rank,
-                                 const int64_t *shape, ef_tensor *result) {
+static bool check_new_shape(const char *function, const ef_tensor *tensor, int64_t rank,
+                            const int64_t *shape, ef_tensor *result) {
     *result = ef_dense(tensor->data, tensor->dtype, tensor->device, rank, shape);
-    const char *fault = ef_tensor_fault(result);
-    if (rank > 0 && !shape) return ef_refuse(function, "shape is null");
-    return fault ? ef_refuse(function, "the new view %s", fault) : EF_OK;
+    const char *fault = rank > 0 && !shape ? "has a null shape" : ef_tensor_fault(result);
+    if (fault) ef_refuse(function, "the new view %s", fault);
+    return !fault;
 }
 
 static ef_tensor sliced(ef_tensor tensor, int64_t axis, int64_t start, int64_t count,
@@ -62,8 +63,7 @@ static ef_tensor sliced(ef_tensor tensor, int64_t axis, int64_t start, int64_t c
 
 ef_status ef_slice(const ef_tensor *tensor, int64_t axis, int64_t start, int64_t count,
                    int64_t step, ef_tensor *view) {
-    const ef_status status = check_axis(__func__, tensor, view, &axis);
-    if (status != EF_OK) return status;
+    if (!check_axis(__func__, tensor, view, &axis)) return EF_INVALID_ARGUMENT;
     if (step == 0) return ef_refuse(__func__, "step is 0");
     if (count < 0) return ef_refuse(__func__, "count is negative");
 
@@ -82,8 +82,7 @@ ef_status ef_slice(const ef_tensor *tensor, int64_t axis, int64_t start, int64_t
 }
 
 ef_status ef_select(const ef_tensor *tensor, int64_t axis, int64_t index, ef_tensor *view) {
-    const ef_status status = check_axis(__func__, tensor, view, &axis);
-    if (status != EF_OK) return status;
+    if (!check_axis(__func__, tensor, view, &axis)) return EF_INVALID_ARGUMENT;
     if (index < 0 || index >= tensor->shape[axis])
         return ef_refuse(__func__,
                          "index %" PRId64 " is out of range for axis %" PRId64 " of shape %s",
@@ -97,8 +96,7 @@ ef_status ef_select(const ef_tensor *tensor, int64_t axis, int64_t index, ef_ten
 }
 
 ef_status ef_chunk(const ef_tensor *tensor, int64_t axis, int64_t count, ef_tensor *views) {
-    const ef_status status = check_axis(__func__, tensor, views, &axis);
-    if (status != EF_OK) return status;
+    if (!check_axis(__func__, tensor, views, &axis)) return EF_INVALID_ARGUMENT;
     const ef_tensor whole = *tensor;
     if (count < 1 || whole.shape[axis] % count != 0)
         return ef_refuse(__func__, "count %" PRId64 " does not divide axis %" PRId64 " of shape %s",
@@ -110,9 +108,9 @@ ef_status ef_chunk(const ef_tensor *tensor, int64_t axis, int64_t count, ef_tens
 
 ef_status ef_transpose(const ef_tensor *tensor, int64_t first_axis, int64_t second_axis,
                        ef_tensor *view) {
-    ef_status status = check_axis(__func__, tensor, view, &first_axis);
-    if (status == EF_OK) status = check_axis(__func__, tensor, view, &second_axis);
-    if (status != EF_OK) return status;
+    if (!check_axis(__func__, tensor, view, &first_axis) ||
+        !check_axis(__func__, tensor, view, &second_axis))
+        return EF_INVALID_ARGUMENT;
     int64_t axes[EF_MAX_RANK];
     for (int64_t axis = 0; axis < EF_MAX_RANK; axis++) axes[axis] = axis;
     axes[first_axis] = second_axis;
@@ -121,16 +119,14 @@ ef_status ef_transpose(const ef_tensor *tensor, int64_t first_axis, int64_t seco
 }
 
 ef_status ef_permute(const ef_tensor *tensor, const int64_t *axes, ef_tensor *view) {
-    ef_status status = check_view(__func__, tensor, view);
-    if (status != EF_OK) return status;
+    if (!check_view(__func__, tensor, view)) return EF_INVALID_ARGUMENT;
     if (!axes && tensor->rank > 0) return ef_refuse(__func__, "axes is null");
 
     ef_tensor result = *tensor;
     bool taken[EF_MAX_RANK] = {false};
     for (int64_t i = 0; i < tensor->rank; i++) {
         int64_t axis = axes[i];
-        status = check_axis(__func__, tensor, view, &axis);
-        if (status != EF_OK) return status;
+        if (!check_axis(__func__, tensor, view, &axis)) return EF_INVALID_ARGUMENT;
         if (taken[axis]) return ef_refuse(__func__, "axes names axis %" PRId64 " twice", axis);
         taken[axis] = true;
         result.shape[i] = tensor->shape[axis];
@@ -143,9 +139,9 @@ ef_status ef_permute(const ef_tensor *tensor, const int64_t *axes, ef_tensor *vi
 ef_status ef_broadcast(const ef_tensor *tensor, int64_t rank, const int64_t *shape,
                        ef_tensor *view) {
     ef_tensor result;
-    ef_status status = check_view(__func__, tensor, view);
-    if (status == EF_OK) status = check_new_shape(__func__, tensor, rank, shape, &result);
-    if (status != EF_OK) return status;
+    if (!check_view(__func__, tensor, view) ||
+        !check_new_shape(__func__, tensor, rank, shape, &result))
+        return EF_INVALID_ARGUMENT;
 
     bool fits = rank >= tensor->rank;
     for (int64_t axis = 0; fits && axis < rank; axis++) {
@@ -187,8 +183,7 @@ static bool restride(const ef_tensor *tensor, ef_tensor *result) {
 }
 
 ef_status ef_reshape(const ef_tensor *tensor, int64_t rank, const int64_t *shape, ef_tensor *view) {
-    ef_status status = check_view(__func__, tensor, view);
-    if (status != EF_OK) return status;
+    if (!check_view(__func__, tensor, view)) return EF_INVALID_ARGUMENT;
     if (!valid_shape(rank, shape))
         return ef_refuse(__func__, "rank is outside 0 to 16, or shape is null");
 
@@ -202,8 +197,7 @@ ef_status ef_reshape(const ef_tensor *tensor, int64_t rank, const int64_t *shape
     if (free_axis >= 0 && stated > 0) extents[free_axis] = count / stated;
 
     ef_tensor result;
-    status = check_new_shape(__func__, tensor, rank, extents, &result);
-    if (status != EF_OK) return status;
+    if (!check_new_shape(__func__, tensor, rank, extents, &result)) return EF_INVALID_ARGUMENT;
     const char *fault = NULL;
     if (element_count(rank, extents) != count || (free_axis >= 0 && stated == 0))
         fault = "the element counts do not agree";

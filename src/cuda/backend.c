@@ -3,11 +3,7 @@
 
 #include <stdio.h>
 
-#include "cuda/attention/sm90/attention.h"
-#include "cuda/common/tiling.h"
-#include "cuda/gemm/cublas.h"
 #include "cuda/gemm/dispatch.h"
-#include "cuda/gemm/plain.h"
 #include "cuda/primitives.h"
 #include "cuda/runtime/context.h"
 #include "cuda/runtime/cublas_library.h"
@@ -25,22 +21,6 @@ static void describe(ef_call *call, ef_device_info *info) {
 }
 
 /* ---- Any GPU --------------------------------------------------------------------------------- */
-
-static bool general_gemm(ef_call *call, const ef_gemm *gemm) {
-    if (gemm->a_sums || ef_present(gemm->second_b)) return false;
-    call->general = true;
-    if (gemm->fusion != EF_FUSE_ELEMENTWISE) return false;
-    if (ef_cublas_gemm(call, gemm)) return true;
-
-    /* The plain kernel is far slower than cuBLASLt and a second pass, so it takes only the bare
-     * GEMMs that a backend may not decline. */
-    const ef_matrix y = gemm->epilogue.y;
-    if (gemm->epilogue.op_count > 0 || ef_element_size(y.dtype) < 4 ||
-        !ef_rows_are_aligned(y, gemm->extents))
-        return false;
-    ef_plain_gemm(call, gemm);
-    return true;
-}
 
 static const ef_tuning tuning = {
     .head_bytes = INT64_C(5632) << 20,
@@ -63,12 +43,12 @@ static const ef_tuning tuning = {
     .reduced_cross_entropy = ef_cuda_reduced_cross_entropy
 // clang-format on
 
-static const ef_backend general_backend = {ANY_GPU, .gemm = general_gemm};
+static const ef_backend general_backend = {ANY_GPU, .gemm = ef_general_gemm};
 
 /* ---- Hopper ---------------------------------------------------------------------------------- */
 
 static bool hopper_gemm(ef_call *call, const ef_gemm *gemm) {
-    return ef_dispatch_gemm(call, &ef_sm90_gemm, gemm) || general_gemm(call, gemm);
+    return ef_dispatch_gemm(call, &ef_sm90_gemm, gemm) || ef_general_gemm(call, gemm);
 }
 
 static int64_t hopper_loss_scratch(const ef_call *call, const ef_tokens *tokens, ef_dtype dtype,

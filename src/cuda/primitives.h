@@ -1,4 +1,4 @@
-/* The primitives of ef_backend that are the same on every GPU. */
+/* The entries of ef_backend on a GPU, but for its GEMM. */
 #ifndef EF_CUDA_PRIMITIVES_H
 #define EF_CUDA_PRIMITIVES_H
 
@@ -10,5 +10,9 @@ EF_PRIMITIVES(EF_DECLARE)
 
 void ef_cuda_check_sequences(ef_call *call, const ef_sequence_check *check);
 bool ef_cuda_reduced_cross_entropy(ef_call *call, const ef_loss_rows *rows, bool averages);
+
+/* On Hopper's tensor cores, for bf16 and f16 and head dimensions of up to 256. */
+bool ef_hopper_attention(ef_call *call, const ef_attention_problem *problem);
+bool ef_hopper_attention_gradient(ef_call *call, const ef_attention_gradient *gradient);
 
 #endif

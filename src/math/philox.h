@@ -2,9 +2,7 @@
 #ifndef EF_MATH_PHILOX_H
 #define EF_MATH_PHILOX_H
 
-#include <stdint.h>
-
-#include "core/shared_function.h"
+#include "core/dtype.h"
 
 /* Philox2x32-10. */
 EF_SHARED_FUNCTION uint64_t ef_philox(uint64_t counter, uint32_t key) {

@@ -121,44 +121,35 @@ static bool advance(const ef_call *call, const ef_space *space, const int64_t *s
     return false;
 }
 
-static void sum_chunks(ef_call *call, const ef_space *space, int slot, bool add, ef_terms terms,
-                       const int64_t *steps) {
-    int64_t start[EF_MAX_AXES] = {0};
-    do {
-        bool adds = add;
-        for (int axis = EF_AXIS_COLUMNS; axis < space->rank; axis++)
-            adds |= start[axis] > 0 && is_summed(space, &space->views[slot], axis);
+void ef_sum_gradient(ef_call *call, const ef_space *space, int slot, bool add, ef_terms *terms,
+                     const void *problem, bool whole_rows) {
+    const ef_view *gradient = &space->views[slot];
+    int64_t steps[EF_MAX_AXES] = {0}, start[EF_MAX_AXES] = {0};
+    choose_steps(call, space, gradient, whole_rows, steps);
+    /* A narrow gradient that several chunks add to is rounded once, from their total. */
+    bool totals = false;
+    for (int axis = EF_AXIS_COLUMNS; gradient->dtype != space->arithmetic && axis < space->rank;
+         axis++)
+        totals |= steps[axis] < space->extents[axis] && is_summed(space, gradient, axis);
+    const int64_t before = call->used;
+    ef_space whole = *space, chunk;
+    if (totals) whole.views[slot] = ef_take_total(call, space, gradient);
 
-        const int64_t used = call->used;
-        ef_space chunk;
-        cut(space, start, steps, &chunk);
+    const int64_t used = call->used;
+    do {
+        bool adds = add && !totals;
+        for (int axis = EF_AXIS_COLUMNS; axis < space->rank; axis++)
+            adds |= start[axis] > 0 && is_summed(space, gradient, axis);
+        cut(&whole, start, steps, &chunk);
         const ef_view target = chunk.views[slot];
         chunk.views[slot] = take_terms(call, &chunk, &target);
-        terms.write(call, &chunk, slot, terms.options);
+        terms(call, &chunk, slot, problem);
         deposit(call, &chunk, &chunk.views[slot], &target, adds);
         call->used = used;
     } while (advance(call, space, steps, start));
-}
 
-void ef_sum_gradient(ef_call *call, const ef_space *space, int slot, bool add, ef_terms terms) {
-    const ef_view *gradient = &space->views[slot];
-    int64_t steps[EF_MAX_AXES] = {0};
-    choose_steps(call, space, gradient, terms.whole_rows, steps);
-    bool revisits = false;
     for (int axis = EF_AXIS_COLUMNS; axis < space->rank; axis++)
-        revisits |= steps[axis] < space->extents[axis] && is_summed(space, gradient, axis);
-    if (!revisits || gradient->dtype == space->arithmetic) {
-        sum_chunks(call, space, slot, add, terms, steps);
-        return;
-    }
-
-    /* A narrow gradient is rounded once, from a total of all the chunks. */
-    const int64_t used = call->used;
-    ef_space totaling = *space;
-    totaling.views[slot] = ef_take_total(call, space, gradient);
-    sum_chunks(call, &totaling, slot, false, terms, steps);
-    for (int axis = EF_AXIS_COLUMNS; axis < space->rank; axis++)
-        if (is_summed(space, gradient, axis)) totaling.extents[axis] = 1;
-    deposit(call, &totaling, &totaling.views[slot], gradient, add);
-    call->used = used;
+        if (is_summed(space, gradient, axis)) whole.extents[axis] = 1;
+    if (totals) deposit(call, &whole, &whole.views[slot], gradient, add);
+    call->used = before;
 }

@@ -15,17 +15,13 @@ ef_view ef_take_total(ef_call *call, const ef_space *space, const ef_view *view)
 /* Whether the view is present and stands still along an axis longer than 1. */
 bool ef_is_broadcast(const ef_space *space, const ef_view *view);
 
-/* How an operator computes the terms of a gradient. */
-typedef struct ef_terms {
-    /* Overwrites the view in `slot`, which is broadcast nowhere, and no other. */
-    void (*write)(ef_call *call, const ef_space *space, int slot, const void *options);
-    const void *options;
-    bool whole_rows; /* it must not be given a part of the columns */
-} ef_terms;
+/* Computes a gradient's terms: overwrites the view in `slot`, which is broadcast nowhere. */
+typedef void ef_terms(ef_call *call, const ef_space *space, int slot, const void *problem);
 
 /* Computes the gradient in `slot` of a space that is not empty. Its terms go through the workspace,
- * in chunks of bounded size. */
-void ef_sum_gradient(ef_call *call, const ef_space *space, int slot, bool add, ef_terms terms);
+ * in chunks of bounded size, which may have to be `whole_rows`. */
+void ef_sum_gradient(ef_call *call, const ef_space *space, int slot, bool add, ef_terms *terms,
+                     const void *problem, bool whole_rows);
 
 /* The extents, or 1 where the matrix stands still. */
 static inline ef_extents ef_own_extents(ef_matrix matrix, ef_extents all) {

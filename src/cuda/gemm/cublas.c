@@ -1,11 +1,10 @@
 /* cuBLASLt computes D = alpha * op(A) * op(B) + beta * C + bias, in column-major terms. Our
  * row-major y = a * b^T is its D = b * a^T, so A is b, B is a, and its bias runs along our columns.
  */
-#include "cuda/gemm/cublas.h"
-
 #include <pthread.h>
 #include <string.h>
 
+#include "cuda/gemm/dispatch.h"
 #include "cuda/runtime/context.h"
 #include "cuda/runtime/cublas_library.h"
 
@@ -60,14 +59,8 @@ static choice cache[CACHED_CHOICES];
 
 /* ---- From our problem to a request ----------------------------------------------------------- */
 
-static cudaDataType type_of(ef_dtype dtype) {
-    switch (dtype) {
-    case EF_BF16: return CUDA_R_16BF;
-    case EF_F16: return CUDA_R_16F;
-    case EF_F64: return CUDA_R_64F;
-    default: return CUDA_R_32F;
-    }
-}
+static const cudaDataType types[] = {
+    [EF_F32] = CUDA_R_32F, [EF_BF16] = CUDA_R_16BF, [EF_F16] = CUDA_R_16F, [EF_F64] = CUDA_R_64F};
 
 /* Describes `matrix` as its column-major transpose, if its rows are contiguous and in order. */
 static bool set_operand(request *wanted, int operand, ef_matrix matrix, ef_extents extents) {
@@ -83,7 +76,7 @@ static bool set_operand(request *wanted, int operand, ef_matrix matrix, ef_exten
                           (uint64_t)(matrix.batch_stride * size) | FULL_ALIGNMENT;
     wanted->data[operand] = matrix.data;
     wanted->signature.layouts[operand] = (layout){
-        .type = type_of(matrix.dtype),
+        .type = types[matrix.dtype],
         .rows = extents.columns,
         .columns = extents.rows,
         .leading_stride = matrix.row_stride,
@@ -234,22 +227,19 @@ static void destroy_descriptors(const descriptors *made) {
 
 static cublasStatus_t set_preferences(cublasLtMatmulPreference_t preference,
                                       const signature *wanted, cublasLtReductionScheme_t scheme) {
-    const struct {
-        cublasLtMatmulPreferenceAttributes_t name;
-        uint32_t value;
-    } limits[] = {
-        {CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, scheme},
-        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, (uint32_t)wanted->layouts[A].alignment},
-        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, (uint32_t)wanted->layouts[B].alignment},
-        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, (uint32_t)wanted->layouts[C].alignment},
-        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, (uint32_t)wanted->layouts[D].alignment},
-    };
-    cublasStatus_t status = ef_cublas.cublasLtMatmulPreferenceSetAttribute(
-        preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &wanted->workspace_bytes,
-        sizeof(uint64_t));
-    for (size_t i = 0; i < sizeof limits / sizeof *limits && !status; i++)
-        status = ef_cublas.cublasLtMatmulPreferenceSetAttribute(preference, limits[i].name,
-                                                                &limits[i].value, sizeof(uint32_t));
+    static const cublasLtMatmulPreferenceAttributes_t alignments[OPERANDS] = {
+        CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+        CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES};
+    __typeof__(cublasLtMatmulPreferenceSetAttribute) *set =
+        ef_cublas.cublasLtMatmulPreferenceSetAttribute;
+    cublasStatus_t status = set(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                                &wanted->workspace_bytes, sizeof(uint64_t));
+    if (!status)
+        status =
+            set(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &scheme, sizeof(uint32_t));
+    for (int i = 0; i < OPERANDS && !status; i++)
+        status = set(preference, alignments[i], &(uint32_t){(uint32_t)wanted->layouts[i].alignment},
+                     sizeof(uint32_t));
     return status;
 }
 

@@ -1,8 +1,5 @@
 #include "cuda/gemm/dispatch.h"
 
-#include "core/space.h"
-#include "cuda/primitives.h"
-
 static bool is_per_column(ef_matrix operand, ef_extents extents) {
     return operand.row_stride == 0 || extents.rows == 1;
 }
@@ -103,26 +100,21 @@ static void run_elementwise(ef_call *call, const ef_gemm_architecture *architect
     const ef_gemm_plan plan = architecture->plan(call, gemm, epilogue->kind);
     const ef_extents extents = gemm->extents;
     const int64_t ranges = plan.schedule.split_k;
-    ef_sum of_ranges = {.map.extents = {ranges, extents.rows, extents.columns}, .over_batch = true};
-    if (ranges > 1) {
-        const ef_matrix partials = ef_take_matrix(call, of_ranges.map.extents, EF_F32);
-        of_ranges.map.source = partials;
-        of_ranges.map.epilogue = gemm->epilogue;
+    const ef_extents of_ranges = {ranges, extents.rows, extents.columns};
+    const ef_extents of_a = {extents.batch, ranges * plan.n_tiles, extents.rows};
+    const ef_matrix partials =
+        ranges > 1 ? ef_take_matrix(call, of_ranges, EF_F32) : (ef_matrix){0};
+    const ef_matrix a_partials = gemm->a_sums ? ef_take_matrix(call, of_a, EF_F32) : (ef_matrix){0};
+    if (ranges > 1)
         *epilogue = (ef_kernel_epilogue){.kind = EF_EPILOGUE_ops,
                                          .params.ops = {.logits.scale = 1, .rest.y = partials}};
-    }
-    ef_sum of_a = {.map.extents = {extents.batch, ranges * plan.n_tiles, extents.rows},
-                   .over_rows = true};
-    if (gemm->a_sums) {
-        of_a.map.source = ef_take_matrix(call, of_a.map.extents, EF_F32);
-        of_a.map.epilogue = *gemm->a_sums;
-        epilogue->a_sums = (ef_a_sums){(float *)of_a.map.source.data, of_a.map.source.row_stride};
-    }
+    epilogue->a_sums = (ef_a_sums){(float *)a_partials.data, a_partials.row_stride};
 
     architecture->launch(call, gemm, &plan, epilogue);
-    if (ranges > 1) ef_cuda_sum(call, &of_ranges);
-    if (gemm->a_sums && of_a.map.extents.rows > 1) ef_cuda_sum(call, &of_a);
-    if (gemm->a_sums && of_a.map.extents.rows == 1) ef_cuda_map(call, &of_a.map);
+    if (ranges > 1) ef_reduce(call, of_ranges, extents, partials, gemm->epilogue);
+    if (gemm->a_sums)
+        ef_reduce(call, of_a, (ef_extents){extents.batch, 1, extents.rows}, a_partials,
+                  *gemm->a_sums);
 }
 
 /* The least tile of any kernel, for bounds on the number of tiles. */
@@ -170,25 +162,18 @@ static bool run_softmax(ef_call *call, const ef_gemm_architecture *architecture,
     return true;
 }
 
-/* A copy in the workspace, which has contiguous, aligned and padded rows. */
-static ef_matrix copy_of(ef_call *call, ef_matrix matrix, ef_extents extents, ef_dtype dtype) {
-    const ef_map copy = {extents, matrix, {.scale = 1, .y = ef_take_matrix(call, extents, dtype)}};
-    ef_cuda_map(call, &copy);
-    return copy.epilogue.y;
-}
-
 /* One instruction multiplies by a gate's two weights, so they need the same layout. */
 static void match_layouts(ef_call *call, ef_gemm *gemm) {
     if (ef_is_k_major(gemm->b) == ef_is_k_major(gemm->second_b)) return;
     ef_matrix *odd = ef_is_k_major(gemm->b) ? &gemm->second_b : &gemm->b;
-    *odd = copy_of(call, *odd, (ef_extents){1, gemm->extents.columns, gemm->k}, odd->dtype);
+    *odd = ef_copy_of(call, *odd, (ef_extents){1, gemm->extents.columns, gemm->k}, odd->dtype);
 }
 
 /* `gate_gradient` reads its inputs in aligned runs of 8 elements of the operands' dtype. */
 static void align_input(ef_call *call, const ef_gemm *gemm, ef_matrix *input) {
     if (input->dtype != gemm->a.dtype || input->column_stride != 1 || input->row_stride % 8 != 0 ||
         gemm->extents.columns % 8 != 0 || (uintptr_t)input->data % 16 != 0)
-        *input = copy_of(call, *input, gemm->extents, gemm->a.dtype);
+        *input = ef_copy_of(call, *input, gemm->extents, gemm->a.dtype);
 }
 
 static bool run_gated(ef_call *call, const ef_gemm_architecture *architecture, ef_gemm gemm) {

@@ -5,6 +5,7 @@
 
 #include "cuda/gemm/epilogue/parameters.h"
 #include "cuda/gemm/parameters.h"
+#include "cuda/primitives.h"
 #include "cuda/runtime/launch.h"
 
 /* Which kernel runs a GEMM, and how its tiles are dealt out. */
@@ -45,6 +46,13 @@ extern const ef_gemm_architecture ef_sm90_gemm;
 
 /* As ef_backend.gemm, but it may decline anything except a loss. */
 bool ef_dispatch_gemm(ef_call *call, const ef_gemm_architecture *architecture, const ef_gemm *gemm);
+
+/* As ef_backend.gemm, without those kernels. */
+bool ef_general_gemm(ef_call *call, const ef_gemm *gemm);
+
+/* Returns false, having done nothing, if there is no cuBLASLt or it cannot do this elementwise GEMM
+ * with its whole epilogue. */
+bool ef_cublas_gemm(ef_call *call, const ef_gemm *gemm);
 
 /* As ef_backend.loss_scratch, for 16-bit operands. */
 int64_t ef_fused_loss_scratch(const ef_tokens *tokens, int64_t columns);

@@ -47,4 +47,6 @@ typedef struct ef_a_sums {
     int64_t stride;  /* from one tile to the next */
 } ef_a_sums;
 
+enum { EF_PLAIN_TILE = 64 }; /* M and N of a CTA in the GEMM without tensor cores */
+
 #endif

@@ -1,7 +1,7 @@
 // y = scale * a * b^T without tensor cores, for when cuBLASLt is missing or declines. A CTA
 // stages K tiles of a and b in shared memory, and each thread owns 4 x 4 results.
 #include "cuda/common/tiling.cuh"
-#include "cuda/gemm/plain.h"
+#include "cuda/gemm/parameters.h"
 
 constexpr int tile_k = 16;
 constexpr int side_threads = 16; // along each side of the tile
@@ -43,8 +43,7 @@ __device__ __forceinline__ void accumulate(const KTile<Real> &a, const KTile<Rea
     update(totals, subtotals, [](Real total, Real subtotal) { return total + subtotal; });
 }
 
-template <typename Real>
-__device__ __forceinline__ void multiply(const ef_plain_gemm_params &gemm) {
+template <typename Real> __device__ __forceinline__ void multiply(const ef_gemm &gemm) {
     __shared__ KTile<Real> a, b;
     const ef_extents &extents = gemm.extents;
     const int64_t row_tiles = (extents.rows + EF_PLAIN_TILE - 1) / EF_PLAIN_TILE;
@@ -70,17 +69,17 @@ __device__ __forceinline__ void multiply(const ef_plain_gemm_params &gemm) {
         Place place = {batch, first_row + row, first_column + column, 1};
         place.rows = clamp_count(extents.rows - place.row, owned);
         place.columns = clamp_count(extents.columns - place.column, owned);
-        update(totals, [scale = Real(gemm.scale)](Real total) { return total * scale; });
-        store_fragment(gemm.y, place, totals);
+        update(totals, [scale = Real(gemm.epilogue.scale)](Real total) { return total * scale; });
+        store_fragment(gemm.epilogue.y, place, totals);
     }
 }
 
 extern "C" __global__ void __launch_bounds__(EF_TILE_THREADS)
-    ef_plain_gemm_f32(const __grid_constant__ ef_plain_gemm_params gemm) {
+    ef_plain_gemm_f32(const __grid_constant__ ef_gemm gemm) {
     multiply<float>(gemm);
 }
 
 extern "C" __global__ void __launch_bounds__(EF_TILE_THREADS)
-    ef_plain_gemm_f64(const __grid_constant__ ef_plain_gemm_params gemm) {
+    ef_plain_gemm_f64(const __grid_constant__ ef_gemm gemm) {
     multiply<double>(gemm);
 }

@@ -1,4 +1,5 @@
 /* The launches of a GEMM with a softmax, for each ef_softmax_mode. */
+#include "cuda/common/tiling.h"
 #include "cuda/gemm/dispatch.h"
 
 extern ef_cuda_image ef_image_gemm_softmax_finish;
@@ -18,12 +19,6 @@ static void prepare_exchange(ef_call *call, const ef_gemm_plan *plan, int64_t ro
     softmax->tile_stride = (int32_t)rows;
     softmax->patience = LEAST_POLLS + POLLS_PER_K_TILE * plan->schedule.k_tiles;
     epilogue->rows_to_redo = softmax->rows_to_redo = (int32_t *)slots + words;
-}
-
-static void launch_finish(ef_call *call, ef_cuda_kernel *kernel, int64_t ctas,
-                          const ef_softmax_finish *finish) {
-    const ef_cuda_grid grid = {.blocks = ctas, .threads = EF_FINISH_THREADS, .pdl = true};
-    ef_cuda_launch(call, kernel, grid, finish);
 }
 
 void ef_run_softmax_gemm(ef_call *call, const ef_gemm_architecture *architecture,
@@ -49,8 +44,8 @@ void ef_run_softmax_gemm(ef_call *call, const ef_gemm_architecture *architecture
     const ef_softmax_finish finish = {gemm->extents, plan.tile_n, plan.n_tiles, *softmax, y};
     /* A row gets a CTA if each of its threads has a tile, and otherwise a warp. */
     const bool is_wide = plan.n_tiles >= EF_FINISH_THREADS;
-    launch_finish(call, &merge, is_wide ? rows : ef_divide_up(rows, EF_FINISH_THREADS / 32),
-                  &finish);
+    const int64_t ctas = is_wide ? rows : ef_divide_up(rows, EF_FINISH_THREADS / 32);
+    ef_cuda_launch(call, &merge, ef_pdl_grid_for(ctas, EF_FINISH_THREADS), &finish);
     if (replays) {
         softmax->mode = EF_SOFTMAX_REPLAY;
         epilogue->y = y;
@@ -58,6 +53,7 @@ void ef_run_softmax_gemm(ef_call *call, const ef_gemm_architecture *architecture
     } else if (ef_present(y)) {
         /* A row's spans start up to 7 elements before it. */
         const int64_t spans = ef_divide_up(gemm->extents.columns + 7, EF_RESCALE_SPAN);
-        launch_finish(call, &rescale, rows * spans, &finish);
+        ef_cuda_launch(call, &rescale, (ef_cuda_grid){rows * spans, EF_FINISH_THREADS, .pdl = true},
+                       &finish);
     }
 }

@@ -11,32 +11,19 @@
 
 ef_cublas_library ef_cublas;
 
-#define ENTRY(name)                                                                                \
-    { #name, &ef_cublas.name }
+#define ENTRY(name) {#name, &ef_cublas.name},
 static const struct {
     const char *name;
     void *slot;
-} entries[] = {
-    ENTRY(cublasLtCreate),
-    ENTRY(cublasLtGetStatusString),
-    ENTRY(cublasLtGetVersion),
-    ENTRY(cublasLtMatmul),
-    ENTRY(cublasLtMatmulAlgoConfigGetAttribute),
-    ENTRY(cublasLtMatmulAlgoGetHeuristic),
-    ENTRY(cublasLtMatmulDescCreate),
-    ENTRY(cublasLtMatmulDescDestroy),
-    ENTRY(cublasLtMatmulDescSetAttribute),
-    ENTRY(cublasLtMatmulPreferenceCreate),
-    ENTRY(cublasLtMatmulPreferenceDestroy),
-    ENTRY(cublasLtMatmulPreferenceSetAttribute),
-    ENTRY(cublasLtMatrixLayoutCreate),
-    ENTRY(cublasLtMatrixLayoutDestroy),
-    ENTRY(cublasLtMatrixLayoutSetAttribute),
-};
+} entries[] = {EF_CUBLAS_FUNCTIONS(ENTRY)};
 
 static pthread_once_t library_once = PTHREAD_ONCE_INIT;
-static enum { MISSING, BROKEN, LOADED } state;
+typedef enum library_state { MISSING, BROKEN, LOADED } library_state;
+static library_state state;
 static char description[256];
+
+#define DESCRIBE(outcome, ...)                                                                     \
+    ((void)snprintf(description, sizeof description, __VA_ARGS__), outcome)
 
 static pthread_mutex_t handle_lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -60,45 +47,31 @@ static void *search(void) {
     return NULL;
 }
 
-static void load_library(void) {
+static library_state find_entries(void) {
     const char *chosen = getenv("EPIFUSE_CUBLASLT");
     if (chosen && !chosen[0]) chosen = NULL;
-    if (chosen && strcmp(chosen, "none") == 0) {
-        (void)snprintf(description, sizeof description,
-                       "a plain kernel, as EPIFUSE_CUBLASLT is none");
-        return;
-    }
-
+    if (chosen && strcmp(chosen, "none") == 0)
+        return DESCRIBE(MISSING, "a plain kernel, as EPIFUSE_CUBLASLT is none");
     void *library = chosen ? dlopen(chosen, RTLD_LAZY) : search();
-    if (!library && !chosen) {
-        (void)snprintf(
-            description, sizeof description,
+    if (!library && chosen) return DESCRIBE(BROKEN, "cannot load EPIFUSE_CUBLASLT: %s", dlerror());
+    if (!library)
+        return DESCRIBE(
+            MISSING,
             "a slow plain kernel, as no cuBLASLt 12 or 13 was found; see EPIFUSE_CUBLASLT");
-        return;
-    }
-
-    state = BROKEN;
-    if (!library) {
-        (void)snprintf(description, sizeof description, "cannot load EPIFUSE_CUBLASLT: %s",
-                       dlerror());
-        return;
-    }
     for (size_t i = 0; i < sizeof entries / sizeof *entries; i++) {
         void *address = dlsym(library, entries[i].name);
-        if (!address) {
-            (void)snprintf(description, sizeof description, "%s lacks %s",
-                           chosen ? "the library in EPIFUSE_CUBLASLT" : "cuBLASLt",
-                           entries[i].name);
-            return;
-        }
+        if (!address)
+            return DESCRIBE(BROKEN, "%s lacks %s",
+                            chosen ? "the library in EPIFUSE_CUBLASLT" : "cuBLASLt",
+                            entries[i].name);
         memcpy(entries[i].slot, &address, sizeof address);
     }
-
-    state = LOADED;
     const size_t version = ef_cublas.cublasLtGetVersion();
-    (void)snprintf(description, sizeof description, "cuBLASLt %zu.%zu.%zu", version / 10000,
-                   version / 100 % 100, version % 100);
+    return DESCRIBE(LOADED, "cuBLASLt %zu.%zu.%zu", version / 10000, version / 100 % 100,
+                    version % 100);
 }
+
+static void load_library(void) { state = find_entries(); }
 
 const char *ef_cublas_description(void) {
     pthread_once(&library_once, load_library);

@@ -6,22 +6,29 @@
 
 #include "core/call.h"
 
+// clang-format off
+#define EF_CUBLAS_FUNCTIONS(X) \
+    X(cublasLtCreate) \
+    X(cublasLtGetStatusString) \
+    X(cublasLtGetVersion) \
+    X(cublasLtMatmul) \
+    X(cublasLtMatmulAlgoConfigGetAttribute) \
+    X(cublasLtMatmulAlgoGetHeuristic) \
+    X(cublasLtMatmulDescCreate) \
+    X(cublasLtMatmulDescDestroy) \
+    X(cublasLtMatmulDescSetAttribute) \
+    X(cublasLtMatmulPreferenceCreate) \
+    X(cublasLtMatmulPreferenceDestroy) \
+    X(cublasLtMatmulPreferenceSetAttribute) \
+    X(cublasLtMatrixLayoutCreate) \
+    X(cublasLtMatrixLayoutDestroy) \
+    X(cublasLtMatrixLayoutSetAttribute)
+// clang-format on
+
 typedef struct ef_cublas_library {
-    __typeof__(cublasLtCreate) *cublasLtCreate;
-    __typeof__(cublasLtGetStatusString) *cublasLtGetStatusString;
-    __typeof__(cublasLtGetVersion) *cublasLtGetVersion;
-    __typeof__(cublasLtMatmul) *cublasLtMatmul;
-    __typeof__(cublasLtMatmulAlgoConfigGetAttribute) *cublasLtMatmulAlgoConfigGetAttribute;
-    __typeof__(cublasLtMatmulAlgoGetHeuristic) *cublasLtMatmulAlgoGetHeuristic;
-    __typeof__(cublasLtMatmulDescCreate) *cublasLtMatmulDescCreate;
-    __typeof__(cublasLtMatmulDescDestroy) *cublasLtMatmulDescDestroy;
-    __typeof__(cublasLtMatmulDescSetAttribute) *cublasLtMatmulDescSetAttribute;
-    __typeof__(cublasLtMatmulPreferenceCreate) *cublasLtMatmulPreferenceCreate;
-    __typeof__(cublasLtMatmulPreferenceDestroy) *cublasLtMatmulPreferenceDestroy;
-    __typeof__(cublasLtMatmulPreferenceSetAttribute) *cublasLtMatmulPreferenceSetAttribute;
-    __typeof__(cublasLtMatrixLayoutCreate) *cublasLtMatrixLayoutCreate;
-    __typeof__(cublasLtMatrixLayoutDestroy) *cublasLtMatrixLayoutDestroy;
-    __typeof__(cublasLtMatrixLayoutSetAttribute) *cublasLtMatrixLayoutSetAttribute;
+#define EF_FIELD(name) __typeof__(name) *(name);
+    EF_CUBLAS_FUNCTIONS(EF_FIELD)
+#undef EF_FIELD
 } ef_cublas_library;
 
 /* Valid once ef_cublas_handle has returned a handle. */

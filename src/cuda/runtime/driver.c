@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -10,39 +11,11 @@ ef_cuda_driver ef_driver;
 /* The signatures in ef_cuda_driver are those of this version, whatever the driver's own is. */
 enum { INTERFACE_VERSION = 12000, GREEN_CONTEXTS_VERSION = 12040 };
 
-#define ENTRY(name)                                                                                \
-    { #name, &ef_driver.name }
+#define ENTRY(name, version) {#name, &ef_driver.name},
 static const struct {
     const char *name;
     void *slot;
-} entries[] = {
-    ENTRY(cuCtxGetCurrent),
-    ENTRY(cuCtxGetDevice),
-    ENTRY(cuCtxGetId),
-    ENTRY(cuCtxSetCurrent),
-    ENTRY(cuDeviceGet),
-    ENTRY(cuDeviceGetAttribute),
-    ENTRY(cuDeviceGetCount),
-    ENTRY(cuDeviceGetName),
-    ENTRY(cuDevicePrimaryCtxRetain),
-    ENTRY(cuDeviceTotalMem),
-    ENTRY(cuGetErrorString),
-    ENTRY(cuInit),
-    ENTRY(cuKernelGetFunction),
-    ENTRY(cuKernelSetAttribute),
-    ENTRY(cuLaunchKernelEx),
-    ENTRY(cuLibraryGetKernel),
-    ENTRY(cuLibraryLoadData),
-    ENTRY(cuLibraryUnload),
-    ENTRY(cuMemAllocFromPoolAsync),
-    ENTRY(cuMemFreeAsync),
-    ENTRY(cuMemPoolCreate),
-    ENTRY(cuMemPoolSetAttribute),
-    ENTRY(cuOccupancyMaxPotentialClusterSize),
-    ENTRY(cuStreamGetCtx),
-    ENTRY(cuTensorMapEncodeTiled),
-    ENTRY(cuThreadExchangeStreamCaptureMode),
-};
+} entries[] = {EF_DRIVER_FUNCTIONS(ENTRY)};
 
 static const char fork_message[] = "CUDA cannot be used in the forked child of a process that has "
                                    "used it; spawn the child instead";
@@ -50,6 +23,14 @@ static const char fork_message[] = "CUDA cannot be used in the forked child of a
 static pthread_once_t driver_once = PTHREAD_ONCE_INIT;
 static char driver_failure[256]; /* empty if the driver works */
 static bool forked;
+
+__attribute__((format(printf, 1, 2))) static bool give_up(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(driver_failure, sizeof driver_failure, format, arguments);
+    va_end(arguments);
+    return false;
+}
 
 static const char *reason(CUresult result) {
     const char *text = NULL;
@@ -71,28 +52,18 @@ static bool find_entries(void *library) {
 
     /* Machine code runs on any driver of its toolkit's major version or a later one. */
     int version = 0;
-    if (get_version && get_version(&version) == CUDA_ERROR_STUB_LIBRARY) {
-        (void)snprintf(driver_failure, sizeof driver_failure,
-                       "no NVIDIA driver: the libcuda.so.1 that was found is the toolkit's stub");
-        return false;
-    }
-    if (!get_address || version / 1000 < CUDA_VERSION / 1000) {
-        (void)snprintf(
-            driver_failure, sizeof driver_failure,
+    if (get_version && get_version(&version) == CUDA_ERROR_STUB_LIBRARY)
+        return give_up("no NVIDIA driver: the libcuda.so.1 that was found is the toolkit's stub");
+    if (!get_address || version / 1000 < CUDA_VERSION / 1000)
+        return give_up(
             "the NVIDIA driver is too old: it supports CUDA %d.%d, and this build needs %d.0",
             version / 1000, version % 1000 / 10, CUDA_VERSION / 1000);
-        return false;
-    }
 
     for (size_t i = 0; i < sizeof entries / sizeof *entries; i++) {
         void *address = NULL;
         get_address(entries[i].name, &address, INTERFACE_VERSION, CU_GET_PROC_ADDRESS_LEGACY_STREAM,
                     NULL);
-        if (!address) {
-            (void)snprintf(driver_failure, sizeof driver_failure, "the NVIDIA driver lacks %s",
-                           entries[i].name);
-            return false;
-        }
+        if (!address) return give_up("the NVIDIA driver lacks %s", entries[i].name);
         memcpy(entries[i].slot, &address, sizeof address);
     }
     if (version >= GREEN_CONTEXTS_VERSION)
@@ -106,11 +77,8 @@ static void note_fork(void) { forked = true; }
 
 static void load_driver(void) {
     void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-    if (!library) {
-        (void)snprintf(driver_failure, sizeof driver_failure, "no NVIDIA driver: %s", dlerror());
-        return;
-    }
-    if (!find_entries(library)) return;
+    if (!library) give_up("no NVIDIA driver: %s", dlerror());
+    if (!library || !find_entries(library)) return;
 
     pthread_atfork(NULL, NULL, note_fork);
     CUresult result = ef_driver.cuInit(0);
@@ -118,11 +86,9 @@ static void load_driver(void) {
 
     /* This is how the driver answers when another library used it before a fork. */
     if (result == CUDA_ERROR_NOT_INITIALIZED)
-        (void)snprintf(driver_failure, sizeof driver_failure, "%s", fork_message);
+        give_up("%s", fork_message);
     else if (result != CUDA_SUCCESS)
-        (void)snprintf(driver_failure, sizeof driver_failure,
-                       "the NVIDIA driver did not start: %s (CUDA error %d)", reason(result),
-                       (int)result);
+        give_up("the NVIDIA driver did not start: %s (CUDA error %d)", reason(result), (int)result);
 }
 
 bool ef_cuda_load_driver(ef_call *call) {

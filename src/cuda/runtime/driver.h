@@ -6,34 +6,42 @@
 
 #include "core/call.h"
 
-/* Its functions as of CUDA 12.0. Valid once ef_cuda_load_driver has succeeded. */
+/* The functions that we call, each with the version of its signature in CUDA 12.0. */
+// clang-format off
+#define EF_DRIVER_FUNCTIONS(X) \
+    X(cuCtxGetCurrent, 4000) \
+    X(cuCtxGetDevice, 2000) \
+    X(cuCtxGetId, 12000) \
+    X(cuCtxSetCurrent, 4000) \
+    X(cuDeviceGet, 2000) \
+    X(cuDeviceGetAttribute, 2000) \
+    X(cuDeviceGetCount, 2000) \
+    X(cuDeviceGetName, 2000) \
+    X(cuDevicePrimaryCtxRetain, 7000) \
+    X(cuDeviceTotalMem, 3020) \
+    X(cuGetErrorString, 6000) \
+    X(cuInit, 2000) \
+    X(cuKernelGetFunction, 12000) \
+    X(cuKernelSetAttribute, 12000) \
+    X(cuLaunchKernelEx, 11060) \
+    X(cuLibraryGetKernel, 12000) \
+    X(cuLibraryLoadData, 12000) \
+    X(cuLibraryUnload, 12000) \
+    X(cuMemAllocFromPoolAsync, 11020) \
+    X(cuMemFreeAsync, 11020) \
+    X(cuMemPoolCreate, 11020) \
+    X(cuMemPoolSetAttribute, 11020) \
+    X(cuOccupancyMaxPotentialClusterSize, 11070) \
+    X(cuStreamGetCtx, 9020) \
+    X(cuTensorMapEncodeTiled, 12000) \
+    X(cuThreadExchangeStreamCaptureMode, 10010)
+// clang-format on
+
+/* Valid once ef_cuda_load_driver has succeeded. */
 typedef struct ef_cuda_driver {
-    PFN_cuCtxGetCurrent_v4000 cuCtxGetCurrent;
-    PFN_cuCtxGetDevice_v2000 cuCtxGetDevice;
-    PFN_cuCtxGetId_v12000 cuCtxGetId;
-    PFN_cuCtxSetCurrent_v4000 cuCtxSetCurrent;
-    PFN_cuDeviceGet_v2000 cuDeviceGet;
-    PFN_cuDeviceGetAttribute_v2000 cuDeviceGetAttribute;
-    PFN_cuDeviceGetCount_v2000 cuDeviceGetCount;
-    PFN_cuDeviceGetName_v2000 cuDeviceGetName;
-    PFN_cuDevicePrimaryCtxRetain_v7000 cuDevicePrimaryCtxRetain;
-    PFN_cuDeviceTotalMem_v3020 cuDeviceTotalMem;
-    PFN_cuGetErrorString_v6000 cuGetErrorString;
-    PFN_cuInit_v2000 cuInit;
-    PFN_cuKernelGetFunction_v12000 cuKernelGetFunction;
-    PFN_cuKernelSetAttribute_v12000 cuKernelSetAttribute;
-    PFN_cuLaunchKernelEx_v11060 cuLaunchKernelEx;
-    PFN_cuLibraryGetKernel_v12000 cuLibraryGetKernel;
-    PFN_cuLibraryLoadData_v12000 cuLibraryLoadData;
-    PFN_cuLibraryUnload_v12000 cuLibraryUnload;
-    PFN_cuMemAllocFromPoolAsync_v11020 cuMemAllocFromPoolAsync;
-    PFN_cuMemFreeAsync_v11020 cuMemFreeAsync;
-    PFN_cuMemPoolCreate_v11020 cuMemPoolCreate;
-    PFN_cuMemPoolSetAttribute_v11020 cuMemPoolSetAttribute;
-    PFN_cuOccupancyMaxPotentialClusterSize_v11070 cuOccupancyMaxPotentialClusterSize;
-    PFN_cuStreamGetCtx_v9020 cuStreamGetCtx;
-    PFN_cuTensorMapEncodeTiled_v12000 cuTensorMapEncodeTiled;
-    PFN_cuThreadExchangeStreamCaptureMode_v10010 cuThreadExchangeStreamCaptureMode;
+#define EF_FIELD(name, version) PFN_##name##_v##version name;
+    EF_DRIVER_FUNCTIONS(EF_FIELD)
+#undef EF_FIELD
 
     /* Null before CUDA 12.4, which has no green contexts either. */
     PFN_cuCtxGetDevResource_v12040 cuCtxGetDevResource;

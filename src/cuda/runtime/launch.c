@@ -40,14 +40,8 @@ static CUfunction function_of(ef_call *call, ef_cuda_kernel *kernel) {
     return (CUfunction)handle;
 }
 
-void ef_cuda_launch(ef_call *call, ef_cuda_kernel *kernel, ef_cuda_grid grid,
-                    const void *parameters) {
-    ef_name_kernel(call, kernel->name);
-    if (!ef_running(call)) return;
-    CUfunction function = function_of(call, kernel);
-    if (!function) return;
-
-    CUlaunchAttribute attributes[2];
+static CUlaunchConfig configure(const ef_call *call, ef_cuda_grid grid,
+                                CUlaunchAttribute *attributes) {
     unsigned count = 0;
     if (grid.cluster > 1)
         attributes[count++] = (CUlaunchAttribute){
@@ -60,19 +54,29 @@ void ef_cuda_launch(ef_call *call, ef_cuda_kernel *kernel, ef_cuda_grid grid,
             .value.programmaticStreamSerializationAllowed = 1,
         };
 
-    const CUlaunchConfig configuration = {
-        /* The driver refuses a grid that is too large, provided that it does not wrap around. */
-        .gridDimX = (unsigned)ef_min(grid.blocks, UINT32_MAX),
-        .gridDimY = 1,
-        .gridDimZ = 1,
-        .blockDimX = (unsigned)grid.threads,
-        .blockDimY = 1,
-        .blockDimZ = 1,
-        .sharedMemBytes = (unsigned)grid.shared_bytes,
-        .hStream = call->exec.stream,
-        .attrs = attributes,
-        .numAttrs = count,
-    };
+    /* The driver refuses a grid that is too large, provided that it does not wrap around. */
+    const unsigned blocks = (unsigned)ef_min(grid.blocks, UINT32_MAX);
+    return (CUlaunchConfig){blocks,
+                            1,
+                            1,
+                            (unsigned)grid.threads,
+                            1,
+                            1,
+                            (unsigned)grid.shared_bytes,
+                            call->exec.stream,
+                            attributes,
+                            count};
+}
+
+void ef_cuda_launch(ef_call *call, ef_cuda_kernel *kernel, ef_cuda_grid grid,
+                    const void *parameters) {
+    ef_name_kernel(call, kernel->name);
+    if (!ef_running(call)) return;
+    CUfunction function = function_of(call, kernel);
+    if (!function) return;
+
+    CUlaunchAttribute attributes[2];
+    const CUlaunchConfig configuration = configure(call, grid, attributes);
     void *arguments[] = {(void *)parameters};
     ef_cuda_check(call, ef_driver.cuLaunchKernelEx(&configuration, function, arguments, NULL),
                   kernel->name);
@@ -83,8 +87,7 @@ static ef_cuda_kernel fill = {
     .image = &ef_image_runtime_fill, .name = "ef_fill", .wide_clusters = true};
 
 void ef_cuda_fill(ef_call *call, uint32_t *words, uint32_t value, int64_t count) {
-    const ef_cuda_grid grid = {.blocks = ef_divide_up(count, EF_FILL_BLOCK_WORDS),
-                               .threads = EF_FILL_THREADS,
+    const ef_cuda_grid grid = {ef_divide_up(count, EF_FILL_BLOCK_WORDS), EF_FILL_THREADS,
                                .pdl = true};
     ef_cuda_launch(call, &fill, grid, &(ef_fill_parameters){words, count, value});
 }
@@ -96,18 +99,13 @@ int ef_cuda_largest_cluster(ef_call *call) {
     const ef_cuda_device *device = ef_cuda_device_of(call);
     CUkernel kernel = (CUkernel)function_of(call, &fill);
     if (!kernel) return 1;
-    const CUlaunchConfig configuration = {.gridDimX = WIDEST,
-                                          .gridDimY = 1,
-                                          .gridDimZ = 1,
-                                          .blockDimX = EF_FILL_THREADS,
-                                          .blockDimY = 1,
-                                          .blockDimZ = 1,
-                                          .sharedMemBytes = (unsigned)device->shared_bytes / 2};
+    const ef_cuda_grid grid = {WIDEST, EF_FILL_THREADS, .shared_bytes = device->shared_bytes / 2};
+    CUlaunchConfig configuration = configure(call, grid, NULL);
+    configuration.hStream = NULL;
     CUfunction function;
     int blocks = 0;
-    CUresult result =
-        ef_driver.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                       (int)configuration.sharedMemBytes, kernel, device->handle);
+    CUresult result = ef_driver.cuKernelSetAttribute(
+        CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, grid.shared_bytes, kernel, device->handle);
     if (result == CUDA_SUCCESS) result = ef_driver.cuKernelGetFunction(&function, kernel);
     if (result == CUDA_SUCCESS)
         result = ef_driver.cuOccupancyMaxPotentialClusterSize(&blocks, function, &configuration);

@@ -75,8 +75,7 @@ static void plan_backward(ef_call *call, const void *untyped) {
         if (ef_has_no_elements(space)) {
             ef_clear_gradient(call, gradient);
         } else if (ef_is_broadcast(space, &space->views[slot])) {
-            ef_sum_gradient(call, space, slot, ef_adds(gradient),
-                            (ef_terms){write_terms, problem, false});
+            ef_sum_gradient(call, space, slot, ef_adds(gradient), write_terms, problem, false);
         } else {
             continue;
         }

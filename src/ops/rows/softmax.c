@@ -136,8 +136,7 @@ static void plan_backward(ef_call *call, const void *untyped) {
 
     /* dx comes last, because it may overwrite an input. */
     if (ef_is_broadcast(space, &space->views[DBIAS]))
-        ef_sum_gradient(call, space, DBIAS, args->dbias.add,
-                        (ef_terms){write_dbias_terms, problem, .whole_rows = true});
+        ef_sum_gradient(call, space, DBIAS, args->dbias.add, write_dbias_terms, problem, true);
     else if (args->dbias.tensor)
         write_dz(call, problem, space, args->dbias.add);
     if (args->dx.tensor || args->dgiven_lse.tensor)

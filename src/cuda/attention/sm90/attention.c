@@ -1,5 +1,4 @@
-#include "cuda/attention/sm90/attention.h"
-
+/* Launches Hopper's attention kernels, and those before and after them. */
 #include <float.h>
 
 #include "cuda/attention/sm90/heuristics.h"
@@ -79,19 +78,16 @@ static bool needs_full(const ef_attention_problem *problem) {
 
 static void launch_main_loop(ef_call *call, ef_cuda_kernel *kernel, int warpgroups, int64_t blocks,
                              const ef_attention_parameters *parameters) {
-    const ef_cuda_grid grid = {.blocks = ef_min(parameters->schedule.count, blocks),
-                               .threads = 128 * (1 + warpgroups),
-                               .shared_bytes = kernel->shared_bytes,
-                               .pdl = true};
+    const ef_cuda_grid grid = {ef_min(parameters->schedule.count, blocks), 128 * (1 + warpgroups),
+                               kernel->shared_bytes, .pdl = true};
     ef_cuda_launch(call, kernel, grid, parameters);
 }
 
 static void launch_helper(ef_call *call, ef_cuda_kernel *kernel, int64_t threads,
                           const void *parameters) {
-    const ef_cuda_grid grid = {.blocks = ef_divide_up(threads, EF_ATTENTION_HELPER_THREADS),
-                               .threads = EF_ATTENTION_HELPER_THREADS,
-                               .pdl = true};
-    ef_cuda_launch(call, kernel, grid, parameters);
+    const int64_t blocks = ef_divide_up(threads, EF_ATTENTION_HELPER_THREADS);
+    ef_cuda_launch(call, kernel, (ef_cuda_grid){blocks, EF_ATTENTION_HELPER_THREADS, .pdl = true},
+                   parameters);
 }
 
 /* ---- Operands -------------------------------------------------------------------------------- */

@@ -76,6 +76,7 @@ static void encode_loader(ef_call *call, const ef_gemm *gemm, const ef_gemm_plan
         encode_paired_b(call, gemm, loader);
     else
         encode_b(call, gemm, plan, zero_fill, loader);
+    loader->cluster_m = plan->schedule.cluster_m;
     loader->b.streams = plan->streams_b;
     loader->stages = (int32_t)ef_min(plan->pipeline_bytes / (loader->a.bytes + loader->b.bytes),
                                      EF_SM90_MOST_STAGES);
@@ -107,7 +108,8 @@ static void launch(ef_call *call, const ef_gemm *gemm, const ef_gemm_plan *plan,
     ef_sm90_params params = {.schedule = plan->schedule,
                              .shape = {(int32_t)gemm->extents.rows, (int32_t)gemm->extents.columns,
                                        plan->tile_n, plan->n_tiles, gemm->a.dtype},
-                             .a_sums = epilogue->a_sums,
+                             .mma = {!ef_is_k_major(gemm->a), !ef_is_k_major(gemm->b),
+                                     plan->schedule.cluster_m, epilogue->a_sums},
                              .epilogue = epilogue->params};
     encode_loader(call, gemm, plan, epilogue->needs_zero_fill, &params.loader);
     encode_store(call, gemm, plan->tile_n, epilogue->y, &params.store);

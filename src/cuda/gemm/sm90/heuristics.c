@@ -58,43 +58,21 @@ static int tuning(const char *name, int otherwise) {
     return otherwise;
 }
 
-/* The cost model, in SM cycles. */
-static const struct {
-    /* A K tile of the main loop takes the longest of its wgmmas, its latency and its loads. */
-    double results_per_cycle, k_tile_overhead; /* the power that a small tile wastes on operands */
-    double k_tile_latency;
-    double aligned_row, unaligned_row; /* of an operand; unaligned, it starts within a sector */
-    /* An epilogue takes a latency, and a time for each result. */
-    double bias_latency, other_latency, exchange_latency;
-    double bias_result, activated_result, other_result;
-    double operands_per_cycle; /* elements from HBM, for the whole GPU */
-    double exposed;            /* the part of the shorter of math and HBM that the longer leaves */
-    double multicast_latency;
-    double cluster_k_latency, cluster_k_byte;
-    double split_k_latency, split_k_result; /* of the kernel that adds the ranges */
-    double rescale_latency, rescale_result; /* of the kernels after EF_SOFTMAX_DEFER */
-} cost = {
-    .results_per_cycle = 32,
-    .k_tile_overhead = 110,
-    .k_tile_latency = 200,
-    .aligned_row = 1.9,
-    .unaligned_row = 3.8,
-    .bias_latency = 1000,
-    .other_latency = 3000,
-    .exchange_latency = 4000,
-    .bias_result = 0.15,
-    .activated_result = 0.7,
-    .other_result = 0.4,
-    .operands_per_cycle = 1000,
-    .exposed = 0.28,
-    .multicast_latency = 400,
-    .cluster_k_latency = 1200,
-    .cluster_k_byte = 0.1,
-    .split_k_latency = 12000,
-    .split_k_result = 4.0 / 1200,
-    .rescale_latency = 8000,
-    .rescale_result = 4.0 / 1800,
-};
+/* The cost model, in SM cycles. A K tile of the main loop takes the longest of its wgmmas, its
+ * latency and its loads. The overhead is the power that a small tile wastes on operands. */
+static const double results_per_cycle = 32, k_tile_overhead = 110, k_tile_latency = 200;
+/* A row of an operand. Unaligned, it starts within a sector. */
+static const double aligned_row = 1.9, unaligned_row = 3.8;
+/* An epilogue takes a latency, and a time for each result. */
+static const double bias_latency = 1000, other_latency = 3000, exchange_latency = 4000;
+static const double bias_result = 0.15, activated_result = 0.7, other_result = 0.4;
+static const double operands_per_cycle = 1000; /* elements from HBM, for the whole GPU */
+/* The part of the shorter of math and HBM that the longer leaves. */
+static const double exposed = 0.28;
+static const double multicast_latency = 400, cluster_k_latency = 1200, cluster_k_byte = 0.1;
+/* The kernel that adds the ranges of split-K, and those after EF_SOFTMAX_DEFER. */
+static const double split_k_latency = 12000, split_k_result = 4.0 / 1200;
+static const double rescale_latency = 8000, rescale_result = 4.0 / 1800;
 
 enum {
     GROUP_M = 16,          /* tiles in the height of a raster group; 8 to 32 do about as well */
@@ -202,7 +180,7 @@ static double larger(double a, double b) { return a > b ? a : b; }
 /* To bring `rows` of an operand for one K tile. */
 static double load_cycles(ef_matrix operand, int64_t rows) {
     const int64_t stride = ef_is_k_major(operand) ? operand.row_stride : operand.column_stride;
-    return (double)rows * (stride % 16 == 0 ? cost.aligned_row : cost.unaligned_row);
+    return (double)rows * (stride % 16 == 0 ? aligned_row : unaligned_row);
 }
 
 static bool activates(const ef_gemm *gemm) {
@@ -218,17 +196,16 @@ static double estimate_cycles(const ef_gemm *gemm, candidate way, const ef_gemm_
     const double area = plan->tile_m * way.tile_n;
     const double loads = load_cycles(gemm->a, ef_min(plan->tile_m, extents.rows)) +
                          load_cycles(gemm->b, way.tile_n >> shift);
-    const double wgmmas = area / cost.results_per_cycle + cost.k_tile_overhead;
-    const double loop = larger(larger(wgmmas, cost.k_tile_latency), loads) * schedule->k_tiles;
+    const double wgmmas = area / results_per_cycle + k_tile_overhead;
+    const double loop = larger(larger(wgmmas, k_tile_latency), loads) * schedule->k_tiles;
     const bool is_bias = way.built->kind == EF_EPILOGUE_bias;
-    const double latency = (is_bias ? cost.bias_latency : cost.other_latency) +
-                           (plan->mode == EF_SOFTMAX_EXCHANGE ? cost.exchange_latency : 0);
+    const double latency = (is_bias ? bias_latency : other_latency) +
+                           (plan->mode == EF_SOFTMAX_EXCHANGE ? exchange_latency : 0);
     /* Other epilogues work on whole subtiles. */
     const double padded_area = (double)(plan->tile_m * ef_round_up(way.tile_n, EF_SUBTILE_N));
     const double epilogue =
-        latency +
-        (is_bias ? cost.bias_result * area
-                 : (activates(gemm) ? cost.activated_result : cost.other_result) * padded_area);
+        latency + (is_bias ? bias_result * area
+                           : (activates(gemm) ? activated_result : other_result) * padded_area);
     const double waves = (double)ef_divide_up(schedule->count, plan->ctas >> shift);
 
     /* Cooperative consumers each finish half a tile. Ping-pong hides each other's epilogue. */
@@ -238,18 +215,18 @@ static double estimate_cycles(const ef_gemm *gemm, candidate way, const ef_gemm_
     const double math = (waves - 1) * wave + loop;
     /* However many CTAs share the work, the operands come from HBM once. */
     const double memory =
-        (double)(extents.rows + extents.columns) * (double)gemm->k / cost.operands_per_cycle;
-    double cycles = larger(math + cost.exposed * memory, memory + cost.exposed * math) +
-                    last_epilogue + cost.multicast_latency * shift;
+        (double)(extents.rows + extents.columns) * (double)gemm->k / operands_per_cycle;
+    double cycles = larger(math + exposed * memory, memory + exposed * math) + last_epilogue +
+                    multicast_latency * shift;
 
     const double results = (double)extents.batch * (double)extents.rows * (double)extents.columns;
     if (way.cluster_k > 1)
-        cycles += cost.cluster_k_latency + cost.cluster_k_byte * (double)partial_bytes(gemm, way);
+        cycles += cluster_k_latency + cluster_k_byte * (double)partial_bytes(gemm, way);
     if (schedule->split_k > 1)
-        cycles += cost.split_k_latency + results * schedule->split_k * cost.split_k_result;
+        cycles += split_k_latency + results * schedule->split_k * split_k_result;
     if (plan->mode == EF_SOFTMAX_REPLAY) cycles *= 2;
     if (plan->mode == EF_SOFTMAX_DEFER && ef_present(gemm->epilogue.y))
-        cycles += cost.rescale_latency + results * cost.rescale_result;
+        cycles += rescale_latency + results * rescale_result;
     return cycles;
 }
 

@@ -53,7 +53,7 @@ struct GemmKernel {
     // For one thread of each producer warp.
     static __device__ __forceinline__ void produce(const ef_sm90_params &params,
                                                    Scheduler scheduler, Storage &shared, int warp) {
-        Loader loader(params.loader, params.schedule.cluster_m, Tile::width_of(params.shape));
+        Loader loader(params.loader, Tile::width_of(params.shape));
         Pipeline<Storage> pipeline{params.loader, shared};
         for (scheduler.start(); scheduler.has_tile(); scheduler.advance()) {
             const WorkTile work = scheduler.tile();
@@ -102,7 +102,7 @@ struct GemmKernel {
                 bar_sync(turn_barrier + tile.group, 2 * warpgroup_threads);
             const bool passes_turn = ping_pong && scheduler.has_next();
             typename Tile::Accumulators accumulators;
-            WgmmaLoop<Storage>{params, tile, pipeline, work.k_tiles, passes_turn, accumulators}
+            WgmmaLoop<Storage>{params.mma, tile, pipeline, work.k_tiles, passes_turn, accumulators}
                 .template run<Element>();
             tile.lane = fresh_lane();
             // A warp that is left without rows still helps to share the bias.
@@ -130,7 +130,7 @@ struct GemmKernel {
                 Loader::prefetch_maps(params.loader);
                 Tile::Store::prefetch_maps(params.store, params.shape);
             }
-            if (Config::a_sums && warp / 2 == 3 && params.a_sums.partials &&
+            if (Config::a_sums && warp / 2 == 3 && params.mma.a_sums.partials &&
                 !params.loader.has_sum_weights) {
                 const uint16_t one = params.shape.dtype == EF_BF16 ? 0x3f80 : 0x3c00;
                 for (auto &weights : shared.sum_weights)

@@ -51,8 +51,8 @@ template <typename Config> struct TmaLoader {
         if (params.b.edge_bytes) prefetch_tensormap(params.b_edge_map);
     }
 
-    __device__ __forceinline__ TmaLoader(const ef_tma_loader &params, int cluster_m, int width)
-        : params(params), multicasts(cluster_m - 1), rank(cluster_ctarank() & multicasts),
+    __device__ __forceinline__ TmaLoader(const ef_tma_loader &params, int width)
+        : params(params), multicasts(params.cluster_m - 1), rank(cluster_ctarank() & multicasts),
           width(width), loads_weights(Config::a_sums && params.has_sum_weights) {}
 
     __device__ __forceinline__ void move_to(const WorkTile &work) {

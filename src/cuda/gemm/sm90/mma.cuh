@@ -17,7 +17,7 @@ struct EitherElement;
 template <typename Storage> struct WgmmaLoop {
     using Config = typename Storage::Config;
     using Tile = typename Config::Tile;
-    const ef_sm90_params &params;
+    const ef_wgmma_params &params;
     const Tile &tile;
     Pipeline<Storage> start; // at the tile's first K tile
     int k_tiles;
@@ -25,13 +25,13 @@ template <typename Storage> struct WgmmaLoop {
     typename Tile::Accumulators &accumulators;
 
     __device__ __forceinline__ void store_a_sums(float (&sums)[Tile::blocks][4]) const {
-        const int64_t part = int64_t(tile.batch) * params.shape.n_tiles + tile.n_tile;
+        const int64_t part = int64_t(tile.batch) * tile.shape.n_tiles + tile.n_tile;
         float *const partials = params.a_sums.partials + part * params.a_sums.stride;
 #pragma unroll
         for (int index = 0; index < 2 * Tile::blocks; index++) {
             pin(sums[index / 2]);
             const int row = tile.row + tile.thread_row(index);
-            if (tile.lane % 4 == 0 && row < params.shape.m)
+            if (tile.lane % 4 == 0 && row < tile.shape.m)
                 partials[row] = sums[index / 2][index % 2 * 2];
         }
     }
@@ -41,7 +41,7 @@ template <typename Storage> struct WgmmaLoop {
     __device__ __forceinline__ void loop() const {
         Pipeline<Storage> pipeline = start;
         const auto release = [&](uint32_t empty) {
-            if (tile.lane < params.schedule.cluster_m)
+            if (tile.lane < params.cluster_m)
                 mbarrier_arrive_remote(empty, cluster_ctarank() ^ tile.lane);
         };
         const uint32_t own_rows = Config::cooperative ? tile.group * atom_bytes : 0;
@@ -59,7 +59,7 @@ template <typename Storage> struct WgmmaLoop {
             mbarrier_wait(pipeline.full(), pipeline.parity);
             if (SumsA && k_tile == next_summed) {
                 wgmma_fence();
-                next_summed += params.shape.n_tiles;
+                next_summed += tile.shape.n_tiles;
 #pragma unroll
                 for (int k = 0; k < 4; k++)
 #pragma unroll
@@ -98,7 +98,7 @@ template <typename Storage> struct WgmmaLoop {
         constexpr int unit = EF_SM90_TILE_N_UNIT, middle = (Least + Most) / 2 / unit * unit;
         if constexpr (Least == Most)
             loop<Element, false, false, false, Least>();
-        else if (params.shape.tile_n <= middle)
+        else if (tile.shape.tile_n <= middle)
             loop_for_width<Element, Least, middle>();
         else
             loop_for_width<Element, middle + unit, Most>();
@@ -109,18 +109,18 @@ template <typename Storage> struct WgmmaLoop {
     // for each.
     template <typename Element> __device__ __forceinline__ void run() const {
         if constexpr (std::is_same_v<Element, EitherElement>) {
-            if (params.shape.dtype == EF_BF16)
+            if (tile.shape.dtype == EF_BF16)
                 run<__nv_bfloat16>();
             else
                 run<__half>();
         } else if (Config::a_sums && params.a_sums.partials) {
             loop<Element, true, true, Config::a_sums>();
-        } else if (params.loader.a.mn_major) {
-            if (params.loader.b.mn_major)
+        } else if (params.m_major_a) {
+            if (params.n_major_b)
                 loop<Element, true, true, false>();
             else
                 loop<Element, true, false, false>();
-        } else if (params.loader.b.mn_major) {
+        } else if (params.n_major_b) {
             loop<Element, false, true, false>();
         } else {
             loop_for_width<Element, Config::least_tile_n, Config::tile_n>();

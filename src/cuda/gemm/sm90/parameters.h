@@ -76,6 +76,7 @@ typedef struct ef_tma_loader {
     CUtensorMap sum_weights_map; /* EF_SM90_A_SUMS */
     CUtensorMap value_map;       /* EF_SM90_PAIRED_B, where b_map is the gate's weight */
     ef_tma_operand a, b;
+    int32_t cluster_m;    /* CTAs that each multicast a part of B: 1 or 2 */
     int32_t stages;       /* with EF_SM90_RUNTIME_TILE_N, each of a.bytes + b.bytes */
     int32_t second_b_k;   /* where along K the second B starts; 0 if there is none */
     bool has_sum_weights; /* otherwise each term of A's sums has the weight 1 */
@@ -88,12 +89,19 @@ typedef struct ef_tma_store {
     bool has_map; /* otherwise y's rows are not aligned, and threads store it */
 } ef_tma_store;
 
+typedef struct ef_wgmma_params {
+    bool m_major_a, n_major_b;
+    int32_t cluster_m; /* CTAs whose producers wait for each stage to be read */
+    ef_a_sums a_sums;
+} ef_wgmma_params;
+
+/* The kernel's one argument. It hands each part its own member, and the shape. */
 typedef struct ef_sm90_params {
     ef_tma_store store;
     ef_tma_loader loader;
     ef_gemm_schedule schedule;
     ef_gemm_shape shape;
-    ef_a_sums a_sums;
+    ef_wgmma_params mma;
     ef_epilogue_params epilogue;
 } ef_sm90_params;
 
