@@ -6,7 +6,6 @@
 #define EF_BACKEND_ATTENTION_H
 
 #include "backend/bad_data.h"
-#include "core/call.h"
 #include "math/philox.h"
 
 /* A [batch, heads, rows, columns] view. Strides are in elements, may be negative, and are 0 on
@@ -82,6 +81,7 @@ EF_SHARED_FUNCTION int64_t ef_row_offset(const ef_heads *tensor, int64_t batch, 
 }
 
 #ifndef __CUDACC__
+#include "core/call.h"
 
 static inline ef_heads_shape ef_query_shape(const ef_attention_problem *problem, int64_t columns) {
     return (ef_heads_shape){problem->batch, problem->heads, problem->queries, columns};

@@ -4,7 +4,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "core/error.h"
 #include "core/tensor.h"
 
 /* No struct will grow this large, so a larger `size` was never set. */
@@ -15,18 +14,6 @@ enum { MAX_STRUCT_SIZE = 4096 };
 
 const char *ef_version(void) {
     return VERSION_TEXT(EF_VERSION_MAJOR, EF_VERSION_MINOR, EF_VERSION_PATCH);
-}
-
-bool ef_fail(ef_call *call, ef_status status, const char *format, ...) {
-    if (call->status != EF_OK) return false;
-    call->status = status;
-    va_list arguments;
-    va_start(arguments, format);
-    ef_set_error(call->name, format, arguments);
-    va_end(arguments);
-    if (call->exec.error)
-        (void)snprintf(call->exec.error, call->exec.error_size, "%s", ef_last_error());
-    return false;
 }
 
 void ef_name_kernel(ef_call *call, const char *name) {
@@ -68,11 +55,10 @@ ef_matrix ef_take_matrix(ef_call *call, ef_extents extents, ef_dtype dtype) {
 
 /* The `size` of a struct of the caller's, or 0 after ef_fail. */
 static size_t stated_size(ef_call *call, const char *name, const void *given) {
-    if (!given) return ef_fail(call, EF_INVALID_ARGUMENT, "%s is null", name);
+    if (!given) return ef_refuse(call, "%s is null", name);
     const size_t size = *(const size_t *)given;
     if (size < sizeof(size_t) || size > MAX_STRUCT_SIZE || size % sizeof(size_t) != 0)
-        return ef_fail(call, EF_INVALID_ARGUMENT, "%s.size is %zu; set it to the struct's sizeof",
-                       name, size);
+        return ef_refuse(call, "%s.size is %zu; set it to the struct's sizeof", name, size);
     return size;
 }
 
@@ -82,9 +68,9 @@ static void import(ef_call *call, const char *name, const void *given, void *cop
     if (stated < size) memset((char *)copy + stated, 0, size - stated);
     for (size_t offset = size; offset < stated; offset++)
         if (((const char *)given)[offset] != 0)
-            ef_fail(call, EF_INVALID_ARGUMENT,
-                    "%s has a size of %zu and sets byte %zu, which version %s does not know", name,
-                    stated, offset, ef_version());
+            ef_refuse(call,
+                      "%s has a size of %zu and sets byte %zu, which version %s does not know",
+                      name, stated, offset, ef_version());
 }
 
 /* Fills in as much of the caller's struct as its `size` covers, with zeros where we know less. */
@@ -157,8 +143,7 @@ static size_t measure(ef_call *call, ef_plan *plan, const void *problem) {
 
 static bool check_workspace(ef_call *call, size_t needed) {
     const ef_exec *exec = &call->exec;
-    if (call->peak >= EF_MAX_BYTES)
-        return ef_fail(call, EF_INVALID_ARGUMENT, "the workspace's byte count overflows");
+    if (call->peak >= EF_MAX_BYTES) return ef_refuse(call, "the workspace's byte count overflows");
     const size_t together = needed + (size_t)call->saved_bytes;
     if (exec->max_workspace && together > exec->max_workspace)
         return ef_fail(call, EF_WORKSPACE_TOO_SMALL,
@@ -204,9 +189,9 @@ ef_status ef_run(ef_call *call, ef_plan *plan, const void *problem) {
 
 ef_status ef_describe_device(ef_device device, ef_device_info *info) {
     ef_call call = {.name = __func__, .device = device};
-    if (!ef_valid_device(device))
-        return ef_refuse(__func__, "device %" PRId32 " is invalid", device);
-    if (stated_size(&call, "info", info) == 0 || !find_runtime(&call)) return call.status;
+    if (!ef_valid_device(device)) ef_refuse(&call, "device %" PRId32 " is invalid", device);
+    if (call.status != EF_OK || stated_size(&call, "info", info) == 0 || !find_runtime(&call))
+        return call.status;
 
     ef_device_info answer = {0};
     call.runtime->describe(&call, &answer);

@@ -90,9 +90,12 @@ static inline char *ef_stand_in(int64_t misalignment) {
 __attribute__((format(printf, 3, 4), cold)) bool ef_fail(ef_call *call, ef_status status,
                                                          const char *format, ...);
 
+/* The same for a bad argument. */
+#define ef_refuse(call, ...) ef_fail(call, EF_INVALID_ARGUMENT, __VA_ARGS__)
+
 /* Fails with the message unless the condition holds. */
 static inline bool ef_require(ef_call *call, bool condition, const char *message) {
-    return condition || ef_fail(call, EF_INVALID_ARGUMENT, "%s", message);
+    return condition || ef_refuse(call, "%s", message);
 }
 
 /* Adds a kernel's name, which has no spaces, to the answer of a query. Free on other calls. */

@@ -1,23 +1,25 @@
-#include "core/error.h"
-
+/* The message behind ef_last_error, and the pieces that it is made of. */
 #include <inttypes.h>
+#include <stdarg.h>
 #include <stdio.h>
+
+#include "core/call.h"
+#include "core/tensor.h"
 
 static _Thread_local char last_error[1024];
 
 const char *ef_last_error(void) { return last_error; }
 
-void ef_set_error(const char *function, const char *format, va_list arguments) {
-    const size_t length = (size_t)snprintf(last_error, sizeof last_error, "%s: ", function);
-    (void)vsnprintf(last_error + length, sizeof last_error - length, format, arguments);
-}
-
-ef_status ef_refuse(const char *function, const char *format, ...) {
+bool ef_fail(ef_call *call, ef_status status, const char *format, ...) {
+    if (call->status != EF_OK) return false;
+    call->status = status;
+    const size_t length = (size_t)snprintf(last_error, sizeof last_error, "%s: ", call->name);
     va_list arguments;
     va_start(arguments, format);
-    ef_set_error(function, format, arguments);
+    (void)vsnprintf(last_error + length, sizeof last_error - length, format, arguments);
     va_end(arguments);
-    return EF_INVALID_ARGUMENT;
+    if (call->exec.error) (void)snprintf(call->exec.error, call->exec.error_size, "%s", last_error);
+    return false;
 }
 
 ef_text ef_shape_text(int64_t rank, const int64_t *shape) {

@@ -4,7 +4,6 @@
 #include <math.h>
 #include <string.h>
 
-#include "core/error.h"
 #include "core/tensor.h"
 
 /* The operands that are present. */
@@ -32,29 +31,29 @@ static int64_t count_repeats(const ef_tensor *tensor) {
 static bool check_tensor(ef_call *call, const ef_operand *operand, const ef_operand *first) {
     const ef_tensor *tensor = operand->tensor;
     const char *fault = ef_tensor_fault(tensor);
-    if (fault) return ef_fail(call, EF_INVALID_ARGUMENT, "%s %s", operand->name, fault);
+    if (fault) return ef_refuse(call, "%s %s", operand->name, fault);
     const char *dtypes = wanted_dtypes(operand);
     if (dtypes)
-        return ef_fail(call, EF_INVALID_ARGUMENT, "%s has dtype %s; it must be %s", operand->name,
-                       ef_dtype_name(tensor->dtype), dtypes);
+        return ef_refuse(call, "%s has dtype %s; it must be %s", operand->name,
+                         ef_dtype_name(tensor->dtype), dtypes);
     call->device = first->tensor->device;
     if (tensor->device != call->device)
-        return ef_fail(call, EF_INVALID_ARGUMENT, "%s is on another device (%s) than %s (%s)",
-                       operand->name, ef_device_text(tensor->device).text, first->name,
-                       ef_device_text(call->device).text);
+        return ef_refuse(call, "%s is on another device (%s) than %s (%s)", operand->name,
+                         ef_device_text(tensor->device).text, first->name,
+                         ef_device_text(call->device).text);
     if (!tensor->data && !call->exec.query && !ef_is_empty(tensor))
-        return ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but null data", operand->name,
-                       ef_shape_of(operand->tensor).text);
+        return ef_refuse(call, "%s has shape %s, but null data", operand->name,
+                         ef_shape_of(operand->tensor).text);
     if ((uintptr_t)tensor->data & (uintptr_t)(ef_element_size(tensor->dtype) - 1))
-        return ef_fail(call, EF_INVALID_ARGUMENT, "%s has data that is not aligned for %s",
-                       operand->name, ef_dtype_name(tensor->dtype));
+        return ef_refuse(call, "%s has data that is not aligned for %s", operand->name,
+                         ef_dtype_name(tensor->dtype));
     if (count_repeats(tensor) > EF_MAX_REPEATS && !ef_is_empty(tensor))
-        return ef_fail(call, EF_INVALID_ARGUMENT,
-                       "%s has shape %s, and strides of 0 that repeat each element over 2^38 times",
-                       operand->name, ef_shape_of(operand->tensor).text);
+        return ef_refuse(
+            call, "%s has shape %s, and strides of 0 that repeat each element over 2^38 times",
+            operand->name, ef_shape_of(operand->tensor).text);
     if (operand->flags & EF_BATCH_BROADCASTS && tensor->rank < 2)
-        return ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but needs a rank of 2 or more",
-                       operand->name, ef_shape_of(operand->tensor).text);
+        return ef_refuse(call, "%s has shape %s, but needs a rank of 2 or more", operand->name,
+                         ef_shape_of(operand->tensor).text);
     return true;
 }
 
@@ -76,9 +75,8 @@ static ef_dtype check_tensors(ef_call *call, const ef_operand *operands, int cou
         if (operand->flags & EF_STATISTIC && operand->tensor->dtype != arithmetic &&
             !(operand->flags & EF_MAY_NARROW && arithmetic == EF_F32 &&
               operand->tensor->dtype != EF_F64))
-            return ef_fail(call, EF_INVALID_ARGUMENT, "%s has dtype %s, but must be %s here",
-                           operand->name, ef_dtype_name(operand->tensor->dtype),
-                           ef_dtype_name(arithmetic));
+            return ef_refuse(call, "%s has dtype %s, but must be %s here", operand->name,
+                             ef_dtype_name(operand->tensor->dtype), ef_dtype_name(arithmetic));
     }
     call->has_f64 |= arithmetic == EF_F64;
     return arithmetic;
@@ -138,17 +136,17 @@ __attribute__((cold)) static bool refuse_shape(ef_call *call, const ef_operand *
                                                const ef_space *space, const extent_sources *sources,
                                                const ef_operand *source) {
     if (source && operand->flags & EF_BATCH_BROADCASTS)
-        return ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, which does not fit %s's %s",
-                       operand->name, ef_shape_of(operand->tensor).text, source->name,
-                       ef_shape_of(source->tensor).text);
+        return ef_refuse(call, "%s has shape %s, which does not fit %s's %s", operand->name,
+                         ef_shape_of(operand->tensor).text, source->name,
+                         ef_shape_of(source->tensor).text);
 
     int64_t wanted[EF_MAX_AXES], *first = wanted + EF_MAX_AXES;
     for (int axis = -1; (axis = next_axis(sources, form_of(operand), axis)) < sources->axis_count;)
         *--first = space->extents[axis];
     const bool stretches = operand->flags & (EF_BROADCASTS | EF_BATCH_BROADCASTS);
-    return ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but must %s %s", operand->name,
-                   ef_shape_of(operand->tensor).text, stretches ? "broadcast to" : "be",
-                   ef_shape_text(wanted + EF_MAX_AXES - first, first).text);
+    return ef_refuse(call, "%s has shape %s, but must %s %s", operand->name,
+                     ef_shape_of(operand->tensor).text, stretches ? "broadcast to" : "be",
+                     ef_shape_text(wanted + EF_MAX_AXES - first, first).text);
 }
 
 static bool make_view(ef_call *call, const ef_operand *operand, const ef_space *space,
@@ -186,8 +184,8 @@ static bool check_pair(ef_call *call, const ef_operand *output, const ef_operand
     const bool in_place = output->flags & other->flags & EF_IN_PLACE && !(other->flags & EF_OUTPUT);
     if (in_place && ef_same_view(output->tensor, other->tensor)) return true;
     if (!ef_may_overlap(output->tensor, other->tensor)) return true;
-    return ef_fail(call, EF_INVALID_ARGUMENT, "%s overlaps %s%s", output->name, other->name,
-                   in_place ? " without being the very same view" : "");
+    return ef_refuse(call, "%s overlaps %s%s", output->name, other->name,
+                     in_place ? " without being the very same view" : "");
 }
 
 static bool check_overlaps(ef_call *call, const operand_list *list) {
@@ -198,10 +196,10 @@ static bool check_overlaps(ef_call *call, const operand_list *list) {
         const ef_operand *operand = list->items[i];
         if (ef_is_empty(operand->tensor)) continue;
         if (operand->flags & EF_OUTPUT && ef_may_overlap_itself(operand->tensor))
-            return ef_fail(call, EF_INVALID_ARGUMENT,
-                           "%s is an output, but its elements overlap: shape %s, strides %s",
-                           operand->name, ef_shape_of(operand->tensor).text,
-                           ef_shape_text(operand->tensor->rank, operand->tensor->strides).text);
+            return ef_refuse(call,
+                             "%s is an output, but its elements overlap: shape %s, strides %s",
+                             operand->name, ef_shape_of(operand->tensor).text,
+                             ef_shape_text(operand->tensor->rank, operand->tensor->strides).text);
         if (operand->tensor->data) held[count++] = operand;
     }
 
@@ -254,9 +252,8 @@ bool ef_bind_along(ef_call *call, const ef_operand *operands, int count, ef_inte
     while (!shaper->tensor || !(shaper->flags & EF_DEFINES)) shaper++;
     const int64_t rank = shaper->tensor->rank, index = ef_read_integer(call, "axis", axis, -1);
     if (index < -rank || index >= rank)
-        return ef_fail(call, EF_INVALID_ARGUMENT,
-                       "axis %" PRId64 " is out of range: %s has rank %" PRId64, index,
-                       shaper->name, rank);
+        return ef_refuse(call, "axis %" PRId64 " is out of range: %s has rank %" PRId64, index,
+                         shaper->name, rank);
     const int along = (int)(index < 0 ? -index : rank - index);
     if (!make_space(call, operands, count, &list, along, space)) return false;
     for (int place = along; place > EF_AXIS_COLUMNS; place--) ef_swap_axes(space, place, place - 1);
@@ -277,8 +274,8 @@ static bool match_axes(ef_call *call, const ef_operand *operand, ef_named_axes *
     const bool stretches = operand->flags & EF_BROADCASTS;
     const int64_t rank = others + (rows ? named->extents['M'] : 0), missing = rank - tensor->rank;
     if (stretches ? missing < 0 : missing != 0)
-        return ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but needs a rank of %" PRId64,
-                       operand->name, ef_shape_of(tensor).text, rank);
+        return ef_refuse(call, "%s has shape %s, but needs a rank of %" PRId64, operand->name,
+                         ef_shape_of(tensor).text, rank);
 
     int64_t wanted[EF_MAX_AXES], axis = 0;
     const ef_operand *misfit = NULL;
@@ -294,10 +291,9 @@ static bool match_axes(ef_call *call, const ef_operand *operand, ef_named_axes *
                 misfit = named->sources[*letter];
         }
     }
-    return !misfit ||
-           ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but must %s %s to fit %s",
-                   operand->name, ef_shape_of(tensor).text, stretches ? "broadcast to" : "be",
-                   ef_shape_text(rank, wanted).text, misfit->name);
+    return !misfit || ef_refuse(call, "%s has shape %s, but must %s %s to fit %s", operand->name,
+                                ef_shape_of(tensor).text, stretches ? "broadcast to" : "be",
+                                ef_shape_text(rank, wanted).text, misfit->name);
 }
 
 bool ef_bind_named(ef_call *call, const ef_operand *operands, int count, ef_named_axes *named) {
@@ -355,21 +351,20 @@ bool ef_check_unmixed_f64(ef_call *call, const ef_operand *operands, int count) 
             *(tensor->dtype == EF_F64 ? &wide : &narrow) = &operands[slot];
     }
     if (!wide || !narrow) return true;
-    return ef_fail(call, EF_INVALID_ARGUMENT,
-                   "%s has dtype %s and %s has dtype f64, which mixes with no other", narrow->name,
-                   ef_dtype_name(narrow->tensor->dtype), wide->name);
+    return ef_refuse(call, "%s has dtype %s and %s has dtype f64, which mixes with no other",
+                     narrow->name, ef_dtype_name(narrow->tensor->dtype), wide->name);
 }
 
 void ef_check_same_shape(ef_call *call, const ef_operand *first, const ef_operand *second) {
     if (first->tensor && second->tensor && !ef_same_shape(first->tensor, second->tensor))
-        ef_fail(call, EF_INVALID_ARGUMENT, "%s has shape %s, but must have %s's, %s", second->name,
-                ef_shape_of(second->tensor).text, first->name, ef_shape_of(first->tensor).text);
+        ef_refuse(call, "%s has shape %s, but must have %s's, %s", second->name,
+                  ef_shape_of(second->tensor).text, first->name, ef_shape_of(first->tensor).text);
 }
 
 int64_t ef_read_integer(ef_call *call, const char *name, ef_integer integer, int64_t fallback) {
     if (!integer.given && integer.value != 0)
-        ef_fail(call, EF_INVALID_ARGUMENT,
-                "%s has a value but is not marked as given; use EF_NUMBER or EF_INTEGER", name);
+        ef_refuse(call, "%s has a value but is not marked as given; use EF_NUMBER or EF_INTEGER",
+                  name);
     return integer.given ? integer.value : fallback;
 }
 
@@ -378,18 +373,16 @@ static const double option_limit = 0x1p60;
 
 double ef_read_number(ef_call *call, const char *name, ef_number number, double fallback) {
     ef_read_integer(call, name, (ef_integer){number.value != 0, number.given}, 0);
-    if (isnan(number.value)) ef_fail(call, EF_INVALID_ARGUMENT, "%s is NaN", name);
+    if (isnan(number.value)) ef_refuse(call, "%s is NaN", name);
     if (fabs(number.value) > option_limit)
-        ef_fail(call, EF_INVALID_ARGUMENT, "%s is %g; its magnitude must be at most 2^60", name,
-                number.value);
+        ef_refuse(call, "%s is %g; its magnitude must be at most 2^60", name, number.value);
     return number.given ? number.value : fallback;
 }
 
 double ef_read_positive(ef_call *call, const char *name, ef_number number, double fallback) {
     const double value = ef_read_number(call, name, number, fallback);
     if (!number.given || value >= 1 / option_limit) return value;
-    ef_fail(call, EF_INVALID_ARGUMENT, "%s is %g; it must be positive, and at least 2^-60", name,
-            value);
+    ef_refuse(call, "%s is %g; it must be positive, and at least 2^-60", name, value);
     return fallback;
 }
 
@@ -400,5 +393,5 @@ double ef_read_softcap(ef_call *call, ef_number number) {
 
 void ef_check_activation(ef_call *call, const char *name, ef_activation activation) {
     if (activation < EF_IDENTITY || activation > EF_GELU_TANH)
-        ef_fail(call, EF_INVALID_ARGUMENT, "%s is %d, which is no activation", name, activation);
+        ef_refuse(call, "%s is %d, which is no activation", name, activation);
 }

@@ -1,4 +1,4 @@
-/* What makes a single ef_tensor well formed, and whether tensors share memory. */
+/* What makes a single ef_tensor well formed, whether tensors share memory, and how to name them. */
 #ifndef EF_CORE_TENSOR_H
 #define EF_CORE_TENSOR_H
 
@@ -29,5 +29,14 @@ ef_span ef_span_of(const ef_tensor *tensor);
 /* These two take non-empty tensors, and answer true where a bounded search proves nothing. */
 bool ef_may_overlap(const ef_tensor *a, const ef_tensor *b);
 bool ef_may_overlap_itself(const ef_tensor *tensor);
+
+/* "[2, 3]", by value so that it can be formatted in place: ef_shape_text(...).text. */
+typedef struct ef_text {
+    char text[EF_MAX_RANK * 22 + 4];
+} ef_text;
+ef_text ef_shape_text(int64_t rank, const int64_t *shape);
+ef_text ef_shape_of(const ef_tensor *tensor);
+
+ef_text ef_device_text(ef_device device);
 
 #endif

@@ -1,9 +1,12 @@
 /* The public functions from view to view. */
 #include <inttypes.h>
 
-#include "core/error.h"
-#include "core/matrix.h"
+#include "core/call.h"
 #include "core/tensor.h"
+
+/* Sets the message. These functions have no call of their own. */
+#define refuse(function, ...)                                                                      \
+    (ef_refuse(&(ef_call){.name = (function)}, __VA_ARGS__), EF_INVALID_ARGUMENT)
 
 static bool valid_shape(int64_t rank, const int64_t *shape) {
     return rank >= 0 && rank <= EF_MAX_RANK && (shape || rank == 0);
@@ -26,7 +29,7 @@ ef_tensor ef_dense(void *data, ef_dtype dtype, ef_device device, int64_t rank,
 static bool check_view(const char *function, const ef_tensor *tensor, const ef_tensor *view) {
     const char *fault = ef_tensor_fault(tensor);
     if (fault || !view)
-        ef_refuse(function, "%s %s", fault ? "tensor" : "view", fault ? fault : "is null");
+        (void)refuse(function, "%s %s", fault ? "tensor" : "view", fault ? fault : "is null");
     return !fault && view;
 }
 
@@ -36,8 +39,8 @@ static bool check_axis(const char *function, const ef_tensor *tensor, const ef_t
     if (!check_view(function, tensor, view)) return false;
     const bool fits = *axis >= -tensor->rank && *axis < tensor->rank;
     if (!fits)
-        ef_refuse(function, "axis %" PRId64 " is out of range for shape %s", *axis,
-                  ef_shape_of(tensor).text);
+        (void)refuse(function, "axis %" PRId64 " is out of range for shape %s", *axis,
+                     ef_shape_of(tensor).text);
     if (*axis < 0) *axis += tensor->rank;
     return fits;
 }
@@ -47,7 +50,7 @@ static bool check_new_shape(const char *function, const ef_tensor *tensor, int64
                             const int64_t *shape, ef_tensor *result) {
     *result = ef_dense(tensor->data, tensor->dtype, tensor->device, rank, shape);
     const char *fault = rank > 0 && !shape ? "has a null shape" : ef_tensor_fault(result);
-    if (fault) ef_refuse(function, "the new view %s", fault);
+    if (fault) (void)refuse(function, "the new view %s", fault);
     return !fault;
 }
 
@@ -64,8 +67,8 @@ static ef_tensor sliced(ef_tensor tensor, int64_t axis, int64_t start, int64_t c
 ef_status ef_slice(const ef_tensor *tensor, int64_t axis, int64_t start, int64_t count,
                    int64_t step, ef_tensor *view) {
     if (!check_axis(__func__, tensor, view, &axis)) return EF_INVALID_ARGUMENT;
-    if (step == 0) return ef_refuse(__func__, "step is 0");
-    if (count < 0) return ef_refuse(__func__, "count is negative");
+    if (step == 0) return refuse(__func__, "step is 0");
+    if (count < 0) return refuse(__func__, "count is negative");
 
     const int64_t extent = tensor->shape[axis];
     const bool inside = count == 0
@@ -73,10 +76,10 @@ ef_status ef_slice(const ef_tensor *tensor, int64_t axis, int64_t start, int64_t
                             : start >= 0 && start < extent &&
                                   count - 1 <= (step > 0 ? extent - 1 - start : -start) / step;
     if (!inside)
-        return ef_refuse(__func__,
-                         "start %" PRId64 ", count %" PRId64 " and step %" PRId64
-                         " leave axis %" PRId64 ", whose extent is %" PRId64,
-                         start, count, step, axis, extent);
+        return refuse(__func__,
+                      "start %" PRId64 ", count %" PRId64 " and step %" PRId64
+                      " leave axis %" PRId64 ", whose extent is %" PRId64,
+                      start, count, step, axis, extent);
     *view = sliced(*tensor, axis, start, count, step);
     return EF_OK;
 }
@@ -84,9 +87,9 @@ ef_status ef_slice(const ef_tensor *tensor, int64_t axis, int64_t start, int64_t
 ef_status ef_select(const ef_tensor *tensor, int64_t axis, int64_t index, ef_tensor *view) {
     if (!check_axis(__func__, tensor, view, &axis)) return EF_INVALID_ARGUMENT;
     if (index < 0 || index >= tensor->shape[axis])
-        return ef_refuse(__func__,
-                         "index %" PRId64 " is out of range for axis %" PRId64 " of shape %s",
-                         index, axis, ef_shape_of(tensor).text);
+        return refuse(__func__,
+                      "index %" PRId64 " is out of range for axis %" PRId64 " of shape %s", index,
+                      axis, ef_shape_of(tensor).text);
     *view = sliced(*tensor, axis, index, 1, 1);
     for (view->rank--; axis < view->rank; axis++) {
         view->shape[axis] = view->shape[axis + 1];
@@ -99,8 +102,8 @@ ef_status ef_chunk(const ef_tensor *tensor, int64_t axis, int64_t count, ef_tens
     if (!check_axis(__func__, tensor, views, &axis)) return EF_INVALID_ARGUMENT;
     const ef_tensor whole = *tensor;
     if (count < 1 || whole.shape[axis] % count != 0)
-        return ef_refuse(__func__, "count %" PRId64 " does not divide axis %" PRId64 " of shape %s",
-                         count, axis, ef_shape_of(&whole).text);
+        return refuse(__func__, "count %" PRId64 " does not divide axis %" PRId64 " of shape %s",
+                      count, axis, ef_shape_of(&whole).text);
     const int64_t length = whole.shape[axis] / count;
     for (int64_t i = 0; i < count; i++) views[i] = sliced(whole, axis, i * length, length, 1);
     return EF_OK;
@@ -120,14 +123,14 @@ ef_status ef_transpose(const ef_tensor *tensor, int64_t first_axis, int64_t seco
 
 ef_status ef_permute(const ef_tensor *tensor, const int64_t *axes, ef_tensor *view) {
     if (!check_view(__func__, tensor, view)) return EF_INVALID_ARGUMENT;
-    if (!axes && tensor->rank > 0) return ef_refuse(__func__, "axes is null");
+    if (!axes && tensor->rank > 0) return refuse(__func__, "axes is null");
 
     ef_tensor result = *tensor;
     bool taken[EF_MAX_RANK] = {false};
     for (int64_t i = 0; i < tensor->rank; i++) {
         int64_t axis = axes[i];
         if (!check_axis(__func__, tensor, view, &axis)) return EF_INVALID_ARGUMENT;
-        if (taken[axis]) return ef_refuse(__func__, "axes names axis %" PRId64 " twice", axis);
+        if (taken[axis]) return refuse(__func__, "axes names axis %" PRId64 " twice", axis);
         taken[axis] = true;
         result.shape[i] = tensor->shape[axis];
         result.strides[i] = tensor->strides[axis];
@@ -151,8 +154,8 @@ ef_status ef_broadcast(const ef_tensor *tensor, int64_t rank, const int64_t *sha
         result.strides[axis] = stretched ? 0 : tensor->strides[old_axis];
     }
     if (!fits)
-        return ef_refuse(__func__, "shape %s does not broadcast to %s", ef_shape_of(tensor).text,
-                         ef_shape_text(rank, shape).text);
+        return refuse(__func__, "shape %s does not broadcast to %s", ef_shape_of(tensor).text,
+                      ef_shape_text(rank, shape).text);
     *view = result;
     return EF_OK;
 }
@@ -185,7 +188,7 @@ static bool restride(const ef_tensor *tensor, ef_tensor *result) {
 ef_status ef_reshape(const ef_tensor *tensor, int64_t rank, const int64_t *shape, ef_tensor *view) {
     if (!check_view(__func__, tensor, view)) return EF_INVALID_ARGUMENT;
     if (!valid_shape(rank, shape))
-        return ef_refuse(__func__, "rank is outside 0 to 16, or shape is null");
+        return refuse(__func__, "rank is outside 0 to 16, or shape is null");
 
     int64_t extents[EF_MAX_RANK] = {0}, free_axis = -1;
     for (int64_t axis = 0; axis < rank; axis++) {
@@ -204,8 +207,8 @@ ef_status ef_reshape(const ef_tensor *tensor, int64_t rank, const int64_t *shape
     else if (count > 0 && !restride(tensor, &result))
         fault = "its strides would need a copy";
     if (fault)
-        return ef_refuse(__func__, "shape %s cannot become %s: %s", ef_shape_of(tensor).text,
-                         ef_shape_text(rank, shape).text, fault);
+        return refuse(__func__, "shape %s cannot become %s: %s", ef_shape_of(tensor).text,
+                      ef_shape_text(rank, shape).text, fault);
     *view = result;
     return EF_OK;
 }

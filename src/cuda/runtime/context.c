@@ -56,8 +56,8 @@ static bool switch_context(ef_call *call, const ef_cuda_device *device) {
         !make_current(call, owner))
         return false;
     return is_current(device) ||
-           ef_fail(call, EF_INVALID_ARGUMENT,
-                   "exec.stream is on another device than the tensors (cuda:%d)", device->ordinal);
+           ef_refuse(call, "exec.stream is on another device than the tensors (cuda:%d)",
+                     device->ordinal);
 }
 
 /* ---- What we know of it ---------------------------------------------------------------------- */

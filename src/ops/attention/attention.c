@@ -3,7 +3,6 @@
 #include <math.h>
 #include <string.h>
 
-#include "core/error.h"
 #include "core/operands.h"
 #include "core/tensor.h"
 #include "ops/attention/general.h"
@@ -79,16 +78,15 @@ static void set_options(ef_call *call, const ef_attention_args *args,
 static void check_extents(ef_call *call, const ef_attention_args *args,
                           const ef_attention_problem *problem) {
     if (problem->key_heads == 0 ? problem->heads != 0 : problem->heads % problem->key_heads != 0)
-        ef_fail(call, EF_INVALID_ARGUMENT,
-                "k has shape %s, whose heads do not divide those of q's %s",
-                ef_shape_of(args->k).text, ef_shape_of(args->q).text);
+        ef_refuse(call, "k has shape %s, whose heads do not divide those of q's %s",
+                  ef_shape_of(args->k).text, ef_shape_of(args->q).text);
     ef_require(call, !args->query_starts || problem->batch == 1,
                "with query_starts, q must have a batch of 1");
     ef_require(call, problem->sequences >= 0,
                "query_starts has shape [0], but must be [sequences + 1]");
     if (args->key_lengths && args->key_lengths->shape[0] != problem->sequences)
-        ef_fail(call, EF_INVALID_ARGUMENT, "key_lengths has shape %s, but must be [%" PRId64 "]",
-                ef_shape_of(args->key_lengths).text, problem->sequences);
+        ef_refuse(call, "key_lengths has shape %s, but must be [%" PRId64 "]",
+                  ef_shape_of(args->key_lengths).text, problem->sequences);
     const ef_tensor *state = args->dropout_state;
     ef_require(call, !state || (state->dtype == EF_I64 && state->shape[0] == 2),
                "dropout_state must be i64, and have shape [2]");
@@ -150,9 +148,8 @@ static void check_integer(ef_call *call, const char *name, ef_integers vector, i
                           int64_t lowest, int64_t highest) {
     const int64_t value = vector.dtype ? ef_integer_at(vector, index) : lowest;
     if (value < lowest || value > highest)
-        ef_fail(call, EF_INVALID_ARGUMENT,
-                "%s[%" PRId64 "] is %" PRId64 ", but must be from %" PRId64 " to %" PRId64, name,
-                index, value, lowest, highest);
+        ef_refuse(call, "%s[%" PRId64 "] is %" PRId64 ", but must be from %" PRId64 " to %" PRId64,
+                  name, index, value, lowest, highest);
 }
 
 static void check_starts(ef_call *call, const char *name, ef_integers starts, int64_t sequences,
@@ -163,8 +160,7 @@ static void check_starts(ef_call *call, const char *name, ef_integers starts, in
 
 static void check_promise(ef_call *call, const char *name, int64_t promised, int64_t found) {
     if (found > promised)
-        ef_fail(call, EF_INVALID_ARGUMENT, "%s is %" PRId64 ", but a sequence has %" PRId64, name,
-                promised, found);
+        ef_refuse(call, "%s is %" PRId64 ", but a sequence has %" PRId64, name, promised, found);
 }
 
 /* Lengths in tensors are checked here only if the host can read them without waiting. */

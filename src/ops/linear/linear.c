@@ -14,9 +14,8 @@ static void check_formula(ef_call *call, const formula *options) {
     const ef_combine combines[] = {options->d0_combine, options->d1_combine};
     for (int i = 0; i < 2; i++)
         if (combines[i] != EF_COMBINE_ADD && combines[i] != EF_COMBINE_MULTIPLY)
-            ef_fail(call, EF_INVALID_ARGUMENT,
-                    "d%d_combine is %d; it must be EF_COMBINE_ADD or EF_COMBINE_MULTIPLY", i,
-                    combines[i]);
+            ef_refuse(call, "d%d_combine is %d; it must be EF_COMBINE_ADD or EF_COMBINE_MULTIPLY",
+                      i, combines[i]);
 }
 
 typedef enum stage { STAGE_A, STAGE_U, STAGE_V } stage;

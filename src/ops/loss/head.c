@@ -235,8 +235,8 @@ static void place_saved(ef_head_pass *at) {
         return;
     }
     if (head->saved_bytes > 0 && head->saved_bytes < bytes) {
-        ef_fail(call, EF_INVALID_ARGUMENT, "saved_size is %" PRId64 ", but the call needs %" PRId64,
-                head->saved_bytes, bytes);
+        ef_refuse(call, "saved_size is %" PRId64 ", but the call needs %" PRId64, head->saved_bytes,
+                  bytes);
         return;
     }
 

@@ -50,14 +50,13 @@ static bool set_extents(ef_call *call, ef_head *head, const ef_operand *operands
                "x and weight need extents of at most 2^30");
     ef_require(call, count <= INT32_MAX, "class_count is over 2^31");
     if (first < 0 || count < head->classes || first > count - head->classes)
-        return ef_fail(call, EF_INVALID_ARGUMENT,
-                       "weight has %" PRId64 " classes from a class_offset of %" PRId64
-                       ", which do not fit a class_count of %" PRId64,
-                       head->classes, first, count);
+        return ef_refuse(call,
+                         "weight has %" PRId64 " classes from a class_offset of %" PRId64
+                         ", which do not fit a class_count of %" PRId64,
+                         head->classes, first, count);
     if (named->sources['N'] && named->extents['N'] != count)
-        ef_fail(call, EF_INVALID_ARGUMENT,
-                "class_weights has shape [%" PRId64 "], but must be [%" PRId64 "]",
-                named->extents['N'], count);
+        ef_refuse(call, "class_weights has shape [%" PRId64 "], but must be [%" PRId64 "]",
+                  named->extents['N'], count);
 
     head->x = ef_matrix_of(operands[X].tensor);
     head->weight = ef_matrix_of(operands[WEIGHT].tensor);

@@ -7,8 +7,7 @@ static ef_loss_rule read_rule(ef_call *call, const ef_loss_options *options) {
     const double z_loss = ef_read_number(call, "z_loss", (ef_number)EF_NUMBER(options->z_loss), 0);
     const int64_t ignored = ef_read_integer(call, "ignore_index", options->ignore_index, 0);
     if (!(smoothing >= 0 && smoothing <= 1))
-        ef_fail(call, EF_INVALID_ARGUMENT, "label_smoothing is %g; it must be in [0, 1]",
-                smoothing);
+        ef_refuse(call, "label_smoothing is %g; it must be in [0, 1]", smoothing);
     const bool capped = softcap > 0;
     return (ef_loss_rule){.inner_scale = capped ? 1 / softcap : 0,
                           .outer_scale = (capped ? softcap : 1) / temperature,
@@ -43,7 +42,7 @@ void ef_start_loss(ef_call *call, ef_loss *loss, ef_operand *operands,
     operands[EF_LOSS_DIVISOR] = (ef_operand){"divisor", options->divisor, "", EF_NUMERIC};
 
     if (reduction < EF_REDUCE_MEAN || reduction > EF_REDUCE_MEAN_OR_NAN)
-        ef_fail(call, EF_INVALID_ARGUMENT, "reduction is %d, which is no reduction", reduction);
+        ef_refuse(call, "reduction is %d, which is no reduction", reduction);
     ef_require(call, !options->divisor || reduction == EF_REDUCE_MEAN,
                "divisor needs a reduction of EF_REDUCE_MEAN");
     ef_check_remainder(call, options->lse, options->lse_remainder);
