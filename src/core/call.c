@@ -64,7 +64,7 @@ static size_t stated_size(ef_call *call, const char *name, const void *given) {
 
 static void import(ef_call *call, const char *name, const void *given, void *copy, size_t size) {
     const size_t stated = stated_size(call, name, given);
-    if (stated > 0) memcpy(copy, given, stated < size ? stated : size);
+    if (given) memcpy(copy, given, stated < size ? stated : size);
     if (stated < size) memset((char *)copy + stated, 0, size - stated);
     for (size_t offset = size; offset < stated; offset++)
         if (((const char *)given)[offset] != 0)

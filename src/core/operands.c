@@ -64,7 +64,10 @@ static ef_dtype check_tensors(ef_call *call, const ef_operand *operands, int cou
     list->count = 0;
     if (call->status != EF_OK) return 0;
     for (const ef_operand *operand = operands; operand < operands + count; operand++) {
-        if (!operand->tensor && !(operand->flags & EF_REQUIRED)) continue;
+        if (!operand->tensor) {
+            if (operand->flags & EF_REQUIRED) return ef_refuse(call, "%s is null", operand->name);
+            continue;
+        }
         list->items[list->count++] = operand;
         if (!check_tensor(call, operand, list->items[0])) return 0;
         if (!(operand->flags & (EF_STATISTIC | EF_NUMERIC)) && operand->tensor->dtype == EF_F64)
@@ -83,10 +86,10 @@ static ef_dtype check_tensors(ef_call *call, const ef_operand *operands, int cou
 }
 
 static ef_form form_of(const ef_operand *operand) {
-    unsigned form = 0;
+    ef_form form = 0;
     for (const char *letter = operand->axes; *letter; letter++)
         form |= *letter == 'M' ? EF_FORM_M : *letter == 'N' ? EF_FORM_N : 1U << EF_AXIS_K;
-    return (ef_form)form;
+    return form;
 }
 
 static bool may_stretch(const ef_operand *operand, int axis) {

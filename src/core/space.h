@@ -12,13 +12,14 @@
 enum { EF_AXIS_K, EF_AXIS_COLUMNS, EF_AXIS_ROWS, EF_AXIS_BATCH, EF_MAX_AXES = EF_MAX_RANK + 2 };
 
 /* The trailing axes of an operand: a bit for each of the first three axes that it has. */
-typedef enum ef_form {
+typedef uint32_t ef_form;
+enum {
     EF_FORM_N = 1 << EF_AXIS_COLUMNS,
     EF_FORM_M = 1 << EF_AXIS_ROWS,
     EF_FORM_MN = EF_FORM_M | EF_FORM_N,
     EF_FORM_MK = EF_FORM_M | 1 << EF_AXIS_K,
     EF_FORM_NK = EF_FORM_N | 1 << EF_AXIS_K,
-} ef_form;
+};
 
 typedef struct ef_view {
     char *data;
