@@ -60,6 +60,10 @@ target_link_libraries(epifuse_common PRIVATE epifuse_internal)
 set(epifuse_objects epifuse_common)
 include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
+# GCC clears small structs with `rep stos`, whose start-up is a tenth of a tiny call.
+if(EPIFUSE_X86_64 AND CMAKE_C_COMPILER_ID STREQUAL GNU)
+  target_compile_options(epifuse_common PRIVATE -mstringop-strategy=libcall)
+endif()
 include(cmake/libraries.cmake)
 
 if(EPIFUSE_INSTALL)

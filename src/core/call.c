@@ -66,7 +66,7 @@ static void import(ef_call *call, const char *name, const void *given, void *cop
     const size_t stated = stated_size(call, name, given);
     if (given) memcpy(copy, given, stated < size ? stated : size);
     if (stated < size) memset((char *)copy + stated, 0, size - stated);
-    for (size_t offset = size; offset < stated; offset++)
+    for (size_t offset = size; given && offset < stated; offset++)
         if (((const char *)given)[offset] != 0)
             ef_refuse(call,
                       "%s has a size of %zu and sets byte %zu, which version %s does not know",
@@ -81,13 +81,9 @@ static void export(void *given, const void *answer, size_t size) {
     *(size_t *)given = stated;
 }
 
-void ef_begin(ef_call *call, const char *name, const ef_exec *exec, const void *given, void *args,
-              size_t size) {
-    /* The query is large, and most calls never look at it. */
-    memset(call, 0, offsetof(ef_call, query));
-    call->name = name;
-    if (exec) import(call, "exec", exec, &call->exec, sizeof call->exec);
-    exec = &call->exec;
+static void import_exec(ef_call *call, const ef_exec *given) {
+    import(call, "exec", given, &call->exec, sizeof call->exec);
+    const ef_exec *exec = &call->exec;
     ef_require(call, exec->threads >= 0, "exec.threads is negative");
     ef_require(call, exec->reserved == 0, "exec.reserved must be 0");
     ef_require(call, (uintptr_t)exec->bad_data % sizeof(ef_bad_data) == 0,
@@ -97,6 +93,14 @@ void ef_begin(ef_call *call, const char *name, const ef_exec *exec, const void *
     ef_require(call, exec->workspace_size <= (size_t)EF_MAX_BYTES,
                "exec.workspace_size is larger than any memory");
     if (exec->query && call->status == EF_OK) stated_size(call, "exec.query", exec->query);
+}
+
+void ef_begin(ef_call *call, const char *name, const ef_exec *exec, const void *given, void *args,
+              size_t size) {
+    /* The query is large, and most calls never look at it. */
+    memset(call, 0, offsetof(ef_call, query));
+    call->name = name;
+    if (exec) import_exec(call, exec);
     import(call, "args", call->status == EF_OK ? given : NULL, args, size);
 }
 

@@ -85,11 +85,10 @@ static ef_dtype check_tensors(ef_call *call, const ef_operand *operands, int cou
     return arithmetic;
 }
 
-static ef_form form_of(const ef_operand *operand) {
-    ef_form form = 0;
-    for (const char *letter = operand->axes; *letter; letter++)
-        form |= *letter == 'M' ? EF_FORM_M : *letter == 'N' ? EF_FORM_N : 1U << EF_AXIS_K;
-    return form;
+static inline ef_form form_of(const ef_operand *operand) {
+    static const uint8_t bits[] = {['K'] = 1 << EF_AXIS_K, ['M'] = EF_FORM_M, ['N'] = EF_FORM_N};
+    const unsigned char *letters = (const void *)operand->axes;
+    return letters[0] ? bits[letters[0]] | bits[letters[1]] : 0;
 }
 
 static bool may_stretch(const ef_operand *operand, int axis) {
@@ -301,7 +300,8 @@ static bool match_axes(ef_call *call, const ef_operand *operand, ef_named_axes *
 
 bool ef_bind_named(ef_call *call, const ef_operand *operands, int count, ef_named_axes *named) {
     operand_list list;
-    *named = (ef_named_axes){.arithmetic = check_tensors(call, operands, count, &list)};
+    for (int letter = 'A'; letter <= 'Z'; letter++) named->sources[letter] = NULL;
+    named->arithmetic = check_tensors(call, operands, count, &list);
     if (!named->arithmetic) return false;
     for (int later = 0; later <= 1; later++)
         for (int i = 0; i < list.count; i++)

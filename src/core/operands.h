@@ -48,8 +48,8 @@ bool ef_bind_along(ef_call *call, const ef_operand *operands, int count, ef_inte
 
 /* What the letters stand for, where an operator has more axes than one index space holds. */
 typedef struct ef_named_axes {
-    const ef_operand *sources['Z' + 1]; /* the first operand to have each */
-    int64_t extents['Z' + 1];           /* for M, how many axes it is */
+    const ef_operand *sources['Z' + 1]; /* the first operand to have each, or null */
+    int64_t extents['Z' + 1];           /* only of those that some have; for M, its rank */
     const int64_t *rows;                /* the extents of those */
     ef_dtype arithmetic;
 } ef_named_axes;
