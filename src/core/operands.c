@@ -388,13 +388,3 @@ double ef_read_positive(ef_call *call, const char *name, ef_number number, doubl
     ef_refuse(call, "%s is %g; it must be positive, and at least 2^-60", name, value);
     return fallback;
 }
-
-double ef_read_softcap(ef_call *call, ef_number number) {
-    return number.given && number.value == INFINITY ? 0
-                                                    : ef_read_positive(call, "softcap", number, 0);
-}
-
-void ef_check_activation(ef_call *call, const char *name, ef_activation activation) {
-    if (activation < EF_IDENTITY || activation > EF_GELU_TANH)
-        ef_refuse(call, "%s is %d, which is no activation", name, activation);
-}

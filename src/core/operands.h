@@ -84,10 +84,6 @@ int64_t ef_read_integer(ef_call *call, const char *name, ef_integer integer, int
 double ef_read_number(ef_call *call, const char *name, ef_number number, double fallback);
 /* Also fails below 2^-60. */
 double ef_read_positive(ef_call *call, const char *name, ef_number number, double fallback);
-/* Gives 0 for none, which an infinite cap is too. */
-double ef_read_softcap(ef_call *call, ef_number number);
-
-void ef_check_activation(ef_call *call, const char *name, ef_activation activation);
 
 static inline void ef_check_reserved(ef_call *call, int32_t reserved) {
     ef_require(call, reserved == 0, "reserved must be 0");

@@ -115,7 +115,7 @@ void ef_fold_by_strides(ef_space *space, int leader, bool widen) {
     choose_batch(space);
 }
 
-/* A block of a transposed 16-bit operand is then as aligned as the whole, which the TMA needs. */
+/* A block of a transposed 16-bit operand is then as aligned as the whole. */
 enum { ALIGNED_ROWS = 8 };
 
 ef_extents ef_fitting_block(ef_extents whole, int64_t element_bytes, int64_t budget) {

@@ -3,6 +3,7 @@
 #define EF_OPS_BARE_LSE_H
 
 #include "backend/backend.h"
+#include "ops/options.h"
 
 /* Checks an lse of so many parts, and gives what stands in for the remainder: workspace on a GPU,
  * and otherwise nothing. */
@@ -13,10 +14,5 @@ ef_view ef_check_bare_lse(ef_call *call, const ef_space *space, const ef_view *l
  * remainder is in the next slot. */
 ef_status ef_run_with_lse(ef_call *call, ef_plan *plan, const void *problem, ef_space *space,
                           int lse);
-
-static inline void ef_check_remainder(ef_call *call, const ef_tensor *lse,
-                                      const ef_tensor *remainder) {
-    ef_require(call, lse || !remainder, "lse_remainder needs lse");
-}
 
 #endif

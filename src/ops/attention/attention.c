@@ -3,7 +3,6 @@
 #include <math.h>
 #include <string.h>
 
-#include "core/operands.h"
 #include "core/tensor.h"
 #include "ops/attention/general.h"
 #include "ops/bare_lse.h"

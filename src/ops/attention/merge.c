@@ -1,5 +1,4 @@
 /* ef_merge_attention and its backward. */
-#include "core/operands.h"
 #include "core/tensor.h"
 #include "ops/bare_lse.h"
 

@@ -3,8 +3,8 @@
 #ifndef EF_OPS_LINEAR_GATED_H
 #define EF_OPS_LINEAR_GATED_H
 
-#include "core/operands.h"
 #include "ops/gemm.h"
+#include "ops/options.h"
 
 /* The place of each tensor in the table of operands. Those that have rows come first. */
 enum {

@@ -5,7 +5,6 @@
 #ifndef EF_OPS_LINEAR_LAYER_H
 #define EF_OPS_LINEAR_LAYER_H
 
-#include "core/operands.h"
 #include "ops/bare_lse.h"
 #include "ops/gemm.h"
 

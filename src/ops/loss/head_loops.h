@@ -44,7 +44,8 @@ static inline bool ef_has_scales(const ef_head_pass *at, ef_origin from) {
 }
 
 /* Whether D comes with ef_target_residuals. It needs none if its rows are scaled to suit their
- * targets' entries before they are rounded, as a forward with scales does except on Hopper in bf16.
+ * targets' entries before they are rounded, as a forward with scales does unless it is fused in
+ * bf16.
  */
 static inline bool ef_has_residuals(const ef_head_pass *at, ef_origin from) {
     return at->dtype == EF_BF16 || (at->dtype == EF_F16 && from == EF_RECOMPUTED);

@@ -3,7 +3,6 @@
 #ifndef EF_OPS_LOSS_LOSS_H
 #define EF_OPS_LOSS_LOSS_H
 
-#include "core/operands.h"
 #include "ops/bare_lse.h"
 
 /* The slots that follow the vectors of ef_tokens in a table of operands, and in the space. */

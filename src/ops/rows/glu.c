@@ -1,6 +1,7 @@
 /* ef_glu and its backward. */
 #include "core/tensor.h"
 #include "ops/gradients.h"
+#include "ops/options.h"
 
 enum { INPUT = EF_REQUIRED | EF_DEFINES | EF_BROADCASTS | EF_IN_PLACE };
 
