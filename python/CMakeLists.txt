@@ -18,6 +18,10 @@ set_target_properties(epifuse_native PROPERTIES BUILD_WITH_INSTALL_RPATH ON
                       INSTALL_RPATH "$ORIGIN/../nvidia/cu13/lib;$ORIGIN/../nvidia/cublas/lib")
 install(TARGETS epifuse_native LIBRARY DESTINATION epifuse COMPONENT python EXCLUDE_FROM_ALL)
 
+# _structs.py reads the argument structs from the header.
+configure_file(../include/epifuse.h ${package}/epifuse.h COPYONLY)
+install(FILES ../include/epifuse.h DESTINATION epifuse COMPONENT python EXCLUDE_FROM_ALL)
+
 file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/epifuse
      epifuse/*.py epifuse/*.pyi epifuse/py.typed)
 set(copies)

@@ -18,13 +18,13 @@ and no such array, it fails a device-side assertion.
 from . import _native
 from ._arguments import Activation
 from ._arrays import Array
-from ._attention import attention, merge_attention
 from ._execution import Call, options, trace
-from ._gated import gated, gated_mlp, glu, linear_gated
 from ._info import Device, Info, info
-from ._linear import linear, linear_exp, linear_logsumexp, linear_softmax
-from ._loss import cross_entropy, linear_cross_entropy, linear_logprobs
-from ._softmax import log_softmax, logsumexp, softmax
+from ._ops.attention import attention, merge_attention
+from ._ops.gated import gated, gated_mlp, glu, linear_gated
+from ._ops.linear import linear, linear_exp, linear_logsumexp, linear_softmax
+from ._ops.loss import cross_entropy, linear_cross_entropy, linear_logprobs
+from ._ops.softmax import log_softmax, logsumexp, softmax
 
 __version__ = _native.version
 

@@ -1,25 +1,17 @@
-"""Runs an operator's description on arrays, whose libraries differ in results, streams and bf16.
+"""Runs an operator's description on arrays, and allocates its results with their library.
 
 NumPy and CuPy are never imported here. If an array is theirs, they already are.
 """
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
-from . import _execution, _native, _streams
+from . import _execution, _streams
 from ._arguments import broadcast_shape, without_axis
-from ._descriptions.base import Description, Shape
-
-_ON_HOST = _execution.Runtime()
-
-# For each entry point, the fields that hold arrays, and whether each is written.
-_WRITTEN = {
-    entry: {name: role == "output" for name, role in roles.items() if role != "option"}
-    | {"bad_data_out": True}
-    for entry, roles in _native.fields.items()
-}
+from ._export import launch, require_array
+from ._ops.description import Description, Shape
 
 
 class Array(Protocol):
@@ -36,21 +28,27 @@ def _is_from(library: str, array: object) -> bool:
     return module is not None and isinstance(array, module.ndarray)
 
 
-def _require_array(name: str, argument: str, array: object) -> None:
-    if not hasattr(array, "__dlpack__"):
-        raise TypeError(f"{name}: {argument} must be a DLPack array, not {type(array)}")
-
-
 def shape_of(name: str, argument: str, array: Array) -> tuple[int, ...]:
-    _require_array(name, argument, array)
+    require_array(name, argument, array)
     return tuple(array.shape)
 
 
-def _empty(like: Any, shape: tuple[int, ...], dtype: object) -> Any:
+def library_of(name: str, remedy: str, like: Any) -> AbstractContextManager[Any]:
+    """NumPy, or CuPy on the array's device."""
     if _is_from("numpy", like):
-        return sys.modules["numpy"].empty(shape, dtype)
-    with like.device:
-        return sys.modules["cupy"].empty(shape, dtype)
+        return nullcontext(sys.modules["numpy"])
+    if _is_from("cupy", like):
+        return _cupy_on(like.device)
+    raise TypeError(
+        f"{name}: pass {remedy}, since only NumPy's and CuPy's arrays are allocated, not a "
+        f"{type(like)}; for PyTorch there is epifuse.torch"
+    )
+
+
+@contextmanager
+def _cupy_on(device: Any) -> Iterator[Any]:
+    with device:
+        yield sys.modules["cupy"]
 
 
 def _promoted(like: Any, others: list[Any]) -> object:
@@ -71,7 +69,7 @@ _Plan = tuple[Any, Any, object, bool]
 
 
 class _Planner:
-    """The Allocator of _descriptions/base.py."""
+    """The Allocator of _ops/description.py."""
 
     int64: Any = "int64"
 
@@ -97,15 +95,8 @@ class _Planner:
 _PLANNER = _Planner()
 
 
-def _make(call: Description, result: str, plan: _Plan, y: object) -> Any:
+def _make(library: Any, call: Description, plan: _Plan, y: object) -> Any:
     like, shape, dtype, keeps_order = plan
-    on_host = _is_from("numpy", like)
-    if not (on_host or _is_from("cupy", like)):
-        keyword = "out" if result == call.results[0] else f"{result}_out"
-        raise TypeError(
-            f"{call.name}: pass {keyword}=, since results are allocated only for NumPy and CuPy "
-            f"arrays, not for {type(like)}; for PyTorch there is epifuse.torch"
-        )
     if dtype is None:
         others = [each for name in call.promotes if (each := getattr(call, name)) is not None]
         dtype = _promoted(like, others)
@@ -113,44 +104,9 @@ def _make(call: Description, result: str, plan: _Plan, y: object) -> Any:
         is_wide = any(getattr(array, "dtype", None) == "float64" for array in (*dtype, y))
         dtype = "float64" if is_wide else "float32"
     if not keeps_order:
-        return _empty(like, shape, dtype)
-    if on_host:
-        return sys.modules["numpy"].empty_like(like, dtype, shape=shape, subok=False)
-    with like.device:
-        return sys.modules["cupy"].empty_like(like, dtype, shape=shape)
-
-
-@contextmanager
-def library_of(name: str, remedy: str, like: Any) -> Iterator[Any]:
-    """NumPy, or CuPy on the array's device."""
-    if not (_is_from("numpy", like) or _is_from("cupy", like)):
-        raise TypeError(f"{name}: pass {remedy}, which cannot be made for {type(like)}")
-    on_host = _is_from("numpy", like)
-    with nullcontext() if on_host else like.device:
-        yield sys.modules["numpy" if on_host else "cupy"]
-
-
-def _cupy_workspace(like: object, size: int) -> object:
-    return _empty(like, (size,), "uint8")
-
-
-def _from_numpy(name: str, field: str, array: Any) -> object:
-    if hasattr(array, "mask"):
-        raise TypeError(f"{name}: {field} is a masked array, whose mask DLPack would lose")
-    # NumPy cannot export the bfloat16 of ml_dtypes; the extension relabels a wrapped uint16.
-    return (array.view("uint16"),) if array.dtype.type.__name__ == "bfloat16" else array
-
-
-def _from_torch(torch: Any, name: str, field: str, tensor: Any) -> object:
-    if tensor.is_neg():
-        raise ValueError(
-            f"{name}: {field} is lazily negated, which DLPack would lose; call resolve_neg()"
-        )
-    if not tensor.requires_grad:
-        return tensor
-    if torch.is_grad_enabled():
-        raise ValueError(f"{name}: {field} needs a gradient; use epifuse.torch, or detach it")
-    return tensor.detach()
+        return library.empty(shape, dtype)
+    subok = False if _is_from("numpy", like) else None  # CuPy takes no other
+    return library.empty_like(like, dtype, shape=shape, subok=subok)
 
 
 def run(
@@ -167,59 +123,18 @@ def run(
     """
     fields, results = vars(call), []
     for operand in call.operands:
-        _require_array(call.name, operand, fields[operand])
+        require_array(call.name, operand, fields[operand])
     call.allocate(_PLANNER)
     for result in call.results:
         array = outputs.get(result)
         if array is None and result in fields and result != "lse_remainder":
-            array = _make(call, result, fields[result], outputs.get("y"))
+            keyword = "out=" if result == call.results[0] else f"{result}_out="
+            with library_of(call.name, keyword, fields[result][0]) as library:
+                array = _make(library, call, fields[result], outputs.get("y"))
         outputs[result] = array
         results.append(array)
+    outputs["bad_data_out"] = bad_data
     fields.update(outputs)
     call.lift_vector()
-    _launch(call.entry, fields, stream, options or _execution.current(), bad_data)
+    launch(call.entry, fields, outputs, stream, options or _execution.current())
     return results
-
-
-def _launch(
-    name: str,
-    fields: dict[str, Any],
-    stream: _streams.Stream | None,
-    options: _execution.Options,
-    bad_data: Array | None,
-) -> None:
-    """The library of the first array lends the workspace if it can."""
-    operator, torch = _native.operators[name], sys.modules.get("torch")
-    is_written = _WRITTEN[name]
-    numpy_array = getattr(sys.modules.get("numpy"), "ndarray", ())
-    libraries: dict[type, Any] = {}  # an array of each that may be on a device
-    tensors = {}  # PyTorch's
-    fields["bad_data_out"] = bad_data
-    for field in is_written:
-        value = fields.get(field)
-        if value is None:
-            continue
-        if isinstance(value, numpy_array):
-            fields[field] = _from_numpy(name, field, value)
-        elif hasattr(value, "__dlpack_device__"):
-            if torch is not None and isinstance(value, torch.Tensor):
-                tensors[field] = value
-                fields[field] = _from_torch(torch, name, field, value)
-            libraries.setdefault(type(value), value)
-
-    bad_data = fields["bad_data_out"]
-    if not libraries and stream is None and bad_data is None:
-        operator(options, _ON_HOST, fields)
-        return
-    if torch is not None and tensors:
-        sample = next(iter(tensors.values()))
-        _native.watch_storages(torch.Tensor, sample, sample._cdata)
-    order = _streams.order_of(name, libraries.values(), stream)
-    allocate = _cupy_workspace if _is_from("cupy", next(iter(fields.values()))) else None
-    asserts = bool(tensors) and bad_data is None
-    runtime = _execution.Runtime(order.stream, allocate, False, asserts, bad_data)
-    operator(options, runtime, fields)
-    order.hand_back()
-    if torch is not None and tensors:  # a backward pass that saved what was overwritten must fail
-        written = [tensor for field, tensor in tensors.items() if is_written[field]]
-        torch.autograd.graph.increment_version(written)

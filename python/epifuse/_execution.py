@@ -45,11 +45,10 @@ class Options(NamedTuple):
 
 
 class Runtime(NamedTuple):
-    """What the arrays' framework lends to a call."""
+    """What the libraries of arrays lend to a call."""
 
-    stream: int | None = None  # None: ask the first CUDA array
+    stream: int | None = None  # None on the CPU
     allocate: Callable[[Any, int], object] | None = None  # (first array, bytes) -> a buffer
-    is_torch: bool = False  # follow its threads and switches; none of its tensors is read-only
     asserts: bool = False  # bad device data fails a device-side assertion
     bad_data: object = None  # an array of one i32 that receives its kind
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 from . import _native
 
-_DLPACK_CUDA = (2, 13)  # the device types of plain and of managed memory
+DLPACK_CUDA = (2, 13)  # the device types of plain and of managed memory
 _LEGACY, _LEGACY_ALIAS, _PER_THREAD = 0, 1, 2  # the handles of the default streams
 _EVENT_DISABLE_TIMING = 2
 
@@ -38,7 +38,7 @@ def _handle(name: str, stream: object) -> int:
     return _LEGACY if handle == _LEGACY_ALIAS else handle
 
 
-def _place(array: Any) -> tuple[int, int | None] | None:
+def place(array: Any) -> tuple[int, int | None] | None:
     """A CUDA array's device, and its library's current stream there if that can be asked for."""
     cupy = sys.modules.get("cupy")
     if cupy is not None and isinstance(array, cupy.ndarray):
@@ -46,7 +46,7 @@ def _place(array: Any) -> tuple[int, int | None] | None:
             return device.id, cupy.cuda.get_current_stream().ptr
     exchanged: Any = _native.exchange_place(array)
     kind, ordinal, stream = exchanged or (*array.__dlpack_device__(), None)
-    return (ordinal, stream) if kind in _DLPACK_CUDA else None
+    return (ordinal, stream) if kind in DLPACK_CUDA else None
 
 
 @functools.cache
@@ -103,12 +103,15 @@ class Order(NamedTuple):
                     _call("cuStreamWaitEvent", ctypes.c_void_p(follower), event, 0)
 
 
+ON_HOST = Order()
+
+
 def order_of(name: str, arrays: Iterable[object], stream: Stream | None) -> Order:
     """For one array of each library. A given stream is also that of those that name none."""
     given = None if stream is None else _handle(name, stream)
-    places = [place for place in map(_place, arrays) if place]
+    places = [each for each in map(place, arrays) if each]
     if not places:
-        return Order()
+        return ON_HOST
     streams = [given if each is None else _handle(name, each) for _, each in places]
     chosen = next(each for each in (given, *streams, _LEGACY) if each is not None)
     return Order(chosen, places[0][0], frozenset(streams) - {chosen})

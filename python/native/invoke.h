@@ -1,43 +1,64 @@
-/* One call of an operator from Python; see `operators` in _native.pyi. */
+/* One call of an operator from Python. Whatever fails here sets an exception. */
 #ifndef EF_PYTHON_INVOKE_H
 #define EF_PYTHON_INVOKE_H
 
-#include <Python.h>
-
-#include "operators.h"
 #include "tensors.h"
+
+enum { EF_PY_MAX_ARGS_SIZE = 512 };
+
+typedef struct ef_py_entry {
+    const char *name; /* without ef_ */
+    ef_status (*run)(const void *args, const ef_exec *exec);
+    size_t size;           /* of its argument struct */
+    size_t last_workspace; /* what its last query asked for; guarded by the GIL */
+} ef_py_entry;
+
+extern ef_py_entry ef_py_entries[]; /* ends with a null name */
+
+/* _structs.py makes the fields, and explains their kinds. */
+typedef enum ef_py_kind {
+    EF_PY_TENSOR,
+    EF_PY_DOUBLE,
+    EF_PY_NUMBER,
+    EF_PY_INT64,
+    EF_PY_INTEGER,
+    EF_PY_FLAG,
+    EF_PY_CHOICE,
+    EF_PY_OR_NAN,
+    EF_PY_SAVED,
+} ef_py_kind;
+
+typedef struct ef_py_field {
+    ef_py_kind kind;
+    int32_t offset;
+    PyObject *label, *convert, *codes;
+} ef_py_field;
 
 /* Several kilobytes, so it is not zeroed as a whole. */
 typedef struct ef_py_call {
-    const ef_py_operator *entry;
+    ef_py_entry *entry;
     _Alignas(max_align_t) char args[EF_PY_MAX_ARGS_SIZE];
     ef_exec exec;
-    PyObject *observe;   /* observe(name, path, kernels, workspace_size, saved_size), or None */
-    PyObject *allocate;  /* allocate(first array, bytes) gives a buffer, or None */
-    PyObject *workspace; /* owned, unlike the two above */
-    PyObject *saved;     /* owned */
-    char *wants_saved;   /* the field in `args` for a saved buffer of the call's making */
+    PyObject *observe;  /* observe(name, path, kernels, workspace_size, saved_size), or None */
+    PyObject *allocate; /* allocate(first array, bytes) gives a buffer, or None */
+    char *wants_saved;  /* the field in `args` for a saved buffer of the call's making */
     bool is_torch;
     ef_py_borrowed borrowed;
     char nearby[1 << 13]; /* the workspace of a small call on the CPU */
 } ef_py_call;
 
-/* The steps of a call. Those that fail set an exception, and one that has begun must be ended.
- * `options` and `runtime` are the tuples of _execution.py. */
-bool ef_py_begin_call(ef_py_call *call, const ef_py_operator *entry, PyObject *options,
-                      PyObject *runtime);
+/* The steps of a call, which is PyTorch's unless that is changed after the first. `options` is the
+ * tuple of _execution.py, or null. The last step returns the saved buffer that it made, or None. */
+void ef_py_begin_call(ef_py_call *call, int64_t entry, PyObject *options);
 bool ef_py_set_field(ef_py_call *call, const ef_py_field *field, PyObject *value);
-bool ef_py_run_call(ef_py_call *call);
-void ef_py_end_call(ef_py_call *call);
+PyObject *ef_py_run_call(ef_py_call *call);
 
-/* The `self` of an operator's Python function. */
-PyObject *ef_py_bind(const ef_py_operator *entry);
+/* The module's two functions that take those steps; see _native.pyi. */
+PyObject *ef_py_invoke(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+PyObject *ef_py_shortcut(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 
-/* That function, which takes those steps: METH_FASTCALL. */
-PyObject *ef_py_invoke(PyObject *self, PyObject *const *arguments, Py_ssize_t count);
-
-/* Raises the exception that fits a failure, with the library's message. Returns null. */
-PyObject *ef_py_raise(ef_status status);
+/* For a failure, raises the exception that fits, with the library's message. */
+bool ef_py_succeeded(ef_status status);
 
 const char *ef_py_path_name(ef_path path);
 

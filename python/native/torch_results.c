@@ -1,6 +1,6 @@
-#include "torch_results.h"
-
-#include "torch_eager.h"
+/* New PyTorch tensors, from the allocator that Inductor's code calls. They are like any other, and
+ * take half the time, since it has no parser and no dispatcher. */
+#include "torch.h"
 
 bool ef_py_make_dense(ef_tensor *layout) {
     int64_t stride = 1;
@@ -37,7 +37,7 @@ static PyObject *tuple_of(const int64_t *values, int64_t count) {
 }
 
 static bool is_current(ef_device device) {
-    PyObject *ordinal = PyObject_CallNoArgs(ef_py_hooks[EF_HOOK_CURRENT_DEVICE]);
+    PyObject *ordinal = PyObject_CallNoArgs(ef_py_torch.current_device);
     const bool matches = ordinal && EF_CUDA(PyLong_AsLong(ordinal)) == device;
     Py_XDECREF(ordinal);
     return matches;
@@ -45,8 +45,8 @@ static bool is_current(ef_device device) {
 
 PyObject *ef_py_new_tensor(const ef_tensor *layout, PyObject *dtype) {
     const bool on_cpu = layout->device == EF_CPU;
-    PyObject *allocator = ef_py_hooks[on_cpu ? EF_HOOK_EMPTY_ON_CPU : EF_HOOK_EMPTY_ON_CUDA];
-    PyObject *some_dtype = PyTuple_GetItem(ef_py_hooks[EF_HOOK_FLOATING_DTYPES], 0);
+    PyObject *allocator = on_cpu ? ef_py_torch.empty_on_cpu : ef_py_torch.empty_on_cuda;
+    PyObject *some_dtype = PyTuple_GetItem(ef_py_torch.floating_dtypes, 0);
     if (allocator == Py_None || Py_TYPE(dtype) != Py_TYPE(some_dtype) ||
         !(on_cpu || is_current(layout->device)))
         return NULL;
@@ -93,7 +93,7 @@ PyObject *ef_py_new_dense(PyObject *module, PyObject *const *arguments, Py_ssize
         PyObject *tensor = ef_py_new_tensor(&layout, dtype);
         if (tensor || PyErr_Occurred()) return tensor;
     }
-    return PyObject_CallFunctionObjArgs(ef_py_hooks[EF_HOOK_NEW_EMPTY], like, shape, dtype, NULL);
+    return PyObject_CallFunctionObjArgs(ef_py_torch.new_empty, like, shape, dtype, NULL);
 }
 
 PyObject *ef_py_new_like(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
@@ -105,5 +105,5 @@ PyObject *ef_py_new_like(PyObject *module, PyObject *const *arguments, Py_ssize_
         PyObject *tensor = ef_py_new_tensor(&layout, dtype);
         if (tensor || PyErr_Occurred()) return tensor;
     }
-    return PyObject_CallFunctionObjArgs(ef_py_hooks[EF_HOOK_EMPTY_LIKE], like, dtype, NULL);
+    return PyObject_CallFunctionObjArgs(ef_py_torch.empty_like, like, dtype, NULL);
 }

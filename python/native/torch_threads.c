@@ -1,8 +1,8 @@
-#include "torch_threads.h"
+/* PyTorch's intra-op threads as an ef_parallel_for. A pool of our own would compete with its
+ * workers, which spin for a while after each of its operators. */
+#include "torch.h"
 
 #include <stdatomic.h>
-
-#include "torch_library.h"
 
 /* From PyTorch's stable C interface. Both return 0 on success. */
 typedef void range_function(int64_t begin, int64_t end, void *context);
@@ -13,13 +13,6 @@ static int32_t (*torch_get_num_threads)(uint32_t *threads);
 bool ef_py_find_torch_threads(void) {
     return ef_py_find_in_torch("torch_parallel_for", (void *)&torch_parallel_for) &&
            ef_py_find_in_torch("torch_get_num_threads", (void *)&torch_get_num_threads);
-}
-
-void ef_py_dismiss_torch_threads(void) {
-    enum { OMP_PAUSE_SOFT = 1 };
-    int (*pause_all)(int kind);
-    if (ef_py_find_in_torch("omp_pause_resource_all", (void *)&pause_all))
-        pause_all(OMP_PAUSE_SOFT);
 }
 
 typedef struct task_queue {
@@ -51,7 +44,7 @@ static void parallel_for(void *context, int64_t count, ef_task task, void *argum
 
 void ef_py_use_torch_threads(ef_exec *exec) {
     uint32_t threads = 0;
-    if (!torch_get_num_threads || torch_get_num_threads(&threads) != 0) return;
+    if (torch_get_num_threads(&threads) != 0) return;
     if (exec->threads == 0 || exec->threads > (int32_t)threads) exec->threads = (int32_t)threads;
     exec->parallel_for = parallel_for;
     exec->parallel_context = exec;

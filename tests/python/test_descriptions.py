@@ -3,16 +3,17 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from epifuse import _native
+from epifuse import _structs
 from epifuse.torch._operators import OPERATORS
 
 FOR_PYTHON = re.compile(
     r"keep_\w+|dtype|recompute|overwrite_logits|contiguous_dq_dk|max_workspace|assumed_limit"
 )
-WITH_OTHER_FIELDS = re.compile("^glu|shard|fingerprint|agreed")
+WITH_OTHER_FIELDS = re.compile("^glu|shard")
 
 
 @pytest.mark.parametrize(
@@ -24,22 +25,35 @@ def test_every_field_reaches_c(operator):
     """The extension ignores a name that it does not know, so a misspelt option would be lost."""
     names = {name for name in (*operator.fields, *operator.results) if not FOR_PYTHON.match(name)}
     entry = operator.description.entry
-    assert names <= _native.fields[entry].keys()
+    assert names <= _structs.ENTRIES[entry].fields.keys()
     # The backward pass gets each of its options from the forward's field of that name.
-    backward = _native.fields[f"{entry}_backward"]
-    unset = {name for name, role in backward.items() if role == "option"} - names
-    assert unset <= {"class_offset", "class_count"} or operator.name.endswith("logsumexp")
+    backward = _structs.ENTRIES[f"{entry}_backward"]
+    unset = backward.fields.keys() - backward.tensors - names - {"nan_if_empty"}
+    unused = {"class_offset", "class_count", "x_activation"}
+    assert unset <= unused or operator.name.endswith("logsumexp")
+
+
+def test_offsets_are_the_compilers(tmp_path):
+    lines = ["#include <stddef.h>", '#include "epifuse.h"']
+    for name, entry in _structs.ENTRIES.items():
+        for field in entry.fields.values():
+            member = field.label.rpartition(" ")[2]
+            lines.append(
+                f'_Static_assert(offsetof(ef_{name}_args, {member}) == {field.offset}, "");'
+            )
+    assert len(lines) > 300
+    (tmp_path / "offsets.c").write_text("\n".join(lines))
+    include = f"-I{Path(_structs.__file__).parent}"
+    subprocess.run(["cc", "-fsyntax-only", include, tmp_path / "offsets.c"], check=True)
 
 
 # In a process of its own, since it registers an operator.
 NEW_OPERATOR = """
-from __future__ import annotations
 from dataclasses import dataclass
 import numpy, torch
 from epifuse._arrays import run
-from epifuse._descriptions.base import Description, ScalarType, Tensor
+from epifuse._ops.description import Description, ResultRule, ScalarType, Tensor
 from epifuse.torch._gradients import Differentiable
-from epifuse.torch._operators import shortcut
 
 @dataclass
 class Product(Description):
@@ -51,16 +65,16 @@ class Product(Description):
     entry = "glu"
     results = ("y",)
     operands = ("value",)
-    shortcut_rule = "elements"
+    shortcut_rule = ResultRule.ELEMENTS
 
     def allocate(self, new):
         self.y = new.like(self.value, self.dtype)
 
 operator = Differentiable(Product)
 a, b = torch.randn(2, 3, 4).unbind()
-torch.testing.assert_close(shortcut(Product)(a, value=b), a * b)
+torch.testing.assert_close(operator.shortcut((a, b)), a * b)
 numpy.testing.assert_allclose(run(Product(a.numpy(), b.numpy()), None)[0], a * b, rtol=1e-6)
-function = lambda a, b: operator.run(Product(a, b, a.dtype))[0]
+function = lambda a, b: operator.apply((a, b))
 inputs = [each.double().requires_grad_() for each in (a, b)]
 torch.autograd.gradcheck(function, inputs)
 torch.library.opcheck(torch.ops.epifuse.product.default, (*inputs, torch.float64))

@@ -5,13 +5,6 @@ follow its autocast, TF32 and determinism settings. `torch.compile` and `torch.e
 `torch.ops.epifuse.*`. They have first derivatives, in reverse mode.
 """
 
-import torch
-
-from .. import _native
-
-if not _native.find_torch_threads():
-    raise ImportError(f"epifuse.torch needs PyTorch 2.10 or later, not {torch.__version__}")
-
 from ._attention import attention, merge_attention
 from ._cross_entropy import cross_entropy
 from ._flops import register_formulas

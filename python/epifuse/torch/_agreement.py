@@ -4,20 +4,14 @@ Each rank makes a fingerprint of a fixed size, so that they can be gathered what
 device-side assertion compares them, ahead of the collective that unequal shapes would hang.
 """
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
-from .._descriptions.base import Allocator, Description
-from . import _results
 from ._operands import require_data
-from ._operators import Operator
 
 Tensors = Sequence[Tensor | None]
 
@@ -72,62 +66,37 @@ def _projections(tensors: Sequence[Tensor], probes: Tensor, norm: Tensor) -> Non
     torch.linalg.vector_norm(values, out=norm)
 
 
-@dataclass
-class _Fingerprint(Description):
-    equal: list[Tensor]
-    close: list[Tensor]
-    words: str
-    numbers: list[float]
-
-    name = "fingerprint"
-    results = ("fingerprint",)
-
-    def allocate(self, new: Allocator) -> None:
-        self.fingerprint = self.close[0].new_zeros(_SIZE, dtype=torch.int64)
-
-
-def _fingerprint_kernel(call: _Fingerprint) -> None:
-    call.allocate(_results)
-    equal, close, fingerprint = call.equal, call.close, call.fingerprint
+@torch.library.custom_op("epifuse::fingerprint", mutates_args=())
+def _fingerprint(
+    equal: list[Tensor], close: list[Tensor], words: str, numbers: list[float]
+) -> Tensor:
+    fingerprint = close[0].new_zeros(_SIZE, dtype=torch.int64)
     for tensor in *equal, *close:
         require_data("linear_cross_entropy", "a tensor", tensor)
     shapes = [
         (*each.shape, each.dtype if each.is_floating_point() else None) for each in (*equal, *close)
     ]
-    fingerprint[0].fill_(zlib.crc32(repr((shapes, call.words, call.numbers)).encode()))
+    fingerprint[0].fill_(zlib.crc32(repr((shapes, words, numbers)).encode()))
     if equal:
         fingerprint[1].copy_(_hash(equal))
     reals = fingerprint[2:].view(torch.float64)
     _projections(close, reals[:-1], reals[-1])
+    return fingerprint
 
 
-@dataclass
-class _Agreed(Description):
+@torch.library.custom_op("epifuse::agreed", mutates_args=())
+def _agreed(value: Tensor, fingerprints: Tensor, if_unequal: str, if_not_close: str) -> Tensor:
     """It copies a value that is needed next, so that a compiler neither drops nor delays it."""
-
-    value: Tensor
-    fingerprints: Tensor  # [ranks, _SIZE]
-    if_unequal: str
-    if_not_close: str
-
-    name = "agreed"
-    results = ("copy",)
-
-    def allocate(self, new: Allocator) -> None:
-        self.copy = torch.empty_like(self.value)
-
-
-def _agreed_kernel(call: _Agreed) -> None:
-    hashes, reals = call.fingerprints[:, :2], call.fingerprints[:, 2:].view(torch.float64)
-    torch._assert_async((hashes == hashes[0]).all(), call.if_unequal)
+    hashes, reals = fingerprints[:, :2], fingerprints[:, 2:].view(torch.float64)
+    torch._assert_async((hashes == hashes[0]).all(), if_unequal)
     distance = (reals - reals[0]).abs_().max()
-    torch._assert_async(distance <= _TOLERANCE * reals[:, -1].max(), call.if_not_close)
-    require_data("linear_cross_entropy", "a tensor", call.value)
-    call.copy = call.value.clone()
+    torch._assert_async(distance <= _TOLERANCE * reals[:, -1].max(), if_not_close)
+    require_data("linear_cross_entropy", "a tensor", value)
+    return value.clone()
 
 
-_fingerprint = Operator(_Fingerprint, _fingerprint_kernel)
-_agreed = Operator(_Agreed, _agreed_kernel)
+_fingerprint.register_fake(lambda equal, close, *_: close[0].new_empty(_SIZE, dtype=torch.int64))
+_agreed.register_fake(lambda value, *_: torch.empty_like(value))
 
 
 def once_agreed(
@@ -149,8 +118,8 @@ def once_agreed(
     present = "".join("-" if each is None else "+" for each in (*equal, *close))
     same, near = ([each.detach() for each in kind if each is not None] for kind in (equal, close))
     words, numbers = options
-    (own,) = _fingerprint.dispatch(_Fingerprint(same, near, present + words, numbers))
-    return _agreed.run(_Agreed(value.detach(), gather_over(*place, own), *messages))[0]
+    own = _fingerprint(same, near, present + words, numbers)
+    return _agreed(value.detach(), gather_over(*place, own), *messages)
 
 
 # PyTorch's all-gathers whose backward pass sums over the ranks, and Megatron's regions that do.

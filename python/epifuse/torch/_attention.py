@@ -6,15 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._descriptions.attention import Attention, MergeAttention
+from .._ops.attention import Attention, MergeAttention
 from ._eager import is_compiling
 from ._gradients import Differentiable
-from ._operands import product_operands, require_tensor
-from ._operators import shortcut
+from ._operands import require_tensor, require_type
 
-_attention = Differentiable(Attention)
+attention_operator = Differentiable(Attention)
 _merge = Differentiable(MergeAttention)
-_shortcut = shortcut(Attention)
 
 
 def attention(
@@ -57,25 +55,15 @@ def attention(
     """
     if is_causal and causal_offset is None:
         causal_offset = 0
-    optional = (bias, mask, sinks, query_starts, key_starts, key_lengths)
-    settings = (scale, softcap, causal_offset, window, dropout_p, max_queries, max_keys)
-    if not (is_compiling() or return_lse or return_remainder or dropout_p):
-        direct = _shortcut(q, k, v, *optional, dropout_state, *settings, bottom_right)
-        if direct is not None:
-            return direct
-
-    for name, tensor in ("q", q), ("k", k), ("v", v):
-        require_tensor("attention", name, tensor)
-    q, k, v = product_operands("attention", q, k, v)
     if dropout_p and dropout_state is None:
+        require_type("attention", "q", q)
         dropout_state = torch.randint(2**63 - 1, (2,), device=q.device)
-    keep_lse = return_lse or return_remainder
-    tensors = (q, k, v, *optional, dropout_state)
-    call = Attention(*tensors, *settings, bottom_right, keep_lse, _contiguous_dq_dk)
-    y, lse, remainder = _attention.run(call)
-    if return_remainder:
-        return y, lse, remainder
-    return (y, lse) if return_lse else y
+    settings = (scale, causal_offset, dropout_p, softcap, window, max_queries, max_keys)
+    optional = (bias, mask, sinks, query_starts, key_starts, key_lengths, dropout_state)
+    arguments = (q, k, v, *settings, bottom_right, *optional, _contiguous_dq_dk)
+    declines = is_compiling() or return_lse or return_remainder
+    y = None if declines else attention_operator.shortcut(arguments)
+    return attention_operator.apply(arguments, return_lse, return_remainder) if y is None else y
 
 
 def _stacked(parts: Tensor | Sequence[Tensor]) -> Tensor:
@@ -96,11 +84,8 @@ def merge_attention(
 ) -> tuple[Tensor, ...]:
     """Returns (result, lse) of attention over all the keys, from those over P disjoint parts.
 
-    Args:
-        outputs: [P, ..., Dv], or a sequence of P tensors, which is stacked first.
-        lses: [P, ...] likewise. A part is skipped in the rows where its lse is -inf.
-        lse_remainders: Those of the lses, needed where the largest has a size of 4,096 or more.
-        return_remainder: Also return that of the merged lse, for a further merge.
+    The arguments are those of `epifuse.merge_attention`. `return_remainder` adds what rounding took
+    from the merged lse, for a further merge.
     """
     remainders = None if lse_remainders is None else _stacked(lse_remainders)
     y, lse, remainder = _merge.run(MergeAttention(_stacked(outputs), _stacked(lses), remainders))

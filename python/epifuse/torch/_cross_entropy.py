@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from .._arguments import check_labels, check_number, checked_axis, without_axis
-from .._descriptions.loss import CrossEntropy
+from .._ops.loss import CrossEntropy
 from ._eager import is_compiling
 from ._gradients import Differentiable
 from ._loss import as_divisor, as_labels, loss_dtype, refuse_gradients, written_dtype
-from ._operands import require_data, require_tensor, rounded, statistics_dtype
-from ._operators import getter, shortcut
+from ._operands import require_data, require_type, rounded, statistics_dtype
+from ._operators import getter
 from ._overwrite import Overwritten, has_alias, is_unread
 from ._softmax import softmax
 
@@ -24,7 +24,6 @@ def _differentiate(call: Any, upstream: Tensor) -> None:
 
 
 _cross_entropy = Differentiable(CrossEntropy, differentiate=_differentiate)
-_shortcut = shortcut(CrossEntropy)
 
 
 _formula_of = getter(
@@ -61,8 +60,8 @@ def _of_probabilities(call: CrossEntropy) -> tuple[Tensor, Any]:
     logits, target, axis = call.logits, call.target, call.axis
     class_weights, divisor = call.class_weights, call.divisor
     check_labels("cross_entropy", target.shape, logits.shape)
-    require_data("cross_entropy", "weight", class_weights)
-    require_data("cross_entropy", "divisor", divisor)
+    for argument in _cross_entropy.tensors:
+        require_data("cross_entropy", argument, getattr(call, argument))
     if not logits.is_floating_point():
         raise ValueError(f"cross_entropy: the logits must be floating, not {logits.dtype}")
     dtype = statistics_dtype(torch.promote_types(logits.dtype, target.dtype))
@@ -96,6 +95,20 @@ def _of_probabilities(call: CrossEntropy) -> tuple[Tensor, Any]:
     if divisor is None:
         return terms.sum() / -(terms.numel() // max(classes, 1)), lse
     return -terms.sum() / divisor, lse
+
+
+def of_logits(call: CrossEntropy, dtype: torch.dtype) -> tuple[Tensor, Any]:
+    """The loss, which may still have to be rounded to `dtype`, and the lse."""
+    logits, target = call.logits, call.target
+    if target.is_floating_point():
+        return _of_probabilities(call)
+    if logits.dim() == 1 and target.shape == (1,):
+        target = target[0]
+    check_labels(call.name, target.shape, without_axis(logits.shape, call.axis))
+    refuse_gradients(call.name, call.class_weights, call.divisor)
+    call.target, call.dtype = as_labels(target), written_dtype(logits, call.reduction, dtype)
+    loss, lse, _ = _cross_entropy.run(call)
+    return loss, lse
 
 
 def cross_entropy(
@@ -139,29 +152,20 @@ def cross_entropy(
     formula = (ignore_index, reduction, label_smoothing, z_loss, softcap, temperature)
     if not (is_compiling() or return_lse or out_dtype or reduction == "none"):
         axis = 1 if dim is None else dim
-        direct = _shortcut(input, target, weight, divisor, *formula, divisor is None, axis)
+        direct = _cross_entropy.shortcut(
+            (input, target, weight, divisor, *formula, divisor is None, axis)
+        )
         if direct is not None:
             return direct
 
     name = "cross_entropy"
-    require_tensor(name, "input", input)
-    require_tensor(name, "target", target)
+    require_type(name, "input", input)
+    require_type(name, "target", target)
     axis = checked_axis(name, int(input.dim() > 1) if dim is None else dim, input.shape)
     divisor = as_divisor(divisor, input)
     call = CrossEntropy(input, target, weight, divisor, *formula, divisor is None, axis)
-    call.keep_lse = return_lse
-
-    if target.is_floating_point():
-        loss, lse = _of_probabilities(call)
-        dtype = out_dtype or loss_dtype(input, target, weight)
-    else:
-        if input.dim() == 1 and target.shape == (1,):
-            target = target[0]
-        check_labels(name, target.shape, without_axis(input.shape, axis))
-        refuse_gradients(name, weight, divisor)
-        dtype = out_dtype or loss_dtype(input)
-        call.target, call.dtype = as_labels(target), written_dtype(input, reduction, dtype)
-        call.overwrite_logits = overwrite_logits and is_unread(input)
-        loss, lse, _ = _cross_entropy.run(call)
+    call.keep_lse, call.overwrite_logits = return_lse, overwrite_logits and is_unread(input)
+    dtype = out_dtype or loss_dtype(input, target, weight)
+    loss, lse = of_logits(call, dtype)
     loss = rounded(loss, dtype)
     return (loss, lse) if return_lse else loss

@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from .._descriptions.base import HEADS, Labels
-from .._descriptions.loss import CLASSES
+from .._ops.description import HEADS, Labels
+from .._ops.loss import CLASSES
 
 if torch.__version__ < "2.11":  # whose gradient of a partial sum may stay partial
     raise ImportError(f"epifuse takes DTensors from PyTorch 2.11 on, not in {torch.__version__}")

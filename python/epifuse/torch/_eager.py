@@ -1,5 +1,6 @@
 """What lets a plain eager call skip the dispatcher, which would take longer than all the rest."""
 
+import ctypes
 import os
 from functools import partial
 from operator import attrgetter
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _execution, _native
+from .._export import takes_tensors
 
 is_compiling = torch.compiler.is_dynamo_compiling  # every other tracer has a mode
 
@@ -17,7 +19,7 @@ def new_bytes(like: Tensor, size: int) -> Tensor:
     return _native.new_dense(like, (size,), torch.uint8)
 
 
-RUNTIME = _execution.Runtime(allocate=new_bytes, is_torch=True, asserts=True)
+FLOATING_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)  # from EF_F32 on
 
 
 def private(path: str, otherwise: object = None) -> Any:
@@ -36,38 +38,31 @@ is_any_autocast = private("_C._is_any_autocast_enabled", _always)
 knows_forward_level = private("autograd.forward_ad._current_level") is not None
 _precision_of = private("_C._get_fp32_precision_getter")
 
-_sample = torch.empty(0, device="meta")
-_native.watch_storages(Tensor, _sample, _sample._cdata)
-
-# PyTorch's workers may have been started by our calls, and would hang the same calls in a child.
-os.register_at_fork(before=_native.dismiss_torch_threads)
-
-# By the names in native/torch_eager.h. Each private name here is one that a user would miss. On a
+# By the names in native/torch.h. Each private name here is one that a user would miss. On a
 # call of 2 us, Inductor's allocator saves 0.5 us, the getter of the precision 0.5 us (for f32 on
 # CUDA), and the one question about autocast 0.15 us.
-_native.use_torch(
-    TENSOR=Tensor,
-    PARAMETER=torch.nn.Parameter,
-    FLOATING_DTYPES=(torch.float32, torch.bfloat16, torch.float16, torch.float64),
-    OPEN_BLOCKS=_execution.open_blocks,
-    DEFAULT_OPTIONS=_execution.DEFAULTS,
-    CURRENT_OPTIONS=_execution.current,
-    RUNTIME=RUNTIME,
-    FORWARD_MODE=torch.autograd.forward_ad,
-    IS_NEGATED=Tensor.is_neg,
-    IS_GRAD_ENABLED=torch.is_grad_enabled,
-    IS_AUTOCAST=is_any_autocast,
-    IS_DETERMINISTIC=torch.are_deterministic_algorithms_enabled,
-    CUDA_PRECISION=partial(_precision_of, "cuda", "matmul")
+_has_threads = _native.use_torch(
+    tensor=Tensor,
+    parameter=torch.nn.Parameter,
+    floating_dtypes=FLOATING_DTYPES,
+    open_blocks=_execution.open_blocks,
+    current_options=_execution.current,
+    new_bytes=new_bytes,
+    forward_mode=torch.autograd.forward_ad,
+    is_negated=Tensor.is_neg,
+    is_grad_enabled=torch.is_grad_enabled,
+    is_autocast=is_any_autocast,
+    is_deterministic=torch.are_deterministic_algorithms_enabled,
+    cuda_precision=partial(_precision_of, "cuda", "matmul")
     if _precision_of
     else lambda: torch.backends.cuda.matmul.fp32_precision,
-    CURRENT_DEVICE=private("_C._cuda_getDevice", torch.cuda.current_device),
-    EMPTY_ON_CPU=private("_C._dynamo.guards._empty_strided_cpu"),
-    EMPTY_ON_CUDA=private("_C._dynamo.guards._empty_strided_cuda"),
-    NEW_EMPTY=lambda like, shape, dtype: like.new_empty(shape, dtype=dtype),
-    EMPTY_LIKE=lambda like, dtype: torch.empty_like(like, dtype=dtype),
+    current_device=private("_C._cuda_getDevice", torch.cuda.current_device),
+    empty_on_cpu=private("_C._dynamo.guards._empty_strided_cpu"),
+    empty_on_cuda=private("_C._dynamo.guards._empty_strided_cuda"),
+    new_empty=lambda like, shape, dtype: like.new_empty(shape, dtype=dtype),
+    empty_like=lambda like, dtype: torch.empty_like(like, dtype=dtype),
     # These have no public form, and without them every call would need the dispatcher.
-    INTERCEPTORS=(
+    interceptors=(
         private("_C._len_torch_dispatch_stack", _always),
         private("_C._is_torch_function_mode_enabled", _always),
         private("_C._are_functorch_transforms_active", _always),
@@ -76,3 +71,11 @@ _native.use_torch(
         *(() if knows_forward_level else (_always,)),
     ),
 )
+if not (_has_threads and takes_tensors(torch)):
+    raise ImportError(f"epifuse.torch needs PyTorch 2.10 or later, not {torch.__version__}")
+
+# PyTorch's OpenMP workers may have been started by our calls. A forked child would wait for them
+# for ever, so they are ended first; the next parallel region starts new ones.
+_OMP_PAUSE_SOFT = 1
+if _pause := getattr(ctypes.CDLL("libtorch_cpu.so"), "omp_pause_resource_all", None):
+    os.register_at_fork(before=partial(_pause, _OMP_PAUSE_SOFT))

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._descriptions.base import Description
+from .._ops.description import Description
 from ._operators import OPERATORS
 
 

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _execution, _native
+from .. import _execution
 from .._arguments import Activation, checked_axis
-from .._descriptions.gated import Gated, GatedMlp, Glu, LinearGated
+from .._ops.gated import Gated, GatedMlp, Glu, LinearGated
+from .._structs import ENTRIES
 from . import _results
-from ._eager import RUNTIME, is_compiling
+from ._eager import is_compiling
 from ._gradients import Differentiable
-from ._operands import product_operands, require_tensor
-from ._operators import shortcut
+from ._operands import require_type
 
 # The extension takes (tensor, axis, 0 or 1) for that half, which spares PyTorch's views.
 
@@ -20,13 +20,13 @@ from ._operators import shortcut
 def _glu_kernel(call: Any) -> None:
     call.allocate(_results)
     call.value, call.gate = (call.x, call.axis, 0), (call.x, call.axis, 1)
-    _native.operators["glu"](_execution.current(), RUNTIME, vars(call))
+    ENTRIES["glu"].call(_execution.current(), vars(call))
 
 
 def _glu_backward_kernel(call: Any) -> None:
     call.value, call.gate = (call.x, call.axis, 0), (call.x, call.axis, 1)
     call.dvalue, call.dgate = (call.dx, call.axis, 0), (call.dx, call.axis, 1)
-    _native.operators["glu_backward"](_execution.current(), RUNTIME, vars(call))
+    ENTRIES["glu_backward"].call(_execution.current(), vars(call))
 
 
 _gated = Differentiable(Gated)
@@ -34,13 +34,10 @@ _glu = Differentiable(
     Glu,
     _glu_kernel,
     backward_kernel=_glu_backward_kernel,
-    backward_fields={"x": "input", "dy": "input", "dx": "output"},
+    backward_fields=("x", "dy", "dx"),
 )
 _linear_gated = Differentiable(LinearGated)
 _gated_mlp = Differentiable(GatedMlp)
-_gated_shortcut = shortcut(Gated)
-_linear_gated_shortcut = shortcut(LinearGated)
-_gated_mlp_shortcut = shortcut(GatedMlp)
 
 
 def gated(
@@ -52,27 +49,11 @@ def gated(
 ) -> Tensor:
     """Returns activation(gate) * value. For the halves of one tensor, `glu` is faster backward.
 
-    Args:
-        gate: Broadcasts against `value`. Each has its own floating dtype.
-        value: Any view.
-        activation: None multiplies the two as they are.
-        out_dtype: Default: that of gate * value.
+    The arguments are those of `epifuse.gated`, and `out_dtype` is by default that of gate * value.
     """
-    if not (is_compiling() or out_dtype):
-        direct = _gated_shortcut(gate, value, activation)
-        if direct is not None:
-            return direct
-
-    require_tensor("gated", "gate", gate)
-    require_tensor("gated", "value", value)
-    if out_dtype is None:
-        out_dtype = value.dtype
-        if gate.dtype != out_dtype and bool(gate.dim()) == bool(value.dim()):
-            out_dtype = torch.promote_types(gate.dtype, out_dtype)
-        elif gate.dim():
-            out_dtype = gate.dtype
-    y: Tensor = _gated.run(Gated(gate, value, activation, out_dtype))[0]
-    return y
+    arguments = (gate, value, activation, out_dtype)
+    y = None if is_compiling() else _gated.shortcut(arguments)
+    return _gated.apply(arguments) if y is None else y
 
 
 def glu(
@@ -87,12 +68,11 @@ def glu(
     With activation="silu" it is SwiGLU. The result has the input's memory format and, unless
     `out_dtype` is given, its dtype.
     """
-    if not (is_compiling() or out_dtype):
-        direct = _gated_shortcut((input, dim, 1), (input, dim, 0), activation)
+    if not is_compiling():
+        direct = _gated.shortcut(((input, dim, 1), (input, dim, 0), activation, out_dtype))
         if direct is not None:
             return direct
-
-    require_tensor("glu", "input", input)
+    require_type("glu", "input", input)
     axis = checked_axis("glu", dim, input.shape)
     y: Tensor = _glu.run(Glu(input, axis, activation, out_dtype or input.dtype))[0]
     return y
@@ -111,31 +91,12 @@ def linear_gated(
 ) -> Tensor:
     """Returns activation(x @ gate_weight.T + gate_bias) * (x @ value_weight.T + value_bias).
 
-    Args:
-        x: [..., K].
-        gate_weight: [N, K]. It and `value_weight` may be the halves of one tensor.
-        value_weight: [N, K].
-        gate_bias: [N].
-        value_bias: [N].
-        activation: Applied to the gate.
-        recompute: Save only the inputs, and repeat the two products in the backward pass.
-        out_dtype: Default: that of x.
+    The arguments are those of `epifuse.linear_gated`, and `out_dtype` is by default that of x. With
+    `recompute` only the inputs are saved, and the backward pass repeats the two products.
     """
-    if not (is_compiling() or out_dtype):
-        direct = _linear_gated_shortcut(
-            x, gate_weight, value_weight, gate_bias, value_bias, activation
-        )
-        if direct is not None:
-            return direct
-
-    x, gate_weight, value_weight = product_operands("linear_gated", x, gate_weight, value_weight)
-    dtype = out_dtype or x.dtype
-    call = LinearGated(
-        x, gate_weight, value_weight, gate_bias, value_bias, activation, dtype, recompute
-    )
-    is_vector = x.dim() == 1 and call.lift_vector()
-    y: Tensor = _linear_gated.run(call)[0]
-    return y.squeeze(0) if is_vector else y
+    arguments = (x, gate_weight, value_weight, gate_bias, value_bias, activation, out_dtype)
+    y = None if is_compiling() else _linear_gated.shortcut(arguments)
+    return _linear_gated.apply((*arguments, recompute)) if y is None else y
 
 
 def gated_mlp(
@@ -155,18 +116,7 @@ def gated_mlp(
 
     Beside its inputs it saves only the two pre-activations, and with `recompute` not even those.
     """
-    if not (is_compiling() or out_dtype):
-        direct = _gated_mlp_shortcut(
-            x, gate_weight, value_weight, gate_bias, value_bias, activation, down_weight, down_bias
-        )
-        if direct is not None:
-            return direct
-
-    x, gate_weight, value_weight, down_weight = product_operands(
-        "gated_mlp", x, gate_weight, value_weight, down_weight
-    )
-    gating = (gate_weight, value_weight, gate_bias, value_bias, activation)
-    call = GatedMlp(x, *gating, down_weight, down_bias, out_dtype or x.dtype, recompute)
-    is_vector = x.dim() == 1 and call.lift_vector()
-    y: Tensor = _gated_mlp.run(call)[0]
-    return y.squeeze(0) if is_vector else y
+    arguments: Any = (x, down_weight, down_bias)
+    arguments += (gate_weight, value_weight, gate_bias, value_bias, activation, out_dtype)
+    y = None if is_compiling() else _gated_mlp.shortcut(arguments)
+    return _gated_mlp.apply((*arguments, recompute)) if y is None else y

@@ -5,7 +5,7 @@ given. So a forward remembers only the layout of each wanted gradient, and saves
 its shape.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import make_dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -13,13 +13,15 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .. import _execution, _native
-from .._descriptions.base import Description
+from .. import _execution
 from .._execution import current
 from .._native import find_route
+from .._ops.description import Description
+from .._ops.description import Tensor as Operand
+from .._structs import ENTRIES
 from . import _results
 from ._eager import is_compiling
-from ._operators import KERNEL, Call, Operator, getter, library
+from ._operators import KERNEL, Call, Gradient, Operator, getter, library
 from ._options import keep_for_recomputation, saved_tensor_hooks
 
 
@@ -74,19 +76,19 @@ class Differentiable(Operator[Call]):
         *,
         differentiate: Callable[[Any, Tensor], None] | None = None,
         backward_kernel: Callable[[Any], None] | None = None,
-        backward_fields: dict[str, str] | None = None,
+        backward_fields: Container[str] = (),
     ) -> None:
         super().__init__(description, kernel)
         entry = f"{description.entry}_backward"
-        roles = backward_fields or _native.fields[entry]
-        saved = [name for name in (*self.tensors, *self.results) if name in roles]
-        upstream = [f"d{name}" for name in self.results if f"d{name}" in roles]
-        self._learnt = [name for name in self.tensors if roles.get(f"d{name}") == "output"]
+        in_c = backward_fields or ENTRIES[entry].fields
+        saved = [name for name in (*self.tensors, *self.results) if name in in_c]
+        upstream = [f"d{name}" for name in self.results if f"d{name}" in in_c]
+        self._learnt = [name for name in self.tensors if f"d{name}" in in_c]
         self._gradients = [f"d{name}" for name in self._learnt]
         settings = {name: kind for name, kind in self.fields.items() if name not in self.tensors}
         fields = {
-            **dict.fromkeys((*saved, *upstream), "Tensor | None"),
-            **dict.fromkeys(self._gradients, "Gradient"),
+            **dict.fromkeys((*saved, *upstream), Operand | None),
+            **dict.fromkeys(self._gradients, Gradient),
             **settings,
         }
         facts = {

@@ -1,7 +1,5 @@
 """epifuse::linear_cross_entropy, for a weight that has all the classes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,16 +7,19 @@ import torch
 from torch import Tensor
 
 from .. import _execution, _native
-from .._descriptions.base import Allocator
-from .._descriptions.loss import LinearCrossEntropy
+from .._ops.description import Allocator
+from .._ops.loss import LinearCrossEntropy
+from .._structs import ENTRIES
 from . import _results
-from ._eager import RUNTIME, new_bytes
+from ._eager import FLOATING_DTYPES, new_bytes
 from ._gradients import Differentiable
 from ._guarded_options import guarded_options
+from ._operands import require_data
 from ._operators import unknown_size
 
 NAME = "linear_cross_entropy"
 
+_EF_DTYPES = {dtype: code for code, dtype in enumerate(FLOATING_DTYPES, 1)}
 _SAVED_ALIGNMENT = 16
 _NO_ROOM = 2  # a size that might be 0 or 1 would have the compiler guard on it
 
@@ -42,7 +43,8 @@ class WholeHead(LinearCrossEntropy):
     def room(self, max_workspace: int) -> Any:
         """Bytes enough for what the forward saves, or _NO_ROOM."""
         x, weight = self.x, self.weight
-        bound = _native.bound_saved(x.is_cuda, x.dtype, weight.dtype, max_workspace)
+        x_dtype, weight_dtype = _EF_DTYPES.get(x.dtype, 1), _EF_DTYPES.get(weight.dtype, 1)
+        bound = _native.bound_saved(x.is_cuda, x_dtype, weight_dtype, max_workspace)
         class_bytes, token_bytes, fixed_bytes, total_bytes, limit = bound
         tokens, k = x.shape
         room = tokens * (weight.shape[0] * class_bytes + token_bytes) + fixed_bytes
@@ -74,7 +76,7 @@ def _kernel(call: Any) -> None:
     # True has the call make the buffer.
     call.saved = True if call.keep_saved and saved is None else _if_usable(saved)
     call.save = call.saved is not None
-    made = _native.operators[NAME](options, RUNTIME, call.__dict__)
+    made = ENTRIES[NAME].call(options, call.__dict__)
     if call.keep_saved and saved is None:
         saved = new_bytes(call.x, 0) if made is None else made
     call.saved = saved
@@ -84,10 +86,10 @@ def backward_kernel(call: Any) -> None:
     options = _execution.with_workspace_limit(NAME, call.max_workspace)
     saved = _if_usable(getattr(call, "saved", None))  # a shard has none
     if saved is not None and (saved.data_ptr() % _SAVED_ALIGNMENT or not saved.is_contiguous()):
-        _native.check_storage(NAME, "saved", saved)
+        require_data(NAME, "saved", saved)
         saved = saved.clone(memory_format=torch.contiguous_format)  # a hook has moved it
     call.saved = saved
-    _native.operators[f"{NAME}_backward"](options, RUNTIME, call.__dict__)
+    ENTRIES[f"{NAME}_backward"].call(options, call.__dict__)
 
 
 whole_head = Differentiable(WholeHead, _kernel, backward_kernel=backward_kernel)

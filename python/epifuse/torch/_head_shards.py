@@ -7,8 +7,6 @@ stay outside the operators, where torch.compile sees them. Each pass starts with
 _agreement.py.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Sequence
@@ -18,14 +16,15 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from .. import _execution, _native
+from .. import _execution
 from .._arguments import check_number
-from .._descriptions.base import Allocator, Description
-from .._descriptions.loss import LinearCrossEntropy
+from .._ops.description import Allocator, Description
+from .._ops.description import Tensor as Operand
+from .._ops.loss import LinearCrossEntropy
+from .._structs import ENTRIES
 from . import _results
 from ._agreement import gather_over, node_that_sums, once_agreed, sum_over
 from ._attention import merge_attention
-from ._eager import RUNTIME
 from ._gradients import Differentiable
 from ._head import NAME, backward_kernel
 from ._operands import is_dtensor, statistics_dtype
@@ -107,7 +106,7 @@ class _Statistics(_Shard):
 class _Merge(_Shard):
     """The head's tensors are here for the backward pass."""
 
-    statistics: Tensor = None  # type: ignore[assignment]  # [ranks, rows, M]
+    statistics: Operand = None  # [ranks, rows, M]
     group: str = ""
     ranks_before: int = 0
     ranks_after: int = 0
@@ -133,7 +132,7 @@ def _statistics_kernel(call: _Statistics) -> None:
     call.allocate(_results)
     options = _execution.with_workspace_limit(NAME, call.max_workspace)
     rows = _rows(call.statistics, call.row_names())
-    _native.operators[NAME](options, RUNTIME, vars(call) | rows)
+    ENTRIES[NAME].call(options, vars(call) | rows)
 
 
 _statistics = Operator(_Statistics, _statistics_kernel)

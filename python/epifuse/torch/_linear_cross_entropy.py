@@ -7,24 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import check_labels, check_number, fold_logit_scale, layer_shape
-from ._cross_entropy import cross_entropy
+from .._arguments import check_labels, check_number, fold_logit_scale
+from .._ops.gemm import layer_shape
+from .._ops.loss import CrossEntropy
+from ._cross_entropy import of_logits
 from ._eager import is_compiling
 from ._head import NAME, WholeHead, whole_head
 from ._head_shards import VocabularyShard, sharded_head
 from ._linear import linear
 from ._loss import as_divisor, as_labels, loss_dtype, refuse_gradients, written_dtype
-from ._operands import (
-    is_dtensor,
-    product_operands,
-    require_data,
-    require_tensor,
-    rounded,
-    statistics_dtype,
-)
-from ._operators import shortcut
-
-_shortcut = shortcut(WholeHead)
+from ._operands import is_dtensor, require_data, rounded, statistics_dtype
 
 
 def _fused(name: str, call: WholeHead, shard: VocabularyShard | None) -> Sequence[Any]:
@@ -42,6 +34,7 @@ def _fused(name: str, call: WholeHead, shard: VocabularyShard | None) -> Sequenc
         return head(name, whole_head, call, lambda own: _fused(name, call, own))
     if len(tokens) != 1:
         require_data(name, "x", x)
+        require_data(name, "target", target)
         call.x, target = x.reshape(target.numel(), x.shape[-1]), target.flatten()
     call.target, call.dtype = as_labels(target), written_dtype(x, call.reduction, call.dtype)
     if shard is None:
@@ -115,49 +108,46 @@ def linear_cross_entropy(
     softcap, temperature = fold_logit_scale(NAME, logit_scale, softcap, temperature)
     formula = (ignored, reduction, label_smoothing, z_loss, softcap, temperature)
     is_simple = max_workspace is None and shard is None and reduction != "none"
+    arguments: Any = (
+        input,
+        linear_weight,
+        linear_bias,
+        target,
+        weight,
+        divisor,
+        *formula,
+        divisor is None,
+    )
     if is_simple and not (is_compiling() or return_lse or return_prediction or out_dtype):
-        direct = _shortcut(
-            input, linear_weight, linear_bias, target, weight, divisor, *formula, divisor is None
-        )
+        direct = whole_head.shortcut(arguments)
         if direct is not None:
             return direct
 
-    x, linear_weight = product_operands(NAME, input, linear_weight)
-    require_tensor(NAME, "target", target)
+    call = WholeHead(*arguments)
+    whole_head.prepare(call)
+    x, call.divisor = call.x, as_divisor(divisor, call.x)
+    dtype = out_dtype or loss_dtype(x, target, weight)
     if ignore_index is not None and target.is_floating_point():
         raise ValueError(f"{NAME}: ignore_index needs labels, not probabilities")
     if linear_weight.dim() == 2 and not target.is_floating_point():
         if x.dim() == 1 and target.shape == (1,):
-            target = target[0]
-        tensors = (x, linear_weight, linear_bias, target, weight, as_divisor(divisor, x))
-        dtype = out_dtype or loss_dtype(x)
-        call = WholeHead(*tensors, *formula, divisor is None, max_workspace, dtype)
+            call.target = target[0]
+        call.max_workspace, call.dtype = max_workspace, dtype
         call.keep_lse, call.keep_prediction = return_lse, return_prediction
         loss, lse, _, prediction, _ = _fused(NAME, call, shard)
     elif shard is not None:
         raise ValueError(f"{NAME}: a shard needs labels and a linear_weight of rank 2")
     else:
         check_number(NAME, "max_workspace", max_workspace)
-        logits, axis = _logits(x, linear_weight, linear_bias), x.dim() - 1
-        loss, lse = cross_entropy(
-            logits,
-            target,
-            weight,
-            ignore_index=ignored,
-            reduction=reduction,
-            label_smoothing=label_smoothing,
-            dim=axis,
-            z_loss=z_loss,
-            softcap=softcap,
-            temperature=temperature,
-            divisor=divisor,
-            return_lse=True,
+        logits, axis = _logits(x, call.weight, linear_bias), x.dim() - 1
+        composed = CrossEntropy(
+            logits, target, weight, call.divisor, *formula, divisor is None, axis
         )
+        composed.keep_lse = return_lse
+        loss, lse = of_logits(composed, dtype)
         prediction = logits.argmax(axis) if return_prediction else None
         if prediction is not None and not target.is_floating_point():
             prediction = prediction.masked_fill(target == ignored, -1)
-        factors = (target, weight) if target.is_floating_point() else ()
-        dtype = out_dtype or loss_dtype(x, *factors)
     loss = rounded(loss, dtype)
     if return_prediction:
         return (loss, lse, prediction) if return_lse else (loss, prediction)
@@ -202,13 +192,12 @@ def linear_logprobs(
         shard: Likewise.
     """
     name = "linear_logprobs"
-    x, weight = product_operands(name, x, weight)
-    require_tensor(name, "target", target)
     softcap, temperature = fold_logit_scale(name, logit_scale, softcap, temperature)
     formula = (ignore_index, "none", 0.0, 0.0, softcap, temperature)
-    call = WholeHead(x, weight, bias, target, None, None, *formula, True, max_workspace, x.dtype)
+    call = WholeHead(x, weight, bias, target, None, None, *formula, True, max_workspace)
+    whole_head.prepare(call)
     call.keep_entropy, call.keep_prediction = return_entropy, return_prediction
-    call.keep_score_sum = return_mean_logit
+    call.keep_score_sum, call.dtype = return_mean_logit, call.x.dtype
     loss, _, entropy, prediction, score_sum = _fused(name, call, shard)
     further = []
     if return_entropy:  # the backward pass reads the operator's own

@@ -4,17 +4,14 @@ import torch
 from torch import Tensor
 
 from .._arguments import check_number
-from ._operands import is_autocast, needs_gradient, statistics_dtype
+from ._operands import is_autocast, needs_gradient, promoted, require_data, statistics_dtype
 
 _NARROW = (torch.bfloat16, torch.float16)
 
 
-def loss_dtype(operand: Tensor, *factors: Tensor | None) -> torch.dtype:
-    """That of PyTorch's cross_entropy of such logits. Probabilities bring two more factors."""
-    dtype = operand.dtype
-    for factor in factors:
-        if factor is not None:
-            dtype = torch.promote_types(dtype, factor.dtype)
+def loss_dtype(operand: Tensor, target: Tensor, weight: Tensor | None) -> torch.dtype:
+    """That of PyTorch's cross_entropy of such logits. With labels, only the logits count."""
+    dtype = promoted(operand, (target, weight)) if target.is_floating_point() else operand.dtype
     return statistics_dtype(dtype) if is_autocast(operand) else dtype
 
 
@@ -26,7 +23,10 @@ def written_dtype(operand: Tensor, reduction: str, wanted: torch.dtype) -> torch
 
 
 def as_labels(target: Tensor) -> Tensor:
-    return target.long() if target.dtype is torch.uint8 else target
+    if target.dtype is not torch.uint8:
+        return target
+    require_data("cross_entropy", "target", target)
+    return target.long()
 
 
 def as_divisor(divisor: Tensor | float | None, operand: Tensor) -> Tensor | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._native import check_storage
+from .._native import check_plain_storage
 from ._eager import is_any_autocast, is_compiling
 
 
@@ -14,16 +14,20 @@ def is_dtensor(tensor: object) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
-def require_tensor(name: str, argument: str, value: object) -> None:
+def require_type(name: str, argument: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name}: {argument} must be a tensor, not {type(value)}")
+
+
+def require_tensor(name: str, argument: str, value: Tensor) -> None:
+    require_type(name, argument, value)
     require_data(name, argument, value)
 
 
 def require_data(name: str, argument: str, tensor: Tensor | None) -> None:
     """Before a cast or a copy. PyTorch's own kernels may read a storage that has shrunk."""
     if not is_compiling():
-        check_storage(name, argument, tensor)
+        check_plain_storage(f"{name}: {argument}", tensor)
 
 
 def is_autocast(operand: Tensor) -> bool:
@@ -32,22 +36,22 @@ def is_autocast(operand: Tensor) -> bool:
     return torch.is_autocast_enabled("cuda" if operand.is_cuda else "cpu")
 
 
-def product_operands(name: str, *operands: Tensor) -> tuple[Tensor, ...]:
-    """x and weights as autocast wants them. The epilogue reads its operands in any dtype."""
-    for operand in operands:
-        if not isinstance(operand, Tensor):
-            raise TypeError(
-                f"{name}: the operands of a product must be tensors, not {type(operand)}"
-            )
-    if not is_autocast(operands[0]):
-        return operands
-    for operand in operands:
-        require_data(name, "an operand", operand)
-    dtype = torch.get_autocast_dtype("cuda" if operands[0].is_cuda else "cpu")
-    return tuple(
-        operand.to(dtype) if operand.is_floating_point() and operand.itemsize < 8 else operand
-        for operand in operands
-    )
+def autocast(name: str, factor: Tensor) -> Tensor:
+    """An operand of a GEMM as autocast wants it. An epilogue reads its operands in any dtype."""
+    require_data(name, "an operand", factor)
+    dtype = torch.get_autocast_dtype("cuda" if factor.is_cuda else "cpu")
+    return factor.to(dtype) if factor.is_floating_point() and factor.itemsize < 8 else factor
+
+
+def promoted(first: Tensor, others: Sequence[Tensor | None]) -> torch.dtype:
+    """By PyTorch's rule for floating dtypes, in which a tensor of rank 0 yields to any larger."""
+    dtype, is_larger = first.dtype, first.dim() > 0
+    for other in others:
+        if other is not None and other.dim() and not is_larger:
+            dtype, is_larger = other.dtype, True
+        elif other is not None and other.dtype is not dtype and (other.dim() or not is_larger):
+            dtype = torch.promote_types(dtype, other.dtype)
+    return dtype
 
 
 def statistics_dtype(dtype: torch.dtype) -> torch.dtype:

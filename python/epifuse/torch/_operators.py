@@ -7,10 +7,12 @@
 A small call takes about twice as long on the second as on the first, and six times on the third.
 """
 
+import array
 import dataclasses
 from collections.abc import Callable, Iterable
+from functools import partial
 from operator import attrgetter
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -18,13 +20,15 @@ from torch.autograd import forward_ad
 
 from .. import _execution, _native
 from .._arguments import check_number
-from .._descriptions.base import Description
 from .._execution import current
 from .._native import find_route
+from .._ops.description import Description, ScalarType, SymInt
+from .._ops.description import Tensor as Operand
+from .._structs import ENTRIES
 from . import _results
-from ._eager import RUNTIME, is_compiling, knows_forward_level
+from ._eager import is_compiling, knows_forward_level
 from ._guarded_options import guarded_options
-from ._operands import is_dtensor, needs_gradient
+from ._operands import autocast, is_autocast, is_dtensor, needs_gradient, promoted, require_type
 
 Call = TypeVar("Call", bound=Description)
 
@@ -39,18 +43,12 @@ def getter(names: Iterable[str]) -> Callable[[Any], tuple[Any, ...]]:
     return eval(f"lambda call: ({''.join(f'call.{name}, ' for name in names)})")  # type: ignore[no-any-return]
 
 
-def _fields(description: Any) -> dict[str, str]:
-    """Their names and annotations."""
-    return {each.name: str(each.type) for each in dataclasses.fields(description)}
+Gradient = Annotated[Any, "Gradient"]  # the annotation of a tensor that a backward fills in
 
-
-def _parameter(name: str, annotation: str) -> str:
-    """In the language of PyTorch's schemas."""
-    if annotation == "Gradient":
-        return f"Tensor({name}!)? {name}"
-    if annotation.startswith("list["):
-        return f"{annotation[len('list[') : -1]}[] {name}"
-    return f"{annotation.replace(' | None', '?')} {name}"
+# The annotations of a description's fields, in the language of PyTorch's schemas.
+_TYPES: dict[Any, str] = {Operand: "Tensor", ScalarType: "ScalarType", SymInt: "SymInt"}
+_TYPES |= {each: each.__name__ for each in (int, float, bool, str)}
+_TYPES |= {each | None: f"{name}?" for each, name in _TYPES.items()} | {Gradient: "Tensor({}!)?"}
 
 
 class Operator(Generic[Call]):
@@ -62,35 +60,42 @@ class Operator(Generic[Call]):
         kernel: Sets a call's results, where it takes more than to allocate them and call C.
     """
 
+    # Takes a tuple of the description's first fields. Returns the first result, or None to decline.
+    shortcut: Callable[[tuple[Any, ...]], Tensor | None]
+
     def __init__(
         self, description: type[Call], kernel: Callable[[Call], None] | None = None
     ) -> None:
         self.description = description
         self.name, self.results = description.name, description.results
-        self.fields = _fields(description)
-        kinds = {name: kind.removesuffix(" | None") for name, kind in self.fields.items()}
+        self.fields = {each.name: each.type for each in dataclasses.fields(cast(Any, description))}
+        kinds = {name: _TYPES[kind].removesuffix("?") for name, kind in self.fields.items()}
         self.tensors = [name for name, kind in kinds.items() if kind == "Tensor"]
+        self._required = [name for name, kind in self.fields.items() if kind == Operand]
         self._numbers = [name for name, kind in kinds.items() if kind in ("int", "float", "SymInt")]
+        self._promotes_of = getter(description.promotes)
         self.arguments_of, self.tensors_of = getter(self.fields), getter(self.tensors)
         self.results_of = getter(self.results)
         # The dispatcher wants a single result bare, and None for none.
         self._returned = attrgetter(*self.results) if self.results else lambda call: None
         self.compute = kernel or self._make_kernel()
+        if description.shortcut_rule is not None:
+            self.shortcut = partial(_native.shortcut, _shortcut(description, [*self.fields]))
         self.registered = self._register()
         OPERATORS.append(self)
 
     def _make_kernel(self) -> Callable[[Call], None]:
-        native, has_results = _native.operators[self.description.entry], bool(self.results)
+        native, has_results = ENTRIES[self.description.entry].call, bool(self.results)
 
         def kernel(call: Call) -> None:
             if has_results:
                 call.allocate(_results)
-            native(current(), RUNTIME, call.__dict__)
+            native(current(), call.__dict__)
 
         return kernel
 
     def _register(self) -> Any:
-        parameters = ", ".join(map(_parameter, self.fields, self.fields.values()))
+        parameters = ", ".join(f"{_TYPES[kind].format(n)} {n}" for n, kind in self.fields.items())
         results = ", ".join("Tensor" for _ in self.results)
         schema = f"{self.name}({parameters}, *, str? options=None) -> ({results})"
         library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -153,6 +158,36 @@ class Operator(Generic[Call]):
             call.expect_backward()
         return self.dispatch(call)
 
+    def prepare(self, call: Call) -> None:
+        """Refuses a call that lacks a tensor, and casts its factors as autocast wants them."""
+        for name in self._required:
+            if not isinstance(value := getattr(call, name), Tensor):
+                require_type(self.name, name, value)
+        if call.factors and is_autocast(getattr(call, call.factors[0])):
+            for name in call.factors:
+                setattr(call, name, autocast(self.name, getattr(call, name)))
+
+    def apply(self, arguments: Any, lse: bool = False, remainder: bool = False) -> Tensor | Any:
+        """What `shortcut` does, for any call.
+
+        Returns the first result; with `lse` the first two, and with `remainder` all.
+        """
+        call: Any = self.description(*arguments)
+        self.prepare(call)
+        first = getattr(call, call.operands[0])
+        if "dtype" in self.fields and call.dtype is None:
+            call.dtype = promoted(first, self._promotes_of(call)) if call.promotes else first.dtype
+        if lse or remainder:
+            call.keep_lse = True
+        is_vector = first.dim() == 1 and call.lift_vector()
+        results = self.run(call)
+        if is_vector:
+            results = tuple(
+                each if each is None else each.squeeze(-2 if name == "y" else -1)
+                for name, each in zip(self.results, results, strict=True)
+            )
+        return results if remainder else results[:2] if lse else results[0]
+
     def refuse_tangents(self, tensors: Iterable[Tensor | None]) -> None:
         """PyTorch would drop the tangents of a registered operator without a word."""
         if knows_forward_level and forward_ad._current_level < 0:
@@ -162,16 +197,17 @@ class Operator(Generic[Call]):
                 raise NotImplementedError(f"epifuse::{self.name} has no forward-mode derivative")
 
 
-def shortcut(description: type[Description]) -> Callable[..., Tensor | None]:
-    """Takes the description's first fields, and returns its first result or None to decline."""
-    return _native.shortcut(
-        description.entry,
-        description.shortcut_rule,
-        description.results[0],
-        tuple(_fields(description)),
-        description.operands,
-        description.promotes,
+def _shortcut(description: Any, fields: list[str]) -> bytes:
+    """The struct of native/shortcut.c."""
+    entry, dtype_place = ENTRIES[description.entry], [*fields, "dtype"].index("dtype")
+    operands, promotes = (
+        (*each, "", "")[:2] for each in (description.operands, description.promotes)
     )
+    names = (description.results[0], *operands, *promotes, *fields)
+    addresses = (entry.addresses.get(name, 0) for name in names)
+    return array.array(
+        "Q", (entry.index, description.shortcut_rule, dtype_place, *addresses)
+    ).tobytes()
 
 
 def _check_contraction(call: Description, first: str, second: str) -> None:

@@ -1,4 +1,4 @@
-"""New tensors for kernels and fake kernels: the Allocator of _descriptions/base.py.
+"""New tensors for kernels and fake kernels: the Allocator of _ops/description.py.
 
 Elsewhere, a mode or a tracer might miss these allocations.
 """

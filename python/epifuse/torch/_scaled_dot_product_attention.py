@@ -5,14 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from .._descriptions.attention import Attention
-from ._attention import attention
+from ._attention import attention, attention_operator
 from ._eager import is_compiling
 from ._operands import require_tensor
-from ._operators import shortcut
 
 _NAME = "scaled_dot_product_attention"
-_shortcut = shortcut(Attention)
 
 
 def _heads(tensor: Tensor) -> int:
@@ -75,14 +72,8 @@ def scaled_dot_product_attention(
     dropout draws other bits, and nested tensors are refused.
     """
     if attn_mask is None and not (dropout_p or is_compiling()):
-        direct = _shortcut(
-            query,
-            key,
-            value,
-            scale=scale,
-            causal_offset=0 if is_causal else None,
-            dropout=dropout_p,
-        )
+        causal_offset = 0 if is_causal else None
+        direct = attention_operator.shortcut((query, key, value, scale, causal_offset, dropout_p))
         # The library groups heads unasked, where PyTorch raises an error.
         if direct is not None and (enable_gqa or key.shape[1] in (1, query.shape[1])):
             return direct

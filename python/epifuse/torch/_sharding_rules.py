@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from .._descriptions.base import Labels
-from .._descriptions.linear import Linear
-from .._descriptions.loss import CLASSES
+from .._ops.description import Labels
+from .._ops.linear import Linear
+from .._ops.loss import CLASSES
 from ._division import Division
 from ._head_shards import VocabularyShard
 from ._operands import is_dtensor, statistics_dtype
@@ -55,9 +55,7 @@ def _linear(operator: Operator[Any], call: Any, axes: Axes) -> tuple[Any, ...]:
         return _run(operator, call, division, axes)
 
     # The epilogue needs the whole sum. That is made in f32, and is the bias of an empty GEMM.
-    part = Linear(
-        call.x, call.weight, call.bias, scale=call.scale, dtype=statistics_dtype(call.dtype)
-    )
+    part = Linear(call.x, call.weight, call.bias, call.scale, dtype=statistics_dtype(call.dtype))
     total, _ = _run(operator, part, division, axes)
     placements = [Replicate() if each.is_partial() else each for each in total.placements]
     call.bias = total.redistribute(placements=placements)

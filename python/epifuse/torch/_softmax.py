@@ -8,15 +8,21 @@ import torch
 from torch import Tensor
 
 from .._arguments import checked_axis
-from .._descriptions.softmax import Logsumexp, Softmax
+from .._ops.softmax import Logsumexp, Softmax
 from ._eager import is_compiling
 from ._gradients import Differentiable
-from ._operands import is_autocast, is_dtensor, require_tensor, rounded, statistics_dtype
-from ._operators import shortcut
+from ._operands import (
+    is_autocast,
+    is_dtensor,
+    require_data,
+    require_tensor,
+    require_type,
+    rounded,
+    statistics_dtype,
+)
 
 _softmax = Differentiable(Softmax)
 _logsumexp = Differentiable(Logsumexp)
-_shortcut = shortcut(Softmax)
 
 
 def _default_dtype(input: Tensor) -> torch.dtype:
@@ -44,38 +50,31 @@ def softmax(
 ) -> Any:
     """A drop-in for torch.softmax and torch.nn.functional.softmax, of z = scale * input + bias.
 
+    The other keywords are those of `epifuse.softmax`. Gradients flow through a given lse and a
+    returned one, but through no remainder.
+
     Args:
         input: Any view. Nothing is copied, and the result has its memory format.
         dim: The axis to normalise. Default, as in PyTorch: 0 at ranks 0, 1 and 3, otherwise 1.
         _stacklevel: Unused, unless it is a dtype: this is where torch.softmax takes one.
         dtype: What the input is cast to first. From 16 bits to f32 costs no pass of its own.
-        scale: Multiplies the input, not the bias.
-        bias: Broadcasts to the input's shape.
-        mask: Boolean, and broadcasts likewise. z is -inf where it is false.
-        log: Give the log-softmax.
-        zero_masked_rows: A row of all -inf gets probabilities of 0 instead of NaN.
-        lse: A log-sum-exp from elsewhere, of the input's shape without `dim`. The result is then
-            exp(z - lse), and 0 where the lse is infinite.
-        lse_remainder: What rounding took from that lse. It gets no gradient.
-        return_lse: Return (result, lse). The lse is f32 (f64 for f64), and has a gradient.
         return_remainder: Return (result, lse, what rounding took from the lse).
     """
     if isinstance(_stacklevel, torch.dtype):
         dtype = _stacklevel
-    is_given, keep_lse = (
-        lse is not None or lse_remainder is not None,
-        return_lse or return_remainder,
-    )
+    is_given = lse is not None or lse_remainder is not None
+    keep_lse = return_lse or return_remainder
     if not (is_compiling() or is_given or keep_lse or dim is None or dtype):
-        direct = _shortcut(input, bias, mask, dim, scale, log, zero_masked_rows)
+        direct = _softmax.shortcut((input, bias, mask, dim, scale, log, zero_masked_rows))
         if direct is not None:
             return direct
 
     name = "log_softmax" if log else "softmax"
-    require_tensor(name, "input", input)
+    require_type(name, "input", input)
     if dtype is None:
         dtype = _default_dtype(input)
     elif dtype is not torch.float32 or input.itemsize != 2 or not input.is_floating_point():
+        require_data(name, "input", input)
         input = input.to(dtype)
         dtype = input.dtype  # it may have been a type of Python's
     rank = input.dim()

@@ -8,12 +8,13 @@ The backward pass follows from the struct of the C function ENTRY_backward: the 
 results that it reads are saved, and dNAME is the gradient of NAME.
 """
 
-from typing import Any, ClassVar, Protocol, TypeAlias
+from enum import IntEnum
+from typing import Annotated, Any, ClassVar, Protocol, TypeAlias
 
 # For the fields' annotations, of which PyTorch's schema is made.
-Tensor: TypeAlias = Any  # or an array
-ScalarType: TypeAlias = Any  # for arrays None: that of the first operand, promoted
-SymInt: TypeAlias = int  # an integer that may depend on a compiled graph's shapes
+Tensor: TypeAlias = Annotated[Any, "Tensor"]  # or an array
+ScalarType: TypeAlias = Annotated[Any, "ScalarType"]  # None: that of the first operand, promoted
+SymInt: TypeAlias = Annotated[int, "SymInt"]  # it may depend on a compiled graph's shapes
 
 Shape = tuple[int, ...]
 Names = tuple[str, ...]
@@ -28,8 +29,8 @@ def numbered(rank: int, whole: int | None = None) -> Labels:
     return tuple(None if axis == whole else f"axis {rank - axis}" for axis in range(rank))
 
 
-def count_present(*tensors: Tensor | None) -> int:
-    return sum(tensor is not None for tensor in tensors)
+# The shapes of a first result that native/shortcut.c knows how to make.
+ResultRule = IntEnum("ResultRule", "ELEMENTS LAYER LAYER_ROWS ATTENTION REDUCTION", start=0)
 
 
 class Allocator(Protocol):
@@ -64,11 +65,12 @@ class Description:
     constants: ClassVar[Names] = ("lse_remainder",)  # results that carry no gradient
 
     # The first result has its shape from the operands, and its dtype from the first of them and
-    # the tensors that promote it. If the shape follows a rule of native/shortcut.c, name that.
+    # the tensors that promote it.
     operands: ClassVar[Names] = ("x",)
     promotes: ClassVar[Names] = ()
-    shortcut_rule: ClassVar[str]
+    shortcut_rule: ClassVar[ResultRule | None] = None
 
+    factors: ClassVar[Names] = ()  # the operands of GEMMs, which autocast casts
     contracted: ClassVar[Names] = ()  # tensors whose last extents must agree
     row_major: Names = ()  # tensors whose gradients are; the others' keep their order of axes
 
@@ -80,6 +82,10 @@ class Description:
 
     def allocate(self, new: Allocator) -> None:
         """Sets the results that are wanted."""
+
+    def allocate_lse(self, new: Allocator, like: Tensor, rows: Shape) -> None:
+        dtype = new.statistics(like)
+        self.lse, self.lse_remainder = new.dense(like, rows, dtype), new.dense(like, rows, dtype)
 
     def lift_vector(self) -> bool:
         """Whether x was a vector. If so, the call now has one row, which the C library needs."""

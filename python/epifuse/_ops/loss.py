@@ -1,13 +1,114 @@
-"""Cross-entropy for arrays."""
+"""Cross-entropy, of logits and of the GEMM that would make them."""
 
+from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, ClassVar
 
-from . import _execution
-from ._arguments import Reduction, check_number, checked_axis, fold_logit_scale
-from ._arrays import Array, library_of, run, shape_of
-from ._descriptions.loss import CrossEntropy, LinearCrossEntropy
-from ._streams import Stream
+from .. import _execution
+from .._arguments import Reduction, check_number, checked_axis, fold_logit_scale
+from .._arrays import Array, library_of, run, shape_of
+from .._streams import Stream
+from .description import (
+    Allocator,
+    Description,
+    Labels,
+    Names,
+    ResultRule,
+    ScalarType,
+    Tensor,
+    numbered,
+)
+from .gemm import Layer
+
+CLASSES = "classes"  # a label that is divided once at most: a head merges its shards over one group
+
+
+@dataclass
+class Loss(Description):
+    """The arguments that follow the logits."""
+
+    target: Tensor
+    class_weights: Tensor | None
+    divisor: Tensor | None
+    ignore_index: int | None
+    reduction: str
+    label_smoothing: float
+    z_loss: float
+    softcap: float | None
+    temperature: float
+    nan_if_empty: bool = False  # the mean over no token, as in PyTorch; otherwise it is 0
+
+    def needs_lse(self) -> bool:
+        return True
+
+
+@dataclass
+class _Logits:
+    logits: Tensor
+
+
+@dataclass
+class CrossEntropy(Loss, _Logits):
+    axis: int = -1
+    dtype: ScalarType = None
+    keep_lse: bool = False
+    overwrite_logits: bool = False
+
+    name = "cross_entropy"
+    results = ("loss", "lse", "lse_remainder")
+    operands = ("logits",)
+    shortcut_rule = ResultRule.REDUCTION
+
+    def allocate(self, new: Allocator) -> None:
+        logits, wide = self.logits, new.statistics(self.logits)
+        if self.reduction == "none":
+            self.loss = new.per_row(logits, self.axis, self.dtype or wide)
+        else:
+            self.loss = new.dense(logits, (), self.dtype or wide)
+        if self.keep_lse:
+            self.lse = new.per_row(logits, self.axis, wide)
+            self.lse_remainder = new.like(self.lse, wide)
+
+    def axes(self) -> dict[str, Labels]:
+        logits = numbered(self.logits.dim(), self.axis)
+        return {"logits": logits, "target": (*logits[: self.axis], *logits[self.axis + 1 :])}
+
+
+@dataclass
+class LinearCrossEntropy(Loss, Layer):
+    """x is [M, K], and the weight [V, K]."""
+
+    max_workspace: int | None = None
+    dtype: ScalarType = None
+    keep_lse: bool = False
+    keep_entropy: bool = False
+    keep_prediction: bool = False
+    keep_score_sum: bool = False
+
+    name = "linear_cross_entropy"
+    results: ClassVar[Names] = ("loss", "lse", "lse_remainder")
+    results += ("entropy", "prediction", "score_sum")
+    constants = ("lse_remainder", "prediction", "score_sum", "saved")
+    operands = ("x",)
+    shortcut_rule = ResultRule.REDUCTION
+
+    def allocate(self, new: Allocator) -> None:
+        x, tokens, wide = self.x, (self.x.shape[0],), new.statistics(self.x)
+        self.loss = new.dense(x, tokens if self.reduction == "none" else (), self.dtype or wide)
+        if self.keep_lse:
+            self.allocate_lse(new, x, tokens)
+        if self.keep_entropy:
+            self.entropy = new.dense(x, tokens, wide)
+        if self.keep_prediction:
+            self.prediction = new.dense(x, tokens, new.int64)
+        if self.keep_score_sum:
+            self.score_sum = new.dense(x, tokens, wide)
+
+    def axes(self) -> dict[str, Labels]:
+        """Before the tokens of x [..., K] are flattened."""
+        tokens = numbered(self.x.dim() - 1)
+        classes: dict[str, Labels] = {"weight": (CLASSES, None), "bias": (CLASSES,)}
+        return {"x": (*tokens, None), **classes, "target": tokens}
 
 
 def _as_divisor(name: str, divisor: Array | float | None, like: Array) -> Any:

@@ -1,11 +1,82 @@
-"""Softmax and its relatives for arrays."""
+"""Softmax and logsumexp along any axis."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
-from ._arguments import checked_axis
-from ._arrays import Array, run, shape_of
-from ._descriptions.softmax import Logsumexp, Softmax
-from ._streams import Stream
+from .._arguments import checked_axis
+from .._arrays import Array, run, shape_of
+from .._streams import Stream
+from .description import (
+    Allocator,
+    Description,
+    Labels,
+    Names,
+    ResultRule,
+    ScalarType,
+    Tensor,
+    numbered,
+)
+
+
+def is_too_coarse(call: Any) -> bool:
+    """Whether y is a 16-bit log-softmax, from which no backward can rebuild the probabilities."""
+    return bool(call.log and call.dtype.itemsize == 2)
+
+
+@dataclass
+class Logsumexp(Description):
+    x: Tensor
+    bias: Tensor | None
+    mask: Tensor | None
+    axis: int
+    scale: float
+
+    name = "logsumexp"
+    entry = "softmax"
+    results: ClassVar[Names] = ("lse", "lse_remainder")
+
+    def allocate(self, new: Allocator) -> None:
+        dtype = new.statistics(self.x, self.bias)
+        self.lse = new.per_row(self.x, self.axis, dtype)
+        self.lse_remainder = new.like(self.lse, dtype)
+
+    def axes(self) -> dict[str, Labels]:
+        x = numbered(self.x.dim(), self.axis)
+        row = (*x[: self.axis], *x[self.axis + 1 :])
+        per_row = dict.fromkeys(("lse", "lse_remainder", "given_lse", "given_remainder"), row)
+        return {"x": x, "bias": x, "mask": x, "y": x, **per_row}
+
+
+@dataclass
+class Softmax(Logsumexp):
+    log: bool = False
+    zero_masked_rows: bool = False
+    given_lse: Tensor | None = None
+    given_remainder: Tensor | None = None
+    lse_is_given: bool = False
+    dtype: ScalarType = None
+    keep_lse: bool = False
+
+    name = "softmax"
+    results = ("y", "lse", "lse_remainder")
+    shortcut_rule = ResultRule.ELEMENTS
+
+    def allocate(self, new: Allocator) -> None:
+        self.y = new.like(self.x, self.dtype)
+        if self.keep_lse:
+            if self.lse_is_given:
+                raise ValueError("softmax: the lse cannot be both given and asked for")
+            super().allocate(new)
+
+    def needs_lse(self) -> bool:
+        return is_too_coarse(self) and not self.lse_is_given
+
+    def drop_unneeded(self) -> None:
+        """With an lse of the call's own, the probabilities are rebuilt from x."""
+        if self.keep_lse or self.needs_lse():
+            self.y = None
+        else:
+            self.x = self.bias = None
 
 
 def softmax(
@@ -74,23 +145,7 @@ def log_softmax(
     stream: Stream | None = None,
 ) -> Any:
     """Returns z - log(sum(exp(z))) along `axis`. The keywords are those of `softmax`."""
-    return softmax(
-        x,
-        axis,
-        log=True,
-        scale=scale,
-        bias=bias,
-        mask=mask,
-        zero_masked_rows=zero_masked_rows,
-        lse=lse,
-        lse_remainder=lse_remainder,
-        return_lse=return_lse,
-        out=out,
-        lse_out=lse_out,
-        remainder_out=remainder_out,
-        bad_data_out=bad_data_out,
-        stream=stream,
-    )
+    return softmax(**locals(), log=True)
 
 
 def logsumexp(

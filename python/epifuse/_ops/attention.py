@@ -1,12 +1,118 @@
-"""Attention for arrays."""
+"""Attention, and the merge of attentions over parts of the keys."""
 
+import math
 import secrets
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ._arrays import Array, library_of, run
-from ._descriptions.attention import Attention, MergeAttention
-from ._streams import Stream
+from .._arrays import Array, library_of, run
+from .._streams import Stream
+from .description import HEADS, Allocator, Description, Labels, ResultRule, SymInt, Tensor, numbered
+from .gemm import count_present
+
+
+def _scores(call: Any) -> Any:
+    """How many there are. As in PyTorch's own count, packed starts are read if they hold values."""
+    batch, heads, queries, _ = call.q.shape
+    starts = (call.query_starts, call.key_starts)
+    if any(type(each).__name__ != "Tensor" or each.is_meta for each in starts):
+        return batch * heads * queries * call.k.shape[2]
+    lengths = zip(*(each.diff().tolist() for each in starts), strict=True)
+    return heads * sum(map(math.prod, lengths))
+
+
+@dataclass
+class Attention(Description):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scale: float | None
+    causal_offset: SymInt | None
+    dropout: float
+    softcap: float | None
+    window: SymInt | None
+    max_queries: SymInt | None
+    max_keys: SymInt | None
+    bottom_right: bool
+    bias: Tensor | None
+    mask: Tensor | None
+    sinks: Tensor | None
+    query_starts: Tensor | None
+    key_starts: Tensor | None
+    key_lengths: Tensor | None
+    dropout_state: Tensor | None
+    contiguous_dq_dk: bool = False
+    keep_lse: bool = False
+
+    name = "attention"
+    results = ("y", "lse", "lse_remainder")
+    operands = ("q", "v")
+    factors = ("q", "k", "v")
+    contracted = ("q", "k")
+    shortcut_rule = ResultRule.ATTENTION
+
+    @property
+    def row_major(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("q", "k", "bias", "sinks") if self.contiguous_dq_dk else ("bias", "sinks")
+
+    def allocate(self, new: Allocator) -> None:
+        q, v = self.q.shape, self.v.shape
+        if len(q) != 4 or len(v) != 4:
+            raise ValueError(
+                f"attention: q and v must be [B, H, S, D], not {list(q)} and {list(v)}"
+            )
+        rows = (q[0], q[1], q[2])
+        self.y = new.heads(self.q, (*rows, v[3]))
+        if self.keep_lse:
+            self.allocate_lse(new, self.q, rows)
+
+    def needs_lse(self) -> bool:
+        return True
+
+    def axes(self) -> dict[str, Labels]:
+        is_packed = self.query_starts is not None
+        is_causal = self.causal_offset is not None or self.bottom_right
+        batch = None if is_packed else "batch"
+        row = (batch, HEADS, None if is_packed or is_causal else "queries")
+        return {
+            **dict.fromkeys(("q", "bias", "mask", "y"), (*row, None)),
+            **dict.fromkeys(("k", "v"), (batch, HEADS, None, None)),
+            **dict.fromkeys(("lse", "lse_remainder"), row),
+            "sinks": (HEADS,),
+            "key_lengths": (batch,),
+        }
+
+    def flops(self) -> Any:
+        return 2 * _scores(self) * (self.q.shape[-1] + self.v.shape[-1])
+
+    @staticmethod
+    def backward_flops(call: Any) -> Any:
+        needs_dscores = bool(count_present(call.dq, call.dk, call.dbias, call.dsinks))
+        with_dy = 0 if call.dy is None else needs_dscores + count_present(call.dv)
+        k = count_present(call.dq, call.dk) * call.q.shape[-1] + with_dy * call.v.shape[-1]
+        return 2 * _scores(call) * k
+
+
+@dataclass
+class MergeAttention(Description):
+    part_y: Tensor
+    part_lse: Tensor
+    part_lse_remainder: Tensor | None
+
+    name = "merge_attention"
+    results = ("y", "lse", "lse_remainder")
+    operands = ("part_y",)
+
+    def allocate(self, new: Allocator) -> None:
+        parts, shape = self.part_y, tuple(self.part_y.shape)[1:]
+        self.y = new.dense(parts, shape, getattr(parts, "dtype", None))
+        self.allocate_lse(new, parts, shape[:-1])
+
+    def axes(self) -> dict[str, Labels]:
+        row = numbered(self.part_y.dim() - 2)
+        per_row = dict.fromkeys(("part_lse", "part_lse_remainder", "lse", "lse_remainder"), row)
+        return {"part_y": (*row, None), "y": (*row, None), **per_row}
 
 
 def attention(
@@ -70,8 +176,8 @@ def attention(
     if is_causal and causal_offset is None:
         causal_offset = 0
     optional = (bias, mask, sinks, query_starts, key_starts, key_lengths, dropout_state)
-    settings = (scale, softcap, causal_offset, window, dropout_p, max_queries, max_keys)
-    call = Attention(q, k, v, *optional, *settings, bottom_right, keep_lse=return_lse)
+    settings = (scale, causal_offset, dropout_p, softcap, window, max_queries, max_keys)
+    call = Attention(q, k, v, *settings, bottom_right, *optional, keep_lse=return_lse)
     y, lse, _ = run(call, stream, bad_data_out, y=out, lse=lse_out, lse_remainder=remainder_out)
     return (y, lse) if return_lse else y
 

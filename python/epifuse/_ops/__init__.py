@@ -1,0 +1,1 @@
+"""The operators: for each a description, and the function for arrays that runs it."""
