@@ -16,6 +16,12 @@ __device__ __forceinline__ int64_t batch_offset(const ef_operand_table &table, i
     return offset + batch * stride;
 }
 
+// One row of the first batch entry, as a matrix.
+__device__ __forceinline__ ef_matrix row_of(const ef_matrix &matrix, int64_t row) {
+    return {matrix.data + row * matrix.row_stride * element_size(matrix.dtype), 0, 0,
+            matrix.column_stride, matrix.dtype};
+}
+
 // The type of the arithmetic on such elements.
 template <typename Element>
 using RealOf = std::conditional_t<std::is_same_v<Element, double>, double, float>;

@@ -1,5 +1,5 @@
-// Butterfly reductions over the lanes of a warp. The whole warp must call them, and every lane that
-// takes part gets the same bits.
+// Butterfly reductions over the lanes of a warp, or over a block. All its threads must call them,
+// and every one that takes part gets the same bits.
 #ifndef EF_CUDA_COMMON_REDUCE_CUH
 #define EF_CUDA_COMMON_REDUCE_CUH
 
@@ -29,6 +29,28 @@ __device__ __forceinline__ Value sum_lanes(Value value) {
 template <int Lanes = warp_threads, typename Value>
 __device__ __forceinline__ Value max_lanes(Value value) {
     return reduce_lanes<Lanes>(value, [](Value a, Value b) { return maximum_or_nan(a, b); });
+}
+
+// Over a block of whole warps. This also orders its earlier reads before its later writes.
+template <typename Value, typename Combine>
+__device__ __forceinline__ Value reduce_block(Value value, Value neutral, Combine combine) {
+    __shared__ Value of_warp[warp_threads];
+    value = reduce_lanes(value, combine);
+    if (blockDim.x == warp_threads) return value;
+    const unsigned lane = threadIdx.x % warp_threads;
+    __syncthreads(); // the previous reduction has been read
+    if (lane == 0) of_warp[threadIdx.x / warp_threads] = value;
+    __syncthreads();
+    return reduce_lanes(lane < blockDim.x / warp_threads ? of_warp[lane] : neutral, combine);
+}
+
+template <typename Value> __device__ __forceinline__ Value sum_block(Value value) {
+    return reduce_block(value, Value{}, [](Value a, Value b) { return a + b; });
+}
+
+// It ignores NaN.
+__device__ __forceinline__ float max_block(float value) {
+    return reduce_block(value, -INFINITY, [](float a, float b) { return fmaxf(a, b); });
 }
 
 #endif

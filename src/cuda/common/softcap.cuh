@@ -23,13 +23,21 @@ __device__ __forceinline__ float tanh_anywhere(float y, float scale = 1) {
     return fabsf(y) < 2 ? below : above;
 }
 
+// The derivative, from the score. Saturating turns the NaN of inf * 0 into 0.
+__device__ __forceinline__ float slope_of_cap(float score, float inverse_cap) {
+    const float capped = __saturatef(fabsf(score) * inverse_cap);
+    return fmaf(-capped, capped, 1);
+}
+
 // Whether some |y| is not under 2. The top bit of a float's exponent is set from there on, and one
 // instruction gathers the bits of two values. A cast would copy a GEMM's accumulators.
 template <int Count> __device__ __forceinline__ bool reaches_cap(const float (&y)[Count]) {
     uint32_t bits[4] = {};
 #pragma unroll
     for (int i = 0; i < Count; i += 2)
-        asm("lop3.b32 %0, %0, %1, %2, 0xfe;" : "+r"(bits[i / 2 % 4]) : "f"(y[i]), "f"(y[i + 1]));
+        asm("lop3.b32 %0, %0, %1, %2, 0xfe;"
+            : "+r"(bits[i / 2 % 4])
+            : "f"(y[i]), "f"(y[i + 1]));
     return (bits[0] | bits[1] | bits[2] | bits[3]) & 1 << 30;
 }
 

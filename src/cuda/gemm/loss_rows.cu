@@ -1,15 +1,15 @@
 // The kernels before and after the GEMM of a loss. start_loss describes each row's token for the
 // epilogue; finish_loss merges what the tiles of a row have found, and writes the outputs.
+#include "cuda/common/operands.cuh"
 #include "cuda/gemm/epilogue/loss_offset.cuh"
 #include "cuda/gemm/epilogue/loss_parameters.h"
-#include "cuda/rows/loss/row_slice.cuh"
 #include "cuda/rows/loss/scores.cuh"
 
 // The target's score, near enough for an offset; or -inf if it may be far from the GEMM's.
 __device__ __forceinline__ float estimate_score(const ef_loss_gemm &gemm, int64_t row,
                                                 int64_t target) {
     const ef_loss_rows &rows = gemm.rows;
-    const ef_matrix x = unrolled(gemm.a, 0, row), weight = unrolled(gemm.weight, 0, target);
+    const ef_matrix x = row_of(gemm.a, row), weight = row_of(gemm.weight, target);
     float logit = 0, magnitude = 0, peak = 0;
     const auto take = [&](float element, float factor) {
         const float term = element * factor;
@@ -33,10 +33,9 @@ __device__ __forceinline__ float estimate_score(const ef_loss_gemm &gemm, int64_
     for (int k = chunks * EF_CHUNK + lane; k < gemm.k; k += 32)
         take(load_element<float>(x.data, EF_BF16, k * x.column_stride),
              load_element<float>(weight.data, EF_BF16, k * weight.column_stride));
-    const auto add = [](float a, float b) { return a + b; };
     const float bias = rows.bias.dtype ? ef_real_at(&rows.bias, target) : 0;
-    logit = reduce_group(logit, one_warp(), add) + bias;
-    magnitude = reduce_group(magnitude, one_warp(), add) + fabsf(bias);
+    logit = sum_lanes(logit) + bias;
+    magnitude = sum_lanes(magnitude) + fabsf(bias);
     peak = __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(peak)));
     return ef_can_estimate_score(&rows.tokens.rule, magnitude, peak)
                ? rounded_score(rows.tokens.rule, logit)
@@ -48,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(EF_LOSS_ROW_THREADS, 4)
     start_loss(const __grid_constant__ ef_loss_row_params parameters) {
     const ef_loss_gemm &gemm = parameters.gemm;
     const ef_loss_rows &rows = gemm.rows;
-    const int bits = ef_estimates_offsets(&parameters) ? one_warp().bits : 0;
+    const int bits = ef_estimates_offsets(&parameters) ? __ffs(warp_threads) - 1 : 0;
     const int64_t row = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) >> bits;
     const bool leads = threadIdx.x % (1 << bits) == 0;
     griddepcontrol_launch_and_wait();
@@ -74,16 +73,9 @@ __device__ __forceinline__ ef_scores merge_tiles(const ef_loss_tiles &loss, int6
         const ef_tile_sums part = loss.parts[row * loss.tiles + tile];
         ef_tile_details details = {};
         if (loss.details) details = loss.details[row * loss.tiles + tile];
-        ef_scores more = {part.maximum, part.sum, details.moment, details.score_sum, details.best};
-        if (more.maximum > own.maximum) own.best = more.best;
-        const float maximum = fmaxf(own.maximum, more.maximum);
-        raise_maximum(own, maximum);
-        raise_maximum(more, maximum);
-        own.sum += more.sum;
-        own.moment += more.moment;
-        own.score_sum += more.score_sum;
+        own = merge_scores(own, {part.maximum, part.sum, details.moment, details.score_sum, details.best});
     }
-    return merge_group(own, loss.wanted, {0, __ffs(blockDim.x) - 1});
+    return reduce_scores(own, loss.wanted, [](auto... arguments) { return reduce_block(arguments...); });
 }
 
 // Turns a row of exponentials into the gradient that `terms` describe, but for the target's entry.
@@ -93,6 +85,7 @@ __device__ __forceinline__ void rewrite(const ef_loss_row_params &parameters, in
                                         uint4 *line, const ef_coefficients &terms) {
     const ef_loss_rows &rows = parameters.gemm.rows;
     const ef_loss_tiles &loss = parameters.loss;
+    constexpr int turn_chunks = 4;
     const ef_matrix &weights = rows.tokens.rule.class_weights;
     const bool weighs = weights.dtype && rows.tokens.rule.smoothing > 0;
     const ef_tile_sums *const parts = loss.parts + row * loss.tiles;

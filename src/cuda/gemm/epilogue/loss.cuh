@@ -157,7 +157,7 @@ template <typename Tile, typename Element> struct LossEpilogue : LossBase<Tile> 
         };
         if (loss.stores_slope)
             for_each(values, [&](float &value, int row, int) {
-                value = scaled_term(value, row) * Base::slope_at(loss, value);
+                value = scaled_term(value, row) * slope_of_cap(value, loss.inverse_cap);
             });
         else if (std::is_same_v<Element, __nv_bfloat16> && loss.stores_margins)
             for_each(values, [&](float &value, int row, int) {

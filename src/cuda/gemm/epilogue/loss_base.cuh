@@ -69,12 +69,6 @@ template <typename Tile> struct LossBase : Vectors<Tile, 2> {
                    : 1;
     }
 
-    // The softcap's derivative. Saturating turns the NaN of inf * 0 into 0.
-    static __device__ __forceinline__ float slope_at(const ef_loss_tiles &loss, float score) {
-        const float capped = __saturatef(fabsf(score) * loss.inverse_cap);
-        return fmaf(-capped, capped, 1);
-    }
-
     template <typename Element>
     static __device__ __forceinline__ void store(Tile tile, int block, const Block &values) {
         tile.lane = fresh_lane(); // or the addresses are computed early, and spilled

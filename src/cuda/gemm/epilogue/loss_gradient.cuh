@@ -53,7 +53,7 @@ template <typename Tile, typename Element> struct LossGradientEpilogue : LossBas
                 const float gradient = ef_gradient_of(&terms[row], below, exponential(below),
                                                       Base::class_weight(params, tile, column),
                                                       column == offsets[row]) *
-                                       Base::slope_at(loss, value);
+                                       slope_of_cap(value, loss.inverse_cap);
                 value = is_padding[row] ? 0 : gradient;
                 entries[row] = column == offsets[row] ? gradient : entries[row];
             });

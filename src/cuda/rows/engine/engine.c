@@ -175,7 +175,7 @@ static void open_shortcut(ef_call *call, ef_row_parameters *parameters, char *me
 
 static void launch_tiles(ef_call *call, ef_row_operation *operation, ef_row_parameters *parameters,
                          ef_dtype element) {
-    ef_row_planner planner = {.parameters = parameters,
+    ef_row_planner planner = {.operation = operation, .parameters = parameters,
                               .element = element,
                               .inputs = ef_present(parameters->operands.at[EF_ROW_X2]) ? 2 : 1,
                               .copyable = 1U << EF_ROW_X2,
@@ -215,6 +215,10 @@ void ef_run_row_operation(ef_call *call, ef_row_operation *operation, ef_row_par
     parameters->transforms_x = parameters->transforms_x &&
                                (parameters->scale.f64 != 1 || ef_present(operands[EF_ROW_BIAS]) ||
                                 ef_present(operands[EF_ROW_MASK]));
+    if (operation->only) {
+        launch_tiles(call, operation, parameters, operation->only);
+        return;
+    }
     const ef_dtype element = choose_element(parameters);
     const bool is_short = parameters->extents.columns < MIN_MIXED_ROW;
     if (is_short && launch_in_registers(call, operation, parameters, element)) return;

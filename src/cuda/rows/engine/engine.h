@@ -11,6 +11,8 @@ enum { EF_ROW_SHARED_BYTES = 98 << 10 };
 /* An operation's kernels. Most go by the dtype that they hold a row in. */
 typedef struct ef_row_operation {
     int inputs;
+    int sum_reals, terms_reals; /* the room for its Sum and its Terms */
+    ef_dtype only; /* if set, it has no kernel but the general one of this dtype, and no `finish` */
     ef_cuda_kernel general[EF_F64 + 1], along[EF_F64 + 1], across[EF_F64 + 1], staged[EF_F64 + 1];
     ef_cuda_kernel short_slices[EF_F64 + 1], long_slices[EF_F64 + 1]; /* the latter for one input */
     ef_cuda_kernel any_slices, mixed, mixed_short, merge;
@@ -40,8 +42,8 @@ typedef struct ef_row_operation {
 
 static inline ef_factor ef_factor_of(double value) { return (ef_factor){value, (float)value}; }
 
-/* Takes parameters that have their extents, scale, options, flags and operands, and fills in the
- * rest. */
+/* Takes parameters that have their extents, scale, flags and operands, and are followed by the
+ * operation's options. Fills in the rest. */
 void ef_run_row_operation(ef_call *call, ef_row_operation *operation, ef_row_parameters *parameters,
                           const struct ef_space *space);
 

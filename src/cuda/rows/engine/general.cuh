@@ -15,11 +15,8 @@ __device__ __forceinline__ Row find_row(const Parameters &p, int index) {
 
 template <typename Operation> struct Block {
     using Element = typename Operation::Element;
-    using Real = RealOf<Element>;
     using Sum = typename Operation::Sum;
     using Terms = typename Operation::Terms;
-    static_assert(sizeof(Terms) <= EF_ROW_TERMS * sizeof(Real));
-    static_assert(sizeof(Sum) <= 2 * sizeof(Real));
 
     const Parameters &p;
 
@@ -35,9 +32,9 @@ template <typename Operation> struct Block {
 
     __device__ __forceinline__ void prepare() const {
 #pragma unroll 1
-        for (int index = fresh_thread(); index < count_rows(p); index += p.threads) {
+        for (int index = fresh_thread(); index <= count_rows(p); index += p.threads) {
             const Row row = find_row(p, index);
-            if (row.exists) terms()[index] = Operation::prepare(p, row);
+            terms()[index] = row.exists ? Operation::prepare(p, row) : Terms{};
         }
     }
 
@@ -104,13 +101,14 @@ template <typename Operation> struct Block {
     }
 
     __device__ __forceinline__ void take_turn() const {
-        const bool holds = sizeof(Element) < 8 && p.mapping.method >= EF_HOLD_SINGLES;
+        constexpr bool may_hold = sizeof(Element) < 8 && Operation::holds_in_tiles;
+        const bool holds = may_hold && p.mapping.method >= EF_HOLD_SINGLES;
         if (tile.lines > 0 && tile.length > 0) start_loading<Element, Operation::inputs>(p);
         if (p.prepares && tile.starts_work) prepare();
         cp_async_wait_all();
         __syncthreads();
 
-        if constexpr (sizeof(Element) < 8) {
+        if constexpr (may_hold) {
             if (holds) finish_held();
         }
         if (!holds && p.reduces && tile.ahead >= 0 && p.cross_cta != EF_CROSS_CTA_GATHER)

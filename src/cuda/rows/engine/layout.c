@@ -46,7 +46,7 @@ static int merit_as_leader(const ef_row_planner *it, int slot) {
 void ef_orient_tiles(ef_row_planner *it) {
     ef_row_parameters *parameters = it->parameters;
     orient(it);
-    it->plain = parameters->reduces && it->size < 8 && !parameters->operands.outer_axes &&
+    it->plain = parameters->reduces && it->size < 8 && !it->operation->only && !parameters->operands.outer_axes &&
                 parameters->extents.columns > 0;
     for (int i = 0, best = 0; i < TILED_SLOTS; i++) {
         const int slot = tiled_slots[i], merit = merit_as_leader(it, slot);
@@ -98,7 +98,7 @@ static bool hold(ef_row_planner *it, int64_t items, int64_t width, ef_row_method
     const ef_row_layout *layout = &it->parameters->layout;
     const bool narrow = layout->joined && layout->ragged && layout->length < 32;
     const int limit = layout->across ? 1 + narrow : EF_WARP_BITS;
-    if (!has_whole_rows(it->parameters) || it->size == 8 || bits > limit) return false;
+    if (it->operation->only || !has_whole_rows(it->parameters) || it->size == 8 || bits > limit) return false;
     mapping->method = method;
     mapping->group_bits = bits;
     mapping->held = (int32_t)(ef_divide_up(items, INT64_C(1) << bits) * width);
@@ -273,9 +273,8 @@ int64_t ef_lay_out_tile(ef_row_planner *it, int64_t batch, int64_t rows, int64_t
 
     const ef_row_mapping *mapping = &parameters->mapping;
     const bool held = mapping->method >= EF_HOLD_SINGLES;
-    const int64_t real = it->size == 8 ? 8 : 4, places = mapping->rows;
-    const int64_t terms = real * (it->inputs == 2 || parameters->prepares ? EF_ROW_TERMS : 2);
-    const int64_t sum = real * 2 / it->inputs, warps = mapping->partial_sums;
+    const int64_t terms = it->operation->terms_reals * ef_max(it->size, sizeof(float));
+    const int64_t sum = ef_sum_bytes(it), places = mapping->rows, warps = mapping->partial_sums;
     /* Where a tile is part of one row, each warp may post a sum of its own. */
     const int64_t posted = !layout->across && places == 1 ? it->parts * warps : it->parts * places;
     const int64_t kept = parameters->cross_cta == EF_CROSS_CTA_CLUSTER ? posted : warps;

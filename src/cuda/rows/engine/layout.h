@@ -3,11 +3,12 @@
 #define EF_CUDA_ROWS_ENGINE_LAYOUT_H
 
 #include "cuda/common/tiling.h"
-#include "cuda/rows/engine/parameters.h"
+#include "cuda/rows/engine/engine.h"
 
 enum { EF_BANK_BYTES = 128 }; /* after which the banks of shared memory repeat */
 
 typedef struct ef_row_planner {
+    const ef_row_operation *operation;
     ef_row_parameters *parameters;
     ef_dtype element;    /* of the tile */
     int inputs;          /* tiles in shared memory */
@@ -29,6 +30,11 @@ static inline int64_t ef_tile_rows(const ef_row_layout *layout) {
 
 static inline int64_t ef_tile_columns(const ef_row_layout *layout) {
     return layout->across ? layout->lines : layout->length;
+}
+
+/* Of the operation's Sum. */
+static inline int64_t ef_sum_bytes(const ef_row_planner *it) {
+    return it->operation->sum_reals * ef_max(it->size, sizeof(float));
 }
 
 /* The greatest b for which 2^b is at most `count`, or 0. */

@@ -11,8 +11,6 @@
 #ifndef EF_CUDA_ROWS_ENGINE_PARAMETERS_H
 #define EF_CUDA_ROWS_ENGINE_PARAMETERS_H
 
-#include <stdalign.h>
-
 #include "cuda/common/parameters.h"
 
 /* The slots of the operand table that the engine moves itself. x2 is a second input with the shape
@@ -30,8 +28,6 @@ enum {
     EF_ROW_ABREAST = 4,            /* rows of a lane in EF_SWEEP_ACROSS */
     EF_ROW_MIXED_BITS = 2,         /* of the elements in a vector of mixed operands */
     EF_ROW_CONVERTED = 16,         /* elements that a thread converts at once, over all inputs */
-    EF_ROW_TERMS = 3,              /* numbers per row that its results are computed from */
-    EF_ROW_OPTION_BYTES = 40,
 };
 
 /* A store that fills a sector in part costs as much as several whole ones. */
@@ -132,6 +128,7 @@ typedef struct ef_factor {
     float f32;
 } ef_factor;
 
+/* A kernel's argument is this, followed by the operation's own options. */
 typedef struct ef_row_parameters {
     ef_extents extents;
     ef_row_layout layout;
@@ -155,7 +152,6 @@ typedef struct ef_row_parameters {
     int32_t starts_at, terms_at, warp_sums_at, block_sums_at;
 
     ef_factor scale;
-    alignas(8) char options[EF_ROW_OPTION_BYTES]; /* the operation's own */
     bool prepares;     /* the operation reads inputs per row, before it reduces */
     bool reduces;      /* the result or an output per row depends on a reduction */
     bool records;      /* there is an output per row */

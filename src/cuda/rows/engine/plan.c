@@ -78,20 +78,18 @@ static int64_t spread_shared_bytes(const ef_call *call) {
     return ef_min(portion - BLOCK_OVERHEAD_BYTES, EF_ROW_SHARED_BYTES);
 }
 
-static int64_t sum_bytes(const ef_row_planner *it) { return 2 * ef_max(it->size, sizeof(float)); }
-
 /* Returns false, having done nothing, unless there are many row blocks and room for all their
  * sums. */
 static bool plan_three_launches(const ef_call *call, ef_row_planner *it, int64_t rows,
                                 ef_row_plan *plan) {
     const ef_extents extents = it->parameters->extents;
-    if (!it->parameters->layout.across || it->size == 8 ||
+    if (!it->parameters->layout.across || it->size == 8 || it->operation->only ||
         extents.rows < MIN_MERGED_ROW_BLOCKS * rows ||
         !ef_present(it->parameters->operands.at[EF_ROW_RESULT]))
         return false;
     const int64_t least_step = ef_max(rows - EF_SECTOR_BYTES / it->size, ef_divide_up(rows, 2));
     const int64_t bytes =
-        extents.batch * ef_divide_up(extents.rows, least_step) * it->parts * rows * sum_bytes(it);
+        extents.batch * ef_divide_up(extents.rows, least_step) * it->parts * rows * ef_sum_bytes(it);
     if (bytes > call->block_bytes) return false;
     it->parameters->cross_cta = EF_CROSS_CTA_POST;
     it->parameters->merges = true;
@@ -129,7 +127,7 @@ static void choose_parts(const ef_call *call, ef_row_planner *it, int64_t rows, 
     if (is_skewed(it) && rows < extents.rows) {
         /* The gaps between the lines need room too, and so do the sums of all parts. */
         const int64_t pitch = ef_congruent(rows + it->width - 1, it->leader.row_stride, it->width);
-        const int64_t room = ef_max(alone - it->parts * rows * sum_bytes(it), alone * 7 / 8);
+        const int64_t room = ef_max(alone - it->parts * rows * ef_sum_bytes(it), alone * 7 / 8);
         it->parts = ef_divide_up(row_block_bytes(it, pitch), room);
     }
 
@@ -139,7 +137,7 @@ static void choose_parts(const ef_call *call, ef_row_planner *it, int64_t rows, 
     if (!fits_cluster && plan_three_launches(call, it, rows, plan)) return;
 
     const int64_t spread = spread_row_block(call, it, bytes, row_blocks, resident);
-    const int64_t global_sum_bytes = ef_times(row_blocks, spread * rows * sum_bytes(it));
+    const int64_t global_sum_bytes = ef_times(row_blocks, spread * rows * ef_sum_bytes(it));
     if (fits_cluster || global_sum_bytes > call->block_bytes) {
         it->parts = ef_min(it->parts, cluster);
         if (it->parts > 1) parameters->cross_cta = EF_CROSS_CTA_CLUSTER;

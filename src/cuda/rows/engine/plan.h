@@ -2,7 +2,6 @@
 #ifndef EF_CUDA_ROWS_ENGINE_PLAN_H
 #define EF_CUDA_ROWS_ENGINE_PLAN_H
 
-#include "cuda/rows/engine/engine.h"
 #include "cuda/rows/engine/layout.h"
 
 typedef struct ef_row_plan {

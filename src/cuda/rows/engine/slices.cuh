@@ -30,15 +30,29 @@ struct DirectStore {
     }
 };
 
+// Which of the tile's `length` columns a fragment's values are. Its vectors are `step` columns apart, and
+// each lies along one row or across `Rows`.
+template <int Width, int Rows> struct Columns {
+    int length, step, first[Rows];
+
+    __device__ __forceinline__ int of(int value) const {
+        return first[value % Rows] + value / Width * step + (Rows == 1 ? value % Width : 0);
+    }
+
+    // False for padding.
+    __device__ __forceinline__ bool has(int value) const { return unsigned(of(value)) < length; }
+};
+
 // `Count` vectors of the tile, `step` elements apart. Only the first `count` exist: none, or at
 // least `Sure`.
-template <typename Element, int Width, int Count, int Sure = Count> struct SliceFragment {
+template <typename Element, int Width, int Count, int Sure = Count, int Rows = 1> struct SliceFragment {
     using Real = RealOf<Element>;
     using Item = Vector<Element, Width>;
     static constexpr int items = Count, size = Count * Width;
     Element *first;
     int step, count;
     DirectStore direct;
+    Columns<Width, Rows> columns; // in a sweep of the general kernel
 
     __device__ __forceinline__ bool exists(int k) const { return (k < Sure ? 0 : k) < count; }
 
@@ -159,6 +173,7 @@ template <typename Element, int Width, bool Across> struct Slice {
     int partial_sum[rows]; // which of each row's it contributes to
     Lanes lanes;
     DirectStore direct;
+    Columns<Width, rows> columns;
     int lacking[2]; // elements before the row in its first vector, and after it in its last
 
     bool leads_sector; // its first vector is taken before those of the other threads
@@ -177,22 +192,23 @@ template <typename Element, int Width, bool Across> struct Slice {
         constexpr int items = Width == 1 ? 4 : 16 / Width;
         Element *at = first;
         DirectStore out = direct;
-        // Each direction needs only one of the tests of a direct store.
-        const auto simplified = [&] {
-            return Across ? DirectStore{out.address, out.step, 0, items, out.wanted}
-                          : DirectStore{out.address, out.step, out.first, out.end, ~0u};
-        };
+        Columns<Width, rows> next = columns;
         int left = count;
-        if (leads_sector) {
-            visit(SliceFragment<Element, Width, 1>{at, 0, 1, simplified()});
-            left--, at += step, out.advance(1);
-        }
+        const auto take = [&](auto vectors) {
+            // Each direction needs only one of the tests of a direct store.
+            const DirectStore simplified = Across ? DirectStore{out.address, out.step, 0, items, out.wanted}
+                                                  : DirectStore{out.address, out.step, out.first, out.end, ~0u};
+            constexpr int taken = vectors.value;
+            visit(SliceFragment<Element, Width, taken, taken, rows>{at, step, taken, simplified, next});
+            left -= taken, at += taken * step, out.advance(taken);
+#pragma unroll
+            for (int &column : next.first) column += taken * next.step;
+        };
+        if (leads_sector) take(std::integral_constant<int, 1>());
 #pragma unroll 1
-        for (; left >= items; left -= items, at += items * step, out.advance(items))
-            visit(SliceFragment<Element, Width, items>{at, step, items, simplified()});
+        while (left >= items) take(std::integral_constant<int, items>());
 #pragma unroll 1
-        for (; left > 0; left--, at += step, out.advance(1))
-            visit(SliceFragment<Element, Width, 1>{at, 0, 1, simplified()});
+        while (left > 0) take(std::integral_constant<int, 1>());
     }
 
     // After a sweep that stored directly: the results in vectors that the row fills only in part.
@@ -235,6 +251,7 @@ slice_along(int start, int columns, int item_pitch, int rank, int bits, bool exi
     slice.step = item_pitch << bits;
     slice.count = exists ? (items - rank + size - 1) >> bits : 0;
     slice.place = rank * Width - head;
+    slice.columns = {columns, Width << bits, {slice.place}};
     slice.partial_sum[0] = rank / unsigned(warp_threads);
     slice.lanes = {min(size, warp_threads)};
     if (Width > 1 && ragged && slice.count) {
@@ -261,6 +278,7 @@ slice_across(const Parameters &p, int index, int origin, int batch, int lines, i
     slice.step = lanes * Width;
     if (entry < batch && lines > 0) slice.count = (items - lane + lanes - 1) / mapping.lanes;
     slice.lanes = {1};
+    slice.columns = {lines, mapping.partial_sums};
     if (slice.count && lane == 0) slice.lacking[0] = head;
     if (slice.count && lane + (slice.count - 1) * lanes == items - 1)
         slice.lacking[1] = items * Width - end;
@@ -268,8 +286,10 @@ slice_across(const Parameters &p, int index, int origin, int batch, int lines, i
     for (int j = 0; j < Width; j++) {
         // What comes before the first line belongs with the end of the last.
         int place = lane * Width + j - head;
-        if (place < 0) place += slice.step;
+        const bool wraps = place < 0;
+        if (wraps) place += slice.step;
         slice.partial_sum[j] = place / mapping.line_pitch;
+        slice.columns.first[j] = slice.partial_sum[j] - wraps * mapping.partial_sums;
         const int row = place - slice.partial_sum[j] * pitch;
         slice.row[j] =
             row < p.layout.length ? min(entry * p.layout.length + row, mapping.rows) : mapping.rows;

@@ -20,11 +20,21 @@ template <typename Real> __device__ __forceinline__ Real value_of(ef_factor fact
     return sizeof(Real) == 4 ? Real(factor.f32) : Real(factor.f64);
 }
 
-template <typename Options>
-__device__ __forceinline__ const Options &options_of(const Parameters &p) {
-    static_assert(sizeof(Options) <= sizeof p.options);
-    return *reinterpret_cast<const Options *>(p.options);
-}
+template <typename Options> struct Arguments {
+    Parameters engine;
+    Options options;
+};
+
+// What every operation starts from; engine.cuh says what it adds.
+template <typename OwnOptions> struct RowOperation {
+    using Options = OwnOptions;
+    static constexpr bool holds_in_tiles = true;
+
+    static __device__ __forceinline__ const Options &options(const Parameters &p) {
+        return reinterpret_cast<const Arguments<Options> &>(p).options;
+    }
+    template <typename Sum, typename Row> static __device__ __forceinline__ void record(const Parameters &, Sum, Row) {}
+};
 
 __device__ __forceinline__ bool has(const Parameters &p, int slot) {
     return p.operands.at[slot].dtype;
@@ -51,7 +61,7 @@ struct Tile {
     int origin;                   // of its first element in shared memory
     char *starts[EF_TABLE_SLOTS]; // and in each operand
 
-    int64_t work;
+    int64_t work, entry, row, column;
     // Counts the work item's turns down to 0 as they are reduced, and on below 0 as they are
     // written. So writing starts with what is still in shared memory, and goes on to what is
     // likeliest in L2.
@@ -126,7 +136,7 @@ __device__ __forceinline__ void find_tile(const Parameters &p, bool first) {
     tile.batch = batch;
     tile.lines = layout.across ? columns : rows;
     tile.length = layout.across ? rows : columns;
-    tile.work = work;
+    tile.work = work, tile.entry = entry, tile.row = row, tile.column = column;
     tile.ahead = ahead;
     tile.part = part;
     tile.starts_work = ahead == first_turn(p);
@@ -151,6 +161,9 @@ __device__ __forceinline__ char *address_of(const Parameters &p, int slot, int s
 struct Row {
     int entry, row;
     bool exists;
+
+    __device__ __forceinline__ int64_t batch() const { return tile.entry + entry; }
+    __device__ __forceinline__ int64_t index() const { return tile.row + row; }
 
     // Its number in an operand that has one per row.
     template <typename Real>

@@ -2,20 +2,19 @@
 #ifndef EF_CUDA_ROWS_LOSS_ENTRY_POINTS_CUH
 #define EF_CUDA_ROWS_LOSS_ENTRY_POINTS_CUH
 
-#include "cuda/rows/loss/kernels.cuh"
+#include "cuda/rows/loss/cross_entropy.cuh"
+#include "cuda/rows/loss/move_rows.cuh"
 #include "cuda/rows/loss/tokens.cuh"
 
-extern "C" __global__ void __launch_bounds__(1 << EF_LOSS_BLOCK_BITS)
-    LOSS_KERNEL(ef_cross_entropy)(const __grid_constant__ ef_loss_parameters parameters) {
-    cross_entropy(parameters);
-}
+ROW_KERNEL(LOSS_KERNEL(ef_cross_entropy), ROW_BLOCKS(sizeof(ef_real) == 4 ? 3 : 2), run_general, CrossEntropy)
 
 extern "C" __global__ void
 LOSS_KERNEL(ef_weigh_labels)(const __grid_constant__ ef_label_survey survey) {
     weigh_labels(survey);
 }
 
-extern "C" __global__ void LOSS_KERNEL(ef_move_rows)(const __grid_constant__ ef_row_move move) {
+extern "C" __global__ void __launch_bounds__(EF_LOSS_THREADS, sizeof(ef_real) == 4 ? 4 : 2)
+    LOSS_KERNEL(ef_move_rows)(const __grid_constant__ ef_row_move move) {
     move_rows(move);
 }
 

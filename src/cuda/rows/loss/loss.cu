@@ -9,22 +9,16 @@ extern "C" __global__ void __launch_bounds__(EF_LOSS_THREADS)
     const int64_t i = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) / warp_threads;
     griddepcontrol_launch_and_wait();
     if (i >= move.rows || move.order[i] < 0) return;
-    const ef_matrix source = unrolled(move.source, 0, move.order[i]);
-    const RowSlice slice(source, move.columns, one_warp());
+    const ef_matrix source = row_of(move.source, move.order[i]);
     float peak = source.dtype ? 0 : 1;
-#pragma unroll 1
-    for (int64_t turn = -1; source.dtype && turn <= slice.turns; turn++) {
-        const Place place = slice.at(turn);
-        if (place.rows == 0) continue;
-        Turn values;
+    for_each_chunk(source.dtype ? move.columns : 0, [&](const Place &place) {
+        Chunk values;
         load_fragment(source, place, values);
-        for_chunks(values, place, [&](int, float *chunk) {
 #pragma unroll
-            for (int j = 0; j < EF_CHUNK; j++)
-                if (j < place.columns) peak = fmaxf(peak, fabsf(chunk[j]));
-        });
-    }
-    peak = __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(peak)));
+        for (int j = 0; j < EF_CHUNK; j++)
+            if (j < place.columns) peak = fmaxf(peak, fabsf(values.at[0][j]));
+    });
+    peak = max_lanes(peak);
     if (threadIdx.x % warp_threads == 0)
         search.peaks[i] = peak * ef_row_scale(&move, i) * ef_token_scale(&move, i);
 }
@@ -33,19 +27,14 @@ extern "C" __global__ void __launch_bounds__(EF_LOSS_THREADS)
 extern "C" __global__ void __launch_bounds__(EF_LOSS_LONE_THREADS)
     ef_find_unit(const __grid_constant__ ef_unit_search search) {
     const ef_row_move &move = search.move;
-    __shared__ unsigned largest;
-    if (threadIdx.x == 0) largest = 0;
-    __syncthreads();
     griddepcontrol_launch_and_wait();
-    unsigned own = 0;
+    float largest = 0;
     for (int64_t i = threadIdx.x; i < move.rows; i += blockDim.x) {
         if (move.order[i] < 0) continue;
         const float magnitude = fabsf(search.peaks ? search.peaks[i] : ef_token_scale(&move, i));
-        if (isfinite(magnitude)) own = max(own, __float_as_uint(magnitude));
+        if (isfinite(magnitude)) largest = fmaxf(largest, magnitude);
     }
-    own = __reduce_max_sync(~0u, own);
-    if (threadIdx.x % warp_threads == 0) atomicMax(&largest, own);
-    __syncthreads();
+    largest = max_block(largest);
     if (threadIdx.x == 0)
-        *move.unit = largest ? ef_unit_for(__uint_as_float(largest), search.peaks ? 15 : 0) : 1;
+        *move.unit = largest > 0 ? ef_unit_for(largest, search.peaks ? 15 : 0) : 1;
 }

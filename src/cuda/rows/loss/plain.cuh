@@ -40,17 +40,12 @@ __device__ __forceinline__ void absorb(const float (&values)[Count], ef_scores &
 
 // Gives the same result to all lanes whose indices differ only in the lowest bits.
 __device__ __forceinline__ ef_scores merge_lanes(ef_scores own, int bits, bool sums_scores) {
-    const auto reduce = [bits](float value, auto combine) {
+    return reduce_scores(own, {false, sums_scores, false}, [bits](auto value, auto, auto combine) {
 #pragma unroll
         for (int bit = 0; 1 << bit < warp_threads && bit < bits; bit++)
             value = combine(value, shuffle_xor(value, 1 << bit));
         return value;
-    };
-    const auto add = [](float a, float b) { return a + b; };
-    raise_maximum(own, reduce(own.maximum, [](float a, float b) { return fmaxf(a, b); }));
-    own.sum = reduce(own.sum, add);
-    if (sums_scores) own.score_sum = reduce(own.score_sum, add);
-    return own;
+    });
 }
 
 template <typename Element> __device__ __forceinline__ float score_of(Element logit, float scale) {
@@ -61,10 +56,6 @@ template <typename Element> __device__ __forceinline__ float score_of(Element lo
 __device__ __forceinline__ float plain_gradient(const ef_coefficients &terms, float score) {
     const float exponent = fmaf(score - terms.lse, log2_e, terms.remainder * -log2_e);
     return power_of_two(exponent) * terms.probability - terms.uniform;
-}
-
-__device__ __forceinline__ float counted_weight(const ef_loss_rule &rule, const ef_token &token) {
-    return ef_has_class(&rule, &token) ? ef_class_weight(&rule, token.label) : 0;
 }
 
 __device__ __forceinline__ ef_partial_loss operator+(ef_partial_loss a, ef_partial_loss b) {

@@ -1,4 +1,4 @@
-// Merging the scores of parts of a row.
+// What the losses' kernels add to math/loss_formula.h.
 #ifndef EF_CUDA_ROWS_LOSS_SCORES_CUH
 #define EF_CUDA_ROWS_LOSS_SCORES_CUH
 
@@ -11,6 +11,10 @@
 // For one thread of each token.
 __device__ __forceinline__ void check_label(const ef_loss_rule &rule, const ef_token &token) {
     if (token.counted && !ef_has_class(&rule, &token)) report_bad_label(rule.alarm);
+}
+
+__device__ __forceinline__ ef_real counted_weight(const ef_loss_rule &rule, const ef_token &token) {
+    return ef_has_class(&rule, &token) ? ef_class_weight(&rule, token.label) : 0;
 }
 
 // Never fused with a later subtraction, so that a score has the same bits wherever it is formed.
@@ -75,44 +79,30 @@ __device__ __forceinline__ void raise_maximum(ef_scores &scores, ef_real maximum
     scores.maximum = maximum;
 }
 
-// Gives every thread of a row group the same result. The whole block must call it, and it orders
-// their earlier reads before their later writes.
-template <typename Value, typename Combine>
-__device__ __forceinline__ Value reduce_group(Value value, ef_row_group group, Combine combine) {
-    constexpr int warp_bits = 5;
-    const int end_bit = group.first_bit + group.bits;
-    int bit = group.first_bit;
-#pragma unroll 1
-    for (; bit < min(end_bit, warp_bits); bit++)
-        value = combine(value, shuffle_xor(value, 1 << bit));
-    __syncwarp();
-    if (bit == end_bit) return value;
-
-    __shared__ Value of_thread[1 << EF_LOSS_BLOCK_BITS];
-    __syncthreads(); // the previous reduction has been read
-    of_thread[threadIdx.x] = value;
-    __syncthreads();
-    const int first = threadIdx.x & ~((1 << end_bit) - (1 << group.first_bit));
-    value = of_thread[first];
-#pragma unroll 3
-    for (int other = 1 << bit; other < 1 << end_bit; other += 1 << bit)
-        value = combine(value, of_thread[first + other]);
-    return value;
+// Both are relative to the same maximum.
+__device__ __forceinline__ void add_sums(ef_scores &scores, const ef_scores &more) {
+    scores.sum += more.sum, scores.moment += more.moment, scores.score_sum += more.score_sum;
 }
 
-// Likewise.
-__device__ __forceinline__ ef_scores merge_group(ef_scores own, ef_details details,
-                                                 ef_row_group group) {
-    const auto add = [](ef_real a, ef_real b) { return a + b; };
-    const ef_real maximum =
-        reduce_group(own.maximum, group, [](ef_real a, ef_real b) { return fmax(a, b); });
+__device__ __forceinline__ ef_scores merge_scores(ef_scores a, ef_scores b) {
+    if (b.maximum > a.maximum || (b.maximum == a.maximum && b.best < a.best)) a.best = b.best;
+    const ef_real maximum = fmax(a.maximum, b.maximum);
+    raise_maximum(a, maximum), raise_maximum(b, maximum);
+    add_sums(a, b);
+    return a;
+}
+
+// The same over threads, given reduce(value, neutral, combine) over those.
+template <typename Reduce>
+__device__ __forceinline__ ef_scores reduce_scores(ef_scores own, ef_details details, Reduce reduce) {
+    const auto sum = [&](ef_real value) { return reduce(value, ef_real(0), [](ef_real a, ef_real b) { return a + b; }); };
+    const ef_real maximum = reduce(own.maximum, ef_real(-INFINITY), [](ef_real a, ef_real b) { return fmax(a, b); });
     if (details.best)
-        own.best = reduce_group(own.maximum == maximum ? own.best : INT64_MAX, group,
-                                [](int64_t a, int64_t b) { return min(a, b); });
+        own.best = reduce(own.maximum == maximum ? own.best : INT64_MAX, INT64_MAX, [](int64_t a, int64_t b) { return min(a, b); });
     raise_maximum(own, maximum);
-    own.sum = reduce_group(own.sum, group, add);
-    if (details.moment) own.moment = reduce_group(own.moment, group, add);
-    if (details.score_sum) own.score_sum = reduce_group(own.score_sum, group, add);
+    own.sum = sum(own.sum);
+    if (details.moment) own.moment = sum(own.moment);
+    if (details.score_sum) own.score_sum = sum(own.score_sum);
     return own;
 }
 

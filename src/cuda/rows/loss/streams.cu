@@ -47,8 +47,7 @@ template <bool MayCap> struct Scoring {
     }
 
     __device__ __forceinline__ float slope(float score) const {
-        const float tanh = __saturatef(fabsf(score) * streams.inverse_cap);
-        return is_capped() ? fmaf(-tanh, tanh, 1) : 1;
+        return is_capped() ? slope_of_cap(score, streams.inverse_cap) : 1;
     }
 };
 

@@ -14,16 +14,6 @@ __device__ __forceinline__ void weigh_labels(const ef_label_survey &survey) {
     }
 }
 
-// Gives every thread the sum. The whole block must call it, and only once.
-__device__ __forceinline__ ef_real add_over_lone_block(ef_real own) {
-    static_assert(EF_LOSS_LONE_THREADS == warp_threads * warp_threads);
-    __shared__ ef_real of_warp[warp_threads];
-    own = sum_lanes(own);
-    if (threadIdx.x % warp_threads == 0) of_warp[threadIdx.x / warp_threads] = own;
-    __syncthreads();
-    return sum_lanes(of_warp[threadIdx.x % warp_threads]);
-}
-
 // In the first block, each warp counts a range of the tokens, and then lists them after those of
 // the warps before it. The other blocks have a thread for each token, to check its label, and to
 // write its outputs if it is ignored.
@@ -51,11 +41,11 @@ __device__ __forceinline__ void order_tokens(const ef_label_survey &survey) {
     for (int64_t row = start; row < end; row += warp_threads) {
         const ef_token token = token_at(row);
         own += token.counted;
-        if (ef_has_class(&rule, &token)) weight += ef_class_weight(&rule, token.label);
+        weight += counted_weight(rule, token);
     }
     own = __reduce_add_sync(~0u, own);
     if (lane == 0) of_warp[warp] = own;
-    weight = add_over_lone_block(weight); // whose barrier also publishes the counts
+    weight = sum_block(weight); // whose barrier also publishes the counts
     const int64_t total = __reduce_add_sync(~0u, of_warp[lane]);
     int next = __reduce_add_sync(~0u, lane < warp ? of_warp[lane] : 0);
 
@@ -79,7 +69,7 @@ __device__ __forceinline__ void sum_losses(const ef_loss_sum &sum) {
 #pragma unroll 8
     for (int64_t i = threadIdx.x; i < sum.count; i += EF_LOSS_LONE_THREADS)
         total += reinterpret_cast<const ef_real *>(sum.terms.data)[i];
-    total = add_over_lone_block(total);
+    total = sum_block(total);
     if (threadIdx.x != 0) return;
     if (sum.weight.dtype && ef_real_at(&sum.weight, 0) == 0) total = NAN;
     store_element(sum.loss.data, sum.loss.dtype, 0, total);

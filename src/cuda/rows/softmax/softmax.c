@@ -1,7 +1,5 @@
 /* A softmax and its gradient, as operations of the row engine. */
 
-#include <string.h>
-
 #include "cuda/primitives.h"
 #include "cuda/rows/engine/engine.h"
 #include "cuda/rows/softmax/options.h"
@@ -15,28 +13,31 @@ _Static_assert((int)EF_SOFTMAX_X == EF_ROW_X && (int)EF_SOFTMAX_BIAS == EF_ROW_B
 extern ef_cuda_image ef_image_rows_softmax_softmax, ef_image_rows_softmax_softmax_gradient;
 
 static ef_row_operation forward = {
-    .inputs = 1,
+    .inputs = 1, .sum_reals = 2, .terms_reals = 2,
     EF_ROW_KERNELS(ef_image_rows_softmax_softmax, "ef_softmax"),
     EF_ROW_LONG_KERNELS(ef_image_rows_softmax_softmax, "ef_softmax")};
 static ef_row_operation backward = {
-    .inputs = 2, EF_ROW_KERNELS(ef_image_rows_softmax_softmax_gradient, "ef_softmax_gradient")};
+    .inputs = 2, .sum_reals = 1, .terms_reals = 3, EF_ROW_KERNELS(ef_image_rows_softmax_softmax_gradient, "ef_softmax_gradient")};
+
+typedef struct arguments {
+    ef_row_parameters engine;
+    ef_softmax_options options;
+} arguments;
 
 /* A positive scale of ordinary size keeps the maximum where it is, and overflows nothing that is
  * derived from it. So the tile can hold x itself. */
 static bool may_scale_late(double scale) { return scale >= 0x1p-20 && scale <= 0x1p20; }
 
-static void set_options(ef_row_parameters *parameters, ef_softmax_options options, double scale,
-                        bool late) {
-    late = late && may_scale_late(scale) && !ef_present(parameters->operands.at[EF_ROW_BIAS]);
-    parameters->scale = ef_factor_of(late ? 1 : scale);
-    options.late_scale = ef_factor_of(late ? scale : 1);
-    memcpy(parameters->options, &options, sizeof options);
+static void share_scale(arguments *all, double scale, bool late) {
+    late = late && may_scale_late(scale) && !ef_present(all->engine.operands.at[EF_ROW_BIAS]);
+    all->engine.scale = ef_factor_of(late ? 1 : scale);
+    all->options.late_scale = ef_factor_of(late ? scale : 1);
 }
 
 void ef_cuda_softmax(ef_call *call, const ef_softmax_problem *softmax) {
     const ef_normalization *options = &softmax->normalization;
     const bool given = softmax->lse_is_given;
-    ef_row_parameters parameters = {
+    arguments all = {.engine = {
         .extents = softmax->extents,
         .prepares = given,
         .reduces = !given,
@@ -48,19 +49,19 @@ void ef_cuda_softmax(ef_call *call, const ef_softmax_problem *softmax) {
                         [EF_SOFTMAX_RESULT] = softmax->y,
                         [EF_SOFTMAX_LSE] = options->lse,
                         [EF_SOFTMAX_LSE_REMAINDER] = options->lse_remainder},
-    };
+    }};
     /* A given lse is in the units of z. A log-softmax must not overflow before it is scaled down.
      */
     const double scale = softmax->scoring.scale;
-    const ef_softmax_options own = {
+    all.options = (ef_softmax_options){
         .log = options->log, .zero_masked_rows = options->zero_masked_rows, .lse_is_given = given};
-    set_options(&parameters, own, scale, !given && (scale >= 1 || !options->log));
-    ef_run_row_operation(call, &forward, &parameters, softmax->space);
+    share_scale(&all, scale, !given && (scale >= 1 || !options->log));
+    ef_run_row_operation(call, &forward, &all.engine, softmax->space);
 }
 
 void ef_cuda_softmax_gradient(ef_call *call, const ef_softmax_gradient *gradient) {
     const bool given = gradient->lse_is_given, has_dlse = ef_present(gradient->dlse);
-    ef_row_parameters parameters = {
+    arguments all = {.engine = {
         .extents = gradient->extents,
         .prepares = given || has_dlse || ef_present(gradient->lse),
         .reduces = given ? has_dlse : ef_present(gradient->dy),
@@ -76,11 +77,11 @@ void ef_cuda_softmax_gradient(ef_call *call, const ef_softmax_gradient *gradient
                         [EF_SOFTMAX_LSE_REMAINDER] = gradient->lse_remainder,
                         [EF_SOFTMAX_DY] = gradient->dy,
                         [EF_SOFTMAX_DLSE] = gradient->dlse},
-    };
-    const ef_softmax_options own = {.dx_scale = ef_factor_of(gradient->dx_scale),
+    }};
+    all.options = (ef_softmax_options){.dx_scale = ef_factor_of(gradient->dx_scale),
                                     .log = gradient->log,
                                     .lse_is_given = given,
                                     .add_dlse = gradient->add_dlse};
-    set_options(&parameters, own, gradient->scoring.scale, true);
-    ef_run_row_operation(call, &backward, &parameters, gradient->space);
+    share_scale(&all, gradient->scoring.scale, true);
+    ef_run_row_operation(call, &backward, &all.engine, gradient->space);
 }

@@ -12,16 +12,12 @@ __device__ __forceinline__ double exp_at_rate(double x, double rate) {
 }
 
 // The late scale multiplies differences from the maximum, so maxima stay in the units of x.
-template <typename TileElement> struct Softmax {
+template <typename TileElement> struct Softmax : RowOperation<ef_softmax_options> {
     using Element = TileElement;
     using Real = RealOf<Element>;
     using Sum = Summary<Real>;
     static constexpr int inputs = 1, resident_blocks = 6;
     static constexpr bool prepares_to_reduce = false;
-
-    static __device__ __forceinline__ const auto &options(const Parameters &p) {
-        return options_of<ef_softmax_options>(p);
-    }
 
     // y = exp(scale * (x - shift)) * norm, or with `log` or a given lse, scale * (x - shift) + norm
     // is the logarithm of the probability. That is -inf whatever x is if the shift is infinite.

@@ -3,16 +3,12 @@
 #include "cuda/rows/engine/engine.cuh"
 #include "cuda/rows/softmax/options.h"
 
-template <typename TileElement> struct Gradient {
+template <typename TileElement> struct Gradient : RowOperation<ef_softmax_options> {
     using Element = TileElement;
     using Real = RealOf<Element>;
     using Sum = Real; // of p * dy, or with `log` of dy
     static constexpr int inputs = 2, resident_blocks = 4;
     static constexpr bool prepares_to_reduce = true;
-
-    static __device__ __forceinline__ const auto &options(const Parameters &p) {
-        return options_of<ef_softmax_options>(p);
-    }
 
     // dz = p * (dy + pull), or with `log`, dy + p * pull. p is 0 if the lse is infinite.
     struct Terms {

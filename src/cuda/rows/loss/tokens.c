@@ -1,10 +1,8 @@
-#include "cuda/rows/loss/loss.h"
-
-#include <stdlib.h>
+/* The kernels that look at labels, sum losses and move rows. */
+#include "cuda/primitives.h"
 
 #include "cuda/common/tiling.h"
 #include "cuda/rows/loss/parameters.h"
-#include "cuda/runtime/context.h"
 
 extern ef_cuda_image ef_image_rows_loss_loss, ef_image_rows_loss_loss_f64;
 
@@ -57,33 +55,4 @@ void ef_cuda_move_rows(ef_call *call, const ef_row_move *move) {
     if (move->unit) find_unit(call, move);
     ef_cuda_launch(call, &kernels[move->destination.dtype == EF_F64], warp_for_each(move->rows),
                    move);
-}
-
-void ef_cuda_cross_entropy(ef_call *call, const ef_loss_rows *rows) {
-    enum { LEAST_BLOCK_BITS = 7, LINE_BITS = 3, TURNS = 16, THREADS_PER_MULTIPROCESSOR = 1024 };
-    static ef_cuda_kernel kernels[] = BOTH("ef_cross_entropy");
-    if (ef_cuda_plain_cross_entropy(call, rows)) return;
-    const ef_extents extents = rows->extents;
-    const int64_t tokens = extents.batch * extents.rows;
-    const int64_t enough =
-        (int64_t)ef_cuda_device_of(call)->multiprocessors * THREADS_PER_MULTIPROCESSOR;
-    const bool across = extents.rows > 1 && extents.columns > 1 &&
-                        llabs(rows->logits.row_stride) < llabs(rows->logits.column_stride);
-
-    /* A row group pays for its merge, so it is no larger than fills the GPU or, along dense rows,
-     * than reads whole lines and leaves few enough rows open for the gradient to find them in
-     * cache. */
-    const int one_turn =
-        ef_bits_for(ef_divide_up(extents.columns, (int64_t)EF_LOSS_TURN_CHUNKS * EF_CHUNK));
-    int64_t bits = ef_bits_for(ef_divide_up(enough, tokens));
-    if (!across) bits = ef_max(bits, ef_max(LINE_BITS, one_turn - ef_bits_for(TURNS)));
-    const int64_t lane_bits = across ? ef_min(ef_bits_for(extents.rows), EF_WARP_BITS) : 0;
-    bits = ef_min(ef_min(bits, one_turn), EF_LOSS_BLOCK_BITS - lane_bits);
-
-    const int64_t block_bits = ef_max(bits + lane_bits, LEAST_BLOCK_BITS);
-    const ef_loss_parameters parameters = {
-        *rows, {.first_bit = across ? (int32_t)(block_bits - bits) : 0, .bits = (int32_t)bits}};
-    const int64_t blocks = ef_divide_up(tokens, INT64_C(1) << (block_bits - bits));
-    ef_cuda_launch(call, &kernels[rows->tokens.arithmetic == EF_F64],
-                   ef_pdl_grid_for(blocks, 1 << block_bits), &parameters);
 }
