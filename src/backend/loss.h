@@ -139,6 +139,7 @@ typedef struct ef_row_move {
     const int32_t *all_live;
     int64_t first_row;
     bool scatters, add;
+    bool only_clears; /* on CUDA: a gather leaves the rows that have a token as they are */
 } ef_row_move;
 
 EF_SHARED_FUNCTION bool ef_has_vector(const ef_tokens *tokens, int which) {

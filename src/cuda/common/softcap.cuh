@@ -35,9 +35,7 @@ template <int Count> __device__ __forceinline__ bool reaches_cap(const float (&y
     uint32_t bits[4] = {};
 #pragma unroll
     for (int i = 0; i < Count; i += 2)
-        asm("lop3.b32 %0, %0, %1, %2, 0xfe;"
-            : "+r"(bits[i / 2 % 4])
-            : "f"(y[i]), "f"(y[i + 1]));
+        asm("lop3.b32 %0, %0, %1, %2, 0xfe;" : "+r"(bits[i / 2 % 4]) : "f"(y[i]), "f"(y[i + 1]));
     return (bits[0] | bits[1] | bits[2] | bits[3]) & 1 << 30;
 }
 

@@ -73,9 +73,11 @@ __device__ __forceinline__ ef_scores merge_tiles(const ef_loss_tiles &loss, int6
         const ef_tile_sums part = loss.parts[row * loss.tiles + tile];
         ef_tile_details details = {};
         if (loss.details) details = loss.details[row * loss.tiles + tile];
-        own = merge_scores(own, {part.maximum, part.sum, details.moment, details.score_sum, details.best});
+        own = merge_scores(
+            own, {part.maximum, part.sum, details.moment, details.score_sum, details.best});
     }
-    return reduce_scores(own, loss.wanted, [](auto... arguments) { return reduce_block(arguments...); });
+    return reduce_scores(own, loss.wanted,
+                         [](auto... arguments) { return reduce_block(arguments...); });
 }
 
 // Turns a row of exponentials into the gradient that `terms` describe, but for the target's entry.

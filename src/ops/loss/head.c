@@ -204,12 +204,7 @@ ef_saved_bound ef_bound_saved(ef_device device, ef_dtype x, ef_dtype weight,
 }
 
 /* Decides whether this call uses `saved`. A query decides for the forward, which then follows the
- * buffer that it is given.
- *
- * A buffer means the same whichever path wrote it, but for one case: a fused forward on an
- * asynchronous device leaves the rows of ignored tokens unwritten, and only fused GEMMs can skip
- * those. On one device the two paths meet only through force_general, so a backward under it then
- * recomputes. */
+ * buffer that it is given. A buffer means the same whichever path wrote it. */
 static void place_saved(ef_head_pass *at) {
     ef_call *call = at->call;
     const ef_head *head = at->head;
@@ -217,8 +212,6 @@ static void place_saved(ef_head_pass *at) {
     const bool only_dloss = !ef_has_vector(&at->tokens, EF_TOKEN_DLSE) &&
                             !ef_has_vector(&at->tokens, EF_TOKEN_DENTROPY);
     if (!head->save || head->classes == 0 || (head->loss.backward && !only_dloss)) return;
-    const bool may_lack_rows = at->tokens.rule.ignores && !call->backend->is_synchronous;
-    if (head->loss.backward && call->exec.force_general && may_lack_rows) return;
     /* This holds on the general path too, since a backward may take another than its forward. */
     if (!ef_keeps_exponentials(&at->tokens.rule, at->dtype)) return;
 

@@ -291,13 +291,20 @@ static void add_to_dx(const ef_head_pass *at, block *held, tile part) {
     at->call->backend->move_rows(at->call, &move);
 }
 
-/* Gives the block the D that the forward has saved. */
+/* Gives the block the D that the forward has saved. A fused one skips the rows of ignored tokens,
+ * so they may hold anything. Under force_general they meet GEMMs that cannot skip them. */
 static void hold_saved(const ef_head_pass *at, block *held) {
     held->d = at->saved;
     held->scaling.scales = at->saved_scales;
     held->scaling.token_scales = at->tokens.vectors[EF_TOKEN_DLOSS];
     held->residuals = at->saved_residuals;
     held->live = at->live ? at->loss.live : NULL;
+    if (!at->tokens.rule.ignores || at->call->backend->is_synchronous ||
+        !at->call->exec.force_general)
+        return;
+    const ef_row_move clearing = {at->rows, held->d.row_stride, at->loss.order,
+                                  .destination = held->d, .only_clears = true};
+    at->call->backend->move_rows(at->call, &clearing);
 }
 
 /* Gives it room for a D that is yet to be computed. */

@@ -49,7 +49,9 @@ static const char *const table[] = {
     "cross_entropy" TUNED
     " {M=300 N=21,M=300 N=32,M=9 N=1001,M=21 N=301 axis=0} logits{,:odd,:shift} dlogits:@logits",
     /* What only the row engine takes, along rows and across them. */
-    CALLS BOTH " {M=700 N=3,M=70 N=33,M=3 N=20001,A=2 N=3 M=130 logits[ANM] axis=1,A=2 N=301 M=7 logits[ANM] axis=1,N=40 M=131 logits[NM]:shift axis=0} ignore_index=-100 class_weights label_smoothing=0.1",
+    CALLS BOTH " {M=700 N=3,M=70 N=33,M=3 N=20001,A=2 N=3 M=130 logits[ANM] axis=1,A=2 N=301 M=7 "
+               "logits[ANM] axis=1,N=40 M=131 logits[NM]:shift axis=0} ignore_index=-100 "
+               "class_weights label_smoothing=0.1",
     /* Tiles across the rows: whole matrices, or a run for each class, up to the most that fit. */
     CALLS TUNED " A=3 N={21,2,150} M={64,67,3} logits[ANM]{,:gap} axis=1",
     CALLS TUNED " A=700 N=3 M={2,9} logits[ANM] axis=1 {,target:gap}",
@@ -173,7 +175,8 @@ static const char *const large[] = {
     "cross_entropy bf16 {M=1100 N=4096,M=90 N=50257,A=3 N=21 M=65536 logits[ANM] axis=1} "
     "{," ALL_OPTIONS "} dlogits:@logits",
     /* Rows that are too long for a cluster. */
-    CALLS " f32 {N=17000 M=130 logits[NM] axis=0,M=3 N=400001} ignore_index=-100 class_weights label_smoothing=0.1",
+    CALLS " f32 {N=17000 M=130 logits[NM] axis=0,M=3 N=400001} ignore_index=-100 class_weights "
+          "label_smoothing=0.1",
     /* Enough tokens for tiles of full size and for rings that wrap around. */
     CALLS TUNED " {M=140001 N=10,M=140001 N=16,M=17001 N=100,N=21 M=132096 logits[NM] axis=0,A=2 "
                 "N=21 M=66049 logits[ANM] axis=1,"

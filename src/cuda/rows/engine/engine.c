@@ -175,7 +175,8 @@ static void open_shortcut(ef_call *call, ef_row_parameters *parameters, char *me
 
 static void launch_tiles(ef_call *call, ef_row_operation *operation, ef_row_parameters *parameters,
                          ef_dtype element) {
-    ef_row_planner planner = {.operation = operation, .parameters = parameters,
+    ef_row_planner planner = {.operation = operation,
+                              .parameters = parameters,
                               .element = element,
                               .inputs = ef_present(parameters->operands.at[EF_ROW_X2]) ? 2 : 1,
                               .copyable = 1U << EF_ROW_X2,

@@ -46,8 +46,8 @@ static int merit_as_leader(const ef_row_planner *it, int slot) {
 void ef_orient_tiles(ef_row_planner *it) {
     ef_row_parameters *parameters = it->parameters;
     orient(it);
-    it->plain = parameters->reduces && it->size < 8 && !it->operation->only && !parameters->operands.outer_axes &&
-                parameters->extents.columns > 0;
+    it->plain = parameters->reduces && it->size < 8 && !it->operation->only &&
+                !parameters->operands.outer_axes && parameters->extents.columns > 0;
     for (int i = 0, best = 0; i < TILED_SLOTS; i++) {
         const int slot = tiled_slots[i], merit = merit_as_leader(it, slot);
         if (ef_present(parameters->operands.at[slot]) && !is_copyable(it, slot)) it->plain = false;
@@ -98,7 +98,8 @@ static bool hold(ef_row_planner *it, int64_t items, int64_t width, ef_row_method
     const ef_row_layout *layout = &it->parameters->layout;
     const bool narrow = layout->joined && layout->ragged && layout->length < 32;
     const int limit = layout->across ? 1 + narrow : EF_WARP_BITS;
-    if (it->operation->only || !has_whole_rows(it->parameters) || it->size == 8 || bits > limit) return false;
+    if (it->operation->only || !has_whole_rows(it->parameters) || it->size == 8 || bits > limit)
+        return false;
     mapping->method = method;
     mapping->group_bits = bits;
     mapping->held = (int32_t)(ef_divide_up(items, INT64_C(1) << bits) * width);

@@ -88,8 +88,8 @@ static bool plan_three_launches(const ef_call *call, ef_row_planner *it, int64_t
         !ef_present(it->parameters->operands.at[EF_ROW_RESULT]))
         return false;
     const int64_t least_step = ef_max(rows - EF_SECTOR_BYTES / it->size, ef_divide_up(rows, 2));
-    const int64_t bytes =
-        extents.batch * ef_divide_up(extents.rows, least_step) * it->parts * rows * ef_sum_bytes(it);
+    const int64_t bytes = extents.batch * ef_divide_up(extents.rows, least_step) * it->parts *
+                          rows * ef_sum_bytes(it);
     if (bytes > call->block_bytes) return false;
     it->parameters->cross_cta = EF_CROSS_CTA_POST;
     it->parameters->merges = true;

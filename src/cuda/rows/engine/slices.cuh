@@ -30,8 +30,8 @@ struct DirectStore {
     }
 };
 
-// Which of the tile's `length` columns a fragment's values are. Its vectors are `step` columns apart, and
-// each lies along one row or across `Rows`.
+// Which of the tile's `length` columns a fragment's values are. Its vectors are `step` columns
+// apart, and each lies along one row or across `Rows`.
 template <int Width, int Rows> struct Columns {
     int length, step, first[Rows];
 
@@ -45,7 +45,8 @@ template <int Width, int Rows> struct Columns {
 
 // `Count` vectors of the tile, `step` elements apart. Only the first `count` exist: none, or at
 // least `Sure`.
-template <typename Element, int Width, int Count, int Sure = Count, int Rows = 1> struct SliceFragment {
+template <typename Element, int Width, int Count, int Sure = Count, int Rows = 1>
+struct SliceFragment {
     using Real = RealOf<Element>;
     using Item = Vector<Element, Width>;
     static constexpr int items = Count, size = Count * Width;
@@ -196,10 +197,12 @@ template <typename Element, int Width, bool Across> struct Slice {
         int left = count;
         const auto take = [&](auto vectors) {
             // Each direction needs only one of the tests of a direct store.
-            const DirectStore simplified = Across ? DirectStore{out.address, out.step, 0, items, out.wanted}
-                                                  : DirectStore{out.address, out.step, out.first, out.end, ~0u};
+            const DirectStore simplified =
+                Across ? DirectStore{out.address, out.step, 0, items, out.wanted}
+                       : DirectStore{out.address, out.step, out.first, out.end, ~0u};
             constexpr int taken = vectors.value;
-            visit(SliceFragment<Element, Width, taken, taken, rows>{at, step, taken, simplified, next});
+            visit(SliceFragment<Element, Width, taken, taken, rows>{at, step, taken, simplified,
+                                                                    next});
             left -= taken, at += taken * step, out.advance(taken);
 #pragma unroll
             for (int &column : next.first) column += taken * next.step;

@@ -33,7 +33,8 @@ template <typename OwnOptions> struct RowOperation {
     static __device__ __forceinline__ const Options &options(const Parameters &p) {
         return reinterpret_cast<const Arguments<Options> &>(p).options;
     }
-    template <typename Sum, typename Row> static __device__ __forceinline__ void record(const Parameters &, Sum, Row) {}
+    template <typename Sum, typename Row>
+    static __device__ __forceinline__ void record(const Parameters &, Sum, Row) {}
 };
 
 __device__ __forceinline__ bool has(const Parameters &p, int slot) {

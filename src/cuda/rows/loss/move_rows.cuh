@@ -52,7 +52,7 @@ __device__ __forceinline__ void move_rows(const ef_row_move &move) {
             clamp_count(max(*move.all_live - move.first_row, int64_t(EF_LIVE_ROWS)), move.rows);
     if (i >= move.rows) return;
     const int64_t token = move.order[i];
-    if (token < 0 && move.scatters) return;
+    if (token < 0 ? move.scatters : move.only_clears) return;
     const ef_matrix source =
         token < 0 ? ef_matrix{} : row_of(move.source, move.scatters ? i : token);
     const ef_matrix destination = row_of(move.destination, move.scatters ? token : i);

@@ -94,11 +94,16 @@ __device__ __forceinline__ ef_scores merge_scores(ef_scores a, ef_scores b) {
 
 // The same over threads, given reduce(value, neutral, combine) over those.
 template <typename Reduce>
-__device__ __forceinline__ ef_scores reduce_scores(ef_scores own, ef_details details, Reduce reduce) {
-    const auto sum = [&](ef_real value) { return reduce(value, ef_real(0), [](ef_real a, ef_real b) { return a + b; }); };
-    const ef_real maximum = reduce(own.maximum, ef_real(-INFINITY), [](ef_real a, ef_real b) { return fmax(a, b); });
+__device__ __forceinline__ ef_scores reduce_scores(ef_scores own, ef_details details,
+                                                   Reduce reduce) {
+    const auto sum = [&](ef_real value) {
+        return reduce(value, ef_real(0), [](ef_real a, ef_real b) { return a + b; });
+    };
+    const ef_real maximum =
+        reduce(own.maximum, ef_real(-INFINITY), [](ef_real a, ef_real b) { return fmax(a, b); });
     if (details.best)
-        own.best = reduce(own.maximum == maximum ? own.best : INT64_MAX, INT64_MAX, [](int64_t a, int64_t b) { return min(a, b); });
+        own.best = reduce(own.maximum == maximum ? own.best : INT64_MAX, INT64_MAX,
+                          [](int64_t a, int64_t b) { return min(a, b); });
     raise_maximum(own, maximum);
     own.sum = sum(own.sum);
     if (details.moment) own.moment = sum(own.moment);
