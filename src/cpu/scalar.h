@@ -70,7 +70,7 @@ static inline ef_real ef_get(const void *data, ef_dtype dtype, int64_t index) {
 /* After rounding to odd, a second rounding to 16 bits gives what a single one would. */
 static inline float ef_round_to_odd(ef_real value) {
     const float nearest = (float)value;
-    if (EF_REAL_DTYPE == EF_F32 || nearest == value || isnan(value)) return nearest;
+    if (sizeof value == sizeof nearest || nearest == value || isnan(value)) return nearest;
     return ef_float_of((ef_bits_of(nearest) - (fabsf(nearest) > EF_REAL(fabs)(value))) | 1);
 }
 

@@ -88,12 +88,13 @@ static inline ef_floats ef_block_or(const ef_matrix *matrix, const ef_region *re
 static inline ef_floats ef_view_block(const ef_matrix *matrix, const ef_region *region,
                                       ef_floats spare) {
     if (ef_is_block(matrix)) return ef_block_or(matrix, region, spare);
-    ef_region distinct = *region;
-    if (matrix->row_stride == 0) {
-        distinct.rows = 1;
-        spare.stride = 0;
-    }
-    ef_read_block(matrix, &distinct, spare);
+    const bool repeats = matrix->row_stride == 0;
+    if (repeats) spare.stride = 0;
+    ef_read_block(matrix,
+                  repeats
+                      ? &(ef_region){region->batch, region->row, region->column, 1, region->columns}
+                      : region,
+                  spare);
     return spare;
 }
 
@@ -137,12 +138,12 @@ static inline int64_t ef_count_regions(const ef_grid *grid) {
 }
 
 static inline ef_region ef_region_of(const ef_grid *grid, int64_t index) {
-    if (grid->down == 1 && grid->across == 1) /* spares small calls the divisions */
-        return (ef_region){index, 0, 0, grid->extents.rows, grid->extents.columns};
-    const int64_t band = index / grid->across;
-    const int64_t row = band % grid->down * grid->rows;
-    const int64_t column = index % grid->across * grid->columns;
-    return (ef_region){band / grid->down, row, column, ef_min(grid->rows, grid->extents.rows - row),
+    /* Most grids need few of the divisions. */
+    const int64_t band = grid->across == 1 ? index : index / grid->across;
+    const int64_t batch = grid->down == 1 ? band : band < grid->down ? 0 : band / grid->down;
+    const int64_t row = (band - batch * grid->down) * grid->rows;
+    const int64_t column = (index - band * grid->across) * grid->columns;
+    return (ef_region){batch, row, column, ef_min(grid->rows, grid->extents.rows - row),
                        ef_min(grid->columns, grid->extents.columns - column)};
 }
 

@@ -23,13 +23,4 @@ static inline void ef_deposit_block(const ef_matrix *matrix, bool add, const ef_
     ef_finish_block(&addition, region, values);
 }
 
-/* Exchanges the roles of rows and columns. */
-static inline void ef_transpose_map(ef_map *map) {
-    map->extents = ef_transposed_extents(map->extents);
-    map->source = ef_transposed(map->source);
-    map->epilogue.y = ef_transposed(map->epilogue.y);
-    for (int i = 0; i < map->epilogue.op_count; i++)
-        map->epilogue.ops[i].operand = ef_transposed(map->epilogue.ops[i].operand);
-}
-
 #endif

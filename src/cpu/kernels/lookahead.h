@@ -38,20 +38,8 @@ static inline ef_stream ef_stream_of(const ef_matrix *matrix, const ef_region *r
     return ef_idle_stream(region);
 }
 
-EF_INLINE void ef_prefetch_at(ef_stream stream, int64_t row, int64_t column) {
-    ef_prefetch(stream.start + (uintptr_t)(row * stream.row_bytes + column * stream.column_bytes));
-}
-
 /* Whether vector k of a bundle should prefetch. Once for each line of f32 is enough. */
 EF_INLINE bool ef_starts_line(int64_t k) { return k * sizeof(ef_vector) % EF_CACHE_LINE == 0; }
-
-/* Two streams, at the row and column of a bundle's vector k. */
-EF_INLINE void ef_prefetch_pair(const ef_stream streams[2], int64_t row, int64_t column,
-                                int64_t k) {
-    if (!ef_starts_line(k)) return;
-    ef_prefetch_at(streams[0], row, column);
-    ef_prefetch_at(streams[1], row, column);
-}
 
 /* `count` runs of `bytes`, `stride` apart. Addresses are integers as they may stray off the end. */
 typedef struct ef_span {

@@ -63,7 +63,7 @@ EF_INLINE ef_vector ef_widen_f16(ef_bits halves) {
 }
 
 EF_INLINE ef_vector ef_load_narrow(const void *data, ef_dtype dtype) {
-    if (EF_REAL_DTYPE == EF_F64) return ef_load_part(data, dtype, EF_LANES);
+    if (sizeof(ef_real) > sizeof(float)) return ef_load_part(data, dtype, EF_LANES);
     uint16_t halves __attribute__((vector_size(2 * EF_LANES)));
     memcpy(&halves, data, sizeof halves);
     const ef_bits words = __builtin_convertvector(halves, ef_bits);

@@ -113,8 +113,10 @@ EF_INLINE ef_vector ef_join(bool maximum, ef_vector a, ef_vector b) {
 
 /* The maximum or else the sum of the lanes, by halves. */
 EF_INLINE ef_real ef_join_lanes(bool maximum, ef_vector x) {
-    EF_UNROLL for (uint32_t half = EF_LANES / 2; half > 0; half /= 2) {
-        x = ef_join(maximum, x, ef_shuffle(x, ef_lane_indices() ^ half));
+    EF_UNROLL for (int half = EF_LANES / 2; half > 0; half /= 2) {
+        ef_vector other = x; /* compilers find the cheapest shuffle for this */
+        EF_UNROLL for (int i = 0; i < EF_LANES; i++) other[i] = x[i ^ half];
+        x = ef_join(maximum, x, other);
     }
     return x[0];
 }

@@ -1,4 +1,4 @@
-/* Attention's backward. See attention_tile.h.
+/* Attention's backward. See tile.h.
  *
  * dq is summed over the keys in their order, and dk and dv over the rows in theirs. With units
  * enough, a worker does a whole one. Otherwise the keys are cut into stages, and tiles of rows pass

@@ -1,5 +1,5 @@
 /* The heart of attention's backward: a band's weights, rebuilt from the lse, and the gradient of
- * its scores. See attention_tile.h. */
+ * its scores. See tile.h. */
 #ifndef EF_CPU_KERNELS_ATTENTION_BAND_H
 #define EF_CPU_KERNELS_ATTENTION_BAND_H
 

@@ -1,4 +1,4 @@
-/* Attention's forward: an online softmax over tiles of keys. See attention_tile.h. */
+/* Attention's forward: an online softmax over tiles of keys. See tile.h. */
 #include "cpu/kernels/attention/tile.h"
 #include "cpu/kernels/rows/exponentials.h"
 #include "cpu/primitives.h"
@@ -28,9 +28,8 @@ typedef struct job {
 } job;
 
 typedef struct scratch {
-    ef_floats q, sums; /* a tile's rows: scaled queries, and weights times values */
-    ef_floats totals;  /* for each of them a vector, whose lanes add up to the sum of its weights */
-    float *maxima, *factors;
+    ef_floats q, sums;      /* a tile's rows: scaled queries, and weights times values */
+    float *maxima, *totals; /* of their scores, and of their weights */
     ef_floats k, v, scores, kept;
 } scratch;
 
@@ -40,9 +39,8 @@ static scratch carve_scratch(const job *work, ef_arena *arena) {
     scratch room;
     room.q = ef_carve(arena, sizes.rows, problem->head_dim);
     room.sums = ef_carve(arena, sizes.rows, problem->value_head_dim);
-    room.totals = ef_carve(arena, sizes.rows, EF_LANES);
+    room.totals = ef_carve(arena, 1, sizes.rows).data;
     room.maxima = ef_carve(arena, 1, sizes.rows).data;
-    room.factors = ef_carve(arena, 1, sizes.band).data;
     room.k = ef_carve(arena, problem->head_dim, sizes.keys);
     room.v = ef_carve(arena, sizes.keys, problem->value_head_dim);
     room.scores = ef_carve(arena, sizes.band, sizes.keys);
@@ -52,45 +50,24 @@ static scratch carve_scratch(const job *work, ef_arena *arena) {
 
 /* ---- The online softmax ---------------------------------------------------------------------- */
 
-/* As in exponentials.h, maxima ignore NaN and no exponent is let above 0. */
-EF_INLINE ef_vector weight_of(ef_vector score, ef_vector shift) {
-    return ef_exp_nonpositive(ef_lesser(ef_zero(), score - shift));
-}
-
-static float raise_maximum(const float *scores, int64_t columns, float earlier) {
-    ef_vector even = ef_splat(earlier), odd = even;
-    int64_t j = 0;
-    for (; j + EF_LANES < columns; j += 2 * (int64_t)EF_LANES) {
-        even = ef_greater(ef_load(scores + j), even);
-        odd = ef_greater(ef_load(scores + j + EF_LANES), odd);
-    }
-    if (j < columns) even = ef_greater(ef_load(scores + j), even);
-    return ef_lane_maximum(ef_greater(even, odd));
-}
-
 /* Turns the scores of the band from row `first` on into weights, and brings what its rows have
  * summed so far to their new maxima. */
 static void weigh_scores(const scratch *room, int64_t first, int64_t rows, int64_t columns,
                          int64_t value_head_dim) {
-    float *maxima = room->maxima + first, *factors = room->factors;
-    for (int64_t i = 0; i < rows; i++) {
-        factors[i] = maxima[i];
-        maxima[i] = raise_maximum(ef_row_of(room->scores, i), columns, maxima[i]);
-    }
+    float *maxima = room->maxima + first, *totals = room->totals + first, factors[BAND] = {0};
+    ef_findings found;
+    const ef_exponentials work = {
+        room->scores, room->scores, {ef_idle_stream(room), ef_idle_stream(room)}, maxima};
+    ef_sum_exponentials(&work, &(ef_row_tile){.region = {.rows = rows, .columns = columns}},
+                        &found);
     for (int64_t i = 0; i < rows; i += EF_LANES) {
-        const ef_vector shifts = ef_shift_of(ef_load_up_to(maxima + i, rows - i));
-        ef_store(factors + i, weight_of(ef_load_up_to(factors + i, rows - i), shifts));
+        const ef_vector drop =
+            ef_drop_to(ef_load_up_to(maxima + i, rows - i), ef_load(found.maxima.of + i));
+        ef_store_up_to(factors + i, rows - i, ef_exp_nonpositive(drop));
     }
     for (int64_t i = 0; i < rows; i++) {
-        float *scores = ef_row_of(room->scores, i), *total = ef_row_of(room->totals, first + i);
-        const ef_vector shift = ef_shift_of(ef_splat(maxima[i]));
-        ef_vector sum = ef_zero();
-        for (int64_t j = 0; j < columns; j += EF_LANES) {
-            const ef_vector weights = weight_of(ef_load(scores + j), shift);
-            ef_store(scores + j, weights);
-            sum += weights;
-        }
-        ef_store(total, ef_fma(ef_load(total), ef_splat(factors[i]), sum));
+        maxima[i] = found.maxima.of[i];
+        totals[i] = totals[i] * factors[i] + found.sums.of[i];
         ef_scale_row(ef_row_of(room->sums, first + i), value_head_dim, factors[i]);
     }
 }
@@ -133,14 +110,13 @@ static void start_rows(const scratch *room, const ef_query_tile *tile, bool has_
     ef_read_rows(tile, &problem->q, problem->head_dim, room->q);
     ef_scale_rows(room->q, tile->rows, problem->head_dim, (float)problem->scale);
     ef_clear_rows(room->sums, tile->rows);
-    ef_clear_rows(room->totals, tile->rows);
     for (int64_t index = 0; index < ef_count_strands(tile); index++) {
         const int64_t head = ef_strand_at(tile, index).head;
         const float sink =
             has_sinks ? ef_get(sinks->data, sinks->dtype, head * sinks->head_stride) : -INFINITY;
         for (int64_t row = index; row < tile->rows; row += tile->group) {
             room->maxima[row] = isnan(sink) ? -INFINITY : sink;
-            *ef_row_of(room->totals, row) = isnan(sink) ? NAN : sink > -INFINITY ? 1 : 0;
+            room->totals[row] = isnan(sink) ? NAN : sink > -INFINITY ? 1 : 0;
         }
     }
 }
@@ -151,8 +127,7 @@ static void finish_rows(const scratch *room, const ef_query_tile *tile, const ou
     for (int64_t index = 0; index < ef_count_strands(tile); index++) {
         const ef_strand strand = ef_strand_at(tile, index);
         for (int64_t i = 0, row = index; i < strand.rows; i++, row += tile->group) {
-            const float maximum = room->maxima[row];
-            const float total = ef_lane_sum(ef_load(ef_row_of(room->totals, row)));
+            const float maximum = room->maxima[row], total = room->totals[row];
             if (total == 0)
                 ef_clear_rows(ef_block_at(room->sums, row, 0), 1);
             else

@@ -42,7 +42,7 @@ static void map_work(const void *context, ef_worker *worker) {
 
 void ef_cpu_map(ef_call *call, const ef_map *problem) {
     /* A loss's divisor is the one operand that can be f64 in a call that is not. */
-    if (problem->source.dtype == EF_F64 && EF_REAL_DTYPE != EF_F64) {
+    if (problem->source.dtype == EF_F64 && sizeof(ef_real) < sizeof(double)) {
         ef_kernels_f64.primitives.map(call, problem);
         return;
     }

@@ -97,23 +97,29 @@ static void outputs_work(const void *context, ef_worker *worker) {
     }
 }
 
+static void transpose(ef_matrix *matrix) { *matrix = ef_transposed(*matrix); }
+
+static void turn_each(ef_map *map, void (*turn)(ef_matrix *)) {
+    turn(&map->source);
+    turn(&map->epilogue.y);
+    for (int i = 0; i < map->epilogue.op_count; i++) turn(&map->epilogue.ops[i].operand);
+}
+
 /* Puts the denser axis in the columns, and a summed one in the rows if there is one left. */
 static void orient(ef_sum *sum) {
     ef_map *map = &sum->map;
     if (map->extents.rows > 1 &&
         (map->extents.columns == 1 ||
          (map->source.row_stride == 1 && llabs(map->source.column_stride) > 1))) {
-        ef_transpose_map(map);
+        map->extents = ef_transposed_extents(map->extents);
+        turn_each(map, transpose);
         const bool over_rows = sum->over_rows;
         sum->over_rows = sum->over_columns;
         sum->over_columns = over_rows;
     }
     if (sum->over_batch && !sum->over_rows) {
         map->extents = (ef_extents){map->extents.rows, map->extents.batch, map->extents.columns};
-        ef_exchange_batch_and_rows(&map->source);
-        ef_exchange_batch_and_rows(&map->epilogue.y);
-        for (int i = 0; i < map->epilogue.op_count; i++)
-            ef_exchange_batch_and_rows(&map->epilogue.ops[i].operand);
+        turn_each(map, ef_exchange_batch_and_rows);
         sum->over_batch = false;
         sum->over_rows = true;
     }

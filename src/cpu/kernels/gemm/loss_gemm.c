@@ -7,7 +7,7 @@
 
 #include "cpu/isa.h"
 #include "cpu/kernels/gemm/main_loop.h"
-#include "cpu/kernels/rows/loss_strips.h"
+#include "cpu/kernels/rows/loss_tiles.h"
 #include "math/loss_offset.h"
 
 enum { SHORT_ROW = 4 * EF_LANES }; /* see run_short_rows */
@@ -21,12 +21,6 @@ typedef struct row_state {
 
 _Static_assert(sizeof(row_state) == EF_CPU_LOSS_SCRATCH, "the plan provides these");
 
-/* The ef_scores of a segment, relative to ef_shift_of(maximum). */
-typedef struct segment_scores {
-    float maximum, sum, moment, score_sum;
-    uint32_t best;
-} segment_scores;
-
 /* Some rows of the GEMM, and of its loss. */
 typedef struct operands {
     ef_loss_rows rows;
@@ -36,28 +30,10 @@ typedef struct operands {
 
 typedef struct chunk {
     operands gemm;
-    ef_details details;
     row_state *states;
-    segment_scores *parts; /* [row, segment] */
+    ef_summary *parts; /* [row, segment] */
     int64_t segments, segment_columns;
 } chunk;
-
-EF_INLINE bool covers(const strip *part, int64_t column) {
-    return column >= part->column && column < part->column + part->columns;
-}
-
-/* Turns scores into their gradient. */
-static void differentiate(const ef_loss_rule *rule, const row_state *state, const strip *scores) {
-    const float inverse_cap = ef_inverse_cap(rule);
-    const ef_coefficients *own = &state->terms;
-    const lane_terms terms = {ef_splat(own->lse),         ef_splat(own->remainder),
-                              ef_splat(own->probability), ef_splat(own->surprise),
-                              ef_splat(own->uniform),     ef_splat(1)};
-    const int64_t place = covers(scores, state->target) ? state->target - scores->column : -1;
-    const float slope = place < 0 ? 0 : ef_cap_slope(scores->data[place], inverse_cap);
-    differentiate_strip(false, scores, terms, inverse_cap);
-    if (place >= 0) scores->data[place] -= own->target * slope;
-}
 
 /* ---- Before the loop ------------------------------------------------------------------------- */
 
@@ -77,12 +53,15 @@ static float estimate_score(const operands *gemm, int64_t row, int64_t target, e
             peaks = ef_greater(peaks, ef_abs(ef_load(x + k)));
         }
     }
-    const strip score = strip_over(&gemm->rows, target, 1, x, 0);
-    const float magnitude = ef_lane_sum(magnitudes) + (score.bias ? fabsf(*score.bias) : 0);
+    const ef_matrix *bias = &gemm->rows.bias;
+    const float magnitude =
+        ef_lane_sum(magnitudes) + (ef_present(*bias) ? fabsf(ef_real_at(bias, target)) : 0);
     if (!ef_can_estimate_score(rule, magnitude, ef_lane_maximum(peaks))) return -INFINITY;
-    store_vector(&score, 0, ef_splat(ef_lane_sum(sums)));
-    form_scores(false, rule, &score);
-    return x[0];
+    const ef_floats logit = {x, 0};
+    x[0] = ef_lane_sum(sums);
+    return *ef_form_scores(&gemm->rows, &(ef_row_tile){.region = {0, row, target, 1, 1}}, logit,
+                           logit)
+                .data;
 }
 
 static void start_rows(const void *context, ef_worker *worker) {
@@ -106,159 +85,116 @@ static void start_rows(const void *context, ef_worker *worker) {
     }
 }
 
-/* ---- The sinks ------------------------------------------------------------------------------- */
+/* ---- The sink -------------------------------------------------------------------------------- */
 
-static void gradient_sink(const void *context, const ef_region *region, ef_floats sums) {
-    const chunk *work = context;
-    const ef_loss_rows *rows = &work->gemm.rows;
-    for (int64_t i = 0; i < region->rows; i++) {
-        const row_state *state = &work->states[region->row + i];
-        const strip scores =
-            strip_over(rows, region->column, region->columns, ef_row_of(sums, i), 0);
-        if (state->counted) {
-            form_scores(false, &rows->tokens.rule, &scores);
-            differentiate(&rows->tokens.rule, state, &scores);
-        } else {
-            for (int64_t j = 0; j < scores.vectors; j++) store_vector(&scores, j, ef_zero());
-        }
+/* Writes the gradient of scores that would fit a buffer. */
+static void differentiate(const chunk *work, const ef_row_tile *band, ef_floats scores) {
+    ef_buffer buffer;
+    ef_row_terms terms;
+    for (int64_t i = 0; i < band->region.rows; i++) {
+        const row_state *state = &work->states[band->region.row + i];
+        ef_set_terms(&terms, i, &state->terms, state->target, state->counted);
     }
-    ef_write_block(&rows->dlogits, region, sums);
+    ef_differentiate_scores(&work->gemm.rows, band, &terms, scores,
+                            ef_block_in(&buffer, band->region.columns), ef_idle_stream(&terms));
 }
 
-/* Replaces the scores. Subnormal entries would slow the GEMMs that read them. */
-static void keep_exponentials(const strip *scores, const float *terms, float factor,
-                              float inverse_cap) {
-    const strip part = *scores;
-    for (int64_t j = 0; j < part.vectors; j++) {
-        ef_vector entries = ef_load(terms + j * EF_LANES) * factor;
-        if (inverse_cap != 0) entries *= cap_slopes(load_vector(&part, j), inverse_cap);
-        store_vector(&part, j, ef_choose(ef_less(entries, ef_splat(FLT_MIN)), ef_zero(), entries));
-    }
+typedef struct storing {
+    ef_floats scores, exponentials;
+    const ef_per_row *factors; /* from the maximum to the offset; negative if it is not kept */
+    float inverse_cap;
+} storing;
+
+/* Subnormal entries would slow the GEMMs that read them. */
+EF_INLINE ef_vector entry_at(const void *untyped, ef_spot at) {
+    const storing *in = untyped;
+    const ef_vector scores = ef_vector_at(in->scores, at), factor = ef_row_numbers(in->factors, at);
+    ef_vector entries = ef_vector_at(in->exponentials, at) * factor;
+    if (in->inverse_cap != 0) entries *= ef_cap_slopes(scores, in->inverse_cap);
+    entries = ef_choose(ef_less(entries, ef_splat(FLT_MIN)), ef_zero(), entries);
+    return ef_choose(ef_less(factor, ef_zero()), scores, entries);
 }
 
-/* For as many rows as fit a buffer. */
-static void summarize_band(const chunk *work, const ef_region *band, ef_floats sums) {
+static void summarize(const chunk *work, const ef_row_tile *band, ef_floats scores) {
     const ef_loss_rows *rows = &work->gemm.rows;
-    const ef_loss_rule *rule = &rows->tokens.rule;
-    const ef_details wanted = work->details;
-    strip scores = strip_over(rows, band->column, band->columns, sums.data, 0);
-    for (int64_t i = 0; i < band->rows; i++) {
-        row_state *state = &work->states[band->row + i];
-        scores.data = ef_row_of(sums, i);
-        form_scores(false, rule, &scores);
-        if (covers(&scores, state->target))
-            state->target_score = scores.data[state->target - band->column];
-    }
-
+    const ef_region *region = &band->region;
     ef_buffer buffer;
     ef_findings found;
-    const ef_floats terms = ef_block_in(&buffer, band->columns);
-    ef_sum_exponentials(
-        &(ef_exponentials){sums, terms, {ef_idle_stream(&found), ef_idle_stream(&found)}},
-        &(ef_row_tile){.region = *band}, &found);
+    ef_row_details details;
+    const ef_exponentials sums = {scores, ef_block_in(&buffer, region->columns),
+                                  .fetched = {ef_idle_stream(&found), ef_idle_stream(&found)}};
+    ef_sum_exponentials(&sums, band, &found);
+    ef_find_details(rows, band, &sums, &found, &details);
 
-    segment_scores *parts =
-        work->parts + band->row * work->segments + band->column / work->segment_columns;
-    for (int64_t i = 0; i < band->rows; i++) {
-        segment_scores *part = parts + i * work->segments;
-        *part = (segment_scores){.maximum = found.maxima.of[i], .sum = found.sums.of[i]};
-        scores.data = ef_row_of(sums, i);
-        if (wanted.moment || wanted.score_sum || wanted.best) {
-            lane_scores lanes = {.maximum = ef_splat(part->maximum)};
-            find_details(false, wanted, &scores, ef_row_of(terms, i), &lanes);
-            part->moment = lanes.moment[0];
-            part->score_sum = lanes.score_sum[0];
-            part->best = lanes.best[0];
-        }
-        const float offset = work->states[band->row + i].offset;
-        if (ef_keeps_offset(part->maximum, offset))
-            keep_exponentials(&scores, ef_row_of(terms, i),
-                              (float)exp((double)part->maximum - offset), ef_inverse_cap(rule));
+    ef_per_row factors;
+    ef_summary *part =
+        work->parts + region->row * work->segments + region->column / work->segment_columns;
+    for (int64_t i = 0; i < region->rows; i++, part += work->segments) {
+        row_state *state = &work->states[region->row + i];
+        const float *target = ef_score_in(band, scores, i, state->target);
+        if (target) state->target_score = *target;
+        *part = (ef_summary){found.maxima.of[i], found.sums.of[i], details.moments.of[i],
+                             details.score_sums.of[i],
+                             (uint32_t)region->column + (uint32_t)details.best.of[i]};
+        factors.of[i] = ef_keeps_offset(part->maximum, state->offset)
+                            ? (float)exp((double)part->maximum - state->offset)
+                            : -1;
     }
-    if (ef_present(rows->dlogits)) ef_write_block(&rows->dlogits, band, sums);
+    if (!ef_present(rows->dlogits)) return;
+    const storing in = {scores, sums.terms, &factors, ef_inverse_cap(&rows->tokens.rule)};
+    ef_store_rows(EF_F32, false, *region, entry_at, &in, ef_matrix_target(&rows->dlogits, region));
 }
 
-static void summary_sink(const void *context, const ef_region *region, ef_floats sums) {
+static void sink(const void *context, const ef_region *region, ef_floats sums) {
+    const chunk *work = context;
+    const ef_loss_rows *rows = &work->gemm.rows;
     const int64_t height = ef_min(EF_BAND_ROWS, EF_BUFFER_FLOATS / ef_padded(region->columns));
     for (int64_t row = 0; row < region->rows; row += height) {
-        const ef_region band = {0, region->row + row, region->column,
-                                ef_min(height, region->rows - row), region->columns};
-        summarize_band(context, &band, ef_block_at(sums, row, 0));
+        const ef_row_tile band = {.region = {0, region->row + row, region->column,
+                                             ef_min(height, region->rows - row), region->columns}};
+        const ef_floats logits = ef_block_at(sums, row, 0);
+        const ef_floats scores = ef_form_scores(rows, &band, logits, logits);
+        (rows->lse_is_given ? differentiate : summarize)(work, &band, scores);
     }
 }
 
 /* ---- After a forward's loop ------------------------------------------------------------------ */
 
-static ef_scores merge_segments(const segment_scores *parts, int64_t count) {
-    const segment_scores *top = parts;
-    for (int64_t i = 1; i < count; i++)
-        if (parts[i].maximum > top->maximum) top = parts + i;
-
-    const ef_vector maximum = ef_splat(top->maximum);
-    double sum = 0, moment = 0, score_sum = 0;
-    for (int64_t first = 0; first < count; first += EF_LANES) {
-        lane_scores more = {.maximum = maximum};
-        for (int lane = 0; lane < ef_min(EF_LANES, count - first); lane++) {
-            const segment_scores *part = parts + first + lane;
-            more.maximum[lane] = part->maximum;
-            more.sum[lane] = part->sum;
-            more.moment[lane] = part->moment;
-            more.score_sum[lane] = part->score_sum;
-        }
-        raise_maximum(&more, maximum);
-        sum += ef_lane_sum(more.sum);
-        moment += ef_lane_sum(more.moment);
-        score_sum += ef_lane_sum(more.score_sum);
-    }
-    const lane_scores all = {
-        maximum, {(float)sum}, {(float)moment}, {(float)score_sum}, {top->best}};
-    return scores_in_lane(&all, 0);
-}
-
 /* Makes a stored row the gradient itself, but perhaps for the target's entry. Exponentials that
  * kept the offset are probabilities once multiplied by `to_probability`. */
-static void rewrite(const chunk *work, int64_t row, float to_probability, ef_buffer *buffer) {
+static void rewrite(const chunk *work, int64_t row, float to_probability) {
     const ef_loss_rows *rows = &work->gemm.rows;
     const row_state *state = &work->states[row];
-    const ef_floats values = {buffer->data, 0};
     for (int64_t segment = 0; segment < work->segments; segment++) {
         const int64_t column = segment * work->segment_columns;
-        const ef_region region = {0, row, column, 1,
-                                  ef_min(work->segment_columns, rows->extents.columns - column)};
-        const strip part = strip_over(rows, column, region.columns, values.data, 0);
-        ef_read_block(&rows->dlogits, &region, values);
+        const int64_t columns = ef_min(work->segment_columns, rows->extents.columns - column);
+        float *entries = ef_element(&rows->dlogits, 0, row, column);
         if (ef_keeps_offset(work->parts[row * work->segments + segment].maximum, state->offset))
-            for (int64_t j = 0; j < part.vectors; j++)
-                store_vector(&part, j,
-                             load_vector(&part, j) * to_probability * state->terms.probability);
+            for (int64_t j = 0; j < columns; j++)
+                entries[j] = entries[j] * to_probability * state->terms.probability;
         else
-            differentiate(&rows->tokens.rule, state, &part);
-        ef_write_block(&rows->dlogits, &region, values);
+            differentiate(work, &(ef_row_tile){.region = {0, row, column, 1, columns}},
+                          (ef_floats){entries, 0});
     }
 }
 
 /* Makes the stored row D, and gives its scale. */
 static float finish_gradient(const chunk *work, int64_t row, const ef_token *token,
-                             ef_normalizer normalizer, float maximum, ef_buffer *buffer) {
+                             ef_normalizer normalizer, float maximum) {
     const ef_loss_rows *rows = &work->gemm.rows;
-    const ef_loss_rule *rule = &rows->tokens.rule;
     row_state *state = &work->states[row];
     const ef_coefficients terms = ef_coefficients_of(&rows->tokens, token, normalizer);
     state->terms = terms;
     const double to_probability = exp(((double)state->offset - terms.lse) - terms.remainder);
     const float scale = (float)(terms.probability * to_probability);
     const bool keeps = ef_keeps_row(&terms, maximum, state->offset, scale);
-    if (!keeps) rewrite(work, row, (float)to_probability, buffer);
+    if (!keeps) rewrite(work, row, (float)to_probability);
 
     if (state->target >= 0) {
-        const strip target = strip_over(rows, state->target, 1, buffer->data, 0);
-        store_vector(&target, 0, ef_splat(state->target_score));
-        differentiate(rule, state, &target);
-        const float entry = target.data[0];
-        *(float *)(void *)ef_element(&rows->dlogits, 0, row, state->target) = !keeps ? entry
-                                                                              : scale == 0
-                                                                                  ? 0
-                                                                                  : entry / scale;
+        const ef_row_tile target = {.region = {0, row, state->target, 1, 1}};
+        float *entry = ef_element(&rows->dlogits, 0, row, state->target);
+        differentiate(work, &target, (ef_floats){&state->target_score, 0});
+        if (keeps) *entry = scale == 0 ? 0 : *entry / scale;
     }
     return keeps ? scale : 1;
 }
@@ -272,13 +208,11 @@ static void finish_rows(const void *context, ef_worker *worker) {
         const ef_token token = ef_token_of_row(rows, 0, row);
         float scale = 0;
         if (token.counted) {
-            const ef_scores scores =
-                merge_segments(work->parts + row * work->segments, work->segments);
+            const ef_scores scores = ef_scores_of(
+                ef_merge_summaries(work->parts + row * work->segments, work->segments, NULL));
             const ef_normalizer normalizer = ef_normalizer_of(&scores);
             ef_write_outputs(rows, &token, &scores, normalizer, work->states[row].target_score);
-            if (stores)
-                scale =
-                    finish_gradient(work, row, &token, normalizer, scores.maximum, worker->scratch);
+            if (stores) scale = finish_gradient(work, row, &token, normalizer, scores.maximum);
         } else if (stores) {
             memset(ef_element(&rows->dlogits, 0, row, 0), 0,
                    (size_t)rows->extents.columns * sizeof(float));
@@ -306,7 +240,7 @@ static void run_chunk(ef_call *call, const chunk *work, ef_loop loop, const ef_b
     const int64_t count = rows->extents.rows;
     loop.extents = rows->extents;
     loop.a = work->gemm.a;
-    loop.sink = rows->lse_is_given ? gradient_sink : summary_sink;
+    loop.sink = sink;
     loop.context = work;
     loop.touched = &(ef_epilogue){.y = rows->dlogits};
     ef_run_items(call, count * (CYCLES_PER_TOKEN + loop.k / 4), count, start_rows, work);
@@ -350,12 +284,10 @@ void ef_cpu_loss_gemm(ef_call *call, const ef_gemm *gemm) {
     const ef_loop loop = {
         .extents = extents, .k = gemm->k, .a = gemm->a, .b = gemm->b, .fixed_segments = summarizes};
     const ef_blocking blocking = ef_plan_loop(call, &loop);
-    chunk work = {.details = ef_details_of(&gemm->loss->rows.tokens),
-                  .states = gemm->loss->scratch,
-                  .segment_columns = ef_segment_columns(&blocking)};
+    chunk work = {.states = gemm->loss->scratch, .segment_columns = ef_segment_columns(&blocking)};
     work.segments = summarizes ? ef_divide_up(extents.columns, work.segment_columns) : 0;
 
-    const int64_t row_bytes = work.segments * (int64_t)sizeof(segment_scores), used = call->used;
+    const int64_t row_bytes = work.segments * (int64_t)sizeof(ef_summary), used = call->used;
     const int64_t fitting =
         summarizes ? ef_max(1, call->block_bytes / 2 / row_bytes) : extents.rows;
     const int64_t step = ef_divide_up(extents.rows, ef_divide_up(extents.rows, fitting));

@@ -191,7 +191,6 @@ static void look_ahead(const schedule *plan, const stage *now, const stage *next
         ef_expect(ahead, ef_span_of(&loop->a, &a));
     }
     if (end < rows && now->k < loop->k) {
-
         const ef_matrix matrix = {(char *)sums.data, 0, sums.stride, 1, EF_REAL_DTYPE};
         const ef_region region = {0, group.rows, 0, ef_min(group.rows, rows - end),
                                   now->region.columns};
@@ -293,7 +292,6 @@ void ef_run_loop(ef_call *call, const ef_loop *loop, const ef_blocking *blocking
     const int64_t used = call->used;
     const ef_team team = ef_take_team(call, cycles, blocking->scratch * (int64_t)sizeof(ef_real));
     if (ef_running(call)) {
-
         const schedule plan = {.loop = loop,
                                .blocks = blocking,
                                .grid = ef_share_loop(loop, blocking, team.threads),

@@ -3,12 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cpu/kernels/rows/rows_gathered.h"
-
 _Static_assert(2 * sizeof(ef_buffer) <= EF_STACK_SCRATCH, "a worker's scratch holds two buffers");
 
 enum {
-    BAND_FLOATS = 2048,        /* short rows are banded up to this size */
     LEAST_RUN = 64,            /* adjacent elements that are worth a visit to their page */
     LONG_BAND = 16 * EF_LANES, /* across long rows; wider, and its segments would be too short */
     ENOUGH_ITEMS = 128,        /* bands times parts, to keep the threads busy */
@@ -29,8 +26,14 @@ void ef_orient_rows(ef_row_job *job, ef_extents extents) {
     const bool is_short = job->exponentiates && columns <= WASTEFUL_ROW && rows >= LEAST_RUN;
     job->across = ef_plan_gathering(job) || is_short ||
                   (columns < EF_LANES ? rows > columns : down && rows > EF_LANES / 2);
+    /* Short rows are banded up to this size. With little arithmetic, small bands keep memory busy.
+     */
+    const int64_t band_floats = (int64_t)EF_BUFFER_FLOATS / 4 *
+                                (job->exponentiates ? 3
+                                 : job->across      ? 1
+                                                    : 2);
     if (job->across) {
-        const int64_t fitting = (down ? EF_BUFFER_FLOATS : BAND_FLOATS) / columns & -EF_LANES;
+        const int64_t fitting = (down ? EF_BUFFER_FLOATS : band_floats) / columns & -EF_LANES;
         const bool whole = fitting >= ef_min(LEAST_RUN, rows);
         /* Scalar work for each row comes again in every segment, so it calls for longer ones. */
         const int64_t long_band = job->row_cycles > 0 ? 2 * LEAST_RUN : LONG_BAND;
@@ -40,10 +43,27 @@ void ef_orient_rows(ef_row_job *job, ef_extents extents) {
             *job->operands[i].matrix = ef_transposed(*job->operands[i].matrix);
     } else {
         /* Rows that are interleaved in memory stay together. */
-        job->band_rows = down ? rows : ef_max(1, BAND_FLOATS / ef_padded(columns));
+        job->band_rows = down ? rows : ef_max(1, band_floats / ef_padded(columns));
         job->band_rows = ef_min(job->band_rows, EF_BAND_ROWS);
         job->segment_columns = EF_BUFFER_FLOATS / job->band_rows & -EF_LANES;
     }
+}
+
+static ef_region per_row_region(const ef_row_tile *tile) {
+    const ef_region region = ef_upright_region(tile);
+    return (ef_region){region.batch, 0, region.row, 1, region.rows};
+}
+
+void ef_read_per_row(const ef_row_tile *tile, ef_matrix matrix, ef_per_row *numbers) {
+    const ef_region region = per_row_region(tile);
+    if (!tile->across) matrix = ef_transposed(matrix);
+    ef_read_block(&matrix, &region, (ef_floats){numbers->of, 0});
+}
+
+void ef_write_per_row(const ef_row_tile *tile, ef_matrix matrix, ef_per_row *numbers) {
+    const ef_region region = per_row_region(tile);
+    if (!tile->across) matrix = ef_transposed(matrix);
+    if (ef_present(matrix)) ef_write_block(&matrix, &region, (ef_floats){numbers->of, 0});
 }
 
 /* Room for an operation's totals, or for what it has found. */
@@ -97,7 +117,8 @@ static void total_part(const row_plan *plan, range segments, ef_buffer *buffers,
     for (int64_t index = segments.first; index < segments.end; index++) {
         const ef_row_tile tile = tile_of(plan, index);
         const bool is_first = index == segments.first;
-        job->operation->summarize(job->problem, &tile, buffers, is_first ? totals : &more);
+        job->operation->summarize(job->problem, &tile, buffers, is_first ? NULL : totals,
+                                  is_first ? totals : &more);
         if (!is_first) job->operation->combine(job->problem, totals, &more, ef_rows_in(&tile));
     }
 }

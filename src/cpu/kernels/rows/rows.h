@@ -5,7 +5,8 @@
  * the shape also groups the segments into parts, which threads can share without changing a bit.
  *
  * Vectors run along the rows, or else across them, with a row in each lane. The operation then
- * works on its matrices transposed, so that only its reductions need to know the difference.
+ * works on its matrices transposed, so that only the loops of formula.h need to know the
+ * difference.
  *
  * Matrices too small to repay a visit each are gathered side by side in the scratch, and the
  * operation sees one wide matrix there. */
@@ -32,72 +33,21 @@ static inline ef_stream ef_stream_for(const ef_row_tile *tile, int operand, cons
     return tile->ahead ? tile->ahead[operand] : ef_stream_of(matrix, region);
 }
 
-static inline int64_t ef_rows_in(const ef_row_tile *tile) {
-    return tile->across ? tile->region.columns : tile->region.rows;
+/* The region in the operation's own rows and columns. */
+static inline ef_region ef_upright_region(const ef_row_tile *tile) {
+    return tile->across ? ef_transposed_region(tile->region) : tile->region;
 }
+
+static inline int64_t ef_rows_in(const ef_row_tile *tile) { return ef_upright_region(tile).rows; }
 
 /* A number for each row of a band. */
 typedef struct ef_per_row {
     alignas(EF_CACHE_LINE) ef_real of[EF_BAND_ROWS];
 } ef_per_row;
 
-/* The numbers for the vector at row i and column j of a tile's region. */
-EF_INLINE ef_vector ef_numbers_at(bool across, const ef_per_row *numbers, int64_t i, int64_t j) {
-    return across ? ef_load(numbers->of + j) : ef_splat(numbers->of[i]);
-}
-
-/* Rows up to this length are reduced EF_LANES at a time, lane by lane first and then like this. */
-enum { EF_SHORT_ROW = 8 * EF_LANES };
-
-/* Writes the maximum, or else the sum, of the lanes of each of `count` <= EF_LANES vectors to
- * padded results. Many are cheaper to transpose, and few to fold one by one; both give the same
- * bits. */
-EF_INLINE void ef_reduce_each(bool maximum, const ef_vector *vectors, int64_t count,
-                              ef_real *results) {
-    if (count < EF_LANES) {
-        ef_store(results, ef_zero());
-        for (int64_t i = 0; i < count; i++) {
-            ef_vector x = vectors[i];
-            EF_UNROLL for (uint32_t half = EF_LANES / 2; half > 0; half /= 2) {
-                x = ef_join(maximum, x, ef_shuffle(x, ef_lane_indices() ^ half));
-            }
-            results[i] = x[0];
-        }
-        return;
-    }
-    ef_vector square[EF_LANES];
-    EF_UNROLL for (int i = 0; i < EF_LANES; i++) square[i] = vectors[i];
-    ef_transpose_square(square);
-    EF_UNROLL for (int i = EF_LANES - 1; i > 0; i--) {
-        const int to = i - (1 << (31 - __builtin_clz((unsigned)i)));
-        square[to] = ef_join(maximum, square[to], square[i]);
-    }
-    ef_store(results, square[0]);
-}
-
-/* An oriented [batch, rows] operand, and the tile's part of it, as one row of a block. */
-static inline ef_matrix ef_per_row_matrix(const ef_row_tile *tile, ef_matrix matrix) {
-    return tile->across ? matrix : ef_transposed(matrix);
-}
-
-static inline ef_region ef_per_row_region(const ef_row_tile *tile) {
-    const ef_region *region = &tile->region;
-    return (ef_region){region->batch, 0, tile->across ? region->column : region->row, 1,
-                       ef_rows_in(tile)};
-}
-
-static inline void ef_read_per_row(const ef_row_tile *tile, ef_matrix matrix, ef_per_row *numbers) {
-    const ef_region region = ef_per_row_region(tile);
-    matrix = ef_per_row_matrix(tile, matrix);
-    ef_read_block(&matrix, &region, (ef_floats){numbers->of, 0});
-}
-
-static inline void ef_write_per_row(const ef_row_tile *tile, ef_matrix matrix,
-                                    ef_per_row *numbers) {
-    const ef_region region = ef_per_row_region(tile);
-    matrix = ef_per_row_matrix(tile, matrix);
-    ef_write_block(&matrix, &region, (ef_floats){numbers->of, 0});
-}
+/* Between an oriented [batch, rows] operand and the numbers for a tile's rows. */
+void ef_read_per_row(const ef_row_tile *tile, ef_matrix matrix, ef_per_row *numbers);
+void ef_write_per_row(const ef_row_tile *tile, ef_matrix matrix, ef_per_row *numbers);
 
 /* An operation on rows. `buffers` points to two.
  *
@@ -108,8 +58,10 @@ typedef struct ef_row_operation {
     void (*whole)(const void *problem, const ef_row_tile *band, ef_buffer *buffers);
     /* The rest is null if the operation reduces nothing; `whole` then gets segments too. */
     size_t totals_bytes;
+    /* `earlier` is null, or the totals of columns before these, for what need not be found again.
+     */
     void (*summarize)(const void *problem, const ef_row_tile *segment, ef_buffer *buffers,
-                      void *totals);
+                      const void *earlier, void *totals);
     /* `more` is of the columns after those of `totals`. */
     void (*combine)(const void *problem, void *totals, const void *more, int64_t rows);
     /* With `reports`, which is so once for each band, it also writes the outputs that are per row.
@@ -157,5 +109,9 @@ typedef struct ef_row_job {
 void ef_orient_rows(ef_row_job *job, ef_extents extents);
 
 void ef_run_rows(ef_call *call, const ef_row_job *job);
+
+/* The parts of those two that gather. The first returns whether it has chosen to. */
+bool ef_plan_gathering(ef_row_job *job);
+void ef_run_gathered(const ef_call *call, const ef_row_job *job, int64_t cycles);
 
 #endif

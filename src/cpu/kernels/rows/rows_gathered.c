@@ -5,7 +5,7 @@
  * they are. By row it has lane r * matrices + m, which takes transposes, and suits shorter runs.
  *
  * This makes a softmax over axis 1 of [65536, 3, 7] or [16384, 21, 4] over four times as fast. */
-#include "cpu/kernels/rows/rows_gathered.h"
+#include "cpu/kernels/rows/rows.h"
 
 #include <stddef.h>
 #include <string.h>

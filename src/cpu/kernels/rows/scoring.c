@@ -5,8 +5,11 @@
 void ef_mask_block(const ef_matrix *mask, const ef_region *region, ef_real filler,
                    ef_floats values) {
     const int64_t columns = region->columns, stride = mask->column_stride;
-    ef_word filler_bits, bits;
-    memcpy(&filler_bits, &filler, sizeof filler);
+    typedef union {
+        ef_real value;
+        ef_word bits;
+    } number;
+    const number hidden = {filler};
     for (int64_t i = 0; i < region->rows; i++) {
         const uint8_t *restrict keeps =
             ef_element(mask, region->batch, region->row + i, region->column);
@@ -15,9 +18,8 @@ void ef_mask_block(const ef_matrix *mask, const ef_region *region, ef_real fille
         /* Without a branch, which a mask would defeat. Compilers vectorise it for a stride of 1. */
         for (int64_t j = 0; j < columns; j++) {
             const ef_word kept = -(ef_word)(keeps[j * stride] != 0);
-            memcpy(&bits, row + j, sizeof bits);
-            bits = (bits & kept) | (filler_bits & ~kept);
-            memcpy(row + j, &bits, sizeof bits);
+            const number shown = {row[j]};
+            row[j] = (number){.bits = (shown.bits & kept) | (hidden.bits & ~kept)}.value;
         }
     }
 }

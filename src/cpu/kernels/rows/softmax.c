@@ -2,7 +2,6 @@
 #include "cpu/kernels/rows/softmax.h"
 
 #include "cpu/kernels/epilogue.h"
-#include "cpu/kernels/rows/exponentials.h"
 #include "cpu/kernels/rows/scoring.h"
 #include "math/lse.h"
 
@@ -20,8 +19,7 @@ static void report_lse(const ef_normalization *options, const ef_row_tile *tile,
                            EF_LSE_REMAINDER(maximum, logarithm, lse), ef_zero()));
     }
     ef_write_per_row(tile, options->lse, &lses);
-    if (ef_present(options->lse_remainder))
-        ef_write_per_row(tile, options->lse_remainder, &remainders);
+    ef_write_per_row(tile, options->lse_remainder, &remainders);
 }
 
 /* Turns the maxima into shifts, and the sums into what is subtracted after that, or multiplied by.
@@ -48,77 +46,65 @@ static void conclude(const void *context, const ef_row_tile *tile, bool reports,
 typedef enum form { SCALED, RESCALED, EXPONENTIATED, LOGARITHMIC } form;
 
 typedef struct writing {
+    form how;
     ef_floats x;
-    ef_lines y;
+    const ef_findings *found;
     ef_stream fetched[2]; /* the next x and y, behind exponentials or narrowing */
 } writing;
 
-EF_INLINE ef_vector normalized(form how, ef_vector x, ef_vector shift, ef_vector constant) {
-    if (how == LOGARITHMIC) return (x - shift) - constant;
-    if (how == RESCALED) return ef_choose(ef_less(x, shift), ef_zero(), x) * constant;
-    return (how == SCALED ? x : ef_exp_nonpositive(x - shift)) * constant;
-}
-
-EF_INLINE void write_directed(form how, bool across, ef_dtype dtype, writing work,
-                              const ef_region *region, const ef_findings *restrict found) {
-    const int64_t rows = region->rows, columns = region->columns;
-    for (int64_t i = 0; i < rows; i++) {
-        const ef_real *x = ef_row_of(work.x, i);
-
-        int64_t j = 0;
-        for (; j + EF_LANES <= columns; j += EF_LANES) {
-            if (how == EXPONENTIATED) ef_prefetch_at(work.fetched[0], i, j);
-            if (how == EXPONENTIATED || (how == RESCALED && dtype != EF_REAL_DTYPE))
-                ef_prefetch_at(work.fetched[1], i, j);
-            ef_write(ef_address(work.y, dtype, i, j), dtype, EF_LANES,
-                     normalized(how, ef_load(x + j), ef_numbers_at(across, &found->maxima, i, j),
-                                ef_numbers_at(across, &found->sums, i, j)));
-        }
-        const int rest = (int)(columns - j);
-        if (rest > 0)
-            ef_store_part(ef_address(work.y, dtype, i, j), dtype, rest,
-                          normalized(how, ef_load_up_to(x + j, rest),
-                                     ef_numbers_at(across, &found->maxima, i, j),
-                                     ef_numbers_at(across, &found->sums, i, j)));
-    }
-}
-
-EF_INLINE void write_as(ef_dtype dtype, form how, writing work, const ef_row_tile *tile,
-                        const ef_findings *found) {
-    if (how != RESCALED && tile->across)
-        write_directed(how, true, dtype, work, &tile->region, found);
-    else
-        write_directed(how, false, dtype, work, &tile->region, found);
+EF_INLINE ef_vector y_at(const void *operands, ef_spot at) {
+    const writing *in = operands;
+    const ef_vector x = ef_vector_at(in->x, at), shift = ef_row_numbers(&in->found->maxima, at);
+    const ef_vector constant = ef_row_numbers(&in->found->sums, at);
+    if (in->how == SCALED) return x * constant;
+    if (in->how == LOGARITHMIC) return (x - shift) - constant;
+    if (in->how == EXPONENTIATED || at.dtype != EF_REAL_DTYPE) ef_fetch(in->fetched[1], at);
+    if (in->how == RESCALED) return ef_choose(ef_less(x, shift), ef_zero(), x) * constant;
+    ef_fetch(in->fetched[0], at);
+    return ef_exp_nonpositive(x - shift) * constant;
 }
 
 /* `spare` is padded, and may be x. */
 EF_INLINE void write_y(form how, const ef_softmax_problem *problem, const ef_row_tile *tile,
                        const ef_findings *found, ef_floats x, ef_floats spare) {
     const bool direct = problem->y.column_stride == 1;
-    writing work = {.x = x,
-                    .y = direct ? ef_lines_of_matrix(&problem->y, &tile->region)
-                                : ef_lines_of_floats(spare)};
-    if (how == EXPONENTIATED || how == RESCALED) {
-        work.fetched[0] = ef_stream_of(&problem->x, &tile->next);
-        work.fetched[1] = ef_stream_of(&problem->y, &tile->next);
-    }
-    const ef_dtype dtype = direct ? problem->y.dtype : EF_REAL_DTYPE;
-    EF_WITH_DTYPE(write_as, dtype, how, work, tile, found);
+    const writing in = {
+        how,
+        x,
+        found,
+        {ef_stream_of(&problem->x, &tile->next), ef_stream_of(&problem->y, &tile->next)}};
+    ef_store_tile(tile, y_at, &in,
+                  direct ? ef_matrix_target(&problem->y, &tile->region) : ef_block_target(spare));
     if (!direct) ef_write_block(&problem->y, &tile->region, spare);
+}
+
+static void write_band(const ef_softmax_problem *problem, const ef_row_tile *band,
+                       const ef_findings *restrict found, ef_floats logits, ef_floats spare) {
+    if (problem->normalization.log)
+        write_y(LOGARITHMIC, problem, band, found, logits, spare);
+    else
+        write_y(SCALED, problem, band, found, spare, spare);
+}
+
+/* Exponentials wait in y if they can, which spares the cache a buffer. */
+static bool is_kept_in_y(const ef_softmax_problem *problem, const ef_region *region) {
+    return ef_is_block(&problem->y) && region->columns % EF_LANES == 0;
 }
 
 static void normalize(const ef_softmax_problem *problem, const ef_row_tile *band, ef_floats logits,
                       ef_floats spare) {
     const bool writes = ef_present(problem->y), log = problem->normalization.log;
-    const ef_exponentials work = {.logits = logits,
-                                  .terms = writes && !log ? spare : (ef_floats){0},
-                                  .fetched = {ef_stream_for(band, 0, &problem->x, &band->next),
-                                              ef_stream_for(band, 1, &problem->y, &band->region)}};
+    const bool in_y = !log && is_kept_in_y(problem, &band->region);
+    if (in_y) spare = ef_block_or(&problem->y, &band->region, spare);
+    const ef_exponentials work = {
+        .logits = logits,
+        .terms = writes && !log ? spare : (ef_floats){0},
+        .fetched = {ef_stream_for(band, 0, &problem->x, &band->next),
+                    ef_stream_for(band, 1, &problem->y, in_y ? &band->next : &band->region)}};
     ef_findings found;
     ef_sum_exponentials(&work, band, &found);
     conclude(problem, band, true, &found);
-    if (writes && log) write_y(LOGARITHMIC, problem, band, &found, logits, spare);
-    if (writes && !log) write_y(SCALED, problem, band, &found, spare, spare);
+    if (writes) write_band(problem, band, &found, logits, spare);
 }
 
 static ef_floats view_logits(const ef_softmax_problem *problem, const ef_row_tile *tile,
@@ -139,7 +125,8 @@ static void whole(const void *problem, const ef_row_tile *band, ef_buffer *buffe
 }
 
 static void summarize(const void *context, const ef_row_tile *segment, ef_buffer *buffers,
-                      void *totals) {
+                      const void *earlier, void *totals) {
+    (void)earlier;
     ef_findings found;
     const ef_softmax_problem *problem = context;
     const ef_exponentials work = {
@@ -160,7 +147,7 @@ static void conclude_totals(const void *problem, const ef_row_tile *tile, bool r
     conclude(problem, tile, reports, found);
 }
 
-static void rewrite(const void *context, const ef_row_tile *segment, const void *found,
+static void rewrite(const void *context, const ef_row_tile *segment, const void *restrict found,
                     ef_buffer *buffers) {
     const ef_softmax_problem *problem = context;
     const ef_floats logits = view_logits(problem, segment, buffers);
@@ -174,16 +161,10 @@ static void rewrite(const void *context, const ef_row_tile *segment, const void 
 /* Long rows whose exponentials can wait in the second-level cache, and so are taken only once.
  * That is 1.2 to 1.8 times as fast as the engine's two passes. */
 enum { KEPT_SEGMENTS = 128, KEPT_LEAST_ROWS = 4 };
-_Static_assert((int)KEPT_SEGMENTS <= (int)EF_BAND_ROWS, "findings hold a row's segments");
 
 static ef_row_tile segment_of(const ef_grid *grid, int64_t index) {
     const int64_t next = ef_min(index + 1, ef_count_regions(grid) - 1);
     return (ef_row_tile){ef_region_of(grid, index), ef_region_of(grid, next), false, NULL};
-}
-
-/* They wait in y if that is f32, except for a last segment that needs padding. */
-static bool is_kept_in_y(const ef_softmax_problem *problem, const ef_region *segment) {
-    return ef_is_block(&problem->y) && segment->columns % EF_LANES == 0;
 }
 
 static ef_floats kept_terms(const ef_softmax_problem *problem, const ef_region *segment,
@@ -192,9 +173,9 @@ static ef_floats kept_terms(const ef_softmax_problem *problem, const ef_region *
     return ef_block_at(scratch, 0, ef_is_block(&problem->y) ? 0 : segment->column);
 }
 
-/* Leaves the row's exponentials where they wait, and the findings of each segment. */
+/* Leaves the row's exponentials where they wait, and a summary of each segment. */
 static void exponentiate_kept_row(const ef_softmax_problem *problem, const ef_grid *grid,
-                                  int64_t row, ef_floats scratch, ef_findings *segments) {
+                                  int64_t row, ef_floats scratch, ef_summary *segments) {
     const ef_region first = ef_region_of(grid, row * grid->across);
     int64_t i = 0;
     if (problem->x.column_stride == 1 && !ef_changes_logits(&problem->scoring))
@@ -209,44 +190,34 @@ static void exponentiate_kept_row(const ef_softmax_problem *problem, const ef_gr
             .terms = terms,
             .fetched = {ef_stream_of(&problem->x, &segment.next), ef_idle_stream(&found)}};
         ef_sum_exponentials(&work, &segment, &found);
-        segments->maxima.of[i] = found.maxima.of[0];
-        segments->sums.of[i] = found.sums.of[0];
+        segments[i] = (ef_summary){.maximum = found.maxima.of[0], .sum = found.sums.of[0]};
     }
 }
 
 static void normalize_kept_row(const ef_softmax_problem *problem, const ef_grid *grid, int64_t row,
                                ef_floats scratch) {
     const int64_t count = grid->across;
-    ef_findings segments, found;
-    exponentiate_kept_row(problem, grid, row, scratch, &segments);
-
-    ef_real maximum = -INFINITY;
-    for (int64_t i = 0; i < count; i++)
-        if (segments.maxima.of[i] > maximum) maximum = segments.maxima.of[i];
-    ef_per_row weights;
-    for (int64_t i = 0; i < count; i += EF_LANES) {
-        const ef_vector maxima = ef_load_up_to(segments.maxima.of + i, count - i);
-        const ef_vector drop = ef_shift_of(maxima) - ef_shift_of(ef_splat(maximum));
-        ef_store(weights.of + i, ef_exp_nonpositive(ef_lesser(ef_zero(), drop)));
-    }
-    double sum = 0;
-    for (int64_t i = 0; i < count; i++) sum += (double)weights.of[i] * segments.sums.of[i];
-    found.maxima.of[0] = maximum;
-    found.sums.of[0] = (ef_real)sum;
+    ef_summary segments[KEPT_SEGMENTS];
+    exponentiate_kept_row(problem, grid, row, scratch, segments);
+    ef_real factors[KEPT_SEGMENTS];
+    const ef_summary all = ef_merge_summaries(segments, count, factors);
+    ef_findings found;
+    found.maxima.of[0] = all.maximum;
+    found.sums.of[0] = all.sum;
     const ef_row_tile first = segment_of(grid, row * count);
     conclude(problem, &first, true, &found);
 
     /* Backwards, so as to start with what is surely still in cache. */
-    const ef_real constant = found.sums.of[0];
     for (int64_t i = count - 1; i >= 0; i--) {
         ef_row_tile segment = first;
         segment.region.column = i * EF_SEGMENT;
         segment.region.columns = ef_min(EF_SEGMENT, grid->extents.columns - i * EF_SEGMENT);
         segment.next.column = ef_max(0, i - 1) * EF_SEGMENT;
         const ef_floats terms = kept_terms(problem, &segment.region, scratch);
-        found.maxima.of[0] = EF_REAL_MIN / weights.of[i];
-        found.sums.of[0] = weights.of[i] * constant;
-        write_y(RESCALED, problem, &segment, &found, terms, terms);
+        ef_findings own;
+        own.maxima.of[0] = EF_REAL_MIN / factors[i];
+        own.sums.of[0] = factors[i] * found.sums.of[0];
+        write_y(RESCALED, problem, &segment, &own, terms, terms);
     }
 }
 
@@ -326,7 +297,8 @@ void ef_summarize_block(const ef_region *region, ef_floats logits, ef_summary *s
                                       .fetched = {ef_idle_stream(&found), ef_idle_stream(&found)}};
         ef_sum_exponentials(&work, &band, &found);
         for (int64_t i = 0; i < band.region.rows; i++)
-            summaries[(first + i) * stride] = (ef_summary){found.sums.of[i], found.maxima.of[i]};
+            summaries[(first + i) * stride] =
+                (ef_summary){.maximum = found.maxima.of[i], .sum = found.sums.of[i]};
     }
 }
 
@@ -342,31 +314,23 @@ static ef_summary *summaries_of(const finish_plan *plan, const ef_region *region
            (region->batch * plan->problem->extents.rows + region->row) * plan->segments;
 }
 
-static void gather_totals(const ef_summary *summaries, int64_t stride, int64_t rows,
-                          ef_totals *totals) {
-    for (int64_t i = 0; i < rows; i++) {
-        totals->maxima.of[i] = summaries[i * stride].maximum;
-        totals->sums[i] = summaries[i * stride].sum;
-    }
-}
-
 /* Leaves each row's conclusion in its first summary. */
 static void conclude_work(const void *context, ef_worker *worker) {
     const finish_plan *plan = context;
-    ef_totals totals, more;
     ef_findings found;
     while (ef_next_item(worker)) {
         const ef_row_tile band = {.region = ef_region_of(&plan->grid, worker->item)};
         const int64_t rows = band.region.rows, stride = plan->segments;
         ef_summary *summaries = summaries_of(plan, &band.region);
-        gather_totals(summaries, stride, rows, &totals);
-        for (int64_t segment = 1; segment < plan->segments; segment++) {
-            gather_totals(summaries + segment, stride, rows, &more);
-            ef_combine_exponentials(&totals, &more, rows);
+        for (int64_t i = 0; i < rows; i++) {
+            const ef_summary all = ef_merge_summaries(summaries + i * stride, plan->segments, NULL);
+            found.maxima.of[i] = all.maximum;
+            found.sums.of[i] = all.sum;
         }
-        conclude_totals(plan->problem, &band, true, &totals, &found);
+        conclude(plan->problem, &band, true, &found);
         for (int64_t i = 0; i < rows; i++)
-            summaries[i * stride] = (ef_summary){found.sums.of[i], found.maxima.of[i]};
+            summaries[i * stride] =
+                (ef_summary){.maximum = found.maxima.of[i], .sum = found.sums.of[i]};
     }
 }
 
@@ -380,7 +344,7 @@ static void rewrite_work(const void *context, ef_worker *worker) {
         const ef_summary *conclusions = summaries_of(plan, &tile.region);
         for (int64_t i = 0; i < tile.region.rows; i++) {
             found.maxima.of[i] = conclusions[i * plan->segments].maximum;
-            found.sums.of[i] = (ef_real)conclusions[i * plan->segments].sum;
+            found.sums.of[i] = conclusions[i * plan->segments].sum;
         }
         rewrite(plan->problem, &tile, &found, worker->scratch);
     }

@@ -3,14 +3,7 @@
 #ifndef EF_CPU_KERNELS_ROWS_SOFTMAX_H
 #define EF_CPU_KERNELS_ROWS_SOFTMAX_H
 
-#include "cpu/kernels/block.h"
-
-/* Of some logits: their maximum, and their sum of exp(logit - maximum). maximum + log(sum) is their
- * lse even if they are not all finite. */
-typedef struct ef_summary {
-    double sum;
-    ef_real maximum;
-} ef_summary;
+#include "cpu/kernels/rows/exponentials.h"
 
 /* Normalises at most EF_BAND_ROWS whole rows into the problem's y and lse, without reading its x.
  * `spare` is a padded block of the same size, and may be `logits`. */

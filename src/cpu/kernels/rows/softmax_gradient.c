@@ -1,18 +1,16 @@
 /* The gradient of softmax, log-softmax and log-sum-exp; backend/softmax.h has the formulas. With a
  * given lse they are the same, except that the row's sum is an output instead of a term. */
 #include "cpu/kernels/epilogue.h"
-#include "cpu/kernels/lookahead.h"
-#include "cpu/kernels/rows/rows.h"
+#include "cpu/kernels/rows/formula.h"
 #include "cpu/kernels/rows/scoring.h"
 
-enum { RUN = 16 }; /* terms that a lane sums before they join its total */
-
-/* In place, or in the two buffers. */
 typedef struct operands {
-    ef_floats p, dy;
-    int64_t rows, columns;
+    ef_floats p, dy;      /* in place, or in the two buffers */
     ef_stream fetched[3]; /* the last only while dz is written */
     bool bypasses_cache;  /* of dx */
+    bool log;
+    const ef_per_row *shifts;
+    ef_real scale;
 } operands;
 
 static ef_floats view_probabilities(const ef_softmax_gradient *problem, const ef_region *region,
@@ -30,7 +28,7 @@ static ef_floats view_probabilities(const ef_softmax_gradient *problem, const ef
 }
 
 static bool writes_directly(const ef_softmax_gradient *problem) {
-    return ef_is_block(&problem->dx) && !ef_present(problem->scoring.mask) && !problem->add;
+    return problem->dx.column_stride == 1 && !ef_present(problem->scoring.mask) && !problem->add;
 }
 
 /* A dx that no cache could hold is not read before it is written, which saves a quarter of the
@@ -39,7 +37,7 @@ static bool bypasses_cache(const ef_softmax_gradient *problem, const ef_region *
     enum { LEAST_ELEMENTS = 8 << 20, LINE = EF_CACHE_LINE / sizeof(ef_real) };
     const ef_matrix *dx = &problem->dx;
     return ef_count_elements(problem->extents) >= LEAST_ELEMENTS && writes_directly(problem) &&
-           dx->data != problem->source.data && dx->data != problem->dy.data &&
+           ef_is_block(dx) && dx->data != problem->source.data && dx->data != problem->dy.data &&
            (uintptr_t)ef_corner(dx, region) % EF_CACHE_LINE == 0 && region->columns % LINE == 0 &&
            dx->row_stride % LINE == 0;
 }
@@ -52,82 +50,27 @@ static operands view_operands(const ef_softmax_gradient *problem, const ef_regio
     if (!ef_is_block(&problem->dy)) ef_read_block(&problem->dy, region, second);
     return (operands){.p = needs_p ? view_probabilities(problem, region, first) : first,
                       .dy = ef_block_or(&problem->dy, region, second),
-                      .rows = region->rows,
-                      .columns = region->columns,
+
                       .bypasses_cache = bypasses_cache(problem, region)};
 }
 
-/* The `count` terms of vector k from row i and column j on. */
-EF_INLINE ef_vector term_at(bool log, const operands *in, int64_t i, int64_t j, int64_t k,
-                            int64_t count) {
-    j += k * EF_LANES;
-    ef_prefetch_pair(in->fetched, i, j, k);
-    const ef_vector dy = ef_load_up_to(ef_row_of(in->dy, i) + j, count);
-    return log ? dy : dy * ef_load_up_to(ef_row_of(in->p, i) + j, count);
+EF_INLINE ef_vector dy_at(const void *untyped, ef_spot at) {
+    const operands *in = untyped;
+    ef_fetch(in->fetched[0], at);
+    ef_fetch(in->fetched[1], at);
+    return ef_vector_at(in->dy, at);
 }
 
-/* Lane by lane. */
-EF_INLINE ef_vector sums_along(bool log, const operands *in, int64_t i) {
-    ef_vector total = ef_zero();
-    int64_t j = 0;
-    while (j + EF_LANES <= in->columns) {
-        ef_vector run = ef_zero();
-        const int64_t end = ef_min(j + (int64_t)RUN * EF_LANES, in->columns);
-        for (; j + EF_LANES <= end; j += EF_LANES) run += term_at(log, in, i, j, 0, EF_LANES);
-        total += run;
-    }
-    return j < in->columns ? total + term_at(log, in, i, j, 0, in->columns % EF_LANES) : total;
+EF_INLINE ef_vector weighted_dy_at(const void *in, ef_spot at) {
+    return dy_at(in, at) * ef_vector_at(((const operands *)in)->p, at);
 }
 
-EF_INLINE void sum_along(bool log, operands in, ef_real *sums) {
-    if (in.columns > EF_SHORT_ROW) {
-        for (int64_t i = 0; i < in.rows; i++) sums[i] = ef_lane_sum(sums_along(log, &in, i));
-        return;
-    }
-    ef_vector square[EF_LANES];
-    for (int64_t first = 0; first < in.rows; first += EF_LANES) {
-        const int64_t count = ef_min(EF_LANES, in.rows - first);
-        for (int64_t i = 0; i < count; i++) square[i] = sums_along(log, &in, first + i);
-        ef_reduce_each(false, square, count, sums + first);
-    }
-}
-
-/* Of `vectors` vectors from column j on, each of `count` elements. */
-EF_INLINE void sum_columns(bool log, int vectors, int64_t count, const operands *in, int64_t j,
-                           ef_real *sums) {
-    ef_vector totals[EF_BUNDLE], runs[EF_BUNDLE];
-    EF_UNROLL for (int k = 0; k < vectors; k++) totals[k] = ef_zero();
-    for (int64_t i = 0; i < in->rows;) {
-        EF_UNROLL for (int k = 0; k < vectors; k++) runs[k] = ef_zero();
-        for (const int64_t end = ef_min(i + RUN, in->rows); i < end; i++) {
-            EF_UNROLL for (int64_t k = 0; k < vectors; k++) {
-                runs[k] += term_at(log, in, i, j, k, count);
-            }
-        }
-        EF_UNROLL for (int k = 0; k < vectors; k++) totals[k] += runs[k];
-    }
-    EF_UNROLL for (int64_t k = 0; k < vectors; k++) {
-        ef_store(sums + j + k * EF_LANES, totals[k]);
-    }
-}
-
-EF_INLINE void sum_across(bool log, operands in, ef_real *sums) {
-    int64_t j = 0;
-    for (; j + EF_BUNDLE_FLOATS <= in.columns; j += EF_BUNDLE_FLOATS)
-        sum_columns(log, EF_BUNDLE, EF_LANES, &in, j, sums);
-    for (; j < in.columns; j += EF_LANES) sum_columns(log, 1, in.columns - j, &in, j, sums);
-}
-
-/* Each row's sum of p * dy, or of dy with `log`. */
-static void sum_rows(bool log, bool across, const operands *in, ef_per_row *found) {
-    if (across && log)
-        sum_across(true, *in, found->of);
-    else if (across)
-        sum_across(false, *in, found->of);
-    else if (log)
-        sum_along(true, *in, found->of);
+static void sum_rows(bool log, const ef_row_tile *tile, const operands *given, ef_per_row *sums) {
+    const operands in = *given;
+    if (log)
+        ef_reduce_tile(tile, (ef_reducer){.term = dy_at, &in}, sums);
     else
-        sum_along(false, *in, found->of);
+        ef_reduce_tile(tile, (ef_reducer){.term = weighted_dy_at, &in}, sums);
 }
 
 static void report_dlse(const ef_softmax_gradient *problem, const ef_row_tile *tile,
@@ -161,41 +104,31 @@ static void conclude(const void *context, const ef_row_tile *tile, bool reports,
     }
 }
 
-EF_INLINE void write_dz(bool log, bool across, operands in, const ef_per_row *restrict shifts,
-                        ef_real scale, ef_floats dz) {
-    for (int64_t i = 0; i < in.rows; i++)
-        for (int64_t j = 0; j < in.columns; j += EF_LANES) {
-            ef_prefetch_at(in.fetched[0], i, j);
-            ef_prefetch_at(in.fetched[1], i, j);
-            ef_prefetch_at(in.fetched[2], i, j);
-            const int64_t count = in.columns - j;
-            const ef_vector p = ef_load_up_to(ef_row_of(in.p, i) + j, count);
-            const ef_vector dy = ef_load_up_to(ef_row_of(in.dy, i) + j, count);
-            const ef_vector shift = ef_numbers_at(across, shifts, i, j);
-            const ef_vector result = (log ? ef_fma(p, -shift, dy) : p * (dy - shift)) * scale;
-            if (in.bypasses_cache)
-                ef_store_uncached(ef_row_of(dz, i) + j, result);
-            else
-                ef_store_up_to(ef_row_of(dz, i) + j, count, result);
-        }
+EF_INLINE ef_vector dz_at(const void *untyped, ef_spot at) {
+    const operands *in = untyped;
+    EF_UNROLL for (int k = 0; k < 3; k++) ef_fetch(in->fetched[k], at);
+    const ef_vector p = ef_vector_at(in->p, at), dy = ef_vector_at(in->dy, at);
+    const ef_vector shift = ef_row_numbers(in->shifts, at);
+    return (in->log ? ef_fma(p, -shift, dy) : p * (dy - shift)) * in->scale;
 }
 
-static void write_dx(const ef_softmax_gradient *problem, const ef_row_tile *tile, operands *in,
-                     const ef_per_row *found, ef_buffer *buffers) {
+static void write_dx(const ef_softmax_gradient *problem, const ef_row_tile *tile,
+                     const operands *given, const ef_per_row *restrict found, ef_buffer *buffers) {
     const ef_region *region = &tile->region;
     const bool direct = writes_directly(problem);
     const ef_floats spare = ef_block_in(buffers + 1, region->columns);
-    const ef_floats dz = direct ? ef_block_or(&problem->dx, region, spare) : spare;
-    in->fetched[0] = ef_stream_for(tile, 0, &problem->source, &tile->next);
-    in->fetched[1] = ef_stream_for(tile, 1, &problem->dy, &tile->next);
-    if (tile->across)
-        write_dz(problem->log, true, *in, found, (ef_real)problem->dx_scale, dz);
-    else
-        write_dz(problem->log, false, *in, found, (ef_real)problem->dx_scale, dz);
-    if (in->bypasses_cache) ef_drain();
+    const ef_target dz = direct ? ef_matrix_target(&problem->dx, region) : ef_block_target(spare);
+    const operands in = {given->p,
+                         given->dy,
+                         {ef_stream_for(tile, 0, &problem->source, &tile->next),
+                          ef_stream_for(tile, 1, &problem->dy, &tile->next), given->fetched[2]},
+                         .log = problem->log,
+                         found,
+                         (ef_real)problem->dx_scale};
+    ef_stream_tile(tile, dz_at, &in, dz, given->bypasses_cache);
     if (direct) return;
-    if (ef_present(problem->scoring.mask)) ef_mask_block(&problem->scoring.mask, region, 0, dz);
-    ef_deposit_block(&problem->dx, problem->add, region, dz);
+    if (ef_present(problem->scoring.mask)) ef_mask_block(&problem->scoring.mask, region, 0, spare);
+    ef_deposit_block(&problem->dx, problem->add, region, spare);
 }
 
 static void whole(const void *context, const ef_row_tile *band, ef_buffer *buffers) {
@@ -204,21 +137,22 @@ static void whole(const void *context, const ef_row_tile *band, ef_buffer *buffe
     ef_per_row found;
     in.fetched[0] = in.fetched[1] = in.fetched[2] = ef_idle_stream(&found);
     if (!in.bypasses_cache) in.fetched[0] = ef_stream_for(band, 2, &problem->dx, &band->region);
-    sum_rows(problem->log, band->across, &in, &found);
+    sum_rows(problem->log, band, &in, &found);
     conclude(problem, band, true, &found);
     if (ef_present(problem->dx)) write_dx(problem, band, &in, &found, buffers);
 }
 
 /* The engine's totals are a double for each row. */
 static void summarize(const void *context, const ef_row_tile *segment, ef_buffer *buffers,
-                      void *totals) {
+                      const void *earlier, void *totals) {
+    (void)earlier;
     const ef_softmax_gradient *problem = context;
     ef_per_row sums;
     operands in = view_operands(problem, &segment->region, !problem->log, buffers);
     in.fetched[0] =
         problem->log ? ef_idle_stream(&sums) : ef_stream_of(&problem->source, &segment->next);
     in.fetched[1] = ef_stream_of(&problem->dy, &segment->next);
-    sum_rows(problem->log, segment->across, &in, &sums);
+    sum_rows(problem->log, segment, &in, &sums);
     for (int64_t i = 0; i < ef_rows_in(segment); i++) ((double *)totals)[i] = sums.of[i];
 }
 
@@ -239,9 +173,10 @@ static void rewrite(const void *context, const ef_row_tile *segment, const void 
                     ef_buffer *buffers) {
     const ef_softmax_gradient *problem = context;
     operands in = view_operands(problem, &segment->region, true, buffers);
-    /* A dx that is deposited afterwards has no arithmetic of its own to hide behind. */
-    in.fetched[2] = writes_directly(problem) ? ef_idle_stream(found)
-                                             : ef_stream_of(&problem->dx, &segment->region);
+    /* A dx that is narrowed or deposited has no arithmetic of its own to hide behind. */
+    in.fetched[2] = writes_directly(problem) && ef_is_block(&problem->dx)
+                        ? ef_idle_stream(found)
+                        : ef_stream_of(&problem->dx, &segment->region);
     write_dx(problem, segment, &in, found, buffers);
 }
 
