@@ -143,6 +143,32 @@ static bool run_matched(ef_call *call, const ef_gemm_architecture *architecture,
     return true;
 }
 
+/* A few tiles with a long K leave most of the GPU idle, where a plain GEMM would narrow and split
+ * them. Its logits then hardly leave L2. */
+static bool is_faster_apart(const ef_gemm *gemm) {
+    enum { MOST_TILES = 32, LEAST_K = 512 };
+    const ef_extents extents = gemm->extents;
+    return gemm->k >= LEAST_K && extents.batch * ef_divide_up(extents.rows, LEAST_TILE_M) *
+                                         ef_divide_up(extents.columns, LEAST_TILE_N) <=
+                                     MOST_TILES;
+}
+
+static bool run_apart(ef_call *call, const ef_gemm_architecture *architecture,
+                      const ef_gemm *gemm) {
+    const ef_extents extents = gemm->extents;
+    const int64_t used = call->used;
+    if (extents.batch * extents.rows * extents.columns * (int64_t)sizeof(float) > call->block_bytes)
+        return false;
+    ef_gemm plain = {extents, gemm->k, gemm->a, gemm->b, .epilogue = gemm->epilogue};
+    plain.epilogue.y = ef_take_matrix(call, extents, EF_F32);
+    run_matched(call, architecture, &plain);
+    ef_cuda_softmax(call, &(ef_softmax_problem){extents, .x = plain.epilogue.y, .scoring.scale = 1,
+                                                .y = gemm->epilogue.y,
+                                                .normalization = gemm->normalization});
+    call->used = used;
+    return true;
+}
+
 /* A softmax keeps two floats for each row of each tile, so it goes in blocks of rows whose
  * statistics fit the workspace. If the first is declined, nothing has been done. */
 static bool run_softmax(ef_call *call, const ef_gemm_architecture *architecture,
@@ -150,6 +176,7 @@ static bool run_softmax(ef_call *call, const ef_gemm_architecture *architecture,
     const ef_extents whole = gemm->extents;
     const int64_t n_tiles = ef_divide_up(whole.columns, LEAST_TILE_N);
     if (n_tiles == 1) return run_matched(call, architecture, gemm);
+    if (is_faster_apart(gemm) && run_apart(call, architecture, gemm)) return true;
     const ef_extents block = ef_fitting_block((ef_extents){whole.batch, whole.rows, n_tiles},
                                               2 * sizeof(float), call->block_bytes);
     for (int64_t batch = 0; batch < whole.batch;

@@ -88,6 +88,8 @@ static const char *const table[] = {
     "linear_softmax" BOTH " M=2 N={30522,262145} K=8 bias {y lse,y log}",
     "linear_softmax bf16 M=9 N={32640,32641} K=8 bias {y lse,lse}", /* 255 tiles, and 256 */
     "linear_softmax" BOTH " M={20,1} N=40 K=3000 bias y lse",
+    /* So few tiles that a GPU takes the softmax apart from the GEMM. */
+    "linear_softmax" TUNED " M={23,130} N={1000,129} K=520 {y,bias y lse lse_remainder log,lse}",
     "linear_softmax" BOTH " M=600 N=300 K=16 bias y lse",
     "linear_softmax" BOTH " M=40 N={136,600} K=24 x{,:t} weight{,:t} y lse",
     "linear_softmax" BOTH " M=40 N={136,301} K=24 {y,x,weight}" OUTPUT_LAYOUT " bias y lse",
