@@ -38,90 +38,100 @@ struct CrossEntropy : RowOperation<ef_loss_rows> {
         return terms;
     }
 
-    // Calls visit(j, value, column) on each score of a fragment that belongs to one of its `Rows`.
-    template <int Rows, typename Fragment, typename Visit>
-    static __device__ __forceinline__ void for_scores(const Parameters &p, const Fragment &fragment,
-                                                      ef_real (&values)[Fragment::size],
-                                                      Visit visit) {
-        const ef_loss_rule &rule = options(p).tokens.rule;
+    // Loads the scores, with -inf for the padding, and their class weights if those are `weighed`.
+    template <typename Fragment>
+    static __device__ __forceinline__ void
+    load_scores(const Parameters &p, const Fragment &fragment, bool weighed,
+                ef_real (&scores)[Fragment::size], ef_real (&weights)[Fragment::size]) {
+        const ef_loss_rows &rows = options(p);
+        const ef_loss_rule &rule = rows.tokens.rule;
+        const auto for_each = [](auto visit) {
+#pragma unroll
+            for (int i = 0; i < Fragment::size; i++) visit(i);
+        };
+        for_each([&](int i) { weights[i] = fragment.columns.has(i); });
+        if (weighed && rule.class_weights.dtype) {
+            const ef_real *const all =
+                kept(reinterpret_cast<const ef_real *>(rule.class_weights.data) + rows.first_class +
+                     tile.column);
+            for_each([&](int i) {
+                if (fragment.columns.has(i)) weights[i] = all[fragment.columns.of(i)];
+            });
+        }
         const ef_real inner = rule.inner_scale, outer = rule.outer_scale;
-        fragment.load(values);
-        if (rule.capped) {
-#pragma unroll
-            for (ef_real &value : values) value = tanh(value * inner);
-        }
-#pragma unroll
-        for (int i = 0; i < Fragment::size; i++) {
-            values[i] = rounded_product(values[i], outer);
-            if (fragment.columns.has(i)) visit(i % Rows, values[i], fragment.columns.of(i));
-        }
+        fragment.load(scores);
+        if (rule.capped) for_each([&](int i) { scores[i] = tanh(scores[i] * inner); });
+        for_each([&](int i) {
+            scores[i] = fragment.columns.has(i) ? rounded_product(scores[i], outer) : -INFINITY;
+        });
     }
 
     // A target as a column of the tile, or as none of them.
-    static __device__ __forceinline__ int in_tile(const Terms &terms) {
-        return terms.token.counted && uint64_t(terms.target - tile.column) < INT32_MAX
+    static __device__ __forceinline__ int in_tile(const Parameters &p, const Terms &terms) {
+        const int length = p.layout.across ? tile.lines : tile.length;
+        return terms.token.counted && uint64_t(terms.target - tile.column) < length
                    ? terms.target - tile.column
-                   : -1;
+                   : INT32_MIN;
     }
 
-    // Those of the tile's columns, or null where they play no part.
-    static __device__ __forceinline__ const ef_real *class_weights(const Parameters &p,
-                                                                   bool wanted) {
-        const ef_matrix &weights = options(p).tokens.rule.class_weights;
-        if (!wanted || !weights.dtype) return nullptr;
-        return reinterpret_cast<const ef_real *>(weights.data) + options(p).first_class +
-               tile.column;
+    template <int Rows, typename Fragment>
+    static __device__ __forceinline__ void absorb(const Parameters &p, const Fragment &fragment,
+                                                  const int (&targets)[Rows], Sum (&sums)[Rows]) {
+        const ef_details details = ef_details_of(&options(p).tokens);
+        ef_real values[Fragment::size], weights[Fragment::size];
+        load_scores(p, fragment, details.score_sum, values, weights);
+#pragma unroll
+        for (int j = 0; j < Rows; j++) {
+            // Calls visit(score, its index) on those of row j.
+            const auto for_row = [&](auto visit) {
+#pragma unroll
+                for (int i = j; i < Fragment::size; i += Rows) visit(values[i], i);
+            };
+            ef_scores &scores = sums[j].scores, found = {scores.maximum};
+            for_row([&](ef_real score, int i) {
+                found.maximum = fmax(found.maximum, score);
+                if (fragment.columns.of(i) == targets[j]) sums[j].target = score;
+            });
+            if (details.best && found.maximum > scores.maximum) {
+                int best = INT32_MAX;
+                for_row([&](ef_real score, int i) {
+                    if (score == found.maximum) best = min(best, fragment.columns.of(i));
+                });
+                scores.best = tile.column + best;
+            }
+            const ef_real shift = ef_shift_for(found.maximum);
+            for_row([&](ef_real score, int) { found.sum += exponential(score - shift); });
+            if (details.moment)
+                for_row([&](ef_real score, int) {
+                    found.moment += exponential(score - shift) * fmax(score - shift, EF_NEGLIGIBLE);
+                });
+            if (details.score_sum)
+                for_row([&](ef_real score, int i) {
+                    if (fragment.columns.has(i)) found.score_sum += score * weights[i];
+                });
+            raise_maximum(scores, found.maximum);
+            add_sums(scores, found);
+        }
     }
 
     template <typename Slice, int Rows>
     static __device__ __forceinline__ void reduce(const Parameters &p, const Slice &slice,
                                                   const Terms (&terms)[Rows], Sum (&sums)[Rows]) {
-        const ef_details details = ef_details_of(&options(p).tokens);
-        const ef_real *const weights = class_weights(p, details.score_sum);
-        int targets[Rows], best[Rows] = {};
+        int targets[Rows];
 #pragma unroll
-        for (int j = 0; j < Rows; j++) targets[j] = in_tile(terms[j]);
-        slice.sweep([&](auto fragment) {
-            ef_real values[fragment.size], maxima[Rows], shifts[Rows];
-            ef_scores found[Rows] = {};
-#pragma unroll
-            for (int j = 0; j < Rows; j++) maxima[j] = sums[j].scores.maximum;
-            for_scores<Rows>(p, fragment, values, [&](int j, ef_real score, int column) {
-                if (score > maxima[j]) maxima[j] = score, best[j] = column;
-                if (column == targets[j]) sums[j].target = score;
-                found[j].score_sum += weights ? score * weights[column] : score;
-            });
-#pragma unroll
-            for (int j = 0; j < Rows; j++) shifts[j] = ef_shift_for(maxima[j]);
-#pragma unroll
-            for (int i = 0; i < fragment.size; i++) {
-                const ef_real below = fragment.columns.has(i) ? values[i] - shifts[i % Rows]
-                                                              : -INFINITY,
-                              term = exponential(below);
-                found[i % Rows].sum += term;
-                found[i % Rows].moment += term * fmax(below, EF_NEGLIGIBLE);
-            }
-#pragma unroll
-            for (int j = 0; j < Rows; j++) {
-                raise_maximum(sums[j].scores, maxima[j]);
-                add_sums(sums[j].scores, found[j]);
-            }
-        });
-#pragma unroll
-        for (int j = 0; j < Rows; j++) {
-            if (sums[j].scores.maximum > -INFINITY) sums[j].scores.best = tile.column + best[j];
-            if (Rows == 1) sums[j] = merge_lanes(p, sums[j], slice.lanes);
-        }
+        for (int j = 0; j < Rows; j++) targets[j] = in_tile(p, terms[j]);
+        slice.sweep([&](auto fragment) { absorb(p, fragment, targets, sums); });
+        if (Rows == 1) sums[0] = merge_lanes(p, sums[0], slice.lanes);
     }
 
     static __device__ __forceinline__ Sum merge(const Parameters &, Sum a, Sum b) {
         return {merge_scores(a.scores, b.scores), a.target + b.target};
     }
 
-    static __device__ __forceinline__ Sum merge_lanes(const Parameters &, Sum own, Lanes lanes) {
+    static __device__ __forceinline__ Sum merge_lanes(const Parameters &p, Sum own, Lanes lanes) {
         ef_real target[] = {own.target};
         lanes.add(target);
-        return {reduce_scores(own.scores, {true, true, true},
+        return {reduce_scores(own.scores, ef_details_of(&options(p).tokens),
                               [&](auto value, auto, auto combine) {
                                   decltype(value) values[] = {value};
                                   lanes.reduce(values, combine);
@@ -145,24 +155,28 @@ struct CrossEntropy : RowOperation<ef_loss_rows> {
     static __device__ __forceinline__ void apply(const Parameters &p, const Slice &slice,
                                                  const Terms (&terms)[Rows]) {
         const ef_loss_rule &rule = options(p).tokens.rule;
-        const ef_real *const weights = class_weights(p, rule.smoothing > 0),
-                             inverse_cap = ef_inverse_cap(&rule);
+        const ef_real inverse_cap = ef_inverse_cap(&rule);
         int targets[Rows];
 #pragma unroll
-        for (int j = 0; j < Rows; j++) targets[j] = in_tile(terms[j]);
+        for (int j = 0; j < Rows; j++) targets[j] = in_tile(p, terms[j]);
         slice.sweep([&](auto fragment) {
-            ef_real values[fragment.size];
-            for_scores<Rows>(p, fragment, values, [&](int j, ef_real &value, int column) {
-                const ef_coefficients &own = terms[j].gradient;
-                const ef_real below = (value - own.lse) - own.remainder;
+            ef_real values[fragment.size], weights[fragment.size], entries[Rows] = {};
+            load_scores(p, fragment, rule.smoothing > 0, values, weights);
+#pragma unroll
+            for (int i = 0; i < fragment.size; i++) {
+                const ef_coefficients &own = terms[i % Rows].gradient;
+                const bool is_target = fragment.columns.of(i) == targets[i % Rows];
+                const ef_real below = (values[i] - own.lse) - own.remainder;
                 const ef_real entry =
-                    ef_gradient_of(&own, below, exponential(below), weights ? weights[column] : 1,
-                                   column == targets[j]) *
-                    ef_cap_slope(value, inverse_cap);
-                if (column == targets[j]) keep_residual(options(p), terms[j].row, entry);
-                value = terms[j].token.counted ? entry : 0;
-            });
+                    ef_gradient_of(&own, below, exponential(below), weights[i], is_target) *
+                    ef_cap_slope(values[i], inverse_cap);
+                values[i] = terms[i % Rows].token.counted ? entry : 0;
+                if (is_target) entries[i % Rows] = entry;
+            }
             fragment.store(values);
+#pragma unroll
+            for (int j = 0; j < Rows; j++)
+                if (entries[j] != 0) keep_residual(options(p), terms[j].row, entries[j]);
         });
     }
 };

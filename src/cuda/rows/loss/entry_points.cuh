@@ -6,8 +6,7 @@
 #include "cuda/rows/loss/move_rows.cuh"
 #include "cuda/rows/loss/tokens.cuh"
 
-ROW_KERNEL(LOSS_KERNEL(ef_cross_entropy), ROW_BLOCKS(sizeof(ef_real) == 4 ? 3 : 2), run_general,
-           CrossEntropy)
+ROW_KERNEL(LOSS_KERNEL(ef_cross_entropy), ROW_BLOCKS(2), run_general, CrossEntropy)
 
 extern "C" __global__ void
 LOSS_KERNEL(ef_weigh_labels)(const __grid_constant__ ef_label_survey survey) {
