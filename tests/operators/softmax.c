@@ -242,6 +242,7 @@ static const char *const large[] = {
     MIXED_WAYS " bf16 {M=4300 N=1000,M=2200 N=2001,M=340 N=13001,M=2 N=262144,M=2 N=300001,M=2 "
                "N=530001} mask[N]",
     BOTH_WAYS " f32 N=7500001",
+    BOTH_WAYS " f16 M=2 N=700001",
     NULL,
 };
 

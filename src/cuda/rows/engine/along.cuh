@@ -18,13 +18,13 @@ __device__ __forceinline__ Sum merge_in_warp(const Parameters &p, const Sum *sum
 }
 
 // From the sum of each warp to that of the block or of its cluster, in every thread.
-template <typename Operation, typename Sum>
+template <typename Operation, bool MayCluster = true, typename Sum>
 __device__ __forceinline__ Sum merge_warps(const Parameters &p, CrossCta<Sum> cross_cta, Sum sum) {
     const int warp = fresh_thread() / unsigned(warp_threads),
               lane = fresh_thread() % unsigned(warp_threads);
     Sum *const sums = shared_at<Sum>(p.block_sums_at);
     int count = cross_cta.rows;
-    if (p.cross_cta == EF_CROSS_CTA_CLUSTER) {
+    if (MayCluster && p.cross_cta == EF_CROSS_CTA_CLUSTER) {
         cross_cta.begin();
         if (lane < int(p.parts.value)) cross_cta.send(warp, sum, lane);
         cross_cta.wait_for_cluster();
@@ -40,7 +40,7 @@ __device__ __forceinline__ Sum merge_warps(const Parameters &p, CrossCta<Sum> cr
 template <typename Operation, typename Sum>
 __device__ __forceinline__ Sum merge_posted(const Parameters &p, CrossCta<Sum> of_warps) {
     const CrossCta<Sum> of_blocks = {p, 1, of_warps.part, of_warps.work};
-    return merge_warps<Operation>(
+    return merge_warps<Operation, false>(
         p, of_warps,
         merge_in_warp<Operation>(p, of_blocks.sums(), p.parts.value, threadIdx.x, p.threads));
 }
@@ -68,13 +68,15 @@ __device__ __forceinline__ bool post_and_wait(const Parameters &p, uint32_t work
 }
 
 // Each thread copies the vectors that it will work on, so it needs no barrier before the reduction.
-template <typename Operation>
+template <typename Operation, bool Posts>
 __device__ __forceinline__ void finish_part(const Parameters &p, int64_t work) {
     using Element = typename Operation::Element;
     using Sum = typename Operation::Sum;
     constexpr int width = vector_width<Element>;
     const uint32_t global_index = work;
-    const int part = take_remainder(work, p.parts), turns = p.turns, first = first_turn(p);
+    const int part = take_remainder(work, p.parts), turns = p.turns;
+    const bool gathers = Posts && p.cross_cta == EF_CROSS_CTA_GATHER;
+    const int first = gathers ? 0 : turns - 1;
     const int64_t row = take_remainder(work, p.row_tiles);
     const Spot whole = {work, row, 0};
     typename Operation::Terms terms[1] = {};
@@ -98,17 +100,16 @@ __device__ __forceinline__ void finish_part(const Parameters &p, int64_t work) {
         if (Operation::prepares_to_reduce && p.prepares && ahead == first)
             terms[0] = Operation::prepare(p, whole);
         const CrossCta<Sum> cross_cta = {p, p.threads / warp_threads, part, global_index};
-        if (p.cross_cta == EF_CROSS_CTA_GATHER && ahead == 0)
-            sum = merge_posted<Operation>(p, cross_cta);
+        if (gathers && ahead == 0) sum = merge_posted<Operation>(p, cross_cta);
         cp_async_wait_all();
 
-        if (ahead >= 0 && p.cross_cta != EF_CROSS_CTA_GATHER) {
+        if (ahead >= 0 && !gathers) {
             Sum found[1];
             Operation::reduce(p, slice, terms, found);
             sum = ahead == first ? found[0] : Operation::merge(p, sum, found[0]);
             if (ahead > 0) continue;
-            sum = merge_warps<Operation>(p, cross_cta, sum);
-            if (p.cross_cta == EF_CROSS_CTA_POST) {
+            sum = merge_warps<Operation, !Posts>(p, cross_cta, sum);
+            if (Posts) {
                 if (!post_and_wait(p, global_index, sum)) return;
                 sum = merge_posted<Operation>(p, cross_cta);
             }
@@ -125,16 +126,19 @@ __device__ __forceinline__ void finish_part(const Parameters &p, int64_t work) {
     }
 }
 
-template <typename Operation> __device__ __forceinline__ void run_along(const Parameters &p) {
-    CrossCta<typename Operation::Sum>{p, p.threads / warp_threads}.open();
-    const bool is_second = p.cross_cta == EF_CROSS_CTA_GATHER;
+// Blocks that post their sums have a kernel of their own, since a short launch waits for all the
+// code that it jumps through.
+template <typename Operation, bool Posts = false>
+__device__ __forceinline__ void run_along(const Parameters &p) {
+    if (!Posts) CrossCta<typename Operation::Sum>{p, p.threads / warp_threads}.open();
+    const bool is_second = Posts && p.cross_cta == EF_CROSS_CTA_GATHER;
     if (is_second) {
         griddepcontrol_launch_and_wait();
         if (!*p.shortcut.has_given_up) return;
     }
 #pragma unroll 1
     for (int64_t work = blockIdx.x;; work += p.blocks) {
-        if (!is_second || !p.shortcut.is_done[work]) finish_part<Operation>(p, work);
+        if (!is_second || !p.shortcut.is_done[work]) finish_part<Operation, Posts>(p, work);
         if (work + p.blocks >= p.work_items) break;
         __syncthreads(); // in the next row, vectors may belong to other threads
     }

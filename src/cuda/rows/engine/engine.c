@@ -187,9 +187,11 @@ static void launch_tiles(ef_call *call, ef_row_operation *operation, ef_row_para
     ef_row_plan plan = ef_plan_row_tiles(call, &planner);
 
     const bool is_along = planner.plain && !parameters->layout.across;
-    ef_cuda_kernel *const kernel = is_along        ? &operation->along[element]
-                                   : planner.plain ? &operation->across[element]
-                                                   : &operation->general[element];
+    ef_cuda_kernel *const along =
+        parameters->cross_cta == EF_CROSS_CTA_POST ? operation->posting : operation->along;
+    ef_cuda_kernel *const kernel = &(is_along        ? along
+                                     : planner.plain ? operation->across
+                                                     : operation->general)[element];
 
     const int64_t used = call->used;
     if (plan.global_sum_bytes) parameters->global_sums = ef_take(call, plan.global_sum_bytes);

@@ -43,10 +43,10 @@
 #define ROW_BLOCKS(blocks) __launch_bounds__(EF_ROW_MAX_THREADS, blocks)
 #define ROW_GENERAL_BLOCKS ROW_BLOCKS(EF_ROW_RESIDENT_THREADS / EF_ROW_MAX_THREADS)
 
-#define ROW_DTYPES(name, limits, run, Operation)                                                   \
-    ROW_KERNEL(name##_bf16, limits, run, Operation<__nv_bfloat16>)                                 \
-    ROW_KERNEL(name##_f16, limits, run, Operation<__half>)                                         \
-    ROW_KERNEL(name##_f32, limits, run, Operation<float>)
+#define ROW_DTYPES(name, limits, run, Operation, ...)                                              \
+    ROW_KERNEL(name##_bf16, limits, run, Operation<__nv_bfloat16>, ##__VA_ARGS__)                  \
+    ROW_KERNEL(name##_f16, limits, run, Operation<__half>, ##__VA_ARGS__)                          \
+    ROW_KERNEL(name##_f32, limits, run, Operation<float>, ##__VA_ARGS__)
 
 // Defines the kernels that EF_ROW_KERNELS names. The speed of mixed rows follows the number of
 // resident threads, but short ones would spill with fewer registers.
@@ -57,6 +57,7 @@
                Operation)                                                                          \
     ROW_DTYPES(name##_staged, __launch_bounds__(EF_ROW_BLOCK_THREADS, 8), run_staged, Operation)   \
     ROW_DTYPES(name##_along, ROW_BLOCKS(4), run_along, Operation)                                  \
+    ROW_DTYPES(name##_posting, ROW_BLOCKS(4), run_along, Operation, true)                          \
     ROW_DTYPES(name##_across, __maxnreg__(Operation<float>::inputs == 1 ? 64 : 80), run_across,    \
                Operation)                                                                          \
     ROW_KERNEL(name##_rows_any, ROW_BLOCKS(2 + Operation<float>::inputs), run_registers,           \

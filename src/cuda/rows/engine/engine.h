@@ -13,7 +13,8 @@ typedef struct ef_row_operation {
     int inputs;
     int sum_reals, terms_reals; /* the room for its Sum and its Terms */
     ef_dtype only; /* if set, it has no kernel but the general one of this dtype, and no `finish` */
-    ef_cuda_kernel general[EF_F64 + 1], along[EF_F64 + 1], across[EF_F64 + 1], staged[EF_F64 + 1];
+    ef_cuda_kernel general[EF_F64 + 1], along[EF_F64 + 1], posting[EF_F64 + 1], across[EF_F64 + 1],
+        staged[EF_F64 + 1];
     ef_cuda_kernel short_slices[EF_F64 + 1], long_slices[EF_F64 + 1]; /* the latter for one input */
     ef_cuda_kernel any_slices, mixed, mixed_short, merge;
 } ef_row_operation;
@@ -30,6 +31,7 @@ typedef struct ef_row_operation {
     .general = {EF_ROW_DTYPES(from, called, EF_ROW_SHARED_BYTES)},                                 \
     .general[EF_F64] = EF_ROW_KERNEL(from, called "_f64", EF_ROW_SHARED_BYTES),                    \
     .along = {EF_ROW_DTYPES(from, called "_along", EF_ROW_SHARED_BYTES)},                          \
+    .posting = {EF_ROW_DTYPES(from, called "_posting", EF_ROW_SHARED_BYTES)},                      \
     .across = {EF_ROW_DTYPES(from, called "_across", EF_ROW_SHARED_BYTES)},                        \
     .staged = {EF_ROW_DTYPES(from, called "_staged", EF_ROW_SHARED_BYTES)},                        \
     .short_slices = {EF_ROW_DTYPES(from, called "_rows", 0)},                                      \
