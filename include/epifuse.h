@@ -136,6 +136,7 @@ enum {
     EF_BAD_LABEL = 1,    /* a label is neither a class nor ignore_index */
     EF_BAD_SEQUENCE = 2, /* a start or a length is out of range, or breaks a promised maximum */
     EF_BAD_LSE = 3,      /* an lse is too large to do without its remainder, and has none */
+    EF_BAD_POSITION = 4, /* a position lies outside its cache */
 };
 
 /* The second argument of every operator. Null means all defaults. */
@@ -231,10 +232,25 @@ enum {
     EF_HARDSWISH = 5,
     EF_GELU = 6,      /* exact: z * Phi(z) */
     EF_GELU_TANH = 7, /* its tanh approximation */
+    EF_RELU_SQUARED = 8,
 };
 
 typedef int32_t ef_combine;
 enum { EF_COMBINE_ADD = 0, EF_COMBINE_MULTIPLY = 1 };
+
+/* Dropout of a matrix, or of a tensor whose leading axes count its rows in row-major order. An
+ * element is kept, and divided by 1 - p, if its 16 random bits are at least round(p * 65536). The
+ * `dropout_state` is i64 [2], a seed and an offset, and is only read. `site` tells the dropouts of
+ * one call apart. With philox as for attention below, row i of N columns has
+ *
+ *     stream = philox(philox(seed, 2^31 + site) ^ offset, 0)
+ *     bits   = philox(stream + i * ceil(N / 4) + j / 4, low(stream))
+ *
+ * and those of column j start at bit 16 * (j % 4).
+ *
+ * A LoRA adapter adds lora_scale * dropout(x) * lora_a^T * lora_b^T to x * weight^T. Its two
+ * matrices, the second times lora_scale, and the narrow result between them are rounded to the
+ * product's dtype. */
 
 /* ---- Linear layers ---------------------------------------------------------------------------
  *
@@ -263,6 +279,13 @@ typedef struct ef_linear_args {
     ef_combine d0_combine;
     ef_combine d1_combine;
     ef_activation final_activation;
+
+    /* An optional adapter, which needs a weight of rank 2, and whose product has x's dtype. */
+    const ef_tensor *lora_a;        /* [R, K] */
+    const ef_tensor *lora_b;        /* [N, R] */
+    const ef_tensor *dropout_state; /* needed with lora_dropout, whose site is 1 */
+    ef_number lora_scale;           /* default 1; `scale` applies too */
+    double lora_dropout;
 } ef_linear_args;
 
 EF_API ef_status ef_linear(const ef_linear_args *args, const ef_exec *exec);
@@ -294,6 +317,15 @@ typedef struct ef_linear_backward_args {
     ef_activation final_activation;
     ef_activation x_activation;
     int32_t reserved; /* must be 0 */
+
+    /* With an adapter, x and weight are always needed, and there can be no x_activation. */
+    const ef_tensor *lora_a;
+    const ef_tensor *lora_b;
+    const ef_tensor *dropout_state;
+    ef_gradient dlora_a;
+    ef_gradient dlora_b;
+    ef_number lora_scale;
+    double lora_dropout;
 } ef_linear_backward_args;
 
 EF_API ef_status ef_linear_backward(const ef_linear_backward_args *args, const ef_exec *exec);
@@ -829,6 +861,247 @@ typedef struct ef_merge_attention_backward_args {
 } ef_merge_attention_backward_args;
 
 EF_API ef_status ef_merge_attention_backward(const ef_merge_attention_backward_args *args,
+                                             const ef_exec *exec);
+
+/* ---- Norms -----------------------------------------------------------------------------------
+ *
+ * Along the last axis, norm(x) = (x - mean) / sqrt(variance + epsilon) * gain + bias. The variance
+ * is the mean of (x - mean)^2, and RMSNorm takes the mean to be 0. Each tensor has its own dtype
+ * among f32, bf16 and f16, or all are f64. */
+
+/* One struct describes a layer in both directions: a forward never looks at its gradients. */
+typedef struct ef_norm_layer {
+    size_t size;
+    const ef_tensor *weight; /* optional [N]: the gain, which is otherwise 1 */
+    const ef_tensor *bias;   /* optional [N] */
+    ef_gradient dweight;     /* needs weight */
+    ef_gradient dbias;       /* needs bias */
+    ef_number epsilon;       /* default 1e-5; not negative */
+    int32_t centered;        /* LayerNorm, and not RMSNorm */
+    int32_t unit_offset;     /* the gain is 1 + weight */
+} ef_norm_layer;
+
+/*     sum = residual + scale * dropout(x + x_bias)      y = norm(sum)
+ * or, with residual_after,
+ *     sum = dropout(x + x_bias)                         y = residual + scale * norm(sum).
+ *
+ * Give sum, y or both. If there is a sum, y is the norm of its rounded values. Either may be the
+ * very same view as x or residual, except the sum with residual_after. */
+typedef struct ef_norm_args {
+    size_t size;
+    const ef_tensor *x;             /* [..., N] */
+    const ef_tensor *x_bias;        /* optional [N] */
+    const ef_tensor *residual;      /* optional, of x's shape */
+    const ef_tensor *dropout_state; /* needed with dropout, whose site is 0 */
+    const ef_norm_layer *norm;      /* default: all of its defaults */
+    const ef_tensor *sum;           /* optional output of x's shape */
+    const ef_tensor *y;             /* likewise */
+    ef_number scale;                /* default 1 */
+    double dropout;
+    int32_t residual_after;
+    int32_t reserved; /* must be 0 */
+} ef_norm_args;
+
+EF_API ef_status ef_norm(const ef_norm_args *args, const ef_exec *exec);
+
+/* Repeat the forward call's options, and give dy, dsum or both. An overwritten dx or dresidual may
+ * be the very same view as either. */
+typedef struct ef_norm_backward_args {
+    size_t size;
+    const ef_tensor *sum; /* needed with dy: the forward's, or x if nothing was done to it */
+    const ef_tensor *dropout_state;
+    const ef_norm_layer *norm; /* with its gradients */
+    const ef_tensor *dy;
+    const ef_tensor *dsum;
+    ef_gradient dx;
+    ef_gradient dx_bias;
+    ef_gradient dresidual;
+    ef_number scale;
+    double dropout;
+    int32_t residual_after;
+    int32_t reserved; /* must be 0 */
+} ef_norm_backward_args;
+
+EF_API ef_status ef_norm_backward(const ef_norm_backward_args *args, const ef_exec *exec);
+
+/* ---- Rotary embeddings -----------------------------------------------------------------------
+ *
+ * Let n be x, or with `norm` its norm, which is not rounded. The first R of the D columns form
+ * pairs (j, k): k = j + R / 2 for j below R / 2, or if `interleaved` k = j + 1 for even j. Then
+ *
+ *     y[j] = n[j] cos[j] - n[k] sin[j]      y[k] = n[k] cos[k] + n[j] sin[k]
+ *
+ * and the other columns are those of n. Dtypes are as for norms. */
+
+typedef struct ef_rope_args {
+    size_t size;
+    const ef_tensor *x;   /* [..., D] */
+    const ef_tensor *cos; /* optional; broadcasts to [..., R], R being its last extent, and even */
+    const ef_tensor *sin; /* of cos's shape; give both or neither */
+    const ef_norm_layer *norm; /* optional */
+    /* Optional, i32 or i64; broadcasts to [B, S]. x is then [B, H, S, D], and y is a cache
+     * [B, H, capacity, D] with a contiguous last axis, of which only the rows at these positions
+     * are written. Those of one sequence must differ. One outside [0, capacity) is bad device data,
+     * and its token is written nowhere. */
+    const ef_tensor *positions;
+    const ef_tensor *y; /* output of x's shape; without positions, it may be the very same view */
+    int32_t interleaved;
+    int32_t reserved; /* must be 0 */
+} ef_rope_args;
+
+EF_API ef_status ef_rope(const ef_rope_args *args, const ef_exec *exec);
+
+/* An overwritten dx may be the very same view as dy. The tables get no gradient. */
+typedef struct ef_rope_backward_args {
+    size_t size;
+    const ef_tensor *x; /* needed with norm */
+    const ef_tensor *cos;
+    const ef_tensor *sin;
+    const ef_norm_layer *norm; /* with its gradients */
+    const ef_tensor *dy;
+    ef_gradient dx;
+    int32_t interleaved;
+    int32_t reserved; /* must be 0 */
+} ef_rope_backward_args;
+
+EF_API ef_status ef_rope_backward(const ef_rope_backward_args *args, const ef_exec *exec);
+
+/* ---- Blocks ----------------------------------------------------------------------------------
+ *
+ * Half a transformer layer in one call. Around a branch, which is an MLP or attention,
+ *
+ *     y = norm_after(x + branch_scale * norm_branch(dropout(branch(norm_before(x)))))
+ *
+ * where each norm is optional. The activations inside have `dtype`, and weights of another dtype
+ * are rounded to it, as autocast would. Otherwise dtypes are as for norms. The branch's dropout has
+ * site 0, and the adapters those from 1 on, by the place of their projection in the struct.
+ *
+ * To train, set `save`, query for saved_size, and give such a buffer, aligned to 16 bytes. The
+ * backward takes the forward's own struct, with the gradients that it should compute filled in.
+ * saved_size is the number of tokens times a factor that depends on no device, address, stride or
+ * other extent of x. */
+
+/* x * weight^T + bias, with an optional adapter. */
+typedef struct ef_projection {
+    size_t size;
+    const ef_tensor *weight; /* [N, K] */
+    const ef_tensor *bias;   /* optional [N] */
+    const ef_tensor *lora_a; /* optional [R, K] */
+    const ef_tensor *lora_b; /* [N, R]; give both or neither */
+    ef_gradient dweight;     /* these four each need their tensor */
+    ef_gradient dbias;
+    ef_gradient dlora_a;
+    ef_gradient dlora_b;
+    ef_number lora_scale; /* default 1 */
+    double lora_dropout;
+} ef_projection;
+
+/* The branch is down(activation(gate(n)) * up(n)), or without a gate down(activation(up(n))). */
+typedef struct ef_mlp_block_args {
+    size_t size;
+    const ef_tensor *x; /* [..., K] */
+    const ef_tensor *y; /* output of x's shape; without `save`, it may be the very same view */
+    const ef_norm_layer *norm_before;
+    const ef_norm_layer *norm_branch;
+    const ef_norm_layer *norm_after;
+    const ef_tensor *dropout_state; /* needed with any dropout */
+    void *saved;
+    size_t saved_size;
+    ef_number branch_scale; /* default 1 */
+    double branch_dropout;
+    ef_dtype dtype; /* default: x's */
+    int32_t save;
+
+    const ef_projection *gate; /* optional [N, K] */
+    const ef_projection *up;   /* [N, K] */
+    const ef_projection *down; /* [K, N] */
+    ef_activation activation;
+    int32_t joined; /* there is no `gate`, and `up` is [2 N, K], with the gate's rows first */
+} ef_mlp_block_args;
+
+EF_API ef_status ef_mlp_block(const ef_mlp_block_args *args, const ef_exec *exec);
+
+typedef struct ef_mlp_block_backward_args {
+    size_t size;
+    const ef_mlp_block_args *block; /* its y is not looked at */
+    const ef_tensor *dy;
+    ef_gradient dx; /* if overwritten, may be the very same view as dy */
+} ef_mlp_block_backward_args;
+
+EF_API ef_status ef_mlp_block_backward(const ef_mlp_block_backward_args *args, const ef_exec *exec);
+
+/* The branch is output(attention(rope(q(n)), rope(k(n)), v(n))), with H heads of queries and Hk of
+ * keys and values, each of D columns. q_norm and k_norm are the norms of ef_rope. */
+typedef struct ef_attention_block_args {
+    size_t size;
+    const ef_tensor *x; /* [B, S, K]; this and what follows it are as for ef_mlp_block */
+    const ef_tensor *y;
+    const ef_norm_layer *norm_before;
+    const ef_norm_layer *norm_branch;
+    const ef_norm_layer *norm_after;
+    const ef_tensor *dropout_state;
+    void *saved;
+    size_t saved_size;
+    ef_number branch_scale;
+    double branch_dropout;
+    ef_dtype dtype;
+    int32_t save;
+
+    const ef_projection *q; /* [H D, K]; without k and v, all three joined: [(H + 2 Hk) D, K] */
+    const ef_projection *k; /* [Hk D, K] */
+    const ef_projection *v; /* [Hk D, K] */
+    const ef_projection *output; /* [K, H D] */
+    int64_t head_dim;            /* D */
+    const ef_norm_layer *q_norm; /* optional, over D */
+    const ef_norm_layer *k_norm; /* likewise; give both or neither */
+    const ef_tensor *cos;        /* optional; broadcasts to [B, S, R] */
+    const ef_tensor *sin;
+
+    /* Optional output [B, S, (H + 2 Hk) D] of `dtype`, dense: each token's q, k and v as attention
+     * takes them. With q_norm, q and k are as projected, and (H + Hk) D more columns follow with
+     * those that attention takes. It is then no part of `saved`, and the backward reads it. */
+    const ef_tensor *qkv;
+
+    /* An optional cache, without `save` or `qkv`. The new keys and values go to their positions as
+     * in ef_rope, and attention runs over the cache, so Sk is its capacity and not S. A token whose
+     * position is bad gets NaN. */
+    const ef_tensor *key_cache;   /* [B, Hk, Sk, D], with a contiguous last axis */
+    const ef_tensor *value_cache; /* likewise */
+    const ef_tensor *positions;   /* broadcasts to [B, S] */
+
+    /* As for ef_attention. */
+    const ef_tensor *bias;
+    const ef_tensor *mask;
+    const ef_tensor *sinks;
+    const ef_tensor *query_starts;
+    const ef_tensor *key_starts;
+    const ef_tensor *key_lengths;
+    ef_number scale;
+    ef_number softcap;
+    ef_integer causal_offset;
+    ef_integer window;
+    double dropout;
+    int64_t max_queries;
+    int64_t max_keys;
+    int32_t bottom_right;
+    int32_t interleaved; /* as for ef_rope */
+} ef_attention_block_args;
+
+EF_API ef_status ef_attention_block(const ef_attention_block_args *args, const ef_exec *exec);
+
+typedef struct ef_attention_block_backward_args {
+    size_t size;
+    const ef_attention_block_args *block; /* its y is not looked at */
+    const ef_tensor *dy;
+    ef_gradient dx; /* if overwritten, may be the very same view as dy */
+    /* Optional [B, Hk, S, D]: gradients that reach the keys and values in `qkv` from elsewhere. */
+    const ef_tensor *dkeys;
+    const ef_tensor *dvalues;
+    ef_gradient dbias;
+    ef_gradient dsinks;
+} ef_attention_block_backward_args;
+
+EF_API ef_status ef_attention_block_backward(const ef_attention_block_backward_args *args,
                                              const ef_exec *exec);
 
 /* ---- Shorthand -------------------------------------------------------------------------------

@@ -13,6 +13,7 @@
 #include "backend/elementwise.h"
 #include "backend/gemm.h"
 #include "backend/loss.h"
+#include "backend/rope.h"
 #include "core/call.h"
 #include "core/space.h"
 
@@ -72,7 +73,7 @@ struct ef_backend {
      * share one, and plans round the matrices that they make to the dtype of their partners.
      * Otherwise it widens whatever it gets, and plans keep those in the arithmetic's dtype. */
     bool multiplies_narrow;
-    /* If not set, `gemm` never sees the tags of gates, or a second_b. */
+    /* If not set, `gemm` never sees the tags of gates. */
     bool fuses_gates;
 
     /* If set, a softmax, its gradient or a GLU comes once, with its `space`: each matrix is the

@@ -51,6 +51,12 @@ static inline void ef_add_activation(ef_epilogue *epilogue, ef_epilogue_op_kind 
         epilogue->ops[epilogue->op_count++] = (ef_epilogue_op){operand, kind, activation};
 }
 
+/* Appends the ops of another, and takes its y. */
+static inline void ef_append_epilogue(ef_epilogue *epilogue, const ef_epilogue *rest) {
+    for (int i = 0; i < rest->op_count; i++) epilogue->ops[epilogue->op_count++] = rest->ops[i];
+    epilogue->y = rest->y;
+}
+
 /* Moves every operand of the epilogue to the given element. */
 static inline void ef_shift_epilogue(ef_epilogue *epilogue, int64_t batch, int64_t row,
                                      int64_t column) {

@@ -33,6 +33,20 @@ typedef struct ef_gating {
     ef_activation activation; /* may be EF_IDENTITY */
 } ef_gating;
 
+/* One more product a b^T that a GEMM adds to its own before the epilogue, as further K. */
+typedef struct ef_gemm_term {
+    int64_t k;                /* at least 1 */
+    ef_matrix a, b, second_b; /* [M, k], [N, k], and for EF_FUSE_GATE the value's [N, k] */
+} ef_gemm_term;
+
+/* From this column of the result on, b is another matrix, which starts at its row 0. */
+typedef struct ef_gemm_piece {
+    int64_t first_column;
+    ef_matrix b;
+} ef_gemm_piece;
+
+enum { EF_MAX_GEMM_TERMS = 3, EF_MAX_GEMM_PIECES = 2 };
+
 /* a b^T, with a [batch, M, K] and b [batch, N, K]. Either all operands are f64 or none is. */
 typedef struct ef_gemm {
     ef_extents extents; /* batch, M and N */
@@ -56,9 +70,15 @@ typedef struct ef_gemm {
     const ef_epilogue *a_sums;
     ef_matrix a_sum_weights;
 
-    /* EF_FUSE_GATE's second weight. With the elementwise tag it is optional, and continues b along
-     * K: each covers one half. */
-    ef_matrix second_b;
+    ef_matrix second_b; /* EF_FUSE_GATE's second weight */
+
+    /* Optional, for a batch of 1 with no a_sums or live counts. Their matrices are as usable as a
+     * and b, and any backend may decline them. Terms go with the elementwise tag and those of
+     * gates, and their b covers all of N. Pieces go with the elementwise tag; they rise strictly,
+     * and lie inside N. */
+    int32_t term_count, piece_count;
+    const ef_gemm_term *terms;
+    const ef_gemm_piece *pieces;
 } ef_gemm;
 
 /* The rows of an elementwise or softmax GEMM from (batch, row) on: as many as `extents` says, or as

@@ -52,7 +52,7 @@ static bool is_plain(const ef_gemm *problem) {
 }
 
 static bool gemm(ef_call *call, const ef_gemm *problem) {
-    if (problem->a_sums) return false;
+    if (problem->a_sums || problem->term_count || problem->piece_count) return false;
     const bool is_f64 = problem->a.dtype == EF_F64;
     if (call->exec.force_general || is_f64) call->general = true;
     if (call->exec.force_general && !is_plain(problem)) return false;

@@ -46,8 +46,7 @@ static ef_extents transposed_extents(ef_extents extents) {
     return (ef_extents){extents.batch, extents.columns, extents.rows};
 }
 
-/* Whether consecutive rows, and not consecutive columns, are neighbours in memory. */
-static bool is_column_major(ef_matrix matrix, ef_extents extents) {
+bool ef_is_column_major(ef_matrix matrix, ef_extents extents) {
     return extents.rows > 1 && ef_magnitude(matrix.row_stride) == 1 &&
            (extents.columns == 1 || ef_magnitude(matrix.column_stride) != 1);
 }
@@ -57,7 +56,7 @@ ef_matrix ef_usable_operand(ef_call *call, ef_matrix operand, ef_extents extents
 
     /* The copy keeps the operand's major axis, and holds a broadcast batch only once. */
     if (operand.batch_stride == 0) extents.batch = 1;
-    if (is_column_major(operand, extents))
+    if (ef_is_column_major(operand, extents))
         operand = ef_transposed(
             ef_copy_of(call, ef_transposed(operand), transposed_extents(extents), dtype));
     else
@@ -108,7 +107,7 @@ static void compose_block(ef_call *call, const ef_gemm *block, ef_matrix scratch
 static void compose(ef_call *call, const ef_gemm *gemm) {
     call->general = true;
     const ef_extents whole = gemm->extents;
-    const ef_dtype dtype = gemm->a.dtype == EF_F64 ? EF_F64 : EF_F32;
+    const ef_dtype dtype = ef_arithmetic_of(gemm);
     const ef_extents step = ef_fitting_block(whole, ef_element_size(dtype), call->block_bytes);
     const ef_matrix scratch = ef_take_matrix(call, step, dtype);
     for (int64_t batch = 0; batch < whole.batch;
@@ -134,7 +133,7 @@ static bool try_fused(ef_call *call, ef_gemm *gemm) {
 
 static void multiply_alone(ef_call *call, ef_gemm *gemm) {
     if (gemm->extents.columns == 0 && gemm->fusion != EF_FUSE_SOFTMAX) return;
-    if (gemm->fusion != EF_FUSE_SOFTMAX && is_column_major(gemm->epilogue.y, gemm->extents))
+    if (gemm->fusion != EF_FUSE_SOFTMAX && ef_is_column_major(gemm->epilogue.y, gemm->extents))
         transpose(gemm);
     if (!try_fused(call, gemm)) compose(call, gemm);
 }
@@ -149,46 +148,14 @@ static void sum_alone(ef_call *call, const ef_gemm *gemm) {
         ef_reduce(call, terms, sums, ef_transposed(gemm->a), *gemm->a_sums);
 }
 
-void ef_run_gemm(ef_call *call, ef_gemm *gemm) {
-    if (gemm->extents.batch == 0 || gemm->extents.rows == 0) return;
+void ef_run_single_gemm(ef_call *call, ef_gemm *gemm) {
     const int64_t used = call->used;
     if (!gemm->a_sums) {
         multiply_alone(call, gemm);
-    } else if (is_column_major(gemm->epilogue.y, gemm->extents) || !try_fused(call, gemm)) {
+    } else if (ef_is_column_major(gemm->epilogue.y, gemm->extents) || !try_fused(call, gemm)) {
         sum_alone(call, gemm);
         gemm->a_sums = NULL;
         multiply_alone(call, gemm);
     }
     call->used = used;
-}
-
-/* Offers the backend a GEMM that has no general path here. b and any second_b are [N, b_k]. */
-static bool try_as_given(ef_call *call, const ef_gemm *gemm, int64_t b_k) {
-    const ef_dtype dtype = gemm->a.dtype;
-    const bool has_second = ef_present(gemm->second_b);
-    if (gemm->k == 0 || gemm->b.dtype != dtype || (has_second && gemm->second_b.dtype != dtype))
-        return false;
-    const int64_t used = call->used;
-    const ef_extents a = {gemm->extents.batch, gemm->extents.rows, gemm->k};
-    const ef_extents b = {1, gemm->extents.columns, b_k};
-    ef_gemm usable = *gemm;
-    usable.a = ef_usable_operand(call, usable.a, a, dtype);
-    usable.b = ef_usable_operand(call, usable.b, b, dtype);
-    if (has_second) usable.second_b = ef_usable_operand(call, usable.second_b, b, dtype);
-    const bool done = call->backend->gemm(call, &usable);
-    call->used = used;
-    return done;
-}
-
-bool ef_try_gated_gemm(ef_call *call, const ef_gemm *gemm) {
-    if (!call->backend->fuses_gates) return false;
-    const bool done = try_as_given(call, gemm, gemm->k);
-    call->general |= !done;
-    return done;
-}
-
-bool ef_try_joined_gemm(ef_call *call, const ef_gemm *gemm) {
-    return call->backend->fuses_gates && gemm->extents.rows > 0 && gemm->extents.columns > 0 &&
-           !is_column_major(gemm->epilogue.y, gemm->extents) &&
-           try_as_given(call, gemm, gemm->k / 2);
 }

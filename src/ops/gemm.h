@@ -4,14 +4,29 @@
 
 #include "backend/backend.h"
 
-/* Any GEMM with any operands; extents and K may be 0. Uses up `gemm`. */
+/* Any GEMM but a loss, with any operands; extents and K may be 0. Uses up `gemm`. */
 void ef_run_gemm(ef_call *call, ef_gemm *gemm);
 
-/* Whether the backend's fused kernel did it. If not, no output has been written. */
-bool ef_try_gated_gemm(ef_call *call, const ef_gemm *gemm);
+/* The same for one with rows, and no gate, terms or pieces. */
+void ef_run_single_gemm(ef_call *call, ef_gemm *gemm);
 
-/* Likewise, for a GEMM with a second_b. */
-bool ef_try_joined_gemm(ef_call *call, const ef_gemm *gemm);
+/* EF_FUSE_GATE_GRADIENT without the fused kernel. Its outputs need no padding, and its epilogue may
+ * have ops, which apply to the gradient of hidden. */
+void ef_compose_gate_gradient(ef_call *call, ef_gemm *gemm);
+
+/* The pass that gives a gate's outputs from dy, the optional gradient of hidden. */
+static inline ef_glu_problem ef_glu_of(ef_extents extents, const ef_gating *gating, ef_matrix dy) {
+    return (ef_glu_problem){
+        extents,        gating->value,  gating->gate,  dy,
+        gating->hidden, gating->dvalue, gating->dgate, .activation = gating->activation};
+}
+
+static inline ef_dtype ef_arithmetic_of(const ef_gemm *gemm) {
+    return gemm->a.dtype == EF_F64 ? EF_F64 : EF_F32;
+}
+
+/* Whether consecutive rows, and not consecutive columns, are neighbours in memory. */
+bool ef_is_column_major(ef_matrix matrix, ef_extents extents);
 
 /* Whether the backend's GEMM can take these strides as they are. */
 bool ef_has_usable_strides(const ef_call *call, ef_matrix operand, ef_extents extents);

@@ -13,7 +13,7 @@ static inline double ef_read_softcap(ef_call *call, ef_number number) {
 }
 
 static inline void ef_check_activation(ef_call *call, const char *name, ef_activation activation) {
-    if (activation < EF_IDENTITY || activation > EF_GELU_TANH)
+    if (activation < EF_IDENTITY || activation > EF_RELU_SQUARED)
         ef_refuse(call, "%s is %d, which is no activation", name, activation);
 }
 

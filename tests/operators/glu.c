@@ -226,7 +226,8 @@ static void compute_expected(trial *t) {
 
 static const char *const table[] = {
     "glu" EVERY
-    " {M=9 N=136,M=37 N=51} activation={identity,gelu,sigmoid,tanh,relu,silu,hardswish,gelu_tanh}",
+    " {M=9 N=136,M=37 N=51} "
+    "activation={identity,gelu,sigmoid,tanh,relu,silu,hardswish,relu_squared,gelu_tanh}",
     "glu M=9 N={136,51} activation=silu {bf16,f16,f32,f64} y:{bf16,f16,f32,f64} "
     "{,gate:^value,gate:f32}",
     "glu" BOTH " M={9,1,700} N={1152,1,3,8,4099} activation=sigmoid {,gate:^value}",
@@ -266,7 +267,8 @@ static const char *const table[] = {
 
     LAYER EVERY SIZES
     " P=40 activation=silu {gate_bias value_bias,gate_bias,value_bias,} {gate value,}",
-    LAYER BOTH EVEN_SIZE " P=40 activation={identity,gelu,sigmoid,tanh,relu,hardswish,gelu_tanh}",
+    LAYER BOTH EVEN_SIZE
+    " P=40 activation={identity,gelu,sigmoid,tanh,relu,hardswish,relu_squared,gelu_tanh}",
     LAYER BOTH
     " M={130,1,5} N={264,1,33,64,129} K={72,1} P=24 activation=silu gate_bias value_bias",
     LAYER TUNED SIZES " P=40 activation=silu x{,:t}" WEIGHTS,

@@ -1,6 +1,7 @@
 #include "estimate.h"
 
-/* No activation is steeper than hardswish at 3, and no slope changes faster than this. */
+/* But for the square, no activation is steeper than hardswish at 3, and no slope changes faster
+ * than this. */
 static const double steepest = 1.5;
 static const double most_curved = 1;
 static const double gelu_cubic = 0.044715;
@@ -29,6 +30,7 @@ static double activation_value(ef_activation activation, double z) {
     case EF_SIGMOID: return sigmoid(z);
     case EF_TANH: return tanh(z);
     case EF_RELU: return z < 0 ? 0 : z;
+    case EF_RELU_SQUARED: return z < 0 ? 0 : z * z;
     case EF_SILU: return z * sigmoid(z);
     case EF_HARDSWISH: return z * (fmin(fmax(z + 3, 0), 6) / 6);
     case EF_GELU: return z * normal_distribution(z);
@@ -42,6 +44,7 @@ static double slope_value(ef_activation activation, double z) {
     case EF_SIGMOID: return sigmoid(z) * sigmoid(-z);
     case EF_TANH: return 1 - tanh(z) * tanh(z);
     case EF_RELU: return z <= 0 ? 0 : 1;
+    case EF_RELU_SQUARED: return z < 0 ? 0 : 2 * z;
     case EF_SILU: return sigmoid(z) * (1 + z * sigmoid(-z));
     case EF_HARDSWISH: return fabs(z) < 3 ? z / 3 + 0.5 : z > 0;
     case EF_GELU: return normal_distribution(z) + z * normal_density(z);
@@ -63,9 +66,10 @@ estimate activate(double u, ef_activation activation, estimate z) {
     if (activation == EF_IDENTITY) return z;
     const double value = activation_value(activation, z.value);
     if (isinf(z.value)) return exact(value);
+    const double gain = activation == EF_RELU_SQUARED ? 2 * (fmax(z.value, 0) + z.error) : steepest;
     const double size = activation == EF_SIGMOID || activation == EF_TANH ? 1 : fabs(z.value);
-    return (estimate){value, steepest * z.error + 8 * u * (fabs(value) + size),
-                      steepest * z.rounding, change(activation_value, activation, z)};
+    return (estimate){value, gain * z.error + 8 * u * (fabs(value) + size), gain * z.rounding,
+                      change(activation_value, activation, z)};
 }
 
 estimate slope(double u, ef_activation activation, estimate z) {
@@ -73,6 +77,7 @@ estimate slope(double u, ef_activation activation, estimate z) {
     const double value = slope_value(activation, z.value);
     if (activation == EF_RELU) return within(value, fabs(z.value) < z.error);
     const bool near_kink = activation == EF_HARDSWISH && fabs(fabs(z.value) - 3) < z.error;
-    return (estimate){value, near_kink + most_curved * z.error + 8 * u * (1 + fabs(z.value)),
-                      most_curved * z.rounding, near_kink ? 0 : change(slope_value, activation, z)};
+    const double gain = activation == EF_RELU_SQUARED ? 2 : most_curved;
+    return (estimate){value, near_kink + gain * z.error + 8 * u * (1 + fabs(z.value)),
+                      gain * z.rounding, near_kink ? 0 : change(slope_value, activation, z)};
 }

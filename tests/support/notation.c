@@ -5,8 +5,8 @@
 
 #include "family.h"
 
-const char *const activation_names[] = {"identity", "sigmoid",   "tanh", "relu",
-                                        "silu",     "hardswish", "gelu", "gelu_tanh"};
+const char *const activation_names[] = {"identity",  "sigmoid", "tanh",      "relu",        "silu",
+                                        "hardswish", "gelu",    "gelu_tanh", "relu_squared"};
 static const char *const combine_names[] = {"add", "multiply"};
 static const char *const reduction_names[] = {"mean", "sum", "none", "mean_or_nan"};
 /* In the order of their bits. */

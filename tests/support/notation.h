@@ -41,7 +41,7 @@
 
 #include "trial.h"
 
-enum { LAST_ACTIVATION = EF_GELU_TANH };
+enum { LAST_ACTIVATION = EF_RELU_SQUARED };
 extern const char *const activation_names[LAST_ACTIVATION + 1];
 
 /* Fills in a zeroed trial's options, and each operand's dtype, shape and flags. */

@@ -6,7 +6,7 @@
 #define TUNED " {bf16,f16,f32}"
 #define BOTH " {bf16,f32}"
 #define HALVES " {bf16,f16}"
-#define ACTIVATION "{gelu,sigmoid,tanh,relu,silu,hardswish,gelu_tanh}"
+#define ACTIVATION "{gelu,sigmoid,tanh,relu,silu,hardswish,relu_squared,gelu_tanh}"
 #define ODD_SIZE " M=37 N=51 K=19"
 #define EVEN_SIZE " M=72 N=136 K=80" /* rows of whole 16-byte units, and more than one tile */
 #define TINY_SIZE " M=5 N=11 K=7"

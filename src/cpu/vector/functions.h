@@ -137,7 +137,8 @@ EF_INLINE ef_curve ef_cubic_logistic(ef_vector x) {
 
 /* The activations besides the identity, for a switch that makes one a constant. */
 #define EF_ACTIVATIONS(X)                                                                          \
-    X(EF_SIGMOID) X(EF_TANH) X(EF_RELU) X(EF_SILU) X(EF_HARDSWISH) X(EF_GELU) X(EF_GELU_TANH)
+    X(EF_SIGMOID)                                                                                  \
+    X(EF_TANH) X(EF_RELU) X(EF_SILU) X(EF_HARDSWISH) X(EF_GELU) X(EF_GELU_TANH) X(EF_RELU_SQUARED)
 
 EF_INLINE ef_vector ef_activate(ef_activation activation, ef_vector x) {
     switch (activation) {
@@ -148,6 +149,7 @@ EF_INLINE ef_vector ef_activate(ef_activation activation, ef_vector x) {
     case EF_HARDSWISH: return x * (ef_clamp(x + 3, 0, 6) * ((ef_real)1 / 6));
     case EF_GELU: return x * ef_normal(x).value;
     case EF_GELU_TANH: return x * ef_cubic_logistic(x).value;
+    case EF_RELU_SQUARED: return ef_greater(ef_zero(), x) * ef_greater(ef_zero(), x);
     case EF_IDENTITY: return x;
     default: __builtin_trap();
     }
@@ -174,6 +176,7 @@ EF_INLINE ef_vector ef_slope(ef_activation activation, ef_vector x) {
     }
     case EF_GELU: return ef_gated_slope(x, ef_normal(x));
     case EF_GELU_TANH: return ef_gated_slope(x, ef_cubic_logistic(x));
+    case EF_RELU_SQUARED: return 2 * ef_greater(ef_zero(), x);
     case EF_IDENTITY: return ef_splat(1);
     default: __builtin_trap();
     }

@@ -172,6 +172,7 @@ __device__ __forceinline__ void activate(Fragment<Real, Rows, Columns> &values,
     case EF_SIGMOID: return update(values, [](Real z) { return sigmoid(z); });
     case EF_TANH: return update(values, [](Real z) { return tanh(z); });
     case EF_RELU: return update(values, [](Real z) { return z < 0 ? 0 : z; });
+    case EF_RELU_SQUARED: return update(values, [](Real z) { return z < 0 ? 0 : z * z; });
     case EF_SILU: return update(values, [](Real z) { return z * sigmoid(z); });
     case EF_HARDSWISH: return update(values, [](Real z) { return hardswish(z); });
     case EF_GELU: return update(values, [](Real z) { return z * normal_distribution(z); });
@@ -188,6 +189,7 @@ __device__ __forceinline__ void differentiate(Fragment<Real, Rows, Columns> &val
     case EF_SIGMOID: return update(values, [](Real z) { return logistic(z).slope; });
     case EF_TANH: return update(values, [](Real z) { return 4 * logistic(2 * z).slope; });
     case EF_RELU: return update(values, [](Real z) { return Real(z <= 0 ? 0 : 1); });
+    case EF_RELU_SQUARED: return update(values, [](Real z) { return z < 0 ? 0 : 2 * z; });
     case EF_SILU: return update(values, [](Real z) { return silu_slope(z); });
     case EF_HARDSWISH: return update(values, [](Real z) { return hardswish_slope(z); });
     case EF_GELU: return update(values, [](Real z) { return gelu_slope(z); });

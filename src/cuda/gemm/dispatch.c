@@ -226,8 +226,25 @@ static bool run_gated(ef_call *call, const ef_gemm_architecture *architecture, e
     return true;
 }
 
+/* The kernels take one further term, whose a continues the GEMM's own. They see it as a second_b.
+ */
+static bool run_with_term(ef_call *call, const ef_gemm_architecture *architecture, ef_gemm gemm) {
+    const ef_gemm_term *term = gemm.terms;
+    if (gemm.term_count != 1 || gemm.piece_count > 0 || gemm.fusion != EF_FUSE_ELEMENTWISE ||
+        term->k != gemm.k || !ef_is_k_major(gemm.a) || !ef_is_k_major(term->a) ||
+        term->a.data != ef_matrix_at(gemm.a, 0, 0, gemm.k).data ||
+        (gemm.extents.rows > 1 && term->a.row_stride != gemm.a.row_stride))
+        return false;
+    gemm.k *= 2;
+    gemm.a.row_stride = ef_max(gemm.a.row_stride, gemm.k);
+    gemm.second_b = term->b;
+    return is_in_range(&gemm) && run_matched(call, architecture, &gemm);
+}
+
 bool ef_dispatch_gemm(ef_call *call, const ef_gemm_architecture *architecture,
                       const ef_gemm *gemm) {
+    if (gemm->term_count > 0 || gemm->piece_count > 0)
+        return run_with_term(call, architecture, *gemm);
     switch (gemm->fusion) {
     case EF_FUSE_ELEMENTWISE: return is_in_range(gemm) && run_matched(call, architecture, gemm);
     case EF_FUSE_SOFTMAX: return is_in_range(gemm) && run_softmax(call, architecture, gemm);

@@ -7,7 +7,8 @@ static ef_cuda_kernel plain_f32 = {.image = &ef_image_gemm_plain, .name = "ef_pl
 static ef_cuda_kernel plain_f64 = {.image = &ef_image_gemm_plain, .name = "ef_plain_gemm_f64"};
 
 bool ef_general_gemm(ef_call *call, const ef_gemm *gemm) {
-    if (gemm->a_sums || ef_present(gemm->second_b)) return false;
+    if (gemm->a_sums || ef_present(gemm->second_b) || gemm->term_count || gemm->piece_count)
+        return false;
     call->general = true;
     if (gemm->fusion != EF_FUSE_ELEMENTWISE) return false;
     if (ef_cublas_gemm(call, gemm)) return true;

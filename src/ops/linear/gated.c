@@ -38,57 +38,22 @@ ef_block ef_first_gated_block(const ef_call *call, const ef_gated *layer, int64_
     return ef_first_block(&layer->space, step);
 }
 
-/* Two GEMMs. The first leaves the value unrounded, and the second gates it in its epilogue. */
-static void gate_in_two(ef_call *call, const ef_gemm *whole, ef_dtype arithmetic) {
-    const ef_gating *gating = whole->gating;
-    const bool gates = ef_present(gating->hidden);
-    const ef_extents step =
-        gates ? ef_fitting_block(whole->extents, ef_element_size(arithmetic), call->block_bytes)
-              : whole->extents;
-    const ef_matrix value = gates ? ef_take_matrix(call, step, arithmetic) : gating->value;
-
-    ef_gemm first = {whole->extents, whole->k, whole->a, whole->second_b, .epilogue.scale = 1};
-    ef_gemm second = first;
-    ef_add_op(&first.epilogue, EF_OP_ADD, gating->value_bias);
-    second.b = whole->b;
-    second.epilogue.y = gates ? gating->hidden : gating->gate;
-    ef_add_op(&second.epilogue, EF_OP_ADD, gating->gate_bias);
-    if (gates) {
-        ef_add_op(&first.epilogue, EF_OP_STORE, gating->value);
-        ef_add_op(&second.epilogue, EF_OP_STORE, gating->gate);
-        ef_add_activation(&second.epilogue, EF_OP_ACTIVATE, gating->activation, (ef_matrix){0});
-    }
-
-    for (int64_t row = 0; row < whole->extents.rows;
-         row = ef_next_start(call, row, step.rows, whole->extents.rows, EF_ALIGNMENT_PERIOD)) {
-        ef_gemm block = ef_gemm_rows(&first, 0, row, step);
-        block.epilogue.y = value;
-        ef_run_gemm(call, &block);
-        block = ef_gemm_rows(&second, 0, row, step);
-        if (gates) ef_add_op(&block.epilogue, EF_OP_MULTIPLY, value);
-        ef_run_gemm(call, &block);
-    }
-}
-
 void ef_gate_block(ef_call *call, const ef_gated *layer, const ef_block *block, ef_matrix gate,
                    ef_matrix value, ef_matrix hidden) {
-    if (block->extents.rows == 0 || layer->width == 0) return;
     const ef_gating gating = {.gate_bias = ef_gated_parameter(layer, EF_GATED_BIASES + EF_GATE),
                               .value_bias = ef_gated_parameter(layer, EF_GATED_BIASES + EF_VALUE),
                               .gate = gate,
                               .value = value,
                               .hidden = hidden,
                               .activation = layer->activation};
-    const ef_gemm gemm = {.extents = block->extents,
-                          .k = layer->inputs,
-                          .a = ef_part(block, EF_GATED_X),
-                          .b = ef_gated_parameter(layer, EF_GATED_WEIGHTS + EF_GATE),
-                          .second_b = ef_gated_parameter(layer, EF_GATED_WEIGHTS + EF_VALUE),
-                          .fusion = EF_FUSE_GATE,
-                          .gating = &gating};
-    const int64_t used = call->used;
-    if (!ef_try_gated_gemm(call, &gemm)) gate_in_two(call, &gemm, layer->space.arithmetic);
-    call->used = used;
+    ef_gemm gemm = {.extents = block->extents,
+                    .k = layer->inputs,
+                    .a = ef_part(block, EF_GATED_X),
+                    .b = ef_gated_parameter(layer, EF_GATED_WEIGHTS + EF_GATE),
+                    .second_b = ef_gated_parameter(layer, EF_GATED_WEIGHTS + EF_VALUE),
+                    .fusion = EF_FUSE_GATE,
+                    .gating = &gating};
+    ef_run_gemm(call, &gemm);
 }
 
 static void plan_forward(ef_call *call, const void *problem) {

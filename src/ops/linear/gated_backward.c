@@ -67,70 +67,37 @@ static void reach_parameters(const pass *state, int which, ef_matrix input, ef_m
 static void reach_x(const pass *state, const ef_gating *gating) {
     const ef_gated *layer = state->layer;
     if (!ef_gated_has(layer, EF_GATED_DX)) return;
-    const ef_extents extents = {1, state->block.extents.rows, layer->inputs};
-    ef_share share = {.target = ef_part(&state->block, EF_GATED_DX),
-                      .add = ef_adds(&layer->operands[EF_GATED_DX])};
-    /* One GEMM over both weights, if dvalue follows dgate without a gap and the backend can. */
-    share.first = share.last = true;
-    ef_gemm joined = {.extents = extents,
-                      .k = 2 * layer->width,
-                      .a = gating->dgate,
-                      .b = ef_transposed(ef_gated_parameter(layer, EF_GATED_WEIGHTS + EF_GATE)),
-                      .second_b =
-                          ef_transposed(ef_gated_parameter(layer, EF_GATED_WEIGHTS + EF_VALUE))};
-    ef_aim_share(&share, 1, NULL, &joined.epilogue);
-    if (layer->width % 8 == 0 && ef_try_joined_gemm(state->call, &joined)) return;
-
-    if (share.target.dtype != layer->space.arithmetic)
-        share.total = ef_take_matrix(state->call, extents, layer->space.arithmetic);
-    for (int which = EF_GATE; which <= EF_VALUE; which++) {
-        share.first = which == EF_GATE;
-        share.last = which == EF_VALUE;
-        ef_gemm gemm = {.extents = extents,
-                        .k = layer->width,
-                        .a = which == EF_GATE ? gating->dgate : gating->dvalue,
-                        .b = ef_transposed(ef_gated_parameter(layer, EF_GATED_WEIGHTS + which))};
-        ef_aim_share(&share, 1, NULL, &gemm.epilogue);
-        ef_run_gemm(state->call, &gemm);
-    }
+    const ef_gemm_term value = {
+        layer->width, gating->dvalue,
+        .b = ef_transposed(ef_gated_parameter(layer, EF_GATED_WEIGHTS + EF_VALUE))};
+    ef_gemm gemm = {.extents = {1, state->block.extents.rows, layer->inputs},
+                    .k = layer->width,
+                    .a = gating->dgate,
+                    .b = ef_transposed(ef_gated_parameter(layer, EF_GATED_WEIGHTS + EF_GATE)),
+                    .epilogue = ef_into(ef_part(&state->block, EF_GATED_DX)),
+                    .term_count = layer->width > 0,
+                    .terms = &value};
+    if (ef_adds(&layer->operands[EF_GATED_DX]))
+        ef_add_op(&gemm.epilogue, EF_OP_ADD, gemm.epilogue.y);
+    ef_run_gemm(state->call, &gemm);
 }
 
 /* Writes the outputs of `gating`. */
 static void pass_gate(const pass *state, ef_matrix dy, const ef_gating *gating) {
-    ef_call *call = state->call;
     const ef_gated *layer = state->layer;
-    ef_glu_problem glu = {.extents = state->block.extents,
-                          .value = gating->value,
-                          .gate = gating->gate,
-                          .dy = passes_gate(layer) ? dy : (ef_matrix){0},
-                          .y = gating->hidden,
-                          .dvalue = gating->dvalue,
-                          .dgate = gating->dgate,
-                          .activation = gating->activation};
     if (projects(layer) && passes_gate(layer)) {
-        ef_gemm gemm = {.extents = glu.extents,
+        ef_gemm gemm = {.extents = state->block.extents,
                         .k = layer->outputs,
                         .a = dy,
                         .b = ef_transposed(ef_gated_parameter(layer, EF_GATED_WEIGHTS + EF_DOWN)),
                         .fusion = EF_FUSE_GATE_GRADIENT,
                         .gating = gating};
-        if (ef_try_gated_gemm(call, &gemm)) return;
-
-        /* The gradient of the hidden layer waits in dvalue. Either the GEMM makes dgate on the
-         * way, or the pass after it makes everything. */
-        gemm.fusion = EF_FUSE_ELEMENTWISE;
-        gemm.epilogue = ef_into(glu.dvalue);
-        glu.dy = glu.dvalue;
-        if (call->backend->tuning->favors_epilogues) {
-            ef_add_op(&gemm.epilogue, EF_OP_STORE, glu.dvalue);
-            ef_add_op(&gemm.epilogue, EF_OP_MULTIPLY, glu.value);
-            ef_add_activation(&gemm.epilogue, EF_OP_SLOPE, glu.activation, glu.gate);
-            gemm.epilogue.y = glu.dgate;
-            glu.dgate = (ef_matrix){0};
-        }
-        ef_run_gemm(call, &gemm);
+        ef_run_gemm(state->call, &gemm);
+    } else {
+        const ef_glu_problem glu =
+            ef_glu_of(state->block.extents, gating, passes_gate(layer) ? dy : (ef_matrix){0});
+        state->call->backend->glu(state->call, &glu);
     }
-    call->backend->glu(call, &glu);
 }
 
 static void run_block(const pass *state) {

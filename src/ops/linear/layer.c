@@ -12,6 +12,7 @@ void ef_start_gemm(const ef_pass *pass, ef_gemm *gemm) {
     gemm->fusion = EF_FUSE_ELEMENTWISE;
     gemm->live_rows = gemm->live_k = NULL;
     gemm->a_sums = NULL;
+    gemm->term_count = gemm->piece_count = 0;
     gemm->a_sum_weights = gemm->second_b = (ef_matrix){0};
 }
 

@@ -198,7 +198,7 @@ static ef_epilogue aim_at(const ef_head_pass *at, tile part, ef_matrix target, b
         ef_add_op(&epilogue, EF_OP_MULTIPLY, (ef_matrix){.data = (char *)unit, .dtype = EF_F32});
     else if (unit && ef_running(at->call))
         epilogue.scale = *unit;
-    for (int i = 0; i < share.op_count; i++) epilogue.ops[epilogue.op_count++] = share.ops[i];
+    ef_append_epilogue(&epilogue, &share);
     return epilogue;
 }
 

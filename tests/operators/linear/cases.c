@@ -207,7 +207,7 @@ static const char *const large[] = {
 
 static const char *const gradients[] = {
     "linear_backward" DIFFERENCE_SIZE GRADIENTS " {activation,final_activation}="
-    "{identity,sigmoid,tanh,relu,silu,hardswish,gelu,gelu_tanh}",
+    "{identity,sigmoid,tanh,relu,silu,hardswish,relu_squared,gelu,gelu_tanh}",
     "linear_backward" DIFFERENCE_SIZE GRADIENTS
     " activation=silu final_activation=tanh d0[M1] dd0 dd1"
     " d0_combine={add,multiply} d1_combine={add,multiply} {,preactivation x[A1MK] weight[BNK]}",
