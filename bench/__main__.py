@@ -11,7 +11,7 @@ import epifuse
 DESCRIPTION = """Times epifuse beside the peers that are installed. Each result is first checked
 against f64. A row shows our median time, the best peer's time over ours, our share of the ceiling
 that bounds the row, our largest error and that peer's (1 is about one rounding), and the mark.
-With "model" as the first argument, it times a whole model's training step instead."""
+With "model" as the first argument, it times the training steps of whole models instead."""
 
 SETS = {
     "marked": "the rows with marks, and the overheads",
@@ -58,9 +58,9 @@ def prepare_process(threads: int) -> None:
 
 def main() -> int:
     if sys.argv[1:2] == ["model"]:
-        from . import model
+        from .model import command
 
-        return model.main(sys.argv[2:])
+        return command.main(sys.argv[2:])
     arguments = parse_arguments()
     processors = epifuse.info().devices["cpu"].processors
     arguments.threads = arguments.threads or processors

@@ -2,7 +2,8 @@
 
 python -m bench.plot sweep FILE sweep.svg     from a run with --set sweep
 python -m bench.plot memory FILE memory.svg   from a run with the loss's rows, on CUDA
-python -m bench.plot ratios FILE... ratios.svg   from any runs
+python -m bench.plot ratios FILE... ratios.svg   from any runs of operators
+python -m bench.plot models FILE... models.svg   from runs of whole models
 """
 
 import argparse
@@ -124,8 +125,36 @@ def draw_ratios(figure: Figure, rows: Results) -> None:
     panel.set_xlabel("speed over the fastest peer")
 
 
+def draw_models(figure: Figure, rows: Results) -> None:
+    """A bar for each workload, from the line on which we are level with its best peer."""
+    rows = [row for row in rows if row["ratio"]]
+    figure.set_size_inches(8, 1.2 + 0.3 * len(rows))
+    panel = figure.add_subplot()
+    bars = panel.barh(
+        [row["name"] for row in rows],
+        [row["ratio"] - 1 for row in rows],
+        left=1,
+        height=0.6,
+        color=STYLES["epifuse"][1],
+        label="patch(model)",
+    )
+    panel.bar_label(
+        bars, [f"{row['ratio']:.2f} over {row['best_peer']}" for row in rows], padding=4
+    )
+    panel.axvline(1, color="black", linewidth=0.7)
+    panel.use_sticky_edges = False
+    panel.margins(x=0.35)
+    panel.invert_yaxis()
+    panel.set_xlabel("speed of a training step over the fastest peer's")
+
+
 def main() -> None:
-    plots = {"sweep": draw_sweep, "memory": draw_memory, "ratios": draw_ratios}
+    plots = {
+        "sweep": draw_sweep,
+        "memory": draw_memory,
+        "ratios": draw_ratios,
+        "models": draw_models,
+    }
     parser = argparse.ArgumentParser(
         prog="python -m bench.plot",
         description=__doc__,

@@ -1,0 +1,1 @@
+"""A training step of a whole transformers model: stock, compiled, and with each patch."""

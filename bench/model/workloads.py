@@ -1,0 +1,75 @@
+"""The models, their batches, and the marks to reach on them."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Workload:
+    device: str
+    model: str  # a class of transformers, with random weights; or a hub name or a folder
+    config: dict[str, Any] | None = field(repr=False)  # None for a pretrained model
+    batch: int
+    tokens: int
+    contenders: tuple[str, ...]  # the first one's gradients are the standard for the others
+    mark: float | None = None  # the least speed over the best peer
+    memory_of: str | None = None  # the peer whose peak ours may not pass
+    dtype: str = "bf16"
+    lora_rank: int = 0  # on all linear layers but the head, in f32, without autocast
+    dropout: bool = False  # whether the configuration's own stays on
+    labelled: float = 1.0  # the share of tokens that have a label
+
+
+def _decoder(
+    layers: int, hidden: int, intermediate: int, heads: tuple[int, int, int], words: int, tied: bool
+) -> dict[str, Any]:
+    """`heads` is the count of query heads, that of key heads, and the head dimension."""
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        **dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True)),
+        "vocab_size": words,
+        "tie_word_embeddings": tied,
+        "max_position_embeddings": 8192,
+    }
+
+
+QWEN3_06B = _decoder(28, 1024, 3072, (16, 8, 128), 151936, tied=True)
+LLAMA3_8B_IN_8_LAYERS = _decoder(8, 4096, 14336, (32, 8, 128), 128256, tied=False)
+SMOLLM2_135M = _decoder(30, 576, 1536, (9, 3, 64), 49152, tied=True)
+
+EAGER = ("stock", "epifuse")
+BY_LAYER = (*EAGER, "stock:layers", "epifuse:layers")
+
+_qwen3 = Workload("cuda", "Qwen3ForCausalLM", QWEN3_06B, 8, 2048, (*BY_LAYER, "liger"))
+_llama = replace(
+    _qwen3, model="LlamaForCausalLM", config=LLAMA3_8B_IN_8_LAYERS, batch=2, tokens=4096
+)
+_short = replace(_qwen3, batch=1, tokens=512)
+_smollm2 = Workload("cpu", "LlamaForCausalLM", SMOLLM2_135M, 2, 128, EAGER, 1.2, dtype="f32")
+
+WORKLOADS = {
+    "qwen3": replace(_qwen3, mark=1.17, memory_of="liger"),
+    "llama": replace(_llama, mark=1.03),
+    "llama-lora": replace(
+        _llama,
+        contenders=(*_llama.contenders, "unsloth"),
+        mark=1.1,
+        memory_of="unsloth",
+        lora_rank=16,
+    ),
+    "gpt2": Workload(
+        "cuda", "GPT2LMHeadModel", {}, 16, 1024, (*EAGER, "stock:whole", "epifuse:whole"), 1.4
+    ),
+    "bert": Workload(
+        "cuda", "BertForMaskedLM", {}, 32, 512, BY_LAYER, 1.6, dropout=True, labelled=0.15
+    ),
+    # So few tokens that the host is the limit, and then the same without the host.
+    "qwen3-short": replace(_short, mark=1.6),
+    "qwen3-graph": replace(
+        _short, contenders=("stock", "epifuse:graph", "stock:replayed"), mark=1.2
+    ),
+    "smollm2": _smollm2,
+    "smollm2-lora": replace(_smollm2, lora_rank=16),
+}
