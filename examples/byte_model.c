@@ -77,7 +77,7 @@ static void train(const weights *w, text corpus, long steps, double max_seconds)
     static weights dw;
     static batch b;
     dw = zero_weights();
-    b = new_batch(SEQUENCES);
+    b = new_batch(w, SEQUENCES);
 
     printf("\n  done    step   loss, bits/byte   tokens/s\n");
     const double start = seconds();
@@ -120,7 +120,7 @@ static unsigned char draw(const float *scores) {
 
 static void print_sample(const weights *w, text corpus) {
     static batch b;
-    b = new_batch(1);
+    b = new_batch(w, 1);
     int32_t *window = b.inputs.data;
     for (int i = 0; i < CONTEXT; i++) window[i] = corpus.bytes[i];
 

@@ -1,7 +1,7 @@
 /* A small causal transformer over bytes, in f32 on the CPU. Each layer is
  *
- *     stream += attention(norm(stream) * qkv^T) * mix^T      ef_linear, ef_attention, ef_linear
- *     stream += gated_mlp(norm(stream))                      ef_gated_mlp
+ *     stream += attention(rope(norm(stream) * qkv^T)) * mix^T      ef_attention_block
+ *     stream += gated_mlp(norm(stream))                            ef_mlp_block
  *
  * and the loss is the cross-entropy of norm(stream) * head^T, from ef_linear_cross_entropy. */
 #ifndef TRANSFORMER_H
@@ -10,7 +10,7 @@
 #include "epifuse.h"
 
 enum { BYTES = 256, CONTEXT = 64, LAYERS = 2, WIDTH = 128, HEADS = 4, HIDDEN = 256 };
-enum { QKV_WIDTH = 3 * WIDTH };
+enum { QKV_WIDTH = 3 * WIDTH, HEAD_DIM = WIDTH / HEADS };
 enum { WEIGHT_COUNT = (2 * BYTES + LAYERS * (4 * WIDTH + 3 * HIDDEN)) * WIDTH };
 
 typedef struct layer_weights {
@@ -27,29 +27,20 @@ typedef struct weights {
     layer_weights layers[LAYERS];
 } weights;
 
-/* Rows that were brought to a root mean square of 1, and the factors that did it. */
-typedef struct normed {
-    ef_tensor rows;    /* [tokens, WIDTH] */
-    ef_tensor factors; /* [tokens, 1] */
-} normed;
-
-/* What a layer keeps for its backward. Attention's probabilities are not among it. */
-typedef struct layer_activations {
-    normed attention_input, mlp_input;
-    ef_tensor qkv;         /* [tokens, QKV_WIDTH] */
-    ef_tensor attended;    /* [tokens, WIDTH] */
-    ef_tensor lse;         /* [sequences, HEADS, CONTEXT] */
-    ef_tensor gate, value; /* [tokens, HIDDEN] */
-} layer_activations;
+/* What a block keeps for its backward. */
+typedef struct half_layer {
+    ef_tensor x; /* [sequences, CONTEXT, WIDTH] */
+    void *saved;
+    size_t saved_size;
+} half_layer;
 
 /* The memory for some sequences of CONTEXT tokens each, which lie one after another. */
 typedef struct batch {
-    ef_tensor inputs, targets; /* i32 [tokens]: a byte, and the one after it */
-    ef_tensor recency;         /* [HEADS, 1, CONTEXT] */
-    layer_activations layers[LAYERS];
-    normed features;
-    ef_tensor stream, dstream, branch, dbranch; /* [tokens, WIDTH] */
-    ef_tensor dqkv;                             /* [tokens, QKV_WIDTH] */
+    ef_tensor inputs, targets;         /* i32 [tokens]: a byte, and the one after it */
+    ef_tensor cos, sin;                /* [CONTEXT, HEAD_DIM] */
+    half_layer halves[2 * LAYERS + 1]; /* each one's result is the next one's x */
+    ef_tensor dstream;                 /* like those */
+    ef_tensor features, dfeatures;     /* [tokens, WIDTH] */
 } batch;
 
 _Noreturn void quit(const char *subject, const char *problem);
@@ -59,7 +50,7 @@ double uniform(void);
 
 weights zero_weights(void);
 weights random_weights(void);
-batch new_batch(int64_t sequences);
+batch new_batch(const weights *w, int64_t sequences);
 
 /* Runs the layers on b->inputs. */
 void forward(const weights *w, const batch *b);

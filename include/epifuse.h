@@ -876,7 +876,7 @@ typedef struct ef_norm_layer {
     const ef_tensor *bias;   /* optional [N] */
     ef_gradient dweight;     /* needs weight */
     ef_gradient dbias;       /* needs bias */
-    ef_number epsilon;       /* default 1e-5; not negative */
+    ef_number epsilon;       /* default 1e-5 */
     int32_t centered;        /* LayerNorm, and not RMSNorm */
     int32_t unit_offset;     /* the gain is 1 + weight */
 } ef_norm_layer;
@@ -973,8 +973,9 @@ EF_API ef_status ef_rope_backward(const ef_rope_backward_args *args, const ef_ex
  *     y = norm_after(x + branch_scale * norm_branch(dropout(branch(norm_before(x)))))
  *
  * where each norm is optional. The activations inside have `dtype`, and weights of another dtype
- * are rounded to it, as autocast would. Otherwise dtypes are as for norms. The branch's dropout has
- * site 0, and the adapters those from 1 on, by the place of their projection in the struct.
+ * are rounded to it, as autocast would. Otherwise dtypes are as for norms. No weight may be empty.
+ * The branch's dropout has site 0, and the adapters those from 1 on, by the place of their
+ * projection in the struct.
  *
  * To train, set `save`, query for saved_size, and give such a buffer, aligned to 16 bytes. The
  * backward takes the forward's own struct, with the gradients that it should compute filled in.

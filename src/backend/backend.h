@@ -115,6 +115,12 @@ struct ef_backend {
     bool (*attention_gradient)(ef_call *call, const ef_attention_gradient *gradient);
 };
 
+/* Whether the checks of a call that has been bound may read its tensors. */
+static inline bool ef_host_reads(const ef_call *call) {
+    const ef_runtime *runtime = ef_runtime_of(call->device);
+    return runtime && runtime->backend->is_synchronous && !call->exec.query;
+}
+
 static inline ef_alarm ef_alarm_of(const ef_call *call) {
     return (ef_alarm){call->exec.bad_data, call->exec.assert_on_bad_data != 0};
 }

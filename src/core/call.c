@@ -41,10 +41,7 @@ void *ef_take(ef_call *call, int64_t bytes) {
 }
 
 ef_matrix ef_take_matrix(ef_call *call, ef_extents extents, ef_dtype dtype) {
-    /* Long rows start on a cache line of either device; short ones would be mostly padding. */
-    const int64_t size = ef_element_size(dtype);
-    const int64_t alignment = extents.columns >= 1024 / size ? 128 : 16;
-    const int64_t row_stride = ef_round_up(extents.columns, alignment / size);
+    const int64_t size = ef_element_size(dtype), row_stride = ef_padded_row(extents.columns, dtype);
     const int64_t batch_stride = ef_min(ef_times(extents.rows, row_stride), EF_MAX_BYTES);
     return (ef_matrix){.data = ef_take(call, ef_times(extents.batch, ef_times(batch_stride, size))),
                        .batch_stride = batch_stride,
@@ -62,7 +59,7 @@ static size_t stated_size(ef_call *call, const char *name, const void *given) {
     return size;
 }
 
-static void import(ef_call *call, const char *name, const void *given, void *copy, size_t size) {
+void ef_import(ef_call *call, const char *name, const void *given, void *copy, size_t size) {
     const size_t stated = stated_size(call, name, given);
     if (given) memcpy(copy, given, stated < size ? stated : size);
     if (stated < size) memset((char *)copy + stated, 0, size - stated);
@@ -82,7 +79,7 @@ static void export(void *given, const void *answer, size_t size) {
 }
 
 static void import_exec(ef_call *call, const ef_exec *given) {
-    import(call, "exec", given, &call->exec, sizeof call->exec);
+    ef_import(call, "exec", given, &call->exec, sizeof call->exec);
     const ef_exec *exec = &call->exec;
     ef_require(call, exec->threads >= 0, "exec.threads is negative");
     ef_require(call, exec->reserved == 0, "exec.reserved must be 0");
@@ -101,7 +98,7 @@ void ef_begin(ef_call *call, const char *name, const ef_exec *exec, const void *
     memset(call, 0, offsetof(ef_call, query));
     call->name = name;
     if (exec) import_exec(call, exec);
-    import(call, "args", call->status == EF_OK ? given : NULL, args, size);
+    ef_import(call, "args", call->status == EF_OK ? given : NULL, args, size);
 }
 
 const ef_runtime *ef_runtime_of(ef_device device) {

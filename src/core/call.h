@@ -107,7 +107,13 @@ enum { EF_WORKSPACE_ALIGNMENT = 256 };
  * measured fails the call, so test ef_running afterwards. */
 void *ef_take(ef_call *call, int64_t bytes);
 
-/* An uninitialised row-major matrix in the workspace, each row starting on 16 bytes at least. */
+/* Long rows start on a cache line of either device; short ones would be mostly padding. */
+static inline int64_t ef_padded_row(int64_t columns, ef_dtype dtype) {
+    const int64_t size = ef_element_size(dtype);
+    return ef_round_up(columns, (columns >= 1024 / size ? 128 : 16) / size);
+}
+
+/* An uninitialised row-major matrix in the workspace, with such rows. */
 ef_matrix ef_take_matrix(ef_call *call, ef_extents extents, ef_dtype dtype);
 
 /* Likewise, `count` rows of one element with nothing between them. */
@@ -115,8 +121,10 @@ static inline ef_matrix ef_take_vector(ef_call *call, int64_t count, ef_dtype dt
     return (ef_matrix){ef_take(call, ef_times(count, ef_element_size(dtype))), 0, 1, 0, dtype};
 }
 
-/* Starts a call, and copies the caller's struct into `args`, with zeros for the fields that it
- * lacks or after a failure. Null `exec` means the defaults. */
+/* Copies a size-prefixed struct of the caller's, with zeros for the fields that it lacks. */
+void ef_import(ef_call *call, const char *name, const void *given, void *copy, size_t size);
+
+/* Starts a call, and imports `given` into `args`. Null `exec` means the defaults. */
 void ef_begin(ef_call *call, const char *name, const ef_exec *exec, const void *given, void *args,
               size_t size);
 

@@ -8,7 +8,7 @@
 
 /* The operands that are present. */
 typedef struct operand_list {
-    const ef_operand *items[EF_MAX_VIEWS];
+    const ef_operand *items[EF_TABLE_SIZE];
     int count;
 } operand_list;
 
@@ -191,8 +191,8 @@ static bool check_pair(ef_call *call, const ef_operand *output, const ef_operand
 }
 
 static bool check_overlaps(ef_call *call, const operand_list *list) {
-    const ef_operand *held[EF_MAX_VIEWS + 1];
-    ef_span spans[EF_MAX_VIEWS + 1];
+    const ef_operand *held[EF_TABLE_SIZE + 1];
+    ef_span spans[EF_TABLE_SIZE + 1];
     int count = 0;
     for (int i = 0; i < list->count; i++) {
         const ef_operand *operand = list->items[i];
@@ -284,7 +284,7 @@ static bool match_axes(ef_call *call, const ef_operand *operand, ef_named_axes *
     for (const unsigned char *letter = (const void *)operand->axes; *letter; letter++) {
         if (!named->sources[*letter]) {
             named->sources[*letter] = operand;
-            named->extents[*letter] = tensor->shape[axis];
+            named->extents[*letter] = axis < missing ? 1 : tensor->shape[axis - missing];
         }
         for (int64_t i = 0; i < (*letter == 'M' ? named->extents['M'] : 1); i++, axis++) {
             wanted[axis] = *letter == 'M' ? named->rows[i] : named->extents[*letter];
@@ -298,17 +298,22 @@ static bool match_axes(ef_call *call, const ef_operand *operand, ef_named_axes *
                                 ef_shape_text(rank, wanted).text, misfit->name);
 }
 
+bool ef_name_axes(ef_call *call, const ef_operand *operands, int count, ef_named_axes *named) {
+    for (int letter = 'A'; letter <= 'Z'; letter++) named->sources[letter] = NULL;
+    for (int defines = 1; defines >= 0; defines--)
+        for (const ef_operand *operand = operands; operand < operands + count; operand++)
+            if (operand->tensor && operand->axes &&
+                ((operand->flags & EF_DEFINES) != 0) == defines &&
+                !match_axes(call, operand, named))
+                return false;
+    return true;
+}
+
 bool ef_bind_named(ef_call *call, const ef_operand *operands, int count, ef_named_axes *named) {
     operand_list list;
-    for (int letter = 'A'; letter <= 'Z'; letter++) named->sources[letter] = NULL;
     named->arithmetic = check_tensors(call, operands, count, &list);
-    if (!named->arithmetic) return false;
-    for (int later = 0; later <= 1; later++)
-        for (int i = 0; i < list.count; i++)
-            if (((list.items[i]->flags & EF_DEFINES) == 0) == later &&
-                !match_axes(call, list.items[i], named))
-                return false;
-    return check_overlaps(call, &list);
+    return named->arithmetic && ef_name_axes(call, operands, count, named) &&
+           check_overlaps(call, &list);
 }
 
 bool ef_lay_out(ef_call *call, const ef_operand *operands, int count, const ef_named_axes *named,
@@ -356,6 +361,14 @@ bool ef_check_unmixed_f64(ef_call *call, const ef_operand *operands, int count) 
     if (!wide || !narrow) return true;
     return ef_refuse(call, "%s has dtype %s and %s has dtype f64, which mixes with no other",
                      narrow->name, ef_dtype_name(narrow->tensor->dtype), wide->name);
+}
+
+void ef_check_shape(ef_call *call, const char *name, const ef_tensor *tensor, int64_t rank,
+                    const int64_t *shape) {
+    if (tensor &&
+        (tensor->rank != rank || memcmp(tensor->shape, shape, (size_t)rank * sizeof *shape) != 0))
+        ef_refuse(call, "%s has shape %s, but must be %s", name, ef_shape_of(tensor).text,
+                  ef_shape_text(rank, shape).text);
 }
 
 void ef_check_same_shape(ef_call *call, const ef_operand *first, const ef_operand *second) {

@@ -37,6 +37,21 @@ static inline ef_operand ef_gradient_operand(const char *name, ef_gradient gradi
 
 static inline bool ef_adds(const ef_operand *gradient) { return gradient->flags & EF_ADDS; }
 
+static inline ef_gradient ef_gradient_in(const ef_operand *operand) {
+    return (ef_gradient){operand->tensor, ef_adds(operand)};
+}
+
+/* For an operator whose operands come from several structs. Start it with a count of 0. */
+enum { EF_TABLE_SIZE = 80 };
+typedef struct ef_table {
+    int count;
+    ef_operand operands[EF_TABLE_SIZE];
+} ef_table;
+
+static inline void ef_list(ef_table *table, ef_operand operand) {
+    if (operand.tensor || operand.flags & EF_REQUIRED) table->operands[table->count++] = operand;
+}
+
 /* Checks each tensor, their shapes, devices and overlaps, and sets call->device. Operand i becomes
  * view i of the space, which is not yet folded. The axes are M, N and K of a GEMM. */
 bool ef_bind(ef_call *call, const ef_operand *operands, int count, ef_space *space);
@@ -57,6 +72,9 @@ typedef struct ef_named_axes {
 /* The checks of ef_bind, for any letters. Operands with EF_DEFINES are read before the others. */
 bool ef_bind_named(ef_call *call, const ef_operand *operands, int count, ef_named_axes *named);
 
+/* Its check of the shapes alone. It passes over operands whose axes are null. */
+bool ef_name_axes(ef_call *call, const ef_operand *operands, int count, ef_named_axes *named);
+
 /* The space of M and so many columns, for some of those operands. Any last letter of theirs but M
  * lies along the columns, whatever its extent, and a letter before M is left out. */
 bool ef_lay_out(ef_call *call, const ef_operand *operands, int count, const ef_named_axes *named,
@@ -73,6 +91,10 @@ static inline char *ef_data_of(const ef_tensor *tensor) {
 
 /* A checked tensor of rank 2, or one of rank 1 as a single row. Absent if it is null. */
 ef_matrix ef_matrix_of(const ef_tensor *tensor);
+
+/* Fails unless the tensor, which has been checked, is null or has this shape. */
+void ef_check_shape(ef_call *call, const char *name, const ef_tensor *tensor, int64_t rank,
+                    const int64_t *shape);
 
 /* Fails unless the two have one shape, or either is absent. They have been bound. */
 void ef_check_same_shape(ef_call *call, const ef_operand *first, const ef_operand *second);

@@ -2,14 +2,20 @@
 
 #include "core/tensor.h"
 
-void ef_clear_gradient(ef_call *call, const ef_operand *gradient) {
-    if (!gradient->tensor || ef_adds(gradient) || ef_is_empty(gradient->tensor)) return;
+void ef_clear_gradient(ef_call *call, ef_gradient gradient) {
+    if (!gradient.tensor || gradient.add || ef_is_empty(gradient.tensor)) return;
     ef_space space;
-    const ef_operand alone = {gradient->name, gradient->tensor, "MN", EF_DEFINES};
+    const ef_operand alone = {"a gradient", gradient.tensor, "MN", EF_DEFINES};
     if (!ef_bind(call, &alone, 1, &space)) return;
     ef_fold_by_strides(&space, 0, true);
     for (ef_block block = ef_whole_block(&space); block.valid; ef_next_block(call, &block))
         ef_copy(call, block.extents, (ef_matrix){0}, ef_part(&block, 0));
+}
+
+void ef_clear_gradients(ef_call *call, const ef_operand *operands, int count) {
+    for (int slot = 0; slot < count; slot++)
+        if (operands[slot].flags & EF_OUTPUT)
+            ef_clear_gradient(call, ef_gradient_in(&operands[slot]));
 }
 
 /* Strides that are dense over the axes along which `view` moves, in its order, counting in `unit`s.
@@ -60,9 +66,8 @@ static ef_view take_terms(ef_call *call, const ef_space *space, const ef_view *g
     return terms;
 }
 
-/* Sums `source`, whose summed axes fold into one, into `target`. */
-static void deposit(ef_call *call, const ef_space *shape, const ef_view *source,
-                    const ef_view *target, bool add) {
+void ef_sum_view(ef_call *call, const ef_space *shape, const ef_view *source, const ef_view *target,
+                 bool add) {
     enum { SOURCE, TARGET };
     ef_space space;
     ef_pair_views(&space, shape, source, target);
@@ -144,12 +149,12 @@ void ef_sum_gradient(ef_call *call, const ef_space *space, int slot, bool add, e
         const ef_view target = chunk.views[slot];
         chunk.views[slot] = take_terms(call, &chunk, &target);
         terms(call, &chunk, slot, problem);
-        deposit(call, &chunk, &chunk.views[slot], &target, adds);
+        ef_sum_view(call, &chunk, &chunk.views[slot], &target, adds);
         call->used = used;
     } while (advance(call, space, steps, start));
 
     for (int axis = EF_AXIS_COLUMNS; axis < space->rank; axis++)
         if (is_summed(space, gradient, axis)) whole.extents[axis] = 1;
-    if (totals) deposit(call, &whole, &whole.views[slot], gradient, add);
+    if (totals) ef_sum_view(call, &whole, &whole.views[slot], gradient, add);
     call->used = before;
 }

@@ -5,8 +5,16 @@
 #include "backend/backend.h"
 #include "core/operands.h"
 
-/* Writes the sum of nothing, unless the operand is absent or adds. It has been bound. */
-void ef_clear_gradient(ef_call *call, const ef_operand *gradient);
+/* Writes the sum of nothing, unless the gradient is absent or adds. It has been bound. */
+void ef_clear_gradient(ef_call *call, ef_gradient gradient);
+
+/* The same for all the outputs of a backward. */
+void ef_clear_gradients(ef_call *call, const ef_operand *operands, int count);
+
+/* Sums `source`, whose summed axes fold into one, into `target`. Only the extents of `shape`
+ * matter. */
+void ef_sum_view(ef_call *call, const ef_space *shape, const ef_view *source, const ef_view *target,
+                 bool add);
 
 /* A dense view in the workspace and in the arithmetic's dtype, with the same axes as `view` and in
  * the same order in memory. */
@@ -27,6 +35,31 @@ void ef_sum_gradient(ef_call *call, const ef_space *space, int slot, bool add, e
 static inline ef_extents ef_own_extents(ef_matrix matrix, ef_extents all) {
     return (ef_extents){matrix.batch_stride ? all.batch : 1, matrix.row_stride ? all.rows : 1,
                         matrix.column_stride ? all.columns : 1};
+}
+
+/* Where a gradient goes. */
+typedef struct ef_target {
+    ef_matrix matrix; /* optional */
+    bool add;
+} ef_target;
+
+/* For a gradient of rank 1 or 2. */
+static inline ef_target ef_target_of(ef_gradient gradient) {
+    return (ef_target){ef_matrix_of(gradient.tensor), gradient.add != 0};
+}
+
+/* Ends an epilogue there. */
+static inline void ef_aim(ef_epilogue *epilogue, ef_target target) {
+    if (target.add) ef_add_op(epilogue, EF_OP_ADD, target.matrix);
+    epilogue->y = target.matrix;
+}
+
+/* Makes an epilogue that does no more, and gives it; or null if the gradient is not wanted. */
+static inline const ef_epilogue *ef_aim_anew(ef_epilogue *epilogue, ef_target target) {
+    epilogue->scale = 1;
+    epilogue->op_count = 0;
+    ef_aim(epilogue, target);
+    return ef_present(target.matrix) ? epilogue : NULL;
 }
 
 typedef struct ef_share {

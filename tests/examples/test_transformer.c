@@ -63,7 +63,7 @@ int main(void) {
     dw = zero_weights();
     shifted = zero_weights();
     ignored = zero_weights();
-    b = new_batch(SEQUENCES);
+    b = new_batch(&w, SEQUENCES);
     for (int token = 0; token < TOKENS; token++) {
         ((int32_t *)b.inputs.data)[token] = (int32_t)(uniform() * BYTES);
         ((int32_t *)b.targets.data)[token] = (int32_t)(uniform() * BYTES);

@@ -225,8 +225,7 @@ static void compute_expected(trial *t) {
     "gate_weight:^0value_weight,gate_weight:t,gate_weight:pad}"
 
 static const char *const table[] = {
-    "glu" EVERY
-    " {M=9 N=136,M=37 N=51} "
+    "glu" EVERY " {M=9 N=136,M=37 N=51} "
     "activation={identity,gelu,sigmoid,tanh,relu,silu,hardswish,relu_squared,gelu_tanh}",
     "glu M=9 N={136,51} activation=silu {bf16,f16,f32,f64} y:{bf16,f16,f32,f64} "
     "{,gate:^value,gate:f32}",

@@ -1,4 +1,6 @@
 /* ef_attention and its backward: the checks, and the choice between tuned and general. */
+#include "ops/attention/attention.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
@@ -25,7 +27,7 @@ static void list_operands(const ef_attention_args *args, uint32_t results, ef_op
         [QUERY_STARTS] = {"query_starts", args->query_starts, "S", EF_INDICES},
         [KEY_STARTS] = {"key_starts", args->key_starts, "S", EF_INDICES},
         [KEY_LENGTHS] = {"key_lengths", args->key_lengths, "L", EF_INDICES},
-        [DROPOUT_STATE] = {"dropout_state", args->dropout_state, "T", EF_INDICES},
+        [DROPOUT_STATE] = ef_dropout_operand(args->dropout_state),
         [Y] = {"y", args->y, "BHQE", results | EF_REQUIRED},
         [LSE] = {"lse", args->lse, "BHQ", results | EF_STATISTIC},
         [LSE_REMAINDER] = {"lse_remainder", args->lse_remainder, "BHQ",
@@ -64,11 +66,11 @@ static void set_options(ef_call *call, const ef_attention_args *args,
         args->max_queries ? ef_min(args->max_queries, problem->queries) : problem->queries;
     problem->max_keys = args->max_keys ? ef_min(args->max_keys, problem->keys) : problem->keys;
 
-    if (!ef_require(call, args->dropout >= 0 && args->dropout <= 1, "dropout must be from 0 to 1"))
-        return;
-    ef_require(call, args->dropout == 0 || args->dropout_state, "dropout needs dropout_state");
-    problem->dropout_threshold = (uint32_t)(args->dropout * 65536 + 0.5);
-    problem->dropout_scale = args->dropout < 1 ? 1 / (1 - args->dropout) : 0;
+    const ef_dropout dropout =
+        ef_read_dropout(call, "dropout", args->dropout, args->dropout_state, 0);
+    problem->dropout_state = dropout.state;
+    problem->dropout_threshold = dropout.threshold;
+    problem->dropout_scale = dropout.scale;
 }
 
 /* ---- Tensors --------------------------------------------------------------------------------- */
@@ -86,9 +88,6 @@ static void check_extents(ef_call *call, const ef_attention_args *args,
     if (args->key_lengths && args->key_lengths->shape[0] != problem->sequences)
         ef_refuse(call, "key_lengths has shape %s, but must be [%" PRId64 "]",
                   ef_shape_of(args->key_lengths).text, problem->sequences);
-    const ef_tensor *state = args->dropout_state;
-    ef_require(call, !state || (state->dtype == EF_I64 && state->shape[0] == 2),
-               "dropout_state must be i64, and have shape [2]");
     int64_t bytes = ef_times(ef_max(problem->keys, 1), sizeof(double));
     for (int axis = 0; axis < RANK - 1; axis++)
         bytes = ef_times(bytes, ef_max(args->q->shape[axis], 1));
@@ -97,8 +96,7 @@ static void check_extents(ef_call *call, const ef_attention_args *args,
     ef_require(call, problem->keys <= EF_MAX_REPEATS, "k has more than 2^38 keys");
 }
 
-/* The tensor's last axis lies along axis `last` of [batch, heads, rows, columns]. */
-static ef_heads heads_of(const ef_tensor *tensor, int64_t last) {
+ef_heads ef_heads_of(const ef_tensor *tensor, int64_t last) {
     if (!tensor) return (ef_heads){0};
     int64_t strides[RANK] = {0};
     for (int64_t axis = 0; axis < tensor->rank; axis++)
@@ -106,12 +104,6 @@ static ef_heads heads_of(const ef_tensor *tensor, int64_t last) {
             strides[last + 1 - tensor->rank + axis] = tensor->strides[axis];
     return (ef_heads){ef_data_of(tensor), strides[0], strides[1],
                       strides[2],         strides[3], tensor->dtype};
-}
-
-static ef_integers integers_of(const ef_tensor *tensor) {
-    if (!tensor) return (ef_integers){0};
-    return (ef_integers){ef_data_of(tensor), tensor->shape[0] > 1 ? tensor->strides[0] : 0,
-                         tensor->dtype};
 }
 
 static ef_attention_problem problem_of(const ef_call *call, const ef_attention_args *args,
@@ -124,20 +116,18 @@ static ef_attention_problem problem_of(const ef_call *call, const ef_attention_a
                                   .head_dim = extents['D'],
                                   .value_head_dim = extents['E'],
                                   .sequences = args->query_starts ? extents['S'] - 1 : extents['B'],
-                                  .q = heads_of(args->q, 3),
-                                  .k = heads_of(args->k, 3),
-                                  .v = heads_of(args->v, 3),
-                                  .bias = heads_of(args->bias, 3),
-                                  .mask = heads_of(args->mask, 3),
-                                  .sinks = heads_of(args->sinks, 1),
-                                  .y = heads_of(args->y, 3),
-                                  .lse = heads_of(args->lse, 2),
-                                  .lse_remainder = heads_of(args->lse_remainder, 2),
-                                  .query_starts = integers_of(args->query_starts),
-                                  .key_starts = integers_of(args->key_starts),
-                                  .key_lengths = integers_of(args->key_lengths),
-                                  .dropout_state =
-                                      integers_of(args->dropout > 0 ? args->dropout_state : NULL),
+                                  .q = ef_heads_of(args->q, 3),
+                                  .k = ef_heads_of(args->k, 3),
+                                  .v = ef_heads_of(args->v, 3),
+                                  .bias = ef_heads_of(args->bias, 3),
+                                  .mask = ef_heads_of(args->mask, 3),
+                                  .sinks = ef_heads_of(args->sinks, 1),
+                                  .y = ef_heads_of(args->y, 3),
+                                  .lse = ef_heads_of(args->lse, 2),
+                                  .lse_remainder = ef_heads_of(args->lse_remainder, 2),
+                                  .query_starts = ef_integers_of(args->query_starts),
+                                  .key_starts = ef_integers_of(args->key_starts),
+                                  .key_lengths = ef_integers_of(args->key_lengths),
                                   .alarm = ef_alarm_of(call)};
 }
 
@@ -168,8 +158,7 @@ static void check_lengths(ef_call *call, const ef_attention_problem *problem) {
     const int64_t count = varies ? problem->sequences : ef_min(problem->sequences, 1);
     if (!problem->query_starts.dtype && count > 0)
         check_promise(call, "max_queries", problem->max_queries, problem->queries);
-    const ef_runtime *runtime = ef_runtime_of(call->device);
-    if (varies && (!runtime || !runtime->backend->is_synchronous || call->exec.query)) return;
+    if (varies && !ef_host_reads(call)) return;
     check_starts(call, "query_starts", problem->query_starts, count, problem->queries);
     check_starts(call, "key_starts", problem->key_starts, count, problem->keys);
     for (int64_t i = 0; i < count && call->status == EF_OK; i++) {
@@ -180,19 +169,33 @@ static void check_lengths(ef_call *call, const ef_attention_problem *problem) {
     }
 }
 
+static void read_problem(ef_call *call, const ef_attention_args *args, const ef_named_axes *named,
+                         ef_attention_problem *problem) {
+    ef_require(call, !args->query_starts == !args->key_starts,
+               "query_starts and key_starts need each other");
+    *problem = problem_of(call, args, named->extents);
+    check_extents(call, args, problem);
+    set_options(call, args, problem);
+    check_lengths(call, problem);
+}
+
+void ef_read_attention(ef_call *call, const ef_attention_args *args,
+                       ef_attention_problem *problem) {
+    ef_operand operands[FORWARD_SLOTS];
+    ef_named_axes named;
+    list_operands(args, 0, operands);
+    if (call->status == EF_OK && ef_name_axes(call, operands, FORWARD_SLOTS, &named))
+        read_problem(call, args, &named, problem);
+}
+
 static bool bind_problem(ef_call *call, const ef_attention_args *args, const ef_operand *operands,
                          int count, ef_attention_problem *problem) {
     ef_check_reserved(call, args->reserved);
-    ef_require(call, !args->query_starts == !args->key_starts,
-               "query_starts and key_starts need each other");
     ef_check_remainder(call, args->lse, args->lse_remainder);
     ef_named_axes named;
     if (!ef_bind_named(call, operands, count, &named)) return false;
     ef_check_unmixed_f64(call, operands, count);
-    *problem = problem_of(call, args, named.extents);
-    check_extents(call, args, problem);
-    set_options(call, args, problem);
-    check_lengths(call, problem);
+    read_problem(call, args, &named, problem);
     return true;
 }
 
@@ -209,7 +212,7 @@ static bool has_unchecked_lengths(const ef_call *call, const ef_attention_proble
     return !call->backend->is_synchronous && ef_has_lengths(problem);
 }
 
-static void plan_attention(ef_call *call, const void *untyped) {
+void ef_plan_attention(ef_call *call, const void *untyped) {
     const ef_attention_problem *problem = untyped;
     if (may_be_tuned(call, problem) && call->backend->attention &&
         call->backend->attention(call, problem))
@@ -229,14 +232,8 @@ ef_status ef_attention(const ef_attention_args *given, const ef_exec *exec) {
     list_operands(&args, EF_OUTPUT, operands);
     ef_attention_problem problem;
     if (!bind_problem(&call, &args, operands, FORWARD_SLOTS, &problem)) return call.status;
-    return ef_run(&call, plan_attention, &problem);
+    return ef_run(&call, ef_plan_attention, &problem);
 }
-
-typedef struct backward {
-    ef_attention_gradient gradient;
-    ef_heads dsinks;
-    bool add_dsinks;
-} backward;
 
 /* For an absent dy: one row of zeros, broadcast. */
 static ef_heads take_zeros(ef_call *call, int64_t columns, ef_dtype dtype) {
@@ -261,7 +258,7 @@ static ef_heads check_bare_lse(ef_call *call, const ef_attention_problem *proble
     return remainder;
 }
 
-static void check_gradient_sequences(ef_call *call, const backward *whole) {
+static void check_gradient_sequences(ef_call *call, const ef_attention_backward_problem *whole) {
     const ef_attention_gradient *gradient = &whole->gradient;
     const ef_attention_problem *problem = &gradient->forward;
     const ef_sequence_check check = {
@@ -274,8 +271,8 @@ static void check_gradient_sequences(ef_call *call, const backward *whole) {
     call->backend->check_sequences(call, &check);
 }
 
-static void plan_gradient(ef_call *call, const void *untyped) {
-    const backward *whole = untyped;
+void ef_plan_attention_gradient(ef_call *call, const void *untyped) {
+    const ef_attention_backward_problem *whole = untyped;
     ef_attention_gradient gradient = whole->gradient;
     ef_attention_problem *problem = &gradient.forward;
     const bool has_gemms =
@@ -307,8 +304,8 @@ static ef_attention_args forward_args(const ef_attention_backward_args *args) {
 }
 
 static ef_heads gradient_of(ef_gradient gradient, int64_t last) {
-    return heads_of(gradient.tensor && !ef_is_empty(gradient.tensor) ? gradient.tensor : NULL,
-                    last);
+    return ef_heads_of(gradient.tensor && !ef_is_empty(gradient.tensor) ? gradient.tensor : NULL,
+                       last);
 }
 
 ef_status ef_attention_backward(const ef_attention_backward_args *given, const ef_exec *exec) {
@@ -333,18 +330,18 @@ ef_status ef_attention_backward(const ef_attention_backward_args *given, const e
     if (!bind_problem(&call, &forward, operands, BACKWARD_SLOTS, &problem)) return call.status;
     ef_check_same_shape(&call, &operands[BIAS], &operands[DBIAS]);
 
-    const backward whole = {.gradient = {.forward = problem,
-                                         .dy = heads_of(args.dy, 3),
-                                         .dlse = heads_of(args.dlse, 2),
-                                         .dq = gradient_of(args.dq, 3),
-                                         .dk = gradient_of(args.dk, 3),
-                                         .dv = gradient_of(args.dv, 3),
-                                         .dbias = gradient_of(args.dbias, 3),
-                                         .add_dq = args.dq.add,
-                                         .add_dk = args.dk.add,
-                                         .add_dv = args.dv.add,
-                                         .add_dbias = args.dbias.add},
-                            .dsinks = gradient_of(args.dsinks, 1),
-                            .add_dsinks = args.dsinks.add};
-    return ef_run(&call, plan_gradient, &whole);
+    const ef_attention_backward_problem whole = {.gradient = {.forward = problem,
+                                                              .dy = ef_heads_of(args.dy, 3),
+                                                              .dlse = ef_heads_of(args.dlse, 2),
+                                                              .dq = gradient_of(args.dq, 3),
+                                                              .dk = gradient_of(args.dk, 3),
+                                                              .dv = gradient_of(args.dv, 3),
+                                                              .dbias = gradient_of(args.dbias, 3),
+                                                              .add_dq = args.dq.add,
+                                                              .add_dk = args.dk.add,
+                                                              .add_dv = args.dv.add,
+                                                              .add_dbias = args.dbias.add},
+                                                 .dsinks = gradient_of(args.dsinks, 1),
+                                                 .add_dsinks = args.dsinks.add};
+    return ef_run(&call, ef_plan_attention_gradient, &whole);
 }

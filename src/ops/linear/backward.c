@@ -80,11 +80,13 @@ static bool sums_with_dweight(const ef_pass *pass) {
            (strides[EF_AXIS_BATCH] != 0 || pass->block.extents.batch == 1);
 }
 
-static void run_block(ef_pass *pass) {
+/* `kept` is an optional matrix for the dz of all blocks. */
+static void run_block(ef_pass *pass, ef_matrix kept) {
     ef_call *call = pass->call;
     const ef_extents extents = pass->block.extents;
     const int64_t used = call->used;
     const ef_matrix dz = pass->layer->derive(pass);
+    if (ef_present(kept)) ef_copy(call, extents, dz, ef_rows_in(pass, kept));
     /* If the GEMMs need a copy of dz, they share one. So does dbias, unless it rounded. */
     const ef_matrix operand =
         wants_gemms(pass) ? ef_usable_operand(call, dz, extents, pass->dz_dtype) : dz;
@@ -120,19 +122,13 @@ static ef_extents choose_step(const ef_pass *pass) {
     /* A GEMM cannot sum over its batch, so such a gradient gets one matrix at a time. */
     for (int slot = EF_DX; slot <= EF_DWEIGHT; slot++)
         if (ef_has(pass, slot) && views[slot].strides[EF_AXIS_BATCH] == 0) step.batch = 1;
+    if (pass->layer->adapter) step.batch = 1;
     return step;
 }
 
-static void plan_backward(ef_call *call, const void *problem) {
-    ef_pass pass = *(const ef_pass *)problem;
+static void run_blocks(ef_pass pass, ef_matrix kept) {
+    ef_call *call = pass.call;
     const ef_space *space = pass.space;
-    if (ef_has_no_elements(space)) { /* every gradient is a sum of nothing */
-        for (int slot = EF_FORWARD_SLOTS; slot < EF_BACKWARD_SLOTS; slot++)
-            if (pass.layer->operands[slot].flags & EF_OUTPUT)
-                ef_clear_gradient(call, &pass.layer->operands[slot]);
-        return;
-    }
-
     ef_view totals[EF_BACKWARD_SLOTS];
     pass.totals = totals;
     pass.dz_dtype = dz_dtype(&pass);
@@ -144,7 +140,50 @@ static void plan_backward(ef_call *call, const void *problem) {
             !ef_is_last_visit(&pass.block, view))
             pass.totals[slot] = ef_take_total(call, space, view);
     }
-    for (; pass.block.valid; ef_next_block(call, &pass.block)) run_block(&pass);
+    for (; pass.block.valid; ef_next_block(call, &pass.block)) run_block(&pass, kept);
+}
+
+/* The blocks give all of dz, and the gradients that are sums of it. The projection does the GEMMs.
+ */
+static void run_with_adapter(ef_pass pass) {
+    ef_call *call = pass.call;
+    const ef_layer *layer = pass.layer;
+    const ef_tensor *dy = layer->operands[EF_DY].tensor;
+    const ef_gradient dx = ef_gradient_in(&layer->operands[EF_DX]);
+    const ef_matrix x = ef_flat_input(call, layer->operands[EF_X].tensor);
+    const bool needs_term = layer->recomputes || layer->adapter->parts[0].given.dlora_b.tensor;
+    ef_product product = ef_start_adapter(&pass, x, needs_term);
+    const ef_matrix kept =
+        layer->dz_is_dy ? (ef_matrix){0} : ef_take_matrix(call, ef_flat_extents(dy), x.dtype);
+
+    ef_space rest = *pass.space;
+    rest.views[EF_DX].dtype = rest.views[EF_DWEIGHT].dtype = 0;
+    pass.space = &rest;
+    run_blocks(pass, kept);
+
+    const ef_matrix dz = layer->dz_is_dy ? ef_flat_input(call, dy) : kept;
+    ef_start_gradients(&product, dz);
+    ef_finish_gradients(&product, x, dz);
+    if (!dx.tensor) return;
+    const ef_target flat = ef_flat_output(call, dx);
+    ef_gemm gemm = ef_describe_input_gradient(&product, dz);
+    ef_aim(&gemm.epilogue, flat);
+    ef_run_gemm(call, &gemm);
+    ef_finish_flat(call, dx, flat);
+}
+
+static void plan_backward(ef_call *call, const void *problem) {
+    const ef_pass *pass = problem;
+    const ef_projections *adapter = pass->layer->adapter;
+    if (ef_has_no_elements(pass->space)) { /* every gradient is a sum of nothing */
+        ef_clear_gradients(call, pass->layer->operands, EF_BACKWARD_SLOTS);
+        if (adapter) ef_clear_gradient(call, adapter->parts[0].given.dlora_a);
+        if (adapter) ef_clear_gradient(call, adapter->parts[0].given.dlora_b);
+    } else if (adapter) {
+        run_with_adapter(*pass);
+    } else {
+        run_blocks(*pass, (ef_matrix){0});
+    }
 }
 
 ef_status ef_run_backward(ef_call *call, const ef_layer *layer) {

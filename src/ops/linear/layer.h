@@ -6,7 +6,7 @@
 #define EF_OPS_LINEAR_LAYER_H
 
 #include "ops/bare_lse.h"
-#include "ops/gemm.h"
+#include "ops/linear/projections.h"
 
 /* The place of each tensor in a table of operands, and in the space. */
 enum {
@@ -20,6 +20,7 @@ enum {
     EF_PREACTIVATION,
     EF_LSE,
     EF_LSE_REMAINDER,
+    EF_ROW_INDEX, /* no operand: with an adapter, its offsets count the rows of x in order */
     EF_FORWARD_SLOTS,
 
     EF_DY = EF_FORWARD_SLOTS,
@@ -51,8 +52,9 @@ typedef struct ef_pass ef_pass;
 typedef struct ef_layer {
     ef_operand *operands;
     ef_number scale;
-    const void *options; /* the operator's own */
-    bool normalizes;     /* each row, so no other axis may join the columns */
+    const void *options;           /* the operator's own */
+    const ef_projections *adapter; /* optional: the weight again, with its adapter */
+    bool normalizes;               /* each row, so no other axis may join the columns */
 
     /* Forward: adds the ops that follow the scale to the block's GEMM. */
     void (*describe)(const ef_pass *pass, ef_gemm *gemm);
@@ -75,6 +77,8 @@ struct ef_pass {
     ef_dtype dz_dtype; /* the one in which the GEMMs take dz without converting it */
     /* Sums so far, in the arithmetic's dtype, of 16-bit gradients that several blocks add to. */
     ef_view *totals;
+    /* With an adapter: its term for all the rows, and room for the block's. */
+    ef_gemm_term term, *block_term;
 };
 
 static inline bool ef_has(const ef_pass *pass, int slot) { return pass->space->views[slot].dtype; }
@@ -85,6 +89,12 @@ ef_status ef_run_backward(ef_call *call, const ef_layer *layer);
 
 /* The part that they share. It gives the plan an ef_pass that has no block yet. */
 ef_status ef_run_layer(ef_call *call, const ef_layer *layer, int slots, ef_plan *plan);
+
+/* Computes the adapter's term, and gives the product for the rest of the plan. */
+ef_product ef_start_adapter(ef_pass *pass, ef_matrix x, bool needs_term);
+
+/* The block's rows of a matrix that has all those of x in order. */
+ef_matrix ef_rows_in(const ef_pass *pass, ef_matrix flat);
 
 /* The block's GEMM with the scale and nothing more: the caller adds the ops and y. */
 void ef_start_gemm(const ef_pass *pass, ef_gemm *gemm);

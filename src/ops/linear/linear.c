@@ -43,6 +43,27 @@ static void describe_linear(const ef_pass *pass, ef_gemm *gemm) {
     ef_add_activation(epilogue, EF_OP_ACTIVATE, options->final_activation, (ef_matrix){0});
 }
 
+/* Checks an adapter beside the layer's other operands. Null after a failure. */
+static const ef_projections *read_adapter(ef_call *call, const ef_operand *operands, int count,
+                                          const ef_projection *given,
+                                          const ef_tensor *dropout_state, ef_projections *adapter) {
+    static const ef_projection_names names = EF_PROJECTION_NAMES("", "");
+    ef_table table;
+    table.count = adapter->count = 0;
+    for (int slot = 0; slot < count; slot++)
+        if (slot != EF_WEIGHT && slot != EF_DWEIGHT)
+            ef_list(&table, (ef_operand){operands[slot].name, operands[slot].tensor,
+                                         slot == EF_X ? "MK" : NULL,
+                                         operands[slot].flags | (slot == EF_X ? EF_REQUIRED : 0)});
+    ef_list_projection(call, &table, adapter, &names, given, 1, true);
+    ef_list(&table, ef_dropout_operand(dropout_state));
+    ef_named_axes named;
+    if (!ef_bind_named(call, table.operands, table.count, &named)) return NULL;
+    ef_check_unmixed_f64(call, table.operands, table.count);
+    ef_check_projections(call, adapter, ef_flat_extents(operands[EF_X].tensor), dropout_state);
+    return call->status == EF_OK ? adapter : NULL;
+}
+
 ef_status ef_linear(const ef_linear_args *given, const ef_exec *exec) {
     ef_call call;
     ef_linear_args args;
@@ -58,8 +79,19 @@ ef_status ef_linear(const ef_linear_args *given, const ef_exec *exec) {
         [EF_PRODUCT] = {"product", args.product, "MN", EF_OUTPUT},
         [EF_PREACTIVATION] = {"preactivation", args.preactivation, "MN", EF_OUTPUT},
     };
-    return ef_run_forward(&call,
-                          &(ef_layer){operands, args.scale, &options, .describe = describe_linear});
+    ef_layer layer = {operands, args.scale, &options, .describe = describe_linear};
+    ef_projections adapter;
+    if (args.lora_a || args.lora_b) {
+        const ef_projection projection = {sizeof projection,
+                                          args.weight,
+                                          .lora_a = args.lora_a,
+                                          .lora_b = args.lora_b,
+                                          .lora_scale = args.lora_scale,
+                                          .lora_dropout = args.lora_dropout};
+        layer.adapter = read_adapter(&call, operands, EF_FORWARD_SLOTS, &projection,
+                                     args.dropout_state, &adapter);
+    }
+    return ef_run_forward(&call, &layer);
 }
 
 /* Whether any gradient that is wanted depends on z. */
@@ -97,7 +129,8 @@ static void deposit_operand(ef_pass *pass, int slot, ef_combine combine, stage p
 static ef_matrix derive_linear(ef_pass *pass) {
     const formula *options = pass->layer->options;
     const ef_block *block = &pass->block;
-    const bool wants_dz = ef_has(pass, EF_DX) || ef_has(pass, EF_DWEIGHT) || ef_has(pass, EF_DBIAS);
+    const bool wants_dz = pass->layer->adapter || ef_has(pass, EF_DX) || ef_has(pass, EF_DWEIGHT) ||
+                          ef_has(pass, EF_DBIAS);
 
     ef_matrix z = ef_part(block, EF_PREACTIVATION);
     if (!ef_present(z) && needs_z(options, wants_dz, ef_has(pass, EF_DD0), ef_has(pass, EF_DD1)))
@@ -150,7 +183,10 @@ ef_status ef_linear_backward(const ef_linear_backward_args *given, const ef_exec
     check_formula(&call, &options);
     check_backward_inputs(&call, &args);
 
-    const bool wants_dz = args.dx.tensor || args.dweight.tensor || args.dbias.tensor;
+    const bool adapts = args.lora_a || args.lora_b || args.dlora_a.tensor || args.dlora_b.tensor;
+    ef_require(&call, !adapts || args.x_activation == EF_IDENTITY,
+               "x_activation cannot be given with lora_a");
+    const bool wants_dz = adapts || args.dx.tensor || args.dweight.tensor || args.dbias.tensor;
     const bool recomputes =
         !args.preactivation && needs_z(&options, wants_dz, args.dd0.tensor, args.dd1.tensor);
     const bool has_factor = (args.d0 && args.d0_combine == EF_COMBINE_MULTIPLY) ||
@@ -168,13 +204,27 @@ ef_status ef_linear_backward(const ef_linear_backward_args *given, const ef_exec
         [EF_DD0] = ef_gradient_operand("dd0", args.dd0, "MN", EF_BROADCASTS),
         [EF_DD1] = ef_gradient_operand("dd1", args.dd1, "MN", EF_BROADCASTS),
     };
-    const ef_layer layer = {.operands = operands,
-                            .scale = args.scale,
-                            .options = &options,
-                            .derive = derive_linear,
-                            .x_activation = args.x_activation,
-                            .recomputes = recomputes,
-                            .dz_is_dy = !has_factor && !has_final && args.activation == EF_IDENTITY,
-                            .scratch_matrices = recomputes + has_final + has_factor};
+    ef_layer layer = {.operands = operands,
+                      .scale = args.scale,
+                      .options = &options,
+                      .derive = derive_linear,
+                      .x_activation = args.x_activation,
+                      .recomputes = recomputes,
+                      .dz_is_dy = !has_factor && !has_final && args.activation == EF_IDENTITY,
+                      .scratch_matrices = recomputes + has_final + has_factor};
+    ef_projections adapter;
+    if (adapts) {
+        const ef_projection projection = {.size = sizeof projection,
+                                          .weight = args.weight,
+                                          .lora_a = args.lora_a,
+                                          .lora_b = args.lora_b,
+                                          .dweight = args.dweight,
+                                          .dlora_a = args.dlora_a,
+                                          .dlora_b = args.dlora_b,
+                                          .lora_scale = args.lora_scale,
+                                          .lora_dropout = args.lora_dropout};
+        layer.adapter = read_adapter(&call, operands, EF_BACKWARD_SLOTS, &projection,
+                                     args.dropout_state, &adapter);
+    }
     return ef_run_backward(&call, &layer);
 }

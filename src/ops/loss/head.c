@@ -282,7 +282,7 @@ static void run_counted_rows(ef_head_pass at) {
     }
 }
 
-static void clear(ef_call *call, ef_head_gradient gradient, int64_t rows, int64_t columns) {
+static void clear(ef_call *call, ef_target gradient, int64_t rows, int64_t columns) {
     if (ef_present(gradient.matrix) && !gradient.add)
         ef_copy(call, (ef_extents){1, rows, columns}, (ef_matrix){0}, gradient.matrix);
 }

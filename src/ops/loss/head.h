@@ -2,19 +2,15 @@
 #ifndef EF_OPS_LOSS_HEAD_H
 #define EF_OPS_LOSS_HEAD_H
 
+#include "ops/gradients.h"
 #include "ops/loss/loss.h"
-
-typedef struct ef_head_gradient {
-    ef_matrix matrix; /* optional */
-    bool add;
-} ef_head_gradient;
 
 /* A checked call. The bias and its gradient are [1, classes]. */
 typedef struct ef_head {
     ef_loss loss;
     int64_t tokens, classes, k, first_class;
     ef_matrix x, weight, bias;
-    ef_head_gradient dx, dweight, dbias;
+    ef_target dx, dweight, dbias;
     char *saved;
     int64_t saved_bytes; /* 0 if there is no buffer */
     bool save; /* the forward may fill the buffer, or the backward read it; never for a shard */

@@ -58,7 +58,7 @@ static inline int64_t ef_stored_columns(const ef_head_pass *at) {
                                                               : classes;
 }
 
-static inline bool ef_needs_total(const ef_head_pass *at, ef_head_gradient gradient) {
+static inline bool ef_needs_total(const ef_head_pass *at, ef_target gradient) {
     return ef_present(gradient.matrix) && gradient.matrix.dtype != at->tokens.arithmetic;
 }
 

@@ -23,14 +23,10 @@ static bool bind_tensors(ef_call *call, ef_head *head, ef_operand *operands, con
                          size_t saved_size, ef_named_axes *named) {
     const ef_tensor *x = operands[X].tensor;
     ef_require(call, !x || x->rank == 2, "x needs a rank of 2");
-    ef_require(call, saved_size <= (size_t)EF_MAX_BYTES, "saved_size is larger than any memory");
-    ef_require(call, (uintptr_t)saved % 16 == 0, "saved is not aligned to 16 bytes");
     head->saved = (char *)saved;
     head->saved_bytes = (int64_t)saved_size;
 
-    /* As a tensor of bytes, the buffer takes part in the check for overlaps. */
-    const ef_tensor bytes =
-        EF_TENSOR(head->saved, EF_BOOL, x ? x->device : EF_CPU, head->saved_bytes);
+    const ef_tensor bytes = ef_read_saved(call, saved, saved_size, x);
     const uint32_t flags = EF_BOOLEAN | (head->loss.backward ? 0 : EF_OUTPUT);
     if (saved_size > 0) operands[SAVED] = (ef_operand){"saved", &bytes, "S", flags};
     const bool bound = ef_bind_named(call, operands, SLOTS, named);
@@ -61,10 +57,10 @@ static bool set_extents(ef_call *call, ef_head *head, const ef_operand *operands
     head->x = ef_matrix_of(operands[X].tensor);
     head->weight = ef_matrix_of(operands[WEIGHT].tensor);
     head->bias = ef_matrix_of(operands[BIAS].tensor);
-    ef_head_gradient *gradients[] = {&head->dx, &head->dweight, &head->dbias};
+    ef_target *gradients[] = {&head->dx, &head->dweight, &head->dbias};
     for (int slot = DX; slot <= DBIAS; slot++)
         *gradients[slot - DX] =
-            (ef_head_gradient){ef_matrix_of(operands[slot].tensor), ef_adds(&operands[slot])};
+            (ef_target){ef_matrix_of(operands[slot].tensor), ef_adds(&operands[slot])};
     return ef_lay_out(call, operands, EF_LOSS_SLOTS, named, count, &head->loss.space);
 }
 

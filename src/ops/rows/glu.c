@@ -74,7 +74,7 @@ static void plan_backward(ef_call *call, const void *untyped) {
     for (int slot = EF_GLU_DVALUE; slot <= EF_GLU_DGATE; slot++) {
         const ef_operand *gradient = &problem->operands[slot];
         if (ef_has_no_elements(space)) {
-            ef_clear_gradient(call, gradient);
+            ef_clear_gradient(call, ef_gradient_in(gradient));
         } else if (ef_is_broadcast(space, &space->views[slot])) {
             ef_sum_gradient(call, space, slot, ef_adds(gradient), write_terms, problem, false);
         } else {

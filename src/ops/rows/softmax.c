@@ -82,7 +82,6 @@ ef_status ef_softmax(const ef_softmax_args *given, const ef_exec *exec) {
 
 typedef struct backward {
     const ef_softmax_backward_args *args;
-    const ef_operand *operands;
     double scale;
     bool rebuilds; /* probabilities from x and the lse */
     ef_space space;
@@ -129,8 +128,8 @@ static void plan_backward(ef_call *call, const void *untyped) {
     const ef_softmax_backward_args *args = problem->args;
     const ef_space *space = &problem->space;
     if (ef_has_no_elements(space)) {
-        ef_clear_gradient(call, &problem->operands[DBIAS]);
-        if (args->lse_is_given) ef_clear_gradient(call, &problem->operands[DLSE]);
+        ef_clear_gradient(call, args->dbias);
+        ef_clear_gradient(call, args->dgiven_lse);
         return;
     }
 
@@ -168,7 +167,6 @@ ef_status ef_softmax_backward(const ef_softmax_backward_args *given, const ef_ex
 
     backward problem;
     problem.args = &args;
-    problem.operands = operands;
     problem.rebuilds = args.x && args.lse;
     operands[problem.rebuilds ? X : UNREAD] = (ef_operand){"x", args.x, "MN", EF_IN_PLACE};
     operands[problem.rebuilds ? UNREAD : X] = (ef_operand){"y", args.y, "MN", EF_IN_PLACE};
