@@ -264,17 +264,24 @@ bool ef_bind_along(ef_call *call, const ef_operand *operands, int count, ef_inte
 
 /* ---- Named axes ------------------------------------------------------------------------------ */
 
+/* Lets the operand define M, if it is the first to have that. Gives the rank that its axes add up
+ * to. */
+static int64_t find_rank(const ef_operand *operand, ef_named_axes *named) {
+    const char *rows = strchr(operand->axes, 'M');
+    const int64_t letters = (int64_t)strlen(operand->axes);
+    if (!rows) return letters;
+    if (!named->sources['M']) {
+        named->sources['M'] = operand;
+        named->extents['M'] = ef_max(operand->tensor->rank - (letters - 1), 0);
+        named->rows = operand->tensor->shape + (rows - operand->axes);
+    }
+    return letters - 1 + named->extents['M'];
+}
+
 static bool match_axes(ef_call *call, const ef_operand *operand, ef_named_axes *named) {
     const ef_tensor *tensor = operand->tensor;
-    const char *rows = strchr(operand->axes, 'M');
-    const int64_t others = (int64_t)strlen(operand->axes) - (rows != NULL);
-    if (rows && !named->sources['M']) {
-        named->sources['M'] = operand;
-        named->extents['M'] = ef_max(tensor->rank - others, 0);
-        named->rows = tensor->shape + (rows - operand->axes);
-    }
     const bool stretches = operand->flags & EF_BROADCASTS;
-    const int64_t rank = others + (rows ? named->extents['M'] : 0), missing = rank - tensor->rank;
+    const int64_t rank = find_rank(operand, named), missing = rank - tensor->rank;
     if (stretches ? missing < 0 : missing != 0)
         return ef_refuse(call, "%s has shape %s, but needs a rank of %" PRId64, operand->name,
                          ef_shape_of(tensor).text, rank);
