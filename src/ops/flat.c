@@ -22,8 +22,8 @@ bool ef_lies_flat(const ef_tensor *tensor, ef_matrix *matrix) {
 
 ef_tensor ef_unflatten(ef_matrix matrix, int64_t rank, const int64_t *shape) {
     ef_tensor tensor = ef_dense(matrix.data, matrix.dtype, EF_CPU, rank, shape);
-    for (int64_t axis = rank - 2, stride = matrix.row_stride; axis >= 0; stride *= shape[axis--])
-        tensor.strides[axis] = stride;
+    for (int64_t axis = rank - 2, rows = 1; axis >= 0; rows *= shape[axis--])
+        tensor.strides[axis] = ef_times(rows, matrix.row_stride);
     return tensor;
 }
 

@@ -18,7 +18,7 @@ ef_matrix ef_flat_input(ef_call *call, const ef_tensor *tensor);
 ef_target ef_flat_output(ef_call *call, ef_gradient output);
 void ef_finish_flat(ef_call *call, ef_gradient output, ef_target flat);
 
-/* The matrix as a tensor of this shape, which has as many rows and columns. */
+/* A matrix in the workspace as a tensor of this shape, which has as many rows and columns. */
 ef_tensor ef_unflatten(ef_matrix matrix, int64_t rank, const int64_t *shape);
 
 /* target = source, or their sum, for two tensors of one shape. */

@@ -34,6 +34,9 @@ ef_heads ef_check_positions(ef_call *call, const ef_tensor *positions, int64_t b
     }
     const ef_heads heads = {ef_data_of(&all), all.strides[0], .row_stride = all.strides[1],
                             .dtype = all.dtype};
+    /* Each is read once, however often it is broadcast. */
+    if (!heads.batch_stride) batch = ef_min(batch, 1);
+    if (!heads.row_stride) tokens = ef_min(tokens, 1);
     for (int64_t i = 0; ef_host_reads(call) && call->status == EF_OK && i < batch * tokens; i++) {
         const int64_t position = ef_integer_at((ef_integers){heads.data, 1, heads.dtype},
                                                ef_row_offset(&heads, i / tokens, 0, i % tokens));
