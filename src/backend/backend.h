@@ -29,7 +29,11 @@
     X(softmax_gradient, ef_softmax_gradient) \
     X(glu, ef_glu_problem) \
     X(cross_entropy, ef_loss_rows) \
-    X(move_rows, ef_row_move)
+    X(move_rows, ef_row_move) \
+    X(norm, ef_norm_problem) \
+    X(norm_gradient, ef_norm_gradient) \
+    X(rope, ef_rope_problem) \
+    X(rope_gradient, ef_rope_gradient)
 
 #define EF_SCALAR_PRIMITIVES(X) \
     X(check_lse, ef_lse_check) \

@@ -214,6 +214,16 @@ EF_INLINE void ef_store_tile(const ef_row_tile *tile, ef_formula *result, const 
         EF_WITH_DTYPE(ef_store_rows, to.dtype, false, tile->region, result, operands, to);
 }
 
+/* An output that no cache could hold is best not read before it is written, which saves a quarter
+ * or a third of the traffic. That takes whole cache lines, and is no gain in place. */
+static inline bool ef_outgrows_caches(const ef_matrix *output, int64_t elements,
+                                      const ef_region *region) {
+    enum { LEAST_ELEMENTS = 8 << 20, LINE = EF_CACHE_LINE / sizeof(ef_real) };
+    return elements >= LEAST_ELEMENTS && ef_is_block(output) &&
+           (uintptr_t)ef_corner(output, region) % EF_CACHE_LINE == 0 &&
+           region->columns % LINE == 0 && output->row_stride % LINE == 0;
+}
+
 EF_INLINE void ef_stream_rows(bool across, ef_region region, ef_formula *result,
                               const void *operands, ef_floats to, bool uncached) {
     for (int64_t i = 0; i < region.rows; i++)
@@ -228,7 +238,7 @@ EF_INLINE void ef_stream_rows(bool across, ef_region region, ef_formula *result,
 }
 
 /* The same for a formula that is all memory traffic. Along long rows, the tighter loop asks for
- * lines faster than they can come, and is up to 15% slower. `uncached` is for whole cache lines. */
+ * lines faster than they can come, and is up to 15% slower. See above for `uncached`. */
 EF_INLINE void ef_stream_tile(const ef_row_tile *tile, ef_formula *result, const void *operands,
                               ef_target to, bool uncached) {
     const ef_floats block = {(void *)to.lines.data, to.lines.stride / (int64_t)sizeof(ef_real)};

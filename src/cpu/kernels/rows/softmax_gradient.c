@@ -31,15 +31,11 @@ static bool writes_directly(const ef_softmax_gradient *problem) {
     return problem->dx.column_stride == 1 && !ef_present(problem->scoring.mask) && !problem->add;
 }
 
-/* A dx that no cache could hold is not read before it is written, which saves a quarter of the
- * traffic. That takes whole cache lines, and is no gain in place. */
 static bool bypasses_cache(const ef_softmax_gradient *problem, const ef_region *region) {
-    enum { LEAST_ELEMENTS = 8 << 20, LINE = EF_CACHE_LINE / sizeof(ef_real) };
     const ef_matrix *dx = &problem->dx;
-    return ef_count_elements(problem->extents) >= LEAST_ELEMENTS && writes_directly(problem) &&
-           ef_is_block(dx) && dx->data != problem->source.data && dx->data != problem->dy.data &&
-           (uintptr_t)ef_corner(dx, region) % EF_CACHE_LINE == 0 && region->columns % LINE == 0 &&
-           dx->row_stride % LINE == 0;
+    return ef_outgrows_caches(dx, ef_count_elements(problem->extents), region) &&
+           writes_directly(problem) && dx->data != problem->source.data &&
+           dx->data != problem->dy.data;
 }
 
 static operands view_operands(const ef_softmax_gradient *problem, const ef_region *region,

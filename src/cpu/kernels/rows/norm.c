@@ -1,0 +1,195 @@
+/* The norms with their residual and dropout, forward and backward; see backend/norm.h. */
+#include "cpu/kernels/rows/normalize.h"
+#include "cpu/kernels/rows/scoring.h"
+
+/* (x + vector) * scale + addend, where the vector and the addend are optional. */
+typedef struct affine {
+    ef_floats x;
+    const ef_real *vector;
+    ef_real scale;
+    ef_floats addend;
+    ef_stream fetched;
+} affine;
+
+EF_INLINE ef_vector affine_at(const void *operands, ef_spot at) {
+    const affine *in = operands;
+    ef_vector x = ef_vector_at(in->x, at);
+    ef_fetch(in->fetched, at);
+    if (in->vector) x += ef_load(in->vector + at.j);
+    return in->addend.data ? x * in->scale + ef_vector_at(in->addend, at) : x * in->scale;
+}
+
+static void write_affine(const ef_band *band, affine in, ef_target target) {
+    if (!in.fetched.start) in.fetched = ef_idle_stream(band);
+    ef_store_tile(&(ef_row_tile){.region = band->tile.region}, affine_at, &in, target);
+}
+
+/* Zeroes what dropout does not keep. The mask is drawn into `spare`. */
+static void drop(const ef_band *band, const ef_dropout *dropout, ef_floats values,
+                 ef_floats spare) {
+    enum { DRAW_COLUMNS = 4 };
+    const ef_region *region = &band->tile.region;
+    const uint64_t stream = ef_matrix_stream(dropout);
+    const int64_t columns = region->columns, draws = ef_divide_up(columns, DRAW_COLUMNS);
+    const uint32_t threshold = dropout->threshold;
+    uint8_t *keeps = (uint8_t *)spare.data;
+    /* A row's draws follow those of the row before. */
+    for (int64_t i = 0, count = region->rows * draws, row = region->row; i < count; i++) {
+        const uint64_t draw = ef_matrix_draw(stream, columns, row, DRAW_COLUMNS * i);
+        EF_UNROLL for (int j = 0; j < DRAW_COLUMNS; j++) {
+            keeps[DRAW_COLUMNS * i + j] = ef_matrix_keeps(draw, j, threshold);
+        }
+    }
+    const ef_matrix mask = {(char *)keeps, 0, DRAW_COLUMNS * draws, 1, EF_BOOL};
+    ef_mask_block(&mask, &(ef_region){.rows = region->rows, .columns = columns}, 0, values);
+}
+
+/* An output that is too large for any cache bypasses them, unless it has just been read. */
+static ef_destination destination_in(const ef_band *band, const ef_matrix *matrix, int64_t rows,
+                                     const ef_matrix *first, const ef_matrix *second) {
+    const ef_row_tile *tile = &band->tile;
+    return (ef_destination){
+        .target = ef_present(*matrix) ? ef_matrix_target(matrix, &tile->region)
+                                      : ef_block_target(band->blocks[0]),
+        .scale = 1,
+        .uncached = ef_outgrows_caches(matrix, rows * tile->region.columns, &tile->region) &&
+                    matrix->data != first->data && matrix->data != second->data,
+        .fetched = {ef_stream_of(first, &tile->next), ef_stream_of(second, &tile->next)}};
+}
+
+static ef_stream lines_for(const ef_band *band, const ef_matrix *output, const ef_destination *to) {
+    return to->uncached ? ef_idle_stream(band) : ef_stream_of(output, &band->tile.region);
+}
+
+/* ---- Forward --------------------------------------------------------------------------------- */
+
+enum { SUM_BLOCK, RESIDUAL_BLOCK, MASK_BLOCK, FORWARD_BLOCKS };
+
+/* Stores the sum if that is wanted, and returns its rounded values. */
+static ef_floats form_sum(const ef_norm_problem *problem, const ef_band *band, ef_floats residual) {
+    const ef_floats own = band->blocks[SUM_BLOCK];
+    const ef_matrix *sum = &problem->sum;
+    affine terms = {.x = ef_view_band(band, &problem->x, SUM_BLOCK),
+                    .vector = band->vectors[EF_NORM_X_BIAS],
+                    .scale = (ef_real)(problem->dropout.scale *
+                                       (problem->residual_after ? 1 : problem->scale))};
+    if (problem->dropout.state.dtype) {
+        write_affine(band, terms, ef_block_target(own));
+        drop(band, &problem->dropout, own, band->blocks[MASK_BLOCK]);
+        terms = (affine){own, .scale = 1};
+    }
+    if (!problem->residual_after) terms.addend = residual;
+    if (ef_present(*sum)) {
+        terms.fetched = ef_stream_of(sum, &band->tile.next);
+        write_affine(band, terms, ef_matrix_target(sum, &band->tile.region));
+        return ef_present(problem->y) ? ef_view_band(band, sum, SUM_BLOCK) : own;
+    }
+    if (!terms.vector && terms.scale == 1 && !terms.addend.data) return terms.x;
+    write_affine(band, terms, ef_block_target(own));
+    return own;
+}
+
+static void normalize(const void *context, const ef_band *band) {
+    const ef_norm_problem *problem = context;
+    const ef_floats residual = ef_view_band(band, &problem->residual, RESIDUAL_BLOCK);
+    const ef_floats s = form_sum(problem, band, residual);
+    if (!ef_present(problem->y)) return;
+    ef_destination y =
+        destination_in(band, &problem->y, problem->rows, &problem->x, &problem->residual);
+    if (problem->residual_after) {
+        y.scale = (ef_real)problem->scale;
+        y.addend = residual;
+    }
+    ef_normalized rows;
+    ef_find_statistics(band, &problem->rule, s, lines_for(band, &problem->y, &y), &rows);
+    ef_write_norm(band, &rows, &y);
+}
+
+void ef_cpu_norm(ef_call *call, const ef_norm_problem *problem) {
+    ef_name_kernel(call, "norm_" EF_ISA_NAME);
+    ef_run_whole_rows(call, &(ef_band_job){.operation = normalize,
+                                           .problem = problem,
+                                           .extents = {1, problem->rows, problem->columns},
+                                           .blocks = FORWARD_BLOCKS,
+                                           .vectors = {problem->rule.weight, problem->rule.bias,
+                                                       problem->x_bias}});
+}
+
+/* ---- Backward -------------------------------------------------------------------------------- */
+
+enum { DY_BLOCK = SUM_BLOCK + 1, TOTAL_BLOCK, SPARE_BLOCK };
+
+static void deposit(const ef_band *band, const ef_matrix *gradient, bool add, ef_floats values,
+                    ef_real scale) {
+    if (!ef_present(*gradient)) return;
+    const ef_floats earlier = add ? ef_view_band(band, gradient, SPARE_BLOCK) : (ef_floats){0};
+    write_affine(
+        band, (affine){values, .scale = scale, earlier, ef_stream_of(gradient, &band->tile.next)},
+        ef_matrix_target(gradient, &band->tile.region));
+}
+
+/* From the total, which is in its block, to dresidual, dx and the sums for dx_bias. */
+static void share_total(const ef_norm_gradient *problem, const ef_band *band, ef_floats dy) {
+    const ef_floats total = band->blocks[TOTAL_BLOCK];
+    const ef_region *region = &band->tile.region;
+    const ef_real scale =
+        (ef_real)(problem->dropout.scale * (problem->residual_after ? 1 : problem->scale));
+    deposit(band, &problem->dresidual, problem->add_dresidual, problem->residual_after ? dy : total,
+            1);
+    if (problem->dropout.state.dtype)
+        drop(band, &problem->dropout, total, band->blocks[SPARE_BLOCK]);
+    deposit(band, &problem->dx, problem->add_dx, total, scale);
+    ef_real *sums = band->sums[EF_NORM_X_BIAS];
+    for (int64_t i = 0; sums && i < region->rows; i++)
+        for (int64_t j = 0; j < region->columns; j += EF_LANES)
+            ef_store(sums + j,
+                     ef_load(sums + j) +
+                         ef_load_up_to(ef_row_of(total, i) + j, region->columns - j) * scale);
+}
+
+/* Whether the total is dx as it is, and nothing else. */
+static bool is_all_dx(const ef_norm_gradient *problem) {
+    return ef_present(problem->dx) && !problem->add_dx && !ef_present(problem->dresidual) &&
+           !problem->dx_bias && !problem->dropout.state.dtype &&
+           (problem->residual_after || problem->scale == 1);
+}
+
+static void differentiate(const void *context, const ef_band *band) {
+    const ef_norm_gradient *problem = context;
+    const ef_target own = ef_block_target(band->blocks[TOTAL_BLOCK]);
+    const ef_floats dy = ef_view_band(band, &problem->dy, DY_BLOCK);
+    const ef_floats dsum = ef_view_band(band, &problem->dsum, TOTAL_BLOCK);
+    if (!dy.data) {
+        write_affine(band, (affine){dsum, .scale = 1}, own);
+        share_total(problem, band, dy);
+        return;
+    }
+
+    const bool direct = is_all_dx(problem);
+    ef_destination total =
+        destination_in(band, &problem->dx, problem->rows, &problem->dy, &problem->dsum);
+    total.addend = dsum;
+    if (problem->residual_after) total.scale = (ef_real)problem->scale;
+    if (!direct) total.target = own;
+    total.uncached &= direct;
+    ef_normalized rows;
+    ef_find_statistics(band, &problem->rule, ef_view_band(band, &problem->sum, SUM_BLOCK),
+                       lines_for(band, &problem->dx, &total), &rows);
+    ef_write_norm_gradient(band, &rows, dy, ef_stream_of(&problem->sum, &band->tile.next), &total);
+    if (!direct) share_total(problem, band, dy);
+    if (!ef_present(problem->y)) return;
+    ef_destination y = ef_destination_of(band, ef_matrix_target(&problem->y, &band->tile.region));
+    y.fetched[0] = ef_stream_of(&problem->y, &band->tile.next);
+    ef_write_norm(band, &rows, &y);
+}
+
+void ef_cpu_norm_gradient(ef_call *call, const ef_norm_gradient *problem) {
+    ef_name_kernel(call, "norm_gradient_" EF_ISA_NAME);
+    ef_run_whole_rows(call, &(ef_band_job){.operation = differentiate,
+                                           .problem = problem,
+                                           .extents = {1, problem->rows, problem->columns},
+                                           .blocks = EF_BAND_BLOCKS,
+                                           .vectors = {problem->rule.weight, problem->rule.bias},
+                                           .sums = {problem->sums.dweight, problem->sums.dbias,
+                                                    problem->dx_bias}});
+}

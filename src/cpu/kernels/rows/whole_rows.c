@@ -1,0 +1,87 @@
+#include "cpu/kernels/rows/whole_rows.h"
+
+#include <string.h>
+
+enum {
+    BAND_FLOATS = 3 * EF_BUFFER_FLOATS / 8, /* all the blocks of a narrow band fit the stack */
+    GROUP_ROWS = 32,                        /* at least, to repay a row of partial sums */
+    MOST_GROUPS = 64,
+};
+
+typedef struct band_plan {
+    const ef_band_job *job;
+    ef_grid grid;
+    int64_t width, group_bands;
+    ef_matrix partials[EF_BAND_VECTORS]; /* [groups, columns] for each sum */
+} band_plan;
+
+/* Deals out the worker's scratch. Vectors are copied even if they could stay, to be padded. */
+static ef_band prepare_band(const band_plan *plan, ef_real *scratch) {
+    const ef_band_job *job = plan->job;
+    ef_band band = {0};
+    for (int i = 0; i < job->blocks; i++, scratch += plan->grid.rows * plan->width)
+        band.blocks[i] = (ef_floats){scratch, plan->width};
+    for (int i = 0; i < EF_BAND_VECTORS; i++) {
+        if (!ef_present(job->vectors[i])) continue;
+        const ef_region all = {.rows = 1, .columns = job->extents.columns};
+        ef_read_block(&job->vectors[i], &all, (ef_floats){scratch, 0});
+        band.vectors[i] = scratch;
+        scratch += plan->width;
+    }
+    return band;
+}
+
+static void groups_work(const void *context, ef_worker *worker) {
+    const band_plan *plan = context;
+    const int64_t bands = ef_count_regions(&plan->grid);
+    ef_band band = prepare_band(plan, worker->scratch);
+    while (ef_next_item(worker)) {
+        for (int i = 0; i < EF_BAND_VECTORS; i++) {
+            if (!ef_present(plan->partials[i])) continue;
+            band.sums[i] = ef_element(&plan->partials[i], 0, worker->item, 0);
+            memset(band.sums[i], 0, (size_t)plan->width * sizeof(ef_real));
+        }
+        const int64_t first = worker->item * plan->group_bands;
+        for (int64_t index = first; index < ef_min(first + plan->group_bands, bands); index++) {
+            band.tile.region = ef_region_of(&plan->grid, index);
+            band.tile.next = ef_region_of(&plan->grid, ef_min(index + 1, bands - 1));
+            plan->job->operation(plan->job->problem, &band);
+        }
+    }
+}
+
+void ef_run_whole_rows(ef_call *call, const ef_band_job *job) {
+    const ef_extents extents = job->extents;
+    const int64_t width = ef_padded(extents.columns), used = call->used;
+    const int64_t row_bytes = ef_times(width, sizeof(ef_real));
+    const int64_t rows = ef_confine(BAND_FLOATS / width, 1, ef_min(extents.rows, EF_BAND_ROWS));
+    band_plan plan = {job, ef_make_grid(extents, rows, width), width, .group_bands = 1};
+    const int64_t bands = ef_count_regions(&plan.grid);
+    int64_t sums = 0, scratch_rows = job->blocks * rows;
+    for (int i = 0; i < EF_BAND_VECTORS; i++) {
+        sums += job->sums[i] != NULL;
+        scratch_rows += ef_present(job->vectors[i]);
+    }
+    if (sums > 0) {
+        const int64_t most = ef_confine(call->block_bytes / sums / row_bytes, 1, MOST_GROUPS);
+        plan.group_bands = ef_max(ef_divide_up(GROUP_ROWS, rows), ef_divide_up(bands, most));
+    }
+    const int64_t groups = ef_divide_up(bands, plan.group_bands);
+    for (int i = 0; i < EF_BAND_VECTORS; i++)
+        if (job->sums[i])
+            plan.partials[i] =
+                (ef_matrix){ef_take(call, ef_times(groups, row_bytes)), 0, width, 1, EF_REAL_DTYPE};
+    const ef_team team =
+        ef_take_team(call, ef_count_elements(extents) / 2, ef_times(scratch_rows, row_bytes));
+    ef_run_team(call, team, groups, groups_work, &plan);
+
+    for (int i = 0; i < EF_BAND_VECTORS; i++) {
+        if (!job->sums[i]) continue;
+        const ef_map total = {{1, groups, extents.columns}, plan.partials[i], *job->sums[i]};
+        if (groups > 1)
+            ef_cpu_sum(call, &(ef_sum){total, .over_rows = true});
+        else
+            ef_cpu_map(call, &total);
+    }
+    call->used = used;
+}
