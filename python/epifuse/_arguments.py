@@ -4,7 +4,9 @@ import math
 import operator
 from typing import Literal
 
-Activation = Literal["sigmoid", "tanh", "relu", "silu", "hardswish", "gelu", "gelu_tanh"]
+Activation = Literal[
+    "sigmoid", "tanh", "relu", "silu", "hardswish", "gelu", "gelu_tanh", "relu_squared"
+]
 Combine = Literal["add", "multiply"]
 Reduction = Literal["mean", "sum", "none"]
 

@@ -3,6 +3,7 @@
 NumPy and CuPy are never imported here. If an array is theirs, they already are.
 """
 
+import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -51,7 +52,13 @@ def _cupy_on(device: Any) -> Iterator[Any]:
         yield sys.modules["cupy"]
 
 
-def _promoted(like: Any, others: list[Any]) -> object:
+def random_state(name: str, like: Any) -> Any:
+    """A seed and an offset for dropout."""
+    with library_of(name, "dropout_state=", like) as library:
+        return library.array([secrets.randbits(63), 0], "int64")
+
+
+def promoted(like: Any, others: list[Any]) -> object:
     """By PyTorch's rule for floating dtypes, in which an array of rank 0 yields to any larger."""
     if not others:
         return like.dtype
@@ -99,7 +106,7 @@ def _make(library: Any, call: Description, plan: _Plan, y: object) -> Any:
     like, shape, dtype, keeps_order = plan
     if dtype is None:
         others = [each for name in call.promotes if (each := getattr(call, name)) is not None]
-        dtype = _promoted(like, others)
+        dtype = promoted(like, others)
     elif isinstance(dtype, tuple):
         is_wide = any(getattr(array, "dtype", None) == "float64" for array in (*dtype, y))
         dtype = "float64" if is_wide else "float32"

@@ -13,6 +13,9 @@ def list_entries() -> list[tuple[str, int]]:
 def invoke(
     entry: int, fields: dict[str, int], options: Options, values: Any, runtime: Runtime = ..., /
 ) -> Any: ...
+def saved_size(entry: int, fields: dict[str, int], values: Any, /) -> int:
+    """What a query of that call says."""
+
 def bound_saved(is_cuda: bool, x: int, weight: int, max_workspace: int, /) -> tuple[int, ...]:
     """The fields of ef_saved_bound, in src/ops/loss/head.h, for these two ef_dtypes."""
 

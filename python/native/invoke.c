@@ -37,8 +37,21 @@ static bool store_code(char *place, long value) {
     return code >= 0;
 }
 
+/* Makes the struct that `pointer` is for, unless that has been done. */
+static void attach(ef_py_call *call, const ef_py_field *pointer) {
+    char *inner = call->args + pointer->start;
+    if (memcmp(call->args + pointer->offset, (const void *)&inner, sizeof inner) == 0) return;
+    const size_t size = (size_t)pointer->size;
+    memset(inner, 0, size);
+    memcpy(inner, &size, sizeof size);
+    memcpy(call->args + pointer->offset, (const void *)&inner, sizeof inner);
+}
+
 bool ef_py_set_field(ef_py_call *call, const ef_py_field *field, PyObject *value) {
     char *place = call->args + field->offset;
+    /* Structs nest two deep at most: a projection, in the block of a backward. */
+    if (field->owner && field->owner->owner) attach(call, field->owner->owner);
+    if (field->owner) attach(call, field->owner);
     switch (field->kind) {
     case EF_PY_TENSOR: {
         const ef_tensor *tensor = ef_py_borrow(&call->borrowed, field->label, value);
@@ -191,17 +204,34 @@ static bool set_runtime(ef_py_call *call, PyObject *runtime) {
     return call->exec.bad_data != NULL;
 }
 
+static bool set_fields(ef_py_call *call, PyObject *fields, PyObject *values) {
+    PyObject *name, *value;
+    for (Py_ssize_t position = 0; PyDict_Next(values, &position, &name, &value);) {
+        PyObject *field = value == Py_None ? NULL : PyDict_GetItem(fields, name);
+        if (field && !ef_py_set_field(call, PyLong_AsVoidPtr(field), value)) return false;
+    }
+    return true;
+}
+
 PyObject *ef_py_invoke(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     enum { ENTRY, FIELDS, OPTIONS, VALUES, RUNTIME };
     (void)module;
     if (count < RUNTIME) return PyErr_Format(PyExc_TypeError, "invoke lacks arguments");
     ef_py_call call;
     ef_py_begin_call(&call, PyLong_AsLong(arguments[ENTRY]), arguments[OPTIONS]);
-    PyObject *name, *value;
-    for (Py_ssize_t position = 0; PyDict_Next(arguments[VALUES], &position, &name, &value);) {
-        PyObject *field = value == Py_None ? NULL : PyDict_GetItem(arguments[FIELDS], name);
-        if (field && !ef_py_set_field(&call, PyLong_AsVoidPtr(field), value)) return NULL;
-    }
-    if (count > RUNTIME && !set_runtime(&call, arguments[RUNTIME])) return NULL;
+    if (!set_fields(&call, arguments[FIELDS], arguments[VALUES]) ||
+        (count > RUNTIME && !set_runtime(&call, arguments[RUNTIME])))
+        return NULL;
     return ef_py_run_call(&call);
+}
+
+PyObject *ef_py_saved_size(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    (void)module;
+    if (count != 3) return PyErr_Format(PyExc_TypeError, "saved_size takes three arguments");
+    ef_py_call call;
+    ef_py_begin_call(&call, PyLong_AsLong(arguments[0]), NULL);
+    ef_query query = {.size = sizeof query};
+    if (!set_fields(&call, arguments[1], arguments[2]) || !ef_py_succeeded(run(&call, &query)))
+        return NULL;
+    return PyLong_FromSize_t(query.saved_size);
 }

@@ -4,7 +4,7 @@
 
 #include "tensors.h"
 
-enum { EF_PY_MAX_ARGS_SIZE = 512 };
+enum { EF_PY_MAX_ARGS_SIZE = 2048 }; /* with the structs that it points to */
 
 typedef struct ef_py_entry {
     const char *name; /* without ef_ */
@@ -26,12 +26,15 @@ typedef enum ef_py_kind {
     EF_PY_CHOICE,
     EF_PY_OR_NAN,
     EF_PY_SAVED,
+    EF_PY_STRUCT,
 } ef_py_kind;
 
 typedef struct ef_py_field {
     ef_py_kind kind;
     int32_t offset;
     PyObject *label, *convert, *codes;
+    const struct ef_py_field *owner;
+    int32_t start, size;
 } ef_py_field;
 
 /* Several kilobytes, so it is not zeroed as a whole. */
@@ -53,8 +56,9 @@ void ef_py_begin_call(ef_py_call *call, int64_t entry, PyObject *options);
 bool ef_py_set_field(ef_py_call *call, const ef_py_field *field, PyObject *value);
 PyObject *ef_py_run_call(ef_py_call *call);
 
-/* The module's two functions that take those steps; see _native.pyi. */
+/* The module's functions that take those steps; see _native.pyi. */
 PyObject *ef_py_invoke(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+PyObject *ef_py_saved_size(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 PyObject *ef_py_shortcut(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 
 /* For a failure, raises the exception that fits, with the library's message. */

@@ -52,6 +52,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         {"bound_saved", bound_saved, METH_VARARGS, NULL},
         {"list_entries", list_entries, METH_NOARGS, NULL},
         FUNCTION(invoke, METH_FASTCALL),
+        FUNCTION(saved_size, METH_FASTCALL),
         FUNCTION(shortcut, METH_FASTCALL),
         FUNCTION(exchange_place, METH_O),
         FUNCTION(is_read_only, METH_O),

@@ -14,7 +14,11 @@
     X(cross_entropy)                                                                               \
     X(linear_cross_entropy)                                                                        \
     X(attention)                                                                                   \
-    X(merge_attention)
+    X(merge_attention)                                                                             \
+    X(norm)                                                                                        \
+    X(rope)                                                                                        \
+    X(mlp_block)                                                                                   \
+    X(attention_block)
 
 /* Calling an operator through a pointer of another type would be undefined, hence the adapters. */
 #define ADAPTER(name)                                                                              \

@@ -136,6 +136,8 @@ const ef_tensor *ef_py_borrow(ef_py_borrowed *borrowed, PyObject *label, PyObjec
     const Py_ssize_t wrapping = whole == array ? 0 : PyTuple_Size(array);
     if (borrowed->count == 0) borrowed->first = whole;
     ef_tensor *tensor = &borrowed->tensors[borrowed->count++];
+    if (PyBytes_CheckExact(array) && PyBytes_Size(array) == sizeof *tensor)
+        return memcpy(tensor, PyBytes_AsString(array), sizeof *tensor);
     DLTensor view;
     if (!view_of(label, whole, &view)) return NULL;
     if (wrapping == 1 && view.dtype.code == kDLUInt) view.dtype.code = kDLBfloat;

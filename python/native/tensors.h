@@ -10,7 +10,7 @@
 #include "dlpack.h"
 #include "epifuse.h"
 
-enum { EF_PY_MAX_TENSORS = 24 };
+enum { EF_PY_MAX_TENSORS = 80 };
 
 /* The arrays of one call. Start with a count of 0. */
 typedef struct ef_py_borrowed {
@@ -20,7 +20,7 @@ typedef struct ef_py_borrowed {
 } ef_py_borrowed;
 
 /* A tuple of one uint16 array stands for bf16, which NumPy cannot export, and (array, axis, 0 or 1)
- * for that half of it. */
+ * for that half of it. For a query, bytes are an ef_tensor as it is. */
 const ef_tensor *ef_py_borrow(ef_py_borrowed *borrowed, PyObject *label, PyObject *array);
 
 /* The array inside such a tuple, and otherwise the argument. */

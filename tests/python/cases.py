@@ -10,6 +10,8 @@ import torch
 from torch.nn import functional
 
 import epifuse.torch as ef
+import layers
+from epifuse import Norm, Projection
 
 ACTIVATIONS = {
     "sigmoid": torch.sigmoid,
@@ -116,6 +118,35 @@ def merged(parts, lses):
     lse = lses.logsumexp(0) + 0 * parts.sum((0, -1))  # so that the parts have a gradient from it
     return (lses.softmax(0)[..., None] * parts).sum(0), lse
 
+
+def tables(x):
+    """cos and sin for all but the last two or three columns of x [..., M, N]."""
+    m, n = x.shape[-2], (x.shape[-1] - 2) // 2 * 2
+    angles = torch.arange(m * n, device=x.device).view(m, n).float().remainder(7).div(4)
+    return (1 - angles).to(x.dtype), (angles - 0.5).to(x.dtype)  # exact in every dtype
+
+
+def norm_with_residual(x, residual, weight, x_bias):
+    """The sum takes a gradient whichever input needs one, as ours does."""
+    total = residual + 0.5 * (x + x_bias)
+    return layers.normed(total, Norm(weight, centered=True)), total + 0 * weight
+
+
+def blocks_of(module):
+    """The two blocks of epifuse.torch, or those of layers.py."""
+
+    def mlp(x, gate, up, down):
+        keywords = {"gate": Projection(gate), "norm_before": Norm(), "activation": "sigmoid"}
+        return module.mlp_block(x, Projection(up), Projection(down), **keywords)
+
+    def attention(x, q, k, v, output):
+        qkv = (Projection(q), Projection(k), Projection(v))
+        return module.attention_block(x, qkv, Projection(output), head_dim=len(q), is_causal=True)
+
+    return mlp, attention
+
+
+BLOCKS = [*zip(blocks_of(ef), blocks_of(layers), strict=True)]
 
 CASES = [
     Case("linear", "MK NK N", ef.linear, z),
@@ -292,6 +323,55 @@ CASES = [
         lambda q, k, *rest: attended(q, k, *rest, seen=ahead(q, k) <= k.shape[2] // 2)[0],
     ),
     Case("merge", "CMN CM*", ef.merge_attention, merged),
+    Case(
+        "linear-lora",
+        "BMK NK N CK NC",
+        lambda x, w, c, a, b: ef.linear(
+            x, w, c, activation="tanh", lora_a=a, lora_b=b, lora_scale=1 / 16
+        ),
+        lambda x, w, c, a, b: (z(x, w, c) + z(z(x, a), b) / 16).tanh(),
+    ),
+    Case(
+        "rms-norm",
+        "BMN N",
+        lambda x, w: ef.rms_norm(x, x.shape[-1:], w, 1e-3, unit_offset=True),
+        lambda x, w: functional.rms_norm(x, x.shape[-1:], 1 + w, 1e-3),
+    ),
+    Case(
+        "layer-norm",
+        "BMN MN MN",
+        lambda x, w, b: ef.layer_norm(x, w.shape, w, b),
+        lambda x, w, b: functional.layer_norm(x, w.shape, w, b),
+    ),
+    Case(
+        "norm-residual",
+        "BMN BMN N N",
+        lambda x, r, w, b: ef.norm(x, Norm(w, centered=True), x_bias=b, residual=r, scale=0.5),
+        lambda *t: norm_with_residual(*t)[0],
+    ),
+    Case(
+        "norm-sum",
+        "MN MN N N",
+        lambda x, r, w, b: ef.norm(
+            x, Norm(w, centered=True), x_bias=b, residual=r, scale=0.5, return_sum=True
+        ),
+        norm_with_residual,
+    ),
+    Case(
+        "norm-branch",
+        "MN MN N",
+        lambda x, r, w: ef.norm(x, Norm(w), residual=r, scale=0.5, residual_after=True),
+        lambda x, r, w: r + 0.5 * layers.normed(x, Norm(w)),
+    ),
+    Case("rope", "BCMN", lambda x: ef.rope(x, *tables(x)), lambda x: layers.rotated(x, *tables(x))),
+    Case(
+        "rope-norm",
+        "BMN N",
+        lambda x, w: ef.rope(x, *tables(x), interleaved=True, norm=Norm(w)),
+        lambda x, w: layers.rotated(x, *tables(x), True, Norm(w)),
+    ),
+    Case("mlp-block", "BMK NK NK KN", *BLOCKS[0]),
+    Case("attention-block", "BMK NK NK NK KN", *BLOCKS[1]),
 ]
 
 BY_NAME = {case.name: case for case in CASES}
@@ -320,6 +400,11 @@ OPERATORS = (
     "head-options",
     "attention",
     "merge",
+    "linear-lora",
+    "norm-sum",
+    "rope-norm",
+    "mlp-block",
+    "attention-block",
 )
 each_operator = each_case(*OPERATORS)
 

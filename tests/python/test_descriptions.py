@@ -12,6 +12,7 @@ from epifuse.torch._operators import OPERATORS
 
 FOR_PYTHON = re.compile(
     r"keep_\w+|dtype|recompute|overwrite_logits|contiguous_dq_dk|max_workspace|assumed_limit"
+    r"|\w+_dtype"
 )
 WITH_OTHER_FIELDS = re.compile("^glu|shard")
 
@@ -30,18 +31,25 @@ def test_every_field_reaches_c(operator):
     backward = _structs.ENTRIES[f"{entry}_backward"]
     unset = backward.fields.keys() - backward.tensors - names - {"nan_if_empty"}
     unused = {"class_offset", "class_count", "x_activation"}
+    unused |= {"lora_scale", "lora_dropout"} if operator.name == "linear" else set()
+    unused |= {"dtype", "saved"}
     assert unset <= unused or operator.name.endswith("logsumexp")
 
 
 def test_offsets_are_the_compilers(tmp_path):
     lines = ["#include <stddef.h>", '#include "epifuse.h"']
     for name, entry in _structs.ENTRIES.items():
-        for field in entry.fields.values():
+        for field in (each for each in entry.fields.values() if each.owner is None):
             member = field.label.rpartition(" ")[2]
             lines.append(
                 f'_Static_assert(offsetof(ef_{name}_args, {member}) == {field.offset}, "");'
             )
     assert len(lines) > 300
+    for name, entry in _structs.ENTRIES.items():
+        end = max(field.offset for field in entry.fields.values()) + 16
+        lines.append(f'_Static_assert({end} <= EF_PY_MAX_ARGS_SIZE, "{name}");')
+    native = Path(__file__).parents[2] / "python/native/invoke.h"
+    lines[:0] = re.findall(r"enum { EF_PY_MAX_ARGS_SIZE.*", native.read_text())
     (tmp_path / "offsets.c").write_text("\n".join(lines))
     include = f"-I{Path(_structs.__file__).parent}"
     subprocess.run(["cc", "-fsyntax-only", include, tmp_path / "offsets.c"], check=True)

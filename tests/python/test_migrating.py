@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -224,23 +225,74 @@ def test_attn_matmul(device, dtype):
         assert_sums_near(biased, z(x.double(), w.double(), bias), dtype)
 
 
+def around(branch, x, scale, bias, pre_layer_norm):
+    norm = partial(functional.layer_norm, normalized_shape=scale.shape, weight=scale, bias=bias)
+    return x + branch(norm(x)) if pre_layer_norm else norm(x + branch(x))
+
+
+def layer_norm(device, dtype, width):
+    scale, bias = randn(device, dtype, (width,), (width,), scale=0.1)
+    return 1 + scale, bias
+
+
+each_place = pytest.mark.parametrize("pre", [False, True], ids=["post-norm", "pre-norm"])
+
+
+@each_place
 @pytest.mark.parametrize(("length", "past"), [(128, 0), (1, 128)], ids=["training", "decoding"])
-def test_fused_attention(device, length, past):
+def test_fused_attention(device, length, past, pre):
     dtype, batch, heads, size, width = F16 if device == "cuda" else F32, 8, 16, 64, 1024
     mask = torch.rand(batch, 1, length, past + length, device=device).lt(0.2) * -1e9
-    cache = randn(device, dtype, (2, batch, heads, past, size))[0] if past else None
+    cache = randn(device, dtype, (2, batch, heads, past + 7, size))[0] if past else None
 
-    def plain(x, qkv_weight, qkv_bias, out_weight, out_bias):
-        q, k, v = torch.einsum("bse,thde->tbhsd", x, qkv_weight) + qkv_bias[:, None, :, None]
-        if past:
-            k, v = torch.cat([cache.double(), torch.stack([k, v])], 3)
-        y = (q @ k.mT * size**-0.5 + mask).softmax(-1) @ v
-        return y.transpose(1, 2).flatten(2) @ out_weight + out_bias + x
+    def ours(*tensors):
+        norm = ef.Norm(*tensors[5:], centered=True)
+        return guide.fused_attention(*tensors[:5], norm, pre, mask, cache_kv=cache, past=past)
+
+    def plain(x, qkv_weight, qkv_bias, out_weight, out_bias, *norm):
+        def branch(n):
+            q, k, v = torch.einsum("bse,thde->tbhsd", n, qkv_weight) + qkv_bias[:, None, :, None]
+            if past:
+                k, v = torch.cat([cache[:, :, :, :past].double(), torch.stack([k, v])], 3)
+            y = (q @ k.mT * size**-0.5 + mask).softmax(-1) @ v
+            return y.transpose(1, 2).flatten(2) @ out_weight + out_bias
+
+        return around(branch, x, *norm, pre)
 
     x, *biases = randn(device, dtype, (batch, length, width), (3, heads, size), (width,))
     weights = randn(device, dtype, (3, heads, size, width), (width, width), scale=width**-0.5)
-    inputs = [x, weights[0], biases[0], weights[1], biases[1]]
-    compare(lambda *t: guide.fused_attention(*t, mask, cache), plain, inputs, gradients=not past)
+    inputs = [x, weights[0], biases[0], weights[1], biases[1], *layer_norm(device, dtype, width)]
+    compare(ours, plain, inputs, gradients=not past)
+
+
+@each_place
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_fused_feedforward(device, activation, pre):
+    def ours(*tensors):
+        return guide.fused_feedforward(
+            *tensors[:5], ef.Norm(*tensors[5:], centered=True), pre, activation
+        )
+
+    def plain(x, w1, b1, w2, b2, *norm):
+        return around(lambda n: ACTIVATIONS[activation](n @ w1 + b1) @ w2 + b2, x, *norm, pre)
+
+    x, w1, b1 = layer(device, F32, (2, 13), 200, 96)
+    _, w2, b2 = layer(device, F32, 1, 96, 200)
+    inputs = [x, w1.T.contiguous(), b1, w2.T.contiguous(), b2, *layer_norm(device, F32, 96)]
+    compare(ours, plain, inputs, gradients=True)
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+def test_fused_bias_dropout_residual_layer_norm(device, dtype):
+    def ours(*tensors):
+        norm = ef.Norm(*tensors[3:], centered=True)
+        return guide.fused_bias_dropout_residual_layer_norm(*tensors[:3], norm)
+
+    def plain(x, residual, bias, *norm):
+        return around(lambda _: x + bias, residual, *norm, False)
+
+    inputs = randn(device, dtype, (8, 128, 1024), (8, 128, 1024), (1024,))
+    compare(ours, plain, [*inputs, *layer_norm(device, dtype, 1024)], gradients=True)
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)

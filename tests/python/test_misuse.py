@@ -23,6 +23,7 @@ OPERANDS = {
     "gated_mlp": (X, X, X, X),
     "cross_entropy": (X, LABELS),
     "merge_attention": (X[None], X[:1]),
+    "rope": (X, X, X),
 }
 ARRAY_FUNCTIONS = [name for name in OPERANDS if hasattr(epifuse, name)]
 
@@ -65,6 +66,8 @@ def test_a_bool_is_no_number(name, value):
         needed = {"dim": 1} if "softmax" in name or name == "logsumexp" else {}
         needed = {key: needed[key] for key in needed if key in parameters(function)}
         for keyword in numbers_of(function):
+            if keyword.startswith("lora"):
+                needed |= dict.fromkeys(("lora_a", "lora_b"), operands[1])
             if keyword == "divisor" and not isinstance(value, bool):
                 continue  # an array's dtype is the library's to check
             with (

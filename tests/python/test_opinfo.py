@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import epifuse.torch as ef
+from layers import normed
 from opinfo import check_sample, find
 
 DROP_INS = [
@@ -13,6 +14,8 @@ DROP_INS = [
     ("log_softmax", "with_dtype"),
     ("logsumexp", ""),
     ("nn.functional.glu", ""),
+    ("nn.functional.rms_norm", ""),
+    ("nn.functional.layer_norm", ""),
     ("nn.functional.cross_entropy", ""),
     ("nn.functional.linear_cross_entropy", ""),
     ("nn.functional.linear_cross_entropy", "chunked"),
@@ -29,6 +32,15 @@ def shifted_logsumexp(x, dim, keepdim):
     return (x - x.detach().amax(dim, True)).logsumexp(dim, keepdim) + x.detach().amax(dim, keepdim)
 
 
+def centred_layer_norm(x, shape, weight=None, bias=None, eps=1e-5):
+    """PyTorch's own scales before it centres, which is too coarse as well."""
+    y = normed(x.flatten(-len(shape)), ef.Norm(epsilon=eps, centered=True)).view(x.shape)
+    return y if weight is None else y * weight + bias
+
+
+FINER = {"logsumexp": shifted_logsumexp, "nn.functional.layer_norm": centred_layer_norm}
+
+
 @pytest.mark.filterwarnings("ignore:.*``options`` ignored")
 @pytest.mark.parametrize(("name", "variant"), DROP_INS)
 @pytest.mark.parametrize(
@@ -36,7 +48,7 @@ def shifted_logsumexp(x, dim, keepdim):
 )
 def test_samples(device, name, variant, dtype):
     info = find(name, variant)
-    theirs = shifted_logsumexp if name == "logsumexp" else info.op
+    theirs = FINER.get(name, info.op)
     count = 0
     for sample in info.sample_inputs(device, dtype, requires_grad=True):
         for form in sample, sample.noncontiguous():
@@ -55,9 +67,9 @@ def test_samples_of_integers(device, name, variant, dtype):
         torch.testing.assert_close(y, stock)
 
 
-def test_what_pytorch_refuses(device):
-    info = find("nn.functional.linear_cross_entropy")
-    for error in info.error_inputs(device):
+@pytest.mark.parametrize("name", ["linear_cross_entropy", "rms_norm"])
+def test_what_pytorch_refuses(device, name):
+    for error in find(f"nn.functional.{name}").error_inputs(device):
         sample = error.sample_input
-        with pytest.raises(ValueError, match=r"linear|cross_entropy"):
-            ef.linear_cross_entropy(sample.input, *sample.args, **sample.kwargs)
+        with pytest.raises(ValueError, match=r"linear|cross_entropy|rms_norm"):
+            drop_in(name)(sample.input, *sample.args, **sample.kwargs)

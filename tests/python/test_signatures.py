@@ -11,11 +11,13 @@ import epifuse.torch as ef
 
 SHARED = sorted(set(epifuse.__all__) & set(ef.__all__))
 DROP_INS = ("softmax", "log_softmax", "logsumexp", "glu", "cross_entropy", "linear_cross_entropy")
+DROP_INS += ("rms_norm", "layer_norm")
 ONLY_FOR_TENSORS = {
     "out_dtype",
     "return_remainder",
     "return_prediction",
     "return_mean_logit",
+    "return_kv",
     "recompute",
     "shard",
     "_contiguous_dq_dk",

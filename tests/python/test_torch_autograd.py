@@ -65,7 +65,7 @@ def test_a_residual_alone_needs_no_kernel():
 @each_operator
 def test_weight_gradient_has_the_weights_layout(device, case):
     inputs = case.inputs(device, torch.float32)
-    index = min(1, len(inputs) - 1)  # without a weight, the only input
+    index = int(len(inputs) > 1 and inputs[1].dim() > 1)  # without a matrix, the first input
     weight = inputs[index] = inputs[index].mT.contiguous().mT.requires_grad_()
     (gradient,) = torch.autograd.grad(as_tuple(case.ours(*inputs))[0].sum(), weight)
     assert gradient.stride() == weight.stride()
@@ -130,9 +130,11 @@ def test_operator_called_without_its_lse_still_has_a_gradient(device):
 WITHOUT_WEIGHTS = ("rows", "rows-scored", "rows-only-lse", "glu", "gated", "loss-options", "merge")
 # How many of a case's first inputs autocast casts, if not two.
 CAST = {"linear-gated": 3, "attention": 3, "mlp": 4, **dict.fromkeys(WITHOUT_WEIGHTS, 0)}
+CAST |= {"norm-sum": 0, "rope-norm": 0}
 
 
-@each_case(*OPERATORS, "linear", "softmax")
+# Blocks round inside; see test_torch_layer.py.
+@each_case(*(name for name in OPERATORS if "block" not in name), "linear", "softmax")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast(device, case, dtype):
     inputs, count = case.inputs(device, torch.float32, requires_grad=True), CAST.get(case.name, 2)

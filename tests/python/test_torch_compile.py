@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import epifuse
 import epifuse.torch as ef
@@ -38,9 +39,9 @@ def test_each_operator_means_all_that_are_registered():
     names = torch._C._dispatch_get_all_op_names()
     registered = {name for name in names if name.startswith("epifuse::")}
     called = {call[0].name() for name in OPERATORS for call in calls_of(BY_NAME[name], "cpu")}
-    # test_torch_shards.py has all but the last, which is there once transformers' patch is.
+    # test_torch_shards.py and test_torch_layer.py have all but the last, which is the patch's.
     others = ("fingerprint", "agreed", "shard_statistics", "merge_shards")
-    others += ("merge_shards_backward", "sequence_starts")
+    others += ("merge_shards_backward", "cached_attention_block", "sequence_starts")
     assert registered - {f"epifuse::{name}" for name in others} == called
 
 
@@ -56,14 +57,20 @@ def test_opcheck(device, case):
     assert backward.name().endswith("_backward")
 
     # The other checks would compare, and differentiate, what is kept for the backward pass alone.
-    if forward._schema.arguments[-2].name.startswith(("keep_preactivation", "keep_saved")):
+    keeps = [
+        each.name.startswith(("keep_preactivation", "keep_saved", "save"))
+        for each in forward._schema.arguments[:-1]
+    ]
+    if any(keeps):
         torch.library.opcheck(forward, forward_args, test_utils="test_faketensor")
-        forward_args = (*forward_args[:-1], False)
+        forward_args = [
+            False if keep else each for each, keep in zip(forward_args, keeps, strict=True)
+        ]
     torch.library.opcheck(forward, forward_args)
     # The gradients are zeroed so that opcheck can see them being written.
     written = [argument.alias_info is not None for argument in backward._schema.arguments[:-1]]
     backward_args = [
-        (torch.zeros_like(value) if write else value.detach()) if torch.is_tensor(value) else value
+        tree_map_only(torch.Tensor, torch.zeros_like if write else torch.Tensor.detach, value)
         for value, write in zip(backward_args, written, strict=True)
     ]
     torch.library.opcheck(backward, backward_args)
@@ -100,7 +107,10 @@ def test_dynamic_shapes_compile_once(device, case):
     function = compiled(case, dynamic=True)
     check(case, case.inputs(device, torch.bfloat16, m=7, n=9, k=8, requires_grad=True), function)
     with torch.compiler.set_stance("fail_on_recompile"):
-        inputs = case.inputs(device, torch.bfloat16, m=11, n=6, k=16, requires_grad=True)
+        n, k = (
+            (9, 8) if "block" in case.name else (6, 16)
+        )  # the size of its saved buffer needs these
+        inputs = case.inputs(device, torch.bfloat16, m=11, n=n, k=k, requires_grad=True)
         check(case, inputs, function)
 
 

@@ -84,8 +84,22 @@ def _any_placements(name):
         compare(case.ours, inputs, placements)
 
 
-# The other two unbind a weight first, which DTensor refuses along a sharded axis.
-@each_case(*(name for name in BY_NAME if name not in ("linear-gated-halves", "mlp-biases")))
+# The first two unbind a weight, which DTensor refuses along a sharded axis.
+OTHERS = ("linear-gated-halves", "mlp-biases", "linear-lora", "mlp-block", "attention-block")
+
+
+def _refused(name):
+    inputs = [divided(each, WHOLE) for each in BY_NAME[name].inputs("cpu", torch.float32)]
+    with pytest.raises(NotImplementedError, match="takes no DTensors"):
+        BY_NAME[name].ours(*inputs)
+
+
+@each_case(*OTHERS[2:])
+def test_adapters_and_blocks_refuse_dtensors(ranks, case):
+    ranks(_refused, case.name)
+
+
+@each_case(*(name for name in BY_NAME if name not in OTHERS))
 def test_any_placements_give_one_processs_result(ranks, case):
     ranks(_any_placements, case.name)
 

@@ -58,6 +58,8 @@ def test_views(device, case, dtype, view):
         # With equal rows of the weight, dx cancels to far below its terms, whose size assert_near
         # takes from the result. The C tests, which know the terms, have that case.
         views[1] = inputs[1]
+    if view is one_row_repeated and case.name == "attention-block":  # likewise
+        views[1:] = inputs[1:]
     check(case, [tensor.detach().requires_grad_() for tensor in views])
 
 

@@ -1,25 +1,28 @@
 """Attention, and the merge of attentions over parts of the keys."""
 
 import math
-import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .._arrays import Array, library_of, run
+from .._arrays import Array, library_of, random_state, run
 from .._streams import Stream
 from .description import HEADS, Allocator, Description, Labels, ResultRule, SymInt, Tensor, numbered
 from .gemm import count_present
 
 
-def _scores(call: Any) -> Any:
-    """How many there are. As in PyTorch's own count, packed starts are read if they hold values."""
-    batch, heads, queries, _ = call.q.shape
+def count_scores(call: Any, batch: int, queries: int, keys: int) -> Any:
+    """Those of one head. As in PyTorch's own count, packed starts are read if they hold values."""
     starts = (call.query_starts, call.key_starts)
     if any(type(each).__name__ != "Tensor" or each.is_meta for each in starts):
-        return batch * heads * queries * call.k.shape[2]
+        return batch * queries * keys
     lengths = zip(*(each.diff().tolist() for each in starts), strict=True)
-    return heads * sum(map(math.prod, lengths))
+    return sum(map(math.prod, lengths))
+
+
+def _scores(call: Any) -> Any:
+    batch, heads, queries, _ = call.q.shape
+    return heads * count_scores(call, batch, queries, call.k.shape[2])
 
 
 @dataclass
@@ -86,8 +89,8 @@ class Attention(Description):
     def flops(self) -> Any:
         return 2 * _scores(self) * (self.q.shape[-1] + self.v.shape[-1])
 
-    @staticmethod
-    def backward_flops(call: Any) -> Any:
+    @classmethod
+    def backward_flops(cls, call: Any) -> Any:
         needs_dscores = bool(count_present(call.dq, call.dk, call.dbias, call.dsinks))
         with_dy = 0 if call.dy is None else needs_dscores + count_present(call.dv)
         k = count_present(call.dq, call.dk) * call.q.shape[-1] + with_dy * call.v.shape[-1]
@@ -171,8 +174,7 @@ def attention(
         remainder_out: Receives what rounding took from it; see `merge_attention`.
     """
     if dropout_p and dropout_state is None:
-        with library_of("attention", "dropout_state=", q) as library:
-            dropout_state = library.array([secrets.randbits(63), 0], "int64")
+        dropout_state = random_state("attention", q)
     if is_causal and causal_offset is None:
         causal_offset = 0
     optional = (bias, mask, sinks, query_starts, key_starts, key_lengths, dropout_state)

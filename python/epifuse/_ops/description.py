@@ -6,13 +6,20 @@ its struct; the rest, such as `dtype` and `keep_lse`, only steer the methods bel
 
 The backward pass follows from the struct of the C function ENTRY_backward: the arguments and
 results that it reads are saved, and dNAME is the gradient of NAME.
+
+A field `up: Projection` or `norm: Norm` stands for one field for each of its members, such as
+`up_weight` and `up_bias`, which are all None if the part is absent.
 """
 
+import inspect
 from enum import IntEnum
 from typing import Annotated, Any, ClassVar, Protocol, TypeAlias
 
-# For the fields' annotations, of which PyTorch's schema is made.
-Tensor: TypeAlias = Annotated[Any, "Tensor"]  # or an array
+from .parts import PARTS
+from .parts import Tensor as Tensor
+
+# For the fields' annotations, of which PyTorch's schema is made; so is Tensor, or an array.
+Written: TypeAlias = Annotated[Any, "Written"]  # a tensor that the call writes to
 ScalarType: TypeAlias = Annotated[Any, "ScalarType"]  # None: that of the first operand, promoted
 SymInt: TypeAlias = Annotated[int, "SymInt"]  # it may depend on a compiled graph's shapes
 
@@ -79,6 +86,16 @@ class Description:
             cls.entry = cls.name
         for result in cls.results:
             setattr(cls, result, None)
+        fields: dict[str, Any] = {}
+        for name, kind in inspect.get_annotations(cls).items():
+            if kind in PARTS:
+                fields |= {f"{name}_{each}": t | None for each, t in kind.__annotations__.items()}
+            else:
+                fields[name] = kind
+        cls.__annotations__ = fields
+
+    def has(self, norm: str) -> bool:
+        return getattr(self, f"{norm}_centered") is not None
 
     def allocate(self, new: Allocator) -> None:
         """Sets the results that are wanted."""
@@ -100,6 +117,12 @@ class Description:
         if self.needs_lse():
             self.keep_lse = True
 
+    def lacks(self) -> Names:
+        """For a backward pass that was not expected: the unset flag, and the results it keeps."""
+        return (
+            ("keep_lse", "lse", "lse_remainder") if self.needs_lse() and not self.keep_lse else ()
+        )
+
     def drop_unneeded(self) -> None:
         """After such a call: sets to None the tensors that this backward pass will not read."""
 
@@ -113,7 +136,7 @@ class Description:
     def flops(self) -> int:
         return 0
 
-    @staticmethod
-    def backward_flops(call: Any) -> int:
+    @classmethod
+    def backward_flops(cls, call: Any) -> int:
         """`call` has the saved tensors, the gradients and the other arguments by name."""
         return 0

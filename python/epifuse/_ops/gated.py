@@ -107,8 +107,8 @@ class LinearGated(Gemm):
     def flops(self) -> int:
         return 2 * gemm_flops(self.x, self.gate_weight)
 
-    @staticmethod
-    def backward_flops(call: Any) -> int:
+    @classmethod
+    def backward_flops(cls, call: Any) -> int:
         gemms = count_present(call.dx, call.dx, call.dgate_weight, call.dvalue_weight)
         return gemms * gemm_flops(call.x, call.gate_weight)
 
@@ -136,11 +136,11 @@ class GatedMlp(LinearGated, _Down):
     def flops(self) -> int:
         return super().flops() + _down_flops(self)
 
-    @staticmethod
-    def backward_flops(call: Any) -> int:
+    @classmethod
+    def backward_flops(cls, call: Any) -> int:
         before = (call.dx, call.dgate_weight, call.dvalue_weight, call.dgate_bias, call.dvalue_bias)
         gemms = bool(count_present(*before)) + count_present(call.ddown_weight)
-        return LinearGated.backward_flops(call) + gemms * _down_flops(call)
+        return super().backward_flops(call) + gemms * _down_flops(call)
 
 
 def gated(

@@ -38,6 +38,19 @@ def count_present(*tensors: Tensor | None) -> int:
     return sum(tensor is not None for tensor in tensors)
 
 
+def projection_flops(call: Any, prefix: str, rows: int, needs_dx: bool | None = None) -> Any:
+    """Of the weight and the adapter whose fields have this prefix. A backward's has `needs_dx`."""
+    weight, a, b = (getattr(call, prefix + name) for name in ("weight", "lora_a", "lora_b"))
+    counts = [1, 1, 1]
+    if needs_dx is not None:
+        dw, da, db = (
+            getattr(call, f"d{prefix}{name}") is not None for name in ("weight", "lora_a", "lora_b")
+        )
+        counts = [needs_dx + dw, needs_dx + da, (needs_dx or da) + db]
+    sizes = (0 if each is None else math.prod(each.shape) for each in (weight, a, b))
+    return 2 * rows * sum(count * size for count, size in zip(counts, sizes, strict=True))
+
+
 @dataclass
 class Gemm(Description):
     x: Tensor
@@ -85,8 +98,8 @@ class Layer(Gemm):
     def flops(self) -> int:
         return gemm_flops(self.x, self.weight)
 
-    @staticmethod
-    def backward_flops(call: Any) -> int:
+    @classmethod
+    def backward_flops(cls, call: Any) -> int:
         """Where x or the weight was not saved, its gradient has its shape."""
         x = call.dx if call.x is None else call.x
         weight = call.dweight if call.weight is None else call.weight

@@ -1,14 +1,15 @@
 """A GEMM with an epilogue: linear, linear_softmax, linear_logsumexp and linear_exp."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from .._arguments import Activation, Combine, check_number
-from .._arrays import Array, run, shape_of
+from .._arrays import Array, random_state, run, shape_of
 from .._streams import Stream
 from .description import Allocator, Labels, Names, ResultRule, ScalarType, Shape, Tensor
-from .gemm import Layer, product_shape
+from .gemm import Layer, product_shape, projection_flops
 from .softmax import is_too_coarse
 
 
@@ -64,6 +65,36 @@ class Linear(Layer):
 
     def axes(self) -> dict[str, Labels]:
         return self.gemm_axes("n", "k", "d0", "d1")
+
+
+@dataclass
+class LoraLinear(Linear):
+    """Apart from Linear, whose small calls would pay for its fields."""
+
+    lora_a: Tensor | None = None
+    lora_b: Tensor | None = None
+    lora_scale: float = 1.0
+    lora_dropout: float = 0.0
+    dropout_state: Tensor | None = None
+
+    name = "lora_linear"
+
+    def _needs_preactivation(self) -> bool:
+        is_learnt = _is_learnt(self.lora_a) or _is_learnt(self.lora_b)
+        return super()._needs_preactivation() or (is_learnt and self.activation is not None)
+
+    def drop_gemm(self) -> None:
+        self.bias = None
+
+    def axes(self) -> dict[str, Labels]:
+        raise NotImplementedError("linear takes no DTensors beside an adapter")
+
+    def flops(self) -> Any:
+        return projection_flops(self, "", math.prod(self.x.shape[:-1]))
+
+    @classmethod
+    def backward_flops(cls, call: Any) -> Any:
+        return projection_flops(call, "", math.prod(call.x.shape[:-1]), call.dx is not None)
 
 
 @dataclass
@@ -133,15 +164,13 @@ class LinearExp(Layer):
         return {**axes, "given_lse": lse, "given_remainder": lse}
 
 
-def epilogue(then: Sequence[tuple[Combine, Any]], residual: Any) -> tuple[Any, ...]:
-    """The fields of Linear from d0 on, as far as there are any."""
+def epilogue(then: Sequence[tuple[Combine, Any]], residual: Any) -> tuple[Any, str, Any, str]:
+    """The fields of Linear from d0 to d1_combine."""
     steps = [*then] if residual is None else [*then, ("add", residual)]
     if len(steps) > 2:
         raise ValueError(f"linear: then and residual take two operands at most, not {len(steps)}")
-    fields: tuple[Any, ...] = ()
-    for combine, operand in steps:
-        fields += (operand, combine)
-    return fields
+    (d0_combine, d0), (d1_combine, d1) = [*steps, ("add", None), ("add", None)][:2]
+    return d0, d0_combine, d1, d1_combine
 
 
 def is_per_column(axis: int, x: Shape, weight: Shape) -> bool:
@@ -166,6 +195,11 @@ def linear(
     scale: float = 1.0,
     then: Sequence[tuple[Combine, Array]] = (),
     final_activation: Activation | None = None,
+    lora_a: Array | None = None,
+    lora_b: Array | None = None,
+    lora_scale: float = 1.0,
+    lora_dropout: float = 0.0,
+    dropout_state: Array | None = None,
     out: Array | None = None,
     product_out: Array | None = None,
     preactivation_out: Array | None = None,
@@ -183,14 +217,29 @@ def linear(
         then: Pairs such as ("multiply", gate) or ("add", skip), applied in order after the
             activation. With `residual` there may be two operands in all.
         final_activation: Applied last.
+        lora_a: [R, K]. An adapter adds lora_scale * dropout(x) @ lora_a.T @ lora_b.T to the product
+            with a weight of rank 2. It may be f32 beside a 16-bit x, and is rounded to x's dtype.
+        lora_b: [N, R].
+        dropout_state: [2] in int64, a seed and an offset, which fix the mask. Default: random.
         out: Receives the result, in any floating dtype. It may be one of those two operands.
             Default: a new array of x's dtype, promoted with theirs.
         product_out: Receives z before the bias.
         preactivation_out: Receives z.
     """
-    call = Linear(
-        x, weight, bias, scale, activation, final_activation, None, *epilogue(then, residual)
+    if lora_dropout and dropout_state is None:
+        dropout_state = random_state("linear", x)
+    arguments = (
+        x,
+        weight,
+        bias,
+        scale,
+        activation,
+        final_activation,
+        None,
+        *epilogue(then, residual),
     )
+    call = LoraLinear(*arguments, False, lora_a, lora_b, lora_scale, lora_dropout, dropout_state)
+    call.name = "linear"
     return run(call, stream, y=out, product=product_out, preactivation=preactivation_out)[0]
 
 

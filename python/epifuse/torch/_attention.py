@@ -9,7 +9,7 @@ from torch import Tensor
 from .._ops.attention import Attention, MergeAttention
 from ._eager import is_compiling
 from ._gradients import Differentiable
-from ._operands import require_tensor, require_type
+from ._operands import random_state, require_tensor, require_type
 
 attention_operator = Differentiable(Attention)
 _merge = Differentiable(MergeAttention)
@@ -57,7 +57,7 @@ def attention(
         causal_offset = 0
     if dropout_p and dropout_state is None:
         require_type("attention", "q", q)
-        dropout_state = torch.randint(2**63 - 1, (2,), device=q.device)
+        dropout_state = random_state(q)
     settings = (scale, causal_offset, dropout_p, softcap, window, max_queries, max_keys)
     optional = (bias, mask, sinks, query_starts, key_starts, key_lengths, dropout_state)
     arguments = (q, k, v, *settings, bottom_right, *optional, _contiguous_dq_dk)

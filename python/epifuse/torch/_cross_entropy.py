@@ -10,10 +10,10 @@ from .._arguments import check_labels, check_number, checked_axis, without_axis
 from .._ops.loss import CrossEntropy
 from ._eager import is_compiling
 from ._gradients import Differentiable
-from ._loss import as_divisor, as_labels, loss_dtype, refuse_gradients, written_dtype
-from ._operands import require_data, require_type, rounded, statistics_dtype
-from ._operators import getter
+from ._loss import as_divisor, as_labels, loss_dtype, written_dtype
+from ._operands import refuse_gradients, require_data, require_type, rounded, statistics_dtype
 from ._overwrite import Overwritten, has_alias, is_unread
+from ._schemas import getter
 from ._softmax import softmax
 
 
@@ -105,7 +105,7 @@ def of_logits(call: CrossEntropy, dtype: torch.dtype) -> tuple[Tensor, Any]:
     if logits.dim() == 1 and target.shape == (1,):
         target = target[0]
     check_labels(call.name, target.shape, without_axis(logits.shape, call.axis))
-    refuse_gradients(call.name, call.class_weights, call.divisor)
+    refuse_gradients(call.name, weight=call.class_weights, divisor=call.divisor)
     call.target, call.dtype = as_labels(target), written_dtype(logits, call.reduction, dtype)
     loss, lse, _ = _cross_entropy.run(call)
     return loss, lse

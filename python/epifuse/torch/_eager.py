@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import _execution, _native
 from .._export import takes_tensors
+from .._structs import DTYPES
 
 is_compiling = torch.compiler.is_dynamo_compiling  # every other tracer has a mode
 
@@ -19,7 +20,10 @@ def new_bytes(like: Tensor, size: int) -> Tensor:
     return _native.new_dense(like, (size,), torch.uint8)
 
 
-FLOATING_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)  # from EF_F32 on
+_FLOATING_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)  # from EF_F32 on
+DTYPES.update(
+    {each: DTYPES[str(each).removeprefix("torch.")] for each in (*_FLOATING_DTYPES, torch.int64)}
+)
 
 
 def private(path: str, otherwise: object = None) -> Any:
@@ -44,7 +48,7 @@ _precision_of = private("_C._get_fp32_precision_getter")
 _has_threads = _native.use_torch(
     tensor=Tensor,
     parameter=torch.nn.Parameter,
-    floating_dtypes=FLOATING_DTYPES,
+    floating_dtypes=_FLOATING_DTYPES,
     open_blocks=_execution.open_blocks,
     current_options=_execution.current,
     new_bytes=new_bytes,

@@ -13,22 +13,16 @@ from .._ops.description import Description
 from ._operators import OPERATORS
 
 
-def _count(
-    description: Any,
-    *values: object,
-    out_val: object = None,
-    options: object = None,
-    **keywords: object,
-) -> Any:
-    return description(*values, **keywords).flops()
+def _count(operator: Any, *values: object, out_val: object = None, options: object = None) -> Any:
+    return operator.schema.unpack(*values).flops()
 
 
 def _register(counter: ModuleType) -> None:
     for operator in OPERATORS:
-        if operator.description.flops not in (Description.flops, Description.backward_flops):
+        if operator.description.flops is not Description.flops:
             packet = getattr(torch.ops.epifuse, operator.name)
             register = counter.register_flop_formula(packet, get_raw=True)
-            register(partial(_count, operator.description))
+            register(partial(_count, operator))
 
 
 _COUNTER = "torch.utils.flop_counter"

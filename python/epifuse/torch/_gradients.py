@@ -21,19 +21,26 @@ from .._ops.description import Tensor as Operand
 from .._structs import ENTRIES
 from . import _results
 from ._eager import is_compiling
-from ._operators import KERNEL, Call, Gradient, Operator, getter, library
+from ._operators import KERNEL, Call, Operator, library
 from ._options import keep_for_recomputation, saved_tensor_hooks
+from ._schemas import Gradient, getter
 
 
 class Layout:
     """That of a tensor's gradient. The tensor's own order of axes spares autograd a copy."""
 
     __slots__ = ("dtype", "shape", "strides")
+    shape: tuple[int, ...]
 
     def __init__(self, tensor: Tensor, is_row_major: bool) -> None:
         self.shape, self.dtype, self.strides = tensor.shape, tensor.dtype, None
         if not (is_row_major or tensor.is_contiguous()):
             self.strides = torch.empty_like(tensor, device="meta").stride()
+
+    def with_rows(self, rows: int) -> "Layout":
+        taller = Layout.__new__(Layout)
+        taller.shape, taller.dtype, taller.strides = (rows, *self.shape[1:]), self.dtype, None
+        return taller
 
     def allocate(self, like: Tensor, is_plain: bool) -> Tensor:
         if self.strides is not None:
@@ -73,12 +80,13 @@ class Differentiable(Operator[Call]):
         self,
         description: type[Call],
         kernel: Callable[[Call], None] | None = None,
+        fake: Callable[[Call], None] | None = None,
         *,
         differentiate: Callable[[Any, Tensor], None] | None = None,
         backward_kernel: Callable[[Any], None] | None = None,
         backward_fields: Container[str] = (),
     ) -> None:
-        super().__init__(description, kernel)
+        super().__init__(description, kernel, fake)
         entry = f"{description.entry}_backward"
         in_c = backward_fields or ENTRIES[entry].fields
         saved = [name for name in (*self.tensors, *self.results) if name in in_c]
@@ -91,13 +99,14 @@ class Differentiable(Operator[Call]):
             **dict.fromkeys(self._gradients, Gradient),
             **settings,
         }
-        facts = {
+        facts: dict[str, Any] = {
             "__doc__": f"The backward of {self.name}.",
             "name": f"{self.name}_backward",
             "entry": entry,
-            "flops": description.backward_flops,
             "nothing": None,  # the gradient of the call, which is the Function's first input
         }
+        if description.flops is not Description.flops:
+            facts["flops"] = lambda call: description.backward_flops(call)
         backward = make_dataclass(
             "Backward", fields.items(), bases=(Description,), namespace=facts, repr=False, eq=False
         )
@@ -132,26 +141,29 @@ class Differentiable(Operator[Call]):
     def _forward(self, ctx: Any, call: Call, *learnt: Tensor | None) -> tuple[Any, ...]:
         self.compute(call)
         call.returned, carriers = self.results_of(call), self._carriers_of(call)
-        self._save(ctx, call, False)
+        self._save(ctx, call, ())
         return carriers
 
     def _setup_context(self, ctx: Any, inputs: Any, keyword_only_inputs: Any, output: Any) -> None:
-        call = self.description(*inputs)
+        call, ctx.learnable = self.schema.unpack(*inputs), self.schema.learnable(inputs)
         results = output if len(self.results) > 1 else [output]
         for name, result in zip(self.results, results, strict=True):
             setattr(call, name, result)
         constants = [getattr(call, name) for name in self.results if name not in self._carriers]
         ctx.mark_non_differentiable(*(each for each in constants if each is not None))
-        # The lse is missing in a program that was exported without gradients.
-        self._save(ctx, call, call.needs_lse() and not call.keep_lse)
+        # Something is missing under vmap, and in a program that was exported without gradients.
+        self._save(ctx, call, call.lacks())
 
     def _dispatched_backward(self, ctx: Any, *of_results: Tensor | None) -> tuple[Any, ...]:
         upstream = dict(zip(self.results, of_results, strict=True))
         _, *gradients = self._backward(ctx, *[upstream[name] for name in self._carriers])
         of_fields = dict(zip(self._learnt, gradients, strict=True))
-        return tuple(of_fields.get(name) for name in self.fields)
+        return tuple(
+            [*map(of_fields.get, each)] if isinstance(each, list) else of_fields.get(each)
+            for each in ctx.learnable
+        )
 
-    def _save(self, ctx: Any, call: Call, lacks_lse: bool) -> None:
+    def _save(self, ctx: Any, call: Call, lacks: tuple[str, ...]) -> None:
         if saved_tensor_hooks(True):
             keep_for_recomputation()
         layouts: list[Layout | None] = []
@@ -162,14 +174,14 @@ class Differentiable(Operator[Call]):
         call.drop_unneeded()
         ctx.save_for_backward(*self._saved_of(call))
         ctx.set_materialize_grads(False)
-        ctx.kept = (current(), layouts, self._settings_of(call), lacks_lse)
+        ctx.kept = (current(), layouts, self._settings_of(call), lacks)
 
     def _make_backward(self) -> Callable[..., Any]:
         """Compiled autograd takes a function, but no method."""
 
         def backward(ctx: Any, *upstream: Tensor | None, is_resumed: bool = False) -> Any:
             """Returns None for the call, and then the gradients."""
-            options, layouts, settings, lacks_lse = ctx.kept
+            options, layouts, settings, lacks = ctx.kept
             if options is not current() and not is_resumed:
                 return _execution.resume(
                     options, partial(backward, is_resumed=True), ctx, *upstream
@@ -190,18 +202,19 @@ class Differentiable(Operator[Call]):
                 return (None,) * (1 + len(layouts))
 
             call = self._operator.description(*ctx.saved_tensors, *upstream, *layouts, *settings)
-            if lacks_lse:
-                self._recompute_lse(call)
+            if lacks:
+                self._recompute(call, *lacks)
             self._differentiate(call, like)
             return self._gradients_of(call)
 
         return backward
 
-    def _recompute_lse(self, call: Any) -> None:
+    def _recompute(self, call: Any, flag: str, *names: str) -> None:
+        setattr(call, flag, True)
         forward = self.description(*(getattr(call, name, None) for name in self.fields))
-        forward.keep_lse = True
-        results = dict(zip(self.results, self.run(forward), strict=True))
-        call.lse, call.lse_remainder = results["lse"], results["lse_remainder"]
+        for name, result in zip(self.results, self.run(forward), strict=True):
+            if name in names:
+                setattr(call, name, result)
 
     def fill(self, call: Any, like: Tensor) -> None:
         """Makes the wanted gradients of a backward's call, on the device of `like`."""

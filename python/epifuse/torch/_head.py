@@ -9,18 +9,16 @@ from torch import Tensor
 from .. import _execution, _native
 from .._ops.description import Allocator
 from .._ops.loss import LinearCrossEntropy
-from .._structs import ENTRIES
+from .._structs import DTYPES, ENTRIES
 from . import _results
-from ._eager import FLOATING_DTYPES, new_bytes
+from ._eager import new_bytes
 from ._gradients import Differentiable
 from ._guarded_options import guarded_options
-from ._operands import require_data
 from ._operators import unknown_size
+from ._saved import aligned
 
 NAME = "linear_cross_entropy"
 
-_EF_DTYPES = {dtype: code for code, dtype in enumerate(FLOATING_DTYPES, 1)}
-_SAVED_ALIGNMENT = 16
 _NO_ROOM = 2  # a size that might be 0 or 1 would have the compiler guard on it
 
 
@@ -43,7 +41,7 @@ class WholeHead(LinearCrossEntropy):
     def room(self, max_workspace: int) -> Any:
         """Bytes enough for what the forward saves, or _NO_ROOM."""
         x, weight = self.x, self.weight
-        x_dtype, weight_dtype = _EF_DTYPES.get(x.dtype, 1), _EF_DTYPES.get(weight.dtype, 1)
+        x_dtype, weight_dtype = DTYPES.get(x.dtype, 1), DTYPES.get(weight.dtype, 1)
         bound = _native.bound_saved(x.is_cuda, x_dtype, weight_dtype, max_workspace)
         class_bytes, token_bytes, fixed_bytes, total_bytes, limit = bound
         tokens, k = x.shape
@@ -84,11 +82,7 @@ def _kernel(call: Any) -> None:
 
 def backward_kernel(call: Any) -> None:
     options = _execution.with_workspace_limit(NAME, call.max_workspace)
-    saved = _if_usable(getattr(call, "saved", None))  # a shard has none
-    if saved is not None and (saved.data_ptr() % _SAVED_ALIGNMENT or not saved.is_contiguous()):
-        require_data(NAME, "saved", saved)
-        saved = saved.clone(memory_format=torch.contiguous_format)  # a hook has moved it
-    call.saved = saved
+    call.saved = aligned(NAME, _if_usable(getattr(call, "saved", None)))  # a shard has none
     ENTRIES[f"{NAME}_backward"].call(options, call.__dict__)
 
 

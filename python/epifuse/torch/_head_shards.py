@@ -28,7 +28,8 @@ from ._attention import merge_attention
 from ._gradients import Differentiable
 from ._head import NAME, backward_kernel
 from ._operands import is_dtensor, statistics_dtype
-from ._operators import Operator, getter
+from ._operators import Operator
+from ._schemas import getter
 
 
 class VocabularyShard:

@@ -8,10 +8,18 @@ import torch
 from torch import Tensor
 
 from .._arguments import Activation, Combine
-from .._ops.linear import Linear, LinearExp, LinearLogsumexp, LinearSoftmax, epilogue, is_per_column
+from .._ops.linear import (
+    Linear,
+    LinearExp,
+    LinearLogsumexp,
+    LinearSoftmax,
+    LoraLinear,
+    epilogue,
+    is_per_column,
+)
 from ._eager import is_compiling
 from ._gradients import Differentiable
-from ._operands import require_data
+from ._operands import random_state, require_data, require_type
 
 
 def _differentiate_linear(call: Any, dy: Tensor) -> None:
@@ -20,7 +28,7 @@ def _differentiate_linear(call: Any, dy: Tensor) -> None:
     passes_d1 = is_added and call.dd1 and call.dd1.shape == dy.shape
     passes_d0 = is_added and call.d0_combine == "add" and call.dd0 and call.dd0.shape == dy.shape
     call.dd0, call.dd1 = None if passes_d0 else call.dd0, None if passes_d1 else call.dd1
-    _linear.fill(call, dy)
+    (_lora_linear if hasattr(call, "lora_a") else _linear).fill(call, dy)
     call.dd0, call.dd1 = dy if passes_d0 else call.dd0, dy if passes_d1 else call.dd1
 
 
@@ -39,6 +47,7 @@ def _differentiate_softmax(call: Any, upstream: Tensor) -> None:
 
 
 _linear = Differentiable(Linear, differentiate=_differentiate_linear)
+_lora_linear = Differentiable(LoraLinear, differentiate=_differentiate_linear)
 _linear_softmax = Differentiable(LinearSoftmax, differentiate=_differentiate_softmax)
 _linear_logsumexp = Differentiable(LinearLogsumexp)
 _linear_exp = Differentiable(LinearExp)
@@ -54,6 +63,11 @@ def linear(
     scale: float = 1.0,
     then: Sequence[tuple[Combine, Tensor]] = (),
     final_activation: Activation | None = None,
+    lora_a: Tensor | None = None,
+    lora_b: Tensor | None = None,
+    lora_scale: float = 1.0,
+    lora_dropout: float = 0.0,
+    dropout_state: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Returns activation(z) + residual, where z = scale * x @ weight.mT + bias.
@@ -63,6 +77,12 @@ def linear(
     autocast.
     """
     arguments: Any = (x, weight, bias, scale, activation, final_activation, out_dtype, residual)
+    if lora_a is not None or lora_b is not None:
+        require_type("linear", "x", x)
+        if lora_dropout and dropout_state is None:
+            dropout_state = random_state(x)
+        adapter = (lora_a, lora_b, lora_scale, lora_dropout, dropout_state)
+        return _lora_linear.apply((*arguments[:-1], *epilogue(then, residual), False, *adapter))
     if then:
         arguments = (*arguments[:-1], *epilogue(then, residual))
     y = None if is_compiling() else _linear.shortcut(arguments)

@@ -15,8 +15,8 @@ from ._eager import is_compiling
 from ._head import NAME, WholeHead, whole_head
 from ._head_shards import VocabularyShard, sharded_head
 from ._linear import linear
-from ._loss import as_divisor, as_labels, loss_dtype, refuse_gradients, written_dtype
-from ._operands import is_dtensor, require_data, rounded, statistics_dtype
+from ._loss import as_divisor, as_labels, loss_dtype, written_dtype
+from ._operands import is_dtensor, refuse_gradients, require_data, rounded, statistics_dtype
 
 
 def _fused(name: str, call: WholeHead, shard: VocabularyShard | None) -> Sequence[Any]:
@@ -27,7 +27,7 @@ def _fused(name: str, call: WholeHead, shard: VocabularyShard | None) -> Sequenc
     x, target = call.x, call.target
     tokens = layer_shape(name, x.shape, call.weight.shape)[:-1]
     check_labels(name, target.shape, tokens)
-    refuse_gradients(name, call.class_weights, call.divisor)
+    refuse_gradients(name, weight=call.class_weights, divisor=call.divisor)
     if shard is None and is_dtensor(x):
         from ._sharding_rules import head
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import check_number
-from ._operands import is_autocast, needs_gradient, promoted, require_data, statistics_dtype
+from ._operands import is_autocast, promoted, require_data, statistics_dtype
 
 _NARROW = (torch.bfloat16, torch.float16)
 
@@ -34,11 +34,3 @@ def as_divisor(divisor: Tensor | float | None, operand: Tensor) -> Tensor | None
         return divisor
     check_number("cross_entropy", "divisor", divisor)
     return operand.new_full((), divisor, dtype=statistics_dtype(operand.dtype))
-
-
-def refuse_gradients(name: str, class_weights: Tensor | None, divisor: Tensor | None) -> None:
-    if (class_weights is not None or divisor is not None) and needs_gradient(
-        (class_weights, divisor)
-    ):
-        argument = "weight" if needs_gradient((class_weights,)) else "divisor"
-        raise NotImplementedError(f"{name} has no gradient for {argument}; detach it")

@@ -59,6 +59,18 @@ def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype is torch.float64 else torch.float32
 
 
+def autocast_to_f32(input: Tensor) -> torch.dtype:
+    """The dtype of PyTorch's softmaxes and norms, which autocast makes f32, on CUDA only."""
+    if is_autocast(input) and input.is_cuda and input.is_floating_point():
+        return statistics_dtype(input.dtype)
+    return input.dtype
+
+
+def random_state(like: Tensor) -> Tensor:
+    """A seed and an offset for dropout, from PyTorch's generator for that device."""
+    return torch.randint(2**63 - 1, (2,), device=like.device)
+
+
 def rounded(statistic: Tensor, dtype: torch.dtype) -> Tensor:
     return statistic if statistic.dtype is dtype else statistic.to(dtype)
 
@@ -69,3 +81,9 @@ def needs_gradient(tensors: Sequence[object]) -> bool:
             if isinstance(tensor, Tensor) and tensor.requires_grad:
                 return True
     return False
+
+
+def refuse_gradients(name: str, **constants: Tensor | None) -> None:
+    for argument, tensor in constants.items():
+        if tensor is not None and needs_gradient((tensor,)):
+            raise NotImplementedError(f"{name} has no gradient for {argument}; detach it")

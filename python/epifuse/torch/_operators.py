@@ -12,7 +12,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from functools import partial
 from operator import attrgetter
-from typing import Annotated, Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -22,13 +22,14 @@ from .. import _execution, _native
 from .._arguments import check_number
 from .._execution import current
 from .._native import find_route
-from .._ops.description import Description, ScalarType, SymInt
+from .._ops.description import Description, Written
 from .._ops.description import Tensor as Operand
 from .._structs import ENTRIES
 from . import _results
 from ._eager import is_compiling, knows_forward_level
 from ._guarded_options import guarded_options
 from ._operands import autocast, is_autocast, is_dtensor, needs_gradient, promoted, require_type
+from ._schemas import TYPES, getter, schema_of
 
 Call = TypeVar("Call", bound=Description)
 
@@ -38,19 +39,6 @@ OPERATORS: list["Operator[Any]"] = []
 library = torch.library.Library("epifuse", "FRAGMENT")
 
 
-def getter(names: Iterable[str]) -> Callable[[Any], tuple[Any, ...]]:
-    """As attrgetter, but it gives a tuple of any length, and torch.compile traces it."""
-    return eval(f"lambda call: ({''.join(f'call.{name}, ' for name in names)})")  # type: ignore[no-any-return]
-
-
-Gradient = Annotated[Any, "Gradient"]  # the annotation of a tensor that a backward fills in
-
-# The annotations of a description's fields, in the language of PyTorch's schemas.
-_TYPES: dict[Any, str] = {Operand: "Tensor", ScalarType: "ScalarType", SymInt: "SymInt"}
-_TYPES |= {each: each.__name__ for each in (int, float, bool, str)}
-_TYPES |= {each | None: f"{name}?" for each, name in _TYPES.items()} | {Gradient: "Tensor({}!)?"}
-
-
 class Operator(Generic[Call]):
     """epifuse::NAME(the description's fields..., *, options). Its kernel takes any strides.
 
@@ -58,27 +46,34 @@ class Operator(Generic[Call]):
 
     Args:
         kernel: Sets a call's results, where it takes more than to allocate them and call C.
+        fake: Likewise for fake tensors, where it takes more than to allocate them.
     """
 
     # Takes a tuple of the description's first fields. Returns the first result, or None to decline.
     shortcut: Callable[[tuple[Any, ...]], Tensor | None]
 
     def __init__(
-        self, description: type[Call], kernel: Callable[[Call], None] | None = None
+        self,
+        description: type[Call],
+        kernel: Callable[[Call], None] | None = None,
+        fake: Callable[[Call], None] | None = None,
     ) -> None:
         self.description = description
         self.name, self.results = description.name, description.results
         self.fields = {each.name: each.type for each in dataclasses.fields(cast(Any, description))}
-        kinds = {name: _TYPES[kind].removesuffix("?") for name, kind in self.fields.items()}
-        self.tensors = [name for name, kind in kinds.items() if kind == "Tensor"]
+        kinds = {name: TYPES[kind].removesuffix("?") for name, kind in self.fields.items()}
+        self.tensors = [
+            name for name, kind in kinds.items() if kind == "Tensor" or self.fields[name] == Written
+        ]
         self._required = [name for name, kind in self.fields.items() if kind == Operand]
         self._numbers = [name for name, kind in kinds.items() if kind in ("int", "float", "SymInt")]
         self._promotes_of = getter(description.promotes)
-        self.arguments_of, self.tensors_of = getter(self.fields), getter(self.tensors)
+        self.schema, self.tensors_of = schema_of(description, self.fields), getter(self.tensors)
         self.results_of = getter(self.results)
         # The dispatcher wants a single result bare, and None for none.
         self._returned = attrgetter(*self.results) if self.results else lambda call: None
         self.compute = kernel or self._make_kernel()
+        self._allocate = fake or (lambda call: call.allocate(_results))
         if description.shortcut_rule is not None:
             self.shortcut = partial(_native.shortcut, _shortcut(description, [*self.fields]))
         self.registered = self._register()
@@ -95,7 +90,7 @@ class Operator(Generic[Call]):
         return kernel
 
     def _register(self) -> Any:
-        parameters = ", ".join(f"{_TYPES[kind].format(n)} {n}" for n, kind in self.fields.items())
+        parameters = ", ".join(self.schema.parameters)
         results = ", ".join("Tensor" for _ in self.results)
         schema = f"{self.name}({parameters}, *, str? options=None) -> ({results})"
         library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -105,7 +100,7 @@ class Operator(Generic[Call]):
         return getattr(torch.ops.epifuse, self.name).default
 
     def _kernel(self, *arguments: object, options: str | None = None) -> Any:
-        call = self.description(*arguments)
+        call = self.schema.unpack(*arguments)
         if options is None or options == current().text:
             self.compute(call)
         else:
@@ -115,11 +110,11 @@ class Operator(Generic[Call]):
     def _fake(self, *arguments: object, options: str | None = None) -> Any:
         """The C library's checks do not reach here, so the commonest are repeated."""
         # One meta tensor among real ones leads here too, and must not get an unwritten result.
-        devices = {str(each.device) for each in arguments if isinstance(each, Tensor)}
+        call = self.schema.unpack(*arguments)
+        devices = {str(each.device) for each in vars(call).values() if isinstance(each, Tensor)}
         if len(devices) > 1:
             raise ValueError(f"{self.name}: the tensors are on {' and '.join(sorted(devices))}")
-        call = self.description(*arguments)
-        call.allocate(_results)
+        self._allocate(call)
         for name in call.contracted[1:]:
             _check_contraction(call, call.contracted[0], name)
         return self._returned(call)
@@ -127,8 +122,8 @@ class Operator(Generic[Call]):
     def dispatch(self, call: Call) -> tuple[Any, ...]:
         for name in self._numbers:  # the dispatcher would make a number of a bool
             check_number(self.name, name, getattr(call, name))
-        arguments, options = self.arguments_of(call), guarded_options.text
-        if is_compiling() and not (options or needs_gradient(arguments)):
+        arguments, options = self.schema.pack(call), guarded_options.text
+        if is_compiling() and not (options or needs_gradient(self.tensors_of(call))):
             results = self.registered(*arguments)  # a microsecond less, and the guard sees to it
         else:
             results = self.registered(*arguments, options=options)

@@ -126,6 +126,6 @@ def run_sharded(operator: Operator[Any], call: Any) -> tuple[Any, ...]:
         return _loss(call, division, axes, lambda: operator.run(call))
     if name == "gated_mlp":
         call.down_bias = division.once(call.down_bias, "n")
-    if name == "attention" and call.dropout_state is not None:
+    if getattr(call, "dropout_state", None) is not None:
         call.dropout_state = _dropout_state(division, call.dropout_state)
     return _run(operator, call, division, axes)

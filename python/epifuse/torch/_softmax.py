@@ -12,24 +12,16 @@ from .._ops.softmax import Logsumexp, Softmax
 from ._eager import is_compiling
 from ._gradients import Differentiable
 from ._operands import (
-    is_autocast,
+    autocast_to_f32,
     is_dtensor,
     require_data,
     require_tensor,
     require_type,
     rounded,
-    statistics_dtype,
 )
 
 _softmax = Differentiable(Softmax)
 _logsumexp = Differentiable(Logsumexp)
-
-
-def _default_dtype(input: Tensor) -> torch.dtype:
-    """Autocast has PyTorch's softmax, log_softmax and logsumexp give f32, on CUDA only."""
-    if is_autocast(input) and input.is_cuda and input.is_floating_point():
-        return statistics_dtype(input.dtype)
-    return input.dtype
 
 
 def softmax(
@@ -72,7 +64,7 @@ def softmax(
     name = "log_softmax" if log else "softmax"
     require_type(name, "input", input)
     if dtype is None:
-        dtype = _default_dtype(input)
+        dtype = autocast_to_f32(input)
     elif dtype is not torch.float32 or input.itemsize != 2 or not input.is_floating_point():
         require_data(name, "input", input)
         input = input.to(dtype)
@@ -181,5 +173,5 @@ def logsumexp(
         require_tensor("logsumexp", "out", out)
         lse = out.resize_(lse.shape).copy_(lse)
     elif out_dtype is not None or not return_remainder:
-        lse = rounded(lse, out_dtype or _default_dtype(input))
+        lse = rounded(lse, out_dtype or autocast_to_f32(input))
     return (lse, remainder) if return_remainder else lse
