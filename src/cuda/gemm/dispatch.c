@@ -89,8 +89,9 @@ bool ef_suits_totals(const ef_gemm *gemm) {
     if (op < end && op->kind == EF_OP_ADD && op->operand.dtype == EF_F32 &&
         op->operand.column_stride == 1 && op->operand.row_stride != 0)
         op++;
-    return op == end && gemm->extents.rows > 1 && !gemm->a_sums && !ef_present(gemm->second_b) &&
-           epilogue->y.dtype == EF_F32 && epilogue->y.column_stride == 1;
+    return op == end && gemm->extents.rows > 1 && !gemm->a_sums &&
+           gemm->term_count + gemm->piece_count == 0 && epilogue->y.dtype == EF_F32 &&
+           epilogue->y.column_stride == 1;
 }
 
 /* With split-K, each range gives an f32 matrix. A second kernel adds those in order, and applies
@@ -124,7 +125,10 @@ enum { LEAST_TILE_M = 64, LEAST_TILE_N = 128 };
 static bool is_in_range(const ef_gemm *gemm) {
     const int64_t limit = INT64_C(1) << 30;
     const int64_t m = gemm->extents.rows, n = gemm->extents.columns;
-    return ef_element_size(gemm->a.dtype) == 2 && m <= limit && n <= limit && gemm->k <= limit &&
+    int64_t k = gemm->k;
+    for (int i = 0; i < gemm->term_count; i++)
+        k += gemm->terms[i].k + EF_SUBTILE_N; /* and its padding */
+    return ef_element_size(gemm->a.dtype) == 2 && m <= limit && n <= limit && k <= limit &&
            gemm->extents.batch * ef_divide_up(m, LEAST_TILE_M) * ef_divide_up(n, LEAST_TILE_N) <=
                limit;
 }
@@ -206,13 +210,15 @@ static void align_input(ef_call *call, const ef_gemm *gemm, ef_matrix *input) {
 static bool run_gated(ef_call *call, const ef_gemm_architecture *architecture, ef_gemm gemm) {
     const bool forward = gemm.fusion == EF_FUSE_GATE;
     /* Forward, a tile has a subtile from each of the two weights. */
-    ef_gemm tiled = {.extents = gemm.extents, .k = gemm.k, .a = gemm.a, .b = gemm.b};
+    ef_gemm tiled = {gemm.extents,       gemm.k, gemm.a, gemm.b, .term_count = gemm.term_count,
+                     .terms = gemm.terms};
     if (forward) tiled.extents.columns = 2 * ef_round_up(gemm.extents.columns, EF_SUBTILE_N);
     if (!is_in_range(&tiled) || (!forward && gemm.gating->dgate.dtype != gemm.a.dtype))
         return false;
 
     ef_kernel_epilogue epilogue = {.kind = forward ? EF_EPILOGUE_gated : EF_EPILOGUE_gate_gradient,
                                    .params.gated = *gemm.gating};
+    if (!architecture->supports(&gemm, epilogue.kind)) return false;
     const ef_gemm_plan plan = architecture->plan(call, &tiled, epilogue.kind);
     const int64_t used = call->used;
     if (forward) {
@@ -226,25 +232,8 @@ static bool run_gated(ef_call *call, const ef_gemm_architecture *architecture, e
     return true;
 }
 
-/* The kernels take one further term, whose a continues the GEMM's own. They see it as a second_b.
- */
-static bool run_with_term(ef_call *call, const ef_gemm_architecture *architecture, ef_gemm gemm) {
-    const ef_gemm_term *term = gemm.terms;
-    if (gemm.term_count != 1 || gemm.piece_count > 0 || gemm.fusion != EF_FUSE_ELEMENTWISE ||
-        term->k != gemm.k || !ef_is_k_major(gemm.a) || !ef_is_k_major(term->a) ||
-        term->a.data != ef_matrix_at(gemm.a, 0, 0, gemm.k).data ||
-        (gemm.extents.rows > 1 && term->a.row_stride != gemm.a.row_stride))
-        return false;
-    gemm.k *= 2;
-    gemm.a.row_stride = ef_max(gemm.a.row_stride, gemm.k);
-    gemm.second_b = term->b;
-    return is_in_range(&gemm) && run_matched(call, architecture, &gemm);
-}
-
 bool ef_dispatch_gemm(ef_call *call, const ef_gemm_architecture *architecture,
                       const ef_gemm *gemm) {
-    if (gemm->term_count > 0 || gemm->piece_count > 0)
-        return run_with_term(call, architecture, *gemm);
     switch (gemm->fusion) {
     case EF_FUSE_ELEMENTWISE: return is_in_range(gemm) && run_matched(call, architecture, gemm);
     case EF_FUSE_SOFTMAX: return is_in_range(gemm) && run_softmax(call, architecture, gemm);

@@ -33,7 +33,7 @@ typedef struct ef_kernel_epilogue {
 
 /* What an architecture brings: a main loop, and the heuristics for it. */
 typedef struct ef_gemm_architecture {
-    /* Whether its kernels of this kind can take the problem's a_sums and second_b, if it has any.
+    /* Whether its kernels of this kind can take the problem's a_sums, terms and pieces.
      */
     bool (*supports)(const ef_gemm *gemm, ef_epilogue_kind kind);
     /* Depends on the problem's shape and strides, never on its addresses. */

@@ -18,64 +18,78 @@ static void encode_map(ef_call *call, CUtensorMap *map, ef_matrix matrix, ef_ext
     ef_encode_tensor_map(call, map, &tensor);
 }
 
-/* A TMA-aligned operand [batch, M or N, K], whose K tile arrives in `parts` boxes. Without an
- * `edge_map`, the last of several boxes is filled with zeros. */
-static ef_tma_operand encode_operand(ef_call *call, CUtensorMap *map, CUtensorMap *edge_map,
-                                     ef_matrix operand, ef_extents extents, int tile_extent,
-                                     int parts) {
-    enum { ROW_BYTES = EF_SM90_TILE_K * 2 };
-    ef_tma_operand result = {.batched = extents.batch > 1 && operand.batch_stride != 0,
+enum { ROW_BYTES = EF_SM90_TILE_K * 2 };
+
+/* A TMA-aligned operand of so many rows, whose K tile arrives in `parts` boxes. Unless it
+ * `has_edge`, the last of several boxes is filled with zeros. */
+static ef_tma_operand describe(ef_matrix operand, int64_t batch, int64_t rows, int tile_extent,
+                               int parts, bool has_edge) {
+    ef_tma_operand result = {.batched = batch > 1 && operand.batch_stride != 0,
                              .mn_major = !ef_is_k_major(operand),
                              .edge = INT32_MAX};
-    if (result.mn_major) {
-        encode_map(call, map, ef_transposed(operand),
-                   (ef_extents){extents.batch, extents.columns, extents.rows},
-                   EF_SM90_TILE_K / parts, 0);
-    } else {
-        const int64_t rows = ef_round_up(extents.rows, 8);
-        if (parts == 1) tile_extent = (int)ef_min(tile_extent, rows);
-        const int box_rows = tile_extent / parts, edge_rows = (int)(rows % box_rows);
-        encode_map(call, map, operand, extents, box_rows, 0);
-        if (edge_map) {
-            result.edge = (int32_t)rows - edge_rows;
-            result.edge_bytes = edge_rows * ROW_BYTES;
-            if (edge_rows > 0) encode_map(call, edge_map, operand, extents, edge_rows, 0);
-        }
+    rows = ef_round_up(rows, 8);
+    if (!result.mn_major && parts == 1) tile_extent = (int)ef_min(tile_extent, rows);
+    if (!result.mn_major && has_edge) {
+        const int edge_rows = (int)(rows % (tile_extent / parts));
+        result.edge = (int32_t)rows - edge_rows;
+        result.edge_bytes = edge_rows * ROW_BYTES;
     }
     result.bytes = tile_extent * ROW_BYTES;
     return result;
 }
 
-static void encode_paired_b(ef_call *call, const ef_gemm *gemm, ef_tma_loader *loader) {
-    const ef_extents extents = {1, gemm->extents.columns, gemm->k};
-    encode_operand(call, &loader->value_map, NULL, gemm->second_b, extents, EF_SUBTILE_N, 1);
-    loader->b = encode_operand(call, &loader->b_map, NULL, gemm->b, extents, EF_SUBTILE_N, 1);
-    loader->b.bytes *= 2;
+/* Of a matrix [batch, M or N, K] that is loaded `like` an operand. Any edge map follows its map. */
+static void encode_operand(ef_call *call, CUtensorMap *map, ef_matrix matrix, ef_extents extents,
+                           ef_tma_operand like, int parts) {
+    if (like.mn_major)
+        encode_map(call, map, ef_transposed(matrix),
+                   (ef_extents){extents.batch, extents.columns, extents.rows},
+                   EF_SM90_TILE_K / parts, 0);
+    else
+        encode_map(call, map, matrix, extents, like.bytes / ROW_BYTES / parts, 0);
+    if (like.edge_bytes) encode_map(call, map + 1, matrix, extents, like.edge_bytes / ROW_BYTES, 0);
 }
 
-static void encode_b(ef_call *call, const ef_gemm *gemm, const ef_gemm_plan *plan, bool zero_fill,
-                     ef_tma_loader *loader) {
-    const bool has_second = ef_present(gemm->second_b);
-    const ef_extents extents = {gemm->extents.batch, gemm->extents.columns,
-                                has_second ? gemm->k / 2 : gemm->k};
-    const int parts = plan->schedule.cluster_m;
-    loader->b =
-        encode_operand(call, &loader->b_map, zero_fill || has_second ? NULL : &loader->b_edge_map,
-                       gemm->b, extents, plan->tile_n, parts);
-    if (!has_second) return;
-    encode_operand(call, &loader->second_b_map, NULL, gemm->second_b, extents, plan->tile_n, parts);
-    loader->second_b_k = (int32_t)extents.columns;
+static void encode_operands(ef_call *call, const ef_gemm *gemm, const ef_gemm_plan *plan,
+                            bool zero_fill, ef_tma_loader *loader) {
+    const int64_t batch = gemm->extents.batch, m = gemm->extents.rows, n = gemm->extents.columns;
+    const bool paired = gemm->fusion == EF_FUSE_GATE;
+    const bool has_edges = !zero_fill && gemm->term_count + gemm->piece_count == 0;
+    const int parts = paired ? 1 : plan->schedule.cluster_m;
+    loader->a = describe(gemm->a, batch, m, plan->tile_m, 1, has_edges);
+    loader->b = describe(gemm->b, batch, n, paired ? EF_SUBTILE_N : plan->tile_n, parts,
+                         has_edges && !paired);
+
+    int64_t end = n;
+    for (int i = EF_MAX_GEMM_PIECES - 1; i >= 0; i--) {
+        loader->piece_starts[i] = INT32_MAX;
+        if (i >= gemm->piece_count) continue;
+        const ef_gemm_piece piece = gemm->pieces[i];
+        encode_operand(call, &loader->b_maps[EF_SM90_MAPS - 1 - i], piece.b,
+                       (ef_extents){1, end - piece.first_column, gemm->k}, loader->b, parts);
+        end = loader->piece_starts[i] = (int32_t)piece.first_column;
+    }
+
+    for (int i = 0; i < EF_MAX_GEMM_TERMS; i++) loader->term_starts[i] = INT32_MAX;
+    ef_gemm_term term = {gemm->k, gemm->a, gemm->b, gemm->second_b};
+    for (int64_t i = 0, start = 0;; term = gemm->terms[i++]) {
+        const ef_extents b = {paired ? 1 : batch, i == 0 ? end : n, term.k};
+        encode_operand(call, &loader->a_maps[i], term.a, (ef_extents){batch, m, term.k}, loader->a,
+                       1);
+        encode_operand(call, &loader->b_maps[i], term.b, b, loader->b, parts);
+        if (paired)
+            encode_operand(call, &loader->b_maps[EF_SM90_MAPS - 1 - i], term.second_b, b, loader->b,
+                           parts);
+        if (i == gemm->term_count) break;
+        start += ef_round_up(term.k, EF_SM90_TILE_K);
+        loader->term_starts[i] = (int32_t)start;
+    }
+    if (paired) loader->b.bytes *= 2;
 }
 
 static void encode_loader(ef_call *call, const ef_gemm *gemm, const ef_gemm_plan *plan,
                           bool zero_fill, ef_tma_loader *loader) {
-    const ef_extents a = {gemm->extents.batch, gemm->extents.rows, gemm->k};
-    loader->a = encode_operand(call, &loader->a_map, zero_fill ? NULL : &loader->a_edge_map,
-                               gemm->a, a, plan->tile_m, 1);
-    if (gemm->fusion == EF_FUSE_GATE)
-        encode_paired_b(call, gemm, loader);
-    else
-        encode_b(call, gemm, plan, zero_fill, loader);
+    encode_operands(call, gemm, plan, zero_fill, loader);
     loader->cluster_m = plan->schedule.cluster_m;
     loader->b.streams = plan->streams_b;
     loader->stages = (int32_t)ef_min(plan->pipeline_bytes / (loader->a.bytes + loader->b.bytes),
@@ -124,10 +138,24 @@ static void launch(ef_call *call, const ef_gemm *gemm, const ef_gemm_plan *plan,
     ef_cuda_launch(call, plan->kernel, grid, &params);
 }
 
-/* The loader changes from one B to the other between two K tiles. */
-static bool can_load_second_b(const ef_gemm *gemm) {
-    return !gemm->a_sums && gemm->k / 2 % EF_SM90_TILE_K == 0 &&
-           ef_is_k_major(gemm->b) == ef_is_k_major(gemm->second_b);
+static bool lies_like(ef_matrix matrix, ef_matrix first) {
+    return !ef_present(matrix) || ef_is_k_major(matrix) == ef_is_k_major(first);
+}
+
+/* One loop multiplies all terms and pieces, so they need the same layouts. A piece starts with a
+ * tile, which is narrowed only for K-major operands. */
+static bool can_join(const ef_gemm *gemm) {
+    const int b_maps =
+        (1 + gemm->term_count) * (gemm->fusion == EF_FUSE_GATE ? 2 : 1) + gemm->piece_count;
+    bool can = b_maps <= EF_SM90_MAPS && lies_like(gemm->second_b, gemm->b);
+    for (int i = 0; i < gemm->term_count; i++) {
+        const ef_gemm_term *term = &gemm->terms[i];
+        can &= lies_like(term->a, gemm->a) && lies_like(term->b, gemm->b) &&
+               lies_like(term->second_b, gemm->b);
+    }
+    for (int i = 0; i < gemm->piece_count; i++) can &= lies_like(gemm->pieces[i].b, gemm->b);
+    return can &&
+           ef_sm90_fits_pieces(gemm, ef_is_k_major(gemm->a) && ef_is_k_major(gemm->b) ? 64 : 128);
 }
 
 /* The loop that sums A is built for the layouts of a weight gradient alone. */
@@ -141,8 +169,8 @@ static bool can_sum_a(const ef_gemm *gemm) {
 
 static bool supports(const ef_gemm *gemm, ef_epilogue_kind kind) {
     if (gemm->a_sums && !(ef_sm90_has(kind, EF_SM90_A_SUMS) && can_sum_a(gemm))) return false;
-    return !ef_present(gemm->second_b) ||
-           (ef_sm90_has(kind, EF_SM90_SECOND_B) && can_load_second_b(gemm));
+    return gemm->term_count + gemm->piece_count == 0 ||
+           (ef_sm90_has(kind, EF_SM90_TERMS) && can_join(gemm));
 }
 
 const ef_gemm_architecture ef_sm90_gemm = {supports, ef_sm90_plan, launch};

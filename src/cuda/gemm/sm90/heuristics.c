@@ -238,6 +238,7 @@ typedef struct search {
 } search;
 
 static void consider(search *plans, candidate way) {
+    if (!ef_sm90_fits_pieces(plans->gemm, way.tile_n)) return;
     const ef_gemm_plan plan = lay_out(plans->gemm, way, plans->device);
     const int64_t stage_bytes =
         (loaded_rows(plans->gemm, plan.tile_m) + way.tile_n) * EF_SM90_TILE_K * 2;
@@ -254,13 +255,17 @@ static void consider(search *plans, candidate way) {
     }
 }
 
-/* The least tile N with which the kernel covers N in at most `n_tiles`. */
+/* The least tile N with which the kernel covers N in at most `n_tiles`, or the nearest that fits
+ * the pieces. */
 static int tile_n_for(const ef_gemm *gemm, const variant *built, int64_t n_tiles) {
     if (!ef_is_k_major(gemm->a) || !ef_is_k_major(gemm->b)) return built->tile_n;
     const int64_t width = tuning("width", (int)ef_divide_up(gemm->extents.columns, n_tiles));
-    return (int)ef_min(ef_max(ef_round_up(width, EF_SM90_TILE_N_UNIT),
-                              EF_SM90_LEAST_TILE_N(built->tile_m, built->tile_n)),
-                       built->tile_n);
+    const int least = EF_SM90_LEAST_TILE_N(built->tile_m, built->tile_n),
+              unit = EF_SM90_TILE_N_UNIT;
+    int tile_n = (int)ef_min(ef_max(ef_round_up(width, unit), least), built->tile_n);
+    while (tile_n < built->tile_n && !ef_sm90_fits_pieces(gemm, tile_n)) tile_n += unit;
+    while (tile_n > least && !ef_sm90_fits_pieces(gemm, tile_n)) tile_n -= unit;
+    return tile_n;
 }
 
 /* The widths worth trying are those that just fill the fewest waves, in pairs or singly, or one
@@ -313,7 +318,7 @@ static void consider_split_k(search *plans, variant *built, int64_t most) {
     }
 }
 
-ef_gemm_plan ef_sm90_plan(const ef_call *call, const ef_gemm *gemm, ef_epilogue_kind kind) {
+static ef_gemm_plan choose(const ef_call *call, const ef_gemm *gemm, ef_epilogue_kind kind) {
     search plans = {gemm, ef_cuda_device_of(call), .best_cycles = INFINITY};
     const bool has_totals =
         kind == EF_EPILOGUE_ops && gemm->k >= LEAST_TOTALS_K && ef_suits_totals(gemm);
@@ -335,4 +340,13 @@ ef_gemm_plan ef_sm90_plan(const ef_call *call, const ef_gemm *gemm, ef_epilogue_
     schedule->per_matrix =
         ef_tile_divisor_of((uint32_t)(schedule->m_clusters * plans.best.n_tiles));
     return plans.best;
+}
+
+/* Terms cost what so many more K tiles do. */
+ef_gemm_plan ef_sm90_plan(const ef_call *call, const ef_gemm *gemm, ef_epilogue_kind kind) {
+    if (gemm->term_count == 0) return choose(call, gemm, kind);
+    ef_gemm whole = *gemm;
+    for (int i = 0; i < gemm->term_count; i++)
+        whole.k = ef_round_up(whole.k, EF_SM90_TILE_K) + gemm->terms[i].k;
+    return choose(call, &whole, kind);
 }

@@ -12,4 +12,11 @@ static inline bool ef_sm90_has(ef_epilogue_kind kind, int feature) {
     return EF_SM90_FEATURES(kind) & feature;
 }
 
+/* Whether each of the GEMM's pieces starts with a tile. */
+static inline bool ef_sm90_fits_pieces(const ef_gemm *gemm, int tile_n) {
+    for (int i = 0; i < gemm->piece_count; i++)
+        if (gemm->pieces[i].first_column % tile_n != 0) return false;
+    return true;
+}
+
 #endif

@@ -40,6 +40,7 @@ template <typename Config> struct TmaLoader {
     const ef_tma_loader &params;
     int multicasts, rank; // 0 or 1 each
     int batch, row, column, width;
+    int piece_start;    // the column at which b_map's matrix starts
     int a_bytes, bytes; // that arrive in this CTA for each K tile
     const CUtensorMap *a_map, *b_map;
     bool loads_b, loads_weights;
@@ -65,13 +66,27 @@ template <typename Config> struct TmaLoader {
         a_map = row < params.a.edge ? &params.a_map : &params.a_edge_map;
         b_map = own_column < params.b.edge ? &params.b_map : &params.b_edge_map;
         loads_b = box_bytes(params.b, own_column, 1) > 0;
+        piece_start = 0;
+#pragma unroll
+        for (int i = 0; Config::terms && i < EF_MAX_GEMM_PIECES; i++)
+            if (column >= params.piece_starts[i])
+                piece_start = params.piece_starts[i], b_map = &params.b_maps[EF_SM90_MAPS - 1 - i];
+    }
+
+    // Returns the term that has `k`, and makes `k` count from its start.
+    __device__ __forceinline__ int take_term(int &k) const {
+        if (!Config::terms || k < params.term_starts[0]) return 0;
+        const int term = 1 + (k >= params.term_starts[1]) + (k >= params.term_starts[2]);
+        k -= params.term_starts[term - 1];
+        return term;
     }
 
     template <typename Pipeline>
-    __device__ __forceinline__ void load_a(const Pipeline &pipeline, int k, uint32_t full) const {
+    __device__ __forceinline__ void load_a(const Pipeline &pipeline, int term, int k,
+                                           uint32_t full) const {
         mbarrier_arrive_expect_tx(full, bytes);
         if (a_bytes > 0)
-            load_operand<Config::tile_m, false>(pipeline.a(), *a_map, params.a, batch, row,
+            load_operand<Config::tile_m, false>(pipeline.a(), a_map[term], params.a, batch, row,
                                                 Config::tile_m, k, false, 0, full);
     }
 
@@ -79,13 +94,13 @@ template <typename Config> struct TmaLoader {
     template <typename Pipeline>
     __device__ __forceinline__ void load(const Pipeline &pipeline, int k) const {
         const uint32_t full = pipeline.full(), b = pipeline.b();
+        const int term = take_term(k);
         mbarrier_wait(pipeline.empty(), pipeline.parity ^ 1);
-        load_a(pipeline, k, full);
-        const bool second = Config::second_b && params.second_b_k && k >= params.second_b_k;
+        load_a(pipeline, term, k, full);
         if (loads_b)
-            load_operand<Config::tile_n, true>(
-                b, second ? params.second_b_map : *b_map, params.b, batch, column, width,
-                second ? k - params.second_b_k : k, multicasts, rank, full);
+            load_operand<Config::tile_n, true>(b, term ? params.b_maps[term] : *b_map, params.b,
+                                               batch, term ? column : column - piece_start, width,
+                                               k, multicasts, rank, full);
         if (loads_weights)
             tma_load(shared_address(pipeline.shared.sum_weights[pipeline.stage]),
                      params.sum_weights_map, {k, 0, 0}, full);
@@ -101,19 +116,21 @@ template <typename Config> struct PairedTmaLoader : TmaLoader<Config> {
     __device__ __forceinline__ void load(const Pipeline &pipeline, int k) const {
         const ef_tma_loader &params = this->params;
         const uint32_t full = pipeline.full(), b = pipeline.b();
+        const int term = this->take_term(k);
+        const CUtensorMap &gate = params.b_maps[term],
+                          &value = params.b_maps[EF_SM90_MAPS - 1 - term];
         mbarrier_wait(pipeline.empty(), pipeline.parity ^ 1);
-        this->load_a(pipeline, k, full);
+        this->load_a(pipeline, term, k, full);
         const int first = this->column / 2;
         const int3 at = params.b.mn_major ? int3{first, k, 0} : int3{k, first, 0};
         if (this->multicasts) {
-            tma_load_multicast(b + this->rank * atom_bytes,
-                               this->rank ? params.value_map : params.b_map, at, full);
+            tma_load_multicast(b + this->rank * atom_bytes, this->rank ? value : gate, at, full);
         } else if (params.b.streams) {
-            tma_load_evict_first(b, params.b_map, at, full);
-            tma_load_evict_first(b + atom_bytes, params.value_map, at, full);
+            tma_load_evict_first(b, gate, at, full);
+            tma_load_evict_first(b + atom_bytes, value, at, full);
         } else {
-            tma_load(b, params.b_map, at, full);
-            tma_load(b + atom_bytes, params.value_map, at, full);
+            tma_load(b, gate, at, full);
+            tma_load(b + atom_bytes, value, at, full);
         }
     }
 };

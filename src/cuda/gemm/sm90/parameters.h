@@ -4,6 +4,7 @@
 
 #include <cuda.h>
 
+#include "backend/gemm.h"
 #include "cuda/gemm/epilogue/parameters.h"
 #include "cuda/gemm/parameters.h"
 #include "cuda/ptx/sm90_limits.h"
@@ -12,7 +13,7 @@
 enum {
     EF_SM90_RUNTIME_TILE_N = 1, /* the host narrows the tile, and packs more stages to suit */
     EF_SM90_SPLIT_K = 2,        /* both kinds; see ef_gemm_schedule */
-    EF_SM90_SECOND_B = 4,       /* B is two matrices, one after the other along K */
+    EF_SM90_TERMS = 4,          /* further operands continue A and B along K */
     EF_SM90_A_SUMS = 8,         /* the sums of A along K, which are a bias gradient */
     EF_SM90_PAIRED_B = 16,      /* a tile's B is half from a gate's weight, half from a value's */
 };
@@ -20,9 +21,10 @@ enum {
 /* The epilogues of linear layers meet all shapes, so they get all that helps an awkward one. */
 #define EF_SM90_FEATURES(kind)                                                                     \
     ((kind) == EF_EPILOGUE_bias || (kind) == EF_EPILOGUE_ops                                       \
-         ? EF_SM90_RUNTIME_TILE_N | EF_SM90_SPLIT_K | EF_SM90_SECOND_B | EF_SM90_A_SUMS            \
-     : (kind) == EF_EPILOGUE_gated ? EF_SM90_PAIRED_B                                              \
-                                   : 0)
+         ? EF_SM90_RUNTIME_TILE_N | EF_SM90_SPLIT_K | EF_SM90_TERMS | EF_SM90_A_SUMS               \
+     : (kind) == EF_EPILOGUE_gated         ? EF_SM90_PAIRED_B | EF_SM90_TERMS                      \
+     : (kind) == EF_EPILOGUE_gate_gradient ? EF_SM90_TERMS                                         \
+                                           : 0)
 
 /* X(epilogue, tile M, tile N) for each tile that an epilogue is built with. Each is built for bf16
  * and for f16, except that `ops`, `totals` and `gated` read the dtype at run time. Epilogues that
@@ -48,6 +50,7 @@ enum {
     EF_SM90_TILE_N_UNIT = 16,
     EF_SM90_LEAST_STAGES = 4, /* fewer do not cover the latency of L2 */
     EF_SM90_MOST_STAGES = 20,
+    EF_SM90_MAPS = 4, /* for each of A and B */
 };
 
 /* The two consumers share a tile this wide. Narrower ones they take in turns (ping-pong). */
@@ -70,15 +73,27 @@ typedef struct ef_tma_operand {
     int32_t edge, edge_bytes; /* the first row of that box, or INT32_MAX; and what it brings */
 } ef_tma_operand;
 
+/* A GEMM with terms or pieces has no edge maps. Term t then has the maps t, the first being the
+ * GEMM's own. B's are counted from the other end for the pieces, and for the values of a gate. */
 typedef struct ef_tma_loader {
-    CUtensorMap a_map, a_edge_map, b_map, b_edge_map;
-    CUtensorMap second_b_map;    /* EF_SM90_SECOND_B */
-    CUtensorMap sum_weights_map; /* EF_SM90_A_SUMS */
-    CUtensorMap value_map;       /* EF_SM90_PAIRED_B, where b_map is the gate's weight */
+    union {
+        CUtensorMap a_maps[EF_SM90_MAPS];
+        struct {
+            CUtensorMap a_map, a_edge_map, sum_weights_map;
+        };
+    };
+    union {
+        CUtensorMap b_maps[EF_SM90_MAPS];
+        struct {
+            CUtensorMap b_map, b_edge_map;
+        };
+    };
     ef_tma_operand a, b;
-    int32_t cluster_m;    /* CTAs that each multicast a part of B: 1 or 2 */
-    int32_t stages;       /* with EF_SM90_RUNTIME_TILE_N, each of a.bytes + b.bytes */
-    int32_t second_b_k;   /* where along K the second B starts; 0 if there is none */
+    int32_t cluster_m; /* CTAs that each multicast a part of B: 1 or 2 */
+    int32_t stages;    /* with EF_SM90_RUNTIME_TILE_N, each of a.bytes + b.bytes */
+    /* Where each further term starts along K, all being padded to whole K tiles, and each further
+     * piece along N. INT32_MAX for those that there are not. */
+    int32_t term_starts[EF_MAX_GEMM_TERMS], piece_starts[EF_MAX_GEMM_PIECES];
     bool has_sum_weights; /* otherwise each term of A's sums has the weight 1 */
 } ef_tma_loader;
 

@@ -13,7 +13,7 @@ template <int TileM, int TileN, int Features> struct GemmConfig {
     static constexpr int tile_m = TileM, tile_n = TileN;
     static constexpr bool runtime_tile_n = Features & EF_SM90_RUNTIME_TILE_N;
     static constexpr bool split_k = Features & EF_SM90_SPLIT_K;
-    static constexpr bool second_b = Features & EF_SM90_SECOND_B;
+    static constexpr bool terms = Features & EF_SM90_TERMS;
     static constexpr bool a_sums = Features & EF_SM90_A_SUMS;
     static constexpr bool paired_b = Features & EF_SM90_PAIRED_B;
     static constexpr bool cooperative = EF_SM90_IS_COOPERATIVE(TileN);
