@@ -29,4 +29,8 @@ __device__ __forceinline__ void report_bad_lse(const ef_alarm &alarm) {
                 "an lse of magnitude 2^12 or more (2^26 for f64) comes with its remainder");
 }
 
+__device__ __forceinline__ void report_bad_position(const ef_alarm &alarm) {
+    raise_alarm(alarm, EF_BAD_POSITION, "every position is from 0 to the cache's capacity - 1");
+}
+
 #endif

@@ -22,9 +22,24 @@ __device__ __forceinline__ ef_matrix row_of(const ef_matrix &matrix, int64_t row
             matrix.column_stride, matrix.dtype};
 }
 
+// Calls visit(element) with any value of the dtype's type, which is not f64.
+template <typename Visit>
+__device__ __forceinline__ void with_element(ef_dtype dtype, Visit visit) {
+    if (dtype == EF_BF16)
+        visit(__nv_bfloat16());
+    else if (dtype == EF_F16)
+        visit(__half());
+    else
+        visit(float());
+}
+
 // The type of the arithmetic on such elements.
 template <typename Element>
 using RealOf = std::conditional_t<std::is_same_v<Element, double>, double, float>;
+
+template <typename Real> __device__ __forceinline__ Real value_of(ef_factor factor) {
+    return sizeof(Real) == 4 ? Real(factor.f32) : Real(factor.f64);
+}
 
 template <typename Element> constexpr int vector_width = 16 / sizeof(Element);
 

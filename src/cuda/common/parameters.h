@@ -16,6 +16,12 @@ enum {
     EF_SUM_BLOCKS_PER_MULTIPROCESSOR = 3,
 };
 
+/* In both precisions, since a conversion from f64 is slow. */
+typedef struct ef_factor {
+    double f64;
+    float f32;
+} ef_factor;
+
 /* A block's threads form a box with 2^bits[axis] of them along each axis, columns fastest. A tile
  * is one placement of that box. */
 typedef struct ef_tiling {

@@ -31,6 +31,31 @@ __device__ __forceinline__ Value max_lanes(Value value) {
     return reduce_lanes<Lanes>(value, [](Value a, Value b) { return maximum_or_nan(a, b); });
 }
 
+// Aligned groups of lanes whose size is known only at run time.
+struct Lanes {
+    int count;
+
+    // Gives each of them the same results. The whole warp must call it.
+    template <typename Real, int Count, typename Combine>
+    __device__ __forceinline__ void reduce(Real (&values)[Count], Combine combine) const {
+#pragma unroll 1
+        for (int distance = 1; distance < count; distance *= 2) {
+#pragma unroll
+            for (Real &value : values) value = combine(value, shuffle_xor(value, distance));
+        }
+    }
+
+    template <typename Real, int Count>
+    __device__ __forceinline__ void add(Real (&values)[Count]) const {
+        reduce(values, [](Real a, Real b) { return a + b; });
+    }
+
+    template <typename Real, int Count>
+    __device__ __forceinline__ void maximize(Real (&values)[Count]) const {
+        reduce(values, [](Real a, Real b) { return maximum_or_nan(a, b); });
+    }
+};
+
 // Over a block of whole warps. This also orders its earlier reads before its later writes.
 template <typename Value, typename Combine>
 __device__ __forceinline__ Value reduce_block(Value value, Value neutral, Combine combine) {

@@ -17,6 +17,8 @@ static inline int64_t *ef_stride(ef_matrix *matrix, int axis) {
     return axis == EF_ROW_AXIS ? &matrix->row_stride : &matrix->column_stride;
 }
 
+static inline ef_factor ef_factor_of(double value) { return (ef_factor){value, (float)value}; }
+
 /* The least b for which 2^b is at least `count`. */
 static inline int ef_bits_for(int64_t count) {
     return count > 1 ? 64 - __builtin_clzll((uint64_t)count - 1) : 0;

@@ -186,6 +186,15 @@ __device__ __forceinline__ void st_shared_v2(uint32_t address, float first, floa
                  : "memory");
 }
 
+// Predicated, where the compiler would branch around the load and its address.
+__device__ __forceinline__ void ld_global_if(bool wanted, uint4 &vector, const uint4 *address) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+        : "+r"(vector.x), "+r"(vector.y), "+r"(vector.z), "+r"(vector.w)
+        : "l"(address), "r"(int(wanted))
+        : "memory");
+}
+
 __device__ __forceinline__ void prefetch_l2(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

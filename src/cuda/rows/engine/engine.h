@@ -2,8 +2,8 @@
 #ifndef EF_CUDA_ROWS_ENGINE_ENGINE_H
 #define EF_CUDA_ROWS_ENGINE_ENGINE_H
 
+#include "cuda/common/tiling.h"
 #include "cuda/rows/engine/parameters.h"
-#include "cuda/runtime/launch.h"
 
 /* The most dynamic shared memory of a block: a little under what every GPU from sm_80 on allows. */
 enum { EF_ROW_SHARED_BYTES = 98 << 10 };
@@ -41,8 +41,6 @@ typedef struct ef_row_operation {
     .merge = EF_ROW_KERNEL(from, called "_merge", EF_ROW_SHARED_BYTES)
 #define EF_ROW_LONG_KERNELS(from, called)                                                          \
     .long_slices = {EF_ROW_DTYPES(from, called "_rows_long", 0)}
-
-static inline ef_factor ef_factor_of(double value) { return (ef_factor){value, (float)value}; }
 
 /* Takes parameters that have their extents, scale, flags and operands, and are followed by the
  * operation's options. Fills in the rest. */

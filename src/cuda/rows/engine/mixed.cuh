@@ -49,16 +49,6 @@ template <bool Short> struct MixedThread {
     }
 };
 
-// Calls visit(element) with any value of the dtype's type.
-template <typename Visit> __device__ __forceinline__ void with_type(ef_dtype dtype, Visit visit) {
-    if (dtype == EF_BF16)
-        visit(__nv_bfloat16());
-    else if (dtype == EF_F16)
-        visit(__half());
-    else
-        visit(float());
-}
-
 // Where a row group's columns start: in shared memory for the inputs, and in the result.
 struct Starts {
     int x, bias, mask, x2;
@@ -97,8 +87,8 @@ template <int Width, int Count, int Inputs> struct Turn {
     template <typename Take>
     __device__ __forceinline__ void read(const Parameters &p, int slot, int start,
                                          Take take) const {
-        with_type(p.operands.at[slot].dtype,
-                  [&](auto element) { read<decltype(element)>(start, take); });
+        with_element(p.operands.at[slot].dtype,
+                     [&](auto element) { read<decltype(element)>(start, take); });
     }
 
     // Replaces the values whose mask is false.
@@ -142,7 +132,7 @@ template <int Width, int Count, int Inputs> struct Turn {
 
     __device__ __forceinline__ void store(const Parameters &p, const Starts &starts) {
         if (Inputs == 2 && p.masks_result) hide(starts.mask, 0);
-        with_type(p.operands.at[EF_ROW_RESULT].dtype, [&](auto element) {
+        with_element(p.operands.at[EF_ROW_RESULT].dtype, [&](auto element) {
             using Element = decltype(element);
             Element *const first = kept(reinterpret_cast<Element *>(starts.result) + column);
             Vector<Element, Width> rounded[Count];

@@ -122,12 +122,6 @@ typedef struct ef_mixed_layout {
     int32_t warps; /* of a row group */
 } ef_mixed_layout;
 
-/* In both precisions, since a conversion from f64 is slow. */
-typedef struct ef_factor {
-    double f64;
-    float f32;
-} ef_factor;
-
 /* A kernel's argument is this, followed by the operation's own options. */
 typedef struct ef_row_parameters {
     ef_extents extents;

@@ -128,32 +128,7 @@ template <typename Real, int Size> struct HeldRow {
     }
 };
 
-// The neighbouring lanes of a warp that are in one row group.
-struct Lanes {
-    int count;
-
-    // Gives each of them the same results. The whole warp must call it.
-    template <typename Real, int Count, typename Combine>
-    __device__ __forceinline__ void reduce(Real (&values)[Count], Combine combine) const {
-#pragma unroll 1
-        for (int distance = 1; distance < count; distance *= 2) {
-#pragma unroll
-            for (Real &value : values) value = combine(value, shuffle_xor(value, distance));
-        }
-    }
-
-    template <typename Real, int Count>
-    __device__ __forceinline__ void add(Real (&values)[Count]) const {
-        reduce(values, [](Real a, Real b) { return a + b; });
-    }
-
-    template <typename Real, int Count>
-    __device__ __forceinline__ void maximize(Real (&values)[Count]) const {
-        reduce(values, [](Real a, Real b) { return maximum_or_nan(a, b); });
-    }
-};
-
-// The same for all the lanes of a warp, and unrolled.
+// Lanes, for all those of a warp, and unrolled.
 struct WholeWarp {
     template <typename Real> __device__ __forceinline__ void add(Real (&value)[1]) const {
         value[0] = sum_lanes(value[0]);

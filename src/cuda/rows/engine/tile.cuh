@@ -16,10 +16,6 @@ template <typename Type> __device__ __forceinline__ Type *shared_at(int bytes) {
 
 __device__ __forceinline__ int tile_address() { return only_here(shared_address(shared_memory)); }
 
-template <typename Real> __device__ __forceinline__ Real value_of(ef_factor factor) {
-    return sizeof(Real) == 4 ? Real(factor.f32) : Real(factor.f64);
-}
-
 template <typename Options> struct Arguments {
     Parameters engine;
     Options options;

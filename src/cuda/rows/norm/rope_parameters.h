@@ -1,0 +1,15 @@
+/* What RoPE adds to a walk of the row engine, whose rows are a token's heads, token after token. */
+#ifndef EF_CUDA_ROWS_NORM_ROPE_PARAMETERS_H
+#define EF_CUDA_ROWS_NORM_ROPE_PARAMETERS_H
+
+#include "backend/rope.h"
+#include "cuda/common/divisor.h"
+
+typedef struct ef_rope_options {
+    ef_rope_problem problem; /* in a backward, its y is dx */
+    ef_heads dy;
+    ef_divisor heads, tokens;
+    int64_t rotated_pieces; /* which come before those that pass through */
+} ef_rope_options;
+
+#endif
