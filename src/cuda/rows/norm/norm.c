@@ -91,7 +91,7 @@ void ef_cuda_rope_gradient(ef_call *call, const ef_rope_gradient *gradient) {
         EF_WALK_KERNELS(ef_image_rows_norm_rope, "ef_rope_gradient");
     const ef_rope_problem rope = {gradient->rotation,
                                   gradient->rotation.normalizes ? gradient->x : (ef_heads){0},
-                                  gradient->dx};
+                                  .y = gradient->dx};
     rotate(call, &operation, &rope, gradient->dy,
            (const ef_epilogue *[]){gradient->sums.dweight, gradient->sums.dbias, NULL});
 }
