@@ -61,7 +61,7 @@ typedef enum fault {
 
 static role first_input(const trial *t) {
     role which = X;
-    while (!has(t, which) || is_output(t, which)) which++;
+    while (!is_passed(t, which) || is_output(t, which)) which++;
     return which;
 }
 

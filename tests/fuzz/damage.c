@@ -241,7 +241,7 @@ bool damage_struct(generator *g, arguments *args) {
     size_t size = one_in(g, 2) ? needed + (size_t)below(g, 64) : (size_t)below(g, (int)known + 64);
     if (!one_in(g, 4)) size = size / sizeof(size_t) * sizeof(size_t);
     const size_t poisoned = size > known && one_in(g, 3) ? size - 1 : size;
-    memset(args->bytes + poisoned, POISON, sizeof *args - poisoned);
+    memset(args->bytes + poisoned, POISON, sizeof args->bytes - poisoned);
     args->size = size;
     annotate(" + args.size = %zu of %zu, poisoned from %zu", size, known, poisoned);
     return size >= needed && poisoned == size;

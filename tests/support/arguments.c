@@ -17,11 +17,22 @@ ef_integer integer_option(const trial *t, const char *name) {
 }
 
 void set_arguments(arguments *args, const void *filled) {
-    memset(args, 0, sizeof *args);
-    memcpy(args, filled, *(const size_t *)filled);
+    memset(args->bytes, 0, sizeof args->bytes);
+    memcpy(args->bytes, filled, *(const size_t *)filled);
 }
 
-void fill_arguments(const trial *t, arguments *args) { t->family->fill(t, args); }
+const void *nest(arguments *args, const void *filled) {
+    const size_t size = *(const size_t *)filled;
+    size_t *copy = args->nested + args->nested_words;
+    args->nested_words += size / sizeof *copy;
+    if (args->nested_words > COUNT(args->nested)) abandon("no room for a nested struct");
+    return memcpy(copy, filled, size);
+}
+
+void fill_arguments(const trial *t, arguments *args) {
+    args->nested_words = 0;
+    t->family->fill(t, args);
+}
 
 /* By name, as a binding for another language would call it. */
 ef_status call_entry_point(const trial *t, const void *args, const ef_exec *exec) {

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "dropout.h"
 #include "estimate.h"
 #include "family.h"
 
@@ -35,6 +36,7 @@ void populate_trial(trial *t) {
         if (tensor->present && (!tensor->output || (tensor->flags & ADDED_TO)))
             randomize(tensor, which);
     }
+    seed_dropout_state(t);
     if (t->family->populate) t->family->populate(t);
 }
 

@@ -6,7 +6,7 @@
 #include "operand.h"
 #include "target.h"
 
-enum { MAX_OWN_ROLES = 16, MAX_OPTIONS = 16 };
+enum { MAX_OWN_ROLES = 88, MAX_OPTIONS = 32 };
 
 /* The tensor arguments that families or tests share, and then those of the trial's own family. A
  * tensor can share the buffer of an earlier one. */
@@ -72,10 +72,14 @@ typedef struct trial {
     int64_t scratch_bytes, saved_bytes;
 } trial;
 
-/* Any operator's argument struct, with room to play a caller from a later version. */
-typedef union arguments {
-    size_t size;
-    unsigned char bytes[640];
+/* Any operator's argument struct, with room to play a caller from a later version, and the structs
+ * that it points to. */
+typedef struct arguments {
+    union {
+        size_t size;
+        unsigned char bytes[640];
+    };
+    size_t nested[256], nested_words;
 } arguments;
 
 /* The name of the entry point, without "ef_". */
@@ -148,6 +152,8 @@ const ef_tensor *view_of(const trial *t, role which);
 ef_gradient gradient_of(const trial *t, role which);
 ef_integer integer_option(const trial *t, const char *name);
 void set_arguments(arguments *args, const void *filled);
+/* A copy of a struct that starts with its size, which lasts as long as `args`. */
+const void *nest(arguments *args, const void *filled);
 /* For its `promised_path`: that of products whose factors have these roles, ending in ROLES. */
 ef_path product_path(const trial *t, const role *factors);
 

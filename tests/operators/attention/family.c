@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "support/dropout.h"
 #include "support/family.h"
 
 static void choose_axes(trial *t) {
@@ -10,14 +11,13 @@ static void choose_axes(trial *t) {
     t->extents['K' - 'A'] = extent(t, 'H') / extent(t, 'G');
     t->extents['E' - 'A'] = value_size.given ? (int64_t)value_size.value : extent(t, 'D');
     t->extents['R' - 'A'] = has(t, QUERY_STARTS) ? extent(t, 'S') - 1 : extent(t, 'B');
-    t->extents['T' - 'A'] = 2;
     const struct {
         role which;
         const char *axes;
     } defaults[] = {
         {Q, "BHMD"},        {K, "BKND"},          {V, "BKNE"},         {Y, "BHME"},
         {DY, "BHME"},       {SINKS, "H"},         {QUERY_STARTS, "S"}, {KEY_STARTS, "S"},
-        {KEY_LENGTHS, "R"}, {DROPOUT_STATE, "T"}, {BIAS, "BHMN"},      {MASK, "BHMN"},
+        {KEY_LENGTHS, "R"}, {BIAS, "BHMN"},      {MASK, "BHMN"},
     };
     for (int i = 0; i < COUNT(defaults); i++) default_axes(t, defaults[i].which, defaults[i].axes);
     widen_space(t, "BHMN", 0);
@@ -28,7 +28,7 @@ static void complete(trial *t) {
     const bool backward = is_backward(t);
     for (role which = DLSE; which < ROLES; which++) operands[which].present &= backward;
     operands[Q].present = operands[K].present = operands[V].present = operands[Y].present = true;
-    operands[DROPOUT_STATE].present |= option(t, "dropout").value != 0;
+    imply_dropout_state(t, option(t, "dropout").value != 0);
     operands[LSE].present |= backward;
     operands[DY].present = backward && !(has(t, DLSE) && (operands[DY].flags & OMITTED));
     operands[Y].output = operands[LSE].output = operands[LSE_REMAINDER].output = !backward;
@@ -71,10 +71,6 @@ static void populate(trial *t) {
     if (has(t, KEY_STARTS)) choose_starts(t, KEY_STARTS, extent(t, 'N'));
     if (has(t, KEY_LENGTHS) && element_count(&t->operands[KEY_LENGTHS]) == sizes_of(t).sequences)
         choose_lengths(t);
-    const operand *state = &t->operands[DROPOUT_STATE];
-    for (int64_t i = 0; state->present && i < element_count(state); i++)
-        if (state->layout.dtype == EF_I64)
-            ((uint64_t *)state->before)[place_of(state, i)] = scramble((uint64_t)i);
 }
 
 static int64_t longest(const trial *t, role which) {

@@ -1,4 +1,5 @@
 #include "attention.h"
+#include "support/dropout.h"
 
 static bool has_columns(role which) {
     return which != LSE && which != LSE_REMAINDER && which != DLSE;
@@ -65,25 +66,9 @@ bool is_in_sight(const sequence *s, int64_t query, int64_t key) {
 
 /* ---- Dropout --------------------------------------------------------------------------------- */
 
-/* Philox2x32-10, of Salmon, Moraes, Dror and Shaw. */
-static uint64_t philox(uint64_t counter, uint64_t key) {
-    const uint64_t word = 0xFFFFFFFFU;
-    for (uint64_t round = 0; round < 10; round++) {
-        const uint64_t product = (counter & word) * 0xD256D193U;
-        counter =
-            product << 32U | (((product ^ counter) >> 32U ^ (key + round * 0x9E3779B9U)) & word);
-    }
-    return counter;
-}
-
-static uint64_t state_word(const trial *t, int64_t index) {
-    const operand *state = &t->operands[DROPOUT_STATE];
-    return ((const uint64_t *)state->before)[place_of(state, index)];
-}
-
 uint64_t dropout_stream(const trial *t, const sequence *s, int64_t h) {
     if (s->dropout == 0) return 0;
-    return philox(philox(state_word(t, 0), (uint64_t)h) ^ state_word(t, 1), (uint64_t)s->number);
+    return stream_of_state(t, (uint64_t)h, (uint64_t)s->number);
 }
 
 static uint64_t fold(uint64_t i) { return i / 16 * 8 + i % 8; }
@@ -93,8 +78,7 @@ double dropout_factor(const sequence *s, uint64_t stream, int64_t query, int64_t
     const uint64_t i = (uint64_t)(query - s->queries.first);
     const uint64_t j = (uint64_t)(key - s->keys.first);
     const uint64_t bits = philox((fold(i) ^ stream >> 32U) << 32U | fold(j), stream);
-    const uint64_t drawn = bits >> (32 * (i / 8 % 2) + 16 * (j / 8 % 2)) & 0xFFFFU;
-    return (double)drawn >= round(s->dropout * 65536) ? 1 / (1 - s->dropout) : 0;
+    return kept_factor(s->dropout, bits >> (32 * (i / 8 % 2) + 16 * (j / 8 % 2)));
 }
 
 /* ---- Unused data ----------------------------------------------------------------------------- */

@@ -1,5 +1,8 @@
 #include "support/family.h"
 
+#define ADAPTER_GRADIENTS " dlora_a dlora_b"
+#define ADAPTED "{linear lora_a,linear_backward dx" ADAPTER_GRADIENTS "}"
+
 static const char *const table[] = {
     "linear_softmax bf16 M=75 N={300,9000} K=16 x:t:pad y{,:t} lse {shrink,max_workspace=1300000}",
     "linear" EVERY SIZES " {bias,} x{,:t} weight{,:t} y{,:t}",
@@ -155,6 +158,17 @@ static const char *const table[] = {
     " {K=0,M=0,N=0,A=0} x[AMK] {y,} dgiven_lse" GRADIENTS,
     "linear_exp_backward" BOTH " M=300 N=200 K=16 {,lse_per_column} dgiven_lse" GRADIENTS
     " {shrink,max_workspace=150000}",
+
+    /* Adapters */
+    ADAPTED EVERY SIZES " R={16,1,5,64,72} {,lora_scale=0.3 lora_dropout=0.25}",
+    ADAPTED HALVES SIZES " R=8 lora_a:f32 lora_b:f32 lora_scale=2 {,bias scale=-0.5,activation=gelu d0}",
+    ADAPTED BOTH EVEN_SIZE " R=16 {x,weight,lora_a,lora_b}{:t,:odd,:shift,:mirror}",
+    ADAPTED BOTH " A=2 B=3" TINY_SIZE " R=4 x{[AMK],[ABMK]:gap,[AMK]:outer} lora_dropout={0,0.5,1}",
+    ADAPTED BOTH " M={1,6,300} N=200 K={40,1100} R=16 {,shrink}",
+    ADAPTED BOTH TINY_SIZE " R=4 {M=0,N=0,K=0,R=0}",
+    "linear" BOTH SIZES " R=16 lora_a bias activation=silu product preactivation {,d0 y:@d0}",
+    "linear_backward" BOTH SIZES " R=16 lora_a {,activation=silu,activation=silu preactivation}"
+    " {dx:add,dlora_a:f32:add,dlora_b:f32:add,dlora_a:t dlora_b:t," GRADIENTS ADAPTER_GRADIENTS "}",
     NULL,
 };
 
@@ -202,6 +216,7 @@ static const char *const large[] = {
     "linear_exp bf16 A=5 M=1100 N={1160,1161} K=64 x[AMK] weight[ANK] {,lse_per_column bias[MN]}",
     "linear_exp" HALVES " M=1400 N={2104,2101} K=64 {,lse_per_column bias}",
     "linear_exp_backward bf16 A=3 M=1100 N=776 K=64 x[AMK] weight[ANK] {y,} dgiven_lse" GRADIENTS,
+    ADAPTED " bf16 M=1900 N={1544,1501} K=264 R={16,64} lora_a:f32 lora_b:f32 {,lora_dropout=0.1}",
     NULL,
 };
 
@@ -215,6 +230,7 @@ static const char *const gradients[] = {
     " {,log} {y dy,y dy dlse,lse dy,lse dlse,lse dy dlse} x[AMK]",
     "linear_exp_backward" DIFFERENCE_SIZE GRADIENTS
     " dgiven_lse {,y} {,lse_per_column} {,weight[ANK] lse[1]}",
+    "linear_backward" DIFFERENCE_SIZE GRADIENTS ADAPTER_GRADIENTS " R=2 {,activation=gelu x[AMK] lora_scale=0.3 lora_dropout=0.4}",
     NULL,
 };
 
@@ -226,6 +242,7 @@ static const char *const full_calls[] = {
     "linear_softmax_backward y lse lse_remainder dy dlse dx dweight dbias" REFUSED_SIZE,
     "linear_exp bias lse_remainder" REFUSED_SIZE,
     "linear_exp_backward y lse_remainder dx dweight dbias dgiven_lse" REFUSED_SIZE,
+    ADAPTED " R=3 lora_dropout=0.5" REFUSED_SIZE,
     NULL,
 };
 
@@ -259,6 +276,13 @@ static const bad_call bad_calls[] = {
     {"dx", "{linear_backward dx:@dy,linear_backward dweight dx:@x}"
            " M=8 N=8 K=8"},
     {"threads", "linear threads=-1" REFUSED_SIZE},
+    {"lora_a", ADAPTED " R=3 lora_a{:omit,[K],[RN],[ARK],:f64}" REFUSED_SIZE},
+    {"lora_b", ADAPTED " R=3 lora_b{:omit,[RN],[NM],[MR]}" REFUSED_SIZE},
+    {"weight", ADAPTED " R=3 A=2 weight[ANK]" REFUSED_SIZE},
+    {"x_activation", "linear_backward dx lora_a R=3 x_activation=relu" REFUSED_SIZE},
+    {"lora_scale", ADAPTED " R=3 lora_scale={nan,inf}" REFUSED_SIZE},
+    {"lora_dropout", ADAPTED " R=3 lora_dropout={-0.1,1.1,nan}" REFUSED_SIZE},
+    {"dropout_state", ADAPTED " R=3 lora_dropout=0.5 dropout_state:omit" REFUSED_SIZE},
     {0},
 };
 

@@ -1,8 +1,8 @@
 /* ef_linear, ef_linear_softmax, ef_linear_exp and their backwards. */
 #include <stdlib.h>
 
-#include "support/family.h"
-#include "support/reference.h"
+#include "support/dropout.h"
+#include "support/layers.h"
 
 enum {
     LINEAR,
@@ -12,6 +12,8 @@ enum {
     LINEAR_EXP,
     LINEAR_EXP_BACKWARD
 };
+
+enum { LORA_A = OWN_ROLES, LORA_B, DLORA_A, DLORA_B };
 
 static bool takes_lse(const trial *t) {
     return t->entry == LINEAR_EXP || t->entry == LINEAR_EXP_BACKWARD;
@@ -32,13 +34,24 @@ static void complete(trial *t) {
 
     default_projection(t, WEIGHT, BIAS);
     default_axes(t, X_PREACTIVATION, operands[X].axes);
+
+    operands[LORA_A].present = operands[LORA_B].present = has_any(t, LORA_A, 4);
+    imply_dropout_state(t, option(t, "lora_dropout").value != 0);
+    default_axes(t, LORA_A, "RK");
+    default_axes(t, LORA_B, "NR");
+    default_amplitude(t, LORA_A, 3 / sqrt((double)extent(t, 'K')));
+    default_amplitude(t, LORA_B, 2 / sqrt((double)extent(t, 'R')));
 }
+
+#define ADAPTER_FIELDS \
+    .lora_a = view_of(t, LORA_A), .lora_b = view_of(t, LORA_B), .dropout_state = view_of(t, DROPOUT_STATE), \
+    .lora_scale = option(t, "lora_scale"), .lora_dropout = option(t, "lora_dropout").value
 
 static void fill(const trial *t, arguments *args) {
     switch (t->entry) {
     case LINEAR:
         set_arguments(
-            args, EF_ARGS(ef_linear_args, .x = view_of(t, X), .weight = view_of(t, WEIGHT),
+            args, EF_ARGS(ef_linear_args, ADAPTER_FIELDS, .x = view_of(t, X), .weight = view_of(t, WEIGHT),
                           .bias = view_of(t, BIAS), .d0 = view_of(t, D0), .d1 = view_of(t, D1),
                           .y = view_of(t, Y), .product = view_of(t, PRODUCT),
                           .preactivation = view_of(t, PREACTIVATION), .scale = t->scale,
@@ -61,7 +74,7 @@ static void fill(const trial *t, arguments *args) {
         break;
     case LINEAR_BACKWARD:
         set_arguments(
-            args, EF_ARGS(ef_linear_backward_args, .x = view_of(t, X), .weight = view_of(t, WEIGHT),
+            args, EF_ARGS(ef_linear_backward_args, ADAPTER_FIELDS, .dlora_a = gradient_of(t, DLORA_A), .dlora_b = gradient_of(t, DLORA_B), .x = view_of(t, X), .weight = view_of(t, WEIGHT),
                           .bias = view_of(t, BIAS), .d0 = view_of(t, D0), .d1 = view_of(t, D1),
                           .preactivation = view_of(t, PREACTIVATION), .dy = view_of(t, DY),
                           .x_preactivation = view_of(t, X_PREACTIVATION), .dx = gradient_of(t, DX),
@@ -111,7 +124,7 @@ static bool hopper_fuses_softmax(const trial *t) {
 }
 
 static ef_path promised_path(const trial *t) {
-    if (is_backward(t) && !has(t, DX) && !has(t, DWEIGHT)) return 0;
+    if ((is_backward(t) && !has(t, DX) && !has(t, DWEIGHT)) || has(t, LORA_A)) return 0;
     const ef_path path = product_path(t, (role[]){X, WEIGHT, DY, ROLES});
     const bool may_compose = target.cuda && t->entry == LINEAR_SOFTMAX && !hopper_fuses_softmax(t);
     return path == EF_PATH_TUNED && may_compose ? 0 : path;
@@ -208,14 +221,41 @@ static void through_x_activation(const row_view *row) {
                      slope(row->u, row->t->x_activation, get(row->lines[X_PREACTIVATION], k)));
 }
 
-static void forward(const trial *t) {
+static adapter adapter_of(const trial *t) {
+    return (adapter){LORA_A, LORA_B, DLORA_A, DLORA_B, number_or(option(t, "lora_scale"), 1), option(t, "lora_dropout").value, 1};
+}
+
+static void add_terms(const reckoning *r, matrix sums, grid terms) {
+    for (int64_t i = 0; sums.elements && i < terms.rows * terms.columns; i++)
+        sums.elements[i] = add(r->u, sums.elements[i], within(terms.elements[i].value, bound_on(terms.elements[i])));
+}
+
+static matrix project_with_adapter(const trial *t) {
     const matrix z = project(t, WEIGHT);
+    if (!has(t, LORA_A)) return z;
+    reckoning r = start_reckoning(t);
+    add_terms(&r, z, scale_grid(&r, adapt(&r, adapter_of(t), read_tokens(&r, X)), number_or(t->scale, 1)));
+    end_reckoning(&r);
+    return z;
+}
+
+static void adapter_backward(const trial *t, matrix dz, matrix dx) {
+    reckoning r = start_reckoning(t);
+    const grid upstream = zeros(&r, r.tokens, t->n);
+    for (int64_t i = 0; i < r.tokens * t->n; i++)
+        upstream.elements[i] = (noisy){dz.elements[i].value, square(dz.elements[i].error)};
+    add_terms(&r, dx, adapt_gradient(&r, adapter_of(t), read_tokens(&r, X), scale_grid(&r, upstream, number_or(t->scale, 1))));
+    end_reckoning(&r);
+}
+
+static void forward(const trial *t) {
+    const matrix z = project_with_adapter(t);
     for_each_row(t, z, forward_row, NULL);
     free(z.elements);
 }
 
 static void backward(const trial *t) {
-    const matrix dz = project(t, WEIGHT);
+    const matrix dz = project_with_adapter(t);
     const factor_terms terms = {new_matrix(t, has(t, DD0) * t->m, t->n),
                                 new_matrix(t, has(t, DD1) * t->m, t->n)};
     for_each_row(t, dz, backward_row, &terms);
@@ -224,6 +264,7 @@ static void backward(const trial *t) {
     expect_negated_gradient(t, DGIVEN_LSE, dz);
 
     const matrix dx = expect_projection_gradients(t, dz, DWEIGHT, DBIAS);
+    if (has(t, LORA_A)) adapter_backward(t, dz, dx);
     if (has(t, DX) && t->x_activation) for_each_row(t, dx, through_x_activation, NULL);
     expect_gradient(t, DX, dx);
     free(dx.elements);
@@ -250,14 +291,23 @@ static void maybe_activation(generator *g, const char *field) {
         append(g->text, " %s=%s", field, activation_names[1 + below(g, LAST_ACTIVATION)]);
 }
 
+static void adapter_options(generator *g, bool backward) {
+    append(g->text, " R=%d", 1 + below(g, 40));
+    tensor(g, "lora_a");
+    tensor(g, "lora_b");
+    choose(g, "| lora_scale=2| lora_scale=-0.3");
+    choose(g, "|| lora_dropout=0.2");
+    if (backward) maybe_gradients(g, "dlora_a dlora_b");
+}
+
 static void linear_options(generator *g, bool backward) {
+    const bool adapts = !strstr(g->text, "NK]") && one_in(g, 3); /* a batch of weights takes none */
+    if (adapts) adapter_options(g, backward);
     maybe_activation(g, "activation");
     maybe_activation(g, "final_activation");
     maybe_tensor(g, "preactivation");
-    if (backward)
-        maybe_activation(g, "x_activation");
-    else
-        maybe_tensor(g, "product");
+    if (backward && !adapts) maybe_activation(g, "x_activation");
+    if (!backward) maybe_tensor(g, "product");
     if (one_in(g, 2)) {
         tensor(g, "d0|d0[MN]|d0[N]|d0[M1]");
         choose(g, "| d0_combine=multiply");
@@ -321,6 +371,13 @@ const family linear_family = {
              .reserved = offsetof(ef_linear_exp_backward_args, reserved),
              .trained_values = trained_exp},
         },
+    .roles = {
+        {.name = "lora_a", .any_values = true},
+        {.name = "lora_b", .any_values = true},
+        {.name = "dlora_a", .kind = GRADIENT, .of = LORA_A},
+        {.name = "dlora_b", .kind = GRADIENT, .of = LORA_B},
+    },
+    .options = {{"lora_scale", ANY_REAL}, {"lora_dropout", ANY_REAL}},
     .takes_scale = true,
     .cases = &linear_cases,
     .describe = describe,
