@@ -14,7 +14,8 @@ static void complete(trial *t) {
     operands[SUM].present |= has(t, DY);
     operands[SUM].output = operands[Y].output = !backward;
     const role of_the_forward[] = {X, X_BIAS, RESIDUAL};
-    for (int i = 0; backward && i < COUNT(of_the_forward); i++) operands[of_the_forward[i]].flags |= OMITTED;
+    for (int i = 0; backward && i < COUNT(of_the_forward); i++)
+        operands[of_the_forward[i]].flags |= OMITTED;
     imply_dropout_state(t, option(t, "dropout").value != 0);
     default_axes(t, X, "MN");
     default_axes(t, X_BIAS, "N");
@@ -22,17 +23,23 @@ static void complete(trial *t) {
     widen_space(t, operands[X].axes, 0);
 }
 
-#define SHARED_FIELDS \
-    .sum = view_of(t, SUM), .dropout_state = view_of(t, DROPOUT_STATE), .norm = norm, \
+#define SHARED_FIELDS                                                                              \
+    .sum = view_of(t, SUM), .dropout_state = view_of(t, DROPOUT_STATE), .norm = norm,              \
     .scale = t->scale, .dropout = option(t, "dropout").value, .residual_after = adds_after(t)
 
 static void fill(const trial *t, arguments *args) {
-    const bool is_default = !has_any(t, NORM, NORM_ROLES) && !option(t, "epsilon").given && !option(t, "centered").given;
+    const bool is_default = !has_any(t, NORM, NORM_ROLES) && !option(t, "epsilon").given &&
+                            !option(t, "centered").given;
     const ef_norm_layer *norm = is_default ? NULL : norm_argument(t, args, NORM);
     if (!is_backward(t))
-        set_arguments(args, EF_ARGS(ef_norm_args, SHARED_FIELDS, .x = view_of(t, X), .x_bias = view_of(t, X_BIAS), .residual = view_of(t, RESIDUAL), .y = view_of(t, Y)));
+        set_arguments(args, EF_ARGS(ef_norm_args, SHARED_FIELDS, .x = view_of(t, X),
+                                    .x_bias = view_of(t, X_BIAS), .residual = view_of(t, RESIDUAL),
+                                    .y = view_of(t, Y)));
     else
-        set_arguments(args, EF_ARGS(ef_norm_backward_args, SHARED_FIELDS, .dy = view_of(t, DY), .dsum = view_of(t, DSUM), .dx = gradient_of(t, DX), .dx_bias = gradient_of(t, DX_BIAS), .dresidual = gradient_of(t, DRESIDUAL)));
+        set_arguments(args, EF_ARGS(ef_norm_backward_args, SHARED_FIELDS, .dy = view_of(t, DY),
+                                    .dsum = view_of(t, DSUM), .dx = gradient_of(t, DX),
+                                    .dx_bias = gradient_of(t, DX_BIAS),
+                                    .dresidual = gradient_of(t, DRESIDUAL)));
 }
 
 /* ---- Reference ------------------------------------------------------------------------------- */
@@ -64,11 +71,13 @@ static void backward(reckoning *r) {
     const grid dy = read_tokens(r, DY);
     grid dsum = zeros(r, r->tokens, t->n);
     if (has(t, DY))
-        dsum = normalize_gradient(r, NORM, read_tokens(r, SUM), t->n, scale_grid(r, dy, adds_after(t) ? scale : 1));
+        dsum = normalize_gradient(r, NORM, read_tokens(r, SUM), t->n,
+                                  scale_grid(r, dy, adds_after(t) ? scale : 1));
     dsum = add_grids(r, dsum, read_tokens(r, DSUM));
     expect_tokens(r, DRESIDUAL, adds_after(t) ? dy : dsum);
 
-    const grid dx = drop_out(r, scale_grid(r, dsum, adds_after(t) ? 1 : scale), option(t, "dropout").value, 0);
+    const grid dx =
+        drop_out(r, scale_grid(r, dsum, adds_after(t) ? 1 : scale), option(t, "dropout").value, 0);
     expect_tokens(r, DX, dx);
     expect_parameter(r, DX_BIAS, column_sums(r, dx));
 }
@@ -97,12 +106,16 @@ static void compute_expected(trial *t) {
 static const char *const table[] = {
     BOTH_WAYS EVERY " M=9 N={136,51,1,2,3,8,17}" KINDS,
     /* Both sides of each width at which a row moves to more threads, or out of their registers */
-    BOTH_WAYS BOTH " M=5 N={127,64,120,128,129,256,512,768,1016,1023,1024,1025,1032,2048,2304}" KINDS,
-    WITH_RESIDUAL BOTH " M=3 N={4096,4088,4095,4097,4104,8192,8191,8200,16384,16383,16392,70001}" KINDS,
-    "norm" BOTH " M=9 N={136,51} {y,sum,y sum} {,x_bias} {,residual} {,dropout=0.3} {,scale=-0.5} {,residual_after}",
+    BOTH_WAYS BOTH
+    " M=5 N={127,64,120,128,129,256,512,768,1016,1023,1024,1025,1032,2048,2304}" KINDS,
+    WITH_RESIDUAL BOTH
+    " M=3 N={4096,4088,4095,4097,4104,8192,8191,8200,16384,16383,16392,70001}" KINDS,
+    "norm" BOTH " M=9 N={136,51} {y,sum,y sum} {,x_bias} {,residual} {,dropout=0.3} {,scale=-0.5} "
+                "{,residual_after}",
     "norm_backward" BOTH " M=9 N={136,51} {dy,dsum,dy dsum} dx dx_bias dresidual norm.dweight"
     " {,dropout=0.3} {,scale=-0.5} {,residual_after}",
-    "norm_backward" BOTH " M=40 N=72 dy dsum {,centered} {dx,dx:add,dresidual:add,dx_bias,dx_bias:f32:add,"
+    "norm_backward" BOTH
+    " M=40 N=72 dy dsum {,centered} {dx,dx:add,dresidual:add,dx_bias,dx_bias:f32:add,"
     "norm.dweight:f32,norm.dweight:add,norm.dbias:add,dx:add dresidual norm.dbias}",
     IN_FULL EVERY " M=9 N=136 {,centered} {,unit_offset} {,epsilon=0,epsilon=0.5}",
     "{norm y,norm_backward dy dx}" BOTH " M=9 N=136 {,centered,unit_offset,norm.bias}",
@@ -110,7 +123,8 @@ static const char *const table[] = {
 
     /* An f32 stream beside 16-bit activations, and other mixes */
     "norm" HALVES " M=9 N={1024,51,4104} residual:f32 sum:f32 y{,:f32} norm.weight{,:f32}",
-    "norm_backward" HALVES " M=9 N={1024,51,4104} sum:f32 dy dsum:f32 dx dresidual:f32 norm.weight{,:f32} norm.dweight:f32",
+    "norm_backward" HALVES " M=9 N={1024,51,4104} sum:f32 dy dsum:f32 dx dresidual:f32 "
+                           "norm.weight{,:f32} norm.dweight:f32",
     FULL_FORWARD " M=9 N=136 {bf16,f32} {x,x_bias,residual,sum,y,norm.weight,norm.bias}:f16",
 
     /* Layouts */
@@ -118,10 +132,12 @@ static const char *const table[] = {
     FULL_BACKWARD BOTH " M=9 N={136,1024} {sum,dy,dsum,dx,dresidual}" OUTPUT_LAYOUT,
     IN_FULL BOTH " M=9 N=136 {x_bias,norm.weight,norm.bias}{:step,:shift,:mirror,[n]}",
     FULL_BACKWARD BOTH " M=9 N=136 {dx_bias,norm.dweight,norm.dbias}{:step,:shift,:mirror}",
-    FULL_FORWARD BOTH " A=2 B=3 M=5 N=40 dropout=0.3 x{[N],[mN],[Mn],[AMN]:outer,[ABMN]:gap,[1M1N]:junk}",
+    FULL_FORWARD BOTH
+    " A=2 B=3 M=5 N=40 dropout=0.3 x{[N],[mN],[Mn],[AMN]:outer,[ABMN]:gap,[1M1N]:junk}",
     FULL_BACKWARD BOTH " A=2 M=5 N=40 dropout=0.3 x[AMN] {dy[amn],dy:outer,dx:gap,sum:reverse}",
     "norm bf16 M=3 N=136 x:far y:far",
-    "norm" BOTH " M=9 N={136,51,9000} {,centered} {y:@x,sum:@x y,sum:@residual y:@x,residual:@y sum:@x,"
+    "norm" BOTH
+    " M=9 N={136,51,9000} {,centered} {y:@x,sum:@x y,sum:@residual y:@x,residual:@y sum:@x,"
     "residual_after y:@x,residual_after residual:@y} residual",
     "norm_backward" BOTH " M=9 N={136,51,9000} dy dsum norm.dweight {,residual_after}"
     " {dx:@dy dresidual:@dsum,dsum:@dx dresidual:@dy}",
@@ -160,7 +176,8 @@ static const bad_call bad_calls[] = {
     {"x_bias", "norm y x_bias{[MN],[M],[1]}" REFUSED_SIZE},
     {"norm.weight", BOTH_WAYS " norm.weight{[MN],[M],[1]}" REFUSED_SIZE},
     {"norm.weight", "norm_backward dy norm.dweight norm.weight:omit" REFUSED_SIZE},
-    {"sum", "norm y {sum:@y,residual_after sum:@x,residual_after residual sum:@residual}" REFUSED_SIZE},
+    {"sum",
+     "norm y {sum:@y,residual_after sum:@x,residual_after residual sum:@residual}" REFUSED_SIZE},
     {"sum", "norm_backward dy dx sum:omit" REFUSED_SIZE},
     {"dy", "norm_backward sum dx" REFUSED_SIZE},
     {"dx", "norm_backward dy dx:@dy:add" REFUSED_SIZE},
@@ -171,7 +188,11 @@ static const bad_call bad_calls[] = {
     {0},
 };
 
-static const case_lists cases = {.table = table, .large = large, .gradients = gradients, .full_calls = full_calls, .bad_calls = bad_calls};
+static const case_lists cases = {.table = table,
+                                 .large = large,
+                                 .gradients = gradients,
+                                 .full_calls = full_calls,
+                                 .bad_calls = bad_calls};
 
 static void describe(generator *g, int entry, bool backward) {
     (void)entry;
@@ -192,19 +213,27 @@ static void describe(generator *g, int entry, bool backward) {
 static const char trained[] = " x:outliers| x:common| x:+100| x:peaked| residual:outliers";
 
 const family norm_family = {
-    .entry_points = {
-        {.name = "norm", .reserved = offsetof(ef_norm_args, reserved), .shaped_by = "x", .trained_values = trained},
-        {.name = "norm_backward", .reserved = offsetof(ef_norm_backward_args, reserved), .shaped_by = "dy", .trained_values = trained},
-    },
-    .roles = {
-        NORM_FACTS(NORM, "norm"),
-        {.name = "x_bias", .any_values = true},
-        {.name = "residual", .any_values = true},
-        {.name = "sum"},
-        {.name = "dsum", .kind = UPSTREAM, .of = SUM, .any_values = true},
-        {.name = "dx_bias", .kind = GRADIENT, .of = X_BIAS},
-        {.name = "dresidual", .kind = GRADIENT, .of = RESIDUAL},
-    },
+    .entry_points =
+        {
+            {.name = "norm",
+             .reserved = offsetof(ef_norm_args, reserved),
+             .shaped_by = "x",
+             .trained_values = trained},
+            {.name = "norm_backward",
+             .reserved = offsetof(ef_norm_backward_args, reserved),
+             .shaped_by = "dy",
+             .trained_values = trained},
+        },
+    .roles =
+        {
+            NORM_FACTS(NORM, "norm"),
+            {.name = "x_bias", .any_values = true},
+            {.name = "residual", .any_values = true},
+            {.name = "sum"},
+            {.name = "dsum", .kind = UPSTREAM, .of = SUM, .any_values = true},
+            {.name = "dx_bias", .kind = GRADIENT, .of = X_BIAS},
+            {.name = "dresidual", .kind = GRADIENT, .of = RESIDUAL},
+        },
     .options = {NORM_OPTIONS, {"dropout", ANY_REAL}, {"residual_after", NEVER_DAMAGED}},
     .takes_scale = true,
     .cases = &cases,

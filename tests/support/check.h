@@ -13,7 +13,7 @@
 #define CHECK(condition) check((condition), "%s:%d: %s", __func__, __LINE__, #condition)
 #define PRINTF_LIKE(index) __attribute__((format(printf, index, (index) + 1)))
 
-enum { TEXT_SIZE = 800, EXIT_SKIPPED = 77 };
+enum { TEXT_SIZE = 2400, EXIT_SKIPPED = 77 };
 
 typedef struct test_options {
     const char *target;

@@ -8,7 +8,8 @@ grid drop_out(reckoning *r, grid a, double rate, int site) {
     const grid result = zeros(r, a.rows, a.columns);
     for (int64_t i = 0; i < a.rows; i++)
         for (int64_t j = 0; j < a.columns; j++) {
-            const uint64_t bits = philox(stream + (uint64_t)(i * ((a.columns + 3) / 4) + j / 4), stream);
+            const uint64_t bits =
+                philox(stream + (uint64_t)(i * ((a.columns + 3) / 4) + j / 4), stream);
             const double factor = kept_factor(rate, bits >> (uint64_t)(16 * (j % 4)));
             if (factor != 0) *at(result, i, j) = by(r->u, *at(a, i, j), constant(r->u, factor));
         }
@@ -36,25 +37,27 @@ static ef_number epsilon_of(const trial *t, role norm) {
 }
 
 const ef_norm_layer *norm_argument(const trial *t, arguments *args, role norm) {
-    return nest(args, EF_ARGS(ef_norm_layer, .weight = view_of(t, norm + NORM_WEIGHT),
-                              .bias = view_of(t, norm + NORM_BIAS),
-                              .dweight = gradient_of(t, norm + NORM_DWEIGHT),
-                              .dbias = gradient_of(t, norm + NORM_DBIAS), .epsilon = epsilon_of(t, norm),
-                              .centered = (int32_t)option(t, "centered").given,
-                              .unit_offset = (int32_t)option(t, "unit_offset").given));
+    return nest(args,
+                EF_ARGS(ef_norm_layer, .weight = view_of(t, norm + NORM_WEIGHT),
+                        .bias = view_of(t, norm + NORM_BIAS),
+                        .dweight = gradient_of(t, norm + NORM_DWEIGHT),
+                        .dbias = gradient_of(t, norm + NORM_DBIAS), .epsilon = epsilon_of(t, norm),
+                        .centered = (int32_t)option(t, "centered").given,
+                        .unit_offset = (int32_t)option(t, "unit_offset").given));
+}
+
+void describe_parameter(generator *g, const char *layer, const char *name, bool backward) {
+    char input[TEXT_SIZE] = "";
+    char gradient[TEXT_SIZE] = "";
+    append(input, "%s.%s", layer, name);
+    append(gradient, "%s.d%s", layer, name);
+    tensor(g, input);
+    if (backward) maybe_gradients(g, gradient);
 }
 
 void describe_norm(generator *g, const char *name, bool backward) {
-    const char *const parts[] = {"weight", "bias"};
-    for (int i = 0; i < COUNT(parts); i++) {
-        if (one_in(g, i ? 2 : 5)) continue;
-        char input[TEXT_SIZE] = "";
-        char gradient[TEXT_SIZE] = "";
-        append(input, "%s.%s", name, parts[i]);
-        append(gradient, "%s.d%s", name, parts[i]);
-        tensor(g, input);
-        if (backward) maybe_gradients(g, gradient);
-    }
+    if (!one_in(g, 5)) describe_parameter(g, name, "weight", backward);
+    if (one_in(g, 2)) describe_parameter(g, name, "bias", backward);
 }
 
 void describe_norm_options(generator *g) {
@@ -141,7 +144,8 @@ grid normalize_gradient(reckoning *r, role norm, grid x, int64_t width, grid dy)
         const noisy projection = mean_of(u, along);
         for (int64_t j = 0; j < width; j++) {
             const noisy removed = plus(u, by(u, n[j], projection), shift);
-            *at(dx, i, j) = by(u, *at(rows.factors, i, 0), plus(u, *at(g, i, j), opposite(removed)));
+            *at(dx, i, j) =
+                by(u, *at(rows.factors, i, 0), plus(u, *at(g, i, j), opposite(removed)));
         }
     }
     expect_parameter(r, norm + NORM_DWEIGHT, column_sums(r, weight_terms));
@@ -166,8 +170,10 @@ static grid turn_pairs(reckoning *r, rotation how, grid x, bool transposes) {
                 const noisy lower = *at(how.sin, i, k);
                 const noisy first = *at(x, i, head + j);
                 const noisy second = *at(x, i, head + k);
-                *at(y, i, head + j) = plus(u, by(u, first, *at(how.cos, i, j)), by(u, second, transposes ? lower : upper));
-                *at(y, i, head + k) = plus(u, by(u, second, *at(how.cos, i, k)), by(u, first, transposes ? upper : lower));
+                *at(y, i, head + j) = plus(u, by(u, first, *at(how.cos, i, j)),
+                                           by(u, second, transposes ? lower : upper));
+                *at(y, i, head + k) = plus(u, by(u, second, *at(how.cos, i, k)),
+                                           by(u, first, transposes ? upper : lower));
             }
     return y;
 }
@@ -177,7 +183,8 @@ grid rotate_gradient(reckoning *r, rotation how, grid dy) { return turn_pairs(r,
 
 /* The first sequence starts at the last place, and wraps around to the first. */
 void choose_positions(trial *t, role positions, int64_t capacity) {
-    for (int64_t i = 0; has(t, positions) && capacity && i < element_count(&t->operands[positions]); i++)
+    for (int64_t i = 0; has(t, positions) && capacity && i < element_count(&t->operands[positions]);
+         i++)
         set_element(t, positions, i, (double)((capacity - 1 + i) % capacity));
 }
 
@@ -215,16 +222,19 @@ static grid narrow(reckoning *r, adapter lora, grid dropped) {
 
 grid adapt(reckoning *r, adapter lora, grid x) {
     if (!has(r->t, lora.a)) return (grid){0};
-    return dot_rows(r, narrow(r, lora, dropped_input(r, lora, x)), read_factor(r, lora.b, lora.scale));
+    return dot_rows(r, narrow(r, lora, dropped_input(r, lora, x)),
+                    read_factor(r, lora.b, lora.scale));
 }
 
 grid adapt_gradient(reckoning *r, adapter lora, grid x, grid dy) {
     if (!has(r->t, lora.a)) return (grid){0};
     const grid dropped = dropped_input(r, lora, x);
-    const grid dnarrow = stage(r, dot_rows(r, dy, transpose_grid(r, read_factor(r, lora.b, lora.scale))));
+    const grid dnarrow =
+        stage(r, dot_rows(r, dy, transpose_grid(r, read_factor(r, lora.b, lora.scale))));
     const grid db = dot_rows(r, transpose_grid(r, dy), transpose_grid(r, narrow(r, lora, dropped)));
     expect_parameter(r, lora.db, scale_grid(r, db, lora.scale));
-    expect_parameter(r, lora.da, dot_rows(r, transpose_grid(r, dnarrow), transpose_grid(r, dropped)));
+    expect_parameter(r, lora.da,
+                     dot_rows(r, transpose_grid(r, dnarrow), transpose_grid(r, dropped)));
     const grid dx = dot_rows(r, dnarrow, transpose_grid(r, read_factor(r, lora.a, 1)));
     return lora.dropout == 0 ? dx : stage(r, drop_out(r, stage(r, dx), lora.dropout, lora.site));
 }

@@ -30,6 +30,8 @@ bool has_any(const trial *t, role first, int count);
 
 void default_norm(trial *t, role norm, const char *axis);
 const ef_norm_layer *norm_argument(const trial *t, arguments *args, role norm);
+/* Appends "layer.name", and in a backward perhaps its gradient. */
+void describe_parameter(generator *g, const char *layer, const char *name, bool backward);
 /* Appends some of the tensors of the norm of this name, or the options of all norms. */
 void describe_norm(generator *g, const char *name, bool backward);
 void describe_norm_options(generator *g);

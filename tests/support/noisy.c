@@ -4,12 +4,14 @@
 
 #include "parallel.h"
 
-noisy through(double u, estimate (*function)(double, ef_activation, estimate), ef_activation activation, noisy z) {
+noisy through(double u, estimate (*function)(double, ef_activation, estimate),
+              ef_activation activation, noisy z) {
     const estimate middle = function(u, activation, exact(z.value));
     /* Both ends of z's bound, since there may be a kink between them. */
     const double below = function(u, activation, exact(z.value - bound_on(z))).value;
     const double above = function(u, activation, exact(z.value + bound_on(z))).value;
-    return bounded(middle.value, middle.error + fmax(fabs(below - middle.value), fabs(above - middle.value)));
+    return bounded(middle.value,
+                   middle.error + fmax(fabs(below - middle.value), fabs(above - middle.value)));
 }
 
 reckoning start_reckoning(const trial *t) {
@@ -80,7 +82,8 @@ void expect_parameter(const reckoning *r, role which, grid values) {
 
 noisy rounded(const reckoning *r, noisy a) {
     const estimate value = within(a.value, sqrt(a.variance));
-    a.variance += square(fmax(staging_error(r->t->staging[0], value), staging_error(r->t->staging[1], value)));
+    a.variance += square(
+        fmax(staging_error(r->t->staging[0], value), staging_error(r->t->staging[1], value)));
     return a;
 }
 

@@ -60,7 +60,8 @@ static inline noisy total_of(double u, tally total) {
 }
 
 /* An activation or its slope, as estimate.h has them. */
-noisy through(double u, estimate (*function)(double, ef_activation, estimate), ef_activation activation, noisy z);
+noisy through(double u, estimate (*function)(double, ef_activation, estimate),
+              ef_activation activation, noisy z);
 
 /* ---- Matrices -------------------------------------------------------------------------------- */
 
@@ -74,7 +75,7 @@ static inline noisy *at(grid a, int64_t row, int64_t column) {
     return a.elements + row * a.columns + column;
 }
 
-enum { MAX_GRIDS = 256 };
+enum { MAX_GRIDS = 512 };
 
 /* One run of a reference. It owns its matrices until end_reckoning. */
 typedef struct reckoning {

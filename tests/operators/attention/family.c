@@ -15,9 +15,9 @@ static void choose_axes(trial *t) {
         role which;
         const char *axes;
     } defaults[] = {
-        {Q, "BHMD"},        {K, "BKND"},          {V, "BKNE"},         {Y, "BHME"},
-        {DY, "BHME"},       {SINKS, "H"},         {QUERY_STARTS, "S"}, {KEY_STARTS, "S"},
-        {KEY_LENGTHS, "R"}, {BIAS, "BHMN"},      {MASK, "BHMN"},
+        {Q, "BHMD"},        {K, "BKND"},    {V, "BKNE"},         {Y, "BHME"},
+        {DY, "BHME"},       {SINKS, "H"},   {QUERY_STARTS, "S"}, {KEY_STARTS, "S"},
+        {KEY_LENGTHS, "R"}, {BIAS, "BHMN"}, {MASK, "BHMN"},
     };
     for (int i = 0; i < COUNT(defaults); i++) default_axes(t, defaults[i].which, defaults[i].axes);
     widen_space(t, "BHMN", 0);

@@ -161,7 +161,8 @@ static const char *const table[] = {
 
     /* Adapters */
     ADAPTED EVERY SIZES " R={16,1,5,64,72} {,lora_scale=0.3 lora_dropout=0.25}",
-    ADAPTED HALVES SIZES " R=8 lora_a:f32 lora_b:f32 lora_scale=2 {,bias scale=-0.5,activation=gelu d0}",
+    ADAPTED HALVES SIZES
+    " R=8 lora_a:f32 lora_b:f32 lora_scale=2 {,bias scale=-0.5,activation=gelu d0}",
     ADAPTED BOTH EVEN_SIZE " R=16 {x,weight,lora_a,lora_b}{:t,:odd,:shift,:mirror}",
     ADAPTED BOTH " A=2 B=3" TINY_SIZE " R=4 x{[AMK],[ABMK]:gap,[AMK]:outer} lora_dropout={0,0.5,1}",
     ADAPTED BOTH " M={1,6,300} N=200 K={40,1100} R=16 {,shrink}",
@@ -230,7 +231,8 @@ static const char *const gradients[] = {
     " {,log} {y dy,y dy dlse,lse dy,lse dlse,lse dy dlse} x[AMK]",
     "linear_exp_backward" DIFFERENCE_SIZE GRADIENTS
     " dgiven_lse {,y} {,lse_per_column} {,weight[ANK] lse[1]}",
-    "linear_backward" DIFFERENCE_SIZE GRADIENTS ADAPTER_GRADIENTS " R=2 {,activation=gelu x[AMK] lora_scale=0.3 lora_dropout=0.4}",
+    "linear_backward" DIFFERENCE_SIZE GRADIENTS ADAPTER_GRADIENTS
+    " R=2 {,activation=gelu x[AMK] lora_scale=0.3 lora_dropout=0.4}",
     NULL,
 };
 

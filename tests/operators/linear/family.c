@@ -43,20 +43,22 @@ static void complete(trial *t) {
     default_amplitude(t, LORA_B, 2 / sqrt((double)extent(t, 'R')));
 }
 
-#define ADAPTER_FIELDS \
-    .lora_a = view_of(t, LORA_A), .lora_b = view_of(t, LORA_B), .dropout_state = view_of(t, DROPOUT_STATE), \
-    .lora_scale = option(t, "lora_scale"), .lora_dropout = option(t, "lora_dropout").value
+#define ADAPTER_FIELDS                                                                             \
+    .lora_a = view_of(t, LORA_A), .lora_b = view_of(t, LORA_B),                                    \
+    .dropout_state = view_of(t, DROPOUT_STATE), .lora_scale = option(t, "lora_scale"),             \
+    .lora_dropout = option(t, "lora_dropout").value
 
 static void fill(const trial *t, arguments *args) {
     switch (t->entry) {
     case LINEAR:
-        set_arguments(
-            args, EF_ARGS(ef_linear_args, ADAPTER_FIELDS, .x = view_of(t, X), .weight = view_of(t, WEIGHT),
-                          .bias = view_of(t, BIAS), .d0 = view_of(t, D0), .d1 = view_of(t, D1),
-                          .y = view_of(t, Y), .product = view_of(t, PRODUCT),
-                          .preactivation = view_of(t, PREACTIVATION), .scale = t->scale,
-                          .activation = t->activation, .d0_combine = t->d0_combine,
-                          .d1_combine = t->d1_combine, .final_activation = t->final_activation));
+        set_arguments(args, EF_ARGS(ef_linear_args, ADAPTER_FIELDS, .x = view_of(t, X),
+                                    .weight = view_of(t, WEIGHT), .bias = view_of(t, BIAS),
+                                    .d0 = view_of(t, D0), .d1 = view_of(t, D1), .y = view_of(t, Y),
+                                    .product = view_of(t, PRODUCT),
+                                    .preactivation = view_of(t, PREACTIVATION), .scale = t->scale,
+                                    .activation = t->activation, .d0_combine = t->d0_combine,
+                                    .d1_combine = t->d1_combine,
+                                    .final_activation = t->final_activation));
         break;
     case LINEAR_SOFTMAX:
         set_arguments(args, EF_ARGS(ef_linear_softmax_args, .x = view_of(t, X),
@@ -74,15 +76,17 @@ static void fill(const trial *t, arguments *args) {
         break;
     case LINEAR_BACKWARD:
         set_arguments(
-            args, EF_ARGS(ef_linear_backward_args, ADAPTER_FIELDS, .dlora_a = gradient_of(t, DLORA_A), .dlora_b = gradient_of(t, DLORA_B), .x = view_of(t, X), .weight = view_of(t, WEIGHT),
-                          .bias = view_of(t, BIAS), .d0 = view_of(t, D0), .d1 = view_of(t, D1),
-                          .preactivation = view_of(t, PREACTIVATION), .dy = view_of(t, DY),
-                          .x_preactivation = view_of(t, X_PREACTIVATION), .dx = gradient_of(t, DX),
-                          .dweight = gradient_of(t, DWEIGHT), .dbias = gradient_of(t, DBIAS),
-                          .dd0 = gradient_of(t, DD0), .dd1 = gradient_of(t, DD1), .scale = t->scale,
-                          .activation = t->activation, .d0_combine = t->d0_combine,
-                          .d1_combine = t->d1_combine, .final_activation = t->final_activation,
-                          .x_activation = t->x_activation));
+            args,
+            EF_ARGS(ef_linear_backward_args, ADAPTER_FIELDS, .dlora_a = gradient_of(t, DLORA_A),
+                    .dlora_b = gradient_of(t, DLORA_B), .x = view_of(t, X),
+                    .weight = view_of(t, WEIGHT), .bias = view_of(t, BIAS), .d0 = view_of(t, D0),
+                    .d1 = view_of(t, D1), .preactivation = view_of(t, PREACTIVATION),
+                    .dy = view_of(t, DY), .x_preactivation = view_of(t, X_PREACTIVATION),
+                    .dx = gradient_of(t, DX), .dweight = gradient_of(t, DWEIGHT),
+                    .dbias = gradient_of(t, DBIAS), .dd0 = gradient_of(t, DD0),
+                    .dd1 = gradient_of(t, DD1), .scale = t->scale, .activation = t->activation,
+                    .d0_combine = t->d0_combine, .d1_combine = t->d1_combine,
+                    .final_activation = t->final_activation, .x_activation = t->x_activation));
         break;
     case LINEAR_SOFTMAX_BACKWARD:
         set_arguments(args,
@@ -222,19 +226,27 @@ static void through_x_activation(const row_view *row) {
 }
 
 static adapter adapter_of(const trial *t) {
-    return (adapter){LORA_A, LORA_B, DLORA_A, DLORA_B, number_or(option(t, "lora_scale"), 1), option(t, "lora_dropout").value, 1};
+    return (adapter){LORA_A,
+                     LORA_B,
+                     DLORA_A,
+                     DLORA_B,
+                     number_or(option(t, "lora_scale"), 1),
+                     option(t, "lora_dropout").value,
+                     1};
 }
 
 static void add_terms(const reckoning *r, matrix sums, grid terms) {
     for (int64_t i = 0; sums.elements && i < terms.rows * terms.columns; i++)
-        sums.elements[i] = add(r->u, sums.elements[i], within(terms.elements[i].value, bound_on(terms.elements[i])));
+        sums.elements[i] = add(r->u, sums.elements[i],
+                               within(terms.elements[i].value, bound_on(terms.elements[i])));
 }
 
 static matrix project_with_adapter(const trial *t) {
     const matrix z = project(t, WEIGHT);
     if (!has(t, LORA_A)) return z;
     reckoning r = start_reckoning(t);
-    add_terms(&r, z, scale_grid(&r, adapt(&r, adapter_of(t), read_tokens(&r, X)), number_or(t->scale, 1)));
+    add_terms(&r, z,
+              scale_grid(&r, adapt(&r, adapter_of(t), read_tokens(&r, X)), number_or(t->scale, 1)));
     end_reckoning(&r);
     return z;
 }
@@ -244,7 +256,9 @@ static void adapter_backward(const trial *t, matrix dz, matrix dx) {
     const grid upstream = zeros(&r, r.tokens, t->n);
     for (int64_t i = 0; i < r.tokens * t->n; i++)
         upstream.elements[i] = (noisy){dz.elements[i].value, square(dz.elements[i].error)};
-    add_terms(&r, dx, adapt_gradient(&r, adapter_of(t), read_tokens(&r, X), scale_grid(&r, upstream, number_or(t->scale, 1))));
+    add_terms(&r, dx,
+              adapt_gradient(&r, adapter_of(t), read_tokens(&r, X),
+                             scale_grid(&r, upstream, number_or(t->scale, 1))));
     end_reckoning(&r);
 }
 
@@ -371,12 +385,13 @@ const family linear_family = {
              .reserved = offsetof(ef_linear_exp_backward_args, reserved),
              .trained_values = trained_exp},
         },
-    .roles = {
-        {.name = "lora_a", .any_values = true},
-        {.name = "lora_b", .any_values = true},
-        {.name = "dlora_a", .kind = GRADIENT, .of = LORA_A},
-        {.name = "dlora_b", .kind = GRADIENT, .of = LORA_B},
-    },
+    .roles =
+        {
+            {.name = "lora_a", .any_values = true},
+            {.name = "lora_b", .any_values = true},
+            {.name = "dlora_a", .kind = GRADIENT, .of = LORA_A},
+            {.name = "dlora_b", .kind = GRADIENT, .of = LORA_B},
+        },
     .options = {{"lora_scale", ANY_REAL}, {"lora_dropout", ANY_REAL}},
     .takes_scale = true,
     .cases = &linear_cases,
