@@ -157,6 +157,27 @@ static void length_out_of_range(const char *description) {
 }
 
 #define ON_LOGITS "cross_entropy dlogits,cross_entropy_backward dloss dlogits"
+/* On a GPU the last token is written nowhere, and a block gives it NaN. */
+static void position_out_of_range(const char *description) {
+    trial *t = open_trial(description);
+    const role positions = role_named(t, "positions");
+    const int64_t tokens = element_count(&t->operands[positions]);
+    const double bad[] = {(double)extent(t, 'N'), -1, 0x1p32, -0x1p62};
+    const role cache = is_entry(t, "rope") ? Y : role_named(t, "key_cache");
+    const int64_t row = (int64_t)input_element(t, positions, tokens - 1);
+    const int64_t skipped =
+        element_count(&t->operands[cache]) - (extent(t, 'N') - row) * extent(t, 'D');
+    run_with_good_data(t);
+    for (int i = 0; i < COUNT(bad); i++) {
+        set_element(t, positions, tokens - 1, bad[i]);
+        if (!call_with_bad_data(t, EF_BAD_POSITION, "positions")) continue;
+        expect(t, cache, skipped, input_element(t, cache, skipped), 0);
+        expect_nan_only_in(t, cache, 0, 0);
+        if (cache != Y) expect_nan_in_last_row(t, Y, tokens);
+    }
+    close_trial(t);
+}
+
 #define HEAD_PLANS                                                                                 \
     "linear_cross_entropy loss,linear_cross_entropy loss dx dweight,"                              \
     "linear_cross_entropy loss shrink dx dweight,linear_cross_entropy_backward dloss dx dweight,"  \
@@ -188,6 +209,8 @@ static const rule rules[] = {
                          " {causal_offset=0,deterministic,max_queries=60 max_keys=60}"},
     {"broken promise", broken_promise,
      ATTENTION_BOTH_WAYS " {bf16,f32} S=4 M=150 N=150 D=64" PACKED " {max_queries,max_keys}=50"},
+    {"bad position", position_out_of_range,
+     "{rope,attention_block K=24} {bf16,f32} B=2 H=2 M={1,5} N=12 D={64,6} positions {cos,}"},
     {"bad length", length_out_of_range,
      "{attention lse,attention_backward dq dk dv,attention_backward sinks dsinks} {bf16,f32}"
      " B=3 M={1,70} N={40,3000} D=64 key_lengths{,:i64}"},

@@ -31,6 +31,11 @@ static const struct long_sum {
     {"linear_cross_entropy_backward bf16 M=2950 N=16 K=24 x:*0.2 reduction=none dloss:+1:*0.5 "
      "dweight:f32",
      DLOSS, 0},
+    {"norm_backward bf16 M=2950 N=48 dy norm.dweight:f32 norm.dbias:f32 dx_bias:f32", DY, 0},
+    {"linear_backward bf16" TOKENS " R=8 dlora_a:f32 dlora_b:f32", DY, 0},
+    {"mlp_block_backward bf16" TOKENS
+     " activation=silu gated norm_before up.dweight:f32 down.dweight:f32",
+     DY, 0},
     {"attention bf16 M=48 N=2950 D=16 q:*0.5", V, 2},
     {"attention_backward bf16 M=2950 N=48 D=16 q:*0.5 dk:f32 dv:f32 bias[N] dbias:f32", DY, 2},
 };

@@ -23,6 +23,10 @@ static const char *const varied_calls[] = {
     "softmax bf16 M=30 N=9000 bias mask y lse",
     "gated_mlp_backward bf16 M=200 N=136 K=72 P=72 activation=silu dx dgate_weight ddown_weight",
     "linear_cross_entropy bf16 M=200 N=700 K=40 ignore_index=-100 loss dx dweight",
+    "norm_backward bf16 M=900 N=1024 dy dx norm.dweight",
+    "rope bf16 B=2 H=4 M=100 D=128 cos norm.weight",
+    "mlp_block bf16 M=200 N=136 K=72 R=8 activation=silu gated norm_before gains adapters",
+    "attention_block bf16 B=2 M=70 K=72 H=2 D=64 cos causal_offset=0 norm_before gains",
 };
 
 static void *new_stream(void) {

@@ -23,6 +23,10 @@ static const char splittable_calls[] =
     "linear_cross_entropy M=200 N=900 K=32 ignore_index=-1 loss entropy dx dweight dbias,"
     "linear_cross_entropy M=100 N=2500 K=16 softcap=5 loss prediction dx,"
     "linear_cross_entropy_backward M=100 N=2500 K=16 label_smoothing=0.1 dloss dx,"
+    "norm_backward M=3000 N=100 centered dy dx dx_bias norm.dweight norm.dbias dropout=0.1,"
+    "rope_backward H=4 M=900 D=64 cos dx norm.dweight,"
+    "mlp_block_backward M=200 N=96 K=64 R=8 activation=silu gated norm_before gains adapters "
+    "trained,"
     "softmax M=1 N=200000 y lse,softmax_backward M=300 N=500 y dy dx} own_workspace";
 
 static const char one_call[] = "linear_softmax M=200 N=700 K=64 y lse own_workspace";

@@ -111,7 +111,7 @@ static const char *const table[] = {
     WITH_RESIDUAL BOTH
     " M=3 N={4096,4088,4095,4097,4104,8192,8191,8200,16384,16383,16392,70001}" KINDS,
     "norm" BOTH " M=9 N={136,51} {y,sum,y sum} {,x_bias} {,residual} {,dropout=0.3} {,scale=-0.5} "
-                "{,residual_after}",
+    "{,residual_after}",
     "norm_backward" BOTH " M=9 N={136,51} {dy,dsum,dy dsum} dx dx_bias dresidual norm.dweight"
     " {,dropout=0.3} {,scale=-0.5} {,residual_after}",
     "norm_backward" BOTH
@@ -124,7 +124,7 @@ static const char *const table[] = {
     /* An f32 stream beside 16-bit activations, and other mixes */
     "norm" HALVES " M=9 N={1024,51,4104} residual:f32 sum:f32 y{,:f32} norm.weight{,:f32}",
     "norm_backward" HALVES " M=9 N={1024,51,4104} sum:f32 dy dsum:f32 dx dresidual:f32 "
-                           "norm.weight{,:f32} norm.dweight:f32",
+    "norm.weight{,:f32} norm.dweight:f32",
     FULL_FORWARD " M=9 N=136 {bf16,f32} {x,x_bias,residual,sum,y,norm.weight,norm.bias}:f16",
 
     /* Layouts */
@@ -137,10 +137,10 @@ static const char *const table[] = {
     FULL_BACKWARD BOTH " A=2 M=5 N=40 dropout=0.3 x[AMN] {dy[amn],dy:outer,dx:gap,sum:reverse}",
     "norm bf16 M=3 N=136 x:far y:far",
     "norm" BOTH
-    " M=9 N={136,51,9000} {,centered} {y:@x,sum:@x y,sum:@residual y:@x,residual:@y sum:@x,"
-    "residual_after y:@x,residual_after residual:@y} residual",
+    " M=9 N={136,51,9000} {,centered} {y:@x,sum:@x y,sum:@residual y:@x,y residual:@y sum:@x,"
+    "residual_after y:@x,residual_after y residual:@y} residual",
     "norm_backward" BOTH " M=9 N={136,51,9000} dy dsum norm.dweight {,residual_after}"
-    " {dx:@dy dresidual:@dsum,dsum:@dx dresidual:@dy}",
+    " {dx:@dy dresidual:@dsum,dx dsum:@dx dresidual:@dy}",
 
     /* Values: far from zero, tiny, zeros, and a gain of zero */
     BOTH_WAYS " f32 M=9 N={136,4100} centered x:{+1000,-1e5:*100}",
@@ -181,7 +181,7 @@ static const bad_call bad_calls[] = {
     {"sum", "norm_backward dy dx sum:omit" REFUSED_SIZE},
     {"dy", "norm_backward sum dx" REFUSED_SIZE},
     {"dx", "norm_backward dy dx:@dy:add" REFUSED_SIZE},
-    {"epsilon", BOTH_WAYS " epsilon={-1,nan}" REFUSED_SIZE},
+    {"epsilon", BOTH_WAYS " epsilon={nan,inf}" REFUSED_SIZE},
     {"scale", BOTH_WAYS " scale={nan,inf}" REFUSED_SIZE},
     {"dropout", BOTH_WAYS " dropout={-0.1,1.1,nan}" REFUSED_SIZE},
     {"dropout_state", BOTH_WAYS " dropout=0.5 dropout_state{:omit,:i32,[M]}" REFUSED_SIZE},

@@ -107,7 +107,7 @@ static const char *const table[] = {
     "rope_backward dx" BOTH HEADS
     " D=64 cos norm.dweight {x,dy,dx}{:tokens,:t,:odd,:shift,:reverse}",
     FORMS BOTH " A=2" HEADS " D=16 {x[D] cos[R],x[MD] cos,x[BMHD] cos[M1R],x[ABHMD]:gap "
-                            "cos[A11MR],x[ABHMD]:outer cos[B1MR]}",
+               "cos[A11MR],x[ABHMD]:outer cos[B1MR]}",
     "{rope y:@x,rope y:@x x:tokens:gap,rope_backward dx:@dy,rope_backward dx:@dy "
     "dy:tokens:gap}" BOTH HEADS " {D=128,D=128 R=32,D=38} cos {,norm.weight} {,interleaved}",
     FORMS BOTH " B=2 H={1,40} M={1,70} D=64 cos x:tokens",
@@ -149,7 +149,7 @@ static const bad_call bad_calls[] = {
     {"cos", BOTH_WAYS " D=8 {cos R=3,cos R=10,cos[BR],cos[],sin}" HEADS},
     {"sin", BOTH_WAYS " D=8 cos sin{:omit,[R],:f64}" HEADS},
     {"norm.weight", BOTH_WAYS " D=8 R=4 cos norm.weight{[R],[HD]}" HEADS},
-    {"epsilon", BOTH_WAYS " D=8 norm epsilon={-1,nan}" HEADS},
+    {"epsilon", BOTH_WAYS " D=8 norm epsilon={nan,inf}" HEADS},
     {"positions", "rope D=8 N=9 positions{:f32,[HP],[BHP]}" HEADS},
     {0},
 };

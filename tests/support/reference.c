@@ -27,7 +27,7 @@ line line_of(const trial *t, role which, int64_t batch, int64_t row) {
     if (tensor->form != PER_ROW)
         result.stride =
             stride_from_end(&tensor->layout, tensor->form == PER_ELEMENT ? t->axis_from_end : 0);
-    for (int64_t i = 1; i <= t->batch_rank; i++) {
+    for (int64_t i = 1; batch > 0 && i <= t->batch_rank; i++) {
         result.start += batch % t->batch_shape[t->batch_rank - i] * stride_across(t, tensor, i);
         batch /= t->batch_shape[t->batch_rank - i];
     }

@@ -137,7 +137,7 @@ static const bad_call bad_calls[] = {
     {"branch_scale", FORWARD " branch_scale={nan,inf}"},
     {"branch_dropout", FORWARD " branch_dropout={-0.1,1.1,nan}"},
     {"dropout_state", FORWARD " {branch_dropout=0.5,adapters lora_dropout=0.5} dropout_state:omit"},
-    {"norm_after.epsilon", FORWARD " norm_after epsilon={-1,nan}"},
+    {"norm_after.epsilon", FORWARD " norm_after epsilon={nan,inf}"},
     {"norm_before.weight", BACKWARD " norm_before.dweight norm_before.weight{:omit,[M],[MK]}"},
     {"gate", MLP SMALL_MLP " gated joined"},
     {"up.weight", MLP SMALL_MLP " gated up.weight{:omit,[MK],[NM],[K],:f64}"},
@@ -149,7 +149,7 @@ static const bad_call bad_calls[] = {
     {"output.weight", ATTENTION SMALL_ATTENTION " output.weight{:omit,[QQ],[KM]}"},
     {"k_norm", ATTENTION SMALL_ATTENTION " q_norm.weight"},
     {"cos", ATTENTION SMALL_ATTENTION " {cos C=3,cos C=10,cos[HC]}"},
-    {"qkv", ATTENTION SMALL_ATTENTION " qkv{:pad,:bf16,[BMQ]}"},
+    {"qkv", ATTENTION SMALL_ATTENTION " qkv{:t,:bf16,[BMQ]}"},
     {"key_cache",
      "attention_block" SMALL_ATTENTION " N=13 key_cache{ save, qkv,:omit,:step,[BHND]}"},
     {"positions", "attention_block" SMALL_ATTENTION " N=13 positions{:omit,:f32,[HP]}"},
@@ -175,9 +175,11 @@ static void describe_projection(generator *g, const char *name, bool backward) {
         if (wanted[i]) describe_parameter(g, name, parts[i], backward);
 }
 
-static void describe_mlp(generator *g, bool backward) {
+/* These return the width of the branch. */
+static int describe_mlp(generator *g, bool backward) {
     append(g->text, " M=%d", random_extent(g) % 400);
-    append(g->text, " N=%d", 1 + random_extent(g) % 400);
+    const int width = 1 + random_extent(g) % 400;
+    append(g->text, " N=%d", width);
     choose(g, " activation=silu| activation=gelu| activation=gelu_tanh| activation=relu_squared");
     tensor(g, "x|x[BMK]");
     if (one_in(g, 2))
@@ -186,13 +188,18 @@ static void describe_mlp(generator *g, bool backward) {
         choose(g, "| joined");
     describe_projection(g, "up", backward);
     describe_projection(g, "down", backward);
+    return width;
 }
 
-static void describe_attention(generator *g, bool backward) {
+static int describe_attention(generator *g, bool backward) {
     const int tokens = random_extent(g) % 70;
     append(g->text, " M=%d", tokens);
-    choose(g, " H=1| H=2| H=4 G=2| H=3 G=3");
-    choose(g, " D=8| D=6| D=32| D=64| D=10 C=4");
+    const int head_dims[] = {6, 8, 10, 32, 64};
+    const int head_dim = head_dims[below(g, COUNT(head_dims))];
+    const int key_heads = 1 + below(g, 2);
+    const int group = 1 + below(g, 3);
+    append(g->text, " H=%d G=%d D=%d", key_heads * group, group, head_dim);
+    choose(g, "|| C=4");
     tensor(g, "x");
     describe_projection(g, "q", backward);
     if (one_in(g, 4)) {
@@ -215,13 +222,15 @@ static void describe_attention(generator *g, bool backward) {
         append(g->text, " key_lengths positions N=%d", tokens + 1 + below(g, 20));
     else
         choose(g, "|| key_lengths| B=1 S=4 query_starts key_starts");
+    return key_heads * head_dim;
 }
 
 void describe_block(generator *g, int entry, bool backward) {
-    append(g->text, " K=%d", 1 + random_extent(g) % 200);
     append(g->text, " R=%d", 1 + below(g, 20));
     if (!backward) choose(g, "| save");
-    (entry >= ATTENTION_BLOCK ? describe_attention : describe_mlp)(g, backward);
+    const int width = (entry >= ATTENTION_BLOCK ? describe_attention : describe_mlp)(g, backward);
+    /* From a much narrower branch, all columns would get the same few errors; see noisy.h. */
+    append(g->text, " K=%d", 1 + random_extent(g) % (2 * width));
     const char *const norms[] = {"norm_before", "norm_branch", "norm_after"};
     for (int i = 0; i < COUNT(norms); i++) {
         if (one_in(g, 4) == (i == 0)) continue;

@@ -166,7 +166,7 @@ static const char *const table[] = {
     ADAPTED BOTH EVEN_SIZE " R=16 {x,weight,lora_a,lora_b}{:t,:odd,:shift,:mirror}",
     ADAPTED BOTH " A=2 B=3" TINY_SIZE " R=4 x{[AMK],[ABMK]:gap,[AMK]:outer} lora_dropout={0,0.5,1}",
     ADAPTED BOTH " M={1,6,300} N=200 K={40,1100} R=16 {,shrink}",
-    ADAPTED BOTH TINY_SIZE " R=4 {M=0,N=0,K=0,R=0}",
+    ADAPTED BOTH TINY_SIZE " R=4 {M=0,N=0,K=0}",
     "linear" BOTH SIZES " R=16 lora_a bias activation=silu product preactivation {,d0 y:@d0}",
     "linear_backward" BOTH SIZES " R=16 lora_a {,activation=silu,activation=silu preactivation}"
     " {dx:add,dlora_a:f32:add,dlora_b:f32:add,dlora_a:t dlora_b:t," GRADIENTS ADAPTER_GRADIENTS "}",
@@ -278,7 +278,7 @@ static const bad_call bad_calls[] = {
     {"dx", "{linear_backward dx:@dy,linear_backward dweight dx:@x}"
            " M=8 N=8 K=8"},
     {"threads", "linear threads=-1" REFUSED_SIZE},
-    {"lora_a", ADAPTED " R=3 lora_a{:omit,[K],[RN],[ARK],:f64}" REFUSED_SIZE},
+    {"lora_a", ADAPTED " R=3 lora_a{ R=0,:omit,[K],[RN],[ARK],:f64}" REFUSED_SIZE},
     {"lora_b", ADAPTED " R=3 lora_b{:omit,[RN],[NM],[MR]}" REFUSED_SIZE},
     {"weight", ADAPTED " R=3 A=2 weight[ANK]" REFUSED_SIZE},
     {"x_activation", "linear_backward dx lora_a R=3 x_activation=relu" REFUSED_SIZE},
