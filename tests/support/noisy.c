@@ -134,7 +134,7 @@ static void dot_row(void *argument, int64_t i) {
 
 grid dot_rows(reckoning *r, grid a, grid b) {
     dots job = {a, b, zeros(r, a.rows, b.rows), r->u};
-    parallel(a.rows, 20 + 2 * b.rows * b.columns, dot_row, &job);
+    parallel(a.rows, 20 + 4 * b.rows * b.columns, dot_row, &job);
     return job.result;
 }
 

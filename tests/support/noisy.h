@@ -4,7 +4,10 @@
  * here every error counts as independent, and they add in quadrature. An operation's own deviation
  * is a quarter of its bound in estimate.h, a rounding to 16 bits counts with its whole worst case,
  * and a result may be off by four deviations. Those are about nine standard deviations of the
- * roundings, which leaves room for the ones that several terms share. */
+ * roundings. As in blend.h, a sum also allows for a relative error that all its terms share.
+ *
+ * That does not cover a few values whose errors spread over many more, and are then summed again.
+ * So no case has a branch that is much narrower than its block. */
 #ifndef TESTS_NOISY_H
 #define TESTS_NOISY_H
 
@@ -43,7 +46,8 @@ static inline noisy constant(double u, double value) { return bounded(value, u *
 /* A sum in the making. */
 typedef struct tally {
     noisy sum;
-    double size; /* of the terms' magnitudes */
+    double size;  /* of the terms' magnitudes */
+    double drift; /* the terms' deviations, each with its term's sign */
     int64_t count;
 } tally;
 
@@ -51,11 +55,13 @@ static inline void count_in(tally *total, noisy term) {
     total->sum.value += term.value;
     total->sum.variance += term.variance;
     total->size += fabs(term.value);
+    total->drift += copysign(sqrt(term.variance), term.value);
     total->count++;
 }
 
 static inline noisy total_of(double u, tally total) {
-    total.sum.variance += square(sum_tolerance(u, total.count) * total.size / DEVIATIONS);
+    const double additions = sum_tolerance(u, total.count) * total.size;
+    total.sum.variance += square((additions + fabs(total.drift)) / DEVIATIONS);
     return total.sum;
 }
 
