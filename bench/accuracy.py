@@ -21,6 +21,7 @@ class Expected:
     value: Tensor
     magnitude: Tensor
     terms: int  # in each sum
+    rounded_to: torch.dtype | None = None  # the dtype of its terms, if it may have a wider one
 
 
 class WrongResultError(Exception):
@@ -41,11 +42,19 @@ def product(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return a.double() @ b.double().mT, spread.double()
 
 
+def by_typical_size(exact: Tensor, stages: float, terms: int) -> Expected:
+    """For an output whose typical size can stand for its terms', which so many stages rounded."""
+    typical = torch.linalg.vector_norm(exact) / math.sqrt(exact.numel())
+    rows = sample_rows(exact.shape[-2], exact.device) if exact.dim() > 1 else None
+    sample = exact if rows is None else exact[..., rows, :]
+    return Expected(rows, sample, sample.abs() + stages * typical, terms)
+
+
 def largest_error(outputs: Sequence[Tensor], expected: Sequence[Expected], slack: float) -> float:
     """Raises WrongResultError beyond `slack` times what rounding can explain."""
     largest = 0.0
     for index, (output, exact) in enumerate(zip(outputs, expected, strict=True)):
-        limits = torch.finfo(output.dtype)
+        limits = torch.finfo(exact.rounded_to or output.dtype)
         sample = output.to_dense() if output.is_mkldnn else output
         sample = sample if exact.rows is None else sample[..., exact.rows, :]
         if sample.shape != exact.value.shape:

@@ -129,6 +129,7 @@ def _measure(
     result.workspace_size = max(call.workspace_size for call in calls)
     result.saved_size = max(call.saved_size for call in calls)
     problem.moved_bytes = sum(tensor.nbytes for tensor in (*problem.inputs, *outputs))
+    problem.moved_bytes -= problem.unread_bytes
     result.moved_bytes = problem.moved_bytes
     expected = problem.expected()
     result.errors[OURS] = largest_error(outputs, expected, slack=1)

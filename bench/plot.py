@@ -97,6 +97,10 @@ FAMILIES = {
     "gated layers": ("linear_gated", "gated_mlp_step"),
     "linear + cross-entropy": ("linear_cross_entropy", "linear_cross_entropy_step"),
     "attention": ("attention",),
+    "norms and RoPE": tuple(
+        name + way for name in ("rms_norm", "layer_norm", "rope") for way in ("", "_backward")
+    ),
+    "blocks": ("mlp_block_step", "attention_block_step"),
 }
 
 

@@ -25,6 +25,7 @@ class Problem(ABC):
     inputs: tuple[Tensor, ...]
     flops = 0.0
     moved_bytes = 0  # each input and output once; counted when ours has run
+    unread_bytes = 0  # of inputs that only an untimed forward pass reads
     retains_graph = False  # one forward pass serves many backward ones
 
     def __init__(self, row: Row) -> None:

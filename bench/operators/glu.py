@@ -1,6 +1,5 @@
 """The gates, and the layers with SwiGLU, whose shape is (M, intermediate size, K)."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -9,7 +8,7 @@ from torch.nn import functional
 
 import epifuse.torch
 
-from ..accuracy import Expected, product, sample_rows
+from ..accuracy import Expected, by_typical_size, product, sample_rows
 from ..marks import COMPILED, EAGER, Mark, Row, both_ways, cpu, cpu_rows, gpu, tenfold
 from ..problems import EXPONENTIAL_TERMS, Contender, Function, Problem, RowOperator, step
 
@@ -103,15 +102,9 @@ class GatedMlpStep(Problem):
         return gate @ down_weight.T, dx, dhidden.T @ x, value.T @ x, self.dy.T @ gate
 
     def expected(self) -> list[Expected]:
-        """An output's typical size stands for its terms', each of which three stages rounded."""
+        """Three stages round each output's terms."""
         outputs = self.timed(self.composed, [tensor.double() for tensor in self.inputs])()
-        expected = []
-        for exact in outputs:
-            rows = sample_rows(len(exact), exact.device)
-            typical = torch.linalg.vector_norm(exact) / math.sqrt(exact.numel())
-            magnitude = exact[rows].abs() + 3 * typical
-            expected.append(Expected(rows, exact[rows], magnitude, max(self.row.shape)))
-        return expected
+        return [by_typical_size(exact, 3, max(self.row.shape)) for exact in outputs]
 
 
 PROBLEMS = {
