@@ -7,7 +7,7 @@
  * roundings. As in blend.h, a sum also allows for a relative error that all its terms share.
  *
  * That does not cover a few values whose errors spread over many more, and are then summed again.
- * So no case has a branch that is much narrower than its block. */
+ * So cases in 16 bits have no very narrow stage. */
 #ifndef TESTS_NOISY_H
 #define TESTS_NOISY_H
 

@@ -175,10 +175,12 @@ static void describe_projection(generator *g, const char *name, bool backward) {
         if (wanted[i]) describe_parameter(g, name, parts[i], backward);
 }
 
+static int least_width(const generator *g) { return strstr(g->text, "f64") ? 1 : 20; }
+
 /* These return the width of the branch. */
 static int describe_mlp(generator *g, bool backward) {
     append(g->text, " M=%d", random_extent(g) % 400);
-    const int width = 1 + random_extent(g) % 400;
+    const int width = least_width(g) + random_extent(g) % 400;
     append(g->text, " N=%d", width);
     choose(g, " activation=silu| activation=gelu| activation=gelu_tanh| activation=relu_squared");
     tensor(g, "x|x[BMK]");
@@ -229,8 +231,8 @@ void describe_block(generator *g, int entry, bool backward) {
     append(g->text, " R=%d", 1 + below(g, 20));
     if (!backward) choose(g, "| save");
     const int width = (entry >= ATTENTION_BLOCK ? describe_attention : describe_mlp)(g, backward);
-    /* From a much narrower branch, all columns would get the same few errors; see noisy.h. */
-    append(g->text, " K=%d", 1 + random_extent(g) % (2 * width));
+    /* Through a few columns, all others would get the same few errors; see noisy.h. */
+    append(g->text, " K=%d", least_width(g) + random_extent(g) % width);
     const char *const norms[] = {"norm_before", "norm_branch", "norm_after"};
     for (int i = 0; i < COUNT(norms); i++) {
         if (one_in(g, 4) == (i == 0)) continue;

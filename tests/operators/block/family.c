@@ -291,8 +291,9 @@ static void after_load(trial *t) {
     {.name = prefix ".dlora_b", .kind = GRADIENT, .of = (first) + LORA_B}
 /* clang-format on */
 
-/* Outliers of full size would overflow f16 in a gate. */
-static const char trained[] = " x:outliers:*0.2| x:common:*0.5| x:peaked:*0.5";
+/* Outliers of full size would overflow f16 in a gate, and tokens that are alike would be rounded
+ * alike. */
+static const char trained[] = " x:outliers:*0.2| x:peaked:*0.5";
 static const char shaped_by[] = "x output.weight q.weight query_starts";
 
 const family block_family = {
