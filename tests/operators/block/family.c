@@ -143,7 +143,8 @@ static void imply_saved(trial *t) {
         if (*axis != '1') tokens *= extent(t, *axis);
     const int64_t columns = 2 * (extent(t, 'K') + extent(t, 'U') + extent(t, 'H')) +
                             4 * extent(t, 'R') + extent(t, 'Q') + 64;
-    set_extent(t, 'Z', tokens * columns * (int64_t)sizeof(double));
+    /* A multiple of 16, since under --quick it is the buffer's end that is aligned. */
+    set_extent(t, 'Z', (tokens * columns + 1) / 2 * 16);
     t->saved_bytes = extent(t, 'Z');
     default_axes(t, SAVED, "Z");
     t->operands[SAVED].present = t->operands[SAVED].output = true;
