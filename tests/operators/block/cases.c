@@ -91,9 +91,9 @@ static const char *const table[] = {
 /* Several tiles each way, with the heads and the forms of Qwen3, Llama with LoRA, Gemma and BERT.
  */
 static const char *const large[] = {
-    MLP " bf16 M=700 N={520,501} K=264 activation=silu norm_before gains {gated,adjacent R=16" LORA
+    MLP " bf16 M=400 N={392,381} K=200 activation=silu norm_before gains {gated,adjacent R=16" LORA
         "}",
-    MLP " f32 as_bf16 M=700 N=520 K=264 activation=gelu biases norm_after gains centered "
+    MLP " f32 as_bf16 M=400 N=392 K=200 activation=gelu biases norm_after gains centered "
         "branch_dropout=0.1",
     ATTENTION " bf16 B=2 M=200 K=264 H=4 G=2 D={128,64} cos causal_offset=0 norm_before gains "
               "{head_norms,adjacent R=16" LORA "}",

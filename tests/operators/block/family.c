@@ -71,10 +71,9 @@ static void deal_out(trial *t, int part) {
     for (role which = first_of_group(t); which <= last_of_group(t); which += PROJECTION_ROLES) {
         operand *tensor = &t->operands[which + part];
         const bool is_narrow = part == LORA_A || part == DLORA_A;
-        const int64_t rows = extent(t, is_narrow       ? 'R'
-                                       : which == TO_Q ? 'Q'
-                                       : attends(t)    ? 'V'
-                                                       : 'N');
+        const int64_t of_weight =
+            which == TO_Q ? extent(t, 'Q') : extent(t, attends(t) ? 'V' : 'N');
+        const int64_t rows = is_narrow ? extent(t, 'R') : of_weight;
         const int64_t offset = tensor->twin ? start * tensor->layout.strides[0] : 0;
         start += rows;
         if (!tensor->present) continue;

@@ -179,9 +179,25 @@ static grid with_outside_gradient(reckoning *r, grid inside, role outside) {
     return has(r->t, outside) ? stage(r, add_grids(r, inside, read_by_heads(r, outside))) : inside;
 }
 
+/* Attention spreads each error of dmixed over the keys, and the sum for v's bias gathers it again.
+ */
+static void widen_value_bias(reckoning *r, grid dmixed) {
+    const trial *t = r->t;
+    const int64_t depth = extent(t, 'D');
+    const bool is_joined = !has_projection(t, TO_V);
+    const grid errors = zeros(r, 1, extent(t, is_joined ? 'U' : 'V'));
+    noisy *of_values = errors.elements + errors.columns - extent(t, 'V');
+    for (int64_t i = 0; i < dmixed.rows; i++)
+        for (int64_t j = 0; j < dmixed.columns; j++)
+            of_values[j / depth / extent(t, 'G') * depth + j % depth].variance +=
+                at(dmixed, i, j)->variance;
+    expect_parameter(r, (is_joined ? TO_Q : TO_V) + OWN_DBIAS, errors);
+}
+
 static grid attention_gradient(reckoning *r, const branch *b, grid dy) {
     const grid dmixed = stage(r, apply_gradient(r, TO_OUTPUT, b->mixed, dy));
     const qkv parts = split(r, b->projected);
+    widen_value_bias(r, dmixed);
     qkv d = attend_gradient(r, b->rotated, b->mixed, dmixed);
     d.q = rope_gradient(r, Q_NORM, parts.q, stage(r, d.q));
     d.k = rope_gradient(r, K_NORM, parts.k, with_outside_gradient(r, d.k, DKEYS));

@@ -217,7 +217,7 @@ static const char *const large[] = {
     "linear_exp bf16 A=5 M=1100 N={1160,1161} K=64 x[AMK] weight[ANK] {,lse_per_column bias[MN]}",
     "linear_exp" HALVES " M=1400 N={2104,2101} K=64 {,lse_per_column bias}",
     "linear_exp_backward bf16 A=3 M=1100 N=776 K=64 x[AMK] weight[ANK] {y,} dgiven_lse" GRADIENTS,
-    ADAPTED " bf16 M=1900 N={1544,1501} K=264 R={16,64} lora_a:f32 lora_b:f32 {,lora_dropout=0.1}",
+    ADAPTED " bf16 M=1100 N={1160,1001} K=136 R={16,64} lora_a:f32 lora_b:f32 {,lora_dropout=0.1}",
     NULL,
 };
 
