@@ -150,8 +150,19 @@ class Outcome(NamedTuple):
     wrong: list[str]
 
 
-_PARTS = {"attention": "attention", "linear_cross_entropy": "loss"}
-_PARTS |= dict.fromkeys(["gated_mlp", "linear_glu", "glu", "linear"], "mlp")
+_OPERATORS = {
+    "attention": {"attention", "attention_block"},
+    "mlp": {"gated_mlp", "linear_glu", "glu", "linear", "mlp_block"},
+    "loss": {"linear_cross_entropy"},
+    "norm": {"norm"},
+    "rope": {"rope"},
+    "layer": {"attention_block"},
+}
+
+
+def parts_that_ran(calls):
+    operators = {call.operator for call in calls}
+    return {part for part, names in _OPERATORS.items() if names & operators}
 
 
 def compare(model):
@@ -176,8 +187,10 @@ def compare(model):
             gap = (found[name][key] - value).nan_to_num().norm() / value.nan_to_num(0, 0, 0).norm()
             if not (gap < 1e-4 and found[name][key].isnan().equal(value.isnan())):
                 wrong.append(f"{name} {key} by {gap:.1e}")
-    ran = {_PARTS[call.operator] for call in calls if call.operator in _PARTS}
-    return Outcome(report.patched.keys() - {"norm"}, ran, set(expected), wrong)
+    ran = parts_that_ran(calls)
+    if "layer" in ran:  # whose blocks may hold every norm and rotation
+        ran |= report.patched.keys() & {"norm", "rope"}
+    return Outcome(set(report.patched), ran, set(expected), wrong)
 
 
 def sweep(model_types=MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
@@ -201,7 +214,7 @@ def totals(outcomes):
         "types": len(outcomes),
         "built": len(built),
         "fused": sum(bool(outcome.ran) for outcome in built),
-        **{part: counts[part] for part in ("attention", "mlp", "loss")},
+        **{part: counts[part] for part in _OPERATORS},
         "wrong": sum(bool(outcome.wrong) for outcome in built),
     }
 

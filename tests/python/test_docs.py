@@ -64,7 +64,9 @@ def test_readme(monkeypatch):
     tokens = torch.randint(2, 9, (2, 7))
     with epifuse.trace() as calls:
         names["model"](tokens, labels=tokens)
-    assert {"attention", "gated_mlp", "linear_cross_entropy"} <= {call.operator for call in calls}
+    assert {"attention_block", "mlp_block", "linear_cross_entropy"} <= {
+        call.operator for call in calls
+    }
 
 
 def test_merged_parts_are_the_whole():

@@ -10,7 +10,7 @@ import transformers
 
 import epifuse
 from epifuse.transformers import patch
-from sweep import VOCABULARY, shrunk_config
+from sweep import VOCABULARY, parts_that_ran, shrunk_config
 from tiny_models import attention_is_ours
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning")
@@ -41,6 +41,7 @@ OTHERS = {
 }
 ALL = (*DECODERS, *WITH_IMAGES, *OTHERS)
 ONLY_EXPERTS = ("mixtral", "qwen3_moe", "gpt_oss")
+WHOLE = (*DECODERS[:8], "phi3", "granite", *WITH_IMAGES, "bert", "vit")
 IMAGE, LENGTH = 2, 19  # the token that stands for a piece of an image
 
 _PICTURE = {"image_size": 8, "patch_size": 4}
@@ -163,16 +164,14 @@ def compare(run, stock, dtype=None, prepare=lambda model: None):
         error, stocks = ((each[name] - value).norm() / value.norm() for each in (found, theirs))
         slack = 2e-5 if dtype is torch.float32 else torch.finfo(dtype).eps
         assert error <= 2 * stocks + slack, f"{name}: {error:.1e}, stock {stocks:.1e}"
-    operators = {call.operator for call in calls}
-    parts = {"attention": {"attention"}, "loss": {"linear_cross_entropy"}}
-    parts["mlp"] = {"gated_mlp", "linear_glu", "glu", "linear"}
-    return {part for part, names in parts.items() if names & operators}
+    return parts_that_ran(calls) - {"norm", "rope"}
 
 
 def parts_of(name, device):
     parts = {"attention", "mlp", "loss"} - ({"mlp"} if name in ONLY_EXPERTS else set())
     is_eager = name in ("gemma2", "gpt_oss")
     parts -= set() if is_eager or attention_is_ours(device) else {"attention"}
+    parts |= {"layer"} if name in WHOLE and "attention" in parts else set()
     return parts - ({"loss"} if name == "vit" else set())
 
 

@@ -51,7 +51,8 @@ def own_loss(logits, **_):
 
 def assert_same(ours, stock, unchanged, form="plain"):
     expected = step(batch(form))(stock)
-    assert not torch.allclose(expected["gradients"], unchanged["gradients"]), "nothing was changed"
+    before, after = unchanged["gradients"], expected["gradients"]
+    assert before.shape != after.shape or not torch.allclose(before, after), "nothing was changed"
     torch.testing.assert_close(step(batch(form))(ours), expected, atol=2e-5, rtol=1e-4)
 
 
@@ -76,16 +77,7 @@ PLACES = [
     ("opt", "model.decoder.layers.1.activation_fn"),
     ("bert", "cls.predictions"),
 ]
-SETTINGS = {
-    "phi3": {"intermediate_size": 32},
-    "opt": {"ffn_dim": 32, "word_embed_proj_dim": 64, "dropout": 0.0},
-    "bert": {
-        "intermediate_size": 32,
-        "is_decoder": True,
-        "hidden_dropout_prob": 0.0,
-        "attention_probs_dropout_prob": 0.0,
-    },
-}
+SETTINGS = {"opt": {"ffn_dim": 32, "word_embed_proj_dim": 64, "dropout": 0.0}}
 
 
 def compare_on_model(family, change, order, form="plain", implementation="sdpa"):
@@ -315,7 +307,7 @@ def test_attention_weights_are_those_of_eager(family):
     torch.testing.assert_close(found, expected)
     with epifuse.trace() as calls:  # the hooks that collected them stay
         ours(**inputs, output_hidden_states=True)
-    assert sum(call.operator == "attention" for call in calls) == 2
+    assert sum(call.operator.startswith("attention") for call in calls) == 2
 
 
 def test_a_layer_that_is_asked_for_its_weights_by_name_keeps_them_in_the_graph():
@@ -419,5 +411,5 @@ def test_an_mlp_is_known_by_its_structure(kind, fused):
     inputs = batch("plain")
     with epifuse.trace() as calls:
         loss = patched(stock)(**inputs).loss
-    assert {call.operator for call in calls} - {"attention", "linear_cross_entropy"} == fused
+    assert {call.operator for call in calls} & {"gated_mlp", "linear", "mlp_block"} == fused
     torch.testing.assert_close(loss, stock(**inputs).loss)

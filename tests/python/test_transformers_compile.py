@@ -26,7 +26,9 @@ def test_compiles_to_one_graph(family, form, device, graphs):
     stock = tiny(family, device, num_hidden_layers=1)
     ours = patched(stock)
     ours.compile(backend="inductor" if device == "cuda" else "aot_eager")
-    assert check(step(batch(form, device)), stock, ours) == step_operators(family, device)
+    assert check(step(batch(form, device)), stock, ours) == step_operators(
+        family, device, compiled=True
+    )
     assert graphs() == 1
     assert not torch._dynamo.utils.counters["graph_break"]
 
@@ -79,6 +81,6 @@ def test_compiles_with_checkpoints_for_any_length(family, form, device, graphs):
     ours.compile(backend="aot_eager", fullgraph=True)
     for length in 19, 23, 26:
         assert check(step(batch(form, device, length)), stock, ours) == step_operators(
-            family, device
+            family, device, compiled=True
         )
     assert graphs() <= 2

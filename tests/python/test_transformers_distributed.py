@@ -21,8 +21,6 @@ import epifuse
 from epifuse.transformers import logprobs, patch, unpatch
 from ranks import RANKS
 from tiny_models import (
-    LOSS,
-    MLP,
     VOCABULARY,
     assert_as_exact,
     batch,
@@ -283,7 +281,7 @@ def _context_parallel(order):
     results = {"loss": loss.detach(), "gradients": gradients(ours)}
     for each in results.values():
         distributed.all_reduce(each)
-    assert {call.operator for call in calls} == MLP | LOSS
+    assert {call.operator for call in calls} == step_operators("llama", "cpu", sdpa=True)
     torch.testing.assert_close(results, step(inputs)(stock))
 
 

@@ -139,6 +139,6 @@ def test_refusals(keywords, message):
 
 
 def test_a_masked_model_is_refused():
-    model = tiny("bert", kind=transformers.AutoModelForMaskedLM, intermediate_size=32)
+    model = tiny("bert", kind=transformers.AutoModelForMaskedLM, is_decoder=False)
     with pytest.raises(TypeError, match="no causal language model"):
         logprobs(model, batch("plain")["input_ids"])

@@ -16,7 +16,7 @@ import transformers
 from torch import nn
 
 import epifuse
-from epifuse.transformers import logprobs, patch, unpatch
+from epifuse.transformers import _blocks, logprobs, patch, unpatch
 from tiny_models import (
     FAMILIES,
     LOSS,
@@ -33,8 +33,10 @@ from tiny_models import (
 # The older names work in every supported version.
 pytestmark = pytest.mark.filterwarnings("ignore:.*is deprecated:FutureWarning")
 
-PARTS = {"attention", "mlp", "loss", "norm"}
+PARTS = {"attention", "mlp", "loss", "norm", "rope", "layer"}
 ALL = step_operators("llama", "cpu")
+SINGLY = step_operators("llama", "cpu", layer=False)
+AROUND_PRODUCTS = SINGLY - MLP - LOSS | {"glu", "glu_backward"}
 
 
 def operators(model, **keywords):
@@ -52,7 +54,7 @@ def test_patch_and_undo(family):
 
     for _ in range(2):
         report = patch(model)
-        assert report.left_alone.keys() == ({"norm"} if family == "gpt2" else set())
+        assert report.left_alone.keys() == ({"norm", "rope"} if family == "gpt2" else set())
         assert report.patched.keys() == PARTS - report.left_alone.keys()
     assert operators(model) == step_operators(family, "cpu")
     assert inspect.signature(model.forward) == signature
@@ -75,14 +77,20 @@ def test_other_models_stay_stock():
 
 
 @pytest.mark.parametrize(
-    ("part", "gone"),
-    [("attention", {"attention", "attention_backward"}), ("mlp", MLP), ("loss", LOSS)],
+    ("part", "left"),
+    [
+        *((part, SINGLY - {part, f"{part}_backward"}) for part in ("attention", "norm", "rope")),
+        ("mlp", SINGLY - MLP),
+        ("layer", SINGLY),
+        ("loss", ALL - LOSS),
+    ],
 )
 @pytest.mark.parametrize("again", [False, True])
-def test_parts_are_optional(part, gone, again):
+def test_parts_are_optional(part, left, again):
     model = patched(tiny("llama")) if again else tiny("llama")
-    assert patch(model, **{part: False}).left_alone == {part: "it was not asked for"}
-    assert operators(model) == ALL - gone
+    parts = {part} if part == "loss" else {part, "layer"}
+    assert patch(model, **{part: False}).left_alone == dict.fromkeys(parts, "it was not asked for")
+    assert operators(model) == left
 
 
 @pytest.mark.parametrize(
@@ -168,6 +176,7 @@ def test_a_pickle_is_patched_in_another_process(tmp_path):
     program = f"""
 import torch, epifuse
 model, inputs = torch.load({str(tmp_path / "model.pt")!r}, weights_only=False)
+model(**inputs)  # which tries its functions against our kernels
 with epifuse.trace() as calls:
     model(**inputs).loss.backward()
 print(*{{call.operator for call in calls}})
@@ -235,7 +244,7 @@ def test_unwrapping_from_accelerate_keeps_the_patch(keep):
         assert logprobs(model, batch("plain")["input_ids"]).shape == (3, 18)
     assert "linear_cross_entropy" in {call.operator for call in calls}
     patch(model, mlp=False)
-    assert operators(model) == ALL - MLP
+    assert operators(model) == SINGLY - MLP
     unpatch(model)
     assert not operators(model)
 
@@ -272,7 +281,7 @@ def test_report_gives_reasons(change, part, reason):
     model.set_attn_implementation("eager")
     change(model)
     report = patch(model)
-    assert report.patched.keys() == PARTS - {part}
+    assert report.patched.keys() == PARTS - ({part} if part == "loss" else {part, "layer"})
     assert reason in report.left_alone[part]
     assert f"{part}: left alone, as {report.left_alone[part]}" in str(report)
 
@@ -333,10 +342,8 @@ def test_verify_leaves_no_trace(device):
 
 
 def test_verify_finds_a_wrong_kernel(monkeypatch):
-    model, kernel = tiny("llama"), epifuse.transformers._mlp.gated_mlp
-    monkeypatch.setattr(
-        epifuse.transformers._mlp, "gated_mlp", lambda *a, **k: 1.1 * kernel(*a, **k)
-    )
+    model, kernel = tiny("llama"), _blocks.mlp_block
+    monkeypatch.setattr(_blocks, "mlp_block", lambda *a, **k: kernel(*a, **k) + 0.1)
     with pytest.raises(RuntimeError, match="differs from stock"):
         patch(model, verify=batch("left"))
     assert not operators(model)
@@ -356,7 +363,7 @@ def test_bf16_products_stay_pytorchs_with_amx(monkeypatch):
     assert "AMX" in report.left_alone["loss"]
     assert "only the gate in 2, as PyTorch's bf16 products are faster" in report.patched["mlp"]
     used = check(step(batch("plain")), stock, ours)
-    assert used == {"attention", "attention_backward", "glu", "glu_backward"}
+    assert used == AROUND_PRODUCTS
     assert operators(ours.float()) == ALL
 
 
@@ -364,10 +371,10 @@ def test_only_large_bf16_products_stay_pytorchs_with_avx512_bf16(monkeypatch):
     monkeypatch.setattr(epifuse.transformers._devices, "_HAS_AVX512_BF16", True)
     model = tiny("llama", dtype=torch.bfloat16, hidden_size=704, num_hidden_layers=1)
     assert "AVX-512 BF16" in patch(model).left_alone["loss"]
-    assert operators(model) == {"attention", "attention_backward", "glu", "glu_backward"}
+    assert operators(model) == AROUND_PRODUCTS
     with epifuse.trace() as calls:
         model(torch.ones(2, 1, dtype=torch.int64))
-    assert [call.operator for call in calls] == ["attention", "gated_mlp"]
+    assert [call.operator for call in calls] == ["attention_block", "mlp_block", "norm"]
 
 
 def test_only_the_models_gpu_is_asked_about(monkeypatch):
@@ -387,30 +394,7 @@ def test_patched_before_it_moves(device):
     assert used == step_operators("qwen2", device)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
-def test_norms_are_fused_on_a_gpu(family, device):
-    def fused_calls(**parts):
-        patch(model := tiny(family, device), **parts)
-        with torch.profiler.profile() as profile:
-            model(**batch("plain", device))
-        return sum(event.name == "aten::_fused_rms_norm" for event in profile.events())
-
-    assert fused_calls() == (2 * 4 + 1 if device == "cuda" else 0)
-    assert fused_calls(norm=False) == 0
-
-
-@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
-def test_norms_compute_what_stock_does(family, monkeypatch):
-    """With the CPU taken for a device that has the kernel."""
-    monkeypatch.setattr(epifuse.transformers._norm, "_has_kernel", lambda x: True)
-    stock = tiny(family)
-    with torch.profiler.profile() as profile:
-        check(step(batch("plain")), stock)
-    assert sum(event.name == "aten::rms_norm" for event in profile.events()) == 2 * 4 + 1
-
-
 def test_gemmas_norm_may_have_its_helper_replaced(monkeypatch):
-    monkeypatch.setattr(epifuse.transformers._norm, "_has_kernel", lambda x: True)
     stock = tiny("gemma2")
     ours = patched(stock)
     monkeypatch.setattr(type(stock.model.norm), "_norm", lambda self, x: x.tanh())
@@ -423,5 +407,6 @@ def test_gpus_without_tuned_attention(cuda, monkeypatch):
     assert patch(tiny("gemma2", cuda)).patched.keys() == PARTS
     stock = tiny("qwen2", "cpu", torch.bfloat16)
     ours = patched(stock).to(cuda)
+    expected = step_operators("qwen2", cuda, sdpa=True)
     with epifuse.options(force_general=True):
-        assert check(step(batch("packed", cuda)), stock.to(cuda), ours) == MLP | LOSS
+        assert check(step(batch("packed", cuda)), stock.to(cuda), ours) == expected

@@ -33,9 +33,9 @@ def test_results_are_stocks(name):
         inputs["labels"] = inputs["input_ids"].where(inputs["attention_mask"] > 0, -100)
 
     report = patch(model, verify=inputs)
-    assert report.patched.keys() - {"norm"} == {"attention", "mlp"} | (
-        set() if "vit" in name else {"loss"}
-    )
+    parts = {"attention", "mlp"} | (set() if "vit" in name else {"loss"})
+    parts |= set() if model.config.is_encoder_decoder else {"layer"}
+    assert report.patched.keys() - {"norm", "rope"} == parts
     assert "gradients" in report.verified
     assert max(report.verified.values()) < 1e-4, report
 

@@ -15,5 +15,8 @@ def test_sweep():
     assert counts["loss"] >= 110
     assert counts["attention"] >= 110
     assert counts["mlp"] >= 100
+    assert counts["norm"] >= 70
+    assert counts["rope"] >= 50
+    assert counts["layer"] >= 25
     for kind in "plain", "padded", "cache":
         assert sum(kind in each.compared for each in built.values()) >= 135, kind

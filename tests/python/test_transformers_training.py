@@ -40,8 +40,7 @@ def test_gradient_checkpointing(family, reentrant, device):
     exact = in_f64(run, tiny(family, device))
     with epifuse.trace() as calls:
         assert_as_exact(run(ours), run(stock), exact, stock.dtype)
-    forward = "linear" if family == "gpt2" else "gated_mlp"
-    assert sum(call.operator == forward for call in calls) == 2 * 2
+    assert sum(call.operator in ("linear", "gated_mlp", "mlp_block") for call in calls) == 2 * 2
 
 
 def test_checkpointing_repeats_dropout(device):
@@ -76,17 +75,17 @@ def with_lora(model, **settings):
     ],
     ids=["attention", "all", "conv1d", "head", "saved head"],
 )
-def test_lora(family, settings, gone, added, lora_first, device):
+def test_lora_beside_the_parts(family, settings, gone, added, lora_first, device):
     stock = with_lora(tiny(family, device), **settings)
     if lora_first:
-        report = patch(ours := copy.deepcopy(stock))
+        report = patch(ours := copy.deepcopy(stock), layer=False)
         assert ("loss" in report.left_alone) == (gone == LOSS)
         mlp = {**report.patched, **report.left_alone}["mlp"]
         assert ("adapted" in mlp) == (settings["target_modules"] == "all-linear")
     else:
-        ours = with_lora(patched(tiny(family, device)), **settings)
+        ours = with_lora(patched(tiny(family, device), layer=False), **settings)
     used = check(step(batch("left", device)), stock, ours)
-    assert used == step_operators(family, device) - gone | added
+    assert used == step_operators(family, device, layer=False) - gone | added
 
 
 def test_merged_lora_is_fused_whole():
@@ -98,7 +97,9 @@ def test_merged_lora_is_fused_whole():
 @pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
 def test_virtual_tokens(kind):
     stock = peft.get_peft_model(tiny("llama"), kind(task_type="CAUSAL_LM", num_virtual_tokens=3))
-    assert check(step(batch("right")), stock.train()) == ALL
+    is_in_cache = kind is peft.PrefixTuningConfig
+    used = check(step(batch("right")), stock.train())
+    assert used == step_operators("llama", "cpu", layer=not is_in_cache)
 
 
 def trainer(model, folder, device, **settings):

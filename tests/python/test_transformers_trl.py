@@ -12,7 +12,7 @@ import transformers
 import epifuse
 from epifuse.transformers import patch, unpatch
 from manual import ROOT
-from tiny_models import LOSS, VOCABULARY, batch, fresh_accelerate, patched, tiny
+from tiny_models import LOSS, VOCABULARY, batch, forward_operators, fresh_accelerate, patched, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -129,7 +129,7 @@ SFT_METRICS = ("entropy", "mean_token_accuracy")
 def test_sft(trl, rows, order, settings, tmp_path):
     folder = save_tiny(tmp_path)
     *_, operators = compare(trl, "SFT", folder, rows, order, SFT_METRICS, bf16=False, **settings)
-    assert set(operators) >= LOSS | {"attention_backward"}
+    assert set(operators) >= LOSS | {"attention_block_backward"}
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_sft_in_its_default_precision(trl, quantised, tmp_path):
         settings = {"loading": loading, "keywords": {"peft_config": lora()}}
     folder = save_tiny(tmp_path, intermediate_size=128)
     *_, operators = compare(trl, "SFT", folder, "text", "before", ["entropy"], 0.06, **settings)
-    assert set(operators) >= LOSS | {"glu_backward" if quantised else "gated_mlp_backward"}
+    assert set(operators) >= LOSS | {"glu_backward" if quantised else "mlp_block_backward"}
 
 
 @pytest.mark.parametrize("order", ["before", "after"])
@@ -203,7 +203,7 @@ def test_grpo(trl, continuous, tmp_path):
     assert operators.count("linear_cross_entropy") == 2
     with epifuse.trace() as calls:
         trainer.ref_model(batch("plain")["input_ids"])
-    assert {call.operator for call in calls} == {"attention", "gated_mlp"}
+    assert {call.operator for call in calls} == forward_operators("llama", "cpu")
 
 
 def test_a_request_that_we_do_not_serve_stays_trls(trl, tmp_path):
@@ -234,7 +234,11 @@ def test_an_unknown_trl_keeps_its_own_head(trl, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "undo", [unpatch, lambda model: patch(model, attention=False, mlp=False, loss=False)]
+    "undo",
+    [
+        unpatch,
+        lambda model: patch(model, attention=False, mlp=False, loss=False, norm=False, rope=False),
+    ],
 )
 def test_trls_head_can_be_given_back(trl, undo):
     model = patched(tiny("llama"))

@@ -45,6 +45,14 @@ _SETTINGS = {
         "attn_logit_softcapping": 2.0,
         "final_logit_softcapping": 3.0,
     },
+    "gemma3_text": {**_GATED, "head_dim": 16, "sliding_window": WINDOW},
+    "phi3": {**_GATED, "partial_rotary_factor": 0.5},
+    "granite": {**_GATED, "residual_multiplier": 0.7, "attention_multiplier": 0.3},
+    "bert": {
+        "intermediate_size": 32,
+        "is_decoder": True,
+        **dict.fromkeys(["hidden_dropout_prob", "attention_probs_dropout_prob"], 0.0),
+    },
     "gpt2": {
         "scale_attn_by_inverse_layer_idx": True,
         **dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0),
@@ -65,9 +73,9 @@ def tiny(family, device="cpu", dtype=None, kind=transformers.AutoModelForCausalL
     return model.to(device, dtype or (torch.bfloat16 if device == "cuda" else None)).train()
 
 
-def patched(model):
+def patched(model, **parts):
     model = copy.deepcopy(model)
-    patch(model)
+    patch(model, **parts)
     return model
 
 
@@ -170,11 +178,17 @@ def attention_is_ours(device):
     return device == "cpu" or epifuse.info().devices["cuda:0"].path == "tuned"
 
 
-def forward_operators(family, device):
-    attention = {"attention"} if family == "gemma2" or attention_is_ours(device) else set()
-    return attention | {"linear" if family == "gpt2" else "gated_mlp"}
+def forward_operators(family, device, layer=True, compiled=False, sdpa=False):
+    """`sdpa` is for a call in which attention stays PyTorch's, as it does on most GPUs."""
+    attention = family == "gemma2" or (attention_is_ours(device) and not sdpa)
+    has_singles = family != "gpt2" and not compiled
+    if layer and attention:  # the last norm is in no layer
+        return {"attention_block", "mlp_block"} | ({"norm"} if has_singles else set())
+    names = {"linear" if family == "gpt2" else "gated_mlp"}
+    names |= {"norm", "rope"} if has_singles else set()
+    return names | ({"attention"} if attention else set())
 
 
-def step_operators(family, device):
-    names = forward_operators(family, device) | {"linear_cross_entropy"}
+def step_operators(family, device, **how):
+    names = forward_operators(family, device, **how) | {"linear_cross_entropy"}
     return names | {f"{name}_backward" for name in names}

@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.integrations import sdpa_attention
-from transformers.utils import output_capturing
 
 from ..torch import attention
-from . import _implementations, _sequences
-from ._deferred import Deferred, Keywords, defer, placeholder, real
+from . import _implementations, _sequences, _steps
+from ._deferred import Deferred, Keywords, defer, placeholder
 from ._devices import why_no_kernels, why_sdpa
-from ._guard import is_dense, is_watched_globally
+from ._guard import collected, has_own_hooks, is_dense, is_watched_globally
 from ._implementations import Implementation
 from ._masks import Mask, Visibility
 
@@ -23,16 +22,12 @@ _EVERY_KEY, _CAUSAL = Visibility(), Visibility(causal_offset=0)
 
 def wants_weights(module: Any, keywords: Keywords) -> bool:
     """transformers collects outputs by hooks, which stay when it no longer does."""
-    collected = output_capturing._active_collector.get() if module._forward_hooks else None
-    return bool(
-        keywords.get("output_attentions")
-        or getattr(getattr(module, "config", None), "output_attentions", False)
-        or any("attentions" in name for name in collected or ())
-        or any(
-            getattr(hook, "__module__", None) != output_capturing.__name__
-            for hook in module._forward_hooks.values()
-        )
-    )
+    if module._forward_hooks and (
+        has_own_hooks(module) or any("attentions" in name for name in collected())
+    ):
+        return True
+    config = getattr(module, "config", None)
+    return bool(keywords.get("output_attentions") or getattr(config, "output_attentions", False))
 
 
 def _takes(q: Tensor, operand: Tensor) -> bool:
@@ -76,18 +71,29 @@ def _is_causal(found: Implementation, module: Any, q: Tensor, keywords: Keywords
     return bool(is_causal and not found.is_eager and q.shape[2] > 1)
 
 
-def _within_sequences(
-    mask: Any, starts: Tensor, q: Tensor, is_causal: bool, is_eager: bool
-) -> Tensor:
-    """A dense mask that also keeps the stated sequences apart."""
+def _stated_starts(module: Any, q: Tensor, k: Tensor, keywords: Keywords) -> Tensor | None:
+    starts = _sequences.stated(keywords) if module._epifuse_attention.is_on_text else None
+    if starts is None or q.shape[2] != k.shape[2] or getattr(module, "is_cross_attention", False):
+        return None
+    return starts
+
+
+def _dense_mask(
+    found: Implementation, module: Any, q: Tensor, k: Tensor, mask: Any, keywords: Keywords
+) -> Any:
+    """The stock mask, which also keeps any stated sequences apart."""
+    mask = mask.dense() if type(mask) is Mask else mask
+    starts = _stated_starts(module, q, k, keywords)
+    if starts is None:
+        return mask
     numbers = _sequences.numbers(starts, q.shape[0], q.shape[2], q.device)
     same = numbers[:, None, :, None] == numbers[:, None, None, :]
-    if mask is None and is_causal:
+    if mask is None and _is_causal(found, module, q, keywords):
         same = same.tril()
-    if mask is None and not is_eager:
+    if mask is None and not found.is_eager:
         return same
     if mask is not None and mask.dtype is torch.bool:
-        return same & mask  # type: ignore[no-any-return]
+        return same & mask
     additive = q.new_zeros(()) if mask is None else mask
     return torch.where(same, additive, torch.finfo(additive.dtype).min)
 
@@ -118,84 +124,85 @@ def _compact_form(
     return None if bias is not None and seen.starts is not None else seen
 
 
-def _compactly(q: Tensor, k: Tensor, v: Tensor, seen: Visibility, **formula: Any) -> Any:
-    offset, window, bottom_right, key_lengths, key_mask, starts, longest, _ = seen
-    if starts is None:
-        operands = q, k, v
-    else:
-        operands = _joined(q), _joined(k), _joined(v)
-        formula.update(
-            query_starts=starts, key_starts=starts, max_queries=longest, max_keys=longest
-        )
-    y = attention(
-        *operands,
-        mask=key_mask,
-        causal_offset=offset,
-        bottom_right=bottom_right,
-        window=window,
-        key_lengths=key_lengths,
-        **formula,
-    ).transpose(1, 2)
-    return y if starts is None else y.reshape(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
+def is_ours(stock: Function, module: Any) -> bool:
+    """Whether the module is patched, and this is a function that it was patched for."""
+    mark = getattr(module, "_epifuse_attention", None)
+    if mark is None:
+        return False
+    return not _implementations.known[stock].is_eager or stock in mark.eager_functions
 
 
-def _weights(stock: Function, /, *arguments: Any, **keywords: Any) -> Any:
-    return stock(*real(arguments), **keywords)[1]
+def kernel_keywords(
+    stock: Function, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, keywords: Keywords
+) -> Keywords | None:
+    """Those with which `attention` computes this call. No value of q, k or v is looked at.
 
-
-def attend(stock: Function, /, module: Any, *arguments: Any, **keywords: Any) -> Any:
-    """Takes q, k and v of [B, H, S, D] and a mask, and returns [B, S, H, D] and the weights."""
-    mark, found = getattr(module, "_epifuse_attention", None), _implementations.known[stock]
-    if mark is not None and len(arguments) == 3 and "attention_mask" in keywords:
-        arguments = (*arguments, keywords.pop("attention_mask"))
-    if (
-        mark is None
-        or len(arguments) != 4
-        or (found.is_eager and stock not in mark.eager_functions)
-    ):
-        return stock(module, *arguments, **keywords)
-
-    q, k, v, mask = arguments
+    Any `query_starts` among them count through the rows of the batch, laid end to end.
+    """
+    found = _implementations.known[stock]
     bias = keywords.get("position_bias") if found.has_position_bias else None
     sinks = module.sinks if found.has_sinks else None
     tensors = (q, k, v, mask, bias, sinks)
-    is_causal = _is_causal(found, module, q, keywords)
-    starts = _sequences.stated(keywords) if mark.is_on_text else None
-    if starts is not None and (
-        q.shape[2] != k.shape[2] or getattr(module, "is_cross_attention", False)
-    ):
-        starts = None
     is_stock = found.stock.is_intact() and not is_watched_globally()
-    is_fused = is_stock and _can_fuse(found, module, tensors, keywords)
-    seen = _compact_form(found, tensors, is_causal, starts) if is_fused else None
-    if seen is None:
-        mask = mask.dense() if type(mask) is Mask else mask
-        if starts is not None:
-            mask = _within_sequences(mask, starts, q, is_causal, found.is_eager)
-    if not is_fused:
-        return stock(module, q, k, v, mask, **keywords)
+    if not (is_stock and _can_fuse(found, module, tensors, keywords)):
+        return None
 
     formula: Keywords = {
         "scale": keywords.get("scaling"),
         "softcap": keywords.get("softcap") if found.has_softcap else None,
         "sinks": None if sinks is None else sinks.flatten(),
         "dropout_p": keywords.get("dropout", 0.0) if module.training or not found.is_eager else 0.0,
-        # Eager RoPE's backward pass adds dq and dk to tensors that are [B, H, S, D] in memory.
-        "_contiguous_dq_dk": mark.has_rope and not torch.compiler.is_compiling(),
     }
-    if seen is not None:
-        y = _compactly(q, k, v, seen, bias=bias, **formula)
-    else:
-        dense = mask
+    is_causal = _is_causal(found, module, q, keywords)
+    seen = _compact_form(found, tensors, is_causal, _stated_starts(module, q, k, keywords))
+    if seen is None:
+        dense = _dense_mask(found, module, q, k, mask, keywords)
         if bias is not None:
-            dense = sdpa_attention.create_position_bias_mask(bias, mask, is_causal, q, k)
-        formula["mask" if dense.dtype is torch.bool else "bias"] = dense
-        y = attention(q, k, v, **formula).transpose(1, 2)
-    if not found.is_eager:
+            dense = sdpa_attention.create_position_bias_mask(bias, dense, is_causal, q, k)
+        return {**formula, "mask" if dense.dtype is torch.bool else "bias": dense}
+    offset, window, bottom_right, key_lengths, key_mask, starts, longest, _ = seen
+    formula.update(bias=bias, mask=key_mask, key_lengths=key_lengths)
+    formula.update(causal_offset=offset, bottom_right=bottom_right, window=window)
+    if starts is not None:
+        formula.update(
+            query_starts=starts, key_starts=starts, max_queries=longest, max_keys=longest
+        )
+    return formula
+
+
+def _by_stock(stock: Function, module: Any, tensors: tuple[Any, ...], keywords: Keywords) -> Any:
+    q, k, v, mask = tensors
+    mask = _dense_mask(_implementations.known[stock], module, q, k, mask, keywords)
+    return stock(module, q, k, v, mask, **keywords)
+
+
+def _weights(*arguments: Any) -> Any:
+    return _by_stock(*arguments)[1]
+
+
+def attend(stock: Function, /, module: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Takes q, k and v of [B, H, S, D] and a mask, and returns [B, S, H, D] and the weights."""
+    is_patched = is_ours(stock, module)
+    if is_patched and len(arguments) == 3 and "attention_mask" in keywords:
+        arguments = (*arguments, keywords.pop("attention_mask"))
+    if not is_patched or len(arguments) != 4:
+        return stock(module, *arguments, **keywords)
+    q, k, v, mask = arguments
+    options = kernel_keywords(stock, module, q, k, v, mask, keywords)
+    if options is None:
+        return _by_stock(stock, module, arguments, keywords)
+
+    # The backward pass of a stock RoPE adds dq and dk to tensors that are [B, H, S, D] in memory.
+    has_stock_rope = module._epifuse_attention.has_rope and _steps.step_of(module) is None
+    options["_contiguous_dq_dk"] = has_stock_rope and not torch.compiler.is_compiling()
+    if "query_starts" in options:
+        y = attention(_joined(q), _joined(k), _joined(v), **options).transpose(1, 2)
+        y = y.reshape(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
+    else:
+        y = attention(q, k, v, **options).transpose(1, 2)
+    if not _implementations.known[stock].is_eager:
         return y.contiguous(), None
     # Some layers use the weights, or hand them on, without saying so to the interface.
     like = placeholder((*q.shape[:3], k.shape[2]), y.dtype, y.device)
-    operands = (each.to(y.dtype) for each in (q, k, v))
-    return y.contiguous(), defer(
-        Deferred, like, _weights, stock, module, *operands, mask, **keywords
-    )
+    tensors = (q.to(y.dtype), k.to(y.dtype), v.to(y.dtype), mask)
+    return y.contiguous(), defer(Deferred, like, _weights, stock, module, tensors, keywords)

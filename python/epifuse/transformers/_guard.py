@@ -5,6 +5,7 @@ runs the model's own code if the answer is no. Each question is a few attribute 
 """
 
 import inspect
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as _hooks
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
+from transformers.utils import output_capturing
 
 
 class LeftAlone(Exception):
@@ -85,15 +87,35 @@ def has_stock_call(module: nn.Module) -> bool:
     return kind.__call__ is _CALL and kind._call_impl is _CALL_IMPL
 
 
-def is_unwatched(module: nn.Module) -> bool:
-    """Whether calling the module runs its class's forward, and nothing else."""
+def has_only_forward_hooks(module: nn.Module) -> bool:
+    """Whether calling the module runs its class's forward, and at most hooks on the result."""
     return has_stock_call(module) and not (
-        module._forward_hooks
-        or module._forward_pre_hooks
+        module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
         or "forward" in module.__dict__
     )
+
+
+def is_unwatched(module: nn.Module) -> bool:
+    """Whether calling the module runs its class's forward, and nothing else."""
+    return not module._forward_hooks and has_only_forward_hooks(module)
+
+
+def is_idle(module: nn.Module) -> bool:
+    """Like `is_unwatched`, but for the hooks that transformers leaves after collecting outputs."""
+    is_used = module._forward_hooks and (has_own_hooks(module) or collected())
+    return not is_used and has_only_forward_hooks(module)
+
+
+def has_own_hooks(module: nn.Module) -> bool:
+    hooks = module._forward_hooks.values()
+    return any(getattr(hook, "__module__", None) != output_capturing.__name__ for hook in hooks)
+
+
+def collected() -> Collection[str]:
+    """The kinds of output that transformers' hooks collect in this call."""
+    return output_capturing._active_collector.get() or ()
 
 
 def is_dense(tensor: object) -> bool:

@@ -5,7 +5,6 @@ parallelism go by. The interface's answer is wrapped instead, and stays stock fo
 no mark.
 """
 
-import collections
 import functools
 import inspect
 from collections.abc import Callable
@@ -19,7 +18,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from . import _implementations, _masks
 from ._attention import attend, wants_weights
 from ._devices import home, why_no_kernels, why_sdpa
-from ._guard import LeftAlone
+from ._report import summary
 
 Function = Callable[..., Any]
 
@@ -84,7 +83,7 @@ def _why_stock(module: Any, eager_functions: list[Function], dtype: torch.dtype)
 
 
 def install(model: PreTrainedModel) -> str:
-    reasons: collections.Counter[str | None] = collections.Counter()
+    reasons = []
     is_collected = any(
         "attentions" in (getattr(module, "_can_record_outputs", None) or ())
         for module in model.modules()
@@ -96,15 +95,9 @@ def install(model: PreTrainedModel) -> str:
         if eager_functions is not None:
             is_on_text = type(getattr(module, "config", model.config)) is text_kind
             vars(module)["_epifuse_attention"] = _Mark(eager_functions, has_rope, is_on_text)
-            reasons[_why_stock(module, eager_functions, model.dtype)] += 1
-    if not reasons:
-        raise LeftAlone("no module goes through transformers' attention interface")
-    for module in model.modules():
+            reasons.append(_why_stock(module, eager_functions, model.dtype))
+    for module in model.modules() if reasons else ():
         if isinstance(module, PreTrainedModel):
             vars(module)["_epifuse_masks"] = _masks.claim(module.config)
             _masks.install(module)
-    fused = reasons.pop(None, 0)
-    why = "; ".join(map(str, reasons))
-    if not fused:
-        raise LeftAlone(why)
-    return f"fused in {fused} of {fused + reasons.total()} layers; {why}" if reasons else "fused"
+    return summary(reasons, "no module goes through transformers' attention interface")

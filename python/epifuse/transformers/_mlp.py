@@ -11,62 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import activations
-from transformers.pytorch_utils import Conv1D
 
 from .._arguments import Activation
 from ..torch import gated, gated_mlp, linear, linear_gated
-from . import _steps, _structure
+from . import _activations, _steps, _structure
 from ._devices import home, is_same_in_product, why_no_kernels, why_no_product
-from ._guard import LINEAR, LeftAlone, Stock, is_dense, is_sharded, is_unwatched
+from ._guard import LeftAlone, is_dense, is_sharded
+from ._projections import is_projection, weight_and_bias
 from ._steps import Forward
-
-
-def _activation(kind: type, name: Activation, *calls: tuple[Any, str]) -> tuple[type, Any]:
-    return kind, (name, Stock((kind, "forward"), *calls))
-
-
-_ACTIVATIONS: dict[type, tuple[Activation, Stock]] = dict(
-    [
-        _activation(activations.SiLUActivation, "silu", (functional, "silu")),
-        _activation(activations.GELUActivation, "gelu"),
-        _activation(activations.GELUTanh, "gelu_tanh"),
-        _activation(activations.NewGELUActivation, "gelu_tanh", (torch, "tanh")),
-        _activation(activations.FastGELUActivation, "gelu_tanh", (torch, "tanh")),
-        _activation(nn.GELU, "gelu", (functional, "gelu")),
-        _activation(nn.SiLU, "silu", (functional, "silu")),
-        _activation(nn.ReLU, "relu", (functional, "relu")),
-        _activation(nn.Sigmoid, "sigmoid", (torch, "sigmoid")),
-        _activation(nn.Tanh, "tanh", (torch, "tanh")),
-        _activation(nn.Hardswish, "hardswish", (functional, "hardswish")),
-    ]
-)
-_CONV1D = Stock((Conv1D, "forward"), (torch, "addmm"))
-_GELU = torch._C._nn.gelu
-
-
-def _activation_name(module: Any) -> Activation | None:
-    kind = type(module)
-    if kind not in _ACTIVATIONS:
-        return None
-    name, stock = _ACTIVATIONS[kind]
-    if not (stock.is_intact() and is_unwatched(module)):
-        return None
-    # These three keep their formula on the instance.
-    if kind is nn.GELU:
-        return "gelu_tanh" if module.approximate == "tanh" else name
-    if kind is activations.GELUActivation:
-        return name if module.act is _GELU else None
-    if kind is activations.GELUTanh:
-        is_gelu = getattr(module.act, "func", None) is _GELU
-        return name if is_gelu and module.act.keywords.get("approximate") == "tanh" else None
-    return name
-
-
-def _is_stock_layer(layer: Any) -> bool:
-    stock = LINEAR if type(layer) is nn.Linear else _CONV1D if type(layer) is Conv1D else None
-    return stock is not None and stock.is_intact() and is_unwatched(layer)
-
 
 Projection = tuple[Tensor, Tensor | None]  # a weight of [N, K], and a bias
 
@@ -77,13 +29,12 @@ def _projections(x: Tensor, *layers: Any) -> list[Projection] | None:
         return None
     found, dtype, device = [], x.dtype, x.device
     for layer in layers:
-        if not _is_stock_layer(layer):
+        projection = weight_and_bias(layer)
+        if projection is None or not is_dense(projection[0]):
             return None
-        own = layer._parameters  # which is much quicker than the attributes, if it has both
-        weight, bias = (own["weight"], own["bias"]) if len(own) == 2 else (layer.weight, layer.bias)
-        if not is_dense(weight) or not is_same_in_product(dtype, weight.dtype, device):
+        if not is_same_in_product(dtype, projection[0].dtype, device):
             return None
-        found.append((weight if type(layer) is nn.Linear else weight.T, bias))
+        found.append(projection)
     return None if why_no_product(found[0][0], x) else found
 
 
@@ -192,7 +143,7 @@ class Form(NamedTuple):
 
     def run(self, forward: Forward, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
         children = module._modules
-        activation = _activation_name(children.get(self.activation))
+        activation = _activations.name_of(children.get(self.activation))
         if activation is None:
             return forward(module, *arguments, **keywords)
         if self.is_all and len(arguments) == 1 and not keywords:  # then no stand-in is needed
@@ -238,11 +189,6 @@ def _forms(forward: Forward) -> list[Form]:
     ]
 
 
-def _is_projection(child: Any) -> bool:
-    """Adapters and quantised layers count, since they may be merged or converted back."""
-    return isinstance(child, (nn.Linear, Conv1D)) or hasattr(child, "in_features")
-
-
 def _recognise(module: nn.Module) -> Form | None:
     children = module._modules
     for form in _forms(_steps.stock_forward(module)) if len(children) > 1 else ():
@@ -251,7 +197,7 @@ def _recognise(module: nn.Module) -> Form | None:
         if isinstance(activation, (nn.Dropout, nn.Identity)) or not is_activation:
             continue
         if all(
-            _is_projection(children.get(name))
+            is_projection(children.get(name))
             for name in (form.first, form.second, form.down)
             if name
         ):
@@ -264,12 +210,12 @@ def _what_runs(module: Any, form: Form) -> tuple[bool, str]:
     activation, layers = getattr(module, form.activation), [form.first, form.second]
     if _steps.is_bypassed(module):
         return False, f"the forward of {type(module).__name__} was replaced on the instance"
-    if _activation_name(activation) is None:
+    if _activations.name_of(activation) is None:
         return False, f"{type(activation).__name__} has no kernel, or has hooks"
     if reason := why_no_kernels(home(module), torch.float32):
         return False, reason
     for layer in (getattr(module, name) for name in layers if name):
-        if not (_is_stock_layer(layer) and (is_sharded(layer) or is_dense(layer.weight))):
+        if not (weight_and_bias(layer) and (is_sharded(layer) or is_dense(layer.weight))):
             return form.is_gated, "projections are adapted, quantised, sharded or hooked"
         if reason := why_no_product(layer.weight):
             return form.is_gated, reason

@@ -1,6 +1,6 @@
-"""RMSNorm by PyTorch's own fused kernel. epifuse has none.
+"""RMSNorm, which transformers composes of many steps in f32, and the norms of a whole layer.
 
-transformers composes it of many steps in f32, which on a GPU can take a third of a training step.
+On its own, nn.LayerNorm stays as it is: it is one kernel already.
 """
 
 from typing import Any, NamedTuple
@@ -9,70 +9,97 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..torch import Norm, rms_norm
 from . import _steps, _structure
-from ._guard import LeftAlone, Stock, is_dense
+from ._devices import home, why_no_kernels
+from ._guard import Stock, is_dense, is_unwatched
+from ._report import summary
 from ._steps import Forward
 
-_WIDE = "X.to(torch.float32)"
 _NORMED = "{0} * torch.rsqrt({0}.pow(2).mean(-1, keepdim=True) + self.EPSILON)"
-_LLAMA = f"self.weight * ({_NORMED.format(_WIDE)}).to(X.dtype)"
+_WIDE = _NORMED.format("X.to(torch.float32)")
+_LLAMA = f"self.weight * ({_WIDE}).to(X.dtype)"
+_OLMO = f"(self.weight * ({_WIDE})).to(X.dtype)"
 _GEMMA = "(self._norm(X.float()) * (1.0 + self.weight.float())).type_as(X)"
-_STOCK = Stock((torch, "rsqrt"), (functional, "rms_norm"))
+_RMS_NORM = Stock((torch, "rsqrt"))
+_LAYER_NORM = Stock((nn.LayerNorm, "forward"), (functional, "layer_norm"))
 
 
-def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    dtype = torch.promote_types(x.dtype, weight.dtype)  # the kernel takes only one
-    with torch.autocast("cuda", enabled=False):
-        return functional.rms_norm(x.to(dtype), weight.shape, weight.to(dtype), epsilon)
-
-
-def _has_kernel(x: Tensor) -> bool:
-    """torch.compile does better with the steps, which it fuses with their neighbours."""
-    return x.is_cuda and not torch.compiler.is_compiling()
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _epsilon_in(helper: Any) -> str | None:
+    method = _structure.read(helper)
+    found = method.returns(_NORMED.format("X")) if method else None
+    return found["EPSILON"] if found else None
 
 
 def _epsilon_of_helper(module: Any) -> str | None:
     """Gemma's forward leaves the norm itself to a second method, which may be replaced as well."""
-    helper = None if "_norm" in vars(module) else _structure.read(type(module)._norm)
-    found = helper.returns(_NORMED.format("X")) if helper else None
-    return found["EPSILON"] if found else None
+    return None if "_norm" in module.__dict__ else _epsilon_in(type(module)._norm)
 
 
-class Norm(NamedTuple):
+class RmsNorm(NamedTuple):
     epsilon: str  # the attribute's name
-    adds_one: bool  # to the weight, which 16 bits would not hold
+    unit_offset: bool = False
+    promotes: bool = False  # a weight that is wider than the input widens the result
+
+    def of(self, module: Any) -> Norm | None:
+        weight, epsilon = module._parameters.get("weight"), getattr(module, self.epsilon)
+        if weight is None or type(epsilon) is not float or not _RMS_NORM.is_intact():
+            return None
+        if self.unit_offset and _epsilon_of_helper(module) != self.epsilon:
+            return None
+        return Norm(weight, None, epsilon, False, self.unit_offset)
 
     def run(self, forward: Forward, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if len(arguments) != 1 or keywords or not _has_kernel(arguments[0]):
+        # torch.compile does better with the steps, which it fuses with their neighbours.
+        is_plain = len(arguments) == 1 and not (keywords or torch.compiler.is_compiling())
+        norm = self.of(module) if is_plain else None
+        if norm is None or norm.weight is None or not _takes(arguments[0], norm.weight):
             return forward(module, *arguments, **keywords)
-        x, weight = arguments[0], module.weight
-        if (
-            not (is_dense(x) and is_dense(weight) and _STOCK.is_intact())
-            or weight.shape != x.shape[-1:]
-            or (self.adds_one and _epsilon_of_helper(module) != self.epsilon)
-        ):
-            return forward(module, x)
-        epsilon = getattr(module, self.epsilon)
-        if self.adds_one:
-            return _rms_norm(x, 1 + weight.float(), epsilon).to(x.dtype)
-        return _rms_norm(x, weight, epsilon)
+        x, weight = arguments[0], norm.weight
+        if self.promotes and x.dtype is not weight.dtype:
+            x = x.to(torch.promote_types(x.dtype, weight.dtype))
+        return rms_norm(x, weight.shape, weight, norm.epsilon, unit_offset=self.unit_offset)
 
 
-def _recognise(module: nn.Module) -> Norm | None:
+def _takes(x: Tensor, weight: Tensor) -> bool:
+    if not (is_dense(x) and is_dense(weight)) or weight.shape != x.shape[-1:]:
+        return False
+    is_as_wide = (x.dtype is torch.float64) == (weight.dtype is torch.float64)
+    return is_as_wide and not why_no_kernels(x.device, x.dtype)
+
+
+def is_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.LayerNorm) or isinstance(_steps.step_of(module), RmsNorm)
+
+
+def norm_of(module: Any) -> Norm | None:
+    """None unless that is all that calling the module would compute."""
+    if type(module) is not nn.LayerNorm:
+        step = _steps.step_that_runs(module)
+        return step.of(module) if isinstance(step, RmsNorm) else None
+    if not (_LAYER_NORM.is_intact() and is_unwatched(module)) or len(module.normalized_shape) != 1:
+        return None
+    return Norm(module.weight, module.bias, module.eps, True, False)
+
+
+def _recognise(module: nn.Module) -> RmsNorm | None:
     is_candidate = "weight" in module._parameters and not module._modules
     method = _structure.read(_steps.stock_forward(module)) if is_candidate else None
     if method is None or _steps.is_bypassed(module):
         return None
-    if found := method.returns(_LLAMA):
-        return Norm(found["EPSILON"], adds_one=False)
+    for form in _LLAMA, _OLMO:
+        if found := method.returns(form):
+            return RmsNorm(found["EPSILON"], promotes=form is _LLAMA)
     epsilon = None if method.returns(_GEMMA) is None else _epsilon_of_helper(module)
-    return Norm(epsilon, adds_one=True) if epsilon else None
+    return RmsNorm(epsilon, unit_offset=True) if epsilon else None
 
 
 def install(model: nn.Module) -> str:
-    norms = [(module, norm) for module in model.modules() if (norm := _recognise(module))]
-    if not norms:
-        raise LeftAlone("there is no RMSNorm of a form that we know; LayerNorm is fused already")
-    for module, norm in norms:
-        _steps.install(module, norm)
-    return "PyTorch's fused rms_norm, on a GPU and unless compiled"
+    reasons = []
+    for module in model.modules():
+        if step := _recognise(module):
+            _steps.align_parameters(module)
+            _steps.install(module, step)
+            reasons.append(why_no_kernels(home(module), torch.float32))
+    return summary(reasons, "there is no RMSNorm of a form that we know")

@@ -13,17 +13,19 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .._execution import trace
-from . import _head, _interface, _mlp, _norm, _steps, _trl, _verify
+from . import _head, _interface, _layer, _mlp, _norm, _rope, _steps, _trl, _verify
 from ._devices import computing_dtype
 from ._guard import LeftAlone, is_watched_globally
 from ._report import Report
 
 # Each part, and the library's operators that show it at work.
 _PARTS: dict[str, tuple[Any, set[str]]] = {
-    "attention": (_interface, {"attention"}),
-    "mlp": (_mlp, {"gated_mlp", "linear_glu", "glu", "linear"}),
+    "attention": (_interface, {"attention", "attention_block"}),
+    "mlp": (_mlp, {"gated_mlp", "linear_glu", "glu", "linear", "mlp_block"}),
     "loss": (_head, {"linear_cross_entropy"}),
-    "norm": (_norm, set()),
+    "norm": (_norm, {"norm", "mlp_block"}),
+    "rope": (_rope, {"rope", "attention_block"}),
+    "layer": (_layer, {"attention_block"}),
 }
 
 
@@ -76,7 +78,7 @@ def _install_verified(model: Any, wanted: tuple[str, ...], inputs: Mapping[str, 
         unpatch(inner)
         raise
     for name, (_, operators) in _PARTS.items():
-        has_run = not operators or any(call.operator in operators for call in calls)
+        has_run = any(call.operator in operators for call in calls)
         if name in report.patched and not has_run and (name != "loss" or "loss" in ours):
             del report.patched[name]
             report.left_alone[name] = "it did not run on the batch that verified the model"
@@ -90,6 +92,8 @@ def patch(
     mlp: bool = True,
     loss: bool = True,
     norm: bool = True,
+    rope: bool = True,
+    layer: bool = True,
     strict: bool = False,
     verify: bool | Mapping[str, Any] = False,
 ) -> Report:
@@ -103,13 +107,16 @@ def patch(
         attention: Whether to patch attention and its masks.
         mlp: Whether to patch the MLPs.
         loss: Whether to compute the loss in the head, without storing the logits.
-        norm: Whether to compute RMSNorm with PyTorch's fused kernel on a GPU.
+        norm: Whether to patch the norms.
+        rope: Whether to patch the rotary position embedding.
+        layer: Whether to run whole layers as two blocks. That needs every part but the loss.
         strict: If nothing could be fused, raise RuntimeError instead of warning.
         verify: Run one small batch, or these inputs, stock and patched. If they differ by more
             than rounding, raise RuntimeError and leave the model stock.
     """
     inner = inner_model(model)
-    chosen = {"attention": attention, "mlp": mlp, "loss": loss, "norm": norm}
+    chosen = {"attention": attention, "mlp": mlp, "loss": loss, "norm": norm, "rope": rope}
+    chosen["layer"] = layer and attention and mlp and norm and rope
     wanted = tuple(name for name, is_chosen in chosen.items() if is_chosen)
     if verify:
         inputs = verify if isinstance(verify, Mapping) else _verify.small_batch(inner)
@@ -120,8 +127,7 @@ def patch(
     if others := _stock_models(model):
         warnings.warn(f"only the first model was patched, not {others[0]}", stacklevel=2)
 
-    runs = report.patched.keys() - (() if inner.device.type == "cuda" else ("norm",))
-    if not runs and (attention or mlp or loss):
+    if not report.patched and (attention or mlp or loss):
         if strict:
             unpatch(inner)
             raise RuntimeError(f"nothing could be fused: {report}")

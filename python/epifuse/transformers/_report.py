@@ -1,16 +1,30 @@
 """What `patch` returns."""
 
+import collections
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NoReturn
+
+from ._guard import LeftAlone
 
 _NO_MODEL = (
     "patch changes the model in place and returns a report: write patch(model), without `model =`"
 )
 
 
+def summary(reasons: Iterable[str | None], nothing: str) -> str:
+    """What runs of a part, from why each of its places is left alone. None stands for fused."""
+    counts = collections.Counter(reasons)
+    total, fused = counts.total(), counts.pop(None, 0)
+    why = "; ".join(map(str, counts))
+    if not fused:
+        raise LeftAlone(why or nothing)
+    return f"fused in {fused} of {total} layers; {why}" if counts else "fused"
+
+
 @dataclass(frozen=True)
 class Report:
-    """Each of "attention", "mlp", "loss" and "norm" is a key of one of the two dictionaries."""
+    """Each part, such as "attention" or "layer", is a key of one of the first two dictionaries."""
 
     model: str
     patched: dict[str, str] = field(default_factory=dict)  # with what was done

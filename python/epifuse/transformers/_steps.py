@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from . import _structure, _trl
-from ._guard import is_defined_in, is_dense, is_watched_globally
+from ._guard import is_defined_in, is_dense, is_unwatched, is_watched_globally
 from ._operands import before_weights_change
 
 Forward = Callable[..., Any]
@@ -60,7 +60,7 @@ def _restore(stock: Any, text: str | None) -> Any:
 
 
 @functools.cache
-def _subclass(stock: Any, recognised: Forward) -> type:
+def _subclass(stock: Any, recognised: Forward) -> Any:
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
         step, current = getattr(self, "_epifuse_step", None), stock.forward
         if step is None or current is not recognised or is_watched_globally():
@@ -97,7 +97,8 @@ def _subclass(stock: Any, recognised: Forward) -> type:
         "_load_from_state_dict": load,
     }
     kin = {"_epifuse_stock": stock, "_epifuse_stand_in": type(stock.__name__, (StandIn,), names)}
-    subclass = type(stock.__name__, (stock,), {**names, **methods, **kin})
+    subclass: Any = type(stock.__name__, (stock,), {**names, **methods, **kin})
+    subclass._epifuse_forwards = subclass.forward, recognised
     return subclass
 
 
@@ -110,6 +111,16 @@ def stock_forward(module: nn.Module) -> Any:
 
 def step_of(module: nn.Module) -> Any:
     return getattr(module, "_epifuse_step", None)
+
+
+def step_that_runs(module: Any) -> Any:
+    """The module's step, if a call of the module would come to that and nothing else."""
+    kind = type(module)
+    ours, recognised = getattr(kind, "_epifuse_forwards", (None, None))
+    is_stock = (
+        ours is not None and kind.forward is ours and kind._epifuse_stock.forward is recognised
+    )
+    return step_of(module) if is_stock and is_unwatched(module) else None
 
 
 def is_bypassed(module: nn.Module) -> bool:

@@ -10,8 +10,9 @@ import collections
 import functools
 import inspect
 import textwrap
-from collections.abc import Iterator
-from typing import Any
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from ._guard import is_defined_in
 
@@ -102,7 +103,7 @@ class Method:
         self.takes_a_stand_in = functools.cache(self._takes_a_stand_in)
         self.parameters = list(inspect.signature(function).parameters)
         self.names: set[str] = set(function.__code__.co_names)
-        self._mentions = collections.Counter(
+        self.mentions = collections.Counter(
             node.attr
             for node in ast.walk(self.tree)
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"
@@ -121,13 +122,15 @@ class Method:
                 if isinstance(node, ast.Name) and node.id == name and type(node.ctx) is ast.Load:
                     yield node, parent
 
+    def calls(self) -> Iterator[tuple[str, list[str]]]:
+        """The text of each function that it calls, and of the arguments."""
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.Call):
+                yield ast.unparse(node.func), list(map(ast.unparse, (*node.args, *node.keywords)))
+
     def _takes_a_stand_in(self, child: str = "") -> bool:
         """Whether objects that only have their attributes will do for `self` and its child."""
-        tested = {
-            ast.unparse(node.args[0])
-            for node in ast.walk(self.tree)
-            if isinstance(node, ast.Call) and ast.unparse(node.func) in ("isinstance", "type")
-        }
+        tested = {given[0] for name, given in self.calls() if name in ("isinstance", "type")}
         is_method = self.parameters[:1] == ["self"] and "super" not in self.names
         return is_method and tested.isdisjoint(("self", f"self.{child}"))
 
@@ -146,7 +149,7 @@ class Method:
             private = [*(inside - {node}), *filter(None, [bound.get("ONLY")])]
             attributes = _attributes(bound)
             if all(self._users[each] <= inside for each in private) and all(
-                self._mentions[name] == 1 for name in attributes.values()
+                self.mentions[name] == 1 for name in attributes.values()
             ):
                 yield attributes
 
@@ -174,3 +177,56 @@ def read(function: Any) -> Method | None:
         return Method(function) if inspect.isfunction(function) else None
     except (OSError, SyntaxError, TypeError):
         return None
+
+
+@functools.cache
+def only_hands_on(function: Any, names: tuple[str, ...]) -> bool:
+    """Whether a function just passes these variables and `**kwargs` on, under the same names."""
+    method, rest = read(function), inspect.getfullargspec(function).varkw or ""
+    return method is not None and all(
+        isinstance(parent, ast.keyword) and (name == rest or parent.arg == name)
+        for name in (*names, rest)
+        for _, parent in method.uses(name)
+    )
+
+
+class Bare(NamedTuple):
+    function: Any
+    parameters: tuple[str, ...]
+    old_names: frozenset[str]  # of keywords, which a decorator would have renamed
+
+
+# Their decorators rename keywords, checkpoint a layer, and route calls to kernels from the Hub.
+_DECORATORS = ("transformers.utils.deprecation", "transformers.modeling_layers", "kernels")
+
+
+@functools.cache
+def undecorated(function: Any) -> Bare | None:
+    """None unless it is a function of transformers, with only the decorators above."""
+    old_names = set()
+    while hasattr(function, "__wrapped__"):
+        if not any(is_defined_in(function, home) for home in _DECORATORS):
+            return None
+        old_names.add(inspect.getclosurevars(function).nonlocals.get("old_name", ""))
+        function = function.__wrapped__
+    if not (inspect.isfunction(function) and is_defined_in(function, "transformers")):
+        return None
+    return Bare(function, tuple(inspect.getfullargspec(function).args), frozenset(old_names))
+
+
+class _Globals(dict[str, Any]):
+    look_up: Callable[[str], Any]
+
+    def __missing__(self, name: str) -> Any:
+        return self.look_up(name)
+
+
+def with_globals(function: Any, look_up: Callable[[str], Any]) -> Any:
+    """The same code, which asks `look_up` for each global. A KeyError leaves it to the builtins."""
+    names = _Globals(__name__=function.__globals__["__name__"])
+    names.look_up = look_up
+    twin = types.FunctionType(
+        function.__code__, names, None, function.__defaults__, function.__closure__
+    )
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin

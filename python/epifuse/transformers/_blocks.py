@@ -1,0 +1,166 @@
+"""One call of a layer as two blocks, from its halves and from its modules as they are now.
+
+Everything is gathered and checked before the first block runs. Anything amiss raises `LeftAlone`.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from ..torch import Norm, Projection, attention_block, mlp_block
+from . import _activations, _attention
+from ._deferred import Keywords, placeholder
+from ._devices import computing_dtype, why_no_product, why_sdpa
+from ._guard import LeftAlone, is_dense
+from ._halves import Attention, Frame, Halves, Inputs
+from ._norm import norm_of
+from ._projections import dropout_of, projection_of
+
+NOT_DENSE = "a layer's weights are quantised or distributed"
+
+
+class _Modules:
+    """Describes a layer's modules, given by number, for an input x."""
+
+    def __init__(self, found: list[Any], x: Tensor) -> None:
+        self.found, self.x = found, x
+        self.dtype = computing_dtype(x.dtype, x.device)
+        if x.dtype is not self.dtype and x.dtype is not torch.float32:
+            raise LeftAlone("a layer mixes two 16-bit dtypes")
+
+    def _check(self, weight: Tensor | None, dtype: torch.dtype) -> None:
+        """Under autocast, a weight may also be f32."""
+        if weight is None:
+            return
+        if not is_dense(weight):
+            raise LeftAlone(NOT_DENSE)
+        if weight.dtype is not dtype and computing_dtype(weight.dtype, weight.device) is not dtype:
+            raise LeftAlone("a layer's weights have several dtypes")
+
+    def projection(self, number: int) -> Projection:
+        found = projection_of(self.found[number])
+        if found is None:
+            raise LeftAlone("a projection is quantised or hooked, or its adapter is no plain LoRA")
+        self._check(found.weight, self.dtype)
+        self._check(found.bias, self.dtype)
+        a, b = found.lora_a, found.lora_b
+        if a is not None and b is not None:
+            if not (is_dense(a) and is_dense(b)):
+                raise LeftAlone(NOT_DENSE)
+            if not (a.dtype is b.dtype and a.dtype in (found.weight.dtype, torch.float32)):
+                raise LeftAlone("a layer's weights have several dtypes")
+        return found
+
+    def inputs(self, inputs: Inputs) -> tuple[Projection, ...]:
+        projections = [self.projection(number) for number in inputs.modules]
+        if reason := why_no_product(projections[0].weight, self.x):
+            raise LeftAlone(reason)
+        if inputs.sizes and projections[0].weight.shape[0] != sum(inputs.sizes):
+            raise LeftAlone("a joined projection has changed its size")
+        return tuple(projections)
+
+    def norm(self, number: int | None, width: int, is_in_result: bool = False) -> Norm | None:
+        if number is None:
+            return None
+        found = norm_of(self.found[number])
+        if found is None or (found.weight is not None and found.weight.shape != (width,)):
+            raise LeftAlone("a norm is hooked, or not of a form that we know")
+        self._check(found.weight, self.dtype)
+        if is_in_result and self.x.dtype is not torch.float32:
+            is_autocast = found.centered and torch.is_autocast_enabled(self.x.device.type)
+            if is_autocast or (found.weight is not None and found.weight.dtype is not self.x.dtype):
+                raise LeftAlone("a norm widens the residual stream")
+        return found
+
+    def frame(self, frame: Frame) -> Keywords:
+        dropout = 0.0 if frame.dropout is None else dropout_of(self.found[frame.dropout])
+        if dropout is None:
+            raise LeftAlone("a dropout is hooked or replaced")
+        width = self.x.shape[2]
+        return {
+            "norm_before": self.norm(frame.before, width),
+            "norm_branch": self.norm(frame.branch, width, True),
+            "norm_after": self.norm(frame.after, width, True),
+            "branch_dropout": dropout,
+            "branch_scale": frame.scale,
+        }
+
+
+def _attention_keywords(
+    attention: Attention, modules: _Modules, given: Keywords, rest: Keywords
+) -> Keywords:
+    x, module, size = modules.x, modules.found[attention.module], attention.head_dimension
+    qkv = modules.inputs(attention.inputs)
+    widths = attention.inputs.sizes or [each.weight.shape[0] for each in qkv]
+    if widths[1] != widths[2]:
+        raise LeftAlone("a layer has more heads of keys than of values, or fewer")
+    q = placeholder((x.shape[0], widths[0] // size, x.shape[1], size), modules.dtype, x.device)
+    k = q[:, : widths[1] // size]
+
+    function: Any = ALL_ATTENTION_FUNCTIONS.get_interface(
+        attention.implementation, attention.default
+    )
+    stock = function.args[0] if getattr(function, "func", None) is _attention.attend else None
+    keywords = {**(rest if attention.takes_rest else {}), **dict(attention.keywords)}
+    options = None
+    if stock and _attention.is_ours(stock, module) and keywords.get("position_bias") is None:
+        mask = given.get("attention_mask")
+        options = _attention.kernel_keywords(stock, module, q, k, k, mask, keywords)
+    if options is None:
+        raise LeftAlone(why_sdpa(x.device, x.dtype, size) or "a layer's attention is not fused")
+
+    options.update(qkv=qkv[0] if len(qkv) == 1 else qkv, head_dim=size)
+    options["q_norm"] = modules.norm(attention.q_norm, size)
+    options["k_norm"] = modules.norm(attention.k_norm, size)
+    if attention.rotation is not None:
+        cos, sin = given["position_embeddings"]
+        if not attention.rotation.takes(cos, sin, q):
+            raise LeftAlone("the rotary tables are trained, or of a form that we do not know")
+        options.update(cos=cos, sin=sin, interleaved=attention.rotation.interleaved)
+    return options
+
+
+class Blocks(NamedTuple):
+    x: Tensor
+    attention: Keywords
+    mlp: Keywords
+    cache: Any
+    cache_index: int | None
+
+    def run(self) -> Tensor:
+        x, keywords, batch = self.x, self.attention, self.x.shape[0]
+        is_joined = "query_starts" in keywords and batch > 1  # then the rows go end to end
+        if is_joined:
+            x = x.flatten(0, 1)[None]
+            for name in ("cos", "sin") if "cos" in keywords else ():
+                keywords[name] = keywords[name].expand(batch, -1, -1).flatten(0, 1)[None]
+        if self.cache is None:
+            x = attention_block(x, **keywords)
+        else:
+            x, k, v = attention_block(x, **keywords, return_kv=True)
+            if is_joined:
+                k, v = (each[0].unflatten(1, (batch, -1)).transpose(0, 1) for each in (k, v))
+            self.cache.update(k, v, self.cache_index)
+        y: Tensor = mlp_block(x, **self.mlp)
+        return y.view(self.x.shape) if is_joined else y
+
+
+def gather(
+    halves: Halves, found: list[Any], x: Tensor, given: Keywords, rest: Keywords, cache: Any
+) -> Blocks:
+    """`given` has all the arguments of the layer, and `rest` those that it has no name for."""
+    modules = _Modules(found, x)
+    mlp = modules.frame(halves.second)
+    mlp["activation"] = _activations.name_of(found[halves.mlp.activation])
+    if mlp["activation"] is None:
+        raise LeftAlone("an activation has no kernel, or has hooks")
+    *gate, up = modules.inputs(halves.mlp.inputs)
+    mlp.update(gate=gate[0] if gate else None, up=up, joined=bool(halves.mlp.inputs.sizes))
+    mlp["down"] = modules.projection(halves.second.output)
+
+    attention = modules.frame(halves.first)
+    attention.update(_attention_keywords(halves.attention, modules, given, rest))
+    attention["output"] = modules.projection(halves.first.output)
+    return Blocks(x, attention, mlp, cache, halves.attention.cache_index)
