@@ -113,6 +113,10 @@ static inline ef_lines ef_lines_of_floats(ef_floats block) {
     return (ef_lines){(char *)block.data, block.stride * (int64_t)sizeof(ef_real)};
 }
 
+static inline ef_floats ef_block_of_lines(ef_lines lines) {
+    return (ef_floats){(void *)lines.data, lines.stride / (int64_t)sizeof(ef_real)};
+}
+
 EF_INLINE char *ef_address(ef_lines rows, ef_dtype dtype, int64_t row, int64_t column) {
     return rows.data + row * rows.stride + column * ef_element_size(dtype);
 }

@@ -241,7 +241,7 @@ EF_INLINE void ef_stream_rows(bool across, ef_region region, ef_formula *result,
  * lines faster than they can come, and is up to 15% slower. See above for `uncached`. */
 EF_INLINE void ef_stream_tile(const ef_row_tile *tile, ef_formula *result, const void *operands,
                               ef_target to, bool uncached) {
-    const ef_floats block = {(void *)to.lines.data, to.lines.stride / (int64_t)sizeof(ef_real)};
+    const ef_floats block = ef_block_of_lines(to.lines);
     if (!uncached && (to.dtype != EF_REAL_DTYPE || tile->region.columns <= EF_SHORT_ROW))
         ef_store_tile(tile, result, operands, to);
     else if (tile->across)

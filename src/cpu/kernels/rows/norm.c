@@ -2,7 +2,7 @@
 #include "cpu/kernels/rows/normalize.h"
 #include "cpu/kernels/rows/scoring.h"
 
-/* (x + vector) * scale + addend, where the vector and the addend are optional. */
+/* (x + vector) * scale + addend. */
 typedef struct affine {
     ef_floats x;
     const ef_real *vector;
@@ -11,17 +11,19 @@ typedef struct affine {
     ef_stream fetched;
 } affine;
 
-EF_INLINE ef_vector affine_at(const void *operands, ef_spot at) {
-    const affine *in = operands;
-    ef_vector x = ef_vector_at(in->x, at);
-    ef_fetch(in->fetched, at);
-    if (in->vector) x += ef_load(in->vector + at.j);
-    return in->addend.data ? x * in->scale + ef_vector_at(in->addend, at) : x * in->scale;
+static affine scaled(const ef_band *band, ef_floats x, ef_real scale) {
+    return (affine){x, band->zeros.data, scale, band->zeros, ef_idle_stream(band)};
 }
 
-static void write_affine(const ef_band *band, affine in, ef_target target) {
-    if (!in.fetched.start) in.fetched = ef_idle_stream(band);
-    ef_store_tile(&(ef_row_tile){.region = band->tile.region}, affine_at, &in, target);
+EF_INLINE ef_vector affine_at(const void *operands, ef_spot at) {
+    const affine *in = operands;
+    ef_fetch(in->fetched, at);
+    return ef_fma(ef_vector_at(in->x, at) + ef_load(in->vector + at.j), ef_splat(in->scale),
+                  ef_vector_at(in->addend, at));
+}
+
+static void write_affine(const ef_band *band, affine in, ef_target to) {
+    EF_WITH_DTYPE(ef_store_rows, to.dtype, false, band->tile.region, affine_at, &in, to);
 }
 
 /* Zeroes what dropout does not keep. The mask is drawn into `spare`. */
@@ -52,6 +54,7 @@ static ef_destination destination_in(const ef_band *band, const ef_matrix *matri
         .target = ef_present(*matrix) ? ef_matrix_target(matrix, &tile->region)
                                       : ef_block_target(band->blocks[0]),
         .scale = 1,
+        .addend = band->zeros,
         .uncached = ef_outgrows_caches(matrix, rows * tile->region.columns, &tile->region) &&
                     matrix->data != first->data && matrix->data != second->data,
         .fetched = {ef_stream_of(first, &tile->next), ef_stream_of(second, &tile->next)}};
@@ -69,14 +72,13 @@ enum { SUM_BLOCK, RESIDUAL_BLOCK, MASK_BLOCK, FORWARD_BLOCKS };
 static ef_floats form_sum(const ef_norm_problem *problem, const ef_band *band, ef_floats residual) {
     const ef_floats own = band->blocks[SUM_BLOCK];
     const ef_matrix *sum = &problem->sum;
-    affine terms = {.x = ef_view_band(band, &problem->x, SUM_BLOCK),
-                    .vector = band->vectors[EF_NORM_X_BIAS],
-                    .scale = (ef_real)(problem->dropout.scale *
-                                       (problem->residual_after ? 1 : problem->scale))};
+    const double scale = problem->dropout.scale * (problem->residual_after ? 1 : problem->scale);
+    affine terms = scaled(band, ef_view_band(band, &problem->x, SUM_BLOCK), (ef_real)scale);
+    terms.vector = band->vectors[EF_NORM_X_BIAS];
     if (problem->dropout.state.dtype) {
         write_affine(band, terms, ef_block_target(own));
         drop(band, &problem->dropout, own, band->blocks[MASK_BLOCK]);
-        terms = (affine){own, .scale = 1};
+        terms = scaled(band, own, 1);
     }
     if (!problem->residual_after) terms.addend = residual;
     if (ef_present(*sum)) {
@@ -84,7 +86,9 @@ static ef_floats form_sum(const ef_norm_problem *problem, const ef_band *band, e
         write_affine(band, terms, ef_matrix_target(sum, &band->tile.region));
         return ef_present(problem->y) ? ef_view_band(band, sum, SUM_BLOCK) : own;
     }
-    if (!terms.vector && terms.scale == 1 && !terms.addend.data) return terms.x;
+    if (terms.vector == band->zeros.data && terms.scale == 1 &&
+        terms.addend.data == band->zeros.data)
+        return terms.x;
     write_affine(band, terms, ef_block_target(own));
     return own;
 }
@@ -107,12 +111,13 @@ static void normalize(const void *context, const ef_band *band) {
 
 void ef_cpu_norm(ef_call *call, const ef_norm_problem *problem) {
     ef_name_kernel(call, "norm_" EF_ISA_NAME);
-    ef_run_whole_rows(call, &(ef_band_job){.operation = normalize,
-                                           .problem = problem,
-                                           .extents = {1, problem->rows, problem->columns},
-                                           .blocks = FORWARD_BLOCKS,
-                                           .vectors = {problem->rule.weight, problem->rule.bias,
-                                                       problem->x_bias}});
+    ef_band_job job = {normalize,
+                       problem,
+                       {1, problem->rows, problem->columns},
+                       FORWARD_BLOCKS,
+                       .vectors[EF_NORM_X_BIAS] = problem->x_bias};
+    ef_add_norm_vectors(&job, &problem->rule);
+    ef_run_whole_rows(call, &job);
 }
 
 /* ---- Backward -------------------------------------------------------------------------------- */
@@ -122,10 +127,10 @@ enum { DY_BLOCK = SUM_BLOCK + 1, TOTAL_BLOCK, SPARE_BLOCK };
 static void deposit(const ef_band *band, const ef_matrix *gradient, bool add, ef_floats values,
                     ef_real scale) {
     if (!ef_present(*gradient)) return;
-    const ef_floats earlier = add ? ef_view_band(band, gradient, SPARE_BLOCK) : (ef_floats){0};
-    write_affine(
-        band, (affine){values, .scale = scale, earlier, ef_stream_of(gradient, &band->tile.next)},
-        ef_matrix_target(gradient, &band->tile.region));
+    affine terms = scaled(band, values, scale);
+    if (add) terms.addend = ef_view_band(band, gradient, SPARE_BLOCK);
+    terms.fetched = ef_stream_of(gradient, &band->tile.next);
+    write_affine(band, terms, ef_matrix_target(gradient, &band->tile.region));
 }
 
 /* From the total, which is in its block, to dresidual, dx and the sums for dx_bias. */
@@ -159,8 +164,8 @@ static void differentiate(const void *context, const ef_band *band) {
     const ef_target own = ef_block_target(band->blocks[TOTAL_BLOCK]);
     const ef_floats dy = ef_view_band(band, &problem->dy, DY_BLOCK);
     const ef_floats dsum = ef_view_band(band, &problem->dsum, TOTAL_BLOCK);
-    if (!dy.data) {
-        write_affine(band, (affine){dsum, .scale = 1}, own);
+    if (!ef_present(problem->dy)) {
+        write_affine(band, scaled(band, dsum, 1), own);
         share_total(problem, band, dy);
         return;
     }
@@ -185,11 +190,11 @@ static void differentiate(const void *context, const ef_band *band) {
 
 void ef_cpu_norm_gradient(ef_call *call, const ef_norm_gradient *problem) {
     ef_name_kernel(call, "norm_gradient_" EF_ISA_NAME);
-    ef_run_whole_rows(call, &(ef_band_job){.operation = differentiate,
-                                           .problem = problem,
-                                           .extents = {1, problem->rows, problem->columns},
-                                           .blocks = EF_BAND_BLOCKS,
-                                           .vectors = {problem->rule.weight, problem->rule.bias},
-                                           .sums = {problem->sums.dweight, problem->sums.dbias,
-                                                    problem->dx_bias}});
+    ef_band_job job = {differentiate,
+                       problem,
+                       {1, problem->rows, problem->columns},
+                       EF_BAND_BLOCKS,
+                       .sums = {problem->sums.dweight, problem->sums.dbias, problem->dx_bias}};
+    ef_add_norm_vectors(&job, &problem->rule);
+    ef_run_whole_rows(call, &job);
 }

@@ -4,9 +4,9 @@ typedef struct operands {
     ef_floats s, dy, addend;
     const ef_per_row *means, *r;
     const ef_per_row *slopes, *shifts; /* mean(n * t) and mean(t) */
-    const ef_real *weight, *bias;
+    const ef_real *gain, *bias;
     ef_real *dweight, *dbias;
-    ef_real gain_offset, scale;
+    ef_real scale;
     ef_stream fetched[2];
 } operands;
 
@@ -16,11 +16,11 @@ EF_INLINE operands operands_of(const ef_band *band, const ef_normalized *rows,
                       .addend = to->addend,
                       .means = &rows->means,
                       .r = &rows->r,
-                      .weight = band->vectors[EF_NORM_WEIGHT],
+                      .gain = band->vectors[EF_NORM_WEIGHT],
                       .bias = band->vectors[EF_NORM_BIAS],
                       .dweight = band->sums[EF_NORM_WEIGHT],
                       .dbias = band->sums[EF_NORM_BIAS],
-                      .gain_offset = rows->rule->unit_offset,
+
                       .scale = to->scale,
                       .fetched = {to->fetched[0], to->fetched[1]}};
 }
@@ -44,14 +44,24 @@ EF_INLINE ef_vector n_at(const operands *in, ef_spot at) {
 }
 
 EF_INLINE ef_vector times_gain(const operands *in, ef_spot at, ef_vector x) {
-    return in->weight ? x * (ef_load(in->weight + at.j) + in->gain_offset) : x;
+    return x * ef_load(in->gain + at.j);
 }
 
 EF_INLINE ef_vector finish(const operands *in, ef_spot at, ef_vector result) {
     ef_fetch(in->fetched[0], at);
     ef_fetch(in->fetched[1], at);
-    result *= in->scale;
-    return in->addend.data ? result + ef_vector_at(in->addend, at) : result;
+    return ef_fma(result, ef_splat(in->scale), ef_vector_at(in->addend, at));
+}
+
+EF_INLINE void store(const ef_band *band, ef_formula *result, const operands *in,
+                     const ef_destination *to) {
+    const ef_region region = band->tile.region;
+    if (to->uncached) {
+        ef_stream_rows(false, region, result, in, ef_block_of_lines(to->target.lines), true);
+        ef_drain();
+    } else {
+        EF_WITH_DTYPE(ef_store_rows, to->target.dtype, false, region, result, in, to->target);
+    }
 }
 
 /* Of a term over each of the band's rows. */
@@ -78,15 +88,13 @@ void ef_find_statistics(const ef_band *band, const ef_norm_rule *rule, ef_floats
 
 EF_INLINE ef_vector norm_at(const void *untyped, ef_spot at) {
     const operands *in = untyped;
-    const ef_vector y = times_gain(in, at, n_at(in, at));
-    return finish(in, at, in->bias ? y + ef_load(in->bias + at.j) : y);
+    return finish(in, at, ef_fma(n_at(in, at), ef_load(in->gain + at.j), ef_load(in->bias + at.j)));
 }
 
 void ef_write_norm(const ef_band *band, const ef_normalized *restrict rows,
                    const ef_destination *to) {
     const operands in = operands_of(band, rows, to);
-    ef_stream_tile(&(ef_row_tile){.region = band->tile.region}, norm_at, &in, to->target,
-                   to->uncached);
+    store(band, norm_at, &in, to);
 }
 
 EF_INLINE ef_vector t_at(const void *untyped, ef_spot at) {
@@ -127,6 +135,5 @@ void ef_write_norm_gradient(const ef_band *band, const ef_normalized *restrict r
     in.slopes = &slopes;
     in.shifts = rows->rule->centered ? &shifts : &rows->means; /* which are then 0 */
     in.fetched[0] = to->fetched[0];
-    ef_stream_tile(&(ef_row_tile){.region = band->tile.region}, gradient_at, &in, to->target,
-                   to->uncached);
+    store(band, gradient_at, &in, to);
 }

@@ -7,6 +7,13 @@
 /* The places of a band's vectors and of their gradients' sums. */
 enum { EF_NORM_WEIGHT, EF_NORM_BIAS, EF_NORM_X_BIAS };
 
+/* Gives a job the rule's vectors, with the weight made the gain. */
+static inline void ef_add_norm_vectors(ef_band_job *job, const ef_norm_rule *rule) {
+    job->vectors[EF_NORM_WEIGHT] = rule->weight;
+    job->vectors[EF_NORM_BIAS] = rule->bias;
+    job->offsets[EF_NORM_WEIGHT] = rule->unit_offset || !ef_present(rule->weight);
+}
+
 /* A band of rows s, and for each of them n = (s - mean) * r. */
 typedef struct ef_normalized {
     const ef_norm_rule *rule;
@@ -18,13 +25,14 @@ typedef struct ef_normalized {
 typedef struct ef_destination {
     ef_target target;
     ef_real scale;
-    ef_floats addend;     /* optional */
-    bool uncached;        /* see ef_stream_tile */
+    ef_floats addend;
+    bool uncached;        /* see ef_outgrows_caches */
     ef_stream fetched[2]; /* meanwhile */
 } ef_destination;
 
 static inline ef_destination ef_destination_of(const ef_band *band, ef_target target) {
-    return (ef_destination){target, 1, .fetched = {ef_idle_stream(band), ef_idle_stream(band)}};
+    return (ef_destination){target, 1, band->zeros,
+                            .fetched = {ef_idle_stream(band), ef_idle_stream(band)}};
 }
 
 void ef_find_statistics(const ef_band *band, const ef_norm_rule *rule, ef_floats s,

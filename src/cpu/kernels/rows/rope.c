@@ -45,12 +45,11 @@ static place place_of(const rope_plan *plan, int64_t index) {
 typedef struct turn {
     ef_floats x, cos, sin;
     int64_t rows, rotated, columns;
-    bool backward;
     ef_stream fetched[2];
 } turn;
 
 /* `count` pairs from column j on, whose partners are half the rotated columns further. */
-EF_INLINE void turn_halves(ef_dtype dtype, const turn *in, ef_lines to, ef_spot at) {
+EF_INLINE void turn_halves(ef_dtype dtype, bool backward, const turn *in, ef_lines to, ef_spot at) {
     ef_spot partner = at;
     partner.j += in->rotated / 2;
     EF_UNROLL for (int i = 0; i < 2; i++) {
@@ -59,39 +58,48 @@ EF_INLINE void turn_halves(ef_dtype dtype, const turn *in, ef_lines to, ef_spot 
     }
     const ef_vector a = ef_vector_at(in->x, at), b = ef_vector_at(in->x, partner);
     const ef_vector down = -ef_vector_at(in->sin, at), up = ef_vector_at(in->sin, partner);
-    const ef_vector first = ef_fma(a, ef_vector_at(in->cos, at), b * (in->backward ? up : down));
-    const ef_vector second =
-        ef_fma(b, ef_vector_at(in->cos, partner), a * (in->backward ? down : up));
+    const ef_vector first = ef_fma(a, ef_vector_at(in->cos, at), b * (backward ? up : down));
+    const ef_vector second = ef_fma(b, ef_vector_at(in->cos, partner), a * (backward ? down : up));
     ef_write(ef_address(to, dtype, at.i, at.j), dtype, at.count, first);
     ef_write(ef_address(to, dtype, at.i, partner.j), dtype, at.count, second);
 }
 
-EF_INLINE void turn_neighbors(ef_dtype dtype, const turn *in, ef_lines to, ef_spot at) {
+EF_INLINE void turn_neighbors(ef_dtype dtype, bool backward, const turn *in, ef_lines to,
+                              ef_spot at) {
     const ef_bits partners = ef_lane_indices() ^ 1;
     const ef_vector signs = ef_shuffle(ef_lane_numbers(), ef_lane_indices() & 1) * 2 - 1;
     const ef_vector x = ef_vector_at(in->x, at), sines = ef_vector_at(in->sin, at) * signs;
     const ef_vector crossed =
-        in->backward ? ef_shuffle(x * sines, partners) : ef_shuffle(x, partners) * sines;
+        backward ? ef_shuffle(x * sines, partners) : ef_shuffle(x, partners) * sines;
     EF_UNROLL for (int i = 0; i < 2; i++) ef_fetch(in->fetched[i], at);
     ef_write(ef_address(to, dtype, at.i, at.j), dtype, at.count,
              ef_fma(x, ef_vector_at(in->cos, at), crossed));
 }
 
-EF_INLINE void turn_rows(ef_dtype dtype, bool interleaved, turn in, ef_lines to) {
-    const int64_t end = interleaved ? in.rotated : in.rotated / 2;
-    for (ef_spot at = {.prefetches = true}; at.i < in.rows; at.i++) {
-        for (at.j = 0; at.j < end; at.j += EF_LANES) {
-            at.count = end - at.j;
-            if (interleaved)
-                turn_neighbors(dtype, &in, to, at);
-            else
-                turn_halves(dtype, &in, to, at);
-        }
-        for (at.j = in.rotated; at.j < in.columns; at.j += EF_LANES) {
-            at.count = in.columns - at.j;
-            ef_write(ef_address(to, dtype, at.i, at.j), dtype, at.count, ef_vector_at(in.x, at));
-        }
+EF_INLINE void turn_rows(ef_dtype dtype, bool interleaved, bool backward, turn in, ef_lines to) {
+    const int64_t end = interleaved ? in.rotated : in.rotated / 2, whole = end & -EF_LANES;
+    for (int64_t i = 0; i < in.rows; i++) {
+        for (int64_t j = 0; j < whole; j += EF_LANES)
+            (interleaved ? turn_neighbors : turn_halves)(
+                dtype, backward, &in, to, (ef_spot){i, j, EF_LANES, .prefetches = true});
+        if (whole < end)
+            (interleaved ? turn_neighbors : turn_halves)(
+                dtype, backward, &in, to,
+                (ef_spot){i, whole, end & (EF_LANES - 1), .prefetches = true});
+        for (int64_t j = in.rotated; j < in.columns; j += EF_LANES)
+            ef_write(ef_address(to, dtype, i, j), dtype, in.columns - j,
+                     ef_load_up_to(ef_row_of(in.x, i) + j, in.columns - j));
     }
+}
+
+EF_INLINE void turn_as(ef_dtype dtype, bool interleaved, bool backward, const turn *in,
+                       ef_lines to) {
+    if (interleaved)
+        turn_rows(dtype, true, backward, *in, to);
+    else if (backward)
+        turn_rows(dtype, false, true, *in, to);
+    else
+        turn_rows(dtype, false, false, *in, to);
 }
 
 static ef_floats view_table(const rope_plan *plan, const ef_heads *table, const ef_band *band,
@@ -117,12 +125,9 @@ static void rotate(const rope_plan *plan, const ef_band *band, const place *at, 
         tile->region.rows,
         rotation->rotated,
         tile->region.columns,
-        plan->x != NULL,
+
         {ef_stream_of(&next.source, &tile->next), ef_stream_of(&next.result, &tile->next)}};
-    if (rotation->interleaved)
-        EF_WITH_DTYPE(turn_rows, to.dtype, true, in, to.lines);
-    else
-        EF_WITH_DTYPE(turn_rows, to.dtype, false, in, to.lines);
+    EF_WITH_DTYPE(turn_as, to.dtype, rotation->interleaved, plan->x != NULL, &in, to.lines);
 }
 
 static void forward(const void *context, const ef_band *band) {
@@ -161,17 +166,17 @@ static void backward(const void *context, const ef_band *band) {
 
 static void run(ef_call *call, rope_plan plan, ef_norm_sums sums) {
     const ef_heads_shape shape = plan.rotation->shape;
-    const ef_norm_rule *rule = &plan.rotation->rule;
     plan.by_token =
         plan.positions || shape.rows == 1 ||
         (shape.heads > 1 && llabs(plan.source->head_stride) < llabs(plan.source->row_stride));
-    const ef_band_job job = {.operation = plan.x ? backward : forward,
-                             .problem = &plan,
-                             .extents = {shape.batch * (plan.by_token ? shape.rows : shape.heads),
-                                         plan.by_token ? shape.heads : shape.rows, shape.columns},
-                             .blocks = EF_BAND_BLOCKS,
-                             .vectors = {rule->weight, rule->bias},
-                             .sums = {sums.dweight, sums.dbias}};
+    ef_band_job job = {.operation = plan.x ? backward : forward,
+                       .problem = &plan,
+                       .extents = {shape.batch * (plan.by_token ? shape.rows : shape.heads),
+                                   plan.by_token ? shape.heads : shape.rows, shape.columns},
+                       .blocks = EF_BAND_BLOCKS,
+
+                       .sums = {sums.dweight, sums.dbias}};
+    if (plan.rotation->normalizes) ef_add_norm_vectors(&job, &plan.rotation->rule);
     ef_run_whole_rows(call, &job);
 }
 

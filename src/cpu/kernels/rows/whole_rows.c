@@ -3,8 +3,8 @@
 #include <string.h>
 
 enum {
-    BAND_FLOATS = 3 * EF_BUFFER_FLOATS / 8, /* all the blocks of a narrow band fit the stack */
-    GROUP_ROWS = 32,                        /* at least, to repay a row of partial sums */
+    BAND_FLOATS = EF_BUFFER_FLOATS / 2,
+    GROUP_ROWS = 32, /* at least, to repay a row of partial sums */
     MOST_GROUPS = 64,
 };
 
@@ -15,19 +15,26 @@ typedef struct band_plan {
     ef_matrix partials[EF_BAND_VECTORS]; /* [groups, columns] for each sum */
 } band_plan;
 
-/* Deals out the worker's scratch. Vectors are copied even if they could stay, to be padded. */
+static bool needs_copy(const ef_band_job *job, int i) {
+    return ef_present(job->vectors[i]) || job->offsets[i] != 0;
+}
+
+/* Deals out the worker's scratch. */
 static ef_band prepare_band(const band_plan *plan, ef_real *scratch) {
     const ef_band_job *job = plan->job;
-    ef_band band = {0};
-    for (int i = 0; i < job->blocks; i++, scratch += plan->grid.rows * plan->width)
-        band.blocks[i] = (ef_floats){scratch, plan->width};
+    const int64_t width = plan->width;
+    ef_band band = {.zeros.data = memset(scratch, 0, (size_t)width * sizeof(ef_real))};
+    scratch += width;
     for (int i = 0; i < EF_BAND_VECTORS; i++) {
-        if (!ef_present(job->vectors[i])) continue;
-        const ef_region all = {.rows = 1, .columns = job->extents.columns};
-        ef_read_block(&job->vectors[i], &all, (ef_floats){scratch, 0});
-        band.vectors[i] = scratch;
-        scratch += plan->width;
+        band.vectors[i] = needs_copy(job, i) ? scratch : band.zeros.data;
+        if (!needs_copy(job, i)) continue;
+        ef_read_block(&job->vectors[i], &(ef_region){.rows = 1, .columns = job->extents.columns},
+                      (ef_floats){scratch, 0});
+        for (int64_t j = 0; job->offsets[i] != 0 && j < width; j++) scratch[j] += job->offsets[i];
+        scratch += width;
     }
+    for (int i = 0; i < job->blocks; i++, scratch += plan->grid.rows * width)
+        band.blocks[i] = (ef_floats){scratch, width};
     return band;
 }
 
@@ -57,10 +64,10 @@ void ef_run_whole_rows(ef_call *call, const ef_band_job *job) {
     const int64_t rows = ef_confine(BAND_FLOATS / width, 1, ef_min(extents.rows, EF_BAND_ROWS));
     band_plan plan = {job, ef_make_grid(extents, rows, width), width, .group_bands = 1};
     const int64_t bands = ef_count_regions(&plan.grid);
-    int64_t sums = 0, scratch_rows = job->blocks * rows;
+    int64_t sums = 0, scratch_rows = 1 + job->blocks * rows;
     for (int i = 0; i < EF_BAND_VECTORS; i++) {
         sums += job->sums[i] != NULL;
-        scratch_rows += ef_present(job->vectors[i]);
+        scratch_rows += needs_copy(job, i);
     }
     if (sums > 0) {
         const int64_t most = ef_confine(call->block_bytes / sums / row_bytes, 1, MOST_GROUPS);
