@@ -46,22 +46,18 @@ static void drop(const ef_band *band, const ef_dropout *dropout, ef_floats value
     ef_mask_block(&mask, &(ef_region){.rows = region->rows, .columns = columns}, 0, values);
 }
 
-/* An output that is too large for any cache bypasses them, unless it has just been read. */
-static ef_destination destination_in(const ef_band *band, const ef_matrix *matrix, int64_t rows,
-                                     const ef_matrix *first, const ef_matrix *second) {
-    const ef_row_tile *tile = &band->tile;
-    return (ef_destination){
-        .target = ef_present(*matrix) ? ef_matrix_target(matrix, &tile->region)
-                                      : ef_block_target(band->blocks[0]),
-        .scale = 1,
-        .addend = band->zeros,
-        .uncached = ef_outgrows_caches(matrix, rows * tile->region.columns, &tile->region) &&
-                    matrix->data != first->data && matrix->data != second->data,
-        .fetched = {ef_stream_of(first, &tile->next), ef_stream_of(second, &tile->next)}};
+static ef_stream next_of(const ef_band *band, const ef_matrix *matrix) {
+    return ef_stream_of(matrix, &band->tile.next);
 }
 
-static ef_stream lines_for(const ef_band *band, const ef_matrix *output, const ef_destination *to) {
-    return to->uncached ? ef_idle_stream(band) : ef_stream_of(output, &band->tile.region);
+/* `first` and `second` are the inputs that the matrix may replace. */
+static ef_norm_output output_to(const ef_band *band, const ef_matrix *matrix, int64_t rows,
+                                const ef_matrix *first, const ef_matrix *second) {
+    const ef_region *region = &band->tile.region;
+    ef_norm_output output = ef_plain_output(band, ef_matrix_target(matrix, region));
+    output.uncached = ef_outgrows_caches(matrix, rows * region->columns, region) &&
+                      matrix->data != first->data && matrix->data != second->data;
+    return output;
 }
 
 /* ---- Forward --------------------------------------------------------------------------------- */
@@ -82,7 +78,7 @@ static ef_floats form_sum(const ef_norm_problem *problem, const ef_band *band, e
     }
     if (!problem->residual_after) terms.addend = residual;
     if (ef_present(*sum)) {
-        terms.fetched = ef_stream_of(sum, &band->tile.next);
+        terms.fetched = next_of(band, sum);
         write_affine(band, terms, ef_matrix_target(sum, &band->tile.region));
         return ef_present(problem->y) ? ef_view_band(band, sum, SUM_BLOCK) : own;
     }
@@ -98,15 +94,18 @@ static void normalize(const void *context, const ef_band *band) {
     const ef_floats residual = ef_view_band(band, &problem->residual, RESIDUAL_BLOCK);
     const ef_floats s = form_sum(problem, band, residual);
     if (!ef_present(problem->y)) return;
-    ef_destination y =
-        destination_in(band, &problem->y, problem->rows, &problem->x, &problem->residual);
+    ef_norm_output y = output_to(band, &problem->y, problem->rows, &problem->x, &problem->residual);
+    y.fetched[0] = next_of(band, &problem->residual);
+    if (!y.uncached) y.fetched[1] = next_of(band, &problem->y);
     if (problem->residual_after) {
         y.scale = (ef_real)problem->scale;
         y.addend = residual;
     }
-    ef_normalized rows;
-    ef_find_statistics(band, &problem->rule, s, lines_for(band, &problem->y, &y), &rows);
-    ef_write_norm(band, &rows, &y);
+    const ef_norm_input in = {&problem->rule, s,
+                              .fetched = {next_of(band, &problem->x), ef_idle_stream(band)}};
+    ef_norm_statistics rows;
+    ef_find_statistics(band, &in, &rows);
+    ef_write_norm(band, &in, &rows, &y);
 }
 
 void ef_cpu_norm(ef_call *call, const ef_norm_problem *problem) {
@@ -129,7 +128,7 @@ static void deposit(const ef_band *band, const ef_matrix *gradient, bool add, ef
     if (!ef_present(*gradient)) return;
     affine terms = scaled(band, values, scale);
     if (add) terms.addend = ef_view_band(band, gradient, SPARE_BLOCK);
-    terms.fetched = ef_stream_of(gradient, &band->tile.next);
+    terms.fetched = next_of(band, gradient);
     write_affine(band, terms, ef_matrix_target(gradient, &band->tile.region));
 }
 
@@ -171,21 +170,27 @@ static void differentiate(const void *context, const ef_band *band) {
     }
 
     const bool direct = is_all_dx(problem);
-    ef_destination total =
-        destination_in(band, &problem->dx, problem->rows, &problem->dy, &problem->dsum);
+    ef_norm_output total =
+        direct ? output_to(band, &problem->dx, problem->rows, &problem->dy, &problem->dsum)
+               : ef_plain_output(band, own);
     total.addend = dsum;
+    total.fetched[0] = next_of(band, &problem->sum);
+    total.fetched[1] = next_of(band, &problem->dy);
     if (problem->residual_after) total.scale = (ef_real)problem->scale;
-    if (!direct) total.target = own;
-    total.uncached &= direct;
-    ef_normalized rows;
-    ef_find_statistics(band, &problem->rule, ef_view_band(band, &problem->sum, SUM_BLOCK),
-                       lines_for(band, &problem->dx, &total), &rows);
-    ef_write_norm_gradient(band, &rows, dy, ef_stream_of(&problem->sum, &band->tile.next), &total);
+    const ef_stream lines =
+        total.uncached ? ef_idle_stream(band) : ef_stream_of(&problem->dx, &band->tile.region);
+    const ef_norm_input in = {&problem->rule,
+                              ef_view_band(band, &problem->sum, SUM_BLOCK),
+                              dy,
+                              {next_of(band, &problem->dsum), lines}};
+    ef_norm_statistics rows;
+    ef_find_statistics(band, &in, &rows);
+    ef_write_norm_gradient(band, &in, &rows, &total);
     if (!direct) share_total(problem, band, dy);
     if (!ef_present(problem->y)) return;
-    ef_destination y = ef_destination_of(band, ef_matrix_target(&problem->y, &band->tile.region));
-    y.fetched[0] = ef_stream_of(&problem->y, &band->tile.next);
-    ef_write_norm(band, &rows, &y);
+    ef_norm_output y = output_to(band, &problem->y, problem->rows, &problem->dy, &problem->dsum);
+    if (!y.uncached) y.fetched[0] = next_of(band, &problem->y);
+    ef_write_norm(band, &in, &rows, &y);
 }
 
 void ef_cpu_norm_gradient(ef_call *call, const ef_norm_gradient *problem) {

@@ -1,4 +1,7 @@
-/* The arithmetic of backend/norm.h on a band, for the norms and for RoPE's norm of each head. */
+/* The arithmetic of backend/norm.h on a band, for the norms and for RoPE's norm of each head.
+ *
+ * It takes two passes over the band, and one more before them for the means. Each has streams to
+ * prefetch, which its callers deal out as was measured to keep the memory busiest. */
 #ifndef EF_CPU_KERNELS_ROWS_NORMALIZE_H
 #define EF_CPU_KERNELS_ROWS_NORMALIZE_H
 
@@ -14,36 +17,40 @@ static inline void ef_add_norm_vectors(ef_band_job *job, const ef_norm_rule *rul
     job->offsets[EF_NORM_WEIGHT] = rule->unit_offset || !ef_present(rule->weight);
 }
 
-/* A band of rows s, and for each of them n = (s - mean) * r. */
-typedef struct ef_normalized {
+/* A band of rows s, and optionally of dy. */
+typedef struct ef_norm_input {
     const ef_norm_rule *rule;
-    ef_floats s;
-    ef_per_row means, r;
-} ef_normalized;
+    ef_floats s, dy;
+    ef_stream fetched[2];
+} ef_norm_input;
 
-/* Where a band's results go, as scale * result + addend. */
-typedef struct ef_destination {
+/* For each row, n = (s - mean) * r. With a dy, mean(n * t) and mean(t) are the other two. */
+typedef struct ef_norm_statistics {
+    ef_per_row means, r, slopes, shifts;
+} ef_norm_statistics;
+
+/* Where a band's results go, as scale * result + addend. The target may be any of the inputs. */
+typedef struct ef_norm_output {
     ef_target target;
     ef_real scale;
     ef_floats addend;
-    bool uncached;        /* see ef_outgrows_caches */
-    ef_stream fetched[2]; /* meanwhile */
-} ef_destination;
+    bool uncached; /* see ef_outgrows_caches */
+    ef_stream fetched[2];
+} ef_norm_output;
 
-static inline ef_destination ef_destination_of(const ef_band *band, ef_target target) {
-    return (ef_destination){target, 1, band->zeros,
-                            .fetched = {ef_idle_stream(band), ef_idle_stream(band)}};
+static inline ef_norm_output ef_plain_output(const ef_band *band, ef_target target) {
+    return (ef_norm_output){
+        target, 1, band->zeros, false, {ef_idle_stream(band), ef_idle_stream(band)}};
 }
 
-void ef_find_statistics(const ef_band *band, const ef_norm_rule *rule, ef_floats s,
-                        ef_stream fetched, ef_normalized *rows);
+void ef_find_statistics(const ef_band *band, const ef_norm_input *in, ef_norm_statistics *rows);
 
-/* The target of either may be any of its inputs. */
-void ef_write_norm(const ef_band *band, const ef_normalized *rows, const ef_destination *to);
+void ef_write_norm(const ef_band *band, const ef_norm_input *in, const ef_norm_statistics *rows,
+                   const ef_norm_output *to);
 
 /* The gradient of s. It also adds to the band's sums for the weight and the bias, on which the
- * destination's scale acts too. */
-void ef_write_norm_gradient(const ef_band *band, const ef_normalized *rows, ef_floats dy,
-                            ef_stream fetched, const ef_destination *to);
+ * output's scale acts too. */
+void ef_write_norm_gradient(const ef_band *band, const ef_norm_input *in,
+                            const ef_norm_statistics *rows, const ef_norm_output *to);
 
 #endif

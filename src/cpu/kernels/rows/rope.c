@@ -13,6 +13,8 @@ typedef struct rope_plan {
     const ef_heads *source, *result; /* x and y, or dy and dx */
     const ef_heads *x, *positions;   /* null unless it is a backward, or scatters */
     bool by_token;                   /* the engine's rows are heads */
+    int64_t elements;
+    bool may_bypass; /* the caches, if the result is large */
 } rope_plan;
 
 /* The matrix of a tensor at one place of the engine's batch. Its own batch stride is 0. */
@@ -45,61 +47,66 @@ static place place_of(const rope_plan *plan, int64_t index) {
 typedef struct turn {
     ef_floats x, cos, sin;
     int64_t rows, rotated, columns;
+    ef_lines to;
+    bool uncached;
     ef_stream fetched[2];
 } turn;
 
+EF_INLINE void put(ef_dtype dtype, const turn *in, ef_spot at, ef_vector x) {
+    void *address = ef_address(in->to, dtype, at.i, at.j);
+    ef_fetch(in->fetched[0], at);
+    ef_fetch(in->fetched[1], at);
+    if (dtype == EF_REAL_DTYPE && in->uncached)
+        ef_store_uncached(address, x);
+    else
+        ef_write(address, dtype, at.count, x);
+}
+
 /* `count` pairs from column j on, whose partners are half the rotated columns further. */
-EF_INLINE void turn_halves(ef_dtype dtype, bool backward, const turn *in, ef_lines to, ef_spot at) {
+EF_INLINE void turn_halves(ef_dtype dtype, bool backward, const turn *in, ef_spot at) {
     ef_spot partner = at;
     partner.j += in->rotated / 2;
-    EF_UNROLL for (int i = 0; i < 2; i++) {
-        ef_fetch(in->fetched[i], at);
-        ef_fetch(in->fetched[i], partner);
-    }
     const ef_vector a = ef_vector_at(in->x, at), b = ef_vector_at(in->x, partner);
     const ef_vector down = -ef_vector_at(in->sin, at), up = ef_vector_at(in->sin, partner);
     const ef_vector first = ef_fma(a, ef_vector_at(in->cos, at), b * (backward ? up : down));
     const ef_vector second = ef_fma(b, ef_vector_at(in->cos, partner), a * (backward ? down : up));
-    ef_write(ef_address(to, dtype, at.i, at.j), dtype, at.count, first);
-    ef_write(ef_address(to, dtype, at.i, partner.j), dtype, at.count, second);
+    put(dtype, in, at, first);
+    put(dtype, in, partner, second);
 }
 
-EF_INLINE void turn_neighbors(ef_dtype dtype, bool backward, const turn *in, ef_lines to,
-                              ef_spot at) {
+EF_INLINE void turn_neighbors(ef_dtype dtype, bool backward, const turn *in, ef_spot at) {
     const ef_bits partners = ef_lane_indices() ^ 1;
     const ef_vector signs = ef_shuffle(ef_lane_numbers(), ef_lane_indices() & 1) * 2 - 1;
     const ef_vector x = ef_vector_at(in->x, at), sines = ef_vector_at(in->sin, at) * signs;
     const ef_vector crossed =
         backward ? ef_shuffle(x * sines, partners) : ef_shuffle(x, partners) * sines;
-    EF_UNROLL for (int i = 0; i < 2; i++) ef_fetch(in->fetched[i], at);
-    ef_write(ef_address(to, dtype, at.i, at.j), dtype, at.count,
-             ef_fma(x, ef_vector_at(in->cos, at), crossed));
+    put(dtype, in, at, ef_fma(x, ef_vector_at(in->cos, at), crossed));
 }
 
-EF_INLINE void turn_rows(ef_dtype dtype, bool interleaved, bool backward, turn in, ef_lines to) {
+EF_INLINE void turn_rows(ef_dtype dtype, bool interleaved, bool backward, turn in) {
     const int64_t end = interleaved ? in.rotated : in.rotated / 2, whole = end & -EF_LANES;
     for (int64_t i = 0; i < in.rows; i++) {
         for (int64_t j = 0; j < whole; j += EF_LANES)
             (interleaved ? turn_neighbors : turn_halves)(
-                dtype, backward, &in, to, (ef_spot){i, j, EF_LANES, .prefetches = true});
+                dtype, backward, &in, (ef_spot){i, j, EF_LANES, .prefetches = true});
         if (whole < end)
             (interleaved ? turn_neighbors : turn_halves)(
-                dtype, backward, &in, to,
+                dtype, backward, &in,
                 (ef_spot){i, whole, end & (EF_LANES - 1), .prefetches = true});
-        for (int64_t j = in.rotated; j < in.columns; j += EF_LANES)
-            ef_write(ef_address(to, dtype, i, j), dtype, in.columns - j,
-                     ef_load_up_to(ef_row_of(in.x, i) + j, in.columns - j));
+        for (int64_t j = in.rotated; j < in.columns; j += EF_LANES) {
+            const ef_spot at = {i, j, in.columns - j, .prefetches = true};
+            put(dtype, &in, at, ef_vector_at(in.x, at));
+        }
     }
 }
 
-EF_INLINE void turn_as(ef_dtype dtype, bool interleaved, bool backward, const turn *in,
-                       ef_lines to) {
+EF_INLINE void turn_as(ef_dtype dtype, bool interleaved, bool backward, const turn *in) {
     if (interleaved)
-        turn_rows(dtype, true, backward, *in, to);
+        turn_rows(dtype, true, backward, *in);
     else if (backward)
-        turn_rows(dtype, false, true, *in, to);
+        turn_rows(dtype, false, true, *in);
     else
-        turn_rows(dtype, false, false, *in, to);
+        turn_rows(dtype, false, false, *in);
 }
 
 static ef_floats view_table(const rope_plan *plan, const ef_heads *table, const ef_band *band,
@@ -111,57 +118,67 @@ static ef_floats view_table(const rope_plan *plan, const ef_heads *table, const 
                               : (ef_floats){0};
 }
 
-/* The target may be x. */
+/* Takes no scale and no addend from the output, whose target may be x. */
 static void rotate(const rope_plan *plan, const ef_band *band, const place *at, ef_floats x,
-                   ef_target to) {
+                   const ef_norm_output *to) {
     const ef_rotation *rotation = plan->rotation;
+    const turn in = {x,
+                     view_table(plan, &rotation->cos, band, at, COS_BLOCK),
+                     view_table(plan, &rotation->sin, band, at, SIN_BLOCK),
+                     band->tile.region.rows,
+                     rotation->rotated,
+                     band->tile.region.columns,
+                     to->target.lines,
+                     to->uncached,
+                     {to->fetched[0], to->fetched[1]}};
+    EF_WITH_DTYPE(turn_as, to->target.dtype, rotation->interleaved, plan->x != NULL, &in);
+}
+
+/* To the band's part of y or dx. It prefetches the next part, unless it bypasses the caches. */
+static ef_norm_output result_of(const rope_plan *plan, const ef_band *band, const place *at,
+                                const place *next) {
+    if (!ef_present(at->result))
+        return ef_plain_output(band, ef_block_target(band->blocks[SOURCE_BLOCK]));
+    const ef_region *region = &band->tile.region;
+    ef_norm_output result = ef_plain_output(band, ef_matrix_target(&at->result, region));
+    result.uncached = plan->may_bypass && ef_outgrows_caches(&at->result, plan->elements, region);
+    if (!result.uncached) result.fetched[1] = ef_stream_of(&next->result, &band->tile.next);
+    return result;
+}
+
+static void operation(const void *context, const ef_band *band) {
+    const rope_plan *plan = context;
     const ef_row_tile *tile = &band->tile;
-    const place next =
-        tile->next.batch == tile->region.batch ? *at : place_of(plan, tile->next.batch);
-    const turn in = {
-        x,
-        view_table(plan, &rotation->cos, band, at, COS_BLOCK),
-        view_table(plan, &rotation->sin, band, at, SIN_BLOCK),
-        tile->region.rows,
-        rotation->rotated,
-        tile->region.columns,
-
-        {ef_stream_of(&next.source, &tile->next), ef_stream_of(&next.result, &tile->next)}};
-    EF_WITH_DTYPE(turn_as, to.dtype, rotation->interleaved, plan->x != NULL, &in, to.lines);
-}
-
-static void forward(const void *context, const ef_band *band) {
-    const rope_plan *plan = context;
-    const place at = place_of(plan, band->tile.region.batch);
-    ef_floats x = ef_view_band(band, &at.source, SOURCE_BLOCK);
-    if (plan->rotation->normalizes) {
-        ef_normalized rows;
-        ef_find_statistics(band, &plan->rotation->rule, x, ef_idle_stream(band), &rows);
-        x = band->blocks[SOURCE_BLOCK];
-        const ef_destination own = ef_destination_of(band, ef_block_target(x));
-        ef_write_norm(band, &rows, &own);
+    const place at = place_of(plan, tile->region.batch), next = place_of(plan, tile->next.batch);
+    const ef_stream sources = ef_stream_of(&next.source, &tile->next), idle = ef_idle_stream(band);
+    const ef_floats source = ef_view_band(band, &at.source, SOURCE_BLOCK);
+    ef_norm_output result = result_of(plan, band, &at, &next);
+    if (!plan->rotation->normalizes) {
+        result.fetched[0] = sources;
+        rotate(plan, band, &at, source, &result);
+        return;
     }
-    rotate(plan, band, &at, x, ef_matrix_target(&at.result, &band->tile.region));
-}
 
-static void backward(const void *context, const ef_band *band) {
-    const rope_plan *plan = context;
-    const place at = place_of(plan, band->tile.region.batch);
-    const ef_floats dy = ef_view_band(band, &at.source, SOURCE_BLOCK),
-                    own = band->blocks[SOURCE_BLOCK];
-    const ef_target dx = ef_present(at.result) ? ef_matrix_target(&at.result, &band->tile.region)
-                                               : ef_block_target(own);
-    rotate(plan, band, &at, dy, plan->rotation->normalizes ? ef_block_target(own) : dx);
-    if (!plan->rotation->normalizes) return;
-
-    const place next = place_of(plan, band->tile.next.batch);
+    const ef_floats between = band->blocks[SOURCE_BLOCK];
+    ef_norm_output first = ef_plain_output(band, ef_block_target(between));
+    ef_norm_input in = {&plan->rotation->rule, source, .fetched = {idle, idle}};
+    ef_norm_statistics rows;
+    if (!plan->x) {
+        in.fetched[0] = sources;
+        ef_find_statistics(band, &in, &rows);
+        ef_write_norm(band, &in, &rows, &first);
+        rotate(plan, band, &at, between, &result);
+        return;
+    }
     const ef_matrix x = matrix_at(plan, plan->x, at.entry, at.outer),
                     next_x = matrix_at(plan, plan->x, next.entry, next.outer);
-    const ef_destination to = ef_destination_of(band, dx);
-    ef_normalized rows;
-    ef_find_statistics(band, &plan->rotation->rule, ef_view_band(band, &x, X_BLOCK),
-                       ef_idle_stream(band), &rows);
-    ef_write_norm_gradient(band, &rows, own, ef_stream_of(&next_x, &band->tile.next), &to);
+    first.fetched[0] = ef_stream_of(&next_x, &tile->next);
+    result.fetched[0] = sources;
+    rotate(plan, band, &at, source, &first);
+    in.s = ef_view_band(band, &x, X_BLOCK);
+    in.dy = between;
+    ef_find_statistics(band, &in, &rows);
+    ef_write_norm_gradient(band, &in, &rows, &result);
 }
 
 static void run(ef_call *call, rope_plan plan, ef_norm_sums sums) {
@@ -169,7 +186,10 @@ static void run(ef_call *call, rope_plan plan, ef_norm_sums sums) {
     plan.by_token =
         plan.positions || shape.rows == 1 ||
         (shape.heads > 1 && llabs(plan.source->head_stride) < llabs(plan.source->row_stride));
-    ef_band_job job = {.operation = plan.x ? backward : forward,
+    plan.elements = shape.batch * shape.heads * shape.rows * shape.columns;
+    plan.may_bypass = plan.result->data != plan.source->data &&
+                      plan.rotation->rotated / 2 * sizeof(ef_real) % EF_CACHE_LINE == 0;
+    ef_band_job job = {.operation = operation,
                        .problem = &plan,
                        .extents = {shape.batch * (plan.by_token ? shape.rows : shape.heads),
                                    plan.by_token ? shape.heads : shape.rows, shape.columns},

@@ -3,8 +3,8 @@
 #include <string.h>
 
 enum {
-    BAND_FLOATS = EF_BUFFER_FLOATS / 2,
-    GROUP_ROWS = 32, /* at least, to repay a row of partial sums */
+    BAND_FLOATS = 3 * EF_BUFFER_FLOATS / 8, /* a pass over more would leave some streams idle */
+    GROUP_ROWS = 32,                        /* at least, to repay a row of partial sums */
     MOST_GROUPS = 64,
 };
 
@@ -55,13 +55,15 @@ static void groups_work(const void *context, ef_worker *worker) {
             plan->job->operation(plan->job->problem, &band);
         }
     }
+    ef_drain(); /* for operations that store past the caches */
 }
 
 void ef_run_whole_rows(ef_call *call, const ef_band_job *job) {
     const ef_extents extents = job->extents;
     const int64_t width = ef_padded(extents.columns), used = call->used;
     const int64_t row_bytes = ef_times(width, sizeof(ef_real));
-    const int64_t rows = ef_confine(BAND_FLOATS / width, 1, ef_min(extents.rows, EF_BAND_ROWS));
+    const int64_t most_rows = ef_confine(BAND_FLOATS / width, 1, EF_BAND_ROWS);
+    const int64_t rows = ef_divide_up(extents.rows, ef_divide_up(extents.rows, most_rows));
     band_plan plan = {job, ef_make_grid(extents, rows, width), width, .group_bands = 1};
     const int64_t bands = ef_count_regions(&plan.grid);
     int64_t sums = 0, scratch_rows = 1 + job->blocks * rows;
