@@ -64,7 +64,8 @@ def run_model(name: str, text: str) -> Head:
 
 
 def fused(hidden: Tensor, head: Head) -> Tensor:
-    return epifuse.torch.linear_softmax(hidden, head.weight, head.bias)
+    probabilities: Tensor = epifuse.torch.linear_softmax(hidden, head.weight, head.bias)
+    return probabilities
 
 
 def stock(hidden: Tensor, head: Head) -> Tensor:

@@ -74,8 +74,9 @@ def check_wheel(wheel, repository):
     about = f"epifuse-{VERSION}.dist-info"
     expected = set(run("git", "ls-files", "epifuse", cwd=repository / "python").split())
     expected |= {f"{about}/{name}" for name in ["METADATA", "RECORD", "WHEEL", "licenses/LICENSE"]}
+    expected |= {"epifuse/_native.abi3.so", "epifuse/epifuse.h"}
     with zipfile.ZipFile(wheel) as archive:
-        assert set(archive.namelist()) == expected | {"epifuse/_native.abi3.so", "epifuse/epifuse.h"}
+        assert set(archive.namelist()) == expected
         metadata = archive.read(f"{about}/METADATA").decode()
     assert "License-Expression: Apache-2.0" in metadata
     assert all("extra ==" in line for line in re.findall("Requires-Dist: .*", metadata))
