@@ -77,6 +77,14 @@ def test_a_bool_is_no_number(name, value):
                 function(*operands, **{**needed, keyword: value})
 
 
+@pytest.mark.parametrize("learns", [False, True])
+@pytest.mark.parametrize("keyword", ["bias", "residual", "lora_a"])
+def test_a_number_is_no_tensor(keyword, learns):
+    x = torch.ones(2, 2, requires_grad=learns)
+    with pytest.raises(TypeError, match="must be a tensor"):
+        ef.linear(x, x, **{keyword: 1.0})
+
+
 def test_numbers_are_found():
     assert {"causal_offset", "window", "scale", "dropout_p"} <= {*numbers_of(ef.attention)}
 

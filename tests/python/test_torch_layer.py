@@ -8,6 +8,7 @@ import numpy
 import pytest
 import torch
 from torch.nn import functional
+from torch.nn.utils import prune
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -301,6 +302,8 @@ def test_dropout_follows_the_generator_and_the_backward_has_its_masks(device, na
         (lambda k: {"output": k["output"]._replace(lora_scale=True)}, TypeError, "bool"),
         (lambda k: {"cos": k["cos"].requires_grad_()}, NotImplementedError, "for cos"),
         (lambda k: {"cache": (k["x"],) * 3}, NotImplementedError, "with a cache"),
+        (lambda k: {"cache": (k["x"],) * 2}, TypeError, r"\(keys, values, positions\)"),
+        (lambda k: {"output": k["output"]._replace(bias=False)}, TypeError, "output_bias must be"),
     ],
 )
 @pytest.mark.parametrize("where", ["cpu", "meta"])
@@ -341,6 +344,19 @@ def test_dropout_and_a_residual_without_a_norm(device):
     assert set(dx.unique().tolist()) == {0, 2}
     assert dx.mean().item() == pytest.approx(1, abs=0.1)
     torch.testing.assert_close((y, dresidual), (residual + dx * x, torch.ones_like(x)))
+
+
+@pytest.mark.parametrize("module", [ef, epifuse])
+def test_no_residual_comes_after_an_absent_norm(module):
+    x = torch.ones(2, 4) if module is ef else numpy.ones((2, 4), "float32")
+    with pytest.raises(ValueError, match="residual_after needs a layer"):
+        module.norm(x, None, residual=x, residual_after=True)
+
+
+def test_a_sum_alone_has_one_output():
+    x, out, sum_out = numpy.ones((3, 2, 4), "float32")
+    with pytest.raises(ValueError, match="give out or sum_out"):
+        epifuse.norm(x, None, out=out, sum_out=sum_out)
 
 
 def test_a_norm_saves_its_input_and_rope_only_its_tables():
@@ -482,4 +498,16 @@ def test_a_block_refuses_modules_that_it_would_not_call():
     block = ef.nn.MlpBlock(8, 8)
     block.up = torch.nn.Linear(8, 8)
     with pytest.raises(TypeError, match=r"must be an epifuse\.torch\.nn\.Linear"):
+        block(torch.ones(1, 8))
+
+
+@pytest.mark.parametrize("name", ["up", "norm_before"])
+@pytest.mark.parametrize("hook", ["pruning", "forward"])
+def test_a_block_refuses_hooks_that_would_not_run(name, hook):
+    block = ef.nn.MlpBlock(8, 8, norm_before=ef.nn.RMSNorm(8))
+    if hook == "pruning":
+        prune.l1_unstructured(getattr(block, name), "weight", 0.5)
+    else:
+        getattr(block, name).register_forward_hook(lambda module, inputs, output: 2 * output)
+    with pytest.raises(ValueError, match="hooks would not run"):
         block(torch.ones(1, 8))

@@ -209,6 +209,13 @@ def projections_of(qkv: Qkv, output: Projection) -> tuple[Any, ...]:
     return members("attention_block", Projection, *parts, output)
 
 
+def cache_fields(cache: object) -> tuple[Any, ...]:
+    """Those that CachedAttentionBlock adds."""
+    if not isinstance(cache, tuple | list) or len(cache) != 3:
+        raise TypeError("attention_block: cache must be (keys, values, positions)")
+    return tuple(cache)
+
+
 def _run(call: Block, stream: Stream | None, bad_data: Array | None, **outputs: Any) -> Any:
     if call.dropout_state is None and call.has_dropout():
         call.dropout_state = random_state(call.entry, call.x)
@@ -337,6 +344,6 @@ def attention_block(
     fields += (bias, mask, sinks, query_starts, key_starts, key_lengths, False)
     if cache is None:
         return _run(AttentionBlock(*fields), stream, bad_data_out, y=out)
-    fields += tuple(cache)
+    fields += cache_fields(cache)
     written = {"y": out, "key_cache": cache[0], "value_cache": cache[1]}
     return _run(CachedAttentionBlock(*fields), stream, bad_data_out, **written)

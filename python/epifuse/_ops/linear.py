@@ -220,6 +220,7 @@ def linear(
         lora_a: [R, K]. An adapter adds lora_scale * dropout(x) @ lora_a.T @ lora_b.T to the product
             with a weight of rank 2. It may be f32 beside a 16-bit x, and is rounded to x's dtype.
         lora_b: [N, R].
+        lora_dropout: The share of the adapter's input that is dropped.
         dropout_state: [2] in int64, a seed and an offset, which fix the mask. Default: random.
         out: Receives the result, in any floating dtype. It may be one of those two operands.
             Default: a new array of x's dtype, promoted with theirs.

@@ -112,6 +112,12 @@ def count_normalized(
     return len(shape)
 
 
+def check_without_layer(residual_after: bool) -> None:
+    """The result is then the sum, which would lack a residual that comes after the norm."""
+    if residual_after:
+        raise ValueError("norm: residual_after needs a layer to come after")
+
+
 def norm(
     x: Array,
     layer: Norm | None,
@@ -151,6 +157,9 @@ def norm(
     call.dtype, call.sum_dtype = (wide, None) if residual_after else (None, wide)
     call.keep_y, call.keep_sum = layer is not None, return_sum or layer is None
     if layer is None:
+        check_without_layer(residual_after)
+        if out is not None and sum_out is not None:
+            raise ValueError("norm: without a layer the result is the sum, so give out or sum_out")
         out, sum_out = None, sum_out if out is None else out
     y, total = run(call, stream, y=out, sum=sum_out)
     y = total if layer is None else y

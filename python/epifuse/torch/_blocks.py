@@ -13,6 +13,7 @@ from .._ops.blocks import (
     CachedAttentionBlock,
     MlpBlock,
     Qkv,
+    cache_fields,
     frame,
     heads_in_qkv,
     joinable,
@@ -227,7 +228,7 @@ def attention_block(
     )
     fields += (bias, mask, sinks, query_starts, key_starts, key_lengths, return_kv)
     if cache is not None:
-        fields += tuple(cache)
+        fields += cache_fields(cache)
         if return_kv:
             raise ValueError(f"{name}: with a cache there is no return_kv; read the cache")
         if needs_gradient(fields):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops.norm import Normalize, Rope, count_normalized, default_epsilon
+from .._ops.norm import Normalize, Rope, check_without_layer, count_normalized, default_epsilon
 from .._ops.parts import Norm, members
 from .._structs import ENTRIES
 from ._eager import is_compiling
@@ -54,6 +54,7 @@ def norm(
     wide = promoted(x, (residual,))
     dtype, sum_dtype = (wide, x.dtype) if residual_after else (x.dtype, wide)
     if layer is None:
+        check_without_layer(residual_after)
         sum_dtype = out_dtype or sum_dtype
     arguments: Any = (x, *members("norm", Norm, layer), out_dtype or dtype, x_bias, residual)
     arguments += (dropout_state, scale, dropout_p, residual_after, sum_dtype, layer is not None)

@@ -144,6 +144,7 @@ class Operator(Generic[Call]):
             call.expect_backward()
             return self.record(call)
 
+        self._check_types(call, self.tensors)
         self.refuse_tangents(tensors)
         if any(map(is_dtensor, tensors)):
             from ._sharding_rules import run_sharded
@@ -152,6 +153,11 @@ class Operator(Generic[Call]):
         if needs_gradient(tensors):
             call.expect_backward()
         return self.dispatch(call)
+
+    def _check_types(self, call: Call, optional: Iterable[str]) -> None:
+        for name in optional:
+            if (value := getattr(call, name)) is not None:
+                require_type(self.name, name, value)
 
     def prepare(self, call: Call) -> None:
         """Refuses a call that lacks a tensor, and casts its factors as autocast wants them."""
@@ -171,6 +177,7 @@ class Operator(Generic[Call]):
         self.prepare(call)
         first = getattr(call, call.operands[0])
         if "dtype" in self.fields and call.dtype is None:
+            self._check_types(call, call.promotes)
             call.dtype = promoted(first, self._promotes_of(call)) if call.promotes else first.dtype
         if lse or remainder:
             call.keep_lse = True

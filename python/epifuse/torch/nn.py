@@ -1,7 +1,7 @@
 """Modules for people who write their own models.
 
-A block reads the parameters of its norms and layers and never calls them, so hooks belong on the
-block. Each module takes `device` and `dtype` as PyTorch's do.
+A block reads the parameters of its norms and layers and never calls them, so it refuses those with
+hooks, which belong on the block. Each module takes `device` and `dtype` as PyTorch's do.
 """
 
 import math
@@ -92,11 +92,18 @@ class Linear(nn.Module):
         return f"{self.weight.shape[1]}, {len(self.weight)}, bias={self.bias is not None}{lora}"
 
 
+def _refuse_hooks(layer: nn.Module) -> None:
+    """Pruning, for one, computes the weight in a hook. Without it that would go stale."""
+    if layer._forward_pre_hooks or layer._forward_hooks:
+        raise ValueError(f"a block never calls its {layer}, so that module's hooks would not run")
+
+
 def _norm(module: nn.Module | None, is_f64: bool = False) -> Norm | None:
     """A subclass with another forward may compute something else."""
     layer: Any = module
     if layer is None:
         return None
+    _refuse_hooks(layer)
     forward = type(layer).forward
     if forward in (LayerNorm.forward, nn.LayerNorm.forward) and len(layer.normalized_shape) == 1:
         return Norm(layer.weight, layer.bias, layer.eps, True)
@@ -108,6 +115,7 @@ def _norm(module: nn.Module | None, is_f64: bool = False) -> Norm | None:
 def _projection(layer: nn.Module) -> Projection:
     if not (isinstance(layer, Linear) and type(layer).forward is Linear.forward):
         raise TypeError(f"a block's layer must be an epifuse.torch.nn.Linear, not {type(layer)}")
+    _refuse_hooks(layer)
     return layer.projection()
 
 
