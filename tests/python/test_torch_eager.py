@@ -226,6 +226,9 @@ for operand in x, x.clone().requires_grad_():
     torch.testing.assert_close(ef.softmax(operand, 1), operand.softmax(1))
 ef.linear(operand, x).sum().backward()
 torch.testing.assert_close(operand.grad[0], x.sum(0))
+layer = ef.Projection(torch.eye(8, device=x.device, requires_grad=True))
+ef.mlp_block(x, layer, layer, activation=None).sum().backward()
+torch.testing.assert_close(layer.weight.grad[0], 2 * x.sum(0))
 with torch.autocast(sys.argv[1], torch.bfloat16):
     assert ef.linear(x, x).dtype is torch.bfloat16
 with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
@@ -236,7 +239,7 @@ assert "epifuse::linear" in [event.name for event in profile.function_events]
 """
 
 
-@pytest.mark.parametrize("dropped", ["precision|Device|strided", "level", "."])
+@pytest.mark.parametrize("dropped", ["precision|Device|strided|reinterpret", "level", "."])
 def test_pytorch_may_drop_its_private_names(device, dropped):
     """Without the first few, eager calls still skip the dispatcher."""
     paths = re.findall(r'private\("([\w.]+)"', inspect.getsource(_eager))

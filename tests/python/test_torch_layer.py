@@ -2,6 +2,7 @@
 
 import copy
 import math
+import weakref
 from functools import partial
 
 import numpy
@@ -215,6 +216,40 @@ def test_gradients_of_joined_products_are_adjacent(device, backend):
         function(**keywords).sum(), [each.weight for each in keywords["qkv"]]
     )
     assert (k.data_ptr(), v.data_ptr()) == (q.data_ptr() + q.nbytes, k.data_ptr() + k.nbytes)
+
+
+def test_autograd_takes_the_one_buffer_without_a_copy(device):
+    ours, _, keywords = layer("qwen-attention", Maker(device, F32))
+    ours(**keywords).sum().backward()
+    gradients = [each.grad for each in learnt(keywords) if each is not keywords["x"]]
+    assert len({each.untyped_storage().data_ptr() for each in gradients}) == 1
+    assert gradients[0].untyped_storage().nbytes() == sum(each.nbytes for each in gradients)
+
+
+def test_a_node_holds_no_tensor_that_a_hook_has_taken():
+    ours, _, keywords = layer("qwen-attention", Maker("cpu", F32))
+    keywords["x"], saved = 2 * keywords["x"], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(weakref.ref(t)), print):
+        results = ours(**keywords, return_kv=True)
+    node = results[0].grad_fn
+    del keywords, results
+    assert node is not None
+    assert all(each() is None or each().is_leaf for each in saved)
+    assert saved[-1]() is None  # the buffer
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
+def test_compiled_autograd_and_a_mode_after_an_eager_forward():
+    ours, _, keywords = layer("qwen-attention", Maker("cpu", F32))
+    tensors, loss = learnt(keywords), ours(**keywords).sum()
+    expected = torch.autograd.grad(loss, tensors, retain_graph=True)
+    with FlopCounterMode(display=False) as counter:
+        counted = torch.autograd.grad(loss, tensors, retain_graph=True)
+    assert counter.get_total_flops() > 0
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    for got in counted, tuple(each.grad for each in tensors):
+        torch.testing.assert_close(got, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", ["qwen-attention", "phi-attention"])

@@ -62,13 +62,13 @@ class Block(Description):
     constants = ("saved",)
     row_major = ("x", "bias", "sinks")
     projections: ClassVar[Names]  # all but the last take the block's input
+    dropouts: ClassVar[Names]  # the fields
 
     def allocate(self, new: Allocator) -> None:
         self.y = new.dense(self.x, self.x.shape, self.out_dtype)
 
     def has_dropout(self) -> bool:
-        adapters = [getattr(self, f"{name}_lora_dropout") for name in self.projections]
-        return any([self.branch_dropout, getattr(self, "dropout", None), *adapters])
+        return any(getattr(self, name) for name in self.dropouts)
 
     def expect_backward(self) -> None:
         self.save = True
@@ -110,6 +110,7 @@ class MlpBlock(Block):
     name = "mlp_block"
     results = ("y", "saved")
     projections = ("gate", "up", "down")
+    dropouts = ("branch_dropout", *(f"{name}_lora_dropout" for name in projections))
 
 
 def _attention_flops(call: Any) -> Any:
@@ -150,6 +151,7 @@ class AttentionBlock(Block):
     name = "attention_block"
     results: ClassVar[Names] = ("y", "qkv", "saved")
     projections = ("q", "k", "v", "output")
+    dropouts = ("dropout", "branch_dropout", *(f"{name}_lora_dropout" for name in projections))
 
     def allocate(self, new: Allocator) -> None:
         super().allocate(new)

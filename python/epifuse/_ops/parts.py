@@ -49,7 +49,7 @@ def members(name: str, kind: type[Norm | Projection], *parts: object) -> tuple[A
         if part is None:
             fields += _NO_NORM if kind is Norm else _NO_PROJECTION
         elif isinstance(part, kind):
-            fields += tuple(part)
+            fields += tuple(part)  # PyTorch 2.11's compiler cannot add a NamedTuple
         else:
             raise TypeError(f"{name}: expected an epifuse.{kind.__name__}, not {type(part)}")
     return fields

@@ -1,13 +1,11 @@
 """The blocks for PyTorch: one C call and one autograd node for half a layer."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._arguments import Activation, check_number
-from .._execution import current
 from .._ops.blocks import (
     AttentionBlock,
     CachedAttentionBlock,
@@ -16,95 +14,21 @@ from .._ops.blocks import (
     cache_fields,
     frame,
     heads_in_qkv,
-    joinable,
-    part_gradients,
     projections_of,
 )
 from .._ops.parts import Norm, Projection, members
-from .._structs import DTYPES, ENTRIES, outline
-from . import _results
-from ._eager import new_bytes
-from ._gradients import Differentiable
+from ._block_operator import BlockOperator, kernel, keys_and_values
 from ._operands import is_autocast, needs_gradient, random_state, refuse_gradients, require_type
 from ._operators import Operator
-from ._saved import aligned
-
-
-def _kernel(call: Any) -> None:
-    call.allocate(_results)
-    call.saved = call.save or None  # True has the call make the buffer
-    saved = ENTRIES[call.entry].call(current(), vars(call))
-    call.saved = new_bytes(call.x, 0) if call.save and saved is None else saved
-
-
-# The size of the saved buffer does not depend on these, whose shapes would not fit one token.
-_BY_SEQUENCE = {"bias", "mask", "query_starts", "key_starts", "key_lengths"}
-_BY_SEQUENCE |= {"max_queries", "max_keys", "causal_offset", "window"}
-
-
-def _fake(call: Any) -> None:
-    """The library says what one token saves, and so it also checks the weights' shapes."""
-    call.allocate(_results)
-    if not call.save:
-        return
-    values = {name: value for name, value in vars(call).items() if name not in _BY_SEQUENCE}
-    for name, value in values.items():
-        if isinstance(value, Tensor):
-            is_per_token = name in ("x", "y", "qkv", "cos", "sin") and value.dim()
-            shape = (*[1] * (value.dim() - 1), value.shape[-1]) if is_per_token else value.shape
-            values[name] = outline(DTYPES.get(value.dtype, 0), [int(each) for each in shape])
-    bytes_per_token = ENTRIES[call.entry].saved_size(values)
-    call.saved = new_bytes(call.x, math.prod([*call.x.shape[:-1], bytes_per_token]))
-
-
-def _keys_and_values(qkv: Tensor, heads: tuple[int, ...], head_dim: int) -> tuple[Tensor, Tensor]:
-    count, key_heads, first_key, first_value = heads
-    by_head = qkv.unflatten(-1, (count, head_dim)).transpose(1, 2)
-    return by_head.narrow(1, first_key, key_heads), by_head.narrow(1, first_value, key_heads)
-
-
-def _backward_kernel(call: Any) -> None:
-    part_gradients(call)
-    call.saved = aligned(call.entry, call.saved)
-    if getattr(call, "dqkv", None) is not None:  # of which only the keys and values were handed out
-        call.dkeys, call.dvalues = _keys_and_values(call.dqkv, heads_in_qkv(call), call.head_dim)
-        if call.dy is None:
-            call.dy = call.x.new_zeros(()).expand_as(call.x)
-    ENTRIES[call.entry].call(current(), vars(call))
-
-
-def _differentiate(call: Any, like: Tensor) -> None:
-    operator: Any = _mlp_block if call.entry == "mlp_block_backward" else _attention_block
-    for names in joinable(call):
-        layouts = [getattr(call, f"d{name}") for name in names]
-        if all(
-            each and each.strides is None and each.dtype is layouts[0].dtype for each in layouts
-        ):
-            for name in names:
-                setattr(call, f"d{name}", None)
-            setattr(
-                call, f"d{names[0]}", layouts[0].with_rows(sum(each.shape[0] for each in layouts))
-            )
-    operator.fill(call, like)
-    part_gradients(call)
 
 
 def _cached_kernel(call: Any) -> None:
-    _kernel(call)
+    kernel(call)
     torch.autograd.graph.increment_version((call.key_cache, call.value_cache))
 
 
-_mlp_block = Differentiable(
-    MlpBlock, _kernel, _fake, differentiate=_differentiate, backward_kernel=_backward_kernel
-)
-_attention_block = Differentiable(
-    AttentionBlock,
-    _kernel,
-    _fake,
-    differentiate=_differentiate,
-    backward_kernel=_backward_kernel,
-    backward_fields={*ENTRIES["attention_block_backward"].fields, "dqkv"},
-)
+_mlp_block = BlockOperator(MlpBlock)
+_attention_block = BlockOperator(AttentionBlock)
 _cached_block = Operator(CachedAttentionBlock, _cached_kernel)
 
 
@@ -240,4 +164,4 @@ def attention_block(
     check_number(name, "head_dim", head_dim)
     heads = heads_in_qkv(call)
     y, projected, _ = _run(_attention_block, call)
-    return y, *_keys_and_values(projected, heads, head_dim)
+    return y, *keys_and_values(projected, heads, head_dim)

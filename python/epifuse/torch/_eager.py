@@ -40,6 +40,8 @@ def _always() -> bool:
 
 is_any_autocast = private("_C._is_any_autocast_enabled", _always)
 knows_forward_level = private("autograd.forward_ad._current_level") is not None
+# A tensor in another's memory, in a third of the time of a view. A block makes up to 30.
+reinterpret = private("_C._dynamo.guards._reinterpret_tensor", torch.as_strided)
 _precision_of = private("_C._get_fp32_precision_getter")
 
 # By the names in native/torch.h. Each private name here is one that a user would miss. On a

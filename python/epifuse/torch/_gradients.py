@@ -63,6 +63,16 @@ class _Undifferentiable(torch.autograd.Function):
         raise NotImplementedError(f"epifuse.torch.{ctx.operator_name} has no second derivative")
 
 
+def apply_of(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Any:
+    """That of an autograd Function for plain tensors, which takes a fifth of the dispatcher's time.
+
+    Function.apply itself only sees to functorch, whose tensors are not plain.
+    """
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(f"epifuse_{name}", (torch.autograd.Function,), methods)
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
 class Differentiable(Operator[Call]):
     """An operator with its backward.
 
@@ -121,12 +131,8 @@ class Differentiable(Operator[Call]):
         self._private = self._carriers[len(upstream) :]
         self._carriers_of = getter(self._carriers)
 
-        # Autograd's Function takes a fifth of the dispatcher's time. Function.apply itself only
-        # sees to functorch, whose tensors are not plain.
         self._backward = self._make_backward()
-        methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
-        function: Any = type(f"epifuse_{self.name}", (torch.autograd.Function,), methods)
-        self._apply = getattr(super(torch.autograd.Function, function), "apply", function.apply)
+        self._apply = apply_of(self.name, self._forward, self._backward)
         torch.library.register_autograd(
             self.registered,
             self._dispatched_backward,
