@@ -146,39 +146,51 @@ static ef_norm_output result_of(const rope_plan *plan, const ef_band *band, cons
     return result;
 }
 
-static void operation(const void *context, const ef_band *band) {
+static void forward(const void *context, const ef_band *band) {
     const rope_plan *plan = context;
-    const ef_row_tile *tile = &band->tile;
-    const place at = place_of(plan, tile->region.batch), next = place_of(plan, tile->next.batch);
-    const ef_stream sources = ef_stream_of(&next.source, &tile->next), idle = ef_idle_stream(band);
-    const ef_floats source = ef_view_band(band, &at.source, SOURCE_BLOCK);
-    ef_norm_output result = result_of(plan, band, &at, &next);
+    const place at = place_of(plan, band->tile.region.batch),
+                next = place_of(plan, band->tile.next.batch);
+    const ef_stream sources = ef_stream_of(&next.source, &band->tile.next);
+    ef_floats x = ef_view_band(band, &at.source, SOURCE_BLOCK);
+    ef_norm_output y = result_of(plan, band, &at, &next);
+    if (plan->rotation->normalizes) {
+        const ef_norm_input in = {&plan->rotation->rule, x,
+                                  .fetched = {sources, ef_idle_stream(band)}};
+        x = band->blocks[SOURCE_BLOCK];
+        const ef_norm_output normalized = ef_plain_output(band, ef_block_target(x));
+        ef_norm_statistics rows;
+        ef_find_statistics(band, &in, &rows);
+        ef_write_norm(band, &in, &rows, &normalized);
+    } else {
+        y.fetched[0] = sources;
+    }
+    rotate(plan, band, &at, x, &y);
+}
+
+static void backward(const void *context, const ef_band *band) {
+    const rope_plan *plan = context;
+    const place at = place_of(plan, band->tile.region.batch),
+                next = place_of(plan, band->tile.next.batch);
+    const ef_floats dy = ef_view_band(band, &at.source, SOURCE_BLOCK);
+    ef_norm_output dx = result_of(plan, band, &at, &next);
+    dx.fetched[0] = ef_stream_of(&next.source, &band->tile.next);
     if (!plan->rotation->normalizes) {
-        result.fetched[0] = sources;
-        rotate(plan, band, &at, source, &result);
+        rotate(plan, band, &at, dy, &dx);
         return;
     }
 
-    const ef_floats between = band->blocks[SOURCE_BLOCK];
-    ef_norm_output first = ef_plain_output(band, ef_block_target(between));
-    ef_norm_input in = {&plan->rotation->rule, source, .fetched = {idle, idle}};
+    const ef_matrix x = matrix_at(plan, plan->x, at.entry, at.outer);
+    const ef_matrix next_x = matrix_at(plan, plan->x, next.entry, next.outer);
+    ef_norm_output turned = ef_plain_output(band, ef_block_target(band->blocks[SOURCE_BLOCK]));
+    turned.fetched[0] = ef_stream_of(&next_x, &band->tile.next);
+    rotate(plan, band, &at, dy, &turned);
+    const ef_norm_input in = {&plan->rotation->rule,
+                              ef_view_band(band, &x, X_BLOCK),
+                              band->blocks[SOURCE_BLOCK],
+                              {ef_idle_stream(band), ef_idle_stream(band)}};
     ef_norm_statistics rows;
-    if (!plan->x) {
-        in.fetched[0] = sources;
-        ef_find_statistics(band, &in, &rows);
-        ef_write_norm(band, &in, &rows, &first);
-        rotate(plan, band, &at, between, &result);
-        return;
-    }
-    const ef_matrix x = matrix_at(plan, plan->x, at.entry, at.outer),
-                    next_x = matrix_at(plan, plan->x, next.entry, next.outer);
-    first.fetched[0] = ef_stream_of(&next_x, &tile->next);
-    result.fetched[0] = sources;
-    rotate(plan, band, &at, source, &first);
-    in.s = ef_view_band(band, &x, X_BLOCK);
-    in.dy = between;
     ef_find_statistics(band, &in, &rows);
-    ef_write_norm_gradient(band, &in, &rows, &result);
+    ef_write_norm_gradient(band, &in, &rows, &dx);
 }
 
 static void run(ef_call *call, rope_plan plan, ef_norm_sums sums) {
@@ -189,12 +201,11 @@ static void run(ef_call *call, rope_plan plan, ef_norm_sums sums) {
     plan.elements = shape.batch * shape.heads * shape.rows * shape.columns;
     plan.may_bypass = plan.result->data != plan.source->data &&
                       plan.rotation->rotated / 2 * sizeof(ef_real) % EF_CACHE_LINE == 0;
-    ef_band_job job = {.operation = operation,
+    ef_band_job job = {.operation = plan.x ? backward : forward,
                        .problem = &plan,
                        .extents = {shape.batch * (plan.by_token ? shape.rows : shape.heads),
                                    plan.by_token ? shape.heads : shape.rows, shape.columns},
                        .blocks = EF_BAND_BLOCKS,
-
                        .sums = {sums.dweight, sums.dbias}};
     if (plan.rotation->normalizes) ef_add_norm_vectors(&job, &plan.rotation->rule);
     ef_run_whole_rows(call, &job);

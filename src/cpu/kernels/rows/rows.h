@@ -1,4 +1,5 @@
-/* The row engine, for operations that reduce each row and then rewrite it.
+/* The row engine, for operations that reduce each row and then rewrite it. whole_rows.h has
+ * a second form, for those that sum columns too.
  *
  * It cuts the rows into bands. A band that fits a buffer is done whole. A longer one is cut into
  * segments and gone through twice, first for its totals and then to write. If there are few bands,

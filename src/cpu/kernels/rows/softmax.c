@@ -94,7 +94,7 @@ static bool is_kept_in_y(const ef_softmax_problem *problem, const ef_region *reg
 static void normalize(const ef_softmax_problem *problem, const ef_row_tile *band, ef_floats logits,
                       ef_floats spare) {
     const bool writes = ef_present(problem->y), log = problem->normalization.log;
-    const bool in_y = !log && is_kept_in_y(problem, &band->region);
+    const bool in_y = !log && !band->across && is_kept_in_y(problem, &band->region);
     if (in_y) spare = ef_block_or(&problem->y, &band->region, spare);
     const ef_exponentials work = {
         .logits = logits,
