@@ -158,6 +158,7 @@ static const char *const large[] = {
     IN_FULL " bf16 {M=30001 N=72,M=4001 N=768,M=2500 N=1021,M=601 N=5120} centered dropout=0.1",
     WITH_RESIDUAL " bf16 {M=3000 N=1024,M=700 N=4096} norm.weight:f32 residual:f32 sum:f32",
     WITH_RESIDUAL " {f32,f16} {M=3000 N=1024,M=150 N=20001} norm.weight",
+    BOTH_WAYS " f32 M=8200 N=1024 norm.weight", /* the CPU stores this much past its caches */
     NULL,
 };
 

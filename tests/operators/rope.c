@@ -125,6 +125,7 @@ static const char *const large[] = {
     FORMS " bf16 {H=16 M=1100 D=128,H=3 M=6001 D=64,H=4 M=1500 D=256,H=5 M=2000 D=80 R=20} B=2 cos "
           "x:tokens:gap",
     FORMS " {f32,f16 interleaved} B=2 H=8 M=1100 D=128 cos[B1MR]",
+    FORMS " f32 B=2 H=16 M=2050 D=128 R=96 cos x:tokens", /* stored past the CPU's caches */
     NULL,
 };
 
