@@ -101,10 +101,10 @@ def _two_adapters(model):
     model.base_model.set_adapter(["default", "second"])
 
 
-def _rescale(model):
+def _rescale(model, scale=3.0):
     for module in model.modules():
         if isinstance(module, peft.tuners.lora.LoraLayer):
-            module.set_scale("default", 3.0)
+            module.set_scale("default", scale)
 
 
 def _hook_an_adapter(model):
@@ -123,6 +123,8 @@ def _disable_merged(model):
         ({"use_dora": True}, None, 0),
         ({"lora_bias": True, "target_modules": ["up_proj"]}, None, 0),
         ({}, _rescale, 2),
+        ({}, functools.partial(_rescale, scale=0.0), 2),
+        ({"lora_dropout": 1.0}, None, 2),
         ({}, lambda model: model.base_model.disable_adapter_layers(), 2),
         ({}, lambda model: model.merge_adapter(), 2),
         ({}, _disable_merged, 0),
@@ -245,11 +247,30 @@ def _replace_a_method(model):
         ("granite", _set("model.layers.0.residual_multiplier", 0.0), 1),
         ("gpt2", _set("transformer.h.0.ln_1.eps", 1.0), 2),
         ("gpt2", _set("transformer.h.0.ln_1.bias", None), 2),
+        ("gpt2", _set("transformer.h.0.mlp.dropout.p", 1.0), 2),
         ("bert", _replace_a_method, 1),
     ],
 )
 def test_a_change_inside(family, change, layers, order):
     assert whole_layers(compare_on_model(family, change, order)) == layers
+
+
+@pytest.mark.parametrize("layer", [True, False])
+def test_an_epsilon_of_zero_is_no_default(layer):
+    stock = tiny("llama", rms_norm_eps=0.0)
+    stock.model.embed_tokens.weight.data *= 0.01
+    check(step(batch("plain")), stock, patched(stock, layer=layer))
+
+
+@pytest.mark.parametrize("layer", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt2", "bert"])
+def test_hidden_states_have_stocks_dtype_under_autocast(family, dtype, layer, device):
+    stock, found = tiny(family, device, dtype), []
+    for model in patched(stock, layer=layer), stock:
+        with torch.autocast(device, torch.bfloat16), torch.inference_mode():
+            found.append(model.base_model(batch("plain", device)["input_ids"])[0].dtype)
+    assert found[0] is found[1]
 
 
 def _on_class(owner, name):
