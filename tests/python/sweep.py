@@ -17,7 +17,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import epifuse
-from epifuse.transformers import patch
+from epifuse.transformers import _norm, patch
 
 VOCABULARY = 128
 _MOST_PARAMETERS = 4_000_000
@@ -179,7 +179,7 @@ def compare(model):
         except Exception:  # not every stock model takes every batch
             continue
     report = patch(model)
-    with epifuse.trace() as calls:
+    with epifuse.trace() as calls, mock.patch.object(_norm, "_LARGE_INPUT", 0):
         found = {name: runs[name](model) for name in expected}
     wrong = []
     for name, results in expected.items():

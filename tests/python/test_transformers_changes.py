@@ -49,6 +49,12 @@ def own_loss(logits, **_):
     return logits.square().mean()
 
 
+def after_a_call(model, form="plain"):
+    """By then, its layers have noted what they looked like."""
+    model(**batch(form))
+    return model
+
+
 def assert_same(ours, stock, unchanged, form="plain"):
     expected = step(batch(form))(stock)
     before, after = unchanged["gradients"], expected["gradients"]
@@ -84,7 +90,7 @@ def compare_on_model(family, change, order, form="plain", implementation="sdpa")
     stock = tiny(family, **SETTINGS.get(family, {}))
     stock.set_attn_implementation(implementation)
     unchanged = step(batch(form))(stock)
-    ours = patched(stock) if order == "after" else copy.deepcopy(stock)
+    ours = after_a_call(patched(stock), form) if order == "after" else copy.deepcopy(stock)
     for model in stock, ours:
         torch.manual_seed(0)
         change(model)
@@ -266,7 +272,7 @@ def test_every_model(name, order):
     stock = tiny(family)
     stock.set_attn_implementation(implementation)
     unchanged = step(batch("right"))(stock)
-    ours = patched(stock) if order == "after" else copy.deepcopy(stock)
+    ours = after_a_call(patched(stock), "right") if order == "after" else copy.deepcopy(stock)
     with pytest.MonkeyPatch.context() as patcher, change(patcher) or contextlib.nullcontext():
         if order == "before":
             patch(ours)
@@ -282,7 +288,7 @@ def test_every_model(name, order):
 def test_the_models_class(order, monkeypatch):
     stock, forward = tiny("llama"), llama.LlamaForCausalLM.forward
     unchanged = step(batch("plain"))(stock)
-    ours = patched(stock) if order == "after" else copy.deepcopy(stock)
+    ours = after_a_call(patched(stock)) if order == "after" else copy.deepcopy(stock)
 
     def replacement(self, **inputs):
         output = forward(self, **inputs)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import pickle
 
 import peft
@@ -9,13 +10,21 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 from transformers.models.cohere import modeling_cohere as cohere
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 import epifuse
-from epifuse.transformers import _halves, patch
-from test_transformers_changes import WAYS, assert_same, compare_on_model, each_order, halving
+from epifuse.transformers import _halves, _layer, patch
+from test_transformers_changes import (
+    WAYS,
+    after_a_call,
+    assert_same,
+    compare_on_model,
+    each_order,
+    halving,
+)
 from tiny_models import attention_is_ours, batch, check, gradients, patched, step, tiny
 
 pytestmark = pytest.mark.filterwarnings(
@@ -47,7 +56,7 @@ def test_a_layer_is_two_calls(family, form, tuned):
     assert report.patched["layer"] == "fused"
     with epifuse.trace() as calls:
         ours(**inputs)
-    assert [call.operator for call in calls[:4]] == 2 * BLOCKS
+    assert [call.operator for call in calls if call.operator != "norm"][:4] == 2 * BLOCKS
     check(step(inputs), stock, ours)
 
 
@@ -74,7 +83,7 @@ def test_other_layers_get_their_parts(family, device):
     assert "not that of two blocks" in report.left_alone["layer"]
     used = check(step(batch("left", device)), stock, ours)
     assert {"rope", "rope_backward"} <= used
-    assert ("norm" in used) == ("norm" in report.patched) == (family == "olmo2")
+    assert ("norm" in used) == ("norm" in report.patched) == (family != "cohere")
 
 
 def with_lora(model, **settings):
@@ -134,7 +143,7 @@ def _disable_merged(model):
 )
 def test_every_state_of_an_adapter(settings, change, layers):
     stock = with_lora(tiny("llama"), **settings)
-    ours = patched(stock)
+    ours = after_a_call(patched(stock))
     for model in (stock, ours) if change else ():
         torch.manual_seed(2)
         change(model)
@@ -299,7 +308,7 @@ def _interleaved(patcher):
 def test_a_replaced_function(family, change, order):
     stock = tiny(family)
     unchanged = step(batch("plain"))(stock)
-    ours = patched(stock) if order == "after" else copy.deepcopy(stock)
+    ours = after_a_call(patched(stock)) if order == "after" else copy.deepcopy(stock)
     with pytest.MonkeyPatch.context() as patcher:
         change(patcher)
         if order == "before":
@@ -344,6 +353,68 @@ def test_only_a_change_is_traced_again(monkeypatch):
     assert whole_layers(model) == whole_layers(model) == 2
     assert len(traces) == 1
     assert whole_layers(pickle.loads(pickle.dumps(model))) == 2
+
+
+def _new_data(model):
+    for parameter in model.parameters():
+        parameter.data = parameter.data * 0.9
+
+
+def _new_parameters(model):
+    for module in model.modules():
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                module._parameters[name] = nn.Parameter(parameter.detach() * 0.9)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        _new_data,
+        _new_parameters,
+        lambda model: model.double(),
+        lambda model: torch.optim.SGD(model.parameters(), 0.1).step(),
+        lambda model: model.set_attn_implementation("eager"),
+    ],
+)
+def test_weights_may_change_between_calls(family, change):
+    stock, results = tiny(family), []
+    for model in patched(stock), stock:
+        model(**batch("left")).loss.backward()
+        change(model)
+        results.append(step(batch("left"))(model))
+    torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)
+
+
+def test_an_unchanged_layer_is_not_examined_again(monkeypatch):
+    model = with_lora(patched(tiny("qwen3")))
+    optimizer = torch.optim.SGD(model.parameters())
+    model(**batch("left")).loss.backward()
+    optimizer.step()
+    monkeypatch.setattr(_layer, "Blocks", None)
+    assert whole_layers(model.train(), batch("right", length=11)) == 2
+
+
+@pytest.mark.parametrize(
+    "drop",
+    [
+        lambda held: held.clear(),
+        lambda held: held[0].to("meta"),
+        lambda held: setattr(held[0].model.layers[0].mlp, "up_proj", nn.Linear(64, 88)),
+        lambda held: held[0].load_state_dict(tiny("llama").state_dict(), assign=True),
+    ],
+)
+def test_no_weight_outlives_its_place_in_the_model(drop):
+    held = [patched(tiny("llama"))]
+    assert whole_layers(held[0]) == 2
+    storage = StorageWeakRef(held[0].model.layers[0].mlp.up_proj.weight.untyped_storage())
+    gc.disable()
+    try:
+        drop(held)
+        assert storage.expired()
+    finally:
+        gc.enable()
 
 
 def test_layers_of_one_class_keep_one_class():

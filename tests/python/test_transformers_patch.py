@@ -54,7 +54,8 @@ def test_patch_and_undo(family):
 
     for _ in range(2):
         report = patch(model)
-        assert report.left_alone.keys() == ({"norm", "rope"} if family == "gpt2" else set())
+        assert report.left_alone.keys() == ({"rope"} if family == "gpt2" else set())
+        assert "left alone" not in str(report)
         assert report.patched.keys() == PARTS - report.left_alone.keys()
     assert operators(model) == step_operators(family, "cpu")
     assert inspect.signature(model.forward) == signature
@@ -373,7 +374,7 @@ def test_only_large_bf16_products_stay_pytorchs_with_avx512_bf16(monkeypatch):
     assert "AVX-512 BF16" in patch(model).left_alone["loss"]
     assert operators(model) == AROUND_PRODUCTS
     with epifuse.trace() as calls:
-        model(torch.ones(2, 1, dtype=torch.int64))
+        model(torch.ones(2, 1, dtype=torch.int64), use_cache=False)
     assert [call.operator for call in calls] == ["attention_block", "mlp_block", "norm"]
 
 

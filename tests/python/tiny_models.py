@@ -16,6 +16,7 @@ VOCABULARY, WINDOW = 97, 5
 FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "gemma2", "gpt2")
 # Tests in bf16 expect our products, which a processor with AMX would leave to PyTorch.
 epifuse.transformers._devices._HAS_AMX = False
+epifuse.transformers._norm._LARGE_INPUT = 0  # and our LayerNorm, which is for larger batches
 
 LOSS = {"linear_cross_entropy", "linear_cross_entropy_backward"}
 MLP = {"gated_mlp", "gated_mlp_backward"}
@@ -181,11 +182,10 @@ def attention_is_ours(device):
 def forward_operators(family, device, layer=True, compiled=False, sdpa=False):
     """`sdpa` is for a call in which attention stays PyTorch's, as it does on most GPUs."""
     attention = family == "gemma2" or (attention_is_ours(device) and not sdpa)
-    has_singles = family != "gpt2" and not compiled
+    singles = set() if compiled else {"norm"} if family == "gpt2" else {"norm", "rope"}
     if layer and attention:  # the last norm is in no layer
-        return {"attention_block", "mlp_block"} | ({"norm"} if has_singles else set())
-    names = {"linear" if family == "gpt2" else "gated_mlp"}
-    names |= {"norm", "rope"} if has_singles else set()
+        return {"attention_block", "mlp_block"} | singles - {"rope"}
+    names = {"linear" if family == "gpt2" else "gated_mlp"} | singles
     return names | ({"attention"} if attention else set())
 
 

@@ -42,8 +42,6 @@ def _can_fuse(
     found: Implementation, module: Any, tensors: tuple[Any, ...], keywords: Keywords
 ) -> bool:
     q, k, v, mask, *others = tensors
-    if not (is_dense(q) and is_dense(k) and is_dense(v) and q.dim() == k.dim() == v.dim() == 4):
-        return False
     for operand in others if type(mask) is Mask else (mask, *others):
         if operand is not None and not _takes(q, operand):
             return False
@@ -94,7 +92,7 @@ def _dense_mask(
         return same
     if mask is not None and mask.dtype is torch.bool:
         return same & mask
-    additive = q.new_zeros(()) if mask is None else mask
+    additive = torch.zeros((), dtype=q.dtype, device=q.device) if mask is None else mask
     return torch.where(same, additive, torch.finfo(additive.dtype).min)
 
 
@@ -133,18 +131,18 @@ def is_ours(stock: Function, module: Any) -> bool:
 
 
 def kernel_keywords(
-    stock: Function, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, keywords: Keywords
+    stock: Function, module: Any, q: Any, k: Any, v: Any, mask: Any, keywords: Keywords
 ) -> Keywords | None:
-    """Those with which `attention` computes this call. No value of q, k or v is looked at.
+    """Those with which `attention` computes this call.
 
-    Any `query_starts` among them count through the rows of the batch, laid end to end.
+    Only the shape, dtype and device of q, k and v are looked at. Any `query_starts` in the result
+    count through the rows of the batch, laid end to end.
     """
     found = _implementations.known[stock]
     bias = keywords.get("position_bias") if found.has_position_bias else None
     sinks = module.sinks if found.has_sinks else None
     tensors = (q, k, v, mask, bias, sinks)
-    is_stock = found.stock.is_intact() and not is_watched_globally()
-    if not (is_stock and _can_fuse(found, module, tensors, keywords)):
+    if not (found.stock.is_intact() and _can_fuse(found, module, tensors, keywords)):
         return None
 
     formula: Keywords = {
@@ -188,7 +186,9 @@ def attend(stock: Function, /, module: Any, *arguments: Any, **keywords: Any) ->
     if not is_patched or len(arguments) != 4:
         return stock(module, *arguments, **keywords)
     q, k, v, mask = arguments
-    options = kernel_keywords(stock, module, q, k, v, mask, keywords)
+    is_plain = is_dense(q) and is_dense(k) and is_dense(v) and q.dim() == k.dim() == v.dim() == 4
+    is_plain = is_plain and not is_watched_globally()
+    options = kernel_keywords(stock, module, q, k, v, mask, keywords) if is_plain else None
     if options is None:
         return _by_stock(stock, module, arguments, keywords)
 

@@ -1,4 +1,4 @@
-"""One call of a layer as two blocks, from its halves and from its modules as they are now.
+"""A layer's two blocks, from its halves and from its modules as they are now.
 
 Everything is gathered and checked before the first block runs. Anything amiss raises `LeftAlone`.
 """
@@ -6,15 +6,15 @@ Everything is gathered and checked before the first block runs. Anything amiss r
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..torch import Norm, Projection, attention_block, mlp_block
 from . import _activations, _attention
-from ._deferred import Keywords, placeholder
+from ._deferred import Keywords
 from ._devices import computing_dtype, why_no_product, why_sdpa
 from ._guard import LeftAlone, is_dense
-from ._halves import Attention, Frame, Halves, Inputs
+from ._halves import Frame, Halves, Inputs
 from ._norm import norm_of
 from ._projections import dropout_of, projection_of
 
@@ -88,79 +88,95 @@ class _Modules:
         }
 
 
-def _attention_keywords(
-    attention: Attention, modules: _Modules, given: Keywords, rest: Keywords
-) -> Keywords:
-    x, module, size = modules.x, modules.found[attention.module], attention.head_dimension
-    qkv = modules.inputs(attention.inputs)
-    widths = attention.inputs.sizes or [each.weight.shape[0] for each in qkv]
-    if widths[1] != widths[2]:
-        raise LeftAlone("a layer has more heads of keys than of values, or fewer")
-    q = placeholder((x.shape[0], widths[0] // size, x.shape[1], size), modules.dtype, x.device)
-    k = q[:, : widths[1] // size]
+class _Heads(NamedTuple):
+    """Stands for q, k or v, which only the block will see."""
 
-    function: Any = ALL_ATTENTION_FUNCTIONS.get_interface(
-        attention.implementation, attention.default
-    )
-    stock = function.args[0] if getattr(function, "func", None) is _attention.attend else None
-    keywords = {**(rest if attention.takes_rest else {}), **dict(attention.keywords)}
-    options = None
-    if stock and _attention.is_ours(stock, module) and keywords.get("position_bias") is None:
-        mask = given.get("attention_mask")
-        options = _attention.kernel_keywords(stock, module, q, k, k, mask, keywords)
-    if options is None:
-        raise LeftAlone(why_sdpa(x.device, x.dtype, size) or "a layer's attention is not fused")
-
-    options.update(qkv=qkv[0] if len(qkv) == 1 else qkv, head_dim=size)
-    options["q_norm"] = modules.norm(attention.q_norm, size)
-    options["k_norm"] = modules.norm(attention.k_norm, size)
-    if attention.rotation is not None:
-        cos, sin = given["position_embeddings"]
-        if not attention.rotation.takes(cos, sin, q):
-            raise LeftAlone("the rotary tables are trained, or of a form that we do not know")
-        options.update(cos=cos, sin=sin, interleaved=attention.rotation.interleaved)
-    return options
+    shape: tuple[int, int, int, int]
+    dtype: torch.dtype
+    device: torch.device
 
 
-class Blocks(NamedTuple):
-    x: Tensor
-    attention: Keywords
-    mlp: Keywords
-    cache: Any
-    cache_index: int | None
+class Blocks:
+    """Holds for any batch of x's dtype, device and width, while the layer stays as it is."""
 
-    def run(self) -> Tensor:
-        x, keywords, batch = self.x, self.attention, self.x.shape[0]
-        is_joined = "query_starts" in keywords and batch > 1  # then the rows go end to end
+    def __init__(self, halves: Halves, found: list[Any], x: Tensor) -> None:
+        first, attention, second, mlp, _ = self.halves = halves
+        modules, size = _Modules(found, x), attention.head_dimension
+        self.dtype, self.module = modules.dtype, found[attention.module]
+        activation = _activations.name_of(found[mlp.activation])
+        if activation is None:
+            raise LeftAlone("an activation has no kernel, or has hooks")
+        qkv = modules.inputs(attention.inputs)
+        widths = attention.inputs.sizes or [each.weight.shape[0] for each in qkv]
+        if widths[1] != widths[2]:
+            raise LeftAlone("a layer has more heads of keys than of values, or fewer")
+        self.heads, self.key_heads = widths[0] // size, widths[1] // size
+        self.attention = {
+            **modules.frame(first),
+            "head_dim": size,
+            "q_norm": modules.norm(attention.q_norm, size),
+            "k_norm": modules.norm(attention.k_norm, size),
+        }
+        self.mlp = {
+            **modules.frame(second),
+            "activation": activation,
+            "joined": bool(mlp.inputs.sizes),
+        }
+
+        # Those of the attention block and then of the MLP block, each with its output's last.
+        projections = [*qkv, modules.projection(first.output), *modules.inputs(mlp.inputs)]
+        projections.append(modules.projection(second.output))
+        numbers = (*attention.inputs.modules, first.output, *mlp.inputs.modules, second.output)
+        # Conv1D's weight is a transposed view, which belongs to one step's graph.
+        self.projections = [
+            each if type(each.weight) is nn.Parameter else found[number]
+            for each, number in zip(projections, numbers, strict=True)
+        ]
+
+    def keywords_for(self, x: Tensor, given: Keywords, rest: Keywords) -> Keywords:
+        """The rest of the attention block's, from the layer's arguments and its unnamed ones."""
+        attention, module = self.halves.attention, self.module
+        (batch, tokens, _), device, size = x.shape, x.device, attention.head_dimension
+        q = _Heads((batch, self.heads, tokens, size), self.dtype, device)
+        k = _Heads((batch, self.key_heads, tokens, size), self.dtype, device)
+        function: Any = ALL_ATTENTION_FUNCTIONS.get_interface(
+            attention.implementation, attention.default
+        )
+        stock = function.args[0] if getattr(function, "func", None) is _attention.attend else None
+        keywords = {**(rest if attention.takes_rest else {}), **dict(attention.keywords)}
+        options = None
+        if stock and _attention.is_ours(stock, module) and keywords.get("position_bias") is None:
+            mask = given.get("attention_mask")
+            options = _attention.kernel_keywords(stock, module, q, k, k, mask, keywords)
+        if options is None:
+            raise LeftAlone(why_sdpa(device, x.dtype, size) or "a layer's attention is not fused")
+        if attention.rotation is not None:
+            cos, sin = given["position_embeddings"]
+            if not attention.rotation.takes(cos, sin, q):
+                raise LeftAlone("the rotary tables are trained, or of a form that we do not know")
+            options.update(cos=cos, sin=sin, interleaved=attention.rotation.interleaved)
+        return options
+
+    def run(self, x: Tensor, keywords: Keywords, cache: Any) -> Tensor:
+        attention, shape = self.halves.attention, x.shape
+        projections: list[Any] = [
+            each if type(each) is Projection else projection_of(each) for each in self.projections
+        ]
+        count = len(attention.inputs.modules)
+        qkv = projections[0] if count == 1 else tuple(projections[:count])
+        output, *gate, up, down = projections[count:]
+
+        is_joined = "query_starts" in keywords and shape[0] > 1  # then the rows go end to end
         if is_joined:
             x = x.flatten(0, 1)[None]
             for name in ("cos", "sin") if "cos" in keywords else ():
-                keywords[name] = keywords[name].expand(batch, -1, -1).flatten(0, 1)[None]
-        if self.cache is None:
-            x = attention_block(x, **keywords)
+                keywords[name] = keywords[name].expand(shape[0], -1, -1).flatten(0, 1)[None]
+        if cache is None:
+            x = attention_block(x, qkv, output, **self.attention, **keywords)
         else:
-            x, k, v = attention_block(x, **keywords, return_kv=True)
+            x, k, v = attention_block(x, qkv, output, **self.attention, **keywords, return_kv=True)
             if is_joined:
-                k, v = (each[0].unflatten(1, (batch, -1)).transpose(0, 1) for each in (k, v))
-            self.cache.update(k, v, self.cache_index)
-        y: Tensor = mlp_block(x, **self.mlp)
-        return y.view(self.x.shape) if is_joined else y
-
-
-def gather(
-    halves: Halves, found: list[Any], x: Tensor, given: Keywords, rest: Keywords, cache: Any
-) -> Blocks:
-    """`given` has all the arguments of the layer, and `rest` those that it has no name for."""
-    modules = _Modules(found, x)
-    mlp = modules.frame(halves.second)
-    mlp["activation"] = _activations.name_of(found[halves.mlp.activation])
-    if mlp["activation"] is None:
-        raise LeftAlone("an activation has no kernel, or has hooks")
-    *gate, up = modules.inputs(halves.mlp.inputs)
-    mlp.update(gate=gate[0] if gate else None, up=up, joined=bool(halves.mlp.inputs.sizes))
-    mlp["down"] = modules.projection(halves.second.output)
-
-    attention = modules.frame(halves.first)
-    attention.update(_attention_keywords(halves.attention, modules, given, rest))
-    attention["output"] = modules.projection(halves.first.output)
-    return Blocks(x, attention, mlp, cache, halves.attention.cache_index)
+                k, v = (each[0].unflatten(1, shape[:2]).transpose(0, 1) for each in (k, v))
+            cache.update(k, v, attention.cache_index)
+        y = mlp_block(x, up, down, gate=gate[0] if gate else None, **self.mlp)
+        return y.view(shape) if is_joined else y

@@ -6,7 +6,7 @@ runs the model's own code if the answer is no. Each question is a few attribute 
 
 import inspect
 from collections.abc import Collection
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -44,8 +44,11 @@ def _if_original(owner: Any, name: str) -> Any:
 class Stock:
     """Functions of PyTorch and transformers that a part skips, as (module or class, name)."""
 
+    functions: ClassVar[set[tuple[Any, str]]] = set()  # every part's, but for the methods
+
     def __init__(self, *places: tuple[Any, str]) -> None:
         self._places = places
+        self.functions.update(place for place in places if inspect.ismodule(place[0]))
         self._look()
 
     def _look(self) -> None:

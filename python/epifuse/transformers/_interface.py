@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from transformers.integrations import sdpa_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from . import _implementations, _masks
+from . import _implementations, _masks, _rope
 from ._attention import attend, wants_weights
 from ._devices import home, why_no_kernels, why_sdpa
 from ._report import summary
@@ -88,7 +88,7 @@ def install(model: PreTrainedModel) -> str:
         "attentions" in (getattr(module, "_can_record_outputs", None) or ())
         for module in model.modules()
     )
-    has_rope = any("Rotary" in type(module).__name__ for module in model.modules())
+    has_rope = _rope.is_in(model)
     text_kind = None if model.config.is_encoder_decoder else type(model.config.get_text_config())
     for module in model.modules():
         eager_functions = _eager_functions(type(module), is_collected)

@@ -6,30 +6,40 @@ if it no longer has the form, its own forward runs, with the other parts' steps 
 
 import copy
 import itertools
+import weakref
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from transformers import cache_utils
 
-from . import _blocks, _halves, _steps
+from ..torch._eager import is_any_autocast
+from . import _halves, _steps
+from ._blocks import NOT_DENSE, Blocks
 from ._deferred import Keywords, placeholder
-from ._devices import home
-from ._guard import LeftAlone, Stock, is_dense, is_sharded
-from ._halves import Call, Halves, Signature
+from ._devices import computing_dtype, home
+from ._guard import LeftAlone, Stock, collected, is_dense, is_sharded
+from ._halves import Call, Signature
 from ._report import summary
+from ._snapshot import Snapshot
 from ._steps import Forward
 
 _CALLS = [Call(*flags) for flags in itertools.product((False, True), repeat=3)]
+# A snapshot takes as long as several checks without one, and DPO switches adapters at every call.
+_CALLS_PER_SNAPSHOT = 8
 _GROWING = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 _UPDATES = Stock(*((kind, "update") for kind in (cache_utils.Cache, *_GROWING)))
+_NOT_TRACED = "a layer is called in a way that was not traced"
 _NO_FORM = "a layer's code is not that of two blocks"
 
 
-def _is_empty(cache: Any, index: int) -> bool:
-    """Whether an update would give back just the keys and values that it is given."""
-    kind = type(cache)
-    if kind is not cache_utils.DynamicCache or kind.update is not cache_utils.Cache.update:
+def _is_empty(cache: Any, index: Any) -> bool:
+    """Whether a DynamicCache would give back just the keys and values that it is given."""
+    if cache_utils.DynamicCache.update is not cache_utils.Cache.update:
         return False
     if index < len(cache.layers):
         layer = cache.layers[index]
@@ -46,6 +56,8 @@ class Layer:
     def __init__(self, parameters: Signature, traces: list[Any] | None = None) -> None:
         self.parameters = parameters
         self.traces = traces or [None] * len(_CALLS)
+        self._last: tuple[Any, Snapshot, Blocks] | None = None
+        self._calls = _CALLS_PER_SNAPSHOT  # since the last one
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process may have other code."""
@@ -54,40 +66,66 @@ class Layer:
     def __deepcopy__(self, _: Any) -> "Layer":
         return Layer(self.parameters, copy.copy(self.traces))
 
-    def _traced(self, layer: Any, has_mask: bool, cache: Any) -> tuple[Halves, list[Any]]:
-        """The halves, and the objects that their numbers stand for."""
-        place = 4 * layer.training + 2 * has_mask + (cache is not None)
+    def _gather(self, layer: Any, place: int, x: Tensor) -> tuple[Blocks, list[Any]]:
+        """Asks the whole guard. Also returns the objects that the trace's numbers stand for."""
         reads, halves = self.traces[place] or (None, None)
-        # Decoding ends here, before the larger part of the guard.
-        if halves and cache is not None and not _is_empty(cache, halves.attention.cache_index):
-            raise LeftAlone("the cache holds tokens")
         found = None if reads is None else reads.find(layer)
         if found is None and not torch.compiler.is_compiling():
-            self.traces[place] = _halves.read(layer, self.parameters, _CALLS[place])
-            if self.traces[place][0].find(layer) is not None:
-                return self._traced(layer, has_mask, cache)
+            reads, halves = self.traces[place] = _halves.read(layer, self.parameters, _CALLS[place])
+            found = reads.find(layer)
         if reads is None or found is None or halves is None:
             raise LeftAlone(_NO_FORM)
         if not reads.are_unwatched(found):
             raise LeftAlone("a module in a layer has hooks, or a forward of its own")
-        return halves, found
+        return Blocks(halves, found, x), found
 
-    def gather(self, layer: Any, given: Keywords) -> _blocks.Blocks:
-        """The blocks for a call with these arguments."""
-        names, cache, needed, unused = self.parameters
+    def _blocks(self, layer: Any, place: int, x: Tensor) -> Blocks:
+        """Those of an earlier call, if neither the layer nor the kind of call has changed."""
+        if torch.compiler.is_compiling():
+            return self._gather(layer, place, x)[0]
+        dtype, device, last = x.dtype, x.device, self._last
+        autocast = is_any_autocast() and (computing_dtype(dtype, device),)
+        # On the CPU, it may depend on the number of rows whose products are faster.
+        shape = x.shape if x.is_cpu and (autocast or dtype is torch.bfloat16) else x.shape[2]
+        kind = place, dtype, device, autocast, shape, not collected()
+        self._calls += 1
+        if last is not None and last[0] == kind and last[1].is_true_of(layer):
+            return last[2]
+        blocks, found = self._gather(layer, place, x)
+        if self._calls >= _CALLS_PER_SNAPSHOT:
+            snapshot, self._calls = Snapshot(layer, self.traces[place][0], found), 0
+            self._last = (kind, snapshot, blocks) if snapshot.may_be_kept() else None
+            _holding.add(self)
+        return blocks
+
+    def release(self) -> None:
+        """An earlier call's blocks must not keep weights alive that the model has replaced."""
+        self._last = None
+
+    def prepare(self, layer: Any, given: Keywords) -> tuple[Blocks, Keywords]:
+        """The blocks for a call with these arguments, and its own keywords for them."""
+        names, cache_name, needed, unused = self.parameters
         x: Any = given.get(names[0])
-        halves, found = self._traced(
-            layer, given.get("attention_mask") is not None, given.get(cache)
-        )
-        is_traced = (
-            all(given.get(name) is not None for name in needed)
-            and all(given.get(name, default) is default for name, default in unused)
-            and not any(name in given for name in halves.reserved)
-        )
-        if not (is_traced and is_dense(x) and x.dim() == 3 and x.numel()):
-            raise LeftAlone("it is called in a way that was not traced")
+        mask, cache = given.get("attention_mask"), given.get(cache_name)
+        place = 4 * layer.training + 2 * (mask is not None) + (cache is not None)
+        if not (is_dense(x) and x.dim() == 3 and x.numel()):
+            raise LeftAlone(_NOT_TRACED)
+        if cache is not None and (x.shape[1] == 1 or type(cache) is not cache_utils.DynamicCache):
+            raise LeftAlone("this is decoding, which need not wait for the rest of the guard")
+        blocks = self._blocks(layer, place, x)
+        if cache is not None and not _is_empty(cache, blocks.halves.attention.cache_index):
+            raise LeftAlone("the cache holds tokens")
+        for name in needed:
+            if given.get(name) is None:
+                raise LeftAlone(_NOT_TRACED)
+        for name, default in unused:
+            if given.get(name, default) is not default:
+                raise LeftAlone(_NOT_TRACED)
         rest = {name: value for name, value in given.items() if name not in names}
-        return _blocks.gather(halves, found, x, given, rest, given.get(cache))
+        for name in rest:
+            if name in blocks.halves.reserved:
+                raise LeftAlone(_NOT_TRACED)
+        return blocks, blocks.keywords_for(x, given, rest)
 
     def run(self, forward: Forward, layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
         names = self.parameters.names
@@ -95,10 +133,26 @@ class Layer:
         try:
             if len(given) != len(arguments) + len(keywords):
                 raise LeftAlone("its forward will refuse these arguments")
-            blocks = self.gather(layer, given)
+            blocks, options = self.prepare(layer, given)
         except LeftAlone:
             blocks = None
-        return forward(layer, *arguments, **keywords) if blocks is None else blocks.run()
+        if blocks is None:
+            return forward(layer, *arguments, **keywords)
+        return blocks.run(given[names[0]], options, given.get(self.parameters.cache))
+
+
+_holding: weakref.WeakSet[Layer] = weakref.WeakSet()
+
+
+def _release_all(owner: nn.Module, name: str, _: object) -> None:
+    """Only for a replacement: a model that slices its layers registers them in each call."""
+    if not torch.compiler.is_compiling() and (name in owner._modules or name in owner._parameters):
+        while _holding:
+            _holding.pop().release()
+
+
+register_module_module_registration_hook(_release_all)
+register_module_parameter_registration_hook(_release_all)
 
 
 def _why_not_fused(layer: Any, step: Layer) -> str | None:
@@ -113,9 +167,9 @@ def _why_not_fused(layer: Any, step: Layer) -> str | None:
     given: Keywords = dict.fromkeys(step.parameters.needed, (table, table))
     given[step.parameters.names[0]] = placeholder((1, 64, width), dtype, home(layer))
     try:
-        step.gather(layer, given)
+        copy.deepcopy(step).prepare(layer, given)  # which leaves no snapshot behind
     except LeftAlone as reason:
-        is_gathered_later = str(reason) == _blocks.NOT_DENSE and is_sharded(layer)
+        is_gathered_later = str(reason) == NOT_DENSE and is_sharded(layer)
         return None if is_gathered_later else str(reason)
     return None
 

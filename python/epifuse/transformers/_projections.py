@@ -17,7 +17,7 @@ _IDENTITY = Stock((nn.Identity, "forward"))
 
 # All that the forward of PEFT's layer may look at. With more, it has a feature that we do not know.
 _LORA_METHODS = ("_check_forward_args", "_cast_input_dtype", "_mixed_batch_forward", "unmerge")
-_LORA_STATE = ("disable_adapters", "merged", "active_adapters", "lora_variant", "scaling")
+LORA_STATE = ("disable_adapters", "merged", "active_adapters", "lora_variant", "scaling")
 _LORA_MODULES = ("base_layer", "lora_A", "lora_B", "lora_dropout")
 _LORA_SUM = "result = result + lora_B(lora_A(dropout(x))) * scaling"
 
@@ -62,7 +62,7 @@ def _is_lora(forward: Any) -> bool:
         _lora_forwards[forward] = (
             method is not None
             and _LORA_SUM in method.text
-            and method.mentions.keys() <= {*_LORA_METHODS, *_LORA_STATE, *_LORA_MODULES}
+            and method.mentions.keys() <= {*_LORA_METHODS, *LORA_STATE, *_LORA_MODULES}
         )
     return _lora_forwards[forward]
 

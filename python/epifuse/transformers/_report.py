@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from ._guard import LeftAlone
 
+ABSENT = "the model has none"  # a reason that is not worth printing
 _NO_MODEL = (
     "patch changes the model in place and returns a report: write patch(model), without `model =`"
 )
@@ -34,7 +35,8 @@ class Report:
     def __str__(self) -> str:
         lines = [f"epifuse in {self.model}"]
         lines += [f"  {part}: {what}" for part, what in self.patched.items()]
-        lines += [f"  {part}: left alone, as {why}" for part, why in self.left_alone.items()]
+        reasons = ((part, why) for part, why in self.left_alone.items() if why != ABSENT)
+        lines += [f"  {part}: left alone, as {why}" for part, why in reasons]
         lines += [f"  verified: {name} within {gap:.0e}" for name, gap in self.verified.items()]
         return "\n".join(lines)
 

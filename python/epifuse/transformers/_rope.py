@@ -10,14 +10,14 @@ import sys
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..torch import rope
 from . import _steps, _structure
 from ._devices import home, why_no_kernels
 from ._guard import Stock, is_defined_in, is_dense, is_unwatched
-from ._report import summary
+from ._report import ABSENT, summary
 from ._steps import Forward
 
 _STOCK = Stock((torch, "cat"), (torch, "stack"))
@@ -30,7 +30,7 @@ class Rotation(NamedTuple):
     promotes: bool  # tables that are wider than q widen the result
     hub_module: nn.Module | None  # the `kernels` package turns the function into one
 
-    def takes(self, cos: Any, sin: Any, q: Tensor) -> bool:
+    def takes(self, cos: Any, sin: Any, q: Any) -> bool:
         """Tables of [B or 1, S, r], for q of [B, H, S, D]."""
         if not (is_dense(cos) and is_dense(sin) and cos.dim() == 3 and cos.shape == sin.shape):
             return False
@@ -41,7 +41,7 @@ class Rotation(NamedTuple):
             and (width == head or (self.is_partial and 0 < width < head))
             and width % 2 == 0
             and cos.dtype is sin.dtype
-            and (cos.dtype is q.dtype or (cos.dtype is torch.float32 and q.itemsize == 2))
+            and (cos.dtype is q.dtype or (cos.dtype is torch.float32 and q.dtype.itemsize == 2))
             and not (cos.requires_grad or sin.requires_grad)
             and (self.hub_module is None or is_unwatched(self.hub_module))
             and _STOCK.is_intact()
@@ -162,6 +162,10 @@ def _name_of_rotation(module: nn.Module) -> str | None:
     return name if not others and recognise(bare.function.__globals__.get(name)) else None
 
 
+def is_in(model: nn.Module) -> bool:
+    return any("Rotary" in type(module).__name__ for module in model.modules())
+
+
 def install(model: nn.Module) -> str:
     reasons = []
     for module in model.modules():
@@ -169,4 +173,4 @@ def install(model: nn.Module) -> str:
             _steps.install(module, Rope(name))
             reason = None if has_no_hub_kernel(module) else "a kernel from the Hub computes it"
             reasons.append(reason or why_no_kernels(home(module), torch.float32))
-    return summary(reasons, "no module calls a rotary function of a form that we know")
+    return summary(reasons, "its function is not one that we know" if is_in(model) else ABSENT)

@@ -47,6 +47,12 @@ def stand_in(module: Any, replaced: dict[str, Any]) -> StandIn:
     return kind(module, replaced)
 
 
+def _release(module: nn.Module) -> None:
+    """Tells a step that keeps parameters between calls that they may be about to be replaced."""
+    if release := getattr(step_of(module), "release", None):
+        release()
+
+
 def _text(function: Any) -> str | None:
     method = _structure.read(function)
     return method.text if method else None
@@ -77,6 +83,12 @@ def _subclass(stock: Any, recognised: Forward) -> Any:
         stock.__setattr__(self, name, value)
         if name == "forward":
             _trl.adopt(self)
+        if name in ("forward", "__class__"):  # as Accelerate's offloading and FSDP do
+            _release(self)
+
+    def apply(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        _release(self)
+        return stock._apply(self, *arguments, **keywords)
 
     def load(self: nn.Module, *arguments: Any, **keywords: Any) -> None:
         before_weights_change()
@@ -94,6 +106,7 @@ def _subclass(stock: Any, recognised: Forward) -> Any:
         "forward": forward,
         "__reduce_ex__": reduce,
         "__setattr__": set_attribute,
+        "_apply": apply,
         "_load_from_state_dict": load,
     }
     kin = {"_epifuse_stock": stock, "_epifuse_stand_in": type(stock.__name__, (StandIn,), names)}

@@ -27,11 +27,18 @@ _MISSING = "no such attribute"
 class Reads(NamedTuple):
     """What a trace depends on. Objects are numbered from the layer, so copies share their reads."""
 
-    objects: tuple[tuple[int, str, bool], ...]  # owner, name, and whether it is a child module
-    attributes: tuple[tuple[int, str, Any], ...]
-    methods: tuple[tuple[int, str, Any], ...]
-    functions: tuple[tuple[Any, str, Any], ...]  # of a class or of a Python module
-    entered: tuple[int, ...]  # the modules whose forward ran
+    objects: tuple[tuple[int, str, bool], ...] = ()  # owner, name, and whether it is a child module
+    attributes: tuple[tuple[int, str, Any], ...] = ()
+    methods: tuple[tuple[int, str, Any], ...] = ()
+    functions: tuple[tuple[Any, str, Any], ...] = ()  # of a class or of a Python module
+    entered: tuple[int, ...] = ()  # the modules whose forward ran
+
+    def have_attributes(self, found: list[Any]) -> bool:
+        for owner, name, before in self.attributes:
+            now = getattr(found[owner], name, _MISSING)
+            if type(now) is not type(before) or now != before:
+                return False
+        return True
 
     def find(self, layer: nn.Module) -> list[Any] | None:
         """The objects, if everything is as it was."""
@@ -41,17 +48,13 @@ class Reads(NamedTuple):
             if each is None:
                 return None
             found.append(each)
-        for owner, name, before in self.attributes:
-            now = getattr(found[owner], name, _MISSING)
-            if type(now) is not type(before) or now != before:
-                return None
         for owner, name, before in self.methods:
             if getattr(type(found[owner]), name, None) is not before:
                 return None
         for home, name, before in self.functions:
             if getattr(home, name, None) is not before:
                 return None
-        return found
+        return found if self.have_attributes(found) else None
 
     def are_unwatched(self, found: list[Any]) -> bool:
         for owner, name, _ in self.methods:
