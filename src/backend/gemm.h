@@ -25,7 +25,8 @@ typedef enum ef_fusion {
  * [batch, M, N], and optional unless noted. hidden = activation(gate) * value is an output.
  *
  * Forward, gate and value are outputs too. Backward they are required inputs, and dgate and dvalue
- * are required outputs in the workspace, with hidden's strides and rows padded to 8 columns. */
+ * are required outputs in the workspace, with hidden's strides and rows padded to 8 columns. But
+ * value and dvalue may both be absent, and the value is then 1. */
 typedef struct ef_gating {
     ef_matrix gate_bias, value_bias;
     ef_matrix gate, value, hidden;

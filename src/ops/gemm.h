@@ -14,6 +14,9 @@ void ef_run_single_gemm(ef_call *call, ef_gemm *gemm);
  * have ops, which apply to the gradient of hidden. */
 void ef_compose_gate_gradient(ef_call *call, ef_gemm *gemm);
 
+/* Writes hidden, if it is present, from the gate and any value. */
+void ef_rebuild_hidden(ef_call *call, ef_extents extents, const ef_gating *gating);
+
 /* The pass that gives a gate's outputs from dy, the optional gradient of hidden. */
 static inline ef_glu_problem ef_glu_of(ef_extents extents, const ef_gating *gating, ef_matrix dy) {
     return (ef_glu_problem){

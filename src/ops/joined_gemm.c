@@ -173,12 +173,34 @@ static void compose_gate(ef_call *call, const ef_gemm *whole) {
     }
 }
 
-/* The gradient of hidden waits in dvalue. Either the GEMM makes dgate on the way, or the pass after
- * it makes everything. */
+void ef_rebuild_hidden(ef_call *call, ef_extents extents, const ef_gating *gating) {
+    if (!ef_present(gating->hidden)) return;
+    if (ef_present(gating->value)) {
+        call->backend->glu(call, &(ef_glu_problem){extents, gating->value, gating->gate,
+                                                   .y = gating->hidden,
+                                                   .activation = gating->activation});
+        return;
+    }
+    ef_map map = {extents, gating->gate, ef_into(gating->hidden)};
+    ef_add_activation(&map.epilogue, EF_OP_ACTIVATE, gating->activation, (ef_matrix){0});
+    call->backend->map(call, &map);
+}
+
 void ef_compose_gate_gradient(ef_call *call, ef_gemm *gemm) {
-    ef_glu_problem glu = ef_glu_of(gemm->extents, gemm->gating, gemm->gating->dvalue);
+    const ef_gating *gating = gemm->gating;
+    ef_glu_problem glu = ef_glu_of(gemm->extents, gating, gating->dvalue);
     gemm->fusion = EF_FUSE_ELEMENTWISE;
     gemm->epilogue.scale = 1;
+    if (!ef_present(gating->value)) {
+        ef_add_activation(&gemm->epilogue, EF_OP_SLOPE, gating->activation, gating->gate);
+        gemm->epilogue.y = gating->dgate;
+        run_with_terms(call, gemm);
+        ef_rebuild_hidden(call, glu.extents, gating);
+        return;
+    }
+
+    /* The gradient of hidden waits in dvalue. Either the GEMM makes dgate on the way, or the pass
+     * after it makes everything. */
     gemm->epilogue.y = glu.dvalue;
     if (call->backend->tuning->favors_epilogues) {
         ef_add_op(&gemm->epilogue, EF_OP_STORE, glu.dvalue);

@@ -202,6 +202,7 @@ static void match_layouts(ef_call *call, ef_gemm *gemm) {
 
 /* `gate_gradient` reads its inputs in aligned runs of 8 elements of the operands' dtype. */
 static void align_input(ef_call *call, const ef_gemm *gemm, ef_matrix *input) {
+    if (!ef_present(*input)) return;
     if (input->dtype != gemm->a.dtype || input->column_stride != 1 || input->row_stride % 8 != 0 ||
         gemm->extents.columns % 8 != 0 || (uintptr_t)input->data % 16 != 0)
         *input = ef_copy_of(call, *input, gemm->extents, gemm->a.dtype);

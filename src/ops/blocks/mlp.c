@@ -26,9 +26,13 @@ static void fuse_gate(const mlp *block, ef_product *first, ef_gating *gating, ef
         first->terms[0].second_b = ef_matrix_at(first->terms[0].b, 0, block->width, 0);
 }
 
+/* The value's half of z or dz. A plain MLP has none. */
+static ef_matrix value_in(const mlp *block, ef_matrix z) {
+    return block->gated ? ef_matrix_at(z, 0, 0, block->width) : (ef_matrix){0};
+}
+
 static ef_gating gating_of(const mlp *block, ef_matrix z) {
-    return (ef_gating){
-        .gate = z, .value = ef_matrix_at(z, 0, 0, block->width), .activation = block->activation};
+    return (ef_gating){.gate = z, .value = value_in(block, z), .activation = block->activation};
 }
 
 static void plan_forward(ef_call *call, const void *untyped) {
@@ -58,13 +62,12 @@ static void plan_forward(ef_call *call, const void *untyped) {
     ef_leave_branch(&pass, hidden);
 }
 
-/* These two write those of dz and hidden that are present. */
-
+/* Writes those of dz and hidden that are present. */
 static void pass_gate(const mlp *block, ef_frame_pass *pass, ef_matrix z, ef_matrix dbranch,
                       ef_matrix dz, ef_matrix hidden) {
     ef_gating gating = gating_of(block, z);
     gating.dgate = dz;
-    gating.dvalue = ef_matrix_at(dz, 0, 0, block->width);
+    gating.dvalue = value_in(block, dz);
     gating.hidden = hidden;
     if (ef_present(dz)) {
         ef_gemm gemm = ef_describe_input_gradient(&pass->last, dbranch);
@@ -73,25 +76,9 @@ static void pass_gate(const mlp *block, ef_frame_pass *pass, ef_matrix z, ef_mat
         /* The fused kernel wants padding that would part dgate from dvalue. */
         const bool may_fuse = block->width % 8 == 0 && gemm.epilogue.op_count == 0;
         (may_fuse ? ef_run_gemm : ef_compose_gate_gradient)(pass->call, &gemm);
-    } else if (ef_present(hidden)) {
-        const ef_glu_problem glu =
-            ef_glu_of((ef_extents){1, pass->last.rows, block->width}, &gating, (ef_matrix){0});
-        pass->call->backend->glu(pass->call, &glu);
+    } else {
+        ef_rebuild_hidden(pass->call, (ef_extents){1, pass->last.rows, block->width}, &gating);
     }
-}
-
-static void pass_activation(const mlp *block, ef_frame_pass *pass, ef_matrix z, ef_matrix dbranch,
-                            ef_matrix dz, ef_matrix hidden) {
-    if (ef_present(dz)) {
-        ef_gemm gemm = ef_describe_input_gradient(&pass->last, dbranch);
-        ef_add_activation(&gemm.epilogue, EF_OP_SLOPE, block->activation, z);
-        gemm.epilogue.y = dz;
-        ef_run_gemm(pass->call, &gemm);
-    }
-    if (!ef_present(hidden)) return;
-    ef_map map = {{1, pass->last.rows, block->width}, z, ef_into(hidden)};
-    ef_add_activation(&map.epilogue, EF_OP_ACTIVATE, block->activation, (ef_matrix){0});
-    pass->call->backend->map(pass->call, &map);
 }
 
 static void plan_backward(ef_call *call, const void *untyped) {
@@ -112,7 +99,7 @@ static void plan_backward(ef_call *call, const void *untyped) {
     const ef_matrix hidden =
         needs_hidden ? ef_matrix_at(both, 0, 0, ef_round_up(dz_columns, 8)) : (ef_matrix){0};
     const int64_t used = call->used;
-    (block->gated ? pass_gate : pass_activation)(block, &pass, z, dbranch, dz, hidden);
+    pass_gate(block, &pass, z, dbranch, dz, hidden);
     call->used = used;
     ef_finish_gradients(&pass.last, hidden, dbranch);
     ef_leave_branch_backward(&pass, dz);

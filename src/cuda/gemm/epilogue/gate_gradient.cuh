@@ -1,5 +1,6 @@
 // The gate's backward, on accumulators that hold the gradient of hidden = activation(gate) * value.
-// It also rebuilds hidden, from which the weight of that same GEMM gets its gradient.
+// It also rebuilds hidden, from which the weight of that same GEMM gets its gradient. Without a
+// value, hidden is activation(gate), as in a plain MLP.
 #ifndef EF_CUDA_GEMM_EPILOGUE_GATE_GRADIENT_CUH
 #define EF_CUDA_GEMM_EPILOGUE_GATE_GRADIENT_CUH
 
@@ -25,7 +26,8 @@ template <typename Tile, typename Element> struct GateGradientEpilogue : Epilogu
     }
 
     // What does not exist is read from the matrix's last row or its first columns instead.
-    __device__ __forceinline__ void load(const Params &gating, const Tile &tile, int half) {
+    __device__ __forceinline__ void load(const Params &gating, const Tile &tile, int half,
+                                         bool has_value) {
         const int2 corner = corner_of(tile, half);
         const int column = corner.y < tile.shape.n ? corner.y : 0;
         const auto read = [column](const ef_matrix &matrix, int row) {
@@ -36,7 +38,7 @@ template <typename Tile, typename Element> struct GateGradientEpilogue : Epilogu
         for (int i = 0; i < 2; i++) {
             const int row = min(corner.x + 4 * i, tile.shape.m - 1);
             next_gate[i] = read(gating.gate, row);
-            next_value[i] = read(gating.value, row);
+            if (has_value) next_value[i] = read(gating.value, row);
         }
     }
 
@@ -52,16 +54,17 @@ template <typename Tile, typename Element> struct GateGradientEpilogue : Epilogu
     __device__ __forceinline__ void prepare(const Params &gating, const Tile &tile) {
         prefetch_tile(tile, gating.gate);
         prefetch_tile(tile, gating.value);
-        load(gating, tile, 0);
+        load(gating, tile, 0, gating.value.dtype);
     }
 
-    __device__ __forceinline__ void finish(const Params &gating, const Tile &tile,
-                                           typename Tile::Accumulators &accumulators) {
+    template <bool HasValue>
+    __device__ __forceinline__ void finish_halves(const Params &gating, const Tile &tile,
+                                                  typename Tile::Accumulators &accumulators) {
 #pragma unroll 1
         for (int half = 0; half < halves; half++) {
             Half active = widened(next_gate), slope, dhidden;
-            const Half value = widened(next_value);
-            load(gating, tile, min(half + 1, halves - 1));
+            const Half values = HasValue ? widened(next_value) : Half{};
+            load(gating, tile, min(half + 1, halves - 1), HasValue);
             if (half % 2 == 0)
                 stage_subtile(tile, accumulators, half / 2 / subtiles_across,
                               half / 2 % subtiles_across);
@@ -74,21 +77,30 @@ template <typename Tile, typename Element> struct GateGradientEpilogue : Epilogu
                 Chunk dgate, dvalue, hidden;
 #pragma unroll
                 for (int j = 0; j < 8; j++) {
-                    dgate.at[j] =
-                        narrow<Element>(dhidden.at[i][j] * value.at[i][j] * slope.at[i][j]);
+                    const float value = HasValue ? values.at[i][j] : 1;
+                    dgate.at[j] = narrow<Element>(dhidden.at[i][j] * value * slope.at[i][j]);
                     dvalue.at[j] = narrow<Element>(dhidden.at[i][j] * active.at[i][j]);
-                    hidden.at[j] = narrow<Element>(value.at[i][j] * active.at[i][j]);
+                    hidden.at[j] = narrow<Element>(value * active.at[i][j]);
                 }
                 const int row = corner.x + 4 * i;
                 const int64_t offset = (row * gating.dgate.row_stride + corner.y) * 2;
                 if (row >= tile.shape.m || corner.y >= tile.shape.n) continue;
                 *reinterpret_cast<Chunk *>(gating.dgate.data + offset) = dgate;
-                *reinterpret_cast<Chunk *>(gating.dvalue.data + offset) = dvalue;
+                if (HasValue) *reinterpret_cast<Chunk *>(gating.dvalue.data + offset) = dvalue;
                 if (gating.hidden.dtype)
                     *reinterpret_cast<Chunk *>(gating.hidden.data + offset) = hidden;
             }
             __syncwarp();
         }
+    }
+
+    // A loop for each form, since a test between the stores would make each wait for the last.
+    __device__ __forceinline__ void finish(const Params &gating, const Tile &tile,
+                                           typename Tile::Accumulators &accumulators) {
+        if (gating.value.dtype)
+            finish_halves<true>(gating, tile, accumulators);
+        else
+            finish_halves<false>(gating, tile, accumulators);
     }
 };
 
