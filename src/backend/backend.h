@@ -10,6 +10,7 @@
 #define EF_BACKEND_BACKEND_H
 
 #include "backend/attention_general.h"
+#include "backend/copies.h"
 #include "backend/elementwise.h"
 #include "backend/gemm.h"
 #include "backend/loss.h"
@@ -98,6 +99,8 @@ struct ef_backend {
      * the kernels that used the starts and the lengths. */
     void (*check_sequences)(ef_call *call, const ef_sequence_check *check);
 
+    /* Optional, and may decline anything. The work of a `map` for each copy. */
+    bool (*copy_several)(ef_call *call, const ef_copies *copies);
     /* Optional, and may decline anything. `cross_entropy` for all the tokens of a call, without a
      * survey: their loss, if they have one, is a single sum. If it `averages`, it finds the divisor
      * too. */

@@ -40,6 +40,7 @@ static const ef_tuning tuning = {
     .takes_spaces = true, \
     EF_PRIMITIVES(ENTRY) \
     .check_sequences = ef_cuda_check_sequences, \
+    .copy_several = ef_cuda_copy_several, \
     .reduced_cross_entropy = ef_cuda_reduced_cross_entropy
 // clang-format on
 

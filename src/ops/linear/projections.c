@@ -128,7 +128,23 @@ static int gather_weights(const ef_product *product, ef_matrix *weights) {
     return 1;
 }
 
-static ef_matrix stack_a(const ef_product *product) {
+/* Adapters and biases are small, so their copies are listed, and then made together. */
+_Static_assert(4 * EF_MAX_PARTS <= EF_MAX_COPIES, "a part has one copy for A and three for B");
+
+static void list_copy(ef_copies *copies, ef_scaled_copy copy) {
+    if (copy.rows > 0 && copy.columns > 0) copies->at[copies->count++] = copy;
+}
+
+static void make_copies(ef_call *call, const ef_copies *copies) {
+    const ef_backend *backend = call->backend;
+    if (copies->count == 0 || (backend->copy_several && backend->copy_several(call, copies)))
+        return;
+    for (const ef_scaled_copy *copy = copies->at; copy < copies->at + copies->count; copy++)
+        backend->map(
+            call, &(ef_map){{1, copy->rows, copy->columns}, copy->source, {copy->scale, copy->y}});
+}
+
+static ef_matrix stack_a(const ef_product *product, ef_copies *copies) {
     const ef_projections *group = product->group;
     ef_matrix all = {0};
     for (const ef_projection_part *part = group->parts; part < end_of(group); part++) {
@@ -136,26 +152,24 @@ static ef_matrix stack_a(const ef_product *product) {
         if (part->ranks.count == group->rank && a.dtype == product->dtype) return a;
         if (!ef_present(a)) continue;
         if (!ef_present(all)) all = take(product, group->rank, group->inputs, product->dtype);
-        ef_copy(product->call, (ef_extents){1, part->ranks.count, group->inputs}, a,
-                ef_matrix_at(all, 0, part->ranks.first, 0));
+        list_copy(copies, (ef_scaled_copy){part->ranks.count, group->inputs, a,
+                                           ef_matrix_at(all, 0, part->ranks.first, 0), 1});
     }
     return all;
 }
 
-static ef_matrix stack_b(const ef_product *product) {
-    ef_call *call = product->call;
-    const ef_projections *group = product->group;
-    const ef_matrix all = take(product, group->outputs, group->rank, product->dtype);
-    if (group->count > 1)
-        ef_copy(call, (ef_extents){1, group->outputs, group->rank}, (ef_matrix){0}, all);
+/* Each part's rows of `b` get its scaled lora_b, with zeros on both sides. */
+static void stack_b(const ef_projections *group, ef_matrix b, ef_copies *copies) {
     for (const ef_projection_part *part = group->parts; part < end_of(group); part++) {
-        const ef_map scaled = {{1, part->outputs.count, part->ranks.count},
-                               ef_matrix_of(part->given.lora_b),
-                               {.scale = part->lora_scale,
-                                .y = ef_matrix_at(all, 0, part->outputs.first, part->ranks.first)}};
-        if (!ef_has_none(scaled.extents)) call->backend->map(call, &scaled);
+        const ef_matrix own = ef_matrix_at(b, 0, part->outputs.first, 0);
+        const int64_t rows = part->outputs.count, end = part->ranks.first + part->ranks.count;
+        list_copy(copies, (ef_scaled_copy){rows, part->ranks.first, .y = own, .scale = 1});
+        list_copy(copies,
+                  (ef_scaled_copy){rows, part->ranks.count, ef_matrix_of(part->given.lora_b),
+                                   from_column(own, part->ranks), part->lora_scale});
+        list_copy(copies, (ef_scaled_copy){rows, group->rank - end,
+                                           .y = ef_matrix_at(own, 0, 0, end), .scale = 1});
     }
-    return all;
 }
 
 /* The input of the part's adapter. */
@@ -184,8 +198,12 @@ static void multiply(const ef_product *product, ef_matrix y, int64_t columns, ef
 ef_gemm_term ef_adapt(const ef_product *product, ef_matrix x) {
     ef_call *call = product->call;
     const ef_projections *group = product->group;
+    const ef_matrix b = take(product, group->outputs, group->rank, product->dtype);
     const int64_t before = call->used;
-    const ef_matrix a = stack_a(product);
+    ef_copies copies = {0};
+    const ef_matrix a = stack_a(product, &copies);
+    stack_b(group, b, &copies);
+    make_copies(call, &copies);
     const int64_t used = call->used;
     if (!group->drops) multiply(product, product->t, group->rank, x, a, group->inputs);
     for (const ef_projection_part *part = group->parts; part < end_of(group); part++) {
@@ -195,7 +213,7 @@ ef_gemm_term ef_adapt(const ef_product *product, ef_matrix x) {
         call->used = used;
     }
     call->used = before;
-    return (ef_gemm_term){group->rank, product->t, .b = stack_b(product)};
+    return (ef_gemm_term){group->rank, product->t, .b = b};
 }
 
 ef_gemm ef_describe_product(ef_product *product, ef_matrix x) {
@@ -224,9 +242,11 @@ ef_matrix ef_join_biases(const ef_product *product) {
     if (group->count == 1 || !any) return ef_matrix_of(group->parts[0].given.bias);
     ef_matrix all = take(product, 1, group->outputs, product->dtype == EF_F64 ? EF_F64 : EF_F32);
     all.batch_stride = all.row_stride = 0;
+    ef_copies copies = {0};
     for (const ef_projection_part *part = group->parts; part < end_of(group); part++)
-        ef_copy(product->call, (ef_extents){1, 1, part->outputs.count},
-                ef_matrix_of(part->given.bias), from_column(all, part->outputs));
+        list_copy(&copies, (ef_scaled_copy){1, part->outputs.count, ef_matrix_of(part->given.bias),
+                                            from_column(all, part->outputs), 1});
+    make_copies(product->call, &copies);
     return all;
 }
 
@@ -236,15 +256,20 @@ void ef_start_gradients(ef_product *product, ef_matrix dz) {
     const ef_projections *group = product->group;
     if (group->rank == 0) return;
     product->dt = take(product, product->rows, group->rank, product->dtype);
+    ef_copies copies = {0};
+    product->a = stack_a(product, &copies);
     const int64_t used = product->call->used;
-    multiply(product, product->dt, group->rank, dz, ef_transposed(stack_b(product)),
-             group->outputs);
+    /* B lies transposed, since a GPU narrows its tiles only for operands that are dense along K. */
+    const ef_matrix b_transposed = take(product, group->rank, group->outputs, product->dtype);
+    stack_b(group, ef_transposed(b_transposed), &copies);
+    make_copies(product->call, &copies);
+    multiply(product, product->dt, group->rank, dz, b_transposed, group->outputs);
     product->call->used = used;
 }
 
 /* What adapters that drop add to dx. Each has a mask of its own, so they cannot be terms of its
  * GEMM. */
-static ef_matrix sum_dropped(const ef_product *product, ef_matrix a) {
+static ef_matrix sum_dropped(const ef_product *product) {
     ef_call *call = product->call;
     const ef_projections *group = product->group;
     ef_norm_gradient masked = {product->rows, group->inputs, .scale = product->scale};
@@ -255,7 +280,8 @@ static ef_matrix sum_dropped(const ef_product *product, ef_matrix a) {
     for (const ef_projection_part *part = group->parts; part < end_of(group); part++) {
         if (part->ranks.count == 0 || group->inputs == 0) continue;
         multiply(product, masked.dsum, group->inputs, from_column(product->dt, part->ranks),
-                 ef_transposed(ef_matrix_at(a, 0, part->ranks.first, 0)), part->ranks.count);
+                 ef_transposed(ef_matrix_at(product->a, 0, part->ranks.first, 0)),
+                 part->ranks.count);
         masked.dropout = part->dropout;
         call->backend->norm_gradient(call, &masked);
         masked.add_dx = true;
@@ -280,10 +306,10 @@ ef_gemm ef_describe_input_gradient(ef_product *product, ef_matrix dz) {
             (ef_gemm_term){own.count, from_column(dz, own), .b = ef_transposed(weights[i])};
     }
     if (group->drops)
-        ef_add_op(&gemm.epilogue, EF_OP_ADD, sum_dropped(product, stack_a(product)));
+        ef_add_op(&gemm.epilogue, EF_OP_ADD, sum_dropped(product));
     else if (group->rank > 0)
         product->terms[gemm.term_count++] =
-            (ef_gemm_term){group->rank, product->dt, .b = ef_transposed(stack_a(product))};
+            (ef_gemm_term){group->rank, product->dt, .b = ef_transposed(product->a)};
     return gemm;
 }
 

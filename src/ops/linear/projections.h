@@ -1,8 +1,9 @@
 /* Projections of one input, side by side in one result: z = x [W0; W1; W2]^T, with adapters.
  *
  * The adapters ride in that GEMM as further K. Their lora_a are stacked into A, and their scaled
- * lora_b lie along the diagonal of B. With t = x A^T and dt = dz B, z = [x t] [W B]^T      dx = [dz
- * dt] [W; A]      dA = dt^T x      dB = dz^T t. */
+ * lora_b lie along the diagonal of B. With t = x A^T and dt = dz B:
+ *
+ *     z = [x t] [W B]^T      dx = [dz dt] [W; A]      dA = dt^T x      dB = dz^T t */
 #ifndef EF_OPS_LINEAR_PROJECTIONS_H
 #define EF_OPS_LINEAR_PROJECTIONS_H
 
@@ -70,6 +71,7 @@ typedef struct ef_product {
     bool rounds;     /* the weights to that dtype too */
     double scale;    /* of z */
     ef_matrix t, dt; /* t is the plan's to provide, if there are adapters */
+    ef_matrix a;     /* the stacked lora_a, in a backward */
     ef_gemm_term terms[EF_MAX_GEMM_TERMS];
     ef_gemm_piece pieces[EF_MAX_GEMM_PIECES];
 } ef_product;
@@ -83,7 +85,7 @@ ef_gemm ef_describe_product(ef_product *product, ef_matrix x);
 /* The parts' biases as one row; absent if none has one. */
 ef_matrix ef_join_biases(const ef_product *product);
 
-/* Starts a backward, by computing any dt. */
+/* Starts a backward, by computing any dt and stacking A. */
 void ef_start_gradients(ef_product *product, ef_matrix dz);
 
 /* The GEMM for dx, with no y yet. Its epilogue has one op if the adapters drop, and otherwise none.

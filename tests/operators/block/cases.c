@@ -66,6 +66,9 @@ static const char *const table[] = {
                     " {,lora_dropout=0.2}",
     ATTENTION BOTH SMALL_ATTENTION
     " {q.lora_a v.lora_a,k.lora_a,output.lora_a,q.bias v.bias,k.bias}",
+    ATTENTION HALVES SMALL_ATTENTION
+    " R={1,16} lora_scale=2 q.lora_a:f32 q.lora_b:f32:t k.bias:step "
+    "v.lora_a:odd v.lora_b:f32:shift",
     ATTENTION BOTH SMALL_ATTENTION " {q.weight,k.weight,v.weight,output.weight}{:t,:odd,:f32}",
     ATTENTION BOTH SMALL_ATTENTION
     " joined biases norm_before gains centered q.weight:t output.weight:t",
