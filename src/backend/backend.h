@@ -141,6 +141,19 @@ static inline void ef_next_problem(const ef_call *call, ef_block *block) {
         ef_next_block(call, block);
 }
 
+/* Makes an elementwise GEMM with no a_sums, terms or pieces compute y^T = b a^T. */
+static inline void ef_transpose_gemm(ef_gemm *gemm) {
+    const ef_matrix a = gemm->a;
+    gemm->a = gemm->b;
+    gemm->b = a;
+    gemm->extents = (ef_extents){gemm->extents.batch, gemm->extents.columns, gemm->extents.rows};
+    gemm->live_rows = NULL;
+    ef_epilogue *epilogue = &gemm->epilogue;
+    epilogue->y = ef_transposed(epilogue->y);
+    for (int i = 0; i < epilogue->op_count; i++)
+        epilogue->ops[i].operand = ef_transposed(epilogue->ops[i].operand);
+}
+
 /* y = source, or zeros if that is absent. Extents may be 0. Gives y. */
 static inline ef_matrix ef_copy(ef_call *call, ef_extents extents, ef_matrix source, ef_matrix y) {
     if (!ef_has_none(extents)) call->backend->map(call, &(ef_map){extents, source, ef_into(y)});

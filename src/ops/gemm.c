@@ -65,19 +65,6 @@ ef_matrix ef_usable_operand(ef_call *call, ef_matrix operand, ef_extents extents
     return operand;
 }
 
-/* y^T = b * a^T, so that no kernel needs a second form for column-major outputs. */
-static void transpose(ef_gemm *gemm) {
-    const ef_matrix a = gemm->a;
-    gemm->a = gemm->b;
-    gemm->b = a;
-    gemm->extents = transposed_extents(gemm->extents);
-    gemm->live_rows = NULL;
-    ef_epilogue *epilogue = &gemm->epilogue;
-    epilogue->y = ef_transposed(epilogue->y);
-    for (int i = 0; i < epilogue->op_count; i++)
-        epilogue->ops[i].operand = ef_transposed(epilogue->ops[i].operand);
-}
-
 /* The general path for one block: a plain GEMM into `scratch`, then a pass over that for the
  * ops, and one for the normalisation. */
 static void compose_block(ef_call *call, const ef_gemm *block, ef_matrix scratch) {
@@ -133,8 +120,9 @@ static bool try_fused(ef_call *call, ef_gemm *gemm) {
 
 static void multiply_alone(ef_call *call, ef_gemm *gemm) {
     if (gemm->extents.columns == 0 && gemm->fusion != EF_FUSE_SOFTMAX) return;
+    /* So no kernel needs a second form for column-major outputs. */
     if (gemm->fusion != EF_FUSE_SOFTMAX && ef_is_column_major(gemm->epilogue.y, gemm->extents))
-        transpose(gemm);
+        ef_transpose_gemm(gemm);
     if (!try_fused(call, gemm)) compose(call, gemm);
 }
 

@@ -147,6 +147,23 @@ static bool run_matched(ef_call *call, const ef_gemm_architecture *architecture,
     return true;
 }
 
+/* The gradient of a narrow weight, such as lora_b, only streams its A. No tile is narrow along an N
+ * that is contiguous, so most of each stage would be zeros; but one is along M. */
+static bool is_faster_transposed(const ef_gemm *gemm) {
+    enum { LEAST_K = 1024 }; /* beside which the scattered stores do not count */
+    return !ef_is_k_major(gemm->a) && !ef_is_k_major(gemm->b) && gemm->k >= LEAST_K &&
+           gemm->extents.columns <= LEAST_TILE_M && gemm->extents.rows >= LEAST_TILE_N &&
+           !gemm->a_sums && !gemm->live_rows && gemm->term_count + gemm->piece_count == 0;
+}
+
+static bool run_either_way(ef_call *call, const ef_gemm_architecture *architecture,
+                           const ef_gemm *gemm) {
+    if (!is_faster_transposed(gemm)) return run_matched(call, architecture, gemm);
+    ef_gemm transposed = *gemm;
+    ef_transpose_gemm(&transposed);
+    return run_matched(call, architecture, &transposed);
+}
+
 /* A few tiles with a long K leave most of the GPU idle, where a plain GEMM would narrow and split
  * them. Its logits then hardly leave L2. */
 static bool is_faster_apart(const ef_gemm *gemm) {
@@ -236,7 +253,7 @@ static bool run_gated(ef_call *call, const ef_gemm_architecture *architecture, e
 bool ef_dispatch_gemm(ef_call *call, const ef_gemm_architecture *architecture,
                       const ef_gemm *gemm) {
     switch (gemm->fusion) {
-    case EF_FUSE_ELEMENTWISE: return is_in_range(gemm) && run_matched(call, architecture, gemm);
+    case EF_FUSE_ELEMENTWISE: return is_in_range(gemm) && run_either_way(call, architecture, gemm);
     case EF_FUSE_SOFTMAX: return is_in_range(gemm) && run_softmax(call, architecture, gemm);
     case EF_FUSE_GATE:
     case EF_FUSE_GATE_GRADIENT: return run_gated(call, architecture, *gemm);

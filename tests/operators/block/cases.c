@@ -51,6 +51,8 @@ static const char *const table[] = {
     " activation=gelu_tanh biases norm_before gains centered up.weight:t down.weight:t",
     MLP BOTH " A=2 B=3" SMALL_MLP
              " gated norm_before branch_dropout=0.2 x{[K],[AMK],[ABMK]:gap,[AMK]:outer}",
+    "mlp_block_backward bf16 M=1030 N=136 K=24 activation=silu gated R={16,5} gate.dlora_b:f32 "
+    "up.dlora_b:add",
     "mlp_block_backward" HALVES EVEN_SIZE " activation={gelu,silu} {trained,dx,down.dweight}",
     "mlp_block_backward" BOTH EVEN_SIZE
     " activation=silu gated norm_before R=8 {,adapters} {dx,gate.dweight,"
