@@ -80,6 +80,8 @@ struct ef_backend {
     bool multiplies_narrow;
     /* If not set, `gemm` never sees the tags of gates. */
     bool fuses_gates;
+    /* Whether `gemm` can take a_sums at all. */
+    bool fuses_sums;
 
     /* If set, a softmax, its gradient or a GLU comes once, with its `space`: each matrix is the
      * first block of the view in its slot, any of the three axes may be the contiguous one, and the

@@ -70,6 +70,7 @@ static int64_t hopper_chunk_cost(const ef_call *call, int64_t classes, int64_t k
 static const ef_backend hopper_backend = {
     ANY_GPU,
     .fuses_gates = true,
+    .fuses_sums = true,
     .gemm = hopper_gemm,
     .loss_scratch = hopper_loss_scratch,
     .chunk_cost = hopper_chunk_cost,

@@ -319,9 +319,19 @@ typedef struct learner {
     ef_target matrix, bias;
 } learner;
 
+/* A column-major gradient transposes its GEMM, which then cannot sum dz for the bias. With many
+ * tokens, a transposing copy of the gradient costs less than a pass over dz. */
+static bool is_faster_copied(const ef_call *call, const ef_gemm *gemm) {
+    enum { TOKENS_PER_INPUT = 4 };
+    return call->backend->fuses_sums && gemm->a_sums && ef_element_size(gemm->a.dtype) == 2 &&
+           ef_is_column_major(gemm->epilogue.y, gemm->extents) &&
+           gemm->k >= TOKENS_PER_INPUT * gemm->extents.columns;
+}
+
 static void learn(const ef_product *product, learner own, ef_matrix dz, ef_matrix x, int64_t k,
                   double scale) {
     if (!ef_present(own.matrix.matrix) && !ef_present(own.bias.matrix)) return;
+    ef_call *call = product->call;
     ef_epilogue dbias;
     ef_gemm gemm = {.extents = {1, own.columns.count, ef_present(own.matrix.matrix) ? k : 0},
                     .k = product->rows,
@@ -330,7 +340,20 @@ static void learn(const ef_product *product, learner own, ef_matrix dz, ef_matri
                     .epilogue.scale = scale,
                     .a_sums = ef_aim_anew(&dbias, own.bias)};
     ef_aim(&gemm.epilogue, own.matrix);
-    ef_run_gemm(product->call, &gemm);
+    if (!is_faster_copied(call, &gemm)) {
+        ef_run_gemm(call, &gemm);
+        return;
+    }
+    const int64_t used = call->used;
+    ef_map copy = {
+        gemm.extents,
+        ef_take_matrix(call, gemm.extents, own.matrix.add ? EF_F32 : own.matrix.matrix.dtype),
+        .epilogue.scale = 1};
+    ef_aim(&copy.epilogue, own.matrix);
+    gemm.epilogue = (ef_epilogue){scale, copy.source};
+    ef_run_gemm(call, &gemm);
+    call->backend->map(call, &copy);
+    call->used = used;
 }
 
 /* Whether the two could be parts of one gradient, if their addresses let them. */

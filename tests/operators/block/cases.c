@@ -53,6 +53,8 @@ static const char *const table[] = {
              " gated norm_before branch_dropout=0.2 x{[K],[AMK],[ABMK]:gap,[AMK]:outer}",
     "mlp_block_backward bf16 M=1030 N=136 K=24 activation=silu gated R={16,5} gate.dlora_b:f32 "
     "up.dlora_b:add",
+    "mlp_block_backward" HALVES " M=170 N=40 K=24 activation=gelu_tanh up.dbias down.dbias:add "
+    "up.dweight:t{,:add,:f32} down.dweight:t",
     "mlp_block_backward" HALVES EVEN_SIZE " activation={gelu,silu} {trained,dx,down.dweight}",
     "mlp_block_backward" BOTH EVEN_SIZE
     " activation=silu gated norm_before R=8 {,adapters} {dx,gate.dweight,"
