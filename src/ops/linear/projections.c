@@ -101,6 +101,18 @@ static ef_matrix take(const ef_product *product, int64_t rows, int64_t columns, 
     return ef_take_matrix(product->call, (ef_extents){1, rows, columns}, dtype);
 }
 
+/* Whether the first weight is column-major, as GPT-2's are. What joins it in a GEMM must be too. */
+static bool lies_transposed(const ef_projections *group) {
+    const ef_matrix weight = ef_matrix_of(group->parts[0].given.weight);
+    return weight.column_stride != 1 && weight.row_stride == 1;
+}
+
+static ef_matrix take_operand(const ef_product *product, int64_t rows, int64_t columns,
+                              bool transposed) {
+    return transposed ? ef_transposed(take(product, columns, rows, product->dtype))
+                      : take(product, rows, columns, product->dtype);
+}
+
 static ef_matrix from_column(ef_matrix matrix, ef_columns columns) {
     return ef_matrix_at(matrix, 0, 0, columns.first);
 }
@@ -116,9 +128,7 @@ static int gather_weights(const ef_product *product, ef_matrix *weights) {
     }
     if (!rounds) return group->count;
     const ef_matrix all =
-        weights[0].column_stride != 1 && weights[0].row_stride == 1
-            ? ef_transposed(take(product, group->inputs, group->outputs, product->dtype))
-            : take(product, group->outputs, group->inputs, product->dtype);
+        take_operand(product, group->outputs, group->inputs, lies_transposed(group));
     for (int i = 0; i < group->count; i++) {
         const ef_columns rows = group->parts[i].outputs;
         ef_copy(product->call, (ef_extents){1, rows.count, group->inputs}, weights[i],
@@ -144,14 +154,14 @@ static void make_copies(ef_call *call, const ef_copies *copies) {
             call, &(ef_map){{1, copy->rows, copy->columns}, copy->source, {copy->scale, copy->y}});
 }
 
-static ef_matrix stack_a(const ef_product *product, ef_copies *copies) {
+static ef_matrix stack_a(const ef_product *product, bool transposed, ef_copies *copies) {
     const ef_projections *group = product->group;
     ef_matrix all = {0};
     for (const ef_projection_part *part = group->parts; part < end_of(group); part++) {
         const ef_matrix a = ef_matrix_of(part->given.lora_a);
-        if (part->ranks.count == group->rank && a.dtype == product->dtype) return a;
+        if (part->ranks.count == group->rank && a.dtype == product->dtype && !transposed) return a;
         if (!ef_present(a)) continue;
-        if (!ef_present(all)) all = take(product, group->rank, group->inputs, product->dtype);
+        if (!ef_present(all)) all = take_operand(product, group->rank, group->inputs, transposed);
         list_copy(copies, (ef_scaled_copy){part->ranks.count, group->inputs, a,
                                            ef_matrix_at(all, 0, part->ranks.first, 0), 1});
     }
@@ -198,10 +208,10 @@ static void multiply(const ef_product *product, ef_matrix y, int64_t columns, ef
 ef_gemm_term ef_adapt(const ef_product *product, ef_matrix x) {
     ef_call *call = product->call;
     const ef_projections *group = product->group;
-    const ef_matrix b = take(product, group->outputs, group->rank, product->dtype);
+    const ef_matrix b = take_operand(product, group->outputs, group->rank, lies_transposed(group));
     const int64_t before = call->used;
     ef_copies copies = {0};
-    const ef_matrix a = stack_a(product, &copies);
+    const ef_matrix a = stack_a(product, false, &copies);
     stack_b(group, b, &copies);
     make_copies(call, &copies);
     const int64_t used = call->used;
@@ -257,13 +267,13 @@ void ef_start_gradients(ef_product *product, ef_matrix dz) {
     if (group->rank == 0) return;
     product->dt = take(product, product->rows, group->rank, product->dtype);
     ef_copies copies = {0};
-    product->a = stack_a(product, &copies);
+    product->a = stack_a(product, lies_transposed(group), &copies);
     const int64_t used = product->call->used;
     /* B lies transposed, since a GPU narrows its tiles only for operands that are dense along K. */
-    const ef_matrix b_transposed = take(product, group->rank, group->outputs, product->dtype);
-    stack_b(group, ef_transposed(b_transposed), &copies);
+    const ef_matrix b = take_operand(product, group->outputs, group->rank, true);
+    stack_b(group, b, &copies);
     make_copies(product->call, &copies);
-    multiply(product, product->dt, group->rank, dz, b_transposed, group->outputs);
+    multiply(product, product->dt, group->rank, dz, ef_transposed(b), group->outputs);
     product->call->used = used;
 }
 

@@ -49,6 +49,7 @@ static const char *const table[] = {
     MLP BOTH EVEN_SIZE " activation=gelu gated {gate.weight,up.weight,down.weight}{:t,:odd,:f32}",
     MLP BOTH EVEN_SIZE
     " activation=gelu_tanh biases norm_before gains centered up.weight:t down.weight:t",
+    MLP BOTH EVEN_SIZE " activation=gelu_tanh R={16,5} up.weight:t down.weight:t {,joined}" LORA,
     MLP BOTH " A=2 B=3" SMALL_MLP
              " gated norm_before branch_dropout=0.2 x{[K],[AMK],[ABMK]:gap,[AMK]:outer}",
     "mlp_block_backward bf16 M=1030 N=136 K=24 activation=silu gated R={16,5} gate.dlora_b:f32 "
