@@ -151,7 +151,8 @@ static void make_copies(ef_call *call, const ef_copies *copies) {
         return;
     for (const ef_scaled_copy *copy = copies->at; copy < copies->at + copies->count; copy++)
         backend->map(
-            call, &(ef_map){{1, copy->rows, copy->columns}, copy->source, {copy->scale, copy->y}});
+            call,
+            &(ef_map){{1, copy->rows, copy->columns}, copy->source, {copy->scale, .y = copy->y}});
 }
 
 static ef_matrix stack_a(const ef_product *product, bool transposed, ef_copies *copies) {
@@ -360,7 +361,7 @@ static void learn(const ef_product *product, learner own, ef_matrix dz, ef_matri
         ef_take_matrix(call, gemm.extents, own.matrix.add ? EF_F32 : own.matrix.matrix.dtype),
         .epilogue.scale = 1};
     ef_aim(&copy.epilogue, own.matrix);
-    gemm.epilogue = (ef_epilogue){scale, copy.source};
+    gemm.epilogue = (ef_epilogue){scale, .y = copy.source};
     ef_run_gemm(call, &gemm);
     call->backend->map(call, &copy);
     call->used = used;
