@@ -28,8 +28,8 @@ void ef_run_walk(ef_call *call, ef_walk_operation *operation, ef_row_walk *walk,
         (int32_t)ef_max(1 << bits, has_sums ? LEAST_SUMMING_THREADS : LEAST_THREADS);
     const int64_t resident =
         (int64_t)ef_cuda_device_of(call)->multiprocessors * EF_WALK_THREADS / threads;
-    const int64_t blocks =
-        ef_min(ef_divide_up(walk->rows, threads >> bits), sums ? resident : INT32_MAX);
+    const int64_t blocks = ef_min(ef_divide_up(walk->rows, threads >> bits),
+                                  sums && (has_sums || !getenv("FREE")) ? resident : INT32_MAX);
     walk->group_bits = bits;
     walk->turns = ef_divide_up(pieces, 1 << bits);
     walk->step = blocks * (threads >> bits);

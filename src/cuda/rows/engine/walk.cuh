@@ -245,12 +245,9 @@ template <typename OwnAccess, typename Layout> struct RowWalk {
     template <int Count> __device__ __forceinline__ void average(Real (&values)[Count]) {
         const int threads = 1 << p.group_bits;
 #pragma unroll
-        for (int distance = 1; distance < warp_threads; distance *= 2)
+        for (int distance = 1; distance < warp_threads && distance < threads; distance *= 2)
 #pragma unroll
-            for (Real &value : values) {
-                const Real other = shuffle_xor(value, distance);
-                if (distance < threads) value += other;
-            }
+            for (Real &value : values) value += shuffle_xor(value, distance);
         if (threads > warp_threads) {
             Real(*const of_warps)[EF_WALK_THREADS / warp_threads] = buffer(reductions++ & 1);
             const int warps = threads / unsigned(warp_threads), warp = threadIdx.x / warp_threads;
@@ -268,7 +265,7 @@ template <typename OwnAccess, typename Layout> struct RowWalk {
     }
 
     static __device__ __forceinline__ auto buffer(int index) {
-        constexpr int most_values = 3;
+        constexpr int most_values = 2;
         __shared__ Real buffers[2][most_values][EF_WALK_THREADS / warp_threads];
         return buffers[index];
     }

@@ -2,6 +2,7 @@
 #include "cuda/primitives.h"
 #include "cuda/rows/engine/walk.h"
 #include "cuda/rows/norm/rope_parameters.h"
+#include "cuda/runtime/context.h"
 
 extern ef_cuda_image ef_image_rows_norm_norm, ef_image_rows_norm_rope;
 
@@ -53,22 +54,41 @@ void ef_cuda_norm_gradient(ef_call *call, const ef_norm_gradient *norm) {
                 (const ef_epilogue *[]){norm->sums.dweight, norm->sums.dbias, norm->dx_bias});
 }
 
+/* A few heads repay the reading of their tables, as long as the GPU stays full. */
+static int32_t choose_run(const ef_call *call, const ef_rotation *rotation) {
+    enum { LONGEST_RUN = 4, WIDEST_HEAD = 1024, WAVES = 2 };
+    const ef_heads_shape shape = rotation->shape;
+    if (rotation->cos.head_stride || rotation->sin.head_stride || shape.columns > WIDEST_HEAD)
+        return 1;
+    const int64_t pieces = shape.batch * shape.rows * shape.heads * shape.columns / EF_WALK_PIECE;
+    const int64_t enough =
+        (int64_t)WAVES * EF_WALK_THREADS * ef_cuda_device_of(call)->multiprocessors;
+    int32_t run = (int32_t)ef_min(ef_max(pieces / enough, 1),
+                                  getenv("RUN") ? atoi(getenv("RUN")) : LONGEST_RUN);
+    while (shape.heads % run != 0) run--;
+    return run;
+}
+
 static void rotate(ef_call *call, ef_walk_operation *operation, const ef_rope_problem *rope,
                    ef_heads dy, const ef_epilogue *const *sums) {
     const ef_rotation *rotation = &rope->rotation;
     const ef_heads_shape shape = rotation->shape;
+    const int32_t run = choose_run(call, rotation);
     const int64_t rotated = rotation->rotated,
                   rotated_pieces = ef_divide_up(rotated, EF_WALK_PIECE);
     struct {
         ef_row_walk walk;
         ef_rope_options options;
-    } all = {{shape.batch * shape.rows * shape.heads, shape.columns,
+    } all = {{shape.batch * shape.rows * shape.heads / run, shape.columns,
               .epsilon = ef_factor_of(rotation->rule.epsilon)},
-             {*rope, dy, ef_divisor_of(shape.heads), ef_divisor_of(shape.rows), rotated_pieces}};
+             {*rope, dy, run, ef_divisor_of(shape.heads / run), ef_divisor_of(shape.rows),
+              rotated_pieces}};
 
     ef_walk_survey survey = survey_rule(&rotation->rule, shape.columns);
     survey.is_irregular |= rotated % (rotation->interleaved ? EF_CHUNK : EF_WALK_PIECE) != 0;
-    survey.is_irregular |= rope->capacity > INT32_MAX;
+    survey.is_irregular |= rope->capacity > INT32_MAX || shape.heads > INT32_MAX;
+    survey.is_unusual = rotation->interleaved || rope->positions.dtype || rotation->rule.centered ||
+                        ef_present(rotation->rule.bias);
     const ef_heads operands[] = {rope->x, rope->y, dy, rotation->cos, rotation->sin};
     for (size_t i = 0; i < sizeof operands / sizeof *operands; i++) {
         const ef_heads own = operands[i];

@@ -119,13 +119,14 @@ __device__ __forceinline__ void backward(const ef_row_walk &p, const ef_norm_gra
             walk.store(walk.line(gradient), values);
         };
         // Any output may be dy or dsum, so those are read first.
-        const auto finish = [&] {
+        const auto finish = [&](Real rate) {
             if (norm.dsum.dtype)
                 add_to(e, full ? walk.load(walk.line(norm.dsum)) : Access::decode(dsum, 0));
             if (norm.dresidual.dtype)
                 write(norm.dresidual, norm.add_dresidual,
                       full && norm.residual_after ? walk.load(walk.line(norm.dy)) : e);
             if (norm.y.dtype) {
+                update(s, [=](Real value) { return value * rate; });
                 normalizer.scale_and_shift(s, normalizer.gain());
                 walk.store(walk.line(norm.y), s);
             }
@@ -134,7 +135,7 @@ __device__ __forceinline__ void backward(const ef_row_walk &p, const ef_norm_gra
             walk.keep_sums(dx_bias_sums, dx_bias);
             write(norm.dx, norm.add_dx, e);
         };
-        if (full && !norm.dy.dtype) return walk.for_each_turn([&] { s = e = {}, finish(); });
+        if (full && !norm.dy.dtype) return walk.for_each_turn([&] { s = e = {}, finish(0); });
         if (!walk.is_long()) load();
         normalizer.backward(s, e, dweight, dbias, load, finish);
     });

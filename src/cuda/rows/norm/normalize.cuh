@@ -26,12 +26,15 @@ __device__ __forceinline__ void add_to(Values &values, const Values &more) {
     update(values, more, [](auto a, auto b) { return a + b; });
 }
 
-template <typename Walk> struct Normalizer {
+// Unless it `MayCenter`, the rule is neither centered nor has a bias.
+template <typename Walk, bool MayCenter = true> struct Normalizer {
     using Real = typename Walk::Real;
     using Values = typename Walk::Values;
     Walk &walk;
     const ef_norm_rule &rule;
     Real mean = 0;
+
+    __device__ __forceinline__ bool centers() const { return MayCenter && rule.centered; }
 
     __device__ __forceinline__ Values gain() const {
         Values gain = walk.load_vector(rule.weight);
@@ -42,11 +45,11 @@ template <typename Walk> struct Normalizer {
     // From n to norm(s).
     __device__ __forceinline__ void scale_and_shift(Values &n, const Values &gain) const {
         update(n, gain, [](Real a, Real b) { return a * b; });
-        if (rule.bias.dtype) add_to(n, walk.load_vector(rule.bias));
+        if (MayCenter && rule.bias.dtype) add_to(n, walk.load_vector(rule.bias));
     }
 
     __device__ __forceinline__ void center(Values &s) const {
-        if (!rule.centered) return;
+        if (!centers()) return;
         update(s, [&](Real value) { return value - mean; });
         walk.clear_missing(s);
     }
@@ -54,7 +57,7 @@ template <typename Walk> struct Normalizer {
     // Gives a `reload` whose s is centered too.
     template <typename Reload>
     __device__ __forceinline__ auto take_out_mean(Values &s, Reload reload) {
-        if (rule.centered) {
+        if (centers()) {
             Real sum[] = {0};
             walk.pass(reload,
                       [&] { sum[0] += sum_over_piece([&](int i, int j) { return s.at[i][j]; }); });
@@ -86,35 +89,39 @@ template <typename Walk> struct Normalizer {
         });
     }
 
-    // Calls finish() in each turn, with the gradient of s in place of e, and n in place of s.
+    // Calls finish(rate) in each turn, with the gradient of s in place of e. n is then rate * s.
     template <typename Reload, typename Finish>
     __device__ __forceinline__ void backward(Values &s, Values &e, Values &dweight, Values &dbias,
                                              Reload reload, Finish finish) {
         const auto again = take_out_mean(s, reload);
-        Real means[3] = {}; // of s^2, s t and t
+        Values products; // e s
+        const auto turn_e_into_t = [&] {
+            for_piece([&](int i, int j) { products.at[i][j] = e.at[i][j] * s.at[i][j]; });
+            update(e, gain(), [](Real a, Real b) { return a * b; });
+        };
+        Real means[2] = {}, shift[1] = {}; // of s^2 and s t, and of t
         walk.pass(again, [&] {
-            Values t = gain();
-            update(t, e, [](Real a, Real b) { return a * b; });
+            if (MayCenter && walk.wants_sums(dbias_sums)) add_to(dbias, e);
+            walk.keep_sums(dbias_sums, dbias);
+            turn_e_into_t();
             means[0] += sum_over_piece([&](int i, int j) { return s.at[i][j] * s.at[i][j]; });
-            means[1] += sum_over_piece([&](int i, int j) { return s.at[i][j] * t.at[i][j]; });
-            if (rule.centered) means[2] += sum_over_piece([&](int i, int j) { return t.at[i][j]; });
+            means[1] += sum_over_piece([&](int i, int j) { return s.at[i][j] * e.at[i][j]; });
+            if (centers()) shift[0] += sum_over_piece([&](int i, int j) { return e.at[i][j]; });
         });
         walk.average(means);
+        if (centers()) walk.average(shift);
         // A row that does not exist must add no NaN to the sums, though epsilon be 0.
-        const Real rate = walk.has_row() ? rate_for(means[0]) : 0, slope = means[1] * rate;
-        walk.pass(again, [&] {
-            update(s, [=](Real value) { return value * rate; });
-            for_piece([&](int i, int j) { dweight.at[i][j] += e.at[i][j] * s.at[i][j]; });
-            if (walk.wants_sums(dbias_sums)) add_to(dbias, e);
-            walk.keep_sums(dweight_sums, dweight);
-            walk.keep_sums(dbias_sums, dbias);
-            const Values factors = gain();
-            for_piece([&](int i, int j) {
-                e.at[i][j] =
-                    rate * (fma(e.at[i][j], factors.at[i][j], -means[2]) - s.at[i][j] * slope);
-            });
-            finish();
-        });
+        const Real rate = walk.has_row() ? rate_for(means[0]) : 0, slope = means[1] * rate * rate;
+        walk.pass([&] { again(), turn_e_into_t(); },
+                  [&] {
+                      update(dweight, products,
+                             [=](Real sum, Real product) { return fma(product, rate, sum); });
+                      walk.keep_sums(dweight_sums, dweight);
+                      update(e, s, [&](Real t, Real value) {
+                          return (fma(value, -slope, t) - (MayCenter ? shift[0] : 0)) * rate;
+                      });
+                      finish(rate);
+                  });
     }
 };
 

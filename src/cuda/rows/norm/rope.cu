@@ -25,52 +25,64 @@ struct Pairs {
     }
 };
 
-// One head of one token.
-template <typename Walk> struct Head {
+// A run of one token's heads. Typed kernels leave out interleaved pairs, positions and LayerNorm.
+template <typename Walk> struct Run {
+    using Access = typename Walk::Access;
     using Real = typename Walk::Real;
+    using Index = typename Walk::Index;
     using Values = typename Walk::Values;
+    static constexpr bool full = !Access::is_typed;
     const Walk &walk;
     const ef_rotation &rotation;
-    using Index = typename Walk::Index;
     Index batch, head, token;
+    typename Access::Fetched fetched_cos, fetched_sin;
 
-    __device__ __forceinline__ Head(const Walk &walk, const ef_rope_options &options,
-                                    bool is_next = false)
+    __device__ __forceinline__ Run(const Walk &walk, const ef_rope_options &options,
+                                   bool is_next = false)
         : walk(walk), rotation(options.problem.rotation) {
         std::conditional_t<sizeof(Index) == 4, uint32_t, int64_t> index =
             walk.row + is_next * Index(walk.p.step);
-        head = take_remainder(index, options.heads);
+        head = take_remainder(index, options.runs) * options.run;
         token = take_remainder(index, options.tokens);
         batch = index;
     }
 
+    // Its first head.
     __device__ __forceinline__ Line in(const ef_heads &heads) const {
-        const Line sequence =
-            Walk::Access::advance({heads.data, heads.dtype}, batch, heads.batch_stride);
-        return Walk::Access::advance(Walk::Access::advance(sequence, head, heads.head_stride),
-                                     token, heads.row_stride);
+        const Line sequence = Access::advance({heads.data, heads.dtype}, batch, heads.batch_stride);
+        return Access::advance(Access::advance(sequence, head, heads.head_stride), token,
+                               heads.row_stride);
+    }
+
+    __device__ __forceinline__ bool rotates() const {
+        return walk.piece.first[0] < Index(rotation.rotated);
+    }
+
+    __device__ __forceinline__ void fetch_tables() {
+        fetched_cos = walk.fetch(rotates() ? in(rotation.cos) : Line{});
+        fetched_sin = walk.fetch(rotates() ? in(rotation.sin) : Line{});
     }
 
     // Or with `Back` its transpose, which takes gradients back.
-    template <bool Back> __device__ __forceinline__ void rotate(Values &values) const {
-        if (walk.piece.first[0] >= Index(rotation.rotated)) return;
-        const auto fetched = walk.fetch(in(rotation.sin));
-        const Values cos = walk.load(in(rotation.cos)),
-                     sin = Walk::Access::decode(fetched, rotation.sin.dtype);
-        const auto turn = [&](auto at, int j, int k) {
+    template <bool Back> __device__ __forceinline__ void rotate(Values &values) {
+        if (walk.is_long()) fetch_tables();
+        if (!rotates()) return;
+        const Values cos = Access::decode(fetched_cos, rotation.cos.dtype),
+                     sin = Access::decode(fetched_sin, rotation.sin.dtype);
+        const auto at = [](auto &piece, int i) -> auto & {
+            return piece.at[i / EF_CHUNK][i % EF_CHUNK];
+        };
+        const auto turn = [&](int j, int k) {
             const Real low = at(values, j), high = at(values, k);
             at(values, j) = fma(low, at(cos, j), high * (Back ? at(sin, k) : -at(sin, j)));
             at(values, k) = fma(high, at(cos, k), low * (Back ? -at(sin, j) : at(sin, k)));
         };
-        const auto at = [](auto &piece, int i) -> auto & {
-            return piece.at[i / EF_CHUNK][i % EF_CHUNK];
-        };
-        if (rotation.interleaved) {
+        if (full && rotation.interleaved) {
 #pragma unroll
-            for (int j = 0; j < EF_CHUNK; j++) turn(at, 2 * j, 2 * j + 1);
+            for (int j = 0; j < EF_CHUNK; j++) turn(2 * j, 2 * j + 1);
         } else {
 #pragma unroll
-            for (int j = 0; j < EF_CHUNK; j++) turn(at, j, j + EF_CHUNK);
+            for (int j = 0; j < EF_CHUNK; j++) turn(j, j + EF_CHUNK);
         }
     }
 };
@@ -81,31 +93,42 @@ __device__ __forceinline__ void forward(const ef_row_walk &p, const ef_rope_opti
     const ef_rope_problem &rope = options.problem;
     Walk walk(p, {p, options});
     walk.template for_each_row<false>([&] {
-        const Head<Walk> head(walk, options);
-        typename Access::Values s;
-        const auto load = [&] { s = walk.load(head.in(rope.x)); };
-        if (!walk.is_long()) load();
+        Run<Walk> run(walk, options), target = run;
+        Line x = run.in(rope.x);
+#pragma unroll 1
+        for (int i = 0; i < options.run; i++)
+            walk.prefetch(Access::advance(x, i, rope.x.head_stride));
+        run.fetch_tables();
 
-        Head<Walk> target = head;
         bool is_bad = false;
-        if (rope.positions.dtype && walk.has_row()) {
+        if (run.full && rope.positions.dtype && walk.has_row()) {
             const ef_heads &all = rope.positions;
             const int64_t position =
                 ef_integer_at({all.data, 1, all.dtype},
-                              head.batch * all.batch_stride + head.token * all.row_stride);
+                              run.batch * all.batch_stride + run.token * all.row_stride);
             is_bad = position < 0 || position >= rope.capacity;
             if (rope.scatters) target.token = position;
         }
-        const auto finish = [&] {
-            head.template rotate<false>(s);
-            if (is_bad) update(s, [](auto) { return NAN; });
-            if (!is_bad || !rope.scatters) walk.store(target.in(rope.y), s);
-        };
-        if (rope.rotation.normalizes)
-            Normalizer<Walk>{walk, rope.rotation.rule}.forward(s, load, finish);
-        else
-            walk.pass(load, finish);
-        if (is_bad && walk.rank == 0 && head.head == 0) report_bad_position(rope.alarm);
+        Line y = target.in(rope.y);
+#pragma unroll 1
+        for (int i = 0; i < options.run; i++) {
+            typename Access::Values s;
+            const auto load = [&] { s = walk.load(x); };
+            const auto finish = [&] {
+                run.template rotate<false>(s);
+                if (is_bad) update(s, [](auto) { return NAN; });
+                if (!is_bad || !rope.scatters) walk.store(y, s);
+            };
+            if (!walk.is_long()) load();
+            if (rope.rotation.normalizes)
+                Normalizer<Walk, Run<Walk>::full>{walk, rope.rotation.rule}.forward(s, load,
+                                                                                    finish);
+            else
+                walk.pass(load, finish);
+            x = Access::advance(x, 1, rope.x.head_stride),
+            y = Access::advance(y, 1, rope.y.head_stride);
+        }
+        if (is_bad && walk.rank == 0 && run.head == 0) report_bad_position(rope.alarm);
     });
 }
 
@@ -117,29 +140,39 @@ __device__ __forceinline__ void backward(const ef_row_walk &p, const ef_rope_opt
     Walk walk(p, {p, options});
     Values dweight = {}, dbias = {};
     walk.template for_each_row<true>([&] {
-        const Head<Walk> head(walk, options);
-        Values s, e;
-        const auto load = [&] {
-            const auto x = walk.fetch(head.in(rope.x)), dy = walk.fetch(head.in(options.dy));
-            if (walk.prefetches()) {
-                const Head<Walk> later(walk, options, true);
-                walk.prefetch(later.in(rope.x));
-                walk.prefetch(later.in(options.dy));
-            }
-            e = Access::decode(dy, options.dy.dtype);
-            head.template rotate<true>(e);
-            s = Access::decode(x, rope.x.dtype);
-        };
-        const auto finish = [&] { walk.store(head.in(rope.y), e); };
-        if (!walk.is_long()) load();
-        if (rope.rotation.normalizes)
-            Normalizer<Walk>{walk, rope.rotation.rule}.backward(s, e, dweight, dbias, load, finish);
-        else
-            walk.pass(load, finish);
+        Run<Walk> run(walk, options);
+        Line x = run.in(rope.x), dy = run.in(options.dy), dx = run.in(rope.y);
+        run.fetch_tables();
+#pragma unroll 1
+        for (int i = 0; i < options.run; i++) {
+            const Line next_x = Access::advance(x, 1, rope.x.head_stride),
+                       next_dy = Access::advance(dy, 1, options.dy.head_stride);
+            Values s, e;
+            const auto load = [&] {
+                const auto fetched_x = walk.fetch(x), fetched_dy = walk.fetch(dy);
+                if (i + 1 < options.run) {
+                    walk.prefetch(next_x), walk.prefetch(next_dy);
+                } else if (walk.prefetches()) {
+                    const Run<Walk> next(walk, options, true);
+                    walk.prefetch(next.in(rope.x)), walk.prefetch(next.in(options.dy));
+                }
+                e = Access::decode(fetched_dy, dy.dtype);
+                run.template rotate<true>(e);
+                s = Access::decode(fetched_x, x.dtype);
+            };
+            const auto finish = [&](auto...) { walk.store(dx, e); };
+            if (!walk.is_long()) load();
+            if (rope.rotation.normalizes)
+                Normalizer<Walk, Run<Walk>::full>{walk, rope.rotation.rule}.backward(
+                    s, e, dweight, dbias, load, finish);
+            else
+                walk.pass(load, finish);
+            x = next_x, dy = next_dy, dx = Access::advance(dx, 1, rope.y.head_stride);
+        }
     });
     walk.store_sums(dweight_sums, dweight);
-    walk.store_sums(dbias_sums, dbias);
+    if (Run<Walk>::full) walk.store_sums(dbias_sums, dbias);
 }
 
-WALK_KERNELS(ef_rope, 2, forward, ef_rope_options)
+WALK_KERNELS(ef_rope, 1, forward, ef_rope_options)
 WALK_KERNELS(ef_rope_gradient, 1, backward, ef_rope_options)

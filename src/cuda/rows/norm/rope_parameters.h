@@ -1,4 +1,5 @@
-/* What RoPE adds to a walk of the row engine, whose rows are a token's heads, token after token. */
+/* What RoPE adds to a walk of the row engine, whose rows are runs of a token's heads, token after
+ * token. The heads of a run share their tables. */
 #ifndef EF_CUDA_ROWS_NORM_ROPE_PARAMETERS_H
 #define EF_CUDA_ROWS_NORM_ROPE_PARAMETERS_H
 
@@ -8,8 +9,9 @@
 typedef struct ef_rope_options {
     ef_rope_problem problem; /* in a backward, its y is dx */
     ef_heads dy;
-    ef_divisor heads, tokens;
-    int64_t rotated_pieces; /* which come before those that pass through */
+    int32_t run;
+    ef_divisor runs, tokens; /* of a token, and of a sequence */
+    int64_t rotated_pieces;  /* which come before those that pass through */
 } ef_rope_options;
 
 #endif
