@@ -3,7 +3,7 @@
 #include "cuda/primitives.h"
 #include "cuda/runtime/context.h"
 
-enum { LEAST_THREADS = 128, LEAST_SUMMING_THREADS = 256 };
+enum { LEAST_THREADS = 128 };
 
 static ef_cuda_kernel *choose_kernel(ef_walk_operation *operation, ef_walk_survey survey,
                                      const ef_row_walk *walk) {
@@ -22,28 +22,27 @@ static ef_cuda_kernel *choose_kernel(ef_walk_operation *operation, ef_walk_surve
  * number depends on no address, and so neither do the workspace and the order of those sums. */
 void ef_run_walk(ef_call *call, ef_walk_operation *operation, ef_row_walk *walk, int64_t pieces,
                  ef_walk_survey survey, const ef_epilogue *const sums[EF_WALK_SUMS]) {
-    const bool has_sums = sums && (sums[0] || sums[1] || sums[2]);
     const int bits = ef_bits_for(ef_min(pieces, EF_WALK_THREADS));
-    const int32_t threads =
-        (int32_t)ef_max(1 << bits, has_sums ? LEAST_SUMMING_THREADS : LEAST_THREADS);
+    const int32_t threads = (int32_t)ef_max(1 << bits, LEAST_THREADS);
     const int64_t resident =
         (int64_t)ef_cuda_device_of(call)->multiprocessors * EF_WALK_THREADS / threads;
-    const int64_t blocks = ef_min(ef_divide_up(walk->rows, threads >> bits),
-                                  sums && (has_sums || !getenv("FREE")) ? resident : INT32_MAX);
+    const int64_t blocks =
+        ef_min(ef_divide_up(walk->rows, threads >> bits), sums ? resident : INT32_MAX);
     walk->group_bits = bits;
     walk->turns = ef_divide_up(pieces, 1 << bits);
     walk->step = blocks * (threads >> bits);
+    walk->ahead = sums ? walk->step : 2 * resident * (threads >> bits);
     walk->inverse_columns = ef_factor_of(1 / (double)walk->columns);
 
     const int64_t used = call->used;
     const ef_extents partials = {1, blocks, walk->columns};
-    for (int i = 0; has_sums && i < EF_WALK_SUMS; i++)
+    for (int i = 0; sums && i < EF_WALK_SUMS; i++)
         if (sums[i])
             walk->partials[i] =
                 ef_take_matrix(call, partials, survey.dtypes == 1U << EF_F64 ? EF_F64 : EF_F32);
     ef_cuda_launch(call, choose_kernel(operation, survey, walk), ef_pdl_grid_for(blocks, threads),
                    walk);
-    for (int i = 0; has_sums && i < EF_WALK_SUMS; i++)
+    for (int i = 0; sums && i < EF_WALK_SUMS; i++)
         if (sums[i])
             ef_reduce(call, partials, (ef_extents){1, 1, walk->columns}, walk->partials[i],
                       *sums[i]);

@@ -204,8 +204,8 @@ template <typename OwnAccess, typename Layout> struct RowWalk {
         });
     }
 
-    __device__ __forceinline__ Line line(const ef_matrix &matrix, bool is_next = false) const {
-        return Access::advance({matrix.data, matrix.dtype}, row + is_next * Index(p.step),
+    __device__ __forceinline__ Line line(const ef_matrix &matrix, bool is_ahead = false) const {
+        return Access::advance({matrix.data, matrix.dtype}, row + is_ahead * Index(p.ahead),
                                matrix.row_stride);
     }
 
@@ -220,10 +220,10 @@ template <typename OwnAccess, typename Layout> struct RowWalk {
         if (line.dtype) Access::store(line, piece, values);
     }
 
-    // Few threads fit beside their column sums, so they keep memory busy by asking L2 for their
-    // next rows.
+    // Too few threads fit to keep memory busy with their own loads, so they also ask L2 for later
+    // rows.
     __device__ __forceinline__ bool prefetches() const {
-        return row + Index(p.step) < Index(p.rows);
+        return row + Index(p.ahead) < Index(p.rows);
     }
     __device__ __forceinline__ void prefetch(Line line) const {
 #pragma unroll
@@ -265,7 +265,7 @@ template <typename OwnAccess, typename Layout> struct RowWalk {
     }
 
     static __device__ __forceinline__ auto buffer(int index) {
-        constexpr int most_values = 2;
+        constexpr int most_values = 3;
         __shared__ Real buffers[2][most_values][EF_WALK_THREADS / warp_threads];
         return buffers[index];
     }

@@ -14,6 +14,7 @@ typedef struct ef_row_walk {
     int64_t rows, columns;
     int64_t turns;      /* the pieces of a thread in each row */
     int64_t step;       /* from one of a row group's rows to the next */
+    int64_t ahead;      /* from a row to the one that is prefetched meanwhile */
     int32_t group_bits; /* of the threads on a row */
     ef_factor inverse_columns, epsilon;
     ef_matrix partials[EF_WALK_SUMS]; /* optional, [blocks, columns], in the arithmetic's dtype */

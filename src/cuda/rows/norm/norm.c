@@ -63,8 +63,7 @@ static int32_t choose_run(const ef_call *call, const ef_rotation *rotation) {
     const int64_t pieces = shape.batch * shape.rows * shape.heads * shape.columns / EF_WALK_PIECE;
     const int64_t enough =
         (int64_t)WAVES * EF_WALK_THREADS * ef_cuda_device_of(call)->multiprocessors;
-    int32_t run = (int32_t)ef_min(ef_max(pieces / enough, 1),
-                                  getenv("RUN") ? atoi(getenv("RUN")) : LONGEST_RUN);
+    int32_t run = (int32_t)ef_min(ef_max(pieces / enough, 1), LONGEST_RUN);
     while (shape.heads % run != 0) run--;
     return run;
 }

@@ -55,7 +55,10 @@ __device__ __forceinline__ void forward(const ef_row_walk &p, const ef_norm_prob
         const auto form_sum = [&] {
             const auto x = walk.fetch(walk.line(norm.x));
             const auto residual = walk.fetch(adds_first ? walk.line(norm.residual) : Line{});
-            if (adds_last) walk.prefetch(walk.line(norm.residual));
+            if (walk.prefetches()) {
+                walk.prefetch(walk.line(norm.x, true));
+                if (norm.residual.dtype) walk.prefetch(walk.line(norm.residual, true));
+            }
             s = Access::decode(x, norm.x.dtype);
             if (full && norm.x_bias.dtype) add_to(s, walk.load_vector(norm.x_bias));
             drop(walk, norm.dropout, stream, norm.residual_after ? Real(1) : Real(norm.scale), s);

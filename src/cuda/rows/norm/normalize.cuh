@@ -99,17 +99,19 @@ template <typename Walk, bool MayCenter = true> struct Normalizer {
             for_piece([&](int i, int j) { products.at[i][j] = e.at[i][j] * s.at[i][j]; });
             update(e, gain(), [](Real a, Real b) { return a * b; });
         };
-        Real means[2] = {}, shift[1] = {}; // of s^2 and s t, and of t
+        Real means[3] = {}; // of s^2, s t and t
         walk.pass(again, [&] {
             if (MayCenter && walk.wants_sums(dbias_sums)) add_to(dbias, e);
             walk.keep_sums(dbias_sums, dbias);
             turn_e_into_t();
             means[0] += sum_over_piece([&](int i, int j) { return s.at[i][j] * s.at[i][j]; });
             means[1] += sum_over_piece([&](int i, int j) { return s.at[i][j] * e.at[i][j]; });
-            if (centers()) shift[0] += sum_over_piece([&](int i, int j) { return e.at[i][j]; });
+            if (centers()) means[2] += sum_over_piece([&](int i, int j) { return e.at[i][j]; });
         });
-        walk.average(means);
-        if (centers()) walk.average(shift);
+        if (centers())
+            walk.average(means);
+        else
+            walk.average(reinterpret_cast<Real(&)[2]>(means));
         // A row that does not exist must add no NaN to the sums, though epsilon be 0.
         const Real rate = walk.has_row() ? rate_for(means[0]) : 0, slope = means[1] * rate * rate;
         walk.pass([&] { again(), turn_e_into_t(); },
@@ -118,7 +120,7 @@ template <typename Walk, bool MayCenter = true> struct Normalizer {
                              [=](Real sum, Real product) { return fma(product, rate, sum); });
                       walk.keep_sums(dweight_sums, dweight);
                       update(e, s, [&](Real t, Real value) {
-                          return (fma(value, -slope, t) - (MayCenter ? shift[0] : 0)) * rate;
+                          return (fma(value, -slope, t) - (MayCenter ? means[2] : 0)) * rate;
                       });
                       finish(rate);
                   });

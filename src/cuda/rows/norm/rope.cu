@@ -38,10 +38,10 @@ template <typename Walk> struct Run {
     typename Access::Fetched fetched_cos, fetched_sin;
 
     __device__ __forceinline__ Run(const Walk &walk, const ef_rope_options &options,
-                                   bool is_next = false)
+                                   bool is_ahead = false)
         : walk(walk), rotation(options.problem.rotation) {
         std::conditional_t<sizeof(Index) == 4, uint32_t, int64_t> index =
-            walk.row + is_next * Index(walk.p.step);
+            walk.row + is_ahead * Index(walk.p.ahead);
         head = take_remainder(index, options.runs) * options.run;
         token = take_remainder(index, options.tokens);
         batch = index;
