@@ -218,11 +218,11 @@ void ef_run_row_operation(ef_call *call, ef_row_operation *operation, ef_row_par
     parameters->transforms_x = parameters->transforms_x &&
                                (parameters->scale.f64 != 1 || ef_present(operands[EF_ROW_BIAS]) ||
                                 ef_present(operands[EF_ROW_MASK]));
-    if (operation->only) {
-        launch_tiles(call, operation, parameters, operation->only);
+    const ef_dtype element = parameters->needs_f64 ? EF_F64 : choose_element(parameters);
+    if (operation->is_general_only) {
+        launch_tiles(call, operation, parameters, element);
         return;
     }
-    const ef_dtype element = choose_element(parameters);
     const bool is_short = parameters->extents.columns < MIN_MIXED_ROW;
     if (is_short && launch_in_registers(call, operation, parameters, element)) return;
     if (element != EF_F64 && launch_mixed(call, operation, parameters)) return;

@@ -12,7 +12,7 @@ enum { EF_ROW_SHARED_BYTES = 98 << 10 };
 typedef struct ef_row_operation {
     int inputs;
     int sum_reals, terms_reals; /* the room for its Sum and its Terms */
-    ef_dtype only; /* if set, it has no kernel but the general one of this dtype, and no `finish` */
+    bool is_general_only;       /* it has no other kernels, and no `finish` */
     ef_cuda_kernel general[EF_F64 + 1], along[EF_F64 + 1], posting[EF_F64 + 1], across[EF_F64 + 1],
         staged[EF_F64 + 1];
     ef_cuda_kernel short_slices[EF_F64 + 1], long_slices[EF_F64 + 1]; /* the latter for one input */

@@ -46,7 +46,7 @@ static int merit_as_leader(const ef_row_planner *it, int slot) {
 void ef_orient_tiles(ef_row_planner *it) {
     ef_row_parameters *parameters = it->parameters;
     orient(it);
-    it->plain = parameters->reduces && it->size < 8 && !it->operation->only &&
+    it->plain = parameters->reduces && it->size < 8 && !it->operation->is_general_only &&
                 !parameters->operands.outer_axes && parameters->extents.columns > 0;
     for (int i = 0, best = 0; i < TILED_SLOTS; i++) {
         const int slot = tiled_slots[i], merit = merit_as_leader(it, slot);
@@ -98,7 +98,8 @@ static bool hold(ef_row_planner *it, int64_t items, int64_t width, ef_row_method
     const ef_row_layout *layout = &it->parameters->layout;
     const bool narrow = layout->joined && layout->ragged && layout->length < 32;
     const int limit = layout->across ? 1 + narrow : EF_WARP_BITS;
-    if (it->operation->only || !has_whole_rows(it->parameters) || it->size == 8 || bits > limit)
+    if (it->operation->is_general_only || !has_whole_rows(it->parameters) || it->size == 8 ||
+        bits > limit)
         return false;
     mapping->method = method;
     mapping->group_bits = bits;

@@ -146,6 +146,7 @@ typedef struct ef_row_parameters {
     int32_t starts_at, terms_at, warp_sums_at, block_sums_at;
 
     ef_factor scale;
+    bool needs_f64;    /* though no operand may be */
     bool prepares;     /* the operation reads inputs per row, before it reduces */
     bool reduces;      /* the result or an output per row depends on a reduction */
     bool records;      /* there is an output per row */

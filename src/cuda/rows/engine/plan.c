@@ -83,7 +83,7 @@ static int64_t spread_shared_bytes(const ef_call *call) {
 static bool plan_three_launches(const ef_call *call, ef_row_planner *it, int64_t rows,
                                 ef_row_plan *plan) {
     const ef_extents extents = it->parameters->extents;
-    if (!it->parameters->layout.across || it->size == 8 || it->operation->only ||
+    if (!it->parameters->layout.across || it->size == 8 || it->operation->is_general_only ||
         extents.rows < MIN_MERGED_ROW_BLOCKS * rows ||
         !ef_present(it->parameters->operands.at[EF_ROW_RESULT]))
         return false;

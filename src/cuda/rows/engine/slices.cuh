@@ -41,6 +41,13 @@ template <int Width, int Rows> struct Columns {
 
     // False for padding.
     __device__ __forceinline__ bool has(int value) const { return unsigned(of(value)) < length; }
+
+    __device__ __forceinline__ bool has_all(int values) const {
+        bool all = true;
+#pragma unroll
+        for (int j = 0; j < Rows; j++) all &= has(j) && has(values - 1 - j);
+        return all;
+    }
 };
 
 // `Count` vectors of the tile, `step` elements apart. Only the first `count` exist: none, or at

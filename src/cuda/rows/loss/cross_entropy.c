@@ -3,17 +3,17 @@
 #include "cuda/rows/loss/loss.h"
 #include "cuda/rows/loss/parameters.h"
 
-extern ef_cuda_image ef_image_rows_loss_loss, ef_image_rows_loss_loss_f64;
+extern ef_cuda_image ef_image_rows_loss_cross_entropy, ef_image_rows_loss_loss_f64;
 
-#define OPERATION(image, name, dtype)                                                              \
-    {                                                                                              \
-        .inputs = 1, .sum_reals = EF_LOSS_SUM_REALS, .terms_reals = EF_LOSS_TERMS_REALS,           \
-        .only = (dtype), .general[dtype] = EF_ROW_KERNEL(image, name, EF_ROW_SHARED_BYTES)         \
-    }
-
-static ef_row_operation in_f32 = OPERATION(ef_image_rows_loss_loss, "ef_cross_entropy_f32", EF_F32);
-static ef_row_operation in_f64 =
-    OPERATION(ef_image_rows_loss_loss_f64, "ef_cross_entropy_f64", EF_F64);
+static ef_row_operation operation = {
+    .inputs = 1,
+    .sum_reals = EF_LOSS_SUM_REALS,
+    .terms_reals = EF_LOSS_TERMS_REALS,
+    .is_general_only = true,
+    .general = {
+        EF_ROW_DTYPES(ef_image_rows_loss_cross_entropy, "ef_cross_entropy", EF_ROW_SHARED_BYTES),
+        [EF_F64] = EF_ROW_KERNEL(ef_image_rows_loss_loss_f64, "ef_cross_entropy_f64",
+                                 EF_ROW_SHARED_BYTES)}};
 
 void ef_cuda_cross_entropy(ef_call *call, const ef_loss_rows *rows) {
     if (ef_cuda_plain_cross_entropy(call, rows)) return;
@@ -22,6 +22,7 @@ void ef_cuda_cross_entropy(ef_call *call, const ef_loss_rows *rows) {
         ef_loss_rows options;
     } all = {{.extents = rows->extents,
               .scale = ef_factor_of(1),
+              .needs_f64 = rows->tokens.arithmetic == EF_F64,
               .prepares = true,
               .reduces = !rows->lse_is_given,
               .add = rows->add,
@@ -30,6 +31,5 @@ void ef_cuda_cross_entropy(ef_call *call, const ef_loss_rows *rows) {
                               [EF_ROW_BIAS] = rows->bias,
                               [EF_ROW_RESULT] = rows->dlogits}},
              *rows};
-    ef_run_row_operation(call, rows->tokens.arithmetic == EF_F64 ? &in_f64 : &in_f32, &all.engine,
-                         NULL);
+    ef_run_row_operation(call, &operation, &all.engine, NULL);
 }

@@ -6,8 +6,8 @@
 #include "cuda/rows/engine/engine.cuh"
 #include "cuda/rows/loss/scores.cuh"
 
-struct CrossEntropy : RowOperation<ef_loss_rows> {
-    using Element = ef_real;
+template <typename TileElement> struct CrossEntropy : RowOperation<ef_loss_rows> {
+    using Element = TileElement;
     static constexpr int inputs = 1;
     static constexpr bool holds_in_tiles = false;
 
@@ -38,32 +38,41 @@ struct CrossEntropy : RowOperation<ef_loss_rows> {
         return terms;
     }
 
-    // Loads the scores, with -inf for the padding, and their class weights if those are `weighed`.
     template <typename Fragment>
     static __device__ __forceinline__ void
-    load_scores(const Parameters &p, const Fragment &fragment, bool weighed,
-                ef_real (&scores)[Fragment::size], ef_real (&weights)[Fragment::size]) {
-        const ef_loss_rows &rows = options(p);
-        const ef_loss_rule &rule = rows.tokens.rule;
-        const auto for_each = [](auto visit) {
-#pragma unroll
-            for (int i = 0; i < Fragment::size; i++) visit(i);
-        };
-        for_each([&](int i) { weights[i] = fragment.columns.has(i); });
-        if (weighed && rule.class_weights.dtype) {
-            const ef_real *const all =
-                kept(reinterpret_cast<const ef_real *>(rule.class_weights.data) + rows.first_class +
-                     tile.column);
-            for_each([&](int i) {
-                if (fragment.columns.has(i)) weights[i] = all[fragment.columns.of(i)];
-            });
-        }
+    load_scores(const Parameters &p, const Fragment &fragment, ef_real (&scores)[Fragment::size]) {
+        const ef_loss_rule &rule = options(p).tokens.rule;
         const ef_real inner = rule.inner_scale, outer = rule.outer_scale;
         fragment.load(scores);
-        if (rule.capped) for_each([&](int i) { scores[i] = tanh(scores[i] * inner); });
-        for_each([&](int i) {
-            scores[i] = fragment.columns.has(i) ? rounded_product(scores[i], outer) : -INFINITY;
-        });
+#pragma unroll
+        for (int i = 0; rule.capped && i < Fragment::size; i++) scores[i] = tanh(scores[i] * inner);
+#pragma unroll
+        for (ef_real &score : scores) score = rounded_product(score, outer);
+    }
+
+    // The class weights if they are `wanted`, and otherwise 1. Along a row, single loads of a warp
+    // would touch many lines each.
+    template <int Width, int Rows, int Size>
+    static __device__ __forceinline__ void load_weights(const Parameters &p,
+                                                        const Columns<Width, Rows> &columns,
+                                                        bool wanted, ef_real (&weights)[Size]) {
+        const ef_matrix &all = options(p).tokens.rule.class_weights;
+#pragma unroll
+        for (ef_real &weight : weights) weight = 1;
+        if (!wanted || !all.dtype) return;
+        const ef_real *const first = kept(reinterpret_cast<const ef_real *>(all.data) +
+                                          options(p).first_class + tile.column);
+        if (Rows == 1 && Width > 1 && columns.has_all(Size) &&
+            uintptr_t(first + columns.of(0)) % 16 == 0) {
+#pragma unroll
+            for (int i = 0; i < Size; i += Width)
+                reinterpret_cast<Packed<ef_real, Width> &>(weights[i]) =
+                    reinterpret_cast<const Packed<ef_real, Width> &>(first[columns.of(i)]);
+            return;
+        }
+#pragma unroll
+        for (int i = 0; i < Size; i++)
+            if (columns.has(i)) weights[i] = first[columns.of(i)];
     }
 
     // A target as a column of the tile, or as none of them.
@@ -79,7 +88,21 @@ struct CrossEntropy : RowOperation<ef_loss_rows> {
                                                   const int (&targets)[Rows], Sum (&sums)[Rows]) {
         const ef_details details = ef_details_of(&options(p).tokens);
         ef_real values[Fragment::size], weights[Fragment::size];
-        load_scores(p, fragment, details.score_sum, values, weights);
+        load_weights(p, fragment.columns, details.score_sum, weights);
+        load_scores(p, fragment, values);
+        const auto pad = [&](ef_real padding) {
+            if (fragment.columns.has_all(Fragment::size)) return;
+#pragma unroll
+            for (int i = 0; i < Fragment::size; i++)
+                if (!fragment.columns.has(i)) values[i] = padding;
+        };
+        ef_real score_sums[Rows] = {};
+        if (details.score_sum) {
+            pad(0);
+#pragma unroll
+            for (int i = 0; i < Fragment::size; i++) score_sums[i % Rows] += values[i] * weights[i];
+        }
+        pad(-INFINITY);
 #pragma unroll
         for (int j = 0; j < Rows; j++) {
             // Calls visit(score, its index) on those of row j.
@@ -87,7 +110,7 @@ struct CrossEntropy : RowOperation<ef_loss_rows> {
 #pragma unroll
                 for (int i = j; i < Fragment::size; i += Rows) visit(values[i], i);
             };
-            ef_scores &scores = sums[j].scores, found = {scores.maximum};
+            ef_scores &scores = sums[j].scores, found = {scores.maximum, 0, 0, score_sums[j]};
             for_row([&](ef_real score, int i) {
                 found.maximum = fmax(found.maximum, score);
                 if (fragment.columns.of(i) == targets[j]) sums[j].target = score;
@@ -104,10 +127,6 @@ struct CrossEntropy : RowOperation<ef_loss_rows> {
             if (details.moment)
                 for_row([&](ef_real score, int) {
                     found.moment += exponential(score - shift) * fmax(score - shift, EF_NEGLIGIBLE);
-                });
-            if (details.score_sum)
-                for_row([&](ef_real score, int i) {
-                    if (fragment.columns.has(i)) found.score_sum += score * weights[i];
                 });
             raise_maximum(scores, found.maximum);
             add_sums(scores, found);
@@ -161,7 +180,8 @@ struct CrossEntropy : RowOperation<ef_loss_rows> {
         for (int j = 0; j < Rows; j++) targets[j] = in_tile(p, terms[j]);
         slice.sweep([&](auto fragment) {
             ef_real values[fragment.size], weights[fragment.size], entries[Rows] = {};
-            load_scores(p, fragment, rule.smoothing > 0, values, weights);
+            load_weights(p, fragment.columns, rule.smoothing > 0, weights);
+            load_scores(p, fragment, values);
 #pragma unroll
             for (int i = 0; i < fragment.size; i++) {
                 const ef_coefficients &own = terms[i % Rows].gradient;

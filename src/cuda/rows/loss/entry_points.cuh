@@ -2,11 +2,8 @@
 #ifndef EF_CUDA_ROWS_LOSS_ENTRY_POINTS_CUH
 #define EF_CUDA_ROWS_LOSS_ENTRY_POINTS_CUH
 
-#include "cuda/rows/loss/cross_entropy.cuh"
 #include "cuda/rows/loss/move_rows.cuh"
 #include "cuda/rows/loss/tokens.cuh"
-
-ROW_KERNEL(LOSS_KERNEL(ef_cross_entropy), ROW_BLOCKS(2), run_general, CrossEntropy)
 
 extern "C" __global__ void
 LOSS_KERNEL(ef_weigh_labels)(const __grid_constant__ ef_label_survey survey) {
