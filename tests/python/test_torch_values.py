@@ -148,7 +148,7 @@ BAD_CALLS = [
     (lambda x, w: ef.linear(x.expand(2, 3, 4), w.expand(3, 5, 4)), ValueError, "weight"),
     (lambda x, w: ef.linear(x, w, x[0]), ValueError, "bias"),
     (lambda x, w: ef.linear(x.tolist(), w), TypeError, "x must be a tensor"),
-    (lambda x, w: ef.linear(x, w, 1.0), RuntimeError, "argument 'bias'"),
+    (lambda x, w: ef.linear(x, w, 1.0), TypeError, "bias must be a tensor"),
     (lambda x, w: ef.linear(x, w, w[:, 0].to("meta")), ValueError, "are on .* and meta"),
     (lambda x, w: ef.linear(x, w.double()), ValueError, "f64"),
     (lambda x, w: ef.linear(x.long(), w), ValueError, "x has dtype"),

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._ops.norm import Normalize, Rope, check_without_layer, count_normalized, default_epsilon
 from .._ops.parts import Norm, members
 from .._structs import ENTRIES
-from ._eager import is_compiling
+from ._eager import is_compiling, private
 from ._gradients import Differentiable
 from ._operands import (
     autocast_to_f32,
@@ -76,6 +76,13 @@ def _flattened(name: str, tensor: Any, count: int) -> Any:
     return tensor.flatten(-count)
 
 
+# Whether CUDA's autocast makes the namesake f32, which for rms_norm depends on PyTorch's version.
+_has_kernel = private("_C._dispatch_has_kernel_for_dispatch_key", lambda *_: True)
+_WIDENED = {
+    name: _has_kernel(f"aten::{name}", "AutocastCUDA") for name in ("rms_norm", "layer_norm")
+}
+
+
 def _drop_in(name: str, x: Tensor, shape: Any, layer: Any, dtype: torch.dtype | None) -> Tensor:
     """`layer` has the members of a Norm."""
     require_type(name, "input", x)
@@ -84,7 +91,7 @@ def _drop_in(name: str, x: Tensor, shape: Any, layer: Any, dtype: torch.dtype | 
         if direct is not None:
             return direct
     count = count_normalized(name, shape, x.shape, *layer[:2])
-    dtype = dtype or autocast_to_f32(x)
+    dtype = dtype or (autocast_to_f32(x) if _WIDENED[name] else x.dtype)
     if count == 1:
         return _norm.apply((x, *layer, dtype))
     rows, weight, bias = (_flattened(name, each, count) for each in (x, *layer[:2]))
@@ -104,7 +111,7 @@ def rms_norm(
 
     Args:
         unit_offset: Multiply by 1 + weight, as Gemma does.
-        out_dtype: Default: that of the input, whatever the weight's; under CUDA's autocast, f32.
+        out_dtype: Default: the input's, whatever the weight's; under autocast, as in PyTorch.
     """
     if eps is None:
         eps = default_epsilon(getattr(input, "dtype", None) is torch.float64)

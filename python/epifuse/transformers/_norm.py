@@ -56,7 +56,10 @@ class RmsNorm(NamedTuple):
         x, weight = arguments[0], norm.weight
         if self.promotes and x.dtype is not weight.dtype:
             x = x.to(torch.promote_types(x.dtype, weight.dtype))
-        return rms_norm(x, weight.shape, weight, norm.epsilon, unit_offset=self.unit_offset)
+        # Autocast does not know these steps as a norm, and so leaves their dtype.
+        return rms_norm(
+            x, weight.shape, weight, norm.epsilon, unit_offset=self.unit_offset, out_dtype=x.dtype
+        )
 
 
 class LayerNorm:
