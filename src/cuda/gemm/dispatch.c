@@ -167,7 +167,7 @@ static bool run_either_way(ef_call *call, const ef_gemm_architecture *architectu
 /* A few tiles with a long K leave most of the GPU idle, where a plain GEMM would narrow and split
  * them. Its logits then hardly leave L2. */
 static bool is_faster_apart(const ef_gemm *gemm) {
-    enum { MOST_TILES = 32, LEAST_K = 512 };
+    enum { MOST_TILES = 8, LEAST_K = 512 };
     const ef_extents extents = gemm->extents;
     return gemm->k >= LEAST_K && extents.batch * ef_divide_up(extents.rows, LEAST_TILE_M) *
                                          ef_divide_up(extents.columns, LEAST_TILE_N) <=
