@@ -8,6 +8,14 @@
 #include "cuda/attention/sm90/tiles.cuh"
 #include "cuda/ptx/sm90.cuh"
 
+// One lane releases a buffer for its warp. racecheck cannot follow that, so in a development build
+// each lane does so for itself.
+#ifdef EF_DEVELOPMENT
+constexpr int releasing_lanes = 32;
+#else
+constexpr int releasing_lanes = 1;
+#endif
+
 // An mbarrier pipeline over a ring of buffers. Both sides count the items that have gone through.
 template <typename Item, int Stages> struct Pipeline {
     uint64_t full[Stages], empty[Stages];
@@ -15,7 +23,7 @@ template <typename Item, int Stages> struct Pipeline {
     __device__ __forceinline__ void initialize(int warps) {
         for (int stage = 0; stage < Stages; stage++) {
             mbarrier_init(shared_address(&full[stage]), 1);
-            mbarrier_init(shared_address(&empty[stage]), warps);
+            mbarrier_init(shared_address(&empty[stage]), warps * releasing_lanes);
         }
     }
     __device__ __forceinline__ void producer_wait(uint32_t item) {
@@ -36,7 +44,8 @@ template <typename Item, int Stages> struct Pipeline {
     }
     __device__ __forceinline__ void consumer_release(uint32_t item) {
         __syncwarp();
-        if (elect_sync()) mbarrier_arrive(shared_address(&empty[item % Stages]));
+        if (releasing_lanes > 1 || elect_sync())
+            mbarrier_arrive(shared_address(&empty[item % Stages]));
     }
 };
 

@@ -145,6 +145,7 @@ struct GemmKernel {
                     warp - 4);
         } else {
             if (elect_sync()) shared.init_barriers(params.schedule, warp);
+            __syncwarp(); // the next election may choose another lane
             bar_arrive(start_barrier, EF_SM90_THREADS);
             if (in_cluster) barrier_cluster_sync();
             setmaxnreg_dec<24>();
