@@ -54,11 +54,12 @@ static void encode_operands(ef_call *call, const ef_gemm *gemm, const ef_gemm_pl
                             bool zero_fill, ef_tma_loader *loader) {
     const int64_t batch = gemm->extents.batch, m = gemm->extents.rows, n = gemm->extents.columns;
     const bool paired = gemm->fusion == EF_FUSE_GATE;
-    const bool has_edges = !zero_fill && gemm->term_count + gemm->piece_count == 0;
     const int parts = paired ? 1 : plan->schedule.cluster_m;
-    loader->a = describe(gemm->a, batch, m, plan->tile_m, 1, has_edges);
+    loader->a = describe(gemm->a, batch, m, plan->tile_m, 1,
+                         !zero_fill && 2 * (1 + gemm->term_count) <= EF_SM90_MAPS);
+    loader->a_maps_per_term = loader->a.edge_bytes ? 2 : 1;
     loader->b = describe(gemm->b, batch, n, paired ? EF_SUBTILE_N : plan->tile_n, parts,
-                         has_edges && !paired);
+                         !zero_fill && !paired && gemm->term_count + gemm->piece_count == 0);
 
     int64_t end = n;
     for (int i = EF_MAX_GEMM_PIECES - 1; i >= 0; i--) {
@@ -74,8 +75,8 @@ static void encode_operands(ef_call *call, const ef_gemm *gemm, const ef_gemm_pl
     ef_gemm_term term = {gemm->k, gemm->a, gemm->b, gemm->second_b};
     for (int64_t i = 0, start = 0;; term = gemm->terms[i++]) {
         const ef_extents b = {paired ? 1 : batch, i == 0 ? end : n, term.k};
-        encode_operand(call, &loader->a_maps[i], term.a, (ef_extents){batch, m, term.k}, loader->a,
-                       1);
+        encode_operand(call, &loader->a_maps[i * loader->a_maps_per_term], term.a,
+                       (ef_extents){batch, m, term.k}, loader->a, 1);
         encode_operand(call, &loader->b_maps[i], term.b, b, loader->b, parts);
         if (paired)
             encode_operand(call, &loader->b_maps[EF_SM90_MAPS - 1 - i], term.second_b, b, loader->b,

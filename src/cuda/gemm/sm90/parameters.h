@@ -73,8 +73,9 @@ typedef struct ef_tma_operand {
     int32_t edge, edge_bytes; /* the first row of that box, or INT32_MAX; and what it brings */
 } ef_tma_operand;
 
-/* A GEMM with terms or pieces has no edge maps. Term t then has the maps t, the first being the
- * GEMM's own. B's are counted from the other end for the pieces, and for the values of a gate. */
+/* The maps of further terms follow the GEMM's own. B's are counted from the other end for the
+ * pieces, and for the values of a gate. That leaves room for B's edge map only in a plain GEMM, and
+ * for A's beside one further term. */
 typedef struct ef_tma_loader {
     union {
         CUtensorMap a_maps[EF_SM90_MAPS];
@@ -89,8 +90,9 @@ typedef struct ef_tma_loader {
         };
     };
     ef_tma_operand a, b;
-    int32_t cluster_m; /* CTAs that each multicast a part of B: 1 or 2 */
-    int32_t stages;    /* with EF_SM90_RUNTIME_TILE_N, each of a.bytes + b.bytes */
+    int32_t a_maps_per_term; /* 2 with edge maps */
+    int32_t cluster_m;       /* CTAs that each multicast a part of B: 1 or 2 */
+    int32_t stages;          /* with EF_SM90_RUNTIME_TILE_N, each of a.bytes + b.bytes */
     /* Where each further term starts along K, all being padded to whole K tiles, and each further
      * piece along N. INT32_MAX for those that there are not. */
     int32_t term_starts[EF_MAX_GEMM_TERMS], piece_starts[EF_MAX_GEMM_PIECES];
