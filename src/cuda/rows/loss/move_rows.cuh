@@ -1,5 +1,5 @@
-// Moves rows between the tokens and their places in an order, with a warp for each; see
-// ef_row_move.
+// Moves rows between the tokens and their places in an order; see ef_row_move. The grid's warps are
+// shared out evenly, so that a few rows take a few warps each.
 #ifndef EF_CUDA_ROWS_LOSS_MOVE_ROWS_CUH
 #define EF_CUDA_ROWS_LOSS_MOVE_ROWS_CUH
 
@@ -8,12 +8,13 @@
 
 using Chunk = Fragment<ef_real, 1, EF_CHUNK>;
 
-// Calls visit(place) for each of this lane's chunks of a row.
+// Calls visit(place) for each of this lane's chunks of a row that so many warps share.
 template <typename Visit>
-__device__ __forceinline__ void for_each_chunk(int64_t columns, Visit visit) {
+__device__ __forceinline__ void for_each_chunk(int64_t columns, Visit visit, unsigned warp = 0,
+                                               unsigned warps = 1) {
 #pragma unroll 1
-    for (int64_t column = threadIdx.x % warp_threads * EF_CHUNK; column < columns;
-         column += warp_threads * EF_CHUNK)
+    for (int64_t column = (warp * warp_threads + threadIdx.x % warp_threads) * EF_CHUNK;
+         column < columns; column += warps * warp_threads * EF_CHUNK)
         visit(Place{0, 0, column, 0, 1, int(min(columns - column, int64_t(EF_CHUNK)))});
 }
 
@@ -45,9 +46,12 @@ struct TargetTerm {
 };
 
 __device__ __forceinline__ void move_rows(const ef_row_move &move) {
+    constexpr unsigned block_warps = EF_LOSS_THREADS / warp_threads;
+    const unsigned warp = blockIdx.x * block_warps + threadIdx.x / warp_threads;
+    const unsigned row_warps = gridDim.x * block_warps / unsigned(move.rows);
+    const int64_t i = warp / row_warps;
     griddepcontrol_launch_and_wait();
-    const int64_t i = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) / warp_threads;
-    if (i == 0 && threadIdx.x == 0 && move.live)
+    if (blockIdx.x == 0 && threadIdx.x == 0 && move.live)
         *move.live =
             clamp_count(max(*move.all_live - move.first_row, int64_t(EF_LIVE_ROWS)), move.rows);
     if (i >= move.rows) return;
@@ -61,15 +65,18 @@ __device__ __forceinline__ void move_rows(const ef_row_move &move) {
     const ef_real upstream =
         token < 0 ? 0 : ef_token_scale(&move, i) / (move.unit ? *move.unit : 1);
 
-    for_each_chunk(move.columns, [&](const Place &place) {
-        Chunk values;
-        update(values, [](ef_real) { return 1; });
-        if (source.dtype) load_fragment(source, place, values);
-        if (target.residual != 0) add_chunk(target.weight, place, target.residual, values);
-        update(values, [=](ef_real value) { return value * own * upstream; });
-        if (move.add) add_chunk(destination, place, 1, values);
-        store_fragment(destination, place, values);
-    });
+    for_each_chunk(
+        move.columns,
+        [&](const Place &place) {
+            Chunk values;
+            update(values, [](ef_real) { return 1; });
+            if (source.dtype) load_fragment(source, place, values);
+            if (target.residual != 0) add_chunk(target.weight, place, target.residual, values);
+            update(values, [=](ef_real value) { return value * own * upstream; });
+            if (move.add) add_chunk(destination, place, 1, values);
+            store_fragment(destination, place, values);
+        },
+        warp % row_warps, row_warps);
 }
 
 #endif

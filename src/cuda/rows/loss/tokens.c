@@ -53,6 +53,10 @@ static void find_unit(ef_call *call, const ef_row_move *move) {
 void ef_cuda_move_rows(ef_call *call, const ef_row_move *move) {
     static ef_cuda_kernel kernels[] = BOTH("ef_move_rows");
     if (move->unit) find_unit(call, move);
-    ef_cuda_launch(call, &kernels[move->destination.dtype == EF_F64], warp_for_each(move->rows),
-                   move);
+    /* A warp takes its chunks one after the other, so each costs it the latency of memory. */
+    enum { WARPS_TO_FILL = 4096 };
+    const int64_t row_warps = ef_min(ef_divide_up(move->columns, EF_CHUNK << EF_WARP_BITS),
+                                     WARPS_TO_FILL / ef_max(move->rows, 1));
+    ef_cuda_launch(call, &kernels[move->destination.dtype == EF_F64],
+                   warp_for_each(move->rows * ef_max(row_warps, 1)), move);
 }
