@@ -724,7 +724,9 @@ typedef struct ef_linear_cross_entropy_backward_args {
     ef_gradient dx;
     ef_gradient dweight;
     ef_gradient dbias;
-    const void *saved; /* optional: as the forward left it, and with the same saved_size */
+    /* Optional: as the forward left it, and with the same saved_size. Under force_general, the
+     * rows that a tuned forward left unwritten are set to zero. */
+    const void *saved;
     size_t saved_size;
     ef_integer ignore_index;
     ef_number softcap;

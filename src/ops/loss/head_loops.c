@@ -302,8 +302,12 @@ static void hold_saved(const ef_head_pass *at, block *held) {
     if (!at->tokens.rule.ignores || at->call->backend->is_synchronous ||
         !at->call->exec.force_general)
         return;
-    const ef_row_move clearing = {at->rows, held->d.row_stride, at->loss.order,
-                                  .destination = held->d, .only_clears = true};
+    ef_row_move clearing = {at->rows, at->head->classes, at->loss.order, .destination = held->d,
+                            .only_clears = true};
+    at->call->backend->move_rows(at->call, &clearing);
+    if (!ef_has_uniform_column(&at->tokens.rule, at->dtype)) return;
+    clearing.destination = uniform_column_of(at, held->d);
+    clearing.columns = 1;
     at->call->backend->move_rows(at->call, &clearing);
 }
 
