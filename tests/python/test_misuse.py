@@ -125,7 +125,7 @@ def outputs_of(name):
         "preactivation_out": shape,
         "gradient_out": X.shape,
     }
-    found = {key for key in parameters(function) if key.endswith("out")} - {"bad_data_out"}
+    found = {key for key in parameters(function) if key.split("_")[-1] == "out"} - {"bad_data_out"}
     outputs = {key: torch.zeros(shapes.get(key, rows)) for key in found}
     if "prediction_out" in found:
         outputs |= {"prediction_out": LABELS.clone(), "gradients_out": (X * 0, X * 0, None)}

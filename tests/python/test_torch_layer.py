@@ -546,3 +546,9 @@ def test_a_block_refuses_hooks_that_would_not_run(name, hook):
         getattr(block, name).register_forward_hook(lambda module, inputs, output: 2 * output)
     with pytest.raises(ValueError, match="hooks would not run"):
         block(torch.ones(1, 8))
+
+
+def test_a_layer_norm_of_one_element_has_no_gradient():
+    x = torch.randn(64, 1, requires_grad=True)
+    ef.layer_norm(x, [1], torch.tensor([1.7])).backward(torch.randn(64, 1))
+    assert not x.grad.any()

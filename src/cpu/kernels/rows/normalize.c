@@ -105,8 +105,9 @@ EF_INLINE void add_to_sums(ef_real *sums, ef_spot at, ef_vector terms, ef_real s
 EF_INLINE ef_vector gradient_at(const void *untyped, ef_spot at) {
     const operands *in = untyped;
     const ef_vector dy = ef_vector_at(in->dy, at), n = n_at(in, at);
+    /* Rounded as it was for its mean, so that a row of one element gets exactly 0. */
     const ef_vector centered =
-        ef_fma(dy, ef_load(in->gain + at.j), -ef_row_numbers(&in->rows->shifts, at));
+        dy * ef_load(in->gain + at.j) - ef_row_numbers(&in->rows->shifts, at);
     const ef_vector gradient = finish(in, at,
                                       ef_fma(n, -ef_row_numbers(&in->rows->slopes, at), centered) *
                                           ef_row_numbers(&in->rows->r, at));
