@@ -17,6 +17,8 @@ endif()
 set(EPIFUSE_CUDA ${default_cuda} CACHE STRING "Build the CUDA backend: ON, REQUIRED, FETCH or OFF")
 set(EPIFUSE_CUDA_ARCHITECTURES "$ENV{EPIFUSE_CUDA_ARCHITECTURES}" CACHE STRING
     "The GPUs to compile for, such as 80,90, or all; by default those present, or else all")
+set(EPIFUSE_CUDA_IMITATE "" CACHE STRING
+    "For tests: makes a Hopper GPU run the sources and plans of another architecture, such as 86")
 option(EPIFUSE_INSTALL "Install the header, the libraries and their packages" ${PROJECT_IS_TOP_LEVEL})
 option(EPIFUSE_TESTS "Build the C tests and examples" ${PROJECT_IS_TOP_LEVEL})
 option(EPIFUSE_PYTHON "Build the Python extension" OFF)

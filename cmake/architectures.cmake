@@ -5,6 +5,9 @@ function(epifuse_choose_architectures)
   string(REGEX MATCHALL "[0-9]+" known "${known}")
 
   string(REGEX MATCHALL "[^ ,;]+" asked "${EPIFUSE_CUDA_ARCHITECTURES}")
+  if(EPIFUSE_CUDA_IMITATE)
+    set(asked ${EPIFUSE_CUDA_IMITATE})
+  endif()
 
   set(ptx "")
   if(NOT asked AND driver_gpus)
@@ -38,7 +41,7 @@ function(epifuse_choose_architectures)
     elseif(architecture LESS 90)
       list(APPEND ptx 80 90)
     endif()
-    if(architecture GREATER_EQUAL 90)
+    if(architecture GREATER_EQUAL 90 AND NOT EPIFUSE_CUDA_IMITATE)
       list(APPEND ptx 90)
     endif()
   endforeach()
@@ -49,16 +52,31 @@ function(epifuse_choose_architectures)
   endforeach()
 endfunction()
 
-# Sets `result` to nvcc's options for `machine_code` and `ptx`. The sources only ask whether they are
-# compiled for sm_90 or later, so nvcc's front end runs at most twice, however long the lists are.
-function(epifuse_architecture_options result)
+# Sets `result` to nvcc's options for the kernels in src/cuda/PATH.cu. It is empty if the backends of
+# this build's GPUs launch none of them; see src/cuda/backend.c.
+function(epifuse_architecture_options path result)
+  if(path MATCHES "/sm90/") # sm_90a code runs on no later GPU, even as PTX
+    list(FILTER machine_code INCLUDE REGEX "^90$")
+    list(TRANSFORM machine_code REPLACE "90" "-gencode=arch=compute_90a,code=sm_90a")
+    set(${result} ${machine_code} PARENT_SCOPE)
+    return()
+  elseif(path MATCHES "^gemm/sm80/")
+    list(FILTER machine_code INCLUDE REGEX "^(8|12).$")
+    set(ptx "")
+  endif()
+
+  # The sources only ask whether they are compiled for sm_90 or later, so nvcc's front end runs at
+  # most twice, however long the lists are.
   set(options "")
   foreach(architecture IN LISTS machine_code)
+    set(source 90)
     if(architecture LESS 90)
-      list(APPEND options -gencode=arch=compute_80,code=sm_${architecture})
-    else()
-      list(APPEND options -gencode=arch=compute_90,code=sm_${architecture})
+      set(source 80)
     endif()
+    if(EPIFUSE_CUDA_IMITATE)
+      set(architecture 90)
+    endif()
+    list(APPEND options -gencode=arch=compute_${source},code=sm_${architecture})
   endforeach()
   foreach(architecture IN LISTS ptx)
     list(APPEND options -gencode=arch=compute_${architecture},code=compute_${architecture})

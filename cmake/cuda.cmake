@@ -1,6 +1,5 @@
 # The CUDA backend: each src/cuda/FOLDER/NAME.cu becomes a fatbin that is embedded as
-# `ef_image_FOLDER_NAME`. Those in a folder named sm90 are built for Hopper alone. The toolkit supplies
-# a compiler and headers; nothing of it is linked.
+# `ef_image_FOLDER_NAME`. The toolkit supplies a compiler and headers; nothing of it is linked.
 
 include(${CMAKE_CURRENT_LIST_DIR}/architectures.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/driver.cmake)
@@ -38,7 +37,6 @@ elseif(why_no_cuda)
 endif()
 
 epifuse_choose_architectures()
-epifuse_architecture_options(common_architectures)
 list(TRANSFORM machine_code PREPEND sm_ OUTPUT_VARIABLE machine_code_names)
 list(TRANSFORM ptx PREPEND compute_ OUTPUT_VARIABLE ptx_names)
 string(JOIN " " architecture_names ${machine_code_names} ${ptx_names})
@@ -57,11 +55,8 @@ foreach(kernel_source IN LISTS kernel_sources)
   string(REPLACE / _ name ${path})
   set(stem ${PROJECT_BINARY_DIR}/kernels/${name})
   list(APPEND cuda_sources ${stem}.c)
-  if(NOT path MATCHES "/sm90/")
-    set(architectures ${common_architectures})
-  elseif(90 IN_LIST machine_code) # sm_90a code runs on no later GPU, even as PTX
-    set(architectures -gencode=arch=compute_90a,code=sm_90a)
-  else()
+  epifuse_architecture_options(${path} architectures)
+  if(NOT architectures)
     configure_file(${CMAKE_CURRENT_LIST_DIR}/no_image.c.in ${stem}.c @ONLY)
     continue()
   endif()
@@ -99,5 +94,9 @@ target_compile_definitions(epifuse_cuda PUBLIC "EF_CUDA_ARCHITECTURES=\"${archit
                            EF_CUDA_MACHINE_CODE=${machine_code_numbers} EF_CUDA_PTX=${ptx_numbers})
 if(90 IN_LIST machine_code)
   target_compile_definitions(epifuse_cuda PUBLIC EF_WITH_HOPPER)
+endif()
+if(EPIFUSE_CUDA_IMITATE)
+  set_property(SOURCE src/cuda/runtime/architectures.c
+               PROPERTY COMPILE_DEFINITIONS EF_CUDA_IMITATED=${EPIFUSE_CUDA_IMITATE})
 endif()
 list(APPEND epifuse_objects epifuse_cuda)

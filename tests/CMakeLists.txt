@@ -6,6 +6,10 @@ add_library(test_objects OBJECT ${test_sources})
 target_include_directories(test_objects PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(test_objects PUBLIC _GNU_SOURCE
                            LIBRARY_HAS_CUDA=$<TARGET_EXISTS:epifuse_cuda>)
+if(EPIFUSE_CUDA_IMITATE)
+  set_property(SOURCE support/target.c
+               PROPERTY COMPILE_DEFINITIONS IMITATED_CAPABILITY=${EPIFUSE_CUDA_IMITATE})
+endif()
 
 # Each file or folder of operators/ is a family; see support/family.h.
 file(GLOB families CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/operators operators/*)

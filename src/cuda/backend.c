@@ -1,4 +1,4 @@
-/* The CUDA backends: one table for any GPU, and one that adds Hopper's kernels to it. */
+/* The CUDA backends: what every GPU has, and a table for each architecture that adds to it. */
 #include "backend/backend.h"
 
 #include <stdio.h>
@@ -14,8 +14,8 @@ static void describe(ef_call *call, ef_device_info *info) {
     info->processors = device->multiprocessors;
     info->path = device->is_hopper ? EF_PATH_TUNED : EF_PATH_GENERAL;
     (void)snprintf(info->isa, sizeof info->isa, "sm_%d%d", device->major, device->minor);
-    (void)snprintf(info->detail, sizeof info->detail, "general products: %s",
-                   ef_cublas_description());
+    (void)snprintf(info->detail, sizeof info->detail, "%sgeneral products: %s",
+                   device->is_imitated ? "imitated on sm_90; " : "", ef_cublas_description());
     ef_cuda_check(call, ef_driver.cuDeviceGetName(info->name, sizeof info->name, device->handle),
                   "reading the device's name");
 }
@@ -78,12 +78,40 @@ static const ef_backend hopper_backend = {
     .attention_gradient = ef_hopper_attention_gradient,
 };
 
+/* ---- The others, which multiply with mma.sync ------------------------------------------------ */
+
+/* sm_86 to sm_89 and sm_12x: RTX 30, 40 and 50, L4 and L40S. */
+static const ef_backend rtx_backend = {
+    ANY_GPU,
+    .gemm = ef_general_gemm,
+};
+
+/* The A100, whose tensor cores are twice as fast for their loads as an RTX card's. cuBLASLt's loop
+ * is a tenth ahead of a plain one there, which is more than the pass that fusion saves. */
+static const ef_backend a100_backend = {
+    ANY_GPU,
+    .gemm = ef_general_gemm,
+};
+
+/* The B200, and any GPU that runs from PTX. mma.sync has a third of cuBLASLt's rate there. */
+static const ef_backend b200_backend = {
+    ANY_GPU,
+    .gemm = ef_general_gemm,
+};
+
 /* ---- The choice ------------------------------------------------------------------------------ */
+
+/* cmake/architectures.cmake builds each kernel for the GPUs whose table can launch it. */
+static const ef_backend *backend_of(const ef_cuda_device *device) {
+    if (device->is_hopper) return &hopper_backend;
+    if (!device->has_machine_code) return &b200_backend;
+    if (device->major == 8 && device->minor == 0) return &a100_backend;
+    return device->major == 8 || device->major == 12 ? &rtx_backend : &b200_backend;
+}
 
 static bool enter(ef_call *call) {
     if (!ef_cuda_enter(call)) return false;
-    if (ef_cuda_device_of(call)->is_hopper && !call->exec.force_general)
-        call->backend = &hopper_backend;
+    if (!call->exec.force_general) call->backend = backend_of(ef_cuda_device_of(call));
     return true;
 }
 

@@ -178,8 +178,8 @@ __typeof__(dlsym) __wrap_dlsym, __real_dlsym;
 __typeof__(ef_built_architectures) __wrap_ef_built_architectures;
 
 const ef_architectures *__wrap_ef_built_architectures(void) {
-    static ef_architectures all = {{80, 90, 100, 120}, {80, 90}, 0, true, "all"};
-    static const ef_architectures ampere = {{80}, {0}, 0, false, "sm_80"};
+    static ef_architectures all = {{80, 90, 100, 120}, {80, 90}, 0, true, "all", 0};
+    static const ef_architectures ampere = {{80}, {0}, 0, false, "sm_80", 0};
     all.toolkit_version = machine.gpu.toolkit_version;
     return machine.gpu.is_built_for_sm_80 ? &ampere : &all;
 }

@@ -81,8 +81,11 @@ int main(int count, char **words) {
                                 .copy = skip_copy,
                                 .synchronize = skip_wait};
     for (int general = 0; general < 2; general++) {
-        target =
-            (test_target){.device = EF_CUDA(0), .cuda = true, .general = general, .tuned = true};
+        target = (test_target){.device = EF_CUDA(0),
+                               .cuda = true,
+                               .general = general,
+                               .tuned = true,
+                               .capability = 90};
         test_table(note_plan);
     }
 

@@ -55,7 +55,7 @@ void *end_capture(void *stream) {
     return executable;
 }
 
-const char *open_driver(int *capability_major) {
+const char *open_driver(int *capability) {
     void *library = dlopen("libcuda.so.1", RTLD_NOW);
     if (!library) return "there is no CUDA driver";
     for (int i = 0; i < COUNT(symbols); i++) {
@@ -66,7 +66,11 @@ const char *open_driver(int *capability_major) {
     int device = 0;
     void *context = NULL;
     if (driver.init(0) || driver.get_device(&device, 0)) return "there is no GPU";
-    require(driver.get_attribute(capability_major, DRIVER_CAPABILITY_MAJOR, device), "asking");
+    int major = 0;
+    int minor = 0;
+    require(driver.get_attribute(&major, DRIVER_CAPABILITY_MAJOR, device), "asking");
+    require(driver.get_attribute(&minor, DRIVER_CAPABILITY_MINOR, device), "asking");
+    *capability = 10 * major + minor;
     require(driver.retain_context(&context, device), "creating a context");
     require(driver.set_context(context), "entering the context");
 

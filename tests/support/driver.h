@@ -7,6 +7,7 @@
 
 enum {
     DRIVER_CAPABILITY_MAJOR = 75,
+    DRIVER_CAPABILITY_MINOR = 76,
     DRIVER_STREAM_NON_BLOCKING = 1,
     DRIVER_CAPTURE_GLOBAL = 0, /* the strictest mode */
 };
@@ -39,7 +40,7 @@ typedef struct driver_functions {
 extern driver_functions driver;
 
 /* Makes the first GPU's primary context current. Returns null, or the reason it cannot. */
-const char *open_driver(int *capability_major);
+const char *open_driver(int *capability);
 
 /* end_capture returns a graph that is ready to launch. */
 void begin_capture(void *stream);

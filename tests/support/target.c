@@ -20,10 +20,12 @@ static const char *open_cpu(void) {
 
 static const char *open_cuda(void) {
     if (!LIBRARY_HAS_CUDA) return "the library was built without CUDA";
-    int capability_major = 0;
-    const char *missing = open_driver(&capability_major);
+    const char *missing = open_driver(&target.capability);
     if (missing) return missing;
-    target.tuned = capability_major == 9;
+#ifdef IMITATED_CAPABILITY
+    target.capability = IMITATED_CAPABILITY;
+#endif
+    target.tuned = target.capability == 90;
     require(driver.create_stream(&target.stream, DRIVER_STREAM_NON_BLOCKING), "creating a stream");
     return NULL;
 }

@@ -12,9 +12,10 @@ enum { POISON = 0xFF };
 typedef struct test_target {
     ef_device device;
     bool cuda;
-    bool general; /* calls set force_general */
-    bool tuned;   /* the device has tuned kernels */
-    void *stream; /* on CUDA, one that does not wait for the default stream */
+    bool general;   /* calls set force_general */
+    bool tuned;     /* the device has tuned kernels */
+    int capability; /* on CUDA, 10 * major + minor */
+    void *stream;   /* on CUDA, one that does not wait for the default stream */
 } test_target;
 
 extern test_target target;

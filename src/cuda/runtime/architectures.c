@@ -11,6 +11,9 @@ const ef_architectures *ef_built_architectures(void) {
         .has_hopper_kernels = true,
 #endif
         .names = EF_CUDA_ARCHITECTURES,
+#ifdef EF_CUDA_IMITATED
+        .imitated = EF_CUDA_IMITATED,
+#endif
     };
     return &built;
 }

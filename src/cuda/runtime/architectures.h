@@ -12,6 +12,7 @@ typedef struct ef_architectures {
     int toolkit_version; /* 1000 * major + 10 * minor */
     bool has_hopper_kernels;
     const char *names; /* for people */
+    int imitated;      /* if not 0, the code is this capability's, but assembled for sm_90 */
 } ef_architectures;
 
 const ef_architectures *ef_built_architectures(void);

@@ -40,7 +40,7 @@ static bool check_architecture(ef_call *call, const ef_cuda_device *device) {
         return ef_fail(call, EF_DEVICE_UNAVAILABLE,
                        "CUDA device %d is sm_%d, and the oldest that works is sm_80", ordinal,
                        capability);
-    if (has_machine_code(device)) return true;
+    if (device->has_machine_code) return true;
     if (!has_ptx(device))
         return ef_fail(call, EF_DEVICE_UNAVAILABLE,
                        "CUDA device %d is sm_%d, and this build has only %s; build again with "
@@ -57,6 +57,23 @@ static bool check_architecture(ef_call *call, const ef_cuda_device *device) {
                    ef_driver.version / 1000, ef_driver.version % 1000 / 10, capability);
 }
 
+/* Makes a Hopper GPU pass for the one whose code this build has. */
+static bool imitate(ef_call *call, ef_cuda_device *device, int capability) {
+    if (device->major != 9)
+        return ef_fail(
+            call, EF_DEVICE_UNAVAILABLE,
+            "CUDA device %d is sm_%d%d, and a build with EPIFUSE_CUDA_IMITATE needs sm_90",
+            device->ordinal, device->major, device->minor);
+    device->is_imitated = true;
+    device->major = capability / 10;
+    device->minor = capability % 10;
+    if (capability == 80 || capability == 87)
+        device->shared_bytes = 164 << 10;
+    else if (device->major == 8 || device->major == 12)
+        device->shared_bytes = 100 << 10;
+    return true;
+}
+
 static bool examine(ef_call *call, ef_cuda_device *device, int ordinal) {
     device->ordinal = ordinal;
     if (!ef_cuda_require(call, EF_DEVICE_UNAVAILABLE,
@@ -65,13 +82,16 @@ static bool examine(ef_call *call, ef_cuda_device *device, int ordinal) {
         return false;
     device->major = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
     device->minor = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-    device->is_hopper =
-        device->major == 9 && device->minor == 0 && ef_built_architectures()->has_hopper_kernels;
     device->l2_bytes = attribute(device, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
     device->shared_bytes =
         attribute(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR);
     device->multiprocessors = attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
     device->largest_cluster = 1;
+
+    const ef_architectures *built = ef_built_architectures();
+    if (built->imitated && !imitate(call, device, built->imitated)) return false;
+    device->is_hopper = device->major == 9 && device->minor == 0 && built->has_hopper_kernels;
+    device->has_machine_code = has_machine_code(device);
     return check_architecture(call, device);
 }
 

@@ -21,6 +21,7 @@
     X(cuDeviceTotalMem, 3020) \
     X(cuGetErrorString, 6000) \
     X(cuInit, 2000) \
+    X(cuKernelGetAttribute, 12000) \
     X(cuKernelGetFunction, 12000) \
     X(cuKernelSetAttribute, 12000) \
     X(cuLaunchKernelEx, 11060) \

@@ -17,6 +17,16 @@ static CUlibrary library_of(ef_call *call, ef_cuda_image *image) {
     return winner;
 }
 
+/* What the driver of an imitated GPU would say to the kernel's static and dynamic shared memory. */
+static CUresult fit_shared_memory(const ef_cuda_device *device, CUkernel kernel,
+                                  int dynamic_bytes) {
+    int static_bytes = 0;
+    ef_driver.cuKernelGetAttribute(&static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel,
+                                   device->handle);
+    return static_bytes + dynamic_bytes <= ef_block_shared_bytes(device) ? CUDA_SUCCESS
+                                                                         : CUDA_ERROR_INVALID_VALUE;
+}
+
 /* The kernel, loaded and allowed its shared memory on the call's device. Null after ef_fail. */
 static CUfunction function_of(ef_call *call, ef_cuda_kernel *kernel) {
     const ef_cuda_device *device = ef_cuda_device_of(call);
@@ -27,6 +37,8 @@ static CUfunction function_of(ef_call *call, ef_cuda_kernel *kernel) {
     if (!library) return NULL;
     CUkernel handle;
     CUresult result = ef_driver.cuLibraryGetKernel(&handle, library, kernel->name);
+    if (result == CUDA_SUCCESS && device->is_imitated)
+        result = fit_shared_memory(device, handle, kernel->shared_bytes);
     if (result == CUDA_SUCCESS && kernel->shared_bytes > 0)
         result = ef_driver.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                                 kernel->shared_bytes, handle, device->handle);
