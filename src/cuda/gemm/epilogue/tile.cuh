@@ -4,8 +4,8 @@
 // An epilogue is a struct template <Tile, Element> that is made afresh for each tile. It has
 //     Params                              its own parameters
 //     vector_count                        the f32 vectors along N for which it wants shared memory
-//     prepare(params, tile)               runs before the main loop, to start its own loads
-//     finish(params, tile, accumulators)  runs after it
+//     prepare(params, tile)               starts its own loads, before the main loop if there is
+//     room finish(params, tile, accumulators)  runs after the main loop
 #ifndef EF_CUDA_GEMM_EPILOGUE_TILE_CUH
 #define EF_CUDA_GEMM_EPILOGUE_TILE_CUH
 
@@ -14,6 +14,9 @@
 #include "cuda/ptx/sm80.cuh"
 
 constexpr int subtile_columns = EF_SUBTILE_N;
+
+// An Element that stands for "whichever the parameters say".
+struct EitherElement;
 
 // Named barriers from this one on belong to the epilogue, one for each group of four warps.
 constexpr int epilogue_barrier = 3;

@@ -139,24 +139,12 @@ static void launch(ef_call *call, const ef_gemm *gemm, const ef_gemm_plan *plan,
     ef_cuda_launch(call, plan->kernel, grid, &params);
 }
 
-static bool lies_like(ef_matrix matrix, ef_matrix first) {
-    return !ef_present(matrix) || ef_is_k_major(matrix) == ef_is_k_major(first);
-}
-
-/* One loop multiplies all terms and pieces, so they need the same layouts. A piece starts with a
- * tile, which is narrowed only for K-major operands. */
+/* A piece starts with a tile, which is narrowed only for K-major operands. */
 static bool can_join(const ef_gemm *gemm) {
     const int b_maps =
         (1 + gemm->term_count) * (gemm->fusion == EF_FUSE_GATE ? 2 : 1) + gemm->piece_count;
-    bool can = b_maps <= EF_SM90_MAPS && lies_like(gemm->second_b, gemm->b);
-    for (int i = 0; i < gemm->term_count; i++) {
-        const ef_gemm_term *term = &gemm->terms[i];
-        can &= lies_like(term->a, gemm->a) && lies_like(term->b, gemm->b) &&
-               lies_like(term->second_b, gemm->b);
-    }
-    for (int i = 0; i < gemm->piece_count; i++) can &= lies_like(gemm->pieces[i].b, gemm->b);
-    return can &&
-           ef_sm90_fits_pieces(gemm, ef_is_k_major(gemm->a) && ef_is_k_major(gemm->b) ? 64 : 128);
+    return b_maps <= EF_SM90_MAPS && ef_has_one_layout(gemm) &&
+           ef_fits_pieces(gemm, ef_is_k_major(gemm->a) && ef_is_k_major(gemm->b) ? 64 : 128);
 }
 
 /* The loop that sums A is built for the layouts of a weight gradient alone. */

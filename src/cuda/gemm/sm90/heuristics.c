@@ -238,7 +238,7 @@ typedef struct search {
 } search;
 
 static void consider(search *plans, candidate way) {
-    if (!ef_sm90_fits_pieces(plans->gemm, way.tile_n)) return;
+    if (!ef_fits_pieces(plans->gemm, way.tile_n)) return;
     const ef_gemm_plan plan = lay_out(plans->gemm, way, plans->device);
     const int64_t stage_bytes =
         (loaded_rows(plans->gemm, plan.tile_m) + way.tile_n) * EF_SM90_TILE_K * 2;
@@ -263,8 +263,8 @@ static int tile_n_for(const ef_gemm *gemm, const variant *built, int64_t n_tiles
     const int least = EF_SM90_LEAST_TILE_N(built->tile_m, built->tile_n),
               unit = EF_SM90_TILE_N_UNIT;
     int tile_n = (int)ef_min(ef_max(ef_round_up(width, unit), least), built->tile_n);
-    while (tile_n < built->tile_n && !ef_sm90_fits_pieces(gemm, tile_n)) tile_n += unit;
-    while (tile_n > least && !ef_sm90_fits_pieces(gemm, tile_n)) tile_n -= unit;
+    while (tile_n < built->tile_n && !ef_fits_pieces(gemm, tile_n)) tile_n += unit;
+    while (tile_n > least && !ef_fits_pieces(gemm, tile_n)) tile_n -= unit;
     return tile_n;
 }
 
@@ -300,10 +300,9 @@ static void consider_widths(search *plans, variant *built) {
 
 /* Each range keeps a few K tiles, and the partial sums must fit the workspace. */
 static int64_t most_split_k(const ef_call *call, const ef_gemm *gemm, ef_epilogue_kind kind) {
-    const ef_extents extents = gemm->extents;
-    if (extents.batch > 1 || !ef_sm90_has(kind, EF_SM90_SPLIT_K)) return 1;
+    if (!ef_sm90_has(kind, EF_SM90_SPLIT_K)) return 1;
     return ef_min(gemm->k / EF_SM90_TILE_K / LEAST_SPLIT_K_TILES,
-                  call->block_bytes / (extents.rows * extents.columns * (int64_t)sizeof(float)));
+                  ef_most_partials(call, gemm->extents));
 }
 
 /* The splits worth trying are those that just fill a whole number of waves. */
@@ -333,12 +332,7 @@ static ef_gemm_plan choose(const ef_call *call, const ef_gemm *gemm, ef_epilogue
             consider(&plans, (candidate){built, built->tile_n, 1, 1});
         if (built->kind == EF_EPILOGUE_ops && most > 1) consider_split_k(&plans, built, most);
     }
-    ef_gemm_schedule *schedule = &plans.best.schedule;
-    schedule->group_m = ef_tile_divisor_of(schedule->group_m.value);
-    schedule->per_group =
-        ef_tile_divisor_of(schedule->group_m.value * (uint32_t)plans.best.n_tiles);
-    schedule->per_matrix =
-        ef_tile_divisor_of((uint32_t)(schedule->m_clusters * plans.best.n_tiles));
+    ef_finish_schedule(&plans.best);
     return plans.best;
 }
 
@@ -346,7 +340,6 @@ static ef_gemm_plan choose(const ef_call *call, const ef_gemm *gemm, ef_epilogue
 ef_gemm_plan ef_sm90_plan(const ef_call *call, const ef_gemm *gemm, ef_epilogue_kind kind) {
     if (gemm->term_count == 0) return choose(call, gemm, kind);
     ef_gemm whole = *gemm;
-    for (int i = 0; i < gemm->term_count; i++)
-        whole.k = ef_round_up(whole.k, EF_SM90_TILE_K) + gemm->terms[i].k;
+    whole.k = ef_joined_k(gemm, EF_SM90_TILE_K);
     return choose(call, &whole, kind);
 }

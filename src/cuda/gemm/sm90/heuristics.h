@@ -2,7 +2,7 @@
 #ifndef EF_CUDA_GEMM_SM90_HEURISTICS_H
 #define EF_CUDA_GEMM_SM90_HEURISTICS_H
 
-#include "cuda/gemm/dispatch.h"
+#include "cuda/gemm/planning.h"
 #include "cuda/gemm/sm90/parameters.h"
 
 /* As ef_gemm_architecture.plan. */
@@ -10,13 +10,6 @@ ef_gemm_plan ef_sm90_plan(const ef_call *call, const ef_gemm *gemm, ef_epilogue_
 
 static inline bool ef_sm90_has(ef_epilogue_kind kind, int feature) {
     return EF_SM90_FEATURES(kind) & feature;
-}
-
-/* Whether each of the GEMM's pieces starts with a tile. */
-static inline bool ef_sm90_fits_pieces(const ef_gemm *gemm, int tile_n) {
-    for (int i = 0; i < gemm->piece_count; i++)
-        if (gemm->pieces[i].first_column % tile_n != 0) return false;
-    return true;
 }
 
 #endif

@@ -11,9 +11,6 @@
 enum { start_barrier = 0, turn_barrier = 1 };
 static_assert(turn_barrier + 2 <= epilogue_barrier);
 
-// An Element that stands for "whichever the parameters say".
-struct EitherElement;
-
 template <typename Storage> struct WgmmaLoop {
     using Config = typename Storage::Config;
     using Tile = typename Config::Tile;
