@@ -44,6 +44,28 @@ __device__ __forceinline__ void store_row(const ef_heads &target, int64_t offset
     }
 }
 
+// Stores the dk or dv of the 16 keys from `top` on, from column `first` on. Keys that are not in
+// use get zeros.
+template <typename Element, int Count>
+__device__ __forceinline__ void store_keys(const ef_heads &target, int head_dim,
+                                           const WorkTile &work, int top, int first,
+                                           float (&sums)[Count], float factor) {
+    const int used = work.keys;
+    if (!target.dtype) return;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const int key = work.own + top + fresh_lane() / 4 + 8 * half;
+        if (__any_sync(~0u, key >= used)) {
+#pragma unroll
+            for (int i = 0; i < Count; i++)
+                if (i / 2 % 2 == half && key >= used) sums[i] = 0;
+        }
+        store_row<Element>(
+            target, offset_in(target, work.batch, work.head_block, work.key_start + key, first),
+            key < work.key_room ? head_dim - first : 0, sums, half, factor);
+    }
+}
+
 __device__ __forceinline__ void write_lse_of(const ef_attention_problem &problem, int batch,
                                              int head, int row, Statistic whole) {
     write_lse({entry_of(problem.lse, batch), entry_of(problem.lse_remainder, batch)}, head, row,

@@ -24,6 +24,18 @@ __device__ __forceinline__ int fresh_lane() {
     return lane & 31; // so that the compiler knows its range
 }
 
+// True in one lane of a converged warp; the compiler then knows that the branch is uniform.
+__device__ __forceinline__ bool elect_sync() {
+#if __CUDA_ARCH__ >= 900
+    uint32_t elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(elected));
+    return elected;
+#else
+    return fresh_lane() == 0;
+#endif
+}
+
 // ---- Waits and named barriers
 
 // Repeats `attempt` until it succeeds. A development build faults after two seconds, so that a

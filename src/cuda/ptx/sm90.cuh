@@ -8,14 +8,6 @@
 
 // ---- Warp specialisation
 
-// True in one lane of a converged warp; the compiler then knows that the branch is uniform.
-__device__ __forceinline__ bool elect_sync() {
-    uint32_t elected;
-    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(elected));
-    return elected;
-}
-
 template <int Count> __device__ __forceinline__ void setmaxnreg_dec() {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
 }

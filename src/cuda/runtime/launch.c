@@ -37,11 +37,12 @@ static CUfunction function_of(ef_call *call, ef_cuda_kernel *kernel) {
     if (!library) return NULL;
     CUkernel handle;
     CUresult result = ef_driver.cuLibraryGetKernel(&handle, library, kernel->name);
+    const int shared_bytes = (int)ef_min(kernel->shared_bytes, ef_block_shared_bytes(device));
     if (result == CUDA_SUCCESS && device->is_imitated)
-        result = fit_shared_memory(device, handle, kernel->shared_bytes);
+        result = fit_shared_memory(device, handle, shared_bytes);
     if (result == CUDA_SUCCESS && kernel->shared_bytes > 0)
         result = ef_driver.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                                kernel->shared_bytes, handle, device->handle);
+                                                shared_bytes, handle, device->handle);
     if (result == CUDA_SUCCESS && kernel->wide_clusters && device->major == 9)
         result = ef_driver.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED,
                                                 1, handle, device->handle);

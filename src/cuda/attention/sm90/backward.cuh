@@ -9,26 +9,14 @@
 #ifndef EF_CUDA_ATTENTION_SM90_BACKWARD_CUH
 #define EF_CUDA_ATTENTION_SM90_BACKWARD_CUH
 
-#include "cuda/attention/dropout.cuh"
+#include "cuda/attention/backward_scheduler.cuh"
 #include "cuda/attention/epilogue.cuh"
-#include "cuda/attention/mask.cuh"
-#include "cuda/attention/score_mod.cuh"
-#include "cuda/attention/sm90/backward_workspace.cuh"
+#include "cuda/attention/score_gradient.cuh"
 #include "cuda/attention/sm90/pipeline.cuh"
 
-// Sums are deterministic if warps add to them in a fixed order. A warp only ever waits for work
-// tiles that were handed out before its own.
-__device__ __forceinline__ void wait_for_turn(const uint32_t *finished, uint32_t turn) {
-    spin_until([=] { return ld_acquire(finished) >= turn; });
-}
-
-__device__ __forceinline__ void pass_turn(uint32_t *finished) {
-    __syncwarp();
-    if (elect_sync()) red_release_increment(finished);
-}
-
 template <typename Element, int HeadDim, bool Full> struct Backward {
-    static constexpr int step_queries = EF_ATTENTION_STEP_QUERIES(HeadDim);
+    static constexpr int tile_keys = EF_ATTENTION_BACKWARD_KEYS;
+    static constexpr int step_queries = EF_ATTENTION_TILE_QUERIES(HeadDim);
     static constexpr int splits = EF_ATTENTION_BACKWARD_SPLITS(HeadDim);
     static constexpr int dq_blocks = HeadDim == 256 ? 2 : 1, stages = 2;
     // One warpgroup may write a step's ds while the other still reads the previous step's.
@@ -38,6 +26,7 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
     using Queries = SwizzledTile<step_queries, HeadDim>;
     using Staged = SwizzledTile<step_queries, tile_keys>;
     using Terms = RowTerms<step_queries>;
+    using Step = QueryStep<step_queries, step_queries>;
     using Place = ScoreTile<true, step_queries>;
     using Scores = float[step_queries / 2];
     using Weights = uint32_t[step_queries / 4];
@@ -63,8 +52,9 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
         return finds_dv ? dy[item % stages] : q[(item + 1) % stages];
     }
 
-    __device__ __forceinline__ void initialize(const ef_attention_parameters &parameters) {
-        prefetch_tensormap(parameters.dy_map);
+    __device__ __forceinline__ void initialize(const ef_attention_maps &maps,
+                                               const ef_attention_parameters &) {
+        prefetch_tensormap(maps.dy);
         if (Full) staged_pipeline.initialize(consumer_warps);
         key_pipeline.initialize(consumer_warps);
         q_pipeline.initialize(consumer_warps);
@@ -72,67 +62,10 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
         queue.pipeline.initialize(consumer_warps);
     }
 
-    // Steps go through the heads, and then back to the previous queries. So the work tiles of a
-    // sequence start on the same queries and keep pace, which suits both L2 and an ordered dq.
-    //
-    // It copies what it needs of the work tile: a load from shared memory would queue behind
-    // wgmma's reads and the additions to dq, and hold up the warp.
-    struct Step {
-        int head, query;
-        int first_head, head_end, query_tile, queries;
-
-        __device__ __forceinline__ explicit Step(const WorkTile &work)
-            : head(work.head), query(work.first), first_head(head), head_end(work.head_end),
-              query_tile(work.query_tile), queries(work.queries) {}
-
-        __device__ __forceinline__ void advance() {
-            if (++head == head_end) head = first_head, query -= step_queries;
-        }
-        __device__ __forceinline__ unsigned tile(const ef_attention_parameters &parameters) const {
-            return query_tile + head * parameters.backward.query_tiles +
-                   unsigned(query) / step_queries;
-        }
-    };
-
     // ---- The producer
 
-    static __device__ __forceinline__ bool plan(const ef_attention_parameters &parameters,
-                                                const WorkCoord &coord, WorkTile &work) {
-        const ef_attention_problem &problem = parameters.problem;
-        const auto find = [&](int index) {
-            return find_sequence_tile(problem, problem.key_starts, int(problem.keys), tile_keys,
-                                      coord.batch, index);
-        };
-        const int heads = parameters.backward.block_heads;
-        work.head_block = coord.head_block;
-        work.head = coord.head_block * heads;
-        work.head_end = work.head + heads;
-        work.key_head = unsigned(work.head) / parameters.gqa_group;
-        work.split = coord.split;
-        const SequenceTile tile = find(coord.rank);
-        if (tile.first >= tile.length) return false;
-        // Decreasing starts can cost a sequence its first tiles, whose turns would never come.
-        if (parameters.backward.dq_turns &&
-            find(coord.rank - tile.first / tile_keys).sequence != tile.sequence)
-            return false;
-
-        const ef_sequence sequence = enter_sequence(problem, tile, work);
-        work.key_room = tile.length;
-        work.key_tile = coord.rank;
-        work.query_tile = work.batch * int(problem.heads) * parameters.backward.query_tiles;
-        if (problem.query_starts.dtype)
-            work.query_tile += first_tile_of(tile.sequence, work.query_start, step_queries);
-        const int end = min(tile.first + tile_keys, work.keys);
-        const ef_range queries = ef_seeing_queries(&problem, &sequence, tile.first, end);
-        const int last = (int(queries.end) - 1) / step_queries;
-        work.first = last * step_queries;
-        work.steps = tile.first < end && queries.first < queries.end
-                         ? (last + 1 - int(queries.first) / step_queries) * heads
-                         : 0;
-        return true;
-    }
-
-    __device__ __forceinline__ void produce(const ef_attention_parameters &parameters) {
+    __device__ __forceinline__ void produce(const ef_attention_maps &maps,
+                                            const ef_attention_parameters &parameters) {
         uint32_t key_item = 0, item = 0;
         const auto load = [&](const WorkTile &work) {
             const bool finds_dk = splits == 1 || work.split == 0,
@@ -140,9 +73,8 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
             const auto load_keys = [&] {
                 const uint32_t barrier =
                     key_pipeline.producer_acquire(key_item++, sizeof(Keys) << finds_dk);
-                load_tile(keys[0], parameters.k_map, work.keys_from(work.own), barrier);
-                if (finds_dk)
-                    load_tile(values(), parameters.v_map, work.keys_from(work.own), barrier);
+                load_tile(keys[0], maps.k, work.keys_from(work.own), barrier);
+                if (finds_dk) load_tile(values(), maps.v, work.keys_from(work.own), barrier);
             };
             Step step(work);
 #pragma unroll 1
@@ -154,65 +86,39 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
                 const uint32_t barrier =
                     q_pipeline.producer_acquire(item, sizeof(Queries) + sizeof(Terms));
                 const TileCoord queries = work.queries_from(step.head, step.query);
-                load_tile(q[item % stages], parameters.q_map, queries, barrier);
+                load_tile(q[item % stages], maps.q, queries, barrier);
                 cp_async_bulk(shared_address(&terms[item % stages]),
                               reinterpret_cast<const Terms *>(parameters.backward.row_terms) +
                                   step.tile(parameters),
                               sizeof(Terms), barrier);
                 if (!finds_dv) q_pipeline.producer_wait(item + 1);
-                load_tile(dy_of(item, finds_dv), parameters.dy_map, queries,
+                load_tile(dy_of(item, finds_dv), maps.dy, queries,
                           dy_pipeline.producer_acquire(item));
                 if constexpr (Full)
                     if (parameters.scoring.staged)
-                        load_staged(parameters, &staged, staged_pipeline, item, queries, work.own,
-                                    step_queries);
+                        load_staged(maps, parameters, &staged, staged_pipeline, item, queries,
+                                    work.own, step_queries);
                 if (splits == 1 && i == 0) load_keys();
             }
         };
         queue.produce(
             parameters,
-            [&](const WorkCoord &coord, WorkTile &work) { return plan(parameters, coord, work); },
+            [&](const WorkCoord &coord, WorkTile &work) {
+                return plan_key_tile<tile_keys, step_queries, step_queries>(parameters, coord,
+                                                                            work);
+            },
             load);
     }
 
     // ---- The consumers
-
-    // Calls update(i, term) for the registers from `first` up to `end`, with their queries' terms.
-    template <typename Update>
-    static __device__ __forceinline__ void with_terms(const float *terms, int lane, int first,
-                                                      int end, Update update) {
-#pragma unroll
-        for (int i = first; i < end; i += 4) {
-            const float2 pair = reinterpret_cast<const float2 *>(terms)[i + lane % 4];
-#pragma unroll
-            for (int j = 0; j < 4; j++) update(i + j, j % 2 ? pair.y : pair.x);
-        }
-    }
-
-    // From scale * scores to probabilities.
-    static __device__ __forceinline__ void exponentiate(const Terms &terms, int lane, float scale,
-                                                        Scores &p, int first, int end) {
-        float slope = scale * log2_e;
-        if (__any_sync(~0u, terms.subtracts_lse)) {
-            with_terms(terms.lse, lane, first, end,
-                       [&](int i, float lse) { p[i] = __fmul_rn(p[i], scale) - lse; });
-            slope = log2_e;
-        }
-        with_terms(terms.offset, lane, first, end,
-                   [&](int i, float offset) { p[i] = power_of_two(fmaf(p[i], slope, -offset)); });
-    }
 
     // Waits for k q^T and, for dk, v dy^T, and makes them the weights of dy and of q.
     template <bool Dk, bool Dv>
     __device__ __forceinline__ void
     differentiate(const ef_attention_parameters &parameters, const Place &place, int2 clear,
                   uint32_t item, Scores &p, Scores &dp, Weights &p_words, Weights &ds_words) {
-        const ef_attention_problem &problem = parameters.problem;
         const Terms &terms = this->terms[item % stages];
-        Flags<Place::words> in_range, kept;
-        const bool hides = find_in_range(place, clear, in_range);
-        const bool drops = Full && problem.dropout_state.dtype;
-        if (drops) kept = flags_kept(problem, place);
+        const auto seen = find_visibility<Full>(parameters.problem, place, clear);
         if (Full && parameters.scoring.staged) staged_pipeline.consumer_wait(item);
         const auto wait_for_dp = [&] {
             wgmma_wait<0>();
@@ -224,48 +130,11 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
         else
             wgmma_wait<Dk>();
         pin(p);
-
-        // A full kernel goes in pieces, to have registers for the softcap's slopes.
-        constexpr int piece = Full ? 16 : step_queries / 2;
-#pragma unroll
-        for (int first = 0, end = piece; first < step_queries / 2; first = end, end += piece) {
-            float slopes[piece], scale = parameters.scoring.scale;
-            if constexpr (Full) {
-                const auto keep_slope = [&](int i, float tanh) {
-                    slopes[i - first] = fmaf(-tanh, tanh, 1);
-                };
-                scale = modify_scores<Element>(parameters.problem, parameters.scoring, staged,
-                                               place, in_range, p, first, end, keep_slope);
-            }
-            if (hides) keep_only(p, in_range, -INFINITY, first, end);
-            exponentiate(terms, place.lane, scale, p, first, end);
-            if (!Full && Dk) {
-                pin(p);
-                wait_for_dp();
-            }
-            if (Dk && drops) {
-#pragma unroll
-                for (int i = first; i < end; i++)
-                    dp[i] = kept[i] ? dp[i] * parameters.scoring.dropout_scale : 0;
-            }
-            if (Dk)
-                with_terms(terms.delta, place.lane, first, end,
-                           [&](int i, float delta) { dp[i] = p[i] * (dp[i] - delta); });
-            if (drops) keep_only(p, kept, 0, first, end);
-            if (Full && Dk && parameters.backward.dbias.dtype)
-                place.template for_each_in<float>(
-                    parameters.backward.dbias, first, end,
-                    [&](int i, float *sum) { red_add_if(in_range[i], sum, dp[i]); });
-            if (Full && Dk && parameters.scoring.softcap != 0) {
-#pragma unroll
-                for (int i = first; i < end; i++) dp[i] *= slopes[i - first];
-            }
-#pragma unroll
-            for (int i = first; i < end; i += 2) {
-                if (Dv) p_words[i / 2] = pack<Element>(p[i], p[i + 1]);
-                if (Dk) ds_words[i / 2] = pack<Element>(dp[i], dp[i + 1]);
-            }
-        }
+        differentiate_scores<Element, Full, Dk, Dv>(parameters, place, seen, terms, staged, p, dp,
+                                                    p_words, ds_words, [&] {
+                                                        pin(p);
+                                                        wait_for_dp();
+                                                    });
         if (Full && parameters.scoring.staged) staged_pipeline.consumer_release(item);
     }
 
@@ -325,8 +194,7 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
             return backward.dq_turns + uint64_t(slice.tile) * consumer_warps + warp;
         };
         if (backward.dq_turns && index == 0)
-            wait_for_turn(finished(),
-                          work.own / tile_keys - max(slice.query + work.lowest, 0) / tile_keys);
+            wait_for_turn(finished(), dq_turn<tile_keys>(work, slice.query));
         float4 *const sums = slice.sums + 32 * 16 * index;
         const int pieces = slice.pieces - 16 * index;
         if (pieces >= 8) { // each condition below is a branch, which a whole slice is spared
@@ -338,39 +206,6 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
                 if (i < pieces) red_add_v4(sums + 32 * i, dq + 4 * i);
         }
         if (backward.dq_turns && index == dq_blocks - 1) pass_turn(finished());
-    }
-
-    // Stores dk or dv, with zeros for the keys from `used` on.
-    static __device__ __forceinline__ void store_keys(const ef_heads &target, int head_dim,
-                                                      const WorkTile &work, int warp, int used,
-                                                      Sums &sums, float factor) {
-        if (!target.dtype) return;
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const int key = work.own + 16 * warp + fresh_lane() / 4 + 8 * half;
-            if (__any_sync(~0u, key >= used)) {
-#pragma unroll
-                for (int i = 0; i < HeadDim / 2; i++)
-                    if (i / 2 % 2 == half && key >= used) sums[i] = 0;
-            }
-            store_row<Element>(target,
-                               offset_in(target, work.batch, work.head_block, work.key_start + key),
-                               key < work.key_room ? head_dim : 0, sums, half, factor);
-        }
-    }
-
-    // The counter of the work tile's keys in dbias, and how many warps go before it there.
-    static __device__ __forceinline__ uint32_t *
-    dbias_turn(const ef_attention_parameters &parameters, const WorkTile &work, uint32_t &turn) {
-        const ef_heads &dbias = parameters.backward.dbias;
-        const int head_blocks = parameters.schedule.head_blocks;
-        const int batch = dbias.batch_stride ? work.batch : 0;
-        const int head = dbias.head_stride ? work.head_block : 0;
-        turn = ((work.batch - batch) * (dbias.head_stride ? 1 : head_blocks) + work.head_block -
-                head) *
-               consumer_warps;
-        return parameters.backward.dbias_turns +
-               (batch * head_blocks + head) * parameters.schedule.tiles + work.key_tile;
     }
 
     template <bool Dk, bool Dv>
@@ -454,11 +289,11 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
         }
         if (ordered) pass_turn(dbias_turn(parameters, work, turn));
         if (Dv)
-            store_keys(backward.dv, int(parameters.problem.value_head_dim), work, warp, work.keys,
-                       dv, parameters.scoring.dropout_scale);
+            store_keys<Element>(backward.dv, int(parameters.problem.value_head_dim), work,
+                                16 * warp, 0, dv, parameters.scoring.dropout_scale);
         if (Dk)
-            store_keys(backward.dk, int(parameters.problem.head_dim), work, warp, work.keys, dk,
-                       parameters.scoring.scale);
+            store_keys<Element>(backward.dk, int(parameters.problem.head_dim), work, 16 * warp, 0,
+                                dk, parameters.scoring.scale);
     }
 
     __device__ __forceinline__ void consume(const ef_attention_parameters &parameters, int warp) {

@@ -32,7 +32,8 @@ template <typename Element, int HeadDim, bool Full, bool Small = false> struct F
     Pipeline<Keys, stages> k_pipeline, v_pipeline;
     WorkQueue queue;
 
-    __device__ __forceinline__ void initialize(const ef_attention_parameters &parameters) {
+    __device__ __forceinline__ void initialize(const ef_attention_maps &,
+                                               const ef_attention_parameters &parameters) {
         const int warps = 4 * parameters.forward.warpgroups;
         if (Full) staged_pipeline.initialize(warps);
         q_pipeline.initialize(warps);
@@ -43,25 +44,25 @@ template <typename Element, int HeadDim, bool Full, bool Small = false> struct F
 
     // ---- The producer
 
-    __device__ __forceinline__ void produce(const ef_attention_parameters &parameters) {
+    __device__ __forceinline__ void produce(const ef_attention_maps &maps,
+                                            const ef_attention_parameters &parameters) {
         uint32_t q_item = 0, item = 0;
         const auto load = [&](const WorkTile &work) {
             const int rows = 64 * parameters.forward.warpgroups;
             const TileCoord queries = work.queries_from(work.head, work.own);
-            load_tile(q[q_item % q_stages], parameters.q_map, queries,
+            load_tile(q[q_item % q_stages], maps.q, queries,
                       q_pipeline.producer_acquire(q_item, rows * HeadDim * sizeof(Element)));
             q_item++;
 #pragma unroll 1
             for (int step = 0; step < work.steps; step++, item++) {
                 const int key = work.first + step * step_keys;
                 const TileCoord keys = work.keys_from(key);
-                load_tile(k[item % stages], parameters.k_map, keys,
-                          k_pipeline.producer_acquire(item));
+                load_tile(k[item % stages], maps.k, keys, k_pipeline.producer_acquire(item));
                 if constexpr (Full)
                     if (parameters.scoring.staged)
-                        load_staged(parameters, staged, staged_pipeline, item, queries, key, rows);
-                load_tile(v[item % stages], parameters.v_map, keys,
-                          v_pipeline.producer_acquire(item));
+                        load_staged(maps, parameters, staged, staged_pipeline, item, queries, key,
+                                    rows);
+                load_tile(v[item % stages], maps.v, keys, v_pipeline.producer_acquire(item));
             }
         };
         queue.produce(

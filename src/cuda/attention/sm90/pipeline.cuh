@@ -51,12 +51,13 @@ template <typename Item, int Stages> struct Pipeline {
 
 // Loads `rows` rows of whichever of the bias and the mask is staged. A mask takes one atom.
 template <int Queries, int Keys, int Stages>
-__device__ __forceinline__ void load_staged(const ef_attention_parameters &parameters,
+__device__ __forceinline__ void load_staged(const ef_attention_maps &maps,
+                                            const ef_attention_parameters &parameters,
                                             SwizzledTile<Queries, Keys> *tiles,
                                             Pipeline<SwizzledTile<Queries, Keys>, Stages> &pipeline,
                                             uint32_t item, TileCoord origin, int key, int rows) {
     const int atoms = parameters.scoring.staged == EF_STAGED_BIAS ? Keys / 64 : 1;
-    load_tile(tiles[item % Stages], parameters.staged_map, origin,
+    load_tile(tiles[item % Stages], maps.staged, origin,
               pipeline.producer_acquire(item, atoms * rows * 128), key, atoms);
 }
 
@@ -100,7 +101,8 @@ struct WorkQueue {
 // `Kernel` is the contents of shared memory, with warpgroups, blocks (of a multiprocessor),
 // initialize, produce and consume.
 template <typename Kernel>
-__device__ __forceinline__ void run_attention(const ef_attention_parameters &parameters) {
+__device__ __forceinline__ void run_attention(const ef_attention_maps &maps,
+                                              const ef_attention_parameters &parameters) {
     static_assert(sizeof(Kernel) <= EF_ATTENTION_SHARED_BYTES(Kernel::blocks));
     // What a thread starts with, and what each role has once the producer has given up its own.
     constexpr int registers = 512 / (Kernel::blocks * (1 + Kernel::warpgroups)) / 8 * 8;
@@ -112,10 +114,10 @@ __device__ __forceinline__ void run_attention(const ef_attention_parameters &par
 
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (warp == 0 && elect_sync()) {
-        prefetch_tensormap(parameters.q_map);
-        prefetch_tensormap(parameters.k_map);
-        prefetch_tensormap(parameters.v_map);
-        kernel.initialize(parameters);
+        prefetch_tensormap(maps.q);
+        prefetch_tensormap(maps.k);
+        prefetch_tensormap(maps.v);
+        kernel.initialize(maps, parameters);
         fence_mbarrier_init();
     }
     __syncthreads();
@@ -123,7 +125,7 @@ __device__ __forceinline__ void run_attention(const ef_attention_parameters &par
 
     if (warp < 4) {
         setmaxnreg_dec<producer_registers>();
-        if (warp == 0 && elect_sync()) kernel.produce(parameters);
+        if (warp == 0 && elect_sync()) kernel.produce(maps, parameters);
     } else {
         setmaxnreg_inc<consumer_registers>();
         kernel.consume(parameters, warp - 4);
@@ -134,8 +136,8 @@ __device__ __forceinline__ void run_attention(const ef_attention_parameters &par
 #define EF_ATTENTION_KERNEL(name, ...)                                                             \
     extern "C" __global__ void __launch_bounds__(128 + 128 * __VA_ARGS__::warpgroups,              \
                                                  __VA_ARGS__::blocks)                              \
-        name(const __grid_constant__ ef_attention_parameters parameters) {                         \
-        run_attention<__VA_ARGS__>(parameters);                                                    \
+        name(const __grid_constant__ ef_mapped_attention mapped) {                                 \
+        run_attention<__VA_ARGS__>(mapped.maps, mapped.parameters);                                \
     }
 
 #define EF_ATTENTION_KERNEL_PAIR(kind, Kernel, head_dim, ...)                                      \

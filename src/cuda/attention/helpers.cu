@@ -1,6 +1,6 @@
 // The small kernels before and after attention's main loops.
+#include "cuda/attention/backward_workspace.cuh"
 #include "cuda/attention/epilogue.cuh"
-#include "cuda/attention/sm90/backward_workspace.cuh"
 #include "cuda/common/pointwise.cuh"
 
 constexpr int helper_threads = EF_ATTENTION_HELPER_THREADS;
@@ -69,8 +69,8 @@ extern "C" __global__ void __launch_bounds__(helper_threads)
     const ef_attention_problem &problem = parameters.problem;
     const int lane = threadIdx.x % 32, splits = parameters.schedule.splits;
     const unsigned warp = blockIdx.x * (helper_threads / 32) + threadIdx.x / 32;
-    const int shift = problem.value_head_dim > EF_ATTENTION_MERGE_COLUMNS; // a row has 1 or 2 warps
-    const int column = (warp & shift) * EF_ATTENTION_MERGE_COLUMNS + 4 * lane;
+    const int shift = ef_attention_merge_shift(&problem);
+    const int column = (warp & ((1 << shift) - 1)) * EF_ATTENTION_MERGE_COLUMNS + 4 * lane;
     const unsigned index = warp >> shift;
     const unsigned matrix = index / unsigned(problem.queries),
                    batch = matrix / unsigned(problem.heads);
@@ -118,7 +118,7 @@ __device__ __forceinline__ QueryTile find_tile(const ef_attention_parameters &pa
     const unsigned heads = problem.heads;
     const SequenceTile found =
         find_sequence_tile(problem, problem.query_starts, int(problem.queries),
-                           parameters.backward.step_queries, 0, index % per_matrix);
+                           parameters.backward.tile_queries, 0, index % per_matrix);
     return {index, int(matrix / heads), int(matrix % heads), found.start + found.first,
             found.length - found.first};
 }
@@ -224,20 +224,20 @@ extern "C" __global__ void __launch_bounds__(helper_threads, 4)
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 #pragma unroll 1
     for (int block = 0; backward.dq_sums && 16 * block < backward.dq_piece_columns; block++) {
-        const DqPlace place = dq_place(backward.step_queries, block, warp);
+        const DqPlace place = dq_place(backward.tile_queries, block, warp);
         float4 *const slice = dq_slice(backward, tile.index, place, lane);
         const int pieces = dq_pieces(backward, tile.rows, place);
 #pragma unroll
         for (int i = 0; i < 8; i++)
             if (i < pieces) slice[32 * i] = {};
     }
-    if (backward.step_queries == 64)
+    if (backward.tile_queries == 64)
         write_terms<64>(parameters, tile);
     else
         write_terms<128>(parameters, tile);
 }
 
-// From the sums to dq. Each thread takes what its namesake in the backward added.
+// From the sums to dq.
 __device__ __forceinline__ void finish_dq(const ef_attention_parameters &parameters,
                                           const QueryTile &tile) {
     static_assert(helper_threads == 32 * consumer_warps);
@@ -247,13 +247,20 @@ __device__ __forceinline__ void finish_dq(const ef_attention_parameters &paramet
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 #pragma unroll 1
     for (int block = 0; 16 * block < backward.dq_piece_columns; block++) {
-        const DqPlace place = dq_place(backward.step_queries, block, warp);
+        const DqPlace place = dq_place(backward.tile_queries, block, warp);
         const float4 *const slice = dq_slice(backward, tile.index, place, lane);
         const int pieces = dq_pieces(backward, tile.rows, place), first = place.column;
         float sums[32];
+        if (backward.dq_is_planar) {
+            const float *const planes = reinterpret_cast<const float *>(slice - lane) + lane;
 #pragma unroll
-        for (int i = 0; i < 8; i++)
-            reinterpret_cast<float4 *>(sums)[i] = i < pieces ? __ldcs(slice + 32 * i) : float4{};
+            for (int i = 0; i < 32; i++) sums[i] = i / 4 < pieces ? __ldcs(planes + 32 * i) : 0;
+        } else {
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                reinterpret_cast<float4 *>(sums)[i] =
+                    i < pieces ? __ldcs(slice + 32 * i) : float4{};
+        }
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const int row = place.row + lane / 4 + 8 * half;

@@ -1,10 +1,10 @@
 // What the backward's kernels leave for each other in the workspace.
-#ifndef EF_CUDA_ATTENTION_SM90_BACKWARD_WORKSPACE_CUH
-#define EF_CUDA_ATTENTION_SM90_BACKWARD_WORKSPACE_CUH
+#ifndef EF_CUDA_ATTENTION_BACKWARD_WORKSPACE_CUH
+#define EF_CUDA_ATTENTION_BACKWARD_WORKSPACE_CUH
 
-#include "cuda/attention/sm90/parameters.h"
+#include "cuda/attention/parameters.h"
 
-constexpr int tile_keys = EF_ATTENTION_BACKWARD_KEYS, consumer_warps = EF_ATTENTION_BACKWARD_WARPS;
+constexpr int consumer_warps = EF_ATTENTION_BACKWARD_WARPS;
 
 // For a tile of queries, p = 2^(s log2(e) - offset) and ds = p (dp - delta). If any lse is huge,
 // all are first subtracted from s, and the offsets are only their remainders.
@@ -26,7 +26,8 @@ __device__ __forceinline__ DqPlace dq_place(int queries, int block, int warp) {
 
 // The f32 sums of dq are in pieces of 16 queries by 8 columns, with a float4 for each lane. A tile
 // has only the pieces that the problem can fill. This is the thread's first, and its next is 32
-// further on.
+// further on. Without vector atomics a piece is planar instead: it has the first float of every
+// lane, then the second, and so on.
 __device__ __forceinline__ float4 *dq_slice(const ef_attention_backward_parameters &backward,
                                             unsigned tile, DqPlace place, int lane) {
     const unsigned piece_row = tile * backward.dq_piece_rows + place.row / 16;

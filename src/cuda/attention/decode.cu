@@ -2,13 +2,21 @@
 // cluster takes one key head of one batch entry, and splits the keys among its warps. Each has its
 // own cp.async copies, mma.sync GEMMs and online softmax, and at the end they merge their partial
 // results in shared memory. So there is no tensor map to fetch, no workspace and no second kernel.
+// Before sm_90, a cluster is one block.
 #include "cuda/attention/epilogue.cuh"
 #include "cuda/attention/mask.cuh"
-#include "cuda/attention/sm90/parameters.h"
 #include "cuda/common/alarm.cuh"
 #include "cuda/ptx/cluster.cuh"
 
 constexpr int tile_rows = EF_ATTENTION_DECODE_ROWS;
+
+#if __CUDA_ARCH__ >= 900
+__device__ __forceinline__ int place_of_cluster() { return cluster_index(); }
+__device__ __forceinline__ int place_in_cluster() { return cluster_ctarank(); }
+#else
+__device__ __forceinline__ int place_of_cluster() { return blockIdx.x; }
+__device__ __forceinline__ int place_in_cluster() { return 0; }
+#endif
 
 // Starts to copy the 8 elements of a row from `column` on, or zeros if they do not exist.
 template <typename Tile>
@@ -143,7 +151,7 @@ template <typename Element, int HeadDim> struct Decode {
         const ef_sequence sequence = ef_sequence_at(&problem, place.batch);
         const ef_range keys = ef_visible_keys(&problem, &sequence, 0, place.queries);
         const int end = int(keys.end), advance = parameters.blocks * warps * step_keys;
-        int key = int(keys.first) + (cluster_ctarank() * warps + warp) * step_keys;
+        int key = int(keys.first) + (place_in_cluster() * warps + warp) * step_keys;
         const auto stream = [&](const ef_heads &tensor, int64_t head_dim) {
             return Stream{tensor.data + 2 * ef_row_offset(&tensor, place.batch, place.key_head,
                                                           key + lane / row_lanes),
@@ -235,7 +243,7 @@ template <typename Element, int HeadDim> struct Decode {
 
     __device__ __forceinline__ void run(const ef_attention_decode &parameters) {
         const ef_attention_problem &problem = parameters.problem;
-        const unsigned work = cluster_index(), key_heads = problem.key_heads;
+        const unsigned work = place_of_cluster(), key_heads = problem.key_heads;
         const int queries = int(problem.queries), blocks = parameters.blocks;
         const Place place = {int(work / key_heads),          int(work % key_heads),
                              parameters.gqa_group * queries, queries,
@@ -260,6 +268,7 @@ template <typename Element, int HeadDim> struct Decode {
             *reinterpret_cast<float4 *>(&own.y[row][column]) = merged.y;
             if (column == 0) own.rows[1][row] = merged.row;
         }
+#if __CUDA_ARCH__ >= 900
         if (blocks == 1) return;
 
         __cluster_barrier_arrive();
@@ -277,6 +286,7 @@ template <typename Element, int HeadDim> struct Decode {
         // No block may leave while another reads its partial result.
         barrier_cluster_arrive();
         barrier_cluster_wait();
+#endif
     }
 };
 
@@ -290,4 +300,4 @@ template <typename Element, int HeadDim> struct Decode {
     }
 #define EF_KERNELS(head_dim)                                                                       \
     EF_KERNEL(head_dim, _bf16, __nv_bfloat16) EF_KERNEL(head_dim, _f16, __half)
-EF_ATTENTION_HEAD_DIMS(EF_KERNELS)
+EF_ATTENTION_DECODE_HEAD_DIMS(EF_KERNELS)
