@@ -16,6 +16,11 @@ const char *ef_py_path_name(ef_path path) { return path == EF_PATH_TUNED ? "tune
 
 /* ---- Arguments ------------------------------------------------------------------------------- */
 
+/* One step of a multiplicative hash, whose high bits are the best. */
+static uint64_t mixed(uint64_t digest, uint64_t word) {
+    return ((digest << 5U | digest >> 59U) ^ word) * UINT64_C(0x9e3779b97f4a7c15);
+}
+
 /* Takes only a plain float, or a plain int of 64 bits. Much else would convert, such as a bool. */
 static bool store_number(char *place, ef_py_kind kind, PyObject *value) {
     const bool is_real = kind == EF_PY_DOUBLE || kind == EF_PY_NUMBER;
@@ -47,7 +52,7 @@ static void attach(ef_py_call *call, const ef_py_field *pointer) {
     memcpy(call->args + pointer->offset, (const void *)&inner, sizeof inner);
 }
 
-bool ef_py_set_field(ef_py_call *call, const ef_py_field *field, PyObject *value) {
+static bool store_field(ef_py_call *call, const ef_py_field *field, PyObject *value) {
     char *place = call->args + field->offset;
     /* Structs nest two deep at most: a projection, in the block of a backward. */
     if (field->owner && field->owner->owner) attach(call, field->owner->owner);
@@ -82,6 +87,20 @@ bool ef_py_set_field(ef_py_call *call, const ef_py_field *field, PyObject *value
     return is_stored;
 }
 
+bool ef_py_set_field(ef_py_call *call, const ef_py_field *field, PyObject *value) {
+    if (!store_field(call, field, value)) return false;
+    const char *place = call->args + field->offset;
+    uint64_t word = 0;
+    if (field->kind >= EF_PY_DOUBLE && field->kind <= EF_PY_INTEGER)
+        memcpy(&word, place, sizeof word);
+    else if (field->kind >= EF_PY_FLAG && field->kind <= EF_PY_OR_NAN)
+        memcpy(&word, place, sizeof(int32_t));
+    else if (field->kind == EF_PY_SAVED)
+        memcpy(&word, place + sizeof(void *), sizeof(size_t));
+    call->digest = mixed(mixed(call->digest, (uint64_t)field->offset), word);
+    return true;
+}
+
 /* The places in the tuples of _execution.py. */
 enum { THREADS, MAX_WORKSPACE, FORCE_GENERAL, DETERMINISTIC, ALLOW_TF32, OBSERVE };
 enum { STREAM, ALLOCATE, ASSERTS, BAD_DATA };
@@ -99,6 +118,7 @@ void ef_py_begin_call(ef_py_call *call, int64_t entry, PyObject *options) {
     call->observe = options ? PyTuple_GetItem(options, OBSERVE) : Py_None;
     call->allocate = ef_py_torch.new_bytes;
     call->wants_saved = NULL;
+    call->digest = 1;
     call->is_torch = true;
     call->borrowed.count = 0;
     if (!options) return;
@@ -149,6 +169,59 @@ static bool report(const ef_py_call *call, const ef_query *query) {
     return result != NULL;
 }
 
+/* All that a plan depends on, if there is no limit. Of an address, that is the alignment. */
+static uint64_t digest_of(const ef_py_call *call) {
+    const ef_exec *exec = &call->exec;
+    const int32_t settings[] = {exec->threads, exec->deterministic, exec->allow_tf32,
+                                exec->force_general};
+    uint64_t digest = mixed(call->digest, (uintptr_t)exec->stream);
+    for (size_t i = 0; i < sizeof settings / sizeof *settings; i++)
+        digest = mixed(digest, (uint64_t)settings[i]);
+    for (int i = 0; i < call->borrowed.count; i++) {
+        const ef_tensor *tensor = &call->borrowed.tensors[i];
+        digest = mixed(mixed(digest, (uint64_t)tensor->dtype), (uint64_t)tensor->device);
+        digest = mixed(digest, (uintptr_t)tensor->data % 16);
+        for (int64_t axis = 0; axis < tensor->rank; axis++)
+            digest = mixed(mixed(digest, (uint64_t)tensor->shape[axis]),
+                           (uint64_t)tensor->strides[axis]);
+    }
+    return digest;
+}
+
+/* Returns the saved buffer or None, with the call's status; or null, if there was no memory. */
+static PyObject *run_in_buffers(ef_py_call *call, ef_py_sizes sizes, ef_status *status) {
+    PyObject *saved = lend(call, call->wants_saved ? sizes.saved : 0, call->wants_saved);
+    if (saved && !run_in_workspace(call, sizes.workspace, status)) Py_CLEAR(saved);
+    return saved;
+}
+
+/* A training step repeats its calls, so the sizes of the last few are known without a query. The
+ * library checks them, and if it refuses, it has written nothing. */
+static PyObject *run_with_sizes(ef_py_call *call) {
+    const uint64_t digest = digest_of(call);
+    ef_py_sizes *known = &call->entry->known[digest >> (64U - EF_PY_KNOWN_BITS)];
+    const bool may_recall = call->observe == Py_None && !call->exec.max_workspace;
+    ef_status status;
+    if (may_recall && known->digest == digest) {
+        call->entry->last_workspace = known->workspace;
+        PyObject *saved = run_in_buffers(call, *known, &status);
+        if (!saved || status == EF_OK) return saved;
+        Py_DECREF(saved);
+        if (status != EF_WORKSPACE_TOO_SMALL && status != EF_INVALID_ARGUMENT)
+            return ef_py_succeeded(status) ? Py_NewRef(Py_None) : NULL;
+        if (call->wants_saved) memset(call->wants_saved, 0, sizeof(void *) + sizeof(size_t));
+    }
+
+    ef_query query = {.size = sizeof query};
+    if (!ef_py_succeeded(run(call, &query))) return NULL;
+    const ef_py_sizes sizes = {digest, query.workspace_size, query.saved_size};
+    call->entry->last_workspace = sizes.workspace;
+    if (may_recall) *known = sizes;
+    PyObject *saved = run_in_buffers(call, sizes, &status);
+    if (saved && !(ef_py_succeeded(status) && report(call, &query))) Py_CLEAR(saved);
+    return saved;
+}
+
 /* A query takes as long as a small call. So if the operator last needed only a little workspace,
  * the call is tried with that much; if it is refused, it has written nothing. Without a limit the
  * plan does not depend on the workspace, so neither does the result. */
@@ -172,15 +245,7 @@ PyObject *ef_py_run_call(ef_py_call *call) {
     }
     if (status != EF_WORKSPACE_TOO_SMALL)
         return ef_py_succeeded(status) ? Py_NewRef(Py_None) : NULL;
-
-    ef_query query = {.size = sizeof query};
-    if (!ef_py_succeeded(run(call, &query))) return NULL;
-    call->entry->last_workspace = query.workspace_size;
-    PyObject *saved = lend(call, call->wants_saved ? query.saved_size : 0, call->wants_saved);
-    if (saved && !(run_in_workspace(call, query.workspace_size, &status) &&
-                   ef_py_succeeded(status) && report(call, &query)))
-        Py_CLEAR(saved);
-    return saved;
+    return run_with_sizes(call);
 }
 
 /* For arrays of any library. After the fields, since the bad data's word must be on their device.

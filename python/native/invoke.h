@@ -6,11 +6,20 @@
 
 enum { EF_PY_MAX_ARGS_SIZE = 2048 }; /* with the structs that it points to */
 
+/* What a query said of the calls with this digest. */
+typedef struct ef_py_sizes {
+    uint64_t digest;
+    size_t workspace, saved;
+} ef_py_sizes;
+
+enum { EF_PY_KNOWN_BITS = 4 };
+
 typedef struct ef_py_entry {
     const char *name; /* without ef_ */
     ef_status (*run)(const void *args, const ef_exec *exec);
     size_t size;           /* of its argument struct */
-    size_t last_workspace; /* what its last query asked for; guarded by the GIL */
+    size_t last_workspace; /* what its last query asked for; the GIL guards this and the next */
+    ef_py_sizes known[1 << EF_PY_KNOWN_BITS];
 } ef_py_entry;
 
 extern ef_py_entry ef_py_entries[]; /* ends with a null name */
@@ -45,6 +54,7 @@ typedef struct ef_py_call {
     PyObject *observe;  /* observe(name, path, kernels, workspace_size, saved_size), or None */
     PyObject *allocate; /* allocate(first array, bytes) gives a buffer, or None */
     char *wants_saved;  /* the field in `args` for a saved buffer of the call's making */
+    uint64_t digest;    /* of the fields that are set, and their values but for the tensors */
     bool is_torch;
     ef_py_borrowed borrowed;
     char nearby[1 << 13]; /* the workspace of a small call on the CPU */

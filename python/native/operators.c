@@ -29,6 +29,6 @@
 #define ADAPTERS(name) ADAPTER(name) ADAPTER(name##_backward)
 OPERATORS(ADAPTERS)
 
-#define ENTRY(name) {#name, run_##name, sizeof(ef_##name##_args), 0},
+#define ENTRY(name) {#name, run_##name, .size = sizeof(ef_##name##_args)},
 #define ENTRIES(name) ENTRY(name) ENTRY(name##_backward)
 ef_py_entry ef_py_entries[] = {OPERATORS(ENTRIES){0}};
