@@ -21,6 +21,11 @@ def check_number(name: str, argument: str, value: object) -> None:
         raise TypeError(f"{name}: {argument} must be a number, not a tensor that needs a gradient")
 
 
+def offset_of(is_causal: bool, causal_offset: int | None) -> int | None:
+    """The C library has only the offset, and no causal rule without one."""
+    return 0 if is_causal and causal_offset is None else causal_offset
+
+
 def checked_axis(name: str, axis: int, shape: tuple[int, ...]) -> int:
     """`axis`, counted from the front."""
     if type(axis) is not int:

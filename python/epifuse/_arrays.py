@@ -130,7 +130,7 @@ def run(
     """
     fields, results = vars(call), []
     for operand in call.operands:
-        require_array(call.name, operand, fields[operand])
+        require_array(call.name, operand, fields.get(operand))
     call.allocate(_PLANNER)
     for result in call.results:
         array = outputs.get(result)

@@ -42,5 +42,8 @@ def new_dense(like: _Tensor, shape: tuple[int, ...], dtype: object, /) -> _Tenso
 def new_like(like: _Tensor, dtype: object, /) -> _Tensor:
     """torch.empty_like(like, dtype=dtype)"""
 
+def new_adjacent(likes: list[_Tensor], /) -> list[_Tensor]:
+    """torch.empty_like of each. The row-major ones of a dtype lie end to end in one buffer."""
+
 def shortcut(way: bytes, arguments: tuple[object, ...], /) -> Any:
     """The result of a call, or None to decline; see native/shortcut.c."""

@@ -62,6 +62,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         FUNCTION(check_plain_storage, METH_FASTCALL),
         FUNCTION(new_dense, METH_FASTCALL),
         FUNCTION(new_like, METH_FASTCALL),
+        FUNCTION(new_adjacent, METH_O),
         {0},
     };
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "epifuse._native",

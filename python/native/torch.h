@@ -25,13 +25,13 @@ PyObject *ef_py_use_tensors(PyObject *module, PyObject *arguments);
 /* The keywords of use_torch in torch/_eager.py. Their values live as long as the process. */
 /* clang-format off */
 #define EF_PY_HOOKS(X)                                                                             \
-    X(tensor) X(parameter)                                                                         \
+    X(tensor) X(parameter) X(dtype_name)                                                           \
     X(floating_dtypes) /* a tuple, from EF_F32 to EF_F64 */                                        \
     X(open_blocks)     /* a set; while it is empty, the current options are the defaults */        \
     X(current_options) X(new_bytes)                                                                \
     X(forward_mode) X(is_negated) X(is_grad_enabled) X(is_autocast) X(is_deterministic)            \
     X(cuda_precision) X(current_device)                                                            \
-    X(empty_on_cpu) X(empty_on_cuda) X(new_empty) X(empty_like)                                    \
+    X(empty_on_cpu) X(empty_on_cuda) X(reinterpret) X(new_empty) X(empty_like)                     \
     X(interceptors) /* a tuple; if one says yes, something may want to see every operator */
 /* clang-format on */
 
@@ -88,5 +88,6 @@ PyObject *ef_py_new_tensor(const ef_tensor *layout, PyObject *dtype);
 
 PyObject *ef_py_new_dense(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 PyObject *ef_py_new_like(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+PyObject *ef_py_new_adjacent(PyObject *module, PyObject *likes);
 
 #endif

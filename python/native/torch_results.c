@@ -96,14 +96,89 @@ PyObject *ef_py_new_dense(PyObject *module, PyObject *const *arguments, Py_ssize
     return PyObject_CallFunctionObjArgs(ef_py_torch.new_empty, like, shape, dtype, NULL);
 }
 
-PyObject *ef_py_new_like(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-    (void)module;
-    if (count != 2) return PyErr_Format(PyExc_TypeError, "new_like takes like and dtype");
-    PyObject *like = arguments[0], *dtype = arguments[1];
+static PyObject *new_like(PyObject *like, PyObject *dtype) {
     ef_tensor layout;
     if (read_layout(like, &layout) && ef_py_make_alike(&layout)) {
         PyObject *tensor = ef_py_new_tensor(&layout, dtype);
         if (tensor || PyErr_Occurred()) return tensor;
     }
     return PyObject_CallFunctionObjArgs(ef_py_torch.empty_like, like, dtype, NULL);
+}
+
+PyObject *ef_py_new_like(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    (void)module;
+    if (count != 2) return PyErr_Format(PyExc_TypeError, "new_like takes like and dtype");
+    return new_like(arguments[0], arguments[1]);
+}
+
+/* ---- Tensors that share a buffer ------------------------------------------------------------- */
+
+typedef struct shared_buffer {
+    PyObject *dtype, *like;
+    int64_t size;
+    PyObject *tensor; /* the only reference that is owned */
+} shared_buffer;
+
+typedef struct share {
+    ef_tensor layout;
+    PyObject *dtype;
+    shared_buffer *buffer; /* null if it needs memory of its own */
+    int64_t start;
+} share;
+
+/* Finds the tensor's place. `buffers` ends with one that has no dtype. */
+static bool place_share(PyObject *like, shared_buffer *buffers, share *own) {
+    own->buffer = NULL;
+    own->dtype = PyObject_GetAttr(like, ef_py_torch.dtype_name);
+    if (!own->dtype) return false;
+    Py_DECREF(own->dtype); /* PyTorch keeps its dtypes for ever */
+    if (!read_layout(like, &own->layout)) return true;
+    int64_t size = 1;
+    for (int64_t axis = own->layout.rank - 1; axis >= 0; axis--) {
+        if (own->layout.shape[axis] != 1 && own->layout.strides[axis] != size) return true;
+        size *= own->layout.shape[axis];
+    }
+    while (buffers->dtype && buffers->dtype != own->dtype) buffers++;
+    if (!buffers->dtype) {
+        buffers[0] = (shared_buffer){.dtype = own->dtype, .like = like};
+        buffers[1].dtype = NULL;
+    }
+    own->buffer = buffers;
+    own->start = buffers->size;
+    buffers->size += size;
+    return true;
+}
+
+static PyObject *make_share(const share *own) {
+    shared_buffer *buffer = own->buffer;
+    PyObject *size = buffer->tensor ? NULL : tuple_of(&buffer->size, 1);
+    if (size)
+        buffer->tensor = ef_py_new_dense(NULL, (PyObject *[]){buffer->like, size, own->dtype}, 3);
+    Py_XDECREF(size);
+    if (!buffer->tensor) return NULL;
+    return PyObject_CallFunction(ef_py_torch.reinterpret, "ONNL", buffer->tensor,
+                                 tuple_of(own->layout.shape, own->layout.rank),
+                                 tuple_of(own->layout.strides, own->layout.rank),
+                                 (long long)own->start);
+}
+
+PyObject *ef_py_new_adjacent(PyObject *module, PyObject *likes) {
+    (void)module;
+    const Py_ssize_t count = PyList_Size(likes);
+    if (count < 0 || count > EF_PY_MAX_TENSORS)
+        return PyErr_Format(PyExc_TypeError, "new_adjacent takes a short list");
+    shared_buffer buffers[EF_PY_MAX_TENSORS + 1];
+    share shares[EF_PY_MAX_TENSORS];
+    buffers[0].dtype = NULL;
+    for (Py_ssize_t i = 0; i < count; i++)
+        if (!place_share(PyList_GetItem(likes, i), buffers, &shares[i])) return NULL;
+
+    PyObject *tensors = PyList_New(count);
+    for (Py_ssize_t i = 0; tensors && i < count; i++) {
+        PyObject *tensor = shares[i].buffer ? make_share(&shares[i])
+                                            : new_like(PyList_GetItem(likes, i), shares[i].dtype);
+        if (!tensor || PyList_SetItem(tensors, i, tensor) != 0) Py_CLEAR(tensors);
+    }
+    for (const shared_buffer *buffer = buffers; buffer->dtype; buffer++) Py_XDECREF(buffer->tensor);
+    return tensors;
 }

@@ -226,6 +226,31 @@ def test_autograd_takes_the_one_buffer_without_a_copy(device):
     assert gradients[0].untyped_storage().nbytes() == sum(each.nbytes for each in gradients)
 
 
+def test_repeated_calls_save_what_a_query_says(device):
+    """The extension remembers sizes. A norm without a gain changes them, but adds no tensor."""
+    ours, _, keywords = layer("llama-mlp", Maker(device, F32))
+    changes = [{}, {"norm_branch": Norm()}, {"dtype": BF16}, {"x": keywords["x"][:, :5]}]
+    with epifuse.trace() as calls:
+        expected = [ours(**keywords | change) for change in changes]
+    assert len({call.saved_size for call in calls}) == len(changes)
+    for change, call, wanted in 3 * [*zip(changes, calls, expected, strict=True)]:
+        y = ours(**keywords | change)
+        assert y.grad_fn.saved_tensors[-1].numel() == call.saved_size
+        assert torch.equal(y, wanted)
+
+
+def test_gradients_of_several_dtypes_and_orders(device):
+    maker = Maker(device, BF16)
+    ours, plain, keywords = layer("lora-mlp", maker)
+    up = keywords["up"]
+    a, b = (each.detach().float().requires_grad_() for each in (up.lora_a, up.lora_b))
+    keywords["up"] = Projection(maker(WIDTH, HIDDEN, scale=0.2).T, None, a, b)
+    got = step(ours, keywords)
+    for gradient, tensor in zip(got[1:], learnt(keywords), strict=True):
+        assert (gradient.dtype, gradient.stride()) == (tensor.dtype, tensor.stride())
+    assert_steps_near(got, exact_step(plain, keywords), BF16)
+
+
 def test_a_node_holds_no_tensor_that_a_hook_has_taken():
     ours, _, keywords = layer("qwen-attention", Maker("cpu", F32))
     keywords["x"], saved = 2 * keywords["x"], []

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .._arguments import offset_of
 from .._arrays import Array, library_of, random_state, run
 from .._streams import Stream
 from .description import HEADS, Allocator, Description, Labels, ResultRule, SymInt, Tensor, numbered
@@ -175,8 +176,7 @@ def attention(
     """
     if dropout_p and dropout_state is None:
         dropout_state = random_state("attention", q)
-    if is_causal and causal_offset is None:
-        causal_offset = 0
+    causal_offset = offset_of(is_causal, causal_offset)
     optional = (bias, mask, sinks, query_starts, key_starts, key_lengths, dropout_state)
     settings = (scale, causal_offset, dropout_p, softcap, window, max_queries, max_keys)
     call = Attention(q, k, v, *settings, bottom_right, *optional, keep_lse=return_lse)

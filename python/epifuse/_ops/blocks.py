@@ -1,10 +1,12 @@
 """Half a transformer layer in one call: norms and a residual around an MLP or around attention."""
 
+import inspect
 import math
+import sys
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from .._arguments import Activation
+from .._arguments import Activation, offset_of
 from .._arrays import Array, random_state, run
 from .._streams import Stream
 from .attention import count_scores
@@ -13,6 +15,7 @@ from .gemm import count_present, projection_flops
 from .parts import Norm, Projection, members
 
 Qkv = Projection | tuple[Projection, Projection, Projection]
+Fields = dict[str, Any]
 
 
 # One GEMM makes the gradients of such a group if they are adjacent. So a backward's call may have
@@ -46,8 +49,15 @@ def _wants(call: Any, *prefixes: str) -> bool:
     return any(getattr(call, name, None) is not None for name in names)
 
 
-@dataclass
+# Those of the fields that cannot be None.
+_DEFAULTS: Fields = {"branch_scale": 1.0, "branch_dropout": 0.0, "dropout": 0.0}
+_DEFAULTS |= dict.fromkeys(("save", "joined", "interleaved", "bottom_right", "keep_qkv"), False)
+
+
+@dataclass(init=False)
 class Block(Description):
+    """It has about a hundred fields, so an instance holds only those that were given."""
+
     x: Tensor
     dtype: ScalarType  # inside
     out_dtype: ScalarType
@@ -63,6 +73,16 @@ class Block(Description):
     row_major = ("x", "bias", "sinks")
     projections: ClassVar[Names]  # all but the last take the block's input
     dropouts: ClassVar[Names]  # the fields
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for name in (*inspect.get_annotations(Block), *inspect.get_annotations(cls)):
+            setattr(cls, name, getattr(cls, name, _DEFAULTS.get(name)))
+
+    def __init__(self, *values: Any, **fields: Any) -> None:
+        for name, value in (*zip(self.__match_args__, values, strict=False), *fields.items()):
+            if value is not None:
+                setattr(self, name, value)
 
     def allocate(self, new: Allocator) -> None:
         self.y = new.dense(self.x, self.x.shape, self.out_dtype)
@@ -99,7 +119,7 @@ class Block(Description):
         return call.dx is not None or _wants(call, *parts) or scoring > 0
 
 
-@dataclass
+@dataclass(init=False)
 class MlpBlock(Block):
     gate: Projection
     up: Projection
@@ -120,7 +140,7 @@ def _attention_flops(call: Any) -> Any:
     return 2 * count_scores(call, batch, queries, keys) * call.output_weight.shape[1]
 
 
-@dataclass
+@dataclass(init=False)
 class AttentionBlock(Block):
     q: Projection
     k: Projection
@@ -172,7 +192,7 @@ class AttentionBlock(Block):
         return around + (dscores + dq + dk + dv) * _attention_flops(call)
 
 
-@dataclass
+@dataclass(init=False)
 class CachedAttentionBlock(AttentionBlock):
     key_cache: Written
     value_cache: Written
@@ -198,30 +218,53 @@ def heads_in_qkv(call: Any) -> tuple[int, int, int, int]:
     return count + heads + key_heads, key_heads, count + heads, heads + key_heads
 
 
-def frame(name: str, x: Any, dtypes: Any, norms: Any, *options: object) -> tuple[Any, ...]:
-    """The fields of Block."""
-    return (x, *dtypes, *members(name, Norm, *norms), *options, False)
+_NORMS = ("norm_before", "norm_branch", "norm_after", "q_norm", "k_norm")
+_KINDS: dict[str, Any] = dict.fromkeys(_NORMS, Norm)
+_KINDS |= dict.fromkeys((*MlpBlock.projections, *AttentionBlock.projections), Projection)
+_MEMBERS = {
+    part: [sys.intern(f"{part}_{each}") for each in kind._fields] for part, kind in _KINDS.items()
+}
 
 
-def projections_of(qkv: Qkv, output: Projection) -> tuple[Any, ...]:
-    """The fields of AttentionBlock from q to output."""
-    parts = (qkv, None, None) if isinstance(qkv, Projection) else qkv
-    if not isinstance(parts, tuple | list) or len(parts) != 3:
-        raise TypeError("attention_block: qkv must be an epifuse.Projection, or three of them")
-    return members("attention_block", Projection, *parts, output)
+def _three(names: Names, given: object, wanted: str) -> Fields:
+    if not isinstance(given, tuple | list) or len(given) != 3:
+        raise TypeError(f"attention_block: {wanted}")
+    return dict(zip(names, given, strict=True))
 
 
-def cache_fields(cache: object) -> tuple[Any, ...]:
-    """Those that CachedAttentionBlock adds."""
-    if not isinstance(cache, tuple | list) or len(cache) != 3:
-        raise TypeError("attention_block: cache must be (keys, values, positions)")
-    return tuple(cache)
+def fields_of(name: str, arguments: Fields) -> Fields:
+    """A block's fields that are not None, from any of its function's arguments, by name."""
+    fields = {}
+    for key, value in arguments.items():
+        if value is None:
+            continue
+        if key in _KINDS:
+            for member, each in zip(_MEMBERS[key], members(name, _KINDS[key], value), strict=True):
+                if each is not None:
+                    fields[member] = each
+        elif key == "qkv":
+            parts = (value, None, None) if isinstance(value, Projection) else value
+            wanted = "qkv must be an epifuse.Projection, or three of them"
+            fields.update(fields_of(name, _three(("q", "k", "v"), parts, wanted)))
+        elif key == "cache":
+            wanted = "cache must be (keys, values, positions)"
+            fields.update(_three(("key_cache", "value_cache", "positions"), value, wanted))
+        elif key == "is_causal":
+            if (offset := offset_of(value, arguments.get("causal_offset"))) is not None:
+                fields["causal_offset"] = offset
+        else:
+            fields["dropout" if key == "dropout_p" else key] = value
+    return fields
 
 
-def _run(call: Block, stream: Stream | None, bad_data: Array | None, **outputs: Any) -> Any:
+def _run(kind: type[Block], arguments: Fields) -> Any:
+    """`arguments` are all those of a function below."""
+    out, stream, bad_data = (arguments.pop(n, None) for n in ("out", "stream", "bad_data_out"))
+    call = kind(**fields_of(kind.entry, arguments))
     if call.dropout_state is None and call.has_dropout():
         call.dropout_state = random_state(call.entry, call.x)
-    return run(call, stream, bad_data, **outputs)[0]
+    caches = {name: getattr(call, name, None) for name in ("key_cache", "value_cache")}
+    return run(call, stream, bad_data, y=out, **caches)[0]
 
 
 def mlp_block(
@@ -262,13 +305,7 @@ def mlp_block(
             Default: x's.
         out: Receives the result, and may be x. Default: a new array of x's dtype.
     """
-    norms, options = (
-        (norm_before, norm_branch, norm_after),
-        (branch_scale, branch_dropout, dropout_state),
-    )
-    fields = frame("mlp_block", x, (dtype, None), norms, *options)
-    fields += (*members("mlp_block", Projection, gate, up, down), activation, joined)
-    return _run(MlpBlock(*fields), stream, None, y=out)
+    return _run(MlpBlock, locals())
 
 
 def attention_block(
@@ -324,28 +361,4 @@ def attention_block(
             broadcasts to [B, S]. The new ones are written there, and attention runs over the whole
             cache; so say which of it is in use, with `key_lengths` and `bottom_right` or a mask.
     """
-    if is_causal and causal_offset is None:
-        causal_offset = 0
-    norms, options = (
-        (norm_before, norm_branch, norm_after),
-        (branch_scale, branch_dropout, dropout_state),
-    )
-    fields = frame("attention_block", x, (dtype, None), norms, *options)
-    fields += (*projections_of(qkv, output), head_dim)
-    fields += (*members("attention_block", Norm, q_norm, k_norm), cos, sin, interleaved)
-    fields += (
-        scale,
-        causal_offset,
-        dropout_p,
-        softcap,
-        window,
-        max_queries,
-        max_keys,
-        bottom_right,
-    )
-    fields += (bias, mask, sinks, query_starts, key_starts, key_lengths, False)
-    if cache is None:
-        return _run(AttentionBlock(*fields), stream, bad_data_out, y=out)
-    fields += cache_fields(cache)
-    written = {"y": out, "key_cache": cache[0], "value_cache": cache[1]}
-    return _run(CachedAttentionBlock(*fields), stream, bad_data_out, **written)
+    return _run(AttentionBlock if cache is None else CachedAttentionBlock, locals())

@@ -1,15 +1,16 @@
 """Attention for PyTorch."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._arguments import offset_of
 from .._ops.attention import Attention, MergeAttention
 from ._eager import is_compiling
 from ._gradients import Differentiable
 from ._operands import random_state, require_tensor, require_type
+from ._results import Results
 
 attention_operator = Differentiable(Attention)
 _merge = Differentiable(MergeAttention)
@@ -39,7 +40,7 @@ def attention(
     dropout_state: Tensor | None = None,
     return_remainder: bool = False,
     _contiguous_dq_dk: bool = False,
-) -> Any:
+) -> Results:
     """Returns softmax(scale * q @ k.mT + bias) @ v, without storing the scores.
 
     q is [B, H, Sq, D], k is [B, Hk, Sk, D] and v is [B, Hk, Sk, Dv], with any strides. The keywords
@@ -53,8 +54,7 @@ def attention(
         _contiguous_dq_dk: Private. Lay out the gradients of q and k as [B, H, S, D], whatever
             their own order of axes. The backward pass of an eager RoPE is faster on those.
     """
-    if is_causal and causal_offset is None:
-        causal_offset = 0
+    causal_offset = offset_of(is_causal, causal_offset)
     if dropout_p and dropout_state is None:
         require_type("attention", "q", q)
         dropout_state = random_state(q)

@@ -7,19 +7,20 @@ only the tensors that are present, saves them all, and makes their gradients in 
 
 import math
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._execution import current, resume
-from .._native import find_route
-from .._ops.blocks import Block, heads_in_qkv, joinable, part_gradients
+from .._native import find_route, new_adjacent
+from .._ops.blocks import Block, Fields, heads_in_qkv, joinable, part_gradients
 from .._structs import DTYPES, ENTRIES, outline
 from . import _results
-from ._eager import is_compiling, new_bytes, reinterpret
+from ._eager import is_compiling, new_bytes
 from ._gradients import Differentiable, Layout, apply_of
-from ._operators import KERNEL
+from ._operators import AUTOGRAD, KERNEL
 from ._options import keep_for_recomputation, saved_tensor_hooks
 from ._saved import aligned
 
@@ -85,25 +86,30 @@ class BlockOperator(Differentiable[Block]):
             backward_fields={*self._entry.fields, "dqkv"},
         )
         self._ordered = sorted(self.tensors, key=_place)
-        self._parameters = {name for name in self.tensors if _place(name)}
+        self._inputs = {f"d{name}" for name in self.tensors if not _place(name)}
         self._gradient_of = dict(zip(self._learnt, self._gradients, strict=True))
         self._apply_plain = apply_of(self.name, self._plain_forward, self._make_plain_backward())
 
-    def record(self, call: Block) -> tuple[Any, ...]:
+    def run(self, call: Block) -> tuple[Any, ...]:
+        if is_compiling():
+            return super().run(call)
         values = vars(call)
-        names = [name for name in self._ordered if values[name] is not None]
-        return (*self._apply_plain(call, names, *[values[name] for name in names]), None)
+        names = [*filter(values.__contains__, self._ordered)]
+        tensors = (*map(values.get, names),)
+        if find_route(tensors) != AUTOGRAD:
+            return super().run(call)
+        call.save = True
+        return (*self._apply_plain(call, names, *tensors), None)
 
     def _plain_forward(self, ctx: Any, call: Any, names: list[str], *tensors: Tensor) -> Any:
         if saved_tensor_hooks(True):
             keep_for_recomputation()
         kernel(call)
         carriers, values = self._carriers_of(call), vars(call)
-        ctx.save_for_backward(*tensors, values.get("qkv"), call.saved)
+        for name in "y", *names:  # a hook must be able to free them
+            del values[name]
+        ctx.save_for_backward(*tensors, values.pop("qkv", None), values.pop("saved"))
         ctx.set_materialize_grads(False)
-        names = [*names, "qkv", "saved"]
-        for name in *names, "y":  # a hook must be able to free them
-            values[name] = None
         ctx.kept = (current(), names, ctx.needs_input_grad[2:], values)
         return carriers
 
@@ -112,44 +118,39 @@ class BlockOperator(Differentiable[Block]):
 
         def backward(ctx: Any, dy: Tensor | None, dqkv: Tensor | None = None) -> Any:
             options, names, needs, settings = ctx.kept
-            tensors, values = ctx.saved_tensors, settings.copy()
-            values.update(zip(names, tensors, strict=True), dy=dy, dqkv=dqkv)
-            wanted = [name for name, need in zip(names, needs, strict=False) if need]
+            tensors, gradients = ctx.saved_tensors, [*map(self._gradient_of.get, names)]
+            values = {"dy": dy, **settings, "qkv": tensors[-2], "saved": tensors[-1]}
+            values.update(zip(names, tensors, strict=False))
             is_usual = (
                 dy is not None and dqkv is None and not (is_compiling() or torch.is_grad_enabled())
             )
             if is_usual and options is current() and find_route((dy, *tensors)) == KERNEL:
-                self._allocate_gradients(values, wanted)
-                values["saved"] = aligned(self.name, values["saved"])
+                self._allocate_gradients(
+                    values, [*compress(gradients, needs)], [*compress(tensors, needs)]
+                )
+                values["saved"] = aligned(self.name, tensors[-1])
                 self._entry.call(options, values)
             elif dy is not None or dqkv is not None:
+                values["dqkv"] = dqkv
+                wanted = [name for name, need in zip(names, needs, strict=True) if need]
                 values = resume(options, self._differentiate_values, values, wanted)
-            return None, None, *map(values.get, map(self._gradient_of.get, names[:-2]))
+            return None, None, *map(values.get, gradients)
 
         return backward
 
-    def _allocate_gradients(self, values: dict[str, Any], wanted: list[str]) -> None:
-        x, sizes, shares = values["x"], dict[torch.dtype, int](), []
-        for name in wanted:
-            tensor = values[name]
-            dtype, gradient = tensor.dtype, self._gradient_of[name]
-            if name not in self._parameters:
-                values[gradient] = _results.dense(x, tensor.shape, dtype)
-            elif tensor.is_contiguous():
-                start = sizes.get(dtype, 0)
-                sizes[dtype] = start + tensor.numel()
-                shares.append((gradient, tensor, dtype, start))
-            else:
-                values[gradient] = _results.like(tensor, dtype)
-        buffers = {dtype: _results.dense(x, (size,), dtype) for dtype, size in sizes.items()}
-        for gradient, tensor, dtype, start in shares:
-            values[gradient] = reinterpret(buffers[dtype], tensor.shape, tensor.stride(), start)
+    def _allocate_gradients(self, values: Fields, names: list[Any], tensors: list[Tensor]) -> None:
+        """Those of the inputs come first, and have memory of their own."""
+        count = len(self._inputs.intersection(names))
+        for name, tensor in zip(names[:count], tensors, strict=False):
+            values[name] = _results.dense(tensor, tensor.shape, tensor.dtype)
+        values.update(zip(names[count:], new_adjacent(tensors[count:]), strict=True))
 
     def _differentiate_values(self, values: dict[str, Any], wanted: list[str]) -> dict[str, Any]:
         """As any other operator does."""
         for name in wanted:
             values[self._gradient_of[name]] = Layout(values[name], name in Block.row_major)
-        arguments: Any = [values.get(name) for name in self._operator.fields]
+        defaults = self.description
+        arguments: Any = [values.get(n, getattr(defaults, n, None)) for n in self._operator.fields]
         call = self._operator.description(*arguments)
         self._join_and_fill(call, call.x)
         return {name: getattr(call, name) for name in self._gradients}

@@ -9,17 +9,18 @@ from .._arguments import Activation, check_number
 from .._ops.blocks import (
     AttentionBlock,
     CachedAttentionBlock,
+    Fields,
     MlpBlock,
     Qkv,
-    cache_fields,
-    frame,
+    fields_of,
     heads_in_qkv,
-    projections_of,
 )
-from .._ops.parts import Norm, Projection, members
+from .._ops.parts import Norm, Projection
 from ._block_operator import BlockOperator, kernel, keys_and_values
+from ._eager import is_compiling
 from ._operands import is_autocast, needs_gradient, random_state, refuse_gradients, require_type
 from ._operators import Operator
+from ._results import Results
 
 
 def _cached_kernel(call: Any) -> None:
@@ -32,17 +33,39 @@ _attention_block = BlockOperator(AttentionBlock)
 _cached_block = Operator(CachedAttentionBlock, _cached_kernel)
 
 
-def _dtypes(name: str, x: Tensor, inside: Any, out: Any) -> tuple[torch.dtype, torch.dtype]:
-    require_type(name, "x", x)
-    if inside is None and x.itemsize < 8 and is_autocast(x):
-        inside = torch.get_autocast_dtype("cuda" if x.is_cuda else "cpu")
-    return inside or x.dtype, out or x.dtype
-
-
-def _run(operator: Operator[Any], call: Any) -> tuple[Any, ...]:
+def _call(kind: Any, fields: Fields) -> Any:
+    """Fills in the defaults that depend on x, and uses `fields` up."""
+    x: Any = fields.get("x")
+    require_type(kind.entry, "x", x)
+    if "dtype" not in fields:
+        is_cast = is_autocast(x) and x.itemsize < 8
+        device = "cuda" if x.is_cuda else "cpu"
+        fields["dtype"] = torch.get_autocast_dtype(device) if is_cast else x.dtype
+    fields.setdefault("out_dtype", x.dtype)
+    if is_compiling():
+        call = kind(**fields)
+    else:
+        call = object.__new__(kind)
+        call.__dict__ = fields
     if call.dropout_state is None and call.has_dropout():
-        call.dropout_state = random_state(call.x)
-    return operator.run(call)
+        call.dropout_state = random_state(x)
+    return call
+
+
+def run_mlp(fields: Fields) -> Tensor:
+    """This and the next take what `fields_of` gives, of which a caller may keep most."""
+    y: Tensor = _mlp_block.run(_call(MlpBlock, fields))[0]
+    return y
+
+
+def run_attention(fields: Fields, return_kv: bool) -> Any:
+    call = _call(AttentionBlock, fields)
+    if not return_kv:
+        return _attention_block.run(call)[0]
+    check_number(call.name, "head_dim", call.head_dim)
+    call.keep_qkv, heads, head_dim = True, heads_in_qkv(call), call.head_dim
+    y, projected, _ = _attention_block.run(call)
+    return y, *keys_and_values(projected, heads, head_dim)
 
 
 def mlp_block(
@@ -73,14 +96,23 @@ def mlp_block(
             autocast's, or else that of x.
         out_dtype: Default: that of x. So an f32 residual stream stays f32 under autocast.
     """
-    norms, options = (
-        (norm_before, norm_branch, norm_after),
-        (branch_scale, branch_dropout, dropout_state),
-    )
-    fields = frame("mlp_block", x, _dtypes("mlp_block", x, dtype, out_dtype), norms, *options)
-    fields += (*members("mlp_block", Projection, gate, up, down), activation, joined)
-    y: Tensor = _run(_mlp_block, MlpBlock(*fields))[0]
-    return y
+    arguments = {
+        "x": x,
+        "up": up,
+        "down": down,
+        "gate": gate,
+        "joined": joined,
+        "activation": activation,
+        "norm_before": norm_before,
+        "norm_branch": norm_branch,
+        "norm_after": norm_after,
+        "branch_scale": branch_scale,
+        "branch_dropout": branch_dropout,
+        "dropout_state": dropout_state,
+        "dtype": dtype,
+        "out_dtype": out_dtype,
+    }
+    return run_mlp(fields_of("mlp_block", arguments))
 
 
 def attention_block(
@@ -119,7 +151,7 @@ def attention_block(
     dtype: torch.dtype | None = None,
     return_kv: bool = False,
     out_dtype: torch.dtype | None = None,
-) -> Any:
+) -> Results:
     """Returns `mlp_block`'s formula around output(attention(rope(q(n)), rope(k(n)), v(n))).
 
     The other arguments are those of `epifuse.attention_block` and of `mlp_block`. Gradients also
@@ -130,38 +162,47 @@ def attention_block(
             [B, Hk, S, D]. They cost no copy, and gradients flow through them.
     """
     name = "attention_block"
-    if is_causal and causal_offset is None:
-        causal_offset = 0
     refuse_gradients(name, cos=cos, sin=sin)
-    norms, options = (
-        (norm_before, norm_branch, norm_after),
-        (branch_scale, branch_dropout, dropout_state),
-    )
-    fields = frame(name, x, _dtypes(name, x, dtype, out_dtype), norms, *options)
-    fields += (*projections_of(qkv, output), head_dim)
-    fields += (*members(name, Norm, q_norm, k_norm), cos, sin, interleaved)
-    fields += (
-        scale,
-        causal_offset,
-        dropout_p,
-        softcap,
-        window,
-        max_queries,
-        max_keys,
-        bottom_right,
-    )
-    fields += (bias, mask, sinks, query_starts, key_starts, key_lengths, return_kv)
-    if cache is not None:
-        fields += cache_fields(cache)
-        if return_kv:
-            raise ValueError(f"{name}: with a cache there is no return_kv; read the cache")
-        if needs_gradient(fields):
-            raise NotImplementedError(f"{name} has no gradient with a cache; use torch.no_grad()")
-        return _run(_cached_block, CachedAttentionBlock(*fields))[0]
-    call = AttentionBlock(*fields)
-    if not return_kv:
-        return _run(_attention_block, call)[0]
-    check_number(name, "head_dim", head_dim)
-    heads = heads_in_qkv(call)
-    y, projected, _ = _run(_attention_block, call)
-    return y, *keys_and_values(projected, heads, head_dim)
+    arguments = {
+        "x": x,
+        "qkv": qkv,
+        "output": output,
+        "head_dim": head_dim,
+        "q_norm": q_norm,
+        "k_norm": k_norm,
+        "cos": cos,
+        "sin": sin,
+        "interleaved": interleaved,
+        "cache": cache,
+        "bias": bias,
+        "mask": mask,
+        "scale": scale,
+        "is_causal": is_causal,
+        "causal_offset": causal_offset,
+        "window": window,
+        "softcap": softcap,
+        "sinks": sinks,
+        "dropout_p": dropout_p,
+        "bottom_right": bottom_right,
+        "query_starts": query_starts,
+        "key_starts": key_starts,
+        "key_lengths": key_lengths,
+        "max_queries": max_queries,
+        "max_keys": max_keys,
+        "norm_before": norm_before,
+        "norm_branch": norm_branch,
+        "norm_after": norm_after,
+        "branch_scale": branch_scale,
+        "branch_dropout": branch_dropout,
+        "dropout_state": dropout_state,
+        "dtype": dtype,
+        "out_dtype": out_dtype,
+    }
+    fields = fields_of(name, arguments)
+    if cache is None:
+        return run_attention(fields, return_kv)
+    if return_kv:
+        raise ValueError(f"{name}: with a cache there is no return_kv; read the cache")
+    if needs_gradient([*fields.values()]):
+        raise NotImplementedError(f"{name} has no gradient with a cache; use torch.no_grad()")
+    return _cached_block.run(_call(CachedAttentionBlock, fields))[0]

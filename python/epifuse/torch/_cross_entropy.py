@@ -13,6 +13,7 @@ from ._gradients import Differentiable
 from ._loss import as_divisor, as_labels, loss_dtype, written_dtype
 from ._operands import refuse_gradients, require_data, require_type, rounded, statistics_dtype
 from ._overwrite import Overwritten, has_alias, is_unread
+from ._results import Results
 from ._schemas import getter
 from ._softmax import softmax
 
@@ -129,7 +130,7 @@ def cross_entropy(
     return_lse: bool = False,
     overwrite_logits: bool = False,
     out_dtype: torch.dtype | None = None,
-) -> Any:
+) -> Results:
     """A drop-in for torch.nn.functional.cross_entropy.
 
     Args:

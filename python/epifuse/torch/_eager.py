@@ -40,8 +40,6 @@ def _always() -> bool:
 
 is_any_autocast = private("_C._is_any_autocast_enabled", _always)
 knows_forward_level = private("autograd.forward_ad._current_level") is not None
-# A tensor in another's memory, in a third of the time of a view. A block makes up to 30.
-reinterpret = private("_C._dynamo.guards._reinterpret_tensor", torch.as_strided)
 _precision_of = private("_C._get_fp32_precision_getter")
 
 # By the names in native/torch.h. Each private name here is one that a user would miss. On a
@@ -50,6 +48,7 @@ _precision_of = private("_C._get_fp32_precision_getter")
 _has_threads = _native.use_torch(
     tensor=Tensor,
     parameter=torch.nn.Parameter,
+    dtype_name="dtype",
     floating_dtypes=_FLOATING_DTYPES,
     open_blocks=_execution.open_blocks,
     current_options=_execution.current,
@@ -65,6 +64,8 @@ _has_threads = _native.use_torch(
     current_device=private("_C._cuda_getDevice", torch.cuda.current_device),
     empty_on_cpu=private("_C._dynamo.guards._empty_strided_cpu"),
     empty_on_cuda=private("_C._dynamo.guards._empty_strided_cuda"),
+    # A tensor in another's memory, in a third of the time of a view. A block makes up to 30.
+    reinterpret=private("_C._dynamo.guards._reinterpret_tensor", torch.as_strided),
     new_empty=lambda like, shape, dtype: like.new_empty(shape, dtype=dtype),
     empty_like=lambda like, dtype: torch.empty_like(like, dtype=dtype),
     # These have no public form, and without them every call would need the dispatcher.

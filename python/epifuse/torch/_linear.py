@@ -20,6 +20,7 @@ from .._ops.linear import (
 from ._eager import is_compiling
 from ._gradients import Differentiable
 from ._operands import random_state, require_data, require_type
+from ._results import Results
 
 
 def _differentiate_linear(call: Any, dy: Tensor) -> None:
@@ -100,7 +101,7 @@ def linear_softmax(
     return_remainder: bool = False,
     zero_masked_rows: bool = False,
     out_dtype: torch.dtype | None = None,
-) -> Any:
+) -> Results:
     """Returns the softmax of scale * x @ weight.mT + bias along its last axis.
 
     The arguments are those of `epifuse.linear_softmax`, and `out_dtype` is by default that of x.
@@ -120,7 +121,7 @@ def linear_logsumexp(
     *,
     scale: float = 1.0,
     return_remainder: bool = False,
-) -> Any:
+) -> Results:
     """Returns the lse of `linear_softmax` alone, without storing any logit.
 
     With `return_remainder` the result is (lse, what rounding took from it); see `linear_exp`.

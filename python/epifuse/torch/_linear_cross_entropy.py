@@ -17,6 +17,7 @@ from ._head_shards import VocabularyShard, sharded_head
 from ._linear import linear
 from ._loss import as_divisor, as_labels, loss_dtype, written_dtype
 from ._operands import is_dtensor, refuse_gradients, require_data, rounded, statistics_dtype
+from ._results import Results
 
 
 def _fused(name: str, call: WholeHead, shard: VocabularyShard | None) -> Sequence[Any]:
@@ -86,7 +87,7 @@ def linear_cross_entropy(
     max_workspace: int | None = None,
     shard: VocabularyShard | None = None,
     out_dtype: torch.dtype | None = None,
-) -> Any:
+) -> Results:
     """A drop-in for torch.nn.functional.linear_cross_entropy that does not store the logits.
 
     Only probability targets and weights of a rank above 2 do store them. The keywords that are not
@@ -169,7 +170,7 @@ def linear_logprobs(
     ignore_index: int | None = -100,
     max_workspace: int | None = None,
     shard: VocabularyShard | None = None,
-) -> Any:
+) -> Results:
     """Returns the log-probability of each token's label, without storing the logits.
 
     Given any `return_*`, the result is a tuple: the log-probabilities and then what was asked for,

@@ -20,6 +20,7 @@ from ._operands import (
     require_tensor,
     require_type,
 )
+from ._results import Results
 
 # The terms of the sum are saved only if that was not kept.
 _fields = {*ENTRIES["norm_backward"].fields, "x", "x_bias", "residual"}
@@ -39,7 +40,7 @@ def norm(
     return_sum: bool = False,
     dropout_state: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
-) -> Any:
+) -> Results:
     """Returns the norm of residual + scale * dropout(x + x_bias) along its last axis, in one pass.
 
     The arguments are those of `epifuse.norm`, and gradients flow through the sum too. Whichever

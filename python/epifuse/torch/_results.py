@@ -3,13 +3,17 @@
 Elsewhere, a mode or a tracer might miss these allocations.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from .. import _native
 from .._arguments import broadcast_shape, without_axis
+
+# A tensor, or a tuple if a `return_*` keyword asks for more. A type checker then knows the tensor's
+# methods, and still lets the tuple be unpacked.
+Results: TypeAlias = Tensor | Any
 
 dense = _native.new_dense
 like = _native.new_like

@@ -1,9 +1,8 @@
 """How a call crosses the dispatcher: a description's fields as the parameters of a schema."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any
-
-from torch import Tensor
 
 from .._ops import description
 from .._ops.description import ScalarType, SymInt, Written
@@ -50,7 +49,7 @@ class PackedSchema(Schema):
         super().__init__(make, {name: kind for name, kind in fields.items() if name not in tensors})
         lists = ["Tensor[] tensors", *["Tensor(a!)[] written"] * bool(self._written)]
         self.parameters = ["str present", *lists, *self.parameters]
-        self._make, self._settings_of = make, self.pack
+        self._make, self._all, self._settings_of = make, [*fields], self.pack
         self._lists_of = [getter(names) for names in (self._read, self._written) if names]
         self.pack, self.unpack = self._pack, self._unpack
 
@@ -62,10 +61,10 @@ class PackedSchema(Schema):
 
     def _unpack(self, present: str, *arguments: Any) -> Any:
         count = len(self._lists_of)
-        tensors: Iterable[Tensor] = (each for listed in arguments[:count] for each in listed)
-        names = zip((*self._read, *self._written), present, strict=True)
-        values = {name: next(iter(tensors)) if sign == "+" else None for name, sign in names}
-        return self._make(**values, **dict(zip(self._fields, arguments[count:], strict=True)))
+        names = itertools.compress((*self._read, *self._written), map("+".__eq__, present))
+        values = dict(zip(names, itertools.chain(*arguments[:count]), strict=True))
+        values.update(zip(self._fields, arguments[count:], strict=True))
+        return self._make(*map(values.get, self._all))
 
     def learnable(self, arguments: Sequence[Any]) -> list[Any]:
         read = [name for name, sign in zip(self._read, arguments[0], strict=False) if sign == "+"]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +18,7 @@ from ._operands import (
     require_type,
     rounded,
 )
+from ._results import Results
 
 _softmax = Differentiable(Softmax)
 _logsumexp = Differentiable(Logsumexp)
@@ -39,7 +39,7 @@ def softmax(
     lse_remainder: Tensor | None = None,
     return_lse: bool = False,
     return_remainder: bool = False,
-) -> Any:
+) -> Results:
     """A drop-in for torch.softmax and torch.nn.functional.softmax, of z = scale * input + bias.
 
     The other keywords are those of `epifuse.softmax`. Gradients flow through a given lse and a
@@ -96,7 +96,7 @@ def log_softmax(
     lse_remainder: Tensor | None = None,
     return_lse: bool = False,
     return_remainder: bool = False,
-) -> Any:
+) -> Results:
     """A drop-in for PyTorch's two functions of this name. The keywords are those of `softmax`."""
     return softmax(
         input,
@@ -138,7 +138,7 @@ def logsumexp(
     mask: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     return_remainder: bool = False,
-) -> Any:
+) -> Results:
     """A drop-in for torch.logsumexp, of the z that `softmax` describes.
 
     Args:

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ..torch import Norm, Projection, attention_block, mlp_block
+from .._ops.blocks import Fields, fields_of
+from ..torch import Norm, Projection
+from ..torch._blocks import run_attention, run_mlp
 from . import _activations, _attention
 from ._deferred import Keywords
 from ._devices import computing_dtype, why_no_product, why_sdpa
@@ -19,6 +21,11 @@ from ._norm import norm_of
 from ._projections import dropout_of, projection_of
 
 NOT_DENSE = "a layer's weights are quantised or distributed"
+
+
+class _Part(NamedTuple):
+    module: nn.Module
+    projection: Projection
 
 
 class _Modules:
@@ -39,7 +46,7 @@ class _Modules:
         if weight.dtype is not dtype and computing_dtype(weight.dtype, weight.device) is not dtype:
             raise LeftAlone("a layer's weights have several dtypes")
 
-    def projection(self, number: int) -> Projection:
+    def projection(self, number: int) -> _Part:
         found = projection_of(self.found[number])
         if found is None:
             raise LeftAlone("a projection is quantised or hooked, or its adapter is no plain LoRA")
@@ -51,15 +58,16 @@ class _Modules:
                 raise LeftAlone(NOT_DENSE)
             if not (a.dtype is b.dtype and a.dtype in (found.weight.dtype, torch.float32)):
                 raise LeftAlone("a layer's weights have several dtypes")
-        return found
+        return _Part(self.found[number], found)
 
-    def inputs(self, inputs: Inputs) -> tuple[Projection, ...]:
-        projections = [self.projection(number) for number in inputs.modules]
-        if reason := why_no_product(projections[0].weight, self.x):
+    def inputs(self, inputs: Inputs) -> list[_Part]:
+        parts = [self.projection(number) for number in inputs.modules]
+        weight = parts[0].projection.weight
+        if reason := why_no_product(weight, self.x):
             raise LeftAlone(reason)
-        if inputs.sizes and projections[0].weight.shape[0] != sum(inputs.sizes):
+        if inputs.sizes and weight.shape[0] != sum(inputs.sizes):
             raise LeftAlone("a joined projection has changed its size")
-        return tuple(projections)
+        return parts
 
     def norm(self, number: int | None, width: int, is_in_result: bool = False) -> Norm | None:
         if number is None:
@@ -88,6 +96,22 @@ class _Modules:
         }
 
 
+class _Block:
+    """The fields of a block that no call changes."""
+
+    def __init__(self, name: str, parts: dict[str, _Part], **rest: Any) -> None:
+        # Conv1D's weight is a transposed view, which belongs to one step's graph.
+        kept = {key: each for key, (_, each) in parts.items() if type(each.weight) is nn.Parameter}
+        self._others = {key: module for key, (module, _) in parts.items() if key not in kept}
+        self._name, self._fields = name, fields_of(name, {**kept, **rest})
+
+    def fields_for(self, x: Tensor) -> Fields:
+        fields = {"x": x, **self._fields}
+        for key, module in self._others.items():
+            fields.update(fields_of(self._name, {key: projection_of(module)}))
+        return fields
+
+
 class _Heads(NamedTuple):
     """Stands for q, k or v, which only the block will see."""
 
@@ -107,31 +131,30 @@ class Blocks:
         if activation is None:
             raise LeftAlone("an activation has no kernel, or has hooks")
         qkv = modules.inputs(attention.inputs)
-        widths = attention.inputs.sizes or [each.weight.shape[0] for each in qkv]
+        widths = attention.inputs.sizes or [each.projection.weight.shape[0] for each in qkv]
         if widths[1] != widths[2]:
             raise LeftAlone("a layer has more heads of keys than of values, or fewer")
         self.heads, self.key_heads = widths[0] // size, widths[1] // size
-        self.attention = {
+        self.attention = _Block(
+            "attention_block",
+            {
+                **dict(zip(("q", "k", "v"), qkv, strict=False)),
+                "output": modules.projection(first.output),
+            },
             **modules.frame(first),
-            "head_dim": size,
-            "q_norm": modules.norm(attention.q_norm, size),
-            "k_norm": modules.norm(attention.k_norm, size),
-        }
-        self.mlp = {
+            head_dim=size,
+            q_norm=modules.norm(attention.q_norm, size),
+            k_norm=modules.norm(attention.k_norm, size),
+        )
+        *gate, up = modules.inputs(mlp.inputs)
+        parts = {"up": up, "down": modules.projection(second.output)}
+        self.mlp = _Block(
+            "mlp_block",
+            {"gate": gate[0], **parts} if gate else parts,
             **modules.frame(second),
-            "activation": activation,
-            "joined": bool(mlp.inputs.sizes),
-        }
-
-        # Those of the attention block and then of the MLP block, each with its output's last.
-        projections = [*qkv, modules.projection(first.output), *modules.inputs(mlp.inputs)]
-        projections.append(modules.projection(second.output))
-        numbers = (*attention.inputs.modules, first.output, *mlp.inputs.modules, second.output)
-        # Conv1D's weight is a transposed view, which belongs to one step's graph.
-        self.projections = [
-            each if type(each.weight) is nn.Parameter else found[number]
-            for each, number in zip(projections, numbers, strict=True)
-        ]
+            activation=activation,
+            joined=bool(mlp.inputs.sizes),
+        )
 
     def keywords_for(self, x: Tensor, given: Keywords, rest: Keywords) -> Keywords:
         """The rest of the attention block's, from the layer's arguments and its unnamed ones."""
@@ -158,25 +181,20 @@ class Blocks:
         return options
 
     def run(self, x: Tensor, keywords: Keywords, cache: Any) -> Tensor:
-        attention, shape = self.halves.attention, x.shape
-        projections: list[Any] = [
-            each if type(each) is Projection else projection_of(each) for each in self.projections
-        ]
-        count = len(attention.inputs.modules)
-        qkv = projections[0] if count == 1 else tuple(projections[:count])
-        output, *gate, up, down = projections[count:]
-
+        shape = x.shape
         is_joined = "query_starts" in keywords and shape[0] > 1  # then the rows go end to end
         if is_joined:
             x = x.flatten(0, 1)[None]
             for name in ("cos", "sin") if "cos" in keywords else ():
                 keywords[name] = keywords[name].expand(shape[0], -1, -1).flatten(0, 1)[None]
+        fields = self.attention.fields_for(x)
+        fields.update(fields_of("attention_block", keywords))
         if cache is None:
-            x = attention_block(x, qkv, output, **self.attention, **keywords)
+            x = run_attention(fields, False)
         else:
-            x, k, v = attention_block(x, qkv, output, **self.attention, **keywords, return_kv=True)
+            x, k, v = run_attention(fields, True)
             if is_joined:
                 k, v = (each[0].unflatten(1, shape[:2]).transpose(0, 1) for each in (k, v))
-            cache.update(k, v, attention.cache_index)
-        y = mlp_block(x, up, down, gate=gate[0] if gate else None, **self.mlp)
+            cache.update(k, v, self.halves.attention.cache_index)
+        y = run_mlp(self.mlp.fields_for(x))
         return y.view(shape) if is_joined else y

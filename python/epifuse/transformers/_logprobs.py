@@ -10,6 +10,7 @@ from torch.nn import functional
 from transformers import GenerationMixin
 
 from ..torch import linear_logprobs
+from ..torch._results import Results
 from . import _head, _sequences, _steps
 from ._guard import LeftAlone
 from ._logits import Logits
@@ -88,7 +89,7 @@ def logprobs(
     temperature: float = 1.0,
     return_entropy: bool = False,
     **inputs: Any,
-) -> Any:
+) -> Results:
     """Returns the log-probability of each token after the first, given those before it.
 
     The result is [B, S - 1], in f32 (f64 for f64), and has gradients. It is 0 for padding and for
