@@ -24,15 +24,10 @@ from ._guard import LeftAlone, is_defined_in, is_dense, is_watched_globally
 _MODULE, _FUNCTION = "trl.trainer.utils", "_ChunkedLogProbFunction"
 _PARAMETERS = (
     *("ctx", "hidden", "weight", "bias", "targets", "temperature", "chunk_size"),
-    *(
-        "final_logit_softcapping",
-        "logit_scale",
-        "outputs",
-        "support_ids",
-        "score_ids",
-        "vocab_size",
-    ),
+    *("final_logit_softcapping", "logit_scale", "outputs"),
 )
+# The function's count of results, by its parameters: in TRL 1.15, which Unsloth pins, and in 1.21.
+_RESULTS = {_PARAMETERS: 5, (*_PARAMETERS, "support_ids", "score_ids", "vocab_size"): 6}
 _UNKNOWN = "this version of TRL computes the loss in a way that we do not know"
 _OUTPUTS = {"log_probs", "entropy", "mean_logits", "is_top1"}
 
@@ -74,7 +69,9 @@ class _LogProbabilities:
         bound.apply_defaults()
         is_stock = is_defined_in(self.stock.forward, "trl") and not is_watched_globally()
         results = _fused(*bound.args[1:]) if parts and "loss" in parts and is_stock else None
-        return self.stock.apply(*arguments) if results is None else results
+        if results is None:
+            return self.stock.apply(*arguments)
+        return results[: _RESULTS[(*self._signature.parameters,)]]
 
 
 def _fused(
@@ -87,9 +84,9 @@ def _fused(
     softcap: float | None,
     scale: float,
     outputs: tuple[str, ...],
-    support_ids: Tensor | None,
-    score_ids: Tensor | None,
-    classes: int | None,
+    support_ids: Tensor | None = None,
+    score_ids: Tensor | None = None,
+    classes: int | None = None,
 ) -> tuple[Tensor | None, ...] | None:
     """None for a request that our kernel does not serve, or a weight that DeepSpeed shards."""
     if support_ids is not None or score_ids is not None or not _OUTPUTS.issuperset(outputs):
@@ -133,7 +130,7 @@ def _take_over() -> bool:
     forward: Any = getattr(function, "forward", None)
     if (
         not is_defined_in(forward, "trl")
-        or (*inspect.signature(forward).parameters,) != _PARAMETERS
+        or (*inspect.signature(forward).parameters,) not in _RESULTS
     ):
         return False
     setattr(utilities, _FUNCTION, _LogProbabilities(function))
