@@ -129,27 +129,33 @@ def draw_ratios(figure: Figure, rows: Results) -> None:
     panel.set_xlabel("speed over the fastest peer")
 
 
+PEERS = {
+    "stock": "stock",
+    "stock:layers": "torch.compile",
+    "stock:whole": "torch.compile",
+    "stock:replayed": "torch.compile with graphs",
+    "liger": "Liger",
+    "unsloth": "Unsloth",
+}
+
+
 def draw_models(figure: Figure, rows: Results) -> None:
     """A bar for each workload, from the line on which we are level with its best peer."""
     rows = [row for row in rows if row["ratio"]]
-    figure.set_size_inches(8, 1.2 + 0.3 * len(rows))
-    panel = figure.add_subplot()
-    bars = panel.barh(
-        [row["name"] for row in rows],
-        [row["ratio"] - 1 for row in rows],
-        left=1,
-        height=0.6,
-        color=STYLES["epifuse"][1],
-        label="patch(model)",
-    )
-    panel.bar_label(
-        bars, [f"{row['ratio']:.2f} over {row['best_peer']}" for row in rows], padding=4
-    )
+    figure.set_size_inches(8, 1.0 + 0.3 * len(rows))
+    panel, ratios = figure.add_subplot(), [row["ratio"] for row in rows]
+    colors = [STYLES["epifuse"][1] if ratio >= 1 else "#d55e00" for ratio in ratios]
+    panel.barh(range(len(rows)), [ratio - 1 for ratio in ratios], 0.6, left=1, color=colors)
+    for line, row in enumerate(rows):
+        text = f"{row['ratio']:.2f} over {PEERS.get(row['best_peer'], row['best_peer'])}"
+        place = (max(row["ratio"], 1), line)
+        panel.annotate(text, place, (4, 0), textcoords="offset points", va="center")
     panel.axvline(1, color="black", linewidth=0.7)
-    panel.use_sticky_edges = False
-    panel.margins(x=0.35)
+    least, most = min(*ratios, 1), max(*ratios, 1.1)
+    panel.set_xlim(least - 0.05, most + 0.6 * (most - least))
+    panel.set_yticks(range(len(rows)), [row["title"] for row in rows])
     panel.invert_yaxis()
-    panel.set_xlabel("speed of a training step over the fastest peer's")
+    panel.set_xlabel("speed of a patched training step over the fastest peer's")
 
 
 def main() -> None:
@@ -181,7 +187,8 @@ def main() -> None:
         for panel in figure.axes
         for handle, label in zip(*panel.get_legend_handles_labels(), strict=True)
     }
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=6, frameon=False)
+    if legend:
+        figure.legend(legend.values(), legend, loc="outside lower center", ncols=6, frameon=False)
     figure.savefig(arguments.picture)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import transformers
 import trl
-from datasets import Dataset  # type: ignore[import-untyped]
+from datasets import Dataset
 
 import epifuse
 from epifuse.transformers import patch

@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 import epifuse
 
 from .contenders import DTYPES, MODES, PACKAGES, PATCHES
-from .turns import Result, take_turns
+from .turns import Result, measure
 from .workloads import EAGER, WORKLOADS, Workload
 
 
@@ -36,6 +37,7 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     add("--contender", nargs="+", metavar="NAME", help=f"{patches}. {modes}")
     add("--rounds", type=int, default=3, help="turns of each contender")
     add("--seconds", type=float, default=1.0, help="the least length of a turn on a GPU")
+    add("--compile-seconds", type=float, default=3600, help="after which a contender is dropped")
     add("--cpu-time", action="store_true", help="use one thread, and count its time on the CPU")
     add("--profile", action="store_true", help="list each contender's costliest kernels")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
@@ -59,7 +61,12 @@ def choose_workloads(arguments: argparse.Namespace) -> Iterator[tuple[str, Workl
         first = next(iter(usual.values()))
         chosen = {
             arguments.model: replace(
-                first, model=arguments.model, config=None, contenders=EAGER, mark=None
+                first,
+                title=arguments.model,
+                model=arguments.model,
+                config=None,
+                contenders=EAGER,
+                mark=None,
             )
         }
     for name, workload in chosen.items():
@@ -131,25 +138,31 @@ def report(workload: Workload, results: dict[str, Result]) -> None:
 def main(words: Sequence[str]) -> int:
     """Returns the exit status: 1 if a contender failed or was wrong. A missed mark is 0."""
     arguments = parse_arguments(words)
+    chosen = dict(choose_workloads(arguments))
+    runs = [
+        replace(each, contenders=(*(arguments.contender or filter(is_installed, each.contenders)),))
+        for each in chosen.values()
+    ]
     rows, status = [], 0
-    for name, workload in choose_workloads(arguments):
-        print(
-            f"\n{name}: {workload.batch} x {workload.tokens} tokens in {workload.dtype}", flush=True
-        )
-        contenders = tuple(arguments.contender or filter(is_installed, workload.contenders))
-        results = take_turns(replace(workload, contenders=contenders), arguments)
+    for results, run, name in zip(measure(runs, arguments), runs, chosen, strict=True):
+        workload = chosen[name]
+        print(f"\n{name}: {workload.batch} x {workload.tokens} tokens in {workload.dtype}")
         report(workload, results)
         # Stock's own roundings to bf16 add up to a few percent over the layers.
-        bound = 0.1 if workload.dtype == "bf16" else 1e-3
+        bound = 0.1 if workload.dtype == "bf16" or workload.in_trainer else 1e-3
         right = {each: result for each, result in results.items() if result.difference < bound}
         for line in judge(workload, right):
             print(line)
-        for each in contenders:
+        for each in run.contenders:
             if each not in right:
                 print(f"{each} {'has wrong gradients' if each in results else 'failed'}")
                 status = 1
         best, ratio = compare(workload, right)
         row = {"name": name, "device": workload.device, "best_peer": best, "ratio": ratio}
+        row["title"] = (
+            f"{workload.title}, {workload.batch} \N{MULTIPLICATION SIGN} {workload.tokens:,}"
+        )
+        sys.stdout.flush()
         rows.append({**row, "contenders": {each: asdict(right[each]) for each in right}})
         if arguments.json:
             document = {"epifuse": asdict(epifuse.info()), "rows": rows}

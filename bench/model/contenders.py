@@ -1,5 +1,6 @@
 """The ways to run a workload. A contender is a patch, and optionally ":" and a mode."""
 
+import importlib
 import tempfile
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .trainer import steps_of_trainer
 from .workloads import Workload
 
 PATCHES = {
@@ -24,6 +26,15 @@ MODES = {
 }
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 IGNORED = -100
+
+
+def import_packages(workload: Workload) -> None:
+    """That takes longer than to build a model, and needs no device."""
+    importlib.import_module("epifuse.transformers")
+    if workload.lora_rank:
+        importlib.import_module("peft")
+    if workload.in_trainer:
+        importlib.import_module("trl.trainer.sft_trainer")
 
 
 def _load(workload: Workload) -> Any:
@@ -55,21 +66,23 @@ def _load(workload: Workload) -> Any:
     return model.to(workload.device)
 
 
-def _load_with_unsloth(workload: Workload) -> Any:
-    """Unsloth takes only a checkpoint, with a tokenizer, and must be imported first."""
-    from unsloth import FastLanguageModel
-
-    # isort: split
+def _tokenizer() -> Any:
+    """For those who insist on one. It has only the special tokens."""
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast
 
     special = {f"{name}_token": f"<{name}>" for name in ("unk", "bos", "eos", "pad")}
     words = models.WordLevel({word: i for i, word in enumerate(special.values())}, "<unk>")
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), **special)
+
+
+def _load_with_unsloth(workload: Workload) -> Any:
+    """Unsloth takes only a checkpoint, with a tokenizer, and must be imported first."""
+    from unsloth import FastLanguageModel
+
     with tempfile.TemporaryDirectory() as folder:
         _load(workload).save_pretrained(folder)
-        PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), **special).save_pretrained(
-            folder
-        )
+        _tokenizer().save_pretrained(folder)
         model, _ = FastLanguageModel.from_pretrained(
             folder,
             max_seq_length=workload.tokens,
@@ -154,6 +167,8 @@ def make_inputs(model: Any, workload: Workload) -> dict[str, Any]:
 def make_step(model: Any, workload: Workload, contender: str) -> Callable[[], float]:
     """A step gives the loss, and so waits for the device."""
     inputs = make_inputs(model, workload)
+    if workload.in_trainer:
+        return steps_of_trainer(model, _tokenizer(), inputs["input_ids"])
 
     def enqueue() -> Tensor:
         model.zero_grad()

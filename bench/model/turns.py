@@ -1,22 +1,28 @@
-"""Each contender has a process of its own, since some patch classes and each needs its own peak of
-memory. They start and compile at once, and then take turns on the device."""
+"""Each contender of each workload has a process of its own, since some patch classes and each needs
+its own peak of memory. All start and compile at once. Then those of one workload after another take
+turns on the device, while the rest sleep."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import resource
 import statistics
 import time
 from argparse import Namespace
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
 
-from .contenders import build, make_step, trained_parameters
+from .contenders import build, import_packages, make_step, trained_parameters
 from .workloads import Workload
+
+_CONTEXT = multiprocessing.get_context("spawn")
+_CAPTURED = (":graph", ":replayed")
+_REHEARSALS_AT_ONCE = 6  # each takes up to 16 GiB of a GPU
 
 
 @dataclass
@@ -49,23 +55,50 @@ def _print_profile(contender: str, step: Callable[[], float], on_gpu: bool) -> N
         print(f"{getattr(event, column) / 1e3:9.3f}{event.count:6} {event.key[:100]}", flush=True)
 
 
-def _work(workload: Workload, contender: str, arguments: Namespace, pipe: Connection) -> None:
-    on_gpu, is_captured = workload.device == "cuda", contender.endswith((":graph", ":replayed"))
+def _ready(workload: Workload, contender: str) -> tuple[Any, Callable[[], float]]:
+    model = build(workload, contender)
+    step = make_step(model, workload, contender)
+    # A GPU has no room for all the eager steps at once.
+    if ":" in contender or workload.device == "cpu":
+        for _ in range(3 if contender.endswith(_CAPTURED) else 1):
+            step()
+        _release(model, contender)
+    return model, step
+
+
+def _release(model: Any, contender: str) -> None:
+    if not contender.endswith(_CAPTURED):  # a graph keeps its memory
+        model.zero_grad()
+        torch.cuda.empty_cache()
+
+
+def _rehearse(workload: Workload, contender: str) -> None:
+    """Compiles what does not depend on the count of layers, in little memory, and keeps none."""
+    shallow = replace(workload, config={**(workload.config or {}), "num_hidden_layers": 2})
+    make_step(build(shallow, contender), shallow, contender)()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _work(
+    workload: Workload, contender: str, arguments: Namespace, pipe: Connection, room: Any
+) -> None:
+    on_gpu, is_captured = workload.device == "cuda", contender.endswith(_CAPTURED)
     clock = time.process_time if arguments.cpu_time else time.perf_counter
     if arguments.cpu_time:
         torch.set_num_threads(1)
-    model = build(workload, contender)
-    step = make_step(model, workload, contender)
+    early = None
+    if contender.endswith((":whole", ":replayed", "unsloth")):
+        early = _ready(workload, contender)
+    elif contender.endswith((":layers", "liger")) and workload.config is not None:
+        with room:
+            _rehearse(workload, contender)
+    else:
+        import_packages(workload)
+    pipe.send(None)
 
-    def release() -> None:
-        if not is_captured:  # a graph keeps its memory
-            model.zero_grad()
-            torch.cuda.empty_cache()
-
-    if ":" in contender or not on_gpu:  # a GPU has no room for all the eager steps at once
-        for _ in range(3 if is_captured else 1):
-            step()
-        release()
+    pipe.recv()
+    model, step = early or _ready(workload, contender)
     pipe.send(None)
     while True:
         is_last = pipe.recv()
@@ -82,7 +115,7 @@ def _work(workload: Workload, contender: str, arguments: Namespace, pipe: Connec
         peak = torch.cuda.max_memory_allocated() if on_gpu else resident
         if is_last and arguments.profile:
             _print_profile(contender, step, on_gpu)
-        release()
+        _release(model, contender)
         pipe.send({"seconds": seconds, "peak": peak, "loss": loss, "gradient": gradient})
 
 
@@ -96,32 +129,71 @@ def _summarise(turns: list[dict[str, Any]], first: dict[str, Any]) -> Result:
     )
 
 
-def take_turns(workload: Workload, arguments: Namespace) -> dict[str, Result]:
-    """A contender whose process fails prints why, and has no result."""
+class _Contenders:
+    """The processes of one workload. One that fails prints why, and has no result."""
+
+    def __init__(self, workload: Workload, arguments: Namespace, room: Any) -> None:
+        self._pipes: dict[str, Connection] = {}
+        self._processes = {}
+        for name in workload.contenders:
+            self._pipes[name], theirs = _CONTEXT.Pipe()
+            given = (workload, name, arguments, theirs, room)
+            self._processes[name] = _CONTEXT.Process(target=_work, args=given)
+            self._processes[name].start()
+            theirs.close()
+
+    def _send(self, name: str, message: object) -> None:
+        with contextlib.suppress(BrokenPipeError):  # which the answer will show
+            self._pipes[name].send(message)
+
+    def _receive(self, name: str) -> Any:
+        try:
+            return self._pipes[name].recv()
+        except (EOFError, ConnectionResetError):
+            del self._pipes[name]
+
+    def wait(self, deadline: float) -> None:
+        for name in list(self._pipes):
+            if not self._pipes[name].poll(max(deadline - time.monotonic(), 0)):
+                print(f"{name} has not compiled in time", flush=True)
+                self._processes[name].terminate()
+            self._receive(name)
+
+    def take_turns(self, rounds: int) -> dict[str, Result]:
+        turns: dict[str, list[dict[str, Any]]] = {name: [] for name in self._pipes}
+        for name in turns:
+            self._send(name, None)
+        for name in turns:
+            self._receive(name)
+        for index in range(rounds):
+            for name in list(self._pipes)[:: -1 if index % 2 else 1]:
+                self._send(name, index + 1 == rounds)
+                turns[name].append(self._receive(name))
+        finished = [turns[name] for name in self._pipes]
+        return {name: _summarise(turns[name], finished[0][0]) for name in self._pipes}
+
+    def end(self) -> None:
+        for process in self._processes.values():
+            process.terminate()
+        for process in self._processes.values():
+            process.join()  # so that the next workload finds its memory free
+
+
+def measure(workloads: list[Workload], arguments: Namespace) -> Iterator[dict[str, Result]]:
+    """The results of each workload in turn."""
     # As in the other rows, freed memory stays in the heap so that page faults are not timed.
     os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**40))
-    context = multiprocessing.get_context("spawn")
-    pipes: dict[str, Connection] = {}
-    turns: dict[str, list[dict[str, Any]]] = {name: [] for name in workload.contenders}
-
-    def receive(name: str) -> Any:
-        try:
-            return pipes[name].recv()
-        except EOFError:
-            del pipes[name]
-
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the processes fill the cores
+    start, room = time.monotonic(), _CONTEXT.Semaphore(_REHEARSALS_AT_ONCE)
     with contextlib.ExitStack() as stack:
-        for name in turns:
-            pipes[name], theirs = context.Pipe()
-            process = context.Process(target=_work, args=(workload, name, arguments, theirs))
-            process.start()
-            theirs.close()
-            stack.callback(process.join)  # so that the next workload finds its memory free
-            stack.callback(process.terminate)
-        for name in turns:
-            receive(name)
-        for index in range(arguments.rounds):
-            for name in list(pipes)[:: -1 if index % 2 else 1]:
-                pipes[name].send(index + 1 == arguments.rounds)
-                turns[name].append(receive(name))
-    return {name: _summarise(turns[name], turns[next(iter(pipes))][0]) for name in pipes}
+        groups = []
+        for workload in workloads:
+            groups.append(_Contenders(workload, arguments, room))
+            stack.callback(groups[-1].end)
+        for group in groups:
+            group.wait(start + arguments.compile_seconds)
+        print(f"started and compiled in {time.monotonic() - start:.0f} s", flush=True)
+        for group in groups:
+            results = group.take_turns(arguments.rounds)
+            group.end()
+            yield results

@@ -6,6 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Workload:
+    title: str
     device: str
     model: str  # a class of transformers, with random weights; or a hub name or a folder
     config: dict[str, Any] | None = field(repr=False)  # None for a pretrained model
@@ -18,6 +19,7 @@ class Workload:
     lora_rank: int = 0  # on all linear layers but the head, in f32, without autocast
     dropout: bool = False  # whether the configuration's own stays on
     labelled: float = 1.0  # the share of tokens that have a label
+    in_trainer: bool = False  # a step is then one of TRL's SFTTrainer, with its optimiser
 
 
 def _decoder(
@@ -41,35 +43,60 @@ SMOLLM2_135M = _decoder(30, 576, 1536, (9, 3, 64), 49152, tied=True)
 
 EAGER = ("stock", "epifuse")
 BY_LAYER = (*EAGER, "stock:layers", "epifuse:layers")
+AS_A_WHOLE = (*EAGER, "stock:whole", "epifuse:whole")
 
-_qwen3 = Workload("cuda", "Qwen3ForCausalLM", QWEN3_06B, 8, 2048, (*BY_LAYER, "liger"))
-_llama = replace(
-    _qwen3, model="LlamaForCausalLM", config=LLAMA3_8B_IN_8_LAYERS, batch=2, tokens=4096
+_qwen3 = Workload(
+    "Qwen3-0.6B", "cuda", "Qwen3ForCausalLM", QWEN3_06B, 8, 2048, (*BY_LAYER, "liger")
 )
+_llama = replace(
+    _qwen3,
+    title="Llama-3-8B, 8 layers",
+    model="LlamaForCausalLM",
+    config=LLAMA3_8B_IN_8_LAYERS,
+    batch=2,
+    tokens=4096,
+)
+_lora = replace(_llama, title=f"{_llama.title}, LoRA", lora_rank=16)
 _short = replace(_qwen3, batch=1, tokens=512)
-_smollm2 = Workload("cpu", "LlamaForCausalLM", SMOLLM2_135M, 2, 128, EAGER, 1.2, dtype="f32")
+_smollm2 = Workload(
+    "SmolLM2-135M", "cpu", "LlamaForCausalLM", SMOLLM2_135M, 2, 128, EAGER, 1.2, dtype="f32"
+)
+
+
+def _in_trainer(workload: Workload) -> Workload:
+    title = f"{workload.title}, in SFTTrainer"
+    return replace(workload, title=title, contenders=EAGER, mark=1.3, in_trainer=True)
+
 
 WORKLOADS = {
     "qwen3": replace(_qwen3, mark=1.17, memory_of="liger"),
     "llama": replace(_llama, mark=1.03),
     "llama-lora": replace(
-        _llama,
-        contenders=(*_llama.contenders, "unsloth"),
-        mark=1.1,
-        memory_of="unsloth",
-        lora_rank=16,
+        _lora, contenders=(*_lora.contenders, "unsloth"), mark=1.1, memory_of="unsloth"
     ),
-    "gpt2": Workload(
-        "cuda", "GPT2LMHeadModel", {}, 16, 1024, (*EAGER, "stock:whole", "epifuse:whole"), 1.4
-    ),
+    "gpt2": Workload("GPT-2", "cuda", "GPT2LMHeadModel", {}, 16, 1024, AS_A_WHOLE, 1.4),
     "bert": Workload(
-        "cuda", "BertForMaskedLM", {}, 32, 512, BY_LAYER, 1.6, dropout=True, labelled=0.15
+        "BERT-base",
+        "cuda",
+        "BertForMaskedLM",
+        {},
+        32,
+        512,
+        BY_LAYER,
+        1.6,
+        dropout=True,
+        labelled=0.15,
     ),
     # So few tokens that the host is the limit, and then the same without the host.
     "qwen3-short": replace(_short, mark=1.6),
     "qwen3-graph": replace(
-        _short, contenders=("stock", "epifuse:graph", "stock:replayed"), mark=1.2
+        _short,
+        title=f"{_short.title}, in a CUDA graph",
+        contenders=("stock", "epifuse:graph", "stock:replayed"),
+        mark=1.2,
     ),
+    "qwen3-trl": _in_trainer(_qwen3),
+    "llama-lora-trl": _in_trainer(_lora),
     "smollm2": _smollm2,
-    "smollm2-lora": replace(_smollm2, lora_rank=16),
+    "smollm2-lora": replace(_smollm2, title=f"{_smollm2.title}, LoRA", lora_rank=16),
 }

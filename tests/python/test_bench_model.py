@@ -9,6 +9,7 @@ from bench.model.command import choose_workloads, judge, parse_arguments
 from bench.model.contenders import build, make_step, trained_parameters
 from bench.model.turns import Result
 from bench.model.workloads import WORKLOADS
+from tiny_models import fresh_accelerate
 
 pytest.importorskip("transformers")
 pytest.importorskip("peft")
@@ -39,6 +40,23 @@ def test_a_contender_does_what_stock_does(name, contender, device):
     assert not WORKLOADS[name].lora_rank or all(each.any() for each in gradients)
     ours = loss_and_gradients(name, contender, device)
     torch.testing.assert_close(ours, (loss, gradients), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["qwen3-trl", "llama-lora-trl"])
+def test_the_trainers_defaults_take_the_fused_routes(name):
+    pytest.importorskip("trl")
+    workload = replace(WORKLOADS[name], device="cpu", config=TINY | HEADS, batch=2, tokens=24)
+    losses = {}
+    for contender in workload.contenders:
+        with fresh_accelerate():
+            model = build(workload, contender)
+            step = make_step(model, workload, contender)
+            losses[contender] = [step(), step()]
+            assert model.is_gradient_checkpointing
+            buffers = {each.grad.untyped_storage().data_ptr() for each in trained_parameters(model)}
+    assert len(buffers) < len(trained_parameters(model)) / 2  # a block's gradients share a buffer
+    assert losses["epifuse"] == pytest.approx(losses["stock"], rel=0.01)
 
 
 def test_marks_are_over_the_best_peer_and_name_those_that_are_missing():
