@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import importlib
 import pickle
 
 import peft
@@ -16,7 +17,7 @@ from transformers.models.cohere import modeling_cohere as cohere
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 import epifuse
-from epifuse.transformers import _halves, _layer, patch
+from epifuse.transformers import _halves, _layer, _norm, patch
 from test_transformers_changes import (
     WAYS,
     after_a_call,
@@ -83,7 +84,49 @@ def test_other_layers_get_their_parts(family, device):
     assert "not that of two blocks" in report.left_alone["layer"]
     used = check(step(batch("left", device)), stock, ours)
     assert {"rope", "rope_backward"} <= used
-    assert ("norm" in used) == ("norm" in report.patched) == (family != "cohere")
+    assert "norm" in used
+
+
+NORMS = [
+    *("llama.LlamaRMSNorm", "olmo2.Olmo2RMSNorm", "helium.HeliumRMSNorm", "cohere.CohereLayerNorm"),
+    *("gemma.GemmaRMSNorm", "moshi.MoshiRMSNorm", "t5.T5LayerNorm", "gemma4.Gemma4RMSNorm"),
+]
+
+
+def with_norm(name, device="cpu", dtype=None):
+    """A stock norm, and a patched one."""
+    family, kind = name.split(".")
+    code = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    stock = getattr(code, kind)(64, 0.01).to(device, dtype)
+    nn.init.normal_(stock.weight)
+    ours = copy.deepcopy(stock)
+    assert _norm.install(ours) == "fused"
+    return stock, ours
+
+
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", NORMS)
+def test_each_form_of_a_norm(name, dtype, weights, device):
+    stock, ours = with_norm(name, device, weights)
+    values, upstream = (torch.randn(5, 64, device=device).to(dtype) + 1 for _ in range(2))
+
+    def run(norm):
+        x = values.to(torch.float64 if norm.weight.itemsize == 8 else dtype).requires_grad_()
+        y = norm(x)
+        dx, dweight = torch.autograd.grad(y, (x, norm.weight), upstream.to(y.dtype))
+        return {"y": y.detach(), "dx": dx, "dweight": dweight}
+
+    narrowest = min(dtype, weights, key=lambda each: each.itemsize)
+    assert check(run, stock, ours, narrowest) == {"norm", "norm_backward"}
+    assert ours(values).dtype is stock(values).dtype
+
+
+def test_a_norms_weight_may_be_switched_off():
+    stock, ours = with_norm("gemma4.Gemma4RMSNorm")
+    stock.with_scale = ours.with_scale = False
+    x = torch.randn(3, 64)
+    torch.testing.assert_close(ours(x), stock(x))
 
 
 def with_lora(model, **settings):

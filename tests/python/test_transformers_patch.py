@@ -343,8 +343,8 @@ def test_verify_leaves_no_trace(device):
 
 
 def test_verify_finds_a_wrong_kernel(monkeypatch):
-    model, kernel = tiny("llama"), _blocks.mlp_block
-    monkeypatch.setattr(_blocks, "mlp_block", lambda *a, **k: kernel(*a, **k) + 0.1)
+    model, kernel = tiny("llama"), _blocks.run_mlp
+    monkeypatch.setattr(_blocks, "run_mlp", lambda *a, **k: kernel(*a, **k) + 0.1)
     with pytest.raises(RuntimeError, match="differs from stock"):
         patch(model, verify=batch("left"))
     assert not operators(model)

@@ -154,7 +154,7 @@ def test_sft_in_its_default_precision(trl, quantised, tmp_path):
         settings = {"loading": loading, "keywords": {"peft_config": lora()}}
     folder = save_tiny(tmp_path, intermediate_size=128)
     *_, operators = compare(trl, "SFT", folder, "text", "before", ["entropy"], 0.06, **settings)
-    assert set(operators) >= LOSS | {"glu_backward" if quantised else "mlp_block_backward"}
+    assert set(operators) >= LOSS | {"attention_block_backward", "mlp_block_backward"}
 
 
 @pytest.mark.parametrize("order", ["before", "after"])

@@ -3,6 +3,9 @@
 A block has about a hundred fields, most of them None, and a small model's step waits for the host.
 So a plain call does not go through Differentiable's node, which visits every field. Its own takes
 only the tensors that are present, saves them all, and makes their gradients in one allocation.
+
+A plain call may have `makers`: for some frozen weights, by name, a function that makes the weight
+again. Those are not saved.
 """
 
 import math
@@ -20,6 +23,7 @@ from .._structs import DTYPES, ENTRIES, outline
 from . import _results
 from ._eager import is_compiling, new_bytes
 from ._gradients import Differentiable, Layout, apply_of
+from ._operands import needs_gradient
 from ._operators import AUTOGRAD, KERNEL
 from ._options import keep_for_recomputation, saved_tensor_hooks
 from ._saved import aligned
@@ -96,7 +100,11 @@ class BlockOperator(Differentiable[Block]):
         values = vars(call)
         names = [*filter(values.__contains__, self._ordered)]
         tensors = (*map(values.get, names),)
-        if find_route(tensors) != AUTOGRAD:
+        route = find_route(tensors)
+        if "makers" in values and needs_gradient(tensors):
+            names = [name for name in names if name not in values["makers"]]
+            tensors, values["is_watched"] = (*map(values.get, names),), route != AUTOGRAD
+        elif route != AUTOGRAD:
             return super().run(call)
         call.save = True
         return (*self._apply_plain(call, names, *tensors), None)
@@ -104,9 +112,13 @@ class BlockOperator(Differentiable[Block]):
     def _plain_forward(self, ctx: Any, call: Any, names: list[str], *tensors: Tensor) -> Any:
         if saved_tensor_hooks(True):
             keep_for_recomputation()
-        kernel(call)
-        carriers, values = self._carriers_of(call), vars(call)
-        for name in "y", *names:  # a hook must be able to free them
+        values = vars(call)
+        if values.get("is_watched"):
+            values.update(zip(self.results, self.dispatch(call), strict=True))
+        else:
+            kernel(call)
+        carriers = self._carriers_of(call)
+        for name in "y", *names, *values.get("makers", ()):  # a hook must be able to free them
             del values[name]
         ctx.save_for_backward(*tensors, values.pop("qkv", None), values.pop("saved"))
         ctx.set_materialize_grads(False)
@@ -121,6 +133,8 @@ class BlockOperator(Differentiable[Block]):
             tensors, gradients = ctx.saved_tensors, [*map(self._gradient_of.get, names)]
             values = {"dy": dy, **settings, "qkv": tensors[-2], "saved": tensors[-1]}
             values.update(zip(names, tensors, strict=False))
+            if "makers" in values:
+                values.update({name: make() for name, make in values["makers"].items()})
             is_usual = (
                 dy is not None and dqkv is None and not (is_compiling() or torch.is_grad_enabled())
             )

@@ -19,6 +19,7 @@ from ._guard import LeftAlone, is_dense
 from ._halves import Frame, Halves, Inputs
 from ._norm import norm_of
 from ._projections import dropout_of, projection_of
+from ._quantised import Packed
 
 NOT_DENSE = "a layer's weights are quantised or distributed"
 
@@ -50,7 +51,10 @@ class _Modules:
         found = projection_of(self.found[number])
         if found is None:
             raise LeftAlone("a projection is quantised or hooked, or its adapter is no plain LoRA")
-        self._check(found.weight, self.dtype)
+        if type(found.weight) is Packed:
+            found.weight.use_in(self.dtype)
+        else:
+            self._check(found.weight, self.dtype)
         self._check(found.bias, self.dtype)
         a, b = found.lora_a, found.lora_b
         if a is not None and b is not None:
@@ -101,14 +105,21 @@ class _Block:
 
     def __init__(self, name: str, parts: dict[str, _Part], **rest: Any) -> None:
         # Conv1D's weight is a transposed view, which belongs to one step's graph.
-        kept = {key: each for key, (_, each) in parts.items() if type(each.weight) is nn.Parameter}
+        kinds = (nn.Parameter, Packed)
+        kept = {key: each for key, (_, each) in parts.items() if type(each.weight) in kinds}
         self._others = {key: module for key, (module, _) in parts.items() if key not in kept}
         self._name, self._fields = name, fields_of(name, {**kept, **rest})
+        packed = [key for key, each in kept.items() if type(each.weight) is Packed]
+        self._makers = {f"{key}_weight": kept[key].weight.unpack for key in packed}
 
     def fields_for(self, x: Tensor) -> Fields:
         fields = {"x": x, **self._fields}
         for key, module in self._others.items():
             fields.update(fields_of(self._name, {key: projection_of(module)}))
+        if self._makers:
+            fields.update(
+                {name: make() for name, make in self._makers.items()}, makers=self._makers
+            )
         return fields
 
 
@@ -196,5 +207,6 @@ class Blocks:
             if is_joined:
                 k, v = (each[0].unflatten(1, shape[:2]).transpose(0, 1) for each in (k, v))
             cache.update(k, v, self.halves.attention.cache_index)
+        del fields  # which may hold unpacked weights
         y = run_mlp(self.mlp.fields_for(x))
         return y.view(shape) if is_joined else y

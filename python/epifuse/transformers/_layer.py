@@ -162,7 +162,8 @@ def _why_not_fused(layer: Any, step: Layer) -> str | None:
         return _NO_FORM
     first = reads.find(layer)[halves.attention.inputs.modules[0]]
     width = first.in_features if hasattr(first, "in_features") else first.nx
-    dtype = next(each.dtype for each in layer.parameters() if each.is_floating_point())
+    weights = (each for name, each in layer.named_parameters() if "lora_" not in name)
+    dtype = next((each.dtype for each in weights if each.is_floating_point()), torch.float32)
     table = placeholder((1, 64, halves.attention.head_dimension), dtype, home(layer))
     given: Keywords = dict.fromkeys(step.parameters.needed, (table, table))
     given[step.parameters.names[0]] = placeholder((1, 64, width), dtype, home(layer))

@@ -1,6 +1,6 @@
-"""LayerNorm, and RMSNorm, which transformers composes of many steps in f32."""
+"""nn.LayerNorm, and the norms that transformers composes of many steps in f32."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -15,19 +15,43 @@ from ._report import summary
 from ._steps import Forward
 
 _NORMED = "{0} * torch.rsqrt({0}.pow(2).mean(-1, keepdim=True) + self.EPSILON)"
+_BY_POWER = "X * torch.pow(X.pow(2).mean(-1, keepdim=True) + self.EPSILON, -0.5)"
 _WIDE = _NORMED.format("X.to(torch.float32)")
-_LLAMA = f"self.weight * ({_WIDE}).to(X.dtype)"
-_OLMO = f"(self.weight * ({_WIDE})).to(X.dtype)"
-_GEMMA = "(self._norm(X.float()) * (1.0 + self.weight.float())).type_as(X)"
+_CENTERED = _NORMED.format("(X.to(torch.float32) - X.to(torch.float32).mean(-1, keepdim=True))")
+_T5 = """
+    variance = {X}.to(torch.float32).pow(2).mean(-1, keepdim=True)
+    {X} = {X} * torch.rsqrt(variance + self.EPSILON)
+    if self.weight.dtype in [torch.float16, torch.bfloat16]:
+        {X} = {X}.to(self.weight.dtype)
+    return self.weight * {X}
+"""
+_GEMMA4 = """
+    normed_output = self._norm({X}.float())
+    if self.SWITCH:
+        normed_output = normed_output * self.weight.float()
+    return normed_output.type_as({X})
+"""
+# Llama's, OLMo 2's, Nemotron-H's, Cohere's, Gemma's and Moshi's, and then those with branches.
+# Where there is no EPSILON, it is in `_norm`.
+_FORMS: dict[str, dict[str, Any]] = {
+    f"self.weight * ({_WIDE}).to(X.dtype)": {"result": "promoted"},
+    f"(self.weight * ({_WIDE})).to(X.dtype)": {},
+    f"(self.weight.to(torch.float32) * ({_WIDE})).to(X.dtype)": {},
+    f"(self.weight.to(torch.float32) * ({_CENTERED})).to(X.dtype)": {"centered": True},
+    "(self._norm(X.float()) * (1.0 + self.weight.float())).type_as(X)": {"unit_offset": True},
+    "(self._norm(X.float()) * self.weight.float()).type_as(X)": {},
+    _T5: {"result": "weight"},
+    _GEMMA4: {},
+}
 _LARGE_INPUT = 2**20  # elements; nn.LayerNorm is one kernel too, and starts sooner than ours
-_RMS_NORM = Stock((torch, "rsqrt"))
+_RMS_NORM = Stock((torch, "rsqrt"), (torch, "pow"))
 _LAYER_NORM = Stock((nn.LayerNorm, "forward"), (functional, "layer_norm"))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _epsilon_in(helper: Any) -> str | None:
     method = _structure.read(helper)
-    found = method.returns(_NORMED.format("X")) if method else None
+    found = method and (method.returns(_NORMED.format("X")) or method.returns(_BY_POWER))
     return found["EPSILON"] if found else None
 
 
@@ -36,29 +60,37 @@ def _epsilon_of_helper(module: Any) -> str | None:
     return None if "_norm" in module.__dict__ else _epsilon_in(type(module)._norm)
 
 
-class RmsNorm(NamedTuple):
+class Composed(NamedTuple):
     epsilon: str  # the attribute's name
+    has_helper: bool
+    switch: str | None  # the attribute without which the weight is not applied
+    centered: bool = False
     unit_offset: bool = False
-    promotes: bool = False  # a weight that is wider than the input widens the result
+    result: Literal["input", "promoted", "weight"] = "input"  # whose dtype it has
 
     def of(self, module: Any) -> Norm | None:
         weight, epsilon = module._parameters.get("weight"), getattr(module, self.epsilon)
         if weight is None or type(epsilon) is not float or not _RMS_NORM.is_intact():
             return None
-        if self.unit_offset and _epsilon_of_helper(module) != self.epsilon:
+        if self.has_helper and _epsilon_of_helper(module) != self.epsilon:
             return None
-        return Norm(weight, None, epsilon, False, self.unit_offset)
+        if self.switch and not getattr(module, self.switch):
+            return None
+        return Norm(weight, None, epsilon, self.centered, self.unit_offset)
 
     def run(self, forward: Forward, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
         norm: Any = self.of(module)
         if not _takes(norm, arguments, keywords):
             return forward(module, *arguments, **keywords)
-        x, weight = arguments[0], norm.weight
-        if self.promotes and x.dtype is not weight.dtype:
-            x = x.to(torch.promote_types(x.dtype, weight.dtype))
         # Autocast does not know these steps as a norm, and so leaves their dtype.
+        x, weight = arguments[0], norm.weight
+        dtype = weight.dtype if self.result == "weight" else x.dtype
+        if self.result == "promoted" and dtype is not weight.dtype:
+            dtype = torch.promote_types(dtype, weight.dtype)
+        if self.centered:
+            return layer_norm(x, weight.shape, weight, None, norm.epsilon, out_dtype=dtype)
         return rms_norm(
-            x, weight.shape, weight, norm.epsilon, unit_offset=self.unit_offset, out_dtype=x.dtype
+            x, weight.shape, weight, norm.epsilon, unit_offset=self.unit_offset, out_dtype=dtype
         )
 
 
@@ -89,28 +121,31 @@ def _takes(norm: Norm | None, arguments: Arguments, keywords: Keywords) -> bool:
 
 
 def is_norm(module: nn.Module) -> bool:
-    return isinstance(module, nn.LayerNorm) or isinstance(_steps.step_of(module), RmsNorm)
+    return isinstance(module, nn.LayerNorm) or isinstance(_steps.step_of(module), Composed)
 
 
 def norm_of(module: Any) -> Norm | None:
     """None unless that is all that calling the module would compute."""
     is_bare = type(module) is nn.LayerNorm and is_unwatched(module)
     step = LayerNorm() if is_bare else _steps.step_that_runs(module)
-    return step.of(module) if isinstance(step, (RmsNorm, LayerNorm)) else None
+    is_for_blocks = isinstance(step, LayerNorm) or (
+        isinstance(step, Composed) and step.result != "weight"
+    )
+    return step.of(module) if is_for_blocks else None
 
 
-def _recognise(module: nn.Module) -> RmsNorm | LayerNorm | None:
+def _recognise(module: nn.Module) -> Composed | LayerNorm | None:
     if type(module) is nn.LayerNorm and module.elementwise_affine and "forward" not in vars(module):
         return LayerNorm() if len(module.normalized_shape) == 1 else None
     is_candidate = "weight" in module._parameters and not module._modules
     method = _structure.read(_steps.stock_forward(module)) if is_candidate else None
     if method is None or _steps.is_bypassed(module):
         return None
-    for form in _LLAMA, _OLMO:
-        if found := method.returns(form):
-            return RmsNorm(found["EPSILON"], promotes=form is _LLAMA)
-    epsilon = None if method.returns(_GEMMA) is None else _epsilon_of_helper(module)
-    return RmsNorm(epsilon, unit_offset=True) if epsilon else None
+    for form, facts in _FORMS.items():
+        found = method.consists_of(form) if "\n" in form else method.returns(form)
+        if found is not None and (epsilon := found.get("EPSILON") or _epsilon_of_helper(module)):
+            return Composed(epsilon, "EPSILON" not in found, found.get("SWITCH"), **facts)
+    return None
 
 
 def install(model: nn.Module) -> str:

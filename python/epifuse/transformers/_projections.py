@@ -1,4 +1,4 @@
-"""What a projection computes: nn.Linear, GPT-2's Conv1D, and either with a LoRA adapter of PEFT."""
+"""What a projection computes: nn.Linear, GPT-2's Conv1D or a 4-bit layer, and PEFT's LoRA on it."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from ..torch import Projection
-from . import _structure
+from . import _quantised, _structure
 from ._guard import LINEAR, Stock, is_defined_in, is_unwatched
 
 _CONV1D = Stock((Conv1D, "forward"), (torch, "addmm"))
@@ -19,7 +19,8 @@ _IDENTITY = Stock((nn.Identity, "forward"))
 _LORA_METHODS = ("_check_forward_args", "_cast_input_dtype", "_mixed_batch_forward", "unmerge")
 LORA_STATE = ("disable_adapters", "merged", "active_adapters", "lora_variant", "scaling")
 _LORA_MODULES = ("base_layer", "lora_A", "lora_B", "lora_dropout")
-_LORA_SUM = "result = result + lora_B(lora_A(dropout(x))) * scaling"
+_UPDATE = "lora_B(lora_A(dropout(x))) * scaling"
+_LORA_SUMS = ([f"result = result + {_UPDATE}"], [f"output = {_UPDATE}", "result = result + output"])
 
 
 def is_projection(module: Any) -> bool:
@@ -61,15 +62,19 @@ def _is_lora(forward: Any) -> bool:
         method = _structure.read(forward) if is_defined_in(forward, "peft") else None
         _lora_forwards[forward] = (
             method is not None
-            and _LORA_SUM in method.text
+            and any(all(f"{line}\n" in method.text for line in lines) for lines in _LORA_SUMS)
             and method.mentions.keys() <= {*_LORA_METHODS, *LORA_STATE, *_LORA_MODULES}
         )
     return _lora_forwards[forward]
 
 
+def _base(layer: Any) -> tuple[Any, Tensor | None] | None:
+    return weight_and_bias(layer) or _quantised.weight_and_bias(layer)
+
+
 def _adapted(layer: Any) -> Projection | None:
     children = layer._modules
-    base = weight_and_bias(children["base_layer"])
+    base = _base(children["base_layer"])
     is_disabled, is_merged = layer.disable_adapters, layer.merged
     if base is None or (is_disabled and is_merged):  # then the call would take the adapter out
         return None
@@ -89,6 +94,6 @@ def _adapted(layer: Any) -> Projection | None:
 
 def projection_of(layer: Any) -> Projection | None:
     """None unless that is all that calling the layer would compute."""
-    if found := weight_and_bias(layer):
+    if found := _base(layer):
         return Projection(*found)
     return _adapted(layer) if _is_lora(type(layer).forward) and is_unwatched(layer) else None

@@ -94,6 +94,8 @@ def _subclass(stock: Any, recognised: Forward) -> Any:
         before_weights_change()
         stock._load_from_state_dict(self, *arguments, **keywords)
 
+    # torch.compile counts graphs and learns which sizes vary by the code object.
+    forward.__code__ = forward.__code__.replace(co_name=f"{stock.__name__}_forward")
     # Trainer and `generate` read the signature. Accelerate would take a `__wrapped__` for the
     # model's real forward, and put it back in place of ours.
     functools.update_wrapper(forward, recognised, updated=())

@@ -100,6 +100,7 @@ class Method:
                 self._users.setdefault(child, set()).add(node)
 
         self.returns = functools.cache(self._returns)
+        self.consists_of = functools.cache(self._consists_of)
         self.takes_a_stand_in = functools.cache(self._takes_a_stand_in)
         self.parameters = list(inspect.signature(function).parameters)
         self.names: set[str] = set(function.__code__.co_names)
@@ -152,6 +153,14 @@ class Method:
                 self.mentions[name] == 1 for name in attributes.values()
             ):
                 yield attributes
+
+    def _consists_of(self, statements: str) -> dict[str, str] | None:
+        """As `returns`, for code with branches. Variables' names count, and {X} is the input's."""
+        bound: Bindings = {}
+        body = self.tree.body[ast.get_docstring(self.tree) is not None :]
+        text = textwrap.dedent(statements).format(X=self.parameters[-1])
+        is_same = _matches(ast.parse(text).body, body, bound, set()) and len(self.parameters) == 2
+        return _attributes(bound) if is_same else None
 
     def _returns(self, pattern: str) -> dict[str, str] | None:
         """The attributes of `self`, if the method does nothing but return this of its input."""
