@@ -170,8 +170,11 @@ def make_step(model: Any, workload: Workload, contender: str) -> Callable[[], fl
     if workload.in_trainer:
         return steps_of_trainer(model, _tokenizer(), inputs["input_ids"])
 
+    trained = trained_parameters(model)
+
     def enqueue() -> Tensor:
-        model.zero_grad()
+        for parameter in trained:  # as an optimiser does; the model's method walks its modules
+            parameter.grad = None
         torch.compiler.cudagraph_mark_step_begin()
         loss: Tensor = model(**inputs).loss
         loss.backward()

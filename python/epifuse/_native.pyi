@@ -33,6 +33,9 @@ def use_torch(**hooks: object) -> bool:
 def find_route(tensors: tuple[object, ...], /) -> int:
     """0 if a call may go straight to its kernel, 1 if only autograd must see it, and else 2."""
 
+def find_unprofiled_route(tensors: tuple[object, ...], /) -> int:
+    """The same, as if no profiler ran. That sees an autograd Function by its own name."""
+
 def check_plain_storage(label: str, tensor: object, /) -> None:
     """Refuses a plain tensor that reaches beyond its storage."""
 

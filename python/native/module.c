@@ -59,6 +59,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         FUNCTION(use_tensors, METH_VARARGS),
         FUNCTION(use_torch, METH_VARARGS | METH_KEYWORDS),
         FUNCTION(find_route, METH_O),
+        FUNCTION(find_unprofiled_route, METH_O),
         FUNCTION(check_plain_storage, METH_FASTCALL),
         FUNCTION(new_dense, METH_FASTCALL),
         FUNCTION(new_like, METH_FASTCALL),

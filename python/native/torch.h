@@ -30,7 +30,7 @@ PyObject *ef_py_use_tensors(PyObject *module, PyObject *arguments);
     X(open_blocks)     /* a set; while it is empty, the current options are the defaults */        \
     X(current_options) X(new_bytes)                                                                \
     X(forward_mode) X(is_negated) X(is_grad_enabled) X(is_autocast) X(is_deterministic)            \
-    X(cuda_precision) X(current_device)                                                            \
+    X(cuda_precision) X(current_device) X(is_profiled)                                             \
     X(empty_on_cpu) X(empty_on_cuda) X(reinterpret) X(new_empty) X(empty_like)                     \
     X(interceptors) /* a tuple; if one says yes, something may want to see every operator */
 /* clang-format on */
@@ -66,6 +66,7 @@ bool ef_py_follow_torch(ef_exec *exec, const ef_tensor *first);
 
 PyObject *ef_py_use_torch(PyObject *module, PyObject *unused, PyObject *hooks);
 PyObject *ef_py_find_route(PyObject *module, PyObject *tensors);
+PyObject *ef_py_find_unprofiled_route(PyObject *module, PyObject *tensors);
 PyObject *ef_py_check_plain_storage(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 
 /* ---- torch_threads.c: its intra-op threads --------------------------------------------------- */

@@ -74,7 +74,7 @@ PyObject *ef_py_check_plain_storage(PyObject *module, PyObject *const *arguments
     Py_RETURN_NONE;
 }
 
-bool ef_py_is_intercepted(void) {
+static bool has_interceptor(void) {
     for (Py_ssize_t i = 0, count = PyTuple_Size(ef_py_torch.interceptors); i < count; i++)
         if (ef_py_ask(PyTuple_GetItem(ef_py_torch.interceptors, i))) return true;
     PyObject *level = PyObject_GetAttr(ef_py_torch.forward_mode, current_level);
@@ -82,6 +82,8 @@ bool ef_py_is_intercepted(void) {
     Py_XDECREF(level);
     return has_level;
 }
+
+bool ef_py_is_intercepted(void) { return ef_py_ask(ef_py_torch.is_profiled) || has_interceptor(); }
 
 ef_py_route ef_py_route_with(ef_py_route route, PyObject *tensor) {
     /* DLPack would drop the sign of a lazily negated one. */
@@ -92,9 +94,8 @@ ef_py_route ef_py_route_with(ef_py_route route, PyObject *tensor) {
     return ef_py_ask(ef_py_torch.is_grad_enabled) ? EF_ROUTE_AUTOGRAD : EF_ROUTE_NO_GRAD;
 }
 
-PyObject *ef_py_find_route(PyObject *module, PyObject *tensors) {
-    (void)module;
-    ef_py_route route = ef_py_is_intercepted() ? EF_ROUTE_DISPATCHER : EF_ROUTE_KERNEL;
+static PyObject *route_of(PyObject *tensors, bool is_intercepted) {
+    ef_py_route route = is_intercepted ? EF_ROUTE_DISPATCHER : EF_ROUTE_KERNEL;
     for (Py_ssize_t i = PyTuple_Size(tensors) - 1; i >= 0 && route != EF_ROUTE_DISPATCHER; i--) {
         PyObject *tensor = PyTuple_GetItem(tensors, i);
         DLTensor view;
@@ -104,4 +105,14 @@ PyObject *ef_py_find_route(PyObject *module, PyObject *tensors) {
     }
     return PyErr_Occurred() ? NULL
                             : PyLong_FromLong(route == EF_ROUTE_NO_GRAD ? EF_ROUTE_KERNEL : route);
+}
+
+PyObject *ef_py_find_route(PyObject *module, PyObject *tensors) {
+    (void)module;
+    return route_of(tensors, ef_py_is_intercepted());
+}
+
+PyObject *ef_py_find_unprofiled_route(PyObject *module, PyObject *tensors) {
+    (void)module;
+    return route_of(tensors, has_interceptor());
 }

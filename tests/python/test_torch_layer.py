@@ -251,6 +251,14 @@ def test_gradients_of_several_dtypes_and_orders(device):
     assert_steps_near(got, exact_step(plain, keywords), BF16)
 
 
+def test_a_profile_shows_the_route_that_runs_without_it():
+    ours, _, keywords = layer("llama-mlp", Maker("cpu", F32))
+    with torch.autograd.profiler.profile() as profile:
+        step(ours, keywords)
+    names = {event.name for event in profile.function_events if event.name.startswith("epifuse")}
+    assert names == {"epifuse_mlp_block", "epifuse_mlp_blockBackward"}
+
+
 def test_a_node_holds_no_tensor_that_a_hook_has_taken():
     ours, _, keywords = layer("qwen-attention", Maker("cpu", F32))
     keywords["x"], saved = 2 * keywords["x"], []

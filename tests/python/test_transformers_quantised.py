@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import BaseTorchDispatchMode
 
 import epifuse
 from epifuse.transformers import _quantised, patch
@@ -79,7 +80,7 @@ def test_prepared_with_checkpoints_under_autocast(load, device):
     assert whole_layers(*load(prepare=True), autocast) == 2
 
 
-@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.profiler.profile])
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, BaseTorchDispatchMode])
 def test_no_unpacked_weight_is_kept(load, mode, monkeypatch):
     (stock, ours), storages, unpack = load(), [], _quantised.Packed.unpack
 

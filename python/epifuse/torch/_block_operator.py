@@ -3,6 +3,7 @@
 A block has about a hundred fields, most of them None, and a small model's step waits for the host.
 So a plain call does not go through Differentiable's node, which visits every field. Its own takes
 only the tensors that are present, saves them all, and makes their gradients in one allocation.
+It also runs under the profiler, where the dispatcher would take ten times as long.
 
 A plain call may have `makers`: for some frozen weights, by name, a function that makes the weight
 again. Those are not saved.
@@ -17,7 +18,7 @@ import torch
 from torch import Tensor
 
 from .._execution import current, resume
-from .._native import find_route, new_adjacent
+from .._native import find_unprofiled_route, new_adjacent
 from .._ops.blocks import Block, Fields, heads_in_qkv, joinable, part_gradients
 from .._structs import DTYPES, ENTRIES, outline
 from . import _results
@@ -100,7 +101,7 @@ class BlockOperator(Differentiable[Block]):
         values = vars(call)
         names = [*filter(values.__contains__, self._ordered)]
         tensors = (*map(values.get, names),)
-        route = find_route(tensors)
+        route = find_unprofiled_route(tensors)
         if "makers" in values and needs_gradient(tensors):
             names = [name for name in names if name not in values["makers"]]
             tensors, values["is_watched"] = (*map(values.get, names),), route != AUTOGRAD
@@ -138,7 +139,11 @@ class BlockOperator(Differentiable[Block]):
             is_usual = (
                 dy is not None and dqkv is None and not (is_compiling() or torch.is_grad_enabled())
             )
-            if is_usual and options is current() and find_route((dy, *tensors)) == KERNEL:
+            if (
+                is_usual
+                and options is current()
+                and find_unprofiled_route((dy, *tensors)) == KERNEL
+            ):
                 self._allocate_gradients(
                     values, [*compress(gradients, needs)], [*compress(tensors, needs)]
                 )

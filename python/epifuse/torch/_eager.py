@@ -69,12 +69,12 @@ _has_threads = _native.use_torch(
     new_empty=lambda like, shape, dtype: like.new_empty(shape, dtype=dtype),
     empty_like=lambda like, dtype: torch.empty_like(like, dtype=dtype),
     # These have no public form, and without them every call would need the dispatcher.
+    is_profiled=private("_C._autograd._profiler_enabled", _always),
     interceptors=(
         private("_C._len_torch_dispatch_stack", _always),
         private("_C._is_torch_function_mode_enabled", _always),
         private("_C._are_functorch_transforms_active", _always),
         private("_C._is_tracing", _always),
-        private("_C._autograd._profiler_enabled", _always),
         *(() if knows_forward_level else (_always,)),
     ),
 )
