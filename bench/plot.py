@@ -133,7 +133,7 @@ PEERS = {
     "stock": "stock",
     "stock:layers": "torch.compile",
     "stock:whole": "torch.compile",
-    "stock:replayed": "torch.compile with graphs",
+    "stock:replayed": "torch.compile",
     "liger": "Liger",
     "unsloth": "Unsloth",
 }
@@ -142,7 +142,7 @@ PEERS = {
 def draw_models(figure: Figure, rows: Results) -> None:
     """A bar for each workload, from the line on which we are level with its best peer."""
     rows = [row for row in rows if row["ratio"]]
-    figure.set_size_inches(8, 1.0 + 0.3 * len(rows))
+    figure.set_size_inches(9, 1.0 + 0.3 * len(rows))
     panel, ratios = figure.add_subplot(), [row["ratio"] for row in rows]
     colors = [STYLES["epifuse"][1] if ratio >= 1 else "#d55e00" for ratio in ratios]
     panel.barh(range(len(rows)), [ratio - 1 for ratio in ratios], 0.6, left=1, color=colors)

@@ -59,7 +59,7 @@ def _ready(workload: Workload, contender: str) -> tuple[Any, Callable[[], float]
     model = build(workload, contender)
     step = make_step(model, workload, contender)
     # A GPU has no room for all the eager steps at once.
-    if ":" in contender or workload.device == "cpu":
+    if ":" in contender or contender == "unsloth" or workload.device == "cpu":
         for _ in range(3 if contender.endswith(_CAPTURED) else 1):
             step()
         _release(model, contender)
