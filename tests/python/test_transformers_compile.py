@@ -1,9 +1,12 @@
 """A patched model under torch.compile."""
 
+import functools
+
 import pytest
 import torch
 import transformers
 
+from epifuse.transformers import unpatch
 from tiny_models import batch, check, patched, step, step_operators, tiny
 
 # The older names work in every supported version.
@@ -41,6 +44,26 @@ def test_compiled_layers_share_a_graph_for_any_padding(device, graphs):
     for length in 19, 23:
         check(step(batch("left", device, length)), stock, ours)
     assert graphs() == 1
+
+
+@pytest.mark.parametrize("change", [None, "hook inside", "hook", "checkpoint", "unpatch"])
+def test_a_layer_that_is_whole_needs_no_graph(change, graphs, monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    stock = tiny("llama", num_hidden_layers=1)
+    ours = patched(stock)
+    ours.model.layers[0].compile()
+    for model in ours, stock:
+        layer = model.model.layers[0]
+        if change in ("hook", "hook inside"):
+            hooked = layer if change == "hook" else layer.input_layernorm
+            hooked.register_forward_hook(lambda _, x, y: y / 2)
+    if change == "checkpoint":
+        ours.gradient_checkpointing_enable()
+    if change == "unpatch":
+        unpatch(ours)
+    used = check(step(batch("left")), stock, ours)
+    assert ("mlp_block" in used) == (change in (None, "hook", "checkpoint"))
+    assert (graphs() > 0) == (change is not None)
 
 
 def test_compiled_decoding(device, graphs):

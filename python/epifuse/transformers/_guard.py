@@ -90,14 +90,24 @@ def has_stock_call(module: nn.Module) -> bool:
     return kind.__call__ is _CALL and kind._call_impl is _CALL_IMPL
 
 
-def has_only_forward_hooks(module: nn.Module) -> bool:
-    """Whether calling the module runs its class's forward, and at most hooks on the result."""
-    return has_stock_call(module) and not (
+def _has_other_hooks(module: nn.Module) -> bool:
+    return bool(
         module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
         or "forward" in module.__dict__
     )
+
+
+def has_only_forward_hooks(module: nn.Module) -> bool:
+    """Whether calling the module runs its class's forward, and at most hooks on the result."""
+    return has_stock_call(module) and not _has_other_hooks(module)
+
+
+def runs_only_forward(module: nn.Module) -> bool:
+    """Like `is_unwatched`, from inside a `__call__` that its class may have."""
+    is_stock = type(module)._call_impl is _CALL_IMPL
+    return is_stock and not (module._forward_hooks or _has_other_hooks(module))
 
 
 def is_unwatched(module: nn.Module) -> bool:

@@ -53,6 +53,8 @@ def _is_empty(cache: Any, index: Any) -> bool:
 class Layer:
     """Has a trace for each kind of call, as torch.compile can check one but not make one."""
 
+    is_all_fused = True  # when it runs, which leaves a compiler nothing to do
+
     def __init__(self, parameters: Signature, traces: list[Any] | None = None) -> None:
         self.parameters = parameters
         self.traces = traces or [None] * len(_CALLS)

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from . import _structure, _trl
-from ._guard import is_defined_in, is_dense, is_unwatched, is_watched_globally
+from ._guard import is_defined_in, is_dense, is_unwatched, is_watched_globally, runs_only_forward
 from ._operands import before_weights_change
 
 Forward = Callable[..., Any]
@@ -90,6 +90,15 @@ def _subclass(stock: Any, recognised: Forward) -> Any:
         _release(self)
         return stock._apply(self, *arguments, **keywords)
 
+    def compile(self: Any, *arguments: Any, **keywords: Any) -> None:
+        """Any other keyword may ask for more than fusion, such as a CUDA graph."""
+        stock.compile(self, *arguments, **keywords)
+        is_plain = not arguments and keywords.keys() <= {"fullgraph", "dynamic"}
+        if is_plain and getattr(step_of(self), "is_all_fused", False):
+            self._compiled_call_impl = functools.partial(
+                _step_first, self, self._compiled_call_impl
+            )
+
     def load(self: nn.Module, *arguments: Any, **keywords: Any) -> None:
         before_weights_change()
         stock._load_from_state_dict(self, *arguments, **keywords)
@@ -109,6 +118,7 @@ def _subclass(stock: Any, recognised: Forward) -> Any:
         "__reduce_ex__": reduce,
         "__setattr__": set_attribute,
         "_apply": apply,
+        "compile": compile,
         "_load_from_state_dict": load,
     }
     kin = {"_epifuse_stock": stock, "_epifuse_stand_in": type(stock.__name__, (StandIn,), names)}
@@ -128,14 +138,31 @@ def step_of(module: nn.Module) -> Any:
     return getattr(module, "_epifuse_step", None)
 
 
+def _has_our_forward(kind: Any) -> bool:
+    ours, recognised = getattr(kind, "_epifuse_forwards", (None, None))
+    return ours is not None and kind.forward is ours and kind._epifuse_stock.forward is recognised
+
+
 def step_that_runs(module: Any) -> Any:
     """The module's step, if a call of the module would come to that and nothing else."""
-    kind = type(module)
-    ours, recognised = getattr(kind, "_epifuse_forwards", (None, None))
-    is_stock = (
-        ours is not None and kind.forward is ours and kind._epifuse_stock.forward is recognised
-    )
-    return step_of(module) if is_stock and is_unwatched(module) else None
+    return step_of(module) if _has_our_forward(type(module)) and is_unwatched(module) else None
+
+
+def _step_first(module: Any, compiled: Forward, /, *arguments: Any, **keywords: Any) -> Any:
+    """Runs the compiled call only if the step declines.
+
+    A graph of nothing but our operators would take twice the time on the host.
+    """
+    step = step_of(module)
+    if (
+        step is None
+        or not _has_our_forward(type(module))
+        or not runs_only_forward(module)
+        or getattr(module, "gradient_checkpointing", False)  # which may be part of the forward
+        or is_watched_globally()
+    ):
+        return compiled(*arguments, **keywords)
+    return step.run(lambda _, /, *a, **k: compiled(*a, **k), module, *arguments, **keywords)
 
 
 def is_bypassed(module: nn.Module) -> bool:
