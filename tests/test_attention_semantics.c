@@ -427,10 +427,10 @@ void test_attention_semantics(void) {
         "same bits",
         "{bf16,f32} deterministic sample=9 {M=300 N=700 D=64,M=1000 N=1000 D=8 causal_offset=0,"
         "B=2 H=4 G=4 M=150 N=300 D=16 bias[MN] dbias sinks dsinks,M=1 N=5000 D=16,"
-        "B=2 H=4 G=2 M=70 N=260 D=256 bias[MN] dbias,S=5 H=2 M=400 N=400 D=8 causal_offset=0" PACKED
-        "}",
+        "B=2 H=4 G=2 M=70 N=260 D={256,264} bias[MN] dbias,S=5 H=2 M=400 N=400 D=8 "
+        "causal_offset=0" PACKED "}",
         bits_repeat);
-    if (target.tuned && !target.general)
+    if (!target.general)
         for_each_direction("skipped",
                            "{bf16,f16} M={150,1} N=2304 D=16 causal_offset=1100 window=40",
                            hidden_tiles_are_skipped);
@@ -438,7 +438,7 @@ void test_attention_semantics(void) {
                        "{bf16,f32} H=4 G=2 M=2 N=2 D=128 {causal_offset=0,deterministic,"
                        "deterministic bias[H1N] dbias sinks dsinks dropout=0.1,S=9" PACKED "}",
                        workspace_is_linear);
-    if (target.cuda && target.tuned && !target.general)
+    if (target.cuda && !target.general)
         for_each_case("workspace", "attention_backward bf16 B=300 H=4 M=8 N=8 D=16 dq dk dv",
                       short_sequences_take_little_workspace);
     if (target.cuda)

@@ -21,7 +21,8 @@ class Attention(Problem):
     """The shape is (B, H, S, D). The options are
 
     causal, step (with the backward pass), key_heads, keys (if not S), bias (trained, [1, H, S, S]),
-    masked (15 of 16 keys, by a bias of -1e30), and packed (B sequences of S tokens on average).
+    masked (15 of 16 keys, by a bias of -1e30), window, packed (B sequences of S tokens on average),
+    and dense (the peers get those as one, with a mask). They always get a window as a mask.
     """
 
     def __init__(self, row: Row) -> None:
@@ -32,6 +33,7 @@ class Attention(Problem):
         )
         key_heads, keys = row.options.get("key_heads", heads), row.options.get("keys", queries)
         self.grouped = key_heads != heads
+        self.window: int | None = row.options.get("window")
         self.lengths = [queries] * batch
         if self.packed:
             cuts = (torch.randperm(batch * queries - 1)[: batch - 1] + 1).sort().values.tolist()
@@ -51,10 +53,25 @@ class Attention(Problem):
             huge = (torch.arange(keys, device=row.device) >= keys // 16) * -1e30
             self.inputs += (huge.to(self.inputs[0]).expand(1, heads, queries, keys),)
         self.dy = operand(heads, queries)
+        self.mask = self._dense_mask() if self.window or row.options.get("dense") else None
         pairs = sum(
-            n * (n + 1) / 2 if self.causal else n * n * keys / queries for n in self.lengths
+            self._causal_pairs(n) if self.causal else n * n * keys / queries for n in self.lengths
         )
         self.flops = 2.0 * heads * pairs * size * (7 if self.step else 2)
+
+    def _causal_pairs(self, length: int) -> float:
+        width = min(self.window or length, length)
+        return width * (length - (width - 1) / 2)
+
+    def _dense_mask(self) -> Tensor:
+        lengths = self.lengths if self.packed else self.lengths[:1]
+        blocks = [_seen(length, self.window, self.dy.device) for length in lengths]
+        mask: Tensor = torch.block_diag(*blocks)
+        return mask
+
+    def sdpa_mask(self, bias: Sequence[Tensor]) -> tuple[Tensor | None, float, bool]:
+        """SDPA's attn_mask, dropout_p and is_causal."""
+        return bias[0] if bias else self.mask, 0.0, self.causal and self.mask is None
 
     def timed(self, function: Function, inputs: Sequence[Tensor]) -> Contender:
         if not self.step:
@@ -62,7 +79,7 @@ class Attention(Problem):
         return step(function, inputs, range(len(inputs)), self.dy.to(inputs[0].dtype))
 
     def ours(self, *inputs: Tensor) -> Contender:
-        options: dict[str, Any] = {"causal_offset": 0 if self.causal else None}
+        options: dict[str, Any] = {"is_causal": self.causal, "window": self.window}
         if self.packed:
             options |= {"query_starts": self.starts, "key_starts": self.starts}
             options |= {"max_queries": max(self.lengths), "max_keys": max(self.lengths)}
@@ -75,7 +92,7 @@ class Attention(Problem):
     def composed(self, *inputs: Tensor) -> Sequence[Tensor]:
         q, k, v, *bias = inputs
         y = functional.scaled_dot_product_attention(
-            q, k, v, bias[0] if bias else None, is_causal=self.causal, enable_gqa=self.grouped
+            q, k, v, *self.sdpa_mask(bias), enable_gqa=self.grouped
         )
         return (y,)
 
@@ -100,7 +117,8 @@ class Attention(Problem):
                 x[at].double() for x, at in zip(self.inputs, places[1:], strict=False)
             )
             dy = self.dy[of_queries].double() if self.step else None
-            results = _exact(q, k, v, bias[0] if bias else None, dy, self.causal)
+            seen = _seen(q.shape[-2], self.window, q.device) if self.causal else None
+            results = _exact(q, k, v, bias[0] if bias else None, dy, seen)
             for value, square, place, result in zip(values, squares, places, results, strict=False):
                 value[place] += result[0]
                 square[place] += result[1]
@@ -111,8 +129,14 @@ class Attention(Problem):
         ]
 
 
+def _seen(length: int, window: int | None, device: torch.device) -> Tensor:
+    """Which keys each query sees, under the causal rule and the window."""
+    seen = torch.ones(length, length, dtype=torch.bool, device=device).tril_()
+    return seen.triu_(1 - window) if window else seen
+
+
 def _exact(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dy: Tensor | None, causal: bool
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dy: Tensor | None, seen: Tensor | None
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """y, dq, dk, dv and dbias for one key head, each with the summed squares of its terms."""
 
@@ -123,9 +147,8 @@ def _exact(
     scores = (scale * q) @ k.mT
     if bias is not None:
         scores += bias
-    if causal:
-        hidden = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu_(1)
-        scores.masked_fill_(hidden, -math.inf)
+    if seen is not None:
+        scores.masked_fill_(~seen, -math.inf)
     p = scores.softmax(-1)
     p_square = square(p)
     y, y_square = p @ v, p_square @ square(v)
@@ -169,13 +192,13 @@ def _sdpa_peer(
         if not isinstance(problem, Attention) or problem.row.device != "cuda":
             return None
         q, k, v, *bias = (x.detach().requires_grad_(problem.step) for x in problem.inputs)
-        call = (q, k, v, bias[0] if bias else None, 0.0, problem.causal, problem.grouped)
+        call = (q, k, v, *problem.sdpa_mask(bias), problem.grouped)
         if not accepts(torch.backends.cuda.SDPAParams(*call)):
             return None
         # Called this way, cuDNN gives NaN gradients. PyTorch's own varlen_attn does not use it.
         if problem.packed and backend == SDPBackend.CUDNN_ATTENTION:
             return None
-        if problem.packed:
+        if problem.packed and problem.mask is None:
             return problem.timed(_packed_forward(problem, backend), problem.inputs)
 
         def forward(*inputs: Tensor) -> Sequence[Tensor]:
@@ -197,11 +220,13 @@ efficient = _sdpa_peer(
 SDPA_BACKENDS = ("cudnn", "flash", "efficient")
 
 
-def gpu_attention(shape: tuple[int, ...], *marks: float, **options: Any) -> list[Row]:
+def gpu_attention(
+    shape: tuple[int, ...], *marks: float, peers: tuple[str, ...] = SDPA_BACKENDS, **options: Any
+) -> list[Row]:
     """The forward pass and the step, with a mark for each or for neither."""
     return [
-        gpu("attention", shape, SDPA_BACKENDS, *map(Mark, marks[:1]), **options),
-        gpu("attention", shape, SDPA_BACKENDS, *map(Mark, marks[1:]), **options, step=True),
+        gpu("attention", shape, peers, *map(Mark, marks[:1]), **options),
+        gpu("attention", shape, peers, *map(Mark, marks[1:]), **options, step=True),
     ]
 
 
@@ -237,6 +262,23 @@ EXTRA = [
     cpu("attention", (4, 12, 197, 80), ("eager",), step=True),
     cpu("attention", (1, 32, 1, 128), ("eager",), key_heads=8, keys=8192),
     cpu("attention", (1, 12, 512, 64), ("eager", "own-plain"), masked=True),
+]
+
+# FlashAttention 2 and the memory-efficient kernel use mma.sync too, so they are fair peers on a
+# Hopper that imitates another card. cuDNN would use wgmma there.
+CARDS = [
+    *gpu_attention((8, 16, 2048, 128), 1.0, 0.95, peers=("flash",), causal=True, key_heads=8),
+    *gpu_attention((16, 12, 1024, 64), 1.0, 0.95, peers=("flash",), causal=True),
+    *gpu_attention((2, 16, 8192, 128), 0.95, 0.9, peers=("flash",)),
+    *gpu_attention((2, 8, 8192, 256), 0.9, 0.8, peers=("flash",), causal=True),
+    *gpu_attention((2, 16, 8192, 128), 4, 4, peers=("efficient",), causal=True, window=1024),
+    *gpu_attention(
+        (16, 16, 1024, 128), 4, 4, peers=("efficient",), causal=True, packed=True, dense=True
+    ),
+    *gpu_attention((8, 16, 2048, 64), 1.5, 1.5, peers=("efficient",), bias=True),
+    gpu("attention", (32, 32, 1, 128), SDPA_BACKENDS, Mark(0.95), key_heads=8, keys=2048),
+    *gpu_attention((1, 8, 4096, 512), 1.5, 1.0, peers=("efficient",), causal=True),
+    *gpu_attention((4, 16, 2048, 64), 0.5, 0.5, peers=("efficient",), dtype="f32"),
 ]
 
 TENFOLD = [

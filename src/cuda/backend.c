@@ -80,9 +80,14 @@ static const ef_backend hopper_backend = {
 
 /* ---- The others, which multiply with mma.sync ------------------------------------------------ */
 
+/* Even where mma.sync is far from a card's peak, these are many times as fast as the general path.
+ */
+#define MMA_ATTENTION .attention = ef_mma_attention, .attention_gradient = ef_mma_attention_gradient
+
 /* sm_86 to sm_89 and sm_12x: RTX 30, 40 and 50, L4 and L40S. */
 static const ef_backend rtx_backend = {
     ANY_GPU,
+    MMA_ATTENTION,
     .gemm = ef_general_gemm,
 };
 
@@ -90,12 +95,14 @@ static const ef_backend rtx_backend = {
  * is a tenth ahead of a plain one there, which is more than the pass that fusion saves. */
 static const ef_backend a100_backend = {
     ANY_GPU,
+    MMA_ATTENTION,
     .gemm = ef_general_gemm,
 };
 
 /* The B200, and any GPU that runs from PTX. mma.sync has a third of cuBLASLt's rate there. */
 static const ef_backend b200_backend = {
     ANY_GPU,
+    MMA_ATTENTION,
     .gemm = ef_general_gemm,
 };
 

@@ -12,7 +12,9 @@ void ef_cuda_check_sequences(ef_call *call, const ef_sequence_check *check);
 bool ef_cuda_copy_several(ef_call *call, const ef_copies *copies);
 bool ef_cuda_reduced_cross_entropy(ef_call *call, const ef_loss_rows *rows, bool averages);
 
-/* On Hopper's tensor cores, for bf16 and f16 and head dimensions of up to 256. */
+/* On tensor cores, for bf16 and f16 and head dimensions of up to 512. */
+bool ef_mma_attention(ef_call *call, const ef_attention_problem *problem);
+bool ef_mma_attention_gradient(ef_call *call, const ef_attention_gradient *gradient);
 bool ef_hopper_attention(ef_call *call, const ef_attention_problem *problem);
 bool ef_hopper_attention_gradient(ef_call *call, const ef_attention_gradient *gradient);
 

@@ -1,6 +1,7 @@
 """What `patch` changes and leaves alone."""
 
 import copy
+import dataclasses
 import inspect
 import io
 import pickle
@@ -402,9 +403,19 @@ def test_gemmas_norm_may_have_its_helper_replaced(monkeypatch):
     check(step(batch("plain")), stock, ours)
 
 
+@pytest.mark.parametrize(
+    ("isa", "is_ours"), [("sm_80", True), ("sm_89", True), ("sm_100", False), ("sm_121", True)]
+)
+def test_which_other_gpus_take_our_attention(monkeypatch, isa, is_ours):
+    devices = epifuse.transformers._devices
+    gpu = dataclasses.replace(epifuse.info().devices["cpu"], isa=isa, path="general")
+    monkeypatch.setattr(devices, "_describe", lambda index: gpu)
+    assert (devices.why_sdpa(torch.device("cuda:0"), torch.bfloat16, 512) is None) == is_ours
+
+
 def test_gpus_without_tuned_attention(cuda, monkeypatch):
-    monkeypatch.setattr(epifuse.transformers._devices, "_gpu_path", lambda index: "general")
-    assert "only Hopper" in patch(tiny("llama", cuda)).left_alone["attention"]
+    monkeypatch.setattr(epifuse.transformers._devices, "_has_level_attention", lambda index: False)
+    assert "sdpa is faster" in patch(tiny("llama", cuda)).left_alone["attention"]
     assert patch(tiny("gemma2", cuda)).patched.keys() == PARTS
     stock = tiny("qwen2", "cpu", torch.bfloat16)
     ours = patched(stock).to(cuda)

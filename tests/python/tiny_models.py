@@ -176,11 +176,11 @@ def fresh_accelerate():
 
 
 def attention_is_ours(device):
-    return device == "cpu" or epifuse.info().devices["cuda:0"].path == "tuned"
+    return device == "cpu" or torch.cuda.get_device_capability()[0] in (8, 9, 12)
 
 
 def forward_operators(family, device, layer=True, compiled=False, sdpa=False):
-    """`sdpa` is for a call in which attention stays PyTorch's, as it does on most GPUs."""
+    """`sdpa` is for a call in which attention stays PyTorch's, as it does on a B200."""
     attention = family == "gemma2" or (attention_is_ours(device) and not sdpa)
     singles = set() if compiled else {"norm"} if family == "gpt2" else {"norm", "rope"}
     if layer and attention:  # the last norm is in no layer

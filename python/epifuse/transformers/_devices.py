@@ -9,7 +9,7 @@ from .. import _native
 from .._info import Device
 from ..torch._eager import is_any_autocast, is_compiling
 
-_WIDEST_HOPPER_HEAD = 256
+_WIDEST_HEAD = 512
 _HALVES = (torch.bfloat16, torch.float16)
 _FLOATS = (*_HALVES, torch.float32, torch.float64)
 
@@ -34,6 +34,13 @@ def _gpu_path(index: int | None) -> str:
     """ "tuned", "general", or why the library cannot use the GPU."""
     gpu = _describe(torch.cuda.current_device() if index is None else index)
     return gpu if isinstance(gpu, str) else gpu.path
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _has_level_attention(index: int | None) -> bool:
+    """On sm_8x and sm_12x, SDPA multiplies with mma.sync as we do. A B200 has faster ways."""
+    gpu = _describe(torch.cuda.current_device() if index is None else index)
+    return isinstance(gpu, Device) and (gpu.path == "tuned" or gpu.isa[:-1] in ("sm_8", "sm_12"))
 
 
 def _unless_meta(device: torch.device) -> torch.device:
@@ -79,14 +86,14 @@ def why_no_product(weight: Tensor, x: Tensor | None = None, *, is_loss: bool = F
 
 
 def why_sdpa(device: torch.device, dtype: torch.dtype, head_dimension: int = 0) -> str | None:
-    """A GPU's general path is slower than SDPA, and no smaller."""
+    """Where SDPA is faster, it takes no more memory either."""
     reason = why_no_kernels(device, dtype)
     if reason or device.type == "cpu":
         return reason
-    if _gpu_path(device.index) != "tuned":
-        return "only Hopper GPUs have a tuned kernel, and sdpa is faster here"
-    if head_dimension > _WIDEST_HOPPER_HEAD:
-        return f"sdpa is faster with heads wider than {_WIDEST_HOPPER_HEAD}"
+    if not _has_level_attention(device.index):
+        return "sdpa is faster on this GPU"
+    if head_dimension > _WIDEST_HEAD:
+        return f"sdpa is faster with heads wider than {_WIDEST_HEAD}"
     if dtype not in _HALVES and computing_dtype(dtype, device) not in _HALVES:
         return f"sdpa is faster in {dtype}; ours runs under autocast"
     return None

@@ -14,7 +14,8 @@ extern ef_cuda_image ef_image_attention_decode;
 static ef_cuda_kernel by_head_dim[][2] = {EF_ATTENTION_DECODE_HEAD_DIMS(PAIR)};
 
 bool ef_decode_attention(ef_call *call, const ef_attention_problem *problem, int padded_dim) {
-    if (padded_dim > 256 || ef_needs_full_attention(problem)) return false;
+    if (problem->q.dtype == EF_F32 || padded_dim > 256 || ef_needs_full_attention(problem))
+        return false;
     const ef_attention_decode_plan plan = ef_plan_attention_decode(call, problem, padded_dim);
     if (!plan.warps) return false;
     const int64_t used = call->used;

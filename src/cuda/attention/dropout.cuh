@@ -14,7 +14,7 @@ __device__ __forceinline__ auto flags_kept(const ef_attention_problem &problem,
 #pragma unroll
     for (int word = 0; word < tile.words; word++)
 #pragma unroll 2
-        for (int square = 0; square < 4; square++) {
+        for (int square = 0; square < min(Span / 16, 4); square++) {
             uint32_t bits = 0;
 #pragma unroll
             for (int odd = 0; odd < 2; odd++) {

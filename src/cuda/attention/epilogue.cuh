@@ -25,7 +25,7 @@ __device__ __forceinline__ void store_row(const ef_heads &target, int64_t offset
                                           const float (&d)[Count], int half, float factor) {
     const int lane = fresh_lane() % 4;
     const float *const values = d + 2 * half;
-    if (target.dtype == EF_F32) {
+    if (sizeof(Element) == 4 || target.dtype == EF_F32) {
         float2 *const row = reinterpret_cast<float2 *>(target.data + 4 * offset) + lane;
 #pragma unroll
         for (int i = 0; i < Count; i += 4)
@@ -108,6 +108,17 @@ __device__ __forceinline__ Ending end_row(const ef_attention_problem &problem,
                                        4 * offset_in(statistics, batch, head, query)) = row;
     }
     return ending;
+}
+
+// Stores the thread's two rows of y from column `first` on.
+template <typename Element, int Count>
+__device__ __forceinline__ void store_rows(const ef_heads &y, const Ending &ending, int first,
+                                           const float (&sums)[Count]) {
+#pragma unroll
+    for (int half = 0; half < 2; half++)
+        store_row<Element>(y, __shfl_sync(~0u, ending.offset, half, 2) + first,
+                           __shfl_sync(~0u, ending.columns, half, 2) - first, sums, half,
+                           __shfl_sync(~0u, ending.factor, half, 2));
 }
 
 #endif

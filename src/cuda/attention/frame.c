@@ -24,8 +24,7 @@ static void launch_helper(ef_call *call, ef_cuda_kernel *kernel, int64_t threads
 
 int ef_padded_head_dim(const ef_call *call, const ef_attention_problem *problem) {
     const ef_dtype dtype = problem->q.dtype;
-    if (ef_element_size(dtype) != 2 || problem->k.dtype != dtype || problem->v.dtype != dtype)
-        return 0;
+    if (dtype == EF_F64 || problem->k.dtype != dtype || problem->v.dtype != dtype) return 0;
     /* Positions and work tiles are counted in 32 bits. */
     const int64_t longest = ef_max(problem->queries, problem->keys);
     const int64_t starts = problem->query_starts.dtype ? problem->sequences : 0;
@@ -34,7 +33,7 @@ int ef_padded_head_dim(const ef_call *call, const ef_attention_problem *problem)
     /* Nothing else has fitted max_workspace, so the general path gets the last try. */
     if (call->block_bytes == 0) return 0;
 
-    for (int padded = 64; padded <= 512; padded *= 2)
+    for (int padded = 64; padded <= (dtype == EF_F32 ? 128 : 512); padded *= 2)
         if (padded >= ef_max(problem->head_dim, problem->value_head_dim)) return padded;
     return 0;
 }
@@ -244,7 +243,8 @@ void ef_begin_attention_gradient(ef_call *call, const ef_attention_gradient *gra
     const ef_heads_shape dy = ef_query_shape(problem, problem->value_head_dim);
     ef_attention_backward_parameters *const backward = &parameters->backward;
     backward->dy = addressable(call, gradient->dy, dy, dtype);
-    backward->y_is_aligned = takes_rows(problem->y, problem->value_head_dim, dtype, false);
+    backward->y_is_aligned =
+        dtype != EF_F32 && takes_rows(problem->y, problem->value_head_dim, dtype, false);
     backward->dlse = gradient->dlse;
     backward->dq = gradient->dq;
     backward->dq_is_planar = tiling->dq_is_planar;

@@ -88,6 +88,15 @@ typedef struct ef_attention_copy {
     bool add;
 } ef_attention_copy;
 
+/* What a backward's main loop is built for. */
+typedef struct ef_backward_tiling {
+    int32_t keys, splits; /* of a tile of keys, which is so many work tiles */
+    int32_t step_queries;
+    int32_t tile_queries; /* see EF_ATTENTION_TILE_QUERIES */
+    bool stages;          /* it has room for a bias or a mask */
+    bool dq_is_planar;
+} ef_backward_tiling;
+
 /* The arrays go by [B, H, query_tiles]. */
 typedef struct ef_attention_backward_parameters {
     ef_heads dy, dlse, dq;

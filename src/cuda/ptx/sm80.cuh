@@ -93,6 +93,23 @@ __device__ __forceinline__ void cp_async_zfill(uint32_t target, const void *sour
                  : "memory");
 }
 
+// The same by a predicate, which takes no arithmetic.
+__device__ __forceinline__ void cp_async_or_clear(uint32_t target, const void *source,
+                                                  bool copies) {
+    asm volatile(
+        "{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::
+            "r"(target),
+        "l"(source), "r"(int(copies))
+        : "memory");
+}
+
+// Reads only the first 0 to 16 bytes, and fills in zeros for the rest.
+__device__ __forceinline__ void cp_async_bytes(uint32_t target, const void *source, int bytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+                 "r"(bytes)
+                 : "memory");
+}
+
 // Makes a group of the thread's copies since the last.
 __device__ __forceinline__ void cp_async_commit() {
     asm volatile("cp.async.commit_group;" ::: "memory");

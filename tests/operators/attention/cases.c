@@ -118,7 +118,17 @@ static const char *const large_cases[] = {
     /* Groups of heads that the backward keeps whole, splits in part, and splits into single heads
      */
     " bf16 B={33,16,1} H=16 G=4 M=200 N=120 D={40,80} sample=29 chained",
-    " f32 H=2 M=1100 N=1300 D=64 sample=11 chained max_workspace=4000000" CAUSAL,
+    /* The widest heads, with y in one half or two, and with ragged chunks of both head dimensions
+     */
+    HALVES " B=2 H=2 M=150 N=200 {D=512,D=328 value_size=72,D=72 value_size=392} sample=3" CAUSAL,
+    " bf16 B=2 H=4 G=2 M=150 N=200 D=512 sample=7 {softcap=3 bias[HMN] dbias mask,dropout=0.3,"
+    "sinks dsinks key_lengths bottom_right window=70,B=1 S=4 deterministic" PACKED "}",
+    " bf16 H=8 G=8 M={1,3} N=5000 D={512,264} sample=7 chained sinks",
+    /* f32, at both widths */
+    " f32 B=2 H=4 G=2 M=330 N=400 {D=64,D=128,D=72 value_size=20} sample=7"
+    " {causal_offset=0,deterministic bias[HMN] dbias dropout=0.3,key_lengths softcap=3}",
+    " f32 H=8 G=4 M=1 N=5000 D={64,128} sample=7",
+    " f32 H=2 M=1100 N=1300 D=136 sample=11 chained max_workspace=4000000" CAUSAL,
 };
 
 /* Forwards on both sides of each rule of Hopper's kernel for decoding. */
@@ -142,7 +152,7 @@ static const char *const decoding_cases[] = {
 
 void for_each_direction(const char *prefix, const char *pattern,
                         void (*test)(const char *description)) {
-    /* f32 has the tighter bounds, but only 16 bits reach Hopper's kernels, or have the general path
+    /* f32 has the tighter bounds, but only 16 bits reach the tensor cores, or have the general path
      * round between its stages. */
     const char *dtype = target.cuda == target.general ? "f32" : "bf16";
     const bool has_dtype =

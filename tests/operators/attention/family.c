@@ -124,7 +124,7 @@ static void after_load(trial *t) {
         if (has(t, outputs[i])) adopt_contents(&t->operands[outputs[i]]);
 }
 
-static bool suits_hopper(const trial *t) {
+static bool suits_gpu_kernels(const trial *t) {
     const role factors[] = {K, V, DY};
     for (int i = 0; i < COUNT(factors); i++)
         if (has(t, factors[i]) &&
@@ -138,12 +138,12 @@ static ef_path promised_path(const trial *t) {
     const attention_sizes n = sizes_of(t);
     if (n.sequences * n.heads * n.queries * n.keys * n.depth * n.value_depth == 0) return 0;
     if (is_backward(t) && !has(t, DQ) && !has(t, DK) && !has(t, DV) && !has(t, DBIAS)) return 0;
-    if (target.general || !target.tuned || t->arithmetic == EF_F64) return EF_PATH_GENERAL;
+    if (target.general || t->arithmetic == EF_F64) return EF_PATH_GENERAL;
     if (t->shrink || t->exec.max_workspace || (is_backward(t) && !has(t, DY))) return 0;
     if (!target.cuda) return EF_PATH_TUNED;
-    if (!is_16_bit(t->operands[Q].layout.dtype) || n.depth > 256 || n.value_depth > 256)
-        return EF_PATH_GENERAL;
-    return suits_hopper(t) ? EF_PATH_TUNED : 0;
+    const int64_t widest = is_16_bit(t->operands[Q].layout.dtype) ? 512 : 128;
+    if (n.depth > widest || n.value_depth > widest) return EF_PATH_GENERAL;
+    return suits_gpu_kernels(t) ? EF_PATH_TUNED : 0;
 }
 
 static void describe(generator *g, int entry, bool backward) {

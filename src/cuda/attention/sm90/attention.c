@@ -31,6 +31,11 @@ typedef struct kernels {
 static kernels by_head_dim[] = {EF_ATTENTION_HEAD_DIMS(KERNELS)};
 static ef_cuda_kernel small_by_head_dim[][2] = {EF_ATTENTION_SMALL_HEAD_DIMS(SMALL_KERNELS)};
 
+/* The rest go to the kernels that every GPU has. */
+static bool has_kernels(const ef_attention_problem *problem, int padded_dim) {
+    return problem->q.dtype != EF_F32 && padded_dim <= 256;
+}
+
 /* TMA boxes are one swizzle atom wide. */
 static void encode_map(ef_call *call, CUtensorMap *map, ef_heads operand, ef_heads_shape shape,
                        int box_rows, int box_heads) {
@@ -68,7 +73,8 @@ static void launch_main_loop(ef_call *call, ef_cuda_kernel pair[2], int warpgrou
 
 bool ef_hopper_attention(ef_call *call, const ef_attention_problem *problem) {
     const int padded_dim = ef_padded_head_dim(call, problem);
-    if (!padded_dim || padded_dim > 256) return false;
+    if (!padded_dim) return false;
+    if (!has_kernels(problem, padded_dim)) return ef_mma_attention(call, problem);
     if (ef_decode_attention(call, problem, padded_dim)) return true;
     const int64_t used = call->used;
     const bool full = ef_needs_full_attention(problem);
@@ -94,8 +100,8 @@ bool ef_hopper_attention(ef_call *call, const ef_attention_problem *problem) {
 bool ef_hopper_attention_gradient(ef_call *call, const ef_attention_gradient *gradient) {
     const ef_attention_problem *problem = &gradient->forward;
     const int padded_dim = ef_padded_head_dim(call, problem);
-    if (!padded_dim || padded_dim > 256 || !ef_takes_attention_gradient(call, gradient))
-        return false;
+    if (!has_kernels(problem, padded_dim)) return ef_mma_attention_gradient(call, gradient);
+    if (!padded_dim || !ef_takes_attention_gradient(call, gradient)) return false;
     const int64_t used = call->used;
     const int queries = EF_ATTENTION_TILE_QUERIES(padded_dim);
     const ef_backward_tiling tiling = {EF_ATTENTION_BACKWARD_KEYS,

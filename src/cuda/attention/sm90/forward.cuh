@@ -176,11 +176,7 @@ template <typename Element, int HeadDim, bool Full, bool Small = false> struct F
             wgmma_wait<0>();
             pin(y);
             v_pipeline.consumer_release(item++);
-#pragma unroll
-            for (int half = 0; half < 2; half++)
-                store_row<Element>(parameters.forward.y, __shfl_sync(~0u, ending.offset, half, 2),
-                                   __shfl_sync(~0u, ending.columns, half, 2), y, half,
-                                   __shfl_sync(~0u, ending.factor, half, 2));
+            store_rows<Element>(parameters.forward.y, ending, 0, y);
         });
     }
 };
