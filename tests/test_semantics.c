@@ -33,6 +33,22 @@ static void bias_is_added_before_rounding(const char *description) {
     close_trial(t);
 }
 
+/* A rotation by nothing, of quarters of bf16's spacing. One pair gets a NaN whose payload would
+ * carry into its sign.
+ */
+static void ties_round_to_even(const char *description) {
+    trial *t = open_trial(description);
+    const int64_t count = t->m * extent(t, 'D'), spoiled = count / 2;
+    for (int64_t i = 0; i < count; i++)
+        set_element(t, X, i, (i % 3 ? 1 : -1) * (1 + (double)i / 512));
+    set_element(t, X, spoiled, nan("0xfffffffffffff"));
+    run_trial(t);
+    for (int64_t i = 0; i < count; i++)
+        expect(t, Y, i,
+               i / 2 == spoiled / 2 ? NAN : (i % 3 ? 1 : -1) * (1 + rint((double)i / 4) / 128), 0);
+    close_trial(t);
+}
+
 static void half_logits_near_minus_20000(const char *description) {
     trial *t = open_trial(description);
     for (int64_t i = 0; i < 2 * t->m; i++)
@@ -302,6 +318,7 @@ static const rule rules[] = {
      "{softmax,linear_softmax bf16 x:*0 bias:f32,linear_softmax x:*0 bias} N=3 y log"},
     {"bias before rounding", bias_is_added_before_rounding,
      "linear {bf16 K=577,bf16 K=4097,f16 K=4097} M={101,1,8} N={16,200} bias y"},
+    {"ties", ties_round_to_even, "rope bf16 M=3 D=136 x[MD]:f32 y cos:*0:+1 sin:*0 interleaved"},
     {"f16 near -20000", half_logits_near_minus_20000,
      "softmax f16 M={9,4} N=2 x[1NM] axis=1 y log"},
     {"70000 zeros", lse_of_70000_zeros,

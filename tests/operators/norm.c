@@ -144,6 +144,8 @@ static const char *const table[] = {
 
     /* Values: far from zero, tiny, zeros, and a gain of zero */
     BOTH_WAYS " f32 M=9 N={136,4100} centered x:{+1000,-1e5:*100}",
+    /* Means on both sides of half a deviation, beyond which the CPU sums a row again */
+    BOTH_WAYS " f32 M=40 N={136,1030} centered x:{+0.28,-0.3,+2}",
     BOTH_WAYS EVERY " M=9 N=136 {,centered} {x:*0,x:*1e-4,x:*1e4,norm.weight:*0:+0}",
 
     IN_FULL EVERY " {M=0 N=5,M=5 N=0}",
@@ -158,7 +160,9 @@ static const char *const large[] = {
     IN_FULL " bf16 {M=30001 N=72,M=4001 N=768,M=2500 N=1021,M=601 N=5120} centered dropout=0.1",
     WITH_RESIDUAL " bf16 {M=3000 N=1024,M=700 N=4096} norm.weight:f32 residual:f32 sum:f32",
     WITH_RESIDUAL " {f32,f16} {M=3000 N=1024,M=150 N=20001} norm.weight",
-    BOTH_WAYS " f32 M=8200 N=1024 norm.weight", /* the CPU stores this much past its caches */
+    /* The CPU stores this much past its caches */
+    BOTH_WAYS " f32 {M=8200 N=1024,M=2049 N=4112} norm.weight",
+    "{norm residual sum y,norm_backward dy dsum dx} f32 M=2049 N=4112 centered",
     NULL,
 };
 

@@ -111,6 +111,8 @@ static const char *const table[] = {
     "{rope y:@x,rope y:@x x:tokens:gap,rope_backward dx:@dy,rope_backward dx:@dy "
     "dy:tokens:gap}" BOTH HEADS " {D=128,D=128 R=32,D=38} cos {,norm.weight} {,interleaved}",
     FORMS BOTH " B=2 H={1,40} M={1,70} D=64 cos x:tokens",
+    /* Bands of several tokens or heads, the last of them short, with tables to widen */
+    FORMS BOTH " B=2 {H=3 M=45 x:tokens,H=20 M=5} D=64 cos{,[BHMR]}",
     FORMS EVERY " cos {M=0 D=8,H=0 D=8,M=3 D=0}",
     FULL_BACKWARD BOTH " H=8 M=300 D=32 cos {shrink,own_workspace} {,dy:t}",
 

@@ -58,6 +58,25 @@ EF_INLINE void ef_store_narrow(void *data, ef_dtype dtype, ef_vector x) {
     _mm_storeu_si128(data, ef_narrow(x, dtype));
 }
 
+/* Rounds the upper halves of both at once, by the lower halves. A tie carries only if it is odd. */
+#define EF_PAIRS_BF16
+EF_INLINE void ef_store_bf16_pair(void *data, ef_vector a, ef_vector b) {
+    if (__builtin_expect(_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q)), 0)) {
+        ef_store_narrow(data, EF_BF16, a);
+        ef_store_narrow((__m128i *)data + 1, EF_BF16, b);
+        return;
+    }
+    const __m256i parting = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+    const __m256i first = _mm256_shuffle_epi8((__m256i)a, parting),
+                  second = _mm256_shuffle_epi8((__m256i)b, parting);
+    const __m256i lower = _mm256_unpacklo_epi64(first, second),
+                  upper = _mm256_unpackhi_epi64(first, second);
+    const __m256i even = _mm256_andnot_si256(upper, _mm256_set1_epi16(1));
+    const __m256i carries = _mm256_srli_epi16(_mm256_subs_epu16(lower, even), 15);
+    _mm256_storeu_si256(data, _mm256_permute4x64_epi64(_mm256_add_epi16(upper, carries), 0xD8));
+}
+
 /* Masks cover 32 bits, so 16-bit elements load in pairs and the last one by itself. */
 EF_INLINE ef_vector ef_load_part(const void *data, ef_dtype dtype, int count) {
     if (dtype == EF_F32) return _mm256_maskload_ps(data, (__m256i)ef_first_lanes(count));

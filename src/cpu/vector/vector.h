@@ -12,8 +12,9 @@
  *   ef_scale_unless_below              x * 2^n, given both n and that power; but 0, at no cost in
  *                                      time, wherever a test value is below a limit
  *   ef_load_narrow, ef_store_narrow    a dtype that is narrower than ef_real
- *   ef_load_part, ef_store_part        the first 0 < count < EF_LANES elements; other lanes load 0
- *   ef_store_uncached, ef_drain        at vector alignment, without reading the line first; other
+ *   ef_store_bf16_pair                 two vectors in a row; optional, and then EF_PAIRS_BF16 is
+ * set ef_load_part, ef_store_part        the first 0 < count < EF_LANES elements; other lanes load
+ * 0 ef_store_uncached, ef_drain        at vector alignment, without reading the line first; other
  *                                      threads see such stores only after a drain
  *   ef_repeat_quad                     loads EF_QUAD elements into every quad of lanes
  *   ef_sum_quads                       lane i of each quad is the sum of that quad of x[i]
@@ -56,6 +57,13 @@ enum { EF_QUAD = 4 }; /* the f32 lanes of 128 bits */
 #include "cpu/vector/neon.h"
 #else
 #include "cpu/vector/portable.h"
+#endif
+
+#ifndef EF_PAIRS_BF16
+EF_INLINE void ef_store_bf16_pair(void *data, ef_vector a, ef_vector b) {
+    ef_store_narrow(data, EF_BF16, a);
+    ef_store_narrow((uint16_t *)data + EF_LANES, EF_BF16, b);
+}
 #endif
 
 /* Vectors that advance together, to hide each other's latency. */

@@ -2,118 +2,152 @@
 #include "cpu/kernels/rows/normalize.h"
 #include "cpu/kernels/rows/scoring.h"
 
-/* (x + vector) * scale + addend. */
+enum { SUM_BLOCK, MASK_BLOCK }; /* backward, the sum's gradient is in its block */
+
+static int count_blocks(const ef_dropout *dropout) { return dropout->state.dtype ? 2 : 1; }
+
+static int64_t size_of(ef_matrix matrix) {
+    return ef_present(matrix) ? ef_element_size(matrix.dtype) : 0;
+}
+
+static ef_rows rows_of(const ef_matrix *matrix) {
+    if (!ef_present(*matrix)) return (ef_rows){0};
+    return (ef_rows){matrix->data,
+                     {.row = matrix->row_stride * ef_element_size(matrix->dtype)},
+                     .dtype = matrix->dtype};
+}
+
+/* `first` and `second` are the inputs that the matrix may replace. */
+static ef_rows target_of(const ef_band *band, const ef_matrix *matrix, int64_t rows,
+                         const ef_matrix *first, const ef_matrix *second) {
+    const ef_region row = {.columns = band->extents.columns};
+    ef_rows target = rows_of(matrix);
+    target.uncached = ef_outgrows_caches(matrix, rows * row.columns, &row) &&
+                      matrix->data != first->data && matrix->data != second->data;
+    return target;
+}
+
+/* A pass whose results are x + vector. It is skipped if it has no target. */
 typedef struct affine {
-    ef_floats x;
-    const ef_real *vector;
-    ef_real scale;
-    ef_floats addend;
-    ef_stream fetched;
+    ef_rows x;
+    const ef_real *vector; /* optional */
+    ef_norm_output to;
 } affine;
 
-static affine scaled(const ef_band *band, ef_floats x, ef_real scale) {
-    return (affine){x, band->zeros.data, scale, band->zeros, ef_idle_stream(band)};
+EF_INLINE void write_affine_stretch(void *operands, ef_stretch at) {
+    const affine *pass = operands;
+    ef_vector x[EF_BUNDLE];
+    ef_read_stretch(&pass->x, at, x);
+    if (pass->vector)
+        EF_EACH_VECTOR (k, at) x[k] += ef_columns_at(pass->vector, at, k);
+    ef_put_results(&pass->to, at, x);
 }
 
-EF_INLINE ef_vector affine_at(const void *operands, ef_spot at) {
-    const affine *in = operands;
-    ef_fetch(in->fetched, at);
-    return ef_fma(ef_vector_at(in->x, at) + ef_load(in->vector + at.j), ef_splat(in->scale),
-                  ef_vector_at(in->addend, at));
+static void write_affine(const ef_band *band, const affine *pass) {
+    if (!pass->to.target.data) return;
+    affine own = {ef_in_band(band, &pass->x), pass->vector, ef_output_in_band(band, &pass->to)};
+    ef_walk_rows(write_affine_stretch, &own, band->extents, EF_BUNDLE,
+                 ef_is_real_pass(&pass->x, &pass->to));
 }
 
-static void write_affine(const ef_band *band, affine in, ef_target to) {
-    EF_WITH_DTYPE(ef_store_rows, to.dtype, false, band->tile.region, affine_at, &in, to);
+static ef_floats sum_block(const ef_band *band) {
+    const ef_rows *block = &band->blocks[SUM_BLOCK];
+    return ef_block_of_lines((ef_lines){block->data, block->strides.row});
 }
 
-/* Zeroes what dropout does not keep. The mask is drawn into `spare`. */
-static void drop(const ef_band *band, const ef_dropout *dropout, ef_floats values,
-                 ef_floats spare) {
+/* Zeroes what dropout does not keep of the sum's block. */
+static void drop(const ef_band *band, const ef_dropout *dropout) {
     enum { DRAW_COLUMNS = 4 };
-    const ef_region *region = &band->tile.region;
+    const ef_region region = {.rows = band->extents.rows, .columns = band->extents.columns};
     const uint64_t stream = ef_matrix_stream(dropout);
-    const int64_t columns = region->columns, draws = ef_divide_up(columns, DRAW_COLUMNS);
+    const int64_t columns = region.columns, draws = ef_divide_up(columns, DRAW_COLUMNS);
     const uint32_t threshold = dropout->threshold;
-    uint8_t *keeps = (uint8_t *)spare.data;
+    uint8_t *keeps = (uint8_t *)band->blocks[MASK_BLOCK].data;
     /* A row's draws follow those of the row before. */
-    for (int64_t i = 0, count = region->rows * draws, row = region->row; i < count; i++) {
+    for (int64_t i = 0, count = region.rows * draws, row = band->corner.row; i < count; i++) {
         const uint64_t draw = ef_matrix_draw(stream, columns, row, DRAW_COLUMNS * i);
         EF_UNROLL for (int j = 0; j < DRAW_COLUMNS; j++) {
             keeps[DRAW_COLUMNS * i + j] = ef_matrix_keeps(draw, j, threshold);
         }
     }
     const ef_matrix mask = {(char *)keeps, 0, DRAW_COLUMNS * draws, 1, EF_BOOL};
-    ef_mask_block(&mask, &(ef_region){.rows = region->rows, .columns = columns}, 0, values);
-}
-
-static ef_stream next_of(const ef_band *band, const ef_matrix *matrix) {
-    return ef_stream_of(matrix, &band->tile.next);
-}
-
-/* `first` and `second` are the inputs that the matrix may replace. */
-static ef_norm_output output_to(const ef_band *band, const ef_matrix *matrix, int64_t rows,
-                                const ef_matrix *first, const ef_matrix *second) {
-    const ef_region *region = &band->tile.region;
-    ef_norm_output output = ef_plain_output(band, ef_matrix_target(matrix, region));
-    output.uncached = ef_outgrows_caches(matrix, rows * region->columns, region) &&
-                      matrix->data != first->data && matrix->data != second->data;
-    return output;
+    ef_mask_block(&mask, &region, 0, sum_block(band));
 }
 
 /* ---- Forward --------------------------------------------------------------------------------- */
 
-enum { SUM_BLOCK, RESIDUAL_BLOCK, MASK_BLOCK, FORWARD_BLOCKS };
+/* The passes that form the sum: before dropout, after it, and to store it past the caches. */
+typedef struct sum_passes {
+    affine before, after, store;
+} sum_passes;
 
-/* Stores the sum if that is wanted, and returns its rounded values. */
-static ef_floats form_sum(const ef_norm_problem *problem, const ef_band *band, ef_floats residual) {
-    const ef_floats own = band->blocks[SUM_BLOCK];
-    const ef_matrix *sum = &problem->sum;
+/* Returns where the sum's rounded values will be. */
+static ef_rows plan_sum(const ef_norm_problem *problem, const ef_band *band, sum_passes *passes) {
     const double scale = problem->dropout.scale * (problem->residual_after ? 1 : problem->scale);
-    affine terms = scaled(band, ef_view_band(band, &problem->x, SUM_BLOCK), (ef_real)scale);
-    terms.vector = band->vectors[EF_NORM_X_BIAS];
+    const ef_rows own = band->blocks[SUM_BLOCK], residual = rows_of(&problem->residual);
+    const ef_rows sum =
+        target_of(band, &problem->sum, problem->rows, &problem->x, &problem->residual);
+    affine *after = &passes->after;
+    *after = (affine){rows_of(&problem->x), band->vectors[EF_NORM_X_BIAS],
+                      .to = {own, .scale = (ef_real)scale}};
+    passes->store.to.target.data = NULL;
     if (problem->dropout.state.dtype) {
-        write_affine(band, terms, ef_block_target(own));
-        drop(band, &problem->dropout, own, band->blocks[MASK_BLOCK]);
-        terms = scaled(band, own, 1);
+        passes->before = *after;
+        *after = (affine){own, .to = {own, .scale = 1}};
     }
-    if (!problem->residual_after) terms.addend = residual;
-    if (ef_present(*sum)) {
-        terms.fetched = next_of(band, sum);
-        write_affine(band, terms, ef_matrix_target(sum, &band->tile.region));
-        return ef_present(problem->y) ? ef_view_band(band, sum, SUM_BLOCK) : own;
+    ef_norm_output *to = &after->to;
+    if (!problem->residual_after) to->addend = residual;
+    if (sum.uncached) {
+        to->ahead[0] = ef_half_ahead(band, residual, 0);
+        passes->store = (affine){own, .to = {sum, 1, .ahead = {ef_half_ahead(band, residual, 1)}}};
+        return own;
     }
-    if (terms.vector == band->zeros.data && terms.scale == 1 &&
-        terms.addend.data == band->zeros.data)
-        return terms.x;
-    write_affine(band, terms, ef_block_target(own));
-    return own;
+    if (!sum.data && !after->vector && to->scale == 1 && !to->addend.data) {
+        to->target.data = NULL;
+        return after->x;
+    }
+    if (sum.data) to->target = sum;
+    to->ahead[0] = ef_all_ahead(residual);
+    to->ahead[1] = ef_all_ahead(sum);
+    return to->target;
 }
 
-static void normalize(const void *context, const ef_band *band) {
+static void normalize(const void *context, ef_band *band) {
     const ef_norm_problem *problem = context;
-    const ef_floats residual = ef_view_band(band, &problem->residual, RESIDUAL_BLOCK);
-    const ef_floats s = form_sum(problem, band, residual);
-    if (!ef_present(problem->y)) return;
-    ef_norm_output y = output_to(band, &problem->y, problem->rows, &problem->x, &problem->residual);
-    y.fetched[0] = next_of(band, &problem->residual);
-    if (!y.uncached) y.fetched[1] = next_of(band, &problem->y);
+    sum_passes sum;
+    ef_norm_statistics rows;
+    ef_norm_input in = ef_norm_input_of(band, &problem->rule, plan_sum(problem, band, &sum), &rows);
+    ef_norm_output y = {
+        target_of(band, &problem->y, problem->rows, &problem->x, &problem->residual), .scale = 1};
     if (problem->residual_after) {
         y.scale = (ef_real)problem->scale;
-        y.addend = residual;
+        y.addend = rows_of(&problem->residual);
     }
-    const ef_norm_input in = {&problem->rule, s,
-                              .fetched = {next_of(band, &problem->x), ef_idle_stream(band)}};
-    ef_norm_statistics rows;
-    ef_find_statistics(band, &in, &rows);
-    ef_write_norm(band, &in, &rows, &y);
+    ef_share_ahead(band, rows_of(&problem->x), 0, &in, &y);
+    ef_share_ahead(band, y.target, 1, &in, &y);
+
+    while (ef_next_band(band)) {
+        if (problem->dropout.state.dtype) {
+            write_affine(band, &sum.before);
+            drop(band, &problem->dropout);
+        }
+        write_affine(band, &sum.after);
+        write_affine(band, &sum.store);
+        if (!y.target.data) continue;
+        ef_find_statistics(band, &in);
+        ef_write_norm(band, &in, &y);
+    }
 }
 
 void ef_cpu_norm(ef_call *call, const ef_norm_problem *problem) {
     ef_name_kernel(call, "norm_" EF_ISA_NAME);
     ef_band_job job = {normalize,
                        problem,
+                       1,
                        {1, problem->rows, problem->columns},
-                       FORWARD_BLOCKS,
+                       size_of(problem->x) + size_of(problem->residual) + size_of(problem->sum) +
+                           size_of(problem->y),
+                       count_blocks(&problem->dropout),
                        .vectors[EF_NORM_X_BIAS] = problem->x_bias};
     ef_add_norm_vectors(&job, &problem->rule);
     ef_run_whole_rows(call, &job);
@@ -121,34 +155,42 @@ void ef_cpu_norm(ef_call *call, const ef_norm_problem *problem) {
 
 /* ---- Backward -------------------------------------------------------------------------------- */
 
-enum { DY_BLOCK = SUM_BLOCK + 1, TOTAL_BLOCK, SPARE_BLOCK };
-
-static void deposit(const ef_band *band, const ef_matrix *gradient, bool add, ef_floats values,
-                    ef_real scale) {
-    if (!ef_present(*gradient)) return;
-    affine terms = scaled(band, values, scale);
-    if (add) terms.addend = ef_view_band(band, gradient, SPARE_BLOCK);
-    terms.fetched = next_of(band, gradient);
-    write_affine(band, terms, ef_matrix_target(gradient, &band->tile.region));
+static affine deposit(const ef_matrix *gradient, bool add, ef_rows values, ef_real scale) {
+    const ef_rows target = rows_of(gradient);
+    return (affine){values,
+                    .to = {target, scale, add ? target : (ef_rows){0}, {ef_all_ahead(target)}}};
 }
 
-/* From the total, which is in its block, to dresidual, dx and the sums for dx_bias. */
-static void share_total(const ef_norm_gradient *problem, const ef_band *band, ef_floats dy) {
-    const ef_floats total = band->blocks[TOTAL_BLOCK];
-    const ef_region *region = &band->tile.region;
-    const ef_real scale =
-        (ef_real)(problem->dropout.scale * (problem->residual_after ? 1 : problem->scale));
-    deposit(band, &problem->dresidual, problem->add_dresidual, problem->residual_after ? dy : total,
-            1);
-    if (problem->dropout.state.dtype)
-        drop(band, &problem->dropout, total, band->blocks[SPARE_BLOCK]);
-    deposit(band, &problem->dx, problem->add_dx, total, scale);
+/* That of dx over the total, where dropout keeps it. */
+static double branch_scale(const ef_norm_gradient *problem) {
+    return problem->dropout.scale * (problem->residual_after ? 1 : problem->scale);
+}
+
+/* The passes for a total that waits in the sum's block. */
+typedef struct total_passes {
+    affine only_dsum, dresidual, dx;
+} total_passes;
+
+static void plan_total(const ef_norm_gradient *problem, const ef_band *band, total_passes *passes) {
+    const ef_rows own = band->blocks[SUM_BLOCK];
+    passes->only_dsum = (affine){rows_of(&problem->dsum), .to = {own, .scale = 1}};
+    passes->dresidual = deposit(&problem->dresidual, problem->add_dresidual,
+                                problem->residual_after ? rows_of(&problem->dy) : own, 1);
+    passes->dx = deposit(&problem->dx, problem->add_dx, own, (ef_real)branch_scale(problem));
+}
+
+/* From there to dresidual, dx and the sums for dx_bias. */
+static void share_total(const ef_norm_gradient *problem, const ef_band *band,
+                        const total_passes *passes) {
+    const int64_t columns = band->extents.columns;
+    write_affine(band, &passes->dresidual);
+    if (problem->dropout.state.dtype) drop(band, &problem->dropout);
+    write_affine(band, &passes->dx);
     ef_real *sums = band->sums[EF_NORM_X_BIAS];
-    for (int64_t i = 0; sums && i < region->rows; i++)
-        for (int64_t j = 0; j < region->columns; j += EF_LANES)
-            ef_store(sums + j,
-                     ef_load(sums + j) +
-                         ef_load_up_to(ef_row_of(total, i) + j, region->columns - j) * scale);
+    for (int64_t i = 0; sums && i < band->extents.rows; i++)
+        for (int64_t j = 0; j < columns; j += EF_LANES)
+            ef_store(sums + j, ef_load(sums + j) +
+                                   ef_load_up_to(ef_row_of(sum_block(band), i) + j, columns - j));
 }
 
 /* Whether the total is dx as it is, and nothing else. */
@@ -158,48 +200,66 @@ static bool is_all_dx(const ef_norm_gradient *problem) {
            (problem->residual_after || problem->scale == 1);
 }
 
-static void differentiate(const void *context, const ef_band *band) {
-    const ef_norm_gradient *problem = context;
-    const ef_target own = ef_block_target(band->blocks[TOTAL_BLOCK]);
-    const ef_floats dy = ef_view_band(band, &problem->dy, DY_BLOCK);
-    const ef_floats dsum = ef_view_band(band, &problem->dsum, TOTAL_BLOCK);
-    if (!ef_present(problem->dy)) {
-        write_affine(band, scaled(band, dsum, 1), own);
-        share_total(problem, band, dy);
-        return;
+/* The second pass is the longer, and so prefetches more. But over rows that overflow the
+ * first-level cache, it was measured to be faster if the two passes share evenly. */
+static void deal_ahead(const ef_band *band, ef_norm_input *in, ef_norm_output *total) {
+    const bool evenly = total->target.uncached && band->extents.columns >= EF_BUFFER_FLOATS;
+    const ef_rows dsum = total->addend;
+    in->ahead[0] = ef_all_ahead(in->s);
+    total->ahead[0] = ef_all_ahead(in->dy);
+    if (evenly && dsum.data) {
+        ef_share_ahead(band, dsum, 1, in, total);
+    } else if (evenly) {
+        ef_share_ahead(band, in->s, 0, in, total);
+        ef_share_ahead(band, in->dy, 1, in, total);
+    } else {
+        total->ahead[1] = ef_all_ahead(dsum.data ? dsum : total->target);
+        if (dsum.data) in->ahead[1] = ef_all_ahead(total->target);
     }
+}
 
-    const bool direct = is_all_dx(problem);
-    ef_norm_output total =
-        direct ? output_to(band, &problem->dx, problem->rows, &problem->dy, &problem->dsum)
-               : ef_plain_output(band, own);
-    total.addend = dsum;
-    total.fetched[0] = next_of(band, &problem->sum);
-    total.fetched[1] = next_of(band, &problem->dy);
-    if (problem->residual_after) total.scale = (ef_real)problem->scale;
-    const ef_stream lines =
-        total.uncached ? ef_idle_stream(band) : ef_stream_of(&problem->dx, &band->tile.region);
-    const ef_norm_input in = {&problem->rule,
-                              ef_view_band(band, &problem->sum, SUM_BLOCK),
-                              dy,
-                              {next_of(band, &problem->dsum), lines}};
+static void differentiate(const void *context, ef_band *band) {
+    const ef_norm_gradient *problem = context;
+    const ef_rows own = band->blocks[SUM_BLOCK], dy = rows_of(&problem->dy),
+                  dsum = rows_of(&problem->dsum);
+    const bool direct = dy.data && is_all_dx(problem);
+    ef_norm_output total = {
+        direct ? target_of(band, &problem->dx, problem->rows, &problem->dy, &problem->dsum) : own,
+        problem->residual_after ? (ef_real)problem->scale : 1, .addend = dsum};
     ef_norm_statistics rows;
-    ef_find_statistics(band, &in, &rows);
-    ef_write_norm_gradient(band, &in, &rows, &total);
-    if (!direct) share_total(problem, band, dy);
-    if (!ef_present(problem->y)) return;
-    ef_norm_output y = output_to(band, &problem->y, problem->rows, &problem->dy, &problem->dsum);
-    if (!y.uncached) y.fetched[0] = next_of(band, &problem->y);
-    ef_write_norm(band, &in, &rows, &y);
+    ef_norm_input in = ef_norm_input_of(band, &problem->rule, rows_of(&problem->sum), &rows);
+    in.dy = dy;
+    deal_ahead(band, &in, &total);
+    total_passes rest;
+    if (!direct) plan_total(problem, band, &rest);
+    ef_norm_output y = {target_of(band, &problem->y, problem->rows, &problem->dy, &problem->dsum),
+                        .scale = 1};
+    y.ahead[0] = ef_all_ahead(y.target);
+
+    while (ef_next_band(band)) {
+        if (dy.data) {
+            ef_find_statistics(band, &in);
+            ef_write_norm_gradient(band, &in, &total);
+        } else {
+            write_affine(band, &rest.only_dsum);
+        }
+        if (!direct) share_total(problem, band, &rest);
+        if (y.target.data) ef_write_norm(band, &in, &y);
+    }
 }
 
 void ef_cpu_norm_gradient(ef_call *call, const ef_norm_gradient *problem) {
     ef_name_kernel(call, "norm_gradient_" EF_ISA_NAME);
+    const double scale = problem->residual_after ? problem->scale : 1;
     ef_band_job job = {differentiate,
                        problem,
+                       1,
                        {1, problem->rows, problem->columns},
-                       EF_BAND_BLOCKS,
-                       .sums = {problem->sums.dweight, problem->sums.dbias, problem->dx_bias}};
+                       size_of(problem->sum) + size_of(problem->dy) + size_of(problem->dsum) +
+                           size_of(problem->dx) + size_of(problem->dresidual) + size_of(problem->y),
+                       count_blocks(&problem->dropout),
+                       .sums = {problem->sums.dweight, problem->sums.dbias, problem->dx_bias},
+                       .sum_scales = {scale, scale, branch_scale(problem)}};
     ef_add_norm_vectors(&job, &problem->rule);
     ef_run_whole_rows(call, &job);
 }

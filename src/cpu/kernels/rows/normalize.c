@@ -2,143 +2,173 @@
 
 /* ---- Statistics ------------------------------------------------------------------------------ */
 
-EF_INLINE ef_vector s_at(const void *s, ef_spot at) {
-    return ef_vector_at(*(const ef_floats *)s, at);
-}
+/* The sums over a row of d * d, d, d * t and t, with d = s - origin. */
+enum { SQUARES, VALUES, PRODUCTS, TERMS, MOMENTS };
 
-/* The sums of d * d, d * t and t over a row, lane by lane, with d = s - mean. */
 typedef struct moments {
-    ef_vector squares, products, terms;
+    ef_norm_input in;
+    int64_t columns;
+    bool has_dy, has_origin;
+    ef_real origin;
+    ef_vector lanes[MOMENTS][EF_BUNDLE]; /* several of each, to hide the latency */
 } moments;
 
-EF_INLINE void add_moments(bool has_dy, const ef_norm_input *in, const ef_real *gain, ef_real mean,
-                           ef_spot at, moments *sums) {
-    ef_fetch(in->fetched[0], at);
-    ef_fetch(in->fetched[1], at);
-    const ef_vector d = ef_keep_up_to(ef_vector_at(in->s, at) - mean, at.count, 0);
-    sums->squares = ef_fma(d, d, sums->squares);
-    if (!has_dy) return;
-    const ef_vector t = ef_vector_at(in->dy, at) * ef_load(gain + at.j);
-    sums->products = ef_fma(d, t, sums->products);
-    sums->terms += t;
+/* The sums of each kind that a row keeps: as many as leave room in 16 registers. */
+EF_INLINE int count_chains(const moments *sums) {
+    return sums->has_origin || (sums->in.centered && sums->has_dy) ? 2 : EF_BUNDLE;
 }
 
-/* Even and odd vectors have sums of their own, to hide the latency. */
-EF_INLINE void sum_moments(bool has_dy, const ef_band *band, ef_norm_input in,
-                           ef_norm_statistics *rows) {
-    const ef_real *gain = band->vectors[EF_NORM_WEIGHT];
-    const int64_t count = band->tile.region.rows, columns = band->tile.region.columns;
-    for (int64_t i = 0; i < count; i++) {
-        const ef_real mean = rows->means.of[i];
-        moments even = {0}, odd = {0};
-        int64_t j = 0;
-        for (; j + 2 * (int64_t)EF_LANES <= columns; j += 2 * (int64_t)EF_LANES) {
-            add_moments(has_dy, &in, gain, mean, (ef_spot){i, j, EF_LANES, .prefetches = true},
-                        &even);
-            add_moments(has_dy, &in, gain, mean,
-                        (ef_spot){i, j + EF_LANES, EF_LANES, .prefetches = ef_starts_line(1)},
-                        &odd);
-        }
-        for (; j < columns; j += EF_LANES)
-            add_moments(has_dy, &in, gain, mean, (ef_spot){i, j, columns - j, .prefetches = true},
-                        &even);
-        rows->r.of[i] = ef_lane_sum(even.squares + odd.squares);
-        if (!has_dy) continue;
-        rows->slopes.of[i] = ef_lane_sum(even.products + odd.products);
-        rows->shifts.of[i] = in.rule->centered ? ef_lane_sum(even.terms + odd.terms) : 0;
+EF_INLINE ef_real total_of(const moments *sums, int moment) {
+    const ef_vector *lanes = sums->lanes[moment], two = lanes[0] + lanes[1];
+    return ef_lane_sum(count_chains(sums) == 2 ? two : two + (lanes[2] + lanes[3]));
+}
+
+EF_INLINE void add_moments(void *operands, ef_stretch at) {
+    moments *sums = operands;
+    const ef_norm_input *in = &sums->in;
+    ef_vector(*lanes)[EF_BUNDLE] = sums->lanes;
+    ef_vector d[EF_BUNDLE], dy[EF_BUNDLE] = {0};
+    if (!sums->has_origin) ef_fetch_stretch(in->ahead, at);
+    ef_read_stretch(&in->s, at, d);
+    if (sums->has_dy) ef_read_stretch(&in->dy, at, dy);
+    EF_EACH_VECTOR (k, at) {
+        const int64_t chain = k % count_chains(sums);
+        if (sums->has_origin) d[k] = ef_keep_up_to(d[k] - sums->origin, at.count, 0);
+        lanes[SQUARES][chain] = ef_fma(d[k], d[k], lanes[SQUARES][chain]);
+        if (in->centered) lanes[VALUES][chain] += d[k];
+        if (!sums->has_dy) continue;
+        const ef_vector t = dy[k] * ef_columns_at(in->gain, at, k);
+        lanes[PRODUCTS][chain] = ef_fma(d[k], t, lanes[PRODUCTS][chain]);
+        if (in->centered) lanes[TERMS][chain] += t;
     }
 }
 
-void ef_find_statistics(const ef_band *band, const ef_norm_input *in, ef_norm_statistics *rows) {
-    const int64_t count = band->tile.region.rows;
-    const ef_real columns = (ef_real)band->tile.region.columns,
-                  epsilon = (ef_real)in->rule->epsilon;
-    if (in->rule->centered) {
-        ef_reduce_along((ef_reducer){.term = s_at, &in->s}, band->tile.region, rows->means.of);
-        for (int64_t i = 0; i < count; i++) rows->means.of[i] /= columns;
-    } else {
-        for (int64_t i = 0; i < count; i += EF_LANES) ef_store(rows->means.of + i, ef_zero());
-    }
-    if (in->dy.data)
-        sum_moments(true, band, *in, rows);
+/* Leaves a row's sums in the places of the statistics that they will become. */
+EF_INLINE void sum_moments(void *operands, ef_stretch at) {
+    moments *sums = operands;
+    const int64_t i = at.row;
+    ef_norm_statistics *rows = sums->in.rows;
+    EF_UNROLL for (int m = 0; m < MOMENTS; m++) EF_EACH_VECTOR (k, at) sums->lanes[m][k] =
+        ef_zero();
+    ef_walk_row(add_moments, sums, at, sums->columns);
+    rows->r.of[i] = total_of(sums, SQUARES);
+    if (sums->in.centered) rows->means.of[i] = total_of(sums, VALUES);
+    if (!sums->has_dy) return;
+    rows->slopes.of[i] = total_of(sums, PRODUCTS);
+    if (sums->in.centered) rows->shifts.of[i] = total_of(sums, TERMS);
+}
+
+EF_INLINE void sum_rows(bool centered, bool has_dy, const ef_band *band, const ef_norm_input *in) {
+    moments sums = {ef_input_in_band(band, in), band->extents.columns, .has_dy = has_dy};
+    sums.in.centered = centered;
+    if (ef_is_real(&in->s) && ef_is_real(&in->dy))
+        ef_each_row(sum_moments, &sums, band->extents,
+                    (ef_stretch){.vectors = EF_BUNDLE, .real = true});
     else
-        sum_moments(false, band, *in, rows);
+        ef_each_row(sum_moments, &sums, band->extents, (ef_stretch){.vectors = EF_BUNDLE});
+}
+
+/* Moves the sums of row i from the origin to the mean, and returns the distance. */
+EF_INLINE ef_real center(const moments *sums, int64_t i) {
+    ef_norm_statistics *rows = sums->in.rows;
+    const ef_real columns = (ef_real)sums->columns, mean = rows->means.of[i] / columns;
+    const ef_real squares = rows->r.of[i] - mean * rows->means.of[i];
+    rows->r.of[i] = squares < 0 ? 0 : squares;
+    if (!sums->has_dy) return mean;
+    rows->slopes.of[i] -= mean * rows->shifts.of[i];
+    rows->shifts.of[i] /= columns;
+    return mean;
+}
+
+/* Sums about 0 are as good as those about the mean if that is within half a deviation, as in most
+ * rows: less than a third of a bit cancels. Any other row is summed again, about its mean. */
+EF_INLINE void center_row(void *operands, ef_stretch at) {
+    moments *sums = operands;
+    ef_norm_statistics *rows = sums->in.rows;
+    ef_real mean = center(sums, at.row);
+    const ef_real squares = rows->r.of[at.row];
+    if (!(4 * mean * mean * (ef_real)sums->columns <= squares && squares < INFINITY)) {
+        sums->origin = mean;
+        sum_moments(sums, at);
+        mean += center(sums, at.row);
+    }
+    rows->means.of[at.row] = mean;
+}
+
+void ef_find_statistics(const ef_band *band, const ef_norm_input *in) {
+    const int64_t count = band->extents.batch * band->extents.rows;
+    const ef_real columns = (ef_real)band->extents.columns, epsilon = in->epsilon;
+    const bool has_dy = in->dy.data;
+    ef_norm_statistics *rows = in->rows;
+    if (in->centered && has_dy)
+        sum_rows(true, true, band, in);
+    else if (in->centered)
+        sum_rows(true, false, band, in);
+    else if (has_dy)
+        sum_rows(false, true, band, in);
+    else
+        sum_rows(false, false, band, in);
+    if (in->centered)
+        ef_each_row(center_row,
+                    &(moments){ef_input_in_band(band, in), band->extents.columns, has_dy,
+                               .has_origin = true},
+                    band->extents, (ef_stretch){.vectors = EF_BUNDLE});
     for (int64_t i = 0; i < count; i++)
         rows->r.of[i] = 1 / EF_REAL(sqrt)(rows->r.of[i] / columns + epsilon);
-    for (int64_t i = 0; in->dy.data && i < count; i++) {
-        rows->slopes.of[i] *= rows->r.of[i] / columns;
-        rows->shifts.of[i] /= columns;
-    }
+    for (int64_t i = 0; has_dy && i < count; i++) rows->slopes.of[i] *= rows->r.of[i] / columns;
 }
 
 /* ---- Results --------------------------------------------------------------------------------- */
 
-typedef struct operands {
-    ef_floats s, dy;
-    const ef_norm_statistics *rows;
-    const ef_real *gain, *bias;
-    ef_real *dweight, *dbias;
+typedef struct results {
+    ef_norm_input in;
     ef_norm_output to;
-} operands;
+    ef_real *dweight, *dbias;
+} results;
 
-EF_INLINE ef_vector n_at(const operands *in, ef_spot at) {
-    return (ef_vector_at(in->s, at) - ef_row_numbers(&in->rows->means, at)) *
-           ef_row_numbers(&in->rows->r, at);
+EF_INLINE void write_norm(void *operands, ef_stretch at) {
+    const results *pass = operands;
+    ef_vector x[EF_BUNDLE];
+    ef_read_stretch(&pass->in.s, at, x);
+    ef_normalize(&pass->in, at, x);
+    ef_put_results(&pass->to, at, x);
 }
 
-EF_INLINE ef_vector finish(const operands *in, ef_spot at, ef_vector result) {
-    ef_fetch(in->to.fetched[0], at);
-    ef_fetch(in->to.fetched[1], at);
-    return ef_fma(result, ef_splat(in->to.scale), ef_vector_at(in->to.addend, at));
-}
-
-EF_INLINE ef_vector norm_at(const void *untyped, ef_spot at) {
-    const operands *in = untyped;
-    return finish(in, at, ef_fma(n_at(in, at), ef_load(in->gain + at.j), ef_load(in->bias + at.j)));
-}
-
-EF_INLINE void add_to_sums(ef_real *sums, ef_spot at, ef_vector terms, ef_real scale) {
-    if (sums) ef_store(sums + at.j, ef_fma(terms, ef_splat(scale), ef_load(sums + at.j)));
+void ef_write_norm(const ef_band *band, const ef_norm_input *in, const ef_norm_output *to) {
+    ef_walk_rows(write_norm,
+                 &(results){ef_input_in_band(band, in), .to = ef_output_in_band(band, to)},
+                 band->extents, EF_BUNDLE, ef_is_real_pass(&in->s, to));
 }
 
 /* It has the terms of the column sums at hand, and so adds those too. */
-EF_INLINE ef_vector gradient_at(const void *untyped, ef_spot at) {
-    const operands *in = untyped;
-    const ef_vector dy = ef_vector_at(in->dy, at), n = n_at(in, at);
-    /* Rounded as it was for its mean, so that a row of one element gets exactly 0. */
-    const ef_vector centered =
-        dy * ef_load(in->gain + at.j) - ef_row_numbers(&in->rows->shifts, at);
-    const ef_vector gradient = finish(in, at,
-                                      ef_fma(n, -ef_row_numbers(&in->rows->slopes, at), centered) *
-                                          ef_row_numbers(&in->rows->r, at));
-    add_to_sums(in->dweight, at, dy * n, in->to.scale);
-    add_to_sums(in->dbias, at, dy, in->to.scale);
-    return gradient;
-}
-
-EF_INLINE void store(ef_formula *result, const ef_band *band, const ef_norm_input *from,
-                     const ef_norm_statistics *rows, const ef_norm_output *to) {
-    const operands in = {from->s,
-                         from->dy,
-                         rows,
-                         band->vectors[EF_NORM_WEIGHT],
-                         band->vectors[EF_NORM_BIAS],
-                         band->sums[EF_NORM_WEIGHT],
-                         band->sums[EF_NORM_BIAS],
-                         *to};
-    const ef_region region = band->tile.region;
-    if (to->uncached)
-        ef_stream_rows(false, region, result, &in, ef_block_of_lines(to->target.lines), true);
-    else
-        EF_WITH_DTYPE(ef_store_rows, to->target.dtype, false, region, result, &in, to->target);
-}
-
-void ef_write_norm(const ef_band *band, const ef_norm_input *in,
-                   const ef_norm_statistics *restrict rows, const ef_norm_output *to) {
-    store(norm_at, band, in, rows, to);
+EF_INLINE void write_gradient(void *operands, ef_stretch at) {
+    const results *pass = operands;
+    const ef_norm_input *in = &pass->in;
+    ef_vector n[EF_BUNDLE], x[EF_BUNDLE];
+    ef_read_stretch(&in->s, at, n);
+    ef_standardize(in, at, n);
+    ef_read_stretch(&in->dy, at, x);
+    if (pass->dweight)
+        EF_EACH_VECTOR (k, at)
+            ef_store(pass->dweight + at.j + k * EF_LANES,
+                     ef_fma(x[k], n[k], ef_columns_at(pass->dweight, at, k)));
+    if (pass->dbias)
+        EF_EACH_VECTOR (k, at)
+            ef_store(pass->dbias + at.j + k * EF_LANES, x[k] + ef_columns_at(pass->dbias, at, k));
+    /* t is rounded as it was for its mean, so that a row of one element gets exactly 0. */
+    EF_EACH_VECTOR (k, at) x[k] *= ef_columns_at(in->gain, at, k);
+    if (in->centered)
+        EF_EACH_VECTOR (k, at) x[k] -= in->rows->shifts.of[at.row];
+    EF_EACH_VECTOR (k, at) {
+        x[k] = ef_fma(-n[k], ef_splat(in->rows->slopes.of[at.row]), x[k]) * in->rows->r.of[at.row];
+    }
+    ef_put_results(&pass->to, at, x);
 }
 
 void ef_write_norm_gradient(const ef_band *band, const ef_norm_input *in,
-                            const ef_norm_statistics *restrict rows, const ef_norm_output *to) {
-    store(gradient_at, band, in, rows, to);
+                            const ef_norm_output *to) {
+    results pass = {ef_input_in_band(band, in), ef_output_in_band(band, to),
+                    band->sums[EF_NORM_WEIGHT], band->sums[EF_NORM_BIAS]};
+    ef_walk_rows(write_gradient, &pass, band->extents, EF_BUNDLE,
+                 ef_is_real_pass(&in->s, to) && ef_is_real(&in->dy));
 }
