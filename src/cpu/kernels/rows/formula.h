@@ -214,12 +214,14 @@ EF_INLINE void ef_store_tile(const ef_row_tile *tile, ef_formula *result, const 
         EF_WITH_DTYPE(ef_store_rows, to.dtype, false, tile->region, result, operands, to);
 }
 
+enum { EF_UNCACHED_ELEMENTS = 8 << 20 };
+
 /* An output that no cache could hold is best not read before it is written, which saves a quarter
  * or a third of the traffic. That takes whole cache lines, and is no gain in place. */
 static inline bool ef_outgrows_caches(const ef_matrix *output, int64_t elements,
                                       const ef_region *region) {
-    enum { LEAST_ELEMENTS = 8 << 20, LINE = EF_CACHE_LINE / sizeof(ef_real) };
-    return elements >= LEAST_ELEMENTS && ef_is_block(output) &&
+    enum { LINE = EF_CACHE_LINE / sizeof(ef_real) };
+    return elements >= EF_UNCACHED_ELEMENTS && ef_is_block(output) &&
            (uintptr_t)ef_corner(output, region) % EF_CACHE_LINE == 0 &&
            region->columns % LINE == 0 && output->row_stride % LINE == 0;
 }
