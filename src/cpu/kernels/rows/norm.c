@@ -251,17 +251,17 @@ static void differentiate(const void *context, ef_band *band) {
 void ef_cpu_norm_gradient(ef_call *call, const ef_norm_gradient *problem) {
     ef_name_kernel(call, "norm_gradient_" EF_ISA_NAME);
     const double scale = problem->residual_after ? problem->scale : 1;
-    /* A dx that goes past the caches takes no room there. Its alignment is ignored here, since the
-     * bands decide the order of the sums. */
-    const bool bypasses = ef_is_block(&problem->dx) &&
-                          ef_times(problem->rows, problem->columns) >= EF_UNCACHED_ELEMENTS &&
-                          problem->columns * sizeof(ef_real) % EF_CACHE_LINE == 0;
+    /* A dx that goes past the caches leaves room for longer bands, which pays with narrow vectors
+     * alone. Its alignment is ignored here, since the bands decide the order of the sums. */
+    const bool leaves_room = EF_LANES <= 8 && ef_is_block(&problem->dx) &&
+                             ef_times(problem->rows, problem->columns) >= EF_UNCACHED_ELEMENTS &&
+                             problem->columns * sizeof(ef_real) % EF_CACHE_LINE == 0;
     ef_band_job job = {differentiate,
                        problem,
                        1,
                        {1, problem->rows, problem->columns},
                        size_of(problem->sum) + size_of(problem->dy) + size_of(problem->dsum) +
-                           (bypasses ? 0 : size_of(problem->dx)) + size_of(problem->dresidual) +
+                           (leaves_room ? 0 : size_of(problem->dx)) + size_of(problem->dresidual) +
                            size_of(problem->y),
                        count_blocks(&problem->dropout),
                        .sums = {problem->sums.dweight, problem->sums.dbias, problem->dx_bias},
