@@ -1,7 +1,6 @@
 """A patched model against f64, beside stock: families, masks, caches and the loss's keywords."""
 
 import copy
-import functools
 
 import pytest
 import torch
@@ -33,13 +32,20 @@ def attention_calls(monkeypatch):
     """The keywords of each call of `attention` or its block that are not None."""
     calls = []
 
-    def spy(function, *tensors, **keywords):
+    def note(keywords):
         given = {name: value for name, value in keywords.items() if value is not None}
         calls.append({name: given[name] for name in given.keys() - {"cos", "sin"}})
-        return function(*tensors, **keywords)
 
-    for part, name in (_attention, "attention"), (_blocks, "attention_block"):
-        monkeypatch.setattr(part, name, functools.partial(spy, getattr(part, name)))
+    def attend(*tensors, stock=_attention.attention, **keywords):
+        note(keywords)
+        return stock(*tensors, **keywords)
+
+    def run(blocks, x, keywords, cache, stock=_blocks.Blocks.run):
+        note(keywords)
+        return stock(blocks, x, keywords, cache)
+
+    monkeypatch.setattr(_attention, "attention", attend)
+    monkeypatch.setattr(_blocks.Blocks, "run", run)
     return calls
 
 
