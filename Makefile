@@ -6,6 +6,7 @@
 #   make test-packages   install with CMake and pip, and use the result; ARGS=--full for every way
 #   make test-emulated   the C tests on other processors, under qemu; ARGS=--full for all of them
 #   make test-sanitized  the C tests under sanitizers, and the fuzzer; ARGS=--full for longer
+#   make test-card       test this machine's GPU, and time the kernels for cards other than Hopper
 #   make bench [ARGS=]   the benchmark
 #   make lint            formatters, linters and type checks
 
@@ -29,7 +30,7 @@ CUDA_FLAGS = $(if $(EPIFUSE_CUDA),-DEPIFUSE_CUDA=$(EPIFUSE_CUDA)) \
 PYTHON = PYTHONPATH=$(BUILD)/python $(VENV)/bin/python
 WITH_PYTHON = -DEPIFUSE_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
 
-.PHONY: all run test test-packages test-emulated test-sanitized bench lint clean
+.PHONY: all run test test-packages test-emulated test-sanitized test-card bench lint clean
 
 all:
 	@$(PROVIDE) cmake
@@ -61,6 +62,12 @@ test-emulated: all
 test-sanitized:
 	@$(PROVIDE) cmake
 	$(WITH_TOOLS) tools/sanitize $(ARGS) $(BUILD)
+
+test-card:
+	@$(PROVIDE) bench
+	@$(MAKE) CMAKE_FLAGS="$(CMAKE_FLAGS) $(WITH_PYTHON)"
+	$(BUILD)/tests/epifuse_tests cuda --quick
+	$(PYTHON) -m bench --set cards --device cuda
 
 bench:
 	@$(PROVIDE) bench

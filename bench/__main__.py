@@ -17,6 +17,7 @@ SETS = {
     "marked": "the rows with marks, and the overheads",
     "extra": "odd shapes and other options",
     "all": "those two",
+    "cards": "the kernels of GPUs other than Hopper",
     "drawn": "random layers of published models",
     "tenfold": "time and memory at ten times the size",
     "sweep": "softmax over many shapes, for bench.plot",

@@ -14,11 +14,21 @@ class Mark:
 
 
 @dataclass(frozen=True)
+class RateMark:
+    """Our TFLOP/s must be at least this, on a Hopper GPU that imitates another."""
+
+    teraflops: float
+
+
+@dataclass(frozen=True)
 class MemoryMark:
     """Our peak, beyond inputs and outputs, may be `limit` MiB, or `limit` times that of `over`."""
 
     limit: float
     over: str | None = None
+
+
+AnyMark = Mark | RateMark | MemoryMark
 
 
 @dataclass(frozen=True)
@@ -28,8 +38,8 @@ class Row:
     shape: tuple[int, ...]  # products: ([batch,] M, N, K)
     dtype: str
     peers: tuple[str, ...]  # keys of peers.PEERS
-    marks: tuple[Mark | MemoryMark, ...] = ()
-    options: dict[str, Any] = field(default_factory=dict)
+    marks: tuple[AnyMark, ...] = ()
+    options: dict[str, Any] = field(default_factory=dict)  # `general` times that path
     growth: int | None = None  # its work over that of the row before, if it is that row enlarged
 
     @property
@@ -52,7 +62,7 @@ def gpu(
     operator: str,
     shape: tuple[int, ...],
     peers: tuple[str, ...],
-    *marks: Mark | MemoryMark,
+    *marks: AnyMark,
     **options: Any,
 ) -> Row:
     return Row("cuda", operator, shape, options.pop("dtype", "bf16"), peers, marks, options)

@@ -13,7 +13,7 @@ import epifuse
 
 from .accuracy import Expected, largest_error
 from .ceilings import Ceilings
-from .marks import Mark, MemoryMark, Row
+from .marks import AnyMark, Mark, MemoryMark, RateMark, Row
 from .operators import PROBLEMS
 from .peers import APPROXIMATE, PEERS, REFERENCES
 from .problems import Contender, Problem
@@ -39,6 +39,7 @@ class Result:
     operator: str = ""
     shape: tuple[int, ...] = ()
     options: dict[str, Any] = field(default_factory=dict)
+    flops: float = 0
     moved_bytes: int = 0
     seconds: dict[str, float] = field(default_factory=dict)  # by contender, like the next three
     peak_bytes: dict[str, int] = field(default_factory=dict)  # beyond inputs and outputs; CUDA only
@@ -74,7 +75,16 @@ def _judge_memory(mark: MemoryMark, result: Result) -> Verdict:
     return Verdict(mark.limit, mark.over or "MiB", ratio, met, [], memory=True)
 
 
-def _judge(mark: Mark | MemoryMark, result: Result, absent: list[str]) -> Verdict:
+def _judge_rate(mark: RateMark, result: Result) -> Verdict:
+    rate = result.flops / result.seconds[OURS] / 1e12
+    is_imitated = epifuse.info().devices["cuda:0"].detail.startswith("imitated")
+    met = rate >= mark.teraflops if is_imitated else None
+    return Verdict(mark.teraflops, "TFLOP/s", rate, met, [])
+
+
+def _judge(mark: AnyMark, result: Result, absent: list[str]) -> Verdict:
+    if isinstance(mark, RateMark):
+        return _judge_rate(mark, result)
     if isinstance(mark, MemoryMark):
         return _judge_memory(mark, result)
     if mark.only_on_avx2_epyc and not _is_avx2_epyc():
@@ -116,12 +126,22 @@ def _prepare_peers(
     return ready, inapplicable
 
 
+def _on_general_path(contender: Contender) -> Contender:
+    def general() -> Sequence[torch.Tensor]:
+        with epifuse.options(force_general=True):
+            return contender()
+
+    return general
+
+
 def _measure(
     row: Row, peers: Sequence[str], ceilings: Ceilings | None, seconds: float | None, result: Result
 ) -> None:
     torch.manual_seed(0)
     problem = PROBLEMS[row.operator](row)
     ours = problem.ours(*problem.inputs)
+    if row.options.get("general"):
+        ours = _on_general_path(ours)
     with epifuse.trace() as calls:
         outputs = ours()
     result.path = "general" if any(call.path == "general" for call in calls) else "tuned"
@@ -130,7 +150,7 @@ def _measure(
     result.saved_size = max(call.saved_size for call in calls)
     problem.moved_bytes = sum(tensor.nbytes for tensor in (*problem.inputs, *outputs))
     problem.moved_bytes -= problem.unread_bytes
-    result.moved_bytes = problem.moved_bytes
+    result.flops, result.moved_bytes = problem.flops, problem.moved_bytes
     expected = problem.expected()
     result.errors[OURS] = largest_error(outputs, expected, slack=1)
 

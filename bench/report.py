@@ -23,9 +23,11 @@ def _format_verdict(verdict: Verdict) -> str:
     if verdict.memory:
         unit = "MiB" if verdict.over == "MiB" else f"of {verdict.over}'s"
         mark = f"memory {verdict.mark:g} {unit}"
+    if verdict.over == "TFLOP/s":
+        mark = f"{verdict.mark:g} TFLOP/s"
     if verdict.ratio is None:
         return f"{mark}: not judged"
-    outcome = "met" if verdict.met else "MISSED"
+    outcome = {True: "met", False: "MISSED", None: "not judged"}[verdict.met]
     ratio = "" if verdict.over == "best" else f" ({verdict.ratio:.2f})"
     without = f" without {', '.join(verdict.without)}" if verdict.without else ""
     return f"{mark}: {outcome}{ratio}{without}"

@@ -17,7 +17,7 @@ from .marks import Row
 from .measure import OURS, Result, describe_failure, measure
 from .overheads import Overhead, measure_overheads
 from .peers import COMPILING, PEERS
-from .rows import EXTRA, MARKED, SWEEP, TENFOLD
+from .rows import CARDS, EXTRA, MARKED, SWEEP, TENFOLD
 from .warm import warm_caches
 
 
@@ -59,7 +59,7 @@ class Run:
 
     def run_rows(self, device: str) -> None:
         sets = {"marked": MARKED, "extra": EXTRA, "all": MARKED + EXTRA, "sweep": SWEEP}
-        sets |= {"drawn": draw_rows(self.arguments.seed), "tenfold": TENFOLD}
+        sets |= {"drawn": draw_rows(self.arguments.seed), "tenfold": TENFOLD, "cards": CARDS}
         rows = [row for row in sets[self.arguments.set] if row.device == device]
         rows = [row for row in rows if self.is_chosen(row.name)]
         if not rows:

@@ -60,12 +60,14 @@ target_link_options(epifuse_faulty PRIVATE ${wrapped})
 add_test_program(epifuse_fault_tests epifuse_faulty faults/main.c)
 add_run(faults epifuse_fault_tests cpu)
 
-# The plans of that copy for a stand-in H100 must reach every kernel that ptxas has reported.
+# The plans of that copy for stand-in GPUs must reach every kernel that ptxas has reported.
 if(TARGET epifuse_cuda AND 90 IN_LIST machine_code)
   set(all_reports ${CMAKE_CURRENT_BINARY_DIR}/kernel_reports.txt)
   list(TRANSFORM epifuse_fatbins REPLACE "fatbin$" "txt" OUTPUT_VARIABLE reports)
   add_test_program(epifuse_reach_tests epifuse_faulty reach/main.c)
-  target_compile_definitions(epifuse_reach_tests PRIVATE KERNEL_REPORTS="${all_reports}")
+  list(JOIN machine_code "," built)
+  target_compile_definitions(epifuse_reach_tests PRIVATE KERNEL_REPORTS="${all_reports}"
+                                                         MACHINE_CODE=${built})
   add_custom_command(TARGET epifuse_reach_tests POST_BUILD
                      COMMAND ${CMAKE_COMMAND} -E cat ${reports} > ${all_reports} VERBATIM)
   add_run(reach epifuse_reach_tests cuda)

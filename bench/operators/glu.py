@@ -9,7 +9,7 @@ from torch.nn import functional
 import epifuse.torch
 
 from ..accuracy import Expected, by_typical_size, product, sample_rows
-from ..marks import COMPILED, EAGER, Mark, Row, both_ways, cpu, cpu_rows, gpu, tenfold
+from ..marks import COMPILED, EAGER, Mark, RateMark, Row, both_ways, cpu, cpu_rows, gpu, tenfold
 from ..problems import EXPONENTIAL_TERMS, Contender, Function, Problem, RowOperator, step
 
 
@@ -135,6 +135,13 @@ EXTRA = [
     gpu("gated_mlp_step", (4100, 11008, 4096), COMPILED),
     cpu("linear_gated", (512, 2048, 768), EAGER),
     cpu("gated_mlp_step", (512, 2048, 768), EAGER),
+]
+
+CARDS = [
+    gpu("linear_gated", (4096, 4096, 4096), EAGER, RateMark(442)),
+    gpu("linear_gated", (16, 14336, 4096), EAGER),
+    gpu("gated_mlp_step", (16384, 3072, 1024), EAGER),
+    gpu("gated_mlp_step", (16384, 3072, 1024), EAGER, Mark(1.05, "eager"), general=True),
 ]
 
 TENFOLD = [

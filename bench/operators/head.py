@@ -11,7 +11,7 @@ import epifuse
 import epifuse.torch
 
 from ..accuracy import Expected, product, sample_rows
-from ..marks import COMPILED, Mark, MemoryMark, Row, cpu, gpu, marked_cpu, tenfold
+from ..marks import COMPILED, EAGER, Mark, MemoryMark, RateMark, Row, cpu, gpu, marked_cpu, tenfold
 from ..problems import Contender, Function, Problem, step
 
 IGNORED = -100
@@ -20,8 +20,8 @@ IGNORED = -100
 class LinearCrossEntropy(Problem):
     """The mean loss alone, or with its backward pass if the operator is named *_step.
 
-    The options are `ignored` (a share of the labels), `limit` (max_workspace in MiB), `general`
-    (that path), and `everything` (bias, softcap, z-loss and smoothing).
+    The options are `ignored` (a share of the labels), `limit` (max_workspace in MiB), and
+    `everything` (bias, softcap, z-loss and smoothing).
     """
 
     def __init__(self, row: Row) -> None:
@@ -54,13 +54,7 @@ class LinearCrossEntropy(Problem):
         )
 
     def ours(self, *inputs: Tensor) -> Contender:
-        contender = self.timed(lambda *leaves: (self.fused(*leaves),), inputs)
-
-        def general() -> Sequence[Tensor]:
-            with epifuse.options(force_general=True):
-                return contender()
-
-        return general if self.row.options.get("general") else contender
+        return self.timed(lambda *leaves: (self.fused(*leaves),), inputs)
 
     def token_losses(self, logits: Tensor, target: Tensor) -> Tensor:
         if not self.formula:
@@ -219,6 +213,12 @@ EXTRA = [
     gpu("linear_cross_entropy_step", (4099, 32001, 2048), HEADS),
     gpu("linear_cross_entropy_step", (512, 128256, 2048), HEADS),
     gpu("linear_cross_entropy_step", (16384, 151936, 1024), ("own-plain",), ignored=0.9),
+]
+
+CARDS = [
+    gpu("linear_cross_entropy", (4096, 32768, 4096), EAGER, RateMark(442)),
+    gpu("linear_cross_entropy_step", (4096, 32768, 4096), EAGER, RateMark(442)),
+    gpu("linear_cross_entropy_step", (4096, 151936, 1024), EAGER),
 ]
 
 TENFOLD = [

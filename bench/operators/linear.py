@@ -10,7 +10,7 @@ from torch.nn import functional
 import epifuse.torch
 
 from ..accuracy import Expected, product, sample_rows
-from ..marks import COMPILED, EAGER, Mark, Row, cpu, gpu, marked_cpu, tenfold
+from ..marks import COMPILED, EAGER, Mark, RateMark, Row, cpu, gpu, marked_cpu, tenfold
 from ..problems import Contender, Problem
 
 
@@ -229,6 +229,13 @@ EXTRA = [
     cpu("linear_softmax", (4096, 1000, 512), log=True),
     cpu("linear_logsumexp", (256, 30522, 768)),
     cpu("linear_exp", (8, 1024, 1024, 64)),
+]
+
+# A plain product would go to cuBLASLt, so these have an activation.
+CARDS = [
+    gpu("linear", (4096, 4096, 4096), EAGER, RateMark(480), activation="relu"),
+    gpu("linear", (5000, 2731, 1000), EAGER, activation="gelu"),
+    gpu("linear", (16, 12288, 4096), EAGER, activation="relu"),
 ]
 
 TENFOLD = [

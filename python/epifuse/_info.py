@@ -20,7 +20,7 @@ class Device:
         summary = f"{self.name}, {self.isa}, {self.processors} processors, {self.path} path"
         notes = [self.detail] if self.detail else []
         if self.path == "general":
-            notes.insert(0, "tuned products and attention need sm_90")
+            notes.insert(0, "our own plain products need sm_90")
         return f"{summary} ({'; '.join(notes)})" if notes else summary
 
 

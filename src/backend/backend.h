@@ -71,7 +71,7 @@ struct ef_backend {
     /* If set, `gemm` sees only an a and b that are aligned as TMA wants: the base is on 16 bytes;
      * the rows or the columns have stride 1; the other stride is a multiple of 16 bytes and at
      * least the extent of the first; and the batch stride is 0 or a positive multiple of 16 bytes.
-     * That holds on axes of extent 1 too, and every stride is under 2^40 bytes. Others are copied.
+     * That holds on axes of extent 1 too, and every stride is under 2^36 bytes. Others are copied.
      */
     bool needs_aligned_operands;
     /* If set, `gemm` multiplies in its operands' own dtype, as tensor cores do. So a and b always

@@ -55,7 +55,7 @@ static bool hopper_gemm(ef_call *call, const ef_gemm *gemm) {
 static int64_t hopper_loss_scratch(const ef_call *call, const ef_tokens *tokens, ef_dtype dtype,
                                    int64_t columns) {
     (void)call;
-    return ef_element_size(dtype) == 2 ? ef_fused_loss_scratch(tokens, columns) : 0;
+    return ef_fused_loss_scratch(&ef_sm90_gemm, tokens, dtype, columns);
 }
 
 /* dweight takes whole waves, in each of which a cluster of two SMs does 256 x 256 of it. A pass
@@ -84,11 +84,24 @@ static const ef_backend hopper_backend = {
  */
 #define MMA_ATTENTION .attention = ef_mma_attention, .attention_gradient = ef_mma_attention_gradient
 
-/* sm_86 to sm_89 and sm_12x: RTX 30, 40 and 50, L4 and L40S. */
+/* cuBLASLt has a tile for every shape and card, so it keeps the products that it can do whole. Our
+ * loop takes those for which it would need a further pass or GEMM, or could not skip tokens. */
+static bool rtx_gemm(ef_call *call, const ef_gemm *gemm) {
+    if (!gemm->live_rows && !gemm->live_k && ef_suits_cublas(call, gemm))
+        return ef_general_gemm(call, gemm);
+    return ef_dispatch_gemm(call, &ef_sm80_gemm, gemm) || ef_general_gemm(call, gemm);
+}
+
+static int64_t rtx_loss_scratch(const ef_call *call, const ef_tokens *tokens, ef_dtype dtype,
+                                int64_t columns) {
+    (void)call;
+    return ef_fused_loss_scratch(&ef_sm80_gemm, tokens, dtype, columns);
+}
+
+/* sm_86 to sm_89 and sm_12x: RTX 30, 40 and 50, L4 and L40S. Their tensor cores are slow enough for
+ * a plain loop to fill them, and their memory is slow enough for every saved pass to count. */
 static const ef_backend rtx_backend = {
-    ANY_GPU,
-    MMA_ATTENTION,
-    .gemm = ef_general_gemm,
+    ANY_GPU, MMA_ATTENTION, .fuses_gates = true, .gemm = rtx_gemm, .loss_scratch = rtx_loss_scratch,
 };
 
 /* The A100, whose tensor cores are twice as fast for their loads as an RTX card's. cuBLASLt's loop

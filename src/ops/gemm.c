@@ -6,7 +6,7 @@ enum { OPERAND_ALIGNMENT = 16 };
 
 static bool is_aligned_stride(int64_t stride, int64_t size) {
     return stride >= 0 && stride * size % OPERAND_ALIGNMENT == 0 &&
-           stride * size < INT64_C(1) << 40;
+           stride * size < INT64_C(1) << 36;
 }
 
 /* Whether it is row-major and aligned, once its axes of extent 1 have strides that say so. */

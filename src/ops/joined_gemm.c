@@ -90,6 +90,56 @@ static void add_terms(ef_call *call, const ef_gemm *gemm) {
     }
 }
 
+/* Whether each term's a continues the rows of the one before. */
+static bool lie_side_by_side(const ef_gemm *gemm) {
+    bool do_so = gemm->a.column_stride == 1;
+    int64_t k = gemm->k;
+    for (const ef_gemm_term *term = gemm->terms; term < gemm->terms + gemm->term_count; term++) {
+        do_so &= term->a.data == ef_matrix_at(gemm->a, 0, 0, k).data &&
+                 term->a.column_stride == 1 && term->a.row_stride == gemm->a.row_stride;
+        k += term->k;
+    }
+    return do_so && k <= gemm->a.row_stride;
+}
+
+/* A copy [rows, k] of every term's a or b, with the major axis of the first. */
+static ef_matrix join_along_k(ef_call *call, const ef_gemm *gemm, bool is_b, int64_t k) {
+    const int64_t rows = is_b ? gemm->extents.columns : gemm->extents.rows;
+    const ef_matrix first = is_b ? gemm->b : gemm->a;
+    const ef_matrix all =
+        ef_is_column_major(first, (ef_extents){1, rows, gemm->k})
+            ? ef_transposed(ef_take_matrix(call, (ef_extents){1, k, rows}, first.dtype))
+            : ef_take_matrix(call, (ef_extents){1, rows, k}, first.dtype);
+    ef_copy(call, (ef_extents){1, rows, gemm->k}, first, all);
+    int64_t done = gemm->k;
+    for (const ef_gemm_term *term = gemm->terms; term < gemm->terms + gemm->term_count; term++) {
+        ef_copy(call, (ef_extents){1, rows, term->k}, is_b ? term->b : term->a,
+                ef_matrix_at(all, 0, 0, done));
+        done += term->k;
+    }
+    return all;
+}
+
+/* One GEMM of copies that join the terms, if that moves fewer bytes than add_terms would. A copy
+ * reads and writes 16 bits, and each term a total of 32. */
+static bool try_joined(ef_call *call, ef_gemm *gemm) {
+    const int64_t m = gemm->extents.rows, n = gemm->extents.columns;
+    int64_t k = gemm->k;
+    for (int i = 0; i < gemm->term_count; i++) k += gemm->terms[i].k;
+    const bool copies_a = !lie_side_by_side(gemm);
+    const int64_t copied = ef_times(k, n + (copies_a ? m : 0));
+    if (!call->backend->multiplies_narrow || ef_element_size(gemm->a.dtype) != 2 ||
+        !has_one_dtype(gemm) || copied > call->block_bytes / 2 ||
+        copied / 2 / (gemm->term_count + 1) > ef_times(m, n))
+        return false;
+    if (copies_a) gemm->a = join_along_k(call, gemm, false, k);
+    gemm->b = join_along_k(call, gemm, true, k);
+    gemm->k = k;
+    gemm->term_count = 0;
+    ef_run_single_gemm(call, gemm);
+    return true;
+}
+
 static bool try_elementwise(ef_call *call, const ef_gemm *gemm) {
     return !ef_is_column_major(gemm->epilogue.y, gemm->extents) && try_whole(call, gemm);
 }
@@ -98,7 +148,7 @@ static void run_with_terms(ef_call *call, ef_gemm *gemm) {
     const int64_t used = call->used;
     if (gemm->term_count == 0)
         ef_run_single_gemm(call, gemm);
-    else if (!try_elementwise(call, gemm))
+    else if (!try_elementwise(call, gemm) && !try_joined(call, gemm))
         add_terms(call, gemm);
     call->used = used;
 }
@@ -144,32 +194,64 @@ static ef_gemm half_of_gate(const ef_gemm *whole, bool is_value, int64_t row, in
     return half;
 }
 
-/* Two GEMMs. The first leaves the value unrounded, and the second gates it in its epilogue. */
+/* Whether to gate in a pass after two plain GEMMs. Those round the gate and the value, as saving
+ * them does, so all must have the operands' dtype. */
+static bool gates_in_pass(const ef_call *call, const ef_gemm *whole) {
+    const ef_gating *gating = whole->gating;
+    const ef_dtype dtype = whole->a.dtype;
+    return !call->backend->tuning->favors_epilogues && has_one_dtype(whole) &&
+           gating->hidden.dtype == dtype &&
+           (!ef_present(gating->gate) || gating->gate.dtype == dtype) &&
+           (!ef_present(gating->value) || gating->value.dtype == dtype);
+}
+
+/* Two GEMMs, and then a pass if there is a hidden. Where they are not saved, the gate waits in
+ * hidden and the value in `scratch`. */
+static void gate_rows_in_pass(ef_call *call, ef_gemm *value, ef_gemm *gate, ef_gating rows,
+                              ef_matrix scratch) {
+    if (!ef_present(rows.value)) rows.value = scratch;
+    if (!ef_present(rows.gate)) rows.gate = rows.hidden;
+    const ef_extents extents = gate->extents;
+    value->epilogue.y = rows.value;
+    gate->epilogue.y = rows.gate;
+    run_with_terms(call, value);
+    run_with_terms(call, gate);
+    ef_rebuild_hidden(call, extents, &rows);
+}
+
+/* The first GEMM leaves the value unrounded, and the second gates it in its epilogue. */
+static void gate_rows_in_epilogue(ef_call *call, ef_gemm *value, ef_gemm *gate, ef_gating rows,
+                                  ef_matrix scratch) {
+    ef_add_op(&value->epilogue, EF_OP_STORE, rows.value);
+    value->epilogue.y = scratch;
+    ef_add_op(&gate->epilogue, EF_OP_STORE, rows.gate);
+    ef_add_activation(&gate->epilogue, EF_OP_ACTIVATE, rows.activation, (ef_matrix){0});
+    ef_add_op(&gate->epilogue, EF_OP_MULTIPLY, scratch);
+    gate->epilogue.y = rows.hidden;
+    run_with_terms(call, value);
+    run_with_terms(call, gate);
+}
+
 static void compose_gate(ef_call *call, const ef_gemm *whole) {
     const ef_gating *gating = whole->gating;
-    const bool gates = ef_present(gating->hidden);
-    const ef_dtype dtype = ef_arithmetic_of(whole);
-    const ef_extents all = whole->extents,
-                     step = gates ? ef_fitting_block(all, ef_element_size(dtype), call->block_bytes)
-                                  : all;
-    const ef_matrix value = gates ? ef_take_matrix(call, step, dtype) : gating->value;
+    const bool in_pass = !ef_present(gating->hidden) || gates_in_pass(call, whole);
+    const bool needs_scratch = !in_pass || !ef_present(gating->value);
+    const ef_dtype dtype = in_pass ? whole->a.dtype : ef_arithmetic_of(whole);
+    const ef_extents all = whole->extents;
+    const ef_extents step =
+        needs_scratch ? ef_fitting_block(all, ef_element_size(dtype), call->block_bytes) : all;
+    const ef_matrix scratch = needs_scratch ? ef_take_matrix(call, step, dtype) : (ef_matrix){0};
     for (int64_t row = 0; row < all.rows;
          row = ef_next_start(call, row, step.rows, all.rows, EF_ALIGNMENT_PERIOD)) {
-        const int64_t rows = ef_min(step.rows, all.rows - row);
-        ef_gemm_term terms[EF_MAX_GEMM_TERMS];
-        ef_gemm half = half_of_gate(whole, true, row, rows, terms);
-        if (gates) ef_add_op(&half.epilogue, EF_OP_STORE, ef_matrix_at(gating->value, 0, row, 0));
-        half.epilogue.y = value;
-        run_with_terms(call, &half);
-
-        half = half_of_gate(whole, false, row, rows, terms);
-        half.epilogue.y = ef_matrix_at(gates ? gating->hidden : gating->gate, 0, row, 0);
-        if (gates) {
-            ef_add_op(&half.epilogue, EF_OP_STORE, ef_matrix_at(gating->gate, 0, row, 0));
-            ef_add_activation(&half.epilogue, EF_OP_ACTIVATE, gating->activation, (ef_matrix){0});
-            ef_add_op(&half.epilogue, EF_OP_MULTIPLY, value);
-        }
-        run_with_terms(call, &half);
+        const int64_t count = ef_min(step.rows, all.rows - row);
+        ef_gemm_term terms[2][EF_MAX_GEMM_TERMS];
+        ef_gemm value = half_of_gate(whole, true, row, count, terms[0]);
+        ef_gemm gate = half_of_gate(whole, false, row, count, terms[1]);
+        const ef_gating rows = {.gate = ef_matrix_at(gating->gate, 0, row, 0),
+                                .value = ef_matrix_at(gating->value, 0, row, 0),
+                                .hidden = ef_matrix_at(gating->hidden, 0, row, 0),
+                                .activation = gating->activation};
+        (in_pass ? gate_rows_in_pass : gate_rows_in_epilogue)(call, &value, &gate, rows, scratch);
     }
 }
 

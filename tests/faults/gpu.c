@@ -23,7 +23,14 @@ static CUresult get_count(int *count) {
     return CUDA_SUCCESS;
 }
 
-/* Apart from the capability, those of an H100. */
+/* Of a multiprocessor. */
+static int shared_bytes(void) {
+    const int major = machine.gpu.major;
+    if (major == 8 && machine.gpu.minor == 0) return 164 << 10;
+    return major == 8 || major == 12 ? 100 << 10 : 228 << 10;
+}
+
+/* Apart from the capability and the shared memory, those of an H100. */
 static CUresult get_attribute(int *value, CUdevice_attribute which) {
     switch (which) {
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = machine.gpu.major; break;
@@ -31,7 +38,7 @@ static CUresult get_attribute(int *value, CUdevice_attribute which) {
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = 132; break;
     case CU_DEVICE_ATTRIBUTE_INTEGRATED: *value = machine.gpu.is_tegra; break;
     case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: *value = 50 << 20; break;
-    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: *value = 228 << 10; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: *value = shared_bytes(); break;
     default: return CUDA_ERROR_INVALID_VALUE;
     }
     return CUDA_SUCCESS;
@@ -118,7 +125,8 @@ static CUresult launch(const CUlaunchConfig *grid) {
             return CUDA_ERROR_INVALID_CLUSTER_SIZE;
     }
     const bool valid = grid->gridDimX >= 1 && grid->gridDimX <= INT32_MAX && grid->blockDimX >= 1 &&
-                       grid->blockDimX <= 1024 && grid->sharedMemBytes <= 227 << 10;
+                       grid->blockDimX <= 1024 &&
+                       grid->sharedMemBytes <= (unsigned)shared_bytes() - 1024;
     return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 

@@ -381,9 +381,11 @@ static void test_gpu_faults(void) {
         if (start_variant("a share of %d", shares[i].share)) in_a_child(on_a_share, &shares[i]);
     if (start_variant("many packed sequences")) in_a_child(with_many_packed_sequences, NULL);
     if (start_variant("an older driver")) in_a_child(with_an_older_driver, NULL);
-    for (int major = 8; major <= 10; major++)
-        if (start_variant("no cuBLASLt on sm_%d0", major))
-            in_a_child(without_cublaslt, &(fake_gpu){DRIVER, .count = 1, .major = major});
+    const int capabilities[] = {80, 86, 90, 100, 120};
+    for (const int *each = capabilities; each < capabilities + COUNT(capabilities); each++)
+        if (start_variant("no cuBLASLt on sm_%d", *each))
+            in_a_child(without_cublaslt,
+                       &(fake_gpu){DRIVER, .count = 1, .major = *each / 10, .minor = *each % 10});
 }
 
 int main(int count, char **words) {

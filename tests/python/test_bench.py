@@ -8,7 +8,7 @@ import torch
 from bench.accuracy import WrongResultError, largest_error
 from bench.operators import PROBLEMS
 from bench.peers import own_f32
-from bench.rows import EXTRA, MARKED
+from bench.rows import CARDS, EXTRA, MARKED
 
 
 def shrunk(row):
@@ -26,7 +26,7 @@ def shrunk(row):
     return replace(row, device="cpu", shape=small(row.shape), options=options)
 
 
-ROWS = {row.name: row for row in map(shrunk, [*MARKED, *EXTRA])}
+ROWS = {row.name: row for row in map(shrunk, [*MARKED, *EXTRA, *CARDS])}
 AGAINST_F32 = {shrunk(row).name: shrunk(row) for row in MARKED if "own-f32" in row.peers}
 
 

@@ -69,4 +69,4 @@ def test_an_old_gpu_does_not_hide_the_others(monkeypatch, old):
     assert [device.isa for device in info.devices.values()][1:] == ["sm_90", "sm_80"]
     assert info.unavailable == {f"cuda:{old}": refusal}
     assert info.why_no_cuda == (refusal if old == 0 else None)
-    assert "general path (tuned products and attention need sm_90; " in str(info)
+    assert "general path (our own plain products need sm_90; " in str(info)

@@ -1,5 +1,5 @@
 /* Checks, without a GPU, that the suite reaches every kernel: each entry of the fatbins must be
- * named by the plan of some case in the tables. The plans are made for the H100 of faults/gpu.c. */
+ * named by the plan of some case in the tables. The plans are made for GPUs of faults/gpu.c. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -72,22 +72,36 @@ static void note_plan(const char *description) {
     close_trial(t);
 }
 
+/* Each capability is another device, since the library asks about a device only once. */
+static void note_plans(int capability, bool general) {
+    static int ordinal;
+    machine.gpu = (fake_gpu){.installed = true,
+                             .driver_version = 99000,
+                             .count = 32,
+                             .major = capability / 10,
+                             .minor = capability % 10};
+    target = (test_target){.device = EF_CUDA(ordinal++),
+                           .cuda = true,
+                           .general = general,
+                           .tuned = capability == 90,
+                           .capability = capability};
+    test_table(note_plan);
+}
+
 int main(int count, char **words) {
     start_harness(count, words);
-    machine.gpu = (fake_gpu){.installed = true, .driver_version = 99000, .count = 1, .major = 9};
     driver = (driver_functions){.allocate = allocate_on_host,
                                 .release = release_on_host,
                                 .fill = skip_fill,
                                 .copy = skip_copy,
                                 .synchronize = skip_wait};
-    for (int general = 0; general < 2; general++) {
-        target = (test_target){.device = EF_CUDA(0),
-                               .cuda = true,
-                               .general = general,
-                               .tuned = true,
-                               .capability = 90};
-        test_table(note_plan);
-    }
+    note_plans(90, false);
+    note_plans(90, true);
+    /* MACHINE_CODE lists the build's architectures in order. An RTX card launches all the kernels
+     * that any other does but Hopper. */
+    const int built[] = {MACHINE_CODE};
+    const int other = built[0] < 90 ? 86 : built[COUNT(built) - 1];
+    if (other != 90) note_plans(other, false);
 
     /* A plan that names a kernel of no fatbin would fail on a GPU. */
     read_built_kernels();

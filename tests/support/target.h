@@ -20,6 +20,11 @@ typedef struct test_target {
 
 extern test_target target;
 
+/* Whether such a GPU leaves plain products to cuBLASLt, and has its own kernels for the others. */
+static inline bool is_rtx(int capability) {
+    return capability / 10 == 12 || (capability > 80 && capability < 90);
+}
+
 /* Returns null, or the reason to skip this target. Makes no CUDA call through the library. */
 const char *open_target(const char *name);
 

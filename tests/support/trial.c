@@ -83,15 +83,20 @@ void load_trial(trial *t) {
 
 /* ---- Planning -------------------------------------------------------------------------------- */
 
-ef_path product_path(const trial *t, const role *factors) {
+ef_path fused_product_path(const trial *t, const role *factors) {
     if (t->batch * t->m * t->n * t->k == 0) return 0;
-    if (target.general || !target.tuned) return EF_PATH_GENERAL;
+    if (target.general || !(target.tuned || is_rtx(target.capability))) return EF_PATH_GENERAL;
     if (t->arithmetic == EF_F64) return target.cuda ? EF_PATH_GENERAL : 0;
     if (!target.cuda) return EF_PATH_TUNED;
     const ef_dtype dtype = t->operands[*factors].view.dtype;
     for (; *factors != ROLES; factors++)
         if (has(t, *factors) && t->operands[*factors].view.dtype != dtype) return 0;
     return dtype == EF_F32 ? EF_PATH_GENERAL : EF_PATH_TUNED;
+}
+
+ef_path product_path(const trial *t, const role *factors) {
+    const ef_path path = fused_product_path(t, factors);
+    return path == EF_PATH_TUNED && !target.tuned ? 0 : path;
 }
 
 static ef_status ask(const trial *t, ef_query *query) {

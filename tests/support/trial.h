@@ -156,6 +156,8 @@ void set_arguments(arguments *args, const void *filled);
 const void *nest(arguments *args, const void *filled);
 /* For its `promised_path`: that of products whose factors have these roles, ending in ROLES. */
 ef_path product_path(const trial *t, const role *factors);
+/* The same for products that cuBLASLt could not do, which more GPUs have a kernel for. */
+ef_path fused_product_path(const trial *t, const role *factors);
 
 void fill_arguments(const trial *t, arguments *args);
 ef_status call_entry_point(const trial *t, const void *args, const ef_exec *exec);

@@ -387,6 +387,17 @@ static void multiply_somehow(ef_call *call, cublasLtHandle_t handle, const reque
     }
 }
 
+bool ef_suits_cublas(ef_call *call, const ef_gemm *gemm) {
+    if (gemm->fusion != EF_FUSE_ELEMENTWISE || gemm->a_sums ||
+        gemm->term_count + gemm->piece_count > 0)
+        return false;
+    ef_gemm aligned = *gemm;
+    aligned.epilogue.y.data = NULL;
+    for (int i = 0; i < aligned.epilogue.op_count; i++) aligned.epilogue.ops[i].operand.data = NULL;
+    request wanted;
+    return make_request(call, &aligned, &wanted) && ef_cublas_handle(call);
+}
+
 bool ef_cublas_gemm(ef_call *call, const ef_gemm *gemm) {
     request wanted;
     if (!make_request(call, gemm, &wanted)) return false;

@@ -47,9 +47,10 @@ static bool match_exp(op_reader ops, const ef_logits *logits, bool per_column,
     return ops.next == ops.end;
 }
 
-/* Picks the most specialised epilogue for an elementwise or softmax GEMM, and fills in its
- * parameters. Only a softmax can be left without one. */
-static bool match_epilogue(const ef_gemm *gemm, ef_kernel_epilogue *epilogue) {
+/* Picks the architecture's most specialised epilogue for an elementwise or softmax GEMM, and fills
+ * in its parameters. Returns false if it has none. */
+static bool match_epilogue(const ef_gemm_architecture *architecture, const ef_gemm *gemm,
+                           ef_kernel_epilogue *epilogue) {
     const ef_epilogue *wanted = &gemm->epilogue;
     const ef_matrix y = wanted->y;
     op_reader ops = {wanted->ops, wanted->ops + wanted->op_count, gemm->extents};
@@ -63,12 +64,16 @@ static bool match_epilogue(const ef_gemm *gemm, ef_kernel_epilogue *epilogue) {
     if (gemm->fusion == EF_FUSE_SOFTMAX) {
         epilogue->kind = EF_EPILOGUE_softmax;
         params->softmax = (ef_softmax_params){logits, {.normalization = gemm->normalization}};
-        return ops.next == ops.end && (suits_store || !ef_present(y));
+        return ops.next == ops.end && (suits_store || !ef_present(y)) &&
+               architecture->supports(gemm, epilogue->kind);
     }
-    if (suits_store && match_bias(ops, &logits, &params->bias)) {
+    if (suits_store && match_bias(ops, &logits, &params->bias) &&
+        architecture->supports(gemm, EF_EPILOGUE_bias)) {
         epilogue->kind = EF_EPILOGUE_bias;
-    } else if (suits_store && (match_exp(ops, &logits, false, &params->exp) ||
-                               match_exp(ops, &logits, true, &params->exp))) {
+    } else if (suits_store &&
+               (match_exp(ops, &logits, false, &params->exp) ||
+                match_exp(ops, &logits, true, &params->exp)) &&
+               architecture->supports(gemm, EF_EPILOGUE_exp)) {
         epilogue->kind = EF_EPILOGUE_exp;
     } else {
         epilogue->kind = EF_EPILOGUE_ops;
@@ -76,6 +81,7 @@ static bool match_epilogue(const ef_gemm *gemm, ef_kernel_epilogue *epilogue) {
         if (suits_store && ops.next + 1 == ops.end && ops.next->kind == EF_OP_ACTIVATE)
             params->ops.activation = ops.next++->activation;
         while (ops.next != ops.end) params->ops.rest.ops[params->ops.rest.op_count++] = *ops.next++;
+        return architecture->supports(gemm, epilogue->kind);
     }
     return true;
 }
@@ -136,8 +142,7 @@ static bool is_in_range(const ef_gemm *gemm) {
 static bool run_matched(ef_call *call, const ef_gemm_architecture *architecture,
                         const ef_gemm *gemm) {
     ef_kernel_epilogue epilogue;
-    if (!match_epilogue(gemm, &epilogue) || !architecture->supports(gemm, epilogue.kind))
-        return false;
+    if (!match_epilogue(architecture, gemm, &epilogue)) return false;
     const int64_t used = call->used;
     if (gemm->fusion == EF_FUSE_SOFTMAX)
         ef_run_softmax_gemm(call, architecture, gemm, &epilogue);

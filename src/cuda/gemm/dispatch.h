@@ -33,16 +33,16 @@ typedef struct ef_kernel_epilogue {
 
 /* What an architecture brings: a main loop, and the heuristics for it. */
 typedef struct ef_gemm_architecture {
-    /* Whether its kernels of this kind can take the problem's a_sums, terms and pieces.
-     */
+    /* Whether it has a kernel of this kind for the problem's layouts, a_sums, terms and pieces. */
     bool (*supports)(const ef_gemm *gemm, ef_epilogue_kind kind);
     /* Depends on the problem's shape and strides, never on its addresses. */
     ef_gemm_plan (*plan)(const ef_call *call, const ef_gemm *gemm, ef_epilogue_kind kind);
     void (*launch)(ef_call *call, const ef_gemm *gemm, const ef_gemm_plan *plan,
                    const ef_kernel_epilogue *epilogue);
+    int32_t loss_tile_n; /* of the only tile that the losses are built with */
 } ef_gemm_architecture;
 
-extern const ef_gemm_architecture ef_sm90_gemm;
+extern const ef_gemm_architecture ef_sm80_gemm, ef_sm90_gemm;
 
 /* As ef_backend.gemm, but it may decline anything except a loss. */
 bool ef_dispatch_gemm(ef_call *call, const ef_gemm_architecture *architecture, const ef_gemm *gemm);
@@ -54,8 +54,13 @@ bool ef_general_gemm(ef_call *call, const ef_gemm *gemm);
  * with its whole epilogue. */
 bool ef_cublas_gemm(ef_call *call, const ef_gemm *gemm);
 
-/* As ef_backend.loss_scratch, for 16-bit operands. */
-int64_t ef_fused_loss_scratch(const ef_tokens *tokens, int64_t columns);
+/* Whether there is a cuBLASLt, and the GEMM is of a form that it does whole if its addresses are
+ * aligned. So a query without data gets the same answer. */
+bool ef_suits_cublas(ef_call *call, const ef_gemm *gemm);
+
+/* As ef_backend.loss_scratch. */
+int64_t ef_fused_loss_scratch(const ef_gemm_architecture *architecture, const ef_tokens *tokens,
+                              ef_dtype dtype, int64_t columns);
 
 /* The parts of ef_dispatch_gemm that have files of their own. */
 void ef_run_softmax_gemm(ef_call *call, const ef_gemm_architecture *architecture,

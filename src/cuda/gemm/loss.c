@@ -12,11 +12,13 @@ static bool wants_details(const ef_tokens *tokens) {
     return details.moment || details.score_sum || details.best;
 }
 
-int64_t ef_fused_loss_scratch(const ef_tokens *tokens, int64_t columns) {
+int64_t ef_fused_loss_scratch(const ef_gemm_architecture *architecture, const ef_tokens *tokens,
+                              ef_dtype dtype, int64_t columns) {
+    if (ef_element_size(dtype) != 2) return 0;
     const size_t tile_bytes =
         sizeof(ef_tile_sums) + (wants_details(tokens) ? sizeof(ef_tile_details) : 0);
     return (int64_t)sizeof(ef_tile_token) +
-           ef_divide_up(columns, EF_LOSS_TILE_N) * (int64_t)tile_bytes;
+           ef_divide_up(columns, architecture->loss_tile_n) * (int64_t)tile_bytes;
 }
 
 /* A tile of fewer rows than it holds has stale ones, which must not choose its arithmetic. */
@@ -30,13 +32,13 @@ static bool is_bounded(const ef_gemm *gemm, const ef_loss_tiles *loss) {
            !loss->wanted.moment && !loss->wanted.best && !ef_has_vector(tokens, EF_TOKEN_TOP_SCORE);
 }
 
-static ef_loss_tiles describe(const ef_gemm *gemm) {
+static ef_loss_tiles describe(const ef_gemm *gemm, int tile_n) {
     const ef_loss_rows *rows = &gemm->loss->rows;
     const ef_loss_rule *rule = &rows->tokens.rule;
     const bool smooths = rule->smoothing > 0;
     ef_loss_tiles loss = {.tokens = gemm->loss->scratch,
                           .residuals = (float *)(void *)rows->residuals.data,
-                          .tiles = (int32_t)ef_divide_up(rows->extents.columns, EF_LOSS_TILE_N),
+                          .tiles = (int32_t)ef_divide_up(rows->extents.columns, tile_n),
                           .first_column = (int32_t)gemm->loss->first_column,
                           .outer_scale = (float)rule->outer_scale,
                           .inverse_cap = ef_inverse_cap(rule),
@@ -78,7 +80,9 @@ void ef_run_loss_gemm(ef_call *call, const ef_gemm_architecture *architecture,
     static ef_cuda_kernel start = {.image = &ef_image_gemm_loss_rows, .name = "start_loss"};
     static ef_cuda_kernel finish = {.image = &ef_image_gemm_loss_rows, .name = "finish_loss"};
     const ef_loss_row_params parameters = {
-        {gemm->loss->rows, gemm->k, gemm->a, gemm->loss->weight, gemm->live_rows}, describe(gemm)};
+        {gemm->loss->rows, gemm->k, gemm->a, gemm->loss->weight, gemm->live_rows},
+        describe(gemm, architecture->loss_tile_n),
+        ef_divisor_of(architecture->loss_tile_n / EF_CHUNK)};
     const ef_extents extents = gemm->loss->rows.extents;
     const int64_t per_cta =
         EF_LOSS_ROW_THREADS >> (ef_estimates_offsets(&parameters) ? EF_WARP_BITS : 0);

@@ -102,7 +102,9 @@ __device__ __forceinline__ void rewrite(const ef_loss_row_params &parameters, in
         for (int i = 0; i < turn_chunks; i++) {
             const unsigned chunk = first + i * blockDim.x < chunks ? first + i * blockDim.x : first;
             stored[i] = line[chunk];
-            maxima[i] = parts[chunk / (EF_LOSS_TILE_N / EF_CHUNK)].maximum;
+            unsigned tile = chunk;
+            take_remainder(tile, parameters.tile_chunks);
+            maxima[i] = parts[tile].maximum;
         }
 #pragma unroll
         for (int i = 0; i < turn_chunks; i++) {

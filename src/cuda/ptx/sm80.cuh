@@ -103,6 +103,15 @@ __device__ __forceinline__ void cp_async_or_clear(uint32_t target, const void *s
         : "memory");
 }
 
+// The same, and it brings the whole 128-byte line into L2.
+__device__ __forceinline__ void cp_async_or_clear_l2_128b(uint32_t target, const void *source,
+                                                          bool copies) {
+    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0;"
+                 "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(target),
+                 "l"(source), "r"(int(copies))
+                 : "memory");
+}
+
 // Reads only the first 0 to 16 bytes, and fills in zeros for the rest.
 __device__ __forceinline__ void cp_async_bytes(uint32_t target, const void *source, int bytes) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),

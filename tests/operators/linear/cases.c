@@ -25,6 +25,10 @@ static const char *const table[] = {
     /* Teams of blocks that split K, with one warp's rows and with several warps' */
     "linear" HALVES " M={3,40,100} N={200,131} K={1544,3000} bias {,activation=silu,d0 y:@d0}",
     "linear bf16 A=2 M=20 N=136 K=2056 x[AMK]{,:t} weight[ANK]{,:t} bias",
+    /* The loop on mma.sync: both tiles and every layout, with one K tile and with more than its
+     * stages hold; then with more tiles than CTAs. */
+    "linear" HALVES " M={97,33} N=131 K={323,32} x{,:t:pad} weight{,:t:pad} activation=relu",
+    "linear bf16 A=600 M=3 N=8 K=72 x[AMK] weight[ANK] activation=relu",
     "linear" BOTH SIZES " {x,weight,y}" OUTPUT_LAYOUT " bias",
     "linear" BOTH SIZES " {x[mK],x[Mk],x[mk],weight[nK],weight[Nk]} bias",
     "linear" BOTH " {M=1 N=40 K=24,M=40 N=1 K=24,M=40 N=24 K=1} x:junk weight:junk y:junk{,:t}",

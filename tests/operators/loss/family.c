@@ -103,7 +103,7 @@ static void fill(const trial *t, arguments *args) {
 }
 
 static ef_path promised_path(const trial *t) {
-    return is_linear(t) ? product_path(t, (role[]){X, WEIGHT, ROLES}) : 0;
+    return is_linear(t) ? fused_product_path(t, (role[]){X, WEIGHT, ROLES}) : 0;
 }
 
 /* The forward that goes before this backward. It has no gradients, and writes the lse and the

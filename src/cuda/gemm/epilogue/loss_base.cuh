@@ -14,7 +14,7 @@ template <int Count> __device__ __forceinline__ bool are_below_cap(const float (
 
 template <typename Tile> struct LossBase : Vectors<Tile, 2> {
     using Params = ef_loss_params;
-    static_assert(Tile::columns == EF_LOSS_TILE_N && Tile::span == Tile::columns &&
+    static_assert(EF_LOSS_TILES % Tile::columns == 0 && Tile::span == Tile::columns &&
                   Tile::blocks == 2);
     using Block = float[1][Tile::registers];
 

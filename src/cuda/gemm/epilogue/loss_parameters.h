@@ -3,8 +3,9 @@
 #define EF_CUDA_GEMM_EPILOGUE_LOSS_PARAMETERS_H
 
 #include "backend/loss.h"
+#include "cuda/common/divisor.h"
 
-enum { EF_LOSS_TILE_N = 192, EF_LOSS_ROW_THREADS = 256 };
+enum { EF_LOSS_ROW_THREADS = 256 };
 
 /* What the tiles of a row need to know of its token. */
 typedef struct ef_tile_token {
@@ -57,6 +58,7 @@ typedef struct ef_loss_gemm {
 typedef struct ef_loss_row_params {
     ef_loss_gemm gemm;
     ef_loss_tiles loss;
+    ef_divisor tile_chunks; /* in a row of one of the GEMM's tiles */
 } ef_loss_row_params;
 
 EF_SHARED_FUNCTION bool ef_estimates_offsets(const ef_loss_row_params *params) {

@@ -162,4 +162,4 @@ static bool supports(const ef_gemm *gemm, ef_epilogue_kind kind) {
            (ef_sm90_has(kind, EF_SM90_TERMS) && can_join(gemm));
 }
 
-const ef_gemm_architecture ef_sm90_gemm = {supports, ef_sm90_plan, launch};
+const ef_gemm_architecture ef_sm90_gemm = {supports, ef_sm90_plan, launch, .loss_tile_n = 192};

@@ -1,0 +1,6 @@
+#include "cuda/gemm/epilogue/gate_gradient.cuh"
+#include "cuda/gemm/sm80/kernel.cuh"
+
+template <typename Tile, typename Element> using Epilogue = GateGradientEpilogue<Tile, Element>;
+
+EF_SM80_GATE_GRADIENT_TILES(EF_SM80_KERNEL_PAIR)

@@ -1,0 +1,127 @@
+// The main loop: every warp multiplies with mma.sync, and between those it asks for later K tiles.
+#ifndef EF_CUDA_GEMM_SM80_MMA_CUH
+#define EF_CUDA_GEMM_SM80_MMA_CUH
+
+#include <type_traits>
+
+#include "cuda/gemm/epilogue/tile.cuh"
+#include "cuda/gemm/sm80/stage.cuh"
+
+// The warps form a grid, and are dealt the tile's fragments of 16 x 16 in turn along both axes.
+template <typename Config>
+using WarpSums = float[Config::row_fragments][8 * Config::column_fragments];
+
+// A step multiplies one fragment of B by all of the warp's fragments of A. Fragments are loaded a
+// few steps ahead, also across the end of a K tile, so warps have work on both sides of the
+// barrier.
+template <typename Config, typename LayoutA, typename LayoutB> struct MmaLoop {
+    static constexpr int columns = Config::column_fragments, slices = Config::tile_k / 16;
+    static constexpr int steps = slices * columns, ahead = columns > 2 ? 3 : 1;
+    uint32_t a_lane, b_lane; // the lane's line of the warp's first fragments, within a stage
+    uint32_t a[slices][Config::row_fragments][4], b[steps][4]; // of which only a few are live
+
+    // mma.sync wants the quarters of A's fragment down and then along K, and B's the other way.
+    __device__ __forceinline__ MmaLoop() {
+        const unsigned thread = fresh_thread(), warp = thread / 32 % 4;
+        const unsigned line = thread % 8, minor = thread / 8 % 2 * 8, major = thread / 16 % 2 * 8;
+        const unsigned row = warp / Config::warps_n * 16, column = warp % Config::warps_n * 16;
+        a_lane = LayoutA::mn_major ? LayoutA::offset(row + minor, major + line)
+                                   : LayoutA::offset(row + minor + line, major);
+        b_lane =
+            Config::a_bytes + (LayoutB::mn_major ? LayoutB::offset(column + major, minor + line)
+                                                 : LayoutB::offset(column + major + line, minor));
+    }
+
+    __device__ __forceinline__ void load_fragments(uint32_t stage, int step) {
+        const int slice = step / columns, column = step % columns;
+#pragma unroll
+        for (int i = 0; column == 0 && i < Config::row_fragments; i++)
+            ldmatrix<LayoutA::mn_major>(
+                a[slice][i], LayoutA::moved(stage + a_lane, 16 * Config::warps_m * i, 16 * slice));
+        ldmatrix<LayoutB::mn_major>(
+            b[step], LayoutB::moved(stage + b_lane, 16 * Config::warps_n * column, 16 * slice));
+    }
+
+    // Until the next K tile has arrived, and no warp reads the current one.
+    static __device__ __forceinline__ void wait_for_stage() {
+        cp_async_wait_group<Config::stages - 2>();
+        __syncthreads();
+    }
+
+    // A stage is refilled at once, and not a copy at a time, since a cp.async that follows an
+    // ldmatrix must wait for it. Nor is that right after the barrier, where ldmatrix would wait.
+    template <typename Element, typename Loader>
+    __device__ __forceinline__ void loop(Loader &loader, uint32_t first_stage, int k_tiles,
+                                         WarpSums<Config> &sums) {
+        const uint32_t last_stage = first_stage + (Config::stages - 1) * Config::stage_bytes;
+        uint32_t full = first_stage, empty = last_stage;
+#pragma unroll 1
+        do {
+#pragma unroll
+            for (int step = 0; step < steps; step++) {
+                if (step + ahead == steps) {
+                    wait_for_stage();
+                    empty = full;
+                    full = full == last_stage ? first_stage : full + Config::stage_bytes;
+                }
+                load_fragments(full, (step + ahead) % steps);
+#pragma unroll
+                for (int i = 0; i < Config::row_fragments; i++)
+                    mma_sync<Element>(sums[i] + step % columns * 8, a[step / columns][i], b[step]);
+                if (step == 0) loader.copy_next(empty, k_tiles >= Config::stages);
+            }
+        } while (--k_tiles > 0);
+    }
+
+    // Adds `k_tiles` K tiles to the sums. The loader has asked for the first. At the end, the
+    // stages are free for any use.
+    template <typename Element, typename Loader>
+    __device__ __forceinline__ void run(Loader &loader, uint32_t first_stage, int k_tiles,
+                                        ef_dtype dtype, WarpSums<Config> &sums) {
+#pragma unroll 1
+        for (int stage = 1; stage < Config::stages - 1; stage++)
+            loader.copy_next(first_stage + stage * Config::stage_bytes, stage < k_tiles);
+        wait_for_stage();
+#pragma unroll
+        for (int step = 0; step < ahead; step++) load_fragments(first_stage, step);
+        if constexpr (!std::is_same_v<Element, EitherElement>)
+            loop<Element>(loader, first_stage, k_tiles, sums);
+        else if (dtype == EF_BF16)
+            loop<__nv_bfloat16>(loader, first_stage, k_tiles, sums);
+        else
+            loop<__half>(loader, first_stage, k_tiles, sums);
+        cp_async_wait_all();
+        __syncthreads();
+    }
+};
+
+// Epilogues want whole rows in a warp. In a low tile each warp has some columns of all rows, so the
+// sums pass through shared memory. Warps that get no rows are left with anything.
+template <typename Config>
+__device__ __forceinline__ void gather_rows(const WarpSums<Config> &sums, float4 *shared,
+                                            typename Config::Tile::Accumulators &accumulators) {
+    static_assert(Config::warps_m == 1 && Config::Tile::blocks == 1);
+    constexpr int groups = Config::tile_n / 8; // of columns, in each of which a lane has four sums
+    const unsigned thread = fresh_thread(), warp = thread / 32 % 4;
+    const auto slot = [&](int owner, int group) -> float4 & {
+        return shared[(owner * groups + group) * 32 + thread % 32];
+    };
+#pragma unroll
+    for (int i = 0; i < Config::row_fragments; i++)
+#pragma unroll
+        for (int j = 0; j < 2 * Config::column_fragments; j++) {
+            const float *const four = sums[i] + 4 * j;
+            slot(i, (j / 2 * Config::warps_n + warp) * 2 + j % 2) = {four[0], four[1], four[2],
+                                                                     four[3]};
+        }
+    __syncthreads();
+#pragma unroll
+    for (int group = 0; group < groups; group++) {
+        const float4 four = slot(warp, group);
+        float *const own = accumulators[0] + 4 * group;
+        own[0] = four.x, own[1] = four.y, own[2] = four.z, own[3] = four.w;
+    }
+    __syncthreads();
+}
+
+#endif
