@@ -1,6 +1,7 @@
 /* Plans a sum over axes. If the results alone would leave the GPU idle, a first launch writes
  * partial sums and a second adds them up. No atomics are used, so every bit repeats. */
 #include "cuda/common/tiling.h"
+#include "cuda/elementwise/column_sums.h"
 #include "cuda/primitives.h"
 #include "cuda/runtime/context.h"
 
@@ -137,6 +138,7 @@ static void sum_in_two_stages(ef_call *call, ef_sum_parameters *first, ef_matrix
 }
 
 void ef_cuda_sum(ef_call *call, const ef_sum *sum) {
+    if (ef_try_column_sums(call, sum, 1)) return;
     ef_sum_parameters parameters = {.sum = *sum};
     ef_sum *arranged = &parameters.sum;
     arrange_axes(arranged);
