@@ -119,6 +119,14 @@ __device__ __forceinline__ void cp_async_bytes(uint32_t target, const void *sour
                  : "memory");
 }
 
+// The same through L1, for a sector that two copies share.
+__device__ __forceinline__ void cp_async_ca_zfill(uint32_t target, const void *source,
+                                                  bool copies) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+                 "r"(copies ? 16 : 0)
+                 : "memory");
+}
+
 // Makes a group of the thread's copies since the last.
 __device__ __forceinline__ void cp_async_commit() {
     asm volatile("cp.async.commit_group;" ::: "memory");
@@ -224,12 +232,31 @@ __device__ __forceinline__ void st_shared_v2(uint32_t address, float first, floa
                  : "memory");
 }
 
+// Ordered with cp.async, which may be the writer.
+__device__ __forceinline__ uint4 ld_shared_v4(uint32_t address) {
+    uint4 vector;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(vector.x), "=r"(vector.y), "=r"(vector.z), "=r"(vector.w)
+                 : "r"(address)
+                 : "memory");
+    return vector;
+}
+
 // Predicated, where the compiler would branch around the load and its address.
 __device__ __forceinline__ void ld_global_if(bool wanted, uint4 &vector, const uint4 *address) {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%4]; }"
         : "+r"(vector.x), "+r"(vector.y), "+r"(vector.z), "+r"(vector.w)
         : "l"(address), "r"(int(wanted))
+        : "memory");
+}
+
+__device__ __forceinline__ void st_global_if(bool wanted, uint4 *address,
+                                             const uint32_t (&words)[4]) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%4], {%0, %1, %2, %3}; }" ::"r"(
+            words[0]),
+        "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(address), "r"(int(wanted))
         : "memory");
 }
 

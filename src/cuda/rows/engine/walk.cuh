@@ -3,193 +3,59 @@
 // belongs to a column stays in its registers. It writes only columns that it has read itself.
 //
 // A row that is too long for one block takes several turns, and is then read again in each pass.
+//
+// Rows are taken from the last to the first. The GEMM before has just written the last, so they are
+// still in L2, and the GEMM after starts with the first.
 #ifndef EF_CUDA_ROWS_ENGINE_WALK_CUH
 #define EF_CUDA_ROWS_ENGINE_WALK_CUH
 
-#include "cuda/common/indices.cuh"
-#include "cuda/common/operands.cuh"
-#include "cuda/rows/engine/walk_parameters.h"
-
-// A row of an operand, which is absent if its dtype is 0.
-struct Line {
-    char *data;
-    ef_dtype dtype;
-};
-
-// Chunk i has count[i] columns from first[i] on.
-template <typename Index> struct Piece {
-    Index first[2];
-    int count[2];
-};
-
-template <typename Index> __device__ __forceinline__ int chunk_columns(Index left) {
-    return max(min(left, Index(EF_CHUNK)), Index(0));
-}
-
-// Aligned and whole chunks of a 16-bit `Element` or, if that is void, of each line's own dtype. A
-// fetch only loads, so that those of several lines are in flight together. At the speed of memory
-// a piece has about 250 instructions, so indices have 32 bits, and with an `Element` an operation
-// leaves out its rarer options.
-template <typename Element> struct AlignedAccess {
-    using Real = float;
-    using Index = int;
-    using Values = Fragment<float, 2, EF_CHUNK>;
-    static constexpr bool takes_any = false, is_typed = !std::is_void_v<Element>;
-    struct Fetched {
-        uint4 vectors[2][is_typed ? 1 : 2];
-    };
-
-    static __device__ __forceinline__ Line advance(Line line, int count, int stride = 1) {
-        return {advanced(line.data, count, stride * (is_typed || line.dtype != EF_F32 ? 2 : 4)),
-                line.dtype};
-    }
-
-    template <typename Visit>
-    static __device__ __forceinline__ void with_type(ef_dtype dtype, Visit visit) {
-        if constexpr (is_typed)
-            visit(Element());
-        else
-            with_element(dtype, visit);
-    }
-
-    static __device__ __forceinline__ Fetched fetch(Line line, const Piece<int> &piece) {
-        Fetched fetched = {};
-#pragma unroll
-        for (int i = 0; i < 2; i++) {
-            const uint4 *source =
-                reinterpret_cast<const uint4 *>(advance(line, piece.first[i]).data);
-            ld_global_if(line.dtype && piece.count[i], fetched.vectors[i][0], source);
-            if constexpr (!is_typed)
-                ld_global_if(line.dtype == EF_F32 && piece.count[i], fetched.vectors[i][1],
-                             source + 1);
-        }
-        return fetched;
-    }
-
-    static __device__ __forceinline__ Values decode(const Fetched &fetched, ef_dtype dtype) {
-        Values values;
-        with_type(dtype, [&](auto element) {
-#pragma unroll
-            for (int i = 0; i < 2; i++) {
-                Vector<decltype(element), EF_CHUNK> chunk;
-                memcpy(&chunk, fetched.vectors[i], sizeof chunk);
-#pragma unroll
-                for (int j = 0; j < EF_CHUNK; j++) values.at[i][j] = chunk[j];
-            }
-        });
-        return values;
-    }
-
-    static __device__ __forceinline__ void store(Line line, const Piece<int> &piece,
-                                                 const Values &values) {
-        with_type(line.dtype, [&](auto element) {
-            using Stored = decltype(element);
-#pragma unroll
-            for (int i = 0; i < 2; i++) {
-                const auto rounded = Vector<Stored, EF_CHUNK>::rounding(values.at[i]);
-                Stored *const target =
-                    advanced(reinterpret_cast<Stored *>(line.data), piece.first[i], sizeof(Stored));
-                if (piece.count[i]) rounded.store(target);
-            }
-        });
-    }
-};
-
-// Any alignment and length.
-template <typename OwnReal> struct AnyAccess {
-    using Real = OwnReal;
-    using Index = int64_t;
-    using Values = Fragment<Real, 2, EF_CHUNK>;
-    using Fetched = Values;
-    static constexpr bool takes_any = true, is_typed = false;
-
-    static __device__ __forceinline__ Line advance(Line line, int64_t count, int64_t stride = 1) {
-        return {line.data + count * stride * element_size(line.dtype), line.dtype};
-    }
-
-    template <typename Visit>
-    static __device__ __forceinline__ void with_type(ef_dtype dtype, Visit visit) {
-        if constexpr (sizeof(Real) == 8)
-            visit(double());
-        else
-            with_element(dtype, visit);
-    }
-
-    template <typename Index, typename Visit>
-    static __device__ __forceinline__ void for_each(Line line, const Piece<Index> &piece,
-                                                    Visit visit) {
-        with_type(line.dtype, [&](auto element) {
-#pragma unroll
-            for (int i = 0; i < 2; i++) {
-                auto *const chunk =
-                    reinterpret_cast<decltype(element) *>(line.data) + piece.first[i];
-                const int count = only_here(piece.count[i]);
-#pragma unroll
-                for (int j = 0; j < EF_CHUNK; j++)
-                    if (j < count) visit(i, j, chunk[j]);
-            }
-        });
-    }
-
-    static __device__ __forceinline__ Values fetch(Line line, const Piece<int64_t> &piece) {
-        Values values = {};
-        if (line.dtype)
-            for_each(line, piece,
-                     [&](int i, int j, auto element) { values.at[i][j] = widen<Real>(element); });
-        return values;
-    }
-
-    static __device__ __forceinline__ Values decode(const Values &values, ef_dtype) {
-        return values;
-    }
-
-    static __device__ __forceinline__ void store(Line line, const Piece<int64_t> &piece,
-                                                 const Values &values) {
-        for_each(line, piece, [&](int i, int j, auto &element) {
-            element = narrow<std::decay_t<decltype(element)>>(values.at[i][j]);
-        });
-    }
-};
+#include "cuda/rows/engine/access.cuh"
 
 // A thread's way through its rows. The whole block must make the same calls. `Layout` gives the
 // piece of a turn and a rank, and where a row lacks a column, its values are 0.
-template <typename OwnAccess, typename Layout> struct RowWalk {
+//
+// Unless the blocks are `Persistent`, a grid mostly holds all rows. If they are, each row group has
+// a named barrier, so that the groups drift apart and fill each other's waits.
+template <typename OwnAccess, typename Layout, bool Persistent> struct RowWalk {
     using Access = OwnAccess;
     using Real = typename Access::Real;
     using Values = typename Access::Values;
     using Index = typename Access::Index;
+    static constexpr int most_warps = EF_WALK_THREADS / warp_threads;
     const ef_row_walk &p;
     Layout layout;
     int rank, group;
-    Index row;
+    Index row; // negative once the row group has none left
     Piece<Index> piece;
-    int reductions = 0;
+    int own_slot, other_slot; // in exchange(), where the warps of a row trade their sums
 
     __device__ __forceinline__ RowWalk(const ef_row_walk &p, Layout layout)
         : p(p), layout(layout), rank(threadIdx.x & (1 << p.group_bits) - 1),
-          group(threadIdx.x >> p.group_bits) {}
+          group(threadIdx.x >> p.group_bits),
+          row(Index(p.rows) - 1 - Index(blockIdx.x) * (blockDim.x >> p.group_bits) - group),
+          piece(layout.template piece<Index>(0, rank)) {
+        const int warps = 1 << p.group_bits >> 5, warp = threadIdx.x / warp_threads;
+        own_slot = only_here(warp);
+        other_slot = only_here(warp & -warps | rank & warps - 1);
+        griddepcontrol_launch_and_wait();
+    }
 
-    __device__ __forceinline__ bool is_long() const { return Access::takes_any && p.turns > 1; }
-    __device__ __forceinline__ bool has_row() const { return row < Index(p.rows); }
+    __device__ __forceinline__ bool is_long() const { return Access::takes_long && p.turns > 1; }
+    __device__ __forceinline__ bool has_row() const { return row >= 0; }
 
     // Calls visit() for each row. Row groups past the last one go through the motions, with no
-    // columns. Unless the blocks are `Persistent`, a grid mostly holds all rows.
-    template <bool Persistent, typename Visit>
-    __device__ __forceinline__ void for_each_row(Visit visit) {
-        piece = layout.template piece<Index>(0, rank);
-        Index first = Index(blockIdx.x) * (blockDim.x >> p.group_bits);
-        griddepcontrol_launch_and_wait();
+    // columns.
+    template <typename Visit> __device__ __forceinline__ void for_each_row(Visit visit) {
 #pragma unroll 1
         do {
-            row = first + group;
             if (!has_row()) piece.count[0] = piece.count[1] = 0;
             visit();
-        } while ((Persistent || Access::takes_any) && (first += Index(p.step)) < Index(p.rows));
+        } while ((Persistent || Access::takes_long) && (row -= Index(p.step)) + group >= 0);
     }
 
     template <typename Visit> __device__ __forceinline__ void for_each_turn(Visit visit) {
 #pragma unroll 1
-        for (int64_t turn = 0; turn < (Access::takes_any ? p.turns : 1); turn++) {
+        for (Index turn = 0; turn < (Access::takes_long ? Index(p.turns) : 1); turn++) {
             if (is_long()) piece = layout.template piece<Index>(turn, rank);
             visit();
         }
@@ -204,9 +70,9 @@ template <typename OwnAccess, typename Layout> struct RowWalk {
         });
     }
 
-    __device__ __forceinline__ Line line(const ef_matrix &matrix, bool is_ahead = false) const {
-        return Access::advance({matrix.data, matrix.dtype}, row + is_ahead * Index(p.ahead),
-                               matrix.row_stride);
+    // The thread's row, or the one so many rows later in the walk.
+    __device__ __forceinline__ Line line(const ef_matrix &matrix, Index later = 0) const {
+        return Access::advance({matrix.data, matrix.dtype}, row - later, matrix.row_stride);
     }
 
     __device__ __forceinline__ auto fetch(Line line) const { return Access::fetch(line, piece); }
@@ -220,11 +86,6 @@ template <typename OwnAccess, typename Layout> struct RowWalk {
         if (line.dtype) Access::store(line, piece, values);
     }
 
-    // Too few threads fit to keep memory busy with their own loads, so they also ask L2 for later
-    // rows.
-    __device__ __forceinline__ bool prefetches() const {
-        return row + Index(p.ahead) < Index(p.rows);
-    }
     __device__ __forceinline__ void prefetch(Line line) const {
 #pragma unroll
         for (int i = 0; i < 2; i++)
@@ -232,42 +93,45 @@ template <typename OwnAccess, typename Layout> struct RowWalk {
                 prefetch_l2(Access::advance(line, piece.first[i]).data);
     }
 
-    __device__ __forceinline__ void clear_missing(Values &values) const {
-        if (piece.count[0] + piece.count[1] == EF_WALK_PIECE) return;
+    // The columns that the row lacks stay 0.
+    __device__ __forceinline__ void subtract(Values &values, Real term) const {
 #pragma unroll
-        for (int i = 0; i < EF_WALK_PIECE; i++)
-            if (i % EF_CHUNK >= piece.count[i / EF_CHUNK])
-                values.at[i / EF_CHUNK][i % EF_CHUNK] = 0;
+        for (int i = 0; i < 2; i++)
+#pragma unroll
+            for (int j = 0; j < EF_CHUNK; j++)
+                values.at[i][j] -= (Access::has_whole_chunks ? 0 : j) < piece.count[i] ? term : 0;
     }
 
     // Gives all the row's threads the sums of their values, over its number of columns. Two buffers
     // take turns, so that one barrier is enough.
     template <int Count> __device__ __forceinline__ void average(Real (&values)[Count]) {
         const int threads = 1 << p.group_bits;
+        if (threads < warp_threads) {
+            Lanes{threads}.add(values);
+        } else {
 #pragma unroll
-        for (int distance = 1; distance < warp_threads && distance < threads; distance *= 2)
-#pragma unroll
-            for (Real &value : values) value += shuffle_xor(value, distance);
+            for (Real &value : values) value = sum_lanes(value);
+        }
         if (threads > warp_threads) {
-            Real(*const of_warps)[EF_WALK_THREADS / warp_threads] = buffer(reductions++ & 1);
-            const int warps = threads / unsigned(warp_threads), warp = threadIdx.x / warp_threads;
 #pragma unroll
             for (int i = 0; i < Count; i++)
-                if (threadIdx.x % warp_threads == 0) of_warps[i][warp] = values[i];
-            __syncthreads();
+                if (rank % warp_threads == 0) exchange()[own_slot].at[i] = values[i];
+            if constexpr (Persistent)
+                bar_sync(1 + group, threads);
+            else
+                __syncthreads();
 #pragma unroll
-            for (int i = 0; i < Count; i++)
-                values[i] = of_warps[i][warp & -warps | threadIdx.x & warps - 1];
-            Lanes{warps}.add(values);
+            for (int i = 0; i < Count; i++) values[i] = exchange()[other_slot].at[i];
+            own_slot ^= most_warps, other_slot ^= most_warps;
+            Lanes{threads / warp_threads}.add(values);
         }
 #pragma unroll
         for (Real &value : values) value *= value_of<Real>(p.inverse_columns);
     }
 
-    static __device__ __forceinline__ auto buffer(int index) {
-        constexpr int most_values = 3;
-        __shared__ Real buffers[2][most_values][EF_WALK_THREADS / warp_threads];
-        return buffers[index];
+    static __device__ __forceinline__ Packed<Real, 4> *exchange() {
+        __shared__ Packed<Real, 4> slots[2 * most_warps];
+        return slots;
     }
 
     // ---- Column sums. A thread adds each row's terms to its own, and the block stores them last.
@@ -283,32 +147,39 @@ template <typename OwnAccess, typename Layout> struct RowWalk {
     // After each turn. A long row has the block to itself, and its sums stay in memory.
     __device__ __forceinline__ void keep_sums(int index, Values &sums) const {
         if (!is_long() || !wants_sums(index)) return;
-        if (row >= p.step)
+        if (row + p.step < p.rows)
             update(sums, load(partials(index)), [](Real a, Real b) { return a + b; });
         store(partials(index), sums);
         sums = {};
     }
 
-    // The upper half of the row groups hands its sums to the lower, until one is left.
-    __device__ __forceinline__ void store_sums(int index, Values sums) {
-        __shared__ Real handed[EF_WALK_PIECE][EF_WALK_THREADS / 2];
+    // Adds up the sums of the block's row groups, in their order.
+    __device__ __forceinline__ void store_sums(int index, const Values &sums) const {
+        extern __shared__ uint4 queued[]; // which is no longer needed
         if (is_long() || !wants_sums(index)) return;
-        Real *const own = &sums.at[0][0];
+        const auto handed = reinterpret_cast<Real(*)[EF_WALK_PIECE + 1]>(queued);
+        cp_async_wait_all();
+        __syncthreads();
+#pragma unroll
+        for (int i = 0; i < EF_WALK_PIECE; i++)
+            handed[threadIdx.x][i] = sums.at[i / EF_CHUNK][i % EF_CHUNK];
+        __syncthreads();
 #pragma unroll 1
-        for (unsigned half = blockDim.x / 2; half >> p.group_bits; half /= 2) {
-            __syncthreads(); // the last ones have been taken
-#pragma unroll
-            for (int i = 0; i < EF_WALK_PIECE; i++)
-                if (threadIdx.x - half < half) handed[i][threadIdx.x - half] = own[i];
-            __syncthreads();
-#pragma unroll
-            for (int i = 0; i < EF_WALK_PIECE; i++)
-                if (threadIdx.x < half) own[i] += handed[i][threadIdx.x];
+        for (unsigned item = threadIdx.x; item < EF_WALK_PIECE << p.group_bits;
+             item += blockDim.x) {
+            const unsigned owner = item / EF_WALK_PIECE, i = item % EF_WALK_PIECE;
+            Real total = 0;
+#pragma unroll 4
+            for (unsigned thread = owner; thread < blockDim.x; thread += 1 << p.group_bits)
+                total += handed[thread][i];
+            const Piece<Index> owned = layout.template piece<Index>(0, owner);
+            const bool is_second = i >= EF_CHUNK;
+            if (int(i % EF_CHUNK) < (is_second ? owned.count[1] : owned.count[0]))
+                reinterpret_cast<Real *>(
+                    partials(index)
+                        .data)[(is_second ? owned.first[1] : owned.first[0]) + i % EF_CHUNK] =
+                    total;
         }
-        piece = layout.template piece<Index>(0, rank);
-        if (group == 0)
-            std::conditional_t<Access::takes_any, Access, AlignedAccess<void>>::store(
-                partials(index), piece, sums);
     }
 };
 
@@ -318,19 +189,20 @@ template <typename Options> struct WalkArguments {
     Options options;
 };
 
-#define WALK_KERNEL(name, blocks, run, Options, Access)                                            \
+#define WALK_KERNEL(name, blocks, Options, ...)                                                    \
     extern "C" __global__ void __launch_bounds__(EF_WALK_THREADS, blocks)                          \
         name(const __grid_constant__ WalkArguments<Options> all) {                                 \
-        run<Access>(all.walk, all.options);                                                        \
+        __VA_ARGS__(all.walk, all.options);                                                        \
     }
 
-// Defines the kernels that EF_WALK_KERNELS names, for a function template run<Access>(walk,
-// options).
-#define WALK_KERNELS(name, blocks, run, Options)                                                   \
-    WALK_KERNEL(name##_bf16, blocks, run, Options, AlignedAccess<__nv_bfloat16>)                   \
-    WALK_KERNEL(name##_f16, blocks, run, Options, AlignedAccess<__half>)                           \
-    WALK_KERNEL(name##_aligned, blocks, run, Options, AlignedAccess<void>)                         \
-    WALK_KERNEL(name##_any, 1, run, Options, AnyAccess<float>)                                     \
-    WALK_KERNEL(name##_f64, 1, run, Options, AnyAccess<double>)
+// These two define the kernels that EF_WALK_KERNELS names, for a function template
+// run<Access, Variant>(walk, options). Only typed kernels are built for a variant.
+#define TYPED_WALK_KERNELS(name, blocks, run, Options, variant)                                    \
+    WALK_KERNEL(name##_bf16, blocks, Options, run<AlignedAccess<__nv_bfloat16>, variant>)          \
+    WALK_KERNEL(name##_f16, blocks, Options, run<AlignedAccess<__half>, variant>)
+#define GENERAL_WALK_KERNELS(name, blocks, run, Options)                                           \
+    WALK_KERNEL(name##_aligned, blocks, Options, run<AlignedAccess<void>>)                         \
+    WALK_KERNEL(name##_any, 1, Options, run<AnyAccess<float>>)                                     \
+    WALK_KERNEL(name##_f64, 1, Options, run<AnyAccess<double>>)
 
 #endif

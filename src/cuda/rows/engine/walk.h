@@ -7,25 +7,28 @@
 #include "cuda/common/tiling.h"
 #include "cuda/rows/engine/walk_parameters.h"
 
-/* An operation's kernels. The first takes any operands but f64, and that of EF_F64 any of f64. The
- * others need aligned rows of whole chunks, all of that dtype and with the usual options or, for
- * EF_F32, of any dtypes. */
+typedef enum ef_walk_kernel {
+    EF_WALK_ANY, /* any operands but f64 */
+    EF_WALK_F64,
+    /* The others need aligned rows of whole chunks. */
+    EF_WALK_LONG, /* optional, for rows of several turns */
+    EF_WALK_ALIGNED,
+    EF_WALK_BF16, /* these two have one dtype, and the usual options */
+    EF_WALK_F16,
+    EF_WALK_KERNEL_COUNT
+} ef_walk_kernel;
+
 typedef struct ef_walk_operation {
-    ef_cuda_kernel kernels[EF_F64 + 1];
+    ef_cuda_kernel kernels[EF_WALK_KERNEL_COUNT];
+    bool is_persistent; /* as it must be to have an InputQueue or column sums */
 } ef_walk_operation;
 
-#define EF_WALK_KERNEL(from, called)                                                               \
-    { .image = &(from), .name = (called) }
-#define EF_WALK_KERNELS(from, called)                                                              \
-    {                                                                                              \
-        {                                                                                          \
-            EF_WALK_KERNEL(from, called "_any"),                                                   \
-                [EF_F32] = EF_WALK_KERNEL(from, called "_aligned"),                                \
-                [EF_BF16] = EF_WALK_KERNEL(from, called "_bf16"),                                  \
-                [EF_F16] = EF_WALK_KERNEL(from, called "_f16"),                                    \
-                [EF_F64] = EF_WALK_KERNEL(from, called "_f64")                                     \
-        }                                                                                          \
-    }
+#define EF_WALK_KERNEL(kind, from, called)                                                         \
+    [EF_WALK_##kind] = {&(from), called, .shared_bytes = EF_WALK_THREADS * EF_WALK_SHARED_BYTES}
+#define EF_WALK_KERNELS(from, general, typed)                                                      \
+    EF_WALK_KERNEL(ANY, from, general "_any"), EF_WALK_KERNEL(F64, from, general "_f64"),          \
+        EF_WALK_KERNEL(ALIGNED, from, general "_aligned"),                                         \
+        EF_WALK_KERNEL(BF16, from, typed "_bf16"), EF_WALK_KERNEL(F16, from, typed "_f16")
 
 /* What is known of an operation's operands, for choosing its kernel. */
 typedef struct ef_walk_survey {

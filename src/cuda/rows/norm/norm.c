@@ -6,8 +6,15 @@
 
 extern ef_cuda_image ef_image_rows_norm_norm, ef_image_rows_norm_rope;
 
+#define NORM_KERNELS(general, typed)                                                               \
+    {                                                                                              \
+        EF_WALK_KERNELS(ef_image_rows_norm_norm, general, typed),                                  \
+            EF_WALK_KERNEL(LONG, ef_image_rows_norm_norm, general "_long")                         \
+    }
+
 static ef_walk_survey survey_rule(const ef_norm_rule *rule, int64_t columns) {
-    ef_walk_survey survey = {.is_irregular = columns % EF_CHUNK != 0};
+    ef_walk_survey survey = {.is_irregular = columns % EF_CHUNK != 0,
+                             .is_unusual = ef_present(rule->bias) && !rule->centered};
     ef_survey_operand(&survey, rule->weight.data, 0, rule->weight.dtype);
     ef_survey_operand(&survey, rule->bias.data, 0, rule->bias.dtype);
     return survey;
@@ -21,36 +28,37 @@ static void survey_matrices(ef_walk_survey *survey, int64_t rows,
 }
 
 void ef_cuda_norm(ef_call *call, const ef_norm_problem *norm) {
-    static ef_walk_operation operation = EF_WALK_KERNELS(ef_image_rows_norm_norm, "ef_norm");
+    static ef_walk_operation operations[] = {{NORM_KERNELS("ef_norm", "ef_rms_norm"), false},
+                                             {NORM_KERNELS("ef_norm", "ef_layer_norm"), false}};
     struct {
         ef_row_walk walk;
         ef_norm_problem options;
     } all = {{norm->rows, norm->columns, .epsilon = ef_factor_of(norm->rule.epsilon)}, *norm};
     ef_walk_survey survey = survey_rule(&norm->rule, norm->columns);
-    survey.is_unusual = ef_present(norm->x_bias) || norm->dropout.state.dtype || norm->scale != 1 ||
-                        norm->residual_after;
+    survey.is_unusual |= ef_present(norm->x_bias) || norm->residual_after;
     ef_survey_operand(&survey, norm->x_bias.data, 0, norm->x_bias.dtype);
     survey_matrices(&survey, norm->rows,
                     (const ef_matrix *[]){&norm->x, &norm->residual, &norm->sum, &norm->y, NULL});
-    ef_run_walk(call, &operation, &all.walk, ef_divide_up(norm->columns, EF_WALK_PIECE), survey,
-                NULL);
+    ef_run_walk(call, &operations[norm->rule.centered], &all.walk,
+                ef_divide_up(norm->columns, EF_WALK_PIECE), survey, NULL);
 }
 
 void ef_cuda_norm_gradient(ef_call *call, const ef_norm_gradient *norm) {
-    static ef_walk_operation operation =
-        EF_WALK_KERNELS(ef_image_rows_norm_norm, "ef_norm_gradient");
+    static ef_walk_operation operations[] = {
+        {NORM_KERNELS("ef_norm_gradient", "ef_rms_norm_gradient"), true},
+        {NORM_KERNELS("ef_norm_gradient", "ef_layer_norm_gradient"), true}};
     struct {
         ef_row_walk walk;
         ef_norm_gradient options;
     } all = {{norm->rows, norm->columns, .epsilon = ef_factor_of(norm->rule.epsilon)}, *norm};
     ef_walk_survey survey = survey_rule(&norm->rule, norm->columns);
-    survey.is_unusual = norm->dx_bias || norm->dropout.state.dtype || norm->scale != 1 ||
-                        norm->residual_after || norm->add_dx || norm->add_dresidual ||
-                        !ef_present(norm->dy);
+    survey.is_unusual |= norm->dx_bias || norm->residual_after || norm->add_dx ||
+                         norm->add_dresidual || !ef_present(norm->dy);
     survey_matrices(&survey, norm->rows,
                     (const ef_matrix *[]){&norm->sum, &norm->dy, &norm->dsum, &norm->dx,
                                           &norm->dresidual, &norm->y, NULL});
-    ef_run_walk(call, &operation, &all.walk, ef_divide_up(norm->columns, EF_WALK_PIECE), survey,
+    ef_run_walk(call, &operations[norm->rule.centered], &all.walk,
+                ef_divide_up(norm->columns, EF_WALK_PIECE), survey,
                 (const ef_epilogue *[]){norm->sums.dweight, norm->sums.dbias, norm->dx_bias});
 }
 
@@ -80,14 +88,13 @@ static void rotate(ef_call *call, ef_walk_operation *operation, const ef_rope_pr
         ef_rope_options options;
     } all = {{shape.batch * shape.rows * shape.heads / run, shape.columns,
               .epsilon = ef_factor_of(rotation->rule.epsilon)},
-             {*rope, dy, run, ef_divisor_of(shape.heads / run), ef_divisor_of(shape.rows),
-              rotated_pieces}};
+             {*rope, dy.dtype ? dy : rope->x, run, ef_divisor_of(shape.heads / run),
+              ef_divisor_of(shape.rows), rotated_pieces}};
 
     ef_walk_survey survey = survey_rule(&rotation->rule, shape.columns);
     survey.is_irregular |= rotated % (rotation->interleaved ? EF_CHUNK : EF_WALK_PIECE) != 0;
     survey.is_irregular |= rope->capacity > INT32_MAX || shape.heads > INT32_MAX;
-    survey.is_unusual = rotation->interleaved || rope->positions.dtype || rotation->rule.centered ||
-                        ef_present(rotation->rule.bias);
+    survey.is_unusual |= rotation->interleaved || rope->positions.dtype || rotation->rule.centered;
     const ef_heads operands[] = {rope->x, rope->y, dy, rotation->cos, rotation->sin};
     for (size_t i = 0; i < sizeof operands / sizeof *operands; i++) {
         const ef_heads own = operands[i];
@@ -101,13 +108,14 @@ static void rotate(ef_call *call, ef_walk_operation *operation, const ef_rope_pr
 }
 
 void ef_cuda_rope(ef_call *call, const ef_rope_problem *rope) {
-    static ef_walk_operation operation = EF_WALK_KERNELS(ef_image_rows_norm_rope, "ef_rope");
+    static ef_walk_operation operation = {
+        {EF_WALK_KERNELS(ef_image_rows_norm_rope, "ef_rope", "ef_rope")}, true};
     rotate(call, &operation, rope, (ef_heads){0}, NULL);
 }
 
 void ef_cuda_rope_gradient(ef_call *call, const ef_rope_gradient *gradient) {
-    static ef_walk_operation operation =
-        EF_WALK_KERNELS(ef_image_rows_norm_rope, "ef_rope_gradient");
+    static ef_walk_operation operation = {
+        {EF_WALK_KERNELS(ef_image_rows_norm_rope, "ef_rope_gradient", "ef_rope_gradient")}, true};
     const ef_rope_problem rope = {gradient->rotation,
                                   gradient->rotation.normalizes ? gradient->x : (ef_heads){0},
                                   .y = gradient->dx};

@@ -26,32 +26,46 @@ __device__ __forceinline__ void add_to(Values &values, const Values &more) {
     update(values, more, [](auto a, auto b) { return a + b; });
 }
 
-// Unless it `MayCenter`, the rule is neither centered nor has a bias.
-template <typename Walk, bool MayCenter = true> struct Normalizer {
+// What a kernel is built for. An RMSNorm has no bias.
+enum Centering { rms_norm, layer_norm, either_norm };
+
+template <typename Walk, Centering Kind> struct Normalizer {
     using Real = typename Walk::Real;
     using Values = typename Walk::Values;
     Walk &walk;
     const ef_norm_rule &rule;
+    Values kept_gain;
     Real mean = 0;
 
-    __device__ __forceinline__ bool centers() const { return MayCenter && rule.centered; }
+    __device__ __forceinline__ Normalizer(Walk &walk, const ef_norm_rule &rule)
+        : walk(walk), rule(rule) {}
 
-    __device__ __forceinline__ Values gain() const {
+    __device__ __forceinline__ bool centers() const {
+        return Kind == either_norm ? rule.centered : Kind == layer_norm;
+    }
+
+    __device__ __forceinline__ Values load_gain() const {
         Values gain = walk.load_vector(rule.weight);
         if (rule.unit_offset || !rule.weight.dtype) update(gain, [](Real w) { return w + 1; });
         return gain;
     }
 
+    // A persistent typed kernel has the registers to keep the gain. It must say so first.
+    bool keeps_gain = false;
+    __device__ __forceinline__ void keep_gain() {
+        if (Walk::Access::is_typed) kept_gain = load_gain(), keeps_gain = true;
+    }
+    __device__ __forceinline__ Values gain() const { return keeps_gain ? kept_gain : load_gain(); }
+
     // From n to norm(s).
-    __device__ __forceinline__ void scale_and_shift(Values &n, const Values &gain) const {
-        update(n, gain, [](Real a, Real b) { return a * b; });
-        if (MayCenter && rule.bias.dtype) add_to(n, walk.load_vector(rule.bias));
+    __device__ __forceinline__ void scale_and_shift(Values &n) const {
+        update(n, gain(), [](Real a, Real b) { return a * b; });
+        if (Kind == layer_norm || (Kind == either_norm && rule.bias.dtype))
+            add_to(n, walk.load_vector(rule.bias));
     }
 
     __device__ __forceinline__ void center(Values &s) const {
-        if (!centers()) return;
-        update(s, [&](Real value) { return value - mean; });
-        walk.clear_missing(s);
+        if (centers()) walk.subtract(s, mean);
     }
 
     // Gives a `reload` whose s is centered too.
@@ -84,46 +98,48 @@ template <typename Walk, bool MayCenter = true> struct Normalizer {
         const Real rate = rate_for(squares[0]);
         walk.pass(again, [&] {
             update(s, [=](Real value) { return value * rate; });
-            scale_and_shift(s, gain());
+            scale_and_shift(s);
             finish();
         });
     }
 
-    // Calls finish(rate) in each turn, with the gradient of s in place of e. n is then rate * s.
+    // Calls finish() in each turn, with n in place of s and the gradient of s in place of e.
     template <typename Reload, typename Finish>
     __device__ __forceinline__ void backward(Values &s, Values &e, Values &dweight, Values &dbias,
                                              Reload reload, Finish finish) {
         const auto again = take_out_mean(s, reload);
-        Values products; // e s
-        const auto turn_e_into_t = [&] {
-            for_piece([&](int i, int j) { products.at[i][j] = e.at[i][j] * s.at[i][j]; });
-            update(e, gain(), [](Real a, Real b) { return a * b; });
+        // It is rounded alike both times, so that its mean cancels it in a row of one column.
+        const auto t_of = [&] {
+            Values t = gain();
+            update(t, e, [](Real a, Real b) { return rounded_product(a, b); });
+            return t;
         };
         Real means[3] = {}; // of s^2, s t and t
         walk.pass(again, [&] {
-            if (MayCenter && walk.wants_sums(dbias_sums)) add_to(dbias, e);
+            if (Kind != rms_norm) add_to(dbias, e);
             walk.keep_sums(dbias_sums, dbias);
-            turn_e_into_t();
+            const Values t = t_of();
             means[0] += sum_over_piece([&](int i, int j) { return s.at[i][j] * s.at[i][j]; });
-            means[1] += sum_over_piece([&](int i, int j) { return s.at[i][j] * e.at[i][j]; });
-            if (centers()) means[2] += sum_over_piece([&](int i, int j) { return e.at[i][j]; });
+            means[1] += sum_over_piece([&](int i, int j) { return s.at[i][j] * t.at[i][j]; });
+            if (centers()) means[2] += sum_over_piece([&](int i, int j) { return t.at[i][j]; });
         });
         if (centers())
             walk.average(means);
         else
             walk.average(reinterpret_cast<Real(&)[2]>(means));
         // A row that does not exist must add no NaN to the sums, though epsilon be 0.
-        const Real rate = walk.has_row() ? rate_for(means[0]) : 0, slope = means[1] * rate * rate;
-        walk.pass([&] { again(), turn_e_into_t(); },
-                  [&] {
-                      update(dweight, products,
-                             [=](Real sum, Real product) { return fma(product, rate, sum); });
-                      walk.keep_sums(dweight_sums, dweight);
-                      update(e, s, [&](Real t, Real value) {
-                          return (fma(value, -slope, t) - (MayCenter ? means[2] : 0)) * rate;
-                      });
-                      finish(rate);
-                  });
+        const Real rate = walk.has_row() ? rate_for(means[0]) : 0, slope = means[1] * rate;
+        walk.pass(again, [&] {
+            const Values t = t_of();
+            for_piece([&](int i, int j) {
+                const Real n = s.at[i][j] *= rate;
+                dweight.at[i][j] = fma(e.at[i][j], n, dweight.at[i][j]);
+                e.at[i][j] =
+                    fma(n, -slope, Kind == rms_norm ? t.at[i][j] : t.at[i][j] - means[2]) * rate;
+            });
+            walk.keep_sums(dweight_sums, dweight);
+            finish();
+        });
     }
 };
 

@@ -37,11 +37,9 @@ template <typename Walk> struct Run {
     Index batch, head, token;
     typename Access::Fetched fetched_cos, fetched_sin;
 
-    __device__ __forceinline__ Run(const Walk &walk, const ef_rope_options &options,
-                                   bool is_ahead = false)
+    __device__ __forceinline__ Run(const Walk &walk, const ef_rope_options &options, Index row)
         : walk(walk), rotation(options.problem.rotation) {
-        std::conditional_t<sizeof(Index) == 4, uint32_t, int64_t> index =
-            walk.row + is_ahead * Index(walk.p.ahead);
+        std::conditional_t<sizeof(Index) == 4, uint32_t, int64_t> index = row;
         head = take_remainder(index, options.runs) * options.run;
         token = take_remainder(index, options.tokens);
         batch = index;
@@ -87,17 +85,63 @@ template <typename Walk> struct Run {
     }
 };
 
-template <typename Access>
+// The inputs of one head after another, through all the runs of a row group.
+template <typename Walk, int Inputs> struct HeadQueue {
+    using Access = typename Walk::Access;
+    const Walk &walk;
+    const ef_rope_options &options;
+    InputQueue<Access, Inputs> queue;
+    // Of the next head to request: its run, the heads that are left in that, and its lines.
+    typename Walk::Index row;
+    int left = 0;
+    char *next[Inputs];
+
+    __device__ __forceinline__ HeadQueue(const Walk &walk, const ef_rope_options &options)
+        : walk(walk), options(options), row(walk.row + walk.p.step) {
+#pragma unroll 1
+        for (int step = 0; step < queue.depth; step++) {
+            request();
+            if (step + 1 < queue.depth) queue.advance();
+        }
+    }
+
+    __device__ __forceinline__ const ef_heads &heads(int input) const {
+        return input == 0 ? options.input : options.problem.x;
+    }
+
+    __device__ __forceinline__ void request() {
+        if (left-- == 0) {
+            left = options.run - 1;
+            if (row >= 0) row -= walk.p.step;
+            const Run<Walk> run(walk, options, row);
+#pragma unroll
+            for (int i = 0; i < Inputs; i++) next[i] = run.in(heads(i)).data;
+        }
+#pragma unroll
+        for (int i = 0; i < Inputs; i++) {
+            const Line line = {next[i], heads(i).dtype};
+            queue.request(i, line, walk.piece, row >= 0);
+            next[i] = Access::advance(line, 1, heads(i).head_stride).data;
+        }
+    }
+
+    // Of head `index` of the run.
+    __device__ __forceinline__ auto take(int input, const Run<Walk> &run, int index) const {
+        const Line line = Access::advance(run.in(heads(input)), index, heads(input).head_stride);
+        return Access::decode(queue.take(input, line, walk.piece), line.dtype);
+    }
+};
+
+template <typename Access, Centering Kind = either_norm>
 __device__ __forceinline__ void forward(const ef_row_walk &p, const ef_rope_options &options) {
-    using Walk = RowWalk<Access, Pairs>;
+    using Walk = RowWalk<Access, Pairs, true>;
     const ef_rope_problem &rope = options.problem;
     Walk walk(p, {p, options});
-    walk.template for_each_row<false>([&] {
-        Run<Walk> run(walk, options), target = run;
-        Line x = run.in(rope.x);
-#pragma unroll 1
-        for (int i = 0; i < options.run; i++)
-            walk.prefetch(Access::advance(x, i, rope.x.head_stride));
+    HeadQueue<Walk, 1> inputs(walk, options);
+    Normalizer<Walk, Kind> normalizer(walk, rope.rotation.rule);
+    normalizer.keep_gain();
+    walk.for_each_row([&] {
+        Run<Walk> run(walk, options, walk.row), target = run;
         run.fetch_tables();
 
         bool is_bad = false;
@@ -111,68 +155,63 @@ __device__ __forceinline__ void forward(const ef_row_walk &p, const ef_rope_opti
         }
         Line y = target.in(rope.y);
 #pragma unroll 1
-        for (int i = 0; i < options.run; i++) {
+        for (int i = 0; i < options.run; i++, y = Access::advance(y, 1, rope.y.head_stride)) {
             typename Access::Values s;
-            const auto load = [&] { s = walk.load(x); };
+            const auto load = [&] { s = inputs.take(0, run, i); };
             const auto finish = [&] {
                 run.template rotate<false>(s);
                 if (is_bad) update(s, [](auto) { return NAN; });
                 if (!is_bad || !rope.scatters) walk.store(y, s);
             };
+            inputs.queue.advance();
             if (!walk.is_long()) load();
+            inputs.request();
             if (rope.rotation.normalizes)
-                Normalizer<Walk, Run<Walk>::full>{walk, rope.rotation.rule}.forward(s, load,
-                                                                                    finish);
+                normalizer.forward(s, load, finish);
             else
                 walk.pass(load, finish);
-            x = Access::advance(x, 1, rope.x.head_stride),
-            y = Access::advance(y, 1, rope.y.head_stride);
         }
         if (is_bad && walk.rank == 0 && run.head == 0) report_bad_position(rope.alarm);
     });
 }
 
-template <typename Access>
+template <typename Access, Centering Kind = either_norm>
 __device__ __forceinline__ void backward(const ef_row_walk &p, const ef_rope_options &options) {
-    using Walk = RowWalk<Access, Pairs>;
+    using Walk = RowWalk<Access, Pairs, true>;
     using Values = typename Access::Values;
     const ef_rope_problem &rope = options.problem;
     Walk walk(p, {p, options});
+    HeadQueue<Walk, 2> inputs(walk, options);
+    Normalizer<Walk, Kind> normalizer(walk, rope.rotation.rule);
+    normalizer.keep_gain();
     Values dweight = {}, dbias = {};
-    walk.template for_each_row<true>([&] {
-        Run<Walk> run(walk, options);
-        Line x = run.in(rope.x), dy = run.in(options.dy), dx = run.in(rope.y);
+    walk.for_each_row([&] {
+        Run<Walk> run(walk, options, walk.row);
         run.fetch_tables();
+        Line dx = run.in(rope.y);
 #pragma unroll 1
-        for (int i = 0; i < options.run; i++) {
-            const Line next_x = Access::advance(x, 1, rope.x.head_stride),
-                       next_dy = Access::advance(dy, 1, options.dy.head_stride);
+        for (int i = 0; i < options.run; i++, dx = Access::advance(dx, 1, rope.y.head_stride)) {
             Values s, e;
             const auto load = [&] {
-                const auto fetched_x = walk.fetch(x), fetched_dy = walk.fetch(dy);
-                if (i + 1 < options.run) {
-                    walk.prefetch(next_x), walk.prefetch(next_dy);
-                } else if (walk.prefetches()) {
-                    const Run<Walk> next(walk, options, true);
-                    walk.prefetch(next.in(rope.x)), walk.prefetch(next.in(options.dy));
-                }
-                e = Access::decode(fetched_dy, dy.dtype);
+                e = inputs.take(0, run, i);
+                if (rope.rotation.normalizes) s = inputs.take(1, run, i);
                 run.template rotate<true>(e);
-                s = Access::decode(fetched_x, x.dtype);
             };
-            const auto finish = [&](auto...) { walk.store(dx, e); };
+            const auto finish = [&] { walk.store(dx, e); };
+            inputs.queue.advance();
             if (!walk.is_long()) load();
+            inputs.request();
             if (rope.rotation.normalizes)
-                Normalizer<Walk, Run<Walk>::full>{walk, rope.rotation.rule}.backward(
-                    s, e, dweight, dbias, load, finish);
+                normalizer.backward(s, e, dweight, dbias, load, finish);
             else
                 walk.pass(load, finish);
-            x = next_x, dy = next_dy, dx = Access::advance(dx, 1, rope.y.head_stride);
         }
     });
     walk.store_sums(dweight_sums, dweight);
-    if (Run<Walk>::full) walk.store_sums(dbias_sums, dbias);
+    if (Kind != rms_norm) walk.store_sums(dbias_sums, dbias);
 }
 
-WALK_KERNELS(ef_rope, 1, forward, ef_rope_options)
-WALK_KERNELS(ef_rope_gradient, 1, backward, ef_rope_options)
+TYPED_WALK_KERNELS(ef_rope, 1, forward, ef_rope_options, rms_norm)
+GENERAL_WALK_KERNELS(ef_rope, 1, forward, ef_rope_options)
+TYPED_WALK_KERNELS(ef_rope_gradient, 1, backward, ef_rope_options, rms_norm)
+GENERAL_WALK_KERNELS(ef_rope_gradient, 1, backward, ef_rope_options)

@@ -8,7 +8,7 @@
 
 typedef struct ef_rope_options {
     ef_rope_problem problem; /* in a backward, its y is dx */
-    ef_heads dy;
+    ef_heads input;          /* what is rotated: x, or in a backward dy */
     int32_t run;
     ef_divisor runs, tokens; /* of a token, and of a sequence */
     int64_t rotated_pieces;  /* which come before those that pass through */
