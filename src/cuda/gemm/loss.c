@@ -95,11 +95,14 @@ void ef_run_loss_gemm(ef_call *call, const ef_gemm_architecture *architecture,
         gemm->loss->first_column + gemm->extents.columns < extents.columns)
         return;
 
-    /* Merging is mostly waiting, so CTAs are small unless they will rewrite their rows. */
+    /* Merging is mostly waiting, so CTAs are small unless they will rewrite their rows, or are too
+     * few to fill the GPU. */
+    enum { FEW_ROWS = 512 };
     const ef_dtype stored = gemm->loss->rows.dlogits.dtype;
     const bool rewrites =
         stored == EF_F16 ||
         (stored && gemm->loss->rows.tokens.rule.smoothing > 0 && !parameters.loss.splits_uniform);
-    const int threads = rewrites ? EF_LOSS_ROW_THREADS : 1 << EF_WARP_BITS;
+    const int threads =
+        rewrites || extents.rows <= FEW_ROWS ? EF_LOSS_ROW_THREADS : 1 << EF_WARP_BITS;
     ef_cuda_launch(call, &finish, ef_pdl_grid_for(extents.rows, threads), &parameters);
 }
