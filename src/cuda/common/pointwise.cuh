@@ -177,7 +177,7 @@ __device__ __forceinline__ void activate(Fragment<Real, Rows, Columns> &values,
     case EF_HARDSWISH: return update(values, [](Real z) { return hardswish(z); });
     case EF_GELU: return update(values, [](Real z) { return z * normal_distribution(z); });
     case EF_GELU_TANH:
-    default: return update(values, [](Real z) { return z * sigmoid(gelu_tanh_argument(z)); });
+    default: return update(values, [](Real z) { return gelu_tanh(z); });
     }
 }
 

@@ -139,9 +139,8 @@ template <typename Real> __device__ __forceinline__ Real hardswish_slope(Real z)
     return z <= -3 ? 0 : z >= 3 ? 1 : z * Real(1.0 / 3) + Real(0.5);
 }
 
-template <typename Real> __device__ __forceinline__ Real bell(Real z) {
-    return exponential(Real(-0.5) * z * z);
-}
+__device__ __forceinline__ float bell(float z) { return power_of_two(z * z * (-0.5f * log2_e)); }
+__device__ __forceinline__ double bell(double z) { return exponential(-0.5 * z * z); }
 
 // Phi(z). In f32, Phi(-a) = bell(a) * t * P(t) with t = 1 / (1 + 0.3 a), where P is a minimax fit
 // with a relative error under 3e-7 up to a = 13.5; the bell is 0 beyond that.
@@ -168,6 +167,16 @@ constexpr double gelu_tanh_a = 1.59576912160573071, gelu_tanh_b = 0.044715 * gel
 template <typename Real> __device__ __forceinline__ Real gelu_tanh_argument(Real z) {
     return z * (Real(gelu_tanh_a) + Real(gelu_tanh_b) * (z * z));
 }
+
+// -log2(e) times that argument, from z and its square.
+__device__ __forceinline__ float gelu_tanh_exponent(float z, float square) {
+    return z * fmaf(square, float(gelu_tanh_b * -log2_e), float(gelu_tanh_a * -log2_e));
+}
+
+__device__ __forceinline__ float gelu_tanh(float z) {
+    return z * reciprocal(1 + power_of_two(gelu_tanh_exponent(z, z * z)));
+}
+__device__ __forceinline__ double gelu_tanh(double z) { return z * sigmoid(gelu_tanh_argument(z)); }
 
 template <typename Real> __device__ __forceinline__ Real gelu_tanh_slope(Real z) {
     const Logistic<Real> gate = logistic(gelu_tanh_argument(z));

@@ -33,10 +33,9 @@ __device__ __forceinline__ void with_subtile(const typename Tile::Accumulators &
 template <typename Tile>
 __device__ __forceinline__ void stage_subtile(const Tile &tile,
                                               const typename Tile::Accumulators &accumulators,
-                                              int block, int across) {
+                                              int block, int across, unsigned lane = fresh_lane()) {
     static_assert(Tile::span * 2 >= subtile_columns * sizeof(float),
                   "a subtile must fit the staging");
-    const unsigned lane = fresh_lane();
     const uint32_t first =
         shared_address(tile.staging) + staged_quad(lane / 4, lane / 2 % 2) + lane % 2 * 8;
     __syncwarp();
@@ -53,9 +52,9 @@ __device__ __forceinline__ void stage_subtile(const Tile &tile,
 // lie along a row, and then down the rows.
 template <int Rows, int Columns, typename Tile>
 __device__ __forceinline__ void read_staged(const Tile &tile, int first,
-                                            Fragment<float, Rows, Columns> &values) {
+                                            Fragment<float, Rows, Columns> &values,
+                                            unsigned lane = fresh_lane()) {
     constexpr int lanes_across = subtile_columns / Columns, row_step = 32 / lanes_across;
-    const unsigned lane = fresh_lane();
     const unsigned start =
         staged_quad(first + lane / lanes_across, lane % lanes_across * (Columns / 4));
 #pragma unroll
@@ -105,14 +104,17 @@ __device__ __forceinline__ void for_each_subtile(const Tile &tile, int first_col
 // Brings the tile's part of a matrix with contiguous rows into L2, for use after the main loop.
 template <typename Tile>
 __device__ __forceinline__ void prefetch_tile(const Tile &tile, const ef_matrix &matrix) {
-    const int thread = 32 * tile.warp + tile.lane, row = tile.row + thread;
     if (matrix.column_stride != 1 || matrix.row_stride == 0) return;
-    const char *first = cursor_at<4>(matrix, {tile.batch, row, tile.column}).first;
-    const bool has_row = thread < 64 * Tile::blocks && row < tile.shape.m;
     const int bytes = min(tile.shape.n - tile.column, tile.width()) * element_size(matrix.dtype);
 #pragma unroll
-    for (int offset = 0; offset < Tile::columns * sizeof(float); offset += 128)
-        if (has_row && offset < bytes) prefetch_l2(first + offset);
+    for (int top = 0; top < 64 * Tile::blocks; top += Tile::threads) {
+        const int down = top + 32 * tile.warp + tile.lane, row = tile.row + down;
+        const char *first = cursor_at<4>(matrix, {tile.batch, row, tile.column}).first;
+        const bool has_row = down < 64 * Tile::blocks && row < tile.shape.m;
+#pragma unroll
+        for (int offset = 0; offset < Tile::columns * sizeof(float); offset += 128)
+            if (has_row && offset < bytes) prefetch_l2(first + offset);
+    }
 }
 
 #endif
