@@ -9,6 +9,7 @@
 #ifndef EF_BACKEND_BACKEND_H
 #define EF_BACKEND_BACKEND_H
 
+#include "backend/adapter.h"
 #include "backend/attention_general.h"
 #include "backend/copies.h"
 #include "backend/elementwise.h"
@@ -80,6 +81,8 @@ struct ef_backend {
     bool multiplies_narrow;
     /* If not set, `gemm` never sees the tags of gates. */
     bool fuses_gates;
+    /* The same for EF_FUSE_ROTATION. */
+    bool fuses_rotation;
     /* Whether `gemm` can take a_sums at all. */
     bool fuses_sums;
 
@@ -103,6 +106,8 @@ struct ef_backend {
 
     /* Optional, and may decline anything. The work of a `map` for each copy. */
     bool (*copy_several)(ef_call *call, const ef_copies *copies);
+    /* Optional, and may decline anything, but only all of them at once. */
+    bool (*adapter_gradients)(ef_call *call, const ef_adapter_gradient *gradients, int count);
     /* Optional, and may decline anything. `cross_entropy` for all the tokens of a call, without a
      * survey: their loss, if they have one, is a single sum. If it `averages`, it finds the divisor
      * too. */

@@ -3,11 +3,11 @@
 #define EF_BACKEND_GEMM_H
 
 #include "backend/epilogue.h"
+#include "backend/rope.h"
 #include "backend/softmax.h"
 
 /* What a GEMM does with its accumulators. Every tag but the first combines several columns of a
- * row, which elementwise ops cannot, and has its arguments in the union of ef_gemm. A norm of each
- * head or a rotation would be one more tag and one more member. */
+ * row, which elementwise ops cannot, and has its arguments in the union of ef_gemm. */
 typedef enum ef_fusion {
     /* `epilogue` alone. */
     EF_FUSE_ELEMENTWISE,
@@ -19,6 +19,8 @@ typedef enum ef_fusion {
     EF_FUSE_GATE_GRADIENT,
     /* `loss`, with a b^T as logits. */
     EF_FUSE_LOSS,
+    /* `epilogue`, which has at most one EF_OP_ADD of a bias, then `heads`. */
+    EF_FUSE_ROTATION,
 } ef_fusion;
 
 /* The elementwise part of a gated layer, whose b and second_b have no batch. All are
@@ -33,6 +35,14 @@ typedef struct ef_gating {
     ef_matrix dgate, dvalue;
     ef_activation activation; /* may be EF_IDENTITY */
 } ef_gating;
+
+/* The result has a row for each token, and its first columns are heads: the queries, and then the
+ * keys. Each kind has a rotation, and the two differ only in their number of heads and their rule.
+ */
+typedef struct ef_rotated_heads {
+    ef_rotation queries, keys;
+    ef_matrix y; /* optional: takes the rotated heads, and the epilogue's y has them as they were */
+} ef_rotated_heads;
 
 /* One more product a b^T that a GEMM adds to its own before the epilogue, as further K. */
 typedef struct ef_gemm_term {
@@ -59,6 +69,7 @@ typedef struct ef_gemm {
         ef_normalization normalization;
         const ef_gating *gating;
         const struct ef_fused_loss *loss;
+        const ef_rotated_heads *heads;
     };
 
     /* Optional counts on the device, for the elementwise and loss tags. A backend may leave the
@@ -74,9 +85,9 @@ typedef struct ef_gemm {
     ef_matrix second_b; /* EF_FUSE_GATE's second weight */
 
     /* Optional, for a batch of 1 with no a_sums or live counts. Their matrices are as usable as a
-     * and b, and any backend may decline them. Terms go with the elementwise tag and those of
-     * gates, and their b covers all of N. Pieces go with the elementwise tag; they rise strictly,
-     * and lie inside N. */
+     * and b, and any backend may decline them. Both go with the elementwise tag and with a
+     * rotation, and terms with the tags of gates too. A term's b covers all of N. Pieces rise
+     * strictly, and lie inside N. */
     int32_t term_count, piece_count;
     const ef_gemm_term *terms;
     const ef_gemm_piece *pieces;

@@ -70,8 +70,10 @@ static int64_t hopper_chunk_cost(const ef_call *call, int64_t classes, int64_t k
 static const ef_backend hopper_backend = {
     ANY_GPU,
     .fuses_gates = true,
+    .fuses_rotation = true,
     .fuses_sums = true,
     .gemm = hopper_gemm,
+    .adapter_gradients = ef_cuda_adapter_gradients,
     .loss_scratch = hopper_loss_scratch,
     .chunk_cost = hopper_chunk_cost,
     .attention = ef_hopper_attention,
@@ -80,9 +82,11 @@ static const ef_backend hopper_backend = {
 
 /* ---- The others, which multiply with mma.sync ------------------------------------------------ */
 
-/* Even where mma.sync is far from a card's peak, these are many times as fast as the general path.
- */
-#define MMA_ATTENTION .attention = ef_mma_attention, .attention_gradient = ef_mma_attention_gradient
+/* Even where mma.sync is far from a card's peak, its attention is many times as fast as the general
+ * path, and an adapter's gradients wait only for memory. */
+#define MMA_KERNELS                                                                                \
+    .attention = ef_mma_attention, .attention_gradient = ef_mma_attention_gradient,                \
+    .adapter_gradients = ef_cuda_adapter_gradients
 
 /* cuBLASLt has a tile for every shape and card, so it keeps the products that it can do whole. Our
  * loop takes those for which it would need a further pass or GEMM, or could not skip tokens. */
@@ -101,21 +105,21 @@ static int64_t rtx_loss_scratch(const ef_call *call, const ef_tokens *tokens, ef
 /* sm_86 to sm_89 and sm_12x: RTX 30, 40 and 50, L4 and L40S. Their tensor cores are slow enough for
  * a plain loop to fill them, and their memory is slow enough for every saved pass to count. */
 static const ef_backend rtx_backend = {
-    ANY_GPU, MMA_ATTENTION, .fuses_gates = true, .gemm = rtx_gemm, .loss_scratch = rtx_loss_scratch,
+    ANY_GPU, MMA_KERNELS, .fuses_gates = true, .gemm = rtx_gemm, .loss_scratch = rtx_loss_scratch,
 };
 
 /* The A100, whose tensor cores are twice as fast for their loads as an RTX card's. cuBLASLt's loop
  * is a tenth ahead of a plain one there, which is more than the pass that fusion saves. */
 static const ef_backend a100_backend = {
     ANY_GPU,
-    MMA_ATTENTION,
+    MMA_KERNELS,
     .gemm = ef_general_gemm,
 };
 
 /* The B200, and any GPU that runs from PTX. mma.sync has a third of cuBLASLt's rate there. */
 static const ef_backend b200_backend = {
     ANY_GPU,
-    MMA_ATTENTION,
+    MMA_KERNELS,
     .gemm = ef_general_gemm,
 };
 

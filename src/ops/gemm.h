@@ -4,11 +4,14 @@
 
 #include "backend/backend.h"
 
-/* Any GEMM but a loss, with any operands; extents and K may be 0. Uses up `gemm`. */
+/* Any GEMM but a loss or a rotation, with any operands; extents and K may be 0. Uses up `gemm`. */
 void ef_run_gemm(ef_call *call, ef_gemm *gemm);
 
 /* The same for one with rows, and no gate, terms or pieces. */
 void ef_run_single_gemm(ef_call *call, ef_gemm *gemm);
+
+/* Returns false, having written nothing, if the backend does not fuse this rotation. */
+bool ef_try_rotating_gemm(ef_call *call, ef_gemm gemm, const ef_rotated_heads *heads);
 
 /* EF_FUSE_GATE_GRADIENT without the fused kernel. Its outputs need no padding, and its epilogue may
  * have ops, which apply to the gradient of hidden. */

@@ -57,6 +57,12 @@ static bool try_whole(ef_call *call, const ef_gemm *gemm) {
     return done;
 }
 
+bool ef_try_rotating_gemm(ef_call *call, ef_gemm gemm, const ef_rotated_heads *heads) {
+    gemm.fusion = EF_FUSE_ROTATION;
+    gemm.heads = heads;
+    return call->backend->fuses_rotation && try_whole(call, &gemm);
+}
+
 /* The terms go first, into a wide total, which the GEMM itself adds before its ops. */
 static void add_terms(ef_call *call, const ef_gemm *gemm) {
     const ef_dtype dtype = ef_arithmetic_of(gemm);

@@ -1,4 +1,5 @@
 #include "cuda/gemm/dispatch.h"
+#include <stdlib.h>
 
 static bool is_per_column(ef_matrix operand, ef_extents extents) {
     return operand.row_stride == 0 || extents.rows == 1;
@@ -24,13 +25,23 @@ static bool take_vector(op_reader *ops, ef_epilogue_op_kind kind, bool per_colum
     return true;
 }
 
-static bool match_bias(op_reader ops, const ef_logits *logits, ef_bias_params *params) {
+/* Whether the architecture's store can take it. */
+static bool has_rows_of(ef_matrix matrix, const ef_gemm *gemm) {
+    return matrix.dtype == gemm->a.dtype &&
+           (matrix.column_stride == 1 || gemm->extents.columns == 1);
+}
+
+static bool match_bias(const ef_gemm *gemm, op_reader ops, const ef_logits *logits,
+                       ef_bias_params *params) {
     ef_matrix factor = {0};
     if (take_vector(&ops, EF_OP_MULTIPLY, true, &factor) &&
         (factor.dtype != EF_F32 || factor.batch_stride != 0 || !is_per_row(factor, ops.extents)))
         return false;
-    *params = (ef_bias_params){factor, *logits};
-    return ops.next == ops.end;
+    *params = (ef_bias_params){factor, .logits = *logits};
+    if (ops.next + 1 != ops.end || ops.next->kind != EF_OP_ADD) return ops.next == ops.end;
+    const ef_matrix addend = params->addend = ops.next->operand;
+    return has_rows_of(addend, gemm) &&
+           (addend.batch_stride | addend.row_stride | ops.extents.columns) % 8 == 0;
 }
 
 static bool match_exp(op_reader ops, const ef_logits *logits, bool per_column,
@@ -59,15 +70,14 @@ static bool match_epilogue(const ef_gemm_architecture *architecture, const ef_ge
     *epilogue = (ef_kernel_epilogue){.y = y};
     ef_epilogue_params *params = &epilogue->params;
 
-    const bool suits_store =
-        y.dtype == gemm->a.dtype && (y.column_stride == 1 || gemm->extents.columns == 1);
+    const bool suits_store = has_rows_of(y, gemm);
     if (gemm->fusion == EF_FUSE_SOFTMAX) {
         epilogue->kind = EF_EPILOGUE_softmax;
         params->softmax = (ef_softmax_params){logits, {.normalization = gemm->normalization}};
         return ops.next == ops.end && (suits_store || !ef_present(y)) &&
                architecture->supports(gemm, epilogue->kind);
     }
-    if (suits_store && match_bias(ops, &logits, &params->bias) &&
+    if (suits_store && match_bias(gemm, ops, &logits, &params->bias) &&
         architecture->supports(gemm, EF_EPILOGUE_bias)) {
         epilogue->kind = EF_EPILOGUE_bias;
     } else if (suits_store &&
@@ -78,6 +88,9 @@ static bool match_epilogue(const ef_gemm_architecture *architecture, const ef_ge
     } else {
         epilogue->kind = EF_EPILOGUE_ops;
         params->ops = (ef_ops_params){.logits = logits, .rest.y = y};
+        if (suits_store && ops.next + 2 == ops.end && ops.next[0].kind == EF_OP_STORE &&
+            ops.next[1].kind == EF_OP_ACTIVATE && has_rows_of(ops.next->operand, gemm))
+            epilogue->second_y = ops.next++->operand;
         if (suits_store && ops.next + 1 == ops.end && ops.next->kind == EF_OP_ACTIVATE)
             params->ops.activation = ops.next++->activation;
         while (ops.next != ops.end) params->ops.rest.ops[params->ops.rest.op_count++] = *ops.next++;
@@ -222,11 +235,15 @@ static void match_layouts(ef_call *call, ef_gemm *gemm) {
     *odd = ef_copy_of(call, *odd, (ef_extents){1, gemm->extents.columns, gemm->k}, odd->dtype);
 }
 
-/* `gate_gradient` reads its inputs in aligned runs of 8 elements of the operands' dtype. */
+/* `gate_gradient` counts the bytes between rows in 32 bits. */
+static bool has_near_rows(ef_matrix matrix) { return llabs(matrix.row_stride) < INT32_MAX / 2; }
+
+/* It reads its inputs in aligned runs of 8 elements of the operands' dtype. */
 static void align_input(ef_call *call, const ef_gemm *gemm, ef_matrix *input) {
     if (!ef_present(*input)) return;
     if (input->dtype != gemm->a.dtype || input->column_stride != 1 || input->row_stride % 8 != 0 ||
-        gemm->extents.columns % 8 != 0 || (uintptr_t)input->data % 16 != 0)
+        gemm->extents.columns % 8 != 0 || (uintptr_t)input->data % 16 != 0 ||
+        !has_near_rows(*input))
         *input = ef_copy_of(call, *input, gemm->extents, gemm->a.dtype);
 }
 
@@ -236,7 +253,8 @@ static bool run_gated(ef_call *call, const ef_gemm_architecture *architecture, e
     ef_gemm tiled = {gemm.extents,       gemm.k, gemm.a, gemm.b, .term_count = gemm.term_count,
                      .terms = gemm.terms};
     if (forward) tiled.extents.columns = 2 * ef_round_up(gemm.extents.columns, EF_SUBTILE_N);
-    if (!is_in_range(&tiled) || (!forward && gemm.gating->dgate.dtype != gemm.a.dtype))
+    if (!is_in_range(&tiled) || (!forward && (gemm.gating->dgate.dtype != gemm.a.dtype ||
+                                              !has_near_rows(gemm.gating->dgate))))
         return false;
 
     ef_kernel_epilogue epilogue = {.kind = forward ? EF_EPILOGUE_gated : EF_EPILOGUE_gate_gradient,
@@ -262,6 +280,8 @@ bool ef_dispatch_gemm(ef_call *call, const ef_gemm_architecture *architecture,
     case EF_FUSE_SOFTMAX: return is_in_range(gemm) && run_softmax(call, architecture, gemm);
     case EF_FUSE_GATE:
     case EF_FUSE_GATE_GRADIENT: return run_gated(call, architecture, *gemm);
+    case EF_FUSE_ROTATION:
+        return is_in_range(gemm) && ef_run_rotating_gemm(call, architecture, gemm);
     case EF_FUSE_LOSS: ef_run_loss_gemm(call, architecture, gemm); return true;
     }
     return false;

@@ -23,7 +23,7 @@ typedef struct ef_gemm_plan {
 typedef struct ef_kernel_epilogue {
     ef_epilogue_kind kind;
     ef_epilogue_params params;
-    ef_matrix y; /* for the architecture's store; may be absent */
+    ef_matrix y, second_y; /* for the architecture's stores; may be absent */
     ef_a_sums a_sums;
     /* Its warps vote on their arithmetic, so rows and columns past the matrix must accumulate
      * zeros, and not whatever shared memory held. */
@@ -65,6 +65,8 @@ int64_t ef_fused_loss_scratch(const ef_gemm_architecture *architecture, const ef
 /* The parts of ef_dispatch_gemm that have files of their own. */
 void ef_run_softmax_gemm(ef_call *call, const ef_gemm_architecture *architecture,
                          const ef_gemm *gemm, ef_kernel_epilogue *epilogue);
+bool ef_run_rotating_gemm(ef_call *call, const ef_gemm_architecture *architecture,
+                          const ef_gemm *gemm);
 void ef_run_loss_gemm(ef_call *call, const ef_gemm_architecture *architecture, const ef_gemm *gemm);
 
 /* Whether `totals` can do the work of `ops`: y has contiguous rows of f32, and the ops at most

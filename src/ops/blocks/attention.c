@@ -118,12 +118,23 @@ static int64_t choose_run(const pass *at, int run, ef_rotation *rotation) {
     return run == QUERIES ? 0 : heads;
 }
 
-static void rotate(const pass *at) {
+/* Whether the GEMM has run, and has rotated its own result. */
+static bool rotate_in_epilogue(const pass *at, ef_gemm gemm, ef_rotation rotation) {
+    if (at->block->rotated == 0 || at->block->args->key_cache) return false;
+    ef_rotated_heads heads = {.queries = rotation, .keys = rotation};
+    heads.queries.rule = ef_rule_of(at->frame.call, &at->block->norms[QUERIES]);
+    heads.keys.rule = ef_rule_of(at->frame.call, &at->block->norms[KEYS]);
+    heads.keys.shape.heads = at->problem.key_heads;
+    if (keeps_both(at->block)) heads.y = ef_matrix_at(at->qkv, 0, 0, gemm.extents.columns);
+    return ef_try_rotating_gemm(at->frame.call, gemm, &heads);
+}
+
+static void rotate(const pass *at, ef_rotation rotation) {
     ef_call *call = at->frame.call;
     const ef_attention_problem *problem = &at->problem;
     const bool caches = at->block->args->key_cache;
-    ef_rope_problem rope = {start_rotation(at), .positions = at->block->positions,
-                            .capacity = problem->keys, .alarm = problem->alarm};
+    ef_rope_problem rope = {rotation, .positions = at->block->positions, .capacity = problem->keys,
+                            .alarm = problem->alarm};
     for (int run = 0; run < count_runs(at->block); run++) {
         const int64_t first = choose_run(at, run, &rope.rotation);
         rope.x = heads_in(problem, at->qkv, first, rope.rotation.shape.heads);
@@ -145,8 +156,11 @@ static void plan_forward(ef_call *call, const void *untyped) {
     ef_gemm gemm = ef_describe_product(&at.frame.first, ef_enter_branch(&at.frame));
     ef_add_op(&gemm.epilogue, EF_OP_ADD, ef_join_biases(&at.frame.first));
     gemm.epilogue.y = at.qkv;
-    ef_run_gemm(call, &gemm);
-    rotate(&at);
+    const ef_rotation rotation = start_rotation(&at);
+    if (!rotate_in_epilogue(&at, gemm, rotation)) {
+        ef_run_gemm(call, &gemm);
+        rotate(&at, rotation);
+    }
     call->used = used;
     ef_plan_attention(call, &at.problem);
     ef_leave_branch(&at.frame, at.attended);

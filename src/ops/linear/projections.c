@@ -263,12 +263,40 @@ ef_matrix ef_join_biases(const ef_product *product) {
 
 /* ---- Backward -------------------------------------------------------------------------------- */
 
+/* Whether the backend has made dt and all of dB in one pass over dz. */
+static bool try_one_pass(const ef_product *product, ef_matrix dz) {
+    const ef_projections *group = product->group;
+    if (!product->call->backend->adapter_gradients) return false;
+    ef_adapter_gradient all[EF_MAX_PARTS];
+    int count = 0;
+    for (const ef_projection_part *part = group->parts; part < end_of(group); part++) {
+        if (part->ranks.count == 0) continue;
+        if (!part->given.dlora_b.tensor) return false;
+        all[count] = (ef_adapter_gradient){product->rows,
+                                           part->outputs.count,
+                                           part->ranks.count,
+                                           from_column(dz, part->outputs),
+                                           from_column(product->t, part->ranks),
+                                           ef_matrix_of(part->given.lora_b),
+                                           from_column(product->dt, part->ranks),
+                                           part->lora_scale,
+                                           .db.scale = product->scale * part->lora_scale};
+        ef_aim(&all[count++].db, ef_target_of(part->given.dlora_b));
+    }
+    return product->call->backend->adapter_gradients(product->call, all, count);
+}
+
 void ef_start_gradients(ef_product *product, ef_matrix dz) {
     const ef_projections *group = product->group;
     if (group->rank == 0) return;
     product->dt = take(product, product->rows, group->rank, product->dtype);
     ef_copies copies = {0};
     product->a = stack_a(product, lies_transposed(group), &copies);
+    product->has_db = try_one_pass(product, dz);
+    if (product->has_db) {
+        make_copies(product->call, &copies);
+        return;
+    }
     const int64_t used = product->call->used;
     /* B lies transposed, since a GPU narrows its tiles only for operands that are dense along K. */
     const ef_matrix b = take_operand(product, group->outputs, group->rank, true);
@@ -408,8 +436,9 @@ void ef_finish_gradients(const ef_product *product, ef_matrix x, ef_matrix dz) {
                       b = {part->outputs, .matrix = ef_target_of(own->dlora_b)};
         weights[i] = (learner){part->outputs, ef_target_of(own->dweight), ef_target_of(own->dbias)};
         if (part->ranks.count == 0) continue;
-        learn(product, b, dz, from_column(product->t, part->ranks), part->ranks.count,
-              product->scale * part->lora_scale);
+        if (!product->has_db)
+            learn(product, b, dz, from_column(product->t, part->ranks), part->ranks.count,
+                  product->scale * part->lora_scale);
         if (!group->drops)
             adapters[adapter_count++] = a;
         else if (own->dlora_a.tensor)

@@ -72,6 +72,7 @@ typedef struct ef_product {
     double scale;    /* of z */
     ef_matrix t, dt; /* t is the plan's to provide, if there are adapters */
     ef_matrix a;     /* the stacked lora_a, in a backward */
+    bool has_db;     /* the gradients of lora_b came with dt */
     ef_gemm_term terms[EF_MAX_GEMM_TERMS];
     ef_gemm_piece pieces[EF_MAX_GEMM_PIECES];
 } ef_product;
@@ -85,7 +86,7 @@ ef_gemm ef_describe_product(ef_product *product, ef_matrix x);
 /* The parts' biases as one row; absent if none has one. */
 ef_matrix ef_join_biases(const ef_product *product);
 
-/* Starts a backward, by computing any dt and stacking A. */
+/* Starts a backward, by computing any dt and stacking A. It may write dB already. */
 void ef_start_gradients(ef_product *product, ef_matrix dz);
 
 /* The GEMM for dx, with no y yet. Its epilogue has one op if the adapters drop, and otherwise none.

@@ -102,10 +102,20 @@ static const char *const table[] = {
 static const char *const large[] = {
     MLP " bf16 M=400 N={392,381} K=200 activation=silu norm_before gains {gated,adjacent R=16" LORA
         "}",
+    MLP HALVES
+    " M=410 N=392 K=200 activation={gelu_tanh,gelu,relu_squared} {gated,} biases norm_before",
+    "mlp_block_backward bf16 M=4100 N=2056 K=16 R=8 activation=silu gated dx gate.dlora_b "
+    "up.dlora_b "
+    "up.dlora_a" LORA,
     MLP " f32 as_bf16 M=400 N=392 K=200 activation=gelu biases norm_after gains centered "
         "branch_dropout=0.1",
     ATTENTION " bf16 B=2 M=200 K=264 H=4 G=2 D={128,64} cos causal_offset=0 norm_before gains "
               "{head_norms,adjacent R=16" LORA "}",
+    /* Enough tiles for a GPU to rotate in the epilogue */
+    "attention_block" HALVES " B=23 M=35 K=40 {H=8 G=2 D=128,H=16 G=2 D=64} cos causal_offset=0 "
+    "{,head_norms gains} {,save}",
+    ATTENTION " bf16 B=23 M=35 K=40 H=8 G=2 D=128 causal_offset=0 {cos[BMC] biases qkv,"
+              "cos:shift head_norms gains unit_offset,cos adjacent R=16" LORA "}",
     ATTENTION " bf16 M=260 K=136 H=2 G=2 D=256 cos causal_offset=0 window=100 softcap=20 "
               "norm_before norm_branch gains unit_offset",
     ATTENTION " f16 B=3 M=150 K=192 H=3 D=64 biases key_lengths dropout=0.1 branch_dropout=0.1 "

@@ -196,14 +196,21 @@ static const char *const large[] = {
     "linear bf16 M=1409 N={872,1048,1224,1400,1576,1752,1928,2104,2280,2456,2632,2808} K=200 bias"
     " {,activation=gelu,d0 y:@d0}",
     "linear f16 M=1409 N={1047,1752} K=200 bias y{,:pad,:odd} {,activation=silu}",
-    "linear" HALVES " M=163 N=16000 K=328 bias",
-    "linear" HALVES " M=4400 N={840,928,1016} K=328 bias",
-    "linear" HALVES " M=330 N={11312,11664,12720} K=328 bias",
+    "linear" HALVES " M=163 N=16000 K=328 bias {,d0}",
+    "linear" HALVES " M=4400 N={840,928,1016} K=328 bias {,d0,d0:shift}",
+    "linear" HALVES " M=330 N={11312,11664,12720} K=328 bias {,d0:pad}",
+    "linear" HALVES " M=1409 N={872,1401} K=200 bias activation=gelu preactivation{,:odd}",
+    "linear bf16 {M=2800 K=1096 d0:f32,M=5600 K=904 activation=gelu_tanh preactivation} N=3064 "
+    "bias",
+    "linear bf16 {M=2048 N=2040 K=4104,A=5 M=300 N=264 K=72 x[AMK] weight[ANK]} d0",
     "linear" HALVES " M=100 N={1104,1632,2160,3216,6384} K=1096 bias {,activation=relu,d0}",
     "linear bf16 A=37 M=300 N={264,263} K=72 x[AMK] weight{[ANK],[NK]} bias[A1N]",
     "linear_backward" HALVES " M=2950 N={776,777} K=264" GRADIENTS,
     "linear_backward" BOTH " M=40000 N=130 K=72 dx dweight:f32:add dbias",
     "linear_backward bf16 M=300 N=20001 K=72" GRADIENTS,
+    /* A GPU makes dt and dlora_b in one pass */
+    "linear_backward" HALVES " {M=7001 N=1208 R=16,M=130 N=70008 R=8} K=16 lora_scale=2 dx dlora_a "
+    "{dlora_b,lora_b:f32:t dlora_b:f32:add}",
     "linear_backward bf16 M=2950 N=1000 K=136 activation=gelu {preactivation,} "
     "x_activation=silu" GRADIENTS,
     "linear_backward bf16 A=37 M=300 N=136 K=72 x[AMK] weight{[ANK],[NK]}" GRADIENTS,

@@ -34,10 +34,21 @@ template <typename Tile, typename> struct OpsEpilogue : Vectors<Tile, 1> {
             store_span<__half, subtile_columns>(tile, values.at[0], row, column);
     }
 
+    static __device__ __forceinline__ void
+    store_logits(const Tile &tile, const typename Tile::Accumulators &accumulators) {
+#pragma unroll
+        for (int block = 0; block < Tile::blocks; block++)
+            if (tile.shape.dtype == EF_BF16)
+                store_block<__nv_bfloat16>(tile, accumulators, block);
+            else
+                store_block<__half>(tile, accumulators, block);
+    }
+
     __device__ __forceinline__ void finish(const Params &params, const Tile &tile,
                                            typename Tile::Accumulators &accumulators) const {
         constexpr int subtiles_across = Tile::columns / subtile_columns;
         this->form_logits(params.logits, tile, accumulators);
+        if (__builtin_expect(tile.has_second(), 0)) store_logits(tile.second(), accumulators);
         if (params.activation != EF_IDENTITY)
             for_each_subtile<subtiles_across>(
                 tile, tile.column, [&](int block, int across, const Place &) {

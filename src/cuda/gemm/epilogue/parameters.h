@@ -3,6 +3,7 @@
 #define EF_CUDA_GEMM_EPILOGUE_PARAMETERS_H
 
 #include "backend/gemm.h"
+#include "cuda/common/divisor.h"
 #include "cuda/gemm/epilogue/loss_parameters.h"
 
 /* Spelled as in the names of the headers and the kernels. */
@@ -17,6 +18,7 @@ typedef enum ef_epilogue_kind {
     EF_EPILOGUE_gate_gradient,
     EF_EPILOGUE_loss,
     EF_EPILOGUE_loss_gradient,
+    EF_EPILOGUE_rotation,
 } ef_epilogue_kind;
 
 /* An epilogue's unit of work along N: a subtile is this many columns of a warp's 16 rows. */
@@ -25,6 +27,7 @@ enum { EF_SUBTILE_N = 64 };
 /* Vectors with an element for each column, and those with one for each row. */
 enum { EF_COLUMN_BIAS, EF_COLUMN_LSE, EF_COLUMN_REMAINDER, EF_COLUMN_VECTORS };
 enum { EF_COLUMN_CLASS_WEIGHT = EF_COLUMN_BIAS + 1 }; /* in a loss, which has no column lse */
+enum { EF_COLUMN_GAIN = EF_COLUMN_BIAS + 1 };         /* in a rotation */
 enum { EF_ROW_LSE, EF_ROW_REMAINDER, EF_ROW_FACTOR, EF_ROW_VECTORS };
 
 /* Most epilogues start from the logits z = scale * a * b^T + bias. Any vector may be absent. */
@@ -36,6 +39,7 @@ typedef struct ef_logits {
 typedef struct ef_bias_params {
     ef_matrix factor; /* optional: one f32 on the device */
     ef_logits logits;
+    ef_matrix addend; /* optional: y's dtype, contiguous rows, and strides and N that 8 divides */
 } ef_bias_params;
 
 typedef struct ef_exp_params {
@@ -46,7 +50,8 @@ typedef struct ef_exp_params {
 /* For `ops` and `totals`. */
 typedef struct ef_ops_params {
     ef_logits logits;
-    ef_activation activation; /* if that is the only op, and y is as for `bias` */
+    ef_activation activation; /* if that is the only op, and y is as for `bias`. The logits may then
+                                 be stored too, in the same way. */
     ef_epilogue rest;         /* y, and otherwise the ops after the bias */
 } ef_ops_params;
 
@@ -85,6 +90,18 @@ typedef struct ef_loss_params {
     ef_loss_tiles loss;
 } ef_loss_params;
 
+enum { EF_ROTATED_TILE_N = 128 }; /* one head or two */
+
+/* Whole heads with half-split pairs. The tables have the operands' dtype, and are
+ * [sequences, tokens, head_dim]. The heads go to the second store, if it has a y. */
+typedef struct ef_rotation_params {
+    ef_logits logits; /* if there is a gain, that of a query, each head is RMS-normalised first */
+    ef_matrix key_gain, cos, sin;
+    ef_divisor tokens;
+    int32_t head_dim, first_key, first_value; /* the last two are columns that start a tile */
+    float epsilon, gain_offset;
+} ef_rotation_params;
+
 /* A kernel reads the member that is named after its epilogue. */
 typedef union ef_epilogue_params {
     ef_ops_params ops, totals;
@@ -93,6 +110,7 @@ typedef union ef_epilogue_params {
     ef_softmax_params softmax;
     ef_gating gated, gate_gradient;
     ef_loss_params loss, loss_gradient;
+    ef_rotation_params rotation;
 } ef_epilogue_params;
 
 enum {

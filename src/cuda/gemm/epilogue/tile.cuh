@@ -35,11 +35,12 @@ template <int Blocks, int Columns, int LeastWidth, typename StorePolicy> struct 
     using Accumulators = float[blocks][registers];
 
     const ef_gemm_shape &shape;
-    const typename Store::Params &store;
+    const typename Store::Params &store; // the first of two
     int batch, row, column, n_tile;
     int group, warp, lane; // which four warps of the CTA, which warp of those, and its lane
     char *staging;         // the warp's own shared memory: 16 rows of `span` 16-bit elements
     float *vectors;        // the group's own: vector_count x columns
+    bool staging_is_free = false;
 
     static __device__ __forceinline__ int width_of(const ef_gemm_shape &shape) {
         const int width = has_runtime_width ? shape.tile_n : Columns;
@@ -62,6 +63,15 @@ template <int Blocks, int Columns, int LeastWidth, typename StorePolicy> struct 
     __device__ __forceinline__ int thread_column() const { return 2 * (lane % 4); }
 
     __device__ __forceinline__ bool has_y() const { return store.y.dtype; }
+    __device__ __forceinline__ bool has_second() const { return (&store)[1].y.dtype; }
+    // The same tile of the second output. A store that directly follows one of `Behind` columns can
+    // be staged behind that, and then need not wait for it.
+    template <int Behind = 0> __device__ __forceinline__ OutputTile second() const {
+        static_assert(2 * Behind <= span);
+        return {shape,   (&store)[1], batch, row,  column,
+                n_tile,  group,       warp,  lane, staging + 16 * Behind * 2,
+                vectors, Behind > 0};
+    }
     __device__ __forceinline__ void sync() const { bar_sync(epilogue_barrier + group, threads); }
 };
 

@@ -49,16 +49,8 @@ template <typename Tile, int Count> struct Vectors : EpilogueDefaults {
         }
     }
 
-    // Stages the vectors, and turns the accumulators into scale * accumulator + bias_scale * bias.
-    __device__ __forceinline__ void form_logits(const ef_logits &logits, const Tile &tile,
-                                                typename Tile::Accumulators &accumulators,
-                                                float bias_scale = 1) const {
-        const float scale = logits.scale;
-        bool any = scale != 1;
-#pragma unroll
-        for (int which = 0; which < Count; which++) any |= logits.vectors[which].dtype != 0;
-        if (!any) return;
-
+    __device__ __forceinline__ void stage(const ef_logits &logits, const Tile &tile,
+                                          float bias_scale = 1) const {
         // Another warp may still be reading the previous tile's.
         tile.sync();
 #pragma unroll
@@ -70,7 +62,18 @@ template <typename Tile, int Count> struct Vectors : EpilogueDefaults {
                         elements[which][i].widened(logits.vectors[which].dtype) *
                         (which == EF_COLUMN_BIAS ? bias_scale : 1);
         tile.sync();
+    }
 
+    // Stages the vectors, and turns the accumulators into scale * accumulator + bias_scale * bias.
+    __device__ __forceinline__ void form_logits(const ef_logits &logits, const Tile &tile,
+                                                typename Tile::Accumulators &accumulators,
+                                                float bias_scale = 1) const {
+        const float scale = logits.scale;
+        bool any = scale != 1;
+#pragma unroll
+        for (int which = 0; which < Count; which++) any |= logits.vectors[which].dtype != 0;
+        if (!any) return;
+        stage(logits, tile, bias_scale);
         for_each(
             accumulators,
             [&](float &value, int, int column) {

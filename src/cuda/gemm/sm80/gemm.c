@@ -114,12 +114,15 @@ static ef_cp_async_loader describe_operands(const ef_gemm *gemm) {
     return loader;
 }
 
+static ef_staged_store store_for(ef_matrix y, ef_extents extents) {
+    return (ef_staged_store){y, ef_present(y) && ef_rows_are_aligned(y, extents)};
+}
+
 static void launch(ef_call *call, const ef_gemm *gemm, const ef_gemm_plan *plan,
                    const ef_kernel_epilogue *epilogue) {
     const ef_extents extents = gemm->extents;
     const ef_sm80_params params = {
-        .store = {epilogue->y,
-                  ef_present(epilogue->y) && ef_rows_are_aligned(epilogue->y, extents)},
+        .stores = {store_for(epilogue->y, extents), store_for(epilogue->second_y, extents)},
         .loader = describe_operands(gemm),
         .schedule = plan->schedule,
         .shape = {(int32_t)extents.rows, (int32_t)extents.columns, plan->tile_n, plan->n_tiles,

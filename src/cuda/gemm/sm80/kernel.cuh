@@ -74,7 +74,7 @@ struct MmaKernel {
                                                   const WorkTile &work, char *shared,
                                                   typename Tile::Accumulators &accumulators) {
         const int thread = fresh_thread();
-        Tile tile{params.shape, params.store, work.batch, work.row, work.n_tile * Tile::columns,
+        Tile tile{params.shape, params.stores[0], work.batch, work.row, work.n_tile * Tile::columns,
                   work.n_tile};
         tile.warp = thread / 32 % 4;
         tile.lane = thread % 32;

@@ -41,7 +41,7 @@ typedef struct ef_staged_store {
 
 /* The kernel's one argument. It hands each part its own member, and the shape. */
 typedef struct ef_sm80_params {
-    ef_staged_store store;
+    ef_staged_store stores[2];
     ef_cp_async_loader loader;
     ef_gemm_schedule schedule;
     ef_gemm_shape shape;

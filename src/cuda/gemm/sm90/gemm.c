@@ -57,7 +57,6 @@ static void encode_operands(ef_call *call, const ef_gemm *gemm, const ef_gemm_pl
     const int parts = paired ? 1 : plan->schedule.cluster_m;
     loader->a = describe(gemm->a, batch, m, plan->tile_m, 1,
                          !zero_fill && 2 * (1 + gemm->term_count) <= EF_SM90_MAPS);
-    loader->a_maps_per_term = loader->a.edge_bytes ? 2 : 1;
     loader->b = describe(gemm->b, batch, n, paired ? EF_SUBTILE_N : plan->tile_n, parts,
                          !zero_fill && !paired && gemm->term_count + gemm->piece_count == 0);
 
@@ -75,7 +74,7 @@ static void encode_operands(ef_call *call, const ef_gemm *gemm, const ef_gemm_pl
     ef_gemm_term term = {gemm->k, gemm->a, gemm->b, gemm->second_b};
     for (int64_t i = 0, start = 0;; term = gemm->terms[i++]) {
         const ef_extents b = {paired ? 1 : batch, i == 0 ? end : n, term.k};
-        encode_operand(call, &loader->a_maps[i * loader->a_maps_per_term], term.a,
+        encode_operand(call, &loader->a_maps[loader->a.edge_bytes ? 2 * i : i], term.a,
                        (ef_extents){batch, m, term.k}, loader->a, 1);
         encode_operand(call, &loader->b_maps[i], term.b, b, loader->b, parts);
         if (paired)
@@ -127,7 +126,8 @@ static void launch(ef_call *call, const ef_gemm *gemm, const ef_gemm_plan *plan,
                                      plan->schedule.cluster_m, epilogue->a_sums},
                              .epilogue = epilogue->params};
     encode_loader(call, gemm, plan, epilogue->needs_zero_fill, &params.loader);
-    encode_store(call, gemm, plan->tile_n, epilogue->y, &params.store);
+    encode_store(call, gemm, plan->tile_n, epilogue->y, &params.stores[0]);
+    encode_store(call, gemm, plan->tile_n, epilogue->second_y, &params.stores[1]);
     const ef_cuda_grid grid = {.blocks = plan->ctas,
                                .threads = EF_SM90_THREADS,
                                .shared_bytes = EF_HOPPER_SHARED_BYTES,

@@ -11,7 +11,7 @@
 extern ef_cuda_image ef_image_gemm_sm90_bias, ef_image_gemm_sm90_exp, ef_image_gemm_sm90_softmax,
     ef_image_gemm_sm90_ops, ef_image_gemm_sm90_gated, ef_image_gemm_sm90_gate_gradient;
 extern ef_cuda_image ef_image_gemm_sm90_loss, ef_image_gemm_sm90_loss_gradient,
-    ef_image_gemm_sm90_totals;
+    ef_image_gemm_sm90_totals, ef_image_gemm_sm90_rotation;
 
 /* An epilogue and a tile for which kernels are built. */
 typedef struct variant {
@@ -41,6 +41,7 @@ static variant variants[] = {
     EF_SM90_OPS_TILES(SINGLE)
     EF_SM90_GATED_TILES(SINGLE)
     EF_SM90_GATE_GRADIENT_TILES(PAIR)
+    EF_SM90_ROTATION_TILES(PAIR)
 };
 /* clang-format on */
 
@@ -189,6 +190,11 @@ static bool activates(const ef_gemm *gemm) {
     return false;
 }
 
+static bool adds_matrix(const ef_gemm *gemm) {
+    const int count = gemm->epilogue.op_count;
+    return count > 0 && gemm->epilogue.ops[count - 1].operand.row_stride != 0;
+}
+
 static double estimate_cycles(const ef_gemm *gemm, candidate way, const ef_gemm_plan *plan) {
     const ef_gemm_schedule *schedule = &plan->schedule;
     const ef_extents extents = gemm->extents;
@@ -199,7 +205,8 @@ static double estimate_cycles(const ef_gemm *gemm, candidate way, const ef_gemm_
     const double wgmmas = area / results_per_cycle + k_tile_overhead;
     const double loop = larger(larger(wgmmas, k_tile_latency), loads) * schedule->k_tiles;
     const bool is_bias = way.built->kind == EF_EPILOGUE_bias;
-    const double latency = (is_bias ? bias_latency : other_latency) +
+    const bool adds = is_bias && adds_matrix(gemm);
+    const double latency = (is_bias && !adds ? bias_latency : other_latency) +
                            (plan->mode == EF_SOFTMAX_EXCHANGE ? exchange_latency : 0);
     /* Other epilogues work on whole subtiles. */
     const double padded_area = (double)(plan->tile_m * ef_round_up(way.tile_n, EF_SUBTILE_N));

@@ -76,7 +76,7 @@ struct GemmKernel {
                                                    const EpilogueParams &epilogue_params,
                                                    Scheduler scheduler, Storage &shared, int warp) {
         constexpr bool ping_pong = !Config::cooperative;
-        Tile tile{params.shape, params.store};
+        Tile tile{params.shape, params.stores[0]};
         tile.group = warp / 4;
         tile.warp = warp % 4;
         tile.staging = shared.staging[warp];
@@ -128,7 +128,7 @@ struct GemmKernel {
         if (warp >= 4) {
             if (warp == 4 && elect_sync()) {
                 Loader::prefetch_maps(params.loader);
-                Tile::Store::prefetch_maps(params.store, params.shape);
+                Tile::Store::prefetch_maps(params.stores[0], params.shape);
             }
             if (Config::a_sums && warp / 2 == 3 && params.mma.a_sums.partials &&
                 !params.loader.has_sum_weights) {

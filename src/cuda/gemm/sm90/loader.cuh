@@ -86,9 +86,9 @@ template <typename Config> struct TmaLoader {
                                            uint32_t full) const {
         mbarrier_arrive_expect_tx(full, bytes);
         if (a_bytes > 0)
-            load_operand<Config::tile_m, false>(pipeline.a(), a_map[term * params.a_maps_per_term],
-                                                params.a, batch, row, Config::tile_m, k, false, 0,
-                                                full);
+            load_operand<Config::tile_m, false>(
+                pipeline.a(), a_map[params.a.edge_bytes ? 2 * term : term], params.a, batch, row,
+                Config::tile_m, k, false, 0, full);
     }
 
     // Waits until the pipeline's stage is empty, and fills it with the K tile that starts at `k`.

@@ -16,6 +16,7 @@ enum {
     EF_SM90_TERMS = 4,          /* further operands continue A and B along K */
     EF_SM90_A_SUMS = 8,         /* the sums of A along K, which are a bias gradient */
     EF_SM90_PAIRED_B = 16,      /* a tile's B is half from a gate's weight, half from a value's */
+    EF_SM90_WIDE_STAGING = 32,  /* twice the tile's width, at the price of a stage */
 };
 
 /* The epilogues of linear layers meet all shapes, so they get all that helps an awkward one. */
@@ -23,6 +24,7 @@ enum {
     ((kind) == EF_EPILOGUE_bias || (kind) == EF_EPILOGUE_ops                                       \
          ? EF_SM90_RUNTIME_TILE_N | EF_SM90_SPLIT_K | EF_SM90_TERMS | EF_SM90_A_SUMS               \
      : (kind) == EF_EPILOGUE_gated         ? EF_SM90_PAIRED_B | EF_SM90_TERMS                      \
+     : (kind) == EF_EPILOGUE_rotation      ? EF_SM90_WIDE_STAGING | EF_SM90_TERMS                  \
      : (kind) == EF_EPILOGUE_gate_gradient ? EF_SM90_TERMS                                         \
                                            : 0)
 
@@ -41,6 +43,7 @@ enum {
 #define EF_SM90_TOTALS_TILES(X) X(totals, 128, 192) X(totals, 128, 256)
 #define EF_SM90_GATED_TILES(X) X(gated, 64, 128) X(gated, 128, 128)
 #define EF_SM90_GATE_GRADIENT_TILES(X) X(gate_gradient, 128, 128)
+#define EF_SM90_ROTATION_TILES(X) X(rotation, 128, 128)
 
 enum {
     EF_SM90_THREADS = 384,   /* a producer warpgroup and two consumers */
@@ -73,9 +76,9 @@ typedef struct ef_tma_operand {
     int32_t edge, edge_bytes; /* the first row of that box, or INT32_MAX; and what it brings */
 } ef_tma_operand;
 
-/* The maps of further terms follow the GEMM's own. B's are counted from the other end for the
- * pieces, and for the values of a gate. That leaves room for B's edge map only in a plain GEMM, and
- * for A's beside one further term. */
+/* The maps of further terms follow the GEMM's own, each with its edge map if A has one. B's are
+ * counted from the other end for the pieces, and for the values of a gate. That leaves room for B's
+ * edge map only in a plain GEMM, and for A's beside one further term. */
 typedef struct ef_tma_loader {
     union {
         CUtensorMap a_maps[EF_SM90_MAPS];
@@ -90,9 +93,8 @@ typedef struct ef_tma_loader {
         };
     };
     ef_tma_operand a, b;
-    int32_t a_maps_per_term; /* 2 with edge maps */
-    int32_t cluster_m;       /* CTAs that each multicast a part of B: 1 or 2 */
-    int32_t stages;          /* with EF_SM90_RUNTIME_TILE_N, each of a.bytes + b.bytes */
+    int32_t cluster_m; /* CTAs that each multicast a part of B: 1 or 2 */
+    int32_t stages;    /* with EF_SM90_RUNTIME_TILE_N, each of a.bytes + b.bytes */
     /* Where each further term starts along K, all being padded to whole K tiles, and each further
      * piece along N. INT32_MAX for those that there are not. */
     int32_t term_starts[EF_MAX_GEMM_TERMS], piece_starts[EF_MAX_GEMM_PIECES];
@@ -114,7 +116,7 @@ typedef struct ef_wgmma_params {
 
 /* The kernel's one argument. It hands each part its own member, and the shape. */
 typedef struct ef_sm90_params {
-    ef_tma_store store;
+    ef_tma_store stores[2];
     ef_tma_loader loader;
     ef_gemm_schedule schedule;
     ef_gemm_shape shape;

@@ -25,7 +25,9 @@ template <int TileM, int TileN, int Features> struct GemmConfig {
 
     // What one consumer holds.
     using Tile = OutputTile<cooperative ? 1 : TileM / 64, TileN, least_tile_n,
-                            TmaStore<TileN == 192 ? 192 : 128>>;
+                            TmaStore<(Features & EF_SM90_WIDE_STAGING) ? 2 * TileN
+                                     : TileN == 192                    ? 192
+                                                                       : 128>>;
 };
 
 // The stages get whatever the epilogue leaves.

@@ -72,6 +72,9 @@ template <int StagedColumns> struct TmaStore {
         if (params.has_map && shape.tile_n % EF_SM90_ATOM) prefetch_tensormap(params.tail_map);
     }
 
+    // The caller then synchronises the warp.
+    static __device__ __forceinline__ void wait_for_staging() { tma_store_wait_read(); }
+
     // As store_span.
     template <typename Element, int Span, typename Tile>
     static __device__ __forceinline__ void store(const Tile &tile, const float *values, int row,
@@ -94,7 +97,7 @@ template <int StagedColumns> struct TmaStore {
             words[i] = pack<Element>(values[2 * i], values[2 * i + 1]);
         }
 
-        tma_store_wait_read();
+        if (!tile.staging_is_free) wait_for_staging();
         __syncwarp();
         const uint32_t staging = shared_address(tile.staging);
 #pragma unroll
