@@ -19,10 +19,10 @@ bool ef_decode_attention(ef_call *call, const ef_attention_problem *problem, int
     const ef_attention_decode_plan plan = ef_plan_attention_decode(call, problem, padded_dim);
     if (!plan.warps) return false;
     const int64_t used = call->used;
-    ef_attention_decode parameters = {plan.blocks, (int32_t)ef_group_size(problem),
-                                      (uint32_t)ef_divide_up(1 << 16, problem->queries),
-                                      (float)problem->scale,
-                                      ef_with_aligned_operands(call, *problem)};
+    ef_attention_decode parameters = {
+        plan.blocks, (int32_t)ef_group_size(problem),
+        (uint32_t)ef_divide_up(1 << 16, problem->queries), (float)problem->scale,
+        ef_with_aligned_operands(call, *problem, (ef_attention_loader){.whole_pieces = true})};
     const ef_cuda_grid grid = {.blocks = problem->batch * problem->key_heads * plan.blocks,
                                .threads = 32 * plan.warps,
                                .shared_bytes = EF_ATTENTION_DECODE_BYTES(padded_dim, plan.warps),

@@ -33,11 +33,12 @@ __device__ __forceinline__ void store_row(const ef_heads &target, int64_t offset
         return;
     }
     uint4 *const row = reinterpret_cast<uint4 *>(target.data + 2 * offset) + lane;
+    if (Count % 16) columns = min(columns, 2 * Count);
 #pragma unroll
     for (int i = 0; i < Count; i += 16) {
-        uint32_t words[4];
+        uint32_t words[4] = {};
 #pragma unroll
-        for (int j = 0; j < 4; j++)
+        for (int j = 0; j < 4 && i + 4 * j < Count; j++)
             words[j] = pack<Element>(factor * values[i + 4 * j], factor * values[i + 4 * j + 1]);
         transpose_among_four(words, lane);
         if (2 * i + 8 * lane < columns) row[i / 4] = {words[0], words[1], words[2], words[3]};

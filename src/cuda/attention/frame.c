@@ -64,8 +64,10 @@ static bool is_aligned(ef_heads tensor, int64_t columns, ef_dtype dtype) {
 }
 
 /* For the TMA, its strides must also lie between 0 and 2^40 bytes. */
-static bool is_addressable(ef_heads tensor, int64_t columns, ef_dtype dtype) {
-    return is_aligned(tensor, columns, dtype) &&
+static bool is_addressable(ef_heads tensor, int64_t columns, ef_dtype dtype,
+                           ef_attention_loader loader) {
+    const bool ends_well = !loader.whole_pieces || columns % (dtype == EF_BOOL ? 16 : 8) == 0;
+    return ends_well && is_aligned(tensor, columns, dtype) &&
            (uint64_t)(tensor.batch_stride | tensor.head_stride | tensor.row_stride) >> 39 == 0;
 }
 
@@ -74,19 +76,24 @@ static bool takes_rows(ef_heads output, int64_t columns, ef_dtype dtype, bool ad
     return !add && columns % 8 == 0 && is_aligned(output, columns, dtype);
 }
 
-/* The operand, or a copy if a main loop cannot address it. */
-static ef_heads addressable(ef_call *call, ef_heads operand, ef_heads_shape shape, ef_dtype dtype) {
-    if (is_addressable(operand, shape.columns, dtype)) return operand;
+/* The operand or, if the loader cannot address it, a copy with padded rows. */
+static ef_heads addressable(ef_call *call, ef_heads operand, ef_heads_shape shape, ef_dtype dtype,
+                            ef_attention_loader loader) {
+    if (is_addressable(operand, shape.columns, dtype, loader)) return operand;
     const ef_heads packed = ef_take_heads(call, shape, dtype, dtype == EF_BOOL ? 16 : 8);
     copy(call, shape, operand, packed);
     return packed;
 }
 
-ef_attention_problem ef_with_aligned_operands(ef_call *call, ef_attention_problem problem) {
+ef_attention_problem ef_with_aligned_operands(ef_call *call, ef_attention_problem problem,
+                                              ef_attention_loader loader) {
     const ef_dtype dtype = problem.q.dtype;
-    problem.q = addressable(call, problem.q, ef_query_shape(&problem, problem.head_dim), dtype);
-    problem.k = addressable(call, problem.k, ef_key_shape(&problem, problem.head_dim), dtype);
-    problem.v = addressable(call, problem.v, ef_key_shape(&problem, problem.value_head_dim), dtype);
+    problem.q =
+        addressable(call, problem.q, ef_query_shape(&problem, problem.head_dim), dtype, loader);
+    problem.k =
+        addressable(call, problem.k, ef_key_shape(&problem, problem.head_dim), dtype, loader);
+    problem.v =
+        addressable(call, problem.v, ef_key_shape(&problem, problem.value_head_dim), dtype, loader);
     return problem;
 }
 
@@ -98,20 +105,20 @@ static bool is_small(const ef_call *call, ef_heads_shape shape, ef_dtype dtype) 
 /* Whether a bias or a mask has this dtype, and is addressable or could be replaced by such a copy.
  * Threads that read it for themselves take thrice as long. */
 static bool stage(ef_call *call, const ef_attention_problem *problem, ef_heads *tensor,
-                  ef_dtype dtype) {
+                  ef_dtype dtype, ef_attention_loader loader) {
     ef_heads_shape shape = ef_bias_shape(problem, *tensor);
     shape.columns = problem->keys;
     if (tensor->dtype != dtype ||
-        !(is_addressable(*tensor, shape.columns, dtype) || is_small(call, shape, dtype)))
+        !(is_addressable(*tensor, shape.columns, dtype, loader) || is_small(call, shape, dtype)))
         return false;
-    *tensor = addressable(call, *tensor, shape, dtype);
+    *tensor = addressable(call, *tensor, shape, dtype, loader);
     return true;
 }
 
 /* What both directions need. */
-static void describe(ef_call *call, const ef_attention_problem *problem, bool stages,
+static void describe(ef_call *call, const ef_attention_problem *problem, ef_attention_loader loader,
                      ef_attention_parameters *parameters) {
-    parameters->problem = ef_with_aligned_operands(call, *problem);
+    parameters->problem = ef_with_aligned_operands(call, *problem, loader);
     parameters->gqa_group = (int32_t)ef_group_size(problem);
     parameters->scoring.scale = (float)problem->scale;
     parameters->scoring.dropout_scale = (float)problem->dropout_scale;
@@ -123,18 +130,18 @@ static void describe(ef_call *call, const ef_attention_problem *problem, bool st
         is_ordinary(problem->softcap != 0 ? problem->softcap : problem->scale);
     parameters->scoring.has_lengths = ef_has_lengths(problem);
     /* A staged tile must start on 16 bytes, which the keys of a packed sequence need not. */
-    if (!stages || problem->key_starts.dtype) return;
-    if (stage(call, problem, &parameters->problem.bias, problem->q.dtype))
+    if (!loader.stages || problem->key_starts.dtype) return;
+    if (stage(call, problem, &parameters->problem.bias, problem->q.dtype, loader))
         parameters->scoring.staged = EF_STAGED_BIAS;
-    else if (stage(call, problem, &parameters->problem.mask, EF_BOOL))
+    else if (stage(call, problem, &parameters->problem.mask, EF_BOOL, loader))
         parameters->scoring.staged = EF_STAGED_MASK;
 }
 
 /* ---- The forward ----------------------------------------------------------------------------- */
 
-void ef_begin_attention(ef_call *call, const ef_attention_problem *problem, bool stages,
-                        ef_attention_parameters *parameters) {
-    describe(call, problem, stages, parameters);
+void ef_begin_attention(ef_call *call, const ef_attention_problem *problem,
+                        ef_attention_loader loader, ef_attention_parameters *parameters) {
+    describe(call, problem, loader, parameters);
     ef_attention_forward_parameters *const forward = &parameters->forward;
     forward->y = problem->y;
     /* The merge also writes any y that the main loop cannot. */
@@ -234,7 +241,7 @@ void ef_begin_attention_gradient(ef_call *call, const ef_attention_gradient *gra
     const ef_dtype dtype = problem->q.dtype;
     *finish = (ef_attention_finish){0};
     ef_attention_parameters *const parameters = &finish->parameters;
-    describe(call, problem, tiling->stages, parameters);
+    describe(call, problem, tiling->loader, parameters);
     parameters->schedule = ef_schedule_attention_backward(call, problem, tiling);
     const int head_blocks_per_group = (int)(parameters->schedule.head_blocks / problem->key_heads);
     parameters->schedule.counter = ef_take(call, sizeof(uint32_t));
@@ -242,7 +249,7 @@ void ef_begin_attention_gradient(ef_call *call, const ef_attention_gradient *gra
 
     const ef_heads_shape dy = ef_query_shape(problem, problem->value_head_dim);
     ef_attention_backward_parameters *const backward = &parameters->backward;
-    backward->dy = addressable(call, gradient->dy, dy, dtype);
+    backward->dy = addressable(call, gradient->dy, dy, dtype, tiling->loader);
     backward->y_is_aligned =
         dtype != EF_F32 && takes_rows(problem->y, problem->value_head_dim, dtype, false);
     backward->dlse = gradient->dlse;

@@ -17,16 +17,16 @@ bool ef_takes_attention_gradient(const ef_call *call, const ef_attention_gradien
  * bias, a mask, a softcap, dropout and any scale. */
 bool ef_needs_full_attention(const ef_attention_problem *problem);
 
-/* The problem with copies in place of any of q, k and v whose rows are not aligned. */
-ef_attention_problem ef_with_aligned_operands(ef_call *call, ef_attention_problem problem);
+/* The problem with copies in place of any of q, k and v that the loader cannot address. */
+ef_attention_problem ef_with_aligned_operands(ef_call *call, ef_attention_problem problem,
+                                              ef_attention_loader loader);
 
 /* The whole forward, if the kernel for decoding suits it. Otherwise it returns false. */
 bool ef_decode_attention(ef_call *call, const ef_attention_problem *problem, int padded_dim);
 
-/* The caller has filled in the schedule and the tile. `stages` says whether the main loop has room
- * for a bias or a mask. */
-void ef_begin_attention(ef_call *call, const ef_attention_problem *problem, bool stages,
-                        ef_attention_parameters *parameters);
+/* The caller has filled in the schedule and the tile. */
+void ef_begin_attention(ef_call *call, const ef_attention_problem *problem,
+                        ef_attention_loader loader, ef_attention_parameters *parameters);
 void ef_end_attention(ef_call *call, const ef_attention_parameters *parameters);
 
 /* Fills in `finish`, whose parameters are the main loop's too. */

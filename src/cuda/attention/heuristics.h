@@ -34,6 +34,21 @@ typedef struct ef_attention_decode_plan {
 ef_attention_decode_plan
 ef_plan_attention_decode(const ef_call *call, const ef_attention_problem *problem, int padded_dim);
 
+/* How a main loop brings in its operands. */
+typedef struct ef_attention_loader {
+    bool stages;       /* it has room for a bias or a mask */
+    bool whole_pieces; /* it reads 16 bytes at a time, so no row may end within those */
+} ef_attention_loader;
+
+/* What a backward's main loop is built for. */
+typedef struct ef_backward_tiling {
+    int32_t keys, splits; /* of a tile of keys, which is so many work tiles */
+    int32_t step_queries;
+    int32_t tile_queries; /* see EF_ATTENTION_TILE_QUERIES */
+    ef_attention_loader loader;
+    bool dq_is_planar;
+} ef_backward_tiling;
+
 /* If there are more head blocks than key heads, each leaves a dk and a dv, to be summed. */
 ef_attention_schedule ef_schedule_attention_backward(const ef_call *call,
                                                      const ef_attention_problem *problem,

@@ -28,6 +28,12 @@ struct OnlineSoftmax {
     // Takes in the maxima of scale * scores.
     template <int Count>
     __device__ __forceinline__ void observe(float (&scores)[Count], float scale) {
+        raise_maxima(scores, scale);
+        if (__any_sync(~0u, has_huge_maximum())) subtract_huge_maxima(scores, scale);
+    }
+
+    template <int Count>
+    __device__ __forceinline__ void raise_maxima(const float (&scores)[Count], float scale) {
         float peaks[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
         for (int i = 4; i < Count; i++) peaks[i % 4] = maximum_or_nan(peaks[i % 4], scores[i]);
@@ -40,8 +46,10 @@ struct OnlineSoftmax {
             slopes[half] = scale * log2_e;
             offsets[half] = base_of(peak) * log2_e;
         }
-        if (__any_sync(~0u, fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) > largest_folded_offset))
-            subtract_huge_maxima(scores, scale);
+    }
+
+    __device__ __forceinline__ bool has_huge_maximum() const {
+        return fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) > largest_folded_offset;
     }
 
     // Leaves other rows exactly as they are, so that no row's bits depend on its neighbours.
@@ -58,9 +66,11 @@ struct OnlineSoftmax {
         }
     }
 
-    template <int Count> __device__ __forceinline__ void exponentiate(float (&scores)[Count]) {
+    template <int Count>
+    __device__ __forceinline__ void exponentiate(float (&scores)[Count], int first = 0,
+                                                 int end = Count) {
 #pragma unroll
-        for (int i = 0; i < Count; i++) {
+        for (int i = first; i < end; i++) {
             const int half = i / 2 % 2;
             scores[i] = power_of_two(fmaf(scores[i], slopes[half], -offsets[half]));
             rows[half].sum += scores[i];

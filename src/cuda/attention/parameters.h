@@ -62,7 +62,7 @@ typedef struct ef_score_parameters {
 } ef_score_parameters;
 
 /* The backward's workspace goes by tiles of queries. Its first kernel leaves floats for each. */
-#define EF_ATTENTION_TILE_QUERIES(head_dim) ((head_dim) == 64 ? 128 : 64)
+#define EF_ATTENTION_TILE_QUERIES(head_dim) ((head_dim) <= 64 ? 128 : 64)
 #define EF_ATTENTION_ROW_TERMS(queries) (3 * (queries) + 4)
 
 typedef struct ef_attention_forward_parameters {
@@ -87,15 +87,6 @@ typedef struct ef_attention_copy {
     int32_t terms;
     bool add;
 } ef_attention_copy;
-
-/* What a backward's main loop is built for. */
-typedef struct ef_backward_tiling {
-    int32_t keys, splits; /* of a tile of keys, which is so many work tiles */
-    int32_t step_queries;
-    int32_t tile_queries; /* see EF_ATTENTION_TILE_QUERIES */
-    bool stages;          /* it has room for a bias or a mask */
-    bool dq_is_planar;
-} ef_backward_tiling;
 
 /* The arrays go by [B, H, query_tiles]. */
 typedef struct ef_attention_backward_parameters {

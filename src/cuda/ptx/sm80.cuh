@@ -112,7 +112,8 @@ __device__ __forceinline__ void cp_async_or_clear_l2_128b(uint32_t target, const
                  : "memory");
 }
 
-// Reads only the first 0 to 16 bytes, and fills in zeros for the rest.
+// Copies only the first 0 to 16 bytes, and fills in zeros for the rest. Unless that is all, the
+// whole 16 are read.
 __device__ __forceinline__ void cp_async_bytes(uint32_t target, const void *source, int bytes) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                  "r"(bytes)

@@ -118,6 +118,11 @@ static const char *const large_cases[] = {
     /* Groups of heads that the backward keeps whole, splits in part, and splits into single heads
      */
     " bf16 B={33,16,1} H=16 G=4 M=200 N=120 D={40,80} sample=29 chained",
+    /* Enough tiles for each plain forward of the other GPUs, with one head in a tile or several */
+    HALVES " B=3 H=24 G=2 M=200 N=150 D={32,56,96,120,192,256} sample=29 chained causal_offset=0",
+    " bf16 B=3 H=24 M=200 N=150 {D=24,D=77,D=192 value_size=128,D=40 value_size=200} sample=29"
+    " chained deterministic key_lengths bottom_right window=70",
+    " bf16 B=140 H=12 G=12 M=7 N=70 D={64,136} sample=29 chained bottom_right sinks",
     /* The widest heads, with y in one half or two, and with ragged chunks of both head dimensions
      */
     HALVES " B=2 H=2 M=150 N=200 {D=512,D=328 value_size=72,D=72 value_size=392} sample=3" CAUSAL,

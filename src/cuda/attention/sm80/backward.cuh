@@ -1,8 +1,8 @@
 // Attention's backward on mma.sync. A block takes one work tile, keeps the dk and dv of its keys in
 // registers, and streams past them the queries of its block of heads. A step has three phases:
 //
-//     p and ds, from k q^T and v dy^T       each warp has 16 keys
-//     dv += p dy and dk += ds q             four warps each
+//     p and ds, from k q^T and v dy^T       the warps divide the keys
+//     dv += p dy and dk += ds q             half of the warps each
 //     dq = ds^T k, added to f32 sums        while the next q and dy are loaded
 //
 // Reads of shared memory bound the speed. p and ds pass through it all the same, since that lets
@@ -19,25 +19,25 @@
 
 template <typename Element, int HeadDim, bool Full> struct Backward {
     static constexpr int size = sizeof(Element);
-    static constexpr ef_backward_tiling tiling = ef_mma_backward_tiling(size, HeadDim, Full);
-    static constexpr int warps = consumer_warps, threads = 32 * warps, blocks = 1;
+    static constexpr ef_mma_backward tiling = ef_tile_mma_backward(size, HeadDim, Full);
+    static constexpr int warps = tiling.warps, threads = 32 * warps, blocks = tiling.blocks;
     static constexpr int tile_keys = tiling.keys, step_queries = tiling.step_queries,
-                         tile_queries = tiling.tile_queries;
-    static constexpr bool stages = Full && tiling.stages;
-    // A warp keeps its 16 rows of v in registers if it can, which leaves their room to the scratch.
+                         tile_queries = EF_ATTENTION_TILE_QUERIES(HeadDim);
+    static constexpr bool stages = Full && ef_mma_stages(size, HeadDim);
+    // A warp keeps its rows of v in registers if it can, which leaves their room to the scratch.
     static constexpr bool holds_values = size == 2 && HeadDim < 512;
 
-    // A warp's share of the scores, which it takes `span` queries at a time.
-    static constexpr int key_blocks = tile_keys / 16;
-    static constexpr int warp_queries = step_queries == 16 ? 16 : step_queries * key_blocks / warps;
-    static constexpr int span = warp_queries < 32 || (HeadDim == 64 && !Full) ? warp_queries : 32;
+    // A warp's share of the scores. If they are few, the last warps have none.
+    static constexpr int row_blocks = tile_keys > 16 * warps ? 2 : 1, span = tiling.span;
+    static constexpr int key_parts = tile_keys / (16 * row_blocks);
+    static constexpr int warp_queries = step_queries == 16 ? 16 : step_queries * key_parts / warps;
     // Its share of dk or dv.
     static constexpr int sum_keys = tile_keys < 64 ? tile_keys : 64;
     static constexpr int sum_columns = HeadDim * (tile_keys / sum_keys) / (warps / 2);
     // Its share of dq, which it takes `dq_span` columns at a time.
-    static constexpr int dq_rows = step_queries < 32 ? step_queries : 32;
+    static constexpr int dq_rows = tiling.dq_rows, dq_span = tiling.dq_columns;
     static constexpr int dq_columns = HeadDim * (step_queries / dq_rows) / warps;
-    static constexpr int dq_span = HeadDim == 256 ? 16 : dq_columns;
+    static_assert(dq_columns % dq_span == 0 && warp_queries % span == 0 && sum_columns % 16 == 0);
 
     using Gemm = WarpGemm<Element>;
     using Keys = TileOf<Element, tile_keys, HeadDim>;
@@ -45,7 +45,7 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
     using Staged = SwizzledTile<step_queries, stages ? tile_keys : 64>;
     using Step = QueryStep<step_queries, tile_queries>;
     using Place = ScoreTile<true, span>;
-    using Values = uint32_t[1][holds_values ? HeadDim / 4 : 4];
+    using Values = uint32_t[row_blocks][holds_values ? HeadDim / 4 : 4];
     using Sums = float[sum_keys / 16][sum_columns / 2];
 
     struct Scratch {
@@ -128,37 +128,46 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
         }
     };
 
-    // For the warp's keys and the step's queries from `query` on.
+    // For the warp's keys, from block `top` on, and the step's queries from `query` on.
     __device__ __forceinline__ void differentiate(const ef_attention_parameters &parameters,
-                                                  const Step &step, int key_block, int query,
+                                                  const Step &step, int top, int query,
                                                   const Values &values) {
-        const Place place = {work, key_block, step.head, step.query + query, work.own};
-        const int lane = place.lane, key = 16 * key_block,
-                  term = unsigned(step.query) % tile_queries + query;
-        float p[1][span / 2] = {}, dp[1][span / 2] = {};
+        const int lane = fresh_lane(), term = unsigned(step.query) % tile_queries + query;
+        const auto place = [&](int i) -> Place {
+            return {work, top + i, step.head, step.query + query, work.own, 0, lane};
+        };
+        const TermsFrom own_terms = {terms.offset + term, terms.delta + term, terms.lse + term,
+                                     terms.subtracts_lse};
+        StagedFrom own_staged = {staged(), query};
+        Visibility<span> seen[row_blocks];
+#pragma unroll
+        for (int i = 0; i < row_blocks; i++)
+            seen[i] = find_visibility<Full>(parameters.problem, place(i), clear_span(place(i)));
+
+        float p[row_blocks][span / 2] = {}, dp[row_blocks][span / 2] = {};
         const auto find_dp = [&] {
             const auto dy = Gemm::template operand<RowsAlong::n>(dy_and_q[0], lane, query);
             if constexpr (holds_values)
                 Gemm::template multiply<HeadDim>(dp, Gemm::operand(values), dy);
             else
                 Gemm::template multiply<HeadDim>(
-                    dp, Gemm::template operand<RowsAlong::m>(v, lane, key), dy);
+                    dp, Gemm::template operand<RowsAlong::m>(v, lane, 16 * top), dy);
         };
-        const auto seen = find_visibility<Full>(parameters.problem, place, clear_span(place));
         Gemm::template multiply<HeadDim>(
-            p, Gemm::template operand<RowsAlong::m>(k, lane, key),
+            p, Gemm::template operand<RowsAlong::m>(k, lane, 16 * top),
             Gemm::template operand<RowsAlong::n>(dy_and_q[1], lane, query));
         if (Full) find_dp();
-
-        uint32_t p_words[span / 4], ds_words[span / 4];
-        StagedFrom staged = {this->staged(), query};
-        differentiate_scores<Element, Full, true, true>(
-            parameters, place, seen,
-            TermsFrom{terms.offset + term, terms.delta + term, terms.lse + term,
-                      terms.subtracts_lse},
-            staged, p[0], dp[0], p_words, ds_words, find_dp);
-        scratch().p_and_ds[0].store(p[0], lane, key, query);
-        scratch().p_and_ds[1].store(dp[0], lane, key, query);
+#pragma unroll
+        for (int i = 0; i < row_blocks; i++) {
+            uint32_t p_words[span / 4], ds_words[span / 4];
+            differentiate_scores<Element, Full, true, true>(parameters, place(i), seen[i],
+                                                            own_terms, own_staged, p[i], dp[i],
+                                                            p_words, ds_words, [&] {
+                                                                if (i == 0) find_dp();
+                                                            });
+            scratch().p_and_ds[0].store(p[i], lane, 16 * (top + i), query);
+            scratch().p_and_ds[1].store(dp[i], lane, 16 * (top + i), query);
+        }
     }
 
     // The first half of the warps have dv, and the second dk.
@@ -188,7 +197,7 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
                   left = warp / (step_queries / dq_rows) * dq_columns;
         // All the warps of a step count on one of the tile's counters.
         const auto finished = [&] {
-            return backward.dq_turns + uint64_t(tile) * warps + in_tile / step_queries;
+            return backward.dq_turns + uint64_t(tile) * consumer_warps + in_tile / step_queries;
         };
         if (backward.dq_turns) wait_for_turn(finished(), dq_turn<tile_keys>(work, query) * warps);
 #pragma unroll 1
@@ -225,7 +234,7 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
     __device__ __forceinline__ void accumulate(const ef_attention_parameters &parameters,
                                                unsigned warp, Sums &sums) {
         const ef_attention_problem &problem = parameters.problem;
-        const int key_block = warp % key_blocks, first = warp / key_blocks * warp_queries;
+        const int top = warp % key_parts * row_blocks, first = warp / key_parts * warp_queries;
         Step step(work);
         load_keys(v, problem.v, problem.value_head_dim);
         cp_async_commit();
@@ -236,10 +245,12 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
         if constexpr (holds_values) {
             cp_async_wait_group<1>();
             __syncthreads();
-            const auto rows = Gemm::template operand<RowsAlong::m>(v, fresh_lane(), 16 * key_block);
+            const auto rows = Gemm::template operand<RowsAlong::m>(v, fresh_lane(), 16 * top);
 #pragma unroll
-            for (int i = 0; i < HeadDim / 16; i++)
-                rows(reinterpret_cast<typename Gemm::Words &>(values[0][4 * i]), 0, i);
+            for (int i = 0; i < row_blocks; i++)
+#pragma unroll
+                for (int j = 0; j < HeadDim / 16; j++)
+                    rows(reinterpret_cast<typename Gemm::Words &>(values[i][4 * j]), i, j);
             __syncthreads();
         }
         load_terms(parameters, step);
@@ -251,7 +262,7 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
             if (first < step_queries) {
 #pragma unroll Full ? 1 : 2
                 for (int query = 0; query < warp_queries; query += span)
-                    differentiate(parameters, step, key_block, first + query, values);
+                    differentiate(parameters, step, top, first + query, values);
             }
             step = resumed(step);
             const unsigned tile = step.tile(parameters);
@@ -271,6 +282,7 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
     }
 
     __device__ __forceinline__ void run(const ef_attention_parameters &parameters) {
+        static_assert(sizeof(Backward) <= ef_mma_backward_bytes(tiling));
         const ef_attention_problem &problem = parameters.problem;
         const ef_attention_backward_parameters &backward = parameters.backward;
         const auto plan = [&] {
@@ -285,7 +297,7 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
         uint32_t turn;
         if (ordered) {
             const uint32_t *const finished = dbias_turn(parameters, work, turn);
-            wait_for_turn(finished, turn);
+            wait_for_turn(finished, turn / consumer_warps * warps);
         }
         Sums sums = {};
         if (work.steps > 0) accumulate(parameters, warp, sums);

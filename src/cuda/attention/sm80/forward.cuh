@@ -3,8 +3,8 @@
 // registers. Two or three blocks share a multiprocessor, so one's softmax hides behind another's
 // GEMMs.
 //
-// Keys and values come in chunks of up to 128 columns, through two buffers: while the warps
-// multiply one chunk, the next is on its way. So one wide kernel serves every head dimension from
+// Keys and values come in chunks of columns, through two buffers: while the warps
+// multiply one chunk, the next is on its way. So one full kernel serves every head dimension from
 // 129 to 512. Its registers hold 256 columns of y, so beyond that two blocks share a work tile.
 #ifndef EF_CUDA_ATTENTION_SM80_FORWARD_CUH
 #define EF_CUDA_ATTENTION_SM80_FORWARD_CUH
@@ -19,11 +19,11 @@
 
 template <typename Element, int HeadDim, bool Full> struct Forward {
     static constexpr int size = sizeof(Element);
-    static constexpr ef_forward_tiling tiling = ef_mma_forward_tiling(size, HeadDim, Full);
-    static constexpr int threads = 32 * EF_MMA_FORWARD_WARPS, blocks = tiling.blocks;
+    static constexpr ef_mma_forward tiling = ef_tile_mma_forward(size, HeadDim, Full);
+    static constexpr int threads = 32 * tiling.warps, blocks = tiling.blocks;
     static constexpr int queries = tiling.queries, step_keys = tiling.step_keys,
                          columns = tiling.columns;
-    static constexpr int row_blocks = queries / 16 / EF_MMA_FORWARD_WARPS; // of each warp
+    static constexpr int row_blocks = queries / 16 / tiling.warps; // of each warp
     static constexpr bool wide = HeadDim > columns, stages = Full && size == 2;
     static constexpr int value_chunks =
         (HeadDim < EF_MMA_VALUE_COLUMNS ? HeadDim : EF_MMA_VALUE_COLUMNS) / columns;
@@ -44,7 +44,7 @@ template <typename Element, int HeadDim, bool Full> struct Forward {
 
     // Chunks of the head dimension.
     static __device__ __forceinline__ int key_chunks(const ef_attention_problem &problem) {
-        return wide ? (int(problem.head_dim) + columns - 1) / columns : 1;
+        return wide && Full ? (int(problem.head_dim) + columns - 1) / columns : HeadDim / columns;
     }
     template <typename Room>
     __device__ __forceinline__ Room &after_q(const ef_attention_problem &problem) {
@@ -71,44 +71,71 @@ template <typename Element, int HeadDim, bool Full> struct Forward {
                 });
     }
 
-    // Shows a step's scores to the softmax.
-    __device__ __forceinline__ void observe(const ef_attention_parameters &parameters,
-                                            const Place &place, int2 clear,
-                                            float (&scores)[step_keys / 2],
-                                            OnlineSoftmax &softmax) {
-        Flags<Place::words> in_range;
-        const bool hides = find_in_range(place, clear, in_range);
+    // Shows a step's scores to the softmax. The blocks of rows share each branch, so that the
+    // latencies of one hide behind the other's.
+    __device__ __forceinline__ void observe(const ef_attention_parameters &parameters, int top,
+                                            int key, int2 clear, Scores &scores,
+                                            OnlineSoftmax (&softmax)[row_blocks]) {
+        const bool hides = __any_sync(~0u, key < clear.x || key > clear.y);
         float scale = parameters.scoring.scale;
-        if constexpr (Full)
-            scale = modify_scores<Element>(parameters.problem, parameters.scoring,
-                                           after_q<Staged>(parameters.problem), place, in_range,
-                                           scores, 0, step_keys / 2, [](int, float) {});
-        if (hides) keep_only(scores, in_range, -INFINITY);
-        softmax.observe(scores, scale);
-    }
-
-    // Makes the warp's probabilities the A operand for the values. mma.sync takes it from `words`.
-    __device__ __forceinline__ auto weigh(const ef_attention_parameters &parameters, int top,
-                                          int key, Scores &scores,
-                                          OnlineSoftmax (&softmax)[row_blocks],
-                                          uint32_t (&words)[row_blocks][step_keys / 4]) {
-        const ef_attention_problem &problem = parameters.problem;
+        if (Full || hides) {
+#pragma unroll
+            for (int i = 0; i < row_blocks; i++) {
+                const Place rows = place(parameters, top + i, key);
+                Flags<Place::words> in_range;
+                find_in_range(rows, clear, in_range);
+                if constexpr (Full)
+                    scale = modify_scores<Element>(
+                        parameters.problem, parameters.scoring, after_q<Staged>(parameters.problem),
+                        rows, in_range, scores[i], 0, step_keys / 2, [](int, float) {});
+                if (hides) keep_only(scores[i], in_range, -INFINITY);
+            }
+        }
+        bool is_huge = false;
 #pragma unroll
         for (int i = 0; i < row_blocks; i++) {
-            softmax[i].exponentiate(scores[i]);
-            if (Full && problem.dropout_state.dtype)
-                keep_only(scores[i], flags_kept(problem, place(parameters, top + i, key)), 0);
-            if constexpr (size == 2) pack_all<Element>(words[i], scores[i]);
+            softmax[i].raise_maxima(scores[i], scale);
+            is_huge |= softmax[i].has_huge_maximum();
         }
+        if (!__any_sync(~0u, is_huge)) return;
+#pragma unroll
+        for (int i = 0; i < row_blocks; i++) softmax[i].subtract_huge_maxima(scores[i], scale);
+    }
+
+    // Makes the scores from `first` up to `end` into the weights of their values.
+    __device__ __forceinline__ void weigh(const ef_attention_parameters &parameters, int top,
+                                          int key, Scores &scores,
+                                          OnlineSoftmax (&softmax)[row_blocks], int first,
+                                          int end) {
+        const ef_attention_problem &problem = parameters.problem;
+#pragma unroll
+        for (int part = first; part < end; part += 8)
+#pragma unroll
+            for (int i = 0; i < row_blocks; i++) {
+                softmax[i].exponentiate(scores[i], part, part + 8);
+                // Or the compiler would put off the sums, and keep all their terms in registers.
+                asm volatile("" : "+f"(softmax[i].rows[0].sum), "+f"(softmax[i].rows[1].sum));
+            }
+        if (Full && first < end && problem.dropout_state.dtype) {
+#pragma unroll
+            for (int i = 0; i < row_blocks; i++)
+                keep_only(scores[i], flags_kept(problem, place(parameters, top + i, key)), 0, first,
+                          end);
+        }
+    }
+
+    // The weights as an A operand. mma.sync takes that from registers.
+    __device__ __forceinline__ auto as_operand(const ef_attention_problem &problem, int top,
+                                               const Scores &weights) {
         if constexpr (size == 2) {
-            return Gemm::operand(words);
+            return Gemm::operand(weights);
         } else {
-            auto &weights = after_q<typename Gemm::template Stored<queries, step_keys>>(problem);
+            auto &stored = after_q<typename Gemm::template Stored<queries, step_keys>>(problem);
             const int lane = fresh_lane();
 #pragma unroll
-            for (int i = 0; i < row_blocks; i++) weights.store(scores[i], lane, 16 * (top + i), 0);
+            for (int i = 0; i < row_blocks; i++) stored.store(weights[i], lane, 16 * (top + i), 0);
             __syncwarp();
-            return weights.rows_from(16 * top, lane);
+            return stored.rows_from(16 * top, lane);
         }
     }
 
@@ -144,7 +171,7 @@ template <typename Element, int HeadDim, bool Full> struct Forward {
 #pragma unroll 1
         for (int key = work.first, steps = work.steps; steps > 0; steps--, key += step_keys) {
             Scores scores = {};
-#pragma unroll 1
+#pragma unroll Full ? 1 : 2
             for (int chunk = 0; chunk < key_chunks(problem); chunk++) {
                 const int lane = fresh_lane();
                 const StridedRows next = chunk + 1 < key_chunks(problem)
@@ -156,9 +183,7 @@ template <typename Element, int HeadDim, bool Full> struct Forward {
                     scores, Gemm::template operand<RowsAlong::m>(q[chunk], lane, 16 * top),
                     Gemm::template operand<RowsAlong::n>(keys, lane));
             }
-#pragma unroll
-            for (int i = 0; i < row_blocks; i++)
-                observe(parameters, place(parameters, top + i, key), clear, scores[i], softmax[i]);
+            observe(parameters, top, key, clear, scores, softmax);
 #pragma unroll
             for (int i = 0; i < value_chunks * row_blocks; i++)
                 softmax[i % row_blocks].rescale(y[i / row_blocks][i % row_blocks]);
@@ -173,9 +198,13 @@ template <typename Element, int HeadDim, bool Full> struct Forward {
                 if (is_last && steps > 1) load_scores(key + step_keys);
                 return Gemm::template operand<RowsAlong::k>(values, lane);
             };
-            uint32_t words[row_blocks][step_keys / 4];
-            const auto weights = weigh(parameters, top, key, scores, softmax, words);
-            Gemm::template multiply<step_keys>(y[0], weights, take_values(!has_second()));
+            // The compiler spreads the exponentials that follow the barrier among the MMAs.
+            constexpr int early = Full ? step_keys / 2 : step_keys / 8;
+            weigh(parameters, top, key, scores, softmax, 0, early);
+            const auto values = take_values(!has_second());
+            weigh(parameters, top, key, scores, softmax, early, step_keys / 2);
+            const auto weights = as_operand(problem, top, scores);
+            Gemm::template multiply<step_keys>(y[0], weights, values);
             if (has_second())
                 Gemm::template multiply<step_keys>(y[value_chunks - 1], weights, take_values(true));
         }

@@ -6,7 +6,7 @@
 #include "cuda/attention/score_tile.cuh"
 
 template <typename Element, int Rows, int Columns>
-using TileOf = SwizzledTile<Rows, Columns * sizeof(Element) / 2>;
+using TileOf = SwizzledTile<Rows, (Columns * sizeof(Element) + 127) / 128 * 64>;
 
 // Rows of an operand in global memory. All but the count are in bytes.
 struct StridedRows {

@@ -12,19 +12,22 @@ enum class RowsAlong { m, n, k };
 template <typename Element> struct WarpGemm {
     using Words = uint32_t[4];
 
-    // The part of a tile from `row` and `column` on. The column is a multiple of the part's width.
+    // The part of a tile from `row` and `column` on.
     template <RowsAlong Axis, int Rows, int Width>
     static __device__ __forceinline__ auto operand(SwizzledTile<Rows, Width> &tile, int lane,
                                                    int row = 0, int column = 0) {
         // The four matrices of an ldmatrix go down and then across, unless the rows run along N.
         const int down = Axis == RowsAlong::n ? lane / 16 * 8 + lane % 8 : lane % 16;
         const int across = Axis == RowsAlong::n ? 2 * (lane & 8) : lane & 16;
-        const uint32_t own = tile.byte(down, 2 * column + across) - tile.at[0][0] + 128 * row;
-        const uint32_t start = shared_address(&tile);
+        const uint32_t own = tile.byte(down, across) - tile.at[0][0];
+        const uint32_t start = shared_address(&tile) + 128 * row;
         return [=](Words &words, int i, int k) {
             const int below = Axis == RowsAlong::k ? k : i, right = Axis == RowsAlong::k ? i : k;
-            ldmatrix<Axis == RowsAlong::k>(words, start + (own ^ right % 4 * 32) +
-                                                      (right / 4 * Rows + 16 * below) * 128);
+            // Steps of 16 rows or 64 columns keep the swizzle, so they become constant offsets.
+            const unsigned left = 2 * column + right % 4 * 32;
+            ldmatrix<Axis == RowsAlong::k>(
+                words,
+                start + (own ^ left % 128) + ((left / 128 + right / 4) * Rows + 16 * below) * 128);
         };
     }
 
@@ -34,6 +37,17 @@ template <typename Element> struct WarpGemm {
 #pragma unroll
             for (int j = 0; j < 4; j++) words[j] = registers[i][4 * k + j];
         };
+    }
+
+    // Accumulators, rounded in pairs, are an A operand as they stand.
+    template <int Blocks, int Count>
+    static __device__ __forceinline__ auto operand(const float (&d)[Blocks][Count]) {
+        struct Packed {
+            uint32_t words[Blocks][Count / 2];
+        } packed;
+#pragma unroll
+        for (int i = 0; i < Blocks; i++) pack_all<Element>(packed.words[i], d[i]);
+        return [=](Words &words, int i, int k) { operand(packed.words)(words, i, k); };
     }
 
     // Accumulators that are kept in shared memory, to be an A operand. Each word of the 32 lanes is

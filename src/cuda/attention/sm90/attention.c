@@ -31,6 +31,8 @@ typedef struct kernels {
 static kernels by_head_dim[] = {EF_ATTENTION_HEAD_DIMS(KERNELS)};
 static ef_cuda_kernel small_by_head_dim[][2] = {EF_ATTENTION_SMALL_HEAD_DIMS(SMALL_KERNELS)};
 
+static const ef_attention_loader tma = {.stages = true};
+
 /* The rest go to the kernels that every GPU has. */
 static bool has_kernels(const ef_attention_problem *problem, int padded_dim) {
     return problem->q.dtype != EF_F32 && padded_dim <= 256;
@@ -83,7 +85,7 @@ bool ef_hopper_attention(ef_call *call, const ef_attention_problem *problem) {
 
     ef_mapped_attention mapped = {.parameters = {.schedule = plan.schedule, .forward = plan.tile}};
     ef_attention_parameters *const parameters = &mapped.parameters;
-    ef_begin_attention(call, problem, true, parameters);
+    ef_begin_attention(call, problem, tma, parameters);
     encode_maps(call, &mapped, plan.tile.packing.queries, plan.tile.packing.heads, plan.step_keys);
     if (plan.needs_counter) {
         parameters->schedule.counter = ef_take(call, sizeof(uint32_t));
@@ -106,7 +108,7 @@ bool ef_hopper_attention_gradient(ef_call *call, const ef_attention_gradient *gr
     const int queries = EF_ATTENTION_TILE_QUERIES(padded_dim);
     const ef_backward_tiling tiling = {EF_ATTENTION_BACKWARD_KEYS,
                                        EF_ATTENTION_BACKWARD_SPLITS(padded_dim), queries, queries,
-                                       .stages = true};
+                                       .loader = tma};
 
     ef_attention_finish finish;
     ef_begin_attention_gradient(call, gradient, &tiling, &finish);
