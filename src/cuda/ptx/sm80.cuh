@@ -103,12 +103,13 @@ __device__ __forceinline__ void cp_async_or_clear(uint32_t target, const void *s
         : "memory");
 }
 
-// The same, and it brings the whole 128-byte line into L2.
-__device__ __forceinline__ void cp_async_or_clear_l2_128b(uint32_t target, const void *source,
-                                                          bool copies) {
-    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0;"
-                 "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(target),
-                 "l"(source), "r"(int(copies))
+// Predicated, and from an offset that stays an immediate.
+template <int Offset>
+__device__ __forceinline__ void cp_async_l2_128b_if(bool wanted, uint32_t target,
+                                                    const void *source) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0;"
+                 "  @p cp.async.cg.shared.global.L2::128B [%0], [%1 + %3], 16; }" ::"r"(target),
+                 "l"(source), "r"(int(wanted)), "n"(Offset)
                  : "memory");
 }
 

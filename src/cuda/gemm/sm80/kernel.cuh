@@ -43,16 +43,16 @@ struct MmaKernel {
 #pragma unroll 1
         for (int term = 0, start = 0; term < (Config::terms ? params.loader.term_count : 1);
              term++) {
-            const int k_tiles =
-                (unsigned(params.loader.terms[term].k) + Config::tile_k - 1) / Config::tile_k;
-            const int first = max(work.first_k_tile - start, 0),
-                      last = min(end - start, k_tiles) - 1;
+            const int k = params.loader.terms[term].k;
+            const int k_tiles = unsigned(k + Config::tile_k - 1) / Config::tile_k;
+            const KTileRange range = {max(work.first_k_tile - start, 0),
+                                      min(end - start, k_tiles) - 1, k};
             start += k_tiles;
-            if (first > last) continue;
-            Loader<Config, LayoutA, LayoutB> loader(params.loader, params.shape, work, term, first,
-                                                    last, stages);
-            MmaLoop<Config, LayoutA, LayoutB>().template run<Element>(
-                loader, stages, last - first + 1, params.shape.dtype, sums);
+            if (range.first > range.last) continue;
+            Loader<Config, LayoutA, LayoutB> loader(params.loader, params.shape, work, term, range,
+                                                    stages);
+            MmaLoop<Config, LayoutA, LayoutB>(stages).template run<Element>(
+                loader, range.last - range.first + 1, params.shape.dtype, sums);
         }
     }
 

@@ -7,6 +7,10 @@
 #include "cuda/gemm/epilogue/tile.cuh"
 #include "cuda/gemm/sm80/stage.cuh"
 
+#ifndef AHEAD
+#define AHEAD 3
+#define COPY_STEP 0
+#endif
 // The warps form a grid, and are dealt the tile's fragments of 16 x 16 in turn along both axes.
 template <typename Config>
 using WarpSums = float[Config::row_fragments][8 * Config::column_fragments];
@@ -16,17 +20,18 @@ using WarpSums = float[Config::row_fragments][8 * Config::column_fragments];
 // barrier.
 template <typename Config, typename LayoutA, typename LayoutB> struct MmaLoop {
     static constexpr int columns = Config::column_fragments, slices = Config::tile_k / 16;
-    static constexpr int steps = slices * columns, ahead = columns > 2 ? 3 : 1;
-    uint32_t a_lane, b_lane; // the lane's line of the warp's first fragments, within a stage
+    static constexpr int steps = slices * columns, ahead = columns > 2 ? AHEAD : 1,
+                         stages = Config::stages;
+    uint32_t a_lane, b_lane; // the lane's line of the warp's first fragments, in the first stage
     uint32_t a[slices][Config::row_fragments][4], b[steps][4]; // of which only a few are live
 
     // mma.sync wants the quarters of A's fragment down and then along K, and B's the other way.
-    __device__ __forceinline__ MmaLoop() {
+    __device__ __forceinline__ explicit MmaLoop(uint32_t first_stage) {
         const unsigned thread = fresh_thread(), warp = thread / 32 % 4;
         const unsigned line = thread % 8, minor = thread / 8 % 2 * 8, major = thread / 16 % 2 * 8;
         const unsigned row = warp / Config::warps_n * 16, column = warp % Config::warps_n * 16;
-        a_lane = LayoutA::mn_major ? LayoutA::offset(row + minor, major + line)
-                                   : LayoutA::offset(row + minor + line, major);
+        a_lane = first_stage + (LayoutA::mn_major ? LayoutA::offset(row + minor, major + line)
+                                                  : LayoutA::offset(row + minor + line, major));
         b_lane =
             Config::a_bytes + (LayoutB::mn_major ? LayoutB::offset(column + major, minor + line)
                                                  : LayoutB::offset(column + major + line, minor));
@@ -37,9 +42,9 @@ template <typename Config, typename LayoutA, typename LayoutB> struct MmaLoop {
 #pragma unroll
         for (int i = 0; column == 0 && i < Config::row_fragments; i++)
             ldmatrix<LayoutA::mn_major>(
-                a[slice][i], LayoutA::moved(stage + a_lane, 16 * Config::warps_m * i, 16 * slice));
+                a[slice][i], stage + LayoutA::moved(a_lane, 16 * Config::warps_m * i, 16 * slice));
         ldmatrix<LayoutB::mn_major>(
-            b[step], LayoutB::moved(stage + b_lane, 16 * Config::warps_n * column, 16 * slice));
+            b[step], stage + LayoutB::moved(b_lane, 16 * Config::warps_n * column, 16 * slice));
     }
 
     // Until the next K tile has arrived, and no warp reads the current one.
@@ -48,49 +53,53 @@ template <typename Config, typename LayoutA, typename LayoutB> struct MmaLoop {
         __syncthreads();
     }
 
-    // A stage is refilled at once, and not a copy at a time, since a cp.async that follows an
-    // ldmatrix must wait for it. Nor is that right after the barrier, where ldmatrix would wait.
+    // Multiplies the K tiles in the stages from `Stage` on, as far as there are `k_tiles` from the
+    // first stage on. Meanwhile it refills the stage before. It does so at once, since a cp.async
+    // that follows an ldmatrix must wait for it; but not right after the barrier, where ldmatrix
+    // would wait in turn.
+    template <typename Element, int Stage, typename Loader>
+    __device__ __forceinline__ void round(Loader &loader, int k_tiles, WarpSums<Config> &sums) {
+        const auto later = [](int by) { return (Stage + by) % stages * Config::stage_bytes; };
+#pragma unroll
+        for (int step = 0; step < steps; step++) {
+            if (step + ahead == steps) wait_for_stage();
+            load_fragments(later((step + ahead) / steps), (step + ahead) % steps);
+#pragma unroll
+            for (int i = 0; i < Config::row_fragments; i++)
+                mma_sync<Element>(sums[i] + step % columns * 8, a[step / columns][i], b[step]);
+            if (step == COPY_STEP)
+                loader.template copy_next<Stage, stages>(later(stages - 1),
+                                                         Stage + stages <= k_tiles);
+        }
+        if constexpr (Stage + 1 < stages)
+            if (Stage + 1 < k_tiles) round<Element, Stage + 1>(loader, k_tiles, sums);
+    }
+
+    // Unrolled over the stages, which makes most addresses immediates.
     template <typename Element, typename Loader>
-    __device__ __forceinline__ void loop(Loader &loader, uint32_t first_stage, int k_tiles,
-                                         WarpSums<Config> &sums) {
-        const uint32_t last_stage = first_stage + (Config::stages - 1) * Config::stage_bytes;
-        uint32_t full = first_stage, empty = last_stage;
+    __device__ __forceinline__ void loop(Loader &loader, int k_tiles, WarpSums<Config> &sums) {
 #pragma unroll 1
-        do {
-#pragma unroll
-            for (int step = 0; step < steps; step++) {
-                if (step + ahead == steps) {
-                    wait_for_stage();
-                    empty = full;
-                    full = full == last_stage ? first_stage : full + Config::stage_bytes;
-                }
-                load_fragments(full, (step + ahead) % steps);
-#pragma unroll
-                for (int i = 0; i < Config::row_fragments; i++)
-                    mma_sync<Element>(sums[i] + step % columns * 8, a[step / columns][i], b[step]);
-                if (step == 0) loader.copy_next(empty, k_tiles >= Config::stages);
-            }
-        } while (--k_tiles > 0);
+        do round<Element, 0>(loader, k_tiles, sums);
+        while ((k_tiles -= stages) > 0);
     }
 
     // Adds `k_tiles` K tiles to the sums. The loader has asked for the first. At the end, the
     // stages are free for any use.
     template <typename Element, typename Loader>
-    __device__ __forceinline__ void run(Loader &loader, uint32_t first_stage, int k_tiles,
-                                        ef_dtype dtype, WarpSums<Config> &sums) {
+    __device__ __forceinline__ void run(Loader &loader, int k_tiles, ef_dtype dtype,
+                                        WarpSums<Config> &sums) {
 #pragma unroll 1
         for (int stage = 1; stage < Config::stages - 1; stage++)
-            loader.copy_next(first_stage + stage * Config::stage_bytes, stage < k_tiles);
+            loader.template copy_next<0, 1>(stage * Config::stage_bytes, stage < k_tiles);
         wait_for_stage();
 #pragma unroll
-        for (int step = 0; step < ahead; step++) load_fragments(first_stage, step);
+        for (int step = 0; step < ahead; step++) load_fragments(0, step);
         if constexpr (!std::is_same_v<Element, EitherElement>)
-            loop<Element>(loader, first_stage, k_tiles, sums);
+            loop<Element>(loader, k_tiles, sums);
         else if (dtype == EF_BF16)
-            loop<__nv_bfloat16>(loader, first_stage, k_tiles, sums);
+            loop<__nv_bfloat16>(loader, k_tiles, sums);
         else
-            loop<__half>(loader, first_stage, k_tiles, sums);
-        cp_async_wait_all();
+            loop<__half>(loader, k_tiles, sums);
         __syncthreads();
     }
 };
