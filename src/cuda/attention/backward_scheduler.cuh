@@ -84,6 +84,13 @@ __device__ __forceinline__ uint32_t dq_turn(const WorkTile &work, int query) {
     return work.own / TileKeys - max(query + work.lowest, 0) / TileKeys;
 }
 
+// The turn of the last tile of keys that comes to that step.
+template <int TileKeys, int StepQueries>
+__device__ __forceinline__ uint32_t last_dq_turn(const WorkTile &work, int query) {
+    const int last_key = min(min(query + StepQueries, work.queries) + work.highest, work.keys) - 1;
+    return last_key / TileKeys - max(query + work.lowest, 0) / TileKeys;
+}
+
 // The counter of the work tile's keys in dbias, and how many warps go before it there.
 __device__ __forceinline__ uint32_t *dbias_turn(const ef_attention_parameters &parameters,
                                                 const WorkTile &work, uint32_t &turn) {

@@ -11,6 +11,7 @@ constexpr int consumer_warps = EF_ATTENTION_BACKWARD_WARPS;
 template <int Queries> struct alignas(16) RowTerms {
     float offset[Queries], delta[Queries], lse[Queries];
     int subtracts_lse;
+    uint64_t dropout_stream;
 };
 
 // A warp has 16 of a tile's queries by 64 columns of dq in each block of its registers. A

@@ -40,9 +40,12 @@ int ef_padded_head_dim(const ef_call *call, const ef_attention_problem *problem)
 
 static bool is_ordinary(double scale) { return scale >= FLT_MIN && scale <= FLT_MAX / 2; }
 
+bool ef_modifies_scores(const ef_attention_problem *problem) {
+    return problem->bias.dtype || problem->softcap != 0 || !is_ordinary(problem->scale);
+}
+
 bool ef_needs_full_attention(const ef_attention_problem *problem) {
-    return problem->bias.dtype || problem->mask.dtype || problem->dropout_state.dtype ||
-           problem->softcap != 0 || !is_ordinary(problem->scale);
+    return ef_modifies_scores(problem) || problem->mask.dtype || problem->dropout_state.dtype;
 }
 
 /* ---- Operands -------------------------------------------------------------------------------- */
@@ -231,7 +234,7 @@ static void take_query_tiles(ef_call *call, int tile_queries, ef_attention_param
     if (!backward->dq.dtype) return;
     backward->dq_sums =
         ef_take(call, word_a_tile * 16 * backward->dq_piece_rows * 8 * backward->dq_piece_columns);
-    if (call->exec.deterministic)
+    if (parameters->schedule.waits)
         backward->dq_turns = ef_take(call, word_a_tile * EF_ATTENTION_BACKWARD_WARPS);
 }
 
@@ -245,7 +248,6 @@ void ef_begin_attention_gradient(ef_call *call, const ef_attention_gradient *gra
     parameters->schedule = ef_schedule_attention_backward(call, problem, tiling);
     const int head_blocks_per_group = (int)(parameters->schedule.head_blocks / problem->key_heads);
     parameters->schedule.counter = ef_take(call, sizeof(uint32_t));
-    parameters->schedule.waits = call->exec.deterministic;
 
     const ef_heads_shape dy = ef_query_shape(problem, problem->value_head_dim);
     ef_attention_backward_parameters *const backward = &parameters->backward;
@@ -257,6 +259,9 @@ void ef_begin_attention_gradient(ef_call *call, const ef_attention_gradient *gra
     backward->dq_is_planar = tiling->dq_is_planar;
     backward->add_dq = gradient->add_dq;
     backward->dq_is_aligned = takes_rows(gradient->dq, problem->head_dim, dtype, gradient->add_dq);
+    backward->finishes_dq = tiling->finishes_dq && backward->dq_is_aligned;
+    backward->orders_dq = call->exec.deterministic;
+    parameters->schedule.waits = backward->orders_dq || backward->finishes_dq;
     const ef_attention_copy dk =
         key_copy(call, gradient->dk, ef_key_shape(problem, problem->head_dim), dtype,
                  head_blocks_per_group, gradient->add_dk);
@@ -280,8 +285,9 @@ void ef_begin_attention_gradient(ef_call *call, const ef_attention_gradient *gra
 
 /* Brings every gradient that is in the workspace to its place. */
 void ef_end_attention_gradient(ef_call *call, ef_attention_finish *finish) {
+    const ef_attention_backward_parameters *const backward = &finish->parameters.backward;
     int64_t blocks =
-        finish->parameters.backward.dq.dtype ? count_query_tiles(&finish->parameters) : 0;
+        backward->dq.dtype && !backward->finishes_dq ? count_query_tiles(&finish->parameters) : 0;
     for (int i = 0; i < 3; i++) {
         const ef_attention_copy *const copy = &finish->copies[i];
         finish->first_blocks[i] = (uint32_t)blocks;

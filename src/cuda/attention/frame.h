@@ -17,6 +17,9 @@ bool ef_takes_attention_gradient(const ef_call *call, const ef_attention_gradien
  * bias, a mask, a softcap, dropout and any scale. */
 bool ef_needs_full_attention(const ef_attention_problem *problem);
 
+/* Whether it has a bias, a softcap or an unusual scale. */
+bool ef_modifies_scores(const ef_attention_problem *problem);
+
 /* The problem with copies in place of any of q, k and v that the loader cannot address. */
 ef_attention_problem ef_with_aligned_operands(ef_call *call, ef_attention_problem problem,
                                               ef_attention_loader loader);

@@ -106,6 +106,7 @@ extern "C" __global__ void __launch_bounds__(helper_threads)
 struct QueryTile {
     unsigned index;
     int batch, head, first, rows; // `first` is a row of the tensors; `rows` may exceed the tile's
+    int sequence, query;          // that `first` is
 };
 
 // Blocks go backwards, to start with what the kernel before left in L2, and end with what the next
@@ -115,12 +116,17 @@ __device__ __forceinline__ QueryTile find_tile(const ef_attention_parameters &pa
     const unsigned index = tiles - 1 - blockIdx.x;
     const ef_attention_problem &problem = parameters.problem;
     const unsigned per_matrix = parameters.backward.query_tiles, matrix = index / per_matrix;
-    const unsigned heads = problem.heads;
+    const unsigned heads = problem.heads, batch = matrix / heads;
     const SequenceTile found =
         find_sequence_tile(problem, problem.query_starts, int(problem.queries),
-                           parameters.backward.tile_queries, 0, index % per_matrix);
-    return {index, int(matrix / heads), int(matrix % heads), found.start + found.first,
-            found.length - found.first};
+                           parameters.backward.tile_queries, batch, index % per_matrix);
+    return {index,
+            int(batch),
+            int(matrix % heads),
+            found.start + found.first,
+            found.length - found.first,
+            found.sequence,
+            found.first};
 }
 
 // Eight lanes share each of the rows that are this far apart.
@@ -204,13 +210,47 @@ __device__ __forceinline__ void write_terms(const ef_attention_parameters &param
     const bool empty = lse == -INFINITY;
     const bool subtracts = __syncthreads_or(!empty && fabsf(lse * log2_e) > largest_folded_offset);
     if (threadIdx.x == 0) terms.subtracts_lse = subtracts;
+    if (threadIdx.x == 0 && problem.dropout_state.dtype)
+        terms.dropout_stream = ef_dropout_stream(&problem, tile.sequence, tile.head);
     if (row >= Queries) return;
     terms.delta[row] = empty ? 0 : delta;
     terms.lse[row] = empty ? 0 : lse;
     terms.offset[row] = empty ? INFINITY : (subtracts ? remainder : lse + remainder) * log2_e;
 }
 
-// Writes the row terms, and clears the main loop's counters and sums.
+__device__ __forceinline__ void clear_sums(const ef_attention_backward_parameters &backward,
+                                           const QueryTile &tile) {
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+#pragma unroll 1
+    for (int block = 0; 16 * block < backward.dq_piece_columns; block++) {
+        const DqPlace place = dq_place(backward.tile_queries, block, warp);
+        float4 *const slice = dq_slice(backward, tile.index, place, lane);
+        const int pieces = dq_pieces(backward, tile.rows, place);
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            if (i < pieces) slice[32 * i] = {};
+    }
+}
+
+// A main loop that stores dq itself never comes to a tile that sees no key.
+__device__ __forceinline__ void clear_unseen_dq(const ef_attention_parameters &parameters,
+                                                const QueryTile &tile) {
+    const ef_attention_problem &problem = parameters.problem;
+    const ef_attention_backward_parameters &backward = parameters.backward;
+    const int rows = min(tile.rows, backward.tile_queries), pieces = backward.dq_piece_columns;
+    if (!is_padding(problem, tile.sequence)) {
+        const ef_sequence sequence = ef_sequence_at(&problem, tile.sequence);
+        const ef_range keys = ef_visible_keys(&problem, &sequence, tile.query, tile.query + rows);
+        if (keys.first < keys.end) return;
+    }
+#pragma unroll 1
+    for (int i = threadIdx.x % 32; i < rows * pieces; i += 32) {
+        const int64_t row = offset_in(backward.dq, tile.batch, tile.head, tile.first + i / pieces);
+        reinterpret_cast<uint4 *>(backward.dq.data + 2 * row)[i % pieces] = {};
+    }
+}
+
+// Writes the row terms, and clears the main loop's counters and what it would add to or leave out.
 extern "C" __global__ void __launch_bounds__(helper_threads, 4)
     attention_prepare(const __grid_constant__ ef_attention_parameters parameters) {
     griddepcontrol_launch_and_wait();
@@ -221,20 +261,12 @@ extern "C" __global__ void __launch_bounds__(helper_threads, 4)
 
     const QueryTile tile = find_tile(parameters, gridDim.x);
     if (tile.rows <= 0) return;
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-#pragma unroll 1
-    for (int block = 0; backward.dq_sums && 16 * block < backward.dq_piece_columns; block++) {
-        const DqPlace place = dq_place(backward.tile_queries, block, warp);
-        float4 *const slice = dq_slice(backward, tile.index, place, lane);
-        const int pieces = dq_pieces(backward, tile.rows, place);
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            if (i < pieces) slice[32 * i] = {};
-    }
+    if (backward.dq_sums && !backward.finishes_dq) clear_sums(backward, tile);
     if (backward.tile_queries == 64)
         write_terms<64>(parameters, tile);
     else
         write_terms<128>(parameters, tile);
+    if (backward.finishes_dq && threadIdx.x / 32 == 1) clear_unseen_dq(parameters, tile);
 }
 
 // From the sums to dq.

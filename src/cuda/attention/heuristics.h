@@ -47,6 +47,7 @@ typedef struct ef_backward_tiling {
     int32_t tile_queries; /* see EF_ATTENTION_TILE_QUERIES */
     ef_attention_loader loader;
     bool dq_is_planar;
+    bool finishes_dq; /* it would rather store an aligned dq itself */
 } ef_backward_tiling;
 
 /* If there are more head blocks than key heads, each leaves a dk and a dv, to be summed. */

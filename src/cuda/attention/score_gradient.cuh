@@ -74,15 +74,16 @@ differentiate_scores(const ef_attention_parameters &parameters, const ScoreTile<
         if (seen.hides) keep_only(p, seen.in_range, -INFINITY, first, end);
         exponentiate(terms, place.lane, scale, p, first, end);
         if (!Full && Dk) wait_for_dp();
-        if (Dk && seen.drops) {
-#pragma unroll
-            for (int i = first; i < end; i++)
-                dp[i] = seen.kept[i] ? dp[i] * parameters.scoring.dropout_scale : 0;
-        }
-        if (Dk)
+        if (seen.drops) { // multiplied out, so that one selection serves both results
+            with_terms(terms.delta, place.lane, first, end, [&](int i, float delta) {
+                const float shift = p[i] * delta;
+                p[i] = seen.kept[i] ? p[i] : 0;
+                if (Dk) dp[i] = fmaf(p[i], dp[i] * parameters.scoring.dropout_scale, -shift);
+            });
+        } else if (Dk) {
             with_terms(terms.delta, place.lane, first, end,
                        [&](int i, float delta) { dp[i] = p[i] * (dp[i] - delta); });
-        if (seen.drops) keep_only(p, seen.kept, 0, first, end);
+        }
         if (Full && Dk && parameters.backward.dbias.dtype)
             place.template for_each_in<float>(
                 parameters.backward.dbias, first, end,

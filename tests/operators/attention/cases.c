@@ -50,7 +50,8 @@ static const char *const cases[] = {
     BOTH SMALL " sinks{,:f32:step,:+40,:mask} dsinks",
     EVERY TINY " D=16 dropout={0.3,1,0.00001} dropout_state{,:step}",
     " B=2 H=4 G=2 M=70 N=135 D=8 dropout=0.5" CAUSAL,
-    " S=5 H=2 M=150 N=150 D=16 dropout=0.25" PACKED,
+    " S=5 H=2 M=150 N=150 D=16 dropout=0.25 {,mask[N]}" PACKED,
+    " B=2 H=2 M=70 N=135 D=16 dropout=0.3 mask{[B11N],[N]:step,[B111],[H1N]} {,key_lengths}",
     SMALL " {q:*60,q:+5 k:+5,q:+5 k:-5}" CAUSAL,
 
     /* Everything at once */
@@ -89,6 +90,10 @@ static const char *const large_cases[] = {
     " bf16 B=2 H=2 M=330 N=400 D={128,64,256} sample=3"
     " {mask[B1MN],softcap=3,dropout=0.3,sinks dsinks dlse,key_lengths bottom_right window=150}",
     " f16 B=2 H=2 M=330 N=400 D={128,256} sample=3 {softcap=3,mask[B1MN] dropout=0.3}",
+    /* Dropout alone, at both widths, and with several work tiles for each block */
+    HALVES " B=2 H=2 M=140 N=270 D={64,128} dropout=0.1 sample=7 chained mask[B11N]",
+    " bf16 B=17 H=8 G=2 M=130 N=260 D={8,72} value_size=8 dropout=0.1 sample=61 chained"
+    " {,key_lengths bottom_right deterministic}",
     " bf16 S={9,150} H=8 G=2 M=3000 N=3000 D={128,64} sample=11 chained promise" PACKED CAUSAL,
     " bf16 B=2 H=4 G={4,1} M={1,4} N=9000 sample=7 {D=128 key_lengths bottom_right,D=64 f16}",
     " bf16 H=4 G=4 N=33000 {M=1 D=128,M=1 D=256,M=40 D=64} sample=7",
@@ -106,6 +111,9 @@ static const char *const large_cases[] = {
     /* Sections of heads, of which the last is the largest */
     " bf16 {B=3 H=100 M=300 N=700,B=4 H=75 M=600 N=200 deterministic} D=128 causal_offset=0"
     " sample=61 chained",
+    /* Tiles of dq with no work tile, with one, and with a first, a last and some in between */
+    " bf16 H=4 G=2 M=600 N=530 D={56,128} sample=7 chained causal_offset=-140"
+    " {,window=270,dq:add deterministic}",
     /* Maxima that keep rising, and by much */
     HALVES " M=140 N=900 D={64,128,256} q:*30 sample=3 chained {,bottom_right window=500}",
     /* Both kinds of job at width 256, in order too, and sums of dq that end inside a block */

@@ -159,12 +159,13 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
         if (Full) find_dp();
 #pragma unroll
         for (int i = 0; i < row_blocks; i++) {
-            uint32_t p_words[span / 4], ds_words[span / 4];
+            const auto find_dp_once = [&] {
+                if (i == 0) find_dp();
+            };
+            uint32_t unused[span / 4]; // `store` rounds p and ds itself, unless they stay f32
             differentiate_scores<Element, Full, true, true>(parameters, place(i), seen[i],
                                                             own_terms, own_staged, p[i], dp[i],
-                                                            p_words, ds_words, [&] {
-                                                                if (i == 0) find_dp();
-                                                            });
+                                                            unused, unused, find_dp_once);
             scratch().p_and_ds[0].store(p[i], lane, 16 * (top + i), query);
             scratch().p_and_ds[1].store(dp[i], lane, 16 * (top + i), query);
         }

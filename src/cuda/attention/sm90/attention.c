@@ -5,12 +5,14 @@
 #include "cuda/runtime/context.h"
 #include "cuda/runtime/tensor_map.h"
 
-extern ef_cuda_image ef_image_attention_sm90_forward, ef_image_attention_sm90_full_forward,
-    ef_image_attention_sm90_backward, ef_image_attention_sm90_full_backward,
+extern ef_cuda_image ef_image_attention_sm90_forward, ef_image_attention_sm90_backward,
+    ef_image_attention_sm90_dropout_forward, ef_image_attention_sm90_dropout_backward,
+    ef_image_attention_sm90_full_forward, ef_image_attention_sm90_full_backward,
     ef_image_attention_sm90_small_forward;
 
+/* Each for bf16 and for f16. */
 typedef struct kernels {
-    ef_cuda_kernel forward[2][2], backward[2][2]; /* [full][f16] */
+    ef_cuda_kernel forward[2], backward[2];
 } kernels;
 
 #define KERNEL(kind, padded_dim, suffix, blocks)                                                   \
@@ -21,21 +23,40 @@ typedef struct kernels {
     }
 #define PAIR(kind, padded_dim, blocks)                                                             \
     { KERNEL(kind, padded_dim, "_bf16", blocks), KERNEL(kind, padded_dim, "_f16", blocks) }
-#define KERNELS(padded_dim)                                                                        \
-    {{PAIR(forward, padded_dim, 1), PAIR(full_forward, padded_dim, 1)},                            \
-     {PAIR(backward, padded_dim, 1), PAIR(full_backward, padded_dim, 1)}},
+#define PLAIN_KERNELS(padded_dim) {PAIR(forward, padded_dim, 1), PAIR(backward, padded_dim, 1)},
+#define DROPOUT_KERNELS(padded_dim)                                                                \
+    {PAIR(dropout_forward, padded_dim,                                                             \
+          EF_ATTENTION_DROPOUT_IS_SMALL(padded_dim) ? EF_ATTENTION_SMALL_BLOCKS(padded_dim) : 1),  \
+     PAIR(dropout_backward, padded_dim, 1)},
+#define FULL_KERNELS(padded_dim)                                                                   \
+    {PAIR(full_forward, padded_dim, 1), PAIR(full_backward, padded_dim, 1)},
 #define SMALL_KERNELS(padded_dim)                                                                  \
     PAIR(small_forward, padded_dim, EF_ATTENTION_SMALL_BLOCKS(padded_dim)),
 
 /* Both go by padded_dim / 128. */
-static kernels by_head_dim[] = {EF_ATTENTION_HEAD_DIMS(KERNELS)};
+static kernels by_form[][3] = {
+    [EF_PLAIN_FORM] = {EF_ATTENTION_HEAD_DIMS(PLAIN_KERNELS)},
+    [EF_DROPOUT_FORM] = {EF_ATTENTION_DROPOUT_HEAD_DIMS(DROPOUT_KERNELS)},
+    [EF_FULL_FORM] = {EF_ATTENTION_HEAD_DIMS(FULL_KERNELS)},
+};
 static ef_cuda_kernel small_by_head_dim[][2] = {EF_ATTENTION_SMALL_HEAD_DIMS(SMALL_KERNELS)};
 
-static const ef_attention_loader tma = {.stages = true};
+static ef_attention_loader loader_of(ef_attention_form form) {
+    return (ef_attention_loader){.stages = form == EF_FULL_FORM};
+}
 
 /* The rest go to the kernels that every GPU has. */
 static bool has_kernels(const ef_attention_problem *problem, int padded_dim) {
     return problem->q.dtype != EF_F32 && padded_dim <= 256;
+}
+
+static ef_attention_form form_of(const ef_attention_problem *problem, int padded_dim) {
+    if (!ef_needs_full_attention(problem)) return EF_PLAIN_FORM;
+    const bool masks_only_keys = !problem->mask.head_stride && !problem->mask.row_stride;
+    return problem->dropout_state.dtype && masks_only_keys && !ef_modifies_scores(problem) &&
+                   padded_dim <= 128
+               ? EF_DROPOUT_FORM
+               : EF_FULL_FORM;
 }
 
 /* TMA boxes are one swizzle atom wide. */
@@ -79,20 +100,21 @@ bool ef_hopper_attention(ef_call *call, const ef_attention_problem *problem) {
     if (!has_kernels(problem, padded_dim)) return ef_mma_attention(call, problem);
     if (ef_decode_attention(call, problem, padded_dim)) return true;
     const int64_t used = call->used;
-    const bool full = ef_needs_full_attention(problem);
+    const ef_attention_form form = form_of(problem, padded_dim);
     const ef_attention_forward_plan plan =
-        ef_plan_attention_forward(call, problem, padded_dim, full);
+        ef_plan_attention_forward(call, problem, padded_dim, form);
 
     ef_mapped_attention mapped = {.parameters = {.schedule = plan.schedule, .forward = plan.tile}};
     ef_attention_parameters *const parameters = &mapped.parameters;
-    ef_begin_attention(call, problem, tma, parameters);
+    ef_begin_attention(call, problem, loader_of(form), parameters);
     encode_maps(call, &mapped, plan.tile.packing.queries, plan.tile.packing.heads, plan.step_keys);
     if (plan.needs_counter) {
         parameters->schedule.counter = ef_take(call, sizeof(uint32_t));
         ef_cuda_fill(call, parameters->schedule.counter, 0, 1);
     }
-    ef_cuda_kernel *const pair = plan.small ? small_by_head_dim[padded_dim / 128]
-                                            : by_head_dim[padded_dim / 128].forward[full];
+    ef_cuda_kernel *const pair = plan.small && form == EF_PLAIN_FORM
+                                     ? small_by_head_dim[padded_dim / 128]
+                                     : by_form[form][padded_dim / 128].forward;
     launch_main_loop(call, pair, plan.warpgroups, plan.blocks, &mapped);
     ef_end_attention(call, parameters);
     call->used = used;
@@ -106,9 +128,15 @@ bool ef_hopper_attention_gradient(ef_call *call, const ef_attention_gradient *gr
     if (!padded_dim || !ef_takes_attention_gradient(call, gradient)) return false;
     const int64_t used = call->used;
     const int queries = EF_ATTENTION_TILE_QUERIES(padded_dim);
+    const ef_attention_form form = form_of(problem, padded_dim);
     const ef_backward_tiling tiling = {EF_ATTENTION_BACKWARD_KEYS,
-                                       EF_ATTENTION_BACKWARD_SPLITS(padded_dim), queries, queries,
-                                       .loader = tma};
+                                       EF_ATTENTION_BACKWARD_SPLITS(padded_dim),
+                                       queries,
+                                       queries,
+                                       .loader = loader_of(form),
+                                       .finishes_dq =
+                                           EF_ATTENTION_STAGES_DQ(padded_dim, form) &&
+                                           ef_prefers_to_finish_dq(call, problem, padded_dim)};
 
     ef_attention_finish finish;
     ef_begin_attention_gradient(call, gradient, &tiling, &finish);
@@ -116,7 +144,7 @@ bool ef_hopper_attention_gradient(ef_call *call, const ef_attention_gradient *gr
     encode_maps(call, &mapped, queries, 1, tiling.keys);
     encode_map(call, &mapped.maps.dy, finish.parameters.backward.dy,
                ef_query_shape(problem, problem->value_head_dim), queries, 1);
-    launch_main_loop(call, by_head_dim[padded_dim / 128].backward[ef_needs_full_attention(problem)],
+    launch_main_loop(call, by_form[form][padded_dim / 128].backward,
                      EF_ATTENTION_BACKWARD_WARPS / 4, ef_cuda_device_of(call)->multiprocessors,
                      &mapped);
     ef_end_attention_gradient(call, &finish);

@@ -1,4 +1,4 @@
 #include "cuda/attention/sm90/backward.cuh"
 
-#define EF_KERNELS(head_dim) EF_ATTENTION_KERNEL_PAIR(backward, Backward, head_dim, false)
+#define EF_KERNELS(head_dim) EF_ATTENTION_KERNEL_PAIR(backward, Backward, head_dim, EF_PLAIN_FORM)
 EF_ATTENTION_HEAD_DIMS(EF_KERNELS)

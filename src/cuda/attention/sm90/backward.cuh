@@ -1,7 +1,8 @@
 // Attention's backward main loop. A work tile has 128 keys, 64 for each consumer warpgroup, keeps
 // their dk and dv in registers, and streams past them the queries of its block of heads. It forms
 // the scores transposed, so that p and ds feed dv and dk from registers. Only ds goes through
-// shared memory, for the step's partial dq, which is added to f32 sums in global memory.
+// shared memory, for the step's partial dq, which is added to f32 sums in global memory: by way of
+// a DqStage where there is room for one, and otherwise straight from the registers.
 //
 // At head dimension 256, registers hold only one of dk and dv. Split 0 of a tile then finds dq and
 // dk, and split 1 finds dv, for which it needs neither v nor ds. Only the scores are computed
@@ -11,10 +12,14 @@
 
 #include "cuda/attention/backward_scheduler.cuh"
 #include "cuda/attention/epilogue.cuh"
+#include "cuda/attention/key_mask.cuh"
 #include "cuda/attention/score_gradient.cuh"
-#include "cuda/attention/sm90/pipeline.cuh"
+#include "cuda/attention/sm90/dq_stage.cuh"
 
-template <typename Element, int HeadDim, bool Full> struct Backward {
+template <typename Element, int HeadDim, ef_attention_form Form> struct Backward {
+    static constexpr bool Full = Form == EF_FULL_FORM;
+    static constexpr bool stages_dq = EF_ATTENTION_STAGES_DQ(HeadDim, Form);
+    static constexpr int k_stages = stages_dq ? 2 : 1;
     static constexpr int tile_keys = EF_ATTENTION_BACKWARD_KEYS;
     static constexpr int step_queries = EF_ATTENTION_TILE_QUERIES(HeadDim);
     static constexpr int splits = EF_ATTENTION_BACKWARD_SPLITS(HeadDim);
@@ -34,19 +39,21 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
     static_assert(sizeof(Terms) == EF_ATTENTION_ROW_TERMS(step_queries) * sizeof(float));
 
     Queries q[stages], dy[stages];
-    Keys keys[splits == 1 ? 2 : 1]; // k, and v if there is room
+    Keys keys[k_stages + (splits == 1)]; // k, and v if there is room
     SwizzledTile<tile_keys, step_queries> ds[ds_stages];
     std::conditional_t<Full, Staged, char> staged;
+    std::conditional_t<stages_dq, DqStage<Element, HeadDim>, char> dq_stage;
     Terms terms[stages];
     Pipeline<Staged, 1> staged_pipeline;
-    Pipeline<Keys, 1> key_pipeline;
+    Pipeline<Keys, k_stages> k_pipeline;
+    Pipeline<Keys, 1> v_pipeline;
     Pipeline<Queries, stages> q_pipeline, dy_pipeline;
-    WorkQueue queue;
+    WorkQueue<stages_dq ? 4 : 2> queue; // the writers of dq lag behind
 
     // A work tile without dv keeps v in dy's stages, and lets q and dy change places at every step.
     // It is done with dy early, so q, which it needs first and last, is still loaded a step ahead.
     __device__ __forceinline__ Keys &values() {
-        return splits == 1 ? keys[1] : reinterpret_cast<Keys &>(dy);
+        return splits == 1 ? keys[k_stages] : reinterpret_cast<Keys &>(dy);
     }
     __device__ __forceinline__ Queries &dy_of(uint32_t item, bool finds_dv) {
         return finds_dv ? dy[item % stages] : q[(item + 1) % stages];
@@ -56,10 +63,12 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
                                                const ef_attention_parameters &) {
         prefetch_tensormap(maps.dy);
         if (Full) staged_pipeline.initialize(consumer_warps);
-        key_pipeline.initialize(consumer_warps);
+        k_pipeline.initialize(consumer_warps);
+        v_pipeline.initialize(consumer_warps);
         q_pipeline.initialize(consumer_warps);
         dy_pipeline.initialize(consumer_warps);
-        queue.pipeline.initialize(consumer_warps);
+        queue.pipeline.initialize(consumer_warps + (stages_dq ? dq_writers : 0));
+        if constexpr (stages_dq) dq_stage.initialize();
     }
 
     // ---- The producer
@@ -71,17 +80,19 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
             const bool finds_dk = splits == 1 || work.split == 0,
                        finds_dv = splits == 1 || !finds_dk;
             const auto load_keys = [&] {
-                const uint32_t barrier =
-                    key_pipeline.producer_acquire(key_item++, sizeof(Keys) << finds_dk);
-                load_tile(keys[0], maps.k, work.keys_from(work.own), barrier);
-                if (finds_dk) load_tile(values(), maps.v, work.keys_from(work.own), barrier);
+                const uint32_t barrier = k_pipeline.producer_acquire(
+                    key_item, sizeof(Keys) << (k_stages == 1 && finds_dk));
+                load_tile(keys[key_item++ % k_stages], maps.k, work.keys_from(work.own), barrier);
+                if (k_stages == 1 && finds_dk)
+                    load_tile(values(), maps.v, work.keys_from(work.own), barrier);
             };
             Step step(work);
 #pragma unroll 1
             for (int i = 0; i < work.steps; i++, item++, step.advance()) {
-                // The previous work tile needs its keys to the very end. So they come last, unless
-                // it may have put the stages to another use.
-                if (splits > 1 && i == 0) load_keys();
+                // The previous work tile needs k to the very end. So k and v come last, unless it
+                // may have put the stages to another use, or k has a second stage.
+                constexpr bool keys_lead = splits > 1 || k_stages > 1;
+                if (keys_lead && i == 0) load_keys();
                 if (!finds_dv) dy_pipeline.producer_wait(item + 1);
                 const uint32_t barrier =
                     q_pipeline.producer_acquire(item, sizeof(Queries) + sizeof(Terms));
@@ -98,7 +109,10 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
                     if (parameters.scoring.staged)
                         load_staged(maps, parameters, &staged, staged_pipeline, item, queries,
                                     work.own, step_queries);
-                if (splits == 1 && i == 0) load_keys();
+                if (!keys_lead && i == 0) load_keys();
+                if (k_stages > 1 && i == 0)
+                    load_tile(values(), maps.v, work.keys_from(work.own),
+                              v_pipeline.producer_acquire(key_item - 1));
             }
         };
         queue.produce(
@@ -110,15 +124,43 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
             load);
     }
 
+    __device__ __forceinline__ void write_dq(const ef_attention_parameters &parameters,
+                                             int writer) {
+        uint32_t item = 0;
+        queue.consume([&](const WorkTile &work, int steps) {
+            if (parameters.backward.dq_sums) dq_stage.write(parameters, work, steps, writer, item);
+        });
+    }
+
     // ---- The consumers
+
+    // What a thread knows of its scores before they are computed.
+    struct Foresight {
+        int2 clear;               // see clear_span
+        uint32_t shown;           // see flags_shown
+        Flags<Place::words> kept; // by the step's dropout
+    };
+
+    __device__ __forceinline__ void draw(const ef_attention_problem &problem, const Place &place,
+                                         uint32_t item, Foresight &foresight) {
+        q_pipeline.consumer_wait(item);
+        foresight.kept = flags_kept(problem, terms[item % stages].dropout_stream, place);
+        pin(foresight.kept.words);
+    }
 
     // Waits for k q^T and, for dk, v dy^T, and makes them the weights of dy and of q.
     template <bool Dk, bool Dv>
-    __device__ __forceinline__ void
-    differentiate(const ef_attention_parameters &parameters, const Place &place, int2 clear,
-                  uint32_t item, Scores &p, Scores &dp, Weights &p_words, Weights &ds_words) {
+    __device__ __forceinline__ void differentiate(const ef_attention_parameters &parameters,
+                                                  const Place &place, Foresight foresight,
+                                                  uint32_t item, Scores &p, Scores &dp,
+                                                  Weights &p_words, Weights &ds_words) {
         const Terms &terms = this->terms[item % stages];
-        const auto seen = find_visibility<Full>(parameters.problem, place, clear);
+        const bool drops = has_dropout<Form>(parameters.problem);
+        if (Full && drops) draw(parameters.problem, place, item, foresight);
+        auto seen = find_visibility<false>(parameters.problem, place, foresight.clear);
+        for (uint32_t &word : seen.in_range.words) word &= foresight.shown;
+        seen.kept = foresight.kept;
+        seen.drops = drops;
         if (Full && parameters.scoring.staged) staged_pipeline.consumer_wait(item);
         const auto wait_for_dp = [&] {
             wgmma_wait<0>();
@@ -152,12 +194,12 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
     // Starts the warpgroup's 64 x 64 of each block of ds k: half of the queries, or else half of
     // the columns. Those of the second block are two atoms on.
     __device__ __forceinline__ void start_dq(float (&dq)[32 * dq_blocks], int warpgroup,
-                                             uint32_t item) {
+                                             uint32_t item, const Keys &k) {
         bar_sync(ds_barrier, 32 * consumer_warps);
         const uint64_t a =
             describe<true>(shared_address(ds[item % ds_stages].at[HeadDim == 64 ? warpgroup : 0]));
-        const uint64_t b = describe<true, 2 * tile_keys>(
-            shared_address(keys[0].at[HeadDim == 64 ? 0 : warpgroup]));
+        const uint64_t b =
+            describe<true, 2 * tile_keys>(shared_address(k.at[HeadDim == 64 ? 0 : warpgroup]));
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < tile_keys / 16; i++)
@@ -166,7 +208,7 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
         wgmma_commit();
     }
 
-    // Where a warp adds a step's dq.
+    // Without a stage, where a warp adds a step's dq.
     struct DqSlice {
         unsigned tile;
         float4 *sums;
@@ -208,14 +250,52 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
         if (backward.dq_turns && index == dq_blocks - 1) pass_turn(finished());
     }
 
+    // Sees the step's dq off while dk runs, and waits for that.
+    template <bool Dv>
+    __device__ __forceinline__ void end_step(const ef_attention_parameters &parameters,
+                                             const WorkTile &work, int warp, const Step &step,
+                                             uint32_t item, float (&dq)[32 * dq_blocks]) {
+        DqSlice slice;
+        if (!stages_dq) slice = find_dq_slice(parameters, warp, step);
+        wgmma_wait<2>();
+        if (Dv) dy_pipeline.consumer_release(item);
+        if constexpr (stages_dq) {
+            const bool wanted = parameters.backward.dq_sums;
+            DqNotice notice;
+            if (wanted) notice = dq_stage.wait(item);
+            wgmma_wait<1>();
+            pin(dq);
+            if (wanted) dq_stage.take(parameters, warp, item, notice, dq);
+        } else {
+            wgmma_wait<1>();
+            pin(dq);
+            add_dq(parameters, work, warp, slice, 0, dq);
+        }
+        wgmma_wait<0>();
+        q_pipeline.consumer_release(item);
+        if (dq_blocks > 1) add_dq(parameters, work, warp, slice, 1, dq + 32);
+    }
+
     template <bool Dk, bool Dv>
-    __device__ __forceinline__ void accumulate(const ef_attention_parameters &parameters,
-                                               const WorkTile &work, int warp, int steps,
-                                               uint32_t &item, Sums &dk, Sums &dv) {
+    __device__ __forceinline__ void
+    accumulate(const ef_attention_parameters &parameters, const WorkTile &work, int warp, int steps,
+               uint32_t key_item, uint32_t &item, Sums &dk, Sums &dv) {
+        const ef_attention_problem &problem = parameters.problem;
         const int warpgroup = warp / 4;
-        Keys &k = keys[0], &v = values();
+        Keys &k = keys[key_item % k_stages], &v = values();
         Step step(work);
-        const int2 clear = clear_span(Place{work, warp, step.head, step.query, work.own});
+        const auto place = [&](const Step &step) -> Place {
+            return {work, warp, step.head, step.query, work.own};
+        };
+        Foresight foresight = {clear_span(place(step)), ~0u};
+        // The dropout form draws a step ahead, while it would only wait for loads or GEMMs.
+        if (Form == EF_DROPOUT_FORM) {
+            if (problem.mask.dtype) foresight.shown = flags_shown(problem.mask, place(step));
+            draw(problem, place(step), item, foresight);
+            if (__any_sync(~0u, ~foresight.shown)) foresight.clear.y = -1;
+        }
+        k_pipeline.consumer_wait(key_item);
+        if (k_stages > 1) v_pipeline.consumer_wait(key_item);
         // The steps whose queries run past the end of the sequence.
         int overhang = 0;
         if (parameters.scoring.has_lengths) {
@@ -240,24 +320,21 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
             start_scores<Element>(p, k, warpgroup, q);
             dy_pipeline.consumer_wait(item);
             if (Dk) start_scores<Element>(dp, v, warpgroup, dy);
-            differentiate<Dk, Dv>(parameters, {work, warp, step.head, step.query, work.own}, clear,
-                                  item, p, dp, p_words, ds_words);
+            differentiate<Dk, Dv>(parameters, place(step), foresight, item, p, dp, p_words,
+                                  ds_words);
             if (Dv) start_weighted_sum<Element>(dv, p_words, dy);
+            if (k_stages > 1 && steps == 1) v_pipeline.consumer_release(key_item);
             if constexpr (Dk) {
                 float dq[32 * dq_blocks];
                 store_ds(ds_words, warp, item);
-                start_dq(dq, warpgroup, item);
+                start_dq(dq, warpgroup, item, k);
                 start_weighted_sum<Element>(dk, ds_words, q);
-                const DqSlice slice =
-                    find_dq_slice(parameters, warp, step); // dq leaves while dk runs
-                wgmma_wait<2>();
-                if (Dv) dy_pipeline.consumer_release(item);
-                wgmma_wait<1>();
-                pin(dq);
-                add_dq(parameters, work, warp, slice, 0, dq);
-                wgmma_wait<0>();
-                q_pipeline.consumer_release(item);
-                if (dq_blocks > 1) add_dq(parameters, work, warp, slice, 1, dq + 32);
+                if (Form == EF_DROPOUT_FORM && steps > 1) {
+                    Step next = step;
+                    next.advance();
+                    draw(problem, place(next), item + 1, foresight);
+                }
+                end_step<Dv>(parameters, work, warp, step, item, dq);
                 pin(dk);
             } else {
                 q_pipeline.consumer_release(item);
@@ -283,9 +360,8 @@ template <typename Element, int HeadDim, bool Full> struct Backward {
         }
         Sums dk = {}, dv = {};
         if (steps > 0) {
-            key_pipeline.consumer_wait(key_item);
-            accumulate<Dk, Dv>(parameters, work, warp, steps, item, dk, dv);
-            key_pipeline.consumer_release(key_item++);
+            accumulate<Dk, Dv>(parameters, work, warp, steps, key_item, item, dk, dv);
+            k_pipeline.consumer_release(key_item++);
         }
         if (ordered) pass_turn(dbias_turn(parameters, work, turn));
         if (Dv)

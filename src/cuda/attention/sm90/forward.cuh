@@ -6,17 +6,21 @@
 
 #include "cuda/attention/dropout.cuh"
 #include "cuda/attention/epilogue.cuh"
+#include "cuda/attention/key_mask.cuh"
 #include "cuda/attention/mask.cuh"
 #include "cuda/attention/score_mod.cuh"
 #include "cuda/attention/sm90/pipeline.cuh"
 
-template <typename Element, int HeadDim, bool Full, bool Small = false> struct Forward {
+template <typename Element, int HeadDim, ef_attention_form Form, bool Small = false>
+struct Forward {
+    static constexpr bool Full = Form == EF_FULL_FORM;
     static constexpr int blocks = Small ? EF_ATTENTION_SMALL_BLOCKS(HeadDim) : 1;
     static constexpr int step_keys =
         Small ? EF_ATTENTION_SMALL_STEP_KEYS : EF_ATTENTION_STEP_KEYS(HeadDim, Full);
     static constexpr int q_stages = HeadDim < (Full || Small ? 128 : 256) ? 2 : 1;
     static constexpr int stages = Small ? 3 : HeadDim == 64 ? 4 : 2, staged_stages = 2;
     static constexpr int warpgroups = Small ? 1 : EF_ATTENTION_WARPGROUPS(HeadDim, Full);
+    static constexpr bool stages_dq = false;
     using Queries = SwizzledTile<64 * warpgroups, HeadDim>;
     using Keys = SwizzledTile<step_keys, HeadDim>;
     using Staged = SwizzledTile<64 * warpgroups, Full ? step_keys : 64>;
@@ -30,7 +34,7 @@ template <typename Element, int HeadDim, bool Full, bool Small = false> struct F
     Pipeline<Staged, staged_stages> staged_pipeline;
     Pipeline<Queries, q_stages> q_pipeline;
     Pipeline<Keys, stages> k_pipeline, v_pipeline;
-    WorkQueue queue;
+    WorkQueue<2> queue;
 
     __device__ __forceinline__ void initialize(const ef_attention_maps &,
                                                const ef_attention_parameters &parameters) {
@@ -83,7 +87,9 @@ template <typename Element, int HeadDim, bool Full, bool Small = false> struct F
                                           const Place &place, int2 clear, uint32_t item,
                                           Scores &scores, OnlineSoftmax &softmax) {
         Flags<Place::words> in_range;
-        const bool hides = find_in_range(place, clear, in_range);
+        bool hides = find_in_range(place, clear, in_range);
+        if (Form == EF_DROPOUT_FORM && parameters.problem.mask.dtype)
+            hides |= hide_masked_keys(parameters.problem.mask, place, in_range);
         wgmma_wait<Later>();
         pin(scores);
         k_pipeline.consumer_release(item);
@@ -101,10 +107,11 @@ template <typename Element, int HeadDim, bool Full, bool Small = false> struct F
 
     // From a step's scores to the weights of its values.
     static __device__ __forceinline__ void weigh(const ef_attention_problem &problem,
-                                                 const Place &place, Scores &scores,
-                                                 OnlineSoftmax &softmax, Weights &weights) {
+                                                 const Place &place, uint64_t stream,
+                                                 Scores &scores, OnlineSoftmax &softmax,
+                                                 Weights &weights) {
         softmax.exponentiate(scores);
-        if (Full && problem.dropout_state.dtype) keep_only(scores, flags_kept(problem, place), 0);
+        if (has_dropout<Form>(problem)) keep_only(scores, flags_kept(problem, stream, place), 0);
         pack_all<Element>(weights, scores);
         pin(weights);
     }
@@ -135,6 +142,7 @@ template <typename Element, int HeadDim, bool Full, bool Small = false> struct F
             Weights weights;
             OnlineSoftmax softmax;
             int2 clear;
+            uint64_t stream;
             {
                 Scores scores;
                 q_pipeline.consumer_wait(q_item);
@@ -142,9 +150,11 @@ template <typename Element, int HeadDim, bool Full, bool Small = false> struct F
                 if (long_turns) bar_sync(ping_pong_barrier + warpgroup, pair);
                 start_scores<Element>(scores, queries, warpgroup, k[item % stages]);
                 clear = clear_span(place(0)); // while the GEMM runs
+                if (has_dropout<Form>(parameters.problem))
+                    stream = dropout_stream(parameters.problem, place(0));
                 score<0>(parameters, place(0), clear, item, scores, softmax);
                 if (long_turns) bar_arrive(next_turn, pair);
-                weigh(parameters.problem, place(0), scores, softmax, weights);
+                weigh(parameters.problem, place(0), stream, scores, softmax, weights);
             }
 #pragma unroll 1
             for (int step = 1; step < steps; step++, item++) {
@@ -160,7 +170,7 @@ template <typename Element, int HeadDim, bool Full, bool Small = false> struct F
                 wgmma_wait<0>();
                 pin(y);
                 v_pipeline.consumer_release(item);
-                weigh(parameters.problem, place(step), scores, softmax, weights);
+                weigh(parameters.problem, place(step), stream, scores, softmax, weights);
                 softmax.rescale(y);
             }
             q_pipeline.consumer_release(q_item++);

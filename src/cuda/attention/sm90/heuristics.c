@@ -51,10 +51,13 @@ static int count_warpgroups(const ef_call *call, const ef_attention_problem *pro
 
 ef_attention_forward_plan ef_plan_attention_forward(const ef_call *call,
                                                     const ef_attention_problem *problem,
-                                                    int padded_dim, bool full) {
+                                                    int padded_dim, ef_attention_form form) {
+    const bool full = form == EF_FULL_FORM;
     const int warpgroups = EF_ATTENTION_WARPGROUPS(padded_dim, full);
     const ef_attention_forward_parameters tile = shape_tile(problem, warpgroups);
-    int used = !full && prefers_small(call, problem, padded_dim, &tile) ? 1 : warpgroups;
+    int used = warpgroups;
+    if (form == EF_PLAIN_FORM && prefers_small(call, problem, padded_dim, &tile)) used = 1;
+    if (form == EF_DROPOUT_FORM && EF_ATTENTION_DROPOUT_IS_SMALL(padded_dim)) used = 1;
     if (used == 3 && !ef_is_uneven(problem) && problem->max_queries > 128 &&
         ef_count_work_tiles(problem, &tile) >= processors(call))
         used = count_warpgroups(call, problem);
@@ -77,4 +80,21 @@ ef_attention_forward_plan ef_plan_attention_forward(const ef_call *call,
     else if (problem->causal && plan.schedule.tiles > 1)
         plan.needs_counter = plan.schedule.count > 2 * plan.blocks;
     return plan;
+}
+
+bool ef_prefers_to_finish_dq(const ef_call *call, const ef_attention_problem *problem,
+                             int padded_dim) {
+    /* In these cases the work tiles wait for each other anyway, or not at all, or have the last
+     * turn only at their own diagonals. */
+    if (call->exec.deterministic || problem->max_keys <= EF_ATTENTION_BACKWARD_KEYS ||
+        (problem->causal && 2 * problem->max_queries > problem->max_keys))
+        return true;
+    /* Otherwise one work tile has all the last turns of a sequence, and ends late. In units of what
+     * such a turn costs: its wait for the others, and a multiprocessor's clearing and converting a
+     * tile in separate passes. */
+    enum { WAIT_COST = 8, PASSES_COST = 7 };
+    const int64_t rows = EF_ATTENTION_TILE_QUERIES(padded_dim);
+    const int64_t turns = ef_group_size(problem) * ef_divide_up(problem->max_queries, rows);
+    const int64_t tiles = problem->batch * problem->heads * ef_divide_up(problem->queries, rows);
+    return PASSES_COST * tiles > (turns + WAIT_COST) * processors(call);
 }

@@ -1,4 +1,4 @@
-/* Which of Hopper's forwards takes a problem, and with what tile. */
+/* Which of Hopper's kernels takes a problem, and how. */
 #ifndef EF_CUDA_ATTENTION_SM90_HEURISTICS_H
 #define EF_CUDA_ATTENTION_SM90_HEURISTICS_H
 
@@ -16,6 +16,10 @@ typedef struct ef_attention_forward_plan {
 
 ef_attention_forward_plan ef_plan_attention_forward(const ef_call *call,
                                                     const ef_attention_problem *problem,
-                                                    int padded_dim, bool full);
+                                                    int padded_dim, ef_attention_form form);
+
+/* Whether the backward's main loop should store dq itself; see dq_stage.cuh. */
+bool ef_prefers_to_finish_dq(const ef_call *call, const ef_attention_problem *problem,
+                             int padded_dim);
 
 #endif

@@ -62,9 +62,9 @@ __device__ __forceinline__ void load_staged(const ef_attention_maps &maps,
 }
 
 // Consumers read a work tile where it is, which spares their registers.
-struct WorkQueue {
-    WorkTile work_tiles[2];
-    Pipeline<WorkTile, 2> pipeline;
+template <int Stages> struct WorkQueue {
+    WorkTile work_tiles[Stages];
+    Pipeline<WorkTile, Stages> pipeline;
 
     // Calls load(work) for each of the block's work tiles that plan(coord, work) finds not empty.
     template <typename Plan, typename Load>
@@ -75,13 +75,13 @@ struct WorkQueue {
         for (unsigned index = first_work_index(schedule);;
              index = next_work_index(schedule, index)) {
             pipeline.producer_wait(item);
-            WorkTile &work = work_tiles[item % 2];
+            WorkTile &work = work_tiles[item % Stages];
             if (index >= schedule.count) break;
             if (!plan(work_coord(parameters.problem, schedule, index), work)) continue;
             pipeline.producer_commit(item++, 0);
             load(work);
         }
-        work_tiles[item % 2].steps = -1;
+        work_tiles[item % Stages].steps = -1;
         pipeline.producer_commit(item, 0);
     }
 
@@ -90,16 +90,21 @@ struct WorkQueue {
         for (uint32_t item = 0;; item++) {
             pipeline.consumer_wait(item);
             // The shuffle tells the compiler that the loops over the steps are uniform.
-            const int steps = __shfl_sync(~0u, work_tiles[item % 2].steps, 0);
+            const int steps = __shfl_sync(~0u, work_tiles[item % Stages].steps, 0);
             if (steps < 0) return;
-            compute(work_tiles[item % 2], steps);
+            compute(work_tiles[item % Stages], steps);
             pipeline.consumer_release(item);
         }
     }
 };
 
+template <ef_attention_form Form>
+__device__ __forceinline__ bool has_dropout(const ef_attention_problem &problem) {
+    return Form == EF_DROPOUT_FORM || (Form == EF_FULL_FORM && problem.dropout_state.dtype);
+}
+
 // `Kernel` is the contents of shared memory, with warpgroups, blocks (of a multiprocessor),
-// initialize, produce and consume.
+// initialize, produce and consume. If it stages dq, the producer's other warps run write_dq.
 template <typename Kernel>
 __device__ __forceinline__ void run_attention(const ef_attention_maps &maps,
                                               const ef_attention_parameters &parameters) {
@@ -126,6 +131,8 @@ __device__ __forceinline__ void run_attention(const ef_attention_maps &maps,
     if (warp < 4) {
         setmaxnreg_dec<producer_registers>();
         if (warp == 0 && elect_sync()) kernel.produce(maps, parameters);
+        if constexpr (Kernel::stages_dq)
+            if (warp > 0) kernel.write_dq(parameters, warp - 1);
     } else {
         setmaxnreg_inc<consumer_registers>();
         kernel.consume(parameters, warp - 4);
