@@ -7,10 +7,6 @@
 #include "cuda/gemm/epilogue/tile.cuh"
 #include "cuda/gemm/sm80/stage.cuh"
 
-#ifndef AHEAD
-#define AHEAD 3
-#define COPY_STEP 0
-#endif
 // The warps form a grid, and are dealt the tile's fragments of 16 x 16 in turn along both axes.
 template <typename Config>
 using WarpSums = float[Config::row_fragments][8 * Config::column_fragments];
@@ -20,7 +16,7 @@ using WarpSums = float[Config::row_fragments][8 * Config::column_fragments];
 // barrier.
 template <typename Config, typename LayoutA, typename LayoutB> struct MmaLoop {
     static constexpr int columns = Config::column_fragments, slices = Config::tile_k / 16;
-    static constexpr int steps = slices * columns, ahead = columns > 2 ? AHEAD : 1,
+    static constexpr int steps = slices * columns, ahead = columns > 2 ? 3 : 1,
                          stages = Config::stages;
     uint32_t a_lane, b_lane; // the lane's line of the warp's first fragments, in the first stage
     uint32_t a[slices][Config::row_fragments][4], b[steps][4]; // of which only a few are live
@@ -67,7 +63,7 @@ template <typename Config, typename LayoutA, typename LayoutB> struct MmaLoop {
 #pragma unroll
             for (int i = 0; i < Config::row_fragments; i++)
                 mma_sync<Element>(sums[i] + step % columns * 8, a[step / columns][i], b[step]);
-            if (step == COPY_STEP)
+            if (step == 0)
                 loader.template copy_next<Stage, stages>(later(stages - 1),
                                                          Stage + stages <= k_tiles);
         }
