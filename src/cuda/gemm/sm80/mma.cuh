@@ -28,9 +28,9 @@ template <typename Config, typename LayoutA, typename LayoutB> struct MmaLoop {
         const unsigned row = warp / Config::warps_n * 16, column = warp % Config::warps_n * 16;
         a_lane = first_stage + (LayoutA::mn_major ? LayoutA::offset(row + minor, major + line)
                                                   : LayoutA::offset(row + minor + line, major));
-        b_lane =
-            Config::a_bytes + (LayoutB::mn_major ? LayoutB::offset(column + major, minor + line)
-                                                 : LayoutB::offset(column + major + line, minor));
+        b_lane = first_stage + Config::a_bytes +
+                 (LayoutB::mn_major ? LayoutB::offset(column + major, minor + line)
+                                    : LayoutB::offset(column + major + line, minor));
     }
 
     __device__ __forceinline__ void load_fragments(uint32_t stage, int step) {
