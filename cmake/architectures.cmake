@@ -60,7 +60,7 @@ function(epifuse_architecture_options path result)
     list(TRANSFORM machine_code REPLACE "90" "-gencode=arch=compute_90a,code=sm_90a")
     set(${result} ${machine_code} PARENT_SCOPE)
     return()
-  elseif(path MATCHES "^attention/sm80/(forward|backward)$") # Hopper has its own
+  elseif(path MATCHES "^(attention/sm80/(forward|backward)|gemm/sm80/grouped_ops)$") # Hopper has its own
     list(FILTER machine_code EXCLUDE REGEX "^90$")
   elseif(path MATCHES "^gemm/sm80/")
     list(FILTER machine_code INCLUDE REGEX "^(8|12).$")

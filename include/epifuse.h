@@ -137,6 +137,7 @@ enum {
     EF_BAD_SEQUENCE = 2, /* a start or a length is out of range, or breaks a promised maximum */
     EF_BAD_LSE = 3,      /* an lse is too large to do without its remainder, and has none */
     EF_BAD_POSITION = 4, /* a position lies outside its cache */
+    EF_BAD_EXPERT = 5,   /* the index of an expert is negative */
 };
 
 /* The second argument of every operator. Null means all defaults. */
@@ -1106,6 +1107,91 @@ typedef struct ef_attention_block_backward_args {
 
 EF_API ef_status ef_attention_block_backward(const ef_attention_block_backward_args *args,
                                              const ef_exec *exec);
+
+/* ---- Experts ---------------------------------------------------------------------------------
+ *
+ * A mixture of E MLPs, of which each of T tokens chooses C:
+ *
+ *     y[t] = the sum over c of weights[t, c] * mlp(x[t]) of expert indices[t, c]
+ *     mlp(x) = (activation(gate) * value) * down_weight^T + down_bias
+ *
+ * where gate = x * gate_weight^T + gate_bias, and the value likewise. Without a value the experts
+ * are plain MLPs. No token is dropped, and results and gradients repeat bit for bit. An index of E
+ * or more is another rank's expert: it adds nothing, and its weight gets a gradient of 0. A
+ * negative one is bad device data.
+ *
+ * To train, set `save`, query for saved_size, and give such a buffer, aligned to 16 bytes. It takes
+ * the gates and the values. saved_size is a + b T, where a and b depend on no device, address or
+ * stride. */
+
+/* Where the value's weight and bias lie. In the last two, the gate's have 2 N rows for both. */
+typedef int32_t ef_joining;
+enum {
+    EF_SEPARATE = 0,    /* in tensors of their own, if there is a value */
+    EF_HALVES = 1,      /* after the gate's */
+    EF_INTERLEAVED = 2, /* in the odd rows */
+};
+
+typedef struct ef_experts_args {
+    size_t size;
+    const ef_tensor *x;            /* [T, K] */
+    const ef_tensor *indices;      /* i32 or i64 [T, C] */
+    const ef_tensor *weights;      /* [T, C] */
+    const ef_tensor *gate_weight;  /* [E, N, K] */
+    const ef_tensor *value_weight; /* optional [E, N, K] */
+    const ef_tensor *down_weight;  /* [E, K, N] */
+    const ef_tensor *gate_bias;    /* optional [E, N] */
+    const ef_tensor *value_bias;   /* optional [E, N]; needs value_weight */
+    const ef_tensor *down_bias;    /* optional [E, K] */
+
+    /* The gate is at most `limit`, and so is the value's magnitude. Default: no limit. */
+    ef_number limit;
+    /* With s here, the activation is activation(s * gate) / s. Default 1. */
+    ef_number gate_scale;
+    double value_offset; /* is added to the value, after its limit */
+    ef_activation activation;
+    ef_joining joining;
+
+    const ef_tensor *y; /* output [T, K] */
+    void *saved;
+    size_t saved_size;
+    int32_t save;
+    int32_t reserved; /* must be 0 */
+} ef_experts_args;
+
+EF_API ef_status ef_experts(const ef_experts_args *args, const ef_exec *exec);
+
+typedef struct ef_experts_backward_args {
+    size_t size;
+    const ef_tensor *x; /* this and what follows it are the forward's */
+    const ef_tensor *indices;
+    const ef_tensor *weights;
+    const ef_tensor *gate_weight;
+    const ef_tensor *value_weight;
+    const ef_tensor *down_weight;
+    const ef_tensor *gate_bias;
+    const ef_tensor *value_bias;
+    const ef_tensor *down_bias;
+    ef_number limit;
+    ef_number gate_scale;
+    double value_offset;
+    ef_activation activation;
+    ef_joining joining;
+
+    const ef_tensor *dy; /* [T, K] */
+    const void *saved;
+    size_t saved_size;
+    ef_gradient dx;
+    ef_gradient dweights;
+    ef_gradient dgate_weight;
+    ef_gradient dvalue_weight; /* this and dvalue_bias need value_weight */
+    ef_gradient ddown_weight;
+    ef_gradient dgate_bias;
+    ef_gradient dvalue_bias;
+    ef_gradient ddown_bias;
+} ef_experts_backward_args;
+
+EF_API ef_status ef_experts_backward(const ef_experts_backward_args *args, const ef_exec *exec);
 
 /* ---- Shorthand -------------------------------------------------------------------------------
  *

@@ -178,6 +178,21 @@ static void position_out_of_range(const char *description) {
     close_trial(t);
 }
 
+static void negative_expert(const char *description) {
+    trial *t = open_trial(description);
+    const role indices = role_named(t, "indices"), dweights = role_named(t, "dweights");
+    const int64_t pairs = element_count(&t->operands[indices]);
+    const double bad[] = {-1, -0x1p32, -0x1p62};
+    run_with_good_data(t);
+    for (int i = 0; i < COUNT(bad); i++) {
+        set_element(t, indices, pairs - 1, bad[i]);
+        if (!call_with_bad_data(t, EF_BAD_EXPERT, "indices")) continue;
+        expect_nan_in_last_row(t, is_backward(t) ? DX : Y, t->m);
+        expect_nan_in_last_row(t, dweights, pairs);
+    }
+    close_trial(t);
+}
+
 #define HEAD_PLANS                                                                                 \
     "linear_cross_entropy loss,linear_cross_entropy loss dx dweight,"                              \
     "linear_cross_entropy loss shrink dx dweight,linear_cross_entropy_backward dloss dx dweight,"  \
@@ -209,6 +224,8 @@ static const rule rules[] = {
                          " {causal_offset=0,deterministic,max_queries=60 max_keys=60}"},
     {"broken promise", broken_promise,
      ATTENTION_BOTH_WAYS " {bf16,f32} S=4 M=150 N=150 D=64" PACKED " {max_queries,max_keys}=50"},
+    {"bad expert", negative_expert,
+     "{experts,experts_backward trained} {bf16,f32} M={1,70} C=2 E=3 N=16 K=24 halves"},
     {"bad position", position_out_of_range,
      "{rope,attention_block K=24} {bf16,f32} B=2 H=2 M={1,5} N=12 D={64,6} positions {cos,}"},
     {"bad length", length_out_of_range,

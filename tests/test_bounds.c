@@ -36,6 +36,9 @@ static const struct long_sum {
     {"mlp_block_backward bf16" TOKENS
      " activation=silu gated norm_before up.dweight:f32 down.dweight:f32",
      DY, 0},
+    {"experts_backward bf16 M=2950 N=48 K=24 activation=silu halves weights:+1:*0.2 "
+     "dgate_weight:f32 ddown_weight:f32",
+     DY, 0},
     {"attention bf16 M=48 N=2950 D=16 q:*0.5", V, 2},
     {"attention_backward bf16 M=2950 N=48 D=16 q:*0.5 dk:f32 dv:f32 bias[N] dbias:f32", DY, 2},
 };

@@ -26,6 +26,7 @@ static const char *const varied_calls[] = {
     "norm_backward bf16 M=900 N=1024 dy dx norm.dweight",
     "rope bf16 B=2 H=4 M=100 D=128 cos norm.weight",
     "mlp_block bf16 M=200 N=136 K=72 R=8 activation=silu gated norm_before gains adapters",
+    "experts bf16 M=200 C=2 E=5 N=136 K=72 activation=silu halves",
     "attention_block bf16 B=2 M=70 K=72 H=2 D=64 cos causal_offset=0 norm_before gains",
 };
 

@@ -165,6 +165,7 @@ void test_interface(void) {
         "{linear M=20 N=200 K=8000,linear_softmax M=200 N=2000 K=16 y lse,"
         "softmax N=4 M=50000 axis=0 y lse,cross_entropy M=9000 N=30 class_weights dlogits,"
         "linear_cross_entropy M=600 N=900 K=24 ignore_index=-1 loss dx dweight dbias,"
+        "experts_backward M=400 C=3 E=7 N=16 K=24 halves biases skewed trained,"
         "linear_backward M=4000 N=72 K=40 dx dweight dbias} {bf16,f32} deterministic",
         same_bits_twice);
     for_each_case(

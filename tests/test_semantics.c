@@ -367,6 +367,9 @@ static const rule rules[] = {
      "{glu value:far y:far,softmax x:far y:far axis=0,cross_entropy logits:far dlogits:far,"
      "linear_cross_entropy x:far loss dx:far dweight,linear_glu x:far y:far} {bf16,f32} M=3 N=40 "
      "K=24"},
+    {"far rows", run_case,
+     "{experts,experts_backward dx dgate_weight:far} bf16 M=20 C=2 E=3 N=16 K=24 halves "
+     "gate_weight:far down_weight:far"},
     {"1024 ones", sums_of_1024_ones,
      "linear_backward bf16 N=8 K=8 dweight dbias {M=1024,A=1024 x[AMK]:gap,A=32 B=32 x[ABMK]:gap}"
      " {,d0 d0_combine=multiply shrink}"},

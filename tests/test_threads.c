@@ -27,6 +27,7 @@ static const char splittable_calls[] =
     "rope_backward H=4 M=900 D=64 cos dx norm.dweight,"
     "mlp_block_backward M=200 N=96 K=64 R=8 activation=silu gated norm_before gains adapters "
     "trained,"
+    "experts_backward M=200 C=2 E=3 N=96 K=64 activation=silu gated biases trained,"
     "softmax M=1 N=200000 y lse,softmax_backward M=300 N=500 y dy dx} own_workspace";
 
 static const char one_call[] = "linear_softmax M=200 N=700 K=64 y lse own_workspace";

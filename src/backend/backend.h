@@ -13,6 +13,7 @@
 #include "backend/attention_general.h"
 #include "backend/copies.h"
 #include "backend/elementwise.h"
+#include "backend/experts.h"
 #include "backend/gemm.h"
 #include "backend/loss.h"
 #include "backend/rope.h"
@@ -35,14 +36,17 @@
     X(norm, ef_norm_problem) \
     X(norm_gradient, ef_norm_gradient) \
     X(rope, ef_rope_problem) \
-    X(rope_gradient, ef_rope_gradient)
+    X(rope_gradient, ef_rope_gradient) \
+    X(expert_gate, ef_expert_gate) \
+    X(combine, ef_combination)
 
 #define EF_SCALAR_PRIMITIVES(X) \
     X(check_lse, ef_lse_check) \
     X(survey_labels, ef_label_survey) \
     X(sum_losses, ef_loss_sum) \
     X(attention_stage, ef_attention_stage) \
-    X(merge_attention, ef_merge_problem)
+    X(merge_attention, ef_merge_problem) \
+    X(route, ef_routing)
 // clang-format on
 
 #define EF_PRIMITIVES(X) EF_VECTOR_PRIMITIVES(X) EF_SCALAR_PRIMITIVES(X)
@@ -81,10 +85,12 @@ struct ef_backend {
     bool multiplies_narrow;
     /* If not set, `gemm` never sees the tags of gates. */
     bool fuses_gates;
-    /* The same for EF_FUSE_ROTATION. */
-    bool fuses_rotation;
+    /* The same for EF_FUSE_ROTATION, and for `grouped_gemm`. */
+    bool fuses_rotation, fuses_grouped_gates;
     /* Whether `gemm` can take a_sums at all. */
     bool fuses_sums;
+    /* Whether each group of rows starts on a multiple of EF_GROUP_ROWS. */
+    bool pads_groups;
 
     /* If set, a softmax, its gradient or a GLU comes once, with its `space`: each matrix is the
      * first block of the view in its slot, any of the three axes may be the contiguous one, and the
@@ -95,6 +101,9 @@ struct ef_backend {
      * GEMM whose y comes from ef_take_matrix in the arithmetic's dtype. With the elementwise tag, a
      * y that is contiguous along one axis is so along N. */
     bool (*gemm)(ef_call *call, const ef_gemm *gemm);
+    /* The same for a GEMM with groups, whose K may be 0. It always takes one with the elementwise
+     * tag and no term. */
+    bool (*grouped_gemm)(ef_call *call, const ef_gemm *gemm);
 
 #define EF_ENTRY(name, type) void (*(name))(ef_call *, const type *);
     EF_PRIMITIVES(EF_ENTRY)

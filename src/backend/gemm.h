@@ -3,6 +3,7 @@
 #define EF_BACKEND_GEMM_H
 
 #include "backend/epilogue.h"
+#include "backend/groups.h"
 #include "backend/rope.h"
 #include "backend/softmax.h"
 
@@ -34,7 +35,14 @@ typedef struct ef_gating {
     ef_matrix gate, value, hidden;
     ef_matrix dgate, dvalue;
     ef_activation activation; /* may be EF_IDENTITY */
+
+    /* Required in a grouped backward, whose N is a multiple of 8, and as for ef_expert_gate. But
+     * `dots` has a column for every EF_DOT_COLUMNS of the result. Both are f32, and in the
+     * workspace. */
+    ef_matrix row_weights, dots;
 } ef_gating;
+
+enum { EF_DOT_COLUMNS = 64 };
 
 /* The result has a row for each token, and its first columns are heads: the queries, and then the
  * keys. Each kind has a rotation, and the two differ only in their number of heads and their rule.
@@ -91,7 +99,21 @@ typedef struct ef_gemm {
     int32_t term_count, piece_count;
     const ef_gemm_term *terms;
     const ef_gemm_piece *pieces;
+
+    /* Only for ef_backend.grouped_gemm, with no live counts, a_sums or pieces. The rows of a and y
+     * are in groups, and the batch is 1. Each group has its own b, and its own part of the other
+     * operands that have a batch stride. Padding rows are computed too.
+     *
+     * With `groups_k`, K is in groups instead, and each gives one matrix of the batch. In the
+     * padding, one of a and b is 0 and the other finite. */
+    const ef_groups *groups;
+    bool groups_k;
 } ef_gemm;
+
+/* How many matrices b has. */
+static inline int64_t ef_batch_of_b(const ef_gemm *gemm) {
+    return gemm->groups ? gemm->groups->count : gemm->extents.batch;
+}
 
 /* The rows of an elementwise or softmax GEMM from (batch, row) on: as many as `extents` says, or as
  * are left. */

@@ -60,6 +60,11 @@ static bool gemm(ef_call *call, const ef_gemm *problem) {
     return kernels_for(is_f64)->gemm(call, problem);
 }
 
+static bool grouped_gemm(ef_call *call, const ef_gemm *problem) {
+    if (call->exec.force_general || call->has_f64) call->general = true;
+    return kernels_for(call->has_f64)->grouped_gemm(call, problem);
+}
+
 static int64_t loss_scratch(const ef_call *call, const ef_tokens *tokens, ef_dtype dtype,
                             int64_t columns) {
     (void)tokens;
@@ -91,6 +96,7 @@ static const ef_backend backend = {
     .tuning = &tuning,
     .is_synchronous = true,
     .gemm = gemm,
+    .grouped_gemm = grouped_gemm,
     .loss_scratch = loss_scratch,
     .attention = attention,
     .attention_gradient = attention_gradient,

@@ -38,18 +38,24 @@ static const ef_tuning tuning = {
     .needs_aligned_operands = true, \
     .multiplies_narrow = true, \
     .takes_spaces = true, \
+    .pads_groups = true, \
     EF_PRIMITIVES(ENTRY) \
     .check_sequences = ef_cuda_check_sequences, \
     .copy_several = ef_cuda_copy_several, \
     .reduced_cross_entropy = ef_cuda_reduced_cross_entropy
 // clang-format on
 
-static const ef_backend general_backend = {ANY_GPU, .gemm = ef_general_gemm};
+static const ef_backend general_backend = {ANY_GPU, .gemm = ef_general_gemm,
+                                           .grouped_gemm = ef_general_grouped_gemm};
 
 /* ---- Hopper ---------------------------------------------------------------------------------- */
 
 static bool hopper_gemm(ef_call *call, const ef_gemm *gemm) {
     return ef_dispatch_gemm(call, &ef_sm90_gemm, gemm) || ef_general_gemm(call, gemm);
+}
+
+static bool hopper_grouped_gemm(ef_call *call, const ef_gemm *gemm) {
+    return ef_dispatch_gemm(call, &ef_sm90_gemm, gemm) || ef_general_grouped_gemm(call, gemm);
 }
 
 static int64_t hopper_loss_scratch(const ef_call *call, const ef_tokens *tokens, ef_dtype dtype,
@@ -71,8 +77,10 @@ static const ef_backend hopper_backend = {
     ANY_GPU,
     .fuses_gates = true,
     .fuses_rotation = true,
+    .fuses_grouped_gates = true,
     .fuses_sums = true,
     .gemm = hopper_gemm,
+    .grouped_gemm = hopper_grouped_gemm,
     .adapter_gradients = ef_cuda_adapter_gradients,
     .loss_scratch = hopper_loss_scratch,
     .chunk_cost = hopper_chunk_cost,
@@ -82,11 +90,15 @@ static const ef_backend hopper_backend = {
 
 /* ---- The others, which multiply with mma.sync ------------------------------------------------ */
 
-/* Even where mma.sync is far from a card's peak, its attention is many times as fast as the general
- * path, and an adapter's gradients wait only for memory. */
+static bool mma_grouped_gemm(ef_call *call, const ef_gemm *gemm) {
+    return ef_dispatch_gemm(call, &ef_sm80_gemm, gemm) || ef_general_grouped_gemm(call, gemm);
+}
+
+/* Even where mma.sync is far from a card's peak, its attention and grouped GEMMs are many times as
+ * fast as the general path, and an adapter's gradients wait only for memory. */
 #define MMA_KERNELS                                                                                \
     .attention = ef_mma_attention, .attention_gradient = ef_mma_attention_gradient,                \
-    .adapter_gradients = ef_cuda_adapter_gradients
+    .grouped_gemm = mma_grouped_gemm, .adapter_gradients = ef_cuda_adapter_gradients
 
 /* cuBLASLt has a tile for every shape and card, so it keeps the products that it can do whole. Our
  * loop takes those for which it would need a further pass or GEMM, or could not skip tokens. */
@@ -105,7 +117,12 @@ static int64_t rtx_loss_scratch(const ef_call *call, const ef_tokens *tokens, ef
 /* sm_86 to sm_89 and sm_12x: RTX 30, 40 and 50, L4 and L40S. Their tensor cores are slow enough for
  * a plain loop to fill them, and their memory is slow enough for every saved pass to count. */
 static const ef_backend rtx_backend = {
-    ANY_GPU, MMA_KERNELS, .fuses_gates = true, .gemm = rtx_gemm, .loss_scratch = rtx_loss_scratch,
+    ANY_GPU,
+    MMA_KERNELS,
+    .fuses_gates = true,
+    .fuses_grouped_gates = true,
+    .gemm = rtx_gemm,
+    .loss_scratch = rtx_loss_scratch,
 };
 
 /* The A100, whose tensor cores are twice as fast for their loads as an RTX card's. cuBLASLt's loop
@@ -113,6 +130,7 @@ static const ef_backend rtx_backend = {
 static const ef_backend a100_backend = {
     ANY_GPU,
     MMA_KERNELS,
+    .fuses_grouped_gates = true,
     .gemm = ef_general_gemm,
 };
 

@@ -13,6 +13,10 @@ void ef_run_single_gemm(ef_call *call, ef_gemm *gemm);
 /* Returns false, having written nothing, if the backend does not fuse this rotation. */
 bool ef_try_rotating_gemm(ef_call *call, ef_gemm gemm, const ef_rotated_heads *heads);
 
+/* A GEMM with groups, whose extents and K may be 0. It returns false, having written nothing, if
+ * the backend does not fuse its gate or its terms, and otherwise always does it. */
+bool ef_try_grouped_gemm(ef_call *call, const ef_gemm *given);
+
 /* EF_FUSE_GATE_GRADIENT without the fused kernel. Its outputs need no padding, and its epilogue may
  * have ops, which apply to the gradient of hidden. */
 void ef_compose_gate_gradient(ef_call *call, ef_gemm *gemm);

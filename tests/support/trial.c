@@ -81,6 +81,29 @@ void load_trial(trial *t) {
     if (t->family->after_load) t->family->after_load(t);
 }
 
+void load_saved(trial *t, int forward_entry, const role *written) {
+    operand *saved = &t->operands[SAVED];
+    if (!saved->present) return;
+    trial forward = *t;
+    forward.entry = forward_entry;
+    forward.operands[Y].flags &= ~(unsigned)OMITTED;
+    forward.exec = (ef_exec){.size = sizeof forward.exec, .force_general = target.general};
+
+    ef_query query = {.size = sizeof query};
+    check(invoke(&forward, EF_ARGS(ef_exec, .query = &query)) == EF_OK, "query refused: %s",
+          ef_last_error());
+    if (!check((int64_t)query.saved_size <= t->saved_bytes, "%zu bytes to save", query.saved_size))
+        return;
+    saved->layout.shape[0] = t->saved_bytes = forward.saved_bytes = (int64_t)query.saved_size;
+    if (!is_backward(t)) return;
+
+    call_trial(&forward);
+    target_wait("the forward that saves");
+    saved->output = false;
+    for (; *written != ROLES; written++)
+        if (has(t, *written)) adopt_contents(&t->operands[*written]);
+}
+
 /* ---- Planning -------------------------------------------------------------------------------- */
 
 ef_path fused_product_path(const trial *t, const role *factors) {

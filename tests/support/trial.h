@@ -154,6 +154,9 @@ ef_integer integer_option(const trial *t, const char *name);
 void set_arguments(arguments *args, const void *filled);
 /* A copy of a struct that starts with its size, which lasts as long as `args`. */
 const void *nest(arguments *args, const void *filled);
+/* For its `after_load`: cuts any `saved` down to the size that a query gives. For a backward, it
+ * runs the forward, which writes the roles of a list that ends in ROLES. */
+void load_saved(trial *t, int forward_entry, const role *written);
 /* For its `promised_path`: that of products whose factors have these roles, ending in ROLES. */
 ef_path product_path(const trial *t, const role *factors);
 /* The same for products that cuBLASLt could not do, which more GPUs have a kernel for. */

@@ -7,7 +7,7 @@
 const ef_cpu_kernels EF_ISA_KERNELS = {
     .name = EF_ISA_NAME,
     .primitives = {.gemm = ef_cpu_gemm,
-
+                   .grouped_gemm = ef_cpu_grouped_gemm,
 #ifndef EF_REAL_F64
                    .attention = ef_cpu_attention,
                    .attention_gradient = ef_cpu_attention_gradient,

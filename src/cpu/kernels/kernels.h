@@ -13,6 +13,7 @@ EF_VECTOR_PRIMITIVES(EF_DECLARE)
 #undef EF_DECLARE
 
 bool ef_cpu_gemm(ef_call *call, const ef_gemm *problem);
+bool ef_cpu_grouped_gemm(ef_call *call, const ef_gemm *problem);
 void ef_cpu_loss_gemm(ef_call *call, const ef_gemm *gemm);
 bool ef_cpu_attention(ef_call *call, const ef_attention_problem *problem);
 bool ef_cpu_attention_gradient(ef_call *call, const ef_attention_gradient *gradient);

@@ -190,7 +190,9 @@ ef_attention_schedule ef_schedule_attention_backward(const ef_call *call,
     const int64_t head_blocks = problem->key_heads * count_head_blocks(call, problem, tiling);
     const int64_t query_bytes =
         2 * (problem->head_dim + problem->value_head_dim) + 4 * problem->head_dim;
+    /* Packed sequences go through L2 one after another. */
+    const int64_t queries = ef_max(problem->max_queries, 1);
     return schedule_work(
-        call, problem, head_blocks, problem->heads / head_blocks * problem->queries * query_bytes,
+        call, problem, head_blocks, problem->heads / head_blocks * queries * query_bytes,
         ef_count_attention_tiles(problem, problem->keys, tiling->keys), tiling->splits);
 }

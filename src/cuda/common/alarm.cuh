@@ -33,4 +33,8 @@ __device__ __forceinline__ void report_bad_position(const ef_alarm &alarm) {
     raise_alarm(alarm, EF_BAD_POSITION, "every position is from 0 to the cache's capacity - 1");
 }
 
+__device__ __forceinline__ void report_bad_expert(const ef_alarm &alarm) {
+    raise_alarm(alarm, EF_BAD_EXPERT, "no index of an expert is negative");
+}
+
 #endif

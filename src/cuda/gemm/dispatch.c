@@ -147,7 +147,8 @@ static bool is_in_range(const ef_gemm *gemm) {
     int64_t k = gemm->k;
     for (int i = 0; i < gemm->term_count; i++)
         k += gemm->terms[i].k + EF_SUBTILE_N; /* and its padding */
-    return ef_element_size(gemm->a.dtype) == 2 && m <= limit && n <= limit && k <= limit &&
+    return ef_element_size(gemm->a.dtype) == 2 && gemm->k > 0 && m <= limit && n <= limit &&
+           k <= limit &&
            gemm->extents.batch * ef_divide_up(m, LEAST_TILE_M) * ef_divide_up(n, LEAST_TILE_N) <=
                limit;
 }
@@ -250,8 +251,13 @@ static void align_input(ef_call *call, const ef_gemm *gemm, ef_matrix *input) {
 static bool run_gated(ef_call *call, const ef_gemm_architecture *architecture, ef_gemm gemm) {
     const bool forward = gemm.fusion == EF_FUSE_GATE;
     /* Forward, a tile has a subtile from each of the two weights. */
-    ef_gemm tiled = {gemm.extents,       gemm.k, gemm.a, gemm.b, .term_count = gemm.term_count,
-                     .terms = gemm.terms};
+    ef_gemm tiled = {gemm.extents,
+                     gemm.k,
+                     gemm.a,
+                     gemm.b,
+                     .term_count = gemm.term_count,
+                     .terms = gemm.terms,
+                     .groups = gemm.groups};
     if (forward) tiled.extents.columns = 2 * ef_round_up(gemm.extents.columns, EF_SUBTILE_N);
     if (!is_in_range(&tiled) || (!forward && (gemm.gating->dgate.dtype != gemm.a.dtype ||
                                               !has_near_rows(gemm.gating->dgate))))

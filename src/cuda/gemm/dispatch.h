@@ -44,11 +44,12 @@ typedef struct ef_gemm_architecture {
 
 extern const ef_gemm_architecture ef_sm80_gemm, ef_sm90_gemm;
 
-/* As ef_backend.gemm, but it may decline anything except a loss. */
+/* As ef_backend.gemm or grouped_gemm, but it may decline anything except a loss. */
 bool ef_dispatch_gemm(ef_call *call, const ef_gemm_architecture *architecture, const ef_gemm *gemm);
 
-/* As ef_backend.gemm, without those kernels. */
+/* As ef_backend.gemm and grouped_gemm, without those kernels. */
 bool ef_general_gemm(ef_call *call, const ef_gemm *gemm);
+bool ef_general_grouped_gemm(ef_call *call, const ef_gemm *gemm);
 
 /* Returns false, having done nothing, if there is no cuBLASLt or it cannot do this elementwise GEMM
  * with its whole epilogue. */

@@ -6,6 +6,15 @@ extern ef_cuda_image ef_image_gemm_plain;
 static ef_cuda_kernel plain_f32 = {.image = &ef_image_gemm_plain, .name = "ef_plain_gemm_f32"};
 static ef_cuda_kernel plain_f64 = {.image = &ef_image_gemm_plain, .name = "ef_plain_gemm_f64"};
 
+static void run_plain(ef_call *call, const ef_gemm *gemm) {
+    const ef_extents extents = gemm->extents;
+    const int64_t tiles = extents.batch * ef_divide_up(extents.rows, EF_PLAIN_TILE) *
+                          ef_divide_up(extents.columns, EF_PLAIN_TILE);
+    const ef_plain_gemm plain = {*gemm, gemm->groups ? *gemm->groups : (ef_groups){0}};
+    ef_cuda_launch(call, gemm->a.dtype == EF_F64 ? &plain_f64 : &plain_f32,
+                   ef_grid_for(tiles, EF_TILE_THREADS), &plain);
+}
+
 bool ef_general_gemm(ef_call *call, const ef_gemm *gemm) {
     if (gemm->a_sums || ef_present(gemm->second_b) || gemm->term_count || gemm->piece_count)
         return false;
@@ -20,9 +29,14 @@ bool ef_general_gemm(ef_call *call, const ef_gemm *gemm) {
     if (gemm->epilogue.op_count > 0 || ef_element_size(y.dtype) < 4 ||
         !ef_rows_are_aligned(y, extents))
         return false;
-    const int64_t tiles = extents.batch * ef_divide_up(extents.rows, EF_PLAIN_TILE) *
-                          ef_divide_up(extents.columns, EF_PLAIN_TILE);
-    ef_cuda_launch(call, gemm->a.dtype == EF_F64 ? &plain_f64 : &plain_f32,
-                   ef_grid_for(tiles, EF_TILE_THREADS), gemm);
+    run_plain(call, gemm);
+    return true;
+}
+
+/* cuBLASLt would need the groups' sizes on the host. */
+bool ef_general_grouped_gemm(ef_call *call, const ef_gemm *gemm) {
+    if (gemm->fusion != EF_FUSE_ELEMENTWISE || gemm->term_count > 0) return false;
+    call->general = true;
+    run_plain(call, gemm);
     return true;
 }

@@ -38,6 +38,8 @@ typedef struct ef_gemm_schedule {
     int32_t k_tiles;                       /* that a CTA multiplies for each of its tiles */
     int32_t total_k_tiles;                 /* of the whole of K; those past it load zeros */
     const int32_t *live_rows, *live_k;     /* as in ef_gemm */
+    ef_groups groups;                      /* likewise */
+    bool groups_k;
 } ef_gemm_schedule;
 
 /* The sums of A along K. The tiles of a row share out the K
@@ -48,5 +50,10 @@ typedef struct ef_a_sums {
 } ef_a_sums;
 
 enum { EF_PLAIN_TILE = 64 }; /* M and N of a CTA in the GEMM without tensor cores */
+
+typedef struct ef_plain_gemm {
+    ef_gemm gemm;
+    ef_groups groups; /* a copy of the GEMM's, if it has any */
+} ef_plain_gemm;
 
 #endif

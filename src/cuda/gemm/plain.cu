@@ -1,4 +1,4 @@
-// y = scale * a * b^T without tensor cores, for when cuBLASLt is missing or declines. A CTA
+// An elementwise GEMM without tensor cores, for when cuBLASLt is missing or declines. A CTA
 // stages K tiles of a and b in shared memory, and each thread owns 4 x 4 results.
 #include "cuda/common/tiling.cuh"
 #include "cuda/gemm/parameters.h"
@@ -43,7 +43,9 @@ __device__ __forceinline__ void accumulate(const KTile<Real> &a, const KTile<Rea
     update(totals, subtotals, [](Real total, Real subtotal) { return total + subtotal; });
 }
 
-template <typename Real> __device__ __forceinline__ void multiply(const ef_gemm &gemm) {
+template <typename Real> __device__ __forceinline__ void multiply(const ef_plain_gemm &plain) {
+    const ef_gemm &gemm = plain.gemm;
+    const ef_groups &groups = plain.groups;
     __shared__ KTile<Real> a, b;
     const ef_extents &extents = gemm.extents;
     const int64_t row_tiles = (extents.rows + EF_PLAIN_TILE - 1) / EF_PLAIN_TILE;
@@ -53,15 +55,23 @@ template <typename Real> __device__ __forceinline__ void multiply(const ef_gemm 
 
     for (int64_t tile = blockIdx.x; tile < extents.batch * row_tiles * column_tiles;
          tile += gridDim.x) {
-        const int64_t batch = tile / column_tiles / row_tiles;
+        int64_t batch = tile / column_tiles / row_tiles;
         const int64_t first_row = tile / column_tiles % row_tiles * EF_PLAIN_TILE;
         const int64_t first_column = tile % column_tiles * EF_PLAIN_TILE;
 
+        int64_t first_k = 0, end_k = gemm.k;
+        if (gemm.groups_k) {
+            first_k = groups.starts[batch], end_k = groups.ends[batch];
+        } else if (groups.count) {
+            batch = groups.of_tiles[first_row / EF_GROUP_ROWS];
+            if (batch == groups.count) break;
+        }
+
         Fragment<Real, owned, owned> totals = {};
-        for (int64_t k = 0; k < gemm.k; k += tile_k) {
+        for (int64_t k = first_k; k < end_k; k += tile_k) {
             __syncthreads(); // the previous K tiles have been read
-            stage<Real>(gemm.a, batch, first_row, extents.rows, k, gemm.k, a);
-            stage<Real>(gemm.b, batch, first_column, extents.columns, k, gemm.k, b);
+            stage<Real>(gemm.a, batch, first_row, extents.rows, k, end_k, a);
+            stage<Real>(gemm.b, batch, first_column, extents.columns, k, end_k, b);
             __syncthreads();
             accumulate(a, b, row, column, totals);
         }
@@ -69,17 +79,16 @@ template <typename Real> __device__ __forceinline__ void multiply(const ef_gemm 
         Place place = {batch, first_row + row, first_column + column, 1};
         place.rows = clamp_count(extents.rows - place.row, owned);
         place.columns = clamp_count(extents.columns - place.column, owned);
-        update(totals, [scale = Real(gemm.epilogue.scale)](Real total) { return total * scale; });
-        store_fragment(gemm.epilogue.y, place, totals);
+        run_epilogue(gemm.epilogue, place, totals);
     }
 }
 
 extern "C" __global__ void __launch_bounds__(EF_TILE_THREADS)
-    ef_plain_gemm_f32(const __grid_constant__ ef_gemm gemm) {
-    multiply<float>(gemm);
+    ef_plain_gemm_f32(const __grid_constant__ ef_plain_gemm plain) {
+    multiply<float>(plain);
 }
 
 extern "C" __global__ void __launch_bounds__(EF_TILE_THREADS)
-    ef_plain_gemm_f64(const __grid_constant__ ef_gemm gemm) {
-    multiply<double>(gemm);
+    ef_plain_gemm_f64(const __grid_constant__ ef_plain_gemm plain) {
+    multiply<double>(plain);
 }

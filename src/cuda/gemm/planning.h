@@ -5,7 +5,8 @@
 #include "cuda/gemm/dispatch.h"
 
 static inline bool ef_lies_like(ef_matrix matrix, ef_matrix first) {
-    return !ef_present(matrix) || ef_is_k_major(matrix) == ef_is_k_major(first);
+    return !ef_present(matrix) || (ef_is_k_major(matrix) == ef_is_k_major(first) &&
+                                   !matrix.batch_stride == !first.batch_stride);
 }
 
 /* Whether all terms and pieces have the GEMM's own layouts, so that one loop can multiply them. */
@@ -40,9 +41,17 @@ static inline int64_t ef_most_partials(const ef_call *call, ef_extents extents) 
     return call->block_bytes / (extents.rows * extents.columns * (int64_t)sizeof(float));
 }
 
-/* Fills in the schedule's divisors, from the value of its group_m. */
-static inline void ef_finish_schedule(ef_gemm_plan *plan) {
+/* Fills in what the device alone knows, and the schedule's divisors from the value of its group_m.
+ */
+static inline void ef_finish_schedule(const ef_gemm *gemm, ef_gemm_plan *plan) {
     ef_gemm_schedule *schedule = &plan->schedule;
+    schedule->live_rows = gemm->live_rows;
+    schedule->live_k = gemm->live_k;
+    if (gemm->groups) {
+        schedule->groups = *gemm->groups;
+        schedule->groups_k = gemm->groups_k;
+        if (!gemm->groups_k) schedule->live_rows = gemm->groups->starts + gemm->groups->count;
+    }
     schedule->group_m = ef_tile_divisor_of(schedule->group_m.value);
     schedule->per_group = ef_tile_divisor_of(schedule->group_m.value * (uint32_t)plan->n_tiles);
     schedule->per_matrix = ef_tile_divisor_of((uint32_t)(schedule->m_clusters * plan->n_tiles));

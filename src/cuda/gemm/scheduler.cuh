@@ -90,4 +90,47 @@ template <int TileM, int TileK, bool SplitK, typename Grid> struct DenseSchedule
     }
 };
 
+// For the groups of ef_gemm. Their padding lets it deal out the same tiles as for a dense GEMM.
+// With groups of rows, a tile's batch is the group that it lies in. With groups of K, the batch
+// chooses the tile's range of K.
+template <int TileM, int TileK, bool MayGroupK, typename Grid>
+struct GroupedScheduler : DenseScheduler<TileM, TileK, false, Grid> {
+    using Dense = DenseScheduler<TileM, TileK, false, Grid>;
+    using Dense::Dense, Dense::index, Dense::schedule;
+    static_assert(EF_GROUP_ROWS % TileM == 0 && EF_GROUP_ROWS % TileK == 0);
+
+    __device__ __forceinline__ bool groups_k() const { return MayGroupK && schedule.groups_k; }
+
+    // An empty group multiplies one K tile past the end, whose zeros are its result.
+    __device__ __forceinline__ void find_range(WorkTile &work) const {
+        const unsigned start = schedule.groups.starts[work.batch];
+        const unsigned size = schedule.groups.ends[work.batch] - start;
+        work.first_k_tile = size ? start / TileK : schedule.total_k_tiles;
+        work.k_tiles = max((size + TileK - 1) / TileK, 1);
+    }
+
+    __device__ __forceinline__ int k_tiles_at(unsigned tile_index) const {
+        if (!groups_k() || tile_index >= schedule.count) return schedule.k_tiles;
+        WorkTile work = {int(take_quotient(tile_index, schedule.per_matrix))};
+        find_range(work);
+        return work.k_tiles;
+    }
+
+    __device__ __forceinline__ int first_k_tiles() const { return k_tiles_at(Grid::cluster()); }
+    __device__ __forceinline__ int advance(int tiles = 1) {
+        int k_tiles = 0;
+        for (int i = 0; i < tiles; i++, index += Grid::clusters()) k_tiles += k_tiles_at(index);
+        return k_tiles;
+    }
+
+    __device__ __forceinline__ WorkTile tile() const {
+        WorkTile work = Dense::tile();
+        if (groups_k())
+            find_range(work);
+        else
+            work.batch = schedule.groups.of_tiles[unsigned(work.row) / EF_GROUP_ROWS];
+        return work;
+    }
+};
+
 #endif

@@ -42,6 +42,8 @@ void ef_start_gemm(const ef_pass *pass, ef_gemm *gemm) {
     gemm->live_rows = gemm->live_k = NULL;
     gemm->a_sums = NULL;
     gemm->term_count = gemm->piece_count = 0;
+    gemm->groups = NULL;
+    gemm->groups_k = false;
     gemm->a_sum_weights = gemm->second_b = (ef_matrix){0};
     if (!pass->layer->adapter) return;
     *pass->block_term =

@@ -256,27 +256,7 @@ static void fill(const trial *t, arguments *args) {
 }
 
 static void after_load(trial *t) {
-    operand *saved = &t->operands[SAVED];
-    if (!saved->present) return;
-    trial forward = *t;
-    forward.entry = attends(t) ? ATTENTION_BLOCK : MLP_BLOCK;
-    forward.operands[Y].flags &= ~(unsigned)OMITTED;
-    forward.exec = (ef_exec){.size = sizeof forward.exec, .force_general = target.general};
-
-    ef_query query = {.size = sizeof query};
-    check(invoke(&forward, EF_ARGS(ef_exec, .query = &query)) == EF_OK, "query refused: %s",
-          ef_last_error());
-    if (!check((int64_t)query.saved_size <= t->saved_bytes, "%zu bytes to save", query.saved_size))
-        return;
-    saved->layout.shape[0] = t->saved_bytes = forward.saved_bytes = (int64_t)query.saved_size;
-    if (!is_backward(t)) return;
-
-    call_trial(&forward);
-    target_wait("the forward that saves");
-    saved->output = false;
-    const role written[] = {SAVED, Y, QKV};
-    for (int i = 0; i < COUNT(written); i++)
-        if (has(t, written[i])) adopt_contents(&t->operands[written[i]]);
+    load_saved(t, attends(t) ? ATTENTION_BLOCK : MLP_BLOCK, (role[]){SAVED, Y, QKV, ROLES});
 }
 
 /* clang-format off */

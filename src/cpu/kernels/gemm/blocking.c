@@ -149,8 +149,7 @@ ef_blocking ef_plan_loop(const ef_call *call, const ef_loop *loop) {
     blocks.turns_a =
         blocks.method == EF_PACKED && loop->a.row_stride == 1 && loop->a.column_stride != 1;
     choose_blocks(loop, &blocks);
-    const int64_t budget =
-        ef_max(EF_STACK_SCRATCH, call->block_bytes / 8) / (int64_t)sizeof(ef_real);
+    const int64_t budget = ef_most_loop_scratch(call) / (int64_t)sizeof(ef_real);
     for (lay_out(loop, &blocks); blocks.scratch > budget; lay_out(loop, &blocks)) shrink(&blocks);
     return blocks;
 }

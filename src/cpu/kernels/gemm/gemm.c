@@ -125,8 +125,9 @@ static ef_loop loop_of(const ef_gemm *problem) {
                      .touched = &problem->epilogue};
 }
 
-static void multiply(ef_call *call, const ef_gemm *problem) {
+void ef_multiply(ef_call *call, const ef_gemm *problem, const ef_team *team) {
     ef_loop loop = loop_of(problem);
+    loop.team = team;
     loop.only_adds = only_adds(&problem->epilogue);
     const ef_blocking blocking = ef_plan_loop(call, &loop);
     ef_run_loop(call, &loop, &blocking);
@@ -161,14 +162,14 @@ static void multiply_split_k(ef_call *call, const ef_gemm *problem, int64_t part
                     .epilogue = {.scale = 1, .y = sum.map.source}};
     part.a.batch_stride = k_extent * part.a.column_stride;
     part.b.batch_stride = k_extent * part.b.column_stride;
-    multiply(call, &part);
+    ef_multiply(call, &part, NULL);
     if (done < problem->k) {
         part.extents.batch = 1;
         part.k = problem->k - done;
         part.a = ef_matrix_at(part.a, parts, 0, 0);
         part.b = ef_matrix_at(part.b, parts, 0, 0);
         ef_shift_epilogue(&part.epilogue, parts, 0, 0);
-        multiply(call, &part);
+        ef_multiply(call, &part, NULL);
     }
     ef_cpu_sum(call, &sum);
     call->used = used;
@@ -179,7 +180,7 @@ static void multiply_elementwise(ef_call *call, const ef_gemm *problem) {
     if (parts > 1)
         multiply_split_k(call, problem, parts);
     else
-        multiply(call, problem);
+        ef_multiply(call, problem, NULL);
 }
 
 bool ef_cpu_gemm(ef_call *call, const ef_gemm *problem) {

@@ -273,6 +273,12 @@ static bool is_worth_prefetching_b(const ef_loop *loop) {
            (loop->extents.rows > 1 || loop->b.dtype != EF_REAL_DTYPE);
 }
 
+/* Two vectors of multiply-adds a cycle; reading b and finishing a sum count as a few more. */
+int64_t ef_loop_cycles(ef_extents extents, int64_t k) {
+    const ef_extents charged = {extents.batch, extents.rows + 4, ef_padded(extents.columns)};
+    return ef_times(ef_count_elements(charged), k + 16) / EF_LANES / 2;
+}
+
 void ef_run_loop(ef_call *call, const ef_loop *loop, const ef_blocking *blocking) {
     static const char *const names[] = {[EF_PACKED] = "gemm_packed_" EF_ISA_NAME,
                                         [EF_STREAMED] = "gemm_streamed_" EF_ISA_NAME,
@@ -284,13 +290,11 @@ void ef_run_loop(ef_call *call, const ef_loop *loop, const ef_blocking *blocking
         exchanged = ef_exchanged(*loop);
         loop = &exchanged;
     }
-    /* Two vectors of multiply-adds a cycle; reading b and finishing a sum count as a few more. */
-    const ef_extents extents = loop->extents;
-    const ef_extents charged = {extents.batch, extents.rows + 4, ef_padded(extents.columns)};
-    const int64_t cycles = ef_times(ef_count_elements(charged), loop->k + 16) / EF_LANES / 2;
-
-    const int64_t used = call->used;
-    const ef_team team = ef_take_team(call, cycles, blocking->scratch * (int64_t)sizeof(ef_real));
+    const int64_t cycles = ef_loop_cycles(loop->extents, loop->k), used = call->used;
+    ef_team team = loop->team
+                       ? *loop->team
+                       : ef_take_team(call, cycles, blocking->scratch * (int64_t)sizeof(ef_real));
+    if (loop->team) team.threads = (int)ef_min(team.threads, ef_count_threads(call, cycles));
     if (ef_running(call)) {
         const schedule plan = {.loop = loop,
                                .blocks = blocking,

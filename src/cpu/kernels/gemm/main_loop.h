@@ -47,6 +47,7 @@ typedef struct ef_loop {
     bool only_adds;
     ef_sink *reader;
     bool fixed_segments; /* the sink needs its rows cut at ef_segment_columns exactly */
+    const ef_team *team; /* optional: taken beforehand, with ef_most_loop_scratch for each */
 } ef_loop;
 
 static inline int64_t ef_segment_columns(const ef_blocking *blocking) {
@@ -61,6 +62,14 @@ static inline ef_loop ef_exchanged(ef_loop loop) {
     return loop;
 }
 
+/* The bytes of scratch that no blocking exceeds. */
+static inline int64_t ef_most_loop_scratch(const ef_call *call) {
+    return ef_max(EF_STACK_SCRATCH, call->block_bytes / 8);
+}
+
+/* About the time of a loop on one thread. */
+int64_t ef_loop_cycles(ef_extents extents, int64_t k);
+
 ef_blocking ef_plan_loop(const ef_call *call, const ef_loop *loop);
 
 /* The regions for this many threads, of a loop that has had its exchange. It is a grid of the
@@ -69,5 +78,8 @@ ef_grid ef_share_loop(const ef_loop *loop, const ef_blocking *blocks, int64_t th
 
 /* The batch and the rows may have been reduced since planning. */
 void ef_run_loop(ef_call *call, const ef_loop *loop, const ef_blocking *blocking);
+
+/* An elementwise GEMM as one loop, with an optional `team`. */
+void ef_multiply(ef_call *call, const ef_gemm *problem, const ef_team *team);
 
 #endif

@@ -84,12 +84,16 @@ ef_attention_forward_plan ef_plan_attention_forward(const ef_call *call,
 
 bool ef_prefers_to_finish_dq(const ef_call *call, const ef_attention_problem *problem,
                              int padded_dim) {
-    /* In these cases the work tiles wait for each other anyway, or not at all, or have the last
-     * turn only at their own diagonals. */
-    if (call->exec.deterministic || problem->max_keys <= EF_ATTENTION_BACKWARD_KEYS ||
-        (problem->causal && 2 * problem->max_queries > problem->max_keys))
+    /* In these cases the work tiles wait for each other anyway, or not at all. */
+    if (call->exec.deterministic || problem->max_keys <= EF_ATTENTION_BACKWARD_KEYS) return true;
+    /* Under a causal rule each has the last turn only at its own diagonal. But GQA groups with few
+     * tiles of keys are split, so their work tiles start together, and a pass follows anyway. */
+    const int64_t key_tiles = problem->batch * problem->key_heads *
+                              ef_divide_up(problem->keys, EF_ATTENTION_BACKWARD_KEYS);
+    if (problem->causal && 2 * problem->max_queries > problem->max_keys &&
+        (ef_group_size(problem) == 1 || key_tiles >= processors(call)))
         return true;
-    /* Otherwise one work tile has all the last turns of a sequence, and ends late. In units of what
+    /* At worst one work tile has all the last turns of a sequence, and ends late. In units of what
      * such a turn costs: its wait for the others, and a multiprocessor's clearing and converting a
      * tile in separate passes. */
     enum { WAIT_COST = 8, PASSES_COST = 7 };

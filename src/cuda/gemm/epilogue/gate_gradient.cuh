@@ -1,10 +1,13 @@
 // The gate's backward, on accumulators that hold the gradient of hidden = activation(gate) * value.
 // It also rebuilds hidden, from which the weight of that same GEMM gets its gradient. Without a
 // value, hidden is activation(gate), as in a plain MLP.
+//
+// If it is `Weighted`, as for experts, it also applies the rows' weights and leaves their dots.
 #ifndef EF_CUDA_GEMM_EPILOGUE_GATE_GRADIENT_CUH
 #define EF_CUDA_GEMM_EPILOGUE_GATE_GRADIENT_CUH
 
 #include "cuda/common/indices.cuh"
+#include "cuda/common/reduce.cuh"
 #include "cuda/gemm/epilogue/subtiles.cuh"
 
 // Beside a running main loop, a warp issues an instruction only every third or fourth cycle. That
@@ -12,7 +15,8 @@
 // own, and addressing must be cheap: the host has given all five matrices the operands' dtype, and
 // aligned, contiguous rows that may be touched up to a multiple of 8. There is no batch, and the
 // three outputs share their strides.
-template <typename Tile, typename Element> struct GateGradientEpilogue : EpilogueDefaults {
+template <typename Tile, typename Element, bool Weighted = false>
+struct GateGradientEpilogue : EpilogueDefaults {
     using Params = ef_gating;
     // A lane has 8 columns of every fourth row of a subtile, and works on two rows at a time.
     using Half = Fragment<float, 2, 8>;
@@ -60,6 +64,18 @@ template <typename Tile, typename Element> struct GateGradientEpilogue : Epilogu
         return half;
     }
 
+    // The row's 8 lanes sum the subtile's columns. N is a multiple of 8 here.
+    static __device__ __forceinline__ void store_dot(const Params &gating, const Corner &corner,
+                                                     int i, float dot) {
+        static_assert(EF_DOT_COLUMNS == subtile_columns);
+        dot = sum_lanes<8>(corner.has(i) ? dot : 0);
+        char *const row = advanced(gating.dots.data, corner.row + 4 * i,
+                                   int(gating.dots.row_stride) * sizeof(float));
+        if (corner.has(i) && corner.column % subtile_columns == 0)
+            *reinterpret_cast<float *>(
+                advanced(row, corner.column / subtile_columns, sizeof(float))) = dot;
+    }
+
     // `derive` turns a half of gates into their activations, and gives their slopes.
     template <bool HasValue, bool Unrolled = true, typename Derive>
     __device__ __forceinline__ void finish_with(const Params &gating, const Tile &tile,
@@ -74,6 +90,11 @@ template <typename Tile, typename Element> struct GateGradientEpilogue : Epilogu
             for (int first = 0; first < 4; first += 2) {
                 // A rolled loop cannot index registers, so it moves the rows up.
                 const int place = Unrolled ? first : 0;
+                float weights[2]; // groups are padded, so every row has one
+#pragma unroll
+                for (int i = 0; Weighted && i < 2; i++)
+                    weights[i] = reinterpret_cast<const float *>(
+                        gating.row_weights.data)[corner.row + 4 * (first + i)];
                 Half active = widened(gates + place), slopes, dhidden;
                 if (!Unrolled) derive(active, slopes); // while there are registers for its branches
                 const Half value = HasValue ? widened(values + place) : Half{};
@@ -97,9 +118,17 @@ template <typename Tile, typename Element> struct GateGradientEpilogue : Epilogu
                     };
                     const float *const d = dhidden.at[i], *const a = active.at[i];
                     const auto v = [&](int j) { return HasValue ? value.at[i][j] : 1; };
-                    store(gating.dgate, true, [&](int j) { return d[j] * v(j) * slopes.at[i][j]; });
-                    if (HasValue) store(gating.dvalue, true, [&](int j) { return d[j] * a[j]; });
-                    store(gating.hidden, gating.hidden.dtype, [&](int j) { return v(j) * a[j]; });
+                    const auto weighted = [&](float x) { return Weighted ? x * weights[i] : x; };
+                    store(gating.dgate, true,
+                          [&](int j) { return weighted(d[j]) * v(j) * slopes.at[i][j]; });
+                    if (HasValue)
+                        store(gating.dvalue, true, [&](int j) { return weighted(d[j]) * a[j]; });
+                    store(gating.hidden, gating.hidden.dtype,
+                          [&](int j) { return weighted(v(j) * a[j]); });
+                    float dot = 0;
+#pragma unroll
+                    for (int j = 0; j < 8; j++) dot = fmaf(d[j], v(j) * a[j], dot);
+                    if constexpr (Weighted) store_dot(gating, corner, first + i, dot);
                 }
             }
         }
@@ -144,13 +173,13 @@ template <typename Tile, typename Element> struct GateGradientEpilogue : Epilogu
         if (gating.value.dtype) {
             if (activation == EF_SILU)
                 return finish_with<true>(gating, tile, accumulators, derive_silu);
-            if (activation == EF_GELU_TANH)
+            if (!Weighted && activation == EF_GELU_TANH)
                 return finish_with<true>(gating, tile, accumulators, derive_gelu_tanh);
             return finish_with<true, false>(gating, tile, accumulators, any);
         }
-        if (activation == EF_GELU)
+        if (!Weighted && activation == EF_GELU)
             return finish_with<false>(gating, tile, accumulators, derive_gelu);
-        if (activation == EF_GELU_TANH)
+        if (!Weighted && activation == EF_GELU_TANH)
             return finish_with<false>(gating, tile, accumulators, derive_gelu_tanh);
         finish_with<false, false>(gating, tile, accumulators, any);
     }

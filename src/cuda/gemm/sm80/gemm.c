@@ -6,10 +6,13 @@
 
 extern ef_cuda_image ef_image_gemm_sm80_ops, ef_image_gemm_sm80_gated,
     ef_image_gemm_sm80_gate_gradient, ef_image_gemm_sm80_loss, ef_image_gemm_sm80_loss_gradient;
+extern ef_cuda_image ef_image_gemm_sm80_grouped_ops, ef_image_gemm_sm80_grouped_gated,
+    ef_image_gemm_sm80_grouped_gate_gradient;
 
 /* An epilogue and a tile for which kernels are built. */
 typedef struct variant {
     ef_epilogue_kind kind;
+    bool groups;
     int32_t tile_m, tile_n, tile_k;
     ef_cuda_kernel bf16, f16;
 } variant;
@@ -19,15 +22,20 @@ typedef struct variant {
         .image = &ef_image_gemm_sm80_##epilogue, .name = "mma_" #epilogue "_" #m "x" #n suffix,    \
         .shared_bytes = EF_SM80_SHARED_BYTES(m, n, k, stages)                                      \
     }
-#define VARIANT(bf16, f16, epilogue, m, n, k, stages)                                              \
+#define VARIANT(family, groups, bf16, f16, epilogue, m, n, k, stages)                              \
     {EF_EPILOGUE_##epilogue,                                                                       \
+     groups,                                                                                       \
      m,                                                                                            \
      n,                                                                                            \
      k,                                                                                            \
-     KERNEL(bf16, epilogue, m, n, k, stages),                                                      \
-     KERNEL(f16, epilogue, m, n, k, stages)},
-#define PAIR(...) VARIANT("_bf16", "_f16", __VA_ARGS__)
-#define SINGLE(...) VARIANT("", "", __VA_ARGS__)
+     KERNEL(bf16, family, m, n, k, stages),                                                        \
+     KERNEL(f16, family, m, n, k, stages)},
+#define PAIR(epilogue, ...) VARIANT(epilogue, false, "_bf16", "_f16", epilogue, __VA_ARGS__)
+#define SINGLE(epilogue, ...) VARIANT(epilogue, false, "", "", epilogue, __VA_ARGS__)
+#define GROUPED_PAIR(epilogue, ...)                                                                \
+    VARIANT(grouped_##epilogue, true, "_bf16", "_f16", epilogue, __VA_ARGS__)
+#define GROUPED_SINGLE(epilogue, ...)                                                              \
+    VARIANT(grouped_##epilogue, true, "", "", epilogue, __VA_ARGS__)
 
 /* Each epilogue's lowest tile comes first. */
 /* clang-format off */
@@ -37,6 +45,9 @@ static variant variants[] = {
     EF_SM80_GATE_GRADIENT_TILES(PAIR)
     EF_SM80_LOSS_TILES(PAIR)
     EF_SM80_LOSS_GRADIENT_TILES(PAIR)
+    EF_SM80_GROUPED_OPS_TILES(GROUPED_SINGLE)
+    EF_SM80_GROUPED_GATED_TILES(GROUPED_SINGLE)
+    EF_SM80_GROUPED_GATE_GRADIENT_TILES(GROUPED_PAIR)
 };
 /* clang-format on */
 
@@ -51,7 +62,7 @@ enum {
 static variant *find_variant(const ef_gemm *gemm, ef_epilogue_kind kind) {
     variant *found = NULL;
     for (variant *built = variants; built < variants + sizeof variants / sizeof *built; built++) {
-        if (built->kind != kind ||
+        if (built->kind != kind || built->groups != (gemm->groups != NULL) ||
             !(ef_is_k_major(gemm->a) || EF_SM80_TAKES_M_MAJOR_A(kind, built->tile_m)))
             continue;
         found = built;
@@ -63,7 +74,7 @@ static variant *find_variant(const ef_gemm *gemm, ef_epilogue_kind kind) {
 
 static bool supports(const ef_gemm *gemm, ef_epilogue_kind kind) {
     if (gemm->a_sums || !find_variant(gemm, kind)) return false;
-    return gemm->term_count + gemm->piece_count == 0 ||
+    return (gemm->term_count + gemm->piece_count == 0 && !gemm->groups) ||
            (ef_has_one_layout(gemm) && ef_fits_pieces(gemm, EF_SM80_PANEL));
 }
 
@@ -80,7 +91,8 @@ static ef_gemm_plan make_plan(const ef_call *call, const ef_gemm *gemm, ef_epilo
 
     /* Split-K fills a GPU that the tiles would leave at least half idle. */
     const int64_t k = ef_joined_k(gemm, built->tile_k), total = ef_divide_up(k, built->tile_k);
-    const int64_t most = kind == EF_EPILOGUE_ops ? ef_most_partials(call, extents) : 1;
+    const int64_t most =
+        kind == EF_EPILOGUE_ops && !gemm->groups ? ef_most_partials(call, extents) : 1;
     const int64_t wanted = ef_max(ef_min(ef_min(ctas / tiles, k / LEAST_SPLIT_K), most), 1);
     const int64_t k_tiles = ef_divide_up(total, wanted), ranges = ef_divide_up(total, k_tiles);
 
@@ -96,10 +108,8 @@ static ef_gemm_plan make_plan(const ef_call *call, const ef_gemm *gemm, ef_epilo
                                       .group_m.value = (uint32_t)ef_min(GROUP_M, m_tiles),
                                       .count = (int32_t)(tiles * ranges),
                                       .k_tiles = (int32_t)k_tiles,
-                                      .total_k_tiles = (int32_t)total,
-                                      .live_rows = gemm->live_rows,
-                                      .live_k = gemm->live_k}};
-    ef_finish_schedule(&plan);
+                                      .total_k_tiles = (int32_t)total}};
+    ef_finish_schedule(gemm, &plan);
     return plan;
 }
 

@@ -118,21 +118,30 @@ struct PlainGrid {
     static __device__ __forceinline__ int rank() { return 0; }
 };
 
-template <typename Config, typename Element, template <typename, typename> typename Epilogue>
-using DenseMmaGemm =
-    MmaKernel<Config, DenseScheduler<Config::tile_m, Config::tile_k, Config::split_k, PlainGrid>,
-              CpAsyncLoader, Element, Epilogue<typename Config::Tile, Element>>;
+template <typename Config>
+using DenseMmaScheduler =
+    DenseScheduler<Config::tile_m, Config::tile_k, Config::split_k, PlainGrid>;
+template <typename Config>
+using GroupedMmaScheduler =
+    GroupedScheduler<Config::tile_m, Config::tile_k, Config::m_major_a, PlainGrid>;
 
-// A file names its epilogue `Epilogue`, and applies one of the last two macros to its tiles. The
-// host finds a kernel by the name mma_EPILOGUE_MxN, and then _bf16 or _f16.
-#define EF_SM80_KERNEL(suffix, Element, kind, m, n, k, stages)                                     \
+// A file names its epilogue `Epilogue`, and applies one of the last four macros to its tiles. The
+// host finds a kernel by the name mma_EPILOGUE_MxN or mma_grouped_EPILOGUE_MxN, and then _bf16 or
+// _f16.
+#define EF_SM80_KERNEL(prefix, Scheduler, suffix, Element, kind, m, n, k, stages)                  \
     extern "C" __global__ void __launch_bounds__(EF_SM80_THREADS, 2)                               \
-        mma_##kind##_##m##x##n##suffix(const __grid_constant__ ef_sm80_params params) {            \
+        prefix##kind##_##m##x##n##suffix(const __grid_constant__ ef_sm80_params params) {          \
         using Config = MmaConfig<EF_EPILOGUE_##kind, m, n, k, stages>;                             \
-        DenseMmaGemm<Config, Element, Epilogue>::run(params, params.epilogue.kind);                \
+        MmaKernel<Config, Scheduler<Config>, CpAsyncLoader, Element,                               \
+                  Epilogue<Config::Tile, Element>>::run(params, params.epilogue.kind);             \
     }
-#define EF_SM80_KERNEL_FOR_EITHER(...) EF_SM80_KERNEL(, EitherElement, __VA_ARGS__)
+#define EF_SM80_DENSE(...) EF_SM80_KERNEL(mma_, DenseMmaScheduler, __VA_ARGS__)
+#define EF_SM80_GROUPED(...) EF_SM80_KERNEL(mma_grouped_, GroupedMmaScheduler, __VA_ARGS__)
+#define EF_SM80_KERNEL_FOR_EITHER(...) EF_SM80_DENSE(, EitherElement, __VA_ARGS__)
 #define EF_SM80_KERNEL_PAIR(...)                                                                   \
-    EF_SM80_KERNEL(_bf16, __nv_bfloat16, __VA_ARGS__) EF_SM80_KERNEL(_f16, __half, __VA_ARGS__)
+    EF_SM80_DENSE(_bf16, __nv_bfloat16, __VA_ARGS__) EF_SM80_DENSE(_f16, __half, __VA_ARGS__)
+#define EF_SM80_GROUPED_KERNEL_FOR_EITHER(...) EF_SM80_GROUPED(, EitherElement, __VA_ARGS__)
+#define EF_SM80_GROUPED_KERNEL_PAIR(...)                                                           \
+    EF_SM80_GROUPED(_bf16, __nv_bfloat16, __VA_ARGS__) EF_SM80_GROUPED(_f16, __half, __VA_ARGS__)
 
 #endif

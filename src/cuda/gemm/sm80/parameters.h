@@ -15,6 +15,9 @@
 #define EF_SM80_GATE_GRADIENT_TILES(X) X(gate_gradient, 128, 128, 32, 3)
 #define EF_SM80_LOSS_TILES(X) X(loss, 128, 128, 32, 3)
 #define EF_SM80_LOSS_GRADIENT_TILES(X) X(loss_gradient, 128, 128, 32, 3)
+#define EF_SM80_GROUPED_OPS_TILES(X) X(ops, 128, 128, 32, 3)
+#define EF_SM80_GROUPED_GATED_TILES(X) X(gated, 128, 128, 32, 3)
+#define EF_SM80_GROUPED_GATE_GRADIENT_TILES(X) X(gate_gradient, 128, 128, 32, 3)
 
 enum {
     EF_SM80_THREADS = 128,

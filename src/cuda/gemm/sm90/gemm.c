@@ -54,10 +54,11 @@ static void encode_operands(ef_call *call, const ef_gemm *gemm, const ef_gemm_pl
                             bool zero_fill, ef_tma_loader *loader) {
     const int64_t batch = gemm->extents.batch, m = gemm->extents.rows, n = gemm->extents.columns;
     const bool paired = gemm->fusion == EF_FUSE_GATE;
+    const int64_t b_batch = ef_batch_of_b(gemm);
     const int parts = paired ? 1 : plan->schedule.cluster_m;
     loader->a = describe(gemm->a, batch, m, plan->tile_m, 1,
                          !zero_fill && 2 * (1 + gemm->term_count) <= EF_SM90_MAPS);
-    loader->b = describe(gemm->b, batch, n, paired ? EF_SUBTILE_N : plan->tile_n, parts,
+    loader->b = describe(gemm->b, b_batch, n, paired ? EF_SUBTILE_N : plan->tile_n, parts,
                          !zero_fill && !paired && gemm->term_count + gemm->piece_count == 0);
 
     int64_t end = n;
@@ -73,7 +74,7 @@ static void encode_operands(ef_call *call, const ef_gemm *gemm, const ef_gemm_pl
     for (int i = 0; i < EF_MAX_GEMM_TERMS; i++) loader->term_starts[i] = INT32_MAX;
     ef_gemm_term term = {gemm->k, gemm->a, gemm->b, gemm->second_b};
     for (int64_t i = 0, start = 0;; term = gemm->terms[i++]) {
-        const ef_extents b = {paired ? 1 : batch, i == 0 ? end : n, term.k};
+        const ef_extents b = {b_batch, i == 0 ? end : n, term.k};
         encode_operand(call, &loader->a_maps[loader->a.edge_bytes ? 2 * i : i], term.a,
                        (ef_extents){batch, m, term.k}, loader->a, 1);
         encode_operand(call, &loader->b_maps[i], term.b, b, loader->b, parts);
@@ -156,7 +157,13 @@ static bool can_sum_a(const ef_gemm *gemm) {
              gemm->extents.batch == 1 && (uintptr_t)weights.data % 16 == 0));
 }
 
+static bool supports_groups(const ef_gemm *gemm, ef_epilogue_kind kind) {
+    return kind != EF_EPILOGUE_exp && can_join(gemm) &&
+           (gemm->term_count == 0 || EF_SM90_GROUPED_FEATURES(kind) & EF_SM90_TERMS);
+}
+
 static bool supports(const ef_gemm *gemm, ef_epilogue_kind kind) {
+    if (gemm->groups) return supports_groups(gemm, kind);
     if (gemm->a_sums && !(ef_sm90_has(kind, EF_SM90_A_SUMS) && can_sum_a(gemm))) return false;
     return gemm->term_count + gemm->piece_count == 0 ||
            (ef_sm90_has(kind, EF_SM90_TERMS) && can_join(gemm));

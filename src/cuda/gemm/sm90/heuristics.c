@@ -12,6 +12,8 @@ extern ef_cuda_image ef_image_gemm_sm90_bias, ef_image_gemm_sm90_exp, ef_image_g
     ef_image_gemm_sm90_ops, ef_image_gemm_sm90_gated, ef_image_gemm_sm90_gate_gradient;
 extern ef_cuda_image ef_image_gemm_sm90_loss, ef_image_gemm_sm90_loss_gradient,
     ef_image_gemm_sm90_totals, ef_image_gemm_sm90_rotation;
+extern ef_cuda_image ef_image_gemm_sm90_grouped_bias, ef_image_gemm_sm90_grouped_ops,
+    ef_image_gemm_sm90_grouped_gated, ef_image_gemm_sm90_grouped_gate_gradient;
 
 /* An epilogue and a tile for which kernels are built. */
 typedef struct variant {
@@ -25,10 +27,12 @@ typedef struct variant {
         .image = &ef_image_gemm_sm90_##epilogue, .name = "wgmma_" #epilogue "_" #m "x" #n suffix,  \
         .shared_bytes = EF_HOPPER_SHARED_BYTES                                                     \
     }
-#define VARIANT(epilogue, m, n, bf16, f16)                                                         \
-    {EF_EPILOGUE_##epilogue, m, n, KERNEL(epilogue, m, n, bf16), KERNEL(epilogue, m, n, f16)},
-#define PAIR(epilogue, m, n) VARIANT(epilogue, m, n, "_bf16", "_f16")
-#define SINGLE(epilogue, m, n) VARIANT(epilogue, m, n, "", "")
+#define VARIANT(family, bf16, f16, epilogue, m, n)                                                 \
+    {EF_EPILOGUE_##epilogue, m, n, KERNEL(family, m, n, bf16), KERNEL(family, m, n, f16)},
+#define PAIR(epilogue, m, n) VARIANT(epilogue, "_bf16", "_f16", epilogue, m, n)
+#define SINGLE(epilogue, m, n) VARIANT(epilogue, "", "", epilogue, m, n)
+#define GROUPED_PAIR(epilogue, m, n) VARIANT(grouped_##epilogue, "_bf16", "_f16", epilogue, m, n)
+#define GROUPED_SINGLE(epilogue, m, n) VARIANT(grouped_##epilogue, "", "", epilogue, m, n)
 
 /* clang-format off */
 static variant variants[] = {
@@ -42,6 +46,12 @@ static variant variants[] = {
     EF_SM90_GATED_TILES(SINGLE)
     EF_SM90_GATE_GRADIENT_TILES(PAIR)
     EF_SM90_ROTATION_TILES(PAIR)
+};
+static variant grouped_variants[] = {
+    EF_SM90_GROUPED_BIAS_TILES(GROUPED_PAIR)
+    EF_SM90_GROUPED_OPS_TILES(GROUPED_SINGLE)
+    EF_SM90_GROUPED_GATED_TILES(GROUPED_SINGLE)
+    EF_SM90_GROUPED_GATE_GRADIENT_TILES(GROUPED_PAIR)
 };
 /* clang-format on */
 
@@ -145,9 +155,12 @@ static ef_gemm_plan lay_out(const ef_gemm *gemm, candidate way, const ef_cuda_de
     const int64_t ranges = way.split_k > 1 ? ef_divide_up(total_k_tiles, k_tiles) : 1;
     const int64_t other_tiles = gemm->extents.batch * ranges * n_tiles;
     const bool streams = streams_b(gemm, way.built, m_tiles);
-    const int cluster_m = exchanges || way.cluster_k > 1 || streams || device->largest_cluster < 2
-                              ? 1
-                              : choose_cluster_m(m_tiles, other_tiles, device->multiprocessors);
+    /* Tiles above each other may lie in different groups, and then share no B. */
+    const bool groups_rows = gemm->groups && !gemm->groups_k;
+    const int cluster_m =
+        exchanges || groups_rows || way.cluster_k > 1 || streams || device->largest_cluster < 2
+            ? 1
+            : choose_cluster_m(m_tiles, other_tiles, device->multiprocessors);
     const int shift = cluster_m - 1;
     const int64_t m_clusters = (m_tiles + shift) >> shift, count = m_clusters * other_tiles;
 
@@ -171,9 +184,7 @@ static ef_gemm_plan lay_out(const ef_gemm *gemm, candidate way, const ef_cuda_de
                                        .group_m.value = (uint32_t)group_m,
                                        .count = (int32_t)count,
                                        .k_tiles = (int32_t)k_tiles,
-                                       .total_k_tiles = (int32_t)total_k_tiles,
-                                       .live_rows = gemm->live_rows,
-                                       .live_k = gemm->live_k}};
+                                       .total_k_tiles = (int32_t)total_k_tiles}};
 }
 
 static double larger(double a, double b) { return a > b ? a : b; }
@@ -324,7 +335,22 @@ static void consider_split_k(search *plans, variant *built, int64_t most) {
     }
 }
 
+/* Groups of K are costed at their mean size. */
+static ef_gemm_plan choose_grouped(const ef_call *call, const ef_gemm *gemm,
+                                   ef_epilogue_kind kind) {
+    ef_gemm typical = *gemm;
+    if (gemm->groups_k) typical.k = ef_divide_up(gemm->k, gemm->groups->count);
+    search plans = {&typical, ef_cuda_device_of(call), .best_cycles = INFINITY};
+    for (size_t i = 0; i < sizeof grouped_variants / sizeof *grouped_variants; i++)
+        if (grouped_variants[i].kind == kind)
+            consider(&plans, (candidate){&grouped_variants[i], grouped_variants[i].tile_n, 1, 1});
+    plans.best.schedule.total_k_tiles = (int32_t)ef_divide_up(gemm->k, EF_SM90_TILE_K);
+    ef_finish_schedule(gemm, &plans.best);
+    return plans.best;
+}
+
 static ef_gemm_plan choose(const ef_call *call, const ef_gemm *gemm, ef_epilogue_kind kind) {
+    if (gemm->groups) return choose_grouped(call, gemm, kind);
     search plans = {gemm, ef_cuda_device_of(call), .best_cycles = INFINITY};
     const bool has_totals =
         kind == EF_EPILOGUE_ops && gemm->k >= LEAST_TOTALS_K && ef_suits_totals(gemm);
@@ -339,7 +365,7 @@ static ef_gemm_plan choose(const ef_call *call, const ef_gemm *gemm, ef_epilogue
             consider(&plans, (candidate){built, built->tile_n, 1, 1});
         if (built->kind == EF_EPILOGUE_ops && most > 1) consider_split_k(&plans, built, most);
     }
-    ef_finish_schedule(&plans.best);
+    ef_finish_schedule(gemm, &plans.best);
     return plans.best;
 }
 

@@ -164,21 +164,31 @@ struct ClusterGrid {
 };
 
 template <typename Config, typename Element, template <typename, typename> typename Epilogue>
-using DenseGemm =
-    GemmKernel<Config, DenseScheduler<Config::tile_m, EF_SM90_TILE_K, Config::split_k, ClusterGrid>,
+using WgmmaGemm =
+    GemmKernel<Config,
+               std::conditional_t<
+                   Config::groups,
+                   GroupedScheduler<Config::tile_m, EF_SM90_TILE_K, Config::groups_k, ClusterGrid>,
+                   DenseScheduler<Config::tile_m, EF_SM90_TILE_K, Config::split_k, ClusterGrid>>,
                std::conditional_t<Config::paired_b, PairedTmaLoader<Config>, TmaLoader<Config>>,
                Element, Epilogue<typename Config::Tile, Element>>;
 
-// A file names its epilogue `Epilogue`, and applies one of the last two macros to its tiles. The
-// host finds a kernel by the name wgmma_EPILOGUE_MxN, and then _bf16 or _f16.
-#define EF_SM90_KERNEL(suffix, Element, kind, m, n)                                                \
+// A file names its epilogue `Epilogue`, and applies one of the last four macros to its tiles. The
+// host finds a kernel by the name wgmma_EPILOGUE_MxN or wgmma_grouped_EPILOGUE_MxN, and then _bf16
+// or _f16.
+#define EF_SM90_KERNEL(prefix, features_of, suffix, Element, kind, m, n)                           \
     extern "C" __global__ void __launch_bounds__(EF_SM90_THREADS, 1)                               \
-        wgmma_##kind##_##m##x##n##suffix(const __grid_constant__ ef_sm90_params params) {          \
-        using Config = GemmConfig<m, n, EF_SM90_FEATURES(EF_EPILOGUE_##kind)>;                     \
-        DenseGemm<Config, Element, Epilogue>::run(params, params.epilogue.kind);                   \
+        prefix##kind##_##m##x##n##suffix(const __grid_constant__ ef_sm90_params params) {          \
+        using Config = GemmConfig<m, n, features_of(EF_EPILOGUE_##kind)>;                          \
+        WgmmaGemm<Config, Element, Epilogue>::run(params, params.epilogue.kind);                   \
     }
-#define EF_SM90_KERNEL_FOR_EITHER(kind, m, n) EF_SM90_KERNEL(, EitherElement, kind, m, n)
-#define EF_SM90_KERNEL_PAIR(kind, m, n)                                                            \
-    EF_SM90_KERNEL(_bf16, __nv_bfloat16, kind, m, n) EF_SM90_KERNEL(_f16, __half, kind, m, n)
+#define EF_SM90_DENSE(...) EF_SM90_KERNEL(wgmma_, EF_SM90_FEATURES, __VA_ARGS__)
+#define EF_SM90_GROUPED(...) EF_SM90_KERNEL(wgmma_grouped_, EF_SM90_GROUPED_FEATURES, __VA_ARGS__)
+#define EF_SM90_KERNEL_FOR_EITHER(...) EF_SM90_DENSE(, EitherElement, __VA_ARGS__)
+#define EF_SM90_KERNEL_PAIR(...)                                                                   \
+    EF_SM90_DENSE(_bf16, __nv_bfloat16, __VA_ARGS__) EF_SM90_DENSE(_f16, __half, __VA_ARGS__)
+#define EF_SM90_GROUPED_KERNEL_FOR_EITHER(...) EF_SM90_GROUPED(, EitherElement, __VA_ARGS__)
+#define EF_SM90_GROUPED_KERNEL_PAIR(...)                                                           \
+    EF_SM90_GROUPED(_bf16, __nv_bfloat16, __VA_ARGS__) EF_SM90_GROUPED(_f16, __half, __VA_ARGS__)
 
 #endif

@@ -50,6 +50,11 @@ template <typename Config> struct TmaLoader {
         prefetch_tensormap(params.b_map);
         if (params.a.edge_bytes) prefetch_tensormap(params.a_edge_map);
         if (params.b.edge_bytes) prefetch_tensormap(params.b_edge_map);
+        if (Config::terms && params.term_starts[0] < INT32_MAX) {
+            prefetch_tensormap(params.a_maps[params.a.edge_bytes ? 2 : 1]);
+            if (params.a.edge_bytes) prefetch_tensormap(params.a_maps[3]);
+            prefetch_tensormap(params.b_maps[1]);
+        }
     }
 
     __device__ __forceinline__ TmaLoader(const ef_tma_loader &params, int width)
@@ -123,7 +128,8 @@ template <typename Config> struct PairedTmaLoader : TmaLoader<Config> {
         mbarrier_wait(pipeline.empty(), pipeline.parity ^ 1);
         this->load_a(pipeline, term, k, full);
         const int first = this->column / 2;
-        const int3 at = params.b.mn_major ? int3{first, k, 0} : int3{k, first, 0};
+        const int batch = Config::groups && params.b.batched ? this->batch : 0;
+        const int3 at = params.b.mn_major ? int3{first, k, batch} : int3{k, first, batch};
         if (this->multicasts) {
             tma_load_multicast(b + this->rank * atom_bytes, this->rank ? value : gate, at, full);
         } else if (params.b.streams) {

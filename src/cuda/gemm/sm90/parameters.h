@@ -17,6 +17,8 @@ enum {
     EF_SM90_A_SUMS = 8,         /* the sums of A along K, which are a bias gradient */
     EF_SM90_PAIRED_B = 16,      /* a tile's B is half from a gate's weight, half from a value's */
     EF_SM90_WIDE_STAGING = 32,  /* twice the tile's width, at the price of a stage */
+    EF_SM90_GROUPS = 64,        /* always; see GroupedScheduler */
+    EF_SM90_GROUPS_K = 128,     /* and those may be of K */
 };
 
 /* The epilogues of linear layers meet all shapes, so they get all that helps an awkward one. */
@@ -27,6 +29,12 @@ enum {
      : (kind) == EF_EPILOGUE_rotation      ? EF_SM90_WIDE_STAGING | EF_SM90_TERMS                  \
      : (kind) == EF_EPILOGUE_gate_gradient ? EF_SM90_TERMS                                         \
                                            : 0)
+
+#define EF_SM90_GROUPED_FEATURES(kind)                                                             \
+    (EF_SM90_GROUPS | ((kind) == EF_EPILOGUE_bias    ? EF_SM90_GROUPS_K | EF_SM90_TERMS            \
+                       : (kind) == EF_EPILOGUE_ops   ? EF_SM90_GROUPS_K                            \
+                       : (kind) == EF_EPILOGUE_gated ? EF_SM90_PAIRED_B                            \
+                                                     : 0))
 
 /* X(epilogue, tile M, tile N) for each tile that an epilogue is built with. Each is built for bf16
  * and for f16, except that `ops`, `totals` and `gated` read the dtype at run time. Epilogues that
@@ -44,6 +52,10 @@ enum {
 #define EF_SM90_GATED_TILES(X) X(gated, 64, 128) X(gated, 128, 128)
 #define EF_SM90_GATE_GRADIENT_TILES(X) X(gate_gradient, 128, 128)
 #define EF_SM90_ROTATION_TILES(X) X(rotation, 128, 128)
+#define EF_SM90_GROUPED_BIAS_TILES(X) X(bias, 128, 192) X(bias, 128, 256)
+#define EF_SM90_GROUPED_OPS_TILES(X) X(ops, 128, 128)
+#define EF_SM90_GROUPED_GATED_TILES(X) X(gated, 128, 128)
+#define EF_SM90_GROUPED_GATE_GRADIENT_TILES(X) X(gate_gradient, 128, 128)
 
 enum {
     EF_SM90_THREADS = 384,   /* a producer warpgroup and two consumers */

@@ -16,6 +16,8 @@ template <int TileM, int TileN, int Features> struct GemmConfig {
     static constexpr bool terms = Features & EF_SM90_TERMS;
     static constexpr bool a_sums = Features & EF_SM90_A_SUMS;
     static constexpr bool paired_b = Features & EF_SM90_PAIRED_B;
+    static constexpr bool groups = Features & EF_SM90_GROUPS,
+                          groups_k = Features & EF_SM90_GROUPS_K;
     static constexpr bool cooperative = EF_SM90_IS_COOPERATIVE(TileN);
     static constexpr int least_tile_n = runtime_tile_n ? EF_SM90_LEAST_TILE_N(TileM, TileN) : TileN;
     // One thread takes longer to ask for a narrow stage than the memory takes to bring it, so the
@@ -27,7 +29,8 @@ template <int TileM, int TileN, int Features> struct GemmConfig {
     using Tile = OutputTile<cooperative ? 1 : TileM / 64, TileN, least_tile_n,
                             TmaStore<(Features & EF_SM90_WIDE_STAGING) ? 2 * TileN
                                      : TileN == 192                    ? 192
-                                                                       : 128>>;
+                                                                       : 128,
+                                     groups>>;
 };
 
 // The stages get whatever the epilogue leaves.

@@ -61,8 +61,9 @@ __device__ __forceinline__ void store_unaligned(const char *staging, uint16_t *y
         }
 }
 
-// The store policy of OutputTile. A warp stages `StagedColumns` columns at once.
-template <int StagedColumns> struct TmaStore {
+// The store policy of OutputTile. A warp stages `StagedColumns` columns at once. With `Groups`, the
+// tiles of a batch may share one y.
+template <int StagedColumns, bool Groups> struct TmaStore {
     using Params = ef_tma_store;
     static constexpr int span = StagedColumns;
 
@@ -125,9 +126,10 @@ template <int StagedColumns> struct TmaStore {
 #pragma unroll
             for (int first = 0; first < Span; first += EF_SM90_ATOM)
                 if (first < columns)
-                    tma_store(is_tail(first) ? params.tail_map : params.map,
-                              {column + first, row, tile.batch},
-                              staging + first / EF_SM90_ATOM * staged_atom_bytes);
+                    tma_store(
+                        is_tail(first) ? params.tail_map : params.map,
+                        {column + first, row, Groups && !params.y.batch_stride ? 0 : tile.batch},
+                        staging + first / EF_SM90_ATOM * staged_atom_bytes);
             tma_store_commit();
         } else {
             __syncwarp();

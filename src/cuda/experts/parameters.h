@@ -1,0 +1,19 @@
+/* What the host passes to the kernels around the experts' GEMMs. */
+#ifndef EF_CUDA_EXPERTS_PARAMETERS_H
+#define EF_CUDA_EXPERTS_PARAMETERS_H
+
+#include "backend/experts.h"
+
+enum { EF_EXPERTS_THREADS = 256, EF_EXPERTS_WARPS = EF_EXPERTS_THREADS / 32 };
+
+/* The pairs are cut into segments, and a warp counts each. */
+typedef struct ef_route_parameters {
+    ef_routing routing;
+    ef_alarm alarm;
+    int32_t segments, segment_pairs;
+    /* [experts, segments]: an expert's pairs in a segment, and later those in all before it. */
+    int32_t *counts;
+    uint32_t *finished_blocks; /* of the scan */
+} ef_route_parameters;
+
+#endif

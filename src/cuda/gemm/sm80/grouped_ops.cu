@@ -1,0 +1,6 @@
+#include "cuda/gemm/epilogue/ops.cuh"
+#include "cuda/gemm/sm80/kernel.cuh"
+
+template <typename Tile, typename Element> using Epilogue = OpsEpilogue<Tile, Element>;
+
+EF_SM80_GROUPED_OPS_TILES(EF_SM80_GROUPED_KERNEL_FOR_EITHER)
