@@ -9,10 +9,10 @@ It runs on `stream=`, or else on the current stream of the first library that ca
 CuPy, and those with DLPack's C exchange interface. For an array of any other library the call waits
 until the work is done, unless `stream=` names that library's stream.
 
-A label out of range, bad sequence starts, lengths or positions, and an lse of 4,096 or more without
-its remainder raise ValueError on the CPU. On CUDA only a kernel can see them, and the rows
-concerned are NaN. It also writes its ef_bad_data to `bad_data_out=`, an array of one i32; given
-PyTorch's tensors and no such array, it fails a device-side assertion.
+A label out of range, a negative index of an expert, bad sequence starts, lengths or positions, and
+an lse of 4,096 or more without its remainder raise ValueError on the CPU. On CUDA only a kernel can
+see them, and the rows concerned are NaN. It also writes its ef_bad_data to `bad_data_out=`, an
+array of one i32; given PyTorch's tensors and no such array, it fails a device-side assertion.
 """
 
 from . import _native
@@ -22,6 +22,7 @@ from ._execution import Call, options, trace
 from ._info import Device, Info, info
 from ._ops.attention import attention, merge_attention
 from ._ops.blocks import attention_block, mlp_block
+from ._ops.experts import experts
 from ._ops.gated import gated, gated_mlp, glu, linear_gated
 from ._ops.linear import linear, linear_exp, linear_logsumexp, linear_softmax
 from ._ops.loss import cross_entropy, linear_cross_entropy, linear_logprobs
@@ -42,6 +43,7 @@ __all__ = [
     "attention",
     "attention_block",
     "cross_entropy",
+    "experts",
     "gated",
     "gated_mlp",
     "glu",

@@ -8,6 +8,7 @@ Activation = Literal[
     "sigmoid", "tanh", "relu", "silu", "hardswish", "gelu", "gelu_tanh", "relu_squared"
 ]
 Combine = Literal["add", "multiply"]
+Joining = Literal["halves", "interleaved"]
 Reduction = Literal["mean", "sum", "none"]
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NoReturn, get_args
 
 from . import _native
-from ._arguments import Activation, Combine, Reduction, check_number
+from ._arguments import Activation, Combine, Joining, Reduction, check_number
 
 _TEXT = Path(_native.__file__).with_name("epifuse.h").read_text("utf-8")
 _HEADER = re.sub(r"(?s)/\*.*?\*/", "", _TEXT)
@@ -46,6 +46,7 @@ _CHOICES: dict[str, dict[Any, int]] = {
     for type_name, names, prefix in (
         ("ef_activation", Activation, ""),
         ("ef_combine", Combine, "COMBINE_"),
+        ("ef_joining", Joining, ""),
         ("ef_reduction", Reduction, "REDUCE_"),
     )
 }

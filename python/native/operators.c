@@ -18,7 +18,8 @@
     X(norm)                                                                                        \
     X(rope)                                                                                        \
     X(mlp_block)                                                                                   \
-    X(attention_block)
+    X(attention_block)                                                                             \
+    X(experts)
 
 /* Calling an operator through a pointer of another type would be undefined, hence the adapters. */
 #define ADAPTER(name)                                                                              \

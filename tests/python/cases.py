@@ -38,8 +38,8 @@ class Case:
         tensors = []
         for word in self.shapes.split():
             values = torch.randn([extents[letter] for letter in word.strip("*")]).double()
-            values *= max(k, 1) ** -0.5 if word.endswith("NK") else 1
-            values *= max(n, 1) ** -0.5 if word == "KN" else 1
+            values *= max(k, 1) ** -0.5 if word.endswith(("NK", "DK")) else 1
+            values *= max(n, 1) ** -0.5 if word.endswith("KN") else 1
             wide = "*" in word and dtype.itemsize == 2
             tensors.append(values.to(device, torch.float32 if wide else dtype))
         return [tensor.requires_grad_(requires_grad) for tensor in tensors]
@@ -146,6 +146,27 @@ def blocks_of(module):
     return mlp, attention
 
 
+def choices(weights, count):
+    """They depend on the shapes alone. Some tokens choose one expert twice."""
+    index = torch.arange(weights.numel(), device=weights.device).view(weights.shape)
+    return index * index // 2 % count
+
+
+def experts_of(module):
+    """Those of epifuse.torch or of layers.py, with separate weights and with joined ones."""
+
+    def separate(x, gate, value, down, weights):
+        return module.experts(x, choices(weights, len(gate)), weights, gate, value, down)
+
+    def joined(x, up, down, up_bias, down_bias, weights):
+        keywords = {"gate_bias": up_bias, "down_bias": down_bias, "joining": "interleaved"}
+        keywords |= {"gate_scale": 1.702, "value_offset": 1.0}
+        return module.experts(x, choices(weights, len(up)), weights, up, None, down, **keywords)
+
+    return separate, joined
+
+
+EXPERTS = [*zip(experts_of(ef), experts_of(layers), strict=True)]
 BLOCKS = [*zip(blocks_of(ef), blocks_of(layers), strict=True)]
 
 CASES = [
@@ -372,6 +393,8 @@ CASES = [
     ),
     Case("mlp-block", "BMK NK NK KN", *BLOCKS[0]),
     Case("attention-block", "BMK NK NK NK KN", *BLOCKS[1]),
+    Case("experts", "MK CNK CNK CKN MB", *EXPERTS[0]),
+    Case("experts-joined", "BMK CDK CKN CD CK BMB", *EXPERTS[1]),
 ]
 
 BY_NAME = {case.name: case for case in CASES}
@@ -405,6 +428,7 @@ OPERATORS = (
     "rope-norm",
     "mlp-block",
     "attention-block",
+    "experts",
 )
 each_operator = each_case(*OPERATORS)
 

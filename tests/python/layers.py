@@ -1,4 +1,4 @@
-"""Norms, RoPE and the blocks in plain PyTorch, with the arguments of epifuse's."""
+"""Norms, RoPE, the blocks and experts in plain PyTorch, with the arguments of epifuse's."""
 
 import math
 
@@ -93,3 +93,31 @@ def attention_block(x, qkv, output, *, head_dim, return_kv=False, **keywords):
 
     y = framed(x, branch, **keywords)
     return (y, *kv) if return_kv else y
+
+
+def experts(x, indices, weights, gate_weight, value_weight, down_weight, **keywords):
+    option = keywords.get
+    activate, limit = getattr(functional, option("activation", "silu")), option("limit") or math.inf
+    scale, offset = option("gate_scale", 1), option("value_offset", 0)
+
+    def project(rows, weight, bias, expert):
+        return functional.linear(rows, weight[expert], None if bias is None else bias[expert])
+
+    def mlp(rows, expert):
+        gate, value = project(rows, gate_weight, option("gate_bias"), expert), None
+        if value_weight is not None:
+            value = project(rows, value_weight, option("value_bias"), expert)
+        elif option("joining") == "halves":
+            gate, value = gate.chunk(2, -1)
+        elif option("joining") == "interleaved":
+            gate, value = gate[:, ::2], gate[:, 1::2]
+        hidden = activate(scale * gate.clamp(max=limit)) / scale
+        hidden = hidden if value is None else hidden * (value.clamp(-limit, limit) + offset)
+        return project(hidden, down_weight, option("down_bias"), expert)
+
+    rows, indices, weights = (each[None].flatten(0, -2) for each in (x, indices, weights))
+    y = torch.zeros_like(rows)
+    for expert in range(len(gate_weight)):
+        tokens, slots = torch.where(indices == expert)
+        y = y.index_add(0, tokens, weights[tokens, slots, None] * mlp(rows[tokens], expert))
+    return y.view(x.shape)

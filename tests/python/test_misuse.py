@@ -24,6 +24,7 @@ OPERANDS = {
     "cross_entropy": (X, LABELS),
     "merge_attention": (X[None], X[:1]),
     "rope": (X, X, X),
+    "experts": (X, LABELS[:, None], X[:, :1], X[None], X[None], X[None]),
 }
 ARRAY_FUNCTIONS = [name for name in OPERANDS if hasattr(epifuse, name)]
 

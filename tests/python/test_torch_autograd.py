@@ -130,7 +130,7 @@ def test_operator_called_without_its_lse_still_has_a_gradient(device):
 WITHOUT_WEIGHTS = ("rows", "rows-scored", "rows-only-lse", "glu", "gated", "loss-options", "merge")
 # How many of a case's first inputs autocast casts, if not two.
 CAST = {"linear-gated": 3, "attention": 3, "mlp": 4, **dict.fromkeys(WITHOUT_WEIGHTS, 0)}
-CAST |= {"norm-sum": 0, "rope-norm": 0}
+CAST |= {"norm-sum": 0, "rope-norm": 0, "experts": 4}
 
 
 # Blocks round inside; see test_torch_layer.py.

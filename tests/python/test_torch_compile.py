@@ -107,9 +107,8 @@ def test_dynamic_shapes_compile_once(device, case):
     function = compiled(case, dynamic=True)
     check(case, case.inputs(device, torch.bfloat16, m=7, n=9, k=8, requires_grad=True), function)
     with torch.compiler.set_stance("fail_on_recompile"):
-        n, k = (
-            (9, 8) if "block" in case.name else (6, 16)
-        )  # the size of its saved buffer needs these
+        is_queried = "block" in case.name or case.name == "experts"  # for its saved buffer's size
+        n, k = (9, 8) if is_queried else (6, 16)
         inputs = case.inputs(device, torch.bfloat16, m=11, n=n, k=k, requires_grad=True)
         check(case, inputs, function)
 

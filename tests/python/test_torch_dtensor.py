@@ -86,6 +86,7 @@ def _any_placements(name):
 
 # The first two unbind a weight, which DTensor refuses along a sharded axis.
 OTHERS = ("linear-gated-halves", "mlp-biases", "linear-lora", "mlp-block", "attention-block")
+OTHERS += ("experts", "experts-joined")
 
 
 def _refused(name):
@@ -95,7 +96,7 @@ def _refused(name):
 
 
 @each_case(*OTHERS[2:])
-def test_adapters_and_blocks_refuse_dtensors(ranks, case):
+def test_adapters_blocks_and_experts_refuse_dtensors(ranks, case):
     ranks(_refused, case.name)
 
 

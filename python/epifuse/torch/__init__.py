@@ -10,6 +10,7 @@ from . import nn
 from ._attention import attention, merge_attention
 from ._blocks import attention_block, mlp_block
 from ._cross_entropy import cross_entropy
+from ._experts import experts
 from ._flops import register_formulas
 from ._gated import gated, gated_mlp, glu, linear_gated
 from ._head_shards import VocabularyShard
@@ -28,6 +29,7 @@ __all__ = [
     "attention",
     "attention_block",
     "cross_entropy",
+    "experts",
     "gated",
     "gated_mlp",
     "glu",

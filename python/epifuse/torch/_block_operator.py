@@ -27,15 +27,7 @@ from ._gradients import Differentiable, Layout, apply_of
 from ._operands import needs_gradient
 from ._operators import AUTOGRAD, KERNEL
 from ._options import keep_for_recomputation, saved_tensor_hooks
-from ._saved import aligned
-
-
-def kernel(call: Any) -> None:
-    call.allocate(_results)
-    call.saved = call.save or None  # True has the call make the buffer
-    saved = ENTRIES[call.entry].call(current(), vars(call))
-    call.saved = new_bytes(call.x, 0) if call.save and saved is None else saved
-
+from ._saved import aligned, saving_kernel
 
 # The size of the saved buffer does not depend on these, whose shapes would not fit one token.
 _BY_SEQUENCE = {"bias", "mask", "query_starts", "key_starts", "key_lengths"}
@@ -84,7 +76,7 @@ class BlockOperator(Differentiable[Block]):
         self._entry = ENTRIES[f"{description.entry}_backward"]
         super().__init__(
             description,
-            kernel,
+            saving_kernel,
             _fake,
             differentiate=self._join_and_fill,
             backward_kernel=_backward_kernel,
@@ -117,7 +109,7 @@ class BlockOperator(Differentiable[Block]):
         if values.get("is_watched"):
             values.update(zip(self.results, self.dispatch(call), strict=True))
         else:
-            kernel(call)
+            saving_kernel(call)
         carriers = self._carriers_of(call)
         for name in "y", *names, *values.get("makers", ()):  # a hook must be able to free them
             del values[name]

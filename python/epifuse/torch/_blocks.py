@@ -16,15 +16,16 @@ from .._ops.blocks import (
     heads_in_qkv,
 )
 from .._ops.parts import Norm, Projection
-from ._block_operator import BlockOperator, kernel, keys_and_values
+from ._block_operator import BlockOperator, keys_and_values
 from ._eager import is_compiling
 from ._operands import is_autocast, needs_gradient, random_state, refuse_gradients, require_type
 from ._operators import Operator
 from ._results import Results
+from ._saved import saving_kernel
 
 
 def _cached_kernel(call: Any) -> None:
-    kernel(call)
+    saving_kernel(call)
     torch.autograd.graph.increment_version((call.key_cache, call.value_cache))
 
 

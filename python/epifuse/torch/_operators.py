@@ -166,7 +166,8 @@ class Operator(Generic[Call]):
                 require_type(self.name, name, value)
         if call.factors and is_autocast(getattr(call, call.factors[0])):
             for name in call.factors:
-                setattr(call, name, autocast(self.name, getattr(call, name)))
+                if isinstance(factor := getattr(call, name), Tensor):
+                    setattr(call, name, autocast(self.name, factor))
 
     def apply(self, arguments: Any, lse: bool = False, remainder: bool = False) -> Tensor | Any:
         """What `shortcut` does, for any call.

@@ -1,11 +1,25 @@
 """The opaque buffers in which the library keeps things for a backward pass."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from .._execution import current
+from .._structs import ENTRIES
+from . import _results
+from ._eager import new_bytes
 from ._operands import require_data
 
 _ALIGNMENT = 16
+
+
+def saving_kernel(call: Any) -> None:
+    """That of an operator with the field `save` and the result `saved`."""
+    call.allocate(_results)
+    call.saved = call.save or None  # True has the call make the buffer
+    saved = ENTRIES[call.entry].call(current(), vars(call))
+    call.saved = new_bytes(call.x, 0) if call.save and saved is None else saved
 
 
 def aligned(name: str, saved: Tensor | None) -> Tensor | None:

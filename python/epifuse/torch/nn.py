@@ -14,11 +14,20 @@ from .._arguments import Activation
 from .._ops.norm import default_epsilon
 from .._ops.parts import Norm, Projection
 from ._blocks import attention_block, mlp_block
+from ._experts import experts
 from ._linear import linear
 from ._linear_cross_entropy import linear_cross_entropy
 from ._norm import layer_norm, rms_norm
 
-__all__ = ["AttentionBlock", "LayerNorm", "Linear", "LinearCrossEntropy", "MlpBlock", "RMSNorm"]
+__all__ = [
+    "AttentionBlock",
+    "Experts",
+    "LayerNorm",
+    "Linear",
+    "LinearCrossEntropy",
+    "MlpBlock",
+    "RMSNorm",
+]
 
 
 class RMSNorm(nn.RMSNorm):
@@ -215,6 +224,55 @@ class AttentionBlock(_Block):
             **self._keywords(x),
             **keywords,
         )
+
+
+class Experts(nn.Module):
+    """`experts`, for any router. A call takes x, the indices and the weights.
+
+    `up_weight` is [count, hidden_width, width], or if `gated` has twice the rows, the gate's first.
+    `down_weight` is [count, width, hidden_width]. Each expert starts as torch.nn.Linear does.
+
+    The further keywords are those of `experts`, such as `activation` and `limit`.
+    """
+
+    def __init__(
+        self,
+        count: int,
+        width: int,
+        hidden_width: int,
+        *,
+        gated: bool = True,
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **keywords: Any,
+    ) -> None:
+        super().__init__()
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(count, *shape, device=device, dtype=dtype))
+
+        rows = 2 * hidden_width if gated else hidden_width
+        self.up_weight = parameter(rows, width)
+        self.up_bias = parameter(rows) if bias else None
+        self.down_weight = parameter(width, hidden_width)
+        self.down_bias = parameter(width) if bias else None
+        self.keywords: dict[str, Any] = {"joining": "halves" if gated else None, **keywords}
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for weight, bias in (self.up_weight, self.up_bias), (self.down_weight, self.down_bias):
+            bound = 1 / math.sqrt(max(weight.shape[2], 1))
+            nn.init.uniform_(weight, -bound, bound)
+            if bias is not None:
+                nn.init.uniform_(bias, -bound, bound)
+
+    def forward(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+        keywords = {"gate_bias": self.up_bias, "down_bias": self.down_bias, **self.keywords}
+        return experts(x, indices, weights, self.up_weight, None, self.down_weight, **keywords)
+
+    def extra_repr(self) -> str:
+        return f"{', '.join(map(str, self.down_weight.shape))}, bias={self.up_bias is not None}"
 
 
 class LinearCrossEntropy(nn.Module):
