@@ -153,6 +153,7 @@ class Outcome(NamedTuple):
 _OPERATORS = {
     "attention": {"attention", "attention_block"},
     "mlp": {"gated_mlp", "linear_glu", "glu", "linear", "mlp_block"},
+    "experts": {"experts"},
     "loss": {"linear_cross_entropy"},
     "norm": {"norm"},
     "rope": {"rope"},

@@ -11,7 +11,7 @@ import transformers
 import epifuse
 from epifuse.transformers import patch
 from sweep import VOCABULARY, parts_that_ran, shrunk_config
-from tiny_models import attention_is_ours
+from tiny_models import attention_is_ours, experts_are_ours
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning")
 
@@ -41,7 +41,7 @@ OTHERS = {
 }
 ALL = (*DECODERS, *WITH_IMAGES, *OTHERS)
 ONLY_EXPERTS = ("mixtral", "qwen3_moe", "gpt_oss")
-WHOLE = (*DECODERS[:8], "phi3", "granite", *WITH_IMAGES, "bert", "vit")
+WHOLE = (*DECODERS[:8], "phi3", "granite", "mixtral", "qwen3_moe", *WITH_IMAGES, "bert", "vit")
 IMAGE, LENGTH = 2, 19  # the token that stands for a piece of an image
 
 _PICTURE = {"image_size": 8, "patch_size": 4}
@@ -172,6 +172,8 @@ def parts_of(name, device):
     is_eager = name in ("gemma2", "gpt_oss")
     parts -= set() if is_eager or attention_is_ours(device) else {"attention"}
     parts |= {"layer"} if name in WHOLE and "attention" in parts else set()
+    if name in (*ONLY_EXPERTS, "deepseek_v3") and experts_are_ours(device):
+        parts |= {"experts"}
     return parts - ({"loss"} if name == "vit" else set())
 
 

@@ -462,8 +462,8 @@ def test_no_weight_outlives_its_place_in_the_model(drop):
 
 def test_layers_of_one_class_keep_one_class():
     """FSDP wraps those that are instances of the first one's."""
-    settings = {"mlp_only_layers": [0], "num_experts": 2, "num_experts_per_tok": 1}
-    model = tiny("qwen3_moe", intermediate_size=32, moe_intermediate_size=8, **settings)
+    model = tiny("llama")
+    model.model.layers[1].mlp = torch.nn.Softsign()
     assert patch(model).patched["layer"].startswith("fused in 1 of 2 layers")
     assert len(set(map(type, model.model.layers))) == 1
 

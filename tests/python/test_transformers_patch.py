@@ -414,7 +414,7 @@ def test_which_other_gpus_take_our_attention(monkeypatch, isa, is_ours):
 
 
 def test_gpus_without_tuned_attention(cuda, monkeypatch):
-    monkeypatch.setattr(epifuse.transformers._devices, "_has_level_attention", lambda index: False)
+    monkeypatch.setattr(epifuse.transformers._devices, "_has_level_mma", lambda index: False)
     assert "sdpa is faster" in patch(tiny("llama", cuda)).left_alone["attention"]
     assert patch(tiny("gemma2", cuda)).patched.keys() == PARTS
     stock = tiny("qwen2", "cpu", torch.bfloat16)

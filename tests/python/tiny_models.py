@@ -67,7 +67,8 @@ def tiny(family, device="cpu", dtype=None, kind=transformers.AutoModelForCausalL
         family, **{**_SHARED, **_SETTINGS.get(family, {}), **settings}
     )
     torch.manual_seed(0)
-    model = kind.from_config(config, attn_implementation="eager" if family == "gemma2" else "sdpa")
+    attention = "eager" if family in ("gemma2", "gpt_oss") else "sdpa"
+    model = kind.from_config(config, attn_implementation=attention)
     for parameter in model.parameters():
         if parameter.dim() == 1:  # biases and norms start as 0 or 1
             parameter.data += 0.1 * torch.randn_like(parameter)
@@ -177,6 +178,11 @@ def fresh_accelerate():
 
 def attention_is_ours(device):
     return device == "cpu" or torch.cuda.get_device_capability()[0] in (8, 9, 12)
+
+
+def experts_are_ours(device):
+    weight = torch.empty(1, 1, 1, device=device)
+    return epifuse.transformers._devices.why_no_experts(weight, torch.float16) is None
 
 
 def forward_operators(family, device, layer=True, compiled=False, sdpa=False):

@@ -16,7 +16,7 @@ from . import _activations, _attention
 from ._deferred import Keywords
 from ._devices import computing_dtype, why_no_product, why_sdpa
 from ._guard import LeftAlone, is_dense
-from ._halves import Frame, Halves, Inputs
+from ._halves import Frame, Halves, Inputs, Mixture, Mlp
 from ._norm import norm_of
 from ._projections import dropout_of, projection_of
 from ._quantised import Packed
@@ -123,6 +123,43 @@ class _Block:
         return fields
 
 
+def _mlp_block(modules: _Modules, frame: Frame, mlp: Mlp) -> _Block:
+    activation = _activations.name_of(modules.found[mlp.activation])
+    if activation is None:
+        raise LeftAlone("an activation has no kernel, or has hooks")
+    *gate, up = modules.inputs(mlp.inputs)
+    parts = {"up": up, "down": modules.projection(frame.output)}
+    return _Block(
+        "mlp_block",
+        {"gate": gate[0], **parts} if gate else parts,
+        **modules.frame(frame),
+        activation=activation,
+        joined=bool(mlp.inputs.sizes),
+    )
+
+
+class _MixtureHalf:
+    """No block: it calls the layer's own modules as its code does, so their hooks run too."""
+
+    def __init__(self, found: list[Any], frame: Frame, mixture: Mixture) -> None:
+        def module(number: int | None) -> Any:
+            return None if number is None else found[number]
+
+        self._before, self._after = module(frame.before), module(frame.after)
+        self._mixture, self._returns_pair = found[frame.output], mixture.returns_pair
+        self._in_branch = [found[n] for n in (frame.dropout, frame.branch) if n is not None]
+        self._scale = frame.scale
+
+    def run(self, x: Tensor) -> Tensor:
+        y: Tensor = self._mixture(x if self._before is None else self._before(x))
+        if self._returns_pair:
+            y, _ = y
+        for module in self._in_branch:
+            y = module(y)
+        y = x + (y if self._scale == 1 else y * self._scale)
+        return y if self._after is None else self._after(y)
+
+
 class _Heads(NamedTuple):
     """Stands for q, k or v, which only the block will see."""
 
@@ -138,9 +175,6 @@ class Blocks:
         first, attention, second, mlp, _ = self.halves = halves
         modules, size = _Modules(found, x), attention.head_dimension
         self.dtype, self.module = modules.dtype, found[attention.module]
-        activation = _activations.name_of(found[mlp.activation])
-        if activation is None:
-            raise LeftAlone("an activation has no kernel, or has hooks")
         qkv = modules.inputs(attention.inputs)
         widths = attention.inputs.sizes or [each.projection.weight.shape[0] for each in qkv]
         if widths[1] != widths[2]:
@@ -157,14 +191,10 @@ class Blocks:
             q_norm=modules.norm(attention.q_norm, size),
             k_norm=modules.norm(attention.k_norm, size),
         )
-        *gate, up = modules.inputs(mlp.inputs)
-        parts = {"up": up, "down": modules.projection(second.output)}
-        self.mlp = _Block(
-            "mlp_block",
-            {"gate": gate[0], **parts} if gate else parts,
-            **modules.frame(second),
-            activation=activation,
-            joined=bool(mlp.inputs.sizes),
+        self.mlp = (
+            _MixtureHalf(found, second, mlp)
+            if isinstance(mlp, Mixture)
+            else _mlp_block(modules, second, mlp)
         )
 
     def keywords_for(self, x: Tensor, given: Keywords, rest: Keywords) -> Keywords:
@@ -208,5 +238,7 @@ class Blocks:
                 k, v = (each[0].unflatten(1, shape[:2]).transpose(0, 1) for each in (k, v))
             cache.update(k, v, self.halves.attention.cache_index)
         del fields  # which may hold unpacked weights
+        if isinstance(self.mlp, _MixtureHalf):
+            return self.mlp.run(x.view(shape) if is_joined else x)
         y = run_mlp(self.mlp.fields_for(x))
         return y.view(shape) if is_joined else y

@@ -37,8 +37,8 @@ def _gpu_path(index: int | None) -> str:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _has_level_attention(index: int | None) -> bool:
-    """On sm_8x and sm_12x, SDPA multiplies with mma.sync as we do. A B200 has faster ways."""
+def _has_level_mma(index: int | None) -> bool:
+    """On sm_8x and sm_12x, PyTorch multiplies with mma.sync as we do. A B200 has faster ways."""
     gpu = _describe(torch.cuda.current_device() if index is None else index)
     return isinstance(gpu, Device) and (gpu.path == "tuned" or gpu.isa[:-1] in ("sm_8", "sm_12"))
 
@@ -72,16 +72,23 @@ def why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
     return None if path in ("tuned", "general") else f"epifuse does not run on {device} ({path})"
 
 
+def _why_no_bf16_product(is_level_with_avx512: bool) -> str | None:
+    if _HAS_AMX:
+        return "PyTorch's bf16 products are faster on a processor with AMX"
+    if _HAS_AVX512_BF16 and not is_level_with_avx512:
+        return "PyTorch's large bf16 products are faster on a processor with AVX-512 BF16"
+    return None
+
+
 def why_no_product(weight: Tensor, x: Tensor | None = None, *, is_loss: bool = False) -> str | None:
     """Of x with the weight, or for the report of any large batch with it."""
     device = _unless_meta(weight.device) if x is None else x.device
     if device.type == "cpu" and computing_dtype(weight.dtype, device) is torch.bfloat16:
-        if _HAS_AMX:
-            return "PyTorch's bf16 products are faster on a processor with AMX"
         has_few_rows = x is not None and x.numel() <= _FEW_ROWS * x.shape[-1]
         is_level = weight.numel() <= _SMALL_WEIGHT or has_few_rows
-        if _HAS_AVX512_BF16 and not (is_level or (is_loss and weight.shape[-1] <= _NARROW_HEAD)):
-            return "PyTorch's large bf16 products are faster on a processor with AVX-512 BF16"
+        is_narrow_head = is_loss and weight.shape[-1] <= _NARROW_HEAD
+        if reason := _why_no_bf16_product(is_level or is_narrow_head):
+            return reason
     return why_no_kernels(device, weight.dtype)
 
 
@@ -90,13 +97,27 @@ def why_sdpa(device: torch.device, dtype: torch.dtype, head_dimension: int = 0) 
     reason = why_no_kernels(device, dtype)
     if reason or device.type == "cpu":
         return reason
-    if not _has_level_attention(device.index):
+    if not _has_level_mma(device.index):
         return "sdpa is faster on this GPU"
     if head_dimension > _WIDEST_HEAD:
         return f"sdpa is faster with heads wider than {_WIDEST_HEAD}"
     if dtype not in _HALVES and computing_dtype(dtype, device) not in _HALVES:
         return f"sdpa is faster in {dtype}; ours runs under autocast"
     return None
+
+
+def why_no_experts(weight: Tensor, dtype: torch.dtype, pairs: int | None = None) -> str | None:
+    """With products in that dtype, for so many pairs of a token and an expert, or a large batch."""
+    device = _unless_meta(weight.device) if pairs is None else weight.device
+    if reason := why_no_kernels(device, dtype):
+        return reason
+    if device.type == "cpu":
+        has_few_rows = pairs is not None and pairs <= _FEW_ROWS * weight.shape[0]
+        is_level = has_few_rows or weight.shape[1] * weight.shape[2] <= _SMALL_WEIGHT
+        return _why_no_bf16_product(is_level) if dtype is torch.bfloat16 else None
+    if not _has_level_mma(device.index):
+        return "PyTorch's grouped products are faster on this GPU"
+    return None if dtype in _HALVES else "on a GPU, our experts are only faster in 16 bits"
 
 
 def home(module: torch.nn.Module) -> torch.device:

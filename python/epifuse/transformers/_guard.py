@@ -117,7 +117,7 @@ def is_unwatched(module: nn.Module) -> bool:
 
 def is_idle(module: nn.Module) -> bool:
     """Like `is_unwatched`, but for the hooks that transformers leaves after collecting outputs."""
-    is_used = module._forward_hooks and (has_own_hooks(module) or collected())
+    is_used = module._forward_hooks and (has_own_hooks(module) or collects_from_blocks())
     return not is_used and has_only_forward_hooks(module)
 
 
@@ -129,6 +129,11 @@ def has_own_hooks(module: nn.Module) -> bool:
 def collected() -> Collection[str]:
     """The kinds of output that transformers' hooks collect in this call."""
     return output_capturing._active_collector.get() or ()
+
+
+def collects_from_blocks() -> bool:
+    """A router is in no block, so an auxiliary loss may have its logits."""
+    return any(kind != "router_logits" for kind in collected())
 
 
 def is_dense(tensor: object) -> bool:

@@ -1,4 +1,4 @@
-"""Reading a layer's trace as an attention block followed by an MLP block.
+"""Reading a layer's trace as an attention block followed by an MLP block or a mixture of experts.
 
 The trace is read backwards from the result. Modules are given by their numbers in its reads.
 """
@@ -59,11 +59,17 @@ class Mlp(NamedTuple):
     activation: int
 
 
+class Mixture(NamedTuple):
+    """It is its frame's `output`, and has no core."""
+
+    returns_pair: bool
+
+
 class Halves(NamedTuple):
     first: Frame
     attention: Attention
     second: Frame
-    mlp: Mlp
+    mlp: Mlp | Mixture
     reserved: tuple[str, ...]  # keywords that would change the course of the code
 
 
@@ -104,13 +110,17 @@ def _inputs(parts: list[_Chain]) -> tuple[Inputs, Value]:
     return Inputs(modules[:1], tuple(stop - start for start, stop in slices)), x
 
 
-def _mlp(hidden: _Chain) -> tuple[Mlp, Value]:
+def _mlp(hidden: _Chain) -> tuple[int, Mlp | Mixture, Value]:
+    returns_pair = hidden.optional("first of two") is not None
+    if (mixture := hidden.optional("mixture")) is not None:
+        return mixture, Mixture(returns_pair), hidden.value
+    down = hidden.required("projection")
     parts = hidden.fork("multiply") if hidden.value.name == "multiply" else [hidden]
     parts.sort(key=lambda part: part.value.name != "activation")
     activation = parts[0].required("activation")
     inputs, x = _inputs(parts)
     require(len(set(inputs.sizes)) <= 1)
-    return Mlp(inputs, activation), x
+    return down, Mlp(inputs, activation), x
 
 
 def _head_norm(heads: _Chain) -> Any:
@@ -120,7 +130,8 @@ def _head_norm(heads: _Chain) -> Any:
     return heads.optional("norm") if norm is None else norm
 
 
-def _attention(joined: _Chain, given: dict[str, Any]) -> tuple[Attention, Value]:
+def _attention(joined: _Chain, given: dict[str, Any]) -> tuple[int, Attention, Value]:
+    output = joined.required("projection")
     joined.required("join heads")
     q, k, v = parts = joined.fork("attention")
     implementation, default, module, mask, keywords = joined.value.detail
@@ -138,11 +149,11 @@ def _attention(joined: _Chain, given: dict[str, Any]) -> tuple[Attention, Value]
             keywords[name] = True
     require(all(type(each) in CONSTANTS for each in keywords.values()))
     call = module, implementation, default, tuple(keywords.items()), takes_rest
-    return Attention(inputs, size, q_norm, k_norm, rotation, index, *call), x
+    return output, Attention(inputs, size, q_norm, k_norm, rotation, index, *call), x
 
 
-def _half(y: Value, core: Callable[[_Chain], tuple[Core, Value]]) -> tuple[Frame, Core, Value]:
-    """Also returns the half's input."""
+def _half(y: Value, core: Callable[[_Chain], tuple[int, Core, Value]]) -> tuple[Frame, Core, Value]:
+    """`core` gives the frame's `output`, the core and its input. Also returns the half's input."""
     total = _Chain(y)
     after = total.optional("norm")
     terms = [term.value for term in total.fork("add")]
@@ -150,8 +161,7 @@ def _half(y: Value, core: Callable[[_Chain], tuple[Core, Value]]) -> tuple[Frame
         with contextlib.suppress(Unknown):
             branch = _Chain(other)
             scale, norm, dropout = map(branch.optional, ("scale", "norm", "dropout"))
-            output = branch.required("projection")
-            found, normed = core(branch)
+            output, found, normed = core(branch)
             start = _Chain(normed)
             before = None if normed is x else start.required("norm")
             require(start.value is x and (scale is None or scale > 0))

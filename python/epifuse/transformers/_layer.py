@@ -22,8 +22,8 @@ from . import _halves, _steps
 from ._blocks import NOT_DENSE, Blocks
 from ._deferred import Keywords, placeholder
 from ._devices import computing_dtype, home
-from ._guard import LeftAlone, Stock, collected, is_dense, is_sharded
-from ._halves import Call, Signature
+from ._guard import LeftAlone, Stock, collects_from_blocks, is_dense, is_sharded
+from ._halves import Call, Mixture, Signature
 from ._report import summary
 from ._snapshot import Snapshot
 from ._steps import Forward
@@ -53,13 +53,17 @@ def _is_empty(cache: Any, index: Any) -> bool:
 class Layer:
     """Has a trace for each kind of call, as torch.compile can check one but not make one."""
 
-    is_all_fused = True  # when it runs, which leaves a compiler nothing to do
-
     def __init__(self, parameters: Signature, traces: list[Any] | None = None) -> None:
         self.parameters = parameters
         self.traces = traces or [None] * len(_CALLS)
         self._last: tuple[Any, Snapshot, Blocks] | None = None
         self._calls = _CALLS_PER_SNAPSHOT  # since the last one
+
+    @property
+    def is_all_fused(self) -> bool:
+        """When it runs, which leaves a compiler nothing to do. It does leave it a router."""
+        traces = filter(None, self.traces)
+        return not any(halves and isinstance(halves.mlp, Mixture) for _, halves in traces)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process may have other code."""
@@ -89,7 +93,7 @@ class Layer:
         autocast = is_any_autocast() and (computing_dtype(dtype, device),)
         # On the CPU, it may depend on the number of rows whose products are faster.
         shape = x.shape if x.is_cpu and (autocast or dtype is torch.bfloat16) else x.shape[2]
-        kind = place, dtype, device, autocast, shape, not collected()
+        kind = place, dtype, device, autocast, shape, collects_from_blocks()
         self._calls += 1
         if last is not None and last[0] == kind and last[1].is_true_of(layer):
             return last[2]
@@ -186,6 +190,7 @@ def _recognise(layer: nn.Module) -> Layer | None:
 
 def install(model: nn.Module) -> str:
     reasons: list[str | None] = []
+    mixtures = 0
     for stack in model.modules():
         layers = [
             layer
@@ -204,4 +209,6 @@ def install(model: nn.Module) -> str:
                 _steps.align_parameters(layer)
                 _steps.install(layer, step)
                 reasons.append(_why_not_fused(layer, step))
-    return summary(reasons, "no layer goes through transformers' attention interface")
+                mixtures += reasons[-1] is None and not step.is_all_fused
+    what = summary(reasons, "no layer goes through transformers' attention interface")
+    return f"{what}; only the attention half in the {mixtures} with experts" if mixtures else what

@@ -13,7 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .._execution import trace
-from . import _head, _interface, _layer, _mlp, _norm, _rope, _steps, _trl, _verify
+from . import _experts, _head, _interface, _layer, _mlp, _norm, _rope, _steps, _trl, _verify
 from ._devices import computing_dtype
 from ._guard import LeftAlone, is_watched_globally
 from ._report import Report
@@ -22,6 +22,7 @@ from ._report import Report
 _PARTS: dict[str, tuple[Any, set[str]]] = {
     "attention": (_interface, {"attention", "attention_block"}),
     "mlp": (_mlp, {"gated_mlp", "linear_glu", "glu", "linear", "mlp_block"}),
+    "experts": (_experts, {"experts"}),
     "loss": (_head, {"linear_cross_entropy"}),
     "norm": (_norm, {"norm", "mlp_block"}),
     "rope": (_rope, {"rope", "attention_block"}),
@@ -49,6 +50,8 @@ def _install(model: Any, wanted: tuple[str, ...]) -> Report:
     unpatch(model)
     vars(model)["_epifuse_parts"] = wanted
     for name, (part, _) in _PARTS.items():
+        if part is _experts and not _experts.is_in(model):
+            continue
         try:
             if name not in wanted:
                 raise LeftAlone("it was not asked for")
@@ -94,6 +97,7 @@ def patch(
     norm: bool = True,
     rope: bool = True,
     layer: bool = True,
+    experts: bool = True,
     strict: bool = False,
     verify: bool | Mapping[str, Any] = False,
 ) -> Report:
@@ -109,7 +113,8 @@ def patch(
         loss: Whether to compute the loss in the head, without storing the logits.
         norm: Whether to patch the norms.
         rope: Whether to patch the rotary position embedding.
-        layer: Whether to run whole layers as two blocks. That needs every part but the loss.
+        layer: Whether to run whole layers as two blocks. That needs every part above but the loss.
+        experts: Whether to patch mixtures of experts. Only a model that has them reports on it.
         strict: If nothing could be fused, raise RuntimeError instead of warning.
         verify: Run one small batch, or these inputs, stock and patched. If they differ by more
             than rounding, raise RuntimeError and leave the model stock.
@@ -117,6 +122,7 @@ def patch(
     inner = inner_model(model)
     chosen = {"attention": attention, "mlp": mlp, "loss": loss, "norm": norm, "rope": rope}
     chosen["layer"] = layer and attention and mlp and norm and rope
+    chosen["experts"] = experts and _experts.is_in(inner)
     wanted = tuple(name for name, is_chosen in chosen.items() if is_chosen)
     if verify:
         inputs = verify if isinstance(verify, Mapping) else _verify.small_batch(inner)
@@ -144,7 +150,7 @@ def patch_like(model: nn.Module, patched: nn.Module) -> None:
 def unpatch(model: nn.Module) -> None:
     """Undoes `patch`, also on a copy of the patched model."""
     for module in inner_model(model).modules():
-        for name in "_epifuse_parts", "_epifuse_attention", "_epifuse_masks":
+        for name in "_epifuse_parts", "_epifuse_attention", "_epifuse_masks", "_epifuse_experts":
             vars(module).pop(name, None)
         if hasattr(type(module), "_epifuse_stock"):
             _steps.remove(module)

@@ -87,7 +87,7 @@ class Method:
         self.text = textwrap.dedent(inspect.getsource(function))
         self.tree, copy = (self._definition() for _ in range(2))
         reader = _Reader(function.__code__.co_cellvars)
-        for statement in copy.body:
+        for statement in copy.body[ast.get_docstring(copy) is not None :]:
             reader.read(statement)
         self._roots = reader.roots
         self._users: dict[ast.AST, set[ast.AST]] = {root: set() for root in reader.roots}

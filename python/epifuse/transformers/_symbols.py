@@ -4,6 +4,7 @@ They know only the steps that a block can contain. Any other step, and any quest
 dtype or a value, raises `Unknown`. So what they note holds for every batch.
 """
 
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 
@@ -89,6 +90,18 @@ class Value(Opaque):
         if isinstance(other, (int, float)):
             return Value("scale", self, detail=float(other))
         return Value("multiply", self, other)
+
+
+class Mixed(Value):
+    """What a mixture of experts returns: a tensor, or a pair of that and its router's scores."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """`isinstance` asks for this, and no answer would hold for both."""
+        raise Unknown
+
+    def __iter__(self) -> Iterator[Opaque]:
+        return iter((Value("first of two", self), Opaque()))
 
 
 class Cache(Opaque):

@@ -3,6 +3,7 @@
 Only transformers' code is run, and it sees neither the real modules nor its real globals. Every
 attribute and function that it reads is noted, so a later call need only find the same ones there.
 Projections, norms, dropouts and activations are not entered: each call asks what they are then.
+Nor is a mixture of experts, which is simply called.
 """
 
 import functools
@@ -15,9 +16,9 @@ from torch import nn
 from transformers import EncoderDecoderCache, PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from . import _activations, _norm, _projections, _rope, _structure
+from . import _activations, _experts, _norm, _projections, _rope, _structure
 from ._guard import is_defined_in, is_idle
-from ._symbols import HEADS, Opaque, Unknown, Value, require
+from ._symbols import HEADS, Mixed, Opaque, Unknown, Value, require
 
 CONSTANTS = (type(None), bool, int, float, str)
 HANDED_ON = ("position_ids", "use_cache")  # nobody may look at these, so any value will do
@@ -162,6 +163,9 @@ class Trace:
             require(len(arguments) == 1 and not keywords)
             columns = _projections.columns(module) if step == "projection" else 0
             return Value(step, *arguments, detail=number, columns=columns)
+        if _experts.is_mixture(module):
+            require(len(arguments) == 1 and not keywords)
+            return Mixed("mixture", *arguments, detail=number)
         forward = type(module).forward
         self._entered.append(number)
         self._methods[number, "forward"] = forward
