@@ -14,6 +14,7 @@ import torch._functorch.config
 from torch import Tensor
 
 from .operators import PROBLEMS, attention
+from .operators.experts import sonic_moe
 from .operators.head import cut_cross_entropy, liger
 from .operators.linear import Linear, LinearBackward, LinearSoftmax
 from .operators.softmax import Softmax
@@ -190,6 +191,7 @@ PEERS: dict[str, Callable[[Problem], Contender | None]] = {
     "liger": liger,
     "cce": cut_cross_entropy,
     "cce-exact": partial(cut_cross_entropy, filter_eps=None),
+    "sonicmoe": sonic_moe,
     "own-f32": own_f32,
     "own-plain": own_plain,
     "cudnn": attention.cudnn,

@@ -37,9 +37,17 @@ def _decoder(
     }
 
 
+def _experts(count: int, width: int, choices: int) -> dict[str, Any]:
+    sizes = {"num_experts": count, "moe_intermediate_size": width, "num_experts_per_tok": choices}
+    return {**sizes, "norm_topk_prob": True}
+
+
 QWEN3_06B = _decoder(28, 1024, 3072, (16, 8, 128), 151936, tied=True)
 LLAMA3_8B_IN_8_LAYERS = _decoder(8, 4096, 14336, (32, 8, 128), 128256, tied=False)
 SMOLLM2_135M = _decoder(30, 576, 1536, (9, 3, 64), 49152, tied=True)
+QWEN3_30B_IN_4_LAYERS = _decoder(4, 2048, 6144, (32, 4, 128), 151936, tied=False)
+QWEN3_30B_IN_4_LAYERS |= _experts(128, 768, 8)
+SMALL_MIXTURE = _decoder(8, 512, 1024, (8, 2, 64), 16384, tied=True) | _experts(32, 256, 4)
 
 EAGER = ("stock", "epifuse")
 BY_LAYER = (*EAGER, "stock:layers", "epifuse:layers")
@@ -74,6 +82,15 @@ WORKLOADS = {
     "llama-lora": replace(
         _lora, contenders=(*_lora.contenders, "unsloth"), mark=1.1, memory_of="unsloth"
     ),
+    "qwen3-moe": replace(
+        _llama,
+        title="Qwen3-30B-A3B, 4 layers",
+        model="Qwen3MoeForCausalLM",
+        config=QWEN3_30B_IN_4_LAYERS,
+        contenders=BY_LAYER,
+        mark=1.2,
+        memory_of="stock:layers",
+    ),
     "gpt2": Workload("GPT-2", "cuda", "GPT2LMHeadModel", {}, 16, 1024, AS_A_WHOLE, 1.4),
     "bert": Workload(
         "BERT-base",
@@ -99,4 +116,7 @@ WORKLOADS = {
     "llama-lora-trl": _in_trainer(_lora),
     "smollm2": _smollm2,
     "smollm2-lora": replace(_smollm2, title=f"{_smollm2.title}, LoRA", lora_rank=16),
+    "small-moe": replace(
+        _smollm2, title="A small Qwen3-MoE", model="Qwen3MoeForCausalLM", config=SMALL_MIXTURE
+    ),
 }
