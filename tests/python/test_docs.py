@@ -18,6 +18,7 @@ from torch.nn import functional
 
 import epifuse
 import epifuse.torch as ef
+import layers
 from cases import assert_near
 from manual import ROOT, blocks, blocks_of, compiled, run_python, signatures
 from tiny_models import tiny
@@ -254,6 +255,14 @@ def ef_attention(run, new):
     run(projection=projection, y=y, lse=new(2, 4, 5))
     q, k, v = projection.double().permute(2, 0, 3, 1, 4)
     assert_near(y, functional.scaled_dot_product_attention(q, k, v, is_causal=True), F32)
+
+
+def ef_experts(run, new):
+    x, weights, up, down, y = new(5, 8), new(5, 2), new(3, 12, 8), new(3, 8, 6), new(5, 8)
+    indices = torch.randint(3, (5, 2), device=x.device)
+    run(x=x, indices=indices, weights=weights, gate_and_value=up, down=down, y=y)
+    exact = layers.experts(wide(x), indices, weights, wide(up), None, wide(down), joining="halves")
+    assert_near(y, exact, F32)
 
 
 @pytest.mark.parametrize("block", blocks("c"), ids=str)
