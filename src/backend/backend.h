@@ -121,6 +121,8 @@ struct ef_backend {
      * survey: their loss, if they have one, is a single sum. If it `averages`, it finds the divisor
      * too. */
     bool (*reduced_cross_entropy)(ef_call *call, const ef_loss_rows *rows, bool averages);
+    /* Optional. */
+    void (*few_experts)(ef_call *call, const ef_few_experts *problem);
     /* Optional. The bytes of ef_fused_loss.scratch for each row of so many columns, which are 0 if
      * the lse is given. It is 0 if `gemm` does not take EF_FUSE_LOSS in this dtype; otherwise it
      * always does.

@@ -30,6 +30,13 @@ EF_SHARED_FUNCTION int64_t ef_expert_at(const ef_matrix *indices, int64_t token,
     return indices->dtype == EF_I32 ? ((const int32_t *)data)[at] : ((const int64_t *)data)[at];
 }
 
+/* The pair's expert, if it is one of so many, and otherwise what it has in place of a row. */
+EF_SHARED_FUNCTION int32_t ef_group_of(const ef_matrix *indices, int64_t experts, int64_t token,
+                                       int64_t choice) {
+    const int64_t index = ef_expert_at(indices, token, choice);
+    return index < 0 ? EF_BAD_ROW : index < experts ? (int32_t)index : EF_NO_ROW;
+}
+
 /* Each row of y, through its batch, is the weighted sum of the rows of its next `choices` pairs,
  * which may be 0. A bad row makes it NaN. */
 typedef struct ef_combination {
@@ -61,5 +68,18 @@ typedef struct ef_expert_gate {
      * sum of dhidden * hidden, before the weights. */
     ef_matrix dhidden, dgate, dvalue, dots;
 } ef_expert_gate;
+
+enum { EF_FEW_PAIRS = 256 };
+
+/* A whole forward of at most so many pairs, without a sort. x, the experts' weights and hidden
+ * share a 16-bit dtype, and have aligned, contiguous rows of whole 16 bytes. */
+typedef struct ef_few_experts {
+    int64_t tokens, choices, experts, features, width;
+    ef_matrix x, indices, weights, y;
+    ef_matrix gate_weight, value_weight, down_weight; /* the value's is optional */
+    ef_matrix gate_bias, value_bias, down_bias;       /* all are */
+    ef_gate_rule rule;
+    ef_matrix hidden; /* workspace [pairs, width] */
+} ef_few_experts;
 
 #endif

@@ -81,6 +81,7 @@ static const ef_backend hopper_backend = {
     .fuses_sums = true,
     .gemm = hopper_gemm,
     .grouped_gemm = hopper_grouped_gemm,
+    .few_experts = ef_cuda_few_experts,
     .adapter_gradients = ef_cuda_adapter_gradients,
     .loss_scratch = hopper_loss_scratch,
     .chunk_cost = hopper_chunk_cost,
@@ -98,7 +99,8 @@ static bool mma_grouped_gemm(ef_call *call, const ef_gemm *gemm) {
  * fast as the general path, and an adapter's gradients wait only for memory. */
 #define MMA_KERNELS                                                                                \
     .attention = ef_mma_attention, .attention_gradient = ef_mma_attention_gradient,                \
-    .grouped_gemm = mma_grouped_gemm, .adapter_gradients = ef_cuda_adapter_gradients
+    .grouped_gemm = mma_grouped_gemm, .few_experts = ef_cuda_few_experts,                          \
+    .adapter_gradients = ef_cuda_adapter_gradients
 
 /* cuBLASLt has a tile for every shape and card, so it keeps the products that it can do whole. Our
  * loop takes those for which it would need a further pass or GEMM, or could not skip tokens. */

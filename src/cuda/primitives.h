@@ -10,6 +10,7 @@ EF_PRIMITIVES(EF_DECLARE)
 
 void ef_cuda_check_sequences(ef_call *call, const ef_sequence_check *check);
 bool ef_cuda_adapter_gradients(ef_call *call, const ef_adapter_gradient *gradients, int count);
+void ef_cuda_few_experts(ef_call *call, const ef_few_experts *problem);
 bool ef_cuda_copy_several(ef_call *call, const ef_copies *copies);
 bool ef_cuda_reduced_cross_entropy(ef_call *call, const ef_loss_rows *rows, bool averages);
 

@@ -3,7 +3,8 @@
 #include "cuda/experts/parameters.h"
 #include "cuda/primitives.h"
 
-extern ef_cuda_image ef_image_experts_route, ef_image_experts_gate, ef_image_experts_combine;
+extern ef_cuda_image ef_image_experts_route, ef_image_experts_gate, ef_image_experts_combine,
+    ef_image_experts_few_tokens;
 
 static ef_cuda_grid grid_of(int64_t pieces, int64_t per_block) {
     return ef_pdl_grid_for(ef_max(ef_divide_up(pieces, per_block), 1), EF_EXPERTS_THREADS);
@@ -51,4 +52,23 @@ void ef_cuda_combine(ef_call *call, const ef_combination *problem) {
     const int64_t chunks = ef_divide_up(extents.columns, EF_VECTOR_BYTES / ef_element_size(dtype));
     ef_cuda_launch(call, &kernels[dtype],
                    grid_of(extents.batch * extents.rows * chunks, EF_EXPERTS_THREADS), problem);
+}
+
+void ef_cuda_few_experts(ef_call *call, const ef_few_experts *problem) {
+    static ef_cuda_kernel hidden[] = {
+        {.image = &ef_image_experts_few_tokens, .name = "mma_few_hidden_bf16"},
+        {.image = &ef_image_experts_few_tokens, .name = "mma_few_hidden_f16"}};
+    static ef_cuda_kernel down[] = {
+        {.image = &ef_image_experts_few_tokens, .name = "mma_few_down_bf16"},
+        {.image = &ef_image_experts_few_tokens, .name = "mma_few_down_f16"}};
+    _Static_assert((int)EF_FEW_PAIRS <= EF_EXPERTS_THREADS, "a thread loads each pair's index");
+    const ef_few_parameters parameters = {*problem, ef_alarm_of(call)};
+    const bool is_f16 = problem->x.dtype == EF_F16;
+    const int64_t hidden_columns = problem->tokens * problem->choices * problem->width;
+    ef_cuda_launch(call, &hidden[is_f16], grid_of(hidden_columns, EF_FEW_HIDDEN_COLUMNS),
+                   &parameters);
+    ef_cuda_launch(
+        call, &down[is_f16],
+        ef_pdl_grid_for(ef_divide_up(problem->features, EF_FEW_DOWN_COLUMNS), EF_FEW_DOWN_THREADS),
+        &parameters);
 }

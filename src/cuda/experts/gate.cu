@@ -1,6 +1,7 @@
 // The gate of the experts' sorted rows as a pass, for the rules and dtypes that no GEMM's epilogue
 // has. A warp takes a row.
 #include "cuda/common/tiling.cuh"
+#include "cuda/experts/gate_rule.cuh"
 #include "cuda/experts/parameters.h"
 
 // Gives the lane's part of the row's dot.
@@ -8,26 +9,23 @@ template <typename Real, int Width>
 __device__ __forceinline__ Real gate_chunk(const ef_expert_gate &problem, const Place &place,
                                            Real weight) {
     using Chunk = Fragment<Real, 1, Width>;
-    const Real limit = problem.rule.limit, scale = problem.rule.scale, offset = problem.rule.offset;
+    const Real limit = problem.rule.limit;
     Chunk gate, value = {}, dhidden = {}, active, slopes, hidden;
     load_fragment(problem.gate, place, gate);
     if (problem.value.dtype) load_fragment(problem.value, place, value);
     if (problem.dhidden.dtype) load_fragment(problem.dhidden, place, dhidden);
-    update(active = gate, [=](Real z) { return (z > limit ? limit : z) * scale; });
-    activate_with_slope(active, slopes, problem.rule.activation);
+    activate_gates(problem.rule, active = gate, slopes);
 
     Real dot = 0;
 #pragma unroll
     for (int j = 0; j < Width; j++) {
         Real &z = gate.at[0][j], &v = value.at[0][j];
-        const bool is_clamped = fabs(v) > limit;
-        const Real factor =
-            problem.value.dtype ? (is_clamped ? copysign(limit, v) : v) + offset : 1;
-        const Real a = active.at[0][j] * (1 / scale), weighted = dhidden.at[0][j] * weight;
+        const Real factor = problem.value.dtype ? factor_of_value(problem.rule, v) : 1;
+        const Real a = active.at[0][j], weighted = dhidden.at[0][j] * weight;
         if (j < place.columns) dot += dhidden.at[0][j] * (a * factor);
         hidden.at[0][j] = a * factor * weight;
         z = z > limit ? 0 : weighted * factor * slopes.at[0][j];
-        v = is_clamped ? 0 : weighted * a;
+        v = fabs(v) > limit ? 0 : weighted * a;
     }
     if (problem.hidden.dtype) store_fragment(problem.hidden, place, hidden);
     if (problem.dgate.dtype) store_fragment(problem.dgate, place, gate);

@@ -16,4 +16,15 @@ typedef struct ef_route_parameters {
     uint32_t *finished_blocks; /* of the scan */
 } ef_route_parameters;
 
+enum {
+    EF_FEW_HIDDEN_COLUMNS = 8, /* that a block has of hidden, and of y */
+    EF_FEW_DOWN_COLUMNS = 16,
+    EF_FEW_DOWN_THREADS = 512,
+};
+
+typedef struct ef_few_parameters {
+    ef_few_experts problem;
+    ef_alarm alarm;
+} ef_few_parameters;
+
 #endif

@@ -9,11 +9,9 @@ __device__ __forceinline__ int own_warp() {
     return blockIdx.x * EF_EXPERTS_WARPS + threadIdx.x / warp_threads;
 }
 
-// The pair's expert, or else what it has in place of a row.
 __device__ __forceinline__ int expert_of(const ef_routing &routing, unsigned pair) {
     const unsigned choices = routing.choices;
-    const int64_t index = ef_expert_at(&routing.indices, pair / choices, pair % choices);
-    return index < 0 ? EF_BAD_ROW : index < routing.groups.count ? int(index) : EF_NO_ROW;
+    return ef_group_of(&routing.indices, routing.groups.count, pair / choices, pair % choices);
 }
 
 // Leaves in pair_rows how many of the same expert's pairs go before each, within its segment.

@@ -167,16 +167,21 @@ __device__ __forceinline__ void ldmatrix(uint32_t (&words)[4], uint32_t row) {
                      : "memory");
 }
 
-// d[16 x 16] += a[16 x 16] b[16 x 16]^T, as two m16n8k16 instructions side by side.
+// d[16 x 8] += a[16 x 16] b[8 x 16]^T.
+template <typename Element>
+__device__ __forceinline__ void mma_sync_m16n8k16(float *d, const uint32_t *a, const uint32_t *b) {
+    asm("mma.sync.aligned.m16n8k16.row.col%10.f32"
+        "  {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]),
+          "C"(Spelling<Element>::types));
+}
+
+// Two of those side by side, for a d of 16 x 16.
 template <typename Element>
 __device__ __forceinline__ void mma_sync(float *d, const uint32_t *a, const uint32_t *b) {
-#pragma unroll
-    for (int half = 0; half < 2; half++, d += 4, b += 2)
-        asm("mma.sync.aligned.m16n8k16.row.col%10.f32"
-            "  {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]),
-              "C"(Spelling<Element>::types));
+    mma_sync_m16n8k16<Element>(d, a, b);
+    mma_sync_m16n8k16<Element>(d + 4, a, b + 2);
 }
 
 // ---- Global memory that other CTAs use too

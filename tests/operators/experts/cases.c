@@ -23,6 +23,12 @@ static const char *const table[] = {
     BOTH_WAYS BOTH SMALL " gated biases others indices{,:i32}",
     BOTH_WAYS BOTH " M=200 C=5 E=40 N=16 K=16 gated skewed others",
 
+    /* Few tokens, with several batches of one expert, and a K that several warps share */
+    "experts" HALVES " {M=1 C=2 E=3,M=3 C=5 E=9,M=32 C=8 E=50} N={8,552} K=72 activation=silu"
+    " {gated biases,halves skewed,interleaved biases" CLAMPED ",others}",
+    "experts bf16 M=9 C=2 E=3 N=24 K={8,1320} halves activation=gelu"
+    " {rows=17,x:t,x:shift,gate_weight:odd,down_weight:shift,y:t:f32,weights:f32 indices:i32:t}",
+
     /* Layouts and dtypes */
     BOTH_WAYS BOTH WHOLE " gated {x,indices,weights,gate_weight,value_weight,down_weight}"
                          "{:t,:odd,:step,:flip,:reverse}",
