@@ -57,6 +57,7 @@ def _print_profile(contender: str, step: Callable[[], float], on_gpu: bool) -> N
 
 def _ready(workload: Workload, contender: str) -> tuple[Any, Callable[[], float]]:
     model = build(workload, contender)
+    gc.collect()  # Unsloth's comes from another model, which must not count in its peak
     step = make_step(model, workload, contender)
     # A GPU has no room for all the eager steps at once.
     if ":" in contender or contender == "unsloth" or workload.device == "cpu":
