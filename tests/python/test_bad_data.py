@@ -30,7 +30,7 @@ PROGRAMS = {
     "ef.attention(q[:, :, :1], q, q, key_lengths=labels[:1])": "key_lengths",
     "ef.linear_exp(x, weight, lse)": "remainder",
     "ef.merge_attention([x, x], [lse, lse])": "remainder",
-    "ef.experts(x, labels[:, None] - 938, x[:, :1], *[x.view(2, 32, 32)] * 3)": "expert",
+    "ef.experts(x, labels[:, None] - 938, x[:, :1], *[x.view(2, 32, 32)] * 3)": "of an expert",
 }
 
 
