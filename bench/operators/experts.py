@@ -140,7 +140,7 @@ class ExpertsStep(_Experts):
         return x + shift @ router
 
     def route(self, x: Tensor, router: Tensor) -> tuple[Tensor, Tensor]:
-        logits, indices = functional.linear(x, router).topk(self.choices)
+        logits, indices = functional.linear(x, router).topk(self.choices, sorted=False)
         return indices, logits.softmax(-1, dtype=torch.float32).to(x.dtype)
 
     def timed(self, function: Function, inputs: Sequence[Tensor]) -> Contender:
