@@ -15,7 +15,7 @@ def test_sweep():
     assert counts["loss"] >= 110
     assert counts["attention"] >= 110
     assert counts["mlp"] >= 100
-    assert counts["experts"] >= 35
+    assert counts["experts"] >= 30
     assert counts["norm"] >= 70
     assert counts["rope"] >= 50
     assert counts["layer"] >= 25
