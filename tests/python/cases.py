@@ -160,7 +160,8 @@ def experts_of(module):
 
     def joined(x, up, down, up_bias, down_bias, weights):
         keywords = {"gate_bias": up_bias, "down_bias": down_bias, "joining": "interleaved"}
-        keywords |= {"gate_scale": 1.702, "value_offset": 1.0}
+        # A bounded gate keeps the terms of each sum near the typical size that assert_near takes.
+        keywords |= {"activation": "sigmoid", "gate_scale": 1.702, "value_offset": 1.0}
         return module.experts(x, choices(weights, len(up)), weights, up, None, down, **keywords)
 
     return separate, joined

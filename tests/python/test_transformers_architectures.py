@@ -212,7 +212,9 @@ def test_adapters(name, device):
     ]
     config = peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False, lora_alpha=2)
     parts = compare(step(inputs_of(name, device)), peft.inject_adapter_in_model(config, stock))
-    assert parts >= parts_of(name, device) - {"mlp"}
+    # Some versions of PEFT take the name of a shared expert's layer for the experts' weights too.
+    wraps_experts = any(type(each).__name__ == "ParamWrapper" for each in stock.modules())
+    assert parts >= parts_of(name, device) - {"mlp"} - ({"experts"} if wraps_experts else set())
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
