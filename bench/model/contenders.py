@@ -191,7 +191,7 @@ def make_step(model: Any, workload: Workload, contender: str) -> Callable[[], fl
     with torch.cuda.graph(graph, stream=stream):
         loss = enqueue()
 
-    def replay() -> float:
+    def replay(_kept: object = inputs) -> float:  # the graph reads their memory
         graph.replay()
         return float(loss)
 
