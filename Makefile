@@ -2,6 +2,7 @@
 #
 #   make                 the library, the C tests and the examples
 #   make run [TEXT=...]  train a small transformer on a text file
+#   make generate        answer PROMPT="..." from C, with a pretrained model or MODEL=...
 #   make test            the C and Python tests
 #   make test-packages   install with CMake and pip, and use the result; ARGS=--full for every way
 #   make test-emulated   the C tests on other processors, under qemu; ARGS=--full for all of them
@@ -14,10 +15,14 @@ BUILD ?= build
 VENV ?= .venv
 JOBS ?= $(shell nproc)
 TEXT ?= README.md docs/*.md include/epifuse.h
+PROMPT = What is a transformer?
 
-# A file's name may hold any character, so $(TEXT) reaches the shell unexpanded, and no other make.
+# A file's name or a prompt may hold any character, so these reach the shell unexpanded, and no
+# other make.
 export TEXT_AS_GIVEN := $(value TEXT)
-unexport TEXT
+export PROMPT_AS_GIVEN := $(value PROMPT)
+export MODEL_AS_GIVEN := $(value MODEL)
+unexport TEXT PROMPT MODEL
 MAKEOVERRIDES =
 
 MAKEFLAGS += --no-print-directory
@@ -30,7 +35,7 @@ CUDA_FLAGS = $(if $(EPIFUSE_CUDA),-DEPIFUSE_CUDA=$(EPIFUSE_CUDA)) \
 PYTHON = PYTHONPATH=$(BUILD)/python $(VENV)/bin/python
 WITH_PYTHON = -DEPIFUSE_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
 
-.PHONY: all run test test-packages test-emulated test-sanitized test-card bench lint clean
+.PHONY: all run generate test test-packages test-emulated test-sanitized test-card bench lint clean
 
 all:
 	@$(PROVIDE) cmake
@@ -44,6 +49,12 @@ run:
 	@text=$$TEXT_AS_GIVEN; case $$text in "~/"*) text=$$HOME/$${text#??};; esac; \
 	if [ -e "$$text" ]; then set -- "$$text"; else set -- $$text; fi; \
 	$(BUILD)/cpu-only/examples/byte_model "$$@"
+
+generate:
+	@$(MAKE) BUILD=$(BUILD)/cpu-only CMAKE_FLAGS=-DEPIFUSE_CUDA=OFF TARGETS=generate
+	@$(PROVIDE) generate
+	@$(VENV)/bin/python examples/generate.py $${MODEL_AS_GIVEN:+"--model=$$MODEL_AS_GIVEN"} \
+	    -- $(BUILD)/cpu-only/examples/generate "$$PROMPT_AS_GIVEN"
 
 # Two processes share the Python tests, file by file, so idle threads must not spin.
 test:

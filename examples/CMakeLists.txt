@@ -16,6 +16,19 @@ add_test(NAME transformer COMMAND test_transformer)
 add_test(NAME byte-model COMMAND byte_model --steps 200 ${PROJECT_SOURCE_DIR}/LICENSE)
 set_tests_properties(byte-model PROPERTIES PASS_REGULAR_EXPRESSION "100% +200 +(1\\.|2\\.[0-4])")
 
+find_path(EPIFUSE_CJSON_INCLUDE cJSON.h PATH_SUFFIXES cjson)
+find_library(EPIFUSE_CJSON cjson)
+if(EPIFUSE_CJSON_INCLUDE AND EPIFUSE_CJSON)
+  add_executable(generate generate.c llama.c checkpoint.c)
+  target_compile_definitions(generate PRIVATE _GNU_SOURCE)
+  target_include_directories(generate SYSTEM PRIVATE ${EPIFUSE_CJSON_INCLUDE})
+  target_link_libraries(generate PRIVATE epifuse m ${EPIFUSE_CJSON})
+else()
+  add_custom_target(generate VERBATIM
+    COMMAND ${CMAKE_COMMAND} -E echo "This needs cJSON; on Debian or Ubuntu: apt-get install libcjson-dev"
+    COMMAND ${CMAKE_COMMAND} -E false)
+endif()
+
 if(TARGET epifuse_cuda)
   # PyPI's runtime has no name without a version.
   find_library(EPIFUSE_CUDART NAMES cudart libcudart.so.13 libcudart.so.12 NAMES_PER_DIR

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 
 import pytest
 
@@ -110,6 +111,18 @@ def test_make_run(checkout):
     report = run("make", "run", "TEXT=--steps 1 LICENSE README.*", cwd=checkout, BUILD=".")
     size = sum((checkout / name).stat().st_size for name in ["LICENSE", "README.md"])
     assert f"from {size} bytes" in report
+
+
+def test_make_generate(checkout):
+    settings = {"BUILD": ".", "VENV": sys.prefix}
+    line = 'make generate PROMPT="What is the capital of France?"'
+    report = run_lines(line, cwd=checkout, **settings)
+    assert "Paris" in report
+    assert re.search(r"answer: \d+ tokens/s", report)
+    folder = checkout / "it's $(no) model"
+    folder.mkdir()
+    command = ["make", "generate", "PROMPT=--$(error x)", f"MODEL={folder}"]
+    assert f"cannot load {folder}" in run(*command, cwd=checkout, fails=True, **settings)
 
 
 def test_quick_build_for_extending(checkout):

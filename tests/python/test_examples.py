@@ -44,7 +44,7 @@ def test_help(example, monkeypatch, capsys):
     assert capsys.readouterr().out.startswith("usage: ")
 
 
-@pytest.mark.parametrize("example", ["byte_model", "cuda_loss"])
+@pytest.mark.parametrize("example", ["byte_model", "cuda_loss", "generate"])
 def test_help_in_c(example):
     program = Path(epifuse.__file__).parents[2] / "examples" / example
     if not program.exists():
