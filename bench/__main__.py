@@ -11,7 +11,8 @@ import epifuse
 DESCRIPTION = """Times epifuse beside the peers that are installed. Each result is first checked
 against f64. A row shows our median time, the best peer's time over ours, our share of the ceiling
 that bounds the row, our largest error and that peer's (1 is about one rounding), and the mark.
-With "model" as the first argument, it times the training steps of whole models instead."""
+With "model" as the first argument, it times whole models instead, and with "example", the decoding
+of examples/generate.c."""
 
 SETS = {
     "marked": "the rows with marks, and the overheads",
@@ -62,6 +63,10 @@ def main() -> int:
         from .model import command
 
         return command.main(sys.argv[2:])
+    if sys.argv[1:2] == ["example"]:
+        from . import example
+
+        return example.main(sys.argv[2:])
     arguments = parse_arguments()
     processors = epifuse.info().devices["cpu"].processors
     arguments.threads = arguments.threads or processors

@@ -23,11 +23,15 @@ class Ceilings:
         )
 
 
-def measure_ceilings(device: str, seconds: float | None) -> Ceilings:
+def measure_copy(device: str, seconds: float | None) -> float:
     source = torch.rand(2**28 if device == "cuda" else 2**26, device=device)
     target = torch.empty_like(source)
     copy = median_seconds(device, {"copy": lambda: target.copy_(source)}, seconds)["copy"]
+    return 2 * source.nbytes / copy
 
+
+def measure_ceilings(device: str, seconds: float | None) -> Ceilings:
+    copy = measure_copy(device, seconds)
     row = gpu("linear", (8192,) * 3, ("bare",)) if device == "cuda" else cpu("linear", (2048,) * 3)
     problem = Linear(row)
     contenders = {"epifuse": problem.ours(*problem.inputs)}
@@ -36,4 +40,4 @@ def measure_ceilings(device: str, seconds: float | None) -> Ceilings:
             if contender := PEERS[name](problem):
                 contenders[name] = contender
     fastest = min(median_seconds(device, contenders, seconds).values())
-    return Ceilings(2 * source.nbytes / copy, problem.flops / fastest)
+    return Ceilings(copy, problem.flops / fastest)

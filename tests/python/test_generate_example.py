@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import epifuse
+from bench.example import decode
 
 PROGRAM = Path(epifuse.__file__).parents[2] / "examples/generate"
 pytestmark = pytest.mark.skipif(not PROGRAM.exists(), reason="needs the C examples, and cJSON")
@@ -162,3 +163,11 @@ def test_bad_arguments(folder):
     assert "-1 is not a whole number" in refusal(folder, -1)
     (folder / "config.json").write_text("{}", "utf-16")
     assert "not a JSON object in UTF-8" in refusal(folder)
+
+
+def test_the_benchmark_reads_the_rates(folder):
+    tokens, rate = decode(str(folder))
+    read = [each for name, each in make().named_parameters() if "proj" in name or "head" in name]
+    assert rate == pytest.approx(tokens * sum(each.nbytes for each in read), rel=0.01, abs=5e7)
+    with pytest.raises(SystemExit, match=r"config\.json"):
+        decode(str(folder / "missing"))
