@@ -8,7 +8,7 @@ import transformers
 from transformers import masking_utils
 
 import epifuse
-from epifuse.transformers import _attention, _blocks, _masks, _steps
+from epifuse.transformers import _attention, _blocks, _devices, _masks, _steps
 from tiny_models import (
     FAMILIES,
     LOSS,
@@ -297,8 +297,12 @@ def test_generate(family, length, cache, form, device, attention_calls):
         )
         return {"logits": torch.stack(output.logits)}
 
-    expected = forward_operators(family, device, layer=False)
-    expected |= forward_operators(family, device, layer=cache == "dynamic")  # for the prompt
+    decodes = _devices.decodes_on(torch.device(device))
+    has_window, has_only_windows = family in ("qwen2", "gemma2", "mistral"), family == "mistral"
+    has_blocks = cache == "dynamic" or (decodes and not has_only_windows)  # for the prompt at least
+    expected = forward_operators(family, device, layer=decodes and not has_window)
+    expected |= forward_operators(family, device, layer=has_blocks)
+    expected |= {"linear"} if decodes else set()  # the head
     assert check(run, tiny(family, device)) == expected
     masks = [call["mask"] for call in attention_calls if "mask" in call]
     assert all(mask.shape[1:3] == (1, 1) for mask in masks)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from .._arguments import Activation, check_number
+from .._execution import current
+from .._native import find_route, new_dense
 from .._ops.blocks import (
     AttentionBlock,
     CachedAttentionBlock,
@@ -16,10 +18,11 @@ from .._ops.blocks import (
     heads_in_qkv,
 )
 from .._ops.parts import Norm, Projection
+from .._structs import ENTRIES
 from ._block_operator import BlockOperator, keys_and_values
 from ._eager import is_compiling
 from ._operands import is_autocast, needs_gradient, random_state, refuse_gradients, require_type
-from ._operators import Operator
+from ._operators import KERNEL, Operator
 from ._results import Results
 from ._saved import saving_kernel
 
@@ -32,6 +35,12 @@ def _cached_kernel(call: Any) -> None:
 _mlp_block = BlockOperator(MlpBlock)
 _attention_block = BlockOperator(AttentionBlock)
 _cached_block = Operator(CachedAttentionBlock, _cached_kernel)
+# The tensors of a block that belong to no norm or projection.
+_OF_A_CALL = [
+    name
+    for name in _cached_block.tensors
+    if not name.startswith(("norm_", "q_", "k_", "v_", "output_"))
+]
 
 
 def _call(kind: Any, fields: Fields) -> Any:
@@ -67,6 +76,34 @@ def run_attention(fields: Fields, return_kv: bool) -> Any:
     call.keep_qkv, heads, head_dim = True, heads_in_qkv(call), call.head_dim
     y, projected, _ = _attention_block.run(call)
     return y, *keys_and_values(projected, heads, head_dim)
+
+
+class Inference:
+    """A block without gradients, for calls that differ in few fields, as those of decoding do.
+
+    Such a call is short, so it does not visit the fields that are absent or stay the same.
+    """
+
+    def __init__(self, name: str, fields: Fields) -> None:
+        self._operator: Any = _mlp_block if name == "mlp_block" else _cached_block
+        self._fields, self._entry = fields, ENTRIES[name].call
+        self._tensors = tuple(each for each in fields.values() if isinstance(each, Tensor))
+        self._is_random = any(map(fields.get, self._operator.description.dropouts))
+
+    def run(self, own: Fields) -> Tensor:
+        """`own` has x, `dtype` and the call's other fields. Attention's include a cache."""
+        x, fields = own["x"], {**own, **self._fields}
+        tensors = (*map(own.get, _OF_A_CALL), *self._tensors)
+        y: Tensor
+        if self._is_random or own.get("dropout") or find_route(tensors) != KERNEL:
+            fields = {name: each for name, each in fields.items() if each is not None}
+            y = self._operator.run(_call(self._operator.description, fields))[0]
+            return y
+        y = fields["y"] = new_dense(x, x.shape, x.dtype)
+        self._entry(current(), fields)
+        if "positions" in own:
+            torch.autograd.graph.increment_version((own["key_cache"], own["value_cache"]))
+        return y
 
 
 def mlp_block(

@@ -11,8 +11,9 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .._ops.blocks import Fields, fields_of
 from ..torch import Norm, Projection
-from ..torch._blocks import run_attention, run_mlp
-from . import _activations, _attention
+from ..torch._blocks import Inference, run_attention, run_mlp
+from . import _activations, _attention, _caches
+from ._caches import Heads, Place
 from ._deferred import Keywords
 from ._devices import computing_dtype, why_no_product, why_sdpa
 from ._guard import LeftAlone, is_dense
@@ -110,17 +111,26 @@ class _Block:
         self._others = {key: module for key, (module, _) in parts.items() if key not in kept}
         self._name, self._fields = name, fields_of(name, {**kept, **rest})
         packed = [key for key, each in kept.items() if type(each.weight) is Packed]
-        self._makers = {f"{key}_weight": kept[key].weight.unpack for key in packed}
+        self.makers = {f"{key}_weight": kept[key].weight.unpack for key in packed}
+        self._inference: Inference | None = None
 
     def fields_for(self, x: Tensor) -> Fields:
         fields = {"x": x, **self._fields}
         for key, module in self._others.items():
             fields.update(fields_of(self._name, {key: projection_of(module)}))
-        if self._makers:
-            fields.update(
-                {name: make() for name, make in self._makers.items()}, makers=self._makers
-            )
+        if self.makers:
+            fields.update({name: make() for name, make in self.makers.items()}, makers=self.makers)
         return fields
+
+    def infer(self, own: Fields) -> Tensor:
+        """Runs without gradients. `own` is as for `Inference.run`."""
+        if self._inference is None:
+            others = {key: projection_of(module) for key, module in self._others.items()}
+            inference = Inference(self._name, {**self._fields, **fields_of(self._name, others)})
+            if others:  # a view would not follow its weight to new memory
+                return inference.run(own)
+            self._inference = inference
+        return self._inference.run(own)
 
 
 def _mlp_block(modules: _Modules, frame: Frame, mlp: Mlp) -> _Block:
@@ -160,14 +170,6 @@ class _MixtureHalf:
         return y if self._after is None else self._after(y)
 
 
-class _Heads(NamedTuple):
-    """Stands for q, k or v, which only the block will see."""
-
-    shape: tuple[int, int, int, int]
-    dtype: torch.dtype
-    device: torch.device
-
-
 class Blocks:
     """Holds for any batch of x's dtype, device and width, while the layer stays as it is."""
 
@@ -197,12 +199,26 @@ class Blocks:
             else _mlp_block(modules, second, mlp)
         )
 
-    def keywords_for(self, x: Tensor, given: Keywords, rest: Keywords) -> Keywords:
+    def place_in(self, cache: Any, x: Tensor) -> Place | None:
+        """None with 4-bit weights: bitsandbytes multiplies a row without unpacking them."""
+        if self.attention.makers or (isinstance(self.mlp, _Block) and self.mlp.makers):
+            return None
+        attention, (batch, tokens, _) = self.halves.attention, x.shape
+        new = Heads((batch, self.key_heads, tokens, attention.head_dimension), self.dtype, x.device)
+        return _caches.place_in(cache, attention.cache_index, new)
+
+    def keywords_for(
+        self, x: Tensor, given: Keywords, rest: Keywords, place: Place | None
+    ) -> Keywords:
         """The rest of the attention block's, from the layer's arguments and its unnamed ones."""
         attention, module = self.halves.attention, self.module
         (batch, tokens, _), device, size = x.shape, x.device, attention.head_dimension
-        q = _Heads((batch, self.heads, tokens, size), self.dtype, device)
-        k = _Heads((batch, self.key_heads, tokens, size), self.dtype, device)
+        q = Heads((batch, self.heads, tokens, size), self.dtype, device)
+        k = Heads(
+            (batch, self.key_heads, tokens if place is None else place.keys, size),
+            self.dtype,
+            device,
+        )
         function: Any = ALL_ATTENTION_FUNCTIONS.get_interface(
             attention.implementation, attention.default
         )
@@ -214,6 +230,8 @@ class Blocks:
             options = _attention.kernel_keywords(stock, module, q, k, k, mask, keywords)
         if options is None:
             raise LeftAlone(why_sdpa(device, x.dtype, size) or "a layer's attention is not fused")
+        if place is not None and "query_starts" in options:
+            raise LeftAlone("a packed batch has no rows that match those of a cache")
         if attention.rotation is not None:
             cos, sin = given["position_embeddings"]
             if not attention.rotation.takes(cos, sin, q):
@@ -242,3 +260,12 @@ class Blocks:
             return self.mlp.run(x.view(shape) if is_joined else x)
         y = run_mlp(self.mlp.fields_for(x))
         return y.view(shape) if is_joined else y
+
+    def run_in_cache(self, x: Tensor, keywords: Keywords, place: Place) -> Tensor:
+        """Uses `keywords` up. They are the block's fields already, but for the name of one."""
+        keywords.update(x=x, dtype=self.dtype, dropout=keywords.pop("dropout_p"))
+        keywords["key_cache"], keywords["value_cache"], keywords["positions"] = place.open()
+        x = self.attention.infer(keywords)
+        if isinstance(self.mlp, _MixtureHalf):
+            return self.mlp.run(x)
+        return self.mlp.infer({"x": x, "dtype": self.dtype})

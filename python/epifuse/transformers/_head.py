@@ -1,6 +1,7 @@
 """The loss, computed by the head without storing the logits.
 
 The model's own forward runs whole, with a stand-in for `self` whose head returns deferred logits.
+Beside a cache there is no loss, and that head gives the logits at once, from our product.
 """
 
 import ast
@@ -14,9 +15,11 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 from transformers.loss import loss_utils
 
+from ..torch import linear
 from . import _steps, _structure, _trl
-from ._devices import is_same_in_product, why_no_product
+from ._devices import decodes_on, is_same_in_product, why_no_product
 from ._guard import LINEAR, LeftAlone, Stock, has_stock_call, is_dense, is_sharded, is_unwatched
+from ._halves import CACHES
 from ._logits import Logits, deferred_logits
 from ._operands import Operands
 from ._steps import Forward
@@ -109,6 +112,30 @@ class _Call:
             vars(head).pop("forward", None)
 
 
+class _Decoding(_Call):
+    """For a few rows, our product reads the weight faster than PyTorch's."""
+
+    def product(self, head: Any, hidden: Tensor) -> Tensor:
+        weight, bias = head.weight, head.bias
+        if (
+            is_dense(hidden)
+            and is_dense(weight)
+            and hidden.dtype is weight.dtype
+            and (bias is None or (is_dense(bias) and bias.dtype is weight.dtype))
+            and not why_no_product(weight, hidden)
+        ):
+            return linear(hidden, weight, bias)
+        return nn.Linear.forward(head, hidden)
+
+
+def _is_decoding(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    tokens = arguments[0] if arguments else keywords.get("input_ids")
+    has_cache = any(keywords.get(name) is not None for name in CACHES)
+    return has_cache and isinstance(tokens, Tensor) and decodes_on(tokens.device)
+
+
 class _OnPath:
     """Takes the place of the head, or of a module between the model and the head."""
 
@@ -173,12 +200,13 @@ class FusedHead(NamedTuple):
             and _has_stock_loss(model, self.uses_loss_function)
             and not (self.makes_criterion and torch.compiler.is_compiling())
         )
-        if not is_wanted or _why_unreachable(model, self.path):
+        is_decoding = labels is None and not is_wanted and _is_decoding(arguments, keywords)
+        if not (is_wanted or is_decoding) or _why_unreachable(model, self.path):
             return forward(model, *arguments, **keywords)
 
-        call = _Call(model.training, may_be_read=not skip)
+        call = (_Decoding if is_decoding else _Call)(model.training, may_be_read=not skip)
         replaced = _first_on(self.path, model, call)
-        if self.uses_loss_function:
+        if self.uses_loss_function and not is_decoding:
             replaced["loss_function"] = _loss_function(model)
         output = forward(_steps.stand_in(model, replaced), *arguments, **keywords)
         for operands in call.products:

@@ -15,14 +15,15 @@ from torch.nn.modules.module import (
     register_module_module_registration_hook,
     register_module_parameter_registration_hook,
 )
-from transformers import cache_utils
+from transformers import DynamicCache
 
 from ..torch._eager import is_any_autocast
-from . import _halves, _steps
+from . import _caches, _halves, _steps
 from ._blocks import NOT_DENSE, Blocks
+from ._caches import Place
 from ._deferred import Keywords, placeholder
-from ._devices import computing_dtype, home
-from ._guard import LeftAlone, Stock, collects_from_blocks, is_dense, is_sharded
+from ._devices import computing_dtype, decodes_on, home
+from ._guard import LeftAlone, collects_from_blocks, is_dense, is_sharded
 from ._halves import Call, Mixture, Signature
 from ._report import summary
 from ._snapshot import Snapshot
@@ -31,23 +32,14 @@ from ._steps import Forward
 _CALLS = [Call(*flags) for flags in itertools.product((False, True), repeat=3)]
 # A snapshot takes as long as several checks without one, and DPO switches adapters at every call.
 _CALLS_PER_SNAPSHOT = 8
-_GROWING = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
-_UPDATES = Stock(*((kind, "update") for kind in (cache_utils.Cache, *_GROWING)))
 _NOT_TRACED = "a layer is called in a way that was not traced"
 _NO_FORM = "a layer's code is not that of two blocks"
 
 
-def _is_empty(cache: Any, index: Any) -> bool:
-    """Whether a DynamicCache would give back just the keys and values that it is given."""
-    if cache_utils.DynamicCache.update is not cache_utils.Cache.update:
-        return False
-    if index < len(cache.layers):
-        layer = cache.layers[index]
-        if type(layer) not in _GROWING or layer.is_initialized or "update" in layer.__dict__:
-            return False
-    elif cache.layer_class_to_replicate is not cache_utils.DynamicLayer:
-        return False
-    return "update" not in cache.__dict__ and _UPDATES.is_intact()
+def _may_write(cache: Any, x: Tensor) -> bool:
+    """Whether a block may write into the cache itself, which it does without gradients."""
+    is_plain = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+    return is_plain and _caches.is_known(cache) and decodes_on(x.device)
 
 
 class Layer:
@@ -56,7 +48,8 @@ class Layer:
     def __init__(self, parameters: Signature, traces: list[Any] | None = None) -> None:
         self.parameters = parameters
         self.traces = traces or [None] * len(_CALLS)
-        self._last: tuple[Any, Snapshot, Blocks] | None = None
+        # For two kinds of call, such as a prompt and a new token. The latest comes first.
+        self._kept: list[tuple[Any, Snapshot, Blocks]] = []
         self._calls = _CALLS_PER_SNAPSHOT  # since the last one
 
     @property
@@ -89,38 +82,45 @@ class Layer:
         """Those of an earlier call, if neither the layer nor the kind of call has changed."""
         if torch.compiler.is_compiling():
             return self._gather(layer, place, x)[0]
-        dtype, device, last = x.dtype, x.device, self._last
+        dtype, device, kept = x.dtype, x.device, self._kept
         autocast = is_any_autocast() and (computing_dtype(dtype, device),)
         # On the CPU, it may depend on the number of rows whose products are faster.
         shape = x.shape if x.is_cpu and (autocast or dtype is torch.bfloat16) else x.shape[2]
         kind = place, dtype, device, autocast, shape, collects_from_blocks()
         self._calls += 1
-        if last is not None and last[0] == kind and last[1].is_true_of(layer):
-            return last[2]
+        for each in kept:
+            if each[0] == kind and each[1].is_true_of(layer):
+                if each is not kept[0]:
+                    self._kept = kept[::-1]
+                return each[2]
         blocks, found = self._gather(layer, place, x)
         if self._calls >= _CALLS_PER_SNAPSHOT:
             snapshot, self._calls = Snapshot(layer, self.traces[place][0], found), 0
-            self._last = (kind, snapshot, blocks) if snapshot.may_be_kept() else None
+            earlier = [each for each in kept[:1] if each[1].is_true_of(layer)]
+            self._kept = [(kind, snapshot, blocks), *earlier] if snapshot.may_be_kept() else []
             _holding.add(self)
         return blocks
 
     def release(self) -> None:
         """An earlier call's blocks must not keep weights alive that the model has replaced."""
-        self._last = None
+        self._kept = []
 
-    def prepare(self, layer: Any, given: Keywords) -> tuple[Blocks, Keywords]:
-        """The blocks for a call with these arguments, and its own keywords for them."""
+    def prepare(self, layer: Any, given: Keywords) -> tuple[Blocks, Keywords, Place | None]:
+        """The blocks for a call with these arguments, their keywords, and any place in a cache."""
         names, cache_name, needed, unused = self.parameters
         x: Any = given.get(names[0])
         mask, cache = given.get("attention_mask"), given.get(cache_name)
         place = 4 * layer.training + 2 * (mask is not None) + (cache is not None)
         if not (is_dense(x) and x.dim() == 3 and x.numel()):
             raise LeftAlone(_NOT_TRACED)
-        if cache is not None and (x.shape[1] == 1 or type(cache) is not cache_utils.DynamicCache):
+        may_write = cache is not None and _may_write(cache, x)
+        if not (cache is None or may_write or (x.shape[1] > 1 and type(cache) is DynamicCache)):
             raise LeftAlone("this is decoding, which need not wait for the rest of the guard")
-        blocks = self._blocks(layer, place, x)
-        if cache is not None and not _is_empty(cache, blocks.halves.attention.cache_index):
-            raise LeftAlone("the cache holds tokens")
+        blocks, in_cache = self._blocks(layer, place, x), None
+        if cache is not None and not _caches.is_empty(cache, blocks.halves.attention.cache_index):
+            in_cache = blocks.place_in(cache, x) if may_write else None
+            if in_cache is None:
+                raise LeftAlone("the blocks cannot write into this cache")
         for name in needed:
             if given.get(name) is None:
                 raise LeftAlone(_NOT_TRACED)
@@ -131,7 +131,7 @@ class Layer:
         for name in rest:
             if name in blocks.halves.reserved:
                 raise LeftAlone(_NOT_TRACED)
-        return blocks, blocks.keywords_for(x, given, rest)
+        return blocks, blocks.keywords_for(x, given, rest, in_cache), in_cache
 
     def run(self, forward: Forward, layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
         names = self.parameters.names
@@ -139,11 +139,13 @@ class Layer:
         try:
             if len(given) != len(arguments) + len(keywords):
                 raise LeftAlone("its forward will refuse these arguments")
-            blocks, options = self.prepare(layer, given)
+            blocks, options, in_cache = self.prepare(layer, given)
         except LeftAlone:
             blocks = None
         if blocks is None:
             return forward(layer, *arguments, **keywords)
+        if in_cache is not None:
+            return blocks.run_in_cache(given[names[0]], options, in_cache)
         return blocks.run(given[names[0]], options, given.get(self.parameters.cache))
 
 

@@ -105,7 +105,7 @@ class Mixed(Value):
 
 
 class Cache(Opaque):
-    """One that is empty, and so gives back the keys and values that it is given."""
+    """What it gives back has no size, so a trace holds for any number of tokens in it."""
 
     def __init__(self) -> None:
         self.updates = 0
