@@ -1,4 +1,4 @@
-"""Times a training step, forward and backward, of whole transformers models."""
+"""Times a training step, forward and backward, or a `generate` of whole transformers models."""
 
 import argparse
 import importlib.util
@@ -26,11 +26,12 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     add(
         "--dtype",
         choices=DTYPES,
-        help="this and the next four change a workload, and void its mark",
+        help="this and the next five change a workload, and void its mark",
     )
     add("--layers", type=int)
     add("--batch", type=int)
     add("--tokens", type=int, help="in each sequence")
+    add("--new-tokens", type=int, help="generate so many after those, in place of training")
     add("--lora-rank", type=int)
     patches = "; ".join(f"{name}: {text}" for name, text in PATCHES.items())
     modes = "; ".join(f"NAME:{name} {text}" for name, text in MODES.items())
@@ -70,7 +71,7 @@ def choose_workloads(arguments: argparse.Namespace) -> Iterator[tuple[str, Workl
             )
         }
     for name, workload in chosen.items():
-        fields = ("device", "dtype", "batch", "tokens", "lora_rank")
+        fields = ("device", "dtype", "batch", "tokens", "new_tokens", "lora_rank")
         changes = {key: vars(arguments)[key] for key in fields if vars(arguments)[key] is not None}
         if arguments.layers:
             changes["config"] = {**(workload.config or {}), "num_hidden_layers": arguments.layers}
@@ -113,6 +114,9 @@ def judge(workload: Workload, results: dict[str, Result]) -> Iterator[str]:
     yield f"{ours}: {speed:.2f} over {best}{without}{mark}"
     if not workload.mark:
         return
+    if workload.first_seconds and (first := results[ours].first_seconds):
+        limit = workload.first_seconds
+        yield f"{ours}: {first:.1f} s for the first call; {limit}: {verdict(first <= limit)}"
     if workload.memory_of in results:
         share = results[ours].peak / results[workload.memory_of].peak
         yield f"{ours}: {share:.0%} of {workload.memory_of}'s memory; 100%: {verdict(share <= 1)}"
@@ -126,9 +130,10 @@ def judge(workload: Workload, results: dict[str, Result]) -> Iterator[str]:
 
 
 def report(workload: Workload, results: dict[str, Result]) -> None:
-    print(f"{'':16}{'ms':>9}{'tokens/s':>10}{'peak GiB':>10}{'loss':>10}{'gradient differs':>18}")
+    differs = "logits differ" if workload.new_tokens else "gradient differs"
+    print(f"{'':16}{'ms':>9}{'tokens/s':>10}{'peak GiB':>10}{'loss':>10}{differs:>18}")
     for name, result in results.items():
-        rate = workload.batch * workload.tokens / result.seconds
+        rate = workload.batch * (workload.new_tokens or workload.tokens) / result.seconds
         print(
             f"{name:16}{result.seconds * 1e3:9.1f}{rate:10.0f}{result.peak / 2**30:10.2f}"
             f"{result.loss:10.4f}{result.difference:18.1e}"
@@ -146,7 +151,8 @@ def main(words: Sequence[str]) -> int:
     rows, status = [], 0
     for results, run, name in zip(measure(runs, arguments), runs, chosen, strict=True):
         workload = chosen[name]
-        print(f"\n{name}: {workload.batch} x {workload.tokens} tokens in {workload.dtype}")
+        more = f" + {workload.new_tokens}" if workload.new_tokens else ""
+        print(f"\n{name}: {workload.batch} x {workload.tokens}{more} tokens in {workload.dtype}")
         report(workload, results)
         # Stock's own roundings to bf16 add up to a few percent over the layers.
         bound = 0.1 if workload.dtype == "bf16" or workload.in_trainer else 1e-3
@@ -155,12 +161,12 @@ def main(words: Sequence[str]) -> int:
             print(line)
         for each in run.contenders:
             if each not in right:
-                print(f"{each} {'has wrong gradients' if each in results else 'failed'}")
+                print(f"{each} {'has wrong results' if each in results else 'failed'}")
                 status = 1
         best, ratio = compare(workload, right)
         row = {"name": name, "device": workload.device, "best_peer": best, "ratio": ratio}
         row["title"] = (
-            f"{workload.title}, {workload.batch} \N{MULTIPLICATION SIGN} {workload.tokens:,}"
+            f"{workload.title}, {workload.batch} \N{MULTIPLICATION SIGN} {workload.tokens:,}{more}"
         )
         sys.stdout.flush()
         rows.append({**row, "contenders": {each: asdict(right[each]) for each in right}})

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .generation import step_of_generation
 from .trainer import steps_of_trainer
 from .workloads import Workload
 
@@ -144,7 +145,7 @@ def build(workload: Workload, contender: str) -> Any:
         _compile_layers(inner, with_loss=name == "stock")
     elif mode in ("whole", "replayed"):
         model.compile(mode="reduce-overhead" if mode == "replayed" else None)
-    return model.train()
+    return model.train(not workload.new_tokens)
 
 
 def make_inputs(model: Any, workload: Workload) -> dict[str, Any]:
@@ -165,7 +166,9 @@ def make_inputs(model: Any, workload: Workload) -> dict[str, Any]:
 
 
 def make_step(model: Any, workload: Workload, contender: str) -> Callable[[], float]:
-    """A step gives the loss, and so waits for the device."""
+    """A training step gives the loss, and so waits for the device."""
+    if workload.new_tokens:
+        return step_of_generation(model, workload)
     inputs = make_inputs(model, workload)
     if workload.in_trainer:
         return steps_of_trainer(model, _tokenizer(), inputs["input_ids"])

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from .contenders import build, import_packages, make_step, trained_parameters
+from .generation import sample_of_generation
 from .workloads import Workload
 
 _CONTEXT = multiprocessing.get_context("spawn")
@@ -30,7 +31,8 @@ class Result:
     seconds: float
     peak: int  # bytes
     loss: float
-    difference: float  # of its gradients from the first contender's, relative to their norm
+    difference: float  # of its gradients or logits from the first contender's, over their norm
+    first_seconds: float | None = None  # of its first `generate`
 
 
 def _sample(model: Any, step: Callable[[], float], has_dropout: bool) -> tuple[float, Any]:
@@ -59,6 +61,8 @@ def _ready(workload: Workload, contender: str) -> tuple[Any, Callable[[], float]
     model = build(workload, contender)
     gc.collect()  # Unsloth's comes from another model, which must not count in its peak
     step = make_step(model, workload, contender)
+    if workload.new_tokens:  # then the first step is timed too, in its turn
+        return model, step
     # A GPU has no room for all the eager steps at once.
     if ":" in contender or contender == "unsloth" or workload.device == "cpu":
         for _ in range(3 if contender.endswith(_CAPTURED) else 1):
@@ -81,6 +85,12 @@ def _rehearse(workload: Workload, contender: str) -> None:
     torch.cuda.empty_cache()
 
 
+def _time(step: Callable[[], float], clock: Callable[[], float]) -> float:
+    start = clock()
+    step()
+    return clock() - start
+
+
 def _work(
     workload: Workload, contender: str, arguments: Namespace, pipe: Connection, room: Any
 ) -> None:
@@ -101,32 +111,39 @@ def _work(
     pipe.recv()
     model, step = early or _ready(workload, contender)
     pipe.send(None)
+    first = None
     while True:
         is_last = pipe.recv()
-        loss, gradient = _sample(model, step, workload.dropout)
+        if workload.new_tokens and first is None:
+            first = _time(step, clock)
+        if workload.new_tokens:
+            loss, sample = sample_of_generation(model, workload)
+        else:
+            loss, sample = _sample(model, step, workload.dropout)
         if on_gpu and not is_captured:
             torch.cuda.reset_peak_memory_stats()
         # A GPU slows down at its power limit, so a turn must last long enough to get there.
         seconds: list[float] = []
         while not seconds or (on_gpu and sum(seconds) < arguments.seconds):
-            start = clock()
-            step()
-            seconds.append(clock() - start)
+            seconds.append(_time(step, clock))
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         peak = torch.cuda.max_memory_allocated() if on_gpu else resident
         if is_last and arguments.profile:
             _print_profile(contender, step, on_gpu)
         _release(model, contender)
-        pipe.send({"seconds": seconds, "peak": peak, "loss": loss, "gradient": gradient})
+        pipe.send(
+            {"seconds": seconds, "peak": peak, "loss": loss, "sample": sample, "first": first}
+        )
 
 
 def _summarise(turns: list[dict[str, Any]], first: dict[str, Any]) -> Result:
-    gradient, standard = (torch.from_numpy(each["gradient"]) for each in (turns[0], first))
+    sample, standard = (torch.from_numpy(each["sample"]) for each in (turns[0], first))
     return Result(
         statistics.median(each for turn in turns for each in turn["seconds"]),
         turns[-1]["peak"],
         turns[0]["loss"],
-        float((gradient - standard).norm() / standard.norm()),
+        float((sample - standard).norm() / standard.norm()),
+        turns[0]["first"],
     )
 
 

@@ -12,7 +12,9 @@ class Workload:
     config: dict[str, Any] | None = field(repr=False)  # None for a pretrained model
     batch: int
     tokens: int
-    contenders: tuple[str, ...]  # the first one's gradients are the standard for the others
+    contenders: tuple[
+        str, ...
+    ]  # the first one's gradients or logits are the standard for the others
     mark: float | None = None  # the least speed over the best peer
     memory_of: str | None = None  # the peer whose peak ours may not pass
     dtype: str = "bf16"
@@ -20,6 +22,9 @@ class Workload:
     dropout: bool = False  # whether the configuration's own stays on
     labelled: float = 1.0  # the share of tokens that have a label
     in_trainer: bool = False  # a step is then one of TRL's SFTTrainer, with its optimiser
+    new_tokens: int = 0  # a step then generates so many, after a prompt of `tokens`
+    cache: str | None = None  # the `cache_implementation` of that
+    first_seconds: float | None = None  # the longest that our first such step may take
 
 
 def _decoder(
@@ -76,6 +81,12 @@ def _in_trainer(workload: Workload) -> Workload:
     return replace(workload, title=title, contenders=EAGER, mark=1.3, in_trainer=True)
 
 
+def _generating(workload: Workload, mark: float, cache: str | None = None) -> Workload:
+    title = f"{workload.title}, generating{f' with a {cache} cache' if cache else ''}"
+    sizes = replace(workload, batch=1, tokens=128, new_tokens=64, dtype="bf16")
+    return replace(sizes, title=title, contenders=EAGER, mark=mark, cache=cache)
+
+
 WORKLOADS = {
     "qwen3": replace(_qwen3, mark=1.17, memory_of="liger"),
     "llama": replace(_llama, mark=1.03),
@@ -114,8 +125,12 @@ WORKLOADS = {
     ),
     "qwen3-trl": _in_trainer(_qwen3),
     "llama-lora-trl": _in_trainer(_lora),
+    "qwen3-generate": _generating(_qwen3, 4.0),
+    # On a GPU, stock's `generate` compiles itself for this cache.
+    "qwen3-generate-static": replace(_generating(_qwen3, 1.8, "static"), first_seconds=2.0),
     "smollm2": _smollm2,
     "smollm2-lora": replace(_smollm2, title=f"{_smollm2.title}, LoRA", lora_rank=16),
+    "smollm2-generate": _generating(_smollm2, 2.5),
     "small-moe": replace(
         _smollm2, title="A small Qwen3-MoE", model="Qwen3MoeForCausalLM", config=SMALL_MIXTURE
     ),

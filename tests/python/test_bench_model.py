@@ -5,8 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+import epifuse
 from bench.model.command import choose_workloads, judge, parse_arguments
 from bench.model.contenders import build, make_step, trained_parameters
+from bench.model.generation import sample_of_generation
 from bench.model.turns import Result
 from bench.model.workloads import WORKLOADS
 from tiny_models import fresh_accelerate
@@ -57,6 +59,31 @@ def test_the_trainers_defaults_take_the_fused_routes(name):
             buffers = {each.grad.untyped_storage().data_ptr() for each in trained_parameters(model)}
     assert len(buffers) < len(trained_parameters(model)) / 2  # a block's gradients share a buffer
     assert losses["epifuse"] == pytest.approx(losses["stock"], rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["qwen3-generate", "qwen3-generate-static", "smollm2-generate"])
+def test_generating_contenders_are_compared_along_the_same_tokens(name):
+    changes = {"config": TINY | HEADS, "dtype": "f32", "tokens": 9, "new_tokens": 5}
+    workload = replace(WORKLOADS[name], device="cpu", **changes)
+    stock, ours = (build(workload, contender) for contender in workload.contenders)
+    with epifuse.trace() as calls:
+        last = make_step(ours, workload, "epifuse")()
+    assert sum(call.operator == "attention_block" for call in calls) == 5
+    assert last == make_step(stock, workload, "stock")()
+
+    loss, logits = sample_of_generation(stock, workload)
+    assert logits.shape == (5 * 99,)
+    torch.testing.assert_close(sample_of_generation(ours, workload), (loss, logits))
+    ours.model.layers[0].self_attn.v_proj.weight.data.neg_()
+    assert abs(sample_of_generation(ours, workload)[1] - logits).mean() > 0.1 * abs(logits).mean()
+
+
+def test_the_first_generate_has_a_mark_of_its_own():
+    results = {"stock": Result(2.0, 1, 0, 0, 30.0), "epifuse": Result(1.0, 1, 0, 0, 2.5)}
+    assert list(judge(WORKLOADS["qwen3-generate-static"], results)) == [
+        "epifuse: 2.00 over stock; 1.8: met",
+        "epifuse: 2.5 s for the first call; 2.0: MISSED",
+    ]
 
 
 def test_marks_are_over_the_best_peer_and_name_those_that_are_missing():
