@@ -239,19 +239,16 @@ static void run_layers(llama *model, const int32_t *tokens, int64_t count) {
     }
 }
 
-/* The fused head finds the likeliest word without storing the logits. Any label will do for that.
- */
+/* The fused head finds the likeliest word without storing the logits. */
 static int32_t predict(const llama *model, int64_t row) {
-    int32_t label = 0, word = 0;
-    const ef_tensor target = EF_TENSOR(&label, EF_I32, EF_CPU, 1);
+    int32_t word = 0;
     const ef_tensor prediction = EF_TENSOR(&word, EF_I32, EF_CPU, 1);
     ef_tensor features;
     check(ef_select(&model->stream, 1, row, &features));
     check(ef_norm(EF_ARGS(ef_norm_args, .x = &features, .norm = &model->last_norm, .y = &features),
                   NULL));
     check(ef_linear_cross_entropy(EF_ARGS(ef_linear_cross_entropy_args, .x = &features,
-                                          .weight = model->head, .target = &target,
-                                          .prediction = &prediction),
+                                          .weight = model->head, .prediction = &prediction),
                                   NULL));
     return word;
 }

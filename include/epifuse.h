@@ -659,7 +659,10 @@ EF_API ef_status ef_cross_entropy_backward(const ef_cross_entropy_backward_args 
  * `weight` may be a shard: the classes from class_offset on, out of class_count. Labels,
  * class_weights and predictions then count among all classes, there is no loss, gradient or saving,
  * and every output covers this shard's classes alone. Merge the shards' outputs, and give each
- * one's backward the merged lse and entropy; dx is the sum of theirs. */
+ * one's backward the merged lse and entropy; dx is the sum of theirs.
+ *
+ * Decoding has no labels. So `target` may be null if there is no loss, target_score, gradient,
+ * saving or ignore_index. */
 typedef struct ef_linear_cross_entropy_args {
     size_t size;
     const ef_tensor *x;             /* [M, K] */
@@ -1192,6 +1195,18 @@ typedef struct ef_experts_backward_args {
 } ef_experts_backward_args;
 
 EF_API ef_status ef_experts_backward(const ef_experts_backward_args *args, const ef_exec *exec);
+
+/* ---- Conversion ------------------------------------------------------------------------------ */
+
+/* y = x, between any two floating dtypes and layouts, rounded to nearest with ties to even. From
+ * f64 to 16 bits it may round to f32 first. y may be the very same view as x. */
+typedef struct ef_convert_args {
+    size_t size;
+    const ef_tensor *x;
+    const ef_tensor *y; /* output of x's shape */
+} ef_convert_args;
+
+EF_API ef_status ef_convert(const ef_convert_args *args, const ef_exec *exec);
 
 /* ---- Shorthand -------------------------------------------------------------------------------
  *

@@ -33,6 +33,19 @@ static void bias_is_added_before_rounding(const char *description) {
     close_trial(t);
 }
 
+/* From 1 up, in quarters of y's spacing. The last three elements are special. */
+static void conversion_rounds_to_even(const char *description) {
+    trial *t = open_trial(description);
+    const double spacing = 2 * output_roundoff(t, Y), special[] = {NAN, -INFINITY, 0x1p-14};
+    const int64_t count = t->m * t->n - COUNT(special);
+    for (int64_t i = 0; i < count; i++) set_element(t, X, i, 1 + (double)i / 4 * spacing);
+    for (int i = 0; i < COUNT(special); i++) set_element(t, X, count + i, special[i]);
+    run_trial(t);
+    for (int64_t i = 0; i < count; i++) expect(t, Y, i, 1 + rint((double)i / 4) * spacing, 0);
+    for (int i = 0; i < COUNT(special); i++) expect(t, Y, count + i, special[i], 0);
+    close_trial(t);
+}
+
 /* A rotation by nothing, of quarters of bf16's spacing. One pair gets a NaN whose payload would
  * carry into its sign.
  */
@@ -362,6 +375,8 @@ static const rule rules[] = {
      "{softmax x[ANM] axis=1 y,softmax x[ANM]:last axis=1 y,softmax_backward x[ANM] axis=1 y dy dx,"
      "glu value[ANM] gate:^1value,glu_backward value[ANM] gate:^1value dgate:^1dvalue} bf16 A=4 "
      "N=300 M=200"},
+    {"ties", conversion_rounds_to_even,
+     "convert {f32 y:bf16,f32 y:f16,f64 y:f32,f64 y:bf16} M=3 N={64,37}"},
     {"halves", run_case, "glu {bf16,f32} M=4 N=1152 gate:^value activation=sigmoid"},
     {"far rows", run_case,
      "{glu value:far y:far,softmax x:far y:far axis=0,cross_entropy logits:far dlogits:far,"

@@ -64,6 +64,15 @@ static bool set_extents(ef_call *call, ef_head *head, const ef_operand *operands
     return ef_lay_out(call, operands, EF_LOSS_SLOTS, named, count, &head->loss.space);
 }
 
+/* Plans a call that has no target as if every label were 0, which none of its outputs shows. */
+static void plan_without_labels(ef_call *call, const void *problem) {
+    ef_head head = *(const ef_head *)problem;
+    const ef_matrix zero =
+        ef_copy(call, (ef_extents){1, 1, 1}, (ef_matrix){0}, ef_take_vector(call, 1, EF_F32));
+    head.loss.space.views[EF_TOKEN_TARGET] = (ef_view){zero.data, EF_I32, .form = EF_FORM_MN};
+    ef_plan_head(call, &head);
+}
+
 ef_status ef_linear_cross_entropy(const ef_linear_cross_entropy_args *given, const ef_exec *exec) {
     ef_call call;
     ef_linear_cross_entropy_args args;
@@ -79,6 +88,9 @@ ef_status ef_linear_cross_entropy(const ef_linear_cross_entropy_args *given, con
     ef_head head;
     ef_named_axes named;
     ef_start_loss(&call, &head.loss, operands, EF_LOSS_OPTIONS(args), args.loss, false);
+    if (!(args.loss || args.target_score || args.dx.tensor || args.dweight.tensor ||
+          args.dbias.tensor || args.save || args.ignore_index.given))
+        operands[EF_TOKEN_TARGET].flags &= ~(uint32_t)EF_REQUIRED;
     if (!bind_tensors(&call, &head, operands, args.saved, args.saved_size, &named) ||
         !set_extents(&call, &head, operands, &named, args.class_offset, args.class_count))
         return call.status;
@@ -95,7 +107,9 @@ ef_status ef_linear_cross_entropy(const ef_linear_cross_entropy_args *given, con
     ef_require(&call, args.save || args.saved_size == 0, "saved needs save");
     ef_require(&call, !is_shard || !(args.loss || has_gradients),
                "weight is a shard of class_count, so there can be no loss or gradient");
-    return ef_run(&call, ef_plan_head, &head);
+    ef_require(&call, args.target || head.loss.rule.class_count > 0,
+               "weight has no classes, so there must be a target");
+    return ef_run(&call, args.target ? ef_plan_head : plan_without_labels, &head);
 }
 
 ef_status ef_linear_cross_entropy_backward(const ef_linear_cross_entropy_backward_args *given,

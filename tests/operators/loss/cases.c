@@ -106,6 +106,11 @@ static const char *const table[] = {
     "cross_entropy_backward" BOTH " M=9 N=51 logits:+1000 lse_remainder dloss dlogits",
     "cross_entropy_backward" BOTH " {M=0,M=4 ignore_index=-1 ignored=1} N=5 dloss dlogits",
 
+    /* No labels. */
+    "linear_cross_entropy" EVERY " M={1,20,0} N={300,1} K=24 target:omit prediction",
+    "linear_cross_entropy" BOTH SMALL " target:omit bias {,class_weights,class_weights:*0:+0,"
+    "softcap=3 temperature=0.7,V=700 class_offset=200} lse entropy prediction top_score score_sum",
+
     /* No gradients. */
     "linear_cross_entropy" BOTH SMALL EACH_OPTION " bias loss" STATISTICS,
     "linear_cross_entropy" EVERY SIZES " {,bias " ALL_OPTIONS
@@ -227,6 +232,8 @@ static const char *const enumerated[] = {
 static const bad_call bad_calls[] = {
     {"axis", "{cross_entropy,cross_entropy_backward dloss dlogits} axis={2,-3}" REFUSED_SIZE},
     {"target", LOSSES " target:omit" REFUSED_SIZE},
+    {"target", "linear_cross_entropy target:omit lse" REFUSED_SIZE
+               " {target_score,dx,dweight,dbias,save,ignore_index=0,N=0}"},
     {"temperature", LOSSES " temperature={0,-1,nan,inf,1e-19}" REFUSED_SIZE},
     {"softcap", LOSSES " softcap={0,-1,nan,1e19,1e-19}" REFUSED_SIZE},
     {"label_smoothing", LOSSES " label_smoothing={-0.1,1.1,nan}" REFUSED_SIZE},
