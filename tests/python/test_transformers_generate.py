@@ -431,3 +431,13 @@ def test_a_later_generate_asks_only_the_snapshots(kind, decoding, monkeypatch):
         model.generate(prompt, **settings)
     monkeypatch.delattr(_layer.Layer, "_gather")
     assert model.generate(prompt, **settings).shape == (3, 19 + 18)
+
+
+def test_where_pytorchs_products_are_faster_the_guard_is_asked_once(monkeypatch):
+    model = patched(tiny("llama", dtype=torch.bfloat16).eval())
+    with monkeypatch.context() as changes:
+        changes.setattr(_devices, "_HAS_AMX", True)
+        cache = started(model)
+        changes.delattr(_layer.Layer, "_gather")
+        assert {*BLOCKS, "linear"}.isdisjoint(operators(lambda: feed(model, cache, 7, 9)))
+    assert "attention_block" in operators(lambda: started(model.float()))

@@ -94,12 +94,12 @@ class Inference:
         """`own` has x, `dtype` and the call's other fields. Attention's include a cache."""
         x, fields = own["x"], {**own, **self._fields}
         tensors = (*map(own.get, _OF_A_CALL), *self._tensors)
-        y: Tensor
         if self._is_random or own.get("dropout") or find_route(tensors) != KERNEL:
             fields = {name: each for name, each in fields.items() if each is not None}
-            y = self._operator.run(_call(self._operator.description, fields))[0]
-            return y
-        y = fields["y"] = new_dense(x, x.shape, x.dtype)
+            result: Tensor = self._operator.run(_call(self._operator.description, fields))[0]
+            return result
+        y: Tensor = new_dense(x, x.shape, x.dtype)
+        fields["y"] = y
         self._entry(current(), fields)
         if "positions" in own:
             torch.autograd.graph.increment_version((own["key_cache"], own["value_cache"]))

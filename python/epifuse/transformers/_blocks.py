@@ -25,6 +25,10 @@ from ._quantised import Packed
 NOT_DENSE = "a layer's weights are quantised or distributed"
 
 
+class NoProduct(LeftAlone):
+    """PyTorch's products are better for this kind of call, whoever watches the layer."""
+
+
 class _Part(NamedTuple):
     module: nn.Module
     projection: Projection
@@ -69,7 +73,7 @@ class _Modules:
         parts = [self.projection(number) for number in inputs.modules]
         weight = parts[0].projection.weight
         if reason := why_no_product(weight, self.x):
-            raise LeftAlone(reason)
+            raise NoProduct(reason)
         if inputs.sizes and weight.shape[0] != sum(inputs.sizes):
             raise LeftAlone("a joined projection has changed its size")
         return parts

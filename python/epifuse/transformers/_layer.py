@@ -19,7 +19,7 @@ from transformers import DynamicCache
 
 from ..torch._eager import is_any_autocast
 from . import _caches, _halves, _steps
-from ._blocks import NOT_DENSE, Blocks
+from ._blocks import NOT_DENSE, Blocks, NoProduct
 from ._caches import Place
 from ._deferred import Keywords, placeholder
 from ._devices import computing_dtype, decodes_on, home
@@ -51,6 +51,7 @@ class Layer:
         # For two kinds of call, such as a prompt and a new token. The latest comes first.
         self._kept: list[tuple[Any, Snapshot, Blocks]] = []
         self._calls = _CALLS_PER_SNAPSHOT  # since the last one
+        self._without_products: Any = None  # a kind of call that need not ask the guard again
 
     @property
     def is_all_fused(self) -> bool:
@@ -87,13 +88,19 @@ class Layer:
         # On the CPU, it may depend on the number of rows whose products are faster.
         shape = x.shape if x.is_cpu and (autocast or dtype is torch.bfloat16) else x.shape[2]
         kind = place, dtype, device, autocast, shape, collects_from_blocks()
+        if kind == self._without_products:
+            raise LeftAlone("the products stay PyTorch's")
         self._calls += 1
         for each in kept:
             if each[0] == kind and each[1].is_true_of(layer):
                 if each is not kept[0]:
                     self._kept = kept[::-1]
                 return each[2]
-        blocks, found = self._gather(layer, place, x)
+        try:
+            blocks, found = self._gather(layer, place, x)
+        except NoProduct:
+            self._without_products = kind
+            raise
         if self._calls >= _CALLS_PER_SNAPSHOT:
             snapshot, self._calls = Snapshot(layer, self.traces[place][0], found), 0
             earlier = [each for each in kept[:1] if each[1].is_true_of(layer)]
@@ -103,7 +110,7 @@ class Layer:
 
     def release(self) -> None:
         """An earlier call's blocks must not keep weights alive that the model has replaced."""
-        self._kept = []
+        self._kept, self._without_products = [], None
 
     def prepare(self, layer: Any, given: Keywords) -> tuple[Blocks, Keywords, Place | None]:
         """The blocks for a call with these arguments, their keywords, and any place in a cache."""
