@@ -6,6 +6,7 @@ prints what runs in each, and the totals. Types that one recipe cannot shrink ar
 """
 
 import collections
+import contextlib
 import copy
 import sys
 import warnings
@@ -17,7 +18,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import epifuse
-from epifuse.transformers import _norm, patch
+from epifuse.transformers import _head, _norm, patch
 
 VOCABULARY = 128
 _MOST_PARAMETERS = 4_000_000
@@ -161,6 +162,19 @@ _OPERATORS = {
 }
 
 
+@contextlib.contextmanager
+def trace_of_parts():
+    """Leaves out the head's product in decoding, which would pass for a plain MLP."""
+
+    def unrecorded(*operands, linear=_head.linear):
+        logits = linear(*operands)
+        calls.pop()
+        return logits
+
+    with epifuse.trace() as calls, mock.patch.object(_head, "linear", unrecorded):
+        yield calls
+
+
 def parts_that_ran(calls):
     operators = {call.operator for call in calls}
     return {part for part, names in _OPERATORS.items() if names & operators}
@@ -180,7 +194,7 @@ def compare(model):
         except Exception:  # not every stock model takes every batch
             continue
     report = patch(model)
-    with epifuse.trace() as calls, mock.patch.object(_norm, "_LARGE_INPUT", 0):
+    with trace_of_parts() as calls, mock.patch.object(_norm, "_LARGE_INPUT", 0):
         found = {name: runs[name](model) for name in expected}
     wrong = []
     for name, results in expected.items():

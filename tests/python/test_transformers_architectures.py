@@ -8,9 +8,8 @@ import pytest
 import torch
 import transformers
 
-import epifuse
 from epifuse.transformers import patch
-from sweep import VOCABULARY, parts_that_ran, shrunk_config
+from sweep import VOCABULARY, parts_that_ran, shrunk_config, trace_of_parts
 from tiny_models import attention_is_ours, experts_are_ours
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning")
@@ -156,7 +155,7 @@ def compare(run, stock, dtype=None, prepare=lambda model: None):
     ours, rounded = (copy.deepcopy(stock).to(dtype) for _ in range(2))
     patch(ours)
     prepare(ours)
-    with epifuse.trace() as calls:
+    with trace_of_parts() as calls:
         found = run(ours)
     exact = run(copy.deepcopy(rounded).float())
     theirs = exact if dtype is torch.float32 else run(rounded)
