@@ -33,7 +33,7 @@ def decode(folder: str) -> tuple[float, float]:
     program = Path(epifuse.__file__).parents[2] / "examples" / "generate"
     if not program.exists():
         raise SystemExit(f"{program} is not built; it needs cJSON")
-    command = [program, folder, str(NEW_TOKENS), *["1"] * PROMPT]
+    command = [str(program), folder, str(NEW_TOKENS), *["1"] * PROMPT]
     said = subprocess.run(command, capture_output=True, text=True, check=False).stderr
     rates = re.search(r"answer: (\S+) tokens/s, which is (\S+) GB/s", said)
     if not rates:

@@ -155,7 +155,7 @@ def draw_models(figure: Figure, rows: Results) -> None:
     panel.set_xlim(least - 0.05, most + 0.6 * (most - least))
     panel.set_yticks(range(len(rows)), [row["title"] for row in rows])
     panel.invert_yaxis()
-    panel.set_xlabel("speed of a patched training step over the fastest peer's")
+    panel.set_xlabel("speed of a patched model over the fastest peer's")
 
 
 def main() -> None:

@@ -43,7 +43,8 @@ def check_make(words):
     makefile = files()["Makefile"]
     for word in words:
         name, assigns, value = word.partition("=")
-        assert (f"$({name})" if assigns else f"\n{name}:") in makefile, f"make has no {name}"
+        use = rf"\$\((value )?{name}\)" if assigns else f"\n{name}:"
+        assert re.search(use, makefile), f"make has no {name}"
         if name == "ARGS" and "bench" in words:
             check_options(shlex.split(value), text_under("bench/"))
 
