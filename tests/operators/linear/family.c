@@ -36,7 +36,8 @@ static void complete(trial *t) {
     default_axes(t, X_PREACTIVATION, operands[X].axes);
 
     operands[LORA_A].present = operands[LORA_B].present = has_any(t, LORA_A, 4);
-    imply_dropout_state(t, option(t, "lora_dropout").value != 0);
+    const bool takes_adapter = t->entry == LINEAR || t->entry == LINEAR_BACKWARD;
+    imply_dropout_state(t, takes_adapter && option(t, "lora_dropout").value != 0);
     default_axes(t, LORA_A, "RK");
     default_axes(t, LORA_B, "NR");
     default_amplitude(t, LORA_A, 3 / sqrt((double)extent(t, 'K')));
