@@ -154,7 +154,7 @@ static grid pass_gate(expert *e, grid gates, grid values) {
             by(u, confine(gates.elements[i], -INFINITY, limit, &gate_passes), constant(u, scale));
         const noisy active =
             by(u, through(u, activate, t->activation, scaled), constant(2 * u, 1 / scale));
-        if (has_value(t)) {
+        if (values.elements) {
             factor = plus(u, confine(values.elements[i], -limit, limit, &value_passes),
                           constant(u, option(t, "value_offset").value));
             values.elements[i] = by(0, active, value_passes);
@@ -206,7 +206,7 @@ static void run_expert(expert *e) {
     expect_weight_gradients(e, dy, dhidden, hidden);
     expect_parameters(e, down, stage(r, weighted(e, hidden)), stage(r, weighted(e, ones)), dy);
     grid dx = zeros(r, x.rows, x.columns);
-    for (int i = 0; i <= has_value(t); i++) {
+    for (int i = 0; i < (z[1].elements ? 2 : 1); i++) {
         const grid dz = stage(r, times_elements(r, weighted(e, dhidden), z[i]));
         expect_parameters(e, parts[i], x, ones, dz);
         if (has(t, DX)) dx = add_grids(r, dx, input_gradient(e, parts[i], dz));
