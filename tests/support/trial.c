@@ -81,6 +81,14 @@ void load_trial(trial *t) {
     if (t->family->after_load) t->family->after_load(t);
 }
 
+void reserve_saved(trial *t, int64_t bytes) {
+    set_extent(t, 'Z', bytes);
+    t->saved_bytes = bytes;
+    default_axes(t, SAVED, "Z");
+    t->operands[SAVED].present = t->operands[SAVED].output = true;
+    t->operands[SAVED].flags = OPAQUE | OMITTED;
+}
+
 void load_saved(trial *t, int forward_entry, const role *written) {
     operand *saved = &t->operands[SAVED];
     if (!saved->present) return;

@@ -103,6 +103,9 @@ static inline bool is_output(const trial *t, role which) {
     return has(t, which) && t->operands[which].output;
 }
 static inline int64_t extent(const trial *t, char letter) { return t->extents[letter - 'A']; }
+static inline void set_extent(trial *t, char letter, int64_t value) {
+    t->extents[letter - 'A'] = value;
+}
 
 /* One of the family's own options; not `given` if the case does not name it. */
 ef_number option(const trial *t, const char *name);
@@ -154,6 +157,8 @@ ef_integer integer_option(const trial *t, const char *name);
 void set_arguments(arguments *args, const void *filled);
 /* A copy of a struct that starts with its size, which lasts as long as `args`. */
 const void *nest(arguments *args, const void *filled);
+/* For its `complete`: gives the case a `saved` of so many bytes, which must be enough. */
+void reserve_saved(trial *t, int64_t bytes);
 /* For its `after_load`: cuts any `saved` down to the size that a query gives. For a backward, it
  * runs the forward, which writes the roles of a list that ends in ROLES. */
 void load_saved(trial *t, int forward_entry, const role *written);

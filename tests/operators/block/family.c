@@ -22,8 +22,6 @@ static ef_dtype dtype_option(const trial *t) {
 
 /* ---- Tensors --------------------------------------------------------------------------------- */
 
-static void set_extent(trial *t, char letter, int64_t value) { t->extents[letter - 'A'] = value; }
-
 /* The projections that read the block's input. */
 static role first_of_group(const trial *t) { return attends(t) ? TO_Q : TO_GATE; }
 static role last_of_group(const trial *t) { return attends(t) ? TO_V : TO_UP; }
@@ -143,11 +141,7 @@ static void imply_saved(trial *t) {
     const int64_t columns = 2 * (extent(t, 'K') + extent(t, 'U') + extent(t, 'H')) +
                             4 * extent(t, 'R') + extent(t, 'Q') + 64;
     /* A multiple of 16, since under --quick it is the buffer's end that is aligned. */
-    set_extent(t, 'Z', (tokens * columns + 1) / 2 * 16);
-    t->saved_bytes = extent(t, 'Z');
-    default_axes(t, SAVED, "Z");
-    t->operands[SAVED].present = t->operands[SAVED].output = true;
-    t->operands[SAVED].flags = OPAQUE | OMITTED;
+    reserve_saved(t, (tokens * columns + 1) / 2 * 16);
 }
 
 static void complete(trial *t) {

@@ -1,8 +1,6 @@
 /* ef_experts and its backward as a family. */
 #include "experts.h"
 
-static void set_extent(trial *t, char letter, int64_t value) { t->extents[letter - 'A'] = value; }
-
 static void imply_projection(trial *t, role weight, role bias, const char *axes) {
     t->operands[bias].present |= has(t, weight) && says(t, "biases");
     default_axes(t, weight, axes);
@@ -13,11 +11,7 @@ static void imply_projection(trial *t, role weight, role bias, const char *axes)
 /* It is no tensor to the library. It starts with room to spare, which after_load takes away. */
 static void imply_saved(trial *t) {
     const int64_t rows = extent(t, 'M') * extent(t, 'C') + 128 * extent(t, 'E');
-    set_extent(t, 'Z', rows * (extent(t, 'N') + 8) * 16);
-    t->saved_bytes = extent(t, 'Z');
-    default_axes(t, SAVED, "Z");
-    t->operands[SAVED].present = t->operands[SAVED].output = true;
-    t->operands[SAVED].flags = OPAQUE | OMITTED;
+    reserve_saved(t, rows * (extent(t, 'N') + 8) * 16);
 }
 
 static void complete(trial *t) {
