@@ -113,15 +113,7 @@ __device__ __forceinline__ void cp_async_l2_128b_if(bool wanted, uint32_t target
                  : "memory");
 }
 
-// Copies only the first 0 to 16 bytes, and fills in zeros for the rest. Unless that is all, the
-// whole 16 are read.
-__device__ __forceinline__ void cp_async_bytes(uint32_t target, const void *source, int bytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-                 "r"(bytes)
-                 : "memory");
-}
-
-// The same through L1, for a sector that two copies share.
+// As cp_async_zfill, but through L1, for a sector that two copies share.
 __device__ __forceinline__ void cp_async_ca_zfill(uint32_t target, const void *source,
                                                   bool copies) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),

@@ -4,6 +4,7 @@
 #define EF_CUDA_ATTENTION_SM80_LOADER_CUH
 
 #include "cuda/attention/score_tile.cuh"
+#include "cuda/common/ragged_copy.cuh"
 
 template <typename Element, int Rows, int Columns>
 using TileOf = SwizzledTile<Rows, (Columns * sizeof(Element) + 127) / 128 * 64>;
@@ -55,8 +56,7 @@ template <int Threads, int Rows, int Columns> struct Loader {
             const int rest = has_row(top + down) ? bytes - left : 0;
 #pragma unroll
             for (int across = 0; across < 2 * Columns; across += bytes_apart)
-                cp_async_bytes(target(down, across), source + across,
-                               min(max(rest - across, 0), 16));
+                copy_ragged_chunk(target(down, across), source + across, rest - across);
         }
     }
 

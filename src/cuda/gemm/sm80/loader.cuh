@@ -6,6 +6,7 @@
 #ifndef EF_CUDA_GEMM_SM80_LOADER_CUH
 #define EF_CUDA_GEMM_SM80_LOADER_CUH
 
+#include "cuda/common/ragged_copy.cuh"
 #include "cuda/gemm/scheduler.cuh"
 #include "cuda/gemm/sm80/stage.cuh"
 
@@ -53,12 +54,11 @@ template <typename Layout, int Rows> struct OperandCopy {
             chunks[pass] =
                 origin + (Layout::mn_major ? k * line_stride + 2 * row : row * line_stride + 2 * k);
 
-            // A chunk may go past the end of its line, since another follows; but not the last.
             const int k_left = range.k - range.last * Layout::tile_k - place.y;
             const int elements = !Layout::mn_major ? k_left : k_left > 0 ? rows - row : 0;
-            cp_async_bytes(target + pass * pass_bytes,
-                           chunks[pass] + unsigned(range.last - range.first) * k_tile_bytes,
-                           2 * min(max(elements, 0), 8));
+            copy_ragged_chunk(target + pass * pass_bytes,
+                              chunks[pass] + unsigned(range.last - range.first) * k_tile_bytes,
+                              2 * min(elements, 8));
         }
     }
 
