@@ -40,7 +40,7 @@ OTHERS = {
 }
 ALL = (*DECODERS, *WITH_IMAGES, *OTHERS)
 ONLY_EXPERTS = ("mixtral", "qwen3_moe", "gpt_oss")
-WHOLE = (*DECODERS[:8], "phi3", "granite", "mixtral", "qwen3_moe", *WITH_IMAGES, "bert", "vit")
+WHOLE = (*DECODERS[:8], "phi3", "granite", *ONLY_EXPERTS, *WITH_IMAGES, "bert", "vit")
 IMAGE, LENGTH = 2, 19  # the token that stands for a piece of an image
 
 _PICTURE = {"image_size": 8, "patch_size": 4}

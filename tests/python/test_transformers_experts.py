@@ -49,8 +49,8 @@ _SETTINGS = {
         **dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim"), 8),
     },
 }
-# OLMoE norms all its heads as one, DeepSeek's attention is latent, and gpt-oss's has sinks.
-WITH_A_BLOCK = ("mixtral", "qwen3_moe", "granitemoe")
+# OLMoE norms all its heads as one, and DeepSeek's attention is latent.
+WITH_A_BLOCK = ("mixtral", "qwen3_moe", "granitemoe", "gpt_oss")
 
 
 def mixture(family="qwen3_moe", device="cpu", dtype=None, **settings):

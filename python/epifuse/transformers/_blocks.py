@@ -240,6 +240,7 @@ class Blocks:
             cos, sin = given["position_embeddings"]
             if not attention.rotation.takes(cos, sin, q):
                 raise LeftAlone("the rotary tables are trained, or of a form that we do not know")
+            cos, sin = attention.rotation.widened(cos), attention.rotation.widened(sin)
             options.update(cos=cos, sin=sin, interleaved=attention.rotation.interleaved)
         return options
 

@@ -14,7 +14,7 @@ from torch import nn
 from . import _steps, _structure
 from ._rope import Rotation
 from ._symbols import TOKENS, Cache, Opaque, Unknown, Value, require
-from ._trace import CONSTANTS, HANDED_ON, Reads, Trace
+from ._trace import CONSTANTS, HANDED_ON, SINKS, Reads, Trace
 
 CACHES = ("cache", "past_key_values")  # the parameter's name, now and in earlier versions
 _REST = "any other keyword"
@@ -147,6 +147,8 @@ def _attention(joined: _Chain, given: dict[str, Any]) -> tuple[int, Attention, V
     for name in HANDED_ON:  # it is enough to know that they are there
         if name in keywords and keywords[name] is given.get(name):
             keywords[name] = True
+    if keywords.get("s_aux") is SINKS:  # for functions other than the model's own
+        keywords["s_aux"] = True
     require(all(type(each) in CONSTANTS for each in keywords.values()))
     call = module, implementation, default, tuple(keywords.items()), takes_rest
     return output, Attention(inputs, size, q_norm, k_norm, rotation, index, *call), x

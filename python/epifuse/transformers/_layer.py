@@ -179,7 +179,9 @@ def _why_not_fused(layer: Any, step: Layer) -> str | None:
     width = first.in_features if hasattr(first, "in_features") else first.nx
     weights = (each for name, each in layer.named_parameters() if "lora_" not in name)
     dtype = next((each.dtype for each in weights if each.is_floating_point()), torch.float32)
-    table = placeholder((1, 64, halves.attention.head_dimension), dtype, home(layer))
+    size, rotation = halves.attention.head_dimension, halves.attention.rotation
+    columns = size // 2 if rotation and rotation.has_half_tables else size
+    table = placeholder((1, 64, columns), dtype, home(layer))
     given: Keywords = dict.fromkeys(step.parameters.needed, (table, table))
     given[step.parameters.names[0]] = placeholder((1, 64, width), dtype, home(layer))
     try:

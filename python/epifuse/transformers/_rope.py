@@ -10,7 +10,7 @@ import sys
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..torch import rope
@@ -20,13 +20,14 @@ from ._guard import Stock, is_defined_in, is_dense, is_unwatched
 from ._report import ABSENT, summary
 from ._steps import Forward
 
-_STOCK = Stock((torch, "cat"), (torch, "stack"))
+_STOCK = Stock((torch, "cat"), (torch, "stack"), (torch, "chunk"))
 _PARAMETERS = ["q", "k", "cos", "sin"]
 
 
 class Rotation(NamedTuple):
     interleaved: bool
     is_partial: bool  # it takes tables that are narrower than a head
+    has_half_tables: bool  # with one column for each pair of a head's
     promotes: bool  # tables that are wider than q widen the result
     hub_module: nn.Module | None  # the `kernels` package turns the function into one
 
@@ -35,6 +36,8 @@ class Rotation(NamedTuple):
         if not (is_dense(cos) and is_dense(sin) and cos.dim() == 3 and cos.shape == sin.shape):
             return False
         (rows, tokens, width), (batch, _, length, head) = cos.shape, q.shape
+        if self.has_half_tables:
+            width *= 2
         return (
             (rows == 1 or rows == batch)
             and tokens == length
@@ -47,12 +50,17 @@ class Rotation(NamedTuple):
             and _STOCK.is_intact()
         )
 
+    def widened(self, table: Tensor) -> Tensor:
+        """As our kernel takes it, with a column for each that turns."""
+        return torch.cat((table, table), -1) if self.has_half_tables else table
 
-def _agrees(function: Any, interleaved: bool, width: int) -> bool:
+
+def _agrees(function: Any, rotation: Rotation, width: int) -> bool:
     seeded = torch.Generator().manual_seed(0)
     draw = functools.partial(torch.randn, generator=seeded, dtype=torch.float32, device="cpu")
     q, k, cos, sin = draw(2, 4, 3, 16), draw(2, 5, 3, 16), *draw(2, 2, 3, width)
-    expected = [rope(x, cos[:, None], sin[:, None], interleaved=interleaved) for x in (q, k)]
+    tables = [rotation.widened(each)[:, None] for each in (cos, sin)]
+    expected = [rope(x, *tables, interleaved=rotation.interleaved) for x in (q, k)]
     try:
         torch.testing.assert_close(list(function(q, k, cos, sin)), expected)
     except (AssertionError, IndexError, RuntimeError, TypeError, ValueError):
@@ -66,12 +74,15 @@ def _try(function: Any, helpers: tuple[Any, ...], hub_module: nn.Module | None) 
     if not all(map(_structure.undecorated, functions)):
         return None
     with torch.autocast("cpu", enabled=False), _disable_current_modes():
-        for interleaved in False, True:
-            if _agrees(function, interleaved, 16):
+        for interleaved, has_half_tables in (False, False), (True, False), (False, True):
+            found = Rotation(interleaved, False, has_half_tables, False, hub_module)
+            width = 8 if has_half_tables else 16
+            if _agrees(function, found, width):
                 q = torch.ones(1, 1, 1, 2, dtype=torch.bfloat16, device="cpu")
-                promotes = function(q, q, q[0].float(), q[0].float())[0].dtype is torch.float32
-                is_partial = _agrees(function, interleaved, 8)
-                return Rotation(interleaved, is_partial, promotes, hub_module)
+                table = q[0, ..., : width // 8].float()
+                promotes = function(q, q, table, table)[0].dtype is torch.float32
+                is_partial = _agrees(function, found, width // 2)
+                return found._replace(is_partial=is_partial, promotes=promotes)
     return None
 
 
@@ -122,7 +133,8 @@ def _rotate(stock: Any, /, *arguments: Any, **keywords: Any) -> Any:
             return stock(*arguments, **keywords)
     if rotation.promotes:
         q, k = q.to(cos.dtype), k.to(cos.dtype)
-    rotate = functools.partial(rope, cos=cos[:, None], sin=sin[:, None])
+    cos, sin = (rotation.widened(each)[:, None] for each in (cos, sin))
+    rotate = functools.partial(rope, cos=cos, sin=sin)
     return rotate(q, interleaved=rotation.interleaved), rotate(k, interleaved=rotation.interleaved)
 
 

@@ -12,7 +12,7 @@ import sys
 import types
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import EncoderDecoderCache, PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -22,6 +22,7 @@ from ._symbols import HEADS, Mixed, Opaque, Unknown, Value, require
 
 CONSTANTS = (type(None), bool, int, float, str)
 HANDED_ON = ("position_ids", "use_cache")  # nobody may look at these, so any value will do
+SINKS = Opaque()
 _MISSING = "no such attribute"
 
 
@@ -149,6 +150,8 @@ class Trace:
             self._methods[number, name] = method
             run = functools.wraps(method)(functools.partial(self.run, method))  # with its signature
             return types.MethodType(run, _Spy(self, number))
+        if name == "sinks" and isinstance(value, Tensor):  # each call takes them from the module
+            return SINKS
         require(type(value) in CONSTANTS)
         if name == "training" and self._other_mode:
             value = not value
