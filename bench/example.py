@@ -15,6 +15,7 @@ import epifuse
 
 from .ceilings import measure_copy
 from .model.workloads import SMOLLM2_135M
+from .report import format_outcome
 
 MARK = 0.9  # of the copy's bytes per second
 PROMPT, NEW_TOKENS, ROUNDS = 128, 64, 7
@@ -50,7 +51,7 @@ def main(words: Sequence[str]) -> int:
         folder = arguments.model or save_random_model(scratch)
         rounds = [(*decode(folder), measure_copy("cpu", None)) for _ in range(ROUNDS)]
     tokens, rate, copy = map(statistics.median, zip(*rounds, strict=True))
-    verdict = f"; {MARK:.0%}: {'met' if rate >= MARK * copy else 'MISSED'}"
+    verdict = f"; {MARK:.0%}: {format_outcome(rate >= MARK * copy)}"
     print(
         f"{tokens:.0f} tokens/s, {rate / 1e9:.1f} GB/s of weights, "
         f"{rate / copy:.0%} of a copy{'' if arguments.model else verdict}"

@@ -18,6 +18,10 @@ def format_ceilings(ceilings: Ceilings) -> str:
     )
 
 
+def format_outcome(met: bool | None) -> str:
+    return "not judged" if met is None else "met" if met else "MISSED"
+
+
 def _format_verdict(verdict: Verdict) -> str:
     mark = f"{verdict.mark:.3g}" + ("" if verdict.over == "best" else f" over {verdict.over}")
     if verdict.memory:
@@ -26,11 +30,10 @@ def _format_verdict(verdict: Verdict) -> str:
     if verdict.over == "TFLOP/s":
         mark = f"{verdict.mark:g} TFLOP/s"
     if verdict.ratio is None:
-        return f"{mark}: not judged"
-    outcome = {True: "met", False: "MISSED", None: "not judged"}[verdict.met]
+        return f"{mark}: {format_outcome(None)}"
     ratio = "" if verdict.over == "best" else f" ({verdict.ratio:.2f})"
     without = f" without {', '.join(verdict.without)}" if verdict.without else ""
-    return f"{mark}: {outcome}{ratio}{without}"
+    return f"{mark}: {format_outcome(verdict.met)}{ratio}{without}"
 
 
 def format_result(result: Result) -> str:
@@ -71,7 +74,7 @@ def format_overhead(overhead: Overhead) -> str:
     line = f"{overhead.name:<48}{overhead.seconds * 1e6:>9.2f} us"
     if overhead.limit is None:
         return line
-    outcome = "met" if overhead.seconds < overhead.limit else "MISSED"
+    outcome = format_outcome(overhead.seconds < overhead.limit)
     return f"{line}  under {overhead.limit * 1e6:,.0f}: {outcome}"
 
 

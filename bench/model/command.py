@@ -12,6 +12,7 @@ import torch
 
 import epifuse
 
+from ..report import format_outcome
 from .contenders import DTYPES, MODES, PACKAGES, PATCHES
 from .turns import Result, measure
 from .workloads import EAGER, WORKLOADS, Workload
@@ -100,33 +101,31 @@ def compare(workload: Workload, results: dict[str, Result]) -> tuple[str | None,
 
 def judge(workload: Workload, results: dict[str, Result]) -> Iterator[str]:
     """The first of our contenders has the mark. Compiled, it must lose to neither part."""
-
-    def verdict(met: bool) -> str:
-        return "met" if met else "MISSED"
-
     ours, *compiled = filter(is_ours, workload.contenders)
     best, speed = compare(workload, results)
     if speed is None:
         return
     absent = [name for name in workload.contenders if name not in results and not is_ours(name)]
     without = f", without {' and '.join(absent)}" if absent else ""
-    mark = f"; {workload.mark}: {verdict(speed >= workload.mark)}" if workload.mark else ""
+    mark = f"; {workload.mark}: {format_outcome(speed >= workload.mark)}" if workload.mark else ""
     yield f"{ours}: {speed:.2f} over {best}{without}{mark}"
     if not workload.mark:
         return
     if workload.first_seconds and (first := results[ours].first_seconds):
         limit = workload.first_seconds
-        yield f"{ours}: {first:.1f} s for the first call; {limit}: {verdict(first <= limit)}"
+        yield f"{ours}: {first:.1f} s for the first call; {limit}: {format_outcome(first <= limit)}"
     if workload.memory_of in results:
         share = results[ours].peak / results[workload.memory_of].peak
-        yield f"{ours}: {share:.0%} of {workload.memory_of}'s memory; 100%: {verdict(share <= 1)}"
+        outcome = format_outcome(share <= 1)
+        yield f"{ours}: {share:.0%} of {workload.memory_of}'s memory; 100%: {outcome}"
     elif workload.memory_of:
         yield f"{ours}: memory not judged without {workload.memory_of}"
     for name in compiled:
         parts = ours, name.replace("epifuse", "stock")
         if all(each in results for each in (name, *parts)):
             speed = min(results[each].seconds for each in parts) / results[name].seconds
-            yield f"{name}: {speed:.2f} over the faster of its parts; 1.0: {verdict(speed >= 1)}"
+            outcome = format_outcome(speed >= 1)
+            yield f"{name}: {speed:.2f} over the faster of its parts; 1.0: {outcome}"
 
 
 def report(workload: Workload, results: dict[str, Result]) -> None:
