@@ -39,6 +39,12 @@ def find_unprofiled_route(tensors: tuple[object, ...], /) -> int:
 def check_plain_storage(label: str, tensor: object, /) -> None:
     """Refuses a plain tensor that reaches beyond its storage."""
 
+def digest(first: object, others: tuple[object, ...], with_memory: bool, /) -> int:
+    """A hash of each object's class, and of the addresses of its items, or else its attributes.
+
+    Of a plain tensor it has the dtype and the shape, and `with_memory` the strides and the address.
+    """
+
 def new_dense(like: _Tensor, shape: tuple[int, ...], dtype: object, /) -> _Tensor:
     """like.new_empty(shape, dtype=dtype)"""
 

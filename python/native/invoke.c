@@ -16,11 +16,6 @@ const char *ef_py_path_name(ef_path path) { return path == EF_PATH_TUNED ? "tune
 
 /* ---- Arguments ------------------------------------------------------------------------------- */
 
-/* One step of a multiplicative hash, whose high bits are the best. */
-static uint64_t mixed(uint64_t digest, uint64_t word) {
-    return ((digest << 5U | digest >> 59U) ^ word) * UINT64_C(0x9e3779b97f4a7c15);
-}
-
 /* Takes only a plain float, or a plain int of 64 bits. Much else would convert, such as a bool. */
 static bool store_number(char *place, ef_py_kind kind, PyObject *value) {
     const bool is_real = kind == EF_PY_DOUBLE || kind == EF_PY_NUMBER;
@@ -97,7 +92,7 @@ bool ef_py_set_field(ef_py_call *call, const ef_py_field *field, PyObject *value
         memcpy(&word, place, sizeof(int32_t));
     else if (field->kind == EF_PY_SAVED)
         memcpy(&word, place + sizeof(void *), sizeof(size_t));
-    call->digest = mixed(mixed(call->digest, (uint64_t)field->offset), word);
+    call->digest = ef_py_mixed(ef_py_mixed(call->digest, (uint64_t)field->offset), word);
     return true;
 }
 
@@ -174,16 +169,17 @@ static uint64_t digest_of(const ef_py_call *call) {
     const ef_exec *exec = &call->exec;
     const int32_t settings[] = {exec->threads, exec->deterministic, exec->allow_tf32,
                                 exec->force_general};
-    uint64_t digest = mixed(call->digest, (uintptr_t)exec->stream);
+    uint64_t digest = ef_py_mixed(call->digest, (uintptr_t)exec->stream);
     for (size_t i = 0; i < sizeof settings / sizeof *settings; i++)
-        digest = mixed(digest, (uint64_t)settings[i]);
+        digest = ef_py_mixed(digest, (uint64_t)settings[i]);
     for (int i = 0; i < call->borrowed.count; i++) {
         const ef_tensor *tensor = &call->borrowed.tensors[i];
-        digest = mixed(mixed(digest, (uint64_t)tensor->dtype), (uint64_t)tensor->device);
-        digest = mixed(digest, (uintptr_t)tensor->data % 16);
+        digest =
+            ef_py_mixed(ef_py_mixed(digest, (uint64_t)tensor->dtype), (uint64_t)tensor->device);
+        digest = ef_py_mixed(digest, (uintptr_t)tensor->data % 16);
         for (int64_t axis = 0; axis < tensor->rank; axis++)
-            digest = mixed(mixed(digest, (uint64_t)tensor->shape[axis]),
-                           (uint64_t)tensor->strides[axis]);
+            digest = ef_py_mixed(ef_py_mixed(digest, (uint64_t)tensor->shape[axis]),
+                                 (uint64_t)tensor->strides[axis]);
     }
     return digest;
 }

@@ -76,4 +76,9 @@ bool ef_py_succeeded(ef_status status);
 
 const char *ef_py_path_name(ef_path path);
 
+/* One step of a multiplicative hash, whose high bits are the best. */
+static inline uint64_t ef_py_mixed(uint64_t digest, uint64_t word) {
+    return ((digest << 5U | digest >> 59U) ^ word) * UINT64_C(0x9e3779b97f4a7c15);
+}
+
 #endif

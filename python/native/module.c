@@ -61,6 +61,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         FUNCTION(find_route, METH_O),
         FUNCTION(find_unprofiled_route, METH_O),
         FUNCTION(check_plain_storage, METH_FASTCALL),
+        FUNCTION(digest, METH_FASTCALL),
         FUNCTION(new_dense, METH_FASTCALL),
         FUNCTION(new_like, METH_FASTCALL),
         FUNCTION(new_adjacent, METH_O),

@@ -69,6 +69,10 @@ PyObject *ef_py_find_route(PyObject *module, PyObject *tensors);
 PyObject *ef_py_find_unprofiled_route(PyObject *module, PyObject *tensors);
 PyObject *ef_py_check_plain_storage(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 
+/* ---- torch_digest.c: whether modules have changed -------------------------------------------- */
+
+PyObject *ef_py_digest(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+
 /* ---- torch_threads.c: its intra-op threads --------------------------------------------------- */
 
 /* Needs PyTorch 2.10 or later. The second may be called once the first has said yes. */

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from epifuse.transformers import unpatch
-from tiny_models import batch, check, patched, step, step_operators, tiny
+from tiny_models import batch, check, forced, patched, step, step_operators, tiny
 
 # The older names work in every supported version.
 pytestmark = pytest.mark.filterwarnings("ignore:.*is deprecated:FutureWarning")
@@ -67,24 +67,15 @@ def test_a_layer_that_is_whole_needs_no_graph(change, graphs, monkeypatch):
 
 
 def test_compiled_decoding(device, graphs):
-    stock, inputs = tiny("llama", device, num_hidden_layers=1).eval(), batch("left", device)
+    stock = tiny("llama", device, num_hidden_layers=1).eval()
     settings = {"backend": "inductor"} if device == "cuda" else {"backend": "eager", "mode": None}
     config = transformers.CompileConfig(fullgraph=True, **settings)
     config._compile_all_devices = True
-    tokens, ours = inputs["input_ids"], patched(stock)
+    ours = patched(stock)
 
     def run(model):
-        output = model.generate(
-            tokens[:, :9],
-            attention_mask=inputs["attention_mask"][:, :9],
-            max_new_tokens=6,
-            prefix_allowed_tokens_fn=lambda row, so_far: [int(tokens[row, len(so_far)])],
-            cache_implementation="static",
-            **({"compile_config": config} if model is ours else {"disable_compile": True}),
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-        return {"logits": torch.stack(output.logits)}
+        compiled = {"compile_config": config, "disable_compile": False} if model is ours else {}
+        return forced("left", "static", device, **compiled)(model)
 
     check(run, stock, ours)
     assert graphs() == 1

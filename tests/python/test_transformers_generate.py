@@ -10,7 +10,7 @@ from transformers import DynamicCache, StaticCache
 
 import epifuse
 from epifuse.transformers import _caches, _devices, _layer
-from tiny_models import attention_is_ours, batch, check, patched, tiny
+from tiny_models import attention_is_ours, batch, check, forced, patched, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
@@ -20,7 +20,7 @@ each_cache = pytest.mark.parametrize("kind", ["dynamic", "static"])
 
 @pytest.fixture
 def decoding(device):
-    if not (_devices.decodes_on(torch.device(device)) and attention_is_ours(device)):
+    if not attention_is_ours(device):
         pytest.skip("the blocks do not decode on this device")
     return device
 
@@ -60,27 +60,6 @@ def operators(run):
     with epifuse.trace() as calls:
         run()
     return [call.operator for call in calls]
-
-
-def forced(form, kind, device):
-    """Leads `generate` along the batch's own tokens, so that a near tie cannot part two models."""
-    inputs = batch(form, device)
-    tokens, real = inputs["input_ids"], inputs.get("attention_mask")
-
-    def run(model):
-        output = model.eval().generate(
-            input_ids=tokens[:, :9],
-            attention_mask=None if real is None else real[:, :9],
-            max_new_tokens=6,
-            prefix_allowed_tokens_fn=lambda row, so_far: [int(tokens[row, len(so_far)])],
-            cache_implementation=kind,
-            disable_compile=True,
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-        return {"logits": torch.stack(output.logits)}
-
-    return run
 
 
 @each_cache
@@ -415,12 +394,65 @@ def test_an_offloaded_cache_has_no_place_for_the_blocks():
     assert _caches.place_in(cache, 0, new) is None
 
 
-def test_other_devices_keep_transformers_update(monkeypatch):
-    assert not _devices.decodes_on(torch.device("cuda"))
-    monkeypatch.setattr(_layer, "decodes_on", lambda device: False)
-    model = patched(tiny("llama").eval())
-    cache = started(model)
-    assert "attention_block" not in operators(lambda: feed(model, cache, 7, 8))
+def _other_tables(layer, arguments, keywords):
+    return arguments, {**keywords, "position_embeddings": keywords["position_embeddings"][::-1]}
+
+
+def _write_to_the_mask(layer, arguments, keywords):
+    keywords["attention_mask"][..., 7] = False
+
+
+def _halve_its_last_keys(layer):
+    """Until then the hooks do nothing, and the layer is whole."""
+
+    def replace(layer, arguments, keywords):
+        cache = keywords.get("cache") or keywords["past_key_values"]
+        if cache.get_seq_length(1) == 17:
+            cache.update = _halving(StaticCache.update).__get__(cache)
+
+    def restore(layer, arguments, keywords, result):
+        vars(keywords.get("cache") or keywords["past_key_values"]).pop("update", None)
+
+    layer.register_forward_pre_hook(replace, with_kwargs=True)
+    layer.register_forward_hook(restore, with_kwargs=True)
+
+
+def _before(hook):
+    return lambda layer: layer.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+UNLIKE = {
+    "tables": _before(_other_tables),
+    "mask": _before(_write_to_the_mask),
+    "cache": _halve_its_last_keys,
+    "scale": lambda layer: setattr(layer.self_attn, "scaling", 0.5),
+    "hook inside": lambda layer: layer.mlp.up_proj.register_forward_hook(lambda _, x, y: -y),
+}
+
+
+@pytest.mark.parametrize("name", UNLIKE)
+def test_a_layer_that_differs_does_not_follow_the_one_before(name, decoding):
+    def run(model):
+        def change(tokens, scores):
+            if tokens.shape[1] == 11:
+                UNLIKE[name](model.model.layers[1])
+            return scores
+
+        return forced("left", "static", decoding, slice(8), 11, logits_processor=[change])(model)
+
+    check(run, tiny("llama", decoding, num_hidden_layers=3))
+
+
+@each_cache
+def test_only_the_first_layer_is_examined_in_full(kind, decoding, monkeypatch):
+    model = patched(tiny("llama", decoding, num_hidden_layers=3).eval())
+    cache, examined, prepare = started(model, kind), [], _layer.Layer.prepare
+    feed(model, cache, 7, 16)
+    monkeypatch.setattr(
+        _layer.Layer, "prepare", lambda *given: examined.append(given[1]) or prepare(*given)
+    )
+    assert operators(lambda: feed(model, cache, 16, 17)).count("attention_block") == 3
+    assert examined == [model.model.layers[0]]
 
 
 @each_cache

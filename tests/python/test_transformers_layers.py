@@ -452,6 +452,7 @@ def test_no_weight_outlives_its_place_in_the_model(drop):
     held = [patched(tiny("llama"))]
     assert whole_layers(held[0]) == 2
     storage = StorageWeakRef(held[0].model.layers[0].mlp.up_proj.weight.untyped_storage())
+    gc.collect()  # the traces, which are done with
     gc.disable()
     try:
         drop(held)

@@ -8,7 +8,7 @@ import transformers
 from transformers import masking_utils
 
 import epifuse
-from epifuse.transformers import _attention, _blocks, _devices, _masks, _steps
+from epifuse.transformers import _attention, _blocks, _masks, _steps
 from tiny_models import (
     FAMILIES,
     LOSS,
@@ -17,6 +17,7 @@ from tiny_models import (
     attention_is_ours,
     batch,
     check,
+    forced,
     forward_operators,
     gradients,
     in_f64,
@@ -280,29 +281,11 @@ def test_attention_dropout_applies_only_in_training(device):
 @pytest.mark.parametrize("length", [3, 9], ids=["within the window", "beyond the window"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_generate(family, length, cache, form, device, attention_calls):
-    """Every model is led along the same tokens, so that a near tie cannot part them."""
-    inputs, new = batch(form, device), 5
-    tokens, real = inputs["input_ids"][:, 6:], inputs["attention_mask"][:, 6:]
-
-    def run(model):
-        output = model.eval().generate(
-            tokens[:, :length],
-            attention_mask=real[:, :length],
-            max_new_tokens=new - 1,
-            prefix_allowed_tokens_fn=lambda row, so_far: [int(tokens[row, len(so_far)])],
-            cache_implementation=cache,
-            disable_compile=True,
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-        return {"logits": torch.stack(output.logits)}
-
-    decodes = _devices.decodes_on(torch.device(device))
+    run = forced(form, cache, device, slice(6, 6 + length), new_tokens=4)
     has_window, has_only_windows = family in ("qwen2", "gemma2", "mistral"), family == "mistral"
-    has_blocks = cache == "dynamic" or (decodes and not has_only_windows)  # for the prompt at least
-    expected = forward_operators(family, device, layer=decodes and not has_window)
+    has_blocks = cache == "dynamic" or not has_only_windows  # for the prompt at least
+    expected = forward_operators(family, device, layer=not has_window) | {"linear"}  # the head
     expected |= forward_operators(family, device, layer=has_blocks)
-    expected |= {"linear"} if decodes else set()  # the head
     assert check(run, tiny(family, device)) == expected
     masks = [call["mask"] for call in attention_calls if "mask" in call]
     assert all(mask.shape[1:3] == (1, 1) for mask in masks)

@@ -134,6 +134,27 @@ def step(inputs):
     return run
 
 
+def forced(form, cache, device, prompt=slice(9), new_tokens=6, **settings):
+    """Leads `generate` along the batch's own tokens, so that a near tie cannot part two models."""
+    inputs = batch(form, device)
+    tokens, real = inputs["input_ids"][:, prompt.start :], inputs.get("attention_mask")
+
+    def run(model):
+        output = model.eval().generate(
+            input_ids=inputs["input_ids"][:, prompt],
+            attention_mask=None if real is None else real[:, prompt],
+            max_new_tokens=new_tokens,
+            prefix_allowed_tokens_fn=lambda row, so_far: [int(tokens[row, len(so_far)])],
+            cache_implementation=cache,
+            output_logits=True,
+            return_dict_in_generate=True,
+            **{"disable_compile": True, **settings},
+        )
+        return {"logits": torch.stack(output.logits)}
+
+    return run
+
+
 def assert_as_exact(ours, stock, exact, dtype):
     """Both errors are sums of chance roundings, so ours gets some slack."""
     assert ours.keys() == exact.keys()

@@ -81,19 +81,19 @@ def run_attention(fields: Fields, return_kv: bool) -> Any:
 class Inference:
     """A block without gradients, for calls that differ in few fields, as those of decoding do.
 
-    Such a call is short, so it does not visit the fields that are absent or stay the same.
+    Such a call is short, so it does not visit the fields that are absent or stay the same. The
+    tensors among those must be plain.
     """
 
     def __init__(self, name: str, fields: Fields) -> None:
         self._operator: Any = _mlp_block if name == "mlp_block" else _cached_block
         self._fields, self._entry = fields, ENTRIES[name].call
-        self._tensors = tuple(each for each in fields.values() if isinstance(each, Tensor))
         self._is_random = any(map(fields.get, self._operator.description.dropouts))
 
     def run(self, own: Fields) -> Tensor:
         """`own` has x, `dtype` and the call's other fields. Attention's include a cache."""
         x, fields = own["x"], {**own, **self._fields}
-        tensors = (*map(own.get, _OF_A_CALL), *self._tensors)
+        tensors = (x,) if self._operator is _mlp_block else tuple(map(own.get, _OF_A_CALL))
         if self._is_random or own.get("dropout") or find_route(tensors) != KERNEL:
             fields = {name: each for name, each in fields.items() if each is not None}
             result: Tensor = self._operator.run(_call(self._operator.description, fields))[0]

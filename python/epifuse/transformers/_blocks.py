@@ -19,8 +19,10 @@ from ._devices import computing_dtype, why_no_product, why_sdpa
 from ._guard import LeftAlone, is_dense
 from ._halves import Frame, Halves, Inputs, Mixture, Mlp
 from ._norm import norm_of
+from ._passes import Pass
 from ._projections import dropout_of, projection_of
 from ._quantised import Packed
+from ._trace import CONSTANTS
 
 NOT_DENSE = "a layer's weights are quantised or distributed"
 
@@ -181,6 +183,7 @@ class Blocks:
         first, attention, second, mlp, _ = self.halves = halves
         modules, size = _Modules(found, x), attention.head_dimension
         self.dtype, self.module = modules.dtype, found[attention.module]
+        self.cache_index = attention.cache_index
         qkv = modules.inputs(attention.inputs)
         widths = attention.inputs.sizes or [each.projection.weight.shape[0] for each in qkv]
         if widths[1] != widths[2]:
@@ -209,7 +212,7 @@ class Blocks:
             return None
         attention, (batch, tokens, _) = self.halves.attention, x.shape
         new = Heads((batch, self.key_heads, tokens, attention.head_dimension), self.dtype, x.device)
-        return _caches.place_in(cache, attention.cache_index, new)
+        return _caches.place_in(cache, self.cache_index, new)
 
     def keywords_for(
         self, x: Tensor, given: Keywords, rest: Keywords, place: Place | None
@@ -259,18 +262,41 @@ class Blocks:
             x, k, v = run_attention(fields, True)
             if is_joined:
                 k, v = (each[0].unflatten(1, shape[:2]).transpose(0, 1) for each in (k, v))
-            cache.update(k, v, self.halves.attention.cache_index)
+            cache.update(k, v, self.cache_index)
         del fields  # which may hold unpacked weights
         if isinstance(self.mlp, _MixtureHalf):
             return self.mlp.run(x.view(shape) if is_joined else x)
         y = run_mlp(self.mlp.fields_for(x))
         return y.view(shape) if is_joined else y
 
-    def run_in_cache(self, x: Tensor, keywords: Keywords, place: Place) -> Tensor:
-        """Uses `keywords` up. They are the block's fields already, but for the name of one."""
-        keywords.update(x=x, dtype=self.dtype, dropout=keywords.pop("dropout_p"))
-        keywords["key_cache"], keywords["value_cache"], keywords["positions"] = place.open()
-        x = self.attention.infer(keywords)
+    def likeness(self) -> tuple[Any, ...]:
+        """Equal for two layers to which `keywords_for` gives the same, from the same arguments."""
+        attention, module = self.halves.attention._replace(cache_index=None), self.module
+        settings = {name: each for name, each in vars(module).items() if type(each) in CONSTANTS}
+        settings.pop("layer_idx", None)
+        owners = type(module), id(getattr(module, "config", None))
+        return (
+            *owners,
+            *attention,
+            self.heads,
+            self.heads,
+            self.key_heads,
+            self.halves.reserved,
+            settings,
+        )
+
+    def fields_in_cache(self, keywords: Keywords) -> Fields:
+        """The result of `keywords_for` is the block's fields already, but for the name of one."""
+        keywords.update(dtype=self.dtype, dropout=keywords.pop("dropout_p"))
+        return {name: each for name, each in keywords.items() if each is not None}
+
+    def run_in_cache(self, x: Tensor, fields: Fields, place: Place, shared: Pass) -> Tensor:
+        fields = {"x": x, **fields}
+        fields["key_cache"], fields["value_cache"], fields["positions"] = place.open(shared.arange)
+        x = shared.run(self.attention.infer, fields)
+        place.close(shared.count)
         if isinstance(self.mlp, _MixtureHalf):
-            return self.mlp.run(x)
-        return self.mlp.infer({"x": x, "dtype": self.dtype})
+            shared.result = self.mlp.run(x)
+        else:
+            shared.result = shared.run(self.mlp.infer, {"x": x, "dtype": self.dtype})
+        return shared.result

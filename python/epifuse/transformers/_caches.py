@@ -6,6 +6,7 @@ It does so only while no other tensor shares that buffer, so no earlier reader s
 """
 
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -44,6 +45,18 @@ def is_known(cache: Any) -> bool:
 def _has_stock_update(cache: Any) -> bool:
     is_inherited = type(cache).update is cache_utils.Cache.update and "update" not in cache.__dict__
     return is_inherited and _UPDATES.is_intact()
+
+
+def counts_on_device(cache: StaticCache) -> bool:
+    """Whether a graph may update this cache: that changes nothing but the contents of tensors."""
+    return (
+        not cache.offloading
+        and _has_stock_update(cache)
+        and all(
+            type(layer) is StaticLayer and layer.is_initialized and "update" not in layer.__dict__
+            for layer in cache.layers
+        )
+    )
 
 
 def is_empty(cache: Any, index: Any) -> bool:
@@ -116,23 +129,29 @@ class Place(NamedTuple):
     new: Heads
     keys: int  # how many attention will see
 
-    def open(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Counts the new tokens in, as `update` does. Returns the `cache` of `attention_block`."""
+    def open(
+        self, arange: Callable[[int, int, torch.device], Tensor]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Makes room for the new tokens. Returns the `cache` of `attention_block`."""
         layer, ((batch, heads, tokens, size), dtype, device), keys = self
         if type(layer) is DynamicLayer:
             length, shape = keys - tokens, (batch, heads, keys, size)
-            positions = torch.arange(length, keys, device=device)
             return (
                 _grow(layer, "keys", length, shape),
                 _grow(layer, "values", length, shape),
-                positions,
+                arange(length, keys, device),
             )
         if not layer.is_initialized:
             nothing = torch.empty(batch, heads, 0, size, dtype=dtype, device=device)
             layer.lazy_initialization(nothing, nothing)
-        positions = torch.arange(tokens, device=device) + layer.cumulative_length
-        layer.cumulative_length.add_(tokens)
+        first = layer.cumulative_length
+        positions = first if tokens == 1 else first + arange(0, tokens, device)
         return layer.keys, layer.values, positions
+
+    def close(self, count: Callable[[Tensor, int], None]) -> None:
+        """Counts them in, once the block has read its positions."""
+        if type(self.layer) is StaticLayer:
+            count(self.layer.cumulative_length, self.new.shape[2])
 
 
 def _capacity(layer: Any, new: Heads) -> int | None:
@@ -141,7 +160,7 @@ def _capacity(layer: Any, new: Heads) -> int | None:
     A cache that is too short is left to stock, for the sake of its error.
     """
     count, capacity = layer.cumulative_length, layer.max_cache_len
-    if not is_dense(count) or (count.is_cpu and not 0 <= int(count) <= capacity - new.shape[2]):
+    if not is_dense(count) or (count.is_cpu and not 0 <= count.tolist() <= capacity - new.shape[2]):
         return None
     if layer.is_initialized and not (
         _length(layer, new) == capacity and layer.keys.stride(3) == layer.values.stride(3) == 1
@@ -150,11 +169,11 @@ def _capacity(layer: Any, new: Heads) -> int | None:
     return int(capacity)
 
 
-def place_in(cache: Any, index: Any, new: Heads) -> Place | None:
-    """None unless the cache's `update` would only store these keys, and return all it has."""
-    if cache.offloading or index >= len(cache.layers) or not _has_stock_update(cache):
+def place_among(layers: list[Any], index: Any, new: Heads) -> Place | None:
+    """For the layers of a cache that has passed `place_in`."""
+    if index >= len(layers):
         return None
-    layer, keys = cache.layers[index], None
+    layer, keys = layers[index], None
     if "update" in layer.__dict__:
         return None
     if type(layer) is StaticLayer:
@@ -163,3 +182,9 @@ def place_in(cache: Any, index: Any, new: Heads) -> Place | None:
         length = _length(layer, new)
         keys = None if length is None else length + new.shape[2]
     return None if keys is None else Place(layer, new, keys)
+
+
+def place_in(cache: Any, index: Any, new: Heads) -> Place | None:
+    """None unless the cache's `update` would only store these keys, and return all it has."""
+    is_stock = not cache.offloading and _has_stock_update(cache)
+    return place_among(cache.layers, index, new) if is_stock else None

@@ -106,14 +106,6 @@ def why_sdpa(device: torch.device, dtype: torch.dtype, head_dimension: int = 0) 
     return None
 
 
-def decodes_on(device: torch.device) -> bool:
-    """Whether the blocks may write into a cache, and the head's product beside one is ours.
-
-    Nothing in that route is particular to the CPU, but it has not been run on a GPU.
-    """
-    return device.type == "cpu"
-
-
 def why_no_experts(weight: Tensor, dtype: torch.dtype, pairs: int | None = None) -> str | None:
     """With products in that dtype, for so many pairs of a token and an expert, or a large batch."""
     device = _unless_meta(weight.device) if pairs is None else weight.device

@@ -133,7 +133,8 @@ def collected() -> Collection[str]:
 
 def collects_from_blocks() -> bool:
     """A router is in no block, so an auxiliary loss may have its logits."""
-    return any(kind != "router_logits" for kind in collected())
+    kinds = collected()
+    return len(kinds) > ("router_logits" in kinds)
 
 
 def is_dense(tensor: object) -> bool:

@@ -16,8 +16,8 @@ from transformers import PreTrainedModel
 from transformers.loss import loss_utils
 
 from ..torch import linear
-from . import _steps, _structure, _trl
-from ._devices import decodes_on, is_same_in_product, why_no_product
+from . import _passes, _steps, _structure, _trl
+from ._devices import is_same_in_product, why_no_product
 from ._guard import LINEAR, LeftAlone, Stock, has_stock_call, is_dense, is_sharded, is_unwatched
 from ._halves import CACHES
 from ._logits import Logits, deferred_logits
@@ -128,12 +128,10 @@ class _Decoding(_Call):
         return nn.Linear.forward(head, hidden)
 
 
-def _is_decoding(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+def _is_decoding(keywords: dict[str, Any]) -> bool:
     if torch.is_grad_enabled() or torch.compiler.is_compiling():
         return False
-    tokens = arguments[0] if arguments else keywords.get("input_ids")
-    has_cache = any(keywords.get(name) is not None for name in CACHES)
-    return has_cache and isinstance(tokens, Tensor) and decodes_on(tokens.device)
+    return any(keywords.get(name) is not None for name in CACHES)
 
 
 class _OnPath:
@@ -189,6 +187,13 @@ class FusedHead(NamedTuple):
     uses_loss_function: bool
     makes_criterion: bool  # torch.compile puts a new CrossEntropyLoss into its graph unasked
 
+    def _decode(self, forward: Forward, model: Any, arguments: Any, keywords: Any) -> Any:
+        if not _why_unreachable(model, self.path):
+            call = _Decoding(model.training, may_be_read=True)
+            model = _steps.stand_in(model, _first_on(self.path, model, call))
+        with _passes.opened(_passes.Pass()):
+            return forward(model, *arguments, **keywords)
+
     def run(self, forward: Forward, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
         skip, place = keywords.pop("skip_logits", None), self.labels_place
         labels = keywords.get("labels")
@@ -200,13 +205,14 @@ class FusedHead(NamedTuple):
             and _has_stock_loss(model, self.uses_loss_function)
             and not (self.makes_criterion and torch.compiler.is_compiling())
         )
-        is_decoding = labels is None and not is_wanted and _is_decoding(arguments, keywords)
-        if not (is_wanted or is_decoding) or _why_unreachable(model, self.path):
+        if labels is None and not is_wanted and _is_decoding(keywords):
+            return self._decode(forward, model, arguments, keywords)
+        if not is_wanted or _why_unreachable(model, self.path):
             return forward(model, *arguments, **keywords)
 
-        call = (_Decoding if is_decoding else _Call)(model.training, may_be_read=not skip)
+        call = _Call(model.training, may_be_read=not skip)
         replaced = _first_on(self.path, model, call)
-        if self.uses_loss_function and not is_decoding:
+        if self.uses_loss_function:
             replaced["loss_function"] = _loss_function(model)
         output = forward(_steps.stand_in(model, replaced), *arguments, **keywords)
         for operands in call.products:

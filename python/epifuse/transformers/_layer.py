@@ -7,6 +7,7 @@ if it no longer has the form, its own forward runs, with the other parts' steps 
 import copy
 import itertools
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,14 +18,15 @@ from torch.nn.modules.module import (
 )
 from transformers import DynamicCache
 
-from ..torch._eager import is_any_autocast
-from . import _caches, _halves, _steps
+from ..torch._eager import is_any_autocast, is_compiling
+from . import _caches, _halves, _passes, _steps
 from ._blocks import NOT_DENSE, Blocks, NoProduct
 from ._caches import Place
 from ._deferred import Keywords, placeholder
-from ._devices import computing_dtype, decodes_on, home
-from ._guard import LeftAlone, collects_from_blocks, is_dense, is_sharded
+from ._devices import computing_dtype, home
+from ._guard import LeftAlone, collects_from_blocks, has_own_hooks, is_dense, is_sharded
 from ._halves import Call, Mixture, Signature
+from ._passes import Leader, Pass
 from ._report import summary
 from ._snapshot import Snapshot
 from ._steps import Forward
@@ -36,10 +38,20 @@ _NOT_TRACED = "a layer is called in a way that was not traced"
 _NO_FORM = "a layer's code is not that of two blocks"
 
 
-def _may_write(cache: Any, x: Tensor) -> bool:
+def _may_write(cache: Any) -> bool:
     """Whether a block may write into the cache itself, which it does without gradients."""
     is_plain = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-    return is_plain and _caches.is_known(cache) and decodes_on(x.device)
+    return is_plain and _caches.is_known(cache)
+
+
+@dataclass(slots=True)
+class _Kept:
+    """The blocks of a kind of call, which hold while the snapshot does."""
+
+    kind: Any
+    snapshot: Snapshot
+    blocks: Blocks
+    likeness: Any = None
 
 
 class Layer:
@@ -49,7 +61,7 @@ class Layer:
         self.parameters = parameters
         self.traces = traces or [None] * len(_CALLS)
         # For two kinds of call, such as a prompt and a new token. The latest comes first.
-        self._kept: list[tuple[Any, Snapshot, Blocks]] = []
+        self._kept: list[_Kept] = []
         self._calls = _CALLS_PER_SNAPSHOT  # since the last one
         self._without_products: Any = None  # a kind of call that need not ask the guard again
 
@@ -92,10 +104,10 @@ class Layer:
             raise LeftAlone("the products stay PyTorch's")
         self._calls += 1
         for each in kept:
-            if each[0] == kind and each[1].is_true_of(layer):
+            if each.kind == kind and each.snapshot.is_true_of(layer):
                 if each is not kept[0]:
                     self._kept = kept[::-1]
-                return each[2]
+                return each.blocks
         try:
             blocks, found = self._gather(layer, place, x)
         except NoProduct:
@@ -103,8 +115,8 @@ class Layer:
             raise
         if self._calls >= _CALLS_PER_SNAPSHOT:
             snapshot, self._calls = Snapshot(layer, self.traces[place][0], found), 0
-            earlier = [each for each in kept[:1] if each[1].is_true_of(layer)]
-            self._kept = [(kind, snapshot, blocks), *earlier] if snapshot.may_be_kept() else []
+            earlier = [each for each in kept[:1] if each.snapshot.is_true_of(layer)]
+            self._kept = [_Kept(kind, snapshot, blocks), *earlier] if snapshot.may_be_kept else []
             _holding.add(self)
         return blocks
 
@@ -120,11 +132,11 @@ class Layer:
         place = 4 * layer.training + 2 * (mask is not None) + (cache is not None)
         if not (is_dense(x) and x.dim() == 3 and x.numel()):
             raise LeftAlone(_NOT_TRACED)
-        may_write = cache is not None and _may_write(cache, x)
+        may_write = cache is not None and _may_write(cache)
         if not (cache is None or may_write or (x.shape[1] > 1 and type(cache) is DynamicCache)):
             raise LeftAlone("this is decoding, which need not wait for the rest of the guard")
         blocks, in_cache = self._blocks(layer, place, x), None
-        if cache is not None and not _caches.is_empty(cache, blocks.halves.attention.cache_index):
+        if cache is not None and not _caches.is_empty(cache, blocks.cache_index):
             in_cache = blocks.place_in(cache, x) if may_write else None
             if in_cache is None:
                 raise LeftAlone("the blocks cannot write into this cache")
@@ -140,8 +152,41 @@ class Layer:
                 raise LeftAlone(_NOT_TRACED)
         return blocks, blocks.keywords_for(x, given, rest, in_cache), in_cache
 
+    def _likeness(self, layer: Any, blocks: Blocks, shared: Pass) -> Any:
+        """One object for all layers of which the guard asks the same, outside their own state.
+
+        A hook may change any of that between two layers, so a hooked one is like no other.
+        """
+        kept = self._kept[0] if self._kept else None
+        is_hooked = layer._forward_pre_hooks or has_own_hooks(layer) or "forward" in vars(layer)
+        if kept is None or kept.blocks is not blocks or is_hooked:
+            return None
+        if kept.likeness is None:
+            beyond = kept.snapshot.beyond_state(layer)
+            kept.likeness = self.parameters, kept.kind, blocks.likeness(), beyond
+        if shared.leader and shared.leader.likeness == kept.likeness:
+            kept.likeness = shared.leader.likeness
+        return kept.likeness
+
+    def _follow(self, layer: Any, x: Tensor, leader: Leader, shared: Pass) -> Tensor | None:
+        """Runs with what the guard found for an earlier layer, if this one is like it."""
+        kept = self._kept[0]
+        if kept.likeness is not leader.likeness or not kept.snapshot.state.is_true_of(layer):
+            return None
+        place = _caches.place_among(leader.cache.layers, kept.blocks.cache_index, leader.place.new)
+        if place is None or place.keys != leader.place.keys:
+            return None
+        self._calls += 1
+        return kept.blocks.run_in_cache(x, leader.fields, place, shared)
+
     def run(self, forward: Forward, layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        names = self.parameters.names
+        shared = None if is_compiling() else _passes.current()
+        if shared and self._kept and (leader := shared.leader_for(arguments, keywords)):
+            result = self._follow(layer, arguments[0], leader, shared)
+            if result is not None:
+                return result
+
+        names, cache_name, _, _ = self.parameters
         given = {**dict(zip(names, arguments, strict=False)), **keywords}
         try:
             if len(given) != len(arguments) + len(keywords):
@@ -151,9 +196,15 @@ class Layer:
             blocks = None
         if blocks is None:
             return forward(layer, *arguments, **keywords)
-        if in_cache is not None:
-            return blocks.run_in_cache(given[names[0]], options, in_cache)
-        return blocks.run(given[names[0]], options, given.get(self.parameters.cache))
+        x, cache = given[names[0]], given.get(cache_name)
+        if in_cache is None:
+            return blocks.run(x, options, cache)
+
+        shared, fields = shared or Pass(), blocks.fields_in_cache(options)
+        likeness, mask = self._likeness(layer, blocks, shared), given.get("attention_mask")
+        leader = Leader(likeness, mask, cache, in_cache, fields) if likeness else None
+        shared.lead(leader, arguments, keywords)
+        return blocks.run_in_cache(x, fields, in_cache, shared)
 
 
 _holding: weakref.WeakSet[Layer] = weakref.WeakSet()
@@ -161,7 +212,7 @@ _holding: weakref.WeakSet[Layer] = weakref.WeakSet()
 
 def _release_all(owner: nn.Module, name: str, _: object) -> None:
     """Only for a replacement: a model that slices its layers registers them in each call."""
-    if not torch.compiler.is_compiling() and (name in owner._modules or name in owner._parameters):
+    if not is_compiling() and (name in owner._modules or name in owner._parameters):
         while _holding:
             _holding.pop().release()
 

@@ -130,6 +130,11 @@ def _padded(band: Visibility, real: Tensor, is_square: bool) -> Visibility:
     )
 
 
+def _of_length(real: Tensor, keys: int) -> Tensor:
+    """A copy, in which the keys that it does not reach are padding."""
+    return functional.pad(real, (0, keys - real.shape[1]))
+
+
 def _cached(
     band: Visibility, real: Tensor | None, shape: tuple[int, int, int], filled: Any, device: Any
 ) -> Visibility:
@@ -138,18 +143,21 @@ def _cached(
     A static cache has room for more, and counts on the device: `filled` is then a tensor.
     """
     batch, queries, keys = shape
-    band = band.but(bottom_right=True)
-    if isinstance(filled, Tensor) or filled != keys:
-        band = band.but(key_lengths=torch.zeros(batch, dtype=torch.int64, device=device) + filled)
+    lengths = None
+    if isinstance(filled, Tensor):
+        lengths = filled.expand(batch)
+    elif filled != keys:
+        lengths = torch.full((batch,), filled, device=device)
+    band = band.but(bottom_right=True, key_lengths=lengths)
     if real is None:
         return band
-    is_full, blind = False, True
+    blind = True
     if not is_tracing(real):
-        places = torch.arange(keys, device=device)
-        is_query = (places >= filled - queries) & (places < filled)
-        facts = torch.stack([(real | (places >= filled)).all(), (~real & is_query).any()])
-        is_full, blind = facts.tolist()
-    return band if is_full else band.but(key_mask=real[:, None, None], may_see_nothing=blind)
+        filled = int(filled)
+        if filled <= real.shape[1] and real[:, :filled].all():
+            return band
+        blind = filled > real.shape[1] or not real[:, filled - queries : filled].all()
+    return band.but(key_mask=_of_length(real, keys)[:, None, None], may_see_nothing=blind)
 
 
 def _visibility(rule: _rules.Rule, real: Tensor | None, arguments: Keywords) -> Visibility | None:
@@ -157,16 +165,15 @@ def _visibility(rule: _rules.Rule, real: Tensor | None, arguments: Keywords) -> 
     shape = batch, queries, keys = [arguments[name] for name in _EXTENTS]
     window = None if rule.before is None else rule.before + (rule.after or 0) + 1
     band, first_key = Visibility(rule.after, window), arguments.get("kv_offset", 0)
-    filled = arguments.get("q_offset", 0) - first_key + queries
+    filled = arguments.get("q_offset", 0) + (queries - first_key)
     is_square = not isinstance(filled, Tensor) and filled == keys and queries == keys
     if rule.sequences is not None:
         is_alone = is_square and real is None and first_key == 0
         return _packed(band, rule, batch, keys) if is_alone else None
     if real is not None:
         real = real[:, first_key : first_key + keys]
-        real = functional.pad(real, (0, keys - real.shape[1]))
     if is_square or rule.after is None:
-        return band if real is None else _padded(band, real, is_square)
+        return band if real is None else _padded(band, _of_length(real, keys), is_square)
     if rule.after != 0 or (not isinstance(filled, Tensor) and filled > keys):
         return None
     return _cached(band, real, tuple(shape), filled, arguments["device"])
@@ -180,11 +187,13 @@ def _is_skipped(name: str, real: Tensor | None, arguments: Keywords) -> bool:
         arguments.get("local_size"),
     )
     offsets = arguments.get("q_offset", 0), arguments.get("kv_offset", 0)
-    real = masking_utils.prepare_padding_mask(real, keys, offsets[1])
     may_skip = name == "sdpa" and arguments.get("allow_is_causal_skip", True)
+    may_skip_both_ways = arguments.get("allow_is_bidirectional_skip")
+    if may_skip or may_skip_both_ways:
+        real = masking_utils.prepare_padding_mask(real, keys, offsets[1])
     if may_skip and masking_utils._ignore_causal_mask_sdpa(real, queries, keys, *offsets, window):
         return True
-    if arguments.get("allow_is_bidirectional_skip"):
+    if may_skip_both_ways:
         return bool(masking_utils._ignore_bidirectional_mask_sdpa(real, keys, window))
     return False
 

@@ -13,8 +13,20 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .._execution import trace
-from . import _experts, _head, _interface, _layer, _mlp, _norm, _rope, _steps, _trl, _verify
-from ._devices import computing_dtype
+from . import (
+    _experts,
+    _head,
+    _interface,
+    _layer,
+    _mlp,
+    _norm,
+    _replay,
+    _rope,
+    _steps,
+    _trl,
+    _verify,
+)
+from ._devices import computing_dtype, home
 from ._guard import LeftAlone, is_watched_globally
 from ._report import Report
 
@@ -45,6 +57,16 @@ def _stock_models(wrapper: nn.Module) -> list[str]:
     return [name for name, module in modules if isinstance(module, PreTrainedModel)]
 
 
+def _install_replay(model: Any, report: Report) -> None:
+    """It is reported only on a GPU, but a model may yet move to one."""
+    try:
+        what, said = _replay.install(model), report.patched
+    except LeftAlone as reason:
+        what, said = str(reason), report.left_alone
+    if home(model).type == "cuda":
+        said["generate"] = what
+
+
 def _install(model: Any, wanted: tuple[str, ...]) -> Report:
     report = Report(type(model).__name__)
     unpatch(model)
@@ -63,6 +85,8 @@ def _install(model: Any, wanted: tuple[str, ...]) -> Report:
             report.left_alone[name] = str(reason)
     if wanted and not _steps.is_bypassed(model):
         _steps.prepare(model)
+    if "layer" in wanted and model.can_generate():
+        _install_replay(model, report)
     _trl.adopt(model)
     return report
 
@@ -150,7 +174,7 @@ def patch_like(model: nn.Module, patched: nn.Module) -> None:
 def unpatch(model: nn.Module) -> None:
     """Undoes `patch`, also on a copy of the patched model."""
     for module in inner_model(model).modules():
-        for name in "_epifuse_parts", "_epifuse_attention", "_epifuse_masks", "_epifuse_experts":
-            vars(module).pop(name, None)
+        for name in "parts", "attention", "masks", "experts", "replay_of":
+            vars(module).pop(f"_epifuse_{name}", None)
         if hasattr(type(module), "_epifuse_stock"):
             _steps.remove(module)

@@ -99,6 +99,11 @@ def _subclass(stock: Any, recognised: Forward) -> Any:
                 _step_first, self, self._compiled_call_impl
             )
 
+    def get_compiled_call(self: Any, compile_config: Any = None) -> Any:
+        """`generate` asks for it. Whoever configures the compiler wants the compiler."""
+        replay_of = vars(self).get("_epifuse_replay_of") if compile_config is None else None
+        return (replay_of and replay_of(self)) or stock.get_compiled_call(self, compile_config)
+
     def load(self: nn.Module, *arguments: Any, **keywords: Any) -> None:
         before_weights_change()
         stock._load_from_state_dict(self, *arguments, **keywords)
@@ -121,6 +126,8 @@ def _subclass(stock: Any, recognised: Forward) -> Any:
         "compile": compile,
         "_load_from_state_dict": load,
     }
+    if hasattr(stock, "get_compiled_call"):
+        methods["get_compiled_call"] = get_compiled_call
     kin = {"_epifuse_stock": stock, "_epifuse_stand_in": type(stock.__name__, (StandIn,), names)}
     subclass: Any = type(stock.__name__, (stock,), {**names, **methods, **kin})
     subclass._epifuse_forwards = subclass.forward, recognised
