@@ -133,7 +133,7 @@ typedef void (*ef_parallel_for)(void *context, int64_t count, ef_task task, void
  * that finds the fault reports it through ef_exec. */
 typedef int32_t ef_bad_data; /* later versions may add values */
 enum {
-    EF_BAD_LABEL = 1,    /* a label is neither a class nor ignore_index */
+    EF_BAD_LABEL = 1,    /* a label, or an embedding's index, is out of range */
     EF_BAD_SEQUENCE = 2, /* a start or a length is out of range, or breaks a promised maximum */
     EF_BAD_LSE = 3,      /* an lse is too large to do without its remainder, and has none */
     EF_BAD_POSITION = 4, /* a position lies outside its cache */
@@ -661,8 +661,8 @@ EF_API ef_status ef_cross_entropy_backward(const ef_cross_entropy_backward_args 
  * and every output covers this shard's classes alone. Merge the shards' outputs, and give each
  * one's backward the merged lse and entropy; dx is the sum of theirs.
  *
- * Decoding has no labels. So `target` may be null if there is no loss, target_score, gradient,
- * saving or ignore_index. */
+ * `target` may be null if there is no loss, target_score, gradient, saving or ignore_index. For the
+ * prediction alone, ef_linear_sample is faster. */
 typedef struct ef_linear_cross_entropy_args {
     size_t size;
     const ef_tensor *x;             /* [M, K] */
@@ -1196,7 +1196,46 @@ typedef struct ef_experts_backward_args {
 
 EF_API ef_status ef_experts_backward(const ef_experts_backward_args *args, const ef_exec *exec);
 
-/* ---- Conversion ------------------------------------------------------------------------------ */
+/* ---- The two ends of a decoder, and conversion ----------------------------------------------- */
+
+/* y[..., :] = weight[indices[...], :], converted as by ef_convert. An index outside [0, V) is bad
+ * device data. */
+typedef struct ef_embedding_args {
+    size_t size;
+    const ef_tensor *indices; /* [...], i32 or i64 */
+    const ef_tensor *weight;  /* [V, K] */
+    const ef_tensor *y;       /* output [..., K] */
+} ef_embedding_args;
+
+EF_API ef_status ef_embedding(const ef_embedding_args *args, const ef_exec *exec);
+
+/* Chooses a class for each row of z = x * weight^T + bias. Dtypes are as for linear layers, and the
+ * scores s as for a cross-entropy, but they are f32 even for f64. Without a `state`, the class is
+ * the first with the highest score. With one it is drawn from softmax(s): it is the first with the
+ * highest s - log(-log(1 - u)), where class j of row i has
+ *
+ *     stream = that of a dropout whose site is 2^30
+ *     draw   = philox(stream + i * ceil(V / 2) + j / 2, low(stream))
+ *     bits   = the low half of the draw if j is even, and otherwise its high half
+ *     u      = (bits | 1) * (2^-32 - 2^-56), with the first factor and the product in f32.
+ *
+ * So every device draws the same, up to rounding. A class whose score is -inf is never chosen. A
+ * row that has no other, or has a score of NaN or +inf, gets -1. */
+typedef struct ef_linear_sample_args {
+    size_t size;
+    const ef_tensor *x;          /* [M, K] */
+    const ef_tensor *weight;     /* [V, K] */
+    const ef_tensor *bias;       /* optional [V] or [M, V] */
+    const ef_tensor *state;      /* optional i64 [2], a seed and an offset */
+    const ef_tensor *prediction; /* output [M], i32 or i64 */
+    /* Optional output: the state with 1 added to its offset. If this is the very same view as
+     * `state`, each call, and each replay of a graph, draws anew. */
+    const ef_tensor *next_state;
+    ef_number softcap;     /* default: none */
+    ef_number temperature; /* default 1; needs state */
+} ef_linear_sample_args;
+
+EF_API ef_status ef_linear_sample(const ef_linear_sample_args *args, const ef_exec *exec);
 
 /* y = x, between any two floating dtypes and layouts, rounded to nearest with ties to even. From
  * f64 to 16 bits it may round to f32 first. y may be the very same view as x. */

@@ -10,6 +10,7 @@ static void run_suites(void) {
     test_table(run_case);
     test_semantics();
     test_loss_semantics();
+    test_sampling();
     test_random_cases();
     test_bounds();
     test_gradients();

@@ -15,6 +15,7 @@ void test_bounds(void);
 void test_gradients(void);
 void test_semantics(void);
 void test_loss_semantics(void);
+void test_sampling(void);
 void test_bad_data(void);
 void test_refusals(void);
 void test_interface(void);

@@ -193,6 +193,18 @@ static void negative_expert(const char *description) {
     close_trial(t);
 }
 
+static void index_out_of_range(const char *description) {
+    trial *t = open_trial(description);
+    const role indices = role_named(t, "indices");
+    const double bad[] = {(double)extent(t, 'V'), -1, 0x1p32 + 1, -0x1p62};
+    run_with_good_data(t);
+    for (int i = 0; i < COUNT(bad); i++) {
+        set_element(t, indices, t->m - 1, bad[i]);
+        if (call_with_bad_data(t, EF_BAD_LABEL, "indices")) expect_nan_in_last_row(t, Y, t->m);
+    }
+    close_trial(t);
+}
+
 #define HEAD_PLANS                                                                                 \
     "linear_cross_entropy loss,linear_cross_entropy loss dx dweight,"                              \
     "linear_cross_entropy loss shrink dx dweight,linear_cross_entropy_backward dloss dx dweight,"  \
@@ -224,6 +236,7 @@ static const rule rules[] = {
                          " {causal_offset=0,deterministic,max_queries=60 max_keys=60}"},
     {"broken promise", broken_promise,
      ATTENTION_BOTH_WAYS " {bf16,f32} S=4 M=150 N=150 D=64" PACKED " {max_queries,max_keys}=50"},
+    {"bad index", index_out_of_range, "embedding {bf16,f64} V=9 M={1,70} N={21,1024}"},
     {"bad expert", negative_expert,
      "{experts,experts_backward trained} {bf16,f32} M={1,70} C=2 E=3 N=16 K=24 halves"},
     {"bad position", position_out_of_range,

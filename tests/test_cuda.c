@@ -28,6 +28,7 @@ static const char *const varied_calls[] = {
     "mlp_block bf16 M=200 N=136 K=72 R=8 activation=silu gated norm_before gains adapters",
     "experts bf16 M=200 C=2 E=5 N=136 K=72 activation=silu halves",
     "attention_block bf16 B=2 M=70 K=72 H=2 D=64 cos causal_offset=0 norm_before gains",
+    "linear_sample bf16 M=3 N=5000 K=72 state next_state",
 };
 
 static void *new_stream(void) {

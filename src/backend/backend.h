@@ -33,6 +33,7 @@
     X(glu, ef_glu_problem) \
     X(cross_entropy, ef_loss_rows) \
     X(move_rows, ef_row_move) \
+    X(contest, ef_contest) \
     X(norm, ef_norm_problem) \
     X(norm_gradient, ef_norm_gradient) \
     X(rope, ef_rope_problem) \
@@ -44,6 +45,7 @@
     X(check_lse, ef_lse_check) \
     X(survey_labels, ef_label_survey) \
     X(sum_losses, ef_loss_sum) \
+    X(name_winners, ef_winners) \
     X(attention_stage, ef_attention_stage) \
     X(merge_attention, ef_merge_problem) \
     X(route, ef_routing)

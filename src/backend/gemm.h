@@ -5,6 +5,7 @@
 #include "backend/epilogue.h"
 #include "backend/groups.h"
 #include "backend/rope.h"
+#include "backend/sampling.h"
 #include "backend/softmax.h"
 
 /* What a GEMM does with its accumulators. Every tag but the first combines several columns of a
@@ -22,6 +23,9 @@ typedef enum ef_fusion {
     EF_FUSE_LOSS,
     /* `epilogue`, which has at most one EF_OP_ADD of a bias, then `heads`. */
     EF_FUSE_ROTATION,
+    /* `epilogue`, which has a scale of 1, at most one EF_OP_ADD and no y, then `sampling`. The
+     * batch is 1. */
+    EF_FUSE_SAMPLING,
 } ef_fusion;
 
 /* The elementwise part of a gated layer, whose b and second_b have no batch. All are
@@ -78,6 +82,7 @@ typedef struct ef_gemm {
         const ef_gating *gating;
         const struct ef_fused_loss *loss;
         const ef_rotated_heads *heads;
+        ef_sampling sampling;
     };
 
     /* Optional counts on the device, for the elementwise and loss tags. A backend may leave the
@@ -115,8 +120,8 @@ static inline int64_t ef_batch_of_b(const ef_gemm *gemm) {
     return gemm->groups ? gemm->groups->count : gemm->extents.batch;
 }
 
-/* The rows of an elementwise or softmax GEMM from (batch, row) on: as many as `extents` says, or as
- * are left. */
+/* The rows of an elementwise, softmax or sampling GEMM from (batch, row) on: as many as `extents`
+ * says, or as are left. */
 #ifndef __CUDACC__
 static inline ef_gemm ef_gemm_rows(const ef_gemm *gemm, int64_t batch, int64_t row,
                                    ef_extents extents) {
@@ -126,6 +131,10 @@ static inline ef_gemm ef_gemm_rows(const ef_gemm *gemm, int64_t batch, int64_t r
     part.a = ef_matrix_at(part.a, batch, row, 0);
     part.b = ef_matrix_at(part.b, batch, 0, 0);
     ef_shift_epilogue(&part.epilogue, batch, row, 0);
+    if (gemm->fusion == EF_FUSE_SAMPLING) {
+        part.sampling.first_row += row;
+        part.sampling.leaders += row;
+    }
     if (gemm->fusion != EF_FUSE_SOFTMAX) return part;
     ef_normalization *statistics = &part.normalization;
     statistics->lse = ef_matrix_at(statistics->lse, batch, row, 0);

@@ -2,6 +2,7 @@
 #ifndef EF_BACKEND_LOSS_H
 #define EF_BACKEND_LOSS_H
 
+#include "backend/attention.h"
 #include "backend/bad_data.h"
 
 /* What holds for all tokens. A score is outer_scale * z or, if capped, outer_scale * tanh(
@@ -119,6 +120,14 @@ typedef struct ef_target_residuals {
     ef_matrix d; /* present if the scales are a forward's */
 } ef_target_residuals;
 
+/* The caller's own indices, as the order of a gather. A GPU reports one that is not below `limit`,
+ * or is negative, and gives NaN for it. */
+typedef struct ef_lookup {
+    ef_integers indices;
+    int64_t limit;
+    ef_alarm alarm;
+} ef_lookup;
+
 /* Moves rows between tokens and their places in `order`, and scales them on the way:
  *     a gather sets     destination[i] = source[order[i]] * factor, or 0 if order[i] is -1;
  *     a scatter sets    destination[order[i]] = source[i] * factor, or adds that.
@@ -127,6 +136,7 @@ typedef struct ef_target_residuals {
 typedef struct ef_row_move {
     int64_t rows, columns;
     const int32_t *order;
+    ef_lookup lookup; /* in place of `order`, for a gather with no scales */
     ef_matrix source; /* ones if absent */
     ef_matrix destination;
     ef_matrix scales, token_scales; /* optional, in the arithmetic's dtype */
@@ -141,6 +151,10 @@ typedef struct ef_row_move {
     bool scatters, add;
     bool only_clears; /* on CUDA: a gather leaves the rows that have a token as they are */
 } ef_row_move;
+
+EF_SHARED_FUNCTION int64_t ef_moved_token(const ef_row_move *move, int64_t i) {
+    return move->lookup.indices.dtype ? ef_integer_at(move->lookup.indices, i) : move->order[i];
+}
 
 EF_SHARED_FUNCTION bool ef_has_vector(const ef_tokens *tokens, int which) {
     return tokens->vectors[which].dtype != 0;

@@ -66,7 +66,7 @@ ef_matrix ef_usable_operand(ef_call *call, ef_matrix operand, ef_extents extents
 }
 
 /* The general path for one block: a plain GEMM into `scratch`, then a pass over that for the
- * ops, and one for the normalisation. */
+ * ops, and one for the normalisation or the sampling. */
 static void compose_block(ef_call *call, const ef_gemm *block, ef_matrix scratch) {
     ef_map rest = {.extents = block->extents, .epilogue = block->epilogue};
     rest.epilogue.scale = 1;
@@ -76,7 +76,7 @@ static void compose_block(ef_call *call, const ef_gemm *block, ef_matrix scratch
             call, &(ef_gemm){block->extents, block->k, block->a, block->b, .epilogue = scaled});
         rest.source = scratch;
     }
-    if (block->fusion != EF_FUSE_SOFTMAX) {
+    if (block->fusion == EF_FUSE_ELEMENTWISE) {
         call->backend->map(call, &rest);
         return;
     }
@@ -84,6 +84,10 @@ static void compose_block(ef_call *call, const ef_gemm *block, ef_matrix scratch
     rest.epilogue.y = scratch;
     if (block->extents.columns > 0 && (rest.epilogue.op_count > 0 || !ef_present(rest.source)))
         call->backend->map(call, &rest);
+    if (block->fusion == EF_FUSE_SAMPLING) {
+        call->backend->contest(call, &(ef_contest){block->extents, scratch, block->sampling});
+        return;
+    }
     call->backend->softmax(call, &(ef_softmax_problem){.extents = block->extents,
                                                        .x = scratch,
                                                        .y = block->epilogue.y,
@@ -121,7 +125,7 @@ static bool try_fused(ef_call *call, ef_gemm *gemm) {
 static void multiply_alone(ef_call *call, ef_gemm *gemm) {
     if (gemm->extents.columns == 0 && gemm->fusion != EF_FUSE_SOFTMAX) return;
     /* So no kernel needs a second form for column-major outputs. */
-    if (gemm->fusion != EF_FUSE_SOFTMAX && ef_is_column_major(gemm->epilogue.y, gemm->extents))
+    if (gemm->fusion == EF_FUSE_ELEMENTWISE && ef_is_column_major(gemm->epilogue.y, gemm->extents))
         ef_transpose_gemm(gemm);
     if (!try_fused(call, gemm)) compose(call, gemm);
 }

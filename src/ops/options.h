@@ -43,12 +43,17 @@ static inline ef_operand ef_dropout_operand(const ef_tensor *state) {
     return (ef_operand){"dropout_state", state, NULL, EF_INDICES};
 }
 
+/* Of a seed and an offset, which are null or have been bound. */
+static inline void ef_check_state(ef_call *call, const char *name, const ef_tensor *state) {
+    if (state && (state->dtype != EF_I64 || state->rank != 1 || state->shape[0] != 2))
+        ef_refuse(call, "%s must be i64, and have shape [2]", name);
+}
+
 /* `state` has been bound as that operand. */
 static inline ef_dropout ef_read_dropout(ef_call *call, const char *name, double p,
                                          const ef_tensor *state, uint32_t site) {
-    if (state && (state->dtype != EF_I64 || state->rank != 1 || state->shape[0] != 2))
-        ef_refuse(call, "dropout_state must be i64, and have shape [2]");
-    else if (!(p >= 0 && p <= 1))
+    ef_check_state(call, "dropout_state", state);
+    if (!(p >= 0 && p <= 1))
         ef_refuse(call, "%s must be from 0 to 1", name);
     else if (p > 0 && !state)
         ef_refuse(call, "%s needs dropout_state", name);

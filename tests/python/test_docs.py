@@ -250,6 +250,15 @@ def ef_linear_cross_entropy(run, new):
     assert not torch.equal(memory, before), "nothing was saved"
 
 
+def ef_linear_sample(run, new):
+    x, w = new(500, 1).fill_(1), new(2, 1).fill_(0)
+    w[1] = 0.8 * math.log(9)
+    tokens, state = new(500).long(), torch.tensor([7, 3], device=x.device)
+    run(x=x, w=w, tokens=tokens, state=state)
+    assert tokens.double().mean().item() == pytest.approx(0.9, abs=0.04)
+    assert state.tolist() == [7, 4]
+
+
 def ef_attention(run, new):
     projection, y = new(2, 5, 3, 4, 8), new(2, 4, 5, 8)
     run(projection=projection, y=y, lse=new(2, 4, 5))

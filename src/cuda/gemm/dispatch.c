@@ -279,6 +279,20 @@ static bool run_gated(ef_call *call, const ef_gemm_architecture *architecture, e
     return true;
 }
 
+/* A is small beside the logits, so it is copied if only its layout stands in the way. */
+static bool run_sampling(ef_call *call, const ef_gemm_architecture *architecture, ef_gemm gemm) {
+    ef_kernel_epilogue epilogue = {.kind = EF_EPILOGUE_sampling,
+                                   .params.sampling.sampling = gemm.sampling};
+    if (gemm.epilogue.op_count > 0) epilogue.params.sampling.bias = gemm.epilogue.ops[0].operand;
+    const int64_t used = call->used;
+    if (!architecture->supports(&gemm, epilogue.kind))
+        gemm.a = ef_copy_of(call, gemm.a, (ef_extents){1, gemm.extents.rows, gemm.k}, gemm.a.dtype);
+    const ef_gemm_plan plan = architecture->plan(call, &gemm, epilogue.kind);
+    architecture->launch(call, &gemm, &plan, &epilogue);
+    call->used = used;
+    return true;
+}
+
 bool ef_dispatch_gemm(ef_call *call, const ef_gemm_architecture *architecture,
                       const ef_gemm *gemm) {
     switch (gemm->fusion) {
@@ -288,6 +302,7 @@ bool ef_dispatch_gemm(ef_call *call, const ef_gemm_architecture *architecture,
     case EF_FUSE_GATE_GRADIENT: return run_gated(call, architecture, *gemm);
     case EF_FUSE_ROTATION:
         return is_in_range(gemm) && ef_run_rotating_gemm(call, architecture, gemm);
+    case EF_FUSE_SAMPLING: return is_in_range(gemm) && run_sampling(call, architecture, *gemm);
     case EF_FUSE_LOSS: ef_run_loss_gemm(call, architecture, gemm); return true;
     }
     return false;

@@ -209,7 +209,7 @@ ef_matrix ef_take_sorted(const ef_mixture_pass *pass, int64_t columns, ef_dtype 
 
 void ef_gather_tokens(const ef_mixture_pass *pass, const ef_tensor *tensor, ef_matrix sorted) {
     const ef_row_move move = {pass->routing.rows, pass->mixture->features, pass->routing.row_tokens,
-                              ef_matrix_of(tensor), .destination = sorted};
+                              .source = ef_matrix_of(tensor), .destination = sorted};
     if (move.columns > 0) pass->call->backend->move_rows(pass->call, &move);
 }
 

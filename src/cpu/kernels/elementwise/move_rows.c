@@ -4,15 +4,15 @@
 
 /* Of the rows from `first` on, as many as have consecutive tokens, or none of which has one. */
 static int64_t count_run(const ef_row_move *move, int64_t first, int64_t end) {
-    const int64_t token = move->order[first];
+    const int64_t token = ef_moved_token(move, first);
     int64_t i = first + 1;
-    while (i < end && (token < 0 ? move->order[i] < 0 : move->order[i] == token + (i - first))) i++;
+    while (i < end && ef_moved_token(move, i) == (token < 0 ? token : token + (i - first))) i++;
     return i - first;
 }
 
 /* `run` is such a run. */
 static void move_run(const ef_row_move *move, ef_region run, ef_floats spare) {
-    const int64_t first = run.row, token = move->order[first];
+    const int64_t first = run.row, token = ef_moved_token(move, first);
     const bool reads = token >= 0 && ef_present(move->source);
     const ef_real unit = move->unit ? *move->unit : 1;
     ef_region from = run, to = run;

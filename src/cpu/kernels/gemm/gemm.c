@@ -1,6 +1,7 @@
 /* GEMMs: the main loop with the sink that the epilogue calls for. */
 #include "cpu/kernels/epilogue.h"
 #include "cpu/kernels/gemm/main_loop.h"
+#include "cpu/kernels/rows/sampling.h"
 #include "cpu/kernels/rows/softmax.h"
 
 static void finish_sink(const void *epilogue, const ef_region *region, ef_floats sums) {
@@ -125,6 +126,20 @@ static ef_loop loop_of(const ef_gemm *problem) {
                      .touched = &problem->epilogue};
 }
 
+static void contest_sink(const void *context, const ef_region *region, ef_floats sums) {
+    const ef_gemm *problem = context;
+    ef_apply_ops(&problem->epilogue, region, sums);
+    ef_contest_block(&problem->sampling, problem->extents.columns, region, sums);
+}
+
+static void sample(ef_call *call, const ef_gemm *problem) {
+    ef_loop loop = loop_of(problem);
+    loop.sink = contest_sink;
+    loop.context = problem;
+    const ef_blocking blocking = ef_plan_loop(call, &loop);
+    ef_run_loop(call, &loop, &blocking);
+}
+
 void ef_multiply(ef_call *call, const ef_gemm *problem, const ef_team *team) {
     ef_loop loop = loop_of(problem);
     loop.team = team;
@@ -187,6 +202,7 @@ bool ef_cpu_gemm(ef_call *call, const ef_gemm *problem) {
     switch (problem->fusion) {
     case EF_FUSE_ELEMENTWISE: multiply_elementwise(call, problem); return true;
     case EF_FUSE_SOFTMAX: normalize(call, problem, loop_of(problem)); return true;
+    case EF_FUSE_SAMPLING: sample(call, problem); return true;
 #ifndef EF_REAL_F64
     case EF_FUSE_LOSS: ef_cpu_loss_gemm(call, problem); return true;
 #endif

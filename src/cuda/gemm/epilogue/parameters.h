@@ -19,6 +19,7 @@ typedef enum ef_epilogue_kind {
     EF_EPILOGUE_loss,
     EF_EPILOGUE_loss_gradient,
     EF_EPILOGUE_rotation,
+    EF_EPILOGUE_sampling,
 } ef_epilogue_kind;
 
 /* An epilogue's unit of work along N: a subtile is this many columns of a warp's 16 rows. */
@@ -102,6 +103,11 @@ typedef struct ef_rotation_params {
     float epsilon, gain_offset;
 } ef_rotation_params;
 
+typedef struct ef_sampling_params {
+    ef_sampling sampling;
+    ef_matrix bias; /* optional, with any strides */
+} ef_sampling_params;
+
 /* A kernel reads the member that is named after its epilogue. */
 typedef union ef_epilogue_params {
     ef_ops_params ops, totals;
@@ -111,6 +117,7 @@ typedef union ef_epilogue_params {
     ef_gating gated, gate_gradient;
     ef_loss_params loss, loss_gradient;
     ef_rotation_params rotation;
+    ef_sampling_params sampling;
 } ef_epilogue_params;
 
 enum {

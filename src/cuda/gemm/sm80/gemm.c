@@ -5,7 +5,8 @@
 #include "cuda/runtime/context.h"
 
 extern ef_cuda_image ef_image_gemm_sm80_ops, ef_image_gemm_sm80_gated,
-    ef_image_gemm_sm80_gate_gradient, ef_image_gemm_sm80_loss, ef_image_gemm_sm80_loss_gradient;
+    ef_image_gemm_sm80_gate_gradient, ef_image_gemm_sm80_loss, ef_image_gemm_sm80_loss_gradient,
+    ef_image_gemm_sm80_sampling;
 extern ef_cuda_image ef_image_gemm_sm80_grouped_ops, ef_image_gemm_sm80_grouped_gated,
     ef_image_gemm_sm80_grouped_gate_gradient;
 
@@ -45,6 +46,7 @@ static variant variants[] = {
     EF_SM80_GATE_GRADIENT_TILES(PAIR)
     EF_SM80_LOSS_TILES(PAIR)
     EF_SM80_LOSS_GRADIENT_TILES(PAIR)
+    EF_SM80_SAMPLING_TILES(SINGLE)
     EF_SM80_GROUPED_OPS_TILES(GROUPED_SINGLE)
     EF_SM80_GROUPED_GATED_TILES(GROUPED_SINGLE)
     EF_SM80_GROUPED_GATE_GRADIENT_TILES(GROUPED_PAIR)

@@ -5,8 +5,8 @@
 #include "cuda/gemm/epilogue/parameters.h"
 #include "cuda/gemm/parameters.h"
 
-/* X(epilogue, tile M, tile N, tile K, stages) for each tile that an epilogue is built with. `ops`
- * and `gated` read the dtype at run time, and the others are built for bf16 and for f16.
+/* X(epilogue, tile M, tile N, tile K, stages) for each tile that an epilogue is built with. `ops`,
+ * `gated` and `sampling` read the dtype at run time, and the others are built for bf16 and for f16.
  *
  * A multiprocessor with 100 KB holds two CTAs of the high tiles, and one multiplies while the other
  * runs its epilogue. The low tiles only stream B, so one CTA keeps twice as much in flight. */
@@ -15,6 +15,7 @@
 #define EF_SM80_GATE_GRADIENT_TILES(X) X(gate_gradient, 128, 128, 32, 3)
 #define EF_SM80_LOSS_TILES(X) X(loss, 128, 128, 32, 3)
 #define EF_SM80_LOSS_GRADIENT_TILES(X) X(loss_gradient, 128, 128, 32, 3)
+#define EF_SM80_SAMPLING_TILES(X) X(sampling, 32, 128, 64, 4) X(sampling, 128, 128, 32, 3)
 #define EF_SM80_GROUPED_OPS_TILES(X) X(ops, 128, 128, 32, 3)
 #define EF_SM80_GROUPED_GATED_TILES(X) X(gated, 128, 128, 32, 3)
 #define EF_SM80_GROUPED_GATE_GRADIENT_TILES(X) X(gate_gradient, 128, 128, 32, 3)

@@ -11,7 +11,7 @@
 extern ef_cuda_image ef_image_gemm_sm90_bias, ef_image_gemm_sm90_exp, ef_image_gemm_sm90_softmax,
     ef_image_gemm_sm90_ops, ef_image_gemm_sm90_gated, ef_image_gemm_sm90_gate_gradient;
 extern ef_cuda_image ef_image_gemm_sm90_loss, ef_image_gemm_sm90_loss_gradient,
-    ef_image_gemm_sm90_totals, ef_image_gemm_sm90_rotation;
+    ef_image_gemm_sm90_totals, ef_image_gemm_sm90_rotation, ef_image_gemm_sm90_sampling;
 extern ef_cuda_image ef_image_gemm_sm90_grouped_bias, ef_image_gemm_sm90_grouped_ops,
     ef_image_gemm_sm90_grouped_gated, ef_image_gemm_sm90_grouped_gate_gradient;
 
@@ -46,6 +46,7 @@ static variant variants[] = {
     EF_SM90_GATED_TILES(SINGLE)
     EF_SM90_GATE_GRADIENT_TILES(PAIR)
     EF_SM90_ROTATION_TILES(PAIR)
+    EF_SM90_SAMPLING_TILES(SINGLE)
 };
 static variant grouped_variants[] = {
     EF_SM90_GROUPED_BIAS_TILES(GROUPED_PAIR)

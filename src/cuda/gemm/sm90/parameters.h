@@ -37,8 +37,9 @@ enum {
                                                      : 0))
 
 /* X(epilogue, tile M, tile N) for each tile that an epilogue is built with. Each is built for bf16
- * and for f16, except that `ops`, `totals` and `gated` read the dtype at run time. Epilogues that
- * interpret ops or gates have no registers to spare for the 192 accumulators of a 128 x 192 tile.
+ * and for f16, except that `ops`, `totals`, `gated` and `sampling` read the dtype at run time.
+ * Epilogues that interpret ops or gates have no registers to spare for the 192 accumulators of a
+ * 128 x 192 tile.
  */
 #define EF_SM90_BIAS_TILES(X)                                                                      \
     X(bias, 64, 128) X(bias, 128, 128) X(bias, 128, 192) X(bias, 192, 128) X(bias, 128, 256)
@@ -52,6 +53,7 @@ enum {
 #define EF_SM90_GATED_TILES(X) X(gated, 64, 128) X(gated, 128, 128)
 #define EF_SM90_GATE_GRADIENT_TILES(X) X(gate_gradient, 128, 128)
 #define EF_SM90_ROTATION_TILES(X) X(rotation, 128, 128)
+#define EF_SM90_SAMPLING_TILES(X) X(sampling, 64, 128) X(sampling, 128, 128)
 #define EF_SM90_GROUPED_BIAS_TILES(X) X(bias, 128, 192) X(bias, 128, 256)
 #define EF_SM90_GROUPED_OPS_TILES(X) X(ops, 128, 128)
 #define EF_SM90_GROUPED_GATED_TILES(X) X(gated, 128, 128)

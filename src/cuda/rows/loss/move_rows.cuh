@@ -3,6 +3,7 @@
 #ifndef EF_CUDA_ROWS_LOSS_MOVE_ROWS_CUH
 #define EF_CUDA_ROWS_LOSS_MOVE_ROWS_CUH
 
+#include "cuda/common/alarm.cuh"
 #include "cuda/common/operands.cuh"
 #include "cuda/rows/loss/scores.cuh"
 
@@ -55,13 +56,18 @@ __device__ __forceinline__ void move_rows(const ef_row_move &move) {
         *move.live =
             clamp_count(max(*move.all_live - move.first_row, int64_t(EF_LIVE_ROWS)), move.rows);
     if (i >= move.rows) return;
-    const int64_t token = move.order[i];
+    int64_t token = ef_moved_token(&move, i);
+    const bool is_bad = move.lookup.indices.dtype && uint64_t(token) >= move.lookup.limit;
+    if (is_bad) {
+        raise_alarm(move.lookup.alarm, EF_BAD_LABEL, "every index is a row of its embedding");
+        token = -1;
+    }
     if (token < 0 ? move.scatters : move.only_clears) return;
     const ef_matrix source =
         token < 0 ? ef_matrix{} : row_of(move.source, move.scatters ? i : token);
     const ef_matrix destination = row_of(move.destination, move.scatters ? token : i);
     const TargetTerm target(move.target, i, token);
-    const ef_real own = token < 0 ? 0 : ef_row_scale(&move, i) / target.divisor;
+    const ef_real own = is_bad ? NAN : token < 0 ? 0 : ef_row_scale(&move, i) / target.divisor;
     const ef_real upstream =
         token < 0 ? 0 : ef_token_scale(&move, i) / (move.unit ? *move.unit : 1);
 

@@ -57,6 +57,6 @@ void ef_cuda_move_rows(ef_call *call, const ef_row_move *move) {
     enum { WARPS_TO_FILL = 4096 };
     const int64_t row_warps = ef_min(ef_divide_up(move->columns, EF_CHUNK << EF_WARP_BITS),
                                      WARPS_TO_FILL / ef_max(move->rows, 1));
-    ef_cuda_launch(call, &kernels[move->destination.dtype == EF_F64],
-                   warp_for_each(move->rows * ef_max(row_warps, 1)), move);
+    const bool is_f64 = move->source.dtype == EF_F64 || move->destination.dtype == EF_F64;
+    ef_cuda_launch(call, &kernels[is_f64], warp_for_each(move->rows * ef_max(row_warps, 1)), move);
 }
