@@ -2,7 +2,8 @@
 #
 #   make                 the library, the C tests and the examples
 #   make run [TEXT=...]  train a small transformer on a text file
-#   make generate        answer PROMPT="..." from C, with a pretrained model or MODEL=...
+#   make generate        answer PROMPT="..." from C, with a pretrained model or MODEL=...;
+#                        DEVICE=cuda runs it on a GPU, and TEMPERATURE=0.8 samples
 #   make test            the C and Python tests
 #   make test-packages   install with CMake and pip, and use the result; ARGS=--full for every way
 #   make test-emulated   the C tests on other processors, under qemu; ARGS=--full for all of them
@@ -16,6 +17,8 @@ VENV ?= .venv
 JOBS ?= $(shell nproc)
 TEXT ?= README.md docs/*.md include/epifuse.h
 PROMPT = What is a transformer?
+DEVICE = cpu
+TEMPERATURE = 0
 
 # A file's name or a prompt may hold any character, so these reach the shell unexpanded, and no
 # other make.
@@ -50,11 +53,14 @@ run:
 	if [ -e "$$text" ]; then set -- "$$text"; else set -- $$text; fi; \
 	$(BUILD)/cpu-only/examples/byte_model "$$@"
 
+ON_CUDA = $(filter cuda,$(DEVICE))
+GENERATE_BUILD = $(BUILD)$(if $(ON_CUDA),,/cpu-only)
 generate:
-	@$(MAKE) BUILD=$(BUILD)/cpu-only CMAKE_FLAGS=-DEPIFUSE_CUDA=OFF TARGETS=generate
+	@$(MAKE) BUILD=$(GENERATE_BUILD) $(if $(ON_CUDA),,CMAKE_FLAGS=-DEPIFUSE_CUDA=OFF) TARGETS=generate
 	@$(PROVIDE) generate
 	@$(VENV)/bin/python examples/generate.py $${MODEL_AS_GIVEN:+"--model=$$MODEL_AS_GIVEN"} \
-	    -- $(BUILD)/cpu-only/examples/generate "$$PROMPT_AS_GIVEN"
+	    --device="$(DEVICE)" --temperature="$(TEMPERATURE)" \
+	    -- $(GENERATE_BUILD)/examples/generate "$$PROMPT_AS_GIVEN"
 
 # Two processes share the Python tests, file by file, so idle threads must not spin.
 test:

@@ -29,12 +29,12 @@ def save_random_model(folder: str) -> str:
     return folder
 
 
-def decode(folder: str) -> tuple[float, float]:
+def decode(folder: str, device: str = "cpu") -> tuple[float, float]:
     """Tokens per second, and the bytes of weights that they read per second."""
     program = Path(epifuse.__file__).parents[2] / "examples" / "generate"
     if not program.exists():
         raise SystemExit(f"{program} is not built; it needs cJSON")
-    command = [str(program), folder, str(NEW_TOKENS), *["1"] * PROMPT]
+    command = [str(program), "--device", device, folder, str(NEW_TOKENS), *["1"] * PROMPT]
     said = subprocess.run(command, capture_output=True, text=True, check=False).stderr
     rates = re.search(r"answer: (\S+) tokens/s, which is (\S+) GB/s", said)
     if not rates:
@@ -45,15 +45,18 @@ def decode(folder: str) -> tuple[float, float]:
 def main(words: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench example", description=__doc__)
     parser.add_argument("--model", metavar="FOLDER", help="in place of SmolLM2's shape; no mark")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda has no mark")
     arguments = parser.parse_args(words)
     torch.set_num_threads(epifuse.info().devices["cpu"].processors)
+    device = arguments.device
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.model or save_random_model(scratch)
-        rounds = [(*decode(folder), measure_copy("cpu", None)) for _ in range(ROUNDS)]
+        rounds = [(*decode(folder, device), measure_copy(device, None)) for _ in range(ROUNDS)]
     tokens, rate, copy = map(statistics.median, zip(*rounds, strict=True))
+    has_mark = device == "cpu" and not arguments.model
     verdict = f"; {MARK:.0%}: {format_outcome(rate >= MARK * copy)}"
     print(
         f"{tokens:.0f} tokens/s, {rate / 1e9:.1f} GB/s of weights, "
-        f"{rate / copy:.0%} of a copy{'' if arguments.model else verdict}"
+        f"{rate / copy:.0%} of a copy{verdict if has_mark else ''}"
     )
     return 0

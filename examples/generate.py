@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -48,6 +49,9 @@ def main() -> int:
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a folder"
     )
     parser.add_argument("--tokens", type=int, default=256, help="the most in the answer")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--temperature", type=float, default=0, help="0 takes the likeliest tokens")
+    parser.add_argument("--seed", type=int, default=random.getrandbits(30), help="of the draws")
     arguments = parser.parse_args()
     try:
         folder = find_folder(arguments.model)
@@ -59,7 +63,8 @@ def main() -> int:
     if not given:
         raise SystemExit("generate: the prompt is empty")
 
-    command = [arguments.program, *map(str, (folder, arguments.tokens, *given))]
+    options = [f"--{name}={vars(arguments)[name]}" for name in ("device", "temperature", "seed")]
+    command = [arguments.program, *options, "--", *map(str, (folder, arguments.tokens, *given))]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as run:

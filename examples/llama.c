@@ -14,18 +14,32 @@ typedef struct layer {
     ef_tensor keys, values; /* [1, key heads, capacity, head_dim] */
 } layer;
 
+/* All that changes from step to step. It is read on the device, so one graph serves every token. */
+typedef struct step {
+    int32_t tokens[CHUNK], positions[CHUNK];
+    int32_t length; /* of the text, with these */
+} step;
+
 struct llama {
+    device on;
+    void *graph;                       /* of `decode`, if the device has graphs */
     const ef_tensor *embedding, *head; /* [words, width] */
     ef_norm_layer last_norm;
     layer *layers;
     int64_t layer_count, head_dim;
     double weight_bytes;
 
-    ef_tensor cos, sin;  /* f32 [capacity, head_dim] */
-    ef_tensor positions; /* i32 [capacity]: 0, 1, 2 and so on */
-    ef_tensor embedded;  /* [1, CHUNK, width], in the weights' dtype */
-    ef_tensor stream;    /* the same in f32 */
-    int32_t length;      /* of the text so far */
+    ef_number temperature;
+    int32_t length; /* of the text so far */
+
+    /* On the device. */
+    step *step;
+    ef_tensor all_turns;  /* f32 [capacity, 2 head_dim]: each position's cosines, and its sines */
+    ef_tensor turns;      /* [CHUNK, 2 head_dim]: those of the step */
+    ef_tensor stream;     /* f32 [1, CHUNK, width] */
+    ef_tensor features;   /* [1, width], in the head's dtype */
+    ef_tensor state;      /* i64 [2]: the seed, and the number of draws so far */
+    ef_tensor prediction; /* i32 [1] */
 };
 
 static void check(ef_status status) {
@@ -75,7 +89,7 @@ static double stretched(const cJSON *rope, double frequency) {
     return frequency * (kept + (1 - kept) / number(rope, "factor", NAN));
 }
 
-static void fill_tables(const llama *model, const cJSON *config) {
+static ef_tensor find_turns(const cJSON *config, int64_t capacity, int64_t size) {
     const cJSON *rope = cJSON_GetObjectItem(config, "rope_scaling");
     if (!cJSON_IsObject(rope)) rope = cJSON_GetObjectItem(config, "rope_parameters");
     const char *kind = text(rope, "rope_type", text(rope, "type", "default"));
@@ -83,16 +97,17 @@ static void fill_tables(const llama *model, const cJSON *config) {
         fail("rope_type is %s, and not default or llama3", kind);
     const double theta = number(rope, "rope_theta", number(config, "rope_theta", 10000));
 
-    const int64_t size = model->head_dim;
-    float *cosines = model->cos.data, *sines = model->sin.data;
+    float *cosines = allocate((size_t)capacity, 2 * (size_t)size * sizeof *cosines);
+    float *sines = cosines + size;
     for (int64_t j = 0; j < size; j++) {
         double frequency = pow(theta, -(double)(2 * j % size) / (double)size);
         if (is(kind, "llama3")) frequency = stretched(rope, frequency);
-        for (int64_t position = 0; position < model->cos.shape[0]; position++) {
-            cosines[position * size + j] = (float)cos((double)position * frequency);
-            sines[position * size + j] = (float)sin((double)position * frequency);
+        for (int64_t position = 0; position < capacity; position++) {
+            cosines[2 * position * size + j] = (float)cos((double)position * frequency);
+            sines[2 * position * size + j] = (float)sin((double)position * frequency);
         }
     }
+    return EF_TENSOR(cosines, EF_F32, EF_CPU, capacity, 2 * size);
 }
 
 /* ---- Tensors --------------------------------------------------------------------------------- */
@@ -105,12 +120,19 @@ static size_t bytes_of(const ef_tensor *tensor) {
     return bytes;
 }
 
-static ef_tensor with_memory(ef_tensor tensor) {
-    tensor.data = allocate(bytes_of(&tensor), 1);
+static ef_tensor with_memory(const device *on, ef_tensor tensor) {
+    tensor.device = on->id;
+    tensor.data = on->allocate(bytes_of(&tensor));
     return tensor;
 }
 
-#define NEW_TENSOR(dtype, ...) with_memory(EF_TENSOR(NULL, dtype, EF_CPU, __VA_ARGS__))
+#define NEW_TENSOR(on, dtype, ...) with_memory(on, EF_TENSOR(NULL, dtype, EF_CPU, __VA_ARGS__))
+
+static ef_tensor copied_to(const device *on, ef_tensor tensor) {
+    const ef_tensor copy = with_memory(on, tensor);
+    on->upload(on, copy.data, tensor.data, bytes_of(&tensor));
+    return copy;
+}
 
 static const ef_tensor *find_matrix(const checkpoint *files, const char *prefix) {
     const ef_tensor *weight = find_tensor(files, prefix, ".weight", true);
@@ -157,15 +179,111 @@ static layer find_layer(llama *model, const checkpoint *files, int64_t i, int64_
         .down = find_projection(model, files, name_in_layer(i, "mlp.down_proj")),
     };
     const int64_t key_heads = own.k.weight->shape[0] / model->head_dim;
-    own.keys = NEW_TENSOR(model->embedding->dtype, 1, key_heads, capacity, model->head_dim);
-    own.values = with_memory(own.keys);
+    own.keys =
+        NEW_TENSOR(&model->on, model->embedding->dtype, 1, key_heads, capacity, model->head_dim);
+    own.values = with_memory(&model->on, own.keys);
     return own;
 }
 
-llama *open_llama(const checkpoint *files, int64_t capacity) {
+/* ---- Running --------------------------------------------------------------------------------- */
+
+static ef_tensor slice(const ef_tensor *tensor, int64_t axis, int64_t start, int64_t count) {
+    ef_tensor view;
+    check(ef_slice(tensor, axis, start, count, 1, &view));
+    return view;
+}
+
+/* Leaves the tokens' features in the stream, and their keys and values in the caches. */
+static void run_layers(const llama *model, int64_t count) {
+    const ef_exec *exec = &model->on.exec;
+    const ef_tensor tokens = EF_TENSOR(model->step->tokens, EF_I32, model->on.id, 1, count);
+    const ef_tensor positions = EF_TENSOR(model->step->positions, EF_I32, model->on.id, count);
+    const ef_tensor length = EF_TENSOR(&model->step->length, EF_I32, model->on.id, 1);
+    const ef_tensor stream = slice(&model->stream, 1, 0, count);
+    const ef_tensor turns = slice(&model->turns, 0, 0, count);
+    const ef_tensor cos = slice(&turns, 1, 0, model->head_dim);
+    const ef_tensor sin = slice(&turns, 1, model->head_dim, model->head_dim);
+    check(ef_embedding(
+        EF_ARGS(ef_embedding_args, .indices = &tokens, .weight = model->embedding, .y = &stream),
+        exec));
+    check(ef_embedding(
+        EF_ARGS(ef_embedding_args, .indices = &positions, .weight = &model->all_turns, .y = &turns),
+        exec));
+
+    const ef_dtype dtype = model->embedding->dtype;
+    for (const layer *own = model->layers; own < model->layers + model->layer_count; own++) {
+        const bool has_head_norms = own->q_norm.weight;
+        check(ef_attention_block(
+            EF_ARGS(ef_attention_block_args, .x = &stream, .y = &stream, .dtype = dtype,
+                    .norm_before = &own->attention_norm, .q = &own->q, .k = &own->k, .v = &own->v,
+                    .output = &own->output, .head_dim = model->head_dim,
+                    .q_norm = has_head_norms ? &own->q_norm : NULL,
+                    .k_norm = has_head_norms ? &own->k_norm : NULL, .cos = &cos, .sin = &sin,
+                    .key_cache = &own->keys, .value_cache = &own->values, .positions = &positions,
+                    .key_lengths = &length, .bottom_right = 1),
+            exec));
+        check(ef_mlp_block(EF_ARGS(ef_mlp_block_args, .x = &stream, .y = &stream, .dtype = dtype,
+                                   .norm_before = &own->mlp_norm, .gate = &own->gate,
+                                   .up = &own->up, .down = &own->down, .activation = EF_SILU),
+                           exec));
+    }
+}
+
+/* The head chooses the token without storing the logits, and advances the state itself. */
+static void predict(const llama *model, int64_t row) {
+    const ef_tensor *state = model->temperature.given ? &model->state : NULL;
+    ef_tensor last;
+    check(ef_select(&model->stream, 1, row, &last));
+    check(
+        ef_norm(EF_ARGS(ef_norm_args, .x = &last, .norm = &model->last_norm, .y = &model->features),
+                &model->on.exec));
+    check(ef_linear_sample(EF_ARGS(ef_linear_sample_args, .x = &model->features,
+                                   .weight = model->head, .state = state, .next_state = state,
+                                   .temperature = model->temperature,
+                                   .prediction = &model->prediction),
+                           &model->on.exec));
+}
+
+static void decode(const void *model) {
+    run_layers(model, 1);
+    predict(model, 0);
+}
+
+static void start_step(llama *model, const int32_t *tokens, int64_t count) {
+    const int64_t words = model->embedding->shape[0];
+    step next = {.length = model->length};
+    for (int64_t i = 0; i < count; i++) {
+        if (tokens[i] >= words)
+            fail("token %d is not among the model's %" PRId64, tokens[i], words);
+        next.tokens[i] = tokens[i];
+        next.positions[i] = next.length++;
+    }
+    model->length = next.length;
+    model->on.upload(&model->on, model->step, &next, sizeof next);
+}
+
+int32_t read_tokens(llama *model, const int32_t *tokens, int64_t count) {
+    for (; count > CHUNK; tokens += CHUNK, count -= CHUNK) {
+        start_step(model, tokens, CHUNK);
+        run_layers(model, CHUNK);
+    }
+    start_step(model, tokens, count);
+    if (count == 1 && model->graph) {
+        model->on.replay(&model->on, model->graph);
+    } else {
+        run_layers(model, count);
+        predict(model, count - 1);
+    }
+    int32_t token = 0;
+    model->on.download(&model->on, &token, model->prediction.data, sizeof token);
+    if (token < 0) fail("the model's logits are not finite");
+    return token;
+}
+
+/* ---- Opening --------------------------------------------------------------------------------- */
+
+static void find_weights(llama *model, const checkpoint *files, int64_t capacity) {
     const cJSON *config = files->config;
-    check_type(config, capacity);
-    llama *model = allocate(1, sizeof *model);
     const bool is_tied = cJSON_IsTrue(cJSON_GetObjectItem(config, "tie_word_embeddings"));
     model->embedding = find_matrix(files, "model.embed_tokens");
     model->head = is_tied ? model->embedding : find_matrix(files, "lm_head");
@@ -179,82 +297,30 @@ llama *open_llama(const checkpoint *files, int64_t capacity) {
     model->layers = allocate((size_t)model->layer_count, sizeof *model->layers);
     for (int64_t i = 0; i < model->layer_count; i++)
         model->layers[i] = find_layer(model, files, i, capacity);
+}
 
-    model->cos = NEW_TENSOR(EF_F32, capacity, model->head_dim);
-    model->sin = with_memory(model->cos);
-    fill_tables(model, config);
-    model->positions = NEW_TENSOR(EF_I32, capacity);
-    for (int32_t i = 0; i < capacity; i++) ((int32_t *)model->positions.data)[i] = i;
-    model->embedded = NEW_TENSOR(model->embedding->dtype, 1, CHUNK, model->embedding->shape[1]);
-    model->stream = NEW_TENSOR(EF_F32, 1, CHUNK, model->embedding->shape[1]);
+llama *open_llama(checkpoint *files, device on, int64_t capacity, sampling choice) {
+    check_type(files->config, capacity);
+    for (size_t i = 0; on.id != EF_CPU && i < files->count; i++)
+        files->tensors[i].tensor = copied_to(&on, files->tensors[i].tensor);
+    llama *model = allocate(1, sizeof *model);
+    model->on = on;
+    model->temperature = (ef_number){choice.temperature, choice.temperature > 0};
+    find_weights(model, files, capacity);
+
+    const int64_t width = model->embedding->shape[1];
+    const ef_tensor turns = find_turns(files->config, capacity, model->head_dim);
+    model->all_turns = copied_to(&on, turns);
+    free(turns.data);
+    model->step = on.allocate(sizeof *model->step);
+    model->turns = NEW_TENSOR(&on, EF_F32, CHUNK, 2 * model->head_dim);
+    model->stream = NEW_TENSOR(&on, EF_F32, 1, CHUNK, width);
+    model->features = NEW_TENSOR(&on, model->head->dtype, 1, width);
+    int64_t state[] = {choice.seed, 0};
+    model->state = copied_to(&on, EF_TENSOR(state, EF_I64, EF_CPU, 2));
+    model->prediction = NEW_TENSOR(&on, EF_I32, 1);
+    if (on.capture) model->graph = on.capture(&on, decode, model);
     return model;
 }
 
 double weight_bytes(const llama *model) { return model->weight_bytes; }
-
-/* ---- Running --------------------------------------------------------------------------------- */
-
-static ef_tensor slice(const ef_tensor *tensor, int64_t axis, int64_t start, int64_t count) {
-    ef_tensor view;
-    check(ef_slice(tensor, axis, start, count, 1, &view));
-    return view;
-}
-
-static ef_tensor embed(const llama *model, const int32_t *tokens, int64_t count) {
-    const int64_t words = model->embedding->shape[0];
-    for (int64_t i = 0; i < count; i++) {
-        if (tokens[i] >= words)
-            fail("token %d is not among the model's %" PRId64, tokens[i], words);
-        const ef_tensor row = slice(model->embedding, 0, tokens[i], 1);
-        memcpy(slice(&model->embedded, 1, i, 1).data, row.data, bytes_of(&row));
-    }
-    return slice(&model->embedded, 1, 0, count);
-}
-
-/* Leaves the tokens' features in the stream, and their keys and values in the caches. */
-static void run_layers(llama *model, const int32_t *tokens, int64_t count) {
-    const ef_tensor embedded = embed(model, tokens, count),
-                    stream = slice(&model->stream, 1, 0, count);
-    const ef_tensor cos = slice(&model->cos, 0, model->length, count);
-    const ef_tensor sin = slice(&model->sin, 0, model->length, count);
-    const ef_tensor positions = slice(&model->positions, 0, model->length, count);
-    const ef_tensor length = EF_TENSOR(&model->length, EF_I32, EF_CPU, 1);
-    model->length += (int32_t)count;
-    for (const layer *own = model->layers; own < model->layers + model->layer_count; own++) {
-        const bool has_head_norms = own->q_norm.weight;
-        check(ef_attention_block(
-            EF_ARGS(ef_attention_block_args, .x = own == model->layers ? &embedded : &stream,
-                    .y = &stream, .dtype = embedded.dtype, .norm_before = &own->attention_norm,
-                    .q = &own->q, .k = &own->k, .v = &own->v, .output = &own->output,
-                    .head_dim = model->head_dim, .q_norm = has_head_norms ? &own->q_norm : NULL,
-                    .k_norm = has_head_norms ? &own->k_norm : NULL, .cos = &cos, .sin = &sin,
-                    .key_cache = &own->keys, .value_cache = &own->values, .positions = &positions,
-                    .key_lengths = &length, .bottom_right = 1),
-            NULL));
-        check(ef_mlp_block(EF_ARGS(ef_mlp_block_args, .x = &stream, .y = &stream,
-                                   .dtype = embedded.dtype, .norm_before = &own->mlp_norm,
-                                   .gate = &own->gate, .up = &own->up, .down = &own->down,
-                                   .activation = EF_SILU),
-                           NULL));
-    }
-}
-
-/* The fused head finds the likeliest word without storing the logits. */
-static int32_t predict(const llama *model, int64_t row) {
-    int32_t word = 0;
-    const ef_tensor prediction = EF_TENSOR(&word, EF_I32, EF_CPU, 1);
-    ef_tensor features;
-    check(ef_select(&model->stream, 1, row, &features));
-    check(ef_norm(EF_ARGS(ef_norm_args, .x = &features, .norm = &model->last_norm, .y = &features),
-                  NULL));
-    check(ef_linear_cross_entropy(EF_ARGS(ef_linear_cross_entropy_args, .x = &features,
-                                          .weight = model->head, .prediction = &prediction),
-                                  NULL));
-    return word;
-}
-
-int32_t read_tokens(llama *model, const int32_t *tokens, int64_t count) {
-    for (; count > CHUNK; tokens += CHUNK, count -= CHUNK) run_layers(model, tokens, CHUNK);
-    run_layers(model, tokens, count);
-    return predict(model, count - 1);
-}

@@ -4,13 +4,20 @@
 #define LLAMA_H
 
 #include "checkpoint.h"
+#include "device.h"
 
 typedef struct llama llama;
 
-/* With a cache for so many tokens. */
-llama *open_llama(const checkpoint *files, int64_t capacity);
+/* How the next token is chosen. A temperature of 0 takes the likeliest. */
+typedef struct sampling {
+    double temperature;
+    int64_t seed;
+} sampling;
 
-/* Appends tokens to the text so far, and gives the likeliest to follow them. */
+/* With a cache for so many tokens. It moves the checkpoint's tensors to the device. */
+llama *open_llama(checkpoint *files, device on, int64_t capacity, sampling choice);
+
+/* Appends tokens to the text so far, and gives one to follow them. */
 int32_t read_tokens(llama *model, const int32_t *tokens, int64_t count);
 
 /* Of the weights that each token reads. */

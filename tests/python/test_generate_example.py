@@ -22,28 +22,29 @@ LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 
 
-def make(kind="llama", **settings):
+def make(kind="llama", spread=0.25, **settings):
     """Its weights are large enough for every part to decide tokens."""
     config = transformers.AutoConfig.for_model(kind, **(SIZES | settings))
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
-        torch.nn.init.normal_(parameter, 1.0 * ("norm" in name), 0.25)
+        torch.nn.init.normal_(parameter, 1.0 * ("norm" in name), spread)
     return model.eval()
 
 
-def run(folder, count, *prompt):
-    words = map(str, (folder, count, *prompt))
+def run(folder, count, *prompt, **options):
+    flags = (f"--{name}={value}" for name, value in options.items())
+    words = map(str, (*flags, folder, count, *prompt))
     return subprocess.run([PROGRAM, *words], capture_output=True, text=True)
 
 
-def answer(folder, count, *prompt):
-    result = run(folder, count, *prompt)
+def answer(folder, count, *prompt, **options):
+    result = run(folder, count, *prompt, **options)
     assert result.returncode == 0, result.stderr
     return [*map(int, result.stdout.split())]
 
 
-def refusal(folder, *prompt):
-    result = run(folder, 4, *(prompt or (1, 2)))
+def refusal(folder, *prompt, **options):
+    result = run(folder, 4, *(prompt or (1, 2)), **options)
     assert (result.returncode, result.stdout) == (1, "")
     return result.stderr
 
@@ -76,12 +77,50 @@ def folder(tmp_path):
         ("qwen3", {"head_dim": 16}),
     ],
 )
-def test_tokens_are_those_of_transformers(tmp_path, kind, settings, length):
+def test_tokens_are_those_of_transformers(tmp_path, kind, settings, length, device):
     model, prompt = make(kind, **settings), torch.randint(WORDS, (length,)).tolist()
     model.save_pretrained(tmp_path)
-    tokens = answer(tmp_path, 20, *prompt)
+    tokens = answer(tmp_path, 20, *prompt, device=device)
     assert len(tokens) == 20
     assert_greedy(model, prompt, tokens, 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+def test_half_precision(tmp_path, kind, device):
+    """In sizes that a GPU's tuned kernels take, and with a spread of the logits of about 1."""
+    model = make(kind, 0.06, hidden_size=256, intermediate_size=320, head_dim=64).half()
+    model.save_pretrained(tmp_path)
+    prompt = torch.randint(WORDS, (300,)).tolist()
+    tokens = answer(tmp_path, 40, *prompt, device=device)
+    assert len(tokens) == 40
+    assert_greedy(model, prompt, tokens, 0.02)
+
+
+def test_sampling(tmp_path, device):
+    """The layers add nothing and all tokens look alike, so the draws are of one distribution."""
+    model = make(vocab_size=8, num_hidden_layers=1).requires_grad_(False)
+    model.model.embed_tokens.weight[:] = model.model.embed_tokens.weight[0].clone()
+    model.model.layers[0].self_attn.o_proj.weight.zero_()
+    model.model.layers[0].mlp.down_proj.weight.zero_()
+    model.save_pretrained(tmp_path)
+    tokens = answer(tmp_path, 2000, 1, device=device, temperature=2, seed=5)
+    expected = 2000 * (model(torch.tensor([[1]])).logits[0, 0] / 2).softmax(0)
+    counts = torch.tensor(tokens).bincount(minlength=8)
+    assert ((counts - expected) ** 2 / expected).sum() < 30  # chi-squared, of 7 degrees
+    assert answer(tmp_path, 50, 1, temperature=2, seed=5) == tokens[:50]  # on the CPU
+    assert answer(tmp_path, 50, 1, device=device, temperature=2, seed=6) != tokens[:50]
+
+
+def test_logits_that_are_not_finite(tmp_path, device):
+    model = make().requires_grad_(False)
+    model.lm_head.weight[5, 5] = torch.nan
+    model.save_pretrained(tmp_path)
+    assert "not finite" in refusal(tmp_path, device=device)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is one")
+def test_without_a_gpu(folder):
+    assert "no GPU: " in refusal(folder, device="cuda")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU machine need not reach the hub")
@@ -161,6 +200,9 @@ def test_bad_arguments(folder):
     assert "config.json: No such file" in refusal(folder / "absent")
     assert f"token {WORDS} is not among" in refusal(folder, WORDS)
     assert "-1 is not a whole number" in refusal(folder, -1)
+    assert "not cpu or cuda" in refusal(folder, device="tpu")
+    assert "nan is not a temperature" in refusal(folder, temperature="nan")
+    assert "usage: " in refusal(folder, heat=1)
     (folder / "config.json").write_text("{}", "utf-16")
     assert "not a JSON object in UTF-8" in refusal(folder)
 
