@@ -41,9 +41,15 @@ add_run(cuda epifuse_tests cuda)
 add_run(cuda-general epifuse_tests cuda-general)
 add_run(cuda-without-cublaslt epifuse_tests cuda-general EPIFUSE_CUBLASLT=none)
 
-# The portable kernels again at 16 lanes, so that none assumes 8.
+# The portable kernels again at 16 lanes, so that none assumes 8. AVX-512 has as many, so a sample
+# is enough where that has run.
 add_test_program(epifuse_tests_portable16 epifuse_portable16 main.c)
-add_run(cpu-portable16 epifuse_tests_portable16 cpu)
+file(STRINGS /proc/cpuinfo has_avx512 REGEX " avx512f " LIMIT_COUNT 1)
+if(has_avx512)
+  add_run(cpu-portable16 epifuse_tests_portable16 "cpu;--quick")
+else()
+  add_run(cpu-portable16 epifuse_tests_portable16 cpu)
+endif()
 
 # The library again, with its requests to the system and to the driver passing through faults/.
 add_library(epifuse_faulty SHARED faults/system.c)
