@@ -16,9 +16,10 @@ template <ef_epilogue_kind Kind, int TileM, int TileN, int TileK, int Stages> st
     static constexpr bool m_major_a = EF_SM80_TAKES_M_MAJOR_A(Kind, TileM);
     static constexpr int b_parts = paired_b || pieces ? TileN / EF_SM80_PANEL : 1;
 
-    // The warps of a low tile split its columns, so that all four tensor cores have work.
+    // The warps of a low tile split its columns, so that all four tensor cores have work. Those of
+    // a high one each take a square, for which they read least from shared memory.
     static constexpr bool is_low = TileM < 64;
-    static constexpr int warps_m = is_low ? 1 : 4, warps_n = 4 / warps_m;
+    static constexpr int warps_m = is_low ? 1 : 2, warps_n = 4 / warps_m;
     static constexpr int row_fragments = TileM / 16 / warps_m,
                          column_fragments = TileN / 16 / warps_n;
     using Tile = OutputTile<is_low ? 1 : TileM / 64, TileN, TileN, StagedStore<TileN>>;
@@ -100,13 +101,12 @@ struct MmaKernel {
                 multiply<Config::m_major_a>(params, work, end, shared_address(shared), sums);
             else
                 multiply<false>(params, work, end, shared_address(shared), sums);
-            if constexpr (!Config::is_low) {
-                finish(params, epilogue_params, work, shared, sums);
-            } else {
-                typename Tile::Accumulators accumulators;
+            typename Tile::Accumulators accumulators;
+            if constexpr (Config::is_low)
                 gather_rows<Config>(sums, reinterpret_cast<float4 *>(shared), accumulators);
-                finish(params, epilogue_params, work, shared, accumulators);
-            }
+            else
+                exchange_rows<Config>(sums, reinterpret_cast<float4 *>(shared), accumulators);
+            finish(params, epilogue_params, work, shared, accumulators);
             __syncthreads();
         }
     }

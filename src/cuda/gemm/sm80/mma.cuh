@@ -7,7 +7,9 @@
 #include "cuda/gemm/epilogue/tile.cuh"
 #include "cuda/gemm/sm80/stage.cuh"
 
-// The warps form a grid, and are dealt the tile's fragments of 16 x 16 in turn along both axes.
+// The warps form a grid, and are dealt the tile's fragments of 16 x 16 in turn along N. In a low
+// tile each has all the rows. In a high one it has two fragments of every 64 rows: first the one
+// that the epilogue wants in it, and then its neighbour's.
 template <typename Config>
 using WarpSums = float[Config::row_fragments][8 * Config::column_fragments];
 
@@ -16,18 +18,22 @@ using WarpSums = float[Config::row_fragments][8 * Config::column_fragments];
 // barrier.
 template <typename Config, typename LayoutA, typename LayoutB> struct MmaLoop {
     static constexpr int columns = Config::column_fragments, slices = Config::tile_k / 16;
-    static constexpr int steps = slices * columns, ahead = columns > 2 ? 3 : 1,
-                         stages = Config::stages;
-    uint32_t a_lane, b_lane; // the lane's line of the warp's first fragments, in the first stage
+    static constexpr int steps = slices * columns, ahead = columns / 2, stages = Config::stages;
+    // The lane's lines of the warp's first fragments, in the first stage.
+    uint32_t a_lanes[2], b_lane;
     uint32_t a[slices][Config::row_fragments][4], b[steps][4]; // of which only a few are live
 
     // mma.sync wants the quarters of A's fragment down and then along K, and B's the other way.
     __device__ __forceinline__ explicit MmaLoop(uint32_t first_stage) {
         const unsigned thread = fresh_thread(), warp = thread / 32 % 4;
         const unsigned line = thread % 8, minor = thread / 8 % 2 * 8, major = thread / 16 % 2 * 8;
-        const unsigned row = warp / Config::warps_n * 16, column = warp % Config::warps_n * 16;
-        a_lane = first_stage + (LayoutA::mn_major ? LayoutA::offset(row + minor, major + line)
-                                                  : LayoutA::offset(row + minor + line, major));
+        const unsigned column = warp % Config::warps_n * 16;
+#pragma unroll
+        for (unsigned i = 0; i < 2; i++) {
+            const unsigned row = 16 * (Config::is_low ? i : warp ^ i) + minor;
+            a_lanes[i] = first_stage + (LayoutA::mn_major ? LayoutA::offset(row, major + line)
+                                                          : LayoutA::offset(row + line, major));
+        }
         b_lane = first_stage + Config::a_bytes +
                  (LayoutB::mn_major ? LayoutB::offset(column + major, minor + line)
                                     : LayoutB::offset(column + major + line, minor));
@@ -38,7 +44,7 @@ template <typename Config, typename LayoutA, typename LayoutB> struct MmaLoop {
 #pragma unroll
         for (int i = 0; column == 0 && i < Config::row_fragments; i++)
             ldmatrix<LayoutA::mn_major>(
-                a[slice][i], stage + LayoutA::moved(a_lane, 16 * Config::warps_m * i, 16 * slice));
+                a[slice][i], stage + LayoutA::moved(a_lanes[i % 2], i / 2 * 64, 16 * slice));
         ldmatrix<LayoutB::mn_major>(
             b[step], stage + LayoutB::moved(b_lane, 16 * Config::warps_n * column, 16 * slice));
     }
@@ -100,8 +106,41 @@ template <typename Config, typename LayoutA, typename LayoutB> struct MmaLoop {
     }
 };
 
-// Epilogues want whole rows in a warp. In a low tile each warp has some columns of all rows, so the
-// sums pass through shared memory. Warps that get no rows are left with anything.
+// Epilogues want whole rows in a warp, so sums pass through shared memory. In a high tile, two
+// neighbours exchange their halves of each other's rows.
+template <typename Config>
+__device__ __forceinline__ void exchange_rows(const WarpSums<Config> &sums, float4 *shared,
+                                              typename Config::Tile::Accumulators &accumulators) {
+    static_assert(Config::warps_n == 2);
+    constexpr int blocks = Config::Tile::blocks, quads = 2 * Config::column_fragments;
+    const unsigned thread = fresh_thread();
+    const auto slot = [&](unsigned owner, int block, int quad) -> float4 & {
+        return shared[(block * quads + quad) * EF_SM80_THREADS + owner];
+    };
+#pragma unroll
+    for (int i = 0; i < blocks * quads; i++) {
+        const float *const four = sums[i / quads * 2 + 1] + i % quads * 4;
+        slot(thread ^ 32, i / quads, i % quads) = {four[0], four[1], four[2], four[3]};
+    }
+    __syncthreads();
+    const bool is_right = thread & 32;
+#pragma unroll
+    for (int i = 0; i < blocks * quads; i++) {
+        const int block = i / quads, quad = i % quads;
+        const float4 four = slot(thread, block, quad);
+        const float given[] = {four.x, four.y, four.z, four.w}, *const kept =
+                                                                    sums[2 * block] + 4 * quad;
+        float *const left = accumulators[block] + quad / 2 * 16 + quad % 2 * 4;
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+            left[j] = is_right ? given[j] : kept[j];
+            left[j + 8] = is_right ? kept[j] : given[j];
+        }
+    }
+    __syncthreads();
+}
+
+// In a low tile all sums move. Warps that get no rows are left with anything.
 template <typename Config>
 __device__ __forceinline__ void gather_rows(const WarpSums<Config> &sums, float4 *shared,
                                             typename Config::Tile::Accumulators &accumulators) {
