@@ -9,6 +9,8 @@ static const char *const table[] = {
     "linear" BOTH " M={129,1,2,3,4,5,7,8,9,16,17,65} N={264,1,7,33} K={72,1,13} bias",
     "linear" BOTH " M={16,1,6} N={130,515} K={1100,257} weight{,:t} bias",
     /* The CPU's methods for a short side: each size of tile, and both sides of each limit. */
+    "linear" TUNED " A={70,16,15} {M=4 N=4 K=4,M=3 N=5 K=2,M=9 N=9 K=9,M=1 N=32 K=3} x[AMK]{,:t} "
+    "weight[ANK]{,:t,:pad} {,bias activation=gelu,y:t}",
     "linear" TUNED " M={7,3,4,5,6,12,13,17,24,25} N=101 K={147,144} bias",
     "linear f32 M={16,8,20,40,48,49} N=200 K={577,63,64,66,99,100,399,400,575,576} bias",
     "linear {f32,bf16} M=101 N={10,1,4,5,6,7,16,24,25,48,49} K={577,63,64} x{,:odd} bias",

@@ -1,6 +1,7 @@
 /* GEMMs: the main loop with the sink that the epilogue calls for. */
 #include "cpu/kernels/epilogue.h"
 #include "cpu/kernels/gemm/main_loop.h"
+#include "cpu/kernels/gemm/tiny.h"
 #include "cpu/kernels/rows/sampling.h"
 #include "cpu/kernels/rows/softmax.h"
 
@@ -194,6 +195,8 @@ static void multiply_elementwise(ef_call *call, const ef_gemm *problem) {
     const int64_t parts = count_k_splits(call, problem);
     if (parts > 1)
         multiply_split_k(call, problem, parts);
+    else if (ef_is_batch_of_tiny(problem))
+        ef_multiply_tiny(call, problem);
     else
         ef_multiply(call, problem, NULL);
 }
