@@ -234,6 +234,8 @@ static const char *const table[] = {
     " A=2 B=3 M=4 N={16,5} value[ABMN]{,:last,:t} gate:^{0,1,2,3}value y{,:last} activation=gelu",
     "glu" BOTH " A=2 B=3 value[ABA1A1BA1AB1A1AB] gate:^{0,6,}value activation=sigmoid",
     "glu" BOTH " M=9 N=136 {value,gate,y}" OUTPUT_LAYOUT " activation=silu",
+    "glu{,_backward dvalue dgate} {f32,bf16} A=2 M=40 N={1100,70,4} value[AMN] "
+    "gate{[AMn],[AmN],[amn]} activation=gelu",
     "glu" BOTH " A=2 M=9 N=136" BROADCASTS " activation=silu",
     "glu" EVERY " M=9 N={136,51} {,gate:^value} y:{@value,@gate} activation=silu",
     "glu" EVERY " {M=0 N=5,M=5 N=0,value[]} activation=silu",

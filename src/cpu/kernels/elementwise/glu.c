@@ -1,28 +1,40 @@
 /* activation(gate) * value and its two gradients, in one pass. */
+#include <string.h>
+
 #include "cpu/kernels/elementwise/map.h"
 #include "cpu/kernels/epilogue.h"
 #include "cpu/kernels/lookahead.h"
 #include "cpu/vector/functions.h"
 
-enum { BLOCK_FLOATS = EF_BUFFER_FLOATS / 4, AHEAD_BYTES = 4096 };
+enum {
+    BLOCK_FLOATS = EF_BUFFER_FLOATS / 4,
+    TALL_ROWS = 16,
+    AHEAD_BYTES = 4096,
+};
 
-_Static_assert(sizeof(ef_real[EF_GLU_SLOTS][BLOCK_FLOATS]) <= EF_STACK_SCRATCH,
+/* A gate that is broadcast is activated beforehand, at its own size, into the scratch. The loop
+ * then takes this in place of an activation, and finds the slopes in one more block. */
+enum { ACTIVATED = -1, SLOPES = EF_GLU_SLOTS, BLOCKS };
+
+_Static_assert(sizeof(ef_real[BLOCKS][BLOCK_FLOATS]) <= EF_STACK_SCRATCH,
                "a worker's scratch holds a block for each operand");
 
 typedef struct glu_plan {
     ef_matrix matrices[EF_GLU_SLOTS];
     bool adds[EF_GLU_SLOTS];
     ef_activation activation;
-    ef_dtype dtype;  /* in which the loop loads and stores */
-    bool joins_rows; /* lays short rows end to end, so that they fill the vectors */
+    ef_dtype dtype;    /* in which the loop loads and stores */
+    bool joins_rows;   /* lays short rows end to end, so that they fill the vectors */
+    bool shares_gates; /* they are broadcast along the rows or the columns */
     ef_grid grid;
 } glu_plan;
 
 /* Operands are in place if they all have dense rows of one dtype. Otherwise the dtype is f32, and
  * those that are not go through the scratch, as absent ones always do. */
 typedef struct glu_blocks {
-    ef_lines of[EF_GLU_SLOTS];
+    ef_lines of[BLOCKS];
     int64_t rows, columns;
+    int64_t gate_columns; /* a mask: 0 if one vector of an activated gate serves its whole row */
     bool writes_y;
 } glu_blocks;
 
@@ -54,17 +66,24 @@ EF_INLINE void store(ef_lines lines, ef_dtype dtype, place at, const ef_vector *
 /* Every input is loaded before any output is stored, because they may be the same memory. */
 EF_INLINE void advance(ef_activation activation, bool differentiates, ef_dtype dtype,
                        const glu_blocks *blocks, place at) {
-    ef_vector value[EF_BUNDLE], gate[EF_BUNDLE], dy[EF_BUNDLE];
+    ef_vector value[EF_BUNDLE], gate[EF_BUNDLE], dy[EF_BUNDLE], slope[EF_BUNDLE];
     ef_vector y[EF_BUNDLE], dvalue[EF_BUNDLE], dgate[EF_BUNDLE];
-    load(blocks->of[EF_GLU_GATE], dtype, at, gate);
+    const bool is_activated = activation == ACTIVATED;
+    if (is_activated) {
+        const place shared = {at.i, at.j & blocks->gate_columns, at.vectors, EF_LANES};
+        load(blocks->of[EF_GLU_GATE], EF_REAL_DTYPE, shared, gate);
+        if (differentiates) load(blocks->of[SLOPES], EF_REAL_DTYPE, shared, slope);
+    } else {
+        load(blocks->of[EF_GLU_GATE], dtype, at, gate);
+    }
     load(blocks->of[EF_GLU_VALUE], dtype, at, value);
     if (differentiates) load(blocks->of[EF_GLU_DY], dtype, at, dy);
     EF_UNROLL for (int k = 0; k < at.vectors; k++) {
-        const ef_vector activated = ef_activate(activation, gate[k]);
+        const ef_vector activated = is_activated ? gate[k] : ef_activate(activation, gate[k]);
         y[k] = activated * value[k];
         if (!differentiates) continue;
         dvalue[k] = dy[k] * activated;
-        dgate[k] = dy[k] * (value[k] * ef_slope(activation, gate[k]));
+        dgate[k] = dy[k] * (value[k] * (is_activated ? slope[k] : ef_slope(activation, gate[k])));
     }
     if (differentiates) store(blocks->of[EF_GLU_DVALUE], dtype, at, dvalue);
     if (differentiates) store(blocks->of[EF_GLU_DGATE], dtype, at, dgate);
@@ -73,10 +92,13 @@ EF_INLINE void advance(ef_activation activation, bool differentiates, ef_dtype d
 
 EF_INLINE void run_glu(ef_activation activation, bool differentiates, ef_dtype dtype,
                        glu_blocks blocks) {
+    /* With no activation's latency to hide, memory is fastest if it is walked in order. */
+    const int vectors = activation == ACTIVATED ? 1 : EF_BUNDLE;
+    const int64_t step = (int64_t)vectors * EF_LANES;
     for (int64_t i = 0; i < blocks.rows; i++) {
         int64_t j = 0;
-        for (; j + EF_BUNDLE_FLOATS <= blocks.columns; j += EF_BUNDLE_FLOATS)
-            advance(activation, differentiates, dtype, &blocks, (place){i, j, EF_BUNDLE, EF_LANES});
+        for (; j + step <= blocks.columns; j += step)
+            advance(activation, differentiates, dtype, &blocks, (place){i, j, vectors, EF_LANES});
         for (; j < blocks.columns; j += EF_LANES)
             advance(activation, differentiates, dtype, &blocks,
                     (place){i, j, 1, (int)ef_min(EF_LANES, blocks.columns - j)});
@@ -90,6 +112,7 @@ EF_INLINE void dispatch_activation(ef_activation activation, bool differentiates
     case constant: run_glu(constant, differentiates, dtype, *blocks); break;
         EF_ACTIVATIONS(RUN)
         RUN(EF_IDENTITY)
+        RUN(ACTIVATED)
     default: __builtin_trap();
     }
 }
@@ -100,8 +123,33 @@ static bool is_in_place(const glu_plan *plan, int64_t slot) {
     return matrix->dtype == plan->dtype && matrix->column_stride == 1 && !plan->adds[slot];
 }
 
+/* Points the blocks at the region's shared gates and their slopes. `held` is the part of the gate
+ * that the scratch has. */
+static void activate_gates(const glu_plan *plan, const ef_region *region,
+                           ef_real (*scratch)[BLOCK_FLOATS], ef_region *held, glu_blocks *blocks) {
+    const ef_matrix *gate = &plan->matrices[EF_GLU_GATE];
+    const bool varies_down = gate->row_stride != 0, varies_along = gate->column_stride != 0;
+    const ef_region own = {gate->batch_stride ? region->batch : 0, varies_down ? region->row : 0,
+                           varies_along ? region->column : 0, varies_down ? region->rows : 1,
+                           varies_along ? region->columns : 1};
+    ef_real *const gates = scratch[EF_GLU_GATE], *const slopes = scratch[SLOPES];
+    const int64_t stride = ef_padded(own.columns);
+    blocks->of[EF_GLU_GATE] = ef_lines_of_floats((ef_floats){gates, varies_down ? stride : 0});
+    blocks->of[SLOPES] = ef_lines_of_floats((ef_floats){slopes, varies_down ? stride : 0});
+    blocks->gate_columns = varies_along ? -1 : 0;
+    if (memcmp(&own, held, sizeof own) == 0) return;
+    *held = own;
+    ef_read_block(gate, &own, (ef_floats){gates, stride});
+    const bool differentiates = ef_present(plan->matrices[EF_GLU_DY]);
+    for (int64_t j = 0; j < own.rows * stride; j += EF_LANES) {
+        const ef_vector x = varies_along ? ef_load(gates + j) : ef_splat(gates[j]);
+        ef_store(gates + j, ef_activate(plan->activation, x));
+        if (differentiates) ef_store(slopes + j, ef_slope(plan->activation, x));
+    }
+}
+
 static void gate_region(const glu_plan *plan, const ef_region *region,
-                        ef_real (*scratch)[BLOCK_FLOATS]) {
+                        ef_real (*scratch)[BLOCK_FLOATS], ef_region *held) {
     const ef_matrix *matrices = plan->matrices;
     glu_blocks blocks = {.rows = region->rows,
                          .columns = region->columns,
@@ -113,9 +161,11 @@ static void gate_region(const glu_plan *plan, const ef_region *region,
     const int64_t stride = plan->joins_rows ? region->columns : ef_padded(region->columns);
     ef_floats spares[EF_GLU_SLOTS];
     for (int64_t slot = 0; slot < EF_GLU_SLOTS; slot++) {
-        spares[slot] = (ef_floats){scratch[slot], stride};
+        spares[slot] = (ef_floats){scratch[slot], ef_present(matrices[slot]) ? stride : 0};
         blocks.of[slot] = ef_lines_of_floats(spares[slot]);
-        if (is_in_place(plan, slot))
+        if (slot == EF_GLU_GATE && plan->shares_gates)
+            activate_gates(plan, region, scratch, held, &blocks);
+        else if (is_in_place(plan, slot))
             blocks.of[slot] = ef_lines_of_matrix(&matrices[slot], region);
         else if (slot < EF_GLU_Y && ef_present(matrices[slot]) && plan->joins_rows)
             ef_read_block(&matrices[slot], region, spares[slot]);
@@ -123,10 +173,11 @@ static void gate_region(const glu_plan *plan, const ef_region *region,
             blocks.of[slot] =
                 ef_lines_of_floats(ef_view_block(&matrices[slot], region, spares[slot]));
     }
+    const ef_activation activation = plan->shares_gates ? ACTIVATED : plan->activation;
     if (ef_present(matrices[EF_GLU_DY]))
-        dispatch_activation(plan->activation, true, plan->dtype, &blocks);
+        dispatch_activation(activation, true, plan->dtype, &blocks);
     else
-        dispatch_activation(plan->activation, false, plan->dtype, &blocks);
+        dispatch_activation(activation, false, plan->dtype, &blocks);
     for (int slot = EF_GLU_Y; slot < EF_GLU_SLOTS; slot++)
         if (ef_present(matrices[slot]) && !is_in_place(plan, slot))
             ef_deposit_block(&matrices[slot], plan->adds[slot], region, spares[slot]);
@@ -134,20 +185,29 @@ static void gate_region(const glu_plan *plan, const ef_region *region,
 
 static void glu_work(const void *context, ef_worker *worker) {
     const glu_plan *plan = context;
+    ef_region held = {0};
     while (ef_next_item(worker)) {
         const ef_region region = ef_region_of(&plan->grid, worker->item);
-
-        gate_region(plan, &region, worker->scratch);
+        gate_region(plan, &region, worker->scratch, &held);
     }
 }
 
 static bool gains_by_joining(const glu_plan *plan) {
     const ef_extents extents = plan->grid.extents;
     for (int slot = 0; slot < EF_GLU_SLOTS; slot++)
-        if (ef_present(plan->matrices[slot]) && plan->matrices[slot].column_stride != 1)
+        if (ef_present(plan->matrices[slot]) && (uint64_t)plan->matrices[slot].column_stride > 1)
             return false;
     return extents.rows >= EF_LANES && extents.columns < 2 * (int64_t)EF_LANES &&
            4 * extents.columns <= 3 * ef_padded(extents.columns);
+}
+
+/* Whether any operand goes through it at its full size. */
+static bool uses_scratch(const glu_plan *plan) {
+    for (int slot = 0; slot < EF_GLU_SLOTS; slot++)
+        if (ef_present(plan->matrices[slot]) && !is_in_place(plan, slot) &&
+            !(slot == EF_GLU_GATE && plan->shares_gates))
+            return true;
+    return false;
 }
 
 void ef_cpu_glu(ef_call *call, const ef_glu_problem *problem) {
@@ -170,10 +230,16 @@ void ef_cpu_glu(ef_call *call, const ef_glu_problem *problem) {
     if (plan.joins_rows) /* the last row is stored as whole vectors */
         plan.grid =
             ef_make_grid(extents, (BLOCK_FLOATS - EF_LANES) / extents.columns, extents.columns);
-    plan.dtype = problem->gate.dtype;
-    for (int slot = 0; slot < EF_GLU_SLOTS; slot++)
-        if (ef_present(plan.matrices[slot]) && !is_in_place(&plan, slot))
-            plan.dtype = EF_REAL_DTYPE;
+    const ef_matrix *gate = &plan.matrices[EF_GLU_GATE];
+    plan.shares_gates = !plan.joins_rows &&
+                        (gate->column_stride == 0 || (gate->row_stride == 0 && extents.rows > 1));
+    plan.dtype = problem->value.dtype;
+    if (uses_scratch(&plan)) plan.dtype = EF_REAL_DTYPE;
+    if (!plan.joins_rows && !uses_scratch(&plan)) /* then a visit's set-up is spread over more */
+        plan.grid = ef_make_grid(
+            extents,
+            ef_max(plan.grid.rows, plan.shares_gates || plan.grid.across == 1 ? TALL_ROWS : 1),
+            plan.grid.columns);
     ef_run_items(call, ef_count_elements(problem->extents), ef_count_regions(&plan.grid), glu_work,
                  &plan);
 }

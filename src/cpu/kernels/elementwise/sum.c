@@ -10,6 +10,7 @@
 enum {
     WIDTH = 1024,      /* columns that are read together */
     RUN = 16,          /* terms that are added in f32 */
+    SHORT_SUM = 32,    /* terms that do not repay a visit to their output */
     ENOUGH_ITEMS = 32, /* to keep the threads busy */
     PART_ELEMENTS = 1 << 16,
 };
@@ -105,12 +106,18 @@ static void turn_each(ef_map *map, void (*turn)(ef_matrix *)) {
     for (int i = 0; i < map->epilogue.op_count; i++) turn(&map->epilogue.ops[i].operand);
 }
 
-/* Puts the denser axis in the columns, and a summed one in the rows if there is one left. */
+/* Puts the denser axis in the columns, and a summed one in the rows if there is one left. But a sum
+ * over a short axis alone fills its lanes with outputs. */
 static void orient(ef_sum *sum) {
     ef_map *map = &sum->map;
-    if (map->extents.rows > 1 &&
-        (map->extents.columns == 1 ||
-         (map->source.row_stride == 1 && llabs(map->source.column_stride) > 1))) {
+    const ef_extents extents = map->extents;
+    bool transposes = extents.columns == 1 ||
+                      (map->source.row_stride == 1 && llabs(map->source.column_stride) > 1);
+    if (!sum->over_batch && sum->over_rows != sum->over_columns &&
+        (sum->over_rows ? extents.rows : extents.columns) <= SHORT_SUM &&
+        (sum->over_rows ? extents.columns : extents.rows) >= EF_LANES)
+        transposes = sum->over_columns;
+    if (extents.rows > 1 && transposes) {
         map->extents = ef_transposed_extents(map->extents);
         turn_each(map, transpose);
         const bool over_rows = sum->over_rows;
