@@ -11,6 +11,7 @@ typedef struct job {
     const ef_attention_gradient *gradient;
     ef_tile_sizes sizes;
     bool in_rounds;
+    int64_t key_tiles; /* whose sums are kept; 1 if one tile of rows completes each in turn */
     int64_t stages, round;
     char *sums; /* the units' unit_sums, if the work goes in rounds */
     int64_t unit_bytes;
@@ -26,7 +27,7 @@ typedef struct unit_sums {
 static unit_sums carve_sums(const job *work, ef_arena *arena) {
     const ef_attention_gradient *gradient = work->gradient;
     const ef_attention_problem *problem = &gradient->forward;
-    const int64_t keys = work->sizes.keys, tiles = ef_divide_up(problem->max_keys, keys);
+    const int64_t keys = work->sizes.keys, tiles = work->key_tiles;
     unit_sums sums;
     sums.dq = ef_carve(arena, gradient->dq.dtype ? work->stages * work->sizes.rows : 0,
                        problem->head_dim);
@@ -68,7 +69,7 @@ static void sum_rows(ef_floats sums, int64_t head_dim, int64_t keys, ef_floats a
                       EF_TILE_COLUMNS * sizeof(float));
 }
 
-/* `sums` starts at the tile of rows, and at the unit's first keys. */
+/* `sums` starts at these tiles of rows and of keys. */
 static void differentiate(const job *work, scratch *room, const ef_query_tile *tile, ef_range keys,
                           const unit_sums *sums, ef_upcoming *upcoming) {
     const ef_attention_gradient *gradient = work->gradient;
@@ -91,12 +92,12 @@ static void differentiate(const job *work, scratch *room, const ef_query_tile *t
             ef_sum_keys(band.rows, shared->dscores, &k, seen, ef_block_at(sums->dq, first, 0),
                         ef_expect_shares(&ahead, upcoming, first + band.rows / 3, tile->rows));
         if (gradient->dk.dtype)
-            sum_rows(ef_block_at(sums->dk, key_tile * head_dim, column), head_dim, columns,
+            sum_rows(ef_block_at(sums->dk, 0, column), head_dim, columns,
                      ef_block_at(shared->q, first, 0), shared->dscores, band.rows,
                      ef_expect_shares(&ahead, upcoming, first + 2 * band.rows / 3, tile->rows));
         if (gradient->dv.dtype)
-            sum_rows(ef_block_at(sums->dv, key_tile * value_head_dim, column), value_head_dim,
-                     columns, ef_block_at(shared->dy, first, 0), shared->weights, band.rows,
+            sum_rows(ef_block_at(sums->dv, 0, column), value_head_dim, columns,
+                     ef_block_at(shared->dy, first, 0), shared->weights, band.rows,
                      ef_expect_shares(&ahead, upcoming, first + band.rows, tile->rows));
     }
 }
@@ -112,45 +113,58 @@ static ef_upcoming following_visit(const job *work, const ef_query_tile *tile) {
     return upcoming;
 }
 
-static void visit(const job *work, scratch *room, const ef_query_tile *tile, ef_range stage,
-                  const unit_sums *sums) {
-    const ef_attention_gradient *gradient = work->gradient;
-    ef_range rest = ef_keys_seen(tile, stage);
-    if (ef_length(rest) == 0) return;
-    ef_start_rows(&room->shared, gradient, tile);
-    while (ef_length(rest) > 0) {
-        const ef_range keys = ef_key_tile_at(rest.first, rest.end, work->sizes.keys);
-        rest.first = keys.end;
-        ef_upcoming upcoming = ef_length(rest) > 0 ? ef_upcoming_keys(tile, rest, work->sizes.keys)
-                                                   : following_visit(work, &room->following);
-        differentiate(work, room, tile, keys, sums, &upcoming);
-    }
-}
-
-/* dk or dv, and its sums. */
+/* dk or dv. */
 typedef struct key_gradient {
     const ef_heads *tensor;
     bool add;
     int64_t head_dim;
-    ef_floats sums;
 } key_gradient;
 
-static ef_floats tile_of_sums(const job *work, const key_gradient *target, int64_t key) {
-    return ef_block_at(target->sums, key / work->sizes.keys * target->head_dim, 0);
+static key_gradient key_gradient_of(const ef_attention_gradient *gradient, bool is_dv) {
+    return is_dv ? (key_gradient){&gradient->dv, gradient->add_dv, gradient->forward.value_head_dim}
+                 : (key_gradient){&gradient->dk, gradient->add_dk, gradient->forward.head_dim};
 }
 
-static void clear_keys(const job *work, const key_gradient *target, ef_range keys) {
-    for (int64_t key = keys.first; key < keys.end; key += work->sizes.keys)
-        ef_clear_rows(tile_of_sums(work, target, key), target->head_dim);
+static unit_sums sums_of_keys(const job *work, unit_sums sums, int64_t key) {
+    const ef_attention_gradient *gradient = work->gradient;
+    const int64_t index = key / work->sizes.keys % work->key_tiles;
+    if (gradient->dk.dtype) sums.dk = ef_block_at(sums.dk, index * gradient->forward.head_dim, 0);
+    if (gradient->dv.dtype)
+        sums.dv = ef_block_at(sums.dv, index * gradient->forward.value_head_dim, 0);
+    return sums;
 }
 
-static void deposit_keys(const job *work, const key_gradient *target, const ef_query_tile *unit,
-                         ef_range keys) {
-    const ef_matrix transposed = ef_transposed(ef_entry_of(target->tensor, unit->sequence.batch));
-    for (int64_t key = keys.first; key < keys.end; key += work->sizes.keys) {
-        const ef_region region = ef_transposed_region(
-            ef_key_region(unit, ef_key_tile_at(key, keys.end, work->sizes.keys), target->head_dim));
-        ef_deposit_block(&transposed, target->add, &region, tile_of_sums(work, target, key));
+static void deposit_keys(key_gradient target, const ef_query_tile *tile, ef_range keys,
+                         ef_floats sums) {
+    const ef_matrix transposed = ef_transposed(ef_entry_of(target.tensor, tile->sequence.batch));
+    const ef_region region = ef_transposed_region(ef_key_region(tile, keys, target.head_dim));
+    ef_deposit_block(&transposed, target.add, &region, sums);
+}
+
+/* The first tile of rows clears the sums of each tile of keys, and the last deposits them while
+ * they are in cache. Those two therefore pass the keys that they do not see as well. */
+static void visit(const job *work, scratch *room, const ef_query_tile *tile, ef_range stage,
+                  unit_sums all, bool is_first, bool is_last) {
+    const ef_attention_gradient *gradient = work->gradient;
+    const key_gradient dk = key_gradient_of(gradient, false), dv = key_gradient_of(gradient, true);
+    ef_range unvisited = ef_keys_seen(tile, stage), rest = is_first || is_last ? stage : unvisited;
+    if (ef_length(unvisited) > 0) ef_start_rows(&room->shared, gradient, tile);
+    while (ef_length(rest) > 0) {
+        const ef_range keys = ef_key_tile_at(rest.first, rest.end, work->sizes.keys);
+        const unit_sums sums = sums_of_keys(work, all, keys.first);
+        rest.first = keys.end;
+        if (is_first && dk.tensor->dtype) ef_clear_rows(sums.dk, dk.head_dim);
+        if (is_first && dv.tensor->dtype) ef_clear_rows(sums.dv, dv.head_dim);
+        const ef_range seen = {unvisited.first, ef_min(unvisited.end, keys.end)};
+        if (seen.first < seen.end) {
+            unvisited.first = seen.end;
+            ef_upcoming upcoming = ef_length(unvisited) > 0
+                                       ? ef_upcoming_keys(tile, unvisited, work->sizes.keys)
+                                       : following_visit(work, &room->following);
+            differentiate(work, room, tile, seen, &sums, &upcoming);
+        }
+        if (is_last && dk.tensor->dtype) deposit_keys(dk, tile, keys, sums.dk);
+        if (is_last && dv.tensor->dtype) deposit_keys(dv, tile, keys, sums.dv);
     }
 }
 
@@ -168,29 +182,22 @@ static void run_stage(const job *work, scratch *room, const ef_query_tile *unit,
     const int64_t share = ef_round_up(ef_divide_up(sequence->keys, work->stages), work->sizes.keys);
     const ef_range keys = {ef_min(stage * share, sequence->keys),
                            ef_min((stage + 1) * share, sequence->keys)};
-    const key_gradient targets[] = {
-        {&gradient->dk, gradient->add_dk, problem->head_dim, sums.dk},
-        {&gradient->dv, gradient->add_dv, problem->value_head_dim, sums.dv}};
+    const bool is_last = index == count_tiles(work, unit->rows) - 1;
     if (gradient->dq.dtype) {
         sums.dq = ef_block_at(sums.dq, index % work->stages * work->sizes.rows, 0);
         if (stage == 0) ef_clear_rows(sums.dq, tile.rows);
     }
-    for (int i = 0; i < 2 && index == 0; i++)
-        if (targets[i].tensor->dtype) clear_keys(work, &targets[i], keys);
-
-    visit(work, room, &tile, keys, &sums);
-
+    visit(work, room, &tile, keys, sums, index == 0, is_last);
     if (gradient->dq.dtype && stage == work->stages - 1) {
         ef_scale_rows(sums.dq, tile.rows, problem->head_dim, (float)problem->scale);
         ef_deposit_rows(&tile, &gradient->dq, gradient->add_dq, problem->head_dim, sums.dq);
     }
-    for (int i = 0; i < 2 && index == count_tiles(work, unit->rows) - 1; i++) {
-        if (!targets[i].tensor->dtype) continue;
-        deposit_keys(work, &targets[i], unit, keys);
+    for (int is_dv = 0; is_dv < 2 && is_last && stage == 0; is_dv++) {
+        const key_gradient target = key_gradient_of(gradient, is_dv);
         const ef_range unused = {sequence->keys, sequence->key_room};
-        if (stage == 0 && !targets[i].add)
-            ef_fill_rows(targets[i].tensor, sequence->batch,
-                         ef_key_region(unit, unused, targets[i].head_dim), 0);
+        if (target.tensor->dtype && !target.add)
+            ef_fill_rows(target.tensor, sequence->batch,
+                         ef_key_region(unit, unused, target.head_dim), 0);
     }
 }
 
@@ -285,6 +292,8 @@ bool ef_cpu_attention_gradient(ef_call *call, const ef_attention_gradient *gradi
     const int64_t cycles = ef_times(ef_count_cycles(problem), 3);
     job work = {.gradient = gradient, .sizes = ef_size_gradient_tiles(problem), .stages = 1};
     plan_rounds(call, &work, cycles);
+    const bool has_one_tile = problem->max_queries * ef_group_size(problem) <= work.sizes.rows;
+    work.key_tiles = has_one_tile ? 1 : ef_count_parts(problem->max_keys, work.sizes.keys);
     ef_arena own = {ef_stand_in(0), 0}, sums = own;
     carve_scratch(&work, &own);
     carve_sums(&work, &sums);
