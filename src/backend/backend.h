@@ -57,6 +57,8 @@
 typedef struct ef_tuning {
     /* What the head's matrices and `saved` may take together if there is no max_workspace. */
     int64_t head_bytes;
+    /* With fewer classes, the head's logits cost less to recompute than saved ones do to scale. */
+    int64_t least_saved_classes;
     /* The K at which a GEMM repays a pass over an f32 total of its result. */
     int64_t repaying_rows;
     /* The most terms for `sum_losses`. More go to `sum`, which can divide its work. */

@@ -83,6 +83,7 @@ static bool attention_gradient(ef_call *call, const ef_attention_gradient *gradi
 
 static const ef_tuning tuning = {
     .head_bytes = INT64_C(2048) << 20,
+    .least_saved_classes = 16,
     .repaying_rows = 64,
     .most_loss_terms = 256,
     .favors_epilogues = true,

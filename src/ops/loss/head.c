@@ -212,6 +212,7 @@ static void place_saved(ef_head_pass *at) {
     const bool only_dloss = !ef_has_vector(&at->tokens, EF_TOKEN_DLSE) &&
                             !ef_has_vector(&at->tokens, EF_TOKEN_DENTROPY);
     if (!head->save || head->classes == 0 || (head->loss.backward && !only_dloss)) return;
+    if (head->classes < call->backend->tuning->least_saved_classes) return;
     /* This holds on the general path too, since a backward may take another than its forward. */
     if (!ef_keeps_exponentials(&at->tokens.rule, at->dtype)) return;
 

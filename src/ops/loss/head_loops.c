@@ -29,12 +29,16 @@ static ef_row_move move_of(const ef_head_pass *at, tile part) {
         .rows = part.rows, .columns = at->head->k, .order = at->loss.order + part.row};
 }
 
-/* Whether the host sees that every token counts, and x is laid out as its copy would be. The plan
- * then takes the same workspace with either. */
+/* Whether the host sees that every token counts, so that each row is the token of its own number. A
+ * plan that then spares a copy still takes its workspace. */
+static bool is_in_order(const ef_head_pass *at) {
+    return at->call->backend->is_synchronous && ef_running(at->call) &&
+           *at->loss.live == at->head->tokens;
+}
+
 static bool is_as_gathered(const ef_head_pass *at, ef_matrix copy) {
     const ef_matrix x = at->head->x;
-    return at->call->backend->is_synchronous && ef_running(at->call) &&
-           *at->loss.live == at->head->tokens && x.dtype == copy.dtype && x.column_stride == 1 &&
+    return is_in_order(at) && x.dtype == copy.dtype && x.column_stride == 1 &&
            x.row_stride == at->head->k && x.row_stride == copy.row_stride &&
            (uintptr_t)x.data % 16 == 0;
 }
@@ -264,6 +268,8 @@ static void add_to_dx(const ef_head_pass *at, block *held, tile part) {
     if (!ef_present(held->dx_total))
         held->dx_total = take_rows(at, part.rows, head->k, at->tokens.arithmetic);
     if (ef_present(held->uniform)) start_with_uniform(at, held, part);
+    /* The general GEMM's workspace would depend on where it writes. */
+    const bool needs_move = !is_in_order(at) || !at->fused || ef_present(held->scaling.scales);
     for (int64_t done = 0, columns; done < part.columns; done += columns) {
         columns = next_gemm_classes(at, part.columns - done);
         const int64_t column = part.column + done;
@@ -275,9 +281,12 @@ static void add_to_dx(const ef_head_pass *at, block *held, tile part) {
                         .live_rows = held->live};
         if (column > 0 || ef_present(held->uniform))
             ef_add_op(&gemm.epilogue, EF_OP_ADD, held->dx_total);
+        if (!needs_move && column + columns == head->classes)
+            ef_aim(&gemm.epilogue,
+                   (ef_target){ef_matrix_at(head->dx.matrix, 0, part.row, 0), head->dx.add});
         ef_run_gemm(at->call, &gemm);
     }
-    if (part.column + part.columns < head->classes) return;
+    if (!needs_move || part.column + part.columns < head->classes) return;
 
     ef_row_move move = held->scaling;
     move.source = held->dx_total;

@@ -29,6 +29,8 @@ static const char *const table[] = {
     "cross_entropy f64 M=114 N=22 A=2 logits[AMN] axis=0 class_weights dlogits",
     "cross_entropy" BOTH " A=3 N={21,300} M={72,2,5} logits[ANM]{,:last} axis=1 {," ALL_OPTIONS
     "} {reduction=none lse,dlogits}",
+    "cross_entropy" BOTH " A=70 N=3 M={2,15} logits[ANM] axis=1 {," ALL_OPTIONS
+    "} {reduction=none lse,dlogits}",
     "cross_entropy" BOTH " A=2 B=3 M=5 N=7 logits[ABMN] axis={0,1,-2} class_weights dlogits",
     "cross_entropy" BOTH " N=40 logits[N] {reduction=none,} dlogits",
     "cross_entropy" BOTH " M=9 N=136 {logits,dlogits}" OUTPUT_LAYOUT " dlogits",

@@ -166,12 +166,26 @@ static void apply_given_lse(const void *rows, const ef_row_tile *tile, ef_buffer
     rewrite(rows, tile, &found, buffers);
 }
 
+/* Small matrices are each done too soon to repay a visit, so the batch takes the rows' place. */
+static void lengthen_rows(ef_loss_rows *rows) {
+    enum { SMALL_MATRIX = 64 };
+    const ef_extents extents = rows->extents;
+    if (extents.batch <= extents.rows || extents.rows >= EF_LANES ||
+        extents.rows * extents.columns > SMALL_MATRIX)
+        return;
+    rows->extents = (ef_extents){extents.rows, extents.batch, extents.columns};
+    ef_exchange_batch_and_rows(&rows->logits);
+    ef_exchange_batch_and_rows(&rows->dlogits);
+    for (int i = 0; i < EF_TOKEN_VECTORS; i++) ef_exchange_batch_and_rows(&rows->tokens.vectors[i]);
+}
+
 void ef_cpu_cross_entropy(ef_call *call, const ef_loss_rows *rows) {
     enum { CYCLES_PER_TOKEN = 64 };
     static const ef_row_operation reducing = {whole,   sizeof(row_totals), summarize,
                                               combine, conclude,           rewrite};
     static const ef_row_operation applying = {.whole = apply_given_lse};
     ef_loss_rows oriented = *rows;
+    lengthen_rows(&oriented);
     ef_row_job job = {
         .operation = rows->lse_is_given ? &applying : &reducing,
         .problem = &oriented,
@@ -180,7 +194,7 @@ void ef_cpu_cross_entropy(ef_call *call, const ef_loss_rows *rows) {
         .rewrites = ef_present(rows->dlogits),
         .exponentiates = true,
         .row_cycles = CYCLES_PER_TOKEN};
-    ef_orient_rows(&job, rows->extents);
+    ef_orient_rows(&job, oriented.extents);
     ef_name_kernel(call, "cross_entropy_" EF_ISA_NAME);
     ef_run_rows(call, &job);
 }
