@@ -127,7 +127,8 @@ static void call_repeatedly(void *callers, int64_t index) {
     void *before = NULL;
     void *after = NULL;
     driver.get_context(&before);
-    for (int i = 0; i < 20; i++) self->refusals += invoke(self->t, &self->t->exec) != EF_OK;
+    for (int i = 0; i < (options.quick ? 2 : 20); i++)
+        self->refusals += invoke(self->t, &self->t->exec) != EF_OK;
     driver.get_context(&after);
     self->kept_context = before == after;
 }

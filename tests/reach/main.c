@@ -66,9 +66,11 @@ static void note_plan(const char *description) {
     create_operands(t);
     if (t->family->populate) t->family->populate(t);
     if (t->family->after_load) t->family->after_load(t);
-    if (plan_trial(t))
+    if (plan_trial(t)) {
+        if (options.verbose) printf("    sm_%d: %s\n", target.capability, t->query.kernels);
         for (char *rest = t->query.kernels; rest && *rest;)
             kernel_named(strsep(&rest, " "))->is_reached = true;
+    }
     close_trial(t);
 }
 

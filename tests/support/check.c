@@ -14,13 +14,14 @@ enum { PASSED, FAILED, LINES, RESTARTS_USED, LAST_GROUP, COUNTERS };
 static const char resume_variable[] = "EPIFUSE_TESTS_RESUME";
 
 static const char usage[] =
-    "usage: %s TARGET [FILTER] [--quick] [--large] [--verbose] [--margin R] [--shard I/N]"
-    " [--case TEXT]\n"
+    "usage: %s TARGET [FILTER] [--quick] [--large] [--verbose] [--most N] [--margin R]"
+    " [--shard I/N] [--case TEXT]\n"
     "  TARGET     cpu, cpu-general, cuda or cuda-general\n"
     "  FILTER     run the tests whose names hold all of these words\n"
     "  --quick    a subset with no slack around tensors, for sanitizers\n"
     "  --large    on the CPU, also the cases that are sized for a GPU; on CUDA, fill its memory\n"
     "  --verbose  print each test's name as it starts\n"
+    "  --most     skip the cases whose extents multiply to more than N\n"
     "  --margin   print each output whose worst error is above R times its bound\n"
     "  --shard    part I of N, counted from 0, so that N processes can share the work\n"
     "  --case     run one case, in the notation of tests/support/notation.h\n";
@@ -110,6 +111,8 @@ void start_harness(int count, char **words) {
             options.verbose = true;
         else if (strcmp(words[i], "--case") == 0 && i + 1 < count)
             options.only = words[++i];
+        else if (strcmp(words[i], "--most") == 0 && i + 1 < count)
+            understood &= (options.most = strtod(words[++i], NULL)) > 0;
         else if (strcmp(words[i], "--margin") == 0 && i + 1 < count)
             understood &= (options.margin = strtod(words[++i], NULL)) > 0;
         else if (strcmp(words[i], "--shard") == 0 && i + 1 < count)
@@ -146,6 +149,17 @@ static bool passes_filter(const char *name) {
     return true;
 }
 
+/* The product of the extents that a case's name gives, as in M=70. The last one for an axis counts.
+ */
+static double size_of_case(const char *name) {
+    double extents['Z' + 1] = {0}, size = 1;
+    for (const char *at = name; (at = strchr(at, ' ')); at++)
+        if (at[1] >= 'A' && at[1] <= 'Z' && at[2] == '=')
+            extents[(int)at[1]] = strtod(at + 3, NULL);
+    for (int axis = 'A'; axis <= 'Z'; axis++) size *= extents[axis] > 0 ? extents[axis] : 1;
+    return size;
+}
+
 void start_group(void) {
     finish_test();
     group++;
@@ -159,7 +173,7 @@ bool start_variant(const char *format, ...) {
     vsnprintf(test_name, sizeof test_name, format, values);
     va_end(values);
     if (group <= counters[LAST_GROUP] || group % options.shards != options.shard ||
-        !passes_filter(test_name))
+        !passes_filter(test_name) || (options.most > 0 && size_of_case(test_name) > options.most))
         return false;
     if (options.verbose) printf("%s\n", test_name);
     outcome = PASSED;

@@ -20,6 +20,7 @@ typedef struct test_options {
     const char *filter; /* run the tests whose names hold all of its words */
     const char *only;   /* run this case instead of the suite */
     long shard, shards; /* run the groups whose number leaves this remainder */
+    double most;        /* if not 0, skip the cases that are larger */
     double margin;      /* if not 0, report the errors above this share of their bound */
     bool quick, large, verbose;
     bool aborts; /* at the first failure, which is how a fuzzer learns of it */
