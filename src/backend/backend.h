@@ -12,6 +12,7 @@
 #include "backend/adapter.h"
 #include "backend/attention_general.h"
 #include "backend/copies.h"
+#include "backend/decoding.h"
 #include "backend/elementwise.h"
 #include "backend/experts.h"
 #include "backend/gemm.h"
@@ -127,6 +128,13 @@ struct ef_backend {
     bool (*reduced_cross_entropy)(ef_call *call, const ef_loss_rows *rows, bool averages);
     /* Optional. */
     void (*few_experts)(ef_call *call, const ef_few_experts *problem);
+    /* Optional, and may decline anything. */
+    bool (*few_rows)(ef_call *call, const ef_few_rows *problem);
+    /* Likewise, but a backend has both or neither. The second is the first and then `attention`
+     * over those caches, which have room for a key. It may leave the queries in x as they were. */
+    bool (*update_cache)(ef_call *call, const ef_cache_update *update);
+    bool (*update_and_attend)(ef_call *call, const ef_cache_update *update,
+                              const ef_attention_problem *problem);
     /* Optional. The bytes of ef_fused_loss.scratch for each row of so many columns, which are 0 if
      * the lse is given. It is 0 if `gemm` does not take EF_FUSE_LOSS in this dtype; otherwise it
      * always does.

@@ -48,6 +48,15 @@ static const ef_tuning tuning = {
 static const ef_backend general_backend = {ANY_GPU, .gemm = ef_general_gemm,
                                            .grouped_gemm = ef_general_grouped_gemm};
 
+/* Each tile of weights reads all of x from L2. Past 16 rows, that costs more than a tiled GEMM's
+ * further launches. */
+static bool few_rows(ef_call *call, const ef_few_rows *problem) {
+    return ef_stream_weights(call, problem, 16);
+}
+
+#define CACHE_UPDATES                                                                              \
+    .update_cache = ef_cuda_update_cache, .update_and_attend = ef_cuda_update_and_attend
+
 /* ---- Hopper ---------------------------------------------------------------------------------- */
 
 static bool hopper_gemm(ef_call *call, const ef_gemm *gemm) {
@@ -75,12 +84,14 @@ static int64_t hopper_chunk_cost(const ef_call *call, int64_t classes, int64_t k
 
 static const ef_backend hopper_backend = {
     ANY_GPU,
+    CACHE_UPDATES,
     .fuses_gates = true,
     .fuses_rotation = true,
     .fuses_grouped_gates = true,
     .fuses_sums = true,
     .gemm = hopper_gemm,
     .grouped_gemm = hopper_grouped_gemm,
+    .few_rows = few_rows,
     .few_experts = ef_cuda_few_experts,
     .adapter_gradients = ef_cuda_adapter_gradients,
     .loss_scratch = hopper_loss_scratch,
@@ -110,6 +121,11 @@ static bool rtx_gemm(ef_call *call, const ef_gemm *gemm) {
     return ef_dispatch_gemm(call, &ef_sm80_gemm, gemm) || ef_general_gemm(call, gemm);
 }
 
+/* Their tiled GEMMs need further launches to split K, so streaming wins for more rows. */
+static bool rtx_few_rows(ef_call *call, const ef_few_rows *problem) {
+    return ef_stream_weights(call, problem, 32);
+}
+
 static int64_t rtx_loss_scratch(const ef_call *call, const ef_tokens *tokens, ef_dtype dtype,
                                 int64_t columns) {
     (void)call;
@@ -120,10 +136,12 @@ static int64_t rtx_loss_scratch(const ef_call *call, const ef_tokens *tokens, ef
  * a plain loop to fill them, and their memory is slow enough for every saved pass to count. */
 static const ef_backend rtx_backend = {
     ANY_GPU,
+    CACHE_UPDATES,
     MMA_KERNELS,
     .fuses_gates = true,
     .fuses_grouped_gates = true,
     .gemm = rtx_gemm,
+    .few_rows = rtx_few_rows,
     .loss_scratch = rtx_loss_scratch,
 };
 
@@ -131,16 +149,16 @@ static const ef_backend rtx_backend = {
  * is a tenth ahead of a plain one there, which is more than the pass that fusion saves. */
 static const ef_backend a100_backend = {
     ANY_GPU,
+    CACHE_UPDATES,
     MMA_KERNELS,
     .fuses_grouped_gates = true,
     .gemm = ef_general_gemm,
+    .few_rows = few_rows,
 };
 
 /* The B200, and any GPU that runs from PTX. mma.sync has a third of cuBLASLt's rate there. */
 static const ef_backend b200_backend = {
-    ANY_GPU,
-    MMA_KERNELS,
-    .gemm = ef_general_gemm,
+    ANY_GPU, CACHE_UPDATES, MMA_KERNELS, .gemm = ef_general_gemm, .few_rows = few_rows,
 };
 
 /* ---- The choice ------------------------------------------------------------------------------ */

@@ -11,8 +11,14 @@ EF_PRIMITIVES(EF_DECLARE)
 void ef_cuda_check_sequences(ef_call *call, const ef_sequence_check *check);
 bool ef_cuda_adapter_gradients(ef_call *call, const ef_adapter_gradient *gradients, int count);
 void ef_cuda_few_experts(ef_call *call, const ef_few_experts *problem);
+bool ef_cuda_update_cache(ef_call *call, const ef_cache_update *update);
+bool ef_cuda_update_and_attend(ef_call *call, const ef_cache_update *update,
+                               const ef_attention_problem *problem);
 bool ef_cuda_copy_several(ef_call *call, const ef_copies *copies);
 bool ef_cuda_reduced_cross_entropy(ef_call *call, const ef_loss_rows *rows, bool averages);
+
+/* As ef_backend.few_rows, for at most 16 rows or, on an RTX card, 32. */
+bool ef_stream_weights(ef_call *call, const ef_few_rows *problem, int most_rows);
 
 /* On tensor cores, for bf16 and f16 and head dimensions of up to 512. */
 bool ef_mma_attention(ef_call *call, const ef_attention_problem *problem);

@@ -40,6 +40,18 @@ def test_runs_on_the_current_stream(cuda, case):
     assert all(map(torch.equal, late, serial))
 
 
+def test_decoding_sees_weights_that_the_call_before_is_still_writing(cuda):
+    """The long GEMM lets the next kernels start while it runs."""
+    x, up = (torch.randn(rows, 256, device=cuda).bfloat16() / 16 for rows in (1, 256))
+    for _ in range(3):
+        a, b = torch.randn(2, 256, 2**18, device=cuda).bfloat16() / 64
+        torch.cuda._sleep(5_000_000)
+        down = ef.linear(a, b)
+        at_once = ef.mlp_block(x, epifuse.Projection(up), epifuse.Projection(down))
+        torch.cuda.synchronize()
+        assert torch.equal(at_once, ef.mlp_block(x, *map(epifuse.Projection, (up, down))))
+
+
 @pytest.mark.parametrize("depth", [4097, 16385, 49160])
 @pytest.mark.parametrize("general", [False, True], ids=["default", "general"])
 def test_a_split_product_sums_its_whole_depth(cuda, depth, general):

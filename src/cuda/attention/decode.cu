@@ -3,6 +3,10 @@
 // own cp.async copies, mma.sync GEMMs and online softmax, and at the end they merge their partial
 // results in shared memory. So there is no tensor map to fetch, no workspace and no second kernel.
 // Before sm_90, a cluster is one block.
+//
+// A kernel that `Updates` first makes an ef_cache_update, which saves a layer one more launch.
+#include "cuda/attention/cache_update.cuh"
+#include "cuda/attention/decode_parameters.h"
 #include "cuda/attention/epilogue.cuh"
 #include "cuda/attention/mask.cuh"
 #include "cuda/common/alarm.cuh"
@@ -23,6 +27,16 @@ template <typename Tile>
 __device__ __forceinline__ void start_piece(Tile &tile, int row, int column, const char *source,
                                             bool exists) {
     cp_async_zfill(shared_address(tile.byte(row, 2 * column)), source + 2 * column, exists);
+}
+
+// From a bit for each key of a step, the flags of the thread's scores with those keys.
+template <int StepKeys> __device__ __forceinline__ uint32_t flags_of_keys(uint32_t bits, int lane) {
+    constexpr uint32_t both_rows = 0b0101;
+    uint32_t flags = 0;
+#pragma unroll
+    for (int group = 0; group < StepKeys / 8; group++)
+        flags |= (bits >> (8 * group + 2 * (lane % 4)) & 3) * both_rows << 4 * group;
+    return flags;
 }
 
 // What some of the keys give. The padding spreads the rows over the banks.
@@ -141,17 +155,27 @@ template <typename Element, int HeadDim> struct Decode {
         __device__ __forceinline__ int query(int row) const { return row - below(row) * queries; }
     };
 
+    // The heads of the new tokens are the tile's rows, and then the keys and the values. Every
+    // block of a cluster writes those to the caches, with the same bits, so none waits for another.
+    static __device__ __forceinline__ auto find_new_head(const ef_cache_update &update,
+                                                         const Place &place) {
+        const int heads = int(update.queries.shape.heads), key_heads = int(update.keys.shape.heads);
+        const int row = threadIdx.x / row_lanes, past = place.below(row) - place.gqa_group;
+        const int head = past < 0 ? place.head(row) : heads + past * key_heads + place.key_head;
+        return NewHead<Element, row_lanes>(update, past < 2, place.batch, head, place.query(row));
+    }
+
     // Leaves the warp's partial result in its room. The next keys are on their way while it sums
     // the values, and the next values while it scores.
-    __device__ __forceinline__ void attend(const ef_attention_decode &parameters,
-                                           const Place &place) {
-        const ef_attention_problem &problem = parameters.problem;
+    template <bool Updates>
+    __device__ __forceinline__ void attend(const ef_decode_parameters &all, const Place &place) {
+        const ef_attention_decode &parameters = all.attention;
+        ef_attention_problem problem = parameters.problem;
+        problem.query_starts = {}; // as the host has seen to, so their code drops out
         const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
         const int column = lane % row_lanes * 8, warps = blockDim.x / 32;
-        const ef_sequence sequence = ef_sequence_at(&problem, place.batch);
-        const ef_range keys = ef_visible_keys(&problem, &sequence, 0, place.queries);
-        const int end = int(keys.end), advance = parameters.blocks * warps * step_keys;
-        int key = int(keys.first) + (place_in_cluster() * warps + warp) * step_keys;
+        const int advance = parameters.blocks * warps * step_keys;
+        int key = (place_in_cluster() * warps + warp) * step_keys;
         const auto stream = [&](const ef_heads &tensor, int64_t head_dim) {
             return Stream{tensor.data + 2 * ef_row_offset(&tensor, place.batch, place.key_head,
                                                           key + lane / row_lanes),
@@ -160,13 +184,40 @@ template <typename Element, int HeadDim> struct Decode {
         Stream k = stream(problem.k, problem.head_dim),
                v = stream(problem.v, problem.value_head_dim);
         Room &room = rooms[warp];
-
+        // An update writes the queries itself, and leaves only the zeros around them.
+        const auto start_queries = [&] {
 #pragma unroll 1
-        for (int row = threadIdx.x / row_lanes; row < tile_rows; row += blockDim.x / row_lanes)
-            start_piece(q, row, column,
-                        problem.q.data + 2 * ef_row_offset(&problem.q, place.batch, place.head(row),
-                                                           place.query(row)),
-                        k.has_column && row < place.rows);
+            for (int row = threadIdx.x / row_lanes; row < tile_rows;
+                 row += blockDim.x / row_lanes) {
+                const bool exists = k.has_column && row < place.rows;
+                if (Updates && exists) continue;
+                start_piece(q, row, column,
+                            problem.q.data + 2 * ef_row_offset(&problem.q, place.batch,
+                                                               place.head(row), place.query(row)),
+                            exists);
+            }
+        };
+
+        auto head = find_new_head(all.update, place);
+        if constexpr (Updates) {
+            griddepcontrol_launch();
+            head.prefetch();
+            start_queries();
+        }
+        griddepcontrol_launch_and_wait();
+        if constexpr (Updates) head.fetch();
+        const ef_sequence sequence = ef_sequence_at(&problem, place.batch);
+        const ef_range keys = ef_visible_keys(&problem, &sequence, 0, place.queries);
+        const int first = int(keys.first), end = int(keys.end);
+        key += first, k.piece += first * k.row_bytes, v.piece += first * v.row_bytes;
+        if constexpr (Updates) {
+            head.write([&](int own) {
+                return reinterpret_cast<Element *>(q.byte(threadIdx.x / row_lanes, 2 * own));
+            });
+            __syncthreads();
+        } else {
+            start_queries();
+        }
         k.start(room.k, lane, end - key, advance);
         v.start(room.v, lane, end - key, advance);
         int2 spans[2]; // of the keys that its two rows see, less the thread's first column
@@ -176,6 +227,12 @@ template <typename Element, int HeadDim> struct Decode {
             const ef_range seen = ef_visible_keys(&problem, &sequence, query, query + 1);
             spans[half] = {int(seen.first) - 2 * (lane % 4), int(seen.end) - 2 * (lane % 4)};
         }
+        // A mask is one of the keys alone. A lane reads it for one key, a step ahead.
+        const auto shows_key = [&](int own) -> int {
+            const ef_heads &mask = problem.mask;
+            return mask.dtype && own < end ? mask.data[offset_in(mask, place.batch, 0, 0, own)] : 1;
+        };
+        int shows = shows_key(key + lane);
         cp_async_wait_group<1>();
         __syncthreads();
 
@@ -199,6 +256,10 @@ template <typename Element, int HeadDim> struct Decode {
                 in_range.words[0] |=
                     (flags_before(spans[half].y - key) & ~flags_before(spans[half].x - key))
                     << 2 * half;
+            if (problem.mask.dtype) {
+                in_range.words[0] &= flags_of_keys<step_keys>(__ballot_sync(~0u, shows), lane);
+                shows = shows_key(key + advance + lane);
+            }
             keep_only(scores, in_range, -INFINITY);
             softmax.observe(scores, parameters.scale);
             softmax.exponentiate(scores);
@@ -241,15 +302,15 @@ template <typename Element, int HeadDim> struct Decode {
         if (column == 0) write_lse_of(problem, place.batch, head, query, whole.row);
     }
 
-    __device__ __forceinline__ void run(const ef_attention_decode &parameters) {
+    template <bool Updates> __device__ __forceinline__ void run(const ef_decode_parameters &all) {
+        const ef_attention_decode &parameters = all.attention;
         const ef_attention_problem &problem = parameters.problem;
         const unsigned work = place_of_cluster(), key_heads = problem.key_heads;
         const int queries = int(problem.queries), blocks = parameters.blocks;
         const Place place = {int(work / key_heads),          int(work % key_heads),
                              parameters.gqa_group * queries, queries,
                              parameters.gqa_group,           parameters.inverse_queries};
-        griddepcontrol_launch_and_wait();
-        attend(parameters, place);
+        attend<Updates>(all, place);
         __syncthreads();
 
         // A thread for each 4 columns of a row.
@@ -290,14 +351,17 @@ template <typename Element, int HeadDim> struct Decode {
     }
 };
 
-#define EF_KERNEL(head_dim, suffix, Element)                                                       \
+#define EF_KERNEL(head_dim, suffix, Element, updates)                                              \
     extern "C" __global__ void __launch_bounds__(32 * EF_ATTENTION_DECODE_WARPS,                   \
                                                  head_dim < 256 ? 2 : 1)                           \
         mma_attention_decode_##head_dim##suffix(                                                   \
-            const __grid_constant__ ef_attention_decode parameters) {                              \
+            const __grid_constant__ ef_decode_parameters parameters) {                             \
         extern __shared__ __align__(128) char dynamic_shared[];                                    \
-        reinterpret_cast<Decode<Element, head_dim> *>(dynamic_shared)->run(parameters);            \
+        reinterpret_cast<Decode<Element, head_dim> *>(dynamic_shared)->run<updates>(parameters);   \
     }
 #define EF_KERNELS(head_dim)                                                                       \
-    EF_KERNEL(head_dim, _bf16, __nv_bfloat16) EF_KERNEL(head_dim, _f16, __half)
+    EF_KERNEL(head_dim, _bf16, __nv_bfloat16, false)                                               \
+    EF_KERNEL(head_dim, _f16, __half, false)                                                       \
+    EF_KERNEL(head_dim, _update_bf16, __nv_bfloat16, true)                                         \
+    EF_KERNEL(head_dim, _update_f16, __half, true)
 EF_ATTENTION_DECODE_HEAD_DIMS(EF_KERNELS)

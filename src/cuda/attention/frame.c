@@ -74,6 +74,10 @@ static bool is_addressable(ef_heads tensor, int64_t columns, ef_dtype dtype,
            (uint64_t)(tensor.batch_stride | tensor.head_stride | tensor.row_stride) >> 39 == 0;
 }
 
+bool ef_is_addressable(ef_heads tensor, ef_dtype dtype) {
+    return is_addressable(tensor, 8, dtype, (ef_attention_loader){0});
+}
+
 /* Whether it can be moved 16 bytes at a time, as store_row does. */
 static bool takes_rows(ef_heads output, int64_t columns, ef_dtype dtype, bool add) {
     return !add && columns % 8 == 0 && is_aligned(output, columns, dtype);

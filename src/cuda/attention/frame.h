@@ -20,6 +20,9 @@ bool ef_needs_full_attention(const ef_attention_problem *problem);
 /* Whether it has a bias, a softcap or an unusual scale. */
 bool ef_modifies_scores(const ef_attention_problem *problem);
 
+/* Whether a tensor with contiguous rows of whole pieces has this dtype, and needs no such copy. */
+bool ef_is_addressable(ef_heads tensor, ef_dtype dtype);
+
 /* The problem with copies in place of any of q, k and v that the loader cannot address. */
 ef_attention_problem ef_with_aligned_operands(ef_call *call, ef_attention_problem problem,
                                               ef_attention_loader loader);

@@ -118,13 +118,18 @@ static int64_t choose_run(const pass *at, int run, ef_rotation *rotation) {
     return run == QUERIES ? 0 : heads;
 }
 
-/* Whether the GEMM has run, and has rotated its own result. */
-static bool rotate_in_epilogue(const pass *at, ef_gemm gemm, ef_rotation rotation) {
-    if (at->block->rotated == 0 || at->block->args->key_cache) return false;
+static ef_rotated_heads rotate_both(const pass *at, ef_rotation rotation) {
     ef_rotated_heads heads = {.queries = rotation, .keys = rotation};
     heads.queries.rule = ef_rule_of(at->frame.call, &at->block->norms[QUERIES]);
     heads.keys.rule = ef_rule_of(at->frame.call, &at->block->norms[KEYS]);
     heads.keys.shape.heads = at->problem.key_heads;
+    return heads;
+}
+
+/* Whether the GEMM has run, and has rotated its own result. */
+static bool rotate_in_epilogue(const pass *at, ef_gemm gemm, ef_rotation rotation) {
+    if (at->block->rotated == 0 || at->block->args->key_cache) return false;
+    ef_rotated_heads heads = rotate_both(at, rotation);
     if (keeps_both(at->block)) heads.y = ef_matrix_at(at->qkv, 0, 0, gemm.extents.columns);
     return ef_try_rotating_gemm(at->frame.call, gemm, &heads);
 }
@@ -149,20 +154,54 @@ static void rotate(const pass *at, ef_rotation rotation) {
     call->backend->rope(call, &rope);
 }
 
+/* Writes qkv. Returns whether it has been rotated on the way. */
+static bool project(pass *at, ef_rotation rotation) {
+    ef_call *call = at->frame.call;
+    if (ef_try_few_rows(&at->frame, (ef_few_rows){.y = at->qkv})) return false;
+    ef_gemm gemm = ef_describe_product(&at->frame.first, ef_enter_branch(&at->frame));
+    ef_add_op(&gemm.epilogue, EF_OP_ADD, ef_join_biases(&at->frame.first));
+    gemm.epilogue.y = at->qkv;
+    if (rotate_in_epilogue(at, gemm, rotation)) return true;
+    ef_run_gemm(call, &gemm);
+    return false;
+}
+
+/* Rotates, and writes the caches. Returns whether the backend has done attention as well. */
+static bool update_cache(const pass *at, ef_rotation rotation) {
+    ef_call *call = at->frame.call;
+    const ef_backend *backend = call->backend;
+    const ef_attention_problem *problem = &at->problem;
+    if (backend->update_cache && problem->keys > 0) {
+        const ef_rotated_heads heads = rotate_both(at, rotation);
+        const ef_cache_update update = {
+            heads.queries,
+            heads.keys,
+            heads_in(problem, at->qkv, 0, problem->heads + 2 * problem->key_heads),
+            problem->k,
+            problem->v,
+            at->block->positions,
+            problem->keys,
+            problem->alarm};
+        if (backend->update_and_attend(call, &update, problem)) return true;
+        if (backend->update_cache(call, &update)) return false;
+    }
+    rotate(at, rotation);
+    return false;
+}
+
 static void plan_forward(ef_call *call, const void *untyped) {
     pass at;
     if (!start(&at, call, untyped)) return;
     const int64_t used = call->used;
-    ef_gemm gemm = ef_describe_product(&at.frame.first, ef_enter_branch(&at.frame));
-    ef_add_op(&gemm.epilogue, EF_OP_ADD, ef_join_biases(&at.frame.first));
-    gemm.epilogue.y = at.qkv;
     const ef_rotation rotation = start_rotation(&at);
-    if (!rotate_in_epilogue(&at, gemm, rotation)) {
-        ef_run_gemm(call, &gemm);
+    const bool is_rotated = project(&at, rotation);
+    bool has_attended = false;
+    if (at.block->args->key_cache)
+        has_attended = update_cache(&at, rotation);
+    else if (!is_rotated)
         rotate(&at, rotation);
-    }
     call->used = used;
-    ef_plan_attention(call, &at.problem);
+    if (!has_attended) ef_plan_attention(call, &at.problem);
     ef_leave_branch(&at.frame, at.attended);
 }
 

@@ -150,6 +150,61 @@ ef_matrix ef_enter_branch(const ef_frame_pass *pass) {
     return normed;
 }
 
+/* Completes the problem with a group of projections. Under a gate, a joined weight is two parts. */
+static bool offer_few_rows(const ef_frame_pass *pass, const ef_projections *group,
+                           ef_few_rows *problem) {
+    ef_call *call = pass->call;
+    if (!call->backend->few_rows || group->rank > 0) return false;
+    problem->rows = pass->frame->extents.rows;
+    problem->k = group->inputs;
+    problem->dtype = pass->frame->dtype;
+    problem->part_count = group->count;
+    ef_few_rows_part *const parts = problem->parts;
+    for (int i = 0; i < group->count; i++) {
+        const ef_projection_part *part = &group->parts[i];
+        parts[i] = (ef_few_rows_part){part->outputs.count, ef_matrix_of(part->given.weight),
+                                      ef_matrix_of(part->given.bias)};
+    }
+    if (problem->gated && group->count == 1) {
+        const int64_t half = parts[0].columns /= 2;
+        parts[problem->part_count++] =
+            (ef_few_rows_part){half, ef_matrix_at(parts[0].weight, 0, half, 0),
+                               ef_matrix_at(parts[0].bias, 0, 0, half)};
+    }
+    return call->backend->few_rows(call, problem);
+}
+
+bool ef_try_few_rows(ef_frame_pass *pass, ef_few_rows output) {
+    ef_call *call = pass->call;
+    const ef_frame *frame = pass->frame;
+    if (!call->backend->few_rows || frame->args.save) return false;
+    const int64_t used = call->used;
+    output.x = pass->x;
+    output.normalizes = frame->before.present;
+    output.rule = ef_rule_of(call, &frame->before);
+    output.scale = 1;
+    pass->has_few_rows = offer_few_rows(pass, &frame->first, &output);
+    call->used = used;
+    return pass->has_few_rows;
+}
+
+/* y = residual + scale * the last projection. With a bias, the scale is 1. */
+static void project_last(ef_frame_pass *pass, ef_matrix input, double scale, ef_matrix residual,
+                         ef_matrix y) {
+    ef_few_rows few = {.x = input,
+                       .scale = scale,
+                       .residual = residual,
+                       .y = y,
+                       .follows_another = pass->has_few_rows};
+    if (!pass->frame->args.save && offer_few_rows(pass, &pass->frame->last, &few)) return;
+    ef_gemm gemm = ef_describe_product(&pass->last, input);
+    gemm.epilogue.scale = scale;
+    ef_add_op(&gemm.epilogue, EF_OP_ADD, ef_join_biases(&pass->last));
+    ef_add_op(&gemm.epilogue, EF_OP_ADD, residual);
+    gemm.epilogue.y = y;
+    ef_run_gemm(pass->call, &gemm);
+}
+
 /* The passes that add the residual, where the last GEMM cannot. */
 static void add_residual(const ef_frame_pass *pass, ef_matrix branch, ef_matrix y) {
     const ef_frame *frame = pass->frame;
@@ -176,20 +231,14 @@ void ef_leave_branch(ef_frame_pass *pass, ef_matrix input) {
     const ef_frame *frame = pass->frame;
     const ef_gradient output = EF_OVERWRITE(frame->args.y);
     const ef_target y = ef_flat_output(call, output);
-    ef_gemm gemm = ef_describe_product(&pass->last, input);
-    ef_add_op(&gemm.epilogue, EF_OP_ADD, ef_join_biases(&pass->last));
     if (frame->branch.present || frame->after.present || frame->dropout.state.dtype ||
-        (frame->scale != 1 && gemm.epilogue.op_count > 0)) {
+        (frame->scale != 1 && frame->last.parts[0].given.bias)) {
         const ef_matrix branch =
             frame->branch.present ? pass->branch : ef_take_rows(pass, frame->extents.columns);
-        gemm.epilogue.y = branch;
-        ef_run_gemm(call, &gemm);
+        project_last(pass, input, 1, (ef_matrix){0}, branch);
         add_residual(pass, branch, y.matrix);
     } else {
-        gemm.epilogue.scale = frame->scale;
-        ef_add_op(&gemm.epilogue, EF_OP_ADD, pass->x);
-        gemm.epilogue.y = y.matrix;
-        ef_run_gemm(call, &gemm);
+        project_last(pass, input, frame->scale, pass->x, y.matrix);
     }
     ef_finish_flat(call, output, y);
 }

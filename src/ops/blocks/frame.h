@@ -58,6 +58,7 @@ typedef struct ef_frame_pass {
     ef_matrix x;
     ef_matrix branch, sum; /* the inputs of norm_branch and norm_after */
     ef_matrix dstream;     /* the gradient that the residual carries */
+    bool has_few_rows;     /* the backend took the first projections as such */
 } ef_frame_pass;
 
 /* Both directions of a plan start with the same calls: ef_start_frame, ef_keep for each matrix of
@@ -73,6 +74,10 @@ ef_matrix ef_take_rows(const ef_frame_pass *pass, int64_t columns);
 /* Forward: the input of the first projections; and all that follows from that of the last. */
 ef_matrix ef_enter_branch(const ef_frame_pass *pass);
 void ef_leave_branch(ef_frame_pass *pass, ef_matrix input);
+
+/* Offers the backend norm_before and the first projections as an ef_few_rows, with its y and its
+ * activation from `output`. If it declines, nothing is written. */
+bool ef_try_few_rows(ef_frame_pass *pass, ef_few_rows output);
 
 /* Backward: the gradient of the last projection's result, with which that has been started. */
 ef_matrix ef_enter_branch_backward(ef_frame_pass *pass);

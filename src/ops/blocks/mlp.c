@@ -35,6 +35,25 @@ static ef_gating gating_of(const mlp *block, ef_matrix z) {
     return (ef_gating){.gate = z, .value = value_in(block, z), .activation = block->activation};
 }
 
+/* Also writes z, if that is present. */
+static void find_hidden(const mlp *block, ef_frame_pass *pass, ef_matrix z, ef_matrix hidden) {
+    ef_call *call = pass->call;
+    const int64_t used = call->used;
+    ef_gemm gemm = ef_describe_product(&pass->first, ef_enter_branch(pass));
+    ef_gating gating = gating_of(block, z);
+    if (block->gated) {
+        gating.hidden = hidden;
+        fuse_gate(block, &pass->first, &gating, &gemm);
+    } else {
+        ef_add_op(&gemm.epilogue, EF_OP_ADD, ef_join_biases(&pass->first));
+        ef_add_op(&gemm.epilogue, EF_OP_STORE, z);
+        ef_add_activation(&gemm.epilogue, EF_OP_ACTIVATE, block->activation, (ef_matrix){0});
+        gemm.epilogue.y = hidden;
+    }
+    ef_run_gemm(call, &gemm);
+    call->used = used;
+}
+
 static void plan_forward(ef_call *call, const void *untyped) {
     const mlp *block = untyped;
     const ef_frame *frame = &block->frame;
@@ -45,20 +64,8 @@ static void plan_forward(ef_call *call, const void *untyped) {
     if (!ef_keep_frame(&pass)) return;
 
     const ef_matrix hidden = ef_take_rows(&pass, block->width);
-    const int64_t used = call->used;
-    ef_gemm gemm = ef_describe_product(&pass.first, ef_enter_branch(&pass));
-    ef_gating gating = gating_of(block, z);
-    if (block->gated) {
-        gating.hidden = hidden;
-        fuse_gate(block, &pass.first, &gating, &gemm);
-    } else {
-        ef_add_op(&gemm.epilogue, EF_OP_ADD, ef_join_biases(&pass.first));
-        ef_add_op(&gemm.epilogue, EF_OP_STORE, z);
-        ef_add_activation(&gemm.epilogue, EF_OP_ACTIVATE, block->activation, (ef_matrix){0});
-        gemm.epilogue.y = hidden;
-    }
-    ef_run_gemm(call, &gemm);
-    call->used = used;
+    const ef_few_rows few = {.gated = block->gated, .activation = block->activation, .y = hidden};
+    if (!ef_try_few_rows(&pass, few)) find_hidden(block, &pass, z, hidden);
     ef_leave_branch(&pass, hidden);
 }
 

@@ -5,6 +5,8 @@
 #define ATTENTION "{attention_block,attention_block_backward trained}"
 #define SMALL_MLP " M=19 N=40 K=24 R=4 activation=silu"
 #define SMALL_ATTENTION " B=2 M=11 K=24 H=4 G=2 D=8 R=4"
+#define FEW_MLP "mlp_block bf16 M=5 N=96 K=64 R=4 activation=gelu"
+#define FEW_ATTENTION "attention_block bf16 B=3 M=1 K=96 H=6 G=3 D=48 N=40 positions"
 /* Either, with what Llama has. */
 #define EITHER(direction)                                                                          \
     "{mlp_block" direction " gated" SMALL_MLP ",attention_block" direction                         \
@@ -94,6 +96,25 @@ static const char *const table[] = {
     "attention_block" BOTH SMALL_ATTENTION
     " N=30 cos {key_cache:tokens value_cache:tokens,key_cache:odd,positions mask[B11N],positions "
     "joined}",
+
+    /* Decoding, whose GEMMs have few rows, and an N and a K in whole steps of 32. A GPU's tiles
+     * are narrow or wide and take one round along K or several, and a CTA may have several. */
+    "mlp_block" HALVES " M={1,8,9,16,27} N={160,4256} K=32 activation=silu norm_before gains gated",
+    FEW_MLP " gated M={2,11,19} N=2144 K=32",
+    FEW_MLP " gated M=3 N=8512 K=32 norm_before gains biases",
+    FEW_MLP " gated norm_before gains {M=2 N=2144 K=544,M=2 N=32 K=1568,M=11 N=32 K=1568}",
+    FEW_MLP " {gated,joined,} biases norm_before"
+            " {gains unit_offset,gains centered,,gains x:shift,gains y:@x}",
+    FEW_MLP " gated {x:f32 as_bf16 norm_before,y:f32,norm_branch,norm_after biases,"
+            "branch_scale=0.3,activation=identity,down.lora_a,up.lora_a,up.bias,"
+            "up.bias:step down.bias:f16,up.weight:pad gate.weight:flip,x:pad y:pad}",
+    FEW_ATTENTION HALVES " B=2 M={1,3} H=4 G=2 D={16,128,256} cos norm_before gains"
+                         " key_lengths bottom_right {head_norms biases,softcap=3}",
+    FEW_ATTENTION " {,cos interleaved,cos C=16,cos[BMC]:f32 sin:f32,cos joined,"
+                  "cos head_norms gains unit_offset,positions[1P]:i32,mask[B11N] sinks,"
+                  "key_cache:tokens value_cache:tokens,M=9,cos N=700,"
+                  "key_lengths bottom_right window=5}",
+    "attention_block bf16 B=2 M=5 K=32 H=2 D=16 cos norm_before gains {,head_norms qkv}",
     NULL,
 };
 
