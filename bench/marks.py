@@ -88,6 +88,11 @@ def marked_cpu(
     return [row, replace(narrow, dtype="bf16"), replace(narrow, dtype="f16")]
 
 
+def level_on_cpu(operator: str, shape: tuple[int, ...], **options: Any) -> Row:
+    """A corner for which no kernel is shaped, and which must still be no slower than eager."""
+    return replace(cpu(operator, shape, ("eager",), **options), marks=(Mark(1.0),))
+
+
 def cpu_rows(operator: str, shape: tuple[int, ...], over_eager: float, **options: Any) -> list[Row]:
     return marked_cpu(operator, shape, over_eager, peers=(*LIBRARIES, "compile", "copy"), **options)
 

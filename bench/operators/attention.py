@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import epifuse.torch
 
 from ..accuracy import Expected
-from ..marks import Mark, Row, cpu, gpu, marked_cpu, tenfold
+from ..marks import Mark, Row, cpu, gpu, level_on_cpu, marked_cpu, tenfold
 from ..problems import Contender, Function, Problem, step
 
 
@@ -240,6 +240,7 @@ def cpu_attention(shape: tuple[int, ...], forward: float, step: float, **options
 PROBLEMS = {"attention": Attention}
 
 MARKED = [
+    level_on_cpu("attention", (1, 1, 1, 64), keys=200000, step=True),
     *gpu_attention((2, 16, 8192, 128), 0.95, 0.9),
     *gpu_attention((2, 16, 8192, 128), 1.0, 0.95, causal=True),
     *gpu_attention((16, 12, 1024, 64), 0.95, 0.9, causal=True),

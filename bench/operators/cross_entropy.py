@@ -11,7 +11,7 @@ from torch.nn import functional
 import epifuse.torch
 
 from ..accuracy import Expected
-from ..marks import STREAMED, Row, both_ways, gpu
+from ..marks import STREAMED, Row, both_ways, gpu, level_on_cpu
 from ..problems import EXPONENTIAL_TERMS, Contender, Function, Problem, step
 
 
@@ -92,6 +92,10 @@ PROBLEMS = {
     "cross_entropy_backward": CrossEntropy,
     "cross_entropy_step": CrossEntropy,
 }
+
+MARKED = [
+    level_on_cpu(name, (100000, 3, 2)) for name in ("cross_entropy", "cross_entropy_backward")
+]
 
 EXTRA = [
     *loss_rows((8192, 32000)),

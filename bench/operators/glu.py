@@ -9,7 +9,19 @@ from torch.nn import functional
 import epifuse.torch
 
 from ..accuracy import Expected, by_typical_size, product, sample_rows
-from ..marks import COMPILED, EAGER, Mark, RateMark, Row, both_ways, cpu, cpu_rows, gpu, tenfold
+from ..marks import (
+    COMPILED,
+    EAGER,
+    Mark,
+    RateMark,
+    Row,
+    both_ways,
+    cpu,
+    cpu_rows,
+    gpu,
+    level_on_cpu,
+    tenfold,
+)
 from ..problems import EXPONENTIAL_TERMS, Contender, Function, Problem, RowOperator, step
 
 
@@ -43,6 +55,26 @@ class Glu(RowOperator):
         slope = (dy * value).abs() * gate.sigmoid() * (1 + gate.abs())
         magnitude = torch.cat([dx.chunk(2, self.axis)[0].abs(), slope], self.axis)
         return [Expected(None, dx, magnitude, EXPONENTIAL_TERMS)]
+
+
+class BroadcastGate(Problem):
+    """SwiGLU with one gate for each row or, with `shared="rows"`, one row of gates for all."""
+
+    def __init__(self, row: Row) -> None:
+        super().__init__(row)
+        m, n = row.shape
+        gate = self.random(n) if row.options.get("shared") == "rows" else self.random(m, 1)
+        self.inputs = (gate, self.random(m, n))
+
+    def ours(self, *inputs: Tensor) -> Contender:
+        return lambda: (epifuse.torch.gated(inputs[0], inputs[1]),)
+
+    def composed(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return (functional.silu(inputs[0]) * inputs[1],)
+
+    def expected(self) -> list[Expected]:
+        (y,) = self.composed(*(each.double() for each in self.inputs))
+        return [Expected(None, y, y.abs(), EXPONENTIAL_TERMS)]
 
 
 class LinearGated(Problem):
@@ -110,11 +142,14 @@ class GatedMlpStep(Problem):
 PROBLEMS = {
     "glu": Glu,
     "glu_backward": Glu,
+    "gated": BroadcastGate,
     "linear_gated": LinearGated,
     "gated_mlp_step": GatedMlpStep,
 }
 
 MARKED = [
+    level_on_cpu("gated", (4096, 1024)),
+    level_on_cpu("gated", (4096, 1024), shared="rows"),
     *both_ways("glu", (8192, 28672), 0.95),
     *both_ways("glu", (8192, 28672), 0.97, activation="silu"),
     gpu("linear_gated", (8192, 14336, 4096), COMPILED, Mark(1.03)),

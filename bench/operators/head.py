@@ -11,7 +11,19 @@ import epifuse
 import epifuse.torch
 
 from ..accuracy import Expected, product, sample_rows
-from ..marks import COMPILED, EAGER, Mark, MemoryMark, RateMark, Row, cpu, gpu, marked_cpu, tenfold
+from ..marks import (
+    COMPILED,
+    EAGER,
+    Mark,
+    MemoryMark,
+    RateMark,
+    Row,
+    cpu,
+    gpu,
+    level_on_cpu,
+    marked_cpu,
+    tenfold,
+)
 from ..problems import Contender, Function, Problem, step
 
 IGNORED = -100
@@ -195,6 +207,7 @@ PROBLEMS = {
 }
 
 MARKED = [
+    level_on_cpu("linear_cross_entropy_step", (16384, 2, 768)),
     *head_rows((16384, 50257, 768), 1.2, 1.3),
     *head_rows((16384, 151936, 1024), 1.15, 1.3),
     *head_rows((8192, 256000, 2304), 1.08, 1.08),

@@ -10,7 +10,18 @@ from torch.nn import functional
 import epifuse.torch
 
 from ..accuracy import Expected, product, sample_rows
-from ..marks import COMPILED, EAGER, Mark, RateMark, Row, cpu, gpu, marked_cpu, tenfold
+from ..marks import (
+    COMPILED,
+    EAGER,
+    Mark,
+    RateMark,
+    Row,
+    cpu,
+    gpu,
+    level_on_cpu,
+    marked_cpu,
+    tenfold,
+)
 from ..problems import Contender, Problem
 
 
@@ -54,7 +65,11 @@ class Linear(Layer):
         )
 
     def composed(self, *inputs: Tensor) -> Sequence[Tensor]:
-        y = self.activate(functional.linear(*inputs[:3]))
+        x, weight, bias = inputs[:3]
+        is_batched = weight.dim() > 2
+        y = self.activate(
+            bias.baddbmm(x, weight.mT) if is_batched else functional.linear(x, weight, bias)
+        )
         return (y + inputs[3] if inputs[3:] else y,)
 
     def expected(self) -> list[Expected]:
@@ -167,6 +182,7 @@ PROBLEMS = {
 }
 
 MARKED = [
+    level_on_cpu("linear", (50000, 4, 4, 4)),
     gpu("linear", (8192, 12288, 4096), EAGER, Mark(0.97)),
     gpu("linear", (4096, 4096, 4096), EAGER, Mark(0.97)),
     gpu("linear", (16384, 2304, 768), EAGER, Mark(0.97)),
