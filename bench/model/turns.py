@@ -57,11 +57,17 @@ def _print_profile(contender: str, step: Callable[[], float], on_gpu: bool) -> N
         print(f"{getattr(event, column) / 1e3:9.3f}{event.count:6} {event.key[:100]}", flush=True)
 
 
+def _compiles_generation(workload: Workload, contender: str) -> bool:
+    return workload.cache == "static" and contender == "stock"
+
+
 def _ready(workload: Workload, contender: str) -> tuple[Any, Callable[[], float]]:
     model = build(workload, contender)
     gc.collect()  # Unsloth's comes from another model, which must not count in its peak
     step = make_step(model, workload, contender)
-    if workload.new_tokens:  # then the first step is timed too, in its turn
+    if _compiles_generation(workload, contender):
+        step()
+    if workload.new_tokens:  # otherwise the first step is timed too, in its turn
         return model, step
     # A GPU has no room for all the eager steps at once.
     if ":" in contender or contender == "unsloth" or workload.device == "cpu":
@@ -99,7 +105,8 @@ def _work(
     if arguments.cpu_time:
         torch.set_num_threads(1)
     early = None
-    if contender.endswith((":whole", ":replayed", "unsloth")):
+    compiles_whole = contender.endswith((":whole", ":replayed", "unsloth"))
+    if compiles_whole or _compiles_generation(workload, contender):
         early = _ready(workload, contender)
     elif contender.endswith((":layers", "liger")) and workload.config is not None:
         with room:
@@ -114,7 +121,7 @@ def _work(
     first = None
     while True:
         is_last = pipe.recv()
-        if workload.new_tokens and first is None:
+        if workload.new_tokens and first is None and not early:
             first = _time(step, clock)
         if workload.new_tokens:
             loss, sample = sample_of_generation(model, workload)
