@@ -25,7 +25,7 @@ REFERENCES = {"bare", "copy", "own-plain"}
 # They drop small gradients or sum in 16 bits. Their error is shown, but does not rule them out.
 APPROXIMATE = {"liger", "cce", "cce-exact"}
 # They spend seconds on their first call, and keep the result in a cache on disk.
-COMPILING = {"compile", *APPROXIMATE}
+COMPILING = {"compile", "sonicmoe", *APPROXIMATE}
 
 
 def eager(problem: Problem) -> Contender:
