@@ -96,6 +96,8 @@ struct ef_backend {
     bool fuses_sums;
     /* Whether each group of rows starts on a multiple of EF_GROUP_ROWS. */
     bool pads_groups;
+    /* Whether `grouped_gemm` can take a_rows at all along M, and along K. */
+    bool gathers_m, gathers_k;
 
     /* If set, a softmax, its gradient or a GLU comes once, with its `space`: each matrix is the
      * first block of the view in its slot, any of the three axes may be the contiguous one, and the
@@ -135,6 +137,8 @@ struct ef_backend {
     bool (*update_cache)(ef_call *call, const ef_cache_update *update);
     bool (*update_and_attend)(ef_call *call, const ef_cache_update *update,
                               const ef_attention_problem *problem);
+    /* Optional. */
+    void (*spread)(ef_call *call, const ef_spreading *problem);
     /* Optional. The bytes of ef_fused_loss.scratch for each row of so many columns, which are 0 if
      * the lse is given. It is 0 if `gemm` does not take EF_FUSE_LOSS in this dtype; otherwise it
      * always does.

@@ -49,6 +49,14 @@ typedef struct ef_combination {
     bool add; /* to its contents */
 } ef_combination;
 
+/* Copies each token's row to those of its pairs, and clears the groups' padding. Both matrices
+ * share a dtype, and have aligned, contiguous rows of whole 16 bytes. */
+typedef struct ef_spreading {
+    ef_routing routing;
+    int64_t columns;
+    ef_matrix source, sorted;
+} ef_spreading;
+
 /* hidden = activation(scale * min(gate, limit)) / scale * (clamp(value, limit) + offset). */
 typedef struct ef_gate_rule {
     ef_activation activation; /* may be EF_IDENTITY */

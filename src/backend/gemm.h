@@ -113,6 +113,11 @@ typedef struct ef_gemm {
      * padding, one of a and b is 0 and the other finite. */
     const ef_groups *groups;
     bool groups_k;
+    /* Optional with groups and no terms, and any backend may decline it. Sorted row i, which lies
+     * along M or K as the groups do, is then a's row a_rows[i]. a's rows are contiguous, and of
+     * whole 16 bytes. Indices never fall within a group, but for its padding's, which are -1.
+     * Padding is read as zeros, or along M as any row of its group. */
+    const int32_t *a_rows;
 } ef_gemm;
 
 /* How many matrices b has. */

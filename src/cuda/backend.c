@@ -40,6 +40,7 @@ static const ef_tuning tuning = {
     .takes_spaces = true, \
     .pads_groups = true, \
     EF_PRIMITIVES(ENTRY) \
+    .spread = ef_cuda_spread, \
     .check_sequences = ef_cuda_check_sequences, \
     .copy_several = ef_cuda_copy_several, \
     .reduced_cross_entropy = ef_cuda_reduced_cross_entropy
@@ -89,6 +90,8 @@ static const ef_backend hopper_backend = {
     .fuses_rotation = true,
     .fuses_grouped_gates = true,
     .fuses_sums = true,
+    .gathers_m = true,
+    .gathers_k = true,
     .gemm = hopper_gemm,
     .grouped_gemm = hopper_grouped_gemm,
     .few_rows = few_rows,
@@ -110,7 +113,7 @@ static bool mma_grouped_gemm(ef_call *call, const ef_gemm *gemm) {
  * fast as the general path, and an adapter's gradients wait only for memory. */
 #define MMA_KERNELS                                                                                \
     .attention = ef_mma_attention, .attention_gradient = ef_mma_attention_gradient,                \
-    .grouped_gemm = mma_grouped_gemm, .few_experts = ef_cuda_few_experts,                          \
+    .grouped_gemm = mma_grouped_gemm, .gathers_m = true, .few_experts = ef_cuda_few_experts,       \
     .adapter_gradients = ef_cuda_adapter_gradients
 
 /* cuBLASLt has a tile for every shape and card, so it keeps the products that it can do whole. Our

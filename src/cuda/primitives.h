@@ -14,6 +14,7 @@ void ef_cuda_few_experts(ef_call *call, const ef_few_experts *problem);
 bool ef_cuda_update_cache(ef_call *call, const ef_cache_update *update);
 bool ef_cuda_update_and_attend(ef_call *call, const ef_cache_update *update,
                                const ef_attention_problem *problem);
+void ef_cuda_spread(ef_call *call, const ef_spreading *problem);
 bool ef_cuda_copy_several(ef_call *call, const ef_copies *copies);
 bool ef_cuda_reduced_cross_entropy(ef_call *call, const ef_loss_rows *rows, bool averages);
 

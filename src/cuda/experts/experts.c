@@ -2,9 +2,10 @@
 #include "cuda/common/tiling.h"
 #include "cuda/experts/parameters.h"
 #include "cuda/primitives.h"
+#include "cuda/runtime/context.h"
 
 extern ef_cuda_image ef_image_experts_route, ef_image_experts_gate, ef_image_experts_combine,
-    ef_image_experts_few_tokens;
+    ef_image_experts_spread, ef_image_experts_few_tokens;
 
 static ef_cuda_grid grid_of(int64_t pieces, int64_t per_block) {
     return ef_pdl_grid_for(ef_max(ef_divide_up(pieces, per_block), 1), EF_EXPERTS_THREADS);
@@ -41,6 +42,13 @@ void ef_cuda_expert_gate(ef_call *call, const ef_expert_gate *problem) {
                    problem);
 }
 
+void ef_cuda_spread(ef_call *call, const ef_spreading *problem) {
+    static ef_cuda_kernel kernel = {.image = &ef_image_experts_spread, .name = "ef_spread"};
+    const ef_routing *routing = &problem->routing;
+    const int64_t warps = routing->tokens + routing->groups.count * EF_GROUP_ROWS;
+    ef_cuda_launch(call, &kernel, grid_of(warps, EF_EXPERTS_WARPS), problem);
+}
+
 void ef_cuda_combine(ef_call *call, const ef_combination *problem) {
     static ef_cuda_kernel kernels[] = {
         [EF_F32] = {.image = &ef_image_experts_combine, .name = "ef_combine_f32"},
@@ -62,10 +70,13 @@ void ef_cuda_few_experts(ef_call *call, const ef_few_experts *problem) {
         {.image = &ef_image_experts_few_tokens, .name = "mma_few_down_bf16"},
         {.image = &ef_image_experts_few_tokens, .name = "mma_few_down_f16"}};
     _Static_assert((int)EF_FEW_PAIRS <= EF_EXPERTS_THREADS, "a thread loads each pair's index");
-    const ef_few_parameters parameters = {*problem, ef_alarm_of(call)};
+    const int64_t pairs = problem->tokens * problem->choices;
+    const int64_t down_bytes = problem->features * problem->width * (int64_t)sizeof(uint16_t);
+    const int64_t fitting = ef_cuda_device_of(call)->l2_bytes / 2 / down_bytes;
+    const ef_few_parameters parameters = {*problem, ef_alarm_of(call),
+                                          (int32_t)ef_min(pairs, fitting)};
     const bool is_f16 = problem->x.dtype == EF_F16;
-    const int64_t hidden_columns = problem->tokens * problem->choices * problem->width;
-    ef_cuda_launch(call, &hidden[is_f16], grid_of(hidden_columns, EF_FEW_HIDDEN_COLUMNS),
+    ef_cuda_launch(call, &hidden[is_f16], grid_of(pairs * problem->width, EF_FEW_HIDDEN_COLUMNS),
                    &parameters);
     ef_cuda_launch(
         call, &down[is_f16],

@@ -5,7 +5,7 @@
 #include "cuda/common/reduce.cuh"
 #include "cuda/experts/gate_rule.cuh"
 #include "cuda/experts/parameters.h"
-#include "cuda/ptx/sm80.cuh"
+#include "cuda/ptx/streaming.cuh"
 
 constexpr int batch_pairs = 8, step_k = 32;
 
@@ -68,8 +68,8 @@ __device__ __forceinline__ void multiply(const Element *upper, const Element *lo
 #pragma unroll
         for (int i = 0; i < in_flight; i++) {
             const int at = first + i * step_k + own;
-            ld_global_if(at < end, high[i], reinterpret_cast<const uint4 *>(upper + at));
-            ld_global_if(at < end && lower, low[i], reinterpret_cast<const uint4 *>(lower + at));
+            ld_streaming_if(at < end, high[i], upper + at);
+            ld_streaming_if(at < end && lower, low[i], lower + at);
             ld_global_if(at < end, b[i], reinterpret_cast<const uint4 *>(input + at));
         }
 #pragma unroll
@@ -98,7 +98,9 @@ __device__ __forceinline__ void find_hidden(const ef_few_experts &problem) {
     const unsigned warp = threadIdx.x / warp_threads, lane = threadIdx.x % warp_threads;
     const unsigned across = problem.width / EF_FEW_HIDDEN_COLUMNS, leader = blockIdx.x / across;
     const int column = blockIdx.x % across * EF_FEW_HIDDEN_COLUMNS + lane / 4;
-    griddepcontrol_launch_and_wait();
+    // In this order, so that the next kernel may read the indices before its own wait.
+    griddepcontrol_wait();
+    griddepcontrol_launch();
     choices.load(problem);
     const int pair = choices.pair_in_batch(leader, problem.tokens * problem.choices);
     if (__shfl_sync(~0u, pair, 0) < 0) return;
@@ -135,17 +137,36 @@ __device__ __forceinline__ void find_hidden(const ef_few_experts &problem) {
     }
 }
 
+// While the last blocks of hidden finish, each warp asks L2 for one row of the block's weights.
+template <typename Element>
+__device__ __forceinline__ void prefetch_down(const ef_few_experts &problem, const Choices &choices,
+                                              int pairs, int left) {
+    static_assert(EF_FEW_DOWN_THREADS == EF_FEW_DOWN_COLUMNS * warp_threads);
+    constexpr int line = 128 / sizeof(Element);
+    const int row = left + threadIdx.x / warp_threads, lane = threadIdx.x % warp_threads;
+    if (row >= problem.features) return;
+    for (int pair = 0; pair < pairs; pair++) {
+        const int expert = choices.experts[pair];
+        if (expert < 0) continue;
+        for (int k = lane * line; k < problem.width; k += warp_threads * line)
+            prefetch_l2(row_in<Element>(problem.down_weight, expert, row) + k);
+    }
+}
+
 // A block has 16 columns of y. Its warps share out the batches, and K too if there are few. Then a
 // thread sums the pairs of each token.
 template <typename Element>
-__device__ __forceinline__ void project_down(const ef_few_experts &problem, const ef_alarm &alarm) {
+__device__ __forceinline__ void project_down(const ef_few_parameters &parameters) {
+    const ef_few_experts &problem = parameters.problem;
     constexpr int warps = EF_FEW_DOWN_THREADS / warp_threads, columns = EF_FEW_DOWN_COLUMNS;
     __shared__ Choices choices;
     __shared__ float partials[EF_FEW_PAIRS][columns]; // for each part of each pair
     const int pairs = problem.tokens * problem.choices, parts = max(warps / pairs, 1);
     const int left = blockIdx.x * columns, own = threadIdx.x % warp_threads / 4;
-    griddepcontrol_launch_and_wait();
+    __threadfence(); // L1 may still hold an earlier call's indices
     choices.load(problem);
+    prefetch_down<Element>(problem, choices, parameters.prefetched_pairs, left);
+    griddepcontrol_launch_and_wait();
 
     for (int item = threadIdx.x / warp_threads; item < pairs * parts; item += warps) {
         const int leader = item / parts, part = item % parts, expert = choices.experts[leader];
@@ -174,7 +195,7 @@ __device__ __forceinline__ void project_down(const ef_few_experts &problem, cons
         for (int choice = 0; choice < problem.choices; choice++) {
             const int pair = token * problem.choices + choice, expert = choices.experts[pair];
             if (expert == EF_BAD_ROW) sum = NAN;
-            if (expert == EF_BAD_ROW && column == 0) report_bad_expert(alarm);
+            if (expert == EF_BAD_ROW && column == 0) report_bad_expert(parameters.alarm);
             if (expert < 0) continue;
             float result = element_or_0(problem.down_bias, expert, 0, column);
             for (int part = 0; part < parts; part++)
@@ -193,7 +214,7 @@ __device__ __forceinline__ void project_down(const ef_few_experts &problem, cons
     }                                                                                              \
     extern "C" __global__ void __launch_bounds__(EF_FEW_DOWN_THREADS, 1)                           \
         mma_few_down_##suffix(const __grid_constant__ ef_few_parameters parameters) {              \
-        project_down<Element>(parameters.problem, parameters.alarm);                               \
+        project_down<Element>(parameters);                                                         \
     }
 EF_KERNELS(bf16, __nv_bfloat16)
 EF_KERNELS(f16, __half)

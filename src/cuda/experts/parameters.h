@@ -25,6 +25,7 @@ enum {
 typedef struct ef_few_parameters {
     ef_few_experts problem;
     ef_alarm alarm;
+    int32_t prefetched_pairs; /* the first ones, whose down weights fit in L2 together */
 } ef_few_parameters;
 
 #endif

@@ -172,7 +172,8 @@ static bool is_faster_transposed(const ef_gemm *gemm) {
     enum { LEAST_K = 1024 }; /* beside which the scattered stores do not count */
     return !ef_is_k_major(gemm->a) && !ef_is_k_major(gemm->b) && gemm->k >= LEAST_K &&
            gemm->extents.columns <= LEAST_TILE_M && gemm->extents.rows >= LEAST_TILE_N &&
-           !gemm->a_sums && !gemm->live_rows && gemm->term_count + gemm->piece_count == 0;
+           !gemm->a_sums && !gemm->live_rows && !gemm->a_rows &&
+           gemm->term_count + gemm->piece_count == 0;
 }
 
 static bool run_either_way(ef_call *call, const ef_gemm_architecture *architecture,
@@ -248,6 +249,35 @@ static void align_input(ef_call *call, const ef_gemm *gemm, ef_matrix *input) {
         *input = ef_copy_of(call, *input, gemm->extents, gemm->a.dtype);
 }
 
+/* Two matrices as a batch, if the second lies whole 16 bytes behind the first. Otherwise absent. */
+static ef_matrix as_batch(ef_matrix first, ef_matrix second) {
+    const int64_t bytes = (int64_t)((uintptr_t)second.data - (uintptr_t)first.data);
+    if (first.dtype != second.dtype || first.row_stride != second.row_stride ||
+        first.column_stride != second.column_stride || bytes <= 0 || bytes % 16 != 0)
+        return (ef_matrix){0};
+    first.batch_stride = bytes / ef_element_size(first.dtype);
+    return first;
+}
+
+/* Puts `swiglu` or its gradient in place of a gate's epilogue, if that can do its work. */
+static void match_swiglu(const ef_gemm_architecture *architecture, const ef_gemm *gemm,
+                         ef_kernel_epilogue *epilogue) {
+    const ef_gating *gating = gemm->gating;
+    const bool forward = gemm->fusion == EF_FUSE_GATE;
+    const ef_epilogue_kind kind = forward ? EF_EPILOGUE_swiglu : EF_EPILOGUE_swiglu_gradient;
+    const ef_matrix both =
+        forward ? as_batch(gating->gate, gating->value) : as_batch(gating->dgate, gating->dvalue);
+    const bool saves = ef_present(gating->gate) || ef_present(gating->value);
+    const bool has_bias = ef_present(gating->gate_bias) || ef_present(gating->value_bias);
+    const bool suits = forward ? !has_bias && has_rows_of(gating->hidden, gemm) &&
+                                     (!saves || has_rows_of(both, gemm))
+                               : ef_present(both) && gemm->extents.columns % EF_SUBTILE_N == 0;
+    if (!suits || gating->activation != EF_SILU || !architecture->supports(gemm, kind)) return;
+    epilogue->kind = kind;
+    epilogue->y = gating->hidden;
+    epilogue->second_y = both;
+}
+
 static bool run_gated(ef_call *call, const ef_gemm_architecture *architecture, ef_gemm gemm) {
     const bool forward = gemm.fusion == EF_FUSE_GATE;
     /* Forward, a tile has a subtile from each of the two weights. */
@@ -265,7 +295,9 @@ static bool run_gated(ef_call *call, const ef_gemm_architecture *architecture, e
 
     ef_kernel_epilogue epilogue = {.kind = forward ? EF_EPILOGUE_gated : EF_EPILOGUE_gate_gradient,
                                    .params.gated = *gemm.gating};
+    match_swiglu(architecture, &gemm, &epilogue);
     if (!architecture->supports(&gemm, epilogue.kind)) return false;
+    if (epilogue.kind == EF_EPILOGUE_swiglu) tiled.extents.columns = 2 * gemm.extents.columns;
     const ef_gemm_plan plan = architecture->plan(call, &tiled, epilogue.kind);
     const int64_t used = call->used;
     if (forward) {

@@ -74,6 +74,11 @@ void ef_run_loss_gemm(ef_call *call, const ef_gemm_architecture *architecture, c
  * multiply by one number and add more such rows. */
 bool ef_suits_totals(const ef_gemm *gemm);
 
+/* Their second y is a batch of two: the gates and the values, or the gradients of those. */
+static inline bool ef_is_swiglu(ef_epilogue_kind kind) {
+    return kind == EF_EPILOGUE_swiglu || kind == EF_EPILOGUE_swiglu_gradient;
+}
+
 static inline bool ef_is_k_major(ef_matrix operand) { return operand.column_stride == 1; }
 
 #endif

@@ -35,7 +35,7 @@ bool ef_general_gemm(ef_call *call, const ef_gemm *gemm) {
 
 /* cuBLASLt would need the groups' sizes on the host. */
 bool ef_general_grouped_gemm(ef_call *call, const ef_gemm *gemm) {
-    if (gemm->fusion != EF_FUSE_ELEMENTWISE || gemm->term_count > 0) return false;
+    if (gemm->fusion != EF_FUSE_ELEMENTWISE || gemm->term_count > 0 || gemm->a_rows) return false;
     call->general = true;
     run_plain(call, gemm);
     return true;

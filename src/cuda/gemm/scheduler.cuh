@@ -9,6 +9,7 @@
 struct WorkTile {
     int batch, row, n_tile;
     int first_k_tile, k_tiles;
+    bool has_own_b; // since the cluster's other tile lies in another group
 };
 
 // Returns the quotient of a number below 2^31, and leaves the remainder in its place.
@@ -96,8 +97,14 @@ template <int TileM, int TileK, bool SplitK, typename Grid> struct DenseSchedule
 template <int TileM, int TileK, bool MayGroupK, typename Grid>
 struct GroupedScheduler : DenseScheduler<TileM, TileK, false, Grid> {
     using Dense = DenseScheduler<TileM, TileK, false, Grid>;
-    using Dense::Dense, Dense::index, Dense::schedule;
-    static_assert(EF_GROUP_ROWS % TileM == 0 && EF_GROUP_ROWS % TileK == 0);
+    using Dense::index, Dense::schedule, Dense::shape;
+    static_assert(EF_GROUP_ROWS == TileM && EF_GROUP_ROWS % TileK == 0);
+    int last_m_tile; // of the groups of rows
+
+    __device__ __forceinline__ GroupedScheduler(const ef_gemm_shape &shape,
+                                                const ef_gemm_schedule &params)
+        : Dense(shape, params),
+          last_m_tile(groups_k() ? 0 : __shfl_sync(~0u, *params.live_rows, 0) / TileM - 1) {}
 
     __device__ __forceinline__ bool groups_k() const { return MayGroupK && schedule.groups_k; }
 
@@ -123,12 +130,23 @@ struct GroupedScheduler : DenseScheduler<TileM, TileK, false, Grid> {
         return k_tiles;
     }
 
+    // A cluster's odd tile out shares the last group's B, and is moved beyond the matrix.
+    __device__ __forceinline__ void find_group(WorkTile &work) const {
+        const int m_tile = unsigned(work.row) / TileM;
+        const auto group_of = [&](int tile) {
+            return schedule.groups.of_tiles[min(tile, last_m_tile)];
+        };
+        work.batch = group_of(m_tile);
+        work.has_own_b = group_of(m_tile ^ schedule.cluster_m - 1) != work.batch;
+        if (m_tile > last_m_tile) work.row = shape.m;
+    }
+
     __device__ __forceinline__ WorkTile tile() const {
         WorkTile work = Dense::tile();
         if (groups_k())
             find_range(work);
         else
-            work.batch = schedule.groups.of_tiles[unsigned(work.row) / EF_GROUP_ROWS];
+            find_group(work);
         return work;
     }
 };

@@ -29,9 +29,8 @@ static bool wants_part_biases(const backward *wanted) {
 }
 
 /* Each expert's sum over its pairs of left^T right, for a gradient [E, rows, columns]. */
-static void sum_outer_products(const backward_pass *pass, ef_matrix left, int64_t rows,
-                               ef_matrix right, int64_t columns, ef_gradient gradient) {
-    if (!gradient.tensor) return;
+static ef_gemm outer_products(const backward_pass *pass, ef_matrix left, int64_t rows,
+                              ef_matrix right, int64_t columns, ef_gradient gradient) {
     const ef_routing *routing = &pass->base.routing;
     ef_gemm gemm = {{routing->groups.count, rows, columns},
                     routing->rows,
@@ -40,6 +39,13 @@ static void sum_outer_products(const backward_pass *pass, ef_matrix left, int64_
                     .groups = &routing->groups,
                     .groups_k = true};
     ef_aim_anew(&gemm.epilogue, (ef_target){ef_experts_matrix(gradient.tensor), gradient.add != 0});
+    return gemm;
+}
+
+static void sum_outer_products(const backward_pass *pass, ef_matrix left, int64_t rows,
+                               ef_matrix right, int64_t columns, ef_gradient gradient) {
+    if (!gradient.tensor) return;
+    const ef_gemm gemm = outer_products(pass, left, rows, right, columns, gradient);
     ef_try_grouped_gemm(pass->base.call, &gemm);
 }
 
@@ -56,7 +62,7 @@ static ef_matrix take_bias_input(const backward_pass *pass, ef_matrix factors) {
 }
 
 /* Writes dz and any hidden. Gives the columns of dots that it has filled. */
-static int64_t pass_gate(const backward_pass *pass, ef_matrix dy) {
+static int64_t pass_gate(const backward_pass *pass, ef_token_rows *dy) {
     ef_call *call = pass->base.call;
     const ef_mixture *mixture = pass->base.mixture;
     ef_expert_gate gate = ef_gate_of(&pass->base, pass->base.z);
@@ -64,7 +70,7 @@ static int64_t pass_gate(const backward_pass *pass, ef_matrix dy) {
     gate.dgate = ef_gates_in(mixture, pass->dz);
     gate.dvalue = ef_values_in(mixture, pass->dz);
     gate.dots = pass->dots;
-    ef_gemm gemm = ef_gemm_by_expert(&pass->base, dy, ef_transposed(mixture->down_weight),
+    ef_gemm gemm = ef_gemm_by_expert(&pass->base, dy->copy, ef_transposed(mixture->down_weight),
                                      mixture->width, mixture->features);
 
     if (ef_has_plain_gate(mixture) && mixture->width % 8 == 0) {
@@ -78,25 +84,27 @@ static int64_t pass_gate(const backward_pass *pass, ef_matrix dy) {
                                     .activation = gate.rule.activation,
                                     .row_weights = gate.row_weights,
                                     .dots = gate.dots};
-        if (ef_try_grouped_gemm(call, &fused)) return ef_divide_up(mixture->width, EF_DOT_COLUMNS);
+        if (ef_multiply_tokens(&pass->base, dy, fused))
+            return ef_divide_up(mixture->width, EF_DOT_COLUMNS);
     }
     gemm.epilogue.y = gate.dhidden =
         ef_present(pass->hidden) ? pass->hidden
                                  : ef_take_sorted(&pass->base, mixture->width, pass->base.dtype);
-    ef_try_grouped_gemm(call, &gemm);
+    ef_multiply_tokens(&pass->base, dy, gemm);
     call->backend->expert_gate(call, &gate);
     return 1;
 }
 
 /* From so many columns of dots, and dy . down_bias as one more. */
-static void reach_weights(const backward_pass *pass, ef_matrix dy, int64_t columns) {
+static void reach_weights(const backward_pass *pass, ef_token_rows *dy, int64_t columns) {
     ef_call *call = pass->base.call;
     const ef_mixture *mixture = pass->base.mixture;
     const ef_routing *routing = &pass->base.routing;
     if (ef_present(mixture->down_bias)) {
-        ef_gemm gemm = ef_gemm_by_expert(&pass->base, dy, mixture->down_bias, 1, mixture->features);
+        ef_gemm gemm =
+            ef_gemm_by_expert(&pass->base, dy->copy, mixture->down_bias, 1, mixture->features);
         gemm.epilogue.y = ef_matrix_at(pass->dots, 0, 0, columns++);
-        ef_try_grouped_gemm(call, &gemm);
+        ef_multiply_tokens(&pass->base, dy, gemm);
     }
     const ef_matrix sums = ef_take_sorted(&pass->base, 1, mixture->arithmetic);
     ef_reduce(call, (ef_extents){1, routing->rows, columns}, (ef_extents){1, routing->rows, 1},
@@ -115,10 +123,13 @@ static void reach_weights(const backward_pass *pass, ef_matrix dy, int64_t colum
 }
 
 /* All that needs the sorted dy. */
-static void reach_hidden(const backward_pass *pass, ef_matrix dy) {
+static void reach_hidden(const backward_pass *pass, ef_token_rows *dy) {
     ef_call *call = pass->base.call;
     const backward *wanted = pass->wanted;
     const ef_mixture *mixture = &wanted->mixture;
+    /* If any GEMM will need a copy, all are faster with it. */
+    if (wanted->ddown_bias.tensor || (wanted->ddown_weight.tensor && !call->backend->gathers_k))
+        ef_copy_tokens(&pass->base, dy);
     if (ef_present(pass->dz)) {
         const int64_t columns = pass_gate(pass, dy);
         if (wanted->dweights.tensor) reach_weights(pass, dy, columns);
@@ -127,10 +138,12 @@ static void reach_hidden(const backward_pass *pass, ef_matrix dy) {
         gate.hidden = pass->hidden;
         call->backend->expert_gate(call, &gate);
     }
-    sum_outer_products(pass, dy, mixture->features, pass->hidden, mixture->width,
-                       wanted->ddown_weight);
+    if (wanted->ddown_weight.tensor)
+        ef_multiply_tokens(&pass->base, dy,
+                           outer_products(pass, dy->copy, mixture->features, pass->hidden,
+                                          mixture->width, wanted->ddown_weight));
     if (wanted->ddown_bias.tensor)
-        sum_outer_products(pass, take_bias_input(pass, pass->base.routing.row_weights), 1, dy,
+        sum_outer_products(pass, take_bias_input(pass, pass->base.routing.row_weights), 1, dy->copy,
                            mixture->features, wanted->ddown_bias);
 }
 
@@ -138,7 +151,8 @@ static void reach_hidden(const backward_pass *pass, ef_matrix dy) {
 static void reach_parts(const backward_pass *pass, ef_matrix rows) {
     const backward *wanted = pass->wanted;
     const ef_mixture *mixture = &wanted->mixture;
-    if (wants_part_weights(wanted)) ef_gather_tokens(&pass->base, mixture->args.x, rows);
+    if (wants_part_weights(wanted))
+        ef_copy_tokens(&pass->base, &(ef_token_rows){mixture->args.x, .copy = rows});
     const ef_matrix ones =
         wants_part_biases(wanted) ? take_bias_input(pass, (ef_matrix){0}) : (ef_matrix){0};
     for (int i = 0; i < mixture->part_count; i++) {
@@ -204,8 +218,7 @@ static void plan_backward(ef_call *call, const void *problem) {
     take_scratch(&pass);
     const ef_matrix rows = ef_take_sorted(&pass.base, mixture->features, pass.base.dtype);
     const int64_t used = call->used;
-    ef_gather_tokens(&pass.base, mixture->args.y, rows);
-    reach_hidden(&pass, rows);
+    reach_hidden(&pass, &(ef_token_rows){mixture->args.y, .copy = rows});
     call->used = used;
     reach_parts(&pass, rows);
     if (wanted->dx.tensor) reach_x(&pass, rows);

@@ -70,8 +70,20 @@ bool ef_start_mixture(ef_mixture_pass *pass, ef_call *call, const ef_mixture *mi
 /* Workspace with a row for each pair. */
 ef_matrix ef_take_sorted(const ef_mixture_pass *pass, int64_t columns, ef_dtype dtype);
 
-/* Gives each sorted row its token's row of a tensor [T, K], and zeros where it has no token. */
-void ef_gather_tokens(const ef_mixture_pass *pass, const ef_tensor *tensor, ef_matrix sorted);
+/* A tensor [T, K] as an operand with a row for each pair. GEMMs gather those as they load them,
+ * until one needs a copy. */
+typedef struct ef_token_rows {
+    const ef_tensor *tensor;
+    ef_matrix copy; /* from ef_take_sorted */
+    bool is_copied;
+} ef_token_rows;
+
+/* Gives the copy, which is made only once. It has zeros in the groups' padding. */
+ef_matrix ef_copy_tokens(const ef_mixture_pass *pass, ef_token_rows *rows);
+
+/* As ef_try_grouped_gemm, with those rows as its a; or for groups of K, with their transpose.
+ * The backend says whether gathering pays. */
+bool ef_multiply_tokens(const ef_mixture_pass *pass, ef_token_rows *rows, ef_gemm gemm);
 
 /* The way back: each token gets the sum of its rows, under optional weights [T, C]. */
 void ef_combine_tokens(const ef_mixture_pass *pass, ef_matrix sorted, const ef_tensor *weights,

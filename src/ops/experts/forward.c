@@ -1,5 +1,5 @@
-/* ef_experts: sort, gather x, the gate's GEMM, the down GEMM, and each token's weighted sum. A few
- * tokens need no sort. */
+/* ef_experts: sort, the gate's GEMM on x's gathered rows, the down GEMM, and each token's weighted
+ * sum. A few tokens need no sort. */
 #include <string.h>
 
 #include "ops/experts/experts.h"
@@ -71,30 +71,32 @@ static void plan_few_tokens(ef_call *call, const ef_mixture *mixture) {
 
 /* ---- Sorted pairs ---------------------------------------------------------------------------- */
 
-static bool try_fused_gate(const ef_mixture_pass *pass, ef_matrix x, ef_matrix hidden) {
+static bool try_fused_gate(const ef_mixture_pass *pass, ef_token_rows *x, ef_matrix hidden) {
     const ef_mixture *mixture = pass->mixture;
     const halves both = halves_of(mixture, mixture->parts[0], mixture->parts[1]);
     if (!ef_has_plain_gate(mixture) || !ef_present(both.value.weight)) return false;
     const ef_gating gating = {both.gate.bias, both.value.bias,
                               pass->z,        ef_values_in(mixture, pass->z),
                               hidden,         .activation = mixture->rule.activation};
-    ef_gemm gemm = ef_gemm_by_expert(pass, x, both.gate.weight, mixture->width, mixture->features);
+    ef_gemm gemm =
+        ef_gemm_by_expert(pass, x->copy, both.gate.weight, mixture->width, mixture->features);
     gemm.fusion = EF_FUSE_GATE;
     gemm.gating = &gating;
     gemm.second_b = both.value.weight;
-    return ef_try_grouped_gemm(pass->call, &gemm);
+    return ef_multiply_tokens(pass, x, gemm);
 }
 
-static void gate_in_pass(const ef_mixture_pass *pass, ef_matrix x, ef_matrix hidden) {
+static void gate_in_pass(const ef_mixture_pass *pass, ef_token_rows *x, ef_matrix hidden) {
     const ef_mixture *mixture = pass->mixture;
     const ef_matrix z =
         mixture->saves ? pass->z : ef_take_sorted(pass, mixture->z_columns, mixture->z_dtype);
     for (int i = 0; i < mixture->part_count; i++) {
         const ef_mixture_part *part = &mixture->parts[i];
-        ef_gemm gemm = ef_gemm_by_expert(pass, x, part->weight, part->columns, mixture->features);
+        ef_gemm gemm =
+            ef_gemm_by_expert(pass, x->copy, part->weight, part->columns, mixture->features);
         ef_add_op(&gemm.epilogue, EF_OP_ADD, part->bias);
         gemm.epilogue.y = ef_matrix_at(z, 0, 0, part->first_column);
-        ef_try_grouped_gemm(pass->call, &gemm);
+        ef_multiply_tokens(pass, x, gemm);
     }
     ef_expert_gate gate = ef_gate_of(pass, z);
     gate.hidden = hidden;
@@ -110,12 +112,12 @@ static void plan_sorted(ef_call *call, const ef_mixture *mixture) {
         return;
     }
 
-    /* The experts' results take the place of their inputs. */
+    /* The experts' results take the place of any copy of their inputs. */
     const ef_matrix rows = ef_take_sorted(&pass, mixture->features, pass.dtype);
     const ef_matrix hidden = ef_take_sorted(&pass, mixture->width, pass.dtype);
     const int64_t used = call->used;
-    ef_gather_tokens(&pass, mixture->args.x, rows);
-    if (!try_fused_gate(&pass, rows, hidden)) gate_in_pass(&pass, rows, hidden);
+    ef_token_rows x = {mixture->args.x, .copy = rows};
+    if (!try_fused_gate(&pass, &x, hidden)) gate_in_pass(&pass, &x, hidden);
     call->used = used;
 
     ef_gemm down =

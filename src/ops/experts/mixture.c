@@ -3,6 +3,7 @@
 
 #include "core/tensor.h"
 #include "ops/experts/experts.h"
+#include "ops/gemm.h"
 #include "ops/options.h"
 
 _Static_assert(offsetof(ef_mixture_args, saved_size) == offsetof(ef_experts_args, saved_size) &&
@@ -207,10 +208,43 @@ ef_matrix ef_take_sorted(const ef_mixture_pass *pass, int64_t columns, ef_dtype 
     return sorted;
 }
 
-void ef_gather_tokens(const ef_mixture_pass *pass, const ef_tensor *tensor, ef_matrix sorted) {
-    const ef_row_move move = {pass->routing.rows, pass->mixture->features, pass->routing.row_tokens,
-                              .source = ef_matrix_of(tensor), .destination = sorted};
-    if (move.columns > 0) pass->call->backend->move_rows(pass->call, &move);
+/* Whether the tensor has aligned, contiguous rows of whole 16 bytes, in the dtype of its copy. */
+static bool has_whole_chunks(const ef_mixture_pass *pass, ef_matrix *source) {
+    const ef_extents extents = {1, pass->mixture->tokens, pass->mixture->features};
+    return extents.columns > 0 && extents.columns * ef_element_size(pass->dtype) % 16 == 0 &&
+           source->dtype == pass->dtype && ef_is_usable(pass->call, source, extents, pass->dtype) &&
+           source->column_stride == 1;
+}
+
+ef_matrix ef_copy_tokens(const ef_mixture_pass *pass, ef_token_rows *rows) {
+    const ef_backend *backend = pass->call->backend;
+    const ef_routing *routing = &pass->routing;
+    const int64_t columns = pass->mixture->features;
+    if (rows->is_copied || columns == 0) return rows->copy;
+    rows->is_copied = true;
+    ef_matrix source = ef_matrix_of(rows->tensor);
+    if (backend->spread && has_whole_chunks(pass, &source))
+        backend->spread(pass->call, &(ef_spreading){*routing, columns, source, rows->copy});
+    else
+        backend->move_rows(pass->call, &(ef_row_move){routing->rows, columns, routing->row_tokens,
+                                                      .source = ef_matrix_of(rows->tensor),
+                                                      .destination = rows->copy});
+    return rows->copy;
+}
+
+bool ef_multiply_tokens(const ef_mixture_pass *pass, ef_token_rows *rows, ef_gemm gemm) {
+    const ef_backend *backend = pass->call->backend;
+    ef_matrix source = ef_matrix_of(rows->tensor);
+    if (!rows->is_copied && (gemm.groups_k ? backend->gathers_k : backend->gathers_m) &&
+        has_whole_chunks(pass, &source)) {
+        ef_gemm gathering = gemm;
+        gathering.a = gemm.groups_k ? ef_transposed(source) : source;
+        gathering.a_rows = pass->routing.row_tokens;
+        if (ef_try_grouped_gemm(pass->call, &gathering)) return true;
+    }
+    const ef_matrix copy = ef_copy_tokens(pass, rows);
+    gemm.a = gemm.groups_k ? ef_transposed(copy) : copy;
+    return ef_try_grouped_gemm(pass->call, &gemm);
 }
 
 void ef_combine_tokens(const ef_mixture_pass *pass, ef_matrix sorted, const ef_tensor *weights,

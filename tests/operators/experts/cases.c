@@ -55,6 +55,14 @@ static const char *const large[] = {
     BOTH_WAYS HALVES " M=150 C=2 E=80 N=136 K=256 halves others activation=silu",
     BOTH_WAYS HALVES " M=12 C=2 E=3 {N=1024 K=256,N=256 K=1024} halves activation=silu",
     "experts_backward" HALVES " M=1300 C=2 E=2 N=136 K=256 rows=1100 dgate_weight",
+    /* Groups so high that tiles pair up, within them and across their ends */
+    ALL_WAYS HALVES
+    " M=330 C=2 E=2 {N=64 K=72,N=200 K=24,N=320 K=40} halves activation=silu {,rows=100}",
+    BOTH_WAYS " bf16 M=400 C=3 E=3 N=192 K=136 {gated,halves biases,halves" TRANSPOSED_WEIGHTS
+              "} others activation=silu",
+    "experts bf16 M=330 C=2 E=2 N=85 K=24 gated activation=silu {,save}",
+    "experts_backward bf16 M=330 C=2 E=2 N=128 K=72 halves activation={silu,gelu} "
+    "{dx,ddown_weight}",
     BOTH_WAYS " bf16 M=9000 C=2 E=40 N=8 K=16 halves skewed others activation=silu",
     NULL,
 };

@@ -10,6 +10,14 @@
 #include "cuda/common/reduce.cuh"
 #include "cuda/gemm/epilogue/subtiles.cuh"
 
+// For z * sigmoid(u(z)), given -u log2(e) and u'. It spares the care of logistic() for a slope near
+// 1, whose error of 3e-6 a 16-bit result does not show.
+__device__ __forceinline__ void swish(float &z, float &slope, float exponent, float rate) {
+    const float gate = reciprocal(1 + power_of_two(exponent));
+    z *= gate;
+    slope = fmaf(fmaf(-z, gate, z), rate, gate);
+}
+
 // Beside a running main loop, a warp issues an instruction only every third or fourth cycle. That
 // leaves about 20 for each element at K = 1024. So the usual activations each have a loop of their
 // own, and addressing must be cheap: the host has given all five matrices the operands' dtype, and
@@ -135,15 +143,6 @@ struct GateGradientEpilogue : EpilogueDefaults {
         __syncwarp();
     }
 
-    // For z * sigmoid(u(z)), given -u log2(e) and u'. It spares the care of logistic() for a slope
-    // near 1, whose error of 3e-6 a 16-bit result does not show.
-    static __device__ __forceinline__ void swish(float &z, float &slope, float exponent,
-                                                 float rate) {
-        const float gate = reciprocal(1 + power_of_two(exponent));
-        z *= gate;
-        slope = fmaf(fmaf(-z, gate, z), rate, gate);
-    }
-
     static __device__ __forceinline__ void derive_silu(Half &z, Half &slopes) {
 #pragma unroll
         for (int i = 0; i < 16; i++)
@@ -168,6 +167,7 @@ struct GateGradientEpilogue : EpilogueDefaults {
 
     __device__ __forceinline__ void finish(const Params &gating, const Tile &tile,
                                            typename Tile::Accumulators &accumulators) {
+        if (Weighted && tile.row >= tile.shape.m) return;
         const ef_activation activation = gating.activation;
         const auto any = [=](Half &z, Half &slopes) { activate_with_slope(z, slopes, activation); };
         if (gating.value.dtype) {

@@ -20,6 +20,8 @@ typedef enum ef_epilogue_kind {
     EF_EPILOGUE_loss_gradient,
     EF_EPILOGUE_rotation,
     EF_EPILOGUE_sampling,
+    EF_EPILOGUE_swiglu, /* the usual case of `gated`, and of `gate_gradient` */
+    EF_EPILOGUE_swiglu_gradient,
 } ef_epilogue_kind;
 
 /* An epilogue's unit of work along N: a subtile is this many columns of a warp's 16 rows. */
@@ -114,7 +116,7 @@ typedef union ef_epilogue_params {
     ef_bias_params bias;
     ef_exp_params exp;
     ef_softmax_params softmax;
-    ef_gating gated, gate_gradient;
+    ef_gating gated, gate_gradient, swiglu, swiglu_gradient;
     ef_loss_params loss, loss_gradient;
     ef_rotation_params rotation;
     ef_sampling_params sampling;

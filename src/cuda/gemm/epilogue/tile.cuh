@@ -78,6 +78,8 @@ template <int Blocks, int Columns, int LeastWidth, typename StorePolicy> struct 
 // For an epilogue that needs no vectors and loads nothing ahead.
 struct EpilogueDefaults {
     static constexpr int vector_count = 1; // an array cannot be empty
+    // Whether it needs the registers of the accumulators that it has finished with.
+    static constexpr bool reuses_registers = false;
 
     template <typename Params, typename Tile>
     __device__ __forceinline__ void prepare(const Params &, const Tile &) {}

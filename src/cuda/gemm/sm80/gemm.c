@@ -120,7 +120,8 @@ static ef_cp_async_loader describe_operands(const ef_gemm *gemm) {
                                  .term_count = 1 + gemm->term_count,
                                  .piece_count = gemm->piece_count,
                                  .m_major_a = !ef_is_k_major(gemm->a),
-                                 .n_major_b = !ef_is_k_major(gemm->b)};
+                                 .n_major_b = !ef_is_k_major(gemm->b),
+                                 .a_rows = gemm->a_rows};
     for (int i = 0; i < gemm->term_count; i++) loader.terms[1 + i] = gemm->terms[i];
     for (int i = 0; i < gemm->piece_count; i++) loader.pieces[i] = gemm->pieces[i];
     return loader;

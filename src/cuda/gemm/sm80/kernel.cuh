@@ -7,9 +7,11 @@
 #include "cuda/gemm/sm80/mma.cuh"
 #include "cuda/gemm/sm80/store.cuh"
 
-template <ef_epilogue_kind Kind, int TileM, int TileN, int TileK, int Stages> struct MmaConfig {
+template <ef_epilogue_kind Kind, bool Groups, int TileM, int TileN, int TileK, int Stages>
+struct MmaConfig {
     static constexpr int tile_m = TileM, tile_n = TileN, tile_k = TileK, stages = Stages;
     static constexpr int a_bytes = TileM * TileK * 2, stage_bytes = a_bytes + TileN * TileK * 2;
+    static constexpr bool groups = Groups;
     static constexpr bool paired_b = Kind == EF_EPILOGUE_gated;
     static constexpr bool pieces = Kind == EF_EPILOGUE_ops, split_k = Kind == EF_EPILOGUE_ops;
     static constexpr bool terms = Kind != EF_EPILOGUE_loss && Kind != EF_EPILOGUE_loss_gradient;
@@ -119,24 +121,22 @@ struct PlainGrid {
 };
 
 template <typename Config>
-using DenseMmaScheduler =
-    DenseScheduler<Config::tile_m, Config::tile_k, Config::split_k, PlainGrid>;
-template <typename Config>
-using GroupedMmaScheduler =
-    GroupedScheduler<Config::tile_m, Config::tile_k, Config::m_major_a, PlainGrid>;
+using MmaScheduler = std::conditional_t<
+    Config::groups, GroupedScheduler<Config::tile_m, Config::tile_k, Config::m_major_a, PlainGrid>,
+    DenseScheduler<Config::tile_m, Config::tile_k, Config::split_k, PlainGrid>>;
 
 // A file names its epilogue `Epilogue`, and applies one of the last four macros to its tiles. The
 // host finds a kernel by the name mma_EPILOGUE_MxN or mma_grouped_EPILOGUE_MxN, and then _bf16 or
 // _f16.
-#define EF_SM80_KERNEL(prefix, Scheduler, suffix, Element, kind, m, n, k, stages)                  \
+#define EF_SM80_KERNEL(prefix, groups, suffix, Element, kind, m, n, k, stages)                     \
     extern "C" __global__ void __launch_bounds__(EF_SM80_THREADS, 2)                               \
         prefix##kind##_##m##x##n##suffix(const __grid_constant__ ef_sm80_params params) {          \
-        using Config = MmaConfig<EF_EPILOGUE_##kind, m, n, k, stages>;                             \
-        MmaKernel<Config, Scheduler<Config>, CpAsyncLoader, Element,                               \
+        using Config = MmaConfig<EF_EPILOGUE_##kind, groups, m, n, k, stages>;                     \
+        MmaKernel<Config, MmaScheduler<Config>, CpAsyncLoader, Element,                            \
                   Epilogue<Config::Tile, Element>>::run(params, params.epilogue.kind);             \
     }
-#define EF_SM80_DENSE(...) EF_SM80_KERNEL(mma_, DenseMmaScheduler, __VA_ARGS__)
-#define EF_SM80_GROUPED(...) EF_SM80_KERNEL(mma_grouped_, GroupedMmaScheduler, __VA_ARGS__)
+#define EF_SM80_DENSE(...) EF_SM80_KERNEL(mma_, false, __VA_ARGS__)
+#define EF_SM80_GROUPED(...) EF_SM80_KERNEL(mma_grouped_, true, __VA_ARGS__)
 #define EF_SM80_KERNEL_FOR_EITHER(...) EF_SM80_DENSE(, EitherElement, __VA_ARGS__)
 #define EF_SM80_KERNEL_PAIR(...)                                                                   \
     EF_SM80_DENSE(_bf16, __nv_bfloat16, __VA_ARGS__) EF_SM80_DENSE(_f16, __half, __VA_ARGS__)

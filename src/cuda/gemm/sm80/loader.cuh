@@ -37,10 +37,12 @@ template <typename Layout, int Rows> struct OperandCopy {
     }
 
     // Copies the last K tile of a range, with zeros past K, and goes to the first. The matrix has
-    // so many `rows`, of which the tile's start at `first_row`.
+    // so many `rows`, of which the tile's start at `first_row`. Any `sources` are the rows that
+    // those stand for, as in ef_gemm.a_rows, and padding then repeats the tile's first, which is
+    // the least.
     __device__ __forceinline__ void start(const ef_matrix &matrix, int batch, int rows,
                                           int first_row, KTileRange range, uint32_t target,
-                                          int thread) {
+                                          int thread, const int32_t *sources = nullptr) {
         const int64_t line_stride =
             2 * (Layout::mn_major ? matrix.column_stride : matrix.row_stride);
         const char *const origin = matrix.data + batch * matrix.batch_stride * 2;
@@ -49,8 +51,9 @@ template <typename Layout, int Rows> struct OperandCopy {
 #pragma unroll
         for (int pass = 0; pass < passes; pass++) {
             const int2 place = place_of(thread, pass);
-            const unsigned row = min(first_row + place.x, last_row),
-                           k = range.first * Layout::tile_k + place.y;
+            const unsigned k = range.first * Layout::tile_k + place.y;
+            unsigned row = min(first_row + place.x, last_row);
+            if (!Layout::mn_major && sources) row = max(sources[row], sources[first_row]);
             chunks[pass] =
                 origin + (Layout::mn_major ? k * line_stride + 2 * row : row * line_stride + 2 * k);
 
@@ -93,7 +96,8 @@ template <typename Config, typename LayoutA, typename LayoutB> struct CpAsyncLoa
         const int thread = fresh_thread();
         a_target = stage + a.target_of(thread);
         b_target = stage + b[0].target_of(thread) + Config::a_bytes;
-        a.start(term.a, work.batch, shape.m, work.row, range, a_target, thread);
+        a.start(term.a, work.batch, shape.m, work.row, range, a_target, thread,
+                Config::groups ? params.a_rows : nullptr);
 #pragma unroll
         for (int part = 0; part < parts; part++) {
             // A gate's tile has the same rows of two weights. Otherwise pieces may meet in a tile.

@@ -36,6 +36,7 @@ typedef struct ef_cp_async_loader {
     ef_gemm_piece pieces[EF_MAX_GEMM_PIECES];
     int32_t term_count, piece_count;
     bool m_major_a, n_major_b;
+    const int32_t *a_rows; /* as in ef_gemm, along M */
 } ef_cp_async_loader;
 
 typedef struct ef_staged_store {

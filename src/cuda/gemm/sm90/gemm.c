@@ -58,8 +58,12 @@ static void encode_operands(ef_call *call, const ef_gemm *gemm, const ef_gemm_pl
     const int parts = paired ? 1 : plan->schedule.cluster_m;
     loader->a = describe(gemm->a, batch, m, plan->tile_m, 1,
                          !zero_fill && 2 * (1 + gemm->term_count) <= EF_SM90_MAPS);
-    loader->b = describe(gemm->b, b_batch, n, paired ? EF_SUBTILE_N : plan->tile_n, parts,
-                         !zero_fill && !paired && gemm->term_count + gemm->piece_count == 0);
+    if (gemm->a_rows) loader->a = (ef_tma_operand){.bytes = loader->a.bytes, .edge = -1};
+    /* A CTA that may load both parts of B takes them from one map. */
+    const bool loads_both = parts > 1 && gemm->groups && !gemm->groups_k;
+    loader->b =
+        describe(gemm->b, b_batch, n, plan->tile_n >> paired, parts,
+                 !zero_fill && !paired && !loads_both && gemm->term_count + gemm->piece_count == 0);
 
     int64_t end = n;
     for (int i = EF_MAX_GEMM_PIECES - 1; i >= 0; i--) {
@@ -75,8 +79,9 @@ static void encode_operands(ef_call *call, const ef_gemm *gemm, const ef_gemm_pl
     ef_gemm_term term = {gemm->k, gemm->a, gemm->b, gemm->second_b};
     for (int64_t i = 0, start = 0;; term = gemm->terms[i++]) {
         const ef_extents b = {b_batch, i == 0 ? end : n, term.k};
-        encode_operand(call, &loader->a_maps[loader->a.edge_bytes ? 2 * i : i], term.a,
-                       (ef_extents){batch, m, term.k}, loader->a, 1);
+        if (!gemm->a_rows)
+            encode_operand(call, &loader->a_maps[loader->a.edge_bytes ? 2 * i : i], term.a,
+                           (ef_extents){batch, m, term.k}, loader->a, 1);
         encode_operand(call, &loader->b_maps[i], term.b, b, loader->b, parts);
         if (paired)
             encode_operand(call, &loader->b_maps[EF_SM90_MAPS - 1 - i], term.second_b, b, loader->b,
@@ -88,9 +93,18 @@ static void encode_operands(ef_call *call, const ef_gemm *gemm, const ef_gemm_pl
     if (paired) loader->b.bytes *= 2;
 }
 
+static ef_gathered_rows describe_gathered(const ef_gemm *gemm) {
+    const int32_t m = (int32_t)gemm->extents.rows, k = (int32_t)gemm->k;
+    const ef_matrix a = gemm->a;
+    return gemm->groups_k
+               ? (ef_gathered_rows){gemm->a_rows, a.data, k, m, (int32_t)(2 * a.column_stride)}
+               : (ef_gathered_rows){gemm->a_rows, a.data, m, k, (int32_t)(2 * a.row_stride)};
+}
+
 static void encode_loader(ef_call *call, const ef_gemm *gemm, const ef_gemm_plan *plan,
                           bool zero_fill, ef_tma_loader *loader) {
     encode_operands(call, gemm, plan, zero_fill, loader);
+    if (gemm->a_rows) loader->gathered = describe_gathered(gemm);
     loader->cluster_m = plan->schedule.cluster_m;
     loader->b.streams = plan->streams_b;
     loader->stages = (int32_t)ef_min(plan->pipeline_bytes / (loader->a.bytes + loader->b.bytes),
@@ -105,9 +119,9 @@ static bool suits_tma(int64_t stride, int64_t extent) {
     return extent == 1 || (stride > 0 && stride % 8 == 0 && stride < INT64_C(1) << 39);
 }
 
-static void encode_store(ef_call *call, const ef_gemm *gemm, int tile_n, ef_matrix y,
+static void encode_store(ef_call *call, const ef_gemm *gemm, int tile_n, int64_t batch, ef_matrix y,
                          ef_tma_store *store) {
-    const ef_extents extents = gemm->extents;
+    const ef_extents extents = {batch, gemm->extents.rows, gemm->extents.columns};
     store->y = y;
     store->has_map = y.dtype == gemm->a.dtype && y.column_stride == 1 &&
                      (uintptr_t)y.data % 16 == 0 && suits_tma(y.row_stride, extents.rows) &&
@@ -127,8 +141,11 @@ static void launch(ef_call *call, const ef_gemm *gemm, const ef_gemm_plan *plan,
                                      plan->schedule.cluster_m, epilogue->a_sums},
                              .epilogue = epilogue->params};
     encode_loader(call, gemm, plan, epilogue->needs_zero_fill, &params.loader);
-    encode_store(call, gemm, plan->tile_n, epilogue->y, &params.stores[0]);
-    encode_store(call, gemm, plan->tile_n, epilogue->second_y, &params.stores[1]);
+    const int stored_n = plan->tile_n >> (gemm->fusion == EF_FUSE_GATE);
+    const int64_t batch = gemm->extents.batch;
+    encode_store(call, gemm, stored_n, batch, epilogue->y, &params.stores[0]);
+    encode_store(call, gemm, stored_n, ef_is_swiglu(epilogue->kind) ? 2 : batch, epilogue->second_y,
+                 &params.stores[1]);
     const ef_cuda_grid grid = {.blocks = plan->ctas,
                                .threads = EF_SM90_THREADS,
                                .shared_bytes = EF_HOPPER_SHARED_BYTES,
@@ -157,13 +174,26 @@ static bool can_sum_a(const ef_gemm *gemm) {
              gemm->extents.batch == 1 && (uintptr_t)weights.data % 16 == 0));
 }
 
+/* Gathering slows the main loop by 8 to 15%, while a copy costs the same for any N. */
+static bool gathers_well(const ef_gemm *gemm, int features) {
+    enum { MOST_COLUMNS = 1024 };
+    return features & EF_SM90_GATHERS && gemm->groups_k == ((features & EF_SM90_GROUPS_K) != 0) &&
+           gemm->extents.columns <= MOST_COLUMNS &&
+           ef_max(gemm->a.row_stride, gemm->a.column_stride) < INT32_MAX / 2;
+}
+
 static bool supports_groups(const ef_gemm *gemm, ef_epilogue_kind kind) {
+    const int features = EF_SM90_GROUPED_FEATURES(kind);
+    if (gemm->a_rows && !gathers_well(gemm, features)) return false;
+    /* Along a contiguous N, each half of B would have to be one atom. */
+    if (kind == EF_EPILOGUE_swiglu && !ef_is_k_major(gemm->b)) return false;
     return kind != EF_EPILOGUE_exp && can_join(gemm) &&
-           (gemm->term_count == 0 || EF_SM90_GROUPED_FEATURES(kind) & EF_SM90_TERMS);
+           (gemm->term_count == 0 || features & EF_SM90_TERMS);
 }
 
 static bool supports(const ef_gemm *gemm, ef_epilogue_kind kind) {
     if (gemm->groups) return supports_groups(gemm, kind);
+    if (ef_is_swiglu(kind)) return false;
     if (gemm->a_sums && !(ef_sm90_has(kind, EF_SM90_A_SUMS) && can_sum_a(gemm))) return false;
     return gemm->term_count + gemm->piece_count == 0 ||
            (ef_sm90_has(kind, EF_SM90_TERMS) && can_join(gemm));

@@ -13,7 +13,8 @@ extern ef_cuda_image ef_image_gemm_sm90_bias, ef_image_gemm_sm90_exp, ef_image_g
 extern ef_cuda_image ef_image_gemm_sm90_loss, ef_image_gemm_sm90_loss_gradient,
     ef_image_gemm_sm90_totals, ef_image_gemm_sm90_rotation, ef_image_gemm_sm90_sampling;
 extern ef_cuda_image ef_image_gemm_sm90_grouped_bias, ef_image_gemm_sm90_grouped_ops,
-    ef_image_gemm_sm90_grouped_gated, ef_image_gemm_sm90_grouped_gate_gradient;
+    ef_image_gemm_sm90_grouped_gated, ef_image_gemm_sm90_grouped_gate_gradient,
+    ef_image_gemm_sm90_grouped_swiglu, ef_image_gemm_sm90_grouped_swiglu_gradient;
 
 /* An epilogue and a tile for which kernels are built. */
 typedef struct variant {
@@ -53,6 +54,8 @@ static variant grouped_variants[] = {
     EF_SM90_GROUPED_OPS_TILES(GROUPED_SINGLE)
     EF_SM90_GROUPED_GATED_TILES(GROUPED_SINGLE)
     EF_SM90_GROUPED_GATE_GRADIENT_TILES(GROUPED_PAIR)
+    EF_SM90_GROUPED_SWIGLU_TILES(GROUPED_PAIR)
+    EF_SM90_GROUPED_SWIGLU_GRADIENT_TILES(GROUPED_PAIR)
 };
 /* clang-format on */
 
@@ -133,6 +136,13 @@ static int choose_cluster_m(int64_t m_tiles, int64_t other_tiles, int sms) {
     return tuning("cluster_m", fits || (waves > MANY_WAVES && m_tiles > MANY_M_TILES) ? 2 : 1);
 }
 
+/* Groups of under half a tile, on average, leave a pair of tiles no B to share. The rows allow for
+ * nearly a tile of padding in each group. */
+static bool has_low_groups(const ef_gemm *gemm) {
+    return gemm->groups && !gemm->groups_k &&
+           2 * gemm->extents.rows < 3 * gemm->groups->count * EF_GROUP_ROWS;
+}
+
 /* The rows that a stage has of A. */
 static int64_t loaded_rows(const ef_gemm *gemm, int tile_m) {
     return ef_is_k_major(gemm->a) ? ef_min(tile_m, ef_round_up(gemm->extents.rows, 8)) : tile_m;
@@ -156,12 +166,10 @@ static ef_gemm_plan lay_out(const ef_gemm *gemm, candidate way, const ef_cuda_de
     const int64_t ranges = way.split_k > 1 ? ef_divide_up(total_k_tiles, k_tiles) : 1;
     const int64_t other_tiles = gemm->extents.batch * ranges * n_tiles;
     const bool streams = streams_b(gemm, way.built, m_tiles);
-    /* Tiles above each other may lie in different groups, and then share no B. */
-    const bool groups_rows = gemm->groups && !gemm->groups_k;
-    const int cluster_m =
-        exchanges || groups_rows || way.cluster_k > 1 || streams || device->largest_cluster < 2
-            ? 1
-            : choose_cluster_m(m_tiles, other_tiles, device->multiprocessors);
+    const int cluster_m = exchanges || has_low_groups(gemm) || way.cluster_k > 1 || streams ||
+                                  device->largest_cluster < 2
+                              ? 1
+                              : choose_cluster_m(m_tiles, other_tiles, device->multiprocessors);
     const int shift = cluster_m - 1;
     const int64_t m_clusters = (m_tiles + shift) >> shift, count = m_clusters * other_tiles;
 

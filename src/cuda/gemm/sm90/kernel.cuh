@@ -4,7 +4,7 @@
 #ifndef EF_CUDA_GEMM_SM90_KERNEL_CUH
 #define EF_CUDA_GEMM_SM90_KERNEL_CUH
 
-#include "cuda/gemm/sm90/loader.cuh"
+#include "cuda/gemm/sm90/gather.cuh"
 #include "cuda/gemm/sm90/mma.cuh"
 
 // Cluster split-K. Each CTA has multiplied a range of K. The rows of warp w belong to the CTA of
@@ -50,10 +50,11 @@ struct GemmKernel {
     using EpilogueParams = typename Epilogue::Params;
     static_assert(sizeof(Storage) <= EF_HOPPER_SHARED_BYTES);
 
-    // For one thread of each producer warp.
+    // For one thread of each producer warp, or for all as warp 0 if they gather.
+    template <typename AnyLoader>
     static __device__ __forceinline__ void produce(const ef_sm90_params &params,
                                                    Scheduler scheduler, Storage &shared, int warp) {
-        Loader loader(params.loader, Tile::width_of(params.shape));
+        AnyLoader loader(params.loader, Tile::width_of(params.shape));
         Pipeline<Storage> pipeline{params.loader, shared};
         for (scheduler.start(); scheduler.has_tile(); scheduler.advance()) {
             const WorkTile work = scheduler.tile();
@@ -70,6 +71,15 @@ struct GemmKernel {
              i++, pipeline.advance())
             if (pipeline.stage % Config::producer_warps == warp)
                 mbarrier_wait(pipeline.empty(), pipeline.parity ^ 1);
+    }
+
+    static __device__ __forceinline__ void gather(const ef_sm90_params &params,
+                                                  const Scheduler &scheduler, Storage &shared) {
+        if constexpr (Config::gathers) {
+            static_assert(Config::tile_m == 128 && Config::producer_warps == 1);
+            produce<GatheringLoader<Loader, Config::groups_k>>(params, scheduler, shared, 0);
+            cp_async_wait_all();
+        }
     }
 
     static __device__ __forceinline__ void consume(const ef_sm90_params &params,
@@ -97,11 +107,16 @@ struct GemmKernel {
 
             Epilogue epilogue;
             epilogue.prepare(epilogue_params, tile);
+            // The first wgmma ignores them, but ptxas would keep the last tile's for it.
+            typename Tile::Accumulators accumulators;
+            if constexpr (Epilogue::reuses_registers) {
+                for_each(accumulators, [](float &sum, int, int) { sum = 0; });
+                for (auto &block : accumulators) pin(block);
+            }
             // Waiting for the turn also keeps this consumer within one lap of the barriers' parity.
             if (ping_pong && scheduler.has_previous())
                 bar_sync(turn_barrier + tile.group, 2 * warpgroup_threads);
             const bool passes_turn = ping_pong && scheduler.has_next();
-            typename Tile::Accumulators accumulators;
             WgmmaLoop<Storage>{params.mma, tile, pipeline, work.k_tiles, passes_turn, accumulators}
                 .template run<Element>();
             tile.lane = fresh_lane();
@@ -139,20 +154,27 @@ struct GemmKernel {
             }
             bar_sync(start_barrier, EF_SM90_THREADS);
             if (in_cluster) barrier_cluster_sync();
-            setmaxnreg_inc<240>();
+            setmaxnreg_inc<Config::consumer_registers>();
             griddepcontrol_launch_and_wait();
             consume(params, epilogue_params, Scheduler(params.shape, params.schedule), shared,
                     warp - 4);
         } else {
-            if (elect_sync()) shared.init_barriers(params.schedule, warp);
+            const bool gathers = Config::gathers && params.loader.gathered.indices;
+            if (elect_sync())
+                shared.init_barriers(params.schedule, warp, gathers ? warpgroup_threads : 0);
             __syncwarp(); // the next election may choose another lane
-            bar_arrive(start_barrier, EF_SM90_THREADS);
+            if (gathers)
+                bar_sync(start_barrier, EF_SM90_THREADS);
+            else
+                bar_arrive(start_barrier, EF_SM90_THREADS);
             if (in_cluster) barrier_cluster_sync();
-            setmaxnreg_dec<24>();
+            setmaxnreg_dec<Config::producer_registers>();
             griddepcontrol_launch_and_wait();
             const Scheduler scheduler(params.shape, params.schedule);
-            if (warp < Config::producer_warps && elect_sync())
-                produce(params, scheduler, shared, warp);
+            if (gathers)
+                gather(params, scheduler, shared);
+            else if (warp < Config::producer_warps && elect_sync())
+                produce<Loader>(params, scheduler, shared, warp);
         }
     }
 };

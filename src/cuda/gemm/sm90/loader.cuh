@@ -1,5 +1,6 @@
 // The loaders, which bring one K tile of A and B into a stage by TMA. A loader is made for each
-// tile by the producer's one thread. In a cluster, each CTA multicasts half of B to both.
+// tile by the producer's one thread. In a cluster, each CTA multicasts half of B to both, unless
+// they are in different groups.
 #ifndef EF_CUDA_GEMM_SM90_LOADER_CUH
 #define EF_CUDA_GEMM_SM90_LOADER_CUH
 
@@ -43,10 +44,10 @@ template <typename Config> struct TmaLoader {
     int piece_start;    // the column at which b_map's matrix starts
     int a_bytes, bytes; // that arrive in this CTA for each K tile
     const CUtensorMap *a_map, *b_map;
-    bool loads_b, loads_weights;
+    bool loads_b, loads_weights, has_own_b;
 
     static __device__ __forceinline__ void prefetch_maps(const ef_tma_loader &params) {
-        prefetch_tensormap(params.a_map);
+        if (!Config::gathers || !params.gathered.indices) prefetch_tensormap(params.a_map);
         prefetch_tensormap(params.b_map);
         if (params.a.edge_bytes) prefetch_tensormap(params.a_edge_map);
         if (params.b.edge_bytes) prefetch_tensormap(params.b_edge_map);
@@ -71,6 +72,7 @@ template <typename Config> struct TmaLoader {
         a_map = row < params.a.edge ? &params.a_map : &params.a_edge_map;
         b_map = own_column < params.b.edge ? &params.b_map : &params.b_edge_map;
         loads_b = box_bytes(params.b, own_column, 1) > 0;
+        has_own_b = Config::groups && work.has_own_b;
         piece_start = 0;
 #pragma unroll
         for (int i = 0; Config::terms && i < EF_MAX_GEMM_PIECES; i++)
@@ -103,17 +105,22 @@ template <typename Config> struct TmaLoader {
         const int term = take_term(k);
         mbarrier_wait(pipeline.empty(), pipeline.parity ^ 1);
         load_a(pipeline, term, k, full);
-        if (loads_b)
+        const auto load_b = [&](bool to_both, int half) {
             load_operand<Config::tile_n, true>(b, term ? params.b_maps[term] : *b_map, params.b,
                                                batch, term ? column : column - piece_start, width,
-                                               k, multicasts, rank, full);
+                                               k, to_both, half, full);
+        };
+        if (has_own_b)
+            load_b(false, 0), load_b(false, 1);
+        else if (loads_b)
+            load_b(multicasts, rank);
         if (loads_weights)
             tma_load(shared_address(pipeline.shared.sum_weights[pipeline.stage]),
                      params.sum_weights_map, {k, 0, 0}, full);
     }
 };
 
-// B is 64 rows of a gate's weight and then the same rows of a value's. In a cluster, each CTA
+// Half of B is rows of a gate's weight, and half the same rows of a value's. In a cluster, each CTA
 // multicasts one of the two.
 template <typename Config> struct PairedTmaLoader : TmaLoader<Config> {
     using TmaLoader<Config>::TmaLoader;
@@ -127,17 +134,18 @@ template <typename Config> struct PairedTmaLoader : TmaLoader<Config> {
                           &value = params.b_maps[EF_SM90_MAPS - 1 - term];
         mbarrier_wait(pipeline.empty(), pipeline.parity ^ 1);
         this->load_a(pipeline, term, k, full);
+        constexpr int half_bytes = Config::tile_n * EF_SM90_TILE_K;
         const int first = this->column / 2;
         const int batch = Config::groups && params.b.batched ? this->batch : 0;
         const int3 at = params.b.mn_major ? int3{first, k, batch} : int3{k, first, batch};
-        if (this->multicasts) {
-            tma_load_multicast(b + this->rank * atom_bytes, this->rank ? value : gate, at, full);
+        if (this->multicasts && !this->has_own_b) {
+            tma_load_multicast(b + this->rank * half_bytes, this->rank ? value : gate, at, full);
         } else if (params.b.streams) {
             tma_load_evict_first(b, gate, at, full);
-            tma_load_evict_first(b + atom_bytes, value, at, full);
+            tma_load_evict_first(b + half_bytes, value, at, full);
         } else {
             tma_load(b, gate, at, full);
-            tma_load(b + atom_bytes, value, at, full);
+            tma_load(b + half_bytes, value, at, full);
         }
     }
 };

@@ -16,9 +16,10 @@ enum {
     EF_SM90_TERMS = 4,          /* further operands continue A and B along K */
     EF_SM90_A_SUMS = 8,         /* the sums of A along K, which are a bias gradient */
     EF_SM90_PAIRED_B = 16,      /* a tile's B is half from a gate's weight, half from a value's */
-    EF_SM90_WIDE_STAGING = 32,  /* twice the tile's width, at the price of a stage */
+    EF_SM90_WIDE_STAGING = 32,  /* of 256 columns, at the price of a stage */
     EF_SM90_GROUPS = 64,        /* always; see GroupedScheduler */
     EF_SM90_GROUPS_K = 128,     /* and those may be of K */
+    EF_SM90_GATHERS = 256,      /* it may gather A's rows: along K with GROUPS_K, else along M */
 };
 
 /* The epilogues of linear layers meet all shapes, so they get all that helps an awkward one. */
@@ -31,10 +32,13 @@ enum {
                                            : 0)
 
 #define EF_SM90_GROUPED_FEATURES(kind)                                                             \
-    (EF_SM90_GROUPS | ((kind) == EF_EPILOGUE_bias    ? EF_SM90_GROUPS_K | EF_SM90_TERMS            \
-                       : (kind) == EF_EPILOGUE_ops   ? EF_SM90_GROUPS_K                            \
-                       : (kind) == EF_EPILOGUE_gated ? EF_SM90_PAIRED_B                            \
-                                                     : 0))
+    (EF_SM90_GROUPS |                                                                              \
+     ((kind) == EF_EPILOGUE_bias              ? EF_SM90_GROUPS_K | EF_SM90_TERMS | EF_SM90_GATHERS \
+      : (kind) == EF_EPILOGUE_ops             ? EF_SM90_GROUPS_K                                   \
+      : (kind) == EF_EPILOGUE_gated           ? EF_SM90_PAIRED_B                                   \
+      : (kind) == EF_EPILOGUE_swiglu          ? EF_SM90_PAIRED_B | EF_SM90_GATHERS                 \
+      : (kind) == EF_EPILOGUE_swiglu_gradient ? EF_SM90_WIDE_STAGING | EF_SM90_GATHERS             \
+                                              : 0))
 
 /* X(epilogue, tile M, tile N) for each tile that an epilogue is built with. Each is built for bf16
  * and for f16, except that `ops`, `totals`, `gated` and `sampling` read the dtype at run time.
@@ -58,6 +62,8 @@ enum {
 #define EF_SM90_GROUPED_OPS_TILES(X) X(ops, 128, 128)
 #define EF_SM90_GROUPED_GATED_TILES(X) X(gated, 128, 128)
 #define EF_SM90_GROUPED_GATE_GRADIENT_TILES(X) X(gate_gradient, 128, 128)
+#define EF_SM90_GROUPED_SWIGLU_TILES(X) X(swiglu, 128, 192)
+#define EF_SM90_GROUPED_SWIGLU_GRADIENT_TILES(X) X(swiglu_gradient, 128, 192)
 
 enum {
     EF_SM90_THREADS = 384,   /* a producer warpgroup and two consumers */
@@ -90,6 +96,13 @@ typedef struct ef_tma_operand {
     int32_t edge, edge_bytes; /* the first row of that box, or INT32_MAX; and what it brings */
 } ef_tma_operand;
 
+/* An A with ef_gemm.a_rows, as the matrix whose rows those choose. */
+typedef struct ef_gathered_rows {
+    const int32_t *indices; /* [rows]; null if A comes by TMA */
+    const char *data;
+    int32_t rows, columns, row_bytes;
+} ef_gathered_rows;
+
 /* The maps of further terms follow the GEMM's own, each with its edge map if A has one. B's are
  * counted from the other end for the pieces, and for the values of a gate. That leaves room for B's
  * edge map only in a plain GEMM, and for A's beside one further term. */
@@ -113,6 +126,7 @@ typedef struct ef_tma_loader {
      * piece along N. INT32_MAX for those that there are not. */
     int32_t term_starts[EF_MAX_GEMM_TERMS], piece_starts[EF_MAX_GEMM_PIECES];
     bool has_sum_weights; /* otherwise each term of A's sums has the weight 1 */
+    ef_gathered_rows gathered;
 } ef_tma_loader;
 
 typedef struct ef_tma_store {

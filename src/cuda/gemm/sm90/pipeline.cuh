@@ -18,6 +18,7 @@ template <int TileM, int TileN, int Features> struct GemmConfig {
     static constexpr bool paired_b = Features & EF_SM90_PAIRED_B;
     static constexpr bool groups = Features & EF_SM90_GROUPS,
                           groups_k = Features & EF_SM90_GROUPS_K;
+    static constexpr bool gathers = Features & EF_SM90_GATHERS;
     static constexpr bool cooperative = EF_SM90_IS_COOPERATIVE(TileN);
     static constexpr int least_tile_n = runtime_tile_n ? EF_SM90_LEAST_TILE_N(TileM, TileN) : TileN;
     // One thread takes longer to ask for a narrow stage than the memory takes to bring it, so the
@@ -25,12 +26,16 @@ template <int TileM, int TileN, int Features> struct GemmConfig {
     static constexpr int producer_warps = runtime_tile_n ? 4 : 1;
     static_assert(runtime_tile_n || !split_k, "cluster split-K needs room behind packed stages");
 
+    static constexpr int producer_registers = gathers ? 40 : 24,
+                         consumer_registers = gathers ? 232 : 240;
+    // A gate's 96 columns are staged in two parts, which leaves room for a fifth stage.
+    static constexpr int staged_columns = Features & EF_SM90_WIDE_STAGING ? 256
+                                          : TileN == 192                  ? (paired_b ? 64 : 192)
+                                                                          : 128;
+
     // What one consumer holds.
     using Tile = OutputTile<cooperative ? 1 : TileM / 64, TileN, least_tile_n,
-                            TmaStore<(Features & EF_SM90_WIDE_STAGING) ? 2 * TileN
-                                     : TileN == 192                    ? 192
-                                                                       : 128,
-                                     groups>>;
+                            TmaStore<staged_columns, groups>>;
 };
 
 // The stages get whatever the epilogue leaves.
@@ -57,12 +62,13 @@ template <typename Configuration, int VectorCount> struct SharedStorage {
     uint64_t partials_arrived[8];        // for each consumer warp, in cluster split-K
 
     // Each producer warp initialises the barriers that it will use.
-    __device__ __forceinline__ void init_barriers(const ef_gemm_schedule &schedule, int warp) {
+    __device__ __forceinline__ void init_barriers(const ef_gemm_schedule &schedule, int warp,
+                                                  int gathering_threads) {
         constexpr int count = Config::runtime_tile_n ? EF_SM90_MOST_STAGES : stages;
         if (warp >= Config::producer_warps) return;
 #pragma unroll
         for (int first = 0; first < count; first += Config::producer_warps) {
-            mbarrier_init(shared_address(&full[first + warp]), 1);
+            mbarrier_init(shared_address(&full[first + warp]), 1 + gathering_threads);
             mbarrier_init(shared_address(&empty[first + warp]),
                           (Config::cooperative ? 8 : 4) * schedule.cluster_m);
             if (Config::split_k && first < 8)

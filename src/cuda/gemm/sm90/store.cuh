@@ -114,7 +114,7 @@ template <int StagedColumns, bool Groups> struct TmaStore {
                                  words + first / 4 + 4 * i);
             } else {
 #pragma unroll
-                for (int i = 0; i < 4; i++)
+                for (int i = 0; i < 4 && first + 16 * i < Span; i++)
                     stmatrix(atom + staged_chunk(line, 2 * i + half), words + first / 4 + 4 * i);
             }
         }
