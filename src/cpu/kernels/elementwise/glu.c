@@ -12,11 +12,7 @@ enum {
     AHEAD_BYTES = 4096,
 };
 
-/* A gate that is broadcast is activated beforehand, at its own size, into the scratch. The loop
- * then takes this in place of an activation, and finds the slopes in one more block. */
-enum { ACTIVATED = -1, SLOPES = EF_GLU_SLOTS, BLOCKS };
-
-_Static_assert(sizeof(ef_real[BLOCKS][BLOCK_FLOATS]) <= EF_STACK_SCRATCH,
+_Static_assert(sizeof(ef_real[EF_GLU_SLOTS][BLOCK_FLOATS]) <= EF_STACK_SCRATCH,
                "a worker's scratch holds a block for each operand");
 
 typedef struct glu_plan {
@@ -25,14 +21,14 @@ typedef struct glu_plan {
     ef_activation activation;
     ef_dtype dtype;    /* in which the loop loads and stores */
     bool joins_rows;   /* lays short rows end to end, so that they fill the vectors */
-    bool shares_gates; /* they are broadcast along the rows or the columns */
+    bool shares_gates; /* they are broadcast, and there is one output */
     ef_grid grid;
 } glu_plan;
 
 /* Operands are in place if they all have dense rows of one dtype. Otherwise the dtype is f32, and
  * those that are not go through the scratch, as absent ones always do. */
 typedef struct glu_blocks {
-    ef_lines of[BLOCKS];
+    ef_lines of[EF_GLU_SLOTS];
     int64_t rows, columns;
     int64_t gate_columns; /* a mask: 0 if one vector of an activated gate serves its whole row */
     bool writes_y;
@@ -66,24 +62,17 @@ EF_INLINE void store(ef_lines lines, ef_dtype dtype, place at, const ef_vector *
 /* Every input is loaded before any output is stored, because they may be the same memory. */
 EF_INLINE void advance(ef_activation activation, bool differentiates, ef_dtype dtype,
                        const glu_blocks *blocks, place at) {
-    ef_vector value[EF_BUNDLE], gate[EF_BUNDLE], dy[EF_BUNDLE], slope[EF_BUNDLE];
+    ef_vector value[EF_BUNDLE], gate[EF_BUNDLE], dy[EF_BUNDLE];
     ef_vector y[EF_BUNDLE], dvalue[EF_BUNDLE], dgate[EF_BUNDLE];
-    const bool is_activated = activation == ACTIVATED;
-    if (is_activated) {
-        const place shared = {at.i, at.j & blocks->gate_columns, at.vectors, EF_LANES};
-        load(blocks->of[EF_GLU_GATE], EF_REAL_DTYPE, shared, gate);
-        if (differentiates) load(blocks->of[SLOPES], EF_REAL_DTYPE, shared, slope);
-    } else {
-        load(blocks->of[EF_GLU_GATE], dtype, at, gate);
-    }
+    load(blocks->of[EF_GLU_GATE], dtype, at, gate);
     load(blocks->of[EF_GLU_VALUE], dtype, at, value);
     if (differentiates) load(blocks->of[EF_GLU_DY], dtype, at, dy);
     EF_UNROLL for (int k = 0; k < at.vectors; k++) {
-        const ef_vector activated = is_activated ? gate[k] : ef_activate(activation, gate[k]);
+        const ef_vector activated = ef_activate(activation, gate[k]);
         y[k] = activated * value[k];
         if (!differentiates) continue;
         dvalue[k] = dy[k] * activated;
-        dgate[k] = dy[k] * (value[k] * (is_activated ? slope[k] : ef_slope(activation, gate[k])));
+        dgate[k] = dy[k] * (value[k] * ef_slope(activation, gate[k]));
     }
     if (differentiates) store(blocks->of[EF_GLU_DVALUE], dtype, at, dvalue);
     if (differentiates) store(blocks->of[EF_GLU_DGATE], dtype, at, dgate);
@@ -92,13 +81,10 @@ EF_INLINE void advance(ef_activation activation, bool differentiates, ef_dtype d
 
 EF_INLINE void run_glu(ef_activation activation, bool differentiates, ef_dtype dtype,
                        glu_blocks blocks) {
-    /* With no activation's latency to hide, memory is fastest if it is walked in order. */
-    const int vectors = activation == ACTIVATED ? 1 : EF_BUNDLE;
-    const int64_t step = (int64_t)vectors * EF_LANES;
     for (int64_t i = 0; i < blocks.rows; i++) {
         int64_t j = 0;
-        for (; j + step <= blocks.columns; j += step)
-            advance(activation, differentiates, dtype, &blocks, (place){i, j, vectors, EF_LANES});
+        for (; j + EF_BUNDLE_FLOATS <= blocks.columns; j += EF_BUNDLE_FLOATS)
+            advance(activation, differentiates, dtype, &blocks, (place){i, j, EF_BUNDLE, EF_LANES});
         for (; j < blocks.columns; j += EF_LANES)
             advance(activation, differentiates, dtype, &blocks,
                     (place){i, j, 1, (int)ef_min(EF_LANES, blocks.columns - j)});
@@ -112,8 +98,35 @@ EF_INLINE void dispatch_activation(ef_activation activation, bool differentiates
     case constant: run_glu(constant, differentiates, dtype, *blocks); break;
         EF_ACTIVATIONS(RUN)
         RUN(EF_IDENTITY)
-        RUN(ACTIVATED)
     default: __builtin_trap();
+    }
+}
+
+/* A product of the place's vectors, times a shared gate or slope. */
+EF_INLINE void multiply_at(ef_dtype dtype, const ef_lines *factors, int count, ef_vector shared,
+                           ef_lines product, place at) {
+    EF_UNROLL for (int k = 0; k < count; k++) {
+        shared *= ef_read(ef_address(factors[k], dtype, at.i, at.j), dtype, at.count);
+    }
+    ef_write(ef_address(product, dtype, at.i, at.j), dtype, at.count, shared);
+}
+
+/* There is no latency to hide, so this leaves the order and the prefetching to the processor. */
+EF_INLINE void multiply_shared(ef_dtype dtype, const glu_blocks *given, int output) {
+    const glu_blocks blocks = *given;
+    const ef_floats shared = ef_block_of_lines(blocks.of[EF_GLU_GATE]);
+    const ef_lines factors[] = {blocks.of[output == EF_GLU_DVALUE ? EF_GLU_DY : EF_GLU_VALUE],
+                                blocks.of[EF_GLU_DY]};
+    const int count = output == EF_GLU_DGATE ? 2 : 1;
+    for (int64_t i = 0; i < blocks.rows; i++) {
+        const ef_real *const row = ef_row_of(shared, i);
+        int64_t j = 0;
+        for (; j + EF_LANES <= blocks.columns; j += EF_LANES)
+            multiply_at(dtype, factors, count, ef_load(row + (j & blocks.gate_columns)),
+                        blocks.of[output], (place){i, j, 1, EF_LANES});
+        if (j < blocks.columns)
+            multiply_at(dtype, factors, count, ef_load(row + (j & blocks.gate_columns)),
+                        blocks.of[output], (place){i, j, 1, (int)(blocks.columns - j)});
     }
 }
 
@@ -123,8 +136,9 @@ static bool is_in_place(const glu_plan *plan, int64_t slot) {
     return matrix->dtype == plan->dtype && matrix->column_stride == 1 && !plan->adds[slot];
 }
 
-/* Points the blocks at the region's shared gates and their slopes. `held` is the part of the gate
- * that the scratch has. */
+/* Activates a broadcast gate at its own size or, for its gradient, takes its slopes. That gradient
+ * is a sum, whose terms are a problem of their own, so no problem needs both. `held` is the part of
+ * the gate that the scratch has. */
 static void activate_gates(const glu_plan *plan, const ef_region *region,
                            ef_real (*scratch)[BLOCK_FLOATS], ef_region *held, glu_blocks *blocks) {
     const ef_matrix *gate = &plan->matrices[EF_GLU_GATE];
@@ -132,19 +146,18 @@ static void activate_gates(const glu_plan *plan, const ef_region *region,
     const ef_region own = {gate->batch_stride ? region->batch : 0, varies_down ? region->row : 0,
                            varies_along ? region->column : 0, varies_down ? region->rows : 1,
                            varies_along ? region->columns : 1};
-    ef_real *const gates = scratch[EF_GLU_GATE], *const slopes = scratch[SLOPES];
+    ef_real *const gates = scratch[EF_GLU_GATE];
     const int64_t stride = ef_padded(own.columns);
     blocks->of[EF_GLU_GATE] = ef_lines_of_floats((ef_floats){gates, varies_down ? stride : 0});
-    blocks->of[SLOPES] = ef_lines_of_floats((ef_floats){slopes, varies_down ? stride : 0});
     blocks->gate_columns = varies_along ? -1 : 0;
     if (memcmp(&own, held, sizeof own) == 0) return;
     *held = own;
     ef_read_block(gate, &own, (ef_floats){gates, stride});
-    const bool differentiates = ef_present(plan->matrices[EF_GLU_DY]);
+    const bool differentiates = ef_present(plan->matrices[EF_GLU_DGATE]);
     for (int64_t j = 0; j < own.rows * stride; j += EF_LANES) {
         const ef_vector x = varies_along ? ef_load(gates + j) : ef_splat(gates[j]);
-        ef_store(gates + j, ef_activate(plan->activation, x));
-        if (differentiates) ef_store(slopes + j, ef_slope(plan->activation, x));
+        ef_store(gates + j,
+                 differentiates ? ef_slope(plan->activation, x) : ef_activate(plan->activation, x));
     }
 }
 
@@ -173,11 +186,16 @@ static void gate_region(const glu_plan *plan, const ef_region *region,
             blocks.of[slot] =
                 ef_lines_of_floats(ef_view_block(&matrices[slot], region, spares[slot]));
     }
-    const ef_activation activation = plan->shares_gates ? ACTIVATED : plan->activation;
-    if (ef_present(matrices[EF_GLU_DY]))
-        dispatch_activation(activation, true, plan->dtype, &blocks);
+    if (plan->shares_gates && blocks.writes_y)
+        EF_WITH_DTYPE(multiply_shared, plan->dtype, &blocks, EF_GLU_Y);
+    else if (plan->shares_gates && ef_present(matrices[EF_GLU_DVALUE]))
+        EF_WITH_DTYPE(multiply_shared, plan->dtype, &blocks, EF_GLU_DVALUE);
+    else if (plan->shares_gates)
+        EF_WITH_DTYPE(multiply_shared, plan->dtype, &blocks, EF_GLU_DGATE);
+    else if (ef_present(matrices[EF_GLU_DY]))
+        dispatch_activation(plan->activation, true, plan->dtype, &blocks);
     else
-        dispatch_activation(activation, false, plan->dtype, &blocks);
+        dispatch_activation(plan->activation, false, plan->dtype, &blocks);
     for (int slot = EF_GLU_Y; slot < EF_GLU_SLOTS; slot++)
         if (ef_present(matrices[slot]) && !is_in_place(plan, slot))
             ef_deposit_block(&matrices[slot], plan->adds[slot], region, spares[slot]);
@@ -231,7 +249,9 @@ void ef_cpu_glu(ef_call *call, const ef_glu_problem *problem) {
         plan.grid =
             ef_make_grid(extents, (BLOCK_FLOATS - EF_LANES) / extents.columns, extents.columns);
     const ef_matrix *gate = &plan.matrices[EF_GLU_GATE];
-    plan.shares_gates = !plan.joins_rows &&
+    const int outputs =
+        ef_present(problem->y) + ef_present(problem->dvalue) + ef_present(problem->dgate);
+    plan.shares_gates = outputs == 1 && !plan.joins_rows &&
                         (gate->column_stride == 0 || (gate->row_stride == 0 && extents.rows > 1));
     plan.dtype = problem->value.dtype;
     if (uses_scratch(&plan)) plan.dtype = EF_REAL_DTYPE;
