@@ -154,8 +154,8 @@ static const char *const decoding_cases[] = {
     " bf16 B={13,20,33,34,66,67,264,265} H=2 M=1 N=800 D={64,256} sample=29",
     " bf16 B=70 H=8 M=1 N={240,241} D=128 sample=29",
     " bf16 B=5 H=4 G=2 M=3 N={100,1500} D={64,128,256} {key_lengths bottom_right,sinks,q:*300}",
-    " bf16 B=3 H=4 G=2 M=3 N={45,1500} D={64,128} {mask[B11N] key_lengths "
-    "bottom_right,mask[N]:step}",
+    " bf16 B=3 H=4 G=2 M=3 N={45,1500} D={64,128} mask[B11N] key_lengths bottom_right",
+    " bf16 B=3 H=4 G=2 M=3 N={45,1500} D={64,128} mask[N]:step",
     " bf16 B=5 H=4 G=2 M=3 N={100,1500} D=64 key_lengths sinks{,:mask}",
     " bf16 B=5 H=4 G=2 M=3 N={100,1500} D={64,256} {bottom_right window=70,causal_offset=-1}",
     " bf16 B=5 H=4 G=2 M=3 N={100,1500} D=128 {k:tokens v:shift,y:f32:t,q:odd k:flip}",
