@@ -241,7 +241,7 @@ def ef_cross_entropy(run, new):
 
 
 def ef_linear_cross_entropy(run, new):
-    x, w, lse, memory = new(3, 8), new(7, 8), new(3), new(2**16)
+    x, w, lse, memory = new(3, 8), new(17, 8), new(3), new(2**16)
     before = memory.clone()
     prelude = f"#define allocate_on_device(bytes) ((bytes) <= {memory.nbytes} ? memory : NULL)"
     labels = torch.arange(3, device=x.device)

@@ -71,6 +71,7 @@ def test_finetune(device, tmp_path, monkeypatch):
     """In this process and without the plot, which saves starting PyTorch twice more."""
     options = ["--model", save(tiny("llama"), tmp_path), "--device", device, "--tokens", 32]
     options += ["--steps", 12, "--learning-rate", 3e-3, "--json", tmp_path / "runs.json"]
+    options += ["--text", ROOT / "LICENSE"]  # which, unlike the docs, never changes
     main = main_of("finetune.py", monkeypatch, *options)
     main.__globals__["ProcessPoolExecutor"] = lambda count, _: ThreadPoolExecutor(count)
     main.__globals__["plot"] = lambda *_: None

@@ -130,7 +130,7 @@ def test_the_compiled_head_saves_what_fits(device, limit, saves):
 
     case = BY_NAME["head"]
     function = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
-    for m, n in (1024, 4099), (2, 513), (3, 5):
+    for m, n in (1024, 4099), (2, 513), (3, 17):
         with epifuse.trace() as calls:
             check(
                 case,
