@@ -1,5 +1,7 @@
 #include "ops/linear/layer.h"
 
+#include <string.h>
+
 _Static_assert((int)EF_BACKWARD_SLOTS <= (int)EF_MAX_VIEWS, "the space needs a view for each slot");
 
 ef_product ef_start_adapter(ef_pass *pass, ef_matrix x, bool needs_term) {
@@ -38,13 +40,10 @@ void ef_start_gemm(const ef_pass *pass, ef_gemm *gemm) {
     gemm->b = ef_part(&pass->block, EF_WEIGHT);
     gemm->epilogue.scale = pass->scale;
     gemm->epilogue.op_count = 0;
+    /* All that is optional comes last. The unused ops before it take longer to clear than a tiny
+     * call can spare. */
+    memset((char *)gemm + offsetof(ef_gemm, fusion), 0, sizeof *gemm - offsetof(ef_gemm, fusion));
     gemm->fusion = EF_FUSE_ELEMENTWISE;
-    gemm->live_rows = gemm->live_k = NULL;
-    gemm->a_sums = NULL;
-    gemm->term_count = gemm->piece_count = 0;
-    gemm->groups = NULL;
-    gemm->groups_k = false;
-    gemm->a_sum_weights = gemm->second_b = (ef_matrix){0};
     if (!pass->layer->adapter) return;
     *pass->block_term =
         (ef_gemm_term){pass->term.k, ef_rows_in(pass, pass->term.a), .b = pass->term.b};
