@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "core/matrix.h"
+#include "math/bits.h"
 #include "math/real.h"
 
 /* For the bits of an ef_real. */
@@ -13,18 +14,6 @@ typedef uint64_t ef_word;
 #else
 typedef uint32_t ef_word;
 #endif
-
-static inline uint32_t ef_bits_of(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-static inline float ef_float_of(uint32_t bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
 
 static inline float ef_from_bf16(uint16_t half) { return ef_float_of((uint32_t)half << 16); }
 

@@ -18,6 +18,11 @@ void ef_cuda_spread(ef_call *call, const ef_spreading *problem);
 bool ef_cuda_copy_several(ef_call *call, const ef_copies *copies);
 bool ef_cuda_reduced_cross_entropy(ef_call *call, const ef_loss_rows *rows, bool averages);
 
+/* An RMS norm with no bias, which decoding and the rotation epilogue can fold in. */
+static inline bool ef_is_plain_rms(const ef_norm_rule *rule) {
+    return !rule->centered && !ef_present(rule->bias);
+}
+
 /* As ef_backend.few_rows, for at most 16 rows or, on an RTX card, 32. */
 bool ef_stream_weights(ef_call *call, const ef_few_rows *problem, int most_rows);
 

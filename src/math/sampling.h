@@ -4,31 +4,22 @@
 #define EF_MATH_SAMPLING_H
 
 #include <math.h>
-#include <string.h>
 
 #include "backend/sampling.h"
+#include "math/bits.h"
 #include "math/dropout.h"
-
-EF_SHARED_FUNCTION uint32_t ef_float_bits(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
 
 /* The upper half of a leader is its value, as an integer of the same order. The lower half is its
  * class, inverted so that the first of equals wins. NaN counts as +inf, and -0 as 0. */
 EF_SHARED_FUNCTION uint64_t ef_leader_of(float value, int64_t index) {
-    const uint32_t bits = ef_float_bits(isnan(value) ? INFINITY : value + 0.0F);
+    const uint32_t bits = ef_bits_of(isnan(value) ? INFINITY : value + 0.0F);
     return (uint64_t)(bits >> 31 ? ~bits : bits | 0x80000000U) << 32 | (uint32_t)~index;
 }
 
 /* NaN for a leader of 0. */
 EF_SHARED_FUNCTION float ef_leading_value(uint64_t leader) {
     const uint32_t ordered = (uint32_t)(leader >> 32);
-    const uint32_t bits = ordered >> 31 ? ordered & 0x7FFFFFFFU : ~ordered;
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
+    return ef_float_of(ordered >> 31 ? ordered & 0x7FFFFFFFU : ~ordered);
 }
 
 EF_SHARED_FUNCTION uint64_t ef_sampling_stream(const ef_sampling *sampling) {
@@ -59,7 +50,7 @@ EF_SHARED_FUNCTION float ef_gumbel_noise(float uniform) { return -logf(-log1pf(-
 /* The noise is below -log(uniform), and a float's bits, less those of 1, are at most 2^23 times its
  * logarithm in base 2. Taking 0.7 for log(2) leaves room for rounding. */
 EF_SHARED_FUNCTION float ef_most_noise(float uniform) {
-    return (float)(int32_t)(ef_float_bits(1) - ef_float_bits(uniform)) * (0.7F * 0x1p-23F);
+    return (float)(int32_t)(ef_bits_of(1) - ef_bits_of(uniform)) * (0.7F * 0x1p-23F);
 }
 
 /* A row's leader, after `count` classes from `first` on have competed. Few can beat it, and only

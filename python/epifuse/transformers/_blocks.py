@@ -275,15 +275,7 @@ class Blocks:
         settings = {name: each for name, each in vars(module).items() if type(each) in CONSTANTS}
         settings.pop("layer_idx", None)
         owners = type(module), id(getattr(module, "config", None))
-        return (
-            *owners,
-            *attention,
-            self.heads,
-            self.heads,
-            self.key_heads,
-            self.halves.reserved,
-            settings,
-        )
+        return (*owners, *attention, self.heads, self.key_heads, self.halves.reserved, settings)
 
     def fields_in_cache(self, keywords: Keywords) -> Fields:
         """The result of `keywords_for` is the block's fields already, but for the name of one."""

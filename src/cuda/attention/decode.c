@@ -64,7 +64,7 @@ bool ef_decode_attention(ef_call *call, const ef_attention_problem *problem, int
 
 static bool suits_rule(const ef_norm_rule *rule, ef_dtype dtype) {
     return rule->weight.dtype == dtype && (uintptr_t)rule->weight.data % EF_VECTOR_BYTES == 0 &&
-           !rule->centered && !ef_present(rule->bias);
+           ef_is_plain_rms(rule);
 }
 
 /* With more tokens, launches matter less than the row kernels' better use of memory. */

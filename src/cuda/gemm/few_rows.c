@@ -63,7 +63,7 @@ static bool suits(const ef_few_rows *problem) {
 static bool can_fold_norm(const ef_few_rows *problem) {
     const ef_norm_rule *rule = &problem->rule;
     return problem->dtype == EF_BF16 && has_aligned_rows(problem->x, EF_BF16) &&
-           has_aligned_rows(rule->weight, EF_BF16) && !rule->centered && !ef_present(rule->bias);
+           has_aligned_rows(rule->weight, EF_BF16) && ef_is_plain_rms(rule);
 }
 
 static ef_matrix normalize(ef_call *call, const ef_few_rows *problem) {

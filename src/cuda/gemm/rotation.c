@@ -12,8 +12,7 @@ static bool suits_table(ef_heads table, ef_dtype dtype) {
 static bool suits_rules(const ef_norm_rule *queries, const ef_norm_rule *keys) {
     return ef_present(queries->weight) && queries->weight.dtype == keys->weight.dtype &&
            queries->epsilon == keys->epsilon && queries->unit_offset == keys->unit_offset &&
-           !queries->centered && !keys->centered && !ef_present(queries->bias) &&
-           !ef_present(keys->bias);
+           ef_is_plain_rms(queries) && ef_is_plain_rms(keys);
 }
 
 static bool suits(const ef_rotated_heads *heads, ef_dtype dtype) {

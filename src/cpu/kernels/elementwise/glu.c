@@ -255,11 +255,10 @@ void ef_cpu_glu(ef_call *call, const ef_glu_problem *problem) {
                         (gate->column_stride == 0 || (gate->row_stride == 0 && extents.rows > 1));
     plan.dtype = problem->value.dtype;
     if (uses_scratch(&plan)) plan.dtype = EF_REAL_DTYPE;
-    if (!plan.joins_rows && !uses_scratch(&plan)) /* then a visit's set-up is spread over more */
-        plan.grid = ef_make_grid(
-            extents,
-            ef_max(plan.grid.rows, plan.shares_gates || plan.grid.across == 1 ? TALL_ROWS : 1),
-            plan.grid.columns);
+    /* Taller regions spread the set-up of a visit over more elements. */
+    const bool wants_tall = !plan.joins_rows && (plan.shares_gates || plan.grid.across == 1);
+    if (wants_tall && !uses_scratch(&plan))
+        plan.grid = ef_make_grid(extents, ef_max(plan.grid.rows, TALL_ROWS), plan.grid.columns);
     ef_run_items(call, ef_count_elements(problem->extents), ef_count_regions(&plan.grid), glu_work,
                  &plan);
 }
