@@ -13,6 +13,7 @@ import torch
 import torch._functorch.config
 from torch import Tensor
 
+from . import quack
 from .operators import PROBLEMS, attention
 from .operators.experts import sonic_moe
 from .operators.head import cut_cross_entropy, liger
@@ -25,7 +26,7 @@ REFERENCES = {"bare", "copy", "own-plain"}
 # They drop small gradients or sum in 16 bits. Their error is shown, but does not rule them out.
 APPROXIMATE = {"liger", "cce", "cce-exact"}
 # They spend seconds on their first call, and keep the result in a cache on disk.
-COMPILING = {"compile", "sonicmoe", *APPROXIMATE}
+COMPILING = {"compile", "flash4", "quack", "sonicmoe", *APPROXIMATE}
 
 
 def eager(problem: Problem) -> Contender:
@@ -192,9 +193,11 @@ PEERS: dict[str, Callable[[Problem], Contender | None]] = {
     "cce": cut_cross_entropy,
     "cce-exact": partial(cut_cross_entropy, filter_eps=None),
     "sonicmoe": sonic_moe,
+    "quack": quack.peer,
     "own-f32": own_f32,
     "own-plain": own_plain,
     "cudnn": attention.cudnn,
     "flash": attention.flash,
+    "flash4": attention.flash4,
     "efficient": attention.efficient,
 }

@@ -1,5 +1,6 @@
-"""Attention as a problem, and PyTorch's three CUDA backends as its peers."""
+"""Attention as a problem. Its peers are PyTorch's three CUDA backends and FlashAttention 4."""
 
+import importlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -217,7 +218,23 @@ efficient = _sdpa_peer(
 )
 
 
+def flash4(problem: Problem) -> Contender | None:
+    """It takes the same memory, viewed as [B, S, H, D]."""
+    if not isinstance(problem, Attention) or problem.row.device != "cuda":
+        return None
+    if problem.packed or problem.mask is not None or problem.inputs[3:]:
+        return None
+    attend = importlib.import_module("flash_attn.cute").flash_attn_func
+
+    def forward(*inputs: Tensor) -> Sequence[Tensor]:
+        y, _ = attend(*(each.transpose(1, 2) for each in inputs), causal=problem.causal)
+        return (y.transpose(1, 2),)
+
+    return problem.timed(forward, problem.inputs)
+
+
 SDPA_BACKENDS = ("cudnn", "flash", "efficient")
+WITH_FLASH4 = (*SDPA_BACKENDS, "flash4")
 
 
 def gpu_attention(
@@ -241,8 +258,10 @@ PROBLEMS = {"attention": Attention}
 
 MARKED = [
     level_on_cpu("attention", (1, 1, 1, 64), keys=200000, step=True),
-    *gpu_attention((2, 16, 8192, 128), 0.95, 0.9),
-    *gpu_attention((2, 16, 8192, 128), 1.0, 0.95, causal=True),
+    *gpu_attention((2, 16, 8192, 128), 1.0, 1.0, peers=WITH_FLASH4),
+    *gpu_attention((2, 16, 8192, 128), 1.02, 1.02, peers=WITH_FLASH4, causal=True),
+    *gpu_attention((8, 16, 2048, 128), 1.12, 1.12, peers=WITH_FLASH4, causal=True, key_heads=8),
+    gpu("attention", (64, 12, 256, 64), WITH_FLASH4, Mark(1.0)),
     *gpu_attention((16, 12, 1024, 64), 0.95, 0.9, causal=True),
     *gpu_attention((2, 8, 8192, 256), 0.9, 0.85, causal=True),
     *gpu_attention((8, 16, 2048, 64), 0.95, 2.0, bias=True),

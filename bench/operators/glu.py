@@ -154,7 +154,7 @@ MARKED = [
     *both_ways("glu", (8192, 28672), 0.97, activation="silu"),
     gpu("linear_gated", (8192, 14336, 4096), COMPILED, Mark(1.03)),
     gpu("linear_gated", (16384, 3072, 1024), COMPILED, Mark(1.15)),
-    gpu("gated_mlp_step", (8192, 14336, 4096), COMPILED, Mark(1.0)),
+    gpu("gated_mlp_step", (8192, 14336, 4096), (*COMPILED, "quack"), Mark(1.0)),
     gpu("gated_mlp_step", (16384, 3072, 1024), COMPILED, Mark(1.05)),
     *cpu_rows("glu", (2048, 8192), 1.3),
     *cpu_rows("glu", (2048, 8192), 1.8, activation="silu"),

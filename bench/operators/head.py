@@ -152,12 +152,12 @@ class LinearLogprobsStep(LinearCrossEntropy):
         return (self.token_losses((x @ weight.T).float(), target) @ self.factors,)
 
 
-def _plain_loss(problem: Problem) -> bool:
+def is_plain_loss(problem: Problem) -> bool:
     return type(problem) is LinearCrossEntropy and not problem.formula and problem.inputs[0].is_cuda
 
 
 def liger(problem: Problem) -> Contender | None:
-    if not _plain_loss(problem):
+    if not is_plain_loss(problem):
         return None
     from liger_kernel.transformers.fused_linear_cross_entropy import (
         LigerFusedLinearCrossEntropyLoss,
@@ -169,7 +169,7 @@ def liger(problem: Problem) -> Contender | None:
 
 def cut_cross_entropy(problem: Problem, **settings: object) -> Contender | None:
     """By default it drops small gradients; with filter_eps=None it does not."""
-    if not _plain_loss(problem):
+    if not is_plain_loss(problem):
         return None
     from cut_cross_entropy import linear_cross_entropy
 
@@ -178,14 +178,17 @@ def cut_cross_entropy(problem: Problem, **settings: object) -> Contender | None:
     )
 
 
-HEADS = ("eager", "compile", "liger", "cce", "cce-exact", "bare")
+HEADS = ("eager", "compile", "liger", "cce", "cce-exact", "quack", "bare")
 
 
-def head_rows(shape: tuple[int, int, int], over_best: float, alone_over_best: float) -> list[Row]:
+def head_rows(
+    shape: tuple[int, int, int], over_compile: float, alone_over_best: float, over_best: float = 1.0
+) -> list[Row]:
     """The training step and its variants, then the loss alone."""
     step, own = "linear_cross_entropy_step", ("own-plain",)
+    marks = Mark(over_compile, "compile"), Mark(over_best), MemoryMark(1.1, "compile")
     return [
-        gpu(step, shape, HEADS, Mark(over_best), MemoryMark(1.1, "compile")),
+        gpu(step, shape, HEADS, *marks),
         gpu(step, shape, own, Mark(1 / 1.1, "own-plain"), everything=True),
         gpu(step, shape, own, Mark(1 / 1.45, "own-plain"), limit=512),
         gpu(step, shape, ("compile",), Mark(1 / 1.5, "compile"), general=True),
@@ -209,7 +212,8 @@ PROBLEMS = {
 MARKED = [
     level_on_cpu("linear_cross_entropy_step", (16384, 2, 768)),
     *head_rows((16384, 50257, 768), 1.2, 1.3),
-    *head_rows((16384, 151936, 1024), 1.15, 1.3),
+    *head_rows((16384, 151936, 1024), 1.15, 1.3, over_best=1.05),
+    gpu("linear_cross_entropy_step", (4096, 1000, 1280), COMPILED, Mark(1.0)),
     *head_rows((8192, 256000, 2304), 1.08, 1.08),
     *head_rows((8192, 128256, 4096), 1.0, 1.0),
     gpu(

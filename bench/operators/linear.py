@@ -184,7 +184,9 @@ PROBLEMS = {
 MARKED = [
     level_on_cpu("linear", (50000, 4, 4, 4)),
     gpu("linear", (8192, 12288, 4096), EAGER, Mark(0.97)),
-    gpu("linear", (4096, 4096, 4096), EAGER, Mark(0.97)),
+    gpu("linear", (4096, 4096, 4096), EAGER, Mark(1.0)),
+    gpu("linear", (16384, 4096, 1024), (*EAGER, "quack"), Mark(1.0)),
+    gpu("linear", (1336, 1024, 4096), EAGER, Mark(0.97)),
     gpu("linear", (16384, 2304, 768), EAGER, Mark(0.97)),
     gpu("linear", (16, 12288, 4096), EAGER, Mark(0.9)),
     gpu("linear", (8192, 50257, 768), COMPILED, Mark(5, "eager"), Mark(0.9, "compile")),
@@ -197,6 +199,7 @@ MARKED = [
     gpu("linear_softmax", (8192, 30522, 768), COMPILED, Mark(1.15)),
     gpu("linear_softmax", (4096, 128256, 4096), COMPILED, Mark(1.0)),
     gpu("linear_softmax", (16384, 4096, 1024), COMPILED, Mark(0.9), log=True),
+    gpu("linear_softmax", (100, 1000, 1280), COMPILED, Mark(1.0)),
     gpu("linear_exp", (16, 4096, 4096, 128), COMPILED, Mark(2.2)),
     *marked_cpu("linear", (512, 3072, 768), 1.15),
     *marked_cpu("linear", (2048, 2048, 2048), 1.0),
