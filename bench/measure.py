@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -116,6 +117,7 @@ def _prepare_peers(
             if contender is None:
                 inapplicable.add(name)
                 continue
+            contender = as_called(problem.row, contender)
             outputs = contender()
             if name not in REFERENCES:  # peers get slack: they round logits to 16 bits
                 slack = math.inf if name in APPROXIMATE else 8
@@ -126,12 +128,19 @@ def _prepare_peers(
     return ready, inapplicable
 
 
-def _on_general_path(contender: Contender) -> Contender:
-    def general() -> Sequence[torch.Tensor]:
-        with epifuse.options(force_general=True):
+def _within(context: Callable[[], AbstractContextManager[Any]], contender: Contender) -> Contender:
+    def run() -> Sequence[torch.Tensor]:
+        with context():
             return contender()
 
-    return general
+    return run
+
+
+def as_called(row: Row, contender: Contender) -> Contender:
+    """Each call enters autocast anew, and so casts the weights, as a training step does."""
+    if not row.options.get("autocast"):
+        return contender
+    return _within(lambda: torch.autocast(row.device, torch.bfloat16), contender)
 
 
 def _measure(
@@ -139,11 +148,11 @@ def _measure(
 ) -> None:
     torch.manual_seed(0)
     problem = PROBLEMS[row.operator](row)
-    ours = problem.ours(*problem.inputs)
+    ours = as_called(row, problem.ours(*problem.our_inputs()))
     if row.options.get("general"):
-        ours = _on_general_path(ours)
+        ours = _within(lambda: epifuse.options(force_general=True), ours)
     with epifuse.trace() as calls:
-        outputs = ours()
+        outputs = [torch.as_tensor(each) for each in ours()]
     result.path = "general" if any(call.path == "general" for call in calls) else "tuned"
     result.kernels = list(dict.fromkeys(name for call in calls for name in call.kernels))
     result.workspace_size = max(call.workspace_size for call in calls)
@@ -152,6 +161,8 @@ def _measure(
     problem.moved_bytes -= problem.unread_bytes
     result.flops, result.moved_bytes = problem.flops, problem.moved_bytes
     expected = problem.expected()
+    if row.options.get("autocast"):
+        expected = [replace(each, rounded_to=torch.bfloat16) for each in expected]
     result.errors[OURS] = largest_error(outputs, expected, slack=1)
 
     ready, inapplicable = _prepare_peers(problem, expected, peers, result)

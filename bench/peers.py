@@ -155,7 +155,7 @@ def onnx_runtime(problem: Problem) -> Contender | None:
 
 def openblas(problem: Problem) -> Contender | None:
     """NumPy, whose wheels bring OpenBLAS. What follows a product is done in place."""
-    if not _is_cpu_f32(problem) or problem.row.options:
+    if not _is_cpu_f32(problem) or problem.row.options.keys() - {"arrays"}:
         return None
     import numpy
 

@@ -1,10 +1,14 @@
 """A problem has random inputs, our call, the same in PyTorch, and the exact result."""
 
+import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+import epifuse.torch
 
 from .accuracy import Expected
 from .marks import Row
@@ -20,7 +24,11 @@ EXPONENTIAL_TERMS = 64
 
 
 class Problem(ABC):
-    """`inputs` is passed to `ours`, `composed` and `bare`."""
+    """`inputs` is passed to `ours`, `composed` and `bare`.
+
+    With the option `arrays`, ours takes NumPy's or CuPy's. With `autocast`, f32 inputs hold values
+    of bf16, to which every contender casts them.
+    """
 
     inputs: tuple[Tensor, ...]
     flops = 0.0
@@ -31,8 +39,19 @@ class Problem(ABC):
     def __init__(self, row: Row) -> None:
         self.row = row
 
+    @property
+    def library(self) -> Any:
+        return epifuse if self.row.options.get("arrays") else epifuse.torch
+
+    def our_inputs(self) -> Sequence[Any]:
+        if not self.row.options.get("arrays"):
+            return self.inputs
+        arrays = importlib.import_module("cupy" if self.row.device == "cuda" else "numpy")
+        return [arrays.from_dlpack(each) for each in self.inputs]
+
     def random(self, *shape: int, deviation: float = 1.0) -> Tensor:
         values = torch.empty(shape, device=self.row.device).normal_(std=deviation)
+        values = values.bfloat16() if self.row.options.get("autocast") else values
         return values.to(DTYPES[self.row.dtype])
 
     def timed(self, function: Function, inputs: Sequence[Tensor]) -> Contender:

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from .marks import Row
+from .measure import as_called
 from .operators import PROBLEMS
 from .peers import PEERS
 
@@ -18,7 +19,7 @@ def _call_once(row: Row, peer: str, threads: int) -> None:
     torch.manual_seed(0)
     try:
         if contender := PEERS[peer](PROBLEMS[row.operator](row)):
-            contender()
+            as_called(row, contender)()
     finally:
         contender = None
         torch.compiler.reset()

@@ -11,8 +11,6 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import epifuse.torch
-
 from ..accuracy import Expected
 from ..marks import Mark, Row, cpu, gpu, level_on_cpu, marked_cpu, tenfold
 from ..problems import Contender, Function, Problem, step
@@ -86,7 +84,7 @@ class Attention(Problem):
             options |= {"max_queries": max(self.lengths), "max_keys": max(self.lengths)}
 
         def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> list[Tensor]:
-            return [epifuse.torch.attention(q, k, v, bias=bias, **options)]
+            return [self.library.attention(q, k, v, bias=bias, **options)]
 
         return self.timed(forward, inputs)
 

@@ -67,7 +67,7 @@ class BroadcastGate(Problem):
         self.inputs = (gate, self.random(m, n))
 
     def ours(self, *inputs: Tensor) -> Contender:
-        return lambda: (epifuse.torch.gated(inputs[0], inputs[1]),)
+        return lambda: (self.library.gated(inputs[0], inputs[1]),)
 
     def composed(self, *inputs: Tensor) -> Sequence[Tensor]:
         return (functional.silu(inputs[0]) * inputs[1],)

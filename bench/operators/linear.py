@@ -61,7 +61,7 @@ class Linear(Layer):
         x, weight, bias = inputs[:3]
         residual = inputs[3] if inputs[3:] else None
         return lambda: (
-            epifuse.torch.linear(x, weight, bias, activation=self.activation, residual=residual),
+            self.library.linear(x, weight, bias, activation=self.activation, residual=residual),
         )
 
     def composed(self, *inputs: Tensor) -> Sequence[Tensor]:
@@ -122,7 +122,7 @@ class LinearSoftmax(Layer):
 
     def ours(self, *inputs: Tensor) -> Contender:
         x, weight, bias = inputs
-        return lambda: (epifuse.torch.linear_softmax(x, weight, bias, log=self.log),)
+        return lambda: (self.library.linear_softmax(x, weight, bias, log=self.log),)
 
     def composed(self, *inputs: Tensor) -> Sequence[Tensor]:
         return (self.normalize(functional.linear(*inputs)),)

@@ -74,7 +74,7 @@ class Norm(Streamed):
         layer = epifuse.torch.Norm(
             weight, rest[0] if self.centered else None, EPSILON, self.centered
         )
-        results: Any = epifuse.torch.norm(
+        results: Any = self.library.norm(
             x, layer, residual=rest[-1] if self.adds else None, return_sum=self.adds
         )
         return tuple(results) if self.adds else (results,)
@@ -120,7 +120,7 @@ class Rope(Streamed):
     def fused(self, *inputs: Tensor) -> Sequence[Tensor]:
         x, *gain, cos, sin = inputs
         norm = epifuse.torch.Norm(gain[0], epsilon=EPSILON) if gain else None
-        return (epifuse.torch.rope(x, cos, sin, norm=norm),)
+        return (self.library.rope(x, cos, sin, norm=norm),)
 
     def composed(self, *inputs: Tensor) -> Sequence[Tensor]:
         x, *gain, cos, sin = inputs
