@@ -323,6 +323,7 @@ static const char *const large[] = {
     "linear_glu_backward bf16 M=300 N=192 K=136 activation=gelu dx{,:f32}" WEIGHTS,
     "gated_mlp_backward bf16 M=1900 N={1160,1001} K=72 P=72 activation=silu {gate value,} "
     "ddown_weight" EVERY_GRADIENT,
+    "gated_mlp_backward" HALVES " M=3300 N=1160 K=8 P=72 activation={silu,gelu} gate value dx",
     NULL,
 };
 

@@ -46,7 +46,8 @@ enum {
  * 128 x 192 tile.
  */
 #define EF_SM90_BIAS_TILES(X)                                                                      \
-    X(bias, 64, 128) X(bias, 128, 128) X(bias, 128, 192) X(bias, 192, 128) X(bias, 128, 256)
+    X(bias, 64, 128)                                                                               \
+    X(bias, 128, 128) X(bias, 128, 192) X(bias, 192, 128) X(bias, 128, 256)
 #define EF_SM90_EXP_TILES(X) X(exp, 128, 128) X(exp, 128, 192)
 #define EF_SM90_SOFTMAX_TILES(X)                                                                   \
     X(softmax, 64, 128) X(softmax, 128, 128) X(softmax, 128, 192) X(softmax, 192, 128)
@@ -55,7 +56,7 @@ enum {
 #define EF_SM90_OPS_TILES(X) X(ops, 64, 128) X(ops, 128, 128) X(ops, 128, 256)
 #define EF_SM90_TOTALS_TILES(X) X(totals, 128, 192) X(totals, 128, 256)
 #define EF_SM90_GATED_TILES(X) X(gated, 64, 128) X(gated, 128, 128)
-#define EF_SM90_GATE_GRADIENT_TILES(X) X(gate_gradient, 128, 128)
+#define EF_SM90_GATE_GRADIENT_TILES(X) X(gate_gradient, 64, 128) X(gate_gradient, 128, 128)
 #define EF_SM90_ROTATION_TILES(X) X(rotation, 128, 128)
 #define EF_SM90_SAMPLING_TILES(X) X(sampling, 64, 128) X(sampling, 128, 128)
 #define EF_SM90_GROUPED_BIAS_TILES(X) X(bias, 128, 192) X(bias, 128, 256)
