@@ -32,14 +32,17 @@ struct OnlineSoftmax {
         if (__any_sync(~0u, has_huge_maximum())) subtract_huge_maxima(scores, scale);
     }
 
+    // A row whose scores are all under its `least` keeps its maximum.
     template <int Count>
-    __device__ __forceinline__ void raise_maxima(const float (&scores)[Count], float scale) {
+    __device__ __forceinline__ void raise_maxima(const float (&scores)[Count], float scale,
+                                                 const float *least = nullptr) {
         float peaks[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
         for (int i = 4; i < Count; i++) peaks[i % 4] = maximum_or_nan(peaks[i % 4], scores[i]);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             float peak = max_lanes<4>(maximum_or_nan(peaks[2 * half], peaks[2 * half + 1]));
+            if (least && peak < least[half]) peak = -INFINITY;
             peak = maximum_or_nan(rows[half].maximum, __fmul_rn(peak, scale));
             factors[half] = rebase(rows[half].maximum, peak);
             rows[half] = {peak, rows[half].sum * factors[half]};

@@ -9,6 +9,7 @@
 #include "cuda/attention/key_mask.cuh"
 #include "cuda/attention/mask.cuh"
 #include "cuda/attention/score_mod.cuh"
+#include "cuda/attention/sm90/lazy_softmax.cuh"
 #include "cuda/attention/sm90/pipeline.cuh"
 
 template <typename Element, int HeadDim, ef_attention_form Form, bool Small = false>
@@ -25,6 +26,7 @@ struct Forward {
     using Keys = SwizzledTile<step_keys, HeadDim>;
     using Staged = SwizzledTile<64 * warpgroups, Full ? step_keys : 64>;
     using Place = ScoreTile<false, step_keys>;
+    using Softmax = std::conditional_t<Full, OnlineSoftmax, LazySoftmax>; // which takes registers
     using Scores = float[step_keys / 2];
     using Weights = uint32_t[step_keys / 4];
 
@@ -82,10 +84,11 @@ struct Forward {
     // ---- The consumers
 
     // Waits for a step's q k^T, which `Later` GEMMs follow, and shows its scores to the softmax.
+    // Returns whether a maximum may have risen.
     template <int Later>
-    __device__ __forceinline__ void score(const ef_attention_parameters &parameters,
+    __device__ __forceinline__ bool score(const ef_attention_parameters &parameters,
                                           const Place &place, int2 clear, uint32_t item,
-                                          Scores &scores, OnlineSoftmax &softmax) {
+                                          Scores &scores, Softmax &softmax) {
         Flags<Place::words> in_range;
         bool hides = find_in_range(place, clear, in_range);
         if (Form == EF_DROPOUT_FORM && parameters.problem.mask.dtype)
@@ -102,13 +105,16 @@ struct Forward {
             if (parameters.scoring.staged) staged_pipeline.consumer_release(item);
         }
         if (hides) keep_only(scores, in_range, -INFINITY);
+        if constexpr (!Full && Later > 0)
+            if (!softmax.is_outgrown_by(scores)) return false;
         softmax.observe(scores, scale);
+        return true;
     }
 
     // From a step's scores to the weights of its values.
     static __device__ __forceinline__ void weigh(const ef_attention_problem &problem,
                                                  const Place &place, uint64_t stream,
-                                                 Scores &scores, OnlineSoftmax &softmax,
+                                                 Scores &scores, Softmax &softmax,
                                                  Weights &weights) {
         softmax.exponentiate(scores);
         if (has_dropout<Form>(problem)) keep_only(scores, flags_kept(problem, stream, place), 0);
@@ -140,7 +146,7 @@ struct Forward {
             const Queries &queries = q[q_item % q_stages];
             float y[HeadDim / 2] = {};
             Weights weights;
-            OnlineSoftmax softmax;
+            Softmax softmax;
             int2 clear;
             uint64_t stream;
             {
@@ -165,13 +171,14 @@ struct Forward {
                 v_pipeline.consumer_wait(item);
                 start_weighted_sum<Element>(y, weights, v[item % stages]);
                 if (active > 1 && !long_turns) bar_arrive(next_turn, pair);
-                score<1>(parameters, place(step), clear, item + 1, scores, softmax);
+                const bool has_risen =
+                    score<1>(parameters, place(step), clear, item + 1, scores, softmax);
                 if (long_turns) bar_arrive(next_turn, pair);
                 wgmma_wait<0>();
                 pin(y);
                 v_pipeline.consumer_release(item);
                 weigh(parameters.problem, place(step), stream, scores, softmax, weights);
-                softmax.rescale(y);
+                if (has_risen) softmax.rescale(y);
             }
             q_pipeline.consumer_release(q_item++);
 
