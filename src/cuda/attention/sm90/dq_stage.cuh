@@ -69,6 +69,7 @@ template <typename Element, int HeadDim> struct alignas(128) DqStage {
         if (loaded) cp_async_bulk(shared_address(sums), target, bytes, barrier);
         pipeline.producer_wait(item + 1);
         if (!is_last) {
+            fence_proxy_async(); // for the consumers' stores; their own would idle the tensor cores
             if (is_first)
                 cp_async_bulk_store(target, shared_address(sums), bytes);
             else
@@ -120,7 +121,6 @@ template <typename Element, int HeadDim> struct alignas(128) DqStage {
             for (int i = 0; i < 8; i++)
                 if (i < pieces)
                     slice[32 * i] = {dq[4 * i], dq[4 * i + 1], dq[4 * i + 2], dq[4 * i + 3]};
-            fence_proxy_async();
             pipeline.consumer_release(item);
             return;
         }
