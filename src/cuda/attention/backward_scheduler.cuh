@@ -8,7 +8,8 @@
 #include "cuda/ptx/sm80.cuh"
 
 // A work tile owns TileKeys keys. Its steps take StepQueries queries each, from the workspace's
-// tiles of TileQueries. Returns false if it has no keys.
+// tiles of TileQueries, and it takes one part of the queries that see its keys. Returns false if it
+// has no keys.
 template <int TileKeys, int StepQueries, int TileQueries>
 __device__ __forceinline__ bool plan_key_tile(const ef_attention_parameters &parameters,
                                               const WorkCoord &coord, WorkTile &work) {
@@ -18,11 +19,12 @@ __device__ __forceinline__ bool plan_key_tile(const ef_attention_parameters &par
                                   coord.batch, index);
     };
     const int heads = parameters.backward.block_heads;
-    work.head_block = coord.head_block;
+    const unsigned parts = parameters.backward.query_parts, part = coord.split % parts;
+    work.head_block = coord.head_block * parts + part;
     work.head = coord.head_block * heads;
     work.head_end = work.head + heads;
     work.key_head = unsigned(work.head) / parameters.gqa_group;
-    work.split = coord.split;
+    work.split = coord.split / parts;
     const SequenceTile tile = find(coord.rank);
     if (tile.first >= tile.length) return false;
     // Decreasing starts can cost a sequence its first tiles, whose turns would never come.
@@ -39,10 +41,12 @@ __device__ __forceinline__ bool plan_key_tile(const ef_attention_parameters &par
     const int end = min(tile.first + TileKeys, work.keys);
     const ef_range queries = ef_seeing_queries(&problem, &sequence, tile.first, end);
     const int last = (int(queries.end) - 1) / StepQueries;
-    work.first = last * StepQueries;
-    work.steps = tile.first < end && queries.first < queries.end
-                     ? (last + 1 - int(queries.first) / StepQueries) * heads
-                     : 0;
+    const unsigned seeing = tile.first < end && queries.first < queries.end
+                                ? last + 1 - int(queries.first) / StepQueries
+                                : 0;
+    const int skipped = seeing * part / parts;
+    work.first = (last - skipped) * StepQueries;
+    work.steps = (seeing * (part + 1) / parts - skipped) * heads;
     return true;
 }
 

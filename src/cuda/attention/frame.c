@@ -251,6 +251,7 @@ void ef_begin_attention_gradient(ef_call *call, const ef_attention_gradient *gra
     describe(call, problem, tiling->loader, parameters);
     parameters->schedule = ef_schedule_attention_backward(call, problem, tiling);
     const int head_blocks_per_group = (int)(parameters->schedule.head_blocks / problem->key_heads);
+    const int parts = parameters->schedule.splits / tiling->splits;
     parameters->schedule.counter = ef_take(call, sizeof(uint32_t));
 
     const ef_heads_shape dy = ef_query_shape(problem, problem->value_head_dim);
@@ -263,17 +264,18 @@ void ef_begin_attention_gradient(ef_call *call, const ef_attention_gradient *gra
     backward->dq_is_planar = tiling->dq_is_planar;
     backward->add_dq = gradient->add_dq;
     backward->dq_is_aligned = takes_rows(gradient->dq, problem->head_dim, dtype, gradient->add_dq);
-    backward->finishes_dq = tiling->finishes_dq && backward->dq_is_aligned;
+    backward->finishes_dq = tiling->finishes_dq && backward->dq_is_aligned && parts == 1;
     backward->orders_dq = call->exec.deterministic;
     parameters->schedule.waits = backward->orders_dq || backward->finishes_dq;
     const ef_attention_copy dk =
         key_copy(call, gradient->dk, ef_key_shape(problem, problem->head_dim), dtype,
-                 head_blocks_per_group, gradient->add_dk);
+                 head_blocks_per_group * parts, gradient->add_dk);
     const ef_attention_copy dv =
         key_copy(call, gradient->dv, ef_key_shape(problem, problem->value_head_dim), dtype,
-                 head_blocks_per_group, gradient->add_dv);
+                 head_blocks_per_group * parts, gradient->add_dv);
     backward->dk = dk.source;
     backward->dv = dv.source;
+    backward->query_parts = parts;
     backward->block_heads = parameters->gqa_group / head_blocks_per_group;
     if (gradient->dbias.dtype) prepare_dbias(call, gradient, parameters);
     finish->copies[0] = dk;

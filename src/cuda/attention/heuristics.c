@@ -148,12 +148,12 @@ ef_plan_attention_decode(const ef_call *call, const ef_attention_problem *proble
 
 /* ---- The backward ---------------------------------------------------------------------------- */
 
-/* Into how many head blocks to split each GQA group, so that the work tiles fill the device and the
- * longest does not end long after the others. */
-static int64_t count_head_blocks(const ef_call *call, const ef_attention_problem *problem,
-                                 const ef_backward_tiling *tiling) {
+/* Among how many work tiles to share the steps of a GQA group over a tile of keys, so that they
+ * fill the device and the longest does not end long after the others. */
+static int64_t count_shares(const ef_call *call, const ef_attention_problem *problem,
+                            const ef_backward_tiling *tiling) {
     /* In steps: the fixed cost of a work tile, and that of one whose results must be summed. */
-    enum { TILE_COST = 2, SUMMED_TILE_COST = 4, MAX_HEAD_BLOCKS = 128 };
+    enum { TILE_COST = 2, SUMMED_TILE_COST = 4, MAX_SHARES = 128 };
     const int64_t group = ef_group_size(problem), blocks = processors(call);
     const int64_t key_tiles =
         ef_max(problem->batch * ef_divide_up(problem->keys, tiling->keys), problem->sequences);
@@ -162,24 +162,26 @@ static int64_t count_head_blocks(const ef_call *call, const ef_attention_problem
     const int64_t queries = ef_longest_stream(problem, tiling->keys, problem->max_queries);
     const int64_t steps = ef_divide_up(queries, tiling->step_queries);
     const bool uneven = ef_is_uneven(problem);
-    const int64_t head_block_bytes = problem->batch * problem->key_heads * problem->keys *
-                                     (problem->head_dim + problem->value_head_dim) *
-                                     (int64_t)sizeof(float);
-    const int64_t most =
-        ef_min(ef_min(group, MAX_HEAD_BLOCKS), call->block_bytes / head_block_bytes);
+    const int64_t share_bytes = problem->batch * problem->key_heads * problem->keys *
+                                (problem->head_dim + problem->value_head_dim) *
+                                (int64_t)sizeof(float);
+    /* The turns at a bias's gradient go by head block. */
+    const int64_t parts = call->exec.deterministic && problem->bias.dtype ? 1 : ef_max(steps, 1);
+    const int64_t most = ef_min(ef_min(group * parts, MAX_SHARES), call->block_bytes / share_bytes);
 
     int64_t best = 1, best_cost = INT64_MAX;
-    for (int64_t head_blocks = 1; head_blocks <= most; head_blocks++) {
-        if (group % head_blocks) continue;
-        const int64_t work_tiles = whole_tiles * head_blocks,
-                      overhead = head_blocks == 1 ? TILE_COST : SUMMED_TILE_COST;
-        const int64_t longest = group / head_blocks * steps + overhead;
+    for (int64_t shares = 1; shares <= most; shares++) {
+        if (group % shares && shares % group) continue;
+        const int64_t work_tiles = whole_tiles * shares,
+                      overhead = shares == 1 ? TILE_COST : SUMMED_TILE_COST;
+        const int64_t longest = ef_divide_up(group * steps, shares) + overhead;
         /* Uneven tiles have half the steps on average, and half of one is left to run at the
          * end. */
         const int64_t cost =
             uneven ? ef_max(longest, (work_tiles * (longest + overhead) / blocks + longest / 2) / 2)
                    : ef_divide_up(work_tiles, blocks) * longest;
-        if (cost < best_cost) best = head_blocks, best_cost = cost;
+        /* Once there are sums, shorter work tiles win a tie. */
+        if (cost < best_cost || (cost == best_cost && best > 1)) best = shares, best_cost = cost;
     }
     return best;
 }
@@ -187,12 +189,14 @@ static int64_t count_head_blocks(const ef_call *call, const ef_attention_problem
 ef_attention_schedule ef_schedule_attention_backward(const ef_call *call,
                                                      const ef_attention_problem *problem,
                                                      const ef_backward_tiling *tiling) {
-    const int64_t head_blocks = problem->key_heads * count_head_blocks(call, problem, tiling);
+    const int64_t shares = count_shares(call, problem, tiling);
+    const int64_t parts = ef_divide_up(shares, ef_group_size(problem));
+    const int64_t head_blocks = problem->key_heads * shares / parts;
     const int64_t query_bytes =
         2 * (problem->head_dim + problem->value_head_dim) + 4 * problem->head_dim;
     /* Packed sequences go through L2 one after another. */
     const int64_t queries = ef_max(problem->max_queries, 1);
     return schedule_work(
         call, problem, head_blocks, problem->heads / head_blocks * queries * query_bytes,
-        ef_count_attention_tiles(problem, problem->keys, tiling->keys), tiling->splits);
+        ef_count_attention_tiles(problem, problem->keys, tiling->keys), tiling->splits * parts);
 }

@@ -50,7 +50,10 @@ typedef struct ef_backward_tiling {
     bool finishes_dq; /* it would rather store an aligned dq itself */
 } ef_backward_tiling;
 
-/* If there are more head blocks than key heads, each leaves a dk and a dv, to be summed. */
+/* Few tiles of keys are shared out: among more head blocks than there are key heads, and then among
+ * parts of the queries, which multiply the tiling's splits. Each leaves a dk and a dv, to be
+ * summed.
+ */
 ef_attention_schedule ef_schedule_attention_backward(const ef_call *call,
                                                      const ef_attention_problem *problem,
                                                      const ef_backward_tiling *tiling);

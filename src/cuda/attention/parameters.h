@@ -91,12 +91,13 @@ typedef struct ef_attention_copy {
 /* The arrays go by [B, H, query_tiles]. */
 typedef struct ef_attention_backward_parameters {
     ef_heads dy, dlse, dq;
-    ef_heads dk, dv; /* optional; a head for each head block, in aligned rows of q's dtype or f32 */
+    ef_heads dk, dv; /* optional; a head for each part of each head block, in aligned rows */
     ef_heads dbias;  /* optional; f32, added to */
     bool add_dq, dq_is_aligned, y_is_aligned;
-    bool dq_is_planar; /* see dq_slice */
-    bool finishes_dq;  /* the main loop stores dq itself, and needs no cleared sums */
-    bool orders_dq;    /* work tiles add to the sums in a fixed order */
+    bool dq_is_planar;   /* see dq_slice */
+    bool finishes_dq;    /* the main loop stores dq itself, and needs no cleared sums */
+    bool orders_dq;      /* work tiles add to the sums in a fixed order */
+    int32_t query_parts; /* see ef_schedule_attention_backward */
     int32_t block_heads, tile_queries, query_tiles;
     int32_t dq_piece_rows, dq_piece_columns; /* of a tile, in 16 queries by 8 columns */
     float *row_terms;

@@ -80,7 +80,7 @@ struct WorkTile {
     int queries, keys, key_room;
     int lowest, highest;      // query i sees key j only if lowest <= j - i <= highest
     int own;                  // the first position of its own tile
-    int head_block;           // this and the next two are the backward's
+    int head_block;           // this, which counts parts too, and the next two are the backward's
     int key_tile, query_tile; // of its own tile, and of the sequence's first
     int first, steps;         // of the stream; negative steps end the block
 
