@@ -153,6 +153,14 @@ template <typename OwnReal> struct AnyAccess {
     }
 };
 
+template <typename Access>
+__device__ __forceinline__ void prefetch_piece(Line line,
+                                               const Piece<typename Access::Index> &piece) {
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+        if (line.dtype && piece.count[i]) prefetch_l2(Access::advance(line, piece.first[i]).data);
+}
+
 // The inputs of a thread's next few steps, on their way into shared memory by cp.async. Too few
 // threads fit an SM to keep memory busy with loads into registers. Each takes only what it has
 // requested itself, so there is no barrier.
@@ -213,12 +221,15 @@ template <typename Access, int Inputs, bool = Access::takes_long> struct InputQu
 };
 
 // Long rows are read more than once, and cp.async needs alignment. So the other accesses load an
-// input when it is taken.
+// input when it is taken, and only bring the next step's into L2.
 template <typename Access, int Inputs> struct InputQueue<Access, Inputs, true> {
     using OwnPiece = Piece<typename Access::Index>;
-    static constexpr int depth = 0;
+    static constexpr int depth = 1;
 
-    __device__ __forceinline__ void request(int, Line, const OwnPiece &, bool) const {}
+    __device__ __forceinline__ void request(int, Line line, const OwnPiece &piece,
+                                            bool exists) const {
+        if (exists) prefetch_piece<Access>(line, piece);
+    }
     __device__ __forceinline__ auto take(int, Line line, const OwnPiece &piece) const {
         return Access::fetch(line, piece);
     }

@@ -87,10 +87,7 @@ template <typename OwnAccess, typename Layout, bool Persistent> struct RowWalk {
     }
 
     __device__ __forceinline__ void prefetch(Line line) const {
-#pragma unroll
-        for (int i = 0; i < 2; i++)
-            if (line.dtype && piece.count[i])
-                prefetch_l2(Access::advance(line, piece.first[i]).data);
+        prefetch_piece<Access>(line, piece);
     }
 
     // The columns that the row lacks stay 0.
