@@ -126,8 +126,9 @@ class _Token:
             raise NotCaptured("the cache keeps some of its state on the host")
         configs = {id(each.config): each.config for each in modules if "config" in vars(each)}
         self._model, self._cache = model, cache
-        self._of_model = State(model, [*modules[1:], *configs.values()])
-        self._of_cache, self._functions = State(cache, cache.layers), Functions(modules)
+        self._of_model = State(model, [*modules[1:], *configs.values()], has_shapes=False)
+        self._of_cache = State(cache, cache.layers, has_shapes=False)
+        self._functions = Functions(modules)
         self._memory = self._of_model.memory(), self._of_cache.memory()
         self._written = [each for layer in cache.layers for each in (layer.keys, layer.values)]
 

@@ -24,11 +24,11 @@ _TENSORS = {Tensor, nn.Parameter}
 class State:
     """The attributes of an owner and of other objects, and what their containers and tensors hold.
 
-    Of a tensor, that is the dtype and the shape. The owner itself is not kept: a module's step may
-    hold this, and a cycle would keep a dropped model.
+    Of a tensor, that is the dtype and the shape, unless those are left to `memory`. The owner
+    itself is not kept: a module's step may hold this, and a cycle would keep a dropped model.
     """
 
-    def __init__(self, owner: Any, others: list[Any]) -> None:
+    def __init__(self, owner: Any, others: list[Any], *, has_shapes: bool = True) -> None:
         attributes = [{**vars(owner), "_epifuse_step": None}, *map(vars, others)]
         containers = [
             value
@@ -41,14 +41,14 @@ class State:
         for each in *attributes, *containers:
             self._kept += each.values() if isinstance(each, dict) else each
         self._tensors = tuple([each for each in self._kept if type(each) in _TENSORS])
-        self._objects = *others, *containers, *self._tensors
+        self._objects = *others, *containers, *(self._tensors if has_shapes else ())
         self._digest = digest(owner, self._objects, False)
 
     def is_true_of(self, owner: Any) -> bool:
         return digest(owner, self._objects, False) == self._digest
 
     def memory(self) -> int:
-        """A digest of where the elements of its tensors lie now."""
+        """A digest of its tensors' dtypes and shapes, and of where their elements lie now."""
         return digest({}, self._tensors, True)
 
 
