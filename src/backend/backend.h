@@ -88,6 +88,9 @@ struct ef_backend {
      * share one, and plans round the matrices that they make to the dtype of their partners.
      * Otherwise it widens whatever it gets, and plans keep those in the arithmetic's dtype. */
     bool multiplies_narrow;
+    /* Optional, for one that widens. Whether it is faster all the same if both operands have this
+     * dtype, so that plans may round to it. */
+    bool (*favors)(ef_dtype dtype);
     /* If not set, `gemm` never sees the tags of gates. */
     bool fuses_gates;
     /* The same for EF_FUSE_ROTATION, and for `grouped_gemm`. */

@@ -104,6 +104,16 @@ void ef_explain_kernels(char *text, size_t size) {
         (void)snprintf(text, size, "%s", better ? "limited by EPIFUSE_ISA" : "");
 }
 
+/* Intel's processors have the instruction too, but it gains nothing there. */
+bool ef_has_fast_pairs(void) {
+#ifdef EF_WITH_AVX
+    return ef_best_kernels() == &ef_kernels_avx512 && __builtin_cpu_supports("avx512bf16") &&
+           __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
 /* Caches above the limit are often shared, or differ among the cores of one processor. */
 int64_t ef_second_level_cache(void) {
     static _Atomic int64_t known;

@@ -41,6 +41,12 @@ bool ef_is_column_major(ef_matrix matrix, ef_extents extents);
 /* Whether the backend's GEMM can take these strides as they are. */
 bool ef_has_usable_strides(const ef_call *call, ef_matrix operand, ef_extents extents);
 
+/* Whether a plan should round a matrix that it makes to the dtype of its partner in a GEMM. */
+static inline bool ef_rounds_beside(const ef_call *call, ef_dtype partner) {
+    const ef_backend *backend = call->backend;
+    return backend->multiplies_narrow || (backend->favors && backend->favors(partner));
+}
+
 /* Whether it can take this operand as it is, beside one of `dtype`. If so, the strides of any axes
  * of extent 1 are made to suit it. */
 bool ef_is_usable(const ef_call *call, ef_matrix *operand, ef_extents extents, ef_dtype dtype);

@@ -17,6 +17,14 @@ EF_INLINE ef_vector ef_splat(float x) { return _mm512_set1_ps(x); }
 EF_INLINE ef_vector ef_fma(ef_vector a, ef_vector b, ef_vector c) {
     return _mm512_fmadd_ps(a, b, c);
 }
+
+/* Spelled out, so that the compiler need not be allowed the extension everywhere. */
+#define EF_MULTIPLIES_PAIRS
+EF_INLINE ef_vector ef_fma_pairs(ef_vector a, ef_vector b, ef_vector c) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+}
+
 EF_INLINE ef_vector ef_lesser(ef_vector a, ef_vector b) { return _mm512_min_ps(a, b); }
 EF_INLINE ef_vector ef_greater(ef_vector a, ef_vector b) { return _mm512_max_ps(a, b); }
 

@@ -173,9 +173,9 @@ static int32_t *take_words(ef_call *call, int64_t count) {
 
 bool ef_start_mixture(ef_mixture_pass *pass, ef_call *call, const ef_mixture *mixture) {
     const ef_backend *backend = call->backend;
-    *pass = (ef_mixture_pass){call, mixture,
-                              .dtype = backend->multiplies_narrow ? mixture->z_dtype
-                                                                  : mixture->arithmetic};
+    *pass = (ef_mixture_pass){
+        call, mixture,
+        .dtype = ef_rounds_beside(call, mixture->z_dtype) ? mixture->z_dtype : mixture->arithmetic};
     if (mixture->saves && !find_saved(pass)) return false;
     const int64_t pairs = mixture->tokens * mixture->choices;
     if (pairs == 0) return true;

@@ -6,15 +6,16 @@ static bool wants_gemms(const ef_pass *pass) {
     return ef_has(pass, EF_DX) || ef_has(pass, EF_DWEIGHT);
 }
 
-/* For tensor cores, dz is rounded to the dtype of its partners. */
+/* For tensor cores and their like, dz is rounded to the dtype of its partners. */
 static ef_dtype dz_dtype(const ef_pass *pass) {
     const ef_view *views = pass->space->views;
     const ef_dtype for_dx = ef_has(pass, EF_DX) ? views[EF_WEIGHT].dtype : 0;
     const ef_dtype for_dweight = ef_has(pass, EF_DWEIGHT) ? views[EF_X].dtype : 0;
-    if (!pass->call->backend->multiplies_narrow || !wants_gemms(pass) ||
-        (for_dx && for_dweight && for_dx != for_dweight))
+    const ef_dtype partner = for_dx ? for_dx : for_dweight;
+    if (!wants_gemms(pass) || (for_dweight && for_dweight != partner) ||
+        !ef_rounds_beside(pass->call, partner))
         return pass->space->arithmetic;
-    return for_dx ? for_dx : for_dweight;
+    return partner;
 }
 
 ef_matrix ef_map_to_scratch(const ef_pass *pass, ef_map *map, ef_dtype dtype) {

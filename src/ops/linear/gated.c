@@ -24,8 +24,8 @@ ef_status ef_run_gated(ef_call *call, const ef_operand *operands, ef_activation 
 }
 
 ef_dtype ef_gated_scratch_dtype(const ef_call *call, const ef_gated *layer) {
-    if (!call->backend->multiplies_narrow) return layer->space.arithmetic;
     const ef_dtype dtype = layer->operands[EF_GATED_X].tensor->dtype;
+    if (!ef_rounds_beside(call, dtype)) return layer->space.arithmetic;
     for (int slot = EF_GATED_WEIGHTS; slot < EF_GATED_BIASES; slot++)
         if (ef_gated_has(layer, slot) && layer->operands[slot].tensor->dtype != dtype)
             return layer->space.arithmetic;

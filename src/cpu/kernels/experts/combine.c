@@ -6,9 +6,9 @@ typedef struct combine_plan {
     ef_grid grid;
 } combine_plan;
 
-/* For row i of the region. The sorted rows have the arithmetic's dtype. */
-static void sum_choices(const ef_combination *problem, const ef_region *region, int64_t i,
-                        ef_real *sums) {
+/* For row i of the region, and sorted rows of this dtype. */
+EF_INLINE void sum_choices(ef_dtype dtype, const ef_combination *problem, const ef_region *region,
+                           int64_t i, ef_real *sums) {
     const int64_t token = region->row + i;
     const int32_t *rows =
         problem->pair_rows + (region->batch * problem->extents.rows + token) * problem->choices;
@@ -20,10 +20,12 @@ static void sum_choices(const ef_combination *problem, const ef_region *region, 
             ef_present(*weights)
                 ? ef_get(ef_element(weights, region->batch, token, choice), weights->dtype, 0)
                 : 1);
-        const ef_real *row = ef_element(&problem->sorted, 0, rows[choice], region->column);
-        for (int64_t j = 0; j < region->columns; j += EF_LANES)
-            ef_store(sums + j, ef_fma(ef_load_up_to(row + j, region->columns - j), weight,
-                                      ef_load(sums + j)));
+        const char *row = ef_element(&problem->sorted, 0, rows[choice], region->column);
+        for (int64_t j = 0; j < region->columns; j += EF_LANES) {
+            const ef_vector terms =
+                ef_read(row + j * ef_element_size(dtype), dtype, region->columns - j);
+            ef_store(sums + j, ef_fma(terms, weight, ef_load(sums + j)));
+        }
     }
 }
 
@@ -33,7 +35,8 @@ static void work(const void *context, ef_worker *worker) {
         const ef_region region = ef_region_of(&plan->grid, worker->item);
         const ef_floats sums = ef_block_in(worker->scratch, region.columns);
         for (int64_t i = 0; i < region.rows; i++)
-            sum_choices(plan->problem, &region, i, ef_row_of(sums, i));
+            EF_WITH_DTYPE(sum_choices, plan->problem->sorted.dtype, plan->problem, &region, i,
+                          ef_row_of(sums, i));
         ef_deposit_block(&plan->problem->y, plan->problem->add, &region, sums);
     }
 }

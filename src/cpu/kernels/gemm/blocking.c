@@ -32,12 +32,18 @@ _Static_assert(SQUARE_ROWS % EF_TILE_ROWS == 0 && SQUARE_ROWS % EF_LANES == 0 &&
                    MOST_ROWS % QUAD_ROWS == 0 && FEW_ROWS <= SQUARE_ROWS,
                "groups are made of whole tiles and squares");
 
+static bool may_pair(const ef_matrix *a, const ef_matrix *b) {
+    return a->dtype == EF_BF16 && b->dtype == EF_BF16 && ef_has_fast_pairs();
+}
+
 /* For a * b^T. A dot product ends in a sum over lanes, which a short one cannot repay. */
 static ef_method method_for(int64_t rows, int64_t columns, int64_t k_extent, const ef_matrix *a,
                             const ef_matrix *b) {
     if (rows <= EF_DOT_ROWS && b->column_stride == 1 && k_extent >= rows * rows) return EF_DOTTED;
-    if (rows <= FEW_ROWS && b->row_stride == 1) return EF_STREAMED;
-    if (columns <= QUAD_COLUMNS && a->column_stride == 1 &&
+    /* Only packed tiles multiply pairs, at twice the rate, so they take over sooner. */
+    const bool is_paired = may_pair(a, b);
+    if (rows <= (is_paired ? FEW_ROWS / 3 : FEW_ROWS) && b->row_stride == 1) return EF_STREAMED;
+    if (columns <= QUAD_COLUMNS / (is_paired ? 2 : 1) && a->column_stride == 1 &&
         k_extent >= ef_max(LONG_DOT, columns * columns / 4))
         return EF_QUADS;
     return EF_PACKED;
@@ -78,7 +84,9 @@ static bool needs_near_rows(const ef_loop *loop) {
 
 static void choose_blocks(const ef_loop *loop, ef_blocking *blocks) {
     /* The panels leave room for the next block of b, which arrives while they are in use. */
-    const int64_t panel_floats = ef_second_level_cache() * 3 / 8 / (int64_t)sizeof(ef_real);
+    const int64_t per_float = blocks->is_paired ? 2 : 1;
+    const int64_t panel_floats =
+        per_float * ef_second_level_cache() * 3 / 8 / (int64_t)sizeof(ef_real);
     int64_t k_extent = STREAMED_K / (loop->extents.rows == 1 ? 2 : 1), columns = MOST_COLUMNS;
     if (blocks->method == EF_DOTTED) {
         k_extent = needs_near_rows(loop) ? NEAR_K : DOTTED_K;
@@ -117,9 +125,10 @@ static void lay_out(const ef_loop *loop, ef_blocking *blocks) {
     int64_t panel_columns = blocks->columns;
     if (blocks->method == EF_STREAMED || blocks->method == EF_DOTTED)
         panel_columns = blocks->method == EF_STREAMED ? EF_TILE_COLUMNS : 0;
-    blocks->a_start = ef_round_up(ef_round_up(blocks->k, EF_QUAD) * panel_columns, LINE_FLOATS);
-    blocks->a_stride = blocks->turns_a ? ef_padded(blocks->group) : spread(blocks->k);
-    int64_t a_rows = blocks->turns_a ? blocks->k : blocks->group;
+    const int64_t k = ef_packed_k(blocks, blocks->k);
+    blocks->a_start = ef_round_up(ef_round_up(k, EF_QUAD) * panel_columns, LINE_FLOATS);
+    blocks->a_stride = blocks->turns_a ? ef_padded(blocks->group) : spread(k);
+    int64_t a_rows = blocks->turns_a ? k : blocks->group;
     if (ef_is_block(&loop->a) || blocks->method == EF_QUADS) a_rows = 0;
     blocks->sums_start = blocks->a_start + ef_round_up(a_rows * blocks->a_stride, LINE_FLOATS);
     blocks->sums_stride = spread(blocks->columns);
@@ -146,8 +155,9 @@ ef_blocking ef_plan_loop(const ef_call *call, const ef_loop *loop) {
     }
     blocks.method =
         method_for(loop->extents.rows, loop->extents.columns, loop->k, &loop->a, &loop->b);
-    blocks.turns_a =
-        blocks.method == EF_PACKED && loop->a.row_stride == 1 && loop->a.column_stride != 1;
+    blocks.is_paired = blocks.method == EF_PACKED && may_pair(&loop->a, &loop->b);
+    blocks.turns_a = blocks.method == EF_PACKED && loop->a.column_stride != 1 &&
+                     (loop->a.row_stride == 1 || blocks.is_paired);
     choose_blocks(loop, &blocks);
     const int64_t budget = ef_most_loop_scratch(call) / (int64_t)sizeof(ef_real);
     for (lay_out(loop, &blocks); blocks.scratch > budget; lay_out(loop, &blocks)) shrink(&blocks);

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "cpu/kernels/gemm/dots.h"
+#include "cpu/kernels/gemm/pairs.h"
 #include "cpu/kernels/gemm/tile.h"
 
 enum {
@@ -69,8 +70,15 @@ static int64_t columns_in_place(ef_method method, int64_t columns) {
     return method == EF_DOTTED ? columns : columns - columns % EF_TILE_COLUMNS;
 }
 
+/* Copies a region of a matrix [K, columns]. */
+static void read_down_k(const ef_blocking *blocks, const ef_matrix *matrix, const ef_region *region,
+                        ef_floats block) {
+    (blocks->is_paired ? ef_read_pairs_down : ef_read_block)(matrix, region, block);
+}
+
 /* Copies a block of b to panels [K, EF_TILE_COLUMNS], in the order in which b lies. */
-static void pack(const ef_matrix *b, const ef_region *block, ef_real *panels) {
+static void pack(const ef_blocking *blocks, const ef_matrix *b, const ef_region *block,
+                 ef_real *panels) {
     const ef_matrix transposed = ef_transposed(*b);
     const int64_t k_extent = block->columns, step = b->row_stride == 1 ? 16 : k_extent;
     for (int64_t k = 0; k < k_extent; k += step)
@@ -78,9 +86,8 @@ static void pack(const ef_matrix *b, const ef_region *block, ef_real *panels) {
             const ef_region part = {block->batch, block->column + k, block->row + j,
                                     ef_min(step, k_extent - k),
                                     ef_min(EF_TILE_COLUMNS, block->rows - j)};
-            ef_read_block(
-                &transposed, &part,
-                (ef_floats){panels + j * k_extent + k * EF_TILE_COLUMNS, EF_TILE_COLUMNS});
+            const ef_floats panel = {panels + j * ef_packed_k(blocks, k_extent), EF_TILE_COLUMNS};
+            read_down_k(blocks, &transposed, &part, ef_block_at(panel, ef_packed_k(blocks, k), 0));
         }
 }
 
@@ -112,10 +119,15 @@ static ef_dots dots_of(const ef_matrix *streamed, const ef_region *block, int64_
 
 static ef_floats view_a(const schedule *plan, const ef_region *group, ef_real *scratch) {
     const ef_floats spare = {scratch + plan->blocks->a_start, plan->blocks->a_stride};
-    if (!plan->blocks->turns_a) return ef_view_block(&plan->loop->a, group, spare);
-    const ef_matrix turned = ef_transposed(plan->loop->a);
-    const ef_region region = ef_transposed_region(*group);
-    ef_read_block(&turned, &region, spare);
+    if (plan->blocks->turns_a) {
+        const ef_matrix turned = ef_transposed(plan->loop->a);
+        const ef_region region = ef_transposed_region(*group);
+        read_down_k(plan->blocks, &turned, &region, spare);
+    } else if (plan->blocks->is_paired) {
+        ef_read_pairs_across(&plan->loop->a, group, spare);
+    } else {
+        return ef_view_block(&plan->loop->a, group, spare);
+    }
     return spare;
 }
 
@@ -138,12 +150,13 @@ static void multiply(const schedule *plan, const stage *at, const ef_region *gro
     }
     ef_strip strip = {.rows = group->rows,
                       .columns = b.rows,
-                      .k = at->k,
+                      .k = ef_packed_k(blocks, at->k),
                       .a = a,
                       .sums = sums,
                       .b = ef_corner(&loop->b, &b),
                       .b_dtype = loop->b.dtype,
                       .continues = at->first_k > 0,
+                      .is_paired = blocks->is_paired,
                       .a_is_transposed = blocks->turns_a,
                       .ahead = ahead};
     if (skips_sink(plan, at)) {
@@ -255,7 +268,7 @@ static void loop_work(const void *context, ef_worker *worker) {
                 if (plan->blocks->method == EF_QUADS)
                     ef_pack_quads(&plan->loop->b, &wanted, worker->scratch);
                 else
-                    pack(&plan->loop->b, &wanted, worker->scratch);
+                    pack(plan->blocks, &plan->loop->b, &wanted, worker->scratch);
                 packed = wanted;
             }
             run_stage(plan, &now, &next, worker->scratch);
@@ -284,7 +297,8 @@ void ef_run_loop(ef_call *call, const ef_loop *loop, const ef_blocking *blocking
                                         [EF_STREAMED] = "gemm_streamed_" EF_ISA_NAME,
                                         [EF_DOTTED] = "gemm_dotted_" EF_ISA_NAME,
                                         [EF_QUADS] = "gemm_quads_" EF_ISA_NAME};
-    ef_name_kernel(call, names[blocking->method]);
+    ef_name_kernel(call,
+                   blocking->is_paired ? "gemm_paired_" EF_ISA_NAME : names[blocking->method]);
     ef_loop exchanged;
     if (blocking->exchanged) {
         exchanged = ef_exchanged(*loop);

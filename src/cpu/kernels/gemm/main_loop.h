@@ -25,6 +25,7 @@ typedef struct ef_blocking {
     bool exchanged;
     ef_method method;
     bool turns_a;             /* a's columns are dense, so a group is copied as [K, group] */
+    bool is_paired;           /* packed operands stay bf16; see pairs.h */
     int64_t rows, columns, k; /* of the largest region, and of a block */
     int64_t group;            /* rows that are multiplied together */
 
@@ -52,6 +53,11 @@ typedef struct ef_loop {
 
 static inline int64_t ef_segment_columns(const ef_blocking *blocking) {
     return blocking->exchanged ? blocking->group : blocking->columns;
+}
+
+/* The floats that so much of K takes once it is packed. */
+static inline int64_t ef_packed_k(const ef_blocking *blocking, int64_t k) {
+    return blocking->is_paired ? (k + 1) / 2 : k;
 }
 
 static inline ef_loop ef_exchanged(ef_loop loop) {

@@ -7,17 +7,29 @@ enum { BEAT = 16 }; /* iterations along K between prefetches */
 
 typedef ef_vector outer_tile[EF_TILE_ROWS][EF_TILE_VECTORS];
 
+/* In place of b's dtype, for pairs of bf16. */
+#define PAIRS ((ef_dtype)0)
+
+EF_INLINE ef_vector multiply_add(ef_dtype dtype, ef_vector a, ef_vector b, ef_vector sums) {
+#ifdef EF_MULTIPLIES_PAIRS
+    if (dtype == PAIRS) return ef_fma_pairs(a, b, sums);
+#endif
+    (void)dtype;
+    return ef_fma(a, b, sums);
+}
+
 /* A few vectors of b times one element from each row of a. */
 EF_INLINE void accumulate_tile(int rows, int vectors, ef_dtype dtype, const ef_real *a,
                                int64_t a_stride, const char *b, outer_tile tile) {
+    const ef_dtype stored = dtype == PAIRS ? EF_REAL_DTYPE : dtype;
     ef_vector b_row[EF_TILE_VECTORS];
     EF_UNROLL for (int64_t j = 0; j < vectors; j++) {
-        b_row[j] = ef_read(b + j * EF_LANES * ef_element_size(dtype), dtype, EF_LANES);
+        b_row[j] = ef_read(b + j * EF_LANES * ef_element_size(stored), stored, EF_LANES);
     }
     EF_UNROLL for (int i = 0; i < rows; i++) {
         const ef_vector element = ef_splat(a[i * a_stride]);
         EF_UNROLL for (int j = 0; j < vectors; j++) tile[i][j] =
-            ef_fma(element, b_row[j], tile[i][j]);
+            multiply_add(dtype, element, b_row[j], tile[i][j]);
     }
 }
 
@@ -76,6 +88,19 @@ EF_INLINE void multiply_panel(ef_dtype dtype, int vectors, const ef_strip *strip
         }
 }
 
+/* Of f32, or of pairs. */
+EF_INLINE void multiply_packed_panel(ef_dtype dtype, int64_t vectors, const ef_strip *strip,
+                                     int64_t column, const char *b) {
+    if (vectors >= EF_TILE_VECTORS)
+        multiply_panel(dtype, EF_TILE_VECTORS, strip, column, b);
+    else if (vectors == 3)
+        multiply_panel(dtype, 3, strip, column, b);
+    else if (vectors == 2)
+        multiply_panel(dtype, 2, strip, column, b);
+    else
+        multiply_panel(dtype, 1, strip, column, b);
+}
+
 void ef_multiply_tiles(const ef_strip *strip, int64_t panel_stride) {
     ef_pace_lookahead(strip->ahead, ef_divide_up(strip->rows, EF_TILE_ROWS) *
                                         ef_divide_up(strip->columns, EF_TILE_COLUMNS) *
@@ -83,13 +108,17 @@ void ef_multiply_tiles(const ef_strip *strip, int64_t panel_stride) {
     for (int64_t column = 0; column < strip->columns; column += EF_TILE_COLUMNS) {
         const char *b = strip->b + column / EF_TILE_COLUMNS * panel_stride;
         const int64_t vectors = ef_padded(strip->columns - column) / EF_LANES;
-        if (vectors >= EF_TILE_VECTORS)
-            EF_WITH_DTYPE(multiply_panel, strip->b_dtype, EF_TILE_VECTORS, strip, column, b);
-        else if (vectors == 3)
-            multiply_panel(EF_REAL_DTYPE, 3, strip, column, b);
-        else if (vectors == 2)
-            multiply_panel(EF_REAL_DTYPE, 2, strip, column, b);
+#ifdef EF_MULTIPLIES_PAIRS
+        if (strip->is_paired) {
+            multiply_packed_panel(PAIRS, vectors, strip, column, b);
+            continue;
+        }
+#endif
+        if (strip->b_dtype == EF_REAL_DTYPE)
+            multiply_packed_panel(EF_REAL_DTYPE, vectors, strip, column, b);
+        else if (strip->b_dtype == EF_BF16)
+            multiply_panel(EF_BF16, EF_TILE_VECTORS, strip, column, b);
         else
-            multiply_panel(EF_REAL_DTYPE, 1, strip, column, b);
+            multiply_panel(EF_F16, EF_TILE_VECTORS, strip, column, b);
     }
 }

@@ -18,6 +18,7 @@ typedef struct ef_strip {
     ef_dtype b_dtype;
     int64_t b_stride; /* in bytes */
     bool continues;
+    bool is_paired; /* each float of a and b is a pair of bf16, and `k` counts those */
     ef_lookahead *ahead;
 } ef_strip;
 
