@@ -114,8 +114,11 @@ static const char *const large_cases[] = {
     /* Tiles of dq with no work tile, with one, and with a first, a last and some in between */
     " bf16 H=4 G=2 M=600 N=530 D={56,128} sample=7 chained causal_offset=-140"
     " {,window=270,dq:add deterministic}",
-    /* Maxima that keep rising, and by much */
-    HALVES " M=140 N=900 D={64,128,256} q:*30 sample=3 chained {,bottom_right window=500}",
+    /* So few tiles of keys that each one's queries are shared out */
+    " bf16 {H=9 G=3 M=933 N=933,H=2 M=1500 N=200} D={64,128} sample=7 chained"
+    " {,causal_offset=0,deterministic window=300 causal_offset=0}",
+    /* Maxima that keep rising, by about as much as a stale one may lag, and by far more */
+    HALVES " M=140 N=900 D={64,128,256} q:*{12,30} sample=3 chained {,bottom_right window=500}",
     /* Both kinds of job at width 256, in order too, and sums of dq that end inside a block */
     " bf16 B=2 H=4 G=2 M={17,330} N=400 D={136,200} value_size=256 sample=3 chained"
     " {bottom_right,deterministic causal_offset=0}",
