@@ -61,6 +61,9 @@ static bool few_rows(ef_call *call, const ef_few_rows *problem) {
 /* ---- Hopper ---------------------------------------------------------------------------------- */
 
 static bool hopper_gemm(ef_call *call, const ef_gemm *gemm) {
+    if (ef_sm90_prefers_cublas(call, gemm) && ef_suits_cublas(call, gemm) &&
+        ef_cublas_gemm(call, gemm, false))
+        return true;
     return ef_dispatch_gemm(call, &ef_sm90_gemm, gemm) || ef_general_gemm(call, gemm);
 }
 

@@ -150,7 +150,6 @@ static bool make_request(const ef_call *call, const ef_gemm *gemm, request *want
                             .transposes_b = gemm->a.column_stride != 1,
                             .batch = extents.batch,
                             .compute_type = CUBLAS_COMPUTE_32F,
-                            .workspace_bytes = workspace_bytes(call, gemm),
                             .ordinal = ef_cuda_device_of(call)->ordinal,
                         }};
     if (ef_cuda_context_of(call)->is_share)
@@ -398,9 +397,10 @@ bool ef_suits_cublas(ef_call *call, const ef_gemm *gemm) {
     return make_request(call, &aligned, &wanted) && ef_cublas_handle(call);
 }
 
-bool ef_cublas_gemm(ef_call *call, const ef_gemm *gemm) {
+bool ef_cublas_gemm(ef_call *call, const ef_gemm *gemm, bool takes_workspace) {
     request wanted;
     if (!make_request(call, gemm, &wanted)) return false;
+    if (takes_workspace) wanted.signature.workspace_bytes = workspace_bytes(call, gemm);
     cublasLtHandle_t handle = ef_cublas_handle(call);
     if (!handle) return false;
     const choice chosen = choose(call, handle, &wanted.signature);

@@ -53,11 +53,14 @@ bool ef_general_grouped_gemm(ef_call *call, const ef_gemm *gemm);
 
 /* Returns false, having done nothing, if there is no cuBLASLt or it cannot do this elementwise GEMM
  * with its whole epilogue. */
-bool ef_cublas_gemm(ef_call *call, const ef_gemm *gemm);
+bool ef_cublas_gemm(ef_call *call, const ef_gemm *gemm, bool takes_workspace);
 
 /* Whether there is a cuBLASLt, and the GEMM is of a form that it does whole if its addresses are
  * aligned. So a query without data gets the same answer. */
 bool ef_suits_cublas(ef_call *call, const ef_gemm *gemm);
+
+/* Whether, on Hopper, cuBLASLt would be faster for a GEMM that suits it. */
+bool ef_sm90_prefers_cublas(const ef_call *call, const ef_gemm *gemm);
 
 /* As ef_backend.loss_scratch. */
 int64_t ef_fused_loss_scratch(const ef_gemm_architecture *architecture, const ef_tokens *tokens,

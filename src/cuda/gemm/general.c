@@ -20,7 +20,7 @@ bool ef_general_gemm(ef_call *call, const ef_gemm *gemm) {
         return false;
     call->general = true;
     if (gemm->fusion != EF_FUSE_ELEMENTWISE) return false;
-    if (ef_cublas_gemm(call, gemm)) return true;
+    if (ef_cublas_gemm(call, gemm, true)) return true;
 
     /* The plain kernel is far slower than cuBLASLt and a second pass, so it takes only the bare
      * GEMMs that a backend may not decline. */

@@ -186,6 +186,8 @@ static const char *const large[] = {
     "linear bf16 M=130 N=40000 K=40 bias{[N],[M1]} weight{,:t}",
     "linear" HALVES " M=1100 N=1160 K=456 x{,:t} weight{,:t} bias",
     "linear bf16 M={1400,1536} N={1536,2304} K=128 bias",
+    /* One wave with a long K, which Hopper leaves to cuBLASLt if that has the epilogue */
+    "linear" HALVES " M=1336 N=1024 K=1096 {,bias,bias:f32,d0,d0 y:@d0,activation=relu,y:odd}",
     "linear bf16 M=2100 N=2056 K=64 bias activation=silu d0 d1 d1_combine=multiply preactivation "
     "y:@d0",
     "linear" HALVES " M={130,16} N={260,257} K=16392 x{,:t} bias activation=relu",

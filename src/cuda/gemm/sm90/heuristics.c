@@ -378,6 +378,20 @@ static ef_gemm_plan choose(const ef_call *call, const ef_gemm *gemm, ef_epilogue
     return plans.best;
 }
 
+/* On one wave of squarish tiles with a long K, its kernels are 4 to 15% faster than any tile here.
+ * Neither may take any workspace, so that a query's answer holds whichever of them then runs. */
+bool ef_sm90_prefers_cublas(const ef_call *call, const ef_gemm *gemm) {
+    enum { LEAST_EXTENT = 640, LEAST_K = 1024, LARGEST_TILE = 128 * 256 };
+    const ef_extents extents = gemm->extents;
+    const int64_t wave = (int64_t)LARGEST_TILE * ef_cuda_device_of(call)->multiprocessors;
+    return extents.batch == 1 && ef_min(extents.rows, extents.columns) >= LEAST_EXTENT &&
+           gemm->k >= LEAST_K && extents.rows <= wave / extents.columns && ef_is_k_major(gemm->a) &&
+           ef_is_k_major(gemm->b) && !gemm->live_rows && !gemm->live_k &&
+           ef_element_size(gemm->epilogue.y.dtype) == 2 && gemm->fusion == EF_FUSE_ELEMENTWISE &&
+           gemm->epilogue.op_count <= 1 &&
+           choose(call, gemm, EF_EPILOGUE_bias).schedule.split_k == 1;
+}
+
 /* Terms cost what so many more K tiles do. */
 ef_gemm_plan ef_sm90_plan(const ef_call *call, const ef_gemm *gemm, ef_epilogue_kind kind) {
     if (gemm->term_count == 0) return choose(call, gemm, kind);
