@@ -5,7 +5,8 @@
 #include "cpu/kernels/rows/scoring.h"
 
 typedef struct operands {
-    ef_floats p, dy;      /* in place, or in the two buffers */
+    ef_lines p, dy;       /* in place, or in the two buffers */
+    ef_dtype dtype;       /* of both */
     ef_stream fetched[3]; /* the last only while dz is written */
     bool bypasses_cache;  /* of dx */
     bool log;
@@ -38,35 +39,57 @@ static bool bypasses_cache(const ef_softmax_gradient *problem, const ef_region *
            dx->data != problem->dy.data;
 }
 
+/* Whether y and dy are widened as they are used. That spares a trip through the buffers, which
+ * costs more than all the arithmetic. */
+static bool stays_narrow(const ef_softmax_gradient *problem) {
+    const ef_matrix *y = &problem->source, *dy = &problem->dy;
+    return y->dtype != EF_REAL_DTYPE && !problem->log && !ef_present(problem->lse) &&
+           dy->dtype == y->dtype && problem->dx.dtype == y->dtype && y->column_stride == 1 &&
+           dy->column_stride == 1 && writes_directly(problem);
+}
+
 static operands view_operands(const ef_softmax_gradient *problem, const ef_region *region,
                               bool needs_p, ef_buffer *buffers) {
+    if (stays_narrow(problem))
+        return (operands){ef_lines_of_matrix(&problem->source, region),
+                          ef_lines_of_matrix(&problem->dy, region), .dtype = problem->dy.dtype};
     const ef_floats first = ef_block_in(buffers, region->columns);
     const ef_floats second = ef_block_in(buffers + 1, region->columns);
     /* dz may take the second buffer, so even a broadcast dy has all its rows there. */
     if (!ef_is_block(&problem->dy)) ef_read_block(&problem->dy, region, second);
-    return (operands){.p = needs_p ? view_probabilities(problem, region, first) : first,
-                      .dy = ef_block_or(&problem->dy, region, second),
-
+    const ef_floats p = needs_p ? view_probabilities(problem, region, first) : first;
+    return (operands){ef_lines_of_floats(p),
+                      ef_lines_of_floats(ef_block_or(&problem->dy, region, second)), EF_REAL_DTYPE,
                       .bypasses_cache = bypasses_cache(problem, region)};
+}
+
+EF_INLINE ef_vector read_at(ef_lines lines, ef_dtype dtype, ef_spot at) {
+    return ef_read(ef_address(lines, dtype, at.i, at.j), dtype, at.count);
 }
 
 EF_INLINE ef_vector dy_at(const void *untyped, ef_spot at) {
     const operands *in = untyped;
     ef_fetch(in->fetched[0], at);
     ef_fetch(in->fetched[1], at);
-    return ef_vector_at(in->dy, at);
+    return read_at(in->dy, in->dtype, at);
 }
 
-EF_INLINE ef_vector weighted_dy_at(const void *in, ef_spot at) {
-    return dy_at(in, at) * ef_vector_at(((const operands *)in)->p, at);
+EF_INLINE ef_vector weighted_dy_at(const void *untyped, ef_spot at) {
+    const operands *in = untyped;
+    return dy_at(in, at) * read_at(in->p, in->dtype, at);
 }
 
-static void sum_rows(bool log, const ef_row_tile *tile, const operands *given, ef_per_row *sums) {
-    const operands in = *given;
+EF_INLINE void sum_terms(ef_dtype dtype, ef_formula *term, const ef_row_tile *tile, operands in,
+                         ef_per_row *sums) {
+    in.dtype = dtype;
+    ef_reduce_tile(tile, (ef_reducer){.term = term, &in}, sums);
+}
+
+static void sum_rows(bool log, const ef_row_tile *tile, const operands *in, ef_per_row *sums) {
     if (log)
-        ef_reduce_tile(tile, (ef_reducer){.term = dy_at, &in}, sums);
+        sum_terms(EF_REAL_DTYPE, dy_at, tile, *in, sums);
     else
-        ef_reduce_tile(tile, (ef_reducer){.term = weighted_dy_at, &in}, sums);
+        EF_WITH_DTYPE(sum_terms, in->dtype, weighted_dy_at, tile, *in, sums);
 }
 
 static void report_dlse(const ef_softmax_gradient *problem, const ef_row_tile *tile,
@@ -103,9 +126,18 @@ static void conclude(const void *context, const ef_row_tile *tile, bool reports,
 EF_INLINE ef_vector dz_at(const void *untyped, ef_spot at) {
     const operands *in = untyped;
     EF_UNROLL for (int k = 0; k < 3; k++) ef_fetch(in->fetched[k], at);
-    const ef_vector p = ef_vector_at(in->p, at), dy = ef_vector_at(in->dy, at);
+    const ef_vector p = read_at(in->p, in->dtype, at), dy = read_at(in->dy, in->dtype, at);
     const ef_vector shift = ef_row_numbers(in->shifts, at);
     return (in->log ? ef_fma(p, -shift, dy) : p * (dy - shift)) * in->scale;
+}
+
+/* Narrow operands have dz's dtype. */
+EF_INLINE void store_dz(ef_dtype dtype, const ef_row_tile *tile, operands in, ef_target dz) {
+    in.dtype = dtype;
+    if (dtype == EF_REAL_DTYPE)
+        ef_stream_tile(tile, dz_at, &in, dz, in.bypasses_cache);
+    else
+        ef_store_tile(tile, dz_at, &in, (ef_target){dz.lines, dtype});
 }
 
 static void write_dx(const ef_softmax_gradient *problem, const ef_row_tile *tile,
@@ -116,12 +148,14 @@ static void write_dx(const ef_softmax_gradient *problem, const ef_row_tile *tile
     const ef_target dz = direct ? ef_matrix_target(&problem->dx, region) : ef_block_target(spare);
     const operands in = {given->p,
                          given->dy,
+                         given->dtype,
                          {ef_stream_for(tile, 0, &problem->source, &tile->next),
                           ef_stream_for(tile, 1, &problem->dy, &tile->next), given->fetched[2]},
-                         .log = problem->log,
+                         given->bypasses_cache,
+                         problem->log,
                          found,
                          (ef_real)problem->dx_scale};
-    ef_stream_tile(tile, dz_at, &in, dz, given->bypasses_cache);
+    EF_WITH_DTYPE(store_dz, in.dtype, tile, in, dz);
     if (direct) return;
     if (ef_present(problem->scoring.mask)) ef_mask_block(&problem->scoring.mask, region, 0, spare);
     ef_deposit_block(&problem->dx, problem->add, region, spare);
