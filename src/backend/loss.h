@@ -93,8 +93,8 @@ typedef struct ef_loss_rows {
 } ef_loss_rows;
 
 /* The arguments of EF_FUSE_LOSS: `rows` with logits = a weight^T, and a batch of 1. a is as from
- * ef_take_matrix. So is any dlogits, in a's dtype; unless the lse is given it needs `scales` and is
- * as in loss_offset.h. A GPU then needs no dentropy, and ef_keeps_exponentials.
+ * ef_take_matrix. So is any dlogits, on a GPU in a's dtype; unless the lse is given it needs
+ * `scales` and is as in loss_offset.h. A GPU then needs no dentropy, and ef_keeps_exponentials.
  *
  * The weight need not be TMA-aligned, so consecutive GEMMs cover it, each with an aligned chunk as
  * its b. All chunks but the last have a multiple of EF_LOSS_TILES classes. */

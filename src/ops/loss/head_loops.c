@@ -43,10 +43,13 @@ static bool is_as_gathered(const ef_head_pass *at, ef_matrix copy) {
            (uintptr_t)x.data % 16 == 0;
 }
 
+/* The rows may stay narrower than D, for the GEMM that gives the logits. */
 static ef_matrix gather_x(const ef_head_pass *at, tile part) {
+    const ef_dtype own = at->head->x.dtype;
+    const bool stays = own == at->weight.dtype && ef_rounds_beside(at->call, own);
     ef_row_move move = move_of(at, part);
     move.source = at->head->x;
-    move.destination = take_rows(at, part.rows, move.columns, at->dtype);
+    move.destination = take_rows(at, part.rows, move.columns, stays ? own : at->dtype);
     if (is_as_gathered(at, move.destination)) {
         move.destination.data = ef_matrix_at(move.source, 0, part.row, 0).data;
         return move.destination;

@@ -18,7 +18,7 @@ typedef struct ef_head_pass {
     ef_tokens tokens;
     ef_matrix weight, bias;
     int64_t gemm_classes; /* the classes in one GEMM: all, unless it has to copy their weights */
-    ef_dtype dtype;       /* of the gathered rows and of D */
+    ef_dtype dtype;       /* of D and of the scaled rows */
     bool fused;           /* the logits never reach memory */
     int64_t rows;         /* how many of the gathered rows to visit */
     int32_t *live;        /* if fused on a GPU: how many of the current block count */
