@@ -45,8 +45,6 @@ static const ef_backend *kernels_for(bool f64) {
     }
 EF_VECTOR_PRIMITIVES(DISPATCH)
 
-static bool favors(ef_dtype dtype) { return dtype == EF_BF16 && ef_has_fast_pairs(); }
-
 static bool is_plain(const ef_gemm *problem) {
     const ef_matrix y = problem->epilogue.y;
     return problem->fusion == EF_FUSE_ELEMENTWISE && problem->epilogue.op_count == 0 &&
@@ -98,7 +96,7 @@ static const ef_tuning tuning = {
 static const ef_backend backend = {
     .tuning = &tuning,
     .is_synchronous = true,
-    .favors = favors,
+    .favors = ef_has_fast_pairs,
     .gemm = gemm,
     .grouped_gemm = grouped_gemm,
     .loss_scratch = loss_scratch,

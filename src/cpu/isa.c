@@ -105,11 +105,12 @@ void ef_explain_kernels(char *text, size_t size) {
 }
 
 /* Intel's processors have the instruction too, but it gains nothing there. */
-bool ef_has_fast_pairs(void) {
+bool ef_has_fast_pairs(ef_dtype dtype) {
 #ifdef EF_WITH_AVX
-    return ef_best_kernels() == &ef_kernels_avx512 && __builtin_cpu_supports("avx512bf16") &&
-           __builtin_cpu_is("amd");
+    return dtype == EF_BF16 && ef_best_kernels() == &ef_kernels_avx512 &&
+           __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
 #else
+    (void)dtype;
     return false;
 #endif
 }

@@ -25,8 +25,8 @@ const ef_cpu_kernels *ef_best_kernels(void);
 /* Why those are not the best of this build, for people; empty if they are. */
 void ef_explain_kernels(char *text, size_t size);
 
-/* Whether the best kernels multiply pairs of bf16 faster than they do f32. */
-bool ef_has_fast_pairs(void);
+/* Whether the best kernels multiply this dtype in pairs, and so faster than f32. */
+bool ef_has_fast_pairs(ef_dtype dtype);
 
 /* Bytes of second-level cache that one core can count on, from 256 KiB to 1 MiB. */
 int64_t ef_second_level_cache(void);

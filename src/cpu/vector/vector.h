@@ -14,7 +14,7 @@
  *   ef_load_narrow, ef_store_narrow    a dtype that is narrower than ef_real
  *   ef_store_bf16_pair                 two vectors in a row; optional, with EF_PAIRS_BF16
  *   ef_fma_pairs                       c plus the dot products of lanes that each hold two bf16;
- *                                      optional, with EF_MULTIPLIES_PAIRS, if ef_has_fast_pairs()
+ *                                      optional, with EF_MULTIPLIES_PAIRS, if ef_has_fast_pairs
  *   ef_load_part, ef_store_part        the first 0 < count < EF_LANES elements; the rest load as 0
  *   ef_store_uncached, ef_drain        at vector alignment, without reading the line first; other
  *                                      threads see such stores only after a drain

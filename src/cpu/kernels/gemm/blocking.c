@@ -33,7 +33,7 @@ _Static_assert(SQUARE_ROWS % EF_TILE_ROWS == 0 && SQUARE_ROWS % EF_LANES == 0 &&
                "groups are made of whole tiles and squares");
 
 static bool may_pair(const ef_matrix *a, const ef_matrix *b) {
-    return a->dtype == EF_BF16 && b->dtype == EF_BF16 && ef_has_fast_pairs();
+    return a->dtype == b->dtype && ef_has_fast_pairs(a->dtype);
 }
 
 /* For a * b^T. A dot product ends in a sum over lanes, which a short one cannot repay. */

@@ -88,10 +88,10 @@ EF_INLINE void multiply_panel(ef_dtype dtype, int vectors, const ef_strip *strip
         }
 }
 
-/* Of f32, or of pairs. */
-EF_INLINE void multiply_packed_panel(ef_dtype dtype, int64_t vectors, const ef_strip *strip,
-                                     int64_t column, const char *b) {
-    if (vectors >= EF_TILE_VECTORS)
+/* A 16-bit b is read in place, which only whole panels are. */
+EF_INLINE void multiply_any_panel(ef_dtype dtype, int64_t vectors, const ef_strip *strip,
+                                  int64_t column, const char *b) {
+    if (vectors >= EF_TILE_VECTORS || dtype == EF_BF16 || dtype == EF_F16)
         multiply_panel(dtype, EF_TILE_VECTORS, strip, column, b);
     else if (vectors == 3)
         multiply_panel(dtype, 3, strip, column, b);
@@ -110,15 +110,10 @@ void ef_multiply_tiles(const ef_strip *strip, int64_t panel_stride) {
         const int64_t vectors = ef_padded(strip->columns - column) / EF_LANES;
 #ifdef EF_MULTIPLIES_PAIRS
         if (strip->is_paired) {
-            multiply_packed_panel(PAIRS, vectors, strip, column, b);
+            multiply_any_panel(PAIRS, vectors, strip, column, b);
             continue;
         }
 #endif
-        if (strip->b_dtype == EF_REAL_DTYPE)
-            multiply_packed_panel(EF_REAL_DTYPE, vectors, strip, column, b);
-        else if (strip->b_dtype == EF_BF16)
-            multiply_panel(EF_BF16, EF_TILE_VECTORS, strip, column, b);
-        else
-            multiply_panel(EF_F16, EF_TILE_VECTORS, strip, column, b);
+        EF_WITH_DTYPE(multiply_any_panel, strip->b_dtype, vectors, strip, column, b);
     }
 }
